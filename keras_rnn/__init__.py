@@ -4,9 +4,8 @@ Names load on first use, so that `keras_rnn.weights` and the command line start 
 """
 
 import importlib as _importlib
+import importlib.util as _importlib_util
 import typing as _typing
-
-import wrapt as _wrapt
 
 __version__ = "0.1.0"
 
@@ -50,5 +49,11 @@ def __dir__() -> list[str]:
 
 
 # Importing the layers registers them, which is how `load_model` finds them. This runs at once if
-# Keras is loaded, and otherwise when it is.
-_wrapt.register_post_import_hook(lambda _: _importlib.import_module("keras_rnn.layers"), "keras")
+# Keras is loaded, and otherwise when it is. Only `weights` can be used where TensorFlow, which
+# brings wrapt, is missing.
+if _importlib_util.find_spec("wrapt"):
+    import wrapt as _wrapt
+
+    _wrapt.register_post_import_hook(
+        lambda _: _importlib.import_module("keras_rnn.layers"), "keras"
+    )

@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Sequence
 
+from keras_rnn.cli import info_command, text_commands
 from keras_rnn.cli.arguments import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = build_parser([text_commands.declare, info_command.declare]).parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an item's letters
     try:

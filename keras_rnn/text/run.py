@@ -7,12 +7,12 @@ UTF-8) and `model.weights.h5` (Keras's weights file of the best model so far).
 import contextlib
 import itertools
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from keras_rnn.files import replacing
 from keras_rnn.text.alphabet import Alphabet
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Run:
             (_DESCRIPTION, json.dumps(description, indent=2)),
             (_ITEMS, "\n".join(items)),
         ):
-            with _replacing(folder / name) as path:
+            with replacing(folder / name) as path:
                 path.write_bytes(f"{text}\n".encode())
         return run
 
@@ -85,7 +85,7 @@ class Run:
         return (self.folder / _ITEMS).read_bytes().decode().splitlines()
 
     def save_weights(self, model: "CharacterModel") -> None:
-        with _replacing(self.folder / _WEIGHTS) as path:
+        with replacing(self.folder / _WEIGHTS) as path:
             model.network.save_weights(path)
 
     def load_model(self) -> "CharacterModel":
@@ -129,16 +129,3 @@ def _make_room(folder: Path, overwrite: bool) -> None:
         raise ValueError(f"{folder} already holds a run. Choose another --out, or add --overwrite.")
     for path in (folder / _WEIGHTS, *folder.glob("events.out.tfevents.*")):
         path.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path that takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".partial.{path.name}")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,8 +1,7 @@
-"""What each command prints. Input is checked first, since TensorFlow takes seconds to start."""
+"""The character model's commands. Input is checked first, since TensorFlow is slow to start."""
 
 import json
 import math
-import platform
 import shlex
 import shutil
 import sys
@@ -12,9 +11,43 @@ from pathlib import Path
 from typing import Any
 
 import keras_rnn
+from keras_rnn.cli.arguments import COUNT, SEED, Command, number
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.text.corpus import BUNDLED_NAMES, read_items
-from keras_rnn.text.run import Architecture, Run, claim_folder
+from keras_rnn.text.run import CELLS, Architecture, Run, claim_folder
+
+
+def declare(command: Command) -> None:
+    add = command(train)
+    add("file", nargs="?", type=Path, metavar="FILE", help="default: a model-written list of names")
+    add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under logs/)")
+    add("--cell", choices=CELLS, default=Architecture.cell, help="default: %(default)s")
+    add("--units", **COUNT, default=Architecture.units, help="per layer (default: %(default)s)")
+    add("--layers", **COUNT, default=Architecture.layers, help="default: %(default)s")
+    add("--steps", **COUNT, help="default: 16 passes over the list, within 300 to 4000 steps")
+    add("--batch-size", **COUNT, default=128, help="items per step (default: %(default)s)")
+    add("--seed", **SEED, default=0, help="default: %(default)s")
+    add("--overwrite", action="store_true", help="replace the run that is in --out")
+
+    add = command(sample)
+    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("-n", **COUNT, default=10, help="how many (default: %(default)s)")
+    add("--prefix", default="", metavar="TEXT", help="what every item begins with")
+    add(
+        "--temperature",
+        type=number(float, "a number of 0 or more", 0),
+        default=1.0,
+        metavar="X",
+        help="lower is tamer, and 0 takes the likeliest character (default: %(default)s)",
+    )
+    add("--top-k", **COUNT, help="draw among the N likeliest characters only")
+    add("--only-new", action="store_true", help="no item of the list, and none twice")
+    add("--seed", **SEED, help="default: other items each time")
+
+    add = command(evaluate)
+    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("file", type=Path, metavar="FILE", help="one item on each line")
+    add("--json", action="store_true", help="print one JSON object")
 
 
 def train(arguments: Namespace) -> None:
@@ -85,29 +118,6 @@ def evaluate(arguments: Namespace) -> None:
         print(
             f"{nats:.4f} nats ({nats / math.log(2):.4f} bits) per character, {len(items):,} items"
         )
-
-
-def info(_: Namespace) -> None:
-    """Show versions, and whether the fused kernel loaded."""
-    start_tensorflow()
-    import keras
-    import numpy
-    import tensorflow as tf
-
-    from keras_rnn.ops import library
-
-    kernel = library.load()
-    facts = {module.__name__: module.__version__ for module in (keras_rnn, keras, tf, numpy)}
-    facts["python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    facts["fused kernel"] = f"not loaded: {kernel.failure}" if kernel.failure else "loaded"
-    if not kernel.failure:
-        available = ", ".join(kernel.instruction_sets)
-        facts["instruction set"] = f"{library.instruction_set()} (available: {available})"
-    facts["threads"] = library.threads()
-    facts["GPUs"] = len(tf.config.get_visible_devices("GPU"))
-    facts["default layer"] = keras_rnn.explain(keras_rnn.GRU(1, name="gru"))
-    for name, fact in facts.items():
-        print(f"{name + ':':17}{fact}")
 
 
 def _sample(run: Run, count: int, *, only_new: bool, **options: Any) -> list[str]:
