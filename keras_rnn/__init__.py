@@ -25,13 +25,19 @@ _HOMES = {
     "reset_states": "layers",
     "portable": "ops.paths",
     "Trainer": "training",
+    "Monitor": "training",
+    "streaming": "deploy",
+    "export": "deploy",
 }
 __all__ = [*_HOMES, "weights"]
 
 if _typing.TYPE_CHECKING:
     from keras_rnn import weights as weights
+    from keras_rnn.deploy import export as export
+    from keras_rnn.deploy import streaming as streaming
     from keras_rnn.layers import *  # noqa: F403
     from keras_rnn.ops.paths import portable as portable
+    from keras_rnn.training import Monitor as Monitor
     from keras_rnn.training import Trainer as Trainer
 
 
