@@ -3,14 +3,21 @@
 from keras_rnn.weights.canonical import from_canonical, to_canonical
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.cudnn import from_cudnn, to_cudnn
-from keras_rnn.weights.keras_layers import from_keras, to_keras
+from keras_rnn.weights.keras_layers import assign, from_keras, to_keras
+from keras_rnn.weights.loading import load, load_all
+from keras_rnn.weights.state_dict import from_torch, to_torch
 
 __all__ = [
     "RNNWeights",
+    "assign",
     "from_canonical",
     "from_cudnn",
     "from_keras",
+    "from_torch",
+    "load",
+    "load_all",
     "to_canonical",
     "to_cudnn",
     "to_keras",
+    "to_torch",
 ]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_rnn.weights.core import GATES, Canonical, RNNWeights
+from keras_rnn.weights.core import Canonical, RNNWeights, cell_of
 
 _DIRECTIONS: dict[int | str, int] = {0: 0, "forward": 0, 1: 1, "backward": 1}
 
@@ -21,11 +21,11 @@ def from_canonical(
 ) -> RNNWeights:
     """One layer from w_input (G * H, F), w_recur (G * H, H) and two biases (G * H,) or None.
 
-    A GRU's blocks are in the order r, z, n. The cell follows from the shape of `w_recur`; the
-    other keywords default to cuDNN's equations.
+    The blocks are in the order r, z, n for a GRU, and i, f, g, o for an LSTM. The cell follows
+    from the shape of `w_recur`; the other keywords default to cuDNN's equations.
     """
     return RNNWeights(
-        cell or _cell_of(np.shape(w_recur)),
+        cell or require_cell(np.shape(w_recur)),
         [[(w_input, w_recur, b_input, b_recur)]],
         activation=activation,
         recurrent_activation=recurrent_activation,
@@ -50,15 +50,14 @@ def to_canonical(
     choices = [name for name, index in _DIRECTIONS.items() if index <= w.bidirectional]
     if direction is None or direction not in choices:
         raise ValueError(f"`direction` must be one of {choices}. Received: {direction!r}")
-    arrays = w._layers[layer][_DIRECTIONS[direction]]
-    return Canonical._make(None if array is None else array.copy() for array in arrays)
+    return w._layers[layer][_DIRECTIONS[direction]].map(np.copy)
 
 
-def _cell_of(shape: tuple[int, ...]) -> str:
-    for cell, gates in GATES.items():
-        if len(shape) == 2 and shape[0] == gates * shape[1]:
-            return cell
+def require_cell(shape: tuple[int, ...]) -> str:
+    if cell := cell_of(shape):
+        return cell
     raise ValueError(
-        f"w_recur must have shape (3 * units, units) for a GRU or (units, units) for a simple RNN. "
-        f"Received: {shape}. For arrays from a Keras layer, use from_keras."
+        "The recurrent matrix must have shape (gates * units, units), with 1 gate for a simple "
+        f"RNN, 3 for a GRU or 4 for an LSTM. Received: {shape}. For arrays from a Keras layer, "
+        "use from_keras."
     )

@@ -3,7 +3,7 @@
 B is the batch size, T steps, F features, H units, G gates, L layers and D directions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,17 +13,46 @@ from keras_rnn.weights import equations
 
 Array = NDArray[Any]
 
-GATES = {"rnn": 1, "gru": 3}
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
+# One letter for each block of rows, in cuDNN's order.
+GATE_ORDER = {"rnn": "h", "gru": "rzn", "lstm": "ifgo"}
+GATES = {cell: len(order) for cell, order in GATE_ORDER.items()}
+SIZES = "cell", "input_size", "hidden_size", "num_layers", "bidirectional"
+EQUATIONS = "activation", "recurrent_activation", "reset_after", "reverse"
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 class Canonical(NamedTuple):
-    """One direction of one layer, in cuDNN's gate order: r, z, n for a GRU."""
+    """One direction of one layer, in cuDNN's gate order: r, z, n, or i, f, g, o."""
 
     w_input: Array  # (G * H, F), or (G * H, D * H) after the first layer
     w_recur: Array  # (G * H, H)
     b_input: Array | None  # (G * H,)
     b_recur: Array | None  # (G * H,)
+
+    def map(self, function: Callable[[Array], Array]) -> "Canonical":
+        return self._make(None if array is None else function(array) for array in self)
+
+    def with_biases(self) -> list[Array]:
+        """All four arrays, with zeros for missing biases."""
+        zeros = np.zeros(len(self.w_recur), self.w_recur.dtype)
+        return [zeros if array is None else array for array in self]
+
+
+def canonical(arrays: Sequence[Array]) -> Canonical:
+    """Two matrices, followed by up to two biases."""
+    return Canonical._make([*arrays, None, None][:4])
+
+
+def reorder(array: Array, source: str, target: str) -> Array:
+    """Moves the blocks of rows from one gate order, such as "zrn", to another."""
+    blocks = dict(zip(source, np.split(array, len(source)), strict=True))
+    return np.concatenate([blocks[gate] for gate in target])
+
+
+def cell_of(shape: tuple[int, ...]) -> str | None:
+    """The cell whose recurrent matrix has this shape, (G * H, H)."""
+    fitting = (cell for cell, gates in GATES.items() if shape[0] == gates * shape[1] > 0)
+    return next(fitting, None) if len(shape) == 2 else None
 
 
 def gate_count(cell: str) -> int:
@@ -35,13 +64,15 @@ def gate_count(cell: str) -> int:
 class RNNWeights:
     """The weights of a recurrent layer or stack, and the equations that they belong to.
 
-    Get one from `from_keras`, `from_cudnn` or `from_canonical`. It holds read-only copies.
+    Get one from `load` or a `from_` function. It holds read-only copies.
 
     Attributes:
-        cell: "gru" or "rnn".
+        cell: "gru", "rnn" or "lstm".
         activation: The name of the candidate's activation.
         recurrent_activation: The name of the gates' activation; None for "rnn".
-        reset_after: Whether a GRU's reset gate follows the recurrent product; None for "rnn".
+        reset_after: Whether a GRU's reset gate follows the recurrent product; else None.
+        reverse: Whether the only direction reads the last step first. Outputs keep their order.
+        assumed: {attribute: value} for what neither the source nor a hint told.
     """
 
     def __init__(
@@ -52,6 +83,7 @@ class RNNWeights:
         activation: str | None = None,
         recurrent_activation: str | None = None,
         reset_after: bool | None = None,
+        reverse: bool = False,
     ) -> None:
         """`layers[layer][direction]` is (w_input, w_recur, b_input, b_recur), as in `Canonical`."""
         gate_count(cell)
@@ -59,10 +91,14 @@ class RNNWeights:
             raise ValueError(
                 "A simple RNN has no gates: leave out recurrent_activation and reset_after."
             )
+        if cell == "lstm" and reset_after is not None:
+            raise ValueError("An LSTM has no reset gate: leave out reset_after.")
         self.cell = cell
+        self.reverse = reverse
+        self.assumed: dict[str, Any] = {}
         self.activation = activation or "tanh"
         self.recurrent_activation = None if cell == "rnn" else recurrent_activation or "sigmoid"
-        self.reset_after = None if cell == "rnn" else reset_after is None or bool(reset_after)
+        self.reset_after = None if cell != "gru" else reset_after is None or bool(reset_after)
         for name in (self.activation, self.recurrent_activation):
             if name is not None and name not in equations.ACTIVATIONS:
                 known = list(equations.ACTIVATIONS)
@@ -70,6 +106,8 @@ class RNNWeights:
         if {len(layer) for layer in layers} not in ({1}, {2}):
             raise ValueError("There must be layers, all with one direction or all with two.")
         self._layers = tuple(tuple(map(_frozen_copy, layer)) for layer in layers)
+        if reverse and self.bidirectional:
+            raise ValueError("`reverse` is for one direction, and these weights have two.")
         self._check_arrays()
 
     @property
@@ -92,18 +130,21 @@ class RNNWeights:
     def dtype(self) -> np.dtype[Any]:
         return self._layers[0][0].w_input.dtype
 
+    @property
+    def use_bias(self) -> bool:
+        return any(arrays.b_input is not None for layer in self._layers for arrays in layer)
+
     def __repr__(self) -> str:
         names = "cell input_size hidden_size num_layers bidirectional activation reset_after"
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
-        return f"RNNWeights({fields}, dtype={self.dtype.name})"
+        return f"RNNWeights({fields}, {'reverse=True, ' * self.reverse}dtype={self.dtype.name})"
 
-    def run(
-        self, x: ArrayLike, initial_state: ArrayLike | None = None, *, return_state: bool = False
-    ) -> Any:
+    def run(self, x: ArrayLike, initial_state: Any = None, *, return_state: bool = False) -> Any:
         """The numpy reference, computed in float64: (B, T, F) -> (B, T, D * H).
 
         States have shape (L * D, B, H), as in cuDNN and PyTorch; with one layer and one direction,
-        `initial_state` may also be (B, H). `return_state` gives (outputs, final states).
+        `initial_state` may also be (B, H). An LSTM's state is a pair (h, c) of such arrays.
+        `return_state` gives (outputs, final state).
         """
         x = np.asarray(x)
         if x.ndim != 3 or x.shape[2] != self.input_size:
@@ -111,30 +152,41 @@ class RNNWeights:
                 f"`x` must have shape (batch, steps, {self.input_size}). Received: {x.shape}"
             )
         dtype = np.float64 if np.float64 in (x.dtype, self.dtype) else np.float32
-        states = iter(self._initial_states(initial_state, batch=len(x)))
+        states = zip(*self._initial_states(initial_state, batch=len(x)), strict=True)
         x, final_states = x.astype(np.float64), []
         for layer in self._layers:
             outputs = []
-            for arrays, order in zip(layer, (1, -1), strict=False):
+            for arrays, order in zip(layer, (-1,) if self.reverse else (1, -1), strict=False):
                 y, state = equations.run(self, arrays, x[:, ::order], next(states))
                 outputs.append(y[:, ::order])
                 final_states.append(state)
             x = np.concatenate(outputs, axis=-1)
-        return (x.astype(dtype), np.array(final_states, dtype)) if return_state else x.astype(dtype)
+        if not return_state:
+            return x.astype(dtype)
+        final = tuple(np.array(part, dtype) for part in zip(*final_states, strict=True))
+        return x.astype(dtype), final if self.cell == "lstm" else final[0]
 
-    def _initial_states(self, given: ArrayLike | None, batch: int) -> Array:
+    def _initial_states(self, given: Any, batch: int) -> list[Array]:
+        """[h], or [h, c] for an LSTM."""
         shape = (sum(map(len, self._layers)), batch, self.hidden_size)
-        states = np.zeros(shape) if given is None else np.asarray(given, np.float64)
-        if shape not in (states.shape, (1, *states.shape)):
-            raise ValueError(
-                "`initial_state` must have shape (layers * directions, batch, units) = "
-                f"{shape}. Received: {states.shape}"
-            )
-        return states.reshape(shape)
+        if given is None:
+            return [np.zeros(shape)] * (2 if self.cell == "lstm" else 1)
+        if self.cell == "lstm" and not (isinstance(given, (tuple, list)) and len(given) == 2):
+            raise ValueError("An LSTM's `initial_state` must be a pair (h, c).")
+        parts = [
+            np.asarray(part, np.float64) for part in (given if self.cell == "lstm" else [given])
+        ]
+        for part in parts:
+            if shape not in (part.shape, (1, *part.shape)):
+                raise ValueError(
+                    "`initial_state` must have shape (layers * directions, batch, units) = "
+                    f"{shape}. Received: {part.shape}"
+                )
+        return [part.reshape(shape) for part in parts]
 
     def _check_arrays(self) -> None:
         first = self._layers[0][0]
-        if first.w_input.ndim != 2 or first.w_recur.ndim != 2 or not first.w_recur.size:
+        if first.w_input.ndim != 2 or first.w_recur.ndim != 2 or not first.w_input.size:
             raise ValueError(
                 "w_input and w_recur must be matrices, (gates * units, features) and (gates * "
                 f"units, units). Received: {first.w_input.shape} and {first.w_recur.shape}"
@@ -155,15 +207,41 @@ class RNNWeights:
                 f"{name} must have shape {shape} in a {self.cell} of {self.hidden_size} units. "
                 f"Received: {array.shape}"
             )
-        if array.dtype.name not in _FLOATS or array.dtype != self.dtype:
+        if array.dtype.name not in FLOATS or array.dtype != self.dtype:
             raise ValueError(
-                f"All arrays must have the same dtype, one of {', '.join(_FLOATS)}. Received: "
+                f"All arrays must have the same dtype, one of {', '.join(FLOATS)}. Received: "
                 f"{array.dtype} for {name}, {self.dtype} for the first w_input."
             )
         if not np.isfinite(array).all():
             raise ValueError(
                 f"{name} holds NaN or infinity: the source is damaged or had diverged."
             )
+
+
+def attributes(w: RNNWeights, names: Sequence[str]) -> dict[str, Any]:
+    return {name: getattr(w, name) for name in names}
+
+
+def transformed(w: RNNWeights, function: Callable[[Array], Array], **changes: Any) -> RNNWeights:
+    """A copy with `function` applied to each array, and `changes` to the equations."""
+    layers = [[arrays.map(function) for arrays in layer] for layer in w._layers]
+    return RNNWeights(w.cell, layers, **attributes(w, EQUATIONS) | changes)
+
+
+def stacked(parts: Sequence[RNNWeights]) -> RNNWeights:
+    """One stack, in which each part feeds the next."""
+    alike = "cell", "hidden_size", "bidirectional", *EQUATIONS
+    for name, first in attributes(parts[0], alike).items():
+        for other in (getattr(part, name) for part in parts):
+            if other != first:
+                raise ValueError(
+                    f"The layers of a stack must be alike, but their {name} is {first} and "
+                    f"{other}. Convert them one by one."
+                )
+    layers = [layer for part in parts for layer in part._layers]
+    w = RNNWeights(parts[0].cell, layers, **attributes(parts[0], EQUATIONS))
+    w.assumed = {name: value for part in parts for name, value in part.assumed.items()}
+    return w
 
 
 def _frozen_copy(arrays: Sequence[ArrayLike | None]) -> Canonical:

@@ -1,22 +1,29 @@
-"""Live Keras layers. Keras transposes the matrices, and orders a GRU's gates z, r, n."""
+"""Live Keras layers."""
 
 from typing import Any
 
 import numpy as np
 
-from keras_rnn.weights.core import Array, Canonical, RNNWeights
-from keras_rnn.weights.equations import ACTIVATIONS
+from keras_rnn.weights.catalog import layer_names
+from keras_rnn.weights.core import EQUATIONS, Array, RNNWeights, attributes
+from keras_rnn.weights.keras_cells import cells_of, describe, recurrent_layers
+from keras_rnn.weights.keras_layout import (
+    LAYER_CLASSES,
+    from_keras_arrays,
+    to_keras_arrays,
+    with_keras3_activations,
+)
 
 _SET_BY_WEIGHTS = {"units", "activation", "recurrent_activation", "reset_after", "use_bias"}
 
 
 def from_keras(layer_or_layers: Any) -> RNNWeights:
-    """Reads a built GRU or SimpleRNN, stock or ours, or its cell.
+    """Reads a built GRU, SimpleRNN or LSTM, stock or ours, or its cell: kernels (F, G * H).
 
     Also reads a `Bidirectional` or `RNN` of those, and a stack as a list or a `Sequential`.
     """
-    stack = _cells_of(layer_or_layers)
-    descriptions = [_describe(cell) for directions in stack for cell in directions]
+    stack = cells_of(layer_or_layers)
+    descriptions = [describe(cell) for directions in stack for cell in directions]
     if not descriptions:
         raise ValueError("There are no layers to read.")
     for description in descriptions:
@@ -27,15 +34,16 @@ def from_keras(layer_or_layers: Any) -> RNNWeights:
             )
     hints = descriptions[0]
     kind, _ = hints.pop("cell"), hints.pop("units")
-    layers = [[_canonical(kind, cell.get_weights()) for cell in cells] for cells in stack]
+    layers = [[from_keras_arrays(kind, cell.get_weights()) for cell in cells] for cells in stack]
     return RNNWeights(kind, layers, **hints)
 
 
 def to_keras(w: RNNWeights, **layer_arguments: Any) -> Any:
     """A built keras_rnn layer with these weights, or a `Sequential` of them for a stack.
 
-    `layer_arguments`, such as `return_sequences=True`, go to the layers' constructors. In a stack,
-    all layers but the last return sequences and no state.
+    It maps (B, T, F) to (B, D * H), or to (B, T, D * H) with `return_sequences=True`. That and
+    other `layer_arguments` go to the layers' constructors. In a stack, all layers but the last
+    return sequences and no state. An LSTM is Keras's own.
     """
     import keras
 
@@ -48,104 +56,97 @@ def to_keras(w: RNNWeights, **layer_arguments: Any) -> Any:
     if layer_arguments.get("return_state") and w.num_layers > 1:
         raise ValueError("A Sequential cannot return states. Use to_canonical for each layer.")
     if layer_arguments.get("stateful"):
-        raise ValueError(
-            "A stateful layer needs a batch size. Build one yourself, and give it "
-            "`to_keras(w).get_weights()`."
-        )
+        raise ValueError("A stateful layer needs a batch size. Build one yourself, and `assign`.")
     name = layer_arguments.pop("name", None)
-    arguments = {"dtype": "float64" if w.dtype == np.float64 else None, **layer_arguments}
-    arguments.update(units=w.hidden_size, activation=w.activation)
-    if w.cell == "gru":
-        arguments.update(recurrent_activation=w.recurrent_activation, reset_after=w.reset_after)
-
-    stack = []
-    for index, directions in enumerate(w._layers):
-        own = {"use_bias": any(arrays.b_input is not None for arrays in directions)}
-        if index < w.num_layers - 1:
-            own["return_sequences"] = True
-        layer = (layers.GRU if w.cell == "gru" else layers.SimpleRNN)(**arguments | own)
-        if w.bidirectional:
-            layer = layers.Bidirectional(layer, dtype=arguments["dtype"])
-        if name and w.num_layers == 1:
-            layer.name = name
-        layer.build((None, None, directions[0].w_input.shape[1]))
-        layer.set_weights([a for d in directions for a in _keras_arrays(w, d, own["use_bias"])])
-        stack.append(layer)
+    names = [name] if w.num_layers == 1 else [None] * w.num_layers
+    stack = _built_layers(w, layers, names, layer_arguments)
     if w.num_layers == 1:
         return stack[0]
     x = keras.Input((None, w.input_size), dtype=stack[0].variable_dtype)
     return keras.Sequential([x, *stack], name=name)
 
 
-def _cells_of(source: Any) -> list[list[Any]]:
-    """For each layer, the cell of each direction."""
+def stock_model(w: RNNWeights, dtype: str) -> Any:
+    """A `Sequential` of Keras's own layers, (B, T, F) -> (B, T, D * H): the model in our files."""
     import keras
 
-    if isinstance(source, keras.Sequential):
-        source = source.layers
-    elif isinstance(source, keras.layers.StackedRNNCells):
-        source = source.cells
-    if isinstance(source, (list, tuple)):
-        return [cells for layer in source for cells in _cells_of(layer)]
+    names = layer_names(w.cell, w.num_layers)
+    stack = _built_layers(w, keras.layers, names, {"return_sequences": True, "dtype": dtype})
+    return keras.Sequential([keras.Input((None, w.input_size), dtype=dtype), *stack])
 
-    is_bidirectional = isinstance(source, keras.layers.Bidirectional)
-    leading = source.forward_layer if is_bidirectional else source
-    if getattr(leading, "go_backwards", False):
+
+def assign(layer_or_layers: Any, w: RNNWeights) -> None:
+    """Copies `w` into built layers, whose kernels (F, G * H) and equations must match it.
+
+    Takes what `from_keras` takes, or a model whose recurrent layers, in order, are those of `w`.
+    If anything does not match, nothing is changed.
+    """
+    w = with_keras3_activations(w)
+    stack = cells_of(recurrent_layers(layer_or_layers), go_backwards=w.reverse, any_merge_mode=True)
+    found, needed = ([len(layer) for layer in layers] for layers in (stack, w._layers))
+    if found != needed:
         raise ValueError(
-            f"Layer '{source.name}' has go_backwards=True, which weights cannot record. Pass its "
-            "`cell` to get the weights alone, and reverse the input yourself."
+            f"The weights have {len(needed)} layer(s) with {needed} directions, but the target has "
+            f"{len(found)} with {found}. Pick the layers with `get_layer`, and pass them as a list."
         )
-    if not is_bidirectional:
-        return _cells_of(source.cell) if isinstance(source, keras.layers.RNN) else [[source]]
-    if source.merge_mode != "concat":
-        raise ValueError(
-            f"Layer '{source.name}' has merge_mode={source.merge_mode!r}, but other layouts can "
-            "only concatenate. Pass the `cell` of its forward_layer and backward_layer one by one."
-        )
-    return [[leading.cell, source.backward_layer.cell]]
+    updates = [
+        (cell, _fitted(cell, w, to_keras_arrays(w, arrays, use_bias=True)))
+        for cells, directions in zip(stack, w._layers, strict=True)
+        for cell, arrays in zip(cells, directions, strict=True)
+    ]
+    for cell, values in updates:
+        cell.set_weights(values)
 
 
-def _describe(cell: Any) -> dict[str, Any]:
+def _equations(w: RNNWeights) -> dict[str, Any]:
+    """As arguments of a Keras layer."""
+    arguments = {"units": w.hidden_size, **attributes(w, EQUATIONS), "reverse": None}
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _built_layers(w: RNNWeights, home: Any, names: list[Any], given: dict[str, Any]) -> list[Any]:
+    """With the classes of the module `home`, and Keras's where it has none."""
     import keras
 
-    if not isinstance(cell, (keras.layers.GRUCell, keras.layers.SimpleRNNCell)):
-        raise TypeError(
-            "Expected a GRU or a SimpleRNN, its cell, or a Bidirectional, RNN or list of those; "
-            f"pick them from a model with `get_layer`. Received: {type(cell).__name__}"
+    if w.reverse and not given.get("go_backwards"):
+        raise ValueError(
+            "These weights run backwards, and Keras would return their outputs in reversed time. "
+            "Accept that with to_keras(w, go_backwards=True), or load with reverse=False "
+            "(--no-reverse) and reverse the sequences yourself."
         )
-    if not cell.built:
-        raise ValueError(f"'{cell.name}' has no weights yet. Build or call its layer first.")
-
-    def name_of(function: Any) -> str:
-        known = (name for name in ACTIVATIONS if function is keras.activations.get(name))
-        return next(known, repr(function))
-
-    description = {"cell": "rnn", "units": cell.units, "activation": name_of(cell.activation)}
-    if isinstance(cell, keras.layers.GRUCell):
-        gate = name_of(cell.recurrent_activation)
-        description.update(cell="gru", recurrent_activation=gate, reset_after=cell.reset_after)
-    return description
-
-
-def _reorder(cell: str, array: Array) -> Array:
-    """Swaps a GRU's first two blocks of rows, which converts in both directions."""
-    if cell != "gru":
-        return array
-    first, second, candidate = np.split(array, 3)
-    return np.concatenate([second, first, candidate])
+    w = with_keras3_activations(w)
+    class_name = LAYER_CLASSES[w.cell]
+    layer_class = getattr(home, class_name, getattr(keras.layers, class_name))
+    arguments = {"dtype": "float64" if w.dtype == np.float64 else None, **given, **_equations(w)}
+    stack = []
+    for index, (name, directions) in enumerate(zip(names, w._layers, strict=True)):
+        own = {"use_bias": any(arrays.b_input is not None for arrays in directions)}
+        if index < w.num_layers - 1:
+            own["return_sequences"] = True
+        layer = layer_class(**arguments | own, name=None if w.bidirectional else name)
+        if w.bidirectional:
+            layer = home.Bidirectional(layer, dtype=arguments["dtype"], name=name)
+        layer.build((None, None, directions[0].w_input.shape[1]))
+        layer.set_weights([a for d in directions for a in to_keras_arrays(w, d, own["use_bias"])])
+        stack.append(layer)
+    return stack
 
 
-def _canonical(cell: str, keras_arrays: list[Array]) -> list[Array | None]:
-    kernel, recurrent_kernel, *bias = keras_arrays
-    arrays = [kernel.T, recurrent_kernel.T, *(np.atleast_2d(bias[0]) if bias else [])]
-    return [*(_reorder(cell, array) for array in arrays), *[None] * (4 - len(arrays))]
-
-
-def _keras_arrays(w: RNNWeights, arrays: Canonical, use_bias: bool) -> list[Array]:
-    dtype = np.float64 if w.dtype == np.float64 else np.float32  # exact, and sums lose less
-    zeros = np.zeros(len(arrays.w_recur))
-    w_input, w_recur, b_input, b_recur = (
-        _reorder(w.cell, (zeros if array is None else array).astype(dtype)) for array in arrays
-    )
-    bias = np.stack([b_input, b_recur]) if w.reset_after else b_input + b_recur
-    return [w_input.T, w_recur.T, *([bias] if use_bias else [])]
+def _fitted(cell: Any, w: RNNWeights, values: list[Array]) -> list[Array]:
+    """`values` as `cell` takes them, if it would then compute what `w` does."""
+    found = describe(cell) | {"input_size": cell.kernel.shape[0]}
+    for name, needed in {"cell": w.cell, **_equations(w), "input_size": len(values[0])}.items():
+        if found[name] != needed:
+            raise ValueError(
+                f"The weights need {name}={needed!r}, but '{cell.name}' has {found[name]!r}. "
+                "Build the layer to match, or let `to_keras` do it."
+            )
+    if not cell.use_bias and values.pop().any():
+        raise ValueError(f"The weights have biases, but '{cell.name}' has use_bias=False.")
+    with np.errstate(over="ignore"):
+        values = [value.astype(cell.variable_dtype) for value in values]
+    if not all(np.isfinite(value).all() for value in values):
+        raise ValueError(
+            f"The weights are too large for the {cell.variable_dtype} of '{cell.name}'."
+        )
+    return values

@@ -1,0 +1,95 @@
+"""The recurrent layers that a source holds, by name. Each is read only when it is asked for."""
+
+import functools
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+from keras_rnn.weights.core import RNNWeights, stacked
+from keras_rnn.weights.hints import Hints, flag, spelled
+
+Reader = Callable[[Hints], RNNWeights]
+Catalog = dict[str, Reader]
+
+
+def catalog(entries: Iterable[tuple[str, Reader]]) -> Catalog:
+    """Numbers repeated names, and joins the layers that `layer_names` named into their stack."""
+    seen: Counter[str] = Counter()
+    layers: Catalog = {}
+    stacks: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
+    for name, reader in entries:
+        seen[name] += 1
+        name = name if seen[name] == 1 else f"{name}#{seen[name]}"
+        layers[name] = reader
+        if match := re.fullmatch(r"(.+)_layer_\d+_of_(\d+)", name):
+            stacks[match[1], int(match[2])].append(name)
+    for (name, depth), members in stacks.items():
+        in_order = sorted(members, key=natural_order)
+        if len(members) == depth and in_order == layer_names(name, depth) and name not in layers:
+            layers[name] = functools.partial(read_stack, [layers.pop(part) for part in in_order])
+    return layers
+
+
+def layer_names(name: str, depth: int) -> list[str]:
+    """For formats that hold a stack as separate layers."""
+    return [name] if depth == 1 else [f"{name}_layer_{n + 1}_of_{depth}" for n in range(depth)]
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Sorts gru_2 before gru_10."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def refusal(reason: str) -> Reader:
+    """For a layer that is listed but cannot be read."""
+
+    def refuse(_: Hints) -> NoReturn:
+        raise ValueError(reason)
+
+    return refuse
+
+
+def read_stack(readers: Sequence[Reader], hints: Hints) -> RNNWeights:
+    parts = [reader(hints) for reader in readers]
+    return parts[0] if len(parts) == 1 else stacked(parts)
+
+
+def read(layers: Catalog, name: str | Sequence[str] | None, hints: Hints) -> RNNWeights:
+    """The only layer, the one with that name, or a stack of those with these names."""
+    names = [name] if name is None or isinstance(name, str) else list(name) or [None]
+    w = read_stack([layers[_full_name(layers, one)] for one in names], hints)
+    hints.check(w)
+    return w
+
+
+def warn_of_assumptions(w: RNNWeights, source: str) -> None:
+    """To be called by a public function, whose caller the warning points at."""
+    if w.assumed:
+        warnings.warn(
+            f"Assumed {spelled(w.assumed)}, which {source} does not record. To confirm or change "
+            f"that, give {', '.join(f'{name} ({flag(name)})' for name in w.assumed)}.",
+            stacklevel=3,
+        )
+
+
+def require_layers(layers: Catalog) -> None:
+    if not layers:
+        raise ValueError(
+            "Found no GRU, LSTM or simple RNN. One that was quantized, or written out as single "
+            "operations, is not recognised: use the model's original weights."
+        )
+
+
+def _full_name(layers: Catalog, name: str | None) -> str:
+    """The end of a name will do if it is unique, so `gru` finds `module.gru`."""
+    require_layers(layers)
+    if name is not None and name in layers:
+        return name
+    matches = [key for key in layers if name is None or key.endswith((f".{name}", f"/{name}"))]
+    if len(matches) == 1:
+        return matches[0]
+    problem = f"{len(matches)} recurrent layers" if matches else f"no recurrent layer {name!r}"
+    choices = ", ".join(map(repr, matches or layers))
+    raise ValueError(f"Found {problem}. Choose with name (--name) among: {choices}.")
