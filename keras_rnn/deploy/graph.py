@@ -1,0 +1,176 @@
+"""A model as a flat list of calls, with nested models written out."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras import tree
+
+from keras_rnn.layers.walk import all_layers
+from keras_rnn.ops import internals
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of the graph. A nested model that is called twice gets new ones each time."""
+
+    shape: tuple[int | None, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    operation: Any
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword, holding values
+    outputs: list[Value]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return values_in(self.arguments)
+
+    @property
+    def by_name(self) -> dict[str, Any]:
+        """The arguments, under the names of the parameters of `call`."""
+        args, kwargs = self.arguments
+        return (
+            dict(zip(inspect.signature(self.operation.call).parameters, args, strict=False))
+            | kwargs
+        )
+
+    @property
+    def first(self) -> Value:
+        return values_in(self.by_name.get("sequences", self.inputs))[0]
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return all_layers(self.operation) if isinstance(self.operation, keras.Layer) else []
+
+
+@dataclass(frozen=True)
+class Graph:
+    structure: Any  # the inputs, nested as the model takes them
+    calls: list[Call]
+    outputs: list[Value]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return tree.flatten(self.structure)
+
+    def state_inputs(self) -> list[Value]:
+        """The inputs that serve as one initial state, and as nothing else."""
+        uses = [*self.outputs, *(value for call in self.calls for value in call.inputs)]
+        states = values_in([call.by_name.get("initial_state") for call in self.calls])
+        return [value for value in self.inputs if value in states and uses.count(value) == 1]
+
+    def vocabulary_sizes(self) -> dict[Value, int]:
+        """For each value from which an `Embedding` is reached, the smallest such vocabulary."""
+        sizes: dict[Value, int] = {}
+        for call in reversed(self.calls):
+            found = [
+                one.input_dim for one in call.layers if isinstance(one, keras.layers.Embedding)
+            ]
+            found += [sizes[value] for value in call.outputs if value in sizes]
+            for value in call.inputs if found else []:
+                sizes[value] = min(*found, sizes.get(value, found[0]))
+        return sizes
+
+    def sequence_inputs(self) -> list[Value]:
+        """The inputs whose axis 1 is time. The others hold for a whole sequence, or are states."""
+        states, tokens = self.state_inputs(), self.vocabulary_sizes()
+        candidates = [x for x in self.inputs if len(x.shape) > 1 and x not in states]
+        likely = [
+            x
+            for x in candidates
+            if len(x.shape) > 2 or x.shape[1] is None or x in tokens or "float" not in x.dtype
+        ] or candidates
+        seen = [c.first.shape[1] for c in self.calls if isinstance(c.operation, keras.layers.RNN)]
+        lengths = [x.shape[1] for x in likely]
+        preferred = [length for length in seen if length in lengths] + lengths
+        return [x for x in likely if x.shape[1] == preferred[0]]
+
+
+class AttachMask:
+    """What a nested model does with its `mask` argument."""
+
+    def call(self, x: Any, mask: Any) -> Any:
+        internals.set_keras_mask(x, mask)
+        return x
+
+    __call__ = call
+
+
+def values_in(structure: Any) -> list[Value]:
+    return [leaf for leaf in tree.flatten(structure) if isinstance(leaf, Value)]
+
+
+def fill(structure: Any, tensors: Mapping[Value, Any]) -> Any:
+    return tree.map_structure(lambda x: tensors[x] if isinstance(x, Value) else x, structure)
+
+
+def functional_of(model: Any) -> Any:
+    """The model's graph of layers, or None if Python code of its own decides what it calls."""
+    if isinstance(model, keras.Sequential):
+        return model._functional if has_stock(model, "call") else None
+    return model if isinstance(model, keras.Function) and has_stock(model, "call") else None
+
+
+def has_stock(layer: Any, *methods: str) -> bool:
+    """Whether these methods are Keras's or ours, and not those of a user's subclass."""
+    modules = [getattr(type(layer), name).__module__ for name in methods]
+    return all(module.startswith(("keras.", "keras_rnn.")) for module in modules)
+
+
+def require_built_model(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"Expected a keras.Model. Received: {type(model).__name__}. To use a single layer, "
+            "wrap it: keras.Sequential([keras.Input((None, features)), layer])."
+        )
+    if not model.built:
+        raise ValueError(f"Model '{model.name}' is not built. Give it an Input, or call it once.")
+
+
+def trace(functional: Any) -> Graph:
+    structure = tree.map_structure(_value_like, functional._inputs_struct)
+    calls: list[Call] = []
+    outputs = _inline(functional, tree.flatten(structure), calls)
+    return Graph(structure, calls, outputs)
+
+
+def _value_like(tensor: keras.KerasTensor) -> Value:
+    return Value(tuple(tensor.shape), tensor.dtype)
+
+
+def _inline(functional: Any, inputs: list[Value], calls: list[Call]) -> list[Value]:
+    values = {id(x): value for x, value in zip(functional.inputs, inputs, strict=True)}
+    for _, nodes in sorted(functional._nodes_by_depth.items(), reverse=True):
+        for node in nodes:
+            if all(id(y) in values for y in node.outputs):
+                continue  # an input
+            call = Call(
+                node.operation, node.arguments.fill_in(values), list(map(_value_like, node.outputs))
+            )
+            if nested := functional_of(node.operation):
+                outputs = _inline(nested, _nested_inputs(call, calls), calls)
+            else:
+                calls.append(call)
+                outputs = call.outputs
+            values.update(zip(map(id, node.outputs), outputs, strict=True))
+    return [values[id(y)] for y in functional.outputs]
+
+
+def _nested_inputs(call: Call, calls: list[Call]) -> list[Value]:
+    if call.by_name.get("training"):
+        raise ValueError(
+            f"Model '{call.operation.name}' is called with training=True, so its results depend "
+            "on more than its input. Call it without that argument."
+        )
+    inputs = values_in(call.by_name["inputs"])
+    for index, mask in enumerate(tree.flatten(call.by_name.get("mask"))):
+        if mask is not None:
+            x = inputs[index]
+            inputs[index] = Value(x.shape, x.dtype)
+            calls.append(Call(AttachMask(), ((x, mask), {}), [inputs[index]]))
+    return inputs

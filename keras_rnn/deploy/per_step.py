@@ -1,0 +1,181 @@
+"""Proof that a layer or operation treats each step alone. What is not listed here is unproven.
+
+Axis 0 is the batch and axis 1 is time, so the axes from 2 on lie within a step.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, tree
+
+from keras_rnn.deploy.graph import AttachMask, Call, Value
+
+# Operations of `keras.ops` have no public classes, so they go by name.
+_ELEMENTWISE_OPERATIONS = """
+    Abs Absolute Add Arccos Arcsin Arctan Arctan2 Cast Ceil Celu Clip Copy Cos Cosh Divide
+    DivideNoNan Elu Equal Erf Exp Expm1 Floor FloorDivide Gelu Greater GreaterEqual HardSigmoid
+    HardSilu HardTanh Isfinite Isnan LeakyRelu Less LessEqual Log Log10 Log1p Log2 LogSigmoid
+    LogicalAnd LogicalNot LogicalOr LogicalXor Maximum Minimum Mod Multiply NanToNum Negative
+    NotEqual OnesLike Power Reciprocal Relu Relu6 Round Rsqrt Selu Sigmoid Sign Silu Sin Sinh
+    Softplus Softsign Sqrt Square StopGradient Subtract Tan Tanh TrueDivide Where ZerosLike
+"""
+_OPERATIONS_ALONG_AXES = """
+    All Amax Amin Any Argmax Argmin Concatenate Cumsum Flip Glu LogSoftmax Logsumexp Max Mean Min
+    Norm Normalize Prod Repeat Softmax Split Squeeze Std Sum Var
+"""
+_TENSORFLOW_ACTIVATIONS = "elu gelu leaky_relu relu relu6 selu sigmoid silu softplus softsign tanh"
+
+Proof = Callable[[Any, Call], bool]
+
+
+def is_per_step(call: Call, sequences: Collection[Value]) -> bool:
+    """`sequences` are the call's inputs that have a time axis; the others hold for all steps."""
+    proof = _PROOFS.get(_key(call.operation))
+    return proof is not None and proof(call.operation, call) and _are_aligned(call, sequences)
+
+
+def is_operation(operation: Any, name: str) -> bool:
+    return _key(operation) == name
+
+
+def only_reshapes_steps(call: Call) -> bool:
+    if _key(call.operation) not in (layers.Reshape, "Reshape"):
+        return False
+    before: Any = call.first.shape
+    after: Any = call.outputs[0].shape
+    if before[:2] != after[:2] or None in before[2:] + after[2:]:
+        return False
+    return math.prod(before[2:]) == math.prod(after[2:])
+
+
+def has_known_activation(layer: Any) -> bool:
+    """Any other function is given the whole sequence, and may do anything with it."""
+    activation = getattr(layer, "activation", None) or keras.activations.linear
+    known = [*vars(keras.activations).values()]
+    known += [
+        getattr(home, n) for home in (tf.nn, keras.ops) for n in _TENSORFLOW_ACTIVATIONS.split()
+    ]
+    return type(activation) in _ACTIVATION_LAYERS or any(activation is one for one in known)
+
+
+def _key(operation: Any) -> Any:
+    kind = type(operation)
+    return kind.__name__ if kind.__module__.startswith("keras.src.ops.") else kind
+
+
+def _are_aligned(call: Call, sequences: Collection[Value]) -> bool:
+    """Whether broadcasting lines time up with time, and spreads everything else over all steps."""
+    if isinstance(call.operation, AttachMask):
+        return all(value in sequences for value in call.inputs)
+    if is_operation(call.operation, "GetItem") or is_operation(call.operation, "Matmul"):
+        return call.inputs == [call.arguments[0][0]]
+    operands = tree.flatten([x for name, x in call.by_name.items() if name != "mask"])
+    timed = [x for x in operands if isinstance(x, Value) and x in sequences]
+    others = [x for x in operands if hasattr(x, "shape") and not any(x is one for one in timed)]
+    ranks = {len(x.shape) for x in timed}
+    if len(ranks) != 1:
+        return False
+    (rank,) = ranks
+    if type(call.operation) in _MERGES:  # these give a lower rank its missing axes at time
+        return all(len(x.shape) < rank or _spans_time(x.shape, rank) for x in others)
+    if _key(call.operation) in (layers.Concatenate, "Concatenate", "Stack"):
+        return not others
+    return all(_spans_time(x.shape, rank) for x in others)
+
+
+def _spans_time(shape: tuple[int | None, ...], rank: int) -> bool:
+    """Whether an array of this shape is the same for all steps, once broadcast to `rank`."""
+    return len(shape) < rank - 1 or (len(shape) <= rank and shape[1 - rank] == 1)
+
+
+def _within_step(axes: Any, value: Value) -> bool:
+    return axes is not None and all(axis % len(value.shape) >= 2 for axis in tree.flatten(axes))
+
+
+def _always(operation: Any, call: Call) -> bool:
+    return True
+
+
+def _on_last_axis(layer: Any, call: Call) -> bool:
+    return _within_step(-1, call.first) and has_known_activation(layer)
+
+
+def _along_axes(operation: Any, call: Call) -> bool:
+    return _within_step(operation.axis, call.first)
+
+
+def _adds_axes(operation: Any, call: Call) -> bool:
+    return _within_step(operation.axis, call.outputs[0])
+
+
+def _is_pointwise(convolution: Any, call: Call) -> bool:
+    sizes = [*convolution.kernel_size, *convolution.strides]
+    is_plain = convolution.data_format == "channels_last" and has_known_activation(convolution)
+    return is_plain and set(sizes) == {1}
+
+
+def time_index(call: Call) -> Any:
+    """The index that `x[...]` applies to time, or None if it also touches the batch."""
+    key = call.arguments[0][1]
+    key = list(key) if isinstance(key, tuple) else [key]
+    if not all(part is None or part is ... or isinstance(part, (int, slice)) for part in key):
+        return None
+    if ... not in key:
+        key.append(...)
+    untouched = len(call.first.shape) - sum(isinstance(part, (int, slice)) for part in key)
+    key[key.index(...) : key.index(...) + 1] = [slice(None)] * untouched
+    return key[1] if key[0] == slice(None) else None
+
+
+_ACTIVATION_LAYERS = layers.ELU, layers.LeakyReLU, layers.ReLU
+_MERGES = (
+    layers.Add,
+    layers.Average,
+    layers.Maximum,
+    layers.Minimum,
+    layers.Multiply,
+    layers.Subtract,
+)
+_IDLE_AT_INFERENCE = (
+    layers.ActivityRegularization,
+    layers.AlphaDropout,
+    layers.Dropout,
+    layers.GaussianDropout,
+    layers.GaussianNoise,
+    layers.Identity,
+    layers.SpatialDropout1D,
+)
+_LAYERS_ALONG_AXES = (
+    layers.BatchNormalization,
+    layers.Concatenate,
+    layers.LayerNormalization,
+    layers.RMSNormalization,
+    layers.Softmax,
+    layers.UnitNormalization,
+)
+_PROOFS: dict[Any, Proof] = {
+    **dict.fromkeys(_ELEMENTWISE_OPERATIONS.split(), _always),
+    **dict.fromkeys((*_ACTIVATION_LAYERS, *_MERGES, *_IDLE_AT_INFERENCE), _always),
+    **dict.fromkeys((AttachMask, layers.Embedding), _always),
+    **dict.fromkeys((layers.Activation, layers.Dense, layers.Masking), _on_last_axis),
+    **dict.fromkeys((*_OPERATIONS_ALONG_AXES.split(), *_LAYERS_ALONG_AXES), _along_axes),
+    **dict.fromkeys(("ExpandDims", "OneHot", "Stack"), _adds_axes),
+    **dict.fromkeys((layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D), _is_pointwise),
+    **dict.fromkeys(
+        (layers.Discretization, layers.IntegerLookup, layers.StringLookup),
+        lambda layer, _: layer.output_mode == "int",
+    ),
+    layers.Normalization: lambda layer, call: _within_step(layer.axis or (), call.first),
+    layers.Permute: lambda layer, _: layer.dims[0] == 1,
+    layers.PReLU: lambda layer, _: layer.alpha.shape[0] == 1,
+    layers.Rescaling: lambda layer, call: all(
+        _spans_time(np.shape(x), len(call.first.shape)) for x in (layer.scale, layer.offset)
+    ),
+    "GetItem": lambda _, call: time_index(call) == slice(None),
+    "Matmul": lambda _, call: len(call.first.shape) > 2 and len(call.arguments[0][1].shape) == 2,
+    "Transpose": lambda operation, _: tuple(operation.axes or ())[:2] == (0, 1),
+}
