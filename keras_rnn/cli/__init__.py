@@ -5,12 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from keras_rnn.cli import info_command, text_commands
+from keras_rnn.cli import info_command, text_commands, weight_commands
 from keras_rnn.cli.arguments import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser([text_commands.declare, info_command.declare]).parse_args(argv)
+    groups = text_commands, weight_commands, info_command
+    arguments = build_parser(group.declare for group in groups).parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an item's letters
     try:
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         return _fail(str(error))
     except Exception as error:
         if os.environ.get("KERAS_RNN_TRACEBACK"):

@@ -5,6 +5,9 @@ from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.cudnn import from_cudnn, to_cudnn
 from keras_rnn.weights.keras_layers import assign, from_keras, to_keras
 from keras_rnn.weights.loading import load, load_all
+from keras_rnn.weights.onnx_reading import from_onnx
+from keras_rnn.weights.onnx_writing import to_onnx
+from keras_rnn.weights.saving import save
 from keras_rnn.weights.state_dict import from_torch, to_torch
 
 __all__ = [
@@ -13,11 +16,14 @@ __all__ = [
     "from_canonical",
     "from_cudnn",
     "from_keras",
+    "from_onnx",
     "from_torch",
     "load",
     "load_all",
+    "save",
     "to_canonical",
     "to_cudnn",
     "to_keras",
+    "to_onnx",
     "to_torch",
 ]

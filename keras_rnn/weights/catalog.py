@@ -58,7 +58,7 @@ def read_stack(readers: Sequence[Reader], hints: Hints) -> RNNWeights:
 
 def read(layers: Catalog, name: str | Sequence[str] | None, hints: Hints) -> RNNWeights:
     """The only layer, the one with that name, or a stack of those with these names."""
-    names = [name] if name is None or isinstance(name, str) else list(name) or [None]
+    names: Sequence[str | None] = [name] if isinstance(name, str) else name or [None]
     w = read_stack([layers[_full_name(layers, one)] for one in names], hints)
     hints.check(w)
     return w

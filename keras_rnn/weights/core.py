@@ -30,7 +30,7 @@ class Canonical(NamedTuple):
     b_recur: Array | None  # (G * H,)
 
     def map(self, function: Callable[[Array], Array]) -> "Canonical":
-        return self._make(None if array is None else function(array) for array in self)
+        return Canonical._make(None if array is None else function(array) for array in self)
 
     def with_biases(self) -> list[Array]:
         """All four arrays, with zeros for missing biases."""

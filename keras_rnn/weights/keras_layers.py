@@ -66,10 +66,14 @@ def to_keras(w: RNNWeights, **layer_arguments: Any) -> Any:
     return keras.Sequential([x, *stack], name=name)
 
 
-def stock_model(w: RNNWeights, dtype: str) -> Any:
+def stock_model(w: RNNWeights) -> Any:
     """A `Sequential` of Keras's own layers, (B, T, F) -> (B, T, D * H): the model in our files."""
     import keras
 
+    parts = [arrays for layer in w._layers for arrays in layer]
+    sums_biases = not w.reset_after and any(part.with_biases()[3].any() for part in parts)
+    # In 16 bits the sum would be rounded enough to change the outputs.
+    dtype = "float32" if sums_biases and w.dtype.itemsize == 2 else w.dtype.name
     names = layer_names(w.cell, w.num_layers)
     stack = _built_layers(w, keras.layers, names, {"return_sequences": True, "dtype": dtype})
     return keras.Sequential([keras.Input((None, w.input_size), dtype=dtype), *stack])

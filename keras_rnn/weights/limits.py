@@ -1,9 +1,10 @@
 """What a file may ask of its reader: no huge allocation, and no file from elsewhere."""
 
+import contextlib
 import json
 import math
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 MAX_ARRAY_BYTES = 2**31  # an LSTM of 8,192 units needs half of it for its recurrent matrix
@@ -27,6 +28,15 @@ def check_unpacked_size(declared: int, path: Path) -> None:
             f"It declares {declared:,} bytes of content, and the limit for a file of its size is "
             f"{limit:,}. The file is probably damaged."
         )
+
+
+@contextlib.contextmanager
+def as_damage() -> Iterator[None]:
+    """Around a parser whose ValueError would pass for one of our explanations."""
+    try:
+        yield
+    except ValueError as error:
+        raise OSError(error) from error
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:

@@ -67,6 +67,10 @@ def named_arrays(w: RNNWeights) -> dict[str, Array]:
     }
 
 
+def suffix(layer: int, direction: int) -> str:
+    return f"_l{layer}" + "_reverse" * direction
+
+
 def find_layers(checkpoint: Any) -> Catalog:
     """Values are tensors, arrays, or functions that read an array.
 
@@ -145,4 +149,4 @@ def _read_module(module: _Module, hints: Hints) -> RNNWeights:
 
 
 def _key(name: str, layer: int, direction: int) -> str:
-    return f"{name}_l{layer}" + "_reverse" * direction
+    return name + suffix(layer, direction)

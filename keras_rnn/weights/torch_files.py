@@ -87,14 +87,11 @@ def _check_before_loading(path: Path) -> None:
 def _longest_storage(path: Path) -> int:
     """In the legacy format, where PyTorch allocates what is declared before it reads."""
     longest = last_integer = 0
-    with path.open("rb") as file:
-        try:
-            # The magic number, the version and the system come before the object.
-            for operation, argument, _ in (op for _ in range(4) for op in pickletools.genops(file)):
-                if operation.name.startswith(("BININT", "LONG1")):
-                    last_integer = cast(int, argument)
-                elif operation.name == "BINPERSID":  # ("storage", type, key, device, length, None)
-                    longest = max(longest, last_integer)
-        except ValueError as error:
-            raise EOFError(error) from error
+    with path.open("rb") as file, limits.as_damage():
+        # The magic number, the version and the system come before the object.
+        for operation, argument, _ in (op for _ in range(4) for op in pickletools.genops(file)):
+            if operation.name.startswith(("BININT", "LONG1")):
+                last_integer = cast(int, argument)
+            elif operation.name == "BINPERSID":  # ("storage", type, key, device, length, None)
+                longest = max(longest, last_integer)
     return longest

@@ -1,0 +1,157 @@
+"""`.keras` and `.weights.h5`. Their paths follow attributes and classes, not layer names."""
+
+import contextlib
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from keras_rnn.weights import hdf5, keras_config, limits
+from keras_rnn.weights.catalog import Catalog, catalog, natural_order
+from keras_rnn.weights.core import RNNWeights
+from keras_rnn.weights.keras_config import Entry, Version
+from keras_rnn.weights.keras_layers import stock_model
+from keras_rnn.weights.keras_saved import SavedCell, readers
+
+_WEIGHTS = "model.weights.h5"
+_CELL = re.compile(
+    r"(?P<layer>.*?)(?:(?:^|/)(?P<side>forward|backward)_layer)?(?:^|/)cell(/cells/[^/]+)?"
+)
+
+
+@contextlib.contextmanager
+def open_archive(path: Path) -> Iterator[Catalog]:
+    with limits.open_archive(path) as archive:
+        _require_weights(archive.namelist())
+        config, metadata = map(archive.read, ("config.json", "metadata.json"))
+        with archive.open(_WEIGHTS) as weights:
+            while weights.read(2**24):  # only reading to the end compares the checksum
+                pass
+            with hdf5.open_file(weights) as file:
+                yield find_layers([file], config, metadata)
+
+
+@contextlib.contextmanager
+def open_folder(path: Path) -> Iterator[Catalog]:
+    """An archive's members unpacked, as `model.save(..., zipped=False)` leaves them."""
+    config = path / "config.json"
+    metadata = limits.beside(config, "metadata.json").read_bytes()
+    with hdf5.open_file(limits.beside(config, _WEIGHTS)) as file:
+        yield find_layers([file], config.read_bytes(), metadata)
+
+
+@contextlib.contextmanager
+def open_weights(*paths: Path) -> Iterator[Catalog]:
+    with contextlib.ExitStack() as stack:
+        yield find_layers([stack.enter_context(hdf5.open_file(path)) for path in paths])
+
+
+def open_shards(index: Path) -> contextlib.AbstractContextManager[Catalog]:
+    return open_weights(*limits.shards(index))
+
+
+def write_archive(w: RNNWeights, path: Path) -> None:
+    stock_model(w).save(path)
+
+
+def write_weights(w: RNNWeights, path: Path) -> None:
+    stock_model(w).save_weights(path)
+
+
+def find_layers(files: Sequence[Any], config: bytes = b"null", metadata: bytes = b"{}") -> Catalog:
+    variables, names = _variables(files)
+    model = json.loads(config)
+    # Without metadata, only Keras 3's habit of recording names tells it from Keras 2.13 to 2.15.
+    version = Version.parse(json.loads(metadata).get("keras_version", "3" if names else "2.13"))
+    entries = dict(_entries_by_path(model, "")) if model else {}
+    by_name = defaultdict(list)
+    for one in keras_config.all_entries(model):
+        by_name[keras_config.layer_name(one)].append(one)
+
+    def entry(path: str) -> Entry | None:
+        namesakes = by_name[names[path]] if path in names else []
+        return entries.get(path) or (namesakes[0] if len(namesakes) == 1 else None)
+
+    def name(path: str) -> str:
+        found = entry(path)
+        return keras_config.layer_name(found) if found else names.get(path, path.split("/")[-1])
+
+    def qualified(path: str) -> str:
+        steps = path.split("/")
+        owners = ["/".join(steps[: n + 1]) for n, step in enumerate(steps) if step != "layers"]
+        return "/".join(map(name, owners))
+
+    layers = _recurrent_layers(variables, names)
+    uses = Counter(map(name, layers))
+    return catalog(
+        reader
+        for path, directions in layers.items()
+        for reader in readers(
+            name(path) if uses[name(path)] == 1 else qualified(path),
+            directions,
+            entry(path),
+            version,
+        )
+    )
+
+
+def _require_weights(members: Sequence[str]) -> None:
+    if _WEIGHTS not in members:
+        raise ValueError(f"The archive has no {_WEIGHTS}. Save it again with the default format.")
+
+
+def _variables(files: Sequence[Any]) -> tuple[dict[str, list[hdf5.Dataset]], dict[str, str]]:
+    """For the path of each object, its own weights in order, and its name if that is recorded."""
+    datasets, names = {}, {}
+    for file in files:
+        for path, member in hdf5.members(file).items():
+            path = path.replace("_layer_checkpoint_dependencies", "layers")  # Keras 2.13
+            if match := re.fullmatch(r"(?:(.*)/)?vars(?:/([^/]+))?", path):
+                owner = match[1] or ""
+                if hdf5.is_dataset(member):
+                    datasets[owner, match[2]] = member
+                elif "name" in member.attrs:
+                    names[owner] = hdf5.text(member.attrs["name"])
+    variables = defaultdict(list)
+    for owner, index in sorted(datasets, key=lambda key: list(map(natural_order, key))):
+        variables[owner].append(datasets[owner, index])
+    return variables, names
+
+
+def _recurrent_layers(
+    variables: dict[str, list[hdf5.Dataset]], names: dict[str, str]
+) -> dict[str, list[list[SavedCell]]]:
+    """For the path of each layer, its cells by direction and depth."""
+    cells: dict[str, list[hdf5.Dataset]] = {}
+    for path, datasets in variables.items():
+        owner = next((cell for cell in cells if path.startswith(f"{cell}/")), None)
+        # A subclassed model can keep a cell under any attribute, and step it by itself.
+        is_called_cell = "cell" in f"{path.split('/')[-1]} {names.get(path)}"
+        if owner:
+            cells[owner] += datasets  # a sublayer's weights, which rule the cell out
+        elif _CELL.fullmatch(path) or (is_called_cell and SavedCell.of(datasets).kind):
+            cells[path] = list(datasets)
+    layers: defaultdict[str, dict[bool, list[SavedCell]]] = defaultdict(dict)
+    for path, datasets in cells.items():
+        match = _CELL.fullmatch(path)
+        layer, side = (match["layer"], match["side"]) if match else (path, None)
+        layers[layer].setdefault(side == "backward", []).append(SavedCell.of(datasets))
+    return {path: [sides[side] for side in sorted(sides)] for path, sides in layers.items()}
+
+
+def _entries_by_path(entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
+    """Keras files a model's layers under their class in snake case, with a counter for repeats."""
+    uses: Counter[str] = Counter()
+    for layer in keras_config.sublayers(entry):
+        words = re.sub(
+            r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", keras_config.class_name(layer)
+        )
+        key = words.lower()
+        own = f"{path}layers/{key}" + (f"_{uses[key]}" if uses[key] else "")
+        uses[key] += 1
+        if keras_config.unwrapped(layer) is not layer:
+            own, layer = f"{own}/layer", layer["config"]["layer"]
+        yield own, layer
+        yield from _entries_by_path(layer, f"{own}/")

@@ -1,0 +1,96 @@
+"""Runs a file that was just written in the software that it is meant for.
+
+Each function maps x (B, T, F) to (B, T, D * H) in float32, which every runtime has kernels for.
+`w` only tells how to build a model for a file that holds none.
+"""
+
+import importlib
+import json
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_rnn.weights.core import Array, RNNWeights, transformed
+from keras_rnn.weights.keras_layers import stock_model
+from keras_rnn.weights.keras_layout import LAYER_CLASSES
+
+
+def pytorch(path: Path, w: RNNWeights, x: Array) -> Array:
+    import torch
+
+    return _run_state_dict(torch.load(path, weights_only=True), w, x)
+
+
+def pytorch_from_safetensors(path: Path, w: RNNWeights, x: Array) -> Array:
+    from safetensors.torch import load
+
+    return _run_state_dict(load(path.read_bytes()), w, x)
+
+
+def onnx_runtime(path: Path, w: RNNWeights, x: Array) -> Array:
+    import onnx
+    import onnxruntime
+
+    model = onnx.load_model(path)
+    onnx.checker.check_model(model, full_check=True)
+    for tensor in model.graph.initializer:
+        if (array := onnx.numpy_helper.to_array(tensor)).dtype == w.dtype:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array.astype(np.float32), tensor.name))
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    if w.cell == "rnn" and w.activation not in ("tanh", "relu", "sigmoid"):
+        raise NotImplementedError(f"it has no simple RNN with {w.activation}")
+    providers = ["CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=providers)
+    return session.run(None, {"x": x})[0]
+
+
+def keras_archive(path: Path, _: RNNWeights, x: Array) -> Array:
+    import keras
+
+    saved = keras.saving.load_model(path)
+    config = re.sub(r'"b?float(16|64)"', '"float32"', json.dumps(saved.get_config()))
+    model = keras.Sequential.from_config(json.loads(config))
+    model.set_weights([array.astype(np.float32) for array in saved.get_weights()])
+    return np.asarray(model(x))
+
+
+def keras_weights(path: Path, w: RNNWeights, x: Array) -> Array:
+    model = stock_model(transformed(w, lambda array: np.zeros(array.shape, np.float32)))
+    model.load_weights(path)
+    return np.asarray(model(x))
+
+
+def tf_keras_loader(path: Path, w: RNNWeights, x: Array) -> Array:
+    """Its loader converts the weights of cuDNN layers for plain ones, so this needs no GPU."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tf_keras = importlib.import_module("tf_keras")
+
+    layer_class = getattr(tf_keras.layers, LAYER_CLASSES[w.cell])
+    layers = [layer_class(w.hidden_size, return_sequences=True) for _ in range(w.num_layers)]
+    if w.bidirectional:
+        layers = list(map(tf_keras.layers.Bidirectional, layers))
+    model = tf_keras.Sequential([tf_keras.Input((None, w.input_size)), *layers])
+    model.load_weights(str(path))
+    return np.asarray(model(x))
+
+
+def _run_state_dict(state_dict: dict[str, Any], w: RNNWeights, x: Array) -> Array:
+    import torch
+
+    module = getattr(torch.nn, w.cell.upper())(
+        w.input_size,
+        w.hidden_size,
+        w.num_layers,
+        bias=w.use_bias,
+        batch_first=True,
+        bidirectional=w.bidirectional,
+        **({"nonlinearity": w.activation} if w.cell == "rnn" else {}),
+    )
+    module.load_state_dict(state_dict)
+    with torch.no_grad():
+        return module(torch.from_numpy(x))[0].numpy()

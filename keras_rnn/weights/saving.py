@@ -1,0 +1,116 @@
+"""Writes a file, but only once a draft of it has been read back and has given the same outputs."""
+
+import errno
+import importlib.util
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_rnn.files import replacing
+from keras_rnn.weights.core import SIZES, Array, RNNWeights, attributes
+from keras_rnn.weights.hints import Hints
+from keras_rnn.weights.loading import read_one
+from keras_rnn.weights.sources import RAW
+from keras_rnn.weights.targets import Runtime, Target, choose_target
+
+# Every weight has acted by the third step, and a longer run only lets rounding errors grow.
+_BATCH, _STEPS = 4, 5
+
+
+class Report(NamedTuple):
+    differences: dict[str, float]  # the largest in the outputs, for each check that ran
+    not_run: dict[str, str]  # why, for each that did not
+    unrecorded: dict[str, Any]  # what the file's reader has to be told
+
+
+def save(
+    w: RNNWeights,
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes `w`, a model (B, T, F) -> (B, T, D * H), in `format` or in the one the suffix names.
+
+    The formats are "cudnn" (.npy), "cudnn-raw" (.bin), "canonical" (.npz), "keras" (.keras),
+    "keras-weights" (.weights.h5), "keras2-cudnn" (.h5), "torch" (.pt), "safetensors" and "onnx".
+    The file appears only after it has been read back and has given the outputs of `w`.
+    """
+    if not isinstance(w, RNNWeights):
+        raise TypeError(
+            "Expected RNNWeights, from `load` or a `from_` function, and then the path. Received: "
+            f"{type(w).__name__}"
+        )
+    path = Path(path)
+    target = choose_target(path, format)
+    check_destination(path, overwrite)
+    write_checked(w, path, target._replace(runtime=None))
+
+
+def check_destination(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "It is a folder; name a file", str(path))
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder; make it first", str(path.parent))
+    if os.path.lexists(path) and not overwrite:
+        reason = "It exists; give overwrite=True (--overwrite) to replace it"
+        raise FileExistsError(errno.EEXIST, reason, str(path))
+
+
+def write_checked(w: RNNWeights, path: Path, target: Target) -> Report:
+    x = np.random.default_rng(0).standard_normal((_BATCH, _STEPS, w.input_size), np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, f"weights{target.suffixes[0]}")  # Keras insists on its suffixes
+        adapted = target.adapt(w)
+        target.write(adapted, draft)
+        back, unrecorded = _read_back(adapted, draft, target)
+        outputs, not_run = {"read back": back.run(x.astype(np.float64))}, {}
+        if target.runtime:
+            try:
+                outputs[target.runtime.title] = _run(target.runtime, draft, adapted, x)
+            except NotImplementedError as reason:
+                not_run[target.runtime.title] = str(reason)
+        differences = _compare(w, x, outputs)
+        with replacing(path) as partial:
+            shutil.copyfile(draft, partial)
+    return Report(differences, not_run, unrecorded)
+
+
+def _read_back(w: RNNWeights, draft: Path, target: Target) -> tuple[RNNWeights, dict[str, Any]]:
+    hints = attributes(w, (*SIZES, "dtype") if target.source is RAW else SIZES)
+    back = read_one(target.source, draft, None, Hints(**hints))
+    unrecorded = {
+        name: getattr(w, name) for name, guess in back.assumed.items() if guess != getattr(w, name)
+    }
+    if unrecorded:
+        back = read_one(target.source, draft, None, Hints(**hints | unrecorded))
+    return back, unrecorded
+
+
+def _run(runtime: Runtime, draft: Path, w: RNNWeights, x: Array) -> Array:
+    if not importlib.util.find_spec(runtime.package):
+        raise NotImplementedError(f"it is not installed (`pip install {runtime.package}`)")
+    return runtime.run(draft, w, x)
+
+
+def _compare(w: RNNWeights, x: Array, outputs: dict[str, Array]) -> dict[str, float]:
+    x = x.astype(np.float64)
+    expected = w.run(x)
+    # Large weights magnify rounding, so allow for how far rounding the state moves the outputs.
+    shape = 2, w.num_layers * (1 + w.bidirectional), len(x), w.hidden_size
+    h, c = np.random.default_rng(1).standard_normal(shape) * np.finfo(np.float32).eps
+    moved = w.run(x, (h, c) if w.cell == "lstm" else h) - expected
+    limit = 2e-5 * max(1, np.abs(expected).max()) + 20 * np.abs(moved).max()
+    differences = {check: float(np.abs(y - expected).max()) for check, y in outputs.items()}
+    for check, difference in differences.items():
+        if not difference <= limit:
+            raise ValueError(
+                f"Nothing was written: the outputs of the new file ({check}) differ from the "
+                f"source's by {difference:.1e}, and rounding explains at most {limit:.1e}. Please "
+                "report this as a bug."
+            )
+    return differences

@@ -1,0 +1,109 @@
+"""TensorFlow 1 checkpoints of `tf.contrib.cudnn_rnn` layers: opaque, or under canonical names."""
+
+import contextlib
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from keras_rnn.weights import limits
+from keras_rnn.weights.catalog import Catalog, Reader, read_stack
+from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reorder
+from keras_rnn.weights.cudnn import left_open, read_buffer
+from keras_rnn.weights.extras import require
+from keras_rnn.weights.hints import Hints
+
+_VARIABLE = re.compile(
+    r"(?:(?P<scope>.*?)/)??(?:rnn/)?"
+    r"(?:(?:multi_rnn_cell|stack_bidirectional_rnn)/cell_(?P<layer>\d+)/)?"
+    r"(?:bidirectional_rnn/(?P<side>fw|bw)/)?"
+    r"(?P<kind>cudnn_compatible_(?:gru|lstm)_cell|gru_cell|basic_rnn_cell|(?:basic_)?lstm_cell)/"
+    r"(?:.*/)?kernel"
+)
+
+# {(layer, is backward): (the kind of cell, the prefix of its variables)}
+_Cells = dict[tuple[int, bool], tuple[str, str]]
+
+
+@contextlib.contextmanager
+def open_layers(prefix: Path) -> Iterator[Catalog]:
+    tf = require("tensorflow", "A TensorFlow checkpoint")
+    with limits.as_damage():
+        checkpoint = tf.train.load_checkpoint(str(prefix.absolute()))
+    shapes, dtypes = checkpoint.get_variable_to_shape_map(), checkpoint.get_variable_to_dtype_map()
+    if "_CHECKPOINTABLE_OBJECT_GRAPH" in shapes:
+        raise ValueError(
+            "It is a TensorFlow 2 checkpoint. Load it into its Keras model, and pass the layer to "
+            "from_keras, or save the model as .keras or .h5."
+        )
+
+    def variable(name: str) -> Array:
+        if name not in shapes:
+            raise ValueError(f"{name} is missing: the checkpoint is incomplete.")
+        limits.check_size(name, shapes[name], dtypes[name].size)
+        return checkpoint.get_tensor(name)
+
+    def opaque(name: str, hints: Hints) -> RNNWeights:
+        return read_buffer(variable(name), hints)
+
+    layers: Catalog = {}
+    scopes: defaultdict[str, _Cells] = defaultdict(dict)
+    for name in sorted(shapes):
+        if name.rpartition("/")[2] == "opaque_kernel":
+            layers[name.rpartition("/")[0]] = functools.partial(opaque, name)
+        elif match := _VARIABLE.fullmatch(name):
+            place = int(match["layer"] or 0), match["side"] == "bw"
+            scopes[match["scope"] or ""][place] = match["kind"], name[: match.end("kind")]
+    # Where a layer has both forms, the canonical one needs no sizes.
+    yield layers | {scope: _stack(scope, cells, variable) for scope, cells in scopes.items()}
+
+
+def _stack(scope: str, cells: _Cells, variable: Callable[[str], Array]) -> Reader:
+    def layer(index: int, hints: Hints) -> RNNWeights:
+        sides = [False, True] if any(backward for _, backward in cells) else [False]
+        if any((index, side) not in cells for side in sides):
+            raise ValueError(f"Part of layer {index} is missing: the checkpoint is incomplete.")
+        directions = [_arrays(*cells[index, side], variable) for side in sides]
+        kind = cells[index, False][0]
+        cell = next(name for name in GATE_ORDER if f"{name}_cell" in kind)
+        known = {"reverse": scope.endswith("bidirectional_rnn/bw")}
+        guessed = left_open(cell)
+        if kind == "gru_cell":
+            known["reset_after"], guessed["activation"] = False, "tanh"
+        return hints.settle(cell, [directions], known=known, guessed=guessed)
+
+    depth = max(index for index, _ in cells) + 1
+    return lambda hints: read_stack([functools.partial(layer, n) for n in range(depth)], hints)
+
+
+def _arrays(kind: str, prefix: str, variable: Callable[[str], Array]) -> Canonical:
+    def affine(part: str) -> list[Array]:
+        return [variable(f"{prefix}/{part}kernel").T, variable(f"{prefix}/{part}bias")]
+
+    def both_sides(part: str, gates: int) -> list[Array]:
+        """The kernel has the input's rows and then the state's, and the two biases are summed."""
+        kernel, bias = affine(part)
+        units = len(bias) // gates
+        return [kernel[:, :-units], kernel[:, -units:], bias, np.zeros_like(bias)]
+
+    if kind == "basic_rnn_cell":
+        return canonical(both_sides("", 1))
+    if kind == "cudnn_compatible_lstm_cell":
+        return canonical([reorder(a, "igfo", GATE_ORDER["lstm"]) for a in both_sides("", 4)])
+    if kind == "gru_cell":
+        candidate = both_sides("candidate/", 1)
+    elif kind == "cudnn_compatible_gru_cell":
+        w_input, b_input = affine("candidate/input_projection/")
+        w_recur, b_recur = affine("candidate/hidden_projection/")
+        candidate = [w_input, w_recur, b_input, b_recur]
+    else:
+        raise ValueError(
+            f"A plain {kind} adds a forget_bias that the checkpoint does not record. Only the "
+            "LSTM of cudnn_rnn is read."
+        )
+    return canonical(
+        [np.concatenate(p) for p in zip(both_sides("gates/", 2), candidate, strict=True)]
+    )
