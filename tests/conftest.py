@@ -1,15 +1,32 @@
 import os
+import sys
+from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CI"] = "true"  # or importing OpenVINO sends usage data
 
 import pytest
 
+# A GPU machine may have only numpy, pytest and PyTorch, and not even this package installed.
+sys.path.append(str(Path(__file__).parents[1]))
 import keras_rnn
-from keras_rnn.ops import library
+
+try:
+    from keras_rnn.ops import library
+except ModuleNotFoundError as error:
+    if error.name not in ("keras", "tensorflow"):
+        raise
+    library = None
 
 
-@pytest.fixture(params=["portable", *library.load().instruction_sets])
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` must not import the other tests, which need TensorFlow."""
+    if config.option.markexpr == "gpu" and collection_path.is_file():
+        return collection_path.name != "test_gpu.py"
+    return None
+
+
+@pytest.fixture(params=["portable", *(library.load().instruction_sets if library else [])])
 def path(request, monkeypatch, fused_calls):
     """Runs a test on the portable path and on each instruction set, and checks that it did."""
     if request.param == "portable":

@@ -14,6 +14,7 @@ from typing import Any
 from keras_rnn.cli.arguments import COUNT, Command
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.weights import loading, saving
+from keras_rnn.weights.catalog import Unconvertible
 from keras_rnn.weights.core import EQUATIONS, FLOATS, GATES, SIZES, RNNWeights, attributes
 from keras_rnn.weights.cudnn import cudnn_obstacle
 from keras_rnn.weights.equations import ACTIVATIONS
@@ -21,7 +22,17 @@ from keras_rnn.weights.hints import Hints, flag, spelled
 from keras_rnn.weights.sources import Source
 from keras_rnn.weights.targets import TARGETS, choose_target
 
-_HEADINGS = "name", "cell", "inputs", "units", "layers", "direction", "dtype", "fits cuDNN"
+_COLUMNS = {
+    "name": "name",
+    "cell": "cell",
+    "inputs": "input_size",
+    "units": "hidden_size",
+    "layers": "num_layers",
+    "bidirectional": "bidirectional",
+    "activation": "activation",
+    "dtype": "dtype",
+    "fits cuDNN": "fits_cudnn",
+}
 
 
 def declare(command: Command) -> None:
@@ -46,17 +57,20 @@ def inspect(arguments: Namespace) -> None:
     with _warnings_as_notes():
         source, path = _identify(arguments.file, hints)
         layers = loading.read_each(source, path, hints)
+        if not any(isinstance(result, (RNNWeights, Unconvertible)) for result in layers.values()):
+            raise ValueError(f"{path}: {next(iter(layers.values()))}")
+    facts = [{"name": name, **_facts(result)} for name, result in layers.items()]
     if arguments.json:
-        facts = [{"name": name, **_facts(result)} for name, result in layers.items()]
         print(json.dumps({"format": source.title, "layers": facts}))
         return
-    print(
-        f"{arguments.file}: {source.title}, {len(layers)} recurrent layer{'s' * (len(layers) > 1)}"
+    count = f"{len(layers)} recurrent layer" + "s" * (len(layers) > 1)
+    print(f"{arguments.file}: {source.title}, {count}")
+    _print_table(
+        [list(_COLUMNS), *([_shown(one, key) for key in _COLUMNS.values()] for one in facts)]
     )
-    _print_table([_HEADINGS, *(_row(name, result) for name, result in layers.items())])
-    for name, result in layers.items():
-        for note in _notes(result):
-            print(f"{name or '(unnamed)'}: {note}")
+    for one in facts:
+        for note in _notes(one):
+            print(f"{_shown(one, 'name')}: {note}")
 
 
 def convert(arguments: Namespace) -> None:
@@ -74,11 +88,13 @@ def convert(arguments: Namespace) -> None:
         try:
             report = saving.write_checked(w, arguments.target, target)
         except ValueError as error:
-            raise ValueError(f"{error} {_assumptions(w)}") from error  # they may be the cause
+            if w.assumed:  # a wrong guess may be the cause
+                raise ValueError(f"{error} {_assumptions(w.assumed)}") from error
+            raise
     sizes = spelled(attributes(w, SIZES[1:]))
     print(f"Wrote {arguments.target} ({target.source.title}): {w.cell} with {sizes}.")
     if w.assumed:
-        print(_assumptions(w))
+        print(_assumptions(w.assumed))
     if report.unrecorded:
         print(
             f"The format does not record {spelled(report.unrecorded)}: give that when loading it."
@@ -130,16 +146,15 @@ def _warnings_as_notes() -> Iterator[None]:
             print("keras-rnn: warning:", *str(warning.message).split(), file=sys.stderr)
 
 
-def _assumptions(w: RNNWeights) -> str:
-    if not w.assumed:
-        return ""
-    flags = ", ".join(map(flag, w.assumed))
-    return f"Assumed {spelled(w.assumed)}, which the file does not record (see {flags})."
+def _assumptions(assumed: dict[str, Any]) -> str:
+    flags = ", ".join(map(flag, assumed))
+    return f"Assumed {spelled(assumed)}, which the file does not record (see {flags})."
 
 
 def _facts(result: RNNWeights | ValueError) -> dict[str, Any]:
     if isinstance(result, ValueError):
-        return {"error": str(result)}
+        sizes = result.sizes if isinstance(result, Unconvertible) else {}
+        return sizes | ({"fits_cudnn": False} if sizes else {}) | {"error": str(result)}
     obstacle = cudnn_obstacle(result)
     return attributes(result, (*SIZES, *EQUATIONS, "use_bias", "assumed")) | {
         "dtype": result.dtype.name,
@@ -148,28 +163,18 @@ def _facts(result: RNNWeights | ValueError) -> dict[str, Any]:
     }
 
 
-def _row(name: str, w: RNNWeights | ValueError) -> Sequence[str]:
-    if isinstance(w, ValueError):
-        return name or "(unnamed)", *"?" * (len(_HEADINGS) - 1)
-    direction = "both" if w.bidirectional else "reverse" if w.reverse else "forward"
-    sizes = map(str, attributes(w, SIZES[:4]).values())
-    return (
-        name or "(unnamed)",
-        *sizes,
-        direction,
-        w.dtype.name,
-        "no" if cudnn_obstacle(w) else "yes",
-    )
+def _shown(facts: dict[str, Any], key: str) -> str:
+    fact = facts.get(key, "-")
+    return ("yes" if fact else "no") if isinstance(fact, bool) else str(fact) or "(unnamed)"
 
 
-def _notes(result: RNNWeights | ValueError) -> Iterator[str]:
-    if isinstance(result, ValueError):
-        yield f"Not readable. {result}"
-        return
-    if obstacle := cudnn_obstacle(result):
-        yield f"cuDNN cannot run it: {obstacle}."
-    if result.assumed:
-        yield _assumptions(result)
+def _notes(facts: dict[str, Any]) -> Iterator[str]:
+    if "error" in facts:
+        yield f"Cannot be converted. {facts['error']}"
+    if facts.get("cudnn_obstacle"):
+        yield f"cuDNN cannot run it: {facts['cudnn_obstacle']}."
+    if facts.get("assumed"):
+        yield _assumptions(facts["assumed"])
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:

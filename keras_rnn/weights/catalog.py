@@ -5,13 +5,21 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from keras_rnn.weights.core import RNNWeights, stacked
+from keras_rnn.weights.core import SIZES, RNNWeights, stacked
 from keras_rnn.weights.hints import Hints, flag, spelled
 
 Reader = Callable[[Hints], RNNWeights]
 Catalog = dict[str, Reader]
+
+
+class Unconvertible(ValueError):
+    """A sound layer with equations that `RNNWeights` lacks. `inspect` can still list its sizes."""
+
+    def __init__(self, reason: str, sizes: Sequence[Any] = ()) -> None:
+        super().__init__(reason)
+        self.sizes = dict(zip(SIZES, sizes, strict=False))
 
 
 def catalog(entries: Iterable[tuple[str, Reader]]) -> Catalog:
@@ -46,7 +54,7 @@ def refusal(reason: str) -> Reader:
     """For a layer that is listed but cannot be read."""
 
     def refuse(_: Hints) -> NoReturn:
-        raise ValueError(reason)
+        raise Unconvertible(reason)
 
     return refuse
 

@@ -50,14 +50,13 @@ def to_cudnn(w: RNNWeights) -> Array:
 
 def read_buffer(buffer: Array | bytes, hints: Hints) -> RNNWeights:
     """A buffer that was found in a file, with the sizes that the hints give."""
-    guessed: dict[str, Any] = {}
-    if not isinstance(buffer, bytes):
-        sizes = Sizes.from_hints(hints, buffer.size)
-    else:
+    if isinstance(buffer, bytes):
         dtype = float_dtype(hints.dtype or "float32")
         sizes = Sizes.from_hints(hints, len(buffer) // dtype.itemsize)
-        buffer, guessed["dtype"] = _numbers(buffer, dtype, sizes), dtype.name
-    return hints.settle(sizes.cell, _split(buffer, sizes), guessed=guessed | left_open(sizes.cell))
+        buffer = _numbers(buffer, dtype, sizes)
+    else:
+        sizes = Sizes.from_hints(hints, buffer.size)
+    return hints.settle(sizes.cell, _split(buffer, sizes), guessed=left_open(sizes.cell))
 
 
 def left_open(cell: str) -> dict[str, Any]:

@@ -32,9 +32,12 @@ def detect(path: Path, hints: Hints) -> tuple[Source, Path]:
         return _of_folder(path)
     # A TensorFlow checkpoint is several files, and any of them or their common prefix names it.
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
-    is_companion = prefix != str(path) or not path.exists()
-    if is_companion and _is_tensorflow_table(Path(f"{prefix}.index")):
+    index = Path(f"{prefix}.index")
+    if (prefix != str(path) and _is_tensorflow_table(index)) or (
+        index.exists() and not path.exists()
+    ):
         return sources.TF1, Path(prefix)
+    path = _index_of_shard(path) or path  # a shard alone may lack a bias or a layer
     return _of_file(path, hints), path
 
 
@@ -55,7 +58,8 @@ def _of_file(path: Path, hints: Hints) -> Source:
     if _is_tensorflow_table(path):
         return sources.TF1
     # The signs that follow are short enough for raw numbers to begin with them by chance.
-    if _has_the_length_of_a_buffer(path, hints):
+    is_text = re.fullmatch(rb"[\s!-~]{32,}", head) is not None
+    if not is_text and _has_the_length_of_a_buffer(path, hints):
         return sources.RAW
     if _ONNX.match(head):
         return sources.ONNX
@@ -64,7 +68,7 @@ def _of_file(path: Path, hints: Hints) -> Source:
     for pattern, message in _MISTAKES.items():
         if re.match(pattern, head):
             raise ValueError(message)
-    if hints.cell or hints.input_size or hints.hidden_size:
+    if not is_text and (hints.cell or hints.input_size or hints.hidden_size):
         return sources.RAW
     raise ValueError(
         "It is not a Keras, PyTorch, safetensors, ONNX, TensorFlow 1 or numpy file. If it is a raw "
@@ -94,6 +98,17 @@ def _of_archive(path: Path) -> Source:
     raise ValueError(
         "It is a zip archive, but not one of Keras, PyTorch or numpy. Unpack it first."
     )
+
+
+def _index_of_shard(path: Path) -> Path | None:
+    """By the names that Keras and Hugging Face give them."""
+    if match := re.fullmatch(r"(.+)_\d{5}\.weights\.h5", path.name):
+        index = path.with_name(f"{match[1]}.weights.json")
+    elif match := re.fullmatch(r"(.+)-\d{5}-of-\d{5}(\.\w+)", path.name):
+        index = path.with_name(f"{match[1]}{match[2]}.index.json")
+    else:
+        return None
+    return index if index.is_file() and path.resolve() in limits.shards(index) else None
 
 
 def _of_shards(index: Path) -> Source:

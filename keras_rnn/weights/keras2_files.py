@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from keras_rnn.weights import hdf5, keras_config
-from keras_rnn.weights.catalog import Catalog, Reader, catalog, layer_names
+from keras_rnn.weights.catalog import Catalog, catalog, layer_names
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.cudnn import require_cudnn_equations
 from keras_rnn.weights.dtypes import widened
 from keras_rnn.weights.keras2_names import find_cells, group_into_layers
-from keras_rnn.weights.keras_config import Entry, Version
+from keras_rnn.weights.keras_config import Entry, Version, layer_name
 from keras_rnn.weights.keras_layout import to_cudnn_layer_arrays
-from keras_rnn.weights.keras_saved import readers
+from keras_rnn.weights.keras_saved_layers import Cells, readers
 
 
 def is_keras2(path: Path) -> bool:
@@ -27,7 +28,7 @@ def is_keras2(path: Path) -> bool:
 @contextlib.contextmanager
 def open_layers(path: Path) -> Iterator[Catalog]:
     with hdf5.open_file(path) as file:
-        yield catalog(_readers(file))
+        yield _find_layers(file)
 
 
 def write_cudnn_layers(w: RNNWeights, path: Path) -> None:
@@ -57,38 +58,48 @@ def write_cudnn_layers(w: RNNWeights, path: Path) -> None:
             group.update(arrays)
 
 
-def _readers(file: Any) -> Iterator[tuple[str, Reader]]:
+def _find_layers(file: Any) -> Catalog:
     members = hdf5.members(file)
-    root = members.get("model_weights", file)
-    prefix = "" if root is file else "model_weights/"
-    version = Version.parse(
-        hdf5.text(root.attrs.get("keras_version", file.attrs.get("keras_version", 1)))
+    root, prefix = (
+        (members["model_weights"], "model_weights/") if "model_weights" in members else (file, "")
     )
+    recorded = root.attrs.get("keras_version", file.attrs.get("keras_version", "1"))
+    version = Version.parse(hdf5.text(recorded))
     model = json.loads(hdf5.text(file.attrs.get("model_config", "null")))
-    entries = {_name(e): e for e in keras_config.sublayers(model)} if model else {}
-    for name in hdf5.names(root, "layer_names"):
+    entries = {layer_name(entry): entry for entry in keras_config.sublayers(model)} if model else {}
+    layers = []
+    for group in hdf5.names(root, "layer_names"):
         # HDF5 sorts its members by name, so only `weight_names` has their order.
-        paths = hdf5.names(members[prefix + name], "weight_names")
-        cells = find_cells({path: members[f"{prefix}{name}/{path}"] for path in paths})
-        entry = entries.get(name)
-        if cells and entry and keras_config.is_recurrent(entry):
-            sides = keras_config.directions(entry)
-            depth, saved = len(keras_config.cells(sides[0])), [found.cell for found in cells]
-            directions = [saved[:depth], saved[depth:]] if len(sides) == 2 else [saved]
-            yield from readers(name, directions, entry, version)
-            continue
-        layers = group_into_layers(cells)
-        if not entry and len(layers) == 1 and sum(c.weight_count for c in cells) == len(paths):
-            layers = [(name, layers[0][1])]
-        described = _matched([own for own, _ in layers], list(_recurrent_entries(entry)))
-        for (own, directions), inner in zip(layers, described, strict=True):
-            yield from readers(_name(inner) if inner else own or name, directions, inner, version)
-
-
-def _name(entry: Entry) -> str:
-    return entry.get("name") or (
-        "" if isinstance(entry["config"], list) else keras_config.layer_name(entry)
+        paths = hdf5.names(members[prefix + group], "weight_names")
+        datasets = {path: members[f"{prefix}{group}/{path}"] for path in paths}
+        layers += [(group, *layer) for layer in _layers_in(group, datasets, entries.get(group))]
+    uses = Counter(name for _, name, _, _ in layers)
+    return catalog(
+        reader
+        for group, name, cells, entry in layers
+        for reader in readers(
+            name if uses[name] == 1 or name == group else f"{group}/{name}", cells, entry, version
+        )
     )
+
+
+def _layers_in(
+    group: str, datasets: dict[str, hdf5.Dataset], entry: Entry | None
+) -> Iterator[tuple[str, Cells, Entry | None]]:
+    """A group is a layer, or a nested model with all its layers."""
+    found = find_cells(datasets)
+    if entry and keras_config.is_recurrent(entry):
+        sides = keras_config.directions(entry)
+        depth, cells = len(keras_config.cells(sides[0])), [one.cell for one in found]
+        yield group, [cells[:depth], cells[depth:]] if len(sides) == 2 else [cells], entry
+        return
+    layers = group_into_layers(found)
+    if not entry and len(layers) == 1 and sum(one.weight_count for one in found) == len(datasets):
+        yield group, layers[0][1], None
+        return
+    entries = _matched([name for name, _ in layers], list(_recurrent_entries(entry)))
+    for (name, directions), inner in zip(layers, entries, strict=True):
+        yield layer_name(inner) if inner else name or group, directions, inner
 
 
 def _recurrent_entries(model: Entry | None) -> Iterator[Entry]:
@@ -98,7 +109,7 @@ def _recurrent_entries(model: Entry | None) -> Iterator[Entry]:
 
 def _matched(names: list[str], entries: list[Entry]) -> list[Entry | None]:
     """The entry for each layer of a nested model, whose weights all lie in one group."""
-    by_name = {_name(entry): entry for entry in entries}
+    by_name = {layer_name(entry): entry for entry in entries}
     if len(by_name) == len(entries) and sorted(by_name) == sorted(names):
         return [by_name[name] for name in names]
     if len(entries) != len(names):

@@ -1,6 +1,7 @@
 """`.keras` and `.weights.h5`. Their paths follow attributes and classes, not layer names."""
 
 import contextlib
+import io
 import json
 import re
 from collections import Counter, defaultdict
@@ -9,28 +10,26 @@ from pathlib import Path
 from typing import Any
 
 from keras_rnn.weights import hdf5, keras_config, limits
-from keras_rnn.weights.catalog import Catalog, catalog, natural_order
+from keras_rnn.weights.catalog import Catalog, Reader, catalog, natural_order
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.keras_config import Entry, Version
 from keras_rnn.weights.keras_layers import stock_model
-from keras_rnn.weights.keras_saved import SavedCell, readers
+from keras_rnn.weights.keras_saved_cells import SavedCell
+from keras_rnn.weights.keras_saved_layers import Cells, readers
 
 _WEIGHTS = "model.weights.h5"
-_CELL = re.compile(
-    r"(?P<layer>.*?)(?:(?:^|/)(?P<side>forward|backward)_layer)?(?:^|/)cell(/cells/[^/]+)?"
-)
+_WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
+_CELL = re.compile(r"(?P<layer>.+?)(?:/(?P<side>forward|backward)_layer)?/cell(/cells/[^/]+)?")
 
 
 @contextlib.contextmanager
 def open_archive(path: Path) -> Iterator[Catalog]:
     with limits.open_archive(path) as archive:
-        _require_weights(archive.namelist())
-        config, metadata = map(archive.read, ("config.json", "metadata.json"))
-        with archive.open(_WEIGHTS) as weights:
-            while weights.read(2**24):  # only reading to the end compares the checksum
-                pass
-            with hdf5.open_file(weights) as file:
-                yield find_layers([file], config, metadata)
+        if _WEIGHTS not in archive.namelist():
+            raise ValueError(f"The archive has no {_WEIGHTS}. Save it again with `model.save`.")
+        config, metadata, weights = map(archive.read, ("config.json", "metadata.json", _WEIGHTS))
+    with hdf5.open_file(io.BytesIO(weights)) as file:
+        yield _find_layers([file], config, metadata)
 
 
 @contextlib.contextmanager
@@ -39,13 +38,13 @@ def open_folder(path: Path) -> Iterator[Catalog]:
     config = path / "config.json"
     metadata = limits.beside(config, "metadata.json").read_bytes()
     with hdf5.open_file(limits.beside(config, _WEIGHTS)) as file:
-        yield find_layers([file], config.read_bytes(), metadata)
+        yield _find_layers([file], config.read_bytes(), metadata)
 
 
 @contextlib.contextmanager
 def open_weights(*paths: Path) -> Iterator[Catalog]:
     with contextlib.ExitStack() as stack:
-        yield find_layers([stack.enter_context(hdf5.open_file(path)) for path in paths])
+        yield _find_layers([stack.enter_context(hdf5.open_file(path)) for path in paths])
 
 
 def open_shards(index: Path) -> contextlib.AbstractContextManager[Catalog]:
@@ -60,11 +59,13 @@ def write_weights(w: RNNWeights, path: Path) -> None:
     stock_model(w).save_weights(path)
 
 
-def find_layers(files: Sequence[Any], config: bytes = b"null", metadata: bytes = b"{}") -> Catalog:
+def _find_layers(files: Sequence[Any], config: bytes = b"null", metadata: bytes = b"{}") -> Catalog:
     variables, names = _variables(files)
     model = json.loads(config)
-    # Without metadata, only Keras 3's habit of recording names tells it from Keras 2.13 to 2.15.
-    version = Version.parse(json.loads(metadata).get("keras_version", "3" if names else "2.13"))
+    # Keras 2.13 to 2.15 wrote the same weight files as early Keras 3, without the layers' names.
+    version = Version((3,), is_certain=bool(names))
+    if recorded := json.loads(metadata).get("keras_version"):
+        version = Version.parse(recorded)
     entries = dict(_entries_by_path(model, "")) if model else {}
     by_name = defaultdict(list)
     for one in keras_config.all_entries(model):
@@ -85,21 +86,14 @@ def find_layers(files: Sequence[Any], config: bytes = b"null", metadata: bytes =
 
     layers = _recurrent_layers(variables, names)
     uses = Counter(map(name, layers))
-    return catalog(
-        reader
-        for path, directions in layers.items()
-        for reader in readers(
-            name(path) if uses[name(path)] == 1 else qualified(path),
-            directions,
-            entry(path),
-            version,
+    found: list[tuple[str, Reader]] = []
+    for path, cells in layers.items():
+        own = entry(path)  # a custom layer around a cell has a config that says nothing of it
+        own = own if own and keras_config.is_recurrent(own) else None
+        found += readers(
+            name(path) if uses[name(path)] == 1 else qualified(path), cells, own, version
         )
-    )
-
-
-def _require_weights(members: Sequence[str]) -> None:
-    if _WEIGHTS not in members:
-        raise ValueError(f"The archive has no {_WEIGHTS}. Save it again with the default format.")
+    return catalog(found)
 
 
 def _variables(files: Sequence[Any]) -> tuple[dict[str, list[hdf5.Dataset]], dict[str, str]]:
@@ -122,7 +116,7 @@ def _variables(files: Sequence[Any]) -> tuple[dict[str, list[hdf5.Dataset]], dic
 
 def _recurrent_layers(
     variables: dict[str, list[hdf5.Dataset]], names: dict[str, str]
-) -> dict[str, list[list[SavedCell]]]:
+) -> dict[str, Cells]:
     """For the path of each layer, its cells by direction and depth."""
     cells: dict[str, list[hdf5.Dataset]] = {}
     for path, datasets in variables.items():
@@ -145,10 +139,7 @@ def _entries_by_path(entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
     """Keras files a model's layers under their class in snake case, with a counter for repeats."""
     uses: Counter[str] = Counter()
     for layer in keras_config.sublayers(entry):
-        words = re.sub(
-            r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", keras_config.class_name(layer)
-        )
-        key = words.lower()
+        key = _WORD_START.sub("_", keras_config.class_name(layer)).lower()
         own = f"{path}layers/{key}" + (f"_{uses[key]}" if uses[key] else "")
         uses[key] += 1
         if keras_config.unwrapped(layer) is not layer:

@@ -20,19 +20,20 @@ class Version(NamedTuple):
 
     number: tuple[int, ...]
     in_tensorflow: bool = False
+    is_certain: bool = True
 
     @classmethod
     def parse(cls, text: str) -> "Version":
         return cls(tuple(map(int, re.findall(r"\d+", text)[:3])), text.endswith("-tf"))
 
     @property
-    def resets_after(self) -> bool:
-        """The default since TensorFlow 2.0, whose Keras called itself 2.2.4-tf."""
+    def has_tensorflow_2_defaults(self) -> bool:
+        """Those are reset_after and sigmoid. TensorFlow 2.0's Keras called itself 2.2.4-tf."""
         return self.number >= ((2, 2, 4) if self.in_tensorflow else (2, 4))
 
     def default_gate(self, reset_after: bool | None) -> str:
         """Before sigmoid was the default, a GRU with `reset_after` was nearly always given it."""
-        is_tensorflow_2 = self.resets_after and reset_after is None
+        is_tensorflow_2 = self.has_tensorflow_2_defaults and reset_after is None
         is_sigmoid = reset_after or is_tensorflow_2 or self.number >= (2, 3)
         return self.activation("sigmoid" if is_sigmoid else "hard_sigmoid")
 
@@ -45,7 +46,8 @@ def class_name(entry: Entry) -> str:
 
 
 def layer_name(entry: Entry) -> str:
-    return entry["config"].get("name", "")
+    config = entry["config"]
+    return config.get("name", "") if isinstance(config, dict) else entry.get("name", "")
 
 
 def is_entry(node: Any) -> bool:
@@ -77,7 +79,8 @@ def unwrapped(entry: Entry) -> Entry:
 
 def is_recurrent(entry: Entry) -> bool:
     config = unwrapped(entry)["config"]
-    return "go_backwards" in config or ("merge_mode" in config and "layer" in config)
+    is_cell = "recurrent_activation" in config or cell_kind(entry) is not None
+    return is_cell or "go_backwards" in config or ("merge_mode" in config and "layer" in config)
 
 
 def directions(entry: Entry) -> list[Entry]:
@@ -91,10 +94,8 @@ def directions(entry: Entry) -> list[Entry]:
 
 def cells(entry: Entry) -> list[Entry]:
     """For one direction, the entries that describe its cells."""
-    config = entry["config"]
-    if is_entry(config.get("cell")):
-        return cells(config["cell"])
-    return config["cells"] if isinstance(config.get("cells"), list) else [entry]
+    cell = entry["config"].get("cell", entry)
+    return cell["config"].get("cells", [cell])
 
 
 def cell_kind(entry: Entry) -> str | None:
@@ -102,8 +103,8 @@ def cell_kind(entry: Entry) -> str | None:
     return _CELLS.get(class_name(entry))
 
 
-def activations(entry: Entry) -> dict[str, str]:
-    config = entry["config"]
+def activations(entry: Entry | None) -> dict[str, str]:
+    config = entry["config"] if entry else {}
     keys = {"activation": "activation", "inner_activation": "recurrent_activation"}  # Keras 1
     keys["recurrent_activation"] = "recurrent_activation"
     return {name: _function_name(config[key]) for key, name in keys.items() if key in config}

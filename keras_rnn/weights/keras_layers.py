@@ -85,6 +85,10 @@ def assign(layer_or_layers: Any, w: RNNWeights) -> None:
     Takes what `from_keras` takes, or a model whose recurrent layers, in order, are those of `w`.
     If anything does not match, nothing is changed.
     """
+    if w.reverse and w.num_layers > 1:
+        raise ValueError(
+            "go_backwards would change what a stack computes. Load with reverse=False."
+        )
     w = with_keras3_activations(w)
     stack = cells_of(recurrent_layers(layer_or_layers), go_backwards=w.reverse, any_merge_mode=True)
     found, needed = ([len(layer) for layer in layers] for layers in (stack, w._layers))
@@ -122,6 +126,8 @@ def _built_layers(w: RNNWeights, home: Any, names: list[Any], given: dict[str, A
     class_name = LAYER_CLASSES[w.cell]
     layer_class = getattr(home, class_name, getattr(keras.layers, class_name))
     arguments = {"dtype": "float64" if w.dtype == np.float64 else None, **given, **_equations(w)}
+    if arguments["dtype"] == "bfloat16":  # the default, orthogonal, fails in that dtype
+        arguments.setdefault("recurrent_initializer", "glorot_uniform")
     stack = []
     for index, (name, directions) in enumerate(zip(names, w._layers, strict=True)):
         own = {"use_bias": any(arrays.b_input is not None for arrays in directions)}

@@ -116,7 +116,7 @@ def _explained(title: str) -> Iterator[None]:
     except (ImportError, MemoryError, FileNotFoundError, PermissionError, Warning):
         raise
     except Exception as error:
-        if type(error) is ValueError:
+        if type(error) in (ValueError, catalog.Unconvertible):
             raise
         detail = f"{type(error).__name__}: {error}".splitlines()[0][:200]
         raise ValueError(

@@ -24,7 +24,8 @@ _KEY = re.compile(rf"({'|'.join(Canonical._fields)})(?:_l(\d+))?(_reverse)?")
 
 @contextlib.contextmanager
 def open_raw(path: Path) -> Iterator[Catalog]:
-    yield {"": lambda hints: read_buffer(path.read_bytes(), hints)}
+    limits.check_size("The file", [path.stat().st_size], item_bytes=1)
+    yield {"": functools.partial(read_buffer, path.read_bytes())}
 
 
 @contextlib.contextmanager

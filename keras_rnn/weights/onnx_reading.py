@@ -9,8 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_rnn.weights.catalog import Catalog, Reader, catalog, read, refusal
-from keras_rnn.weights.core import GATE_ORDER, GATES, RNNWeights, canonical, reorder
+from keras_rnn.weights.catalog import Catalog, Reader, Unconvertible, catalog, read, refusal
+from keras_rnn.weights.core import (
+    GATE_ORDER,
+    GATES,
+    Array,
+    Canonical,
+    RNNWeights,
+    canonical,
+    reorder,
+)
 from keras_rnn.weights.extras import require
 from keras_rnn.weights.hints import Hints
 from keras_rnn.weights.onnx_layout import ACTIVATIONS, ONNX_ORDER, OPERATORS
@@ -69,49 +77,25 @@ def _readers(graph: Any, values: Values) -> Iterator[tuple[str, Reader]]:
 
 
 def _read_node(name: str, node: Any, values: Values, hints: Hints) -> RNNWeights:
-    from onnx import helper
+    from onnx.helper import get_attribute_value
 
     cell = _CELLS[node.op_type]
-    settings = {
-        attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute
-    }
+    settings = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
     inputs = {role: given for role, given in zip(_INPUTS, node.input, strict=False) if given}
-    extras = {
-        "peepholes": "P" in inputs and values[inputs["P"]].any(),
-        "a clip": "clip" in settings,
-        "coupled gates (input_forget)": settings.get("input_forget"),
-    }
-    if present := [feature for feature, is_present in extras.items() if is_present]:
-        raise ValueError(
-            f"The node has {' and '.join(present)}, which cuDNN, Keras and PyTorch cannot express."
-        )
     direction = settings.get("direction", b"forward").decode()
-    count = 2 if direction == "bidirectional" else 1
+    count = {"forward": 1, "reverse": 1, "bidirectional": 2}[direction]
     arrays = [values[inputs[role]] for role in "WRB" if role in inputs]
     units = settings.get("hidden_size") or arrays[1].shape[-1]
-    rows = GATES[cell] * units
-    shapes = [
-        (count, rows, arrays[0].shape[-1]),
-        (count, rows, units),
-        (count, 2 * rows),
-    ]
-    if (found := [array.shape for array in arrays]) != shapes[: len(arrays)]:
-        raise ValueError(
-            f"W, R and B of this node must have the shapes {shapes}. Received: {found}"
-        )
-    if len(arrays) == 3:
-        arrays[2:] = np.split(arrays[2], 2, axis=1)
-    directions = [
-        canonical([reorder(array[index], ONNX_ORDER[cell], GATE_ORDER[cell]) for array in arrays])
-        for index in range(count)
-    ]
-    known: dict[str, Any] = {
-        "reverse": direction == "reverse",
-        **_activations(cell, settings, count),
-    }
+    directions = _directions(cell, arrays, count, units)
+    try:
+        _refuse_extras(settings, has_peepholes="P" in inputs and bool(values[inputs["P"]].any()))
+        known: dict[str, Any] = _activations(cell, settings, count)
+    except ValueError as error:
+        raise Unconvertible(str(error), (cell, arrays[0].shape[-1], units, 1, count == 2)) from None
+    known["reverse"] = direction == "reverse"
     if cell == "gru":
         known["reset_after"] = bool(settings.get("linear_before_reset"))
-    if any(_is_learned(values, inputs.get(role)) for role in ("initial_h", "initial_c")):
+    if any(_is_stored(values, inputs[role]) for role in inputs if role.startswith("initial")):
         warnings.warn(
             f"Node {name!r} starts from a stored state that is not zero. It is no part of the "
             "converted weights: pass it as the initial state.",
@@ -120,10 +104,35 @@ def _read_node(name: str, node: Any, values: Values, hints: Hints) -> RNNWeights
     return hints.settle(cell, [directions], known=known)
 
 
-def _is_learned(values: Values, state: str | None) -> bool:
+def _directions(cell: str, arrays: list[Array], count: int, units: int) -> list[Canonical]:
+    """From W, R and perhaps B."""
+    rows = GATES[cell] * units
+    shapes = [(count, rows, arrays[0].shape[-1]), (count, rows, units), (count, 2 * rows)]
+    if (found := [array.shape for array in arrays]) != shapes[: len(arrays)]:
+        raise ValueError(f"The node's W, R and B must have the shapes {shapes}. Received: {found}")
+    arrays = arrays[:2] + [half for biases in arrays[2:] for half in np.hsplit(biases, 2)]
+    return [
+        canonical([reorder(array[index], ONNX_ORDER[cell], GATE_ORDER[cell]) for array in arrays])
+        for index in range(count)
+    ]
+
+
+def _refuse_extras(settings: dict[str, Any], has_peepholes: bool) -> None:
+    extras = {
+        "peepholes": has_peepholes,
+        "a clip": "clip" in settings,
+        "coupled gates (input_forget)": settings.get("input_forget"),
+    }
+    if present := [feature for feature, is_present in extras.items() if is_present]:
+        raise ValueError(
+            f"The node has {' and '.join(present)}, which cuDNN, Keras and PyTorch cannot express."
+        )
+
+
+def _is_stored(values: Values, state: str) -> bool:
     try:
-        return state is not None and bool(values[state].any())
-    except (ValueError, RecursionError):  # it depends on the model's inputs
+        return bool(values[state].any())
+    except Exception:  # any part of the model may compute it, and the weights are sound anyway
         return False
 
 

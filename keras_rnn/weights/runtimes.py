@@ -5,7 +5,6 @@ Each function maps x (B, T, F) to (B, T, D * H) in float32, which every runtime 
 """
 
 import importlib
-import json
 import re
 import warnings
 from pathlib import Path
@@ -52,8 +51,7 @@ def keras_archive(path: Path, _: RNNWeights, x: Array) -> Array:
     import keras
 
     saved = keras.saving.load_model(path)
-    config = re.sub(r'"b?float(16|64)"', '"float32"', json.dumps(saved.get_config()))
-    model = keras.Sequential.from_config(json.loads(config))
+    model = keras.models.model_from_json(re.sub(r'"b?float(16|64)"', '"float32"', saved.to_json()))
     model.set_weights([array.astype(np.float32) for array in saved.get_weights()])
     return np.asarray(model(x))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_rnn.weights import limits, torch_derived
 from keras_rnn.weights.canonical import require_cell
-from keras_rnn.weights.catalog import Catalog, catalog, read, warn_of_assumptions
+from keras_rnn.weights.catalog import Catalog, Unconvertible, catalog, read, warn_of_assumptions
 from keras_rnn.weights.core import Array, RNNWeights, canonical
 from keras_rnn.weights.cudnn import left_open, require_cudnn_equations
 from keras_rnn.weights.dtypes import float_dtype
@@ -128,10 +128,6 @@ def _array(key: str, value: Any) -> Array:
 
 def _read_module(module: _Module, hints: Hints) -> RNNWeights:
     names, layers, directions = map(set, zip(*module, strict=True))
-    if "weight_hr" in names:
-        raise ValueError(
-            "This LSTM projects its output (proj_size), which no other format here can express."
-        )
 
     def array(*place: Any) -> Array:
         if place not in module:
@@ -144,6 +140,12 @@ def _read_module(module: _Module, hints: Hints) -> RNNWeights:
         [canonical([array(n, layer, d) for n in wanted]) for d in range(max(directions) + 1)]
         for layer in range(max(layers) + 1)
     ]
+    if "weight_hr" in names:
+        rows, inputs = stack[0][0].w_input.shape
+        raise Unconvertible(
+            "This LSTM projects its output (proj_size), which no other format here can express.",
+            ("lstm", inputs, rows // 4, len(stack), len(directions) == 2),
+        )
     cell = require_cell(stack[0][0].w_recur.shape)
     return hints.settle(cell, stack, guessed=left_open(cell))
 

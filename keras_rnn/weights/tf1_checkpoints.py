@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_rnn.weights import limits
-from keras_rnn.weights.catalog import Catalog, Reader, read_stack
+from keras_rnn.weights.catalog import Catalog, read_stack
 from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reorder
 from keras_rnn.weights.cudnn import left_open, read_buffer
 from keras_rnn.weights.extras import require
@@ -50,6 +50,7 @@ def open_layers(prefix: Path) -> Iterator[Catalog]:
         return read_buffer(variable(name), hints)
 
     layers: Catalog = {}
+    widths = {}
     scopes: defaultdict[str, _Cells] = defaultdict(dict)
     for name in sorted(shapes):
         if name.rpartition("/")[2] == "opaque_kernel":
@@ -57,26 +58,31 @@ def open_layers(prefix: Path) -> Iterator[Catalog]:
         elif match := _VARIABLE.fullmatch(name):
             place = int(match["layer"] or 0), match["side"] == "bw"
             scopes[match["scope"] or ""][place] = match["kind"], name[: match.end("kind")]
+            widths[name[: match.end("kind")]] = shapes[name][-1]
     # Where a layer has both forms, the canonical one needs no sizes.
-    yield layers | {scope: _stack(scope, cells, variable) for scope, cells in scopes.items()}
+    for scope, cells in scopes.items():
+        depths = range(max(depth for depth, _ in cells) + 1)
+        stack = [functools.partial(_layer, scope, cells, depth, variable) for depth in depths]
+        if len({widths[cell] for _, cell in cells.values()}) == 1:
+            layers[scope] = functools.partial(read_stack, stack)
+        else:  # a MultiRNNCell may mix sizes, which one stack cannot
+            layers |= {f"{scope}/cell_{n}".lstrip("/"): layer for n, layer in enumerate(stack)}
+    yield layers
 
 
-def _stack(scope: str, cells: _Cells, variable: Callable[[str], Array]) -> Reader:
-    def layer(index: int, hints: Hints) -> RNNWeights:
-        sides = [False, True] if any(backward for _, backward in cells) else [False]
-        if any((index, side) not in cells for side in sides):
-            raise ValueError(f"Part of layer {index} is missing: the checkpoint is incomplete.")
-        directions = [_arrays(*cells[index, side], variable) for side in sides]
-        kind = cells[index, False][0]
-        cell = next(name for name in GATE_ORDER if f"{name}_cell" in kind)
-        known = {"reverse": scope.endswith("bidirectional_rnn/bw")}
-        guessed = left_open(cell)
-        if kind == "gru_cell":
-            known["reset_after"], guessed["activation"] = False, "tanh"
-        return hints.settle(cell, [directions], known=known, guessed=guessed)
-
-    depth = max(index for index, _ in cells) + 1
-    return lambda hints: read_stack([functools.partial(layer, n) for n in range(depth)], hints)
+def _layer(
+    scope: str, cells: _Cells, depth: int, variable: Callable[[str], Array], hints: Hints
+) -> RNNWeights:
+    sides = [False, True] if any(backward for _, backward in cells) else [False]
+    if any((depth, side) not in cells for side in sides):
+        raise ValueError(f"Part of layer {depth} is missing: the checkpoint is incomplete.")
+    directions = [_arrays(*cells[depth, side], variable) for side in sides]
+    kind = cells[depth, False][0]
+    cell = next(name for name in GATE_ORDER if f"{name}_cell" in kind)
+    known, guessed = {"reverse": scope.endswith("bidirectional_rnn/bw")}, left_open(cell)
+    if kind == "gru_cell":
+        known["reset_after"], guessed["activation"] = False, "tanh"
+    return hints.settle(cell, [directions], known=known, guessed=guessed)
 
 
 def _arrays(kind: str, prefix: str, variable: Callable[[str], Array]) -> Canonical:

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from support import assert_close, normal, randomize, run_python, shared
+from support import ROOT, assert_close, normal, randomize, run_python, shared
 
 import keras_rnn
 from keras_rnn import weights
@@ -170,3 +170,17 @@ def test_weights_do_not_load_tensorflow():
         print(sorted({"keras", "tensorflow"} & sys.modules.keys()))
     """
     assert run_python(program) == "[]"
+
+
+def test_the_gpu_tests_need_only_numpy_and_pytorch():
+    program = """
+        import sys, pytest
+        absent = "tensorflow keras tf_keras h5py onnx safetensors ml_dtypes wrapt rich jax"
+        sys.modules.update(dict.fromkeys(absent.split()))
+        sys.exit(pytest.main(["-m", "gpu", "-p", "no:cacheprovider", sys.argv[1]]))
+    """
+    summary = run_python(
+        program, ROOT / "tests", CUDA_VISIBLE_DEVICES="", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
+    assert "needs a GPU" in summary
+    assert "64 skipped" in summary

@@ -1,0 +1,162 @@
+import argparse
+import json
+import os
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, normal
+from torch.nn.utils import parametrizations, parametrize, prune
+from weights.oracles import Case, for_cases, torch_module, torch_output
+
+from keras_rnn import weights
+
+GRU = Case("gru", layers=2)
+
+
+def prefixed(prefix, module):
+    return {prefix + key: value for key, value in module.state_dict().items()}
+
+
+@for_cases(seed=6)
+@pytest.mark.parametrize("form", ["zip", "legacy", "safetensors", "npz"])
+def test_files(case, form, tmp_path):
+    module, path = torch_module(case), tmp_path / "weights.onnx"
+    state_dict = prefixed("module.rnn.", module) | {"module.head.weight": torch.ones(2, 2)}
+    if form == "safetensors":
+        pytest.importorskip("safetensors.torch").save_file(state_dict, path)
+    elif form == "npz":
+        with path.open("wb") as file:
+            np.savez_compressed(file, **state_dict)
+    else:
+        checkpoint = {"epoch": 3, "args": argparse.Namespace(rate=0.1), "model": state_dict}
+        checkpoint |= {"best": np.float64(1), "curve": np.ones(3), "folder": tmp_path}
+        torch.save(checkpoint, path, _use_new_zipfile_serialization=form == "zip")
+    assert list(weights.load_all(path, **case.hints)) == ["module.rnn"]
+    assert_close(weights.load(path, "rnn", **case.hints).run(case.x), torch_output(module, case.x))
+
+
+def test_an_lstms_states():
+    case = Case("lstm", layers=2, bidirectional=True)
+    module = torch_module(case)
+    state = normal(4, 2, 4, seed=2), normal(4, 2, 4, seed=3)
+    with torch.no_grad():
+        expected = module(torch.tensor(case.x), tuple(map(torch.tensor, state)))
+    w = weights.from_torch(module.state_dict())
+    assert_close(w.run(case.x, state, return_state=True), expected)
+    with pytest.raises(ValueError, match=r"pair \(h, c\)"):
+        w.run(case.x, state[0])
+
+
+def test_a_cell():
+    cell, h = torch.nn.GRUCell(3, 4), None
+    for step in torch.tensor(GRU.x).unbind(1):
+        h = cell(step, h).detach()
+    assert_close(weights.from_torch(prefixed("step.", cell), "step").run(GRU.x)[:, -1], h)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "derive",
+    [
+        torch.nn.utils.weight_norm,
+        torch.nn.utils.spectral_norm,
+        parametrizations.weight_norm,
+        lambda module, name: parametrizations.weight_norm(module, name, dim=1),
+        lambda module, name: parametrizations.weight_norm(module, name, dim=None),
+        lambda module, name: prune.l1_unstructured(module, name, 0.5),
+    ],
+)
+def test_derived_parameters(derive):
+    module = derive(torch_module(GRU), "weight_hh_l1")
+    for parameter in module.parameters():
+        parameter.data *= 1 + torch.rand_like(parameter)
+    w = weights.from_torch(prefixed("a.", module))
+    assert_close(w.run(GRU.x), torch_output(module.eval(), GRU.x))
+
+
+@pytest.mark.parametrize("raw_key", ["rnn.weight_hh_l0_raw", "rnn.module.weight_hh_l0_raw"])
+def test_weight_dropout_keeps_the_whole_matrix_elsewhere(raw_key):
+    module = torch_module(GRU)
+    state_dict = prefixed("rnn.module.", module) | {raw_key: module.weight_hh_l0}
+    state_dict["rnn.module.weight_hh_l0"] = torch.zeros(12, 4)
+    assert_close(weights.from_torch(state_dict).run(GRU.x), torch_output(module, GRU.x))
+
+
+def test_strides_and_offsets(tmp_path):
+    module = torch_module(GRU)
+    views = {
+        k: torch.cat([v, v]).t().contiguous().t()[len(v) :] for k, v in module.state_dict().items()
+    }
+    torch.save(views, tmp_path / "w.pt")
+    assert_close(weights.load(tmp_path / "w.pt").run(GRU.x), torch_output(module, GRU.x))
+
+
+def test_names():
+    first, second = torch_module(GRU), torch_module(GRU, seed=1)
+    checkpoint = {"model": prefixed("gru.", first), "ema": [prefixed("gru.", second)]}
+    assert_close(
+        weights.from_torch(checkpoint, "ema.0.gru").run(GRU.x), torch_output(second, GRU.x)
+    )
+    for name in (None, "gru", "lstm"):
+        with pytest.raises(ValueError, match=r"among: 'model\.gru', 'ema\.0\.gru'"):
+            weights.from_torch(checkpoint, name)
+
+
+@pytest.mark.parametrize("form", ["torch", "safetensors"])
+def test_shards(form, tmp_path):
+    save = torch.save if form == "torch" else pytest.importorskip("safetensors.torch").save_file
+    module = torch_module(GRU)
+    files = {key: f"part{n}" for n, key in enumerate(module.state_dict())}
+    for key, value in module.state_dict().items():
+        save({key: value}, tmp_path / files[key])
+    (index := tmp_path / "index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    assert_close(weights.load(index).run(GRU.x), torch_output(module, GRU.x))
+
+
+def test_the_nonlinearity_is_assumed_aloud():
+    state_dict = torch_module(Case("relu")).state_dict()
+    with pytest.warns(UserWarning, match="Assumed activation='tanh'.*--activation") as caught:
+        assert weights.from_torch(state_dict).assumed == {"activation": "tanh"}
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert weights.from_torch(state_dict, activation="relu").activation == "relu"
+    with pytest.raises(ValueError, match="its activation is tanh"):
+        weights.from_torch(torch_module(GRU).state_dict(), activation="relu")
+
+
+def test_unreadable_modules_do_not_hide_the_others(tmp_path):
+    custom = parametrize.register_parametrization(
+        torch_module(GRU), "weight_ih_l0", torch.nn.Tanh()
+    )
+    state_dict = prefixed("good.", torch_module(GRU)) | prefixed("custom.", custom)
+    state_dict |= prefixed("projected.", torch.nn.LSTM(3, 4, proj_size=2))
+    state_dict |= prefixed("partial.", torch_module(GRU))
+    del state_dict["partial.bias_hh_l1"]
+    torch.save(state_dict, path := tmp_path / "w.pt")
+    with pytest.warns(UserWarning, match="Left out") as caught:
+        assert list(weights.load_all(path)) == ["good"]
+    reasons = "remove_parametrizations", "proj_size", "bias_hh_l1 is missing"
+    assert all(reason in str(w.message) for reason, w in zip(reasons, caught, strict=True))
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_no_code_runs(is_zip, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    for content, message in ((torch_module(GRU), "rnn.GRU"), (MakesAFolder(), "mkdir")):
+        torch.save(content, tmp_path / "w.pt", _use_new_zipfile_serialization=is_zip)
+        with pytest.raises(ValueError, match=f"{message}.*could run code.*state_dict"):
+            weights.load(tmp_path / "w.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_is_refused(tmp_path):
+    torch.jit.script(torch.nn.Linear(2, 2)).save(str(tmp_path / "w.pt"))
+    with pytest.raises(ValueError, match="TorchScript"):
+        weights.load(tmp_path / "w.pt")
