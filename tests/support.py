@@ -102,14 +102,20 @@ def run_python(code, *arguments, **environment):
     return result.stdout.strip()
 
 
-def logged_scalars(log_dir):
-    """{tag: {step: value}}, as TensorBoard's own reader finds them."""
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+def logged(log_dir, plugin):
+    """{tag: {step: array}} of one of TensorBoard's plugins, as its own reader finds them."""
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(log_dir), size_guidance={"tensors": 0}).Reload()
     return {
-        tag: {
-            event.step: float(tf.make_ndarray(event.tensor_proto)) for event in events.Tensors(tag)
-        }
+        tag: {event.step: tf.make_ndarray(event.tensor_proto) for event in events.Tensors(tag)}
         for tag in events.Tags()["tensors"]
+        if events.SummaryMetadata(tag).plugin_data.plugin_name == plugin
+    }
+
+
+def logged_scalars(log_dir):
+    return {
+        tag: {step: float(value) for step, value in values.items()}
+        for tag, values in logged(log_dir, "scalars").items()
     }

@@ -1,49 +1,55 @@
 """Characters as numbers."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-END = 0  # the symbol that ends an item, and stands before its first character
+END = 0  # the newline, which ends an item and stands before the first character of anything
 MAX_CHARACTERS = 10_000
 
-Symbols = NDArray[np.int32]
+Symbols = NDArray[np.integer[Any]]
 
 
 class Alphabet:
     def __init__(self, characters: str) -> None:
+        """`characters` leaves out the newline."""
         self.characters = characters
-        self._symbols = {character: i for i, character in enumerate(characters, start=END + 1)}
+        self.by_symbol = f"\n{characters}"
+        self._symbols = np.full(sys.maxunicode + 1, -1, np.int16)
+        self._symbols[_code_points(self.by_symbol)] = np.arange(len(self))
 
     @classmethod
-    def of(cls, items: Iterable[str]) -> "Alphabet":
-        characters = sorted({character for item in items for character in item})
+    def of(cls, texts: Iterable[str]) -> "Alphabet":
+        is_used = np.zeros(sys.maxunicode + 1, bool)
+        for text in texts:
+            is_used[_code_points(text)] = True
+        characters = "".join(map(chr, np.flatnonzero(is_used))).replace("\n", "")
         if len(characters) > MAX_CHARACTERS:
             raise ValueError(
                 f"The text has {len(characters):,} different characters, and the limit is "
                 f"{MAX_CHARACTERS:,}. Remove the rarest."
             )
-        return cls("".join(characters))
+        return cls(characters)
 
     def __len__(self) -> int:
-        return len(self.characters) + 1
+        return len(self.by_symbol)
 
-    def __contains__(self, character: str) -> bool:
-        return character in self._symbols
+    def encode(self, texts: Iterable[str]) -> Symbols:
+        """The symbols of all the texts in a row, without the characters that have none."""
+        dtype = np.uint8 if len(self) < 256 else np.uint16  # with room to add 1
+        found = (self._symbols[_code_points(text)] for text in texts)
+        return np.concatenate([np.zeros(0, dtype), *(s[s >= 0].astype(dtype) for s in found)])
 
-    def encode(self, text: str) -> list[int]:
-        return [self._symbols[character] for character in text]
+    def unknown(self, text: str) -> str:
+        points = _code_points(text)
+        return "".join(map(chr, points[self._symbols[points] < 0]))
 
     def decode(self, symbols: Iterable[int]) -> str:
-        return "".join(self.characters[symbol - 1] for symbol in symbols if symbol != END)
+        return "".join(self.by_symbol[symbol] for symbol in symbols)
 
-    def batch(self, items: Sequence[str]) -> tuple[Symbols, Symbols]:
-        """Inputs and targets, each (B, T). An input is the previous symbol plus 1; 0 is padding."""
-        inputs = np.zeros((len(items), max(map(len, items)) + 1), np.int32)
-        targets = np.zeros_like(inputs)
-        for row, item in enumerate(items):
-            symbols = np.array([END, *self.encode(item), END])
-            inputs[row, : len(item) + 1] = symbols[:-1] + 1
-            targets[row, : len(item) + 1] = symbols[1:]
-        return inputs, targets
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")

@@ -1,90 +1,95 @@
-"""Trains a character model, and keeps the one that does best on held-out items."""
+"""Trains the character model of a run, from wherever that stands."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
 
 import keras
-import numpy as np
+import tensorflow as tf
 
+from keras_rnn.text import batches, sampling
 from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
 from keras_rnn.training import Trainer
+from keras_rnn.training.loop import History
 
-_LEARNING_RATES = {"gru": 6e-3, "rnn": 2e-3}  # without gates, the higher one diverges
-_CHECKS = 20  # validations in a whole run
-_MAX_HELD_OUT = 2000
-
-
-@dataclass(frozen=True)
-class Progress:
-    step: int
-    loss: float
-    best_validation_loss: float | None
+_PATIENCE = 5  # of the 20 reports in a run
+_WINDOWS_PER_PASSAGE = 16  # then the state starts from zeros, as it does in sampling
+_VALIDATION_ROWS = 16
+_CLASSIC_REPORT_EVERY = 2000
 
 
 class Fitting:
-    """Iterating over it trains, one step at a time."""
-
-    def __init__(
-        self, run: Run, items: Sequence[str], steps: int | None, batch_size: int, seed: int
-    ) -> None:
-        keras.utils.set_random_seed(seed)
-        self._run = run
-        self._random = np.random.default_rng(seed)
-        self.training_items, self.held_out = hold_out(items, self._random)
-        self._batch_size = min(batch_size, len(self.training_items))
-        steps_per_epoch = len(self.training_items) // self._batch_size
-        self.steps = steps or min(max(16 * steps_per_epoch, 300), 4000)
+    def __init__(self, run: Run) -> None:
+        assert run.recipe is not None
+        keras.utils.set_random_seed(run.recipe.seed)
         self.model = CharacterModel(run.alphabet, run.architecture)
+        self._run, self.recipe = run, run.recipe
+        self._symbols, self._held_out = (run.alphabet.encode(c.chunks()) for c in run.corpora())
 
-    def __iter__(self) -> Iterator[Progress]:
-        rate = _LEARNING_RATES[self._run.architecture.cell]
-        trainer = Trainer(
-            self.model.network,
-            keras.optimizers.AdamW(
-                keras.optimizers.schedules.PolynomialDecay(rate, self.steps, end_learning_rate=0.0),
-                weight_decay=0.1,
-            ),
-            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            clip_global_norm=1.0,
-            log_dir=self._run.folder,
+    def fit(self, show: Callable[[str], None], *, logs: bool = True) -> History:
+        """Saves the best model so far as it goes. The classic recipe reports through `show`."""
+        run, log_dir = self._run, self._run.folder if logs else None
+        run.remove_leftovers()
+        trainer, arguments = (
+            self._classic(log_dir, show) if self.model.is_classic else self._default(log_dir)
         )
-        best = None
-        try:
-            for step, batch in zip(range(1, self.steps + 1), self._batches(), strict=False):
-                loss = float(trainer.step(*self._run.alphabet.batch(batch)).loss)
-                if not math.isfinite(loss):
-                    raise ValueError(
-                        f"The loss is {loss} at step {step}. Try fewer units or layers."
-                    )
-                if step % math.ceil(self.steps / _CHECKS) == 0 or step == self.steps:
-                    best = self._save_if_best(trainer, best)
-                yield Progress(step, loss, best)
-        finally:
-            trainer.flush()
+        return trainer.fit(
+            **arguments,
+            steps=self.recipe.steps,
+            checkpoint_dir=run.checkpoint_dir,
+            resume=True,
+            samples=self._samples,
+            hparams={"mode": run.mode, **asdict(run.architecture), **asdict(self.recipe)},
+        )
 
-    def _save_if_best(self, trainer: Trainer, best: float | None) -> float | None:
-        if self.held_out:
-            loss = self.model.nats_per_character(self.held_out)
-            trainer._log({"validation_loss": loss})
-            if best is not None and not loss < best:
-                return best
-            best = loss
-        self._run.save_weights(self.model)
-        return best
+    def _default(self, log_dir: Any) -> tuple[Trainer, dict[str, Any]]:
+        recipe = self.recipe
+        schedule = keras.optimizers.schedules.PolynomialDecay(recipe.learning_rate, recipe.steps, 0)
+        optimizer = keras.optimizers.AdamW(schedule, weight_decay=recipe.weight_decay)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        trainer = Trainer(self.model.network, optimizer, loss, clip_global_norm=1, log_dir=log_dir)
 
-    def _batches(self) -> Iterator[list[str]]:
-        size = self._batch_size
-        while True:
-            order = self._random.permutation(len(self.training_items))
-            for start in range(0, len(order) - size + 1, size):
-                yield [self.training_items[i] for i in order[start : start + size]]
+        arguments: dict[str, Any] = {"truncate": recipe.window, "callback": self._save_if_best}
+        if recipe.window is None:
+            arguments["data"] = batches.ShuffledItems(self._symbols, recipe.batch_size, recipe.seed)
+            validation: Any = batches.SortedItems(self._held_out)
+        else:
+            size = recipe.window * _WINDOWS_PER_PASSAGE
+            arguments["data"] = batches.Passages(
+                self._symbols, recipe.batch_size, size, recipe.seed
+            )
+            rows = min(len(self._held_out) // size + 1, _VALIDATION_ROWS)
+            validation = batches.Stretches(self._held_out, rows)
+        if len(self._held_out):
+            arguments.update(validation_data=validation, patience=_PATIENCE)
+        return trainer, arguments
 
+    def _classic(self, log_dir: Any, show: Callable[[str], None]) -> tuple[Trainer, dict[str, Any]]:
+        items = batches.SingleItems(self._symbols, self.recipe.seed)
 
-def hold_out(items: Sequence[str], random: np.random.Generator) -> tuple[list[str], list[str]]:
-    """Sets one distinct item in twenty aside, with all its repeats, so none is in both parts."""
-    distinct = sorted(set(items))
-    count = min(len(distinct) // 20, _MAX_HELD_OUT)
-    held = {distinct[i] for i in random.choice(len(distinct), count, replace=False)}
-    return [item for item in items if item not in held], [item for item in items if item in held]
+        def summed_cross_entropy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits))
+
+        def report(history: History) -> None:
+            steps = range(*map(int, [0, *history.history["step"]][-2:]))
+            loss = history.history["loss"][-1]
+            per_character = loss * len(steps) / items.characters(steps)
+            line = f"{loss:.3f} nats per item, {per_character:.3f} per character"
+            show("\n  ".join([f"Step {steps.stop:,}: {line}", *self._samples(seed=steps.stop)]))
+            self._run.save_weights(self.model)
+
+        network = self.model.network_with_state(rows=1)
+        optimizer = keras.optimizers.Adam(self.recipe.learning_rate)
+        trainer = Trainer(network, optimizer, summed_cross_entropy, clip_value=5, log_dir=log_dir)
+        arguments = {"data": items, "state": self.model.initial_states(1), "callback": report}
+        return trainer, {**arguments, "report_every": _CLASSIC_REPORT_EVERY, "verbose": False}
+
+    def _save_if_best(self, history: History) -> None:
+        if history.best_step == history.history["step"][-1] or not len(self._held_out):
+            self._run.save_weights(self.model)
+
+    def _samples(self, seed: int = 0) -> list[str]:
+        if self._run.mode == "text":
+            return sampling.sample_text(self.model, 1, length=200, seed=seed)
+        return sampling.sample_items(self.model, 7, max_length=50, seed=seed, rows=7)

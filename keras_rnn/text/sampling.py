@@ -1,6 +1,8 @@
-"""Draws new items from a character model."""
+"""Draws new items or text from a character model."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,37 +10,64 @@ from numpy.typing import NDArray
 from keras_rnn.text.alphabet import END, Symbols
 from keras_rnn.text.corpus import normalize
 from keras_rnn.text.model import CharacterModel
+from keras_rnn.text.run import Run
 
 _ROWS = 256  # always this many at once, so that asking for more items only adds to the list
 _FRUITLESS_BATCHES = 10
 
 
-def sample(
-    model: CharacterModel,
+@dataclass(frozen=True)
+class Style:
+    prefix: str = ""
+    temperature: float = 1.0
+    top_k: int | None = None
+
+
+def sample_like(
+    run: Run,
     count: int,
+    style: Style,
     *,
-    max_length: int,
-    prefix: str = "",
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    unlike: Collection[str] | None = None,
+    only_new: bool,
+    max_length: int | None = None,
     seed: int | None = None,
 ) -> list[str]:
+    """Items from the best model of a run, by default up to twice as long as its longest."""
+    training, held_out = run.corpora()
+    max_length = max_length or 2 * max(map(len, training.lines()))
+    unlike = itertools.chain(training.lines(), held_out.lines()) if only_new else None
+    return sample_items(
+        run.load_model(), count, style, max_length=max_length, unlike=unlike, seed=seed
+    )
+
+
+def sample_items(
+    model: CharacterModel,
+    count: int,
+    style: Style | None = None,
+    *,
+    max_length: int,
+    unlike: Iterable[bytes] | None = None,
+    seed: int | None = None,
+    rows: int = _ROWS,
+) -> list[str]:
     """With `unlike`, no item is among those or comes twice, and there may be fewer than `count`."""
-    prefix = normalize(prefix)
-    if unknown := sorted({c for c in prefix if c not in model.alphabet}):
-        raise ValueError(
-            f"The prefix has characters that the model never saw: {', '.join(map(repr, unknown))}. "
-            f"It knows {model.alphabet.characters[:100]!r}."
-        )
-    random = np.random.default_rng(seed)
+    style, random = style or Style(), np.random.default_rng(seed)
+    prefix = _checked_prefix(model, style.prefix)
+    if "\n" in prefix:
+        raise ValueError("The prefix has a line break, and an item of a list is one line.")
+    known = np.sort(np.fromiter(map(hash, unlike or ()), np.int64))  # a set would be far larger
     items: list[str] = []
-    seen = set(unlike or ())
+    seen: set[str] = set()
     fruitless = 0
     while len(items) < count and fruitless < _FRUITLESS_BATCHES:
         fruitless += 1
-        for item in _draw(model, prefix, max_length, temperature, top_k, random):
-            if item not in seen:
+        steps = _draw(model, prefix, style, rows, random, may_end_at_once=bool(prefix))
+        steps = itertools.islice(steps, max(max_length - len(prefix), 0))
+        for rest in _until_their_ends(model, steps, rows):
+            item = prefix + rest
+            key = hash(item.encode())
+            if item not in seen and known.searchsorted(key) == known.searchsorted(key, "right"):
                 items.append(item)
                 fruitless = 0
             if unlike is not None:
@@ -46,29 +75,64 @@ def sample(
     return items[:count]
 
 
+def sample_text(
+    model: CharacterModel,
+    count: int,
+    style: Style | None = None,
+    *,
+    length: int,
+    seed: int | None = None,
+) -> list[str]:
+    """Passages of `length` characters after the prefix."""
+    style, random = style or Style(), np.random.default_rng(seed)
+    prefix = _checked_prefix(model, style.prefix)
+    passages = []
+    for first in range(0, count, _ROWS):
+        steps = _draw(model, prefix, style, min(count - first, _ROWS), random, may_end_at_once=True)
+        drawn = np.stack(list(itertools.islice(steps, length)), axis=1)
+        passages += [prefix + model.alphabet.decode(row) for row in drawn]
+    return passages
+
+
+def _checked_prefix(model: CharacterModel, prefix: str) -> str:
+    prefix = normalize(prefix.lower() if model.is_classic else prefix)
+    if unknown := sorted(set(model.alphabet.unknown(prefix))):
+        raise ValueError(
+            f"The prefix has characters that the model never saw: {', '.join(map(repr, unknown))}. "
+            f"It knows {model.alphabet.characters[:100]!r}."
+        )
+    return prefix
+
+
 def _draw(
     model: CharacterModel,
     prefix: str,
-    max_length: int,
-    temperature: float,
-    top_k: int | None,
+    style: Style,
+    rows: int,
     random: np.random.Generator,
-) -> list[str]:
-    symbols = np.tile(np.array([END, *model.alphabet.encode(prefix)], np.int32), (_ROWS, 1))
-    states = model.initial_states(_ROWS)
-    running = np.ones(_ROWS, bool)
-    drawn = np.full((_ROWS, max(max_length - len(prefix), 0)), END)
-    for position in range(drawn.shape[1]):
+    *,
+    may_end_at_once: bool,
+) -> Iterator[Symbols]:
+    """One symbol for each row, again and again."""
+    symbols = np.tile(model.alphabet.encode(["\n", prefix]).astype(np.int32), (rows, 1))
+    states = model.initial_states(rows)
+    for position in itertools.count():
         logits, states = model.advance(symbols, states)
         scores = np.array(logits, np.float64)
-        if position == 0 and not prefix:
-            scores[:, END] = -np.inf  # no item is empty
-        symbols = choose(scores, temperature, top_k, random)[:, None]
-        running &= symbols[:, 0] != END
+        if position == 0 and not may_end_at_once:
+            scores[:, END] = -np.inf
+        symbols = choose(scores, style.temperature, style.top_k, random)[:, None]
+        yield symbols[:, 0]
+
+
+def _until_their_ends(model: CharacterModel, steps: Iterable[Symbols], rows: int) -> list[str]:
+    drawn, running = [np.zeros((rows, 0), int)], np.ones(rows, bool)
+    for symbols in steps:
+        drawn.append(symbols[:, None])
+        running &= symbols != END
         if not running.any():
             break
-        drawn[running, position] = symbols[running, 0]
-    return [prefix + model.alphabet.decode(row) for row in drawn]
+    return [model.alphabet.decode(row).partition("\n")[0] for row in np.hstack(drawn)]
 
 
 def choose(

@@ -27,16 +27,29 @@ class Clipping:
                         f"{other}. Remove the optimizer's."
                     )
 
-    def __call__(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+    def __call__(
+        self, gradients: list[tf.Tensor], norm: tf.Tensor
+    ) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """From gradients and their global norm, the clipped gradients and theirs."""
         if self.value is not None:
-            return [tf.clip_by_value(g, -self.value, self.value) for g in gradients]
+            clipped = [tf.clip_by_value(g, -self.value, self.value) for g in gradients]
+            return clipped, global_norm(clipped)
         if self.global_norm is not None:
             limit = tf.constant(self.global_norm, tf.float64)
-            scale = limit / tf.maximum(global_norm(gradients), limit)
-            return [g * tf.cast(scale, g.dtype) for g in gradients]
-        return gradients
+            scale = limit / tf.maximum(norm, limit)
+            return [g * tf.cast(scale, g.dtype) for g in gradients], tf.minimum(norm, limit)
+        return gradients, norm
 
 
 def global_norm(gradients: list[tf.Tensor]) -> tf.Tensor:
-    """In float64: the squares of an exploding float32 gradient overflow long before it does."""
-    return tf.sqrt(tf.add_n([2 * tf.nn.l2_loss(tf.cast(g, tf.float64)) for g in gradients]))
+    """A float64 scalar, which is finite exactly if all the gradients are."""
+
+    def norm_in(dtype: tf.DType) -> tf.Tensor:
+        halves = [tf.nn.l2_loss(tf.cast(gradient, dtype)) for gradient in gradients]
+        return tf.sqrt(2 * tf.cast(tf.add_n(halves), tf.float64))
+
+    if any(gradient.dtype == tf.float64 for gradient in gradients):
+        return norm_in(tf.float64)
+    # The squares of an exploding float32 gradient overflow long before it does.
+    quick = norm_in(tf.float32)
+    return tf.cond(tf.math.is_finite(quick), lambda: quick, lambda: norm_in(tf.float64))

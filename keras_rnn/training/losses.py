@@ -7,6 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_rnn.ops import internals
+
 LossFunction = Callable[[Any, Any], tf.Tensor]
 
 
@@ -40,7 +42,9 @@ def evaluate(loss: LossFunction, y: Any, predictions: Any, sample_weight: Any) -
     if isinstance(loss, keras.Loss):
         value = loss(y, predictions, sample_weight)
     else:
-        value = loss(y, predictions)
+        # The step itself is traced without AutoGraph, which would take seconds.
+        autograph = tf.__internal__.autograph
+        value = autograph.tf_convert(loss, autograph.control_status_ctx())(y, predictions)
         if value.shape.rank != 0:
             value = _Reduction(value)(y, predictions, sample_weight)
         elif sample_weight is not None:
@@ -51,3 +55,24 @@ def evaluate(loss: LossFunction, y: Any, predictions: Any, sample_weight: Any) -
     if value.shape.rank not in (0, None):
         raise ValueError(f"The loss must be a scalar, not {value.shape}: give it a reduction.")
     return value
+
+
+def is_sum(loss: LossFunction) -> bool:
+    """Any other loss is taken to be a mean."""
+    return isinstance(loss, keras.Loss) and loss.reduction == "sum"
+
+
+def divisor(loss: LossFunction, predictions: Any, sample_weight: Any) -> tf.Tensor:
+    """In proportion to what the mean was taken over, to combine the losses of unequal batches."""
+    if is_sum(loss):
+        return tf.ones((), tf.float64)
+    first = keras.tree.flatten(predictions)[0]
+    mask = internals.get_keras_mask(first)
+    if getattr(loss, "reduction", None) == "mean_with_sample_weight" and sample_weight is not None:
+        weights = tf.cast(sample_weight, tf.float64)
+        if mask is not None:
+            weights = tf.reshape(weights, (tf.shape(mask)[0], -1)) * tf.cast(mask, tf.float64)
+        return tf.reduce_sum(weights)
+    if mask is not None:
+        return tf.math.count_nonzero(mask, dtype=tf.float64)
+    return tf.cast(tf.reduce_prod(tf.shape(first)[:2]), tf.float64)

@@ -1,14 +1,23 @@
-"""The training step."""
+"""The Trainer."""
 
 import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from keras_rnn.ops import internals
 from keras_rnn.training import losses
-from keras_rnn.training.clipping import Clipping, global_norm
+from keras_rnn.training.checkpoints import Checkpoint
+from keras_rnn.training.clipping import Clipping
+from keras_rnn.training.dashboard import Samples
+from keras_rnn.training.engine import Engine
+from keras_rnn.training.loop import History, Loop, Plan
+from keras_rnn.training.replicas import Replicas
+from keras_rnn.training.sources import numbers_as_array
+from keras_rnn.training.step import Step
 
 
 class StepResult(NamedTuple):
@@ -18,16 +27,20 @@ class StepResult(NamedTuple):
 
 
 class Trainer:
-    """Trains a Keras model one step at a time.
+    """Trains a Keras model, one step at a time or with `fit`.
+
+    A step whose loss or gradients are not finite changes nothing, and is counted in
+    `skipped_steps`. After 25 of them in a row, training stops with a FloatingPointError.
 
     Args:
         model: Called as `model(x)`, or, when a step is given a state, as `model([x, state])`
-            returning `[outputs, new_state]`.
-        optimizer: A Keras optimizer, or its name.
+            returning `[outputs, new_state]`. If it was built in the scope of a `tf.distribute`
+            strategy, the rows of each batch are shared among the replicas.
+        optimizer: A Keras optimizer, or its name. For a "mixed_float16" model the loss is scaled.
         loss: A Keras loss, its name, or any `(y_true, y_pred) -> scalar`.
         clip_value: Clips each gradient element to this size.
         clip_global_norm: Scales all gradients down together to at most this norm.
-        log_dir: Where TensorBoard gets `loss` and the gradient norms of every step.
+        log_dir: Where TensorBoard gets the loss and gradient norms of every step, and diagnostics.
     """
 
     def __init__(
@@ -46,17 +59,17 @@ class Trainer:
                 "KERAS_BACKEND=tensorflow, or train with model.fit."
             )
         self.model = model
-        self.optimizer = keras.optimizers.get(optimizer)
-        self._loss = losses.resolve(loss, model)
-        self._clip = Clipping(clip_value, clip_global_norm)
-        self._clip.check(self.optimizer)
-        self._writer = None
-        if log_dir is not None:
-            self._writer = tf.summary.create_file_writer(
-                os.fspath(log_dir), max_queue=1000, flush_millis=5000
-            )
-        # After the second length or batch size that it sees, the trace leaves that size open.
-        self._traced_step = tf.function(self._step, reduce_retracing=True)
+        replicas = Replicas(model)
+        self.optimizer = replicas.optimizer(optimizer)
+        clipping = Clipping(clip_value, clip_global_norm)
+        clipping.check(self.optimizer)
+        step = Step(model, self.optimizer, losses.resolve(loss, model), clipping, replicas)
+        self._engine = Engine(step, log_dir)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps had a loss or gradient that was not finite."""
+        return self._engine.tally.skipped
 
     def step(self, x: Any, y: Any, sample_weight: Any = None, *, state: Any = None) -> StepResult:
         """Updates the model on one batch, and returns `.loss`, `.gradients` and `.state`.
@@ -64,77 +77,111 @@ class Trainer:
         To carry a state, such as (B, H), from batch to batch, pass the last result's `.state`.
         No gradient flows into the batch before.
         """
-        return self._traced_step(*map(_as_tensors, (x, y, sample_weight, state)))
+        x, y, sample_weight, state = map(numbers_as_array, (x, y, sample_weight, state))
+        engine, first = self._engine, tf.nest.flatten(x)[0]
+        with tf.init_scope():
+            engine.catch_up()
+        figures, state, loss, gradients = engine.train.once((x, y, sample_weight), state)
+        if tf.executing_eagerly():
+            engine.count(figures.numpy()[None], first.shape[0])
+            if engine.is_diagnosis_due():
+                engine.diagnose(gradients, x, state)
+        elif not (internals.is_tracing_for_xla() or internals.is_tracing_for_export()):
+            tf.numpy_function(engine.count, [figures[None], tf.shape(first)[0]], [])
+        return StepResult(loss, gradients, state)
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        validation_data: Any = None,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        seed: int = 0,
+        truncate: int | None = None,
+        state: Any = None,
+        report_every: int | None = None,
+        patience: int | None = None,
+        restore_best: bool = False,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        steps_per_call: int | None = None,
+        log_every: int | None = None,
+        samples: Samples | None = None,
+        hparams: Mapping[str, Any] | None = None,
+        callback: Callable[[History], None] | None = None,
+        verbose: bool = True,
+    ) -> History:
+        """Trains until `epochs` or `steps` are done, whichever is first; by default, one epoch.
+
+        Args:
+            data: Arrays (x, y) or (x, y, sample_weight) with N rows each, or a `tf.data.Dataset`
+                or other iterable of such batches.
+            epochs: Passes over the data.
+            steps: Updates in all, not in each epoch.
+            validation_data: As `data`. It is scored at each report.
+            batch_size: For arrays; 32 by default.
+            shuffle: For arrays. By default yes, unless state is carried from batch to batch.
+            seed: Of the shuffling.
+            truncate: Cuts x (B, T, ...) and y (B, T, ...) into pieces of this many time steps.
+                Each piece is one update, and starts from the state that the one before left.
+            state: The initial state, such as (B, H), of a model that takes and returns one.
+                Without `truncate` it is carried through each epoch, as that of stateful layers is.
+            report_every: Steps between reports. By default an epoch, or `steps` / 20.
+            patience: Stops after this many reports without a lower validation loss.
+            restore_best: Ends with the weights that had the lowest validation loss.
+            checkpoint_dir: Gets last.npz and best.npz. Ctrl-C and SIGTERM save before they act.
+            checkpoint_every: Steps between checkpoints, besides those at reports; by default 30 s.
+            resume: Goes on from last.npz if there is one. `epochs` and `steps` include the past.
+            overwrite: Starts again, and replaces the checkpoints that are there.
+            steps_per_call: Steps in one call of the graph; by default those of 0.2 s. It changes
+                no result.
+            log_every: Steps between diagnostics; by default they get 2% of the time.
+            samples: Returns a string or a list of them, for TensorBoard's Text tab.
+            hparams: Further settings, for TensorBoard's HParams tab.
+            callback: Called with the history so far at each report.
+            verbose: Shows progress on stderr.
+
+        Returns:
+            An object with `.history` (lists under "step", "loss" and "val_loss"), `.best_step`,
+            `.skipped_steps` and `.stopped_early`.
+        """
+        plan = Plan(
+            epochs=epochs,
+            steps=steps,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            truncate=truncate,
+            report_every=report_every,
+            patience=patience,
+            restore_best=restore_best,
+            checkpoint_dir=None if checkpoint_dir is None else Path(checkpoint_dir),
+            checkpoint_every=checkpoint_every,
+            resume=resume,
+            overwrite=overwrite,
+            steps_per_call=steps_per_call,
+            log_every=log_every,
+            samples=samples,
+            hparams=hparams or {},
+            callback=callback,
+            verbose=bool(verbose),
+        )
+        self._engine.catch_up()
+        return Loop(self._engine, plan, data, validation_data, numbers_as_array(state)).run()
+
+    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Gives the built model and the optimizer the values of a best.npz or last.npz."""
+        if not self.model.built:
+            raise ValueError("The model has no weights yet. Build or call it first.")
+        checkpoint = Checkpoint.read(Path(path))
+        self._engine.step.build()
+        checkpoint.assign(self.model, self._engine.optimizer)
 
     def flush(self) -> None:
         """Writes pending summaries now; otherwise they wait for a step five seconds later."""
-        if self._writer is not None:
-            self._writer.flush()
-
-    def _step(self, x: Any, y: Any, sample_weight: Any, state: Any) -> StepResult:
-        with tf.GradientTape() as tape:
-            predictions, state = self._predict(x, state)
-            loss = losses.evaluate(self._loss, y, predictions, sample_weight)
-            for penalty in self.model.losses:
-                loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
-            scaled_loss = self.optimizer.scale_loss(loss)
-        variables = self.model.trainable_variables
-        found = tape.gradient(scaled_loss, variables)
-        reached = [v for v, g in zip(variables, found, strict=True) if g is not None]
-        if not reached:
-            raise ValueError("The loss depends on no trainable variable of the model.")
-        # An Embedding's gradient repeats rows. They must be summed before any clipping or norm.
-        scaled = [tf.convert_to_tensor(g) for g in found if g is not None]
-
-        if scaled_loss is loss:
-            raw = scaled
-            applied = clipped = self._clip(raw)
-        else:
-            scale = self.optimizer.scale_loss(tf.ones_like(loss))
-            raw = [g / tf.cast(scale, g.dtype) for g in scaled]
-            clipped = self._clip(raw)
-            # The optimizer unscales again, and has to see an overflow to skip the step.
-            applied = [
-                tf.where(tf.math.is_finite(g), c * tf.cast(scale, c.dtype), g)
-                for g, c in zip(scaled, clipped, strict=True)
-            ]
-        self._log(
-            {
-                "loss": loss,
-                "gradient_norm/before_clipping": global_norm(raw),
-                "gradient_norm/after_clipping": global_norm(clipped),
-            }
-        )
-        self.optimizer.apply(applied, reached)
-        remaining = iter(clipped)
-        return StepResult(loss, [None if g is None else next(remaining) for g in found], state)
-
-    def _predict(self, x: Any, state: Any) -> tuple[Any, Any]:
-        if state is None:
-            return self.model(x, training=True), None
-        outputs = self.model([x, state], training=True)
-        if not isinstance(outputs, (list, tuple)) or len(outputs) != 2:
-            raise ValueError(
-                "With `state`, the model is called as model([x, state]) and must return "
-                "[outputs, new_state]. Give its recurrent layer return_state=True."
-            )
-        return outputs[0], outputs[1]
-
-    def _log(self, scalars: dict[str, Any]) -> None:
-        if self._writer is None:
-            return
-        with self._writer.as_default(step=tf.cast(self.optimizer.iterations, tf.int64)):
-            for tag, value in scalars.items():
-                tf.summary.scalar(tag, value)
-
-
-def _as_tensors(value: Any) -> Any:
-    """A list of Python numbers is one tensor; `tf.function` would retrace for each new value."""
-    leaves = tf.nest.flatten(value)
-    if (
-        not isinstance(value, dict)
-        and leaves
-        and all(type(v) in (int, float, bool) for v in leaves)
-    ):
-        return np.asarray(value)
-    return value
+        self._engine.flush()

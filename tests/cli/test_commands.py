@@ -7,11 +7,12 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from support import logged_scalars, run_python, shared
+from support import DATA, logged_scalars, run_python, shared
 
 from keras_rnn.cli import main
-from keras_rnn.text.corpus import BUNDLED_NAMES, read_items
+from keras_rnn.text.corpus import BUNDLED_NAMES
 
+NAMES = set(BUNDLED_NAMES.read_text().split())
 TINY = ["--units", "8", "--steps", "2"]
 
 
@@ -56,7 +57,7 @@ def test_what_train_prints(training):
     assert "fused" in result.stdout
     assert "tensorboard --logdir logs/names" in result.stdout
     new = result.stdout.split("New items:")[1].split("More of them")[0].split()
-    assert len(set(new) - set(read_items(BUNDLED_NAMES))) == 10
+    assert len(set(new) - NAMES) == 10
     assert all(line.startswith("step ") for line in result.stderr.splitlines())
 
 
@@ -92,7 +93,7 @@ def test_a_real_tensorboard_serves_the_loss(training):
 
 def test_sample(cli, run):
     items = cli("sample", run, "-n", 300, "--prefix", "ma", "--seed", 1, "--only-new").splitlines()
-    assert len(set(items) - set(read_items(BUNDLED_NAMES))) == 300
+    assert len(set(items) - NAMES) == 300
     assert all(item.startswith("ma") for item in items)
     assert cli("sample", run, "--seed", 1) == cli("sample", run, "--seed", 1) != cli("sample", run)
     assert cli("sample", run, "--top-k", 1) == cli("sample", run, "--temperature", 0)
@@ -118,6 +119,23 @@ def test_other_scripts_and_a_tiny_list(cli, tmp_path):
     assert cli("sample", tmp_path / "run", "-n", 1, "--temperature", 0) == "太郎🙂\n"
 
 
+def test_running_text(cli, tmp_path):
+    line, run = "The rain, it raineth every day.\n", tmp_path / "run"
+    (tmp_path / "text").write_text(line * 300)
+    printed = cli("train", tmp_path / "text", "--out", run, "--units", 32, "--steps", 80)
+    assert "read as running text (--mode list overrides that)" in printed
+    flags = ["--prefix", "The rain,", "--length", 54, "--temperature", 0]
+    assert cli("sample", run, *flags) == line * 2
+    assert "--only-new is for lists" in cli("sample", run, "--only-new", status=1)
+    (tmp_path / "other").write_text(line * 2 + "Q")
+    result = json.loads(cli("evaluate", run, tmp_path / "other", "--json"))
+    assert (result["characters"], result["unknown_characters"]) == (65, 1)
+
+    flags = ["--mode", "list", "--validation", tmp_path / "other", "--overwrite", *TINY]
+    assert "300 items, 3 held out" in cli("train", tmp_path / "text", "--out", run, *flags)
+    assert not (run / "text.txt").exists()
+
+
 def test_real_names_train_on_the_fused_path(cli, tmp_path, fused_calls):
     printed = cli("train", shared("data/names.txt"), "--out", tmp_path, *TINY)
     assert "32,033 items" in printed
@@ -126,7 +144,7 @@ def test_real_names_train_on_the_fused_path(cli, tmp_path, fused_calls):
 
 def test_nothing_is_overwritten_unasked(cli, run, tmp_path, monkeypatch):
     def contents():
-        return {path.name: path.read_bytes() for path in run.iterdir()}
+        return {path.name: path.read_bytes() for path in run.rglob("*.*")}
 
     (run / "notes.txt").write_text("mine")
     before = contents()
@@ -168,6 +186,23 @@ def test_a_damaged_run(cli, run, name, content, message):
 )
 def test_bad_arguments(cli, arguments):
     assert "--help" in cli(*arguments, status=2)
+
+
+def test_what_resume_refuses(cli, run, tmp_path):
+    def refusal(*arguments, out=run):
+        return cli("train", "--resume", "--out", out, *arguments, status=1)
+
+    (tmp_path / "other").write_text("anna\n")
+    assert "has --units 48" in refusal("--units", 8)
+    assert "other data" in refusal(tmp_path / "other")
+    assert "no run to resume" in refusal(out=tmp_path / "absent")
+    assert "without checkpoints" in refusal(out=DATA / "run_format_1")
+
+
+def test_a_run_of_format_2_trains_on(cli, tmp_path):
+    run = shutil.copytree(DATA / "run_format_2", tmp_path / "run")
+    assert "Reached step 310" in cli("train", "--resume", "--out", run, "--steps", 310)
+    assert cli("sample", run, "-n", 1, "--prefix", "é", "--temperature", 0) == "été\n"
 
 
 def test_info():

@@ -1,30 +1,32 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from support import DATA, assert_close, randomize
 
 from keras_rnn import weights
-from keras_rnn.text import sampling
+from keras_rnn.text import batches, sampling
 from keras_rnn.text.alphabet import Alphabet
-from keras_rnn.text.fitting import hold_out
 from keras_rnn.text.model import CharacterModel
-from keras_rnn.text.run import Architecture, Run
+from keras_rnn.text.run import Run
+from keras_rnn.text.settings import CELLS, Architecture
 
 
 def log_probabilities(model, item):
     """(len(item) + 1, symbols), in numpy, with no batch and no padding."""
     arrays = model.network.get_weights()
-    x = arrays[0][[1, *(model.alphabet.characters.index(c) + 2 for c in item)]]
-    h = weights.from_keras(model._recurrent).run(x[None])[0]
+    x = arrays[0][[1, *(model.alphabet.by_symbol.index(c) + 1 for c in item)]]
+    h = weights.from_keras(model.recurrent).run(x[None])[0]
     return torch.tensor(h @ arrays[-2] + arrays[-1]).log_softmax(-1).numpy()
 
 
 def nats(model, item):
-    targets = [*(model.alphabet.characters.index(c) + 1 for c in item), 0]
+    targets = [*(model.alphabet.by_symbol.index(c) for c in item), 0]
     return -log_probabilities(model, item)[np.arange(len(targets)), targets].sum()
 
 
-@pytest.fixture(scope="module", params=["gru", "rnn"])
+@pytest.fixture(scope="module", params=CELLS)
 def model(request):
     model = CharacterModel(Alphabet("abc"), Architecture(request.param, units=6, layers=2))
     randomize(model.network).set_weights([3 * w for w in model.network.get_weights()])
@@ -33,11 +35,38 @@ def model(request):
 
 def test_the_end_of_an_item_counts_and_padding_does_not(model):
     items = ["abcab", "c", "ba"]
-    assert_close(model.nats_per_character(items), sum(nats(model, item) for item in items) / 11)
+    symbols = model.alphabet.encode(f"{item}\n" for item in items)
+    expected = sum(nats(model, item) for item in items) / 11
+    assert_close(model.nats_per_character(symbols, "list"), expected)
+
+
+def test_a_text_is_scored_as_one_sequence(model):
+    text = "".join(np.random.default_rng(0).choice(list("abc\n"), 5000))  # more than one window
+    symbols = model.alphabet.encode([text, "\n"])
+    assert_close(model.nats_per_character(symbols, "text"), nats(model, text) / 5001, 1e-5)
+
+
+def test_greedy_text_follows_the_model(model):
+    style = sampling.Style("c\na", temperature=0)
+    (text,) = sampling.sample_text(model, 1, style, length=30)
+    assert model.alphabet.decode(log_probabilities(model, text[:-1]).argmax(1)[3:]) == text[3:]
+
+
+def test_batches_cover_a_text_and_pair_each_symbol_with_the_next():
+    symbols = np.arange(1, 201, dtype=np.uint8)
+    passages = batches.Passages(symbols, rows=4, size=10, seed=0)
+    first_pass = list(itertools.islice(passages.epoch(0, 0), 5))
+    x, y = (np.concatenate([batch[i] for batch in first_pass]) for i in (0, 1))
+    assert sorted(y.ravel()) == symbols.tolist()
+    assert ((x - 1) % 200 + 1 == y).all()
+    assert (next(passages.epoch(0, 3))[0] == first_pass[3][0]).all()
+
+    x, y, _ = next(batches.Stretches(symbols, rows=3).epoch(0, 0))
+    assert x[x > 0].tolist() == y[x > 0].tolist() == symbols.tolist()
 
 
 def test_samples_come_as_often_as_the_model_says(model):
-    items = sampling.sample(model, 5000, max_length=6, prefix="b", seed=0)
+    items = sampling.sample_items(model, 5000, sampling.Style("b"), max_length=6, seed=0)
     for item in ("b", "ba", "bc", "bca"):
         chance = np.exp(-nats(model, item) - log_probabilities(model, "")[0, 2])
         assert abs(items.count(item) / 5000 - chance) < 4 * np.sqrt(chance / 5000) + 1e-3
@@ -53,15 +82,8 @@ def test_temperature_and_top_k(temperature, top_k, expected):
     np.testing.assert_allclose(np.bincount(chosen, minlength=3) / 20000, expected, atol=0.01)
 
 
-def test_no_held_out_item_is_also_trained_on():
-    items = [str(number % 200) for number in range(500)]
-    training, held_out = hold_out(items, np.random.default_rng(0))
-    assert len(set(held_out)) == 10
-    assert not set(training) & set(held_out)
-    assert sorted(training + held_out) == sorted(items)
-
-
-def test_a_run_of_format_1_opens():
-    run = Run.open(DATA / "run_format_1")
-    assert run.items()[:2] == ["abc", "cab"]
-    assert sampling.sample(run.load_model(), 1, max_length=9, prefix="é", temperature=0) == ["été"]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_of_each_format_opens(version):
+    run = Run.open(DATA / f"run_format_{version}")
+    assert list(run.corpora()[0].lines())[:2] == [b"abc", b"cab"]
+    assert sampling.sample_like(run, 1, sampling.Style("é", 0), only_new=False) == ["été"]

@@ -1,0 +1,123 @@
+"""Symbols as batches (B, T). An input is the symbol before its target plus 1, and 0 is padding."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from keras_rnn.text.alphabet import END, Symbols
+from keras_rnn.training.sources import Batch, Source
+
+
+class Items:
+    """The items of a list, each with its end."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+        ends = np.flatnonzero(symbols == END).astype(np.min_scalar_type(len(symbols)))
+        self.lengths = np.diff(ends + 1, prepend=ends.dtype.type(0))
+        self._starts = ends + 1 - self.lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def batch(self, indices: Symbols) -> Batch:
+        return _padded(self._symbols, self._starts[indices], self.lengths[indices], 0)
+
+
+class ShuffledItems(Source):
+    def __init__(self, symbols: Symbols, batch_size: int, seed: int) -> None:
+        self._items, self._seed = Items(symbols), seed
+        self._batch_size = min(batch_size, len(self._items))
+        self.length = len(self._items) // self._batch_size
+
+    def epoch(self, number: int, start: int) -> Iterator[Batch]:
+        order = np.arange(len(self._items), dtype=self._items.lengths.dtype)
+        np.random.default_rng([self._seed, number]).shuffle(order)
+        size = self._batch_size
+        for first in range(start * size, len(order) - size + 1, size):
+            yield self._items.batch(order[first : first + size])
+
+
+class SortedItems(Source):
+    """For scoring: by length, which leaves the least padding."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self._items = Items(symbols)
+
+    def epoch(self, number: int, start: int) -> Iterator[Batch]:
+        order, size = np.argsort(self._items.lengths, kind="stable"), 256
+        for first in range(start * size, len(order), size):
+            yield self._items.batch(order[first : first + size])
+
+
+class SingleItems(Source):
+    """The classic recipe: shuffled once, and then one item after another without end."""
+
+    length = math.inf
+
+    def __init__(self, symbols: Symbols, seed: int) -> None:
+        items = np.split(symbols.astype(np.int32), np.flatnonzero(symbols == END)[:-1] + 1)
+        self._items = [items[i] for i in np.random.default_rng(seed).permutation(len(items))]
+
+    def epoch(self, number: int, start: int) -> Iterator[Batch]:
+        for step in range(start, 2**62):
+            item = self._items[step % len(self._items)]
+            yield np.concatenate([item[-1:], item[:-1]])[None] + 1, item[None], None
+
+    def characters(self, steps: range) -> int:
+        return sum(len(self._items[step % len(self._items)]) for step in steps)
+
+
+class Passages(Source):
+    """Rows from random places of a text. `fit` cuts them into windows, and carries the state."""
+
+    length = math.inf
+
+    def __init__(self, symbols: Symbols, rows: int, size: int, seed: int) -> None:
+        self._symbols, self._rows, self._seed = symbols, rows, seed
+        self._size = min(size, len(symbols))
+
+    def epoch(self, number: int, start: int) -> Iterator[Batch]:
+        count = max(len(self._symbols) // self._size, self._rows)
+        per_pass, order = count // self._rows, None
+        for batch in range(start, 2**62):
+            done, index = divmod(batch, per_pass)
+            if order is None or index == 0:  # each pass cuts the text at other places
+                random = np.random.default_rng([self._seed, done])
+                shift = random.integers(len(self._symbols))
+                order = shift + random.permutation(count) * len(self._symbols) // count
+            starts = order[index * self._rows : (index + 1) * self._rows]
+            places = starts[:, None] + np.arange(-1, self._size)
+            rows = self._symbols.take(places, mode="wrap").astype(np.int32)
+            yield rows[:, :-1] + 1, rows[:, 1:], None
+
+
+class Stretches(Source):
+    """For scoring: all of a text in one batch of a few long rows, to be cut into windows."""
+
+    length = 1
+
+    def __init__(self, symbols: Symbols, rows: int) -> None:
+        self._symbols, self._rows = symbols, min(rows, len(symbols))
+
+    def epoch(self, number: int, start: int) -> Iterator[Batch]:
+        if start == 0:
+            yield from self.windows(len(self._symbols))
+
+    def windows(self, size: int) -> Iterator[Batch]:
+        bounds = np.arange(self._rows + 1) * len(self._symbols) // self._rows
+        for offset in range(0, np.diff(bounds).max(), size):
+            starts = bounds[:-1] + offset
+            lengths = np.minimum(bounds[1:] - starts, size)
+            before = np.where(starts > 0, self._symbols[starts - 1], END)
+            yield _padded(self._symbols, starts, lengths, before)
+
+
+def _padded(symbols: Symbols, starts: Symbols, lengths: Symbols, before: Symbols | int) -> Batch:
+    steps = np.arange(lengths.max())
+    is_valid = steps < lengths[:, None]
+    targets = symbols.take(starts.astype(int)[:, None] + steps, mode="clip").astype(np.int32)
+    inputs = np.roll(targets, 1, axis=1)
+    inputs[:, 0] = before
+    return (inputs + 1) * is_valid, targets * is_valid, None

@@ -1,0 +1,51 @@
+"""What a character model is made of, and how it is trained."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from keras_rnn.text.corpus import Corpus
+
+CELLS = ("gru", "rnn")
+PRESETS = ("classic",)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    cell: str = "gru"
+    units: int = 256
+    layers: int = 1
+    embedding_size: int = 32
+    dropout: float = 0.2
+    preset: str | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    batch_size: int
+    learning_rate: float
+    seed: int = 0
+    weight_decay: float = 0.1
+    window: int | None = None  # the characters of a text through which gradients flow back
+
+
+def choose(corpus: Corpus, preset: str | None, **given: Any) -> tuple[Architecture, Recipe]:
+    """The defaults for a corpus, with those of `given` that are not None in their place."""
+    given = {name: value for name, value in given.items() if value is not None}
+    shape = {name: given.pop(name) for name in ("cell", "units", "layers") if name in given}
+    if preset == "classic":
+        architecture = Architecture("rnn", 50, embedding_size=0, dropout=0.0, preset=preset)
+        recipe = Recipe(50_000, batch_size=1, learning_rate=1e-3, weight_decay=0.0)
+        return replace(architecture, **shape), replace(recipe, **given)
+
+    rate = 2e-3 if shape.get("cell") == "rnn" else 6e-3  # without gates, the higher one diverges
+    if corpus.mode == "list":
+        architecture, rows = Architecture(), given.get("batch_size", 128)
+        steps = 16 * (corpus.size() // rows)
+        recipe = Recipe(min(max(steps, 300), 4000), rows, rate)
+    else:
+        architecture = Architecture(embedding_size=48, dropout=0.1)
+        rows, window = given.get("batch_size", 32), 64
+        steps = 8 * corpus.size() // (rows * window)
+        recipe = Recipe(min(max(steps, 300), 20_000), rows, rate, window=window)
+    return replace(architecture, **shape), replace(recipe, **given)

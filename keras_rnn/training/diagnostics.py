@@ -1,0 +1,123 @@
+"""Looks inside the recurrent layers of a model, stock or ours, on a probe batch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.swapping import OURS
+from keras_rnn.layers.walk import recurrent_layers
+from keras_rnn.ops import paths
+from keras_rnn.ops.recurrence import Cell, Options, Tensor
+from keras_rnn.training.carrying import predict
+from keras_rnn.training.interception import intercepting
+
+_BLOCKS = {"rnn": ("state",), "gru": ("update", "reset", "candidate")}
+_BLOCKS["gru_reset_before"] = _BLOCKS["gru"]
+_MAX_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What one cell did with the probe batch."""
+
+    name: str
+    activations: dict[str, np.ndarray]  # the values of each gate and the candidate, at valid steps
+    gradient_by_distance: np.ndarray  # relative to the last step, which is at distance 0
+
+
+def spectral_radii(model: keras.Layer) -> dict[str, float]:
+    """For each square block of each recurrent matrix, the size of its largest eigenvalue."""
+    radii = {}
+    for layer in recurrent_layers(model):
+        for name, cell in _cells(layer):
+            blocks = _BLOCKS[cell._form(training=False).kind]
+            matrix = np.asarray(cell._widen(cell.recurrent_kernel))
+            for block, square in zip(blocks, np.split(matrix, len(blocks), 1), strict=True):
+                if np.isfinite(square).all():
+                    radii[f"{name}/{block}"] = float(np.abs(np.linalg.eigvals(square)).max())
+    return radii
+
+
+def probe(model: keras.Model, x: Any, state: Any) -> list[Probe]:
+    calls = {}
+
+    def remember(layer: keras.layers.RNN, loop: Callable[..., Any], *arguments: Any) -> Any:
+        calls[id(layer)] = layer, *arguments[:3]
+        return loop(*arguments)
+
+    x, state = tf.nest.map_structure(
+        lambda leaf: leaf if leaf is None or tf.is_tensor(leaf) else tf.constant(leaf), (x, state)
+    )
+    with intercepting(recurrent_layers(model), remember):
+        predict(model, x, state, training=False)
+    return [result for call in calls.values() for result in _probe_layer(*call)]
+
+
+def _cells(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
+    """The layer's cells as ours, with their names; none if the equations of any are unknown."""
+    stack = getattr(layer.cell, "cells", [layer.cell])
+    if not all(
+        cell.built and (type(cell) in OURS or type(cell) in OURS.values()) for cell in stack
+    ):
+        return []
+    twins = [object.__new__(OURS.get(type(cell), type(cell))) for cell in stack]
+    for twin, cell in zip(twins, stack, strict=True):
+        vars(twin).update(vars(cell))
+    names = [layer.name] if len(stack) == 1 else [f"{layer.name}_{i}" for i in range(len(stack))]
+    return list(zip(names, twins, strict=True))
+
+
+def _probe_layer(layer: keras.layers.RNN, x: Any, states: Any, mask: Any) -> Iterator[Probe]:
+    if not _cells(layer):
+        return
+    x = x[:_MAX_ROWS]
+    mask = tf.ones(x.shape[:2], bool) if mask is None else tf.reshape(mask[:_MAX_ROWS], x.shape[:2])
+    if layer.go_backwards:
+        x, mask = x[:, ::-1], mask[:, ::-1]
+    valid = mask.numpy().astype(bool)
+    for (name, cell), state in zip(_cells(layer), keras.tree.flatten(states), strict=True):
+        x, state = cell._widen(x), cell._widen(state[:_MAX_ROWS])
+        bound = cell._bind(state, training=False)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            outputs, final = paths.run(bound, x, state, tf.constant(valid), Options())
+        direction = np.random.default_rng(0).choice([-1.0, 1.0], final.shape)
+        gradient = tape.gradient(final, x, tf.constant(direction, final.dtype))
+        # Until its first valid step a row's outputs are zeros, but its state is the initial one.
+        has_begun = (np.cumsum(valid, axis=1) > valid)[..., None]
+        previous = np.where(has_begun, np.roll(outputs, 1, axis=1), state[:, None])
+        if valid.any():
+            activations = _activations(bound, x[valid], tf.constant(previous[valid]))
+            yield Probe(name, activations, _by_distance(gradient.numpy(), valid))
+        x = outputs
+
+
+def _activations(cell: Cell, x: Tensor, h: Tensor) -> dict[str, np.ndarray]:
+    """Runs all steps at once through the cell's own equations, and watches its activations."""
+    seen = []
+
+    def watched(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        def call(value: Tensor) -> Tensor:
+            seen.append(function(value))
+            return seen[-1]
+
+        return call
+
+    form = cell.form
+    form = replace(
+        form, activation=watched(form.activation), gate_activation=watched(form.gate_activation)
+    )
+    replace(cell, form=form).step(cell.input_product(x), h)
+    return dict(zip(_BLOCKS[form.kind], map(np.asarray, seen), strict=False))
+
+
+def _by_distance(gradient: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    distances = (np.cumsum(valid[:, ::-1], axis=1)[:, ::-1] - 1)[valid]
+    norms = np.linalg.norm(gradient[valid].astype(np.float64), axis=-1)
+    means = np.bincount(distances, norms) / np.bincount(distances)
+    return means / (means[0] or 1)

@@ -1,0 +1,93 @@
+"""What `Trainer.step` and `Trainer.fit` share: the traced steps, their count and their log."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_rnn.training.carrying import Carry
+from keras_rnn.training.dashboard import Dashboard, Samples
+from keras_rnn.training.feed import Feed
+from keras_rnn.training.repeating import Repeater
+from keras_rnn.training.sources import Source, rows_of
+from keras_rnn.training.step import Step
+from keras_rnn.training.tally import Tally
+from keras_rnn.training.variables import preserved
+
+_VALIDATION_BATCHES_PER_CALL = 64
+
+
+class Engine:
+    def __init__(self, step: Step, log_dir: str | os.PathLike[str] | None) -> None:
+        self.step, self.model, self.optimizer = step, step.model, step.optimizer
+        self.replicas = step.replicas
+        self.train = Repeater(step.train, self.model)
+        self._validate = Repeater(step.validate, self.model)
+        self.tally = Tally()
+        self.dashboard = None
+        if log_dir is not None and self.replicas.is_chief:
+            self.dashboard = Dashboard(log_dir, self.model, self.optimizer)
+
+    def catch_up(self) -> None:
+        """Steps count on from those of an optimizer that has been used or restored."""
+        if not self.tally.steps:
+            self.tally.steps = int(self.optimizer.iterations.numpy())
+
+    def count(self, figures: np.ndarray, rows: int) -> None:
+        if self.dashboard:
+            self.dashboard.steps(self.tally.steps, figures, rows)
+        is_scaled = isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer)
+        self.tally.add(figures, scales_loss=is_scaled)
+
+    def validate(self, source: Source, truncate: int | None, carry: Carry) -> float:
+        feed, state, sums = Feed(source, truncate, carry.is_active), None, np.zeros(2)
+        with preserved(self.model):
+            while (group := feed.take(_VALIDATION_BATCHES_PER_CALL)).batches:
+                state = carry.state_for(rows_of(group.batches[0]), state, restarts=group.restarts)
+                figures, state, _ = self._validate(group.batches, state)
+                sums += figures[:, 0] @ figures[:, 1], figures[:, 1].sum()
+        if not sums[1]:
+            raise ValueError(
+                "validation_data holds nothing to score. A generator can be read only once: pass "
+                "arrays, a list or a tf.data.Dataset."
+            )
+        loss = float(sums[0] / sums[1])
+        if self.dashboard:
+            self.dashboard.events.scalars(self.tally.steps, {"validation_loss": loss})
+        return loss
+
+    def call_aside(self, function: Callable[..., None], *arguments: Any) -> None:
+        with preserved(self.model):
+            function(*arguments)
+
+    def begin_logging(
+        self,
+        every: int | None,
+        samples: Samples | None,
+        settings: Mapping[str, Any],
+        *,
+        is_resumed: bool,
+    ) -> None:
+        if not self.dashboard:
+            return
+        self.dashboard.begin(every, samples)
+        self.dashboard.events.restart_at(self.tally.steps + is_resumed)
+        if not is_resumed:
+            clipping, loss = self.step.clipping, self.step.loss
+            own = {"clip_value": clipping.value, "clip_global_norm": clipping.global_norm}
+            name = getattr(loss, "name", None) or getattr(loss, "__name__", None)
+            self.dashboard.settings(self.tally.steps, {**own, "loss_function": name, **settings})
+
+    def is_diagnosis_due(self) -> bool:
+        return self.dashboard is not None and self.dashboard.is_due(self.tally.steps)
+
+    def diagnose(self, gradients: Sequence[Any], x: Any, state: Any) -> None:
+        if self.dashboard:
+            self.dashboard.diagnose(self.tally.steps, gradients, x, state)
+
+    def flush(self) -> None:
+        if self.dashboard:
+            self.dashboard.rates(self.tally.steps - 1)
+            self.dashboard.events.flush()

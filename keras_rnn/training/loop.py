@@ -1,0 +1,315 @@
+"""The loop of `Trainer.fit`."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.training import checkpoints
+from keras_rnn.training.carrying import Carry
+from keras_rnn.training.checkpoints import BEST, LAST, Checkpoint
+from keras_rnn.training.dashboard import Samples
+from keras_rnn.training.engine import Engine
+from keras_rnn.training.feed import Feed, Group, Position
+from keras_rnn.training.interruption import Interruption
+from keras_rnn.training.progress import ProgressBar
+from keras_rnn.training.sources import rows_of, source_of
+from keras_rnn.training.tally import Tally
+
+_CALL_SECONDS = 0.2  # long beside the cost of a call, and short for the bar and Ctrl-C
+_MAX_STEPS_PER_CALL = 1000
+_CHECKPOINT_SECONDS = 30
+_REPORTS = 20  # in a run that is measured in steps
+
+
+@dataclass
+class History:
+    """What `fit` returns.
+
+    Attributes:
+        history: Lists with one entry for each report: "step", "loss" (the mean since the report
+            before) and, with validation data, "val_loss".
+        best_step: The step with the lowest validation loss, or None.
+        skipped_steps: How many steps were not finite.
+        stopped_early: Whether `patience` ran out.
+    """
+
+    history: dict[str, list[float]] = field(default_factory=lambda: {"step": [], "loss": []})
+    best_step: int | None = None
+    skipped_steps: int = 0
+    stopped_early: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The arguments of `fit`, which documents them."""
+
+    epochs: int | None
+    steps: int | None
+    batch_size: int | None
+    shuffle: bool | None
+    seed: int
+    truncate: int | None
+    report_every: int | None
+    patience: int | None
+    restore_best: bool
+    checkpoint_dir: Path | None
+    checkpoint_every: int | None
+    resume: bool
+    overwrite: bool
+    steps_per_call: int | None
+    log_every: int | None
+    samples: Samples | None
+    hparams: Mapping[str, Any]
+    callback: Callable[[History], None] | None
+    verbose: bool
+
+    def check(self, has_validation: bool) -> None:
+        counts = "epochs steps batch_size truncate report_every patience checkpoint_every"
+        for name in [*counts.split(), "steps_per_call", "log_every"]:
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and value > 0):
+                raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
+        for name in ("patience", "restore_best"):
+            if getattr(self, name) and not has_validation:
+                raise ValueError(f"`{name}` needs validation_data.")
+        for name in ("resume", "checkpoint_every"):
+            if getattr(self, name) and self.checkpoint_dir is None:
+                raise ValueError(f"`{name}` needs a checkpoint_dir.")
+        if self.resume and self.overwrite:
+            raise ValueError("Pass resume=True or overwrite=True, not both.")
+
+
+class Loop:
+    def __init__(
+        self, engine: Engine, plan: Plan, data: Any, validation_data: Any, state: Any
+    ) -> None:
+        plan.check(has_validation=validation_data is not None)
+        self._engine, self._plan = engine, plan
+        self._carry = Carry(engine.model, state, plan.truncate is not None)
+        self._validation = None
+        if validation_data is not None:
+            self._validation = source_of(validation_data, plan.batch_size, seed=None)
+            if self._validation.length == math.inf:
+                raise ValueError("validation_data has no end. Limit it with `take`.")
+
+        self._history, self._first_step = History(), engine.tally.steps
+        self._losses = [0.0, 0]  # their sum and their count, since the last report
+        self._state: Any = None
+        self._best: Checkpoint | None = None
+        self._batch: Any = None
+        self._gradients: list[Any] = []
+        self._steps_per_call = plan.steps_per_call or 1
+        self._saved_at = time.monotonic()
+        self._open(data)
+
+    def run(self) -> History:
+        plan, feed, dashboard = self._plan, self._feed, self._engine.dashboard
+        is_visible = plan.verbose and self._engine.replicas.is_chief
+        self._bar = ProgressBar(self._total_steps(), self._done, is_visible)
+        try:
+            with Interruption(plan.checkpoint_dir is not None) as interruption, self._bar:
+                while self._done < (plan.steps or math.inf) and not self._history.stopped_early:
+                    if (group := feed.take(self._limit())).batches:
+                        self._train(group)
+                    elif not self._end_epoch():
+                        break
+                    if interruption:
+                        self._save(LAST)
+                        self._engine.flush()
+                        interruption.deliver(
+                            f"Saved step {self._done} in {plan.checkpoint_dir}. To go on from "
+                            "there, call fit with resume=True."
+                        )
+                self._report()
+            if dashboard and self._batch:
+                self._engine.diagnose(self._gradients, self._batch[0], self._state)
+        finally:
+            self._engine.flush()
+        self._engine.optimizer.finalize_variable_values(self._engine.model.trainable_variables)
+        if plan.restore_best and self._best is not None:
+            self._best.assign(self._engine.model)
+        return self._history
+
+    @property
+    def _done(self) -> int:
+        return self._engine.tally.steps - self._first_step
+
+    def _open(self, data: Any) -> None:
+        """Finds the place in the data, builds the variables, and gives them their saved values."""
+        plan, engine, folder = self._plan, self._engine, self._plan.checkpoint_dir
+        last = None
+        if folder is not None and plan.resume and (folder / LAST).exists():
+            last = Checkpoint.read(folder / LAST)
+            self._first_step = last.description["first_step"]
+        is_consecutive = self._carry.is_active and plan.truncate is None
+        shuffles = not is_consecutive if plan.shuffle is None else plan.shuffle
+        seed = (plan.seed, self._first_step) if shuffles else None
+        source = source_of(data, plan.batch_size, seed)
+        if source.length == math.inf and plan.steps is None:
+            raise ValueError("The data has no end, so `steps` is needed.")
+        self._feed = Feed(source, plan.truncate, self._carry.is_active)
+        if last is not None:
+            self._feed.seek(Position(*last.description["position"]))
+        if (batch := self._feed.example()) is None:
+            raise ValueError("The data holds no batch.")
+        engine.step.build(batch[0], self._carry.state_for(rows_of(batch), None, restarts=True))
+
+        if last is not None:
+            self._resume(last)
+        if folder is not None and engine.replicas.is_chief:
+            checkpoints.prepare_folder(folder, resume=plan.resume, overwrite=plan.overwrite)
+            if last is None:
+                self._save(LAST)
+        if engine.dashboard:
+            settings = {"batch_size": rows_of(batch), "truncate": plan.truncate}
+            settings |= {"epochs": plan.epochs, "steps": plan.steps, **plan.hparams}
+            engine.begin_logging(
+                plan.log_every, plan.samples, settings, is_resumed=last is not None
+            )
+
+    def _resume(self, last: Checkpoint) -> None:
+        engine, template = self._engine, self._carry.template()
+        expected = 0 if template is None else len(tf.nest.flatten(template))
+        if len(last.state) not in (0, expected):
+            raise ValueError("The checkpoint carries another state. Pass `state` as it was then.")
+        last.assign(engine.model, engine.step.optimizer)
+        self._state = tf.nest.pack_sequence_as(template, last.state) if last.state else None
+        engine.tally = Tally(**last.description["tally"])
+        self._history = History(**last.description["history"])
+        self._history.stopped_early = self._is_out_of_patience()
+        self._losses = last.description["losses"]
+        if self._plan.restore_best and self._history.best_step is not None:
+            self._best = Checkpoint.read(Path(self._plan.checkpoint_dir or "") / BEST)
+
+    def _total_steps(self) -> int | None:
+        epochs = self._plan.epochs or (math.inf if self._plan.steps else 1)
+        total = min(
+            self._plan.steps or math.inf, epochs * (self._feed.steps_per_epoch() or math.inf)
+        )
+        return None if total == math.inf else int(total)
+
+    @property
+    def _report_every(self) -> int | None:
+        """None stands for the end of each epoch."""
+        plan = self._plan
+        if plan.report_every or plan.epochs or not plan.steps:
+            return plan.report_every
+        return math.ceil(plan.steps / _REPORTS)
+
+    def _limit(self) -> int:
+        """A call ends where something else is due."""
+        plan, done = self._plan, self._done
+        periods = [plan.steps, self._report_every, plan.checkpoint_every]
+        limits = [period - done % period for period in periods if period]
+        if plan.log_every:
+            limits.append(plan.log_every - self._engine.tally.steps % plan.log_every)
+        return min([self._steps_per_call, *limits])
+
+    def _train(self, group: Group) -> None:
+        plan, engine, start = self._plan, self._engine, time.monotonic()
+        rows = rows_of(group.batches[0])
+        state = self._carry.state_for(rows, self._state, restarts=group.restarts)
+        figures, self._state, self._gradients = engine.train(group.batches, state)
+        if plan.steps_per_call is None:
+            fitting = _CALL_SECONDS * len(figures) / max(time.monotonic() - start, 1e-6)
+            self._steps_per_call = math.ceil(min(fitting, _MAX_STEPS_PER_CALL))
+        self._batch = group.batches[-1]
+        losses = figures[np.isfinite(figures).all(axis=1), 0]
+        self._losses = [self._losses[0] + losses.sum(), self._losses[1] + len(losses)]
+        self._history.skipped_steps += len(figures) - len(losses)
+
+        engine.count(figures, sum(map(rows_of, group.batches)))
+        if engine.is_diagnosis_due():
+            engine.diagnose(self._gradients, self._batch[0], self._state)
+        if len(losses):
+            self._bar.update(self._done, self._describe(losses.mean()))
+        if self._report_every and self._done % self._report_every == 0:
+            self._report()
+        elif self._is_checkpoint_due():
+            self._save(LAST)
+
+    def _end_epoch(self) -> bool:
+        """Whether there is another."""
+        plan, feed = self._plan, self._feed
+        if self._report_every is None:
+            self._report()
+        if feed.epoch + 1 >= (plan.epochs or (math.inf if plan.steps else 1)):
+            return False
+        if self._history.stopped_early:
+            return False
+        feed.next_epoch()
+        if feed.peek() is None:
+            raise ValueError(
+                f"The data ran out after {self._done} steps, and cannot be read again. Pass a "
+                "tf.data.Dataset or a list, or a generator that goes on for long enough."
+            )
+        return True
+
+    def _report(self) -> None:
+        history, lists = self._history, self._history.history
+        if self._done == (lists["step"] or [0])[-1]:
+            return
+        total, count = self._losses
+        self._losses = [0.0, 0]
+        lists["step"].append(self._done)
+        lists["loss"].append(float(total / count) if count else math.nan)
+        if self._validation is not None:
+            loss = self._engine.validate(self._validation, self._plan.truncate, self._carry)
+            earlier = lists.setdefault("val_loss", [])
+            if loss < min(filter(math.isfinite, earlier), default=math.inf):
+                history.best_step = self._done
+            earlier.append(loss)
+            history.stopped_early = self._is_out_of_patience()
+        self._bar.report(self._done, self._describe(lists["loss"][-1]))
+        if self._plan.callback is not None:
+            self._engine.call_aside(self._plan.callback, history)
+        # The best comes first: a run that is killed in between does this report again.
+        self._save(*([BEST] if history.best_step == self._done else []), LAST)
+
+    def _is_out_of_patience(self) -> bool:
+        history, patience = self._history, self._plan.patience
+        since_best = sum(step > (history.best_step or 0) for step in history.history["step"])
+        return patience is not None and since_best >= patience
+
+    def _describe(self, loss: float) -> str:
+        parts = [f"loss {loss:.4g}"]
+        if validation := self._history.history.get("val_loss"):
+            parts.append(f"validation {validation[-1]:.4g}")
+        if self._history.skipped_steps:
+            parts.append(f"{self._history.skipped_steps} skipped")
+        return ", ".join(parts)
+
+    def _is_checkpoint_due(self) -> bool:
+        if self._plan.checkpoint_every:
+            return self._done % self._plan.checkpoint_every == 0
+        return time.monotonic() - self._saved_at >= _CHECKPOINT_SECONDS
+
+    def _save(self, *names: str) -> None:
+        engine, folder = self._engine, self._plan.checkpoint_dir
+        writes = folder is not None and engine.replicas.is_chief
+        keeps = BEST in names and self._plan.restore_best
+        self._saved_at = time.monotonic()
+        if not (writes or keeps):
+            return
+        description = {
+            "first_step": self._first_step,
+            "position": self._feed.position,
+            "tally": asdict(engine.tally),
+            "history": asdict(self._history),
+            "losses": self._losses,
+        }
+        state = [] if self._state is None else tf.nest.flatten(self._state)
+        checkpoint = Checkpoint.of(description, engine.model, engine.step.optimizer, state)
+        if keeps:
+            self._best = checkpoint
+        if folder is not None and writes:
+            engine.flush()  # a resumed run never writes the earlier steps again
+            for name in names:
+                checkpoint.write(folder / name)

@@ -1,0 +1,148 @@
+"""Gets each step's loss and gradients out of `model.fit`, which shows callbacks neither."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.training.clipping import global_norm
+from keras_rnn.training.step import outside_strategy
+
+_KEPT_PER_GRADIENT = 4096
+
+
+class Recorder:
+    """Traces the train function again, with an optimizer that also writes into our variables."""
+
+    CALLS = 256  # that may pass between two calls of `drain`
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._capacity = self.CALLS * model.steps_per_execution
+        self._drained, self._rows_in_epoch, self._knows_loss = 0, 0.0, False
+        with outside_strategy():
+            self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
+            # The epoch's rows so far, the loss, and the norm before and after clipping.
+            self._records = tf.Variable(tf.zeros((self._capacity, 4), tf.float64), trainable=False)
+            self._wants_gradients = tf.Variable(False, trainable=False)
+            self._gradients: dict[int, tf.Variable] = {}
+
+    def attach(self, before: Callable[[], bool], after: Callable[[list[Any] | None], None]) -> None:
+        """`before` says whether `after` wants a sample of the gradients of this call."""
+        model = self._model
+        self._plain_function = model.train_function
+        model.make_train_function(force=True)
+        recording_function = model.train_function
+
+        def train_function(iterator: Any) -> Any:
+            try:
+                if wants_gradients := before():
+                    self._wants_gradients.assign(True)
+                with self._hooked():
+                    logs = recording_function(iterator)
+                after(self._take_gradients() if wants_gradients else None)
+                return logs
+            except StopIteration:  # the end of an epoch
+                raise
+            except BaseException:  # after which Keras calls no callback
+                self.detach()
+                raise
+
+        model.train_function = train_function
+
+    def detach(self) -> None:
+        self._model.train_function = self._plain_function
+
+    def drain(self) -> tuple[np.ndarray, float]:
+        """The figures of each step since the last time, and the rows in them all."""
+        count = int(self._count.numpy())
+        records = self._records.numpy()[np.arange(self._drained, count) % self._capacity]
+        earlier = self._rows_in_epoch
+        self._drained, self._rows_in_epoch = count, records[:, 0].max(initial=earlier)
+        return records[:, 1 if self._knows_loss else 2 :], self._rows_in_epoch - earlier
+
+    def end_epoch(self) -> None:
+        self._rows_in_epoch = 0.0
+
+    @contextlib.contextmanager
+    def _hooked(self) -> Iterator[None]:
+        """Only for the length of a call, any of which may trace."""
+        optimizer, of_replica = self._model.optimizer, threading.local()
+        scale_loss, apply = optimizer.scale_loss, optimizer.apply
+
+        def recording_scale_loss(loss: tf.Tensor) -> tf.Tensor:
+            of_replica.loss = loss
+            return scale_loss(loss)
+
+        def recording_apply(gradients: Any, trainable_variables: Any = None) -> Any:
+            variables = trainable_variables or self._model.trainable_variables
+            scale = scale_loss(tf.ones(()))
+            found = {
+                id(variable): tf.math.scalar_mul(tf.cast(1 / scale, gradient.dtype), gradient)
+                for gradient, variable in zip(gradients, variables, strict=True)
+                if gradient is not None
+            }
+            self._record(getattr(of_replica, "loss", None), found)
+            return apply(gradients, trainable_variables)
+
+        vars(optimizer).update(scale_loss=recording_scale_loss, apply=recording_apply)
+        try:
+            yield
+        finally:
+            del vars(optimizer)["scale_loss"], vars(optimizer)["apply"]
+
+    def _record(self, loss: tf.Tensor | None, gradients: dict[int, Any]) -> None:
+        """A custom `train_step` may never show its loss to the optimizer."""
+        self._knows_loss = loss is not None
+        optimizer = getattr(self._model.optimizer, "inner_optimizer", self._model.optimizer)
+        raw = list(gradients.values())
+        clipped = optimizer._clip_gradients(raw)
+        trackers = [metric for metric in self._model.metrics if metric.name == "loss"]
+        rows = getattr(trackers[0], "count", 0) if trackers else 0
+        scalars = [tf.cast(value, tf.float64) for value in (rows, 0 if loss is None else loss)]
+        stages = [raw] if clipped is raw else [raw, clipped]
+        if (context := tf.distribute.get_replica_context()).num_replicas_in_sync > 1:
+            scalars, stages = context.all_reduce("SUM", (scalars, stages))
+            if tf.get_static_value(context.replica_id_in_sync_group):
+                return
+        stages = [list(map(_values, stage)) for stage in stages]
+        norms = list(map(global_norm, stages))
+        record = tf.stack([*scalars, norms[0], norms[-1]])
+        self._records.scatter_nd_update([[self._count % self._capacity]], record[None])
+        self._count.assign_add(1)
+
+        with tf.init_scope(), outside_strategy():
+            for key in gradients.keys() - self._gradients.keys():
+                self._gradients[key] = tf.Variable(tf.zeros(_KEPT_PER_GRADIENT), trainable=False)
+
+        def keep() -> None:
+            for key, gradient in zip(gradients, stages[-1], strict=True):
+                self._gradients[key].assign(_sample(gradient))
+
+        tf.cond(self._wants_gradients, keep, lambda: None)
+
+    def _take_gradients(self) -> list[Any]:
+        self._wants_gradients.assign(False)
+        kept = [self._gradients.get(id(variable)) for variable in self._model.trainable_variables]
+        return [None if gradient is None else gradient.numpy() for gradient in kept]
+
+
+def _values(gradient: Any) -> tf.Tensor:
+    """Of an Embedding, the rows that were used, with their repeats summed."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows, places = tf.unique(gradient.indices)
+    return tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+
+
+def _sample(gradient: tf.Tensor) -> tf.Tensor:
+    """A fixed number of elements, filled up with NaN, which histograms leave out."""
+    flat = tf.cast(tf.reshape(gradient, [-1]), tf.float32)
+    size = tf.maximum(tf.size(flat, tf.int64), _KEPT_PER_GRADIENT)
+    flat = tf.concat([flat, tf.fill([_KEPT_PER_GRADIENT], np.nan)], 0)
+    # A prime stride reaches every column, and no element twice.
+    return tf.gather(flat, tf.range(_KEPT_PER_GRADIENT, dtype=tf.int64) * 2_147_483_647 % size)

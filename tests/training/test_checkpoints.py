@@ -1,0 +1,170 @@
+import os
+import resource
+import shutil
+import signal
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import DATA, assert_close, logged_scalars, normal, randomize
+
+import keras_rnn
+from keras_rnn import Trainer
+
+X, Y = normal(12, 9, 3), normal(12, 9, 4, seed=2)
+
+
+def make_trainer(seed=0, units=4, stateful=False, **options):
+    keras.utils.set_random_seed(seed)
+    layers = [
+        keras.Input((None, 3), 4 if stateful else None),
+        keras.layers.BatchNormalization(),
+        keras_rnn.GRU(units, return_sequences=True, recurrent_dropout=0.2, stateful=stateful),
+        keras.layers.Dropout(0.2),
+    ]
+    rate = keras.optimizers.schedules.CosineDecay(0.01, 30)
+    model = randomize(keras.Sequential(layers), seed)
+    model.layers[0].moving_variance.assign(np.ones(3))
+    return Trainer(model, keras.optimizers.Adam(rate), "mse", **options)
+
+
+def shuffled_dataset(seed=5):
+    tf.random.set_seed(0)
+    return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(12, seed=seed).batch(4)
+
+
+def interrupting(at_step, number=signal.SIGINT):
+    return lambda so_far: so_far.history["step"][-1] == at_step and os.kill(os.getpid(), number)
+
+
+@pytest.mark.parametrize(
+    ("data", "stateful", "truncate", "stop"),
+    [
+        (lambda: (X, Y), False, 2, 22),
+        (shuffled_dataset, False, None, 8),
+        (lambda: (X, Y), True, None, 4),
+    ],
+    ids=["arrays cut in time", "tf.data", "stateful"],
+)
+def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(data, stateful, truncate, stop, tmp_path):
+    options = {"epochs": 4, "batch_size": 4, "truncate": truncate, "report_every": 2}
+    options |= {"validation_data": (X[:4], Y[:4]), "verbose": False, "restore_best": True}
+    whole = make_trainer(stateful=stateful)
+    expected = whole.fit(data(), **options)
+
+    options["checkpoint_dir"] = tmp_path
+    with pytest.raises(KeyboardInterrupt, match=f"Saved step {stop} .* resume=True"):
+        make_trainer(stateful=stateful).fit(data(), callback=interrupting(stop), **options)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    resumed = make_trainer(seed=1, stateful=stateful)
+    result = resumed.fit(data(), resume=True, **options)
+
+    for group in (lambda t: t.model.variables, lambda t: t.optimizer.variables):
+        assert_close(group(resumed), group(whole), tolerance=0)
+    assert_close(result.history, expected.history, tolerance=1e-12)
+    assert result.best_step == expected.best_step
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder, trainer = tmp_path_factory.mktemp("run"), make_trainer()
+    options = {"checkpoint_dir": folder, "validation_data": (X, -Y), "verbose": False}
+    return folder, trainer, trainer.fit(shuffled_dataset(), steps=8, report_every=1, **options)
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "moved")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_the_best_checkpoint(finished, folder):
+    result, trainer = finished[2], make_trainer(seed=1)
+    trainer.load_checkpoint(folder / "best.npz")
+    assert int(trainer.optimizer.iterations) == result.best_step
+    assert_close(np.mean((trainer.model(X) + Y) ** 2), min(result.history["val_loss"]))
+
+
+def test_nothing_is_overwritten_unasked(folder):
+    before = contents(folder)
+    with pytest.raises(FileExistsError, match="resume=True.*overwrite=True"):
+        make_trainer().fit((X, Y), checkpoint_dir=folder)
+    assert contents(folder) == before
+    make_trainer().fit((X, Y), checkpoint_dir=folder, overwrite=True, verbose=False)
+    assert contents(folder).keys() == {"last.npz"}
+
+
+def test_a_full_disk_loses_no_checkpoint(folder):
+    before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    trainer = make_trainer()
+    trainer.step(X, Y)  # the first trace writes files of its own
+
+    def fill_the_disk(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+
+    options = {"steps": 9, "resume": True, "verbose": False, "callback": fill_the_disk}
+    try:
+        with pytest.raises(OSError, match="last.npz"):
+            trainer.fit(shuffled_dataset(), checkpoint_dir=folder, **options)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(folder) == before
+
+
+def test_other_data_is_noticed(folder):
+    with pytest.warns(UserWarning, match="does not repeat"):
+        make_trainer().fit(shuffled_dataset(seed=6), steps=8, checkpoint_dir=folder, resume=True)
+
+
+def test_another_model_is_refused_and_left_alone(folder):
+    trainer = make_trainer(units=5)
+    before = trainer.model.get_weights()
+    with pytest.raises(ValueError, match=r"another model: here, .*kernel has shape \(3, 15\)"):
+        trainer.load_checkpoint(folder / "last.npz")
+    assert_close(trainer.model.get_weights(), before, tolerance=0)
+
+
+@pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "newer"])
+def test_a_damaged_checkpoint(folder, damage):
+    path = folder / "last.npz"
+    content = bytearray(path.read_bytes())
+    content[200] ^= 1
+    path.write_bytes({"empty": b"", "cut": content[:3000]}.get(damage, content))
+    if damage == "newer":
+        np.savez(path, description='{"format_version": 99}')
+    with pytest.raises(ValueError, match="Upgrade" if damage == "newer" else "is damaged"):
+        make_trainer().load_checkpoint(path)
+
+
+def test_sigterm_saves_and_tensorboard_shows_each_step_once(tmp_path):
+    class Terminated(Exception):
+        pass
+
+    def terminate(*_):
+        raise Terminated
+
+    def fit(**options):
+        options |= {"steps": 9, "report_every": 2, "checkpoint_dir": tmp_path, "resume": True}
+        make_trainer(log_dir=tmp_path).fit((X, Y), verbose=False, **options)
+
+    earlier = signal.signal(signal.SIGTERM, terminate)
+    try:
+        with pytest.raises(Terminated):
+            fit(callback=interrupting(4, signal.SIGTERM))
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    fit()
+    assert list(logged_scalars(tmp_path)["loss"]) == list(range(9))
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    shutil.copy(DATA / "checkpoint_format_1.npz", tmp_path / "last.npz")
+    options = {"steps": 10, "batch_size": 4, "truncate": 2, "report_every": 7, "verbose": False}
+    whole, resumed = make_trainer(), make_trainer(seed=1)
+    whole.fit((X, Y), **options)
+    resumed.fit((X, Y), checkpoint_dir=tmp_path, resume=True, **options)
+    assert_close(resumed.model.get_weights(), whole.model.get_weights())

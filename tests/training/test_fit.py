@@ -1,0 +1,255 @@
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from support import assert_close, normal, randomize
+
+import keras_rnn
+from keras_rnn import Trainer, weights
+
+SGD = keras.optimizers.SGD
+X, Y = normal(10, 12, 3), normal(10, 12, 4, seed=2)
+
+
+def plain_model(*before, rows=None, **options):
+    gru = keras_rnn.GRU(4, return_sequences=True, **options)
+    return randomize(keras.Sequential([keras.Input((None, 3), rows), *before, gru]))
+
+
+def model_with_state():
+    x, state = keras.Input((None, 3)), keras.Input((4,))
+    gru = keras_rnn.GRU(4, return_sequences=True, return_state=True)
+    return randomize(keras.Model([x, state], list(gru(x, initial_state=state))))
+
+
+def fit(model, data, optimizer=None, loss="mse", **options):
+    return Trainer(model, optimizer or SGD(0.3), loss).fit(data, verbose=False, **options)
+
+
+def snapshot(trainer):
+    variables = [*trainer.model.weights, *trainer.optimizer.variables]
+    return [np.array(value) for value in (*variables, *keras_rnn.get_states(trainer.model))]
+
+
+@pytest.mark.parametrize("form", ["arrays", "tf.data", "list"])
+def test_fit_matches_keras(form):
+    """With a mask, sample weights, a schedule, a short last batch and validation."""
+
+    def make():
+        layers = [
+            keras.layers.Embedding(5, 3, mask_zero=True),
+            keras_rnn.GRU(4, return_sequences=True),
+        ]
+        schedule = keras.optimizers.schedules.ExponentialDecay(0.5, 2, 0.5)
+        model = randomize(keras.Sequential([keras.Input((None,), dtype="int32"), *layers]))
+        return model, SGD(schedule)
+
+    arrays = np.random.default_rng(0).integers(0, 5, (10, 12)), Y, np.abs(normal(10, 12))
+    dataset = tf.data.Dataset.from_tensor_slices(arrays).batch(4)
+    data = {"arrays": arrays, "tf.data": dataset, "list": list(dataset)}[form]
+    (ours, optimizer), (theirs, their_optimizer) = make(), make()
+    options = {"epochs": 2, "batch_size": 4, "shuffle": False}
+    result = fit(ours, data, optimizer, validation_data=data, **options)
+    theirs.compile(their_optimizer, "mse")
+    theirs.fit(*arrays[:2], sample_weight=arrays[2], verbose=0, **options)
+
+    assert_close(ours.get_weights(), theirs.get_weights())
+    assert result.history["step"] == [3, 6]
+    # Over the valid steps of all the data, which a mean of the batches' means is not.
+    whole = theirs.evaluate(*arrays[:2], sample_weight=arrays[2], batch_size=10, verbose=0)
+    assert_close(result.history["val_loss"][-1], whole)
+
+
+@pytest.mark.parametrize("kind", ["plain", "stock", "stateful", "explicit", "consecutive"])
+def test_truncation_matches_pytorch(kind):
+    stock = keras.Sequential([keras.Input((None, 3)), keras.layers.GRU(4, return_sequences=True)])
+    model = {
+        "plain": plain_model,
+        "stock": lambda: randomize(stock),
+        "stateful": lambda: plain_model(rows=5, stateful=True),
+    }.get(kind, model_with_state)()
+    gru = torch.nn.GRU(3, 4, batch_first=True)
+    canonical = weights.to_canonical(weights.from_keras(model.layers[-1]))
+    for parameter, array in zip(gru.parameters(), canonical, strict=True):
+        parameter.data = torch.tensor(array)
+    first = normal(5, 4) * (kind in ("explicit", "consecutive"))
+    rows = [slice(0, 5)] if kind == "consecutive" else [slice(0, 5), slice(5, 10)]
+    pieces = [slice(start, start + 5) for start in (0, 5, 10)]
+    for batch in rows * 2:
+        state = torch.tensor(first)[None]
+        for piece in pieces:
+            y, state = gru(torch.tensor(X[batch, piece]), state.detach())
+            gru.zero_grad()
+            torch.nn.functional.mse_loss(y, torch.tensor(Y[batch, piece])).backward()
+            torch.optim.SGD(gru.parameters(), 0.3).step()
+
+    if kind == "consecutive":
+        data = validation = [(X[:5, piece], Y[:5, piece]) for piece in pieces]
+        options = {"state": first}
+    else:
+        data, validation = (X, Y), (X[:5], Y[:5])
+        options = {"truncate": 5, "batch_size": 5, "shuffle": False}
+        options["state"] = first if kind == "explicit" else None
+    result = fit(model, data, epochs=2, validation_data=validation, **options)
+    actual = weights.to_canonical(weights.from_keras(model.layers[-1]))
+    assert_close(list(actual), [parameter.detach() for parameter in gru.parameters()])
+    whole = gru(torch.tensor(X[:5]), torch.tensor(first)[None])[0].detach().numpy()
+    assert_close(result.history["val_loss"][-1], np.mean((whole - Y[:5]) ** 2))
+
+
+def test_steps_per_call_and_lengths_change_nothing():
+    random = np.random.default_rng(0)
+    sizes = random.integers(1, 10, (9, 2))
+    batches = [(X[:rows, :steps], Y[:rows, :steps]) for rows, steps in sizes]
+    by_hand = Trainer(plain_model(), SGD(0.3), "mse")
+    losses = [by_hand.step(*batch).loss for batch in batches]
+    results = []
+    for steps_per_call in (1, 4):
+        model = plain_model()
+        result = fit(model, iter(batches), steps_per_call=steps_per_call)
+        assert_close(result.history["loss"], [np.mean(losses)])
+        assert_close(model.get_weights(), by_hand.model.get_weights())
+        results.append(model.get_weights())
+    assert_close(*results, tolerance=0)
+
+
+def test_an_unbuilt_model_with_ragged_and_named_inputs():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.gru = keras_rnn.GRU(4)
+
+        def call(self, inputs):
+            return self.gru(inputs["x"]) * inputs["scale"]
+
+    x = tf.RaggedTensor.from_tensor(X, lengths=np.arange(10) + 1)
+    data = {"x": x, "scale": np.ones((10, 1), "float32")}, np.full((10, 4), 0.5, "float32")
+    losses = fit(Model(), data, epochs=6, batch_size=5).history["loss"]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_shuffling_shows_each_row_once_and_in_a_new_order():
+    seen = []
+
+    def loss(y, predictions):
+        tf.numpy_function(lambda y: seen.extend(y[:, 0, 0].tolist()), [y], [])
+        return tf.reduce_mean(predictions)
+
+    rows = np.broadcast_to(np.arange(10.0)[:, None, None], Y.shape)
+    trainer = Trainer(plain_model(), "sgd", loss)
+    for epochs in (2, 1):
+        trainer.fit((X, rows), epochs=epochs, batch_size=3, verbose=False)
+    epochs = np.reshape(seen, (3, 10))
+    assert (np.sort(epochs) == np.arange(10)).all()
+    assert len({tuple(order) for order in epochs}) == 3
+
+
+@pytest.mark.parametrize("bad", ["loss", "gradient"])
+def test_a_step_that_is_not_finite_changes_nothing(bad):
+    def loss(y, predictions):  # where y is 0, the root's gradient is not finite
+        return tf.reduce_mean(tf.sqrt(tf.abs(predictions * y)))
+
+    model = plain_model(keras.layers.BatchNormalization(), rows=10, stateful=True)
+    trainer = Trainer(model, "adam", loss, clip_value=1.0)
+    trainer.step(X, Y)
+    before = snapshot(trainer)
+    with pytest.warns(RuntimeWarning, match=f"its {bad} is NaN"):
+        trainer.step(*((X * np.nan, Y) if bad == "loss" else (X, Y * 0)))
+    assert_close(snapshot(trainer), before, tolerance=0)
+    assert trainer.skipped_steps == 1
+
+
+def test_fit_goes_on_as_if_a_bad_batch_were_not_there():
+    good = [(X[:, start : start + 3], Y[:, start : start + 3]) for start in (0, 3, 6)]
+    clean, spoiled, state = model_with_state(), model_with_state(), np.zeros((10, 4))
+    expected = fit(clean, good, "adam", state=state)
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        result = fit(spoiled, [good[0], (X * np.inf, Y), *good[1:]], "adam", state=state)
+    assert_close(spoiled.get_weights(), clean.get_weights(), tolerance=0)
+    assert_close(result.history["loss"], expected.history["loss"])
+    assert result.skipped_steps == 1
+
+
+@pytest.mark.filterwarnings("ignore:A step was skipped")
+def test_a_run_that_stays_not_finite_stops():
+    with pytest.raises(FloatingPointError, match="25 steps in a row.*Look for NaN"):
+        fit(plain_model(), (X, Y * np.nan), steps=100)
+
+
+def test_mixed_precision_finds_a_loss_scale():
+    """The first gradients overflow float16 once scaled; unscaled, the last would underflow."""
+    for size in (100.0, 1e-7):
+
+        def loss(y, predictions, size=size):
+            return size * tf.reduce_mean((tf.cast(predictions, tf.float32) - y) ** 2)
+
+        mixed, exact = plain_model(dtype="mixed_float16"), plain_model()
+        trainer, before = Trainer(mixed, SGD(0.3 / size), loss), exact.get_weights()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", RuntimeWarning)
+            while not int(trainer.optimizer.iterations):
+                trainer.step(X[:1, :2], Y[:1, :2])
+        Trainer(exact, SGD(0.3 / size), loss).step(X[:1, :2], Y[:1, :2])
+        changes = [np.array(model.get_weights()[0]) - before[0] for model in (mixed, exact)]
+        assert_close(*changes, tolerance=0.02)
+        assert (trainer.skipped_steps > 0) == (size > 1)
+
+
+def test_patience_and_the_best_weights():
+    model, kept = plain_model(), {}
+    result = fit(
+        model,
+        (X, np.ones_like(Y)),
+        validation_data=(X, np.full_like(Y, 0.4)),
+        epochs=50,
+        patience=3,
+        restore_best=True,
+        callback=lambda so_far: kept.update({so_far.history["step"][-1]: model.get_weights()}),
+    )
+    assert result.stopped_early
+    assert 1 < result.best_step == np.argmin(result.history["val_loss"]) + 1 == max(kept) - 3
+    assert_close(model.get_weights(), kept[result.best_step], tolerance=0)
+
+
+def test_step_inside_a_function_is_counted():
+    trainer = Trainer(plain_model(), "sgd", "mse")
+    twice = tf.function(lambda y: [trainer.step(tf.constant(X), y).loss for _ in range(2)])
+    twice(Y)
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        twice(Y * np.nan)
+    assert (int(trainer.optimizer.iterations), trainer.skipped_steps) == (2, 2)
+
+
+def test_progress_is_a_line_for_each_report(capsys):
+    Trainer(plain_model(), "sgd", "mse").fit((X, Y), epochs=2, batch_size=4, validation_data=(X, Y))
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split(":")[0] for line in lines] == ["step 3/6", "step 6/6"]
+    assert "validation" in lines[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (X, {}, "must be a tuple of arrays"),
+        ((X, Y[:3]), {}, "same number of rows"),
+        ((X, Y), {"epochs": 0}, "`epochs` must be a positive"),
+        ((X, Y), {"patience": 2}, "needs validation_data"),
+        ((X, Y), {"resume": True}, "needs a checkpoint_dir"),
+        ((X, Y[:, 0]), {"truncate": 4}, "a target for each step"),
+        ([], {}, "no batch"),
+        (iter([(X, Y)]), {"epochs": 2}, "ran out after 1 steps"),
+        (tf.data.Dataset.from_tensors((X, Y)).repeat(), {}, "`steps` is needed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments(data, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit(plain_model(), data, **options)
+
+
+def test_truncation_refuses_a_layer_that_runs_backwards():
+    with pytest.raises(ValueError, match="runs backwards"):
+        fit(plain_model(go_backwards=True), (X, Y), truncate=4)
