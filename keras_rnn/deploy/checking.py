@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnn.deploy.source import Arrays, Source
+from keras_rnn.deploy.source import FREE_SIZE, Arrays, Source
 from keras_rnn.deploy.stepping import Schedule
 from keras_rnn.deploy.tracing import Endpoint, Runner
 
@@ -27,7 +27,7 @@ class Comparison(NamedTuple):
 
     @property
     def relative_error(self) -> float:
-        return float(np.linalg.norm(self._errors) / max(np.linalg.norm(self._numbers), 1e-12))
+        return float(np.linalg.norm(self._errors) / (np.linalg.norm(self._numbers) + 1e-12))
 
     @property
     def is_exact(self) -> bool:
@@ -51,7 +51,7 @@ def compare_sequences(source: Source, endpoint: Endpoint, run: Runner) -> Iterat
     random = np.random.default_rng(0)
     specs = dict(zip(source.graph.inputs, endpoint.inputs, strict=False))
     has_free_length = all(specs[x].shape[1] is None for x in source.sequences)
-    length = source.length or 32
+    length = source.length or FREE_SIZE
     for rows, steps in (3, length), (1, 2 * length if has_free_length else length):
         rows = endpoint.inputs[0].shape[0] or rows
         inputs = source.probe(rows, steps)
@@ -65,7 +65,7 @@ def compare_frames(
 ) -> Iterator[Comparison]:
     """The file, stepped from zero states, beside the model on the whole sequence."""
     histories = sum(state.shape[1] or 0 for state in schedule.states if len(state.shape) == 3)
-    rows, steps = (3, 32) if source.sample is None else sample_size(source)
+    rows, steps = (3, FREE_SIZE) if source.sample is None else sample_size(source)
     steps = (
         min(steps, _CHECKED_STEPS) + histories
         if source.takes_any_length

@@ -43,11 +43,3 @@ def for_sequences(source: Source, frees_length: bool) -> Endpoint:
 def with_batch_size(endpoint: Endpoint, rows: int) -> Endpoint:
     specs = [tf.TensorSpec((rows, *x.shape[1:]), x.dtype, x.name) for x in endpoint.inputs]
     return replace(endpoint, inputs=specs)
-
-
-def with_float32_inputs(endpoint: Endpoint) -> Endpoint:
-    specs = [
-        tf.TensorSpec(x.shape, tf.float32, x.name) if x.dtype.is_floating else x
-        for x in endpoint.inputs
-    ]
-    return replace(endpoint, inputs=specs)

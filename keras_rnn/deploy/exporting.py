@@ -84,16 +84,15 @@ def export_with_metadata(
     targets.require_packages(format_)
 
     # Neither ONNX Runtime's recurrent nodes nor LiteRT compute in float64.
-    narrows = format_ is not targets.SAVED_MODEL
-    model = in_float32(model, (*HALF, "float64") if narrows else HALF)
+    dtypes = HALF if format_ is targets.SAVED_MODEL else (*HALF, "float64")
     with quietly():
+        model = in_float32(model, dtypes)
         step = Step(model) if streaming else None
         source = Source(model, sample_data)
         if step is None:
             endpoint = endpoints.for_sequences(source, frees_length=format_ is not targets.LITERT)
         else:
             endpoint = endpoints.for_frames(step.as_model())
-        endpoint = endpoints.with_float32_inputs(endpoint) if narrows else endpoint
         operations = endpoint.operations()
     _check_operations(model, operations, quantize)
     if format_ is targets.LITERT and operations & _LOOPS:  # or the loop needs Flex operations

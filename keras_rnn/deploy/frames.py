@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import ops, tree
 
 from keras_rnn import layers
@@ -12,15 +13,29 @@ from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import Tensor, zero_masked
 
 
+def reshape(x: Tensor, shape: tuple[Any, ...]) -> Tensor:
+    """In a graph this skips the reshapes before it, which the converters would keep."""
+    while tf.is_symbolic_tensor(x) and x.op.type in ("Reshape", "Identity"):
+        x = x.op.inputs[0]
+    is_idle = [size or -1 for size in x.shape] == list(shape)
+    return ops.copy(x) if is_idle else ops.reshape(x, shape)
+
+
 def add_time(x: Tensor) -> Tensor:
-    # Converters merge neighbouring reshapes, which they do not do for expand_dims and squeeze.
     shape = tuple(x.shape[1:])
-    return ops.expand_dims(x, 1) if None in shape else ops.reshape(x, (-1, 1, *shape))
+    return ops.expand_dims(x, 1) if None in shape else reshape(x, (-1, 1, *shape))
 
 
 def drop_time(x: Tensor) -> Tensor:
     shape = tuple(x.shape[2:])
-    return ops.squeeze(x, 1) if None in shape else ops.reshape(x, (-1, *shape))
+    return ops.squeeze(x, 1) if None in shape else reshape(x, (-1, *shape))
+
+
+def dense(layer: keras.layers.Dense, x: Tensor) -> Tensor:
+    """As a product of matrices; with more axes, a file would compute shapes at every frame."""
+    y = reshape(layer(reshape(x, (-1, x.shape[-1]))), (-1, *x.shape[1:-1], layer.units))
+    internals.set_keras_mask(y, internals.get_keras_mask(x))
+    return y
 
 
 def obeyed_mask(layer: Any, sequences: Tensor, mask: Any, initial_state: Any) -> Tensor | None:
@@ -85,7 +100,7 @@ def causal_convolution(layer: keras.layers.Conv1D, window: Tensor) -> Tensor:
     taps = window[:, :: layer.dilation_rate[0]]
     if layer.groups == 1:
         kernel = ops.reshape(layer.kernel, (-1, layer.filters))
-        y = ops.matmul(ops.reshape(taps, (-1, kernel.shape[0])), kernel)
+        y = ops.matmul(reshape(taps, (-1, kernel.shape[0])), kernel)
     else:
         taps = ops.reshape(taps, (-1, layer.kernel_size[0], layer.groups, layer.kernel.shape[1], 1))
         kernel = ops.reshape(layer.kernel, (*layer.kernel.shape[:2], layer.groups, -1))

@@ -16,7 +16,7 @@ from keras_rnn.ops import internals
 class Value:
     """A tensor of the graph. A nested model that is called twice gets new ones each time."""
 
-    shape: tuple[int | None, ...]
+    shape: tuple[Any, ...]  # None for a size that is not fixed
     dtype: str
 
 

@@ -1,5 +1,6 @@
 """LiteRT files of built-in operations, written by TensorFlow's converter and run by LiteRT."""
 
+import copy
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -24,10 +25,13 @@ def write(
         converter = tf.lite.TFLiteConverter.from_saved_model(
             folder, signature_keys=[saved_model.SIGNATURE]
         )
+        # Or a loop copies its whole output at every step.
+        converter._experimental_enable_dynamic_update_slice = True
         if int8:
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
             converter.representative_dataset = int8
         model = flatbuffer_utils.read_model_from_bytearray(bytearray(converter.convert()))
+    _separate_ends(model)
     _name_and_order_ends(model, endpoint)
     _add_metadata(model, metadata)
     path.write_bytes(flatbuffer_utils.convert_object_to_bytearray(model))
@@ -43,6 +47,26 @@ def load(endpoint: Endpoint, path: Path) -> Runner:
         return [outputs[name] for name in endpoint.output_names]
 
     return run
+
+
+def _separate_ends(model: Any) -> None:
+    """An output that is also a next state would be one tensor, and could have only one name."""
+    from ai_edge_litert import schema_py_generated as schema
+
+    (signature,) = model.signatureDefs
+    graph = model.subgraphs[signature.subgraphIndex]
+    taken = {entry.tensorIndex for entry in signature.inputs}
+    for entry in signature.outputs:
+        if entry.tensorIndex in taken:
+            code, cast = schema.OperatorCodeT(), schema.OperatorT()
+            code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CAST
+            cast.opcodeIndex = len(model.operatorCodes)
+            cast.inputs, cast.outputs = [entry.tensorIndex], [len(graph.tensors)]
+            model.operatorCodes = [*model.operatorCodes, code]
+            graph.operators = [*(graph.operators or []), cast]
+            graph.tensors.append(copy.copy(graph.tensors[entry.tensorIndex]))
+            entry.tensorIndex = cast.outputs[0]
+        taken.add(entry.tensorIndex)
 
 
 def _name_and_order_ends(model: Any, endpoint: Endpoint) -> None:

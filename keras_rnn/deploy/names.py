@@ -17,7 +17,7 @@ def chosen_names(structure: Any) -> list[str | None]:
 
     Keras's automatic names count all the layers that a process has made, so they are no use.
     """
-    names = []
+    names: list[str | None] = []
     for path, tensor in tree.flatten_with_path(structure):
         operation = getattr(tensor, "_keras_history", [None])[0]
         if any(isinstance(key, str) for key in path):

@@ -21,7 +21,7 @@ def write(endpoint: Endpoint, path: Path, metadata: Mapping[str, str]) -> None:
     # Without names, since TensorFlow would lower-case them, and number those that a node has too.
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in endpoint.inputs]
     traced = function.get_concrete_function(*specs)
-    handlers = {onnx_nodes.MARKER: (onnx_nodes.rewrite_marker, [])}
+    handlers: dict[str, Any] = {onnx_nodes.MARKER: (onnx_nodes.rewrite_marker, [])}
     model, _ = tf2onnx.convert.from_function(
         function, specs, opset=OPSET, custom_op_handlers=handlers
     )

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from keras import activations, tree
 
-from keras_rnn.deploy.frames import nest_states, obeyed_mask
+from keras_rnn.deploy.frames import nest_states, obeyed_mask, reshape
 from keras_rnn.deploy.graph import has_stock
 from keras_rnn.ops.recurrence import Tensor, zero_masked
 
@@ -151,10 +151,10 @@ def _node(
 
 def _call_cell(cell: Any, x: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
     def lead(value: Tensor) -> Tensor:
-        return tf.reshape(value, (1, -1, value.shape[-1]))
+        return reshape(value, (1, -1, value.shape[-1]))
 
     _, final = _node([cell], lead(x), [lead(state) for state in tree.flatten(states)])
-    final = [tf.reshape(state, (-1, cell.units)) for state in final]
+    final = [reshape(state, (-1, cell.units)) for state in final]
     return final[0], tree.pack_sequence_as(states, final)
 
 

@@ -120,8 +120,8 @@ def _is_pointwise(convolution: Any, call: Call) -> bool:
 
 def time_index(call: Call) -> Any:
     """The index that `x[...]` applies to time, or None if it also touches the batch."""
-    key = call.arguments[0][1]
-    key = list(key) if isinstance(key, tuple) else [key]
+    key = call.by_name["key"]
+    key = list(key) if isinstance(key, (tuple, list)) else [key]
     if not all(part is None or part is ... or isinstance(part, (int, slice)) for part in key):
         return None
     if ... not in key:

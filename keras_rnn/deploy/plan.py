@@ -109,12 +109,14 @@ class Plan:
     def _along_time(self, call: Call) -> Stage:
         operation, x = call.operation, call.first
         if per_step.is_per_step(call, [v for v in call.inputs if self.roles[v] is Role.SEQUENCE]):
+            if type(operation) is layers.Dense and None not in x.shape[2:]:
+                return Stage(call, lambda t: frames.dense(operation, t[x]), [Role.SEQUENCE])
             return _as_it_is(call, Role.SEQUENCE)
         if per_step.is_operation(operation, "GetItem") and per_step.time_index(call) == -1:
             return _as_it_is(call, Role.LATEST)
         if per_step.only_reshapes_steps(call):
             shape = (-1, 1, *call.outputs[0].shape[2:])
-            return Stage(call, lambda tensors: ops.reshape(tensors[x], shape), [Role.SEQUENCE])
+            return Stage(call, lambda tensors: frames.reshape(tensors[x], shape), [Role.SEQUENCE])
         if type(operation) in (layers.TimeDistributed, TimeDistributed):
             return _distributed(call)
         if type(operation) is layers.ZeroPadding1D:

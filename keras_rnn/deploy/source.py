@@ -13,7 +13,7 @@ from keras_rnn.layers.walk import all_layers
 
 Arrays = list[np.ndarray]
 
-_FREE_SIZE = 32  # of an axis that may have any; a power of two suits pooling and upsampling
+FREE_SIZE = 32  # of an axis that may have any; a power of two suits pooling and upsampling
 
 
 class Source:
@@ -27,7 +27,14 @@ class Source:
         self.batch = (self.variables or self.graph.inputs)[0].shape[0]
         self.length = self.sequences[0].shape[1] if self.sequences else None
 
-        outputs = self._call(self.probe(self.batch or 2, self.length or _FREE_SIZE), [])[0]
+        trial = self.probe(self.batch or 2, self.length or FREE_SIZE)
+        try:
+            outputs, _ = self._call(trial, [])
+        except Exception as error:
+            raise ValueError(
+                f"Model '{model.name}' fails on the inputs that its file would be checked on, of "
+                f"shapes {[x.shape for x in trial]}. Pass valid ones as `sample_data`.\n{error}"
+            ) from error
         inputs = functional._inputs_struct if functional else self.graph.structure
         self.input_names = names.chosen_names(inputs)
         self.output_names = names.chosen_names(
@@ -83,16 +90,16 @@ class Source:
         for value in self.graph.inputs:
             if value.dtype == "string":
                 raise ValueError("A model that takes strings needs `sample_data` to be checked on.")
-            shape = [rows, *(size or _FREE_SIZE for size in value.shape[1:])]
+            shape = [rows, *(size or FREE_SIZE for size in value.shape[1:])]
             if value in self.sequences:
                 shape[1] = steps
             if value in vocabulary_sizes or "float" not in value.dtype:
-                x, masked = random.integers(vocabulary_sizes.get(value, 2), size=shape), 0
+                x = random.integers(vocabulary_sizes.get(value, 2), size=shape).astype(value.dtype)
             else:
-                x, masked = random.normal(size=shape), maskings[0].mask_value if maskings else None
-            if value in self.sequences and masked is not None:
-                x[holes] = masked
-            arrays.append(x.astype(value.dtype))
+                x = random.normal(size=shape).astype(value.dtype)
+            if value in self.sequences and (maskings or value in vocabulary_sizes):
+                x[holes] = 0 if value in vocabulary_sizes else maskings[0].mask_value
+            arrays.append(x)
         return arrays
 
     def _read(self, sample_data: Any) -> Arrays:

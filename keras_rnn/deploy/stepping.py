@@ -59,8 +59,12 @@ class Step(keras.layers.Wrapper):
         outputs = super().compute_output_spec(inputs)
         return [keras.KerasTensor((None, *y.shape[1:]), y.dtype) for y in outputs]
 
-    def get_config(self) -> dict[str, Any]:
-        return {key: value for key, value in super().get_config().items() if key != "autocast"}
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Step":
+        model = keras.saving.deserialize_keras_object(config["layer"])
+        if not model.built:  # Keras puts that off, but the schedule needs the graph now
+            model.build_from_config(config["layer"]["build_config"])
+        return cls(**config | {"layer": model})
 
     def as_model(self) -> keras.Model:
         schedule = self.schedule

@@ -11,8 +11,9 @@ import tensorflow as tf
 from keras import tree
 
 from keras_rnn import layers
-from keras_rnn.deploy.frames import nest_states
+from keras_rnn.deploy.frames import nest_states, obeyed_mask
 from keras_rnn.deploy.stepping import Step
+from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers, recurrent_layers
 from keras_rnn.ops import paths
 from keras_rnn.ops.recurrence import Tensor
@@ -113,7 +114,7 @@ def _changes(layer: Any, substitute: Any, states: dict[Any, list[Tensor]]) -> di
     if type(layer) is keras.layers.TimeDistributed:
         changes.update(call=functools.partial(_distributed, layer))
     if isinstance(layer, keras.layers.RNN):
-        call = substitute or layer.call
+        call = substitute or functools.partial(_as_ours, layer)
         changes.update(call=functools.partial(_recurrent, layer, call, states), stateful=False)
     return changes
 
@@ -122,6 +123,18 @@ def _distributed(layer: Any, inputs: Tensor, training: Any = None, mask: Any = N
     """With an unknown length, the stock method returns as many steps as there are rows."""
     owner = layers.TimeDistributed if inputs.shape[1] is None else keras.layers.TimeDistributed
     return owner.call(layer, inputs, training, mask)
+
+
+def _as_ours(layer: Any, sequences: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gives a stock layer our loop, which has the input product outside it and so runs faster."""
+    if type(layer) not in OURS or args or tree.is_nested(sequences):
+        return type(layer).call(layer, sequences, *args, **kwargs)
+    kwargs["mask"] = obeyed_mask(layer, sequences, kwargs.get("mask"), kwargs.get("initial_state"))
+    with contextlib.ExitStack() as stack:
+        for part in all_layers(layer):
+            stack.callback(setattr, part, "__class__", type(part))
+            part.__class__ = OURS.get(type(part), type(part))
+        return type(layer).call(layer, tf.identity(sequences), **kwargs)  # no mask attached
 
 
 def _recurrent(

@@ -1,0 +1,13 @@
+"""That the benchmark works; nothing here depends on a time."""
+
+import pytest
+
+
+def test_ours_and_stock_agree_in_every_runtime(capsys):
+    for package in "tf2onnx", "onnxruntime", "ai_edge_litert":
+        pytest.importorskip(package)
+    import deploy
+
+    deploy.main(["--units", "4", "--steps", "1", "--rounds", "1"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[1] for row in rows] == ["ONNX Runtime", "LiteRT", "LiteRT, int8", "SavedModel"]

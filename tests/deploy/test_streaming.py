@@ -1,0 +1,221 @@
+"""A frame at a time gives what the whole sequence gives, or the layer at fault is named."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+from support import assert_close, normal, op_types
+
+import keras_rnn
+
+from .causal_models import (
+    CAUSAL,
+    SEQUENCES,
+    assert_streams_like,
+    audio,
+    branches,
+    ready,
+    sequential,
+    stateful,
+    tokens,
+)
+
+
+def assert_streams(model):
+    step = keras_rnn.streaming(model)
+    assert_streams_like(model, [x.shape for x in step.inputs], step)
+    return step
+
+
+def around(middle, shape=(None, 4)):
+    """A functional model with `middle` after a GRU of four units."""
+    x = keras.Input(shape)
+    return ready(keras.Model(x, middle(keras_rnn.GRU(4, **SEQUENCES)(x))))
+
+
+@pytest.mark.parametrize("make", CAUSAL)
+def test_frames_match_the_whole_sequence(make):
+    assert_streams(make())
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda x: ops.split(x, 2, axis=-1)[1] @ normal(2, 5),
+        lambda x: ops.transpose(ops.stack([x, x**2], axis=2), (0, 1, 3, 2))[:, :, 1:, 0],
+        lambda x: layers.Dense(3, layers.LeakyReLU())(layers.Reshape((-1, 2, 2))(x)),
+        lambda x: layers.Rescaling([1.0, 2, 3, 4])(layers.Activation(tf.nn.relu)(x)),
+        lambda x: layers.TimeDistributed(layers.Lambda(ops.cumsum, arguments={"axis": 1}))(x),
+        lambda x: layers.Lambda(lambda last: last - ops.max(last, 1, keepdims=True))(x[:, -1]),
+    ],
+)
+def test_operations_within_a_step(middle):
+    assert_streams(around(middle, shape=(7, 4)))
+
+
+def test_a_mask_that_is_an_input_and_a_repeated_side_input():
+    x, valid = keras.Input((6, 3)), keras.Input((6,), dtype="bool")
+    speaker = keras.Input((2,), name="speaker")
+    joined = layers.Concatenate()([x, layers.RepeatVector(6)(speaker)])
+    inner = sequential(keras_rnn.GRU(4, **SEQUENCES), shape=(6, 5))
+    assert_streams(keras.Model([x, valid, speaker], inner(joined, mask=valid)))
+
+
+class Doubling(layers.Layer):
+    """A cell whose output is not its state."""
+
+    state_size = 3
+
+    def call(self, x, states):
+        h = ops.tanh(x + states[0])
+        return 2 * h, [h]
+
+
+def test_a_custom_cell():
+    assert_streams(sequential(layers.RNN(Doubling(), **SEQUENCES)))
+    zeroing = layers.RNN(Doubling(), zero_output_for_mask=True, **SEQUENCES)
+    assert_streams(sequential(layers.Masking(), zeroing))
+    with pytest.raises(ValueError, match=r"'holding'.*zero_output_for_mask"):
+        keras_rnn.streaming(sequential(layers.Masking(), layers.RNN(Doubling(), name="holding")))
+
+
+def test_it_has_no_loop_and_shares_the_weights():
+    model = audio()
+    step = keras_rnn.streaming(model)
+    assert {id(weight) for weight in step.weights} == {id(weight) for weight in model.weights}
+    specs = [tf.TensorSpec(x.shape) for x in step.inputs]
+    operations = op_types(tf.function(step).get_concrete_function(specs))
+    assert not [name for name in operations if "While" in name or "KerasRnn" in name]
+    assert [x.name for x in step.inputs] == ["frame", *(f"state_{i}" for i in range(5))]
+    assert [x.shape[1:] for x in step.inputs] == [(3,), (4, 3), (8,), (7,), (7,), (5,)]
+    model(normal(2, 5, 3), training=True)  # tracing has left no dropout mask behind
+
+
+def test_it_takes_over_from_a_stateful_model_at_another_batch_size():
+    model, x = stateful(), normal(4, 12, 3)
+    model(x[:, :6])
+    states = [state[:1] for state in keras_rnn.get_states(model)]
+    y, *_ = keras_rnn.streaming(model)([x[:1, 6], *states])
+    assert_close(y, model(x[:, 6:])[:1, 0])
+
+
+@pytest.mark.parametrize("make", [tokens, branches])
+def test_it_saves_and_loads(make, tmp_path):
+    model = make()
+    keras_rnn.streaming(model).save(tmp_path / "step.keras")
+    step = keras.saving.load_model(tmp_path / "step.keras")
+    assert_streams_like(model, [x.shape for x in step.inputs], step)
+
+
+def test_mixed_precision_streams_in_float32():
+    def make(dtype):
+        return sequential(layers.GRU(4, dtype=dtype, **SEQUENCES), layers.Dense(2, dtype=dtype))
+
+    step = keras_rnn.streaming(make("mixed_bfloat16"))
+    assert_streams_like(make("float32"), [x.shape for x in step.inputs], step)
+
+
+def test_float64_stays():
+    model = sequential(keras_rnn.GRU(4, dtype="float64", **SEQUENCES), dtype="float64")
+    x = normal(2, 1, 3, dtype="float64")
+    y, _ = keras_rnn.streaming(model)([x[:, 0], np.zeros((2, 4))])
+    assert_close(y, model(x)[:, 0], 1e-12)
+
+
+class Reversing(layers.Dense):
+    def call(self, x):
+        return super().call(ops.flip(x, 1))
+
+
+NAMED = {"name": "culprit"}
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        layers.Bidirectional(layers.GRU(2), **NAMED),
+        layers.GRU(2, go_backwards=True, **NAMED),
+        layers.GlobalAveragePooling1D(**NAMED),
+        layers.MaxPooling1D(**NAMED),
+        layers.Flatten(**NAMED),
+        layers.Conv1D(2, 3, padding="same", **NAMED),
+        layers.Conv1D(2, 3, **NAMED),
+        layers.Conv1D(2, 3, padding="causal", strides=2, **NAMED),
+        layers.ZeroPadding1D(1, **NAMED),
+        layers.ZeroPadding1D((1, 0), **NAMED),
+        layers.LayerNormalization(axis=(1, 2), **NAMED),
+        layers.BatchNormalization(axis=1, **NAMED),
+        layers.GroupNormalization(2, **NAMED),
+        layers.Softmax(axis=-2, **NAMED),
+        layers.PReLU(**NAMED),
+        layers.Permute((2, 1), **NAMED),
+        layers.Reshape((2, 8), **NAMED),
+        layers.Lambda(lambda x: x * 2, **NAMED),
+        layers.Dense(2, lambda x: ops.softmax(x, axis=1), **NAMED),
+        Reversing(2, **NAMED),
+        keras.Sequential([layers.Dense(2), layers.Cropping1D(**NAMED)]),
+        lambda x: layers.Conv1D(2, 2, **NAMED)(layers.ZeroPadding1D((2, 0))(x)),
+        lambda x: layers.Attention(**NAMED)([x, x]),
+        lambda x: layers.Concatenate(axis=1, **NAMED)([x, x]),
+        lambda x: layers.BatchNormalization(**NAMED)(x, training=True),
+        lambda x: layers.Add(**NAMED)([x, layers.GRU(4)(x)]),
+        lambda x: layers.RepeatVector(4, **NAMED)(x[:, -1]),
+        lambda x: layers.GRU(4, **NAMED)(x, initial_state=layers.GRU(4)(x)),
+        lambda x: layers.Dense(2, **NAMED)(x[:, :, 0]),
+    ],
+)
+def test_a_layer_that_is_not_causal_is_refused_by_name(middle):
+    # Batch, time and features are equally long, so that no shape gives the layer away.
+    with pytest.raises(ValueError, match="Cannot stream 'culprit'"):
+        keras_rnn.streaming(around(middle, shape=(4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("middle", "kind"),
+    [
+        (lambda x: x[:, ::-1], "GetItem"),
+        (lambda x: x[:, 0], "GetItem"),
+        (lambda x: x[:, None], "GetItem"),
+        (lambda x: x + normal(4, 4), "Add"),
+        (lambda x: ops.mean(x), "Mean"),
+        (lambda x: ops.cumsum(x, axis=1), "Cumsum"),
+        (lambda x: ops.expand_dims(x, -3), "ExpandDims"),
+        (lambda x: ops.matmul(normal(4, 4), x), "Matmul"),
+    ],
+)
+def test_an_operation_across_time_is_refused(middle, kind):
+    with pytest.raises(ValueError, match=rf"Cannot stream .*\({kind}\)"):
+        keras_rnn.streaming(around(middle, shape=(4, 4)))
+
+
+def test_a_stateful_layer_that_is_called_twice_is_refused():
+    x, layer = keras.Input((4, 4), 2), layers.GRU(4, stateful=True, **SEQUENCES, **NAMED)
+    with pytest.raises(ValueError, match=r"'culprit'.*second call"):
+        keras_rnn.streaming(keras.Model(x, layer(layer(x))))
+
+
+def test_the_advice_for_a_subclassed_model_works():
+    class Tracker(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.gru = keras_rnn.GRU(4, **SEQUENCES)
+
+        def call(self, x):
+            return self.gru(x) * 2
+
+    model = Tracker()
+    model(normal(1, 2, 3))
+    with pytest.raises(ValueError, match=r"Tracker.*model.call\(x\)"):
+        keras_rnn.streaming(model)
+    x = keras.Input((None, 3))
+    assert_streams(keras.Model(x, model.call(x)))
+
+
+def test_what_is_no_whole_sequence_model_is_refused():
+    with pytest.raises(TypeError, match="wrap it"):
+        keras_rnn.streaming(layers.GRU(2))
+    with pytest.raises(ValueError, match="not built"):
+        keras_rnn.streaming(keras.Sequential([layers.GRU(2)]))
+    with pytest.raises(ValueError, match="already takes a frame"):
+        keras_rnn.streaming(keras_rnn.streaming(sequential(layers.GRU(2))))
