@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import sys
 import warnings
@@ -79,11 +78,7 @@ def convert(arguments: Namespace) -> None:
     saving.check_destination(arguments.target, arguments.overwrite)
     with _warnings_as_notes():
         w = loading.read_one(*_identify(arguments.source, hints), arguments.name, hints)
-        if (
-            target.runtime
-            and target.uses_tensorflow
-            and importlib.util.find_spec(target.runtime.package)
-        ):
+        if target.uses_tensorflow:
             start_tensorflow()
         try:
             report = saving.write_checked(w, arguments.target, target)
@@ -95,14 +90,16 @@ def convert(arguments: Namespace) -> None:
     print(f"Wrote {arguments.target} ({target.source.title}): {w.cell} with {sizes}.")
     if w.assumed:
         print(_assumptions(w.assumed))
+    if target.adapt(w) is not w:
+        print("Keras 3's hard_sigmoid is flatter, so the weights before it were multiplied by 1.2.")
     if report.unrecorded:
         print(
             f"The format does not record {spelled(report.unrecorded)}: give that when loading it."
         )
     for check, difference in report.differences.items():
         print(f"Largest difference on random input, {check}: {difference:.1e}")
-    for check, reason in report.not_run.items():
-        print(f"Not run in {check}: {reason}.")
+    if (runtime := target.runtime) and not runtime.is_installed:
+        print(f"Not run in {runtime.title}. To have that check: `pip install {runtime.package}`.")
 
 
 def _declare_hints(add: Callable[..., object]) -> None:
@@ -111,11 +108,7 @@ def _declare_hints(add: Callable[..., object]) -> None:
     add("--activation", **function, help=f"tanh, relu or another, {unknown}")
     add("--recurrent-activation", **function, help=f"that of the gates, {unknown}")
     add("--reset-after", action=BooleanOptionalAction, help=f"a GRU's form, {unknown}")
-    add(
-        "--reverse",
-        action=BooleanOptionalAction,
-        help="whether the layer reads the last step first",
-    )
+    add("--reverse", action=BooleanOptionalAction, help="whether it reads the last step first")
     add("--cell", choices=GATES, help=buffer)
     for name in ("--input-size", "--hidden-size", "--num-layers"):
         add(name, **COUNT, help=buffer)

@@ -68,7 +68,7 @@ def cudnn_obstacle(w: RNNWeights) -> str | None:
     """Why cuDNN, and so PyTorch, has no layer with these equations."""
     activations = ("tanh", "relu") if w.cell == "rnn" else ("tanh",)
     if w.reset_after is False:
-        return "its GRU applies the reset gate after the recurrent product (reset_after=True)"
+        return "it needs the reset gate after the recurrent product, and this has reset_after=False"
     if w.recurrent_activation not in (None, "sigmoid"):
         return f"its gates use sigmoid, not {w.recurrent_activation}"
     if w.activation not in activations:

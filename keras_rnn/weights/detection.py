@@ -33,9 +33,8 @@ def detect(path: Path, hints: Hints) -> tuple[Source, Path]:
     # A TensorFlow checkpoint is several files, and any of them or their common prefix names it.
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
     index = Path(f"{prefix}.index")
-    if (prefix != str(path) and _is_tensorflow_table(index)) or (
-        index.exists() and not path.exists()
-    ):
+    is_prefix = index.exists() and not path.exists()
+    if is_prefix or (prefix != str(path) and _is_tensorflow_table(index)):
         return sources.TF1, Path(prefix)
     path = _index_of_shard(path) or path  # a shard alone may lack a bias or a layer
     return _of_file(path, hints), path

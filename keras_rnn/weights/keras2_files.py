@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_rnn.weights import hdf5, keras_config
 from keras_rnn.weights.catalog import Catalog, catalog, layer_names
-from keras_rnn.weights.core import RNNWeights
+from keras_rnn.weights.core import RNNWeights, transformed
 from keras_rnn.weights.cudnn import require_cudnn_equations
 from keras_rnn.weights.dtypes import widened
 from keras_rnn.weights.keras2_names import find_cells, group_into_layers
@@ -38,6 +38,9 @@ def write_cudnn_layers(w: RNNWeights, path: Path) -> None:
             "Keras 2 had no cuDNN layer for a simple RNN. Write a .weights.h5 instead."
         )
     require_cudnn_equations(w)
+    # Keras 2 cannot read bfloat16, and sums an LSTM's biases in the dtype of the file.
+    if w.dtype.name == "bfloat16" or w.cell == "lstm":
+        w = transformed(w, widened)
     names = layer_names(w.cell, w.num_layers)
     sides = [f"/{side}_{w.cell}" for side in ("forward", "backward")] if w.bidirectional else [""]
     with hdf5.open_file(path, "w") as file:
@@ -45,7 +48,7 @@ def write_cudnn_layers(w: RNNWeights, path: Path) -> None:
         file.attrs["layer_names"] = np.array(names, "S")
         for name, directions in zip(names, w._layers, strict=True):
             arrays = {
-                f"{name}{side}/{weight}:0": widened(array) if w.dtype.name == "bfloat16" else array
+                f"{name}{side}/{weight}:0": array
                 for side, part in zip(sides, directions, strict=True)
                 for weight, array in zip(
                     ("kernel", "recurrent_kernel", "bias"),

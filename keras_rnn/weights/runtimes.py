@@ -40,8 +40,11 @@ def onnx_runtime(path: Path, w: RNNWeights, x: Array) -> Array:
             tensor.CopyFrom(onnx.numpy_helper.from_array(array.astype(np.float32), tensor.name))
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    if w.cell == "rnn" and w.activation not in ("tanh", "relu", "sigmoid"):
-        raise NotImplementedError(f"it has no simple RNN with {w.activation}")
+    if w.dtype.name in ("float64", "bfloat16"):
+        warnings.warn(
+            f"ONNX Runtime has no {w.dtype} recurrent nodes on a CPU, so it ran a float32 copy.",
+            stacklevel=2,
+        )
     providers = ["CPUExecutionProvider"]
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=providers)
     return session.run(None, {"x": x})[0]

@@ -1,7 +1,6 @@
 """Writes a file, but only once a draft of it has been read back and has given the same outputs."""
 
 import errno
-import importlib.util
 import os
 import shutil
 import tempfile
@@ -15,7 +14,7 @@ from keras_rnn.weights.core import SIZES, Array, RNNWeights, attributes
 from keras_rnn.weights.hints import Hints
 from keras_rnn.weights.loading import read_one
 from keras_rnn.weights.sources import RAW
-from keras_rnn.weights.targets import Runtime, Target, choose_target
+from keras_rnn.weights.targets import Target, choose_target
 
 # Every weight has acted by the third step, and a longer run only lets rounding errors grow.
 _BATCH, _STEPS = 4, 5
@@ -23,7 +22,6 @@ _BATCH, _STEPS = 4, 5
 
 class Report(NamedTuple):
     differences: dict[str, float]  # the largest in the outputs, for each check that ran
-    not_run: dict[str, str]  # why, for each that did not
     unrecorded: dict[str, Any]  # what the file's reader has to be told
 
 
@@ -68,16 +66,13 @@ def write_checked(w: RNNWeights, path: Path, target: Target) -> Report:
         adapted = target.adapt(w)
         target.write(adapted, draft)
         back, unrecorded = _read_back(adapted, draft, target)
-        outputs, not_run = {"read back": back.run(x.astype(np.float64))}, {}
-        if target.runtime:
-            try:
-                outputs[target.runtime.title] = _run(target.runtime, draft, adapted, x)
-            except NotImplementedError as reason:
-                not_run[target.runtime.title] = str(reason)
+        outputs = {"read back": back.run(x.astype(np.float64))}
+        if target.runtime and target.runtime.is_installed:
+            outputs[target.runtime.title] = target.runtime.run(draft, adapted, x)
         differences = _compare(w, x, outputs)
         with replacing(path) as partial:
             shutil.copyfile(draft, partial)
-    return Report(differences, not_run, unrecorded)
+    return Report(differences, unrecorded)
 
 
 def _read_back(w: RNNWeights, draft: Path, target: Target) -> tuple[RNNWeights, dict[str, Any]]:
@@ -91,19 +86,15 @@ def _read_back(w: RNNWeights, draft: Path, target: Target) -> tuple[RNNWeights, 
     return back, unrecorded
 
 
-def _run(runtime: Runtime, draft: Path, w: RNNWeights, x: Array) -> Array:
-    if not importlib.util.find_spec(runtime.package):
-        raise NotImplementedError(f"it is not installed (`pip install {runtime.package}`)")
-    return runtime.run(draft, w, x)
-
-
 def _compare(w: RNNWeights, x: Array, outputs: dict[str, Array]) -> dict[str, float]:
     x = x.astype(np.float64)
     expected = w.run(x)
-    # Large weights magnify rounding, so allow for how far rounding the state moves the outputs.
+    # Large weights magnify rounding, so allow for how far rounding the inputs moves the outputs.
+    random, epsilon = np.random.default_rng(1), np.finfo(np.float32).eps
     shape = 2, w.num_layers * (1 + w.bidirectional), len(x), w.hidden_size
-    h, c = np.random.default_rng(1).standard_normal(shape) * np.finfo(np.float32).eps
-    moved = w.run(x, (h, c) if w.cell == "lstm" else h) - expected
+    h, c = random.normal(0, epsilon, shape)
+    rounded = x + random.normal(0, epsilon, x.shape)
+    moved = w.run(rounded, (h, c) if w.cell == "lstm" else h) - expected
     limit = 2e-5 * max(1, np.abs(expected).max()) + 20 * np.abs(moved).max()
     differences = {check: float(np.abs(y - expected).max()) for check, y in outputs.items()}
     for check, difference in differences.items():

@@ -1,5 +1,6 @@
 """The formats that are written."""
 
+import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,10 @@ class Runtime(NamedTuple):
     package: str
     run: Callable[[Path, RNNWeights, Array], Array]
 
+    @property
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
 
 class Target(NamedTuple):
     suffixes: tuple[str, ...]
@@ -33,7 +38,11 @@ class Target(NamedTuple):
 
     @property
     def uses_tensorflow(self) -> bool:
-        return self.runtime is not None and "keras" in self.runtime.package
+        return (
+            self.runtime is not None
+            and "keras" in self.runtime.package
+            and self.runtime.is_installed
+        )
 
 
 TARGETS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_rnn.weights import limits
-from keras_rnn.weights.catalog import Catalog, read_stack
+from keras_rnn.weights.catalog import Catalog, Reader, catalog, read_stack
 from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reorder
 from keras_rnn.weights.cudnn import left_open, read_buffer
 from keras_rnn.weights.extras import require
@@ -46,28 +46,35 @@ def open_layers(prefix: Path) -> Iterator[Catalog]:
         limits.check_size(name, shapes[name], dtypes[name].size)
         return checkpoint.get_tensor(name)
 
+    yield catalog(_readers(shapes, variable))
+
+
+def _readers(
+    shapes: dict[str, list[int]], variable: Callable[[str], Array]
+) -> Iterator[tuple[str, Reader]]:
     def opaque(name: str, hints: Hints) -> RNNWeights:
         return read_buffer(variable(name), hints)
 
-    layers: Catalog = {}
     widths = {}
-    scopes: defaultdict[str, _Cells] = defaultdict(dict)
-    for name in sorted(shapes):
-        if name.rpartition("/")[2] == "opaque_kernel":
-            layers[name.rpartition("/")[0]] = functools.partial(opaque, name)
-        elif match := _VARIABLE.fullmatch(name):
-            place = int(match["layer"] or 0), match["side"] == "bw"
-            scopes[match["scope"] or ""][place] = match["kind"], name[: match.end("kind")]
-            widths[name[: match.end("kind")]] = shapes[name][-1]
-    # Where a layer has both forms, the canonical one needs no sizes.
-    for scope, cells in scopes.items():
+    networks: defaultdict[tuple[str, str], _Cells] = defaultdict(dict)
+    for match in filter(None, map(_VARIABLE.fullmatch, sorted(shapes))):
+        prefix = match[0][: match.end("kind")]
+        # One scope can hold several networks, such as an rnn and a bidirectional_rnn.
+        network = match["scope"] or "", re.sub(r"/(cell_\d+|fw|bw)(?=/)", "", prefix)
+        networks[network][int(match["layer"] or 0), match["side"] == "bw"] = match["kind"], prefix
+        widths[prefix] = shapes[match[0]][-1]
+    for (scope, _), cells in networks.items():
         depths = range(max(depth for depth, _ in cells) + 1)
         stack = [functools.partial(_layer, scope, cells, depth, variable) for depth in depths]
-        if len({widths[cell] for _, cell in cells.values()}) == 1:
-            layers[scope] = functools.partial(read_stack, stack)
+        if len({widths[prefix] for _, prefix in cells.values()}) == 1:
+            yield scope, functools.partial(read_stack, stack)
         else:  # a MultiRNNCell may mix sizes, which one stack cannot
-            layers |= {f"{scope}/cell_{n}".lstrip("/"): layer for n, layer in enumerate(stack)}
-    yield layers
+            yield from ((f"{scope}/cell_{n}".lstrip("/"), layer) for n, layer in enumerate(stack))
+    for name in sorted(shapes):
+        scope, _, last = name.rpartition("/")
+        # Where a layer has both forms, the canonical one needs no sizes.
+        if last == "opaque_kernel" and all(scope != other for other, _ in networks):
+            yield scope, functools.partial(opaque, name)
 
 
 def _layer(
@@ -75,7 +82,7 @@ def _layer(
 ) -> RNNWeights:
     sides = [False, True] if any(backward for _, backward in cells) else [False]
     if any((depth, side) not in cells for side in sides):
-        raise ValueError(f"Part of layer {depth} is missing: the checkpoint is incomplete.")
+        raise ValueError(f"The checkpoint has no cell of this kind for part of layer {depth}.")
     directions = [_arrays(*cells[depth, side], variable) for side in sides]
     kind = cells[depth, False][0]
     cell = next(name for name in GATE_ORDER if f"{name}_cell" in kind)

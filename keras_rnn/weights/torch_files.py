@@ -6,6 +6,7 @@ import pickletools
 import re
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -25,6 +26,19 @@ _BOOKKEEPING = [
     *(f"numpy.{m}.multiarray.{n}" for m in ("core", "_core") for n in ("scalar", "_reconstruct")),
     "numpy.dtype",
     "numpy.ndarray",
+    *(f"builtins.{name}" for name in ("dict", "float", "int", "list")),
+    *(f"omegaconf.{name}" for name in ("dictconfig.DictConfig", "listconfig.ListConfig")),
+    *(f"omegaconf.{name}" for name in ("base.ContainerMetadata", "base.Metadata", "nodes.AnyNode")),
+    "typing.Any",
+    "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint",
+    "pytorch_lightning.callbacks.early_stopping.EarlyStopping",
+]
+_MAPPINGS = [
+    "collections.defaultdict",
+    "easydict.EasyDict",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+    "pytorch_lightning.utilities.parsing.AttributeDict",
 ]
 _SAVE_A_STATE_DICT = "Where you trust it, load it there and save `model.state_dict()` alone."
 
@@ -35,6 +49,13 @@ class _Ignored:
     def __init__(self, *_: Any) -> None: ...
 
     def __setstate__(self, _: Any) -> None: ...
+
+
+class _PlainMapping:
+    """Stands in for a subclass of dict, whose items may be tensors."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
 
 
 @contextlib.contextmanager
@@ -60,7 +81,9 @@ def _checkpoint(path: Path) -> Any:
             f"PyTorch {torch.__version__} can run code from a file despite weights_only=True. "
             "Upgrade it with `pip install 'torch>=2.6'`."
         )
-    stand_ins = torch.serialization.safe_globals([(_Ignored, name) for name in _BOOKKEEPING])
+    stand_ins = torch.serialization.safe_globals(
+        [(_Ignored, name) for name in _BOOKKEEPING] + [(_PlainMapping, name) for name in _MAPPINGS]
+    )
     try:
         # Given a path, torch.load would choose the format by its extension.
         with stand_ins, warnings.catch_warnings(), path.open("rb") as file:

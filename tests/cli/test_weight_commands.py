@@ -61,7 +61,7 @@ def test_inspect_says_why_cudnn_does_not_fit(cli):
     weights.save(
         weights.from_canonical(normal(6, 3), normal(6, 2), None, None, reset_after=False), "w.npz"
     )
-    assert "cuDNN cannot run it: its GRU applies the reset gate after" in cli("inspect w.npz")
+    assert "cuDNN cannot run it: it needs the reset gate after" in cli("inspect w.npz")
     assert "reset gate after" in cli("convert w.npz w.pt", status=1)
 
 
@@ -118,6 +118,27 @@ def test_large_weights_are_not_taken_for_a_fault(cli):
     np.save("w.npy", normal(3 * 128 * (128 + 128 + 2) * 3) * 2)
     cli("convert w.npy w.pt --cell gru --input-size 128 --hidden-size 128 --num-layers 3")
     assert weights.to_cudnn(weights.load("w.pt")).tobytes() == np.load("w.npy").tobytes()
+
+
+def test_large_input_weights_are_not_taken_for_a_fault(cli):
+    w = weights.from_canonical(normal(192, 2000) * 50, normal(192, 64) / 8, None, None)
+    weights.save(w, "w.npz")
+    assert "PyTorch" in cli("convert w.npz w.pt")
+
+
+def test_keras_2s_hard_sigmoid_is_mentioned(cli):
+    arrays = normal(6, 3), normal(6, 2), None, None
+    weights.save(
+        weights.from_canonical(*arrays, recurrent_activation="keras2_hard_sigmoid"), "w.npz"
+    )
+    assert "multiplied by 1.2" in cli("convert w.npz w.weights.h5")
+
+
+def test_a_dtype_that_onnx_runtime_lacks_is_mentioned(cli, capsys):
+    pytest.importorskip("onnxruntime")
+    weights.save(weights.from_cudnn(normal(42, dtype="float64"), "gru", 3, 2), "w.npz")
+    assert main(["convert", "w.npz", "w.onnx"]) == 0
+    assert "warning: ONNX Runtime has no float64" in capsys.readouterr().err
 
 
 def test_missing_packages(cli, monkeypatch):

@@ -158,9 +158,6 @@ def test_custom_classes(framework, tmp_path):
             super().build(shape)
             self.peephole = self.add_weight(name="peephole", shape=(self.units,))
 
-    def tanh(x):
-        return 2 * x
-
     mine = MyGRU(3, "relu", return_sequences=True, name="mine")
     peeping = framework.layers.RNN(PeepholeCell(3), return_sequences=True, name="peeping")
     model = chain(framework, mine, peeping, framework.layers.GRU(2, "gelu", name="gelu"))
@@ -171,10 +168,17 @@ def test_custom_classes(framework, tmp_path):
             weights.load(path, "peeping")
         with pytest.raises(ValueError, match="gelu"):
             weights.load(path, "gelu")
-    if framework is keras:
-        chain(keras, keras.layers.GRU(2, tanh)).save(tmp_path / "lookalike.keras")
-        with pytest.raises(ValueError, match="custom tanh"):
-            weights.load(tmp_path / "lookalike.keras")
+
+
+def test_a_custom_activation_under_a_stock_name(tmp_path):
+    def tanh(x):
+        return 2 * x
+
+    if keras.activations.serialize(tanh) == "tanh":
+        pytest.skip("this Keras saves it as its own tanh")
+    chain(keras, keras.layers.GRU(2, tanh)).save(tmp_path / "model.keras")
+    with pytest.raises(ValueError, match="custom tanh"):
+        weights.load(tmp_path / "model.keras")
 
 
 def test_a_subclassed_model(framework, tmp_path):

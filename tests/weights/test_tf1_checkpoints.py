@@ -100,6 +100,23 @@ def test_plain_cells_of_two_sizes_in_two_directions(tmp_path):
         assert_close(second.run(first.run(x)), expected)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_two_networks_in_one_scope(tmp_path):
+    cell = pytest.importorskip("tf_keras.src.layers.rnn.legacy_cells").GRUCell
+    x = Case("gru").x
+
+    def network():
+        with tf1.variable_scope("encoder"):
+            y, _ = tf1.nn.bidirectional_dynamic_rnn(
+                cell(2), cell(2), tf.constant(x), dtype="float32"
+            )
+            return tf1.nn.dynamic_rnn(cell(2), tf.concat(y, -1), dtype="float32")[0]
+
+    prefix, expected = run_and_save(network, tmp_path)
+    first, second = weights.load_all(prefix).values()
+    assert_close(second.run(first.run(x)), expected)
+
+
 def test_refusals(tmp_path):
     prefix = checkpoint(
         tmp_path, {"rnn/lstm_cell/kernel": normal(5, 8), "rnn/lstm_cell/bias": normal(8)}

@@ -1,4 +1,5 @@
 import argparse
+import collections
 import json
 import os
 import warnings
@@ -32,6 +33,7 @@ def test_files(case, form, tmp_path):
     else:
         checkpoint = {"epoch": 3, "args": argparse.Namespace(rate=0.1), "model": state_dict}
         checkpoint |= {"best": np.float64(1), "curve": np.ones(3), "folder": tmp_path}
+        checkpoint = collections.defaultdict(list, checkpoint)
         torch.save(checkpoint, path, _use_new_zipfile_serialization=form == "zip")
     assert list(weights.load_all(path, **case.hints)) == ["module.rnn"]
     assert_close(weights.load(path, "rnn", **case.hints).run(case.x), torch_output(module, case.x))

@@ -105,9 +105,13 @@ def test_a_gru_comes_back_bit_for_bit(suffix, dtype, tmp_path):
 def test_biases_are_not_summed_in_16_bits(dtype, tmp_path):
     case = Case("lstm")
     module = torch_module(case).to(dtype)
-    weights.save(weights.from_torch(module.state_dict()), tmp_path / "w.keras")
-    model = keras.saving.load_model(tmp_path / "w.keras")
-    assert_close(model(case.x), torch_output(module.float(), case.x), 1e-5)
+    for name in ("w.keras", "w.h5"):
+        weights.save(weights.from_torch(module.state_dict()), tmp_path / name)
+    expected = torch_output(module.float(), case.x)
+    assert_close(keras.saving.load_model(tmp_path / "w.keras")(case.x), expected, 1e-5)
+    model = keras_model(pytest.importorskip("tf_keras"), case)
+    model.load_weights(str(tmp_path / "w.h5"))
+    assert_close(model(case.x), expected, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +121,8 @@ def test_biases_are_not_summed_in_16_bits(dtype, tmp_path):
         {"kind": "gru", "activation": "linear", "recurrent_activation": "softplus"},
         {"kind": "lstm", "activation": "elu", "recurrent_activation": "hard_sigmoid"},
         {"kind": "lstm", "activation": "softsign"},
+        {"kind": "tanh", "activation": "hard_sigmoid"},
+        {"kind": "tanh", "activation": "linear"},
     ],
     ids=str,
 )
