@@ -8,14 +8,16 @@ import keras
 import tensorflow as tf
 
 from keras_rnn.text import batches, sampling
+from keras_rnn.text.alphabet import Symbols
 from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
+from keras_rnn.text.settings import Recipe
 from keras_rnn.training import Trainer
 from keras_rnn.training.loop import History
+from keras_rnn.training.sources import Source
 
 _PATIENCE = 5  # of the 20 reports in a run
 _WINDOWS_PER_PASSAGE = 16  # then the state starts from zeros, as it does in sampling
-_VALIDATION_ROWS = 16
 _CLASSIC_REPORT_EVERY = 2000
 
 
@@ -50,19 +52,10 @@ class Fitting:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         trainer = Trainer(self.model.network, optimizer, loss, clip_global_norm=1, log_dir=log_dir)
 
-        arguments: dict[str, Any] = {"truncate": recipe.window, "callback": self._save_if_best}
-        if recipe.window is None:
-            arguments["data"] = batches.ShuffledItems(self._symbols, recipe.batch_size, recipe.seed)
-            validation: Any = batches.SortedItems(self._held_out)
-        else:
-            size = recipe.window * _WINDOWS_PER_PASSAGE
-            arguments["data"] = batches.Passages(
-                self._symbols, recipe.batch_size, size, recipe.seed
-            )
-            rows = min(len(self._held_out) // size + 1, _VALIDATION_ROWS)
-            validation = batches.Stretches(self._held_out, rows)
+        data = training_batches(self._symbols, recipe)
+        arguments = {"data": data, "truncate": recipe.window, "callback": self._save_if_best}
         if len(self._held_out):
-            arguments.update(validation_data=validation, patience=_PATIENCE)
+            arguments.update(validation_data=self._validation_batches(), patience=_PATIENCE)
         return trainer, arguments
 
     def _classic(self, log_dir: Any, show: Callable[[str], None]) -> tuple[Trainer, dict[str, Any]]:
@@ -85,6 +78,11 @@ class Fitting:
         arguments = {"data": items, "state": self.model.initial_states(1), "callback": report}
         return trainer, {**arguments, "report_every": _CLASSIC_REPORT_EVERY, "verbose": False}
 
+    def _validation_batches(self) -> Source:
+        if self._run.mode == "list":
+            return batches.SortedItems(self._held_out)
+        return batches.Stretches(self._held_out, min(len(self._held_out) // 1000 + 1, 32))
+
     def _save_if_best(self, history: History) -> None:
         if history.best_step == history.history["step"][-1] or not len(self._held_out):
             self._run.save_weights(self.model)
@@ -93,3 +91,10 @@ class Fitting:
         if self._run.mode == "text":
             return sampling.sample_text(self.model, 1, length=200, seed=seed)
         return sampling.sample_items(self.model, 7, max_length=50, seed=seed, rows=7)
+
+
+def training_batches(symbols: Symbols, recipe: Recipe) -> Source:
+    if recipe.window is None:
+        return batches.ShuffledItems(symbols, recipe.batch_size, recipe.seed)
+    size = recipe.window * _WINDOWS_PER_PASSAGE
+    return batches.Passages(symbols, recipe.batch_size, size, recipe.seed)

@@ -114,7 +114,7 @@ def _draw(
     may_end_at_once: bool,
 ) -> Iterator[Symbols]:
     """One symbol for each row, again and again."""
-    symbols = np.tile(model.alphabet.encode(["\n", prefix]).astype(np.int32), (rows, 1))
+    symbols: Symbols = np.tile(model.alphabet.encode(["\n", prefix]).astype(np.int32), (rows, 1))
     states = model.initial_states(rows)
     for position in itertools.count():
         logits, states = model.advance(symbols, states)

@@ -138,7 +138,7 @@ class Dashboard:
             self.events.scalars(step, scalars)
 
 
-def _saturation(gate: str, values: np.ndarray) -> dict[str, float]:
+def _saturation(gate: str, values: np.ndarray) -> dict[str, Any]:
     """Beyond these bounds a sigmoid or tanh has under a fifth of its slope, and a relu none."""
     if gate in ("candidate", "state"):
         is_bounded = np.abs(values).max() <= 1 and values.min() < 0

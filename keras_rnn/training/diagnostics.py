@@ -65,7 +65,7 @@ def _cells(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
         cell.built and (type(cell) in OURS or type(cell) in OURS.values()) for cell in stack
     ):
         return []
-    twins = [object.__new__(OURS.get(type(cell), type(cell))) for cell in stack]
+    twins: list[Any] = [object.__new__(OURS.get(type(cell), type(cell))) for cell in stack]
     for twin, cell in zip(twins, stack, strict=True):
         vars(twin).update(vars(cell))
     names = [layer.name] if len(stack) == 1 else [f"{layer.name}_{i}" for i in range(len(stack))]
@@ -90,7 +90,7 @@ def _probe_layer(layer: keras.layers.RNN, x: Any, states: Any, mask: Any) -> Ite
         gradient = tape.gradient(final, x, tf.constant(direction, final.dtype))
         # Until its first valid step a row's outputs are zeros, but its state is the initial one.
         has_begun = (np.cumsum(valid, axis=1) > valid)[..., None]
-        previous = np.where(has_begun, np.roll(outputs, 1, axis=1), state[:, None])
+        previous = np.where(has_begun, np.roll(np.asarray(outputs), 1, axis=1), state[:, None])
         if valid.any():
             activations = _activations(bound, x[valid], tf.constant(previous[valid]))
             yield Probe(name, activations, _by_distance(gradient.numpy(), valid))

@@ -13,7 +13,9 @@ class Interruption:
         is_possible = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if is_enabled and is_possible else ()
         handlers = {number: signal.getsignal(number) for number in numbers}
-        self._handlers = {n: h for n, h in handlers.items() if h not in (signal.SIG_IGN, None)}
+        self._handlers: dict[int, Any] = {
+            n: h for n, h in handlers.items() if h not in (signal.SIG_IGN, None)
+        }
         self._received: int | None = None
 
     def __enter__(self) -> "Interruption":

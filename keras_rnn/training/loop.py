@@ -74,7 +74,7 @@ class Plan:
         counts = "epochs steps batch_size truncate report_every patience checkpoint_every"
         for name in [*counts.split(), "steps_per_call", "log_every"]:
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and value > 0):
+            if value is not None and not (isinstance(value, Integral) and int(value) > 0):
                 raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
         for name in ("patience", "restore_best"):
             if getattr(self, name) and not has_validation:

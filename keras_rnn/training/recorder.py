@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
@@ -10,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.training.clipping import global_norm
-from keras_rnn.training.step import outside_strategy
 
 _KEPT_PER_GRADIENT = 4096
 
@@ -24,12 +24,11 @@ class Recorder:
         self._model = model
         self._capacity = self.CALLS * model.steps_per_execution
         self._drained, self._rows_in_epoch, self._knows_loss = 0, 0.0, False
-        with outside_strategy():
-            self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
-            # The epoch's rows so far, the loss, and the norm before and after clipping.
-            self._records = tf.Variable(tf.zeros((self._capacity, 4), tf.float64), trainable=False)
-            self._wants_gradients = tf.Variable(False, trainable=False)
-            self._gradients: dict[int, tf.Variable] = {}
+        self._count = _plain_variable(np.int64(0))
+        # The epoch's rows so far, the loss, and the norm before and after clipping.
+        self._records = _plain_variable(np.zeros((self._capacity, 4)))
+        self._wants_gradients = _plain_variable(False)
+        self._gradients: dict[int, tf.Variable] = {}
 
     def attach(self, before: Callable[[], bool], after: Callable[[list[Any] | None], None]) -> None:
         """`before` says whether `after` wants a sample of the gradients of this call."""
@@ -106,7 +105,7 @@ class Recorder:
         scalars = [tf.cast(value, tf.float64) for value in (rows, 0 if loss is None else loss)]
         stages = [raw] if clipped is raw else [raw, clipped]
         if (context := tf.distribute.get_replica_context()).num_replicas_in_sync > 1:
-            scalars, stages = context.all_reduce("SUM", (scalars, stages))
+            scalars, stages = (context.all_reduce("SUM", part) for part in (scalars, stages))
             if tf.get_static_value(context.replica_id_in_sync_group):
                 return
         stages = [list(map(_values, stage)) for stage in stages]
@@ -115,9 +114,8 @@ class Recorder:
         self._records.scatter_nd_update([[self._count % self._capacity]], record[None])
         self._count.assign_add(1)
 
-        with tf.init_scope(), outside_strategy():
-            for key in gradients.keys() - self._gradients.keys():
-                self._gradients[key] = tf.Variable(tf.zeros(_KEPT_PER_GRADIENT), trainable=False)
+        for key in gradients.keys() - self._gradients.keys():
+            self._gradients[key] = _plain_variable(np.zeros(_KEPT_PER_GRADIENT, np.float32))
 
         def keep() -> None:
             for key, gradient in zip(gradients, stages[-1], strict=True):
@@ -129,6 +127,12 @@ class Recorder:
         self._wants_gradients.assign(False)
         kept = [self._gradients.get(id(variable)) for variable in self._model.trainable_variables]
         return [None if gradient is None else gradient.numpy() for gradient in kept]
+
+
+def _plain_variable(value: Any) -> tf.Variable:
+    """Another thread is outside any trace, and outside any strategy that would mirror it."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(tf.Variable, value, trainable=False).result()
 
 
 def _values(gradient: Any) -> tf.Tensor:

@@ -41,7 +41,7 @@ class Replicas:
             raise ValueError("Make the optimizer in the strategy's scope, as the model was.")
         return optimizer
 
-    def combined(self, function: Callable[[Any, Any, Any], Pass], batch: Any, state: Any) -> Pass:
+    def combined(self, function: Callable[..., Pass], batch: Any, state: Any) -> Pass:
         """The mean of `function(batch, state, parts)` over the `parts` that the rows fall into."""
         if self.count == 1:
             return function(batch, state, None)
@@ -79,8 +79,9 @@ class Replicas:
         if self.count == 1:
             optimizer.apply(gradients, variables)
         else:  # the optimizer sums over the replicas again
-            shares = [gradient / self.count for gradient in gradients]
-            self.strategy.run(lambda shares: optimizer.apply(shares, variables), (shares,))
+            self.strategy.run(
+                lambda: optimizer.apply([g / self.count for g in gradients], variables)
+            )
 
 
 def _mapped(function: Callable[[Any], Any], structure: Any) -> Any:

@@ -91,7 +91,7 @@ def test_the_best_checkpoint(finished, folder):
 
 def test_nothing_is_overwritten_unasked(folder):
     before = contents(folder)
-    with pytest.raises(FileExistsError, match="resume=True.*overwrite=True"):
+    with pytest.raises(FileExistsError, match=r"resume=True.*overwrite=True"):
         make_trainer().fit((X, Y), checkpoint_dir=folder)
     assert contents(folder) == before
     make_trainer().fit((X, Y), checkpoint_dir=folder, overwrite=True, verbose=False)
@@ -108,7 +108,7 @@ def test_a_full_disk_loses_no_checkpoint(folder):
 
     options = {"steps": 9, "resume": True, "verbose": False, "callback": fill_the_disk}
     try:
-        with pytest.raises(OSError, match="last.npz"):
+        with pytest.raises(OSError, match=r"last\.npz"):
             trainer.fit(shuffled_dataset(), checkpoint_dir=folder, **options)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

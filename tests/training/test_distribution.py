@@ -13,8 +13,8 @@ import contextlib, sys, warnings
 import keras, numpy as np, tensorflow as tf
 kind, folder = sys.argv[1:]
 if kind == "mirrored":
-    cpu, two = tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-    tf.config.set_logical_device_configuration(cpu, two)
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 elif kind == "one":
     strategy = tf.distribute.get_strategy()

@@ -175,7 +175,7 @@ def test_fit_goes_on_as_if_a_bad_batch_were_not_there():
 
 @pytest.mark.filterwarnings("ignore:A step was skipped")
 def test_a_run_that_stays_not_finite_stops():
-    with pytest.raises(FloatingPointError, match="25 steps in a row.*Look for NaN"):
+    with pytest.raises(FloatingPointError, match=r"25 steps in a row.*Look for NaN"):
         fit(plain_model(), (X, Y * np.nan), steps=100)
 
 

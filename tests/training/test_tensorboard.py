@@ -165,7 +165,7 @@ def test_monitor_sums_an_embeddings_rows_and_unscales(tmp_path):
 def test_monitor_lets_go_of_a_fit_that_fails(tmp_path):
     model = make_model()
     model.compile("sgd", "mse")
-    with pytest.raises(ValueError, match="[Dd]imensions"):
+    with pytest.raises(ValueError, match=r"[Dd]imensions"):
         model.fit(X, Y[:, :3], verbose=0, callbacks=[Monitor(tmp_path)])
     assert "keras_rnn" not in model.train_function.__module__
 
