@@ -17,15 +17,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.command(arguments)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return _fail("interrupted.", status=130)
+    except KeyboardInterrupt as interrupt:
+        return _fail(f"interrupted. {interrupt}", status=130)
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
-    except (ValueError, ImportError) as error:
+    except (ValueError, ImportError, FloatingPointError) as error:
         return _fail(str(error))
     except Exception as error:
         if os.environ.get("KERAS_RNN_TRACEBACK"):
