@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnn.deploy.source import FREE_SIZE, Arrays, Source
+from keras_rnn.deploy.source import Arrays, Source
 from keras_rnn.deploy.stepping import Schedule
 from keras_rnn.deploy.tracing import Endpoint, Runner
 
@@ -51,7 +51,7 @@ def compare_sequences(source: Source, endpoint: Endpoint, run: Runner) -> Iterat
     random = np.random.default_rng(0)
     specs = dict(zip(source.graph.inputs, endpoint.inputs, strict=False))
     has_free_length = all(specs[x].shape[1] is None for x in source.sequences)
-    length = source.length or FREE_SIZE
+    length = source.valid_length if has_free_length else source.length or 0
     for rows, steps in (3, length), (1, 2 * length if has_free_length else length):
         rows = endpoint.inputs[0].shape[0] or rows
         inputs = source.probe(rows, steps)
@@ -65,11 +65,9 @@ def compare_frames(
 ) -> Iterator[Comparison]:
     """The file, stepped from zero states, beside the model on the whole sequence."""
     histories = sum(state.shape[1] or 0 for state in schedule.states if len(state.shape) == 3)
-    rows, steps = (3, FREE_SIZE) if source.sample is None else sample_size(source)
+    rows, steps = source.sample_size
     steps = (
-        min(steps, _CHECKED_STEPS) + histories
-        if source.takes_any_length
-        else source.length or steps
+        min(steps, _CHECKED_STEPS) + histories if source.takes_any_length else source.valid_length
     )
     rows = endpoint.inputs[0].shape[0] or min(rows, _CHECKED_ROWS)
     is_state = [x not in schedule.plan.inputs for x in schedule.graph.inputs]
@@ -82,11 +80,12 @@ def compare_frames(
         actual = np.stack(frames, axis=1) if schedule.has_time(y) else frames[-1]
         yield Comparison(endpoint.output_names[index], actual, expected[y])
 
-
-def sample_size(source: Source) -> tuple[int, int]:
-    """The sample's rows and steps; at least two steps, so that a state is carried."""
-    x = (source.sample or [])[source.graph.inputs.index(source.sequences[0])]
-    return len(x), max(x.shape[1], 2)
+    if endpoint.inputs[0].shape[0] is None:  # one row, as most will run it, may take other code
+        *_, (_, alone) = step_through(
+            schedule, endpoint, run, [x[:1] for x in inputs], min(steps, 2)
+        )
+        together = [y[:1] for y in history[min(steps, 2) - 1]]
+        yield from map(Comparison, endpoint.output_names, alone, together)
 
 
 def step_through(

@@ -45,7 +45,7 @@ def export(
         quantize: "int8" for a streaming LiteRT file that computes in 8 bits. Its inputs and
             outputs stay float32.
         sample_data: Typical sequences (B, T, F), as the model takes them, to check the file on
-            instead of random ones. Needed for int8, and for a subclassed model.
+            instead of random ones. Needed for int8. It also tells what a subclassed model takes.
         overwrite: Replace an earlier export.
 
     Returns:
@@ -169,7 +169,7 @@ def _calibration(source: Source, schedule: Schedule, endpoint: Endpoint) -> Cali
     """The sample's frames, each with the states that it really meets."""
 
     def frames() -> Iterator[dict[str, np.ndarray]]:
-        rows, steps = checking.sample_size(source)
+        rows, steps = source.sample_size
         run = tf.function(endpoint.run, input_signature=[endpoint.inputs], autograph=False)
         for inputs, _ in checking.step_through(
             schedule, endpoint, run, source.probe(rows, steps), steps

@@ -48,7 +48,8 @@ def obeyed_mask(layer: Any, sequences: Tensor, mask: Any, initial_state: Any) ->
 
 def nest_states(layer: Any, states: list[Tensor]) -> Any:
     """A flat list of states, nested as the layer's cell or stack of cells takes them."""
-    return tree.pack_sequence_as(list(layer.state_size), states)
+    sizes = list(layer.state_size)  # a ConvLSTM has one size for its two states
+    return tree.pack_sequence_as(sizes, states) if any(map(tree.is_nested, sizes)) else states
 
 
 def recurrent(

@@ -24,6 +24,7 @@ _WINDOWED = (
     layers.MaxPooling1D,
     layers.SeparableConv1D,
 )
+_SPREADS_A_SUMMARY = "it looks ahead, by giving each step a summary of the whole sequence"
 _UNPROVEN = (
     "it is not known to treat each step alone. If it does, wrap it in TimeDistributed; if it "
     "looks ahead or across time, the model can only run on whole sequences"
@@ -94,14 +95,14 @@ class Plan:
         if Role.SEQUENCE not in roles:
             return self._without_time(call, Role.LATEST if Role.LATEST in roles else Role.FIXED)
         if Role.LATEST in roles:
-            raise _refusal(call, "it looks ahead, by giving each step a summary of the sequence")
+            raise _refusal(call, _SPREADS_A_SUMMARY)
         return self._along_time(call)
 
     def _without_time(self, call: Call, role: Role) -> Stage:
         if type(call.operation) is not layers.RepeatVector:
             return _as_it_is(call, role)
         if role is Role.LATEST:
-            raise _refusal(call, "it looks ahead, by giving each step a summary of the sequence")
+            raise _refusal(call, _SPREADS_A_SUMMARY)
         if call.operation.n not in self._lengths:
             return _as_it_is(call, role)
         return Stage(call, lambda tensors: frames.add_time(tensors[call.first]), [Role.SEQUENCE])
@@ -155,10 +156,8 @@ class Plan:
     def _over_window(self, call: Call) -> Stage:
         layer, span = call.operation, self._spans.get(call.first)
         is_plain = type(layer) in _WINDOWED and per_step.has_known_activation(layer)
-        if (
-            not (is_plain and layer.padding == "valid" and _slides_by_one(layer))
-            or _span(layer) != span
-        ):
+        slides = is_plain and layer.padding == "valid" and _slides_by_one(layer)
+        if not slides or _span(layer) != span:
             raise _refusal(
                 call,
                 "ZeroPadding1D((n, 0)) must be followed by a convolution or pooling with "
@@ -168,15 +167,15 @@ class Plan:
 
     def _recurrent(self, call: Call) -> Stage:
         layer, arguments = call.operation, call.by_name
-        given = values_in(arguments.get("initial_state"))
-        self._check_recurrent(call, given)
+        given = arguments.get("initial_state")
+        self._check_recurrent(call, values_in(given))
         zeros = tree.flatten(layer.get_initial_state(1))
         states = [Value((None, *state.shape[1:]), layer.compute_dtype) for state in zeros]
         # A start that the model computes applies to the first frame only, which this flag tells.
         computed = {
             state: start
-            for state, start in zip(states, given, strict=False)
-            if start not in self._state_inputs
+            for state, start in zip(states, tree.flatten(given), strict=False)
+            if isinstance(start, Value) and start not in self._state_inputs
         }
         started = [Value((None, 1), layer.compute_dtype)] if computed else []
 
@@ -187,10 +186,13 @@ class Plan:
                 if state in computed:
                     start = ops.cast(tensors[computed[state]], state.dtype)
                     current[index] = frames.select(tensors[started[0]] > 0, current[index], start)
-            valid = frames.obeyed_mask(layer, x, mask, given or None)
+            valid = frames.obeyed_mask(layer, x, mask, given)
             y, new = frames.recurrent(layer, x, current, valid)
-            frames.pass_mask(layer, x, mask, y)
             flags = [ops.maximum(tensors[flag], 1) for flag in started]
+            if started and valid is not None:  # the output is zero until the first valid frame
+                flags = [ops.maximum(tensors[started[0]], ops.cast(valid, started[0].dtype))]
+                y = frames.select(flags[0] > 0, y, ops.zeros((), y.dtype))
+            frames.pass_mask(layer, x, mask, y)
             return y, new if layer.return_state else [], new, flags
 
         roles = [Role.SEQUENCE if layer.return_sequences else Role.LATEST]
@@ -211,9 +213,8 @@ class Plan:
                 "its initial state comes from the end of a sequence. Make the encoder a model of "
                 "its own, and give the decoder its initial state as an Input",
             )
-        if any(
-            self.roles[mask] is not Role.SEQUENCE for mask in values_in(call.by_name.get("mask"))
-        ):
+        masks = values_in(call.by_name.get("mask"))
+        if any(self.roles[mask] is not Role.SEQUENCE for mask in masks):
             raise _refusal(call, "its mask does not come step by step. Make it a boolean Input")
         defaults = tree.flatten(layer.get_initial_state(1) if start is None else start)
         if any(not isinstance(state, Value) and np.any(np.asarray(state)) for state in defaults):

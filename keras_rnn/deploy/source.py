@@ -13,7 +13,7 @@ from keras_rnn.layers.walk import all_layers
 
 Arrays = list[np.ndarray]
 
-FREE_SIZE = 32  # of an axis that may have any; a power of two suits pooling and upsampling
+_FREE_SIZE = 32  # of an axis that may have any; a power of two suits pooling and upsampling
 
 
 class Source:
@@ -27,7 +27,17 @@ class Source:
         self.batch = (self.variables or self.graph.inputs)[0].shape[0]
         self.length = self.sequences[0].shape[1] if self.sequences else None
 
-        trial = self.probe(self.batch or 2, self.length or FREE_SIZE)
+        # Short sequences first, since stock layers are slow outside a graph.
+        if self.length is None:
+            sampled = [self.sample_size[1]] if self.sample and self.sequences else []
+            lengths = [_FREE_SIZE, *sampled, _FREE_SIZE**2]
+        else:
+            lengths = [n for n in (2 * _FREE_SIZE + 1, 2 * self.length + 1) if n != self.length]
+        other_length = next(filter(self._takes, lengths), None)
+        self.takes_any_length = self.length is None or other_length is not None
+        self.valid_length = other_length or self.length or _FREE_SIZE
+
+        trial = self.probe(self.batch or 2, self.valid_length)
         try:
             outputs, _ = self._call(trial, [])
         except Exception as error:
@@ -36,11 +46,16 @@ class Source:
                 f"shapes {[x.shape for x in trial]}. Pass valid ones as `sample_data`.\n{error}"
             ) from error
         inputs = functional._inputs_struct if functional else self.graph.structure
-        self.input_names = names.chosen_names(inputs)
-        self.output_names = names.chosen_names(
-            functional._outputs_struct if functional else outputs
-        )
-        self.takes_any_length = self.length is None or self._takes(2 * self.length + 1)
+        outputs = functional._outputs_struct if functional else outputs
+        self.input_names, self.output_names = map(names.chosen_names, (inputs, outputs))
+
+    @property
+    def sample_size(self) -> tuple[int, int]:
+        """The sample's rows and steps; at least two steps, so that a state is carried."""
+        if self.sample is None:
+            return 3, _FREE_SIZE
+        x = self.sample[self.graph.inputs.index(self.sequences[0])]
+        return len(x), max(x.shape[1], 2)
 
     def probe(self, rows: int, steps: int) -> Arrays:
         """Inputs from the sample, repeated as needed, or else random ones with masked steps."""
@@ -90,7 +105,7 @@ class Source:
         for value in self.graph.inputs:
             if value.dtype == "string":
                 raise ValueError("A model that takes strings needs `sample_data` to be checked on.")
-            shape = [rows, *(size or FREE_SIZE for size in value.shape[1:])]
+            shape = [rows, *(size or _FREE_SIZE for size in value.shape[1:])]
             if value in self.sequences:
                 shape[1] = steps
             if value in vocabulary_sizes or "float" not in value.dtype:
@@ -147,15 +162,19 @@ def _arrays(sample_data: Any, structure: Any) -> Arrays:
 def _opaque_graph(model: keras.Model, sample_data: Any) -> Graph:
     """For a subclassed model, which has no `Input` to tell shapes and dtypes."""
     if sample_data is None:
-        raise ValueError(
-            f"Model '{model.name}' ({type(model).__name__}) has no Input that tells the shapes "
-            "and dtypes that it takes. Pass an example as `sample_data`."
-        )
-
-    def value_like(x: np.ndarray) -> Value:
-        dtype = {"f": "float32", "O": "string", "S": "string", "U": "string"}.get(x.dtype.kind)
-        return Value((None, *x.shape[1:]), dtype or x.dtype.name)
-
-    values = [value_like(x) for x in _arrays(sample_data, sample_data)]
-    structure = tree.pack_sequence_as(sample_data, values)
+        shape = (model.get_build_config() or {}).get("input_shape")
+        if not shape or any(map(tree.is_nested, shape)) or isinstance(shape, dict):
+            raise ValueError(
+                f"Model '{model.name}' ({type(model).__name__}) has no Input that tells the shapes "
+                "and dtypes that it takes. Pass an example as `sample_data`."
+            )
+        structure: Any = Value((None, *shape[1:]), model.input_dtype)
+    else:
+        values = [_value_like(x) for x in _arrays(sample_data, sample_data)]
+        structure = tree.pack_sequence_as(sample_data, values)
     return Graph(structure, [Call(model, ((structure,), {}), [])], [])
+
+
+def _value_like(x: np.ndarray) -> Value:
+    dtype = {"f": "float32", "O": "string", "S": "string", "U": "string"}.get(x.dtype.kind)
+    return Value((None, *x.shape[1:]), dtype or x.dtype.name)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -20,12 +20,7 @@ from keras_rnn.ops.recurrence import Tensor
 
 # For a layer, what stands in for its `call` while it is traced, if anything.
 Substitutes = Callable[[Any], Callable[..., Any] | None]
-
-
-class Runner(Protocol):
-    """A written file in its runtime."""
-
-    def __call__(self, inputs: list[Any]) -> list[Any]: ...
+Runner = Callable[[list[Any]], list[Any]]  # a written file in its runtime
 
 
 @dataclass(frozen=True)

@@ -79,11 +79,17 @@ def branches():
     speaker = keras.Input((4,), name="speaker")
     block = keras.Sequential([keras.Input((None, 4)), keras_rnn.GRU(4, **SEQUENCES)])
     a = block(layers.Dense(4)(layers.Masking()(x)))
-    b = keras_rnn.GRU(4, **SEQUENCES)(other, initial_state=layers.Dense(4)(speaker))
+    b = keras_rnn.GRU(4, **SEQUENCES)(
+        layers.Masking()(other), initial_state=layers.Dense(4)(speaker)
+    )
     merged = layers.Add()([layers.Multiply()([b, block(a)]), speaker])
     joined = layers.Concatenate()([merged, ops.tanh(a[..., 1:] * np.arange(3.0, dtype="float32"))])
     summary = layers.Dense(2)(layers.SimpleRNN(3)(joined))
-    outputs = {"level": ops.mean(joined, axis=-1), "newest": joined[:, -1], "summary": summary}
+    outputs = {
+        "level": ops.mean(joined, axis=-1) + b[..., 0],
+        "newest": joined[:, -1],
+        "summary": summary,
+    }
     return ready(keras.Model([x, other, speaker], outputs))
 
 

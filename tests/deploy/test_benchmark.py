@@ -3,11 +3,12 @@
 import pytest
 
 
-def test_ours_and_stock_agree_in_every_runtime(capsys):
+def test_ours_and_stock_agree_in_every_runtime(capsys, monkeypatch):
     for package in "tf2onnx", "onnxruntime", "ai_edge_litert":
         pytest.importorskip(package)
     import deploy
 
+    monkeypatch.setattr(deploy, "LAYERS", 1)
     deploy.main(["--units", "4", "--steps", "1", "--rounds", "1"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
     assert [row[1] for row in rows] == ["ONNX Runtime", "LiteRT", "LiteRT, int8", "SavedModel"]

@@ -182,7 +182,7 @@ def test_only_a_saved_model_is_replaced_by_one(target):
 def test_hidden_state_and_broken_numbers_are_refused(target):
     class Counting(layers.Layer):
         def build(self, _):
-            self.calls = self.add_weight(shape=(), trainable=False)
+            self.calls = self.add_weight(shape=(1,), trainable=False)
 
         def call(self, x):
             self.calls.assign(self.calls + 1)

@@ -94,6 +94,16 @@ def test_the_length_is_free_unless_a_layer_needs_it(target):
     assert open_file(path)[0] == {"input": ["batch", 5, 3]}
 
 
+def test_a_model_that_needs_long_sequences(target):
+    model = sequential(layers.Conv1D(2, 400, strides=160), keras_rnn.GRU(2))
+    assert_exports(model, target(".onnx"), [normal(2, 800, 3)])
+
+
+def test_a_stack_with_a_cell_that_no_node_expresses(target):
+    model = sequential(layers.RNN([layers.LSTMCell(2), layers.GRUCell(2, "softsign")]))
+    assert_exports(model, target(".onnx"), [with_holes()])
+
+
 def test_a_subclassed_model(target):
     class Tagger(keras.Model):
         def __init__(self):
@@ -105,8 +115,8 @@ def test_a_subclassed_model(target):
 
     model, path, tokens = Tagger(), target(".onnx"), np.array([[1, 0, 4, 2], [3, 3, 0, 0]])
     expected = model(tokens)["Tag/Scores"]
-    with pytest.raises(ValueError, match="sample_data"):
-        keras_rnn.export(model, path)
-    keras_rnn.export(model, path, sample_data=tokens[:1, :3])
+    keras_rnn.export(model, path)
+    assert_close(open_file(path)[1]({"input": tokens.astype("float32")})["Tag_Scores"], expected)
+    keras_rnn.export(model, path, sample_data=tokens[:1, :3], overwrite=True)  # tells the dtype
     assert_close(open_file(path)[1]({"input": tokens})["Tag_Scores"], expected)
     assert recurrent_nodes(path) == {"GRU": 1}

@@ -80,6 +80,10 @@ def test_a_custom_cell():
         keras_rnn.streaming(sequential(layers.Masking(), layers.RNN(Doubling(), name="holding")))
 
 
+def test_states_with_more_axes():
+    assert_streams(sequential(layers.ConvLSTM1D(2, 3, **SEQUENCES), shape=(None, 5, 2)))
+
+
 def test_it_has_no_loop_and_shares_the_weights():
     model = audio()
     step = keras_rnn.streaming(model)
