@@ -32,7 +32,7 @@ class Case:
 
     shape: Shape
     training: bool
-    layer: str = "GRU"  # or SimpleRNN; or "RNN" and "stack", for one and two GRU cells in an RNN
+    layer: str = "GRU"  # or LSTM, SimpleRNN; or "RNN" and "stack": one and two GRU cells in an RNN
     dtype: str = "float32"
     arguments: dict[str, Any] = field(default_factory=dict)
     mask: str | None = None
@@ -53,10 +53,11 @@ class Case:
     def weight(self, *shape: int) -> np.ndarray:
         return self.normal(*shape) * 0.5 / max(shape[0], 16) ** 0.5
 
-    def gru_weights(self) -> list[np.ndarray]:
-        """In Keras's layout."""
+    def weights(self) -> list[np.ndarray]:
+        """Of a GRU or an LSTM, in Keras's layout."""
         features, units = self.shape[2:]
-        return [self.weight(rows, 3 * units) for rows in (features, units, 2)]
+        bias = (4 * units,) if self.layer == "LSTM" else (2, 3 * units)
+        return [self.weight(features, bias[-1]), self.weight(units, bias[-1]), self.weight(*bias)]
 
     def mask_array(self) -> np.ndarray | None:
         batch, steps = self.shape[:2]

@@ -1,4 +1,4 @@
-"""A plain GRU in the other frameworks. Each returns what Keras would, in Keras's layout."""
+"""A plain GRU in the other frameworks, and PyTorch's LSTM. Each returns what Keras would."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,23 +16,27 @@ def _swap_gates(array: np.ndarray) -> np.ndarray:
 
 
 def pytorch(case: Case) -> Prepared:
+    """On a CPU, PyTorch hands an LSTM to oneDNN, and runs a GRU step by step."""
     import torch
 
-    gru = torch.nn.GRU(*case.shape[2:], batch_first=True)
-    kernel, recurrent_kernel, bias = map(_swap_gates, case.gru_weights())
-    parameters = list(gru.parameters())
-    for parameter, array in zip(parameters, (kernel.T, recurrent_kernel.T, *bias), strict=True):
+    is_gru = case.layer == "GRU"
+    reorder = _swap_gates if is_gru else np.asarray
+    module = getattr(torch.nn, case.layer)(*case.shape[2:], batch_first=True)
+    kernel, recurrent_kernel, bias = map(reorder, case.weights())
+    biases = bias if is_gru else (bias, np.zeros_like(bias))
+    parameters = list(module.parameters())
+    for parameter, array in zip(parameters, (kernel.T, recurrent_kernel.T, *biases), strict=True):
         parameter.data = torch.tensor(np.ascontiguousarray(array))
     x = torch.tensor(case.x())
     upstream = torch.tensor(case.normal(*case.shape[:2], case.shape[3]))
     if not case.training:
-        return torch.inference_mode()(lambda: [gru(x)[0]])
+        return torch.inference_mode()(lambda: [module(x)[0]])
 
     def convert(gradients: list[torch.Tensor]) -> list[np.ndarray]:
-        arrays = gradients[0].T, gradients[1].T, torch.stack(gradients[2:])
-        return [_swap_gates(array.numpy()) for array in arrays]
+        d_bias = torch.stack(gradients[2:]) if is_gru else gradients[2]
+        return [reorder(array.numpy()) for array in (gradients[0].T, gradients[1].T, d_bias)]
 
-    return lambda: torch.autograd.grad(gru(x)[0], parameters, upstream), convert
+    return lambda: torch.autograd.grad(module(x)[0], parameters, upstream), convert
 
 
 def jax_scan(case: Case) -> Prepared:
@@ -57,7 +61,7 @@ def jax_scan(case: Case) -> Prepared:
         return jax.vjp(lambda weights: forward(weights, x), weights)[1]([upstream])[0]
 
     upstream = [case.normal(*case.shape[:2], case.shape[3])] if case.training else []
-    arguments = jax.device_put([case.gru_weights(), case.x(), *upstream])
+    arguments = jax.device_put([case.weights(), case.x(), *upstream])
     function = jax.jit(train if case.training else forward)
     return lambda: jax.block_until_ready(function(*arguments))
 
@@ -67,7 +71,7 @@ def _onnx_model(case: Case) -> bytes:
     from onnx import TensorProto, helper, numpy_helper
 
     batch, steps, features, units = case.shape
-    kernel, recurrent_kernel, bias = case.gru_weights()
+    kernel, recurrent_kernel, bias = case.weights()
     constants = {"W": kernel.T[None], "R": recurrent_kernel.T[None], "B": bias.reshape(1, -1)}
     node = helper.make_node(
         "GRU", ["X", *constants], ["Y"], hidden_size=units, linear_before_reset=1

@@ -31,6 +31,9 @@ def tables(shapes: list[Shape]) -> dict[str, Table]:
     return {
         "training": Table("GRU, forward and backward", cases(shapes), TRAINERS),
         "forward": Table("GRU, forward", cases(shapes, training=False), EVERYONE),
+        "lstm": Table(
+            "LSTM, forward and backward", cases(shapes, layer="LSTM"), [*STOCK, "PyTorch"]
+        ),
         "simple": Table("SimpleRNN, forward and backward", cases(shapes, layer="SimpleRNN"), STOCK),
         "float64": Table(
             "float64 GRU, forward and backward", cases(shapes, dtype="float64"), STOCK

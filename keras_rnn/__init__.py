@@ -12,6 +12,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "GRU": "layers",
     "GRUCell": "layers",
+    "LSTM": "layers",
+    "LSTMCell": "layers",
     "SimpleRNN": "layers",
     "SimpleRNNCell": "layers",
     "RNN": "layers",

@@ -2,6 +2,7 @@
 
 from keras_rnn.layers.explanation import explain
 from keras_rnn.layers.gru import GRU, GRUCell
+from keras_rnn.layers.lstm import LSTM, LSTMCell
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.simple_rnn import SimpleRNN, SimpleRNNCell
 from keras_rnn.layers.states import get_states, reset_states, set_states
@@ -10,9 +11,11 @@ from keras_rnn.layers.wrappers import Bidirectional, TimeDistributed
 
 __all__ = [
     "GRU",
+    "LSTM",
     "RNN",
     "Bidirectional",
     "GRUCell",
+    "LSTMCell",
     "SimpleRNN",
     "SimpleRNNCell",
     "TimeDistributed",

@@ -1,6 +1,6 @@
 """What our cells share: handing their weights and dropout masks to the equations."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 from keras import ops
@@ -12,11 +12,24 @@ from keras_rnn.ops.recurrence import Cell, Form, Tensor
 class CellBase(keras.Layer):
     """Mixed into a stock cell. It adds no state, so a change of class makes a stock cell ours."""
 
-    def _form(self, training: bool) -> Form:
+    _state_names: ClassVar[tuple[str, ...]] = ("h",)
+
+    @property
+    def _kind(self) -> str:
+        """The name of the cell's equations, in Python and in the kernel."""
         raise NotImplementedError
 
+    def _form(self, training: bool) -> Form:
+        drops = self._drops(self.dropout) or self._drops(self.recurrent_dropout)
+        return Form(
+            self._kind,
+            self.activation,
+            getattr(self, "recurrent_activation", keras.activations.linear),
+            has_gate_dropout=training and drops and getattr(self, "implementation", 2) == 1,
+        )
+
     def _drops(self, rate: float) -> bool:
-        return rate > 0
+        return 0 < rate < 1  # the gated stock cells ignore a rate of 1
 
     @property
     def _working_dtype(self) -> str:
@@ -55,10 +68,18 @@ class CellBase(keras.Layer):
 
     def _step(self, x: Tensor, states: Any, training: bool) -> tuple[Tensor, Any]:
         is_list = keras.tree.is_nested(states)
-        h = self._widen(states[0] if is_list else states)
-        cell = self._bind(h, training)
-        h = ops.cast(cell.step(cell.input_product(self._widen(x)), h), self.compute_dtype)
-        return h, [h] if is_list else h
+        given = list(states) if is_list else [states]
+        if len(given) < len(self._state_names):
+            raise ValueError(
+                f"Cell '{self.name}' needs the states [{', '.join(self._state_names)}], each of "
+                f"shape (batch, {self.units}), but got {len(given)}."
+            )
+        # As in stock Keras, a subclass may carry states of its own after these.
+        states = [self._widen(state) for state in given[: len(self._state_names)]]
+        cell = self._bind(states[0], training)
+        states = cell.step(cell.input_product(self._widen(x)), states)
+        states = [ops.cast(state, self.compute_dtype) for state in states]
+        return states[0], states if is_list else states[0]
 
 
 def has_own_equations(cell: Any) -> bool:

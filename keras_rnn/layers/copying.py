@@ -30,14 +30,16 @@ def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> kera
     with scope, internals.allowing_lambdas(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*includes a `lambda`")
         duplicate = copy_once(model)
+        loaded: set[int] = set()
         for source, target in _pairs(model, duplicate):
             _copy_functions(source, target)
-            _copy_own_state(source, target)
+            loaded.update(map(id, _copy_own_state(source, target)))
             if getattr(source, "compiled", False):
                 arguments = internals.compile_arguments(source)
                 target.compile(**keras.tree.map_structure(_fresh_if_stateful, arguments))
     for source, target in zip(model.variables, duplicate.variables, strict=True):
-        target.assign(source.value)  # dropout's seeds are among these, but are never saved
+        if id(source) not in loaded:  # such as dropout's seeds, which are never saved
+            target.assign(source.value)
         target.trainable = source.trainable
     if model.built:
         set_states(duplicate, get_states(model))
@@ -91,19 +93,23 @@ def _copy_functions(source: keras.Layer, target: keras.Layer) -> None:
             setattr(target, name, function)
 
 
-def _copy_own_state(source: keras.Layer, target: keras.Layer) -> None:
-    """As saving and loading would, which restores vocabularies and adapted statistics."""
+def _copy_own_state(source: keras.Layer, target: keras.Layer) -> list[keras.Variable]:
+    """As saving and loading would, which restores vocabularies and adapted statistics.
+
+    Returns the source's variables that went across as they are.
+    """
     for name in _LEFT_OUT_OF_CONFIG:
         if name in vars(source):
             setattr(target, name, getattr(source, name))
+    store: dict[str, Any] = {}
     if source.built:
-        store: dict[str, Any] = {}
         source.save_own_variables(store)
         target.load_own_variables(store)
     if hasattr(source, "save_assets"):
         with tempfile.TemporaryDirectory() as folder:
             source.save_assets(folder)
             target.load_assets(folder)
+    return [value for value in store.values() if isinstance(value, keras.Variable)]
 
 
 def _custom_objects(model: keras.Layer) -> dict[str, Any]:

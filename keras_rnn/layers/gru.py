@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.ops.recurrence import Cell, Form, Tensor, equations
+from keras_rnn.ops.recurrence import Cell, States, Tensor, equations
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
@@ -23,37 +23,31 @@ class GRUCell(CellBase, keras.layers.GRUCell):
 
     @staticmethod
     @equations("gru")
-    def _reset_after(cell: Cell, a: Tensor, h: Tensor) -> Tensor:
+    def _reset_after(cell: Cell, a: Tensor, states: States) -> States:
         """cuDNN's form, with a = x @ kernel + bias[0] and b = h @ recurrent_kernel + bias[1]."""
+        (h,) = states
         a_z, a_r, a_n = ops.split(a, 3, axis=-1)
         b_z, b_r, b_n = ops.split(cell.recurrent_product(h), 3, axis=-1)
         z = cell.form.gate_activation(a_z + b_z)
         r = cell.form.gate_activation(a_r + b_r)
         n = cell.form.activation(a_n + r * b_n)
-        return z * h + (1 - z) * n
+        return [z * h + (1 - z) * n]
 
     @staticmethod
     @equations("gru_reset_before")
-    def _reset_before(cell: Cell, a: Tensor, h: Tensor) -> Tensor:
+    def _reset_before(cell: Cell, a: Tensor, states: States) -> States:
         """The original form: one bias, and r acts on the state before its product."""
+        (h,) = states
         a_z, a_r, a_n = ops.split(a, 3, axis=-1)
         b_z, b_r = ops.split(cell.recurrent_product(h, gates=slice(0, 2)), 2, axis=-1)
         z = cell.form.gate_activation(a_z + b_z)
         r = cell.form.gate_activation(a_r + b_r)
         n = cell.form.activation(a_n + cell.recurrent_product(r * h, gates=slice(2, 3)))
-        return z * h + (1 - z) * n
+        return [z * h + (1 - z) * n]
 
-    def _form(self, training: bool) -> Form:
-        drops = self._drops(self.dropout) or self._drops(self.recurrent_dropout)
-        return Form(
-            "gru" if self.reset_after else "gru_reset_before",
-            self.activation,
-            self.recurrent_activation,
-            has_gate_dropout=training and drops and self.implementation == 1,
-        )
-
-    def _drops(self, rate: float) -> bool:
-        return 0 < rate < 1  # stock ignores a rate of 1 in this cell, but not in SimpleRNNCell
+    @property
+    def _kind(self) -> str:
+        return "gru" if self.reset_after else "gru_reset_before"
 
 
 @keras.saving.register_keras_serializable("keras_rnn")

@@ -1,4 +1,4 @@
-"""The layer that runs cells over a sequence. GRU and SimpleRNN inherit from it."""
+"""The layer that runs cells over a sequence. GRU, LSTM and SimpleRNN inherit from it."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -79,24 +79,24 @@ class RNN(keras.layers.RNN):
             return keras.layers.RNN.inner_loop(self, sequences, initial_state, mask, training)
 
         cells, options = self._cells(), self._options(bool(training))
-        outputs = sequences
+        outputs, initial_states = sequences, iter(tree.flatten(initial_state))
         final_states: list[Tensor] = []
-        for cell, state in zip(cells, tree.flatten(initial_state), strict=True):
-            state = cell._widen(state)
-            is_last = len(final_states) == len(cells) - 1
-            outputs, state = paths.run(
-                cell._bind(state, options.training),
+        for index, cell in enumerate(cells):
+            states = [cell._widen(next(initial_states)) for _ in cell._state_names]
+            is_last = index == len(cells) - 1
+            outputs, states = paths.run(
+                cell._bind(states[0], options.training),
                 cell._widen(outputs),
-                state,
+                states,
                 mask,
                 options if is_last else replace(options, return_sequences=True),
             )
-            final_states.append(state)
+            final_states += states
             if options.go_backwards:  # from here on, everything is in processing order
                 options = replace(options, go_backwards=False)
                 mask = None if mask is None else ops.flip(mask, axis=1)
 
-        last_output = final_states[-1]
+        last_output = states[0]
         if mask is not None:
             has_output = mask[:, -1] if self.zero_output_for_mask else ops.any(mask, axis=1)
             last_output = zero_masked(last_output, has_output)
@@ -142,12 +142,12 @@ class RNN(keras.layers.RNN):
             self._maybe_reset_dropout_masks(self.cell)
         if self.stateful:
             with internals.without_autocast():
-                for stored, h in zip(tree.flatten(self.states), tree.flatten(states), strict=True):
-                    stored.assign(ops.cast(h, stored.dtype))
+                for old, new in zip(tree.flatten(self.states), tree.flatten(states), strict=True):
+                    old.assign(ops.cast(new, old.dtype))
         output = ops.cast(outputs if self.return_sequences else last_output, self.compute_dtype)
         if not self.return_state:
             return output
-        return output, *tree.map_structure(lambda h: ops.cast(h, self.compute_dtype), states)
+        return output, *tree.map_structure(lambda s: ops.cast(s, self.compute_dtype), states)
 
     def _check_sequences(self, sequences: Tensor) -> None:
         _, steps, features = sequences.shape
@@ -176,11 +176,12 @@ class RNN(keras.layers.RNN):
 
         given = list(given) if tree.is_nested(given) else [given]
         shapes = [tuple(state.shape) for state in tree.flatten(given)]
-        expected = [(sequences.shape[0], cell.units) for cell in cells]
-        if len(shapes) != len(cells) or not all(map(are_compatible, shapes, expected)):
+        expected = [(sequences.shape[0], cell.units) for cell in cells for _ in cell._state_names]
+        if len(shapes) != len(expected) or not all(map(are_compatible, shapes, expected)):
+            names = ", ".join(name for cell in cells for name in cell._state_names)
             raise ValueError(
                 f"`initial_state` of layer '{self.name}' must hold one (batch, units) tensor for "
-                f"each cell: {expected}. Received: {shapes}"
+                f"each state ({names}): {expected}. Received: {shapes}"
             )
         return given
 

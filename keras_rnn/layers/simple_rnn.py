@@ -7,7 +7,7 @@ import keras
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.ops.recurrence import Cell, Form, Tensor, equations
+from keras_rnn.ops.recurrence import Cell, States, Tensor, equations
 
 _STOCK_SIGNATURE = inspect.signature(keras.layers.SimpleRNN.__init__)
 
@@ -19,18 +19,21 @@ class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
     Maps inputs (B, F) and states [(B, H)] to the output (B, H) and the new states [(B, H)].
     """
 
+    _kind = "rnn"
+
     def call(self, sequence: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
         """Applies the equation below, which the portable path runs as well."""
         return self._step(sequence, states, training)
 
     @staticmethod
     @equations("rnn")
-    def _equation(cell: Cell, a: Tensor, h: Tensor) -> Tensor:
+    def _equation(cell: Cell, a: Tensor, states: States) -> States:
         """With a = x @ kernel + bias."""
-        return cell.form.activation(a + cell.recurrent_product(h))
+        (h,) = states
+        return [cell.form.activation(a + cell.recurrent_product(h))]
 
-    def _form(self, training: bool) -> Form:
-        return Form("rnn", self.activation, gate_activation=keras.activations.linear)
+    def _drops(self, rate: float) -> bool:
+        return rate > 0  # this stock cell obeys a rate of 1
 
 
 @keras.saving.register_keras_serializable("keras_rnn")

@@ -14,7 +14,8 @@ from keras_rnn.ops.recurrence import Tensor, zero_masked
 def get_states(model: keras.Layer) -> list[Tensor]:
     """Copies of the stored states, each (B, H), as a flat list in layer order.
 
-    A `Bidirectional` gives its forward state, then its backward one. Works inside `tf.function`.
+    An LSTM gives h, then c, and a `Bidirectional` its forward states, then its backward ones.
+    Works inside `tf.function`.
     """
     return [ops.copy(ops.convert_to_tensor(state.value)) for state in _variables(model)]
 

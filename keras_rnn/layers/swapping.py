@@ -11,6 +11,7 @@ import keras
 
 from keras_rnn.layers.copying import copy_model
 from keras_rnn.layers.gru import GRU, GRUCell
+from keras_rnn.layers.lstm import LSTM, LSTMCell
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.simple_rnn import SimpleRNN, SimpleRNNCell
 from keras_rnn.layers.walk import all_layers
@@ -19,7 +20,8 @@ from keras_rnn.ops import internals
 
 ModelT = TypeVar("ModelT", bound=keras.Layer)
 
-_CLASSES = GRU, GRUCell, SimpleRNN, SimpleRNNCell, RNN, Bidirectional, TimeDistributed
+_CELLS_AND_LAYERS = GRU, GRUCell, LSTM, LSTMCell, SimpleRNN, SimpleRNNCell
+_CLASSES = *_CELLS_AND_LAYERS, RNN, Bidirectional, TimeDistributed
 OURS: dict[type, type] = {getattr(keras.layers, cls.__name__): cls for cls in _CLASSES}
 _STOCK = {ours: stock for stock, ours in OURS.items()}
 _MASK_KEEPERS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed

@@ -1,13 +1,14 @@
 """The fused path: one op for the whole sequence, and one for its gradient."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_rnn.ops import internals, library, portable
-from keras_rnn.ops.recurrence import Cell, Form, Options, Tensor
+from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
 
 ACTIVATIONS = {
     keras.activations.get(name): name
@@ -30,7 +31,7 @@ class Inputs(NamedTuple):
     """The first inputs of both ops. One that is left out has shape (0,)."""
 
     x: Tensor
-    initial_state: Tensor
+    initial_states: States
     kernel: Tensor
     recurrent_kernel: Tensor
     bias: Tensor
@@ -38,9 +39,20 @@ class Inputs(NamedTuple):
     input_dropout: Tensor
     recurrent_dropout: Tensor
 
+    @classmethod
+    def split(cls, op: tf.Operation) -> tuple["Inputs", list[Tensor]]:
+        """These inputs of an op, and the ones that follow them."""
+        flat = iter(op.inputs)
+        x, states = next(flat), list(islice(flat, op.get_attr("states")))
+        return cls(x, states, *islice(flat, len(cls._fields) - 2)), list(flat)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [self.kernel, self.recurrent_kernel, self.bias]
+
     @property
     def differentiable(self) -> list[Tensor]:
-        return list(self[:5])
+        return [self.x, *self.initial_states, *self.weights]
 
 
 def obstacle(form: Form) -> str | None:
@@ -53,11 +65,11 @@ def obstacle(form: Form) -> str | None:
 
 
 def run(
-    cell: Cell, x: Tensor, state: Tensor, mask: Tensor | None, options: Options
-) -> tuple[Tensor | None, Tensor]:
+    cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
+) -> tuple[Tensor | None, States]:
     inputs = Inputs(
         x,
-        state,
+        states,
         cell.kernel,
         cell.recurrent_kernel,
         _or_absent(cell.bias, x.dtype),
@@ -79,33 +91,35 @@ def run(
         return _run_under_eager_tape(inputs, attributes, options.return_sequences)
 
     # What a tape watches now is a good guess at the gradients that will be asked for.
-    outputs, final_state, _ = _forward(
+    outputs, final_states, _ = _forward(
         inputs,
         attributes,
         return_sequences=options.return_sequences,
         save=watched or (options.training and not tf.executing_eagerly()),
         input_gradient=not watched or internals.is_watched([x]),
-        weight_gradients=not watched or internals.is_watched(inputs.differentiable[2:]),
+        weight_gradients=not watched or internals.is_watched(inputs.weights),
     )
-    return outputs if options.return_sequences else None, final_state
+    return outputs if options.return_sequences else None, final_states
 
 
 def _run_under_eager_tape(
     inputs: Inputs, attributes: dict[str, Any], return_sequences: bool
-) -> tuple[Tensor | None, Tensor]:
+) -> tuple[Tensor | None, States]:
     """Hides the saved gates from the tape, which would fill a gradient of their size with zeros."""
+
+    def split(results: Sequence[Tensor]) -> tuple[Tensor | None, States]:
+        return (results[0], list(results[1:])) if return_sequences else (None, list(results))
 
     @tf.custom_gradient
     def call(*_: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor | None]]]:
-        outputs, final_state, saved = _forward(inputs, attributes)
+        outputs, final_states, saved = _forward(inputs, attributes)
 
-        def gradient(d_state: Tensor, d_outputs: Tensor | None = None) -> list[Tensor | None]:
-            return _backward(inputs, attributes, outputs, saved, d_outputs, d_state)
+        def gradient(*d_results: Tensor) -> list[Tensor | None]:
+            return _backward(inputs, attributes, outputs, saved, *split(d_results))
 
-        return [final_state, outputs] if return_sequences else [final_state], gradient
+        return [outputs, *final_states] if return_sequences else final_states, gradient
 
-    final_state, *outputs = call(*inputs.differentiable)
-    return outputs[0] if outputs else None, final_state
+    return split(call(*inputs.differentiable))
 
 
 def _forward(
@@ -116,8 +130,8 @@ def _forward(
     save: bool = True,
     input_gradient: bool = True,
     weight_gradients: bool = True,
-) -> tuple[Tensor, Tensor, Tensor]:
-    outputs, final_state, saved = library.load().ops.keras_rnn_forward(
+) -> tuple[Tensor, States, Tensor]:
+    outputs, final_states, saved = library.load().ops.keras_rnn_forward(
         *inputs,
         **attributes,
         return_sequences=return_sequences,
@@ -127,11 +141,12 @@ def _forward(
     )
     if not tf.executing_eagerly():
         (batch, steps, _), units = inputs.x.shape, inputs.recurrent_kernel.shape[0]
-        batch = inputs.initial_state.shape[0] if batch is None else batch
+        batch = inputs.initial_states[0].shape[0] if batch is None else batch
         outputs.set_shape([batch, steps, units] if return_sequences or save else [0])
-        final_state.set_shape([batch, units])
+        for state in final_states:
+            state.set_shape([batch, units])
         saved.set_shape([None])
-    return outputs, final_state, saved
+    return outputs, list(final_states), saved
 
 
 def _backward(
@@ -140,37 +155,39 @@ def _backward(
     outputs: Tensor,
     saved: Tensor,
     d_outputs: Tensor | None,
-    d_state: Tensor | None,
+    d_states: Sequence[Tensor | None],
     input_gradient: bool = True,
     weight_gradients: bool = True,
 ) -> list[Tensor | None]:
     """The gradients of `inputs.differentiable`, with None for those that were not asked for."""
-    gradients = library.load().ops.keras_rnn_backward(
+    pairs = zip(inputs.initial_states, d_states, strict=True)
+    results = library.load().ops.keras_rnn_backward(
         *inputs,
         outputs,
         saved,
         _or_absent(d_outputs, inputs.x.dtype),
-        tf.zeros_like(inputs.initial_state) if d_state is None else d_state,
+        [tf.zeros_like(state) if d_state is None else d_state for state, d_state in pairs],
         **attributes,
         input_gradient=input_gradient,
         weight_gradients=weight_gradients,
     )
-    computed = _computed(input_gradient, weight_gradients)
+    gradients = tf.nest.flatten(results)
+    computed = _computed(inputs, input_gradient, weight_gradients)
     if not tf.executing_eagerly():
-        for gradient, source, is_computed in zip(gradients, inputs, computed, strict=False):
+        sources = inputs.differentiable
+        for gradient, source, is_computed in zip(gradients, sources, computed, strict=True):
             gradient.set_shape(source.shape if is_computed else [0])
     return [g if is_computed else None for g, is_computed in zip(gradients, computed, strict=True)]
 
 
 @tf.RegisterGradient("KerasRnnForward")
-def _forward_gradient(
-    op: tf.Operation, d_outputs: Tensor | None, d_state: Tensor | None, _: Any
-) -> list[Tensor | None]:
-    inputs = Inputs(*op.inputs)
+def _forward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor | None]:
+    inputs, _ = Inputs.split(op)
+    d_outputs, *d_states, _ = incoming
     attributes = {name: op.get_attr(name) for name in _SHARED_ATTRIBUTES}
-    outputs, _, saved = op.outputs if op.get_attr("save") else _forward(inputs, attributes)
+    outputs, *_, saved = op.outputs if op.get_attr("save") else _forward(inputs, attributes)
     d_outputs = d_outputs if op.get_attr("return_sequences") else None
-    known = (inputs, attributes, outputs, saved, d_outputs, d_state)
+    known = (inputs, attributes, outputs, saved, d_outputs, d_states)
     guess = op.get_attr("input_gradient"), op.get_attr("weight_gradients")
     gradients = _backward(*known, *guess)
     if not all(guess):
@@ -183,28 +200,29 @@ def _forward_gradient(
 @tf.RegisterGradient("KerasRnnBackward")
 def _backward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor | None]:
     """Second derivatives are rare, so they recompute the first through the portable path."""
-    inputs = Inputs(*op.inputs[:8])
+    inputs, (_, _, *upstream) = Inputs.split(op)
     # Copies, so that one tensor in two roles gets the gradient of each role once.
-    sources = [tf.identity(tensor) for tensor in (*inputs.differentiable, *op.inputs[10:])]
-    x, state, kernel, recurrent_kernel, bias, d_outputs, d_state = sources
-    mask, *dropout = (_or_none(tensor) for tensor in inputs[5:])
+    sources, upstream = tf.nest.map_structure(tf.identity, (inputs.differentiable, upstream))
+    x, *states, kernel, recurrent_kernel, bias = sources
+    mask = _or_none(inputs.mask)
+    dropout = _or_none(inputs.input_dropout), _or_none(inputs.recurrent_dropout)
     cell = Cell(_form_of(op), kernel, recurrent_kernel, _or_none(bias), *dropout)
     options = Options(
-        return_sequences=_or_none(d_outputs) is not None,
+        return_sequences=_or_none(upstream[0]) is not None,
         go_backwards=op.get_attr("go_backwards"),
         zero_output_for_mask=op.get_attr("zero_output_for_mask"),
     )
     with tf.GradientTape(watch_accessed_variables=False) as outer:
-        outer.watch(sources)
+        outer.watch([sources, upstream])
         with tf.GradientTape(watch_accessed_variables=False) as inner:
-            inner.watch(sources[:5])
-            results = portable.run(cell, x, state, mask, options)
-        first = _pull_back(inner, results, (d_outputs, d_state), sources[:5])
-    computed = _computed(op.get_attr("input_gradient"), op.get_attr("weight_gradients"))
+            inner.watch(sources)
+            outputs, final_states = portable.run(cell, x, states, mask, options)
+        first = _pull_back(inner, [outputs, *final_states], upstream, sources)
+    computed = _computed(inputs, op.get_attr("input_gradient"), op.get_attr("weight_gradients"))
     first = [g if is_computed else None for g, is_computed in zip(first, computed, strict=True)]
-    second = _pull_back(outer, first, incoming, sources)
-    # `outputs` and `saved` follow from the other inputs, and were recomputed from them above.
-    return [*second[:5], None, None, None, None, None, *second[5:]]
+    second = _pull_back(outer, first, incoming, [*sources, *upstream])
+    # None for the three masks, and for `outputs` and `saved`, which were recomputed above.
+    return [*second[: len(sources)], *[None] * 5, *second[len(sources) :]]
 
 
 def _pull_back(
@@ -225,8 +243,8 @@ def _form_of(op: tf.Operation) -> Form:
     return Form(kind, *map(keras.activations.get, activations))
 
 
-def _computed(input_gradient: bool, weight_gradients: bool) -> list[bool]:
-    return [input_gradient, True, *[weight_gradients] * 3]
+def _computed(inputs: Inputs, input_gradient: bool, weight_gradients: bool) -> list[bool]:
+    return [input_gradient, *[True] * len(inputs.initial_states), *[weight_gradients] * 3]
 
 
 def _or_absent(tensor: Tensor | None, dtype: tf.DType) -> Tensor:

@@ -1,6 +1,7 @@
 """Every private name of TensorFlow and Keras that the package relies on."""
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -61,10 +62,9 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
-def keras_cudnn_gru(*args: Any, **kwargs: Any) -> Any:
-    from keras.src.backend.tensorflow.rnn import gru
-
-    return gru(*args, **kwargs)
+def keras_cudnn(kind: str) -> Any:
+    """Keras's function `gru` or `lstm`, which packs the weights and calls cuDNN."""
+    return getattr(importlib.import_module("keras.src.backend.tensorflow.rnn"), kind)
 
 
 def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_rnn.ops import cudnn, fused, internals, library
 from keras_rnn.ops import portable as portable_path
-from keras_rnn.ops.recurrence import Cell, Form, Options, Tensor
+from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
 
 _RUNNERS = {"fused": fused.run, "cuDNN": cudnn.run, "portable": portable_path.run}
 _portable_only = contextvars.ContextVar("portable_only", default=False)
@@ -39,12 +39,12 @@ def portable() -> Iterator[None]:
 
 
 def run(
-    cell: Cell, x: Tensor, state: Tensor, mask: Tensor | None, options: Options
-) -> tuple[Tensor | None, Tensor]:
-    """Runs a cell over x (B, T, F) from state (B, H), skipping steps where mask (B, T) is false.
+    cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
+) -> tuple[Tensor | None, States]:
+    """Runs a cell over x (B, T, F) from states, skipping the steps where mask (B, T) is false.
 
     Returns the outputs (B, T, H) in processing order, or None without `return_sequences`, and the
-    final state (B, H).
+    final states. Each state is (B, H), and h comes first.
     """
     path, reason = choose(cell.form, options)
     if options.use_cudnn is True and path != "cuDNN" and not internals.is_tracing_for_export():
@@ -52,7 +52,7 @@ def run(
             f"use_cudnn=True was specified, but cuDNN cannot run this layer: {reason}. "
             "Pass use_cudnn='auto' to allow the other paths."
         )
-    return _RUNNERS[path](cell, x, state, mask, options)
+    return _RUNNERS[path](cell, x, states, mask, options)
 
 
 def choose(form: Form, options: Options, *, jit_compile: bool = False) -> Choice:

@@ -6,15 +6,17 @@ import keras
 import tensorflow as tf
 from keras import ops
 
-from keras_rnn.ops.recurrence import Cell, Options, Tensor, zero_masked
+from keras_rnn.ops.recurrence import Cell, Options, States, Tensor, zero_masked
 
-# (state, the slices of one step) -> state
-Step = Callable[[Tensor, list[Tensor]], Tensor]
+# (states, the slices of one step) -> states
+Step = Callable[[States, list[Tensor]], States]
+# Of a loop: h after every step (T, B, H) if that is to be kept, and the final states.
+Result = tuple[Tensor | None, States]
 
 
 def run(
-    cell: Cell, x: Tensor, state: Tensor, mask: Tensor | None, options: Options
-) -> tuple[Tensor | None, Tensor]:
+    cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
+) -> tuple[Tensor | None, States]:
     if options.go_backwards:
         x = ops.flip(x, axis=1)
         mask = None if mask is None else ops.flip(mask, axis=1)
@@ -24,56 +26,63 @@ def run(
     if mask is not None:
         per_step.append(ops.expand_dims(ops.transpose(mask, (1, 0)), -1))
 
-    def step(h: Tensor, slices: list[Tensor]) -> Tensor:
-        new_h = cell.step(slices[0], h)
-        return new_h if mask is None else ops.where(slices[1], new_h, h)
+    def step(states: States, slices: list[Tensor]) -> States:
+        new_states = cell.step(slices[0], states)
+        if mask is None:
+            return new_states
+        return [ops.where(slices[1], *pair) for pair in zip(new_states, states, strict=True)]
 
     if options.unroll:
         loop = _unrolled
     else:
         loop = _while_loop if keras.backend.backend() == "tensorflow" else _scan
-    states, final_state = loop(step, state, per_step, options.return_sequences)
+    history, final_states = loop(step, states, per_step, options.return_sequences)
     if not options.return_sequences:
-        return None, final_state
+        return None, final_states
 
-    outputs = ops.transpose(states, (1, 0, 2))
+    outputs = ops.transpose(history, (1, 0, 2))
     if mask is not None:
         if not options.zero_output_for_mask:
             mask = ops.cumsum(ops.cast(mask, "int32"), axis=1) > 0  # from the first valid step on
         outputs = zero_masked(outputs, mask)
-    return outputs, final_state
+    return outputs, final_states
 
 
-def _unrolled(step: Step, h: Tensor, per_step: list[Tensor], keep: bool) -> tuple[Tensor, Tensor]:
-    states = []
+def _unrolled(step: Step, states: States, per_step: list[Tensor], keep: bool) -> Result:
+    history = []
     for slices in zip(*(ops.unstack(tensor) for tensor in per_step), strict=True):
-        h = step(h, list(slices))
-        states.append(h)
-    return ops.stack(states) if keep else None, h
+        states = step(states, list(slices))
+        history.append(states[0])
+    return ops.stack(history) if keep else None, states
 
 
-def _scan(step: Step, h: Tensor, per_step: list[Tensor], keep: bool) -> tuple[Tensor, Tensor]:
-    h, states = ops.scan(lambda h, slices: (step(h, slices),) * 2, h, per_step)
-    return states if keep else None, h
+def _scan(step: Step, states: States, per_step: list[Tensor], keep: bool) -> Result:
+    def body(states: States, slices: list[Tensor]) -> tuple[States, Tensor]:
+        states = step(states, slices)
+        return states, states[0]
+
+    states, history = ops.scan(body, states, per_step)
+    return history if keep else None, states
 
 
-def _while_loop(step: Step, h: Tensor, per_step: list[Tensor], keep: bool) -> tuple[Tensor, Tensor]:
+def _while_loop(step: Step, states: States, per_step: list[Tensor], keep: bool) -> Result:
     """Keras's `scan` on TensorFlow needs a static length, and XLA cannot differentiate it."""
-    static_steps = per_step[0].shape[0]
+    static_steps, h = per_step[0].shape[0], states[0]
     steps = tf.shape(per_step[0])[0] if static_steps is None else static_steps
     arrays = [tf.TensorArray(tensor.dtype, steps).unstack(tensor) for tensor in per_step]
-    history = [tf.TensorArray(h.dtype, steps, element_shape=h.shape)] if keep else []
+    kept = [tf.TensorArray(h.dtype, steps, element_shape=h.shape)] if keep else []
 
-    def body(t: Tensor, h: Tensor, history: list[Tensor]) -> tuple[Tensor, Tensor, list[Tensor]]:
-        new_h = step(h, [array.read(t) for array in arrays])
-        new_h.set_shape(h.shape)
-        return t + 1, new_h, [array.write(t, new_h) for array in history]
+    def body(t: Tensor, states: States, kept: list[Tensor]) -> tuple[Tensor, States, list[Tensor]]:
+        new_states = step(states, [array.read(t) for array in arrays])
+        for new, old in zip(new_states, states, strict=True):
+            new.set_shape(old.shape)
+        return t + 1, new_states, [array.write(t, new_states[0]) for array in kept]
 
-    _, h, history = tf.while_loop(
-        lambda t, *_: t < steps, body, (tf.constant(0), h, history), maximum_iterations=steps
+    _, states, kept = tf.while_loop(
+        lambda t, *_: t < steps, body, (tf.constant(0), states, kept), maximum_iterations=steps
     )
     if not keep:
-        return None, h
-    states = history[0].stack()
-    states.set_shape([static_steps, *h.shape])
-    return states, h
+        return None, states
+    history = kept[0].stack()
+    history.set_shape([static_steps, *h.shape])
+    return history, states

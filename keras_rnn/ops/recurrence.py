@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 from keras import ops
 
 Tensor: TypeAlias = Any  # of whichever backend Keras runs on
-Equations: TypeAlias = Callable[["Cell", Tensor, Tensor], Tensor]
+States: TypeAlias = list[Tensor]  # each (B, H); the first is h, which is also the output
+Equations: TypeAlias = Callable[["Cell", Tensor, States], States]
 
 _EQUATIONS: dict[str, Equations] = {}
 
 
 def equations(kind: str) -> Callable[[Equations], Equations]:
-    """Registers `(cell, input product, state) -> new state` under the kernel's name for a cell."""
+    """Registers `(cell, input product, states) -> states` under the kernel's name for a cell."""
 
     def register(function: Equations) -> Equations:
         _EQUATIONS[kind] = function
@@ -53,9 +54,9 @@ class Cell:
     input_dropout: Tensor | None = None  # (1 or G, B, F)
     recurrent_dropout: Tensor | None = None  # (1 or G, B, H)
 
-    def step(self, a: Tensor, h: Tensor) -> Tensor:
-        """The next state, from a step's input product `a` and the state `h`."""
-        return _EQUATIONS[self.form.kind](self, a, h)
+    def step(self, a: Tensor, states: States) -> States:
+        """The next states, from a step's input product `a` (B, G * H) and the present ones."""
+        return _EQUATIONS[self.form.kind](self, a, states)
 
     def input_product(self, x: Tensor) -> Tensor:
         """(..., B, F) -> (..., B, G * H), with its bias."""

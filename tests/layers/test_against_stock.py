@@ -1,6 +1,7 @@
 """Outputs and all gradients equal stock Keras's, over randomly drawn configurations."""
 
 import inspect
+import itertools
 
 import keras
 import numpy as np
@@ -10,6 +11,8 @@ from support import TOLERANCE, assert_close, normal, outputs_and_gradients, rand
 
 import keras_rnn
 
+LAYERS = ["GRU", "LSTM", "SimpleRNN"]
+CELLS = [f"{name}Cell" for name in LAYERS]
 ACTIVATIONS = ["tanh", "relu", "sigmoid", "hard_sigmoid", "linear"]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 50]
 # Inputs are exact in half precision and the work is float32, so only the results are rounded,
@@ -23,6 +26,12 @@ def draw_mask(random, batch, steps):
     holes[random.integers(batch)] = False
     right = np.arange(steps) < lengths
     return [None, right, right[:, ::-1].copy(), holes][random.integers(4)]
+
+
+def draw_states(batch, sizes):
+    """Nested like `sizes`, and all different."""
+    seeds = itertools.count(1)
+    return keras.tree.map_structure(lambda size: normal(batch, size, seed=next(seeds)), sizes)
 
 
 def draw_arguments(random, name):
@@ -44,16 +53,17 @@ def draw_arguments(random, name):
     }
     if name == "GRU":
         arguments["reset_after"] = flag()
+    if name != "SimpleRNN":
         arguments["recurrent_activation"] = "sigmoid" if flag() else str(random.choice(ACTIVATIONS))
         arguments["implementation"] = 1 if flag(0.2) else 2
         arguments["use_cudnn"] = False  # or stock fails with implementation=1 and dropout
     return arguments
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(100))
 def test_random_configuration(seed, path):
     random = np.random.default_rng(seed)
-    name = "GRU" if random.random() < 0.7 else "SimpleRNN"
+    name = ["GRU", "LSTM", "GRU", "LSTM", "SimpleRNN"][seed % 5]
     arguments = draw_arguments(random, name)
     policy = str(random.choice(["float32", "float64"] * 2 + ["mixed_float16", "mixed_bfloat16"]))
     dtype = "float64" if policy == "float64" else "float32"
@@ -72,12 +82,20 @@ def test_random_configuration(seed, path):
     def values(*shape):
         return (np.round(random.normal(size=shape) * 16) / 32).astype(dtype)
 
+    def rounded_stock(*args, **kwargs):
+        """Gets the same rounded gradients as ours, whose error a sum that cancels magnifies."""
+        outputs = keras.tree.flatten(stock(*args, **kwargs))
+        return [tf.cast(y, ours.compute_dtype) for y in outputs]
+
+    rounded_stock.trainable_variables = stock.trainable_variables
+
     for _ in range(2):  # the second call sees the stored state and the next dropout masks
         x, mask = values(*shape), draw_mask(random, batch, steps)
-        states = [values(batch, arguments["units"])] if random.random() < 0.5 else None
+        states = [values(batch, n) for n in stock.state_size] if random.random() < 0.5 else None
         call = {"mask": mask, "training": bool(random.random() < 0.8)}
         actual = outputs_and_gradients(ours, x, states, **call)
-        assert_close(actual, outputs_and_gradients(stock, x, states, **call), TOLERANCES[policy])
+        expected = outputs_and_gradients(rounded_stock, x, states, **call)
+        assert_close(actual, expected, TOLERANCES[policy])
         assert {y.dtype.name for y in actual[0]} == {ours.compute_dtype}
 
 
@@ -86,21 +104,23 @@ def test_random_configuration(seed, path):
     [(100, 40, 5, 20), (1, 300, 20, 400), (3, 50, 300, 260), (13, 400, 3, 17), (24, 12, 600, 200)],
     ids=str,
 )
-@pytest.mark.parametrize("reset_after", [True, False])
-def test_sizes_that_need_threads_bands_and_chunks(shape, reset_after, fused_calls):
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("GRU", {}), ("GRU", {"reset_after": False}), ("LSTM", {})], ids=str
+)
+def test_sizes_that_need_threads_bands_and_chunks(shape, name, arguments, fused_calls):
     batch, steps, features, units = shape
     ours, stock = twins(
-        lambda m: m.GRU(units, return_sequences=True, return_state=True, reset_after=reset_after),
+        lambda m: getattr(m, name)(units, return_sequences=True, return_state=True, **arguments),
         (batch, steps, features),
     )
-    x, states = normal(batch, steps, features), [normal(batch, units)]
+    x, states = normal(batch, steps, features), draw_states(batch, stock.state_size)
     mask = np.random.default_rng(0).random((batch, steps)) < 0.8
     expected = tf.function(lambda: outputs_and_gradients(stock, x, states, mask=mask))()
     assert_close(outputs_and_gradients(ours, x, states, mask=mask), expected)
     assert fused_calls
 
 
-@pytest.mark.parametrize("name", ["GRU", "SimpleRNN"])
+@pytest.mark.parametrize("name", LAYERS)
 def test_a_seeded_program_gets_the_same_weights_and_masks(name):
     def program(module):
         keras.utils.set_random_seed(3)
@@ -110,7 +130,7 @@ def test_a_seeded_program_gets_the_same_weights_and_masks(name):
     assert_close(program(keras_rnn), program(keras.layers))
 
 
-@pytest.mark.parametrize("name", ["GRU", "SimpleRNN"])
+@pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("rates", [{"dropout": 1.0}, {"recurrent_dropout": 1.0}], ids=str)
 def test_a_dropout_rate_of_one(name, rates):
     try:
@@ -121,13 +141,22 @@ def test_a_dropout_rate_of_one(name, rates):
     assert_close(ours(normal(2, 3, 5), training=True), stock(normal(2, 3, 5), training=True))
 
 
-@pytest.mark.parametrize("name", ["GRUCell", "SimpleRNNCell"])
-@pytest.mark.parametrize("as_list", [True, False])
+@pytest.mark.parametrize("unit_forget_bias", [True, False])
+def test_the_forget_bias(unit_forget_bias):
+    layer = keras_rnn.LSTM(2, bias_initializer="zeros", unit_forget_bias=unit_forget_bias)
+    layer.build((1, 1, 3))
+    assert list(layer.cell.bias.numpy()) == [0, 0, *[unit_forget_bias] * 2, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "as_list"),
+    [*((name, True) for name in CELLS), ("GRUCell", False), ("SimpleRNNCell", False)],
+)
 def test_a_cell_alone(name, as_list):
     ours, stock = twins(
         lambda m: getattr(m, name)(5, dropout=0.3, recurrent_dropout=0.3, seed=1), (4, 3)
     )
-    states = [normal(4, 5)] if as_list else normal(4, 5)
+    states = draw_states(4, keras.tree.flatten(stock.state_size)) if as_list else normal(4, 5)
     actual, expected = (cell(normal(4, 3), states, training=True) for cell in (ours, stock))
     assert_close(actual, expected)
     assert isinstance(actual[1], list) == as_list
@@ -136,7 +165,12 @@ def test_a_cell_alone(name, as_list):
 def test_our_cells_inside_the_stock_rnn():
     ours, stock = twins(
         lambda m: keras.layers.RNN(
-            [m.GRUCell(5, recurrent_dropout=0.3, seed=1), m.SimpleRNNCell(4)], return_sequences=True
+            [
+                m.GRUCell(5, recurrent_dropout=0.3, seed=1),
+                m.LSTMCell(3, recurrent_dropout=0.3, seed=2),
+                m.SimpleRNNCell(4),
+            ],
+            return_sequences=True,
         ),
         (3, 6, 2),
     )
@@ -152,34 +186,34 @@ def test_stacked_cells(seed, path):
 
     def make(m):
         dropout = {"dropout": 0.2, "recurrent_dropout": 0.3, "seed": 5}
-        cells = [m.GRUCell(5, **dropout), m.SimpleRNNCell(9, **dropout), m.GRUCell(4)]
-        return m.RNN(cells, return_state=True, **flags)
+        cells = [m.GRUCell(5, **dropout), m.SimpleRNNCell(9, **dropout), m.LSTMCell(4, **dropout)]
+        return m.RNN(cells[seed % 3 :] + cells[: seed % 3], return_state=True, **flags)
 
     ours, stock = twins(make, (4, 6, 3))
-    x, states = normal(4, 6, 3), [normal(4, units) for units in (5, 9, 4)]
+    x, states = normal(4, 6, 3), draw_states(4, stock.state_size)
     call = {"mask": random.random((4, 6)) < 0.6, "training": True}
     assert_close(*(outputs_and_gradients(layer, x, states, **call) for layer in (ours, stock)))
-    keras.tree.assert_same_structure(ours(x), stock(x))
+    for given in (None, states):
+        keras.tree.assert_same_structure(ours(x, given), stock(x, given))
 
 
-@pytest.mark.parametrize("merge_mode", ["concat", "sum", None])
+@pytest.mark.parametrize(
+    ("name", "merge_mode"), [("GRU", "concat"), ("GRU", "sum"), ("GRU", None), ("LSTM", "concat")]
+)
 @pytest.mark.parametrize("return_sequences", [True, False])
-def test_bidirectional(merge_mode, return_sequences, path):
+def test_bidirectional(name, merge_mode, return_sequences, path):
     ours, stock = twins(
         lambda m: m.Bidirectional(
-            m.GRU(5, return_sequences=return_sequences, return_state=True), merge_mode
+            getattr(m, name)(5, return_sequences=return_sequences, return_state=True), merge_mode
         ),
         (4, 6, 3),
     )
-    x, states = normal(4, 6, 3), [normal(4, 5, seed=seed) for seed in (1, 2)]
+    x, states = normal(4, 6, 3), draw_states(4, 2 * stock.forward_layer.state_size)
     mask = np.arange(6) < np.array([[6], [3], [0], [1]])
     assert_close(*(outputs_and_gradients(layer, x, states, mask=mask) for layer in (ours, stock)))
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["GRU", "GRUCell", "SimpleRNN", "SimpleRNNCell", "RNN", "Bidirectional", "TimeDistributed"],
-)
+@pytest.mark.parametrize("name", [*LAYERS, *CELLS, "RNN", "Bidirectional", "TimeDistributed"])
 def test_names_and_arguments_are_those_of_stock(name):
     ours, stock = getattr(keras_rnn, name), getattr(keras.layers, name)
     assert ours.__name__ == name
@@ -195,7 +229,7 @@ def test_names_and_arguments_are_those_of_stock(name):
         assert defaults[0] == defaults[1]
 
 
-@pytest.mark.parametrize("name", ["GRU", "GRUCell", "SimpleRNN", "SimpleRNNCell"])
+@pytest.mark.parametrize("name", LAYERS + CELLS)
 def test_the_config_is_that_of_stock(name):
     ours, stock = (getattr(m, name)(3, "relu", name="a", seed=2) for m in (keras_rnn, keras.layers))
     assert ours.get_config() == stock.get_config()
@@ -208,12 +242,13 @@ def test_integer_input_and_an_empty_batch(path):
     assert ours(np.zeros((0, 4, 2))).shape == (0, 4, 3)
 
 
-def test_a_subclassed_cell_keeps_its_own_call(fused_calls):
+@pytest.mark.parametrize("name", CELLS)
+def test_a_subclassed_cell_keeps_its_own_call(name, fused_calls):
     def make(m):
-        class Halving(m.GRUCell):
+        class Halving(getattr(m, name)):
             def call(self, inputs, states, training=False):
-                h, _ = super().call(inputs, states, training)
-                return h / 2, [h / 2]
+                h, states = super().call(inputs, states, training)
+                return h / 2, [state / 2 for state in states]
 
         return m.RNN(Halving(4))
 
@@ -222,9 +257,10 @@ def test_a_subclassed_cell_keeps_its_own_call(fused_calls):
     assert not fused_calls
 
 
-def test_a_subclassed_layer_keeps_its_own_inner_loop():
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_subclassed_layer_keeps_its_own_inner_loop(name):
     def make(m):
-        class Doubling(m.GRU):
+        class Doubling(getattr(m, name)):
             def inner_loop(self, sequences, initial_state, mask, training=False):
                 return super().inner_loop(2 * sequences, initial_state, mask, training)
 

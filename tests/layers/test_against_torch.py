@@ -19,33 +19,36 @@ def to_keras_order(tensor, is_gru):
 
 @pytest.mark.parametrize("units", [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("name", ["GRU", "SimpleRNN"])
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "SimpleRNN"])
 def test_outputs_and_gradients_around_the_vector_width(name, dtype, units, path):
     batch, steps, features, is_gru = units % 7 + 1, 6, 35 - units, name == "GRU"
     torch.manual_seed(units)
-    module = (torch.nn.GRU if is_gru else torch.nn.RNN)(features, units, batch_first=True)
+    module = getattr(torch.nn, name.removeprefix("Simple"))(features, units, batch_first=True)
     module = module.to(getattr(torch, dtype))
 
     def keras_arrays(tensors, merge):
         kernel, recurrent_kernel, *biases = (to_keras_order(t, is_gru) for t in tensors)
         return [kernel, recurrent_kernel, np.stack(biases) if is_gru else merge(*biases)]
 
-    x, h = normal(batch, steps, features, dtype=dtype), normal(batch, units, dtype=dtype)
-    inputs = [torch.tensor(array, requires_grad=True) for array in (x, h)]
-    y, state = module(inputs[0], inputs[1][None])
+    x = normal(batch, steps, features, dtype=dtype)
+    states = [normal(batch, units, seed=i, dtype=dtype) for i in range(2 if name == "LSTM" else 1)]
+    inputs = [torch.tensor(array, requires_grad=True) for array in (x, *states)]
+    given = [state[None] for state in inputs[1:]]
+    y, final = module(inputs[0], given if name == "LSTM" else given[0])
+    outputs = [y, *(state[0] for state in keras.tree.flatten(final))]
     loss = sum(
         (output * torch.tensor(normal(*output.shape, seed=2 + i, dtype=dtype))).sum()
-        for i, output in enumerate((y, state[0]))
+        for i, output in enumerate(outputs)
     )
     loss.backward()
     gradients = keras_arrays([p.grad for p in module.parameters()], merge=lambda first, _: first)
-    expected = [y.detach(), state[0].detach(), *(t.grad for t in inputs), *gradients]
+    expected = [*(t.detach() for t in outputs), *(t.grad for t in inputs), *gradients]
 
     for source in (keras_rnn, keras.layers):
         layer = getattr(source, name)(units, return_sequences=True, return_state=True, dtype=dtype)
         layer.build(x.shape)
         layer.set_weights(keras_arrays(module.parameters(), merge=np.add))
-        actual = outputs_and_gradients(layer, x, [h])
+        actual = outputs_and_gradients(layer, x, states)
         assert_close(
             actual, [e.numpy() if torch.is_tensor(e) else e for e in expected], TOLERANCE[dtype]
         )

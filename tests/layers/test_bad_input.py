@@ -17,7 +17,7 @@ MASK = np.array([[1, 1, 0, 0, 1], [0, 1, 1, 1, 0]], bool)
         (X, {"mask": np.ones((2, 4), bool)}, "one value for each step"),
         (X, {"mask": np.ones((2, 5, 3), bool)}, "one value for each step"),
         (X, {"initial_state": normal(1, 6)}, r"\[\(2, 6\)\]. Received: \[\(1, 6\)\]"),
-        (X, {"initial_state": [normal(2, 6)] * 2}, "one .* tensor for each cell"),
+        (X, {"initial_state": [normal(2, 6)] * 2}, r"one .* tensor for each state \(h\)"),
     ],
 )
 def test_the_error_names_the_cause(x, arguments, message):
@@ -25,6 +25,18 @@ def test_the_error_names_the_cause(x, arguments, message):
     layer.build(X.shape)
     with pytest.raises(ValueError, match=message):
         layer(x, **arguments)
+
+
+@pytest.mark.parametrize("states", [normal(2, 6), [normal(2, 6)], [normal(2, 6), normal(2, 5)]])
+def test_an_lstm_needs_both_states(states):
+    with pytest.raises(ValueError, match=r"each state \(h, c\): \[\(2, 6\), \(2, 6\)\]"):
+        keras_rnn.LSTM(6)(X, initial_state=states)
+
+
+@pytest.mark.parametrize("states", [normal(2, 6), [normal(2, 6)]])
+def test_an_lstm_cell_needs_both_states(states):
+    with pytest.raises(ValueError, match=r"needs the states \[h, c\], .* but got 1"):
+        keras_rnn.LSTMCell(6)(X[:, 0], states)
 
 
 def test_unroll_needs_a_static_length():

@@ -23,7 +23,7 @@ X = normal(3, 5, 4)
 MASK = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
 
 
-@pytest.fixture(params=["GRU", "SimpleRNN"])
+@pytest.fixture(params=["GRU", "LSTM", "SimpleRNN"])
 def pair(request):
     return twins(lambda m: getattr(m, request.param)(6, return_sequences=True), X.shape)
 
@@ -140,31 +140,54 @@ def nested_function(function):
     ids=["eager", "graph", "nested", "xla"],
 )
 @pytest.mark.parametrize(
-    "arguments",
+    ("name", "arguments"),
     [
-        {"return_sequences": True},
-        {"use_bias": False, "go_backwards": True, "reset_after": False},
-        {"recurrent_dropout": 0.3, "dropout": 0.2, "seed": 1, "zero_output_for_mask": True},
+        ("GRU", {"return_sequences": True}),
+        ("GRU", {"use_bias": False, "go_backwards": True, "reset_after": False}),
+        (
+            "GRU",
+            {"recurrent_dropout": 0.3, "dropout": 0.2, "seed": 1, "zero_output_for_mask": True},
+        ),
+        ("LSTM", {"return_sequences": True, "return_state": True}),
     ],
-    ids=["sequences", "backwards", "dropout"],
+    ids=["sequences", "backwards", "dropout", "two states"],
 )
-def test_a_gradient_penalty(wrap, arguments):
-    ours, stock = twins(lambda m: m.GRU(6, **arguments, dtype="float64"), X.shape)
+def test_a_gradient_penalty(wrap, name, arguments):
+    ours, stock = twins(lambda m: getattr(m, name)(6, **arguments, dtype="float64"), X.shape)
+    states = [normal(3, 6, seed=seed) for seed in range(len(stock.state_size))]
 
     def penalty_gradients(layer):
-        def function(x):
+        def function(*inputs):
             with tf.GradientTape() as outer:
-                outer.watch(x)
+                outer.watch(inputs)
                 with tf.GradientTape() as inner:
-                    inner.watch(x)
-                    score = tf.reduce_sum(tf.sin(layer(x, mask=MASK, training=True)))
-                first = inner.gradient(score, [x, layer.cell.kernel.value])
+                    inner.watch(inputs)
+                    outputs = layer(inputs[0], list(inputs[1:]), mask=MASK, training=True)
+                    score = sum(tf.reduce_sum(tf.sin(y)) for y in keras.tree.flatten(outputs))
+                first = inner.gradient(score, [*inputs, layer.cell.kernel.value])
                 penalty = sum(tf.reduce_sum(g**2) for g in first)
-            return outer.gradient(penalty, [x, *layer.trainable_variables])
+            return outer.gradient(penalty, [*inputs, *layer.trainable_variables])
 
-        return wrap(function)(tf.constant(X, tf.float64))
+        return wrap(function)(*(tf.constant(array, tf.float64) for array in (X, *states)))
 
     assert_close(penalty_gradients(ours), penalty_gradients(stock), 1e-10)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+def test_one_tensor_as_both_states_and_a_loss_on_c_alone(wrap):
+    ours, stock = twins(lambda m: m.LSTM(6, return_state=True), X.shape)
+
+    def derivatives(layer, state):
+        with tf.GradientTape() as outer:
+            outer.watch(state)
+            with tf.GradientTape() as inner:
+                inner.watch(state)
+                score = tf.reduce_sum(layer(X, [state, state])[2] ** 2)
+            first = inner.gradient(score, state)
+        return first, outer.gradient(first, state)
+
+    state = tf.constant(normal(3, 6))
+    assert_close(wrap(derivatives)(ours, state), derivatives(stock, state))
 
 
 def test_second_derivatives_of_a_traced_layer(pair):
@@ -208,17 +231,18 @@ def test_fit_of_a_subclassed_model(jit_compile, fused_calls):
     assert bool(fused_calls) == (jit_compile == "auto")
 
 
-def test_clone_and_pickle():
-    model = randomize(keras.Sequential([keras.Input((5, 4)), keras_rnn.GRU(6)]))
+def test_clone_and_pickle(pair):
+    model = keras.Sequential([keras.Input((5, 4)), pair[0]])
     clone = randomize(keras.models.clone_model(model))
     for copy in (clone, pickle.loads(pickle.dumps(model))):
-        assert type(copy.layers[0]) is keras_rnn.GRU
-        assert type(copy.layers[0].cell) is keras_rnn.GRUCell
+        assert type(copy.layers[0]) is type(pair[0])
+        assert type(copy.layers[0].cell) is getattr(keras_rnn, type(pair[1].cell).__name__)
         np.testing.assert_array_equal(copy(X), model(X))
 
 
-def test_eight_threads_get_the_serial_results():
-    layer = keras_rnn.GRU(64, return_sequences=True)
+@pytest.mark.parametrize("cls", [keras_rnn.GRU, keras_rnn.LSTM])
+def test_eight_threads_get_the_serial_results(cls):
+    layer = cls(64, return_sequences=True)
     inputs = [normal(16, 80, 32, seed=seed) for seed in range(32)]
     serial = [outputs_and_gradients(layer, x) for x in inputs]
     with ThreadPoolExecutor(8) as pool:
@@ -231,7 +255,8 @@ def test_two_seeded_runs_are_bit_identical():
         import hashlib, keras, keras_rnn, numpy as np
         keras.utils.set_random_seed(1)
         layer = keras_rnn.Bidirectional(keras_rnn.GRU(64, dropout=0.2, recurrent_dropout=0.2))
-        model = keras.Sequential([layer, keras.layers.Dense(1)])
+        first = keras_rnn.LSTM(32, return_sequences=True)
+        model = keras.Sequential([first, layer, keras.layers.Dense(1)])
         model.compile("adam", "mse")
         model.fit(np.random.rand(128, 60, 16), np.random.rand(128), epochs=2, verbose=0)
         print(hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest())
@@ -251,6 +276,7 @@ def test_other_backends(backend):
             keras.utils.set_random_seed(0)
             layers = [
                 m.GRU(5, return_sequences=True, recurrent_dropout=0.2, seed=1),
+                m.LSTM(4, return_sequences=True, stateful=True),
                 m.SimpleRNN(4, return_sequences=True, go_backwards=True, stateful=True),
                 m.RNN(m.GRUCell(3, reset_after=False)),
             ]

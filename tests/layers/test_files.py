@@ -12,10 +12,11 @@ X = normal(2, 5, 3)
 X[0, 3:] = 0
 
 
-def make_model(m, seed=0, unroll=False):
+def make_model(m, seed=0, unroll=False, with_lstm=True):
     flags = {"return_sequences": True, "unroll": unroll}
     layers = [
         keras.layers.Masking(),
+        *([m.LSTM(3, **flags), m.RNN(m.LSTMCell(3), **flags)] if with_lstm else []),
         m.Bidirectional(m.GRU(4, **flags)),
         m.SimpleRNN(3, **flags),
         m.TimeDistributed(keras.layers.Dense(3)),
@@ -58,10 +59,11 @@ def test_a_fresh_process_loads_a_saved_model(imports, model, expected, tmp_path)
     assert_close(np.load(tmp_path / "y.npy"), expected)
 
 
-def test_a_model_saved_by_version_0_1_loads(expected):
-    model = keras.saving.load_model(DATA / "model_0.1.keras")
-    assert type(model.layers[-1]) is keras_rnn.GRU
-    assert_close(model(X), expected)
+@pytest.mark.parametrize("name", ["model_0.1.keras", "model_0.1_lstm.keras"])
+def test_a_model_saved_by_version_0_1_loads(name):
+    model = keras.saving.load_model(DATA / name)
+    assert all(type(layer).__module__.startswith("keras_rnn") for layer in model.layers[1:])
+    assert_close(model(X), make_model(keras.layers, with_lstm="lstm" in name)(X))
 
 
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
@@ -92,8 +94,9 @@ def test_a_saved_model_runs_without_keras_rnn(model, expected, tmp_path):
     assert_close(list(np.load(tmp_path / "y.npy")), [expected] * 2)
 
 
-def test_an_exported_stateful_model_keeps_its_state(tmp_path):
-    model = keras.Sequential([keras.Input((5, 3), batch_size=2), keras_rnn.GRU(4, stateful=True)])
+@pytest.mark.parametrize("cls", [keras_rnn.GRU, keras_rnn.LSTM])
+def test_an_exported_stateful_model_keeps_its_state(cls, tmp_path):
+    model = keras.Sequential([keras.Input((5, 3), batch_size=2), cls(4, stateful=True)])
     model.export(tmp_path / "exported", input_signature=[tf.TensorSpec(X.shape)], verbose=False)
     loaded = tf.saved_model.load(str(tmp_path / "exported"))
     assert_close([loaded.serve(X) for _ in range(2)], [model(X) for _ in range(2)])

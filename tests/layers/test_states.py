@@ -4,7 +4,17 @@ import pytest
 import tensorflow as tf
 from support import assert_close, normal, randomize
 
-from keras_rnn import GRU, RNN, Bidirectional, GRUCell, get_states, reset_states, set_states
+from keras_rnn import (
+    GRU,
+    LSTM,
+    RNN,
+    Bidirectional,
+    GRUCell,
+    LSTMCell,
+    get_states,
+    reset_states,
+    set_states,
+)
 
 X = normal(3, 4, 2)
 
@@ -15,18 +25,18 @@ def model():
     inner = keras.Sequential([keras.layers.LSTM(4, **flags), GRU(9, return_sequences=True)])
     layers = [
         GRU(2, **flags),
-        Bidirectional(GRU(3, **flags)),
+        Bidirectional(LSTM(3, **flags)),
         inner,
-        RNN([GRUCell(5), GRUCell(6)], **flags),
+        RNN([LSTMCell(5), GRUCell(6)], **flags),
     ]
     return randomize(keras.Sequential([keras.Input((4, 2), batch_size=3), *layers]))
 
 
 def test_states_come_in_layer_order(model):
-    assert [state.shape[1] for state in get_states(model)] == [2, 3, 3, 4, 4, 5, 6]
+    assert [state.shape[1] for state in get_states(model)] == [2, 3, 3, 3, 3, 4, 4, 5, 5, 6]
     model(X)
     both = model.layers[1]
-    assert_close(get_states(model)[1:3], both.forward_layer.states + both.backward_layer.states, 0)
+    assert_close(get_states(model)[1:5], both.forward_layer.states + both.backward_layer.states, 0)
 
 
 def test_setting_states_rewinds_the_model(model):
@@ -65,14 +75,14 @@ def test_resetting_clears_nan(model):
 def test_reset_state_of_a_stack(model):
     model(X)
     model.layers[-1].reset_state()
-    assert [bool(np.any(state)) for state in get_states(model)] == [True] * 5 + [False] * 2
+    assert [bool(np.any(state)) for state in get_states(model)] == [True] * 7 + [False] * 3
 
 
 def test_wrong_states_change_nothing(model):
     model(X)
     before = get_states(model)
     zeros = [np.zeros(state.shape) for state in before]
-    with pytest.raises(ValueError, match=r"has 7 states, .* not 6"):
+    with pytest.raises(ValueError, match=r"has 10 states, .* not 9"):
         set_states(model, zeros[:-1])
     with pytest.raises(ValueError, match=r"Received: .*\(2, 6\)\]"):
         set_states(model, [*zeros[:-1], np.zeros((2, 6))])

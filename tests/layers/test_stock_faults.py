@@ -7,11 +7,13 @@ import tensorflow as tf
 from support import assert_close, normal, outputs_and_gradients, randomize, twins
 
 import keras_rnn
-from keras_rnn import GRU, RNN, Bidirectional, SimpleRNN, TimeDistributed
+from keras_rnn import GRU, LSTM, RNN, Bidirectional, SimpleRNN, TimeDistributed
 
+GATED = ["GRU", "LSTM"]
 TOKENS = np.array([[3, 1, 4], [1, 5, 2]])
 SEQUENCE_LAYERS = {
     "gru": lambda: GRU(5, return_sequences=True),
+    "lstm": lambda: LSTM(5, return_sequences=True),
     "simple": lambda: SimpleRNN(5, return_sequences=True),
     "bidirectional": lambda: Bidirectional(GRU(5, return_sequences=True)),
     "cell": lambda: RNN(keras_rnn.GRUCell(5), return_sequences=True),
@@ -35,11 +37,13 @@ def test_padding_changes_neither_valid_outputs_nor_the_loss(make):
 @pytest.mark.parametrize(
     "wrap", [lambda layer: layer, Bidirectional], ids=["plain", "bidirectional"]
 )
-def test_the_mask_is_obeyed_beside_an_initial_state(wrap):
+@pytest.mark.parametrize("cls", [GRU, LSTM])
+def test_the_mask_is_obeyed_beside_an_initial_state(cls, wrap):
     tokens, state = keras.Input((None,), dtype="int32"), keras.Input((5,))
     x = keras.layers.Embedding(6, 4, mask_zero=True)(tokens)
-    layer = wrap(GRU(5))
-    states = [state] * (2 if wrap is Bidirectional else 1)
+    inner = cls(5)
+    layer = wrap(inner)
+    states = [state] * len(inner.state_size) * (2 if wrap is Bidirectional else 1)
     model = randomize(keras.Model([tokens, state], layer(x, initial_state=states)))
     padded = np.pad(TOKENS, [(0, 0), (2, 3)])
     assert_close(model([padded, normal(2, 5)]), model([TOKENS, normal(2, 5)]))
@@ -63,8 +67,9 @@ def test_time_distributed_over_an_unknown_length(inner):
 
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
-def test_masked_values_reach_nothing(junk, path):
-    ours, stock = twins(lambda m: m.GRU(5, return_sequences=True), (3, 4, 2))
+@pytest.mark.parametrize("name", GATED)
+def test_masked_values_reach_nothing(name, junk, path):
+    ours, stock = twins(lambda m: getattr(m, name)(5, return_sequences=True), (3, 4, 2))
     x, mask = normal(3, 4, 2), np.array([[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 1, 1]], bool)
     actual = outputs_and_gradients(ours, np.where(mask[..., None], x, np.float32(junk)), mask=mask)
     assert_close(actual, outputs_and_gradients(stock, x, mask=mask))
@@ -78,7 +83,7 @@ def test_masked_values_reach_nothing_in_other_cells():
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "sigmoid", "hard_sigmoid", "linear"])
-@pytest.mark.parametrize("cls", [GRU, SimpleRNN])
+@pytest.mark.parametrize("cls", [GRU, LSTM, SimpleRNN])
 def test_nan_at_a_valid_step_shows(cls, activation, path):
     x = normal(2, 4, 3)
     x[0, 2, 1] = np.nan
@@ -89,8 +94,9 @@ def test_nan_at_a_valid_step_shows(cls, activation, path):
     assert np.isnan(gradients[1]).any()
 
 
-def test_an_infinite_input_saturates_the_gates_as_in_stock(path):
-    ours, stock = twins(lambda m: m.GRU(5, return_sequences=True), (1, 3, 2))
+@pytest.mark.parametrize("name", GATED)
+def test_an_infinite_input_saturates_the_gates_as_in_stock(name, path):
+    ours, stock = twins(lambda m: getattr(m, name)(5, return_sequences=True), (1, 3, 2))
     x = normal(1, 3, 2)
     x[0, 1, 0] = np.inf
     (y, (d_x, *_)), (expected_y, (expected_d_x, *_)) = (
@@ -128,7 +134,7 @@ def test_ragged_tokens_train():
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.parametrize("cls", [GRU, SimpleRNN])
+@pytest.mark.parametrize("cls", [GRU, LSTM, SimpleRNN])
 def test_time_major(cls):
     assert cls.from_config({**cls(3).get_config(), "time_major": False}).units == 3
     with pytest.raises(ValueError, match="Transpose the input"):
@@ -147,6 +153,17 @@ def test_a_slow_unit_moves_under_bfloat16(steps_per_call, path):
     assert_close(y, np.full((1, 1), 1 - z**1000), 2**-8)
 
 
+@pytest.mark.parametrize("steps_per_call", [600, 1])
+def test_an_lstm_counts_past_256_under_bfloat16(steps_per_call, path):
+    layer = LSTM(1, stateful=True, return_state=True, dtype="mixed_bfloat16")
+    layer.build((1, None, 1))
+    layer.set_weights([np.zeros((1, 4)), np.zeros((1, 4)), np.full(4, 30.0)])  # c' = c + 1
+    call = tf.function(layer)
+    for _ in range(600 // steps_per_call):
+        _, _, c = call(tf.zeros((1, steps_per_call, 1)))
+    assert_close(c, np.full((1, 1), 600), tolerance=0)
+
+
 def test_simple_rnn_keeps_its_activity_regularizer():
     layer = SimpleRNN(3, activity_regularizer=keras.regularizers.L2(0.5))
     layer = SimpleRNN.from_config(layer.get_config())
@@ -154,23 +171,27 @@ def test_simple_rnn_keeps_its_activity_regularizer():
     assert_close(layer.losses, [0.5 * np.sum(np.square(y))])
 
 
-def test_unrolled_backwards_zeroes_the_masked_steps(path):
+@pytest.mark.parametrize("name", GATED)
+def test_unrolled_backwards_zeroes_the_masked_steps(name, path):
     flags = {"return_sequences": True, "go_backwards": True, "zero_output_for_mask": True}
-    ours, stock = twins(lambda m: m.GRU(3, unroll=m is keras_rnn, **flags), (1, 4, 2))
+    ours, stock = twins(lambda m: getattr(m, name)(3, unroll=m is keras_rnn, **flags), (1, 4, 2))
     x, mask = normal(1, 4, 2), np.array([[1, 1, 1, 0]], bool)
     assert_close(ours(x, mask=mask), stock(x, mask=mask))
 
 
-def test_implementation_1_with_only_input_dropout_trains():
+@pytest.mark.parametrize("name", GATED)
+def test_implementation_1_with_only_input_dropout_trains(name):
     cudnn = {keras_rnn: "auto", keras.layers: False}
     ours, stock = twins(
-        lambda m: m.GRU(3, dropout=0.5, seed=1, implementation=1, use_cudnn=cudnn[m]), (2, 4, 5)
+        lambda m: getattr(m, name)(3, dropout=0.5, seed=1, implementation=1, use_cudnn=cudnn[m]),
+        (2, 4, 5),
     )
     assert_close(*(layer(normal(2, 4, 5), training=True) for layer in (ours, stock)))
 
 
-def test_a_stateful_bidirectional_layer_returns_its_states():
-    layer = Bidirectional(GRU(3, stateful=True, return_sequences=True, return_state=True))
+@pytest.mark.parametrize("cls", [GRU, LSTM])
+def test_a_stateful_bidirectional_layer_returns_its_states(cls):
+    layer = Bidirectional(cls(3, stateful=True, return_sequences=True, return_state=True))
     y, *states = layer(normal(2, 4, 5), mask=np.ones((2, 4), bool))
     assert y._keras_mask.shape == (2, 4)
     assert_close(states, keras_rnn.get_states(layer))

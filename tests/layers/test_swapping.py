@@ -42,9 +42,10 @@ def sequential():
     return keras.Sequential(
         [
             layers.GRU(4, return_sequences=True, dropout=0.3),
+            layers.LSTM(3, return_sequences=True),
             layers.Bidirectional(layers.SimpleRNN(3, return_sequences=True)),
             layers.TimeDistributed(layers.Dense(3, activation=squash)),
-            layers.RNN([layers.GRUCell(3), layers.SimpleRNNCell(2)]),
+            layers.RNN([layers.GRUCell(3), layers.LSTMCell(3), layers.SimpleRNNCell(2)]),
         ]
     )
 
@@ -63,16 +64,9 @@ def nested():
 
 
 def classes(model):
-    names = {
-        "GRU",
-        "GRUCell",
-        "SimpleRNN",
-        "SimpleRNNCell",
-        "RNN",
-        "Bidirectional",
-        "TimeDistributed",
-    }
-    found = [type(layer) for layer in all_layers(model) if type(layer).__name__ in names]
+    found = [
+        type(layer) for layer in all_layers(model) if type(layer).__name__ in keras_rnn.__all__
+    ]
     return {cls.__module__.split(".")[0] for cls in found}
 
 
@@ -95,18 +89,24 @@ def test_there_and_back(make, fused_calls):
     assert_close([model(X), back(X)], [expected] * 2)
 
 
-def test_the_copy_keeps_states_seeds_flags_and_compilation():
-    gru = layers.GRU(4, stateful=True, dropout=0.4, implementation=1, use_cudnn=False, name="gru")
+@pytest.mark.parametrize("cls", [layers.GRU, layers.LSTM])
+def test_the_copy_keeps_states_seeds_flags_and_compilation(cls):
+    rnn = cls(4, stateful=True, dropout=0.4, implementation=1, use_cudnn=False, name="rnn")
     model = keras.Sequential(
-        [keras.Input((5, 3), batch_size=2), gru, layers.Dense(1, trainable=False)]
+        [keras.Input((5, 3), batch_size=2), rnn, layers.Dense(1, trainable=False)]
     )
     model.compile(keras.optimizers.SGD(0.1), "mse", metrics=["mae"])
     model.train_on_batch(X, np.ones((2, 1)))
     fast = accelerate(model)
-    assert fast.get_layer("gru").use_cudnn is False
+    assert fast.get_layer("rnn").use_cudnn is False
     for each in (model, fast):
         each.train_on_batch(X, np.ones((2, 1)))
     assert_close([fast.get_weights(), get_states(fast)], [model.get_weights(), get_states(model)])
+
+
+def test_the_copy_keeps_weights_that_saving_would_merge():
+    model = keras.Sequential([keras.Input((5, 3)), layers.GRU(2), layers.Dense(3, lora_rank=1)])
+    assert_close(accelerate(randomize(model)).get_weights(), model.get_weights(), tolerance=0)
 
 
 def test_the_copy_keeps_adapted_statistics_and_vocabularies():
@@ -181,15 +181,18 @@ def test_explain():
             keras_rnn.Bidirectional(keras_rnn.GRU(2, name="a", **flags)),
             keras_rnn.GRU(2, "gelu", name="b", **flags),
             layers.GRU(2, name="c", **flags),
-            keras_rnn.RNN(layers.LSTMCell(2), name="d"),
+            keras_rnn.RNN(layers.LSTMCell(2), name="d", **flags),
+            keras_rnn.RNN([keras_rnn.LSTMCell(2), keras_rnn.GRUCell(2, "gelu")], name="e"),
         ]
     )
-    forward, backward, custom, stock, other = explain(model).splitlines()
+    forward, backward, custom, stock, other, stack = explain(model).splitlines()
     assert forward.startswith("forward_a (GRU): fused")
     assert backward.startswith("backward_a (GRU): fused")
     assert custom.startswith("b (GRU): portable, because the kernel has no activation 'gelu'")
     assert "accelerate" in stock
     assert "LSTMCell" in other
+    assert stack.startswith("e (RNN): cell 0 fused")
+    assert "cell 1 portable" in stack
     model.compile(jit_compile=True)
     assert "XLA" in explain(model).splitlines()[0]
     assert "no recurrent layers" in explain(layers.Dense(1))

@@ -2,6 +2,7 @@
 // It shares no code with the kernel, and has no backward pass that could share its mistakes.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 #include <vector>
@@ -43,8 +44,9 @@ inline Dual activate(Activation activation, Dual x) {
 struct Case {
   std::string cell;
   keras_rnn::Options options;
-  Index batch, steps, features, units, gates;
-  Array x, state, kernel, recurrent_kernel, bias, input_dropout, recurrent_dropout;
+  Index batch, steps, features, units, states, gates;
+  Array initial_states;  // (states, B, H)
+  Array x, kernel, recurrent_kernel, bias, input_dropout, recurrent_dropout;
   std::vector<unsigned char> mask;
 
   // One gate of one side: 0 is the input side, 1 the recurrent one.
@@ -66,13 +68,25 @@ struct Case {
     return sums;
   }
 
-  Array step(Index row, const Dual* input, const Array& h) const {
+  // Takes the row's states, h first, and gives the next ones.
+  std::vector<Array> step(Index row, const Dual* input, const std::vector<Array>& previous) const {
+    const Array& h = previous[0];
     const auto gate = [&](Index g, Activation activation) {
       Array a = product(0, g, row, input), b = product(1, g, row, h.data());
       for (Index j = 0; j < units; ++j) a[j] = activate(activation, a[j] + b[j]);
       return a;
     };
-    if (cell == "rnn") return gate(0, options.activation);
+    if (cell == "rnn") return {gate(0, options.activation)};
+    if (cell == "lstm") {
+      const Array i = gate(0, options.gate_activation), f = gate(1, options.gate_activation);
+      const Array g = gate(2, options.activation), o = gate(3, options.gate_activation);
+      Array next(units), c(units);
+      for (Index j = 0; j < units; ++j) {
+        c[j] = f[j] * previous[1][j] + i[j] * g[j];
+        next[j] = o[j] * activate(options.activation, c[j]);
+      }
+      return {next, c};
+    }
     const Array z = gate(0, options.gate_activation), r = gate(1, options.gate_activation);
     const bool after = cell == "gru";
     Array operand = h, next(units);
@@ -82,23 +96,31 @@ struct Case {
       const Dual n = activate(options.activation, a[j] + (after ? r[j] * b[j] : b[j]));
       next[j] = z[j] * h[j] + (Dual{1} - z[j]) * n;
     }
-    return next;
+    return {next};
   }
 
-  void run(Array& outputs, Array& final_state) const {
-    outputs.clear(), final_state.clear();
+  void run(Array& outputs, Array& final_states) const {
+    outputs.clear(), final_states.resize(initial_states.size());
     for (Index row = 0; row < batch; ++row) {
-      Array h(&state[row * units], &state[row * units] + units), output(units);
+      const auto first = [&](Index state) { return (state * batch + row) * units; };
+      std::vector<Array> carried;
+      for (Index s = 0; s < states; ++s) {
+        carried.emplace_back(&initial_states[first(s)], &initial_states[first(s)] + units);
+      }
+      Array output(units);
       for (Index position = 0; position < steps; ++position) {
         const Index at = row * steps + (options.go_backwards ? steps - 1 - position : position);
         if (mask.empty() || mask[at]) {
-          output = h = step(row, x.data() + at * features, h);
+          carried = step(row, x.data() + at * features, carried);
+          output = carried[0];
         } else if (options.zero_output_for_mask) {
           output = Array(units);
         }
         outputs.insert(outputs.end(), output.begin(), output.end());
       }
-      final_state.insert(final_state.end(), h.begin(), h.end());
+      for (Index s = 0; s < states; ++s) {
+        std::copy_n(carried[s].begin(), units, &final_states[first(s)]);
+      }
     }
   }
 };

@@ -17,6 +17,13 @@ namespace {
 using namespace keras_rnn;
 using oracle::Array;
 
+struct Cell {
+  const char* name;
+  Index states, gates;
+};
+constexpr Cell kCells[] = {
+    {"gru", 1, 3}, {"gru_reset_before", 1, 3}, {"lstm", 2, 4}, {"rnn", 1, 1}};
+
 struct Sizes {
   Index batch, steps, features, units;
 };
@@ -27,13 +34,11 @@ Array random_array(std::mt19937& random, Index size, double scale) {
   return array;
 }
 
-oracle::Case draw_case(std::mt19937& random, Sizes sizes, bool is_smooth) {
+oracle::Case draw_case(std::mt19937& random, Cell cell, Sizes sizes, bool is_smooth) {
   const auto [batch, steps, features, units] = sizes;
   oracle::Case c{};
-  const char* cells[] = {"gru", "gru_reset_before", "rnn"};
-  c.cell = cells[random() % 3];
+  c.cell = cell.name, c.states = cell.states, c.gates = cell.gates;
   c.batch = batch, c.steps = steps, c.features = features, c.units = units;
-  c.gates = c.cell == "rnn" ? 1 : 3;
   // In a large case, some unit would land within rounding of a kink.
   if (!is_smooth) c.options.activation = static_cast<Activation>(random() % 5);
   if (!is_smooth && random() % 2) c.options.gate_activation = Activation::kHardSigmoid;
@@ -41,7 +46,7 @@ oracle::Case draw_case(std::mt19937& random, Sizes sizes, bool is_smooth) {
   c.options.zero_output_for_mask = random() % 2;
   c.options.threads = 1 + random() % 6;
   c.x = random_array(random, batch * steps * features, 2);
-  c.state = random_array(random, batch * units, 1);
+  c.initial_states = random_array(random, c.states * batch * units, 1);
   c.kernel = random_array(random, features * c.gates * units, 2 / std::sqrt(features + 1));
   c.recurrent_kernel = random_array(random, units * c.gates * units, 1 / std::sqrt(units));
   c.bias = random_array(random, random() % 3 * c.gates * units, 1);
@@ -66,13 +71,22 @@ std::vector<Real> unwritten(std::size_t size) {
   return std::vector<Real>(size, std::numeric_limits<Real>::quiet_NaN());
 }
 
+// The states in an array of shape (states, B, H).
 template <class Real>
-void check_case(int seed, Sizes sizes, bool is_smooth) {
+States<Real> split(const oracle::Case& c, Real* array) {
+  States<Real> states = {};
+  for (Index i = 0; i < c.states; ++i) states[i] = array + i * c.batch * c.units;
+  return states;
+}
+
+template <class Real>
+void check_case(int seed, Cell cell, Sizes sizes, bool is_smooth) {
   const double tolerance = sizeof(Real) == 4 ? 2e-5 : 1e-12;
   std::mt19937 random(seed);
-  oracle::Case c = draw_case(random, sizes, is_smooth);
+  oracle::Case c = draw_case(random, cell, sizes, is_smooth);
   const auto& kernel = *KERAS_RNN_TARGET::find_cell<Real>(c.cell);
-  Array* const sources[] = {&c.x, &c.state, &c.kernel, &c.recurrent_kernel, &c.bias};
+  CHECK(kernel.states == c.states && kernel.gates == c.gates, "%s", cell.name);
+  Array* const sources[] = {&c.x, &c.initial_states, &c.kernel, &c.recurrent_kernel, &c.bias};
   std::vector<Real> inputs[5], gradients[5];
   for (int i = 0; i < 5; ++i) {
     inputs[i] = values<Real>(*sources[i]);
@@ -90,7 +104,7 @@ void check_case(int seed, Sizes sizes, bool is_smooth) {
                               c.features,
                               c.units,
                               inputs[0].data(),
-                              inputs[1].data(),
+                              split<const Real>(c, inputs[1].data()),
                               inputs[2].data(),
                               inputs[3].data(),
                               inputs[4].data(),
@@ -100,17 +114,18 @@ void check_case(int seed, Sizes sizes, bool is_smooth) {
                               dropout(recurrent_dropout, c.units)};
 
   auto outputs = unwritten<Real>(c.batch * c.steps * c.units);
-  auto final_state = unwritten<Real>(c.state.size()), inferred_state = final_state;
+  auto final_state = unwritten<Real>(c.initial_states.size()), inferred_state = final_state;
   const Buffer saved(c.batch * c.steps * kernel.saved_width(c.units) * sizeof(Real));
-  kernel.forward(problem, {outputs.data(), final_state.data(), saved.as<Real>()});
-  kernel.forward(problem, {nullptr, inferred_state.data(), nullptr});
+  kernel.forward(problem, {outputs.data(), split(c, final_state.data()), saved.as<Real>()});
+  kernel.forward(problem, {nullptr, split(c, inferred_state.data()), nullptr});
   CHECK(inferred_state == final_state, "seed %d", seed);
 
   const auto d_outputs = values<Real>(random_array(random, outputs.size(), 1));
   const auto d_state = values<Real>(random_array(random, final_state.size(), 1));
-  kernel.backward(problem, {outputs.data(), saved.as<Real>(), d_outputs.data(), d_state.data(),
-                            gradients[0].data(), gradients[1].data(), gradients[2].data(),
-                            gradients[3].data(), gradients[4].data()});
+  kernel.backward(problem,
+                  {outputs.data(), saved.as<Real>(), d_outputs.data(), split(c, d_state.data()),
+                   gradients[0].data(), split(c, gradients[1].data()), gradients[2].data(),
+                   gradients[3].data(), gradients[4].data()});
 
   // Along a random direction in each source, the gradient must give the oracle's slope.
   for (int source = 0; source < 5; ++source) {
@@ -144,18 +159,19 @@ void check_case(int seed, Sizes sizes, bool is_smooth) {
 void test_sequences() {
   std::mt19937 random(0);
   const auto below = [&](Index limit) { return static_cast<Index>(random() % limit); };
-  for (int seed = 0; seed < 300; ++seed) {
-    const Sizes sizes{below(11), below(7), below(20), 1 + below(seed % 5 ? 20 : 70)};
-    (seed % 2 ? check_case<float> : check_case<double>)(seed, sizes, /*is_smooth=*/false);
+  int seed = 0;
+  const auto check_cells = [&](Sizes sizes, bool is_smooth) {
+    for (const Cell& cell : kCells) {
+      (below(2) ? check_case<float> : check_case<double>)(seed++, cell, sizes, is_smooth);
+    }
+  };
+  for (int i = 0; i < 120; ++i) {
+    const Sizes sizes{below(11), below(7), below(20), 1 + below(i % 5 ? 20 : 70)};
+    check_cells(sizes, /*is_smooth=*/false);
   }
   // Several bands, several chunks, threads by rows, by columns, by both and by overlap, deep
   // products.
   const Sizes large[] = {{110, 9, 9, 33},  {1, 900, 20, 40}, {2, 2, 4200, 9},
                          {5, 150, 20, 40}, {1, 12, 30, 330}, {13, 3, 530, 290}};
-  int seed = 1000;
-  for (const Sizes& sizes : large) {
-    for (int repeat = 0; repeat < 4; ++repeat, ++seed) {
-      (seed % 2 ? check_case<float> : check_case<double>)(seed, sizes, /*is_smooth=*/true);
-    }
-  }
+  for (const Sizes& sizes : large) check_cells(sizes, /*is_smooth=*/true);
 }

@@ -1,5 +1,6 @@
-"""The cuDNN path without a GPU: all is real down to the op, which PyTorch's GRU stands in for."""
+"""The cuDNN path without a GPU: all is real down to the op, which PyTorch stands in for."""
 
+import functools
 import importlib
 
 import keras
@@ -25,71 +26,85 @@ MASKS = {
 def cudnn_runs(monkeypatch):
     runs = []
 
-    def compute(x, h, params, lengths):
+    def compute(name, x, params, lengths, *states):
         runs.append(lengths)
-        gru = torch.nn.GRU(x.shape[2], h.shape[2], batch_first=True)
-        torch.nn.utils.vector_to_parameters(torch.tensor(params), gru.parameters())
+        module = getattr(torch.nn, name)(x.shape[2], states[0].shape[2], batch_first=True)
+        torch.nn.utils.vector_to_parameters(torch.tensor(params), module.parameters())
         rnn = torch.nn.utils.rnn
         packed = rnn.pack_padded_sequence(torch.tensor(x), lengths.tolist(), True, False)
+        states = [torch.tensor(state).transpose(0, 1) for state in states]
         with torch.no_grad():
-            y, state = gru(packed, torch.tensor(h).transpose(0, 1))
+            y, final = module(packed, states if name == "LSTM" else states[0])
         y, _ = rnn.pad_packed_sequence(y, batch_first=True, total_length=x.shape[1])
-        return y.numpy(), state.transpose(0, 1).numpy()
+        return y.numpy(), *(state.transpose(0, 1).numpy() for state in keras.tree.flatten(final))
 
-    def op(input, input_h, params, sequence_lengths, **_):
-        y, h = tf.numpy_function(
-            compute, [input, input_h, params, sequence_lengths], [tf.float32] * 2
+    def op(input, input_h, input_c, params, sequence_lengths, rnn_mode, **_):
+        states = [input_h, input_c] if rnn_mode == "lstm" else [input_h]
+        y, *final = tf.numpy_function(
+            functools.partial(compute, rnn_mode.upper()),
+            [input, params, sequence_lengths, *states],
+            [tf.float32] * (1 + len(states)),
         )
         y.set_shape([*input.shape[:2], input_h.shape[2]])
-        h.set_shape(input_h.shape)
-        return y, h, None, None, None
+        for state in final:
+            state.set_shape(input_h.shape)
+        return y, final[0], final[-1], None, None
 
     rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
     monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", op)
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["GPU:0"])
-    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: {"is_cuda_build": True})
+    build = {"is_cuda_build": True, "is_rocm_build": False}
+    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: build)
     monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
     return runs
 
 
-def make_twins(**arguments):
+def make_twins(name, **arguments):
     cudnn = {keras_rnn: "auto", keras.layers: False}
-    return twins(lambda m: m.GRU(6, **{"use_cudnn": cudnn[m], **arguments}), X.shape)
+    return twins(lambda m: getattr(m, name)(6, **{"use_cudnn": cudnn[m], **arguments}), X.shape)
 
 
-@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(
+    ("name", "mask"), [*(("GRU", mask) for mask in MASKS), ("LSTM", "right"), ("LSTM", "holes")]
+)
 @pytest.mark.parametrize("flags", range(8))
-def test_every_mask_gets_the_right_answer(mask, flags, cudnn_runs, fused_calls):
+def test_every_mask_gets_the_right_answer(name, mask, flags, cudnn_runs, fused_calls):
     names = "return_sequences", "go_backwards", "zero_output_for_mask"
     arguments = {name: bool(flags >> bit & 1) for bit, name in enumerate(names)}
-    ours, stock = make_twins(return_state=True, dropout=0.3, seed=1, **arguments)
-    call = {"mask": MASKS[mask], "initial_state": normal(3, 6), "training": True}
+    ours, stock = make_twins(name, return_state=True, dropout=0.3, seed=1, **arguments)
+    states = [normal(3, 6, seed=seed) for seed in range(len(stock.state_size))]
+    call = {"mask": MASKS[mask], "initial_state": states, "training": True}
     assert_close(tf.function(lambda call: ours(X, **call))(call), stock(X, **call))
     assert bool(cudnn_runs) == (mask in ("none", "right"))
     assert not fused_calls
 
 
 @pytest.mark.parametrize(
-    ("arguments", "training", "uses_cudnn"),
+    ("name", "arguments", "training", "uses_cudnn"),
     [
-        ({"use_bias": False}, True, True),
-        ({"recurrent_dropout": 0.3, "seed": 1}, False, True),
-        ({"recurrent_dropout": 0.3, "seed": 1}, True, False),
-        ({"activation": "relu"}, True, False),
-        ({"reset_after": False}, True, False),
-        ({"use_cudnn": False}, True, False),
+        ("GRU", {"use_bias": False}, True, True),
+        ("GRU", {"recurrent_dropout": 0.3, "seed": 1}, False, True),
+        ("GRU", {"recurrent_dropout": 0.3, "seed": 1}, True, False),
+        ("GRU", {"activation": "relu"}, True, False),
+        ("GRU", {"reset_after": False}, True, False),
+        ("GRU", {"use_cudnn": False}, True, False),
+        ("LSTM", {"use_bias": False}, True, True),
+        ("LSTM", {"recurrent_dropout": 0.3, "seed": 1}, False, True),
+        ("LSTM", {"dropout": 0.3, "implementation": 1, "seed": 1}, True, False),
     ],
     ids=str,
 )
-def test_which_configurations_use_it(arguments, training, uses_cudnn, cudnn_runs, fused_calls):
-    ours, stock = make_twins(**arguments)
+def test_which_configurations_use_it(
+    name, arguments, training, uses_cudnn, cudnn_runs, fused_calls
+):
+    ours, stock = make_twins(name, **arguments)
     assert_close(tf.function(lambda: ours(X, training=training))(), stock(X, training=training))
     assert bool(cudnn_runs) == uses_cudnn
     assert not fused_calls
 
 
 def test_a_cpu_scope_on_a_gpu_machine_is_fused(cudnn_runs, fused_calls):
-    ours, stock = make_twins()
+    ours, stock = make_twins("GRU")
 
     @tf.function
     def on_cpu():

@@ -10,11 +10,17 @@ from support import normal, run_python
 from keras_rnn.ops import library
 
 GRADIENT_FLAGS = {"input_gradient": True, "weight_gradients": True}
+STATES_AND_GATES = {"gru": (1, 3), "lstm": (2, 4)}
 
 
-def attributes(**changes):
+@pytest.fixture(params=STATES_AND_GATES)
+def cell(request):
+    return request.param
+
+
+def attributes(cell, **changes):
     return {
-        "cell": "gru",
+        "cell": cell,
         "activation": "tanh",
         "gate_activation": "sigmoid",
         "go_backwards": False,
@@ -26,35 +32,42 @@ def attributes(**changes):
     }
 
 
-def forward_inputs(batch=2, steps=3, features=4, units=5):
+def forward_inputs(cell, batch=2, steps=3, features=4, units=5):
+    states, gates = STATES_AND_GATES[cell]
     return {
         "x": normal(batch, steps, features),
-        "initial_state": normal(batch, units),
-        "kernel": normal(features, 3 * units),
-        "recurrent_kernel": normal(units, 3 * units),
-        "bias": normal(2, 3 * units),
+        "initial_states": [normal(batch, units, seed=seed) for seed in range(states)],
+        "kernel": normal(features, gates * units),
+        "recurrent_kernel": normal(units, gates * units),
+        "bias": normal(2, gates * units),
         "mask": np.ones((batch, steps), bool),
         "input_dropout": np.ones((1, batch, features), "float32"),
-        "recurrent_dropout": np.ones((3, batch, units), "float32"),
+        "recurrent_dropout": np.ones((gates, batch, units), "float32"),
     }
 
 
-def forward(inputs, **changes):
-    flags = {"return_sequences": True, "save": True, **attributes(**changes)}
+def forward(cell, inputs, **changes):
+    flags = {"return_sequences": True, "save": True, **attributes(cell, **changes)}
     return library.load().ops.keras_rnn_forward(**inputs, **flags)
 
 
-def backward_inputs(inputs):
-    outputs, state, saved = forward(inputs)
-    rest = {"d_outputs": np.ones_like(outputs), "d_final_state": np.ones_like(state)}
+def backward_inputs(cell, inputs):
+    outputs, states, saved = forward(cell, inputs)
+    rest = {"d_outputs": np.ones_like(outputs), "d_final_states": list(map(np.ones_like, states))}
     return {**inputs, "outputs": outputs, "saved": saved, **rest}
 
 
-def backward(inputs):
-    return library.load().ops.keras_rnn_backward(**inputs, **attributes())
+def backward(cell, inputs):
+    return library.load().ops.keras_rnn_backward(**inputs, **attributes(cell))
 
 
 def misshapen(array):
+    if isinstance(array, list):
+        return [
+            [*array[:i], wrong, *array[i + 1 :]]
+            for i, state in enumerate(array)
+            for wrong in misshapen(state)
+        ]
     array = np.asarray(array)
     shapes = [(), (*array.shape, 1), (0, 0)]
     for axis, change in itertools.product(range(array.ndim), (1, -1)):
@@ -63,59 +76,71 @@ def misshapen(array):
 
 
 @pytest.mark.parametrize(
-    "name", [*forward_inputs(), "outputs", "saved", "d_outputs", "d_final_state"]
+    "name", [*forward_inputs("gru"), "outputs", "saved", "d_outputs", "d_final_states"]
 )
-def test_every_wrong_shape_is_an_error(name):
-    inputs = forward_inputs()
-    for op, good in ((forward, inputs), (backward, backward_inputs(inputs))):
+def test_every_wrong_shape_is_an_error(cell, name):
+    inputs = forward_inputs(cell)
+    for op, good in ((forward, inputs), (backward, backward_inputs(cell, inputs))):
         for wrong in misshapen(good[name]) if name in good else []:
             with pytest.raises(
                 tf.errors.InvalidArgumentError, match=r"must have shape .* Received"
             ):
-                op({**good, name: wrong})
+                op(cell, {**good, name: wrong})
+
+
+@pytest.mark.parametrize(("cell", "count"), [("gru", 2), ("lstm", 1), ("lstm", 3)])
+def test_a_wrong_number_of_states_is_an_error(cell, count):
+    states = [normal(2, 5)] * count
+    inputs = forward_inputs(cell)
+    changes = {"initial_states": states, "d_final_states": states}
+    message = rf"number of states .* '{cell}' .* Received: {count}"
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        forward(cell, {**inputs, "initial_states": states})
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        backward(cell, {**backward_inputs(cell, inputs), **changes})
 
 
 @pytest.mark.parametrize("sizes", [(0, 3, 4), (2, 0, 4), (2, 3, 0), (0, 0, 0)], ids=str)
-def test_empty_sizes(sizes):
-    inputs = forward_inputs(*sizes)
-    outputs, state, _ = forward(inputs)
-    gradients = backward(backward_inputs(inputs))
+def test_empty_sizes(cell, sizes):
+    inputs = forward_inputs(cell, *sizes)
+    outputs, states, _ = forward(cell, inputs)
+    gradients = backward(cell, backward_inputs(cell, inputs))
     assert outputs.shape == (*sizes[:2], 5)
-    assert [g.shape for g in gradients] == [array.shape for array in inputs.values()][:5]
+    assert list(map(np.shape, gradients)) == list(map(np.shape, inputs.values()))[:5]
     if 0 in sizes[:2]:
-        np.testing.assert_array_equal(state, inputs["initial_state"])
-        np.testing.assert_array_equal(gradients[1], np.ones_like(state))
+        np.testing.assert_array_equal(states, inputs["initial_states"])
+        np.testing.assert_array_equal(gradients[1], np.ones_like(states))
         assert not any(np.any(gradient) for gradient in gradients[2:])
     else:  # no features are the same as one that is always zero
-        one = {**forward_inputs(2, 3, 1), "x": np.zeros((2, 3, 1), "float32")}
-        np.testing.assert_array_equal(outputs, forward(one)[0])
+        one = {**forward_inputs(cell, 2, 3, 1), "x": np.zeros((2, 3, 1), "float32")}
+        np.testing.assert_array_equal(outputs, forward(cell, one)[0])
 
 
-def test_no_units():
+def test_no_units(cell):
     with pytest.raises(tf.errors.InvalidArgumentError, match="units > 0"):
-        forward(forward_inputs(units=0))
+        forward(cell, forward_inputs(cell, units=0))
 
 
 @pytest.mark.parametrize("steps", [2**50, 2**61])
-def test_an_empty_input_that_asks_for_too_much_memory(steps):
-    inputs = forward_inputs(features=0)
+def test_an_empty_input_that_asks_for_too_much_memory(cell, steps):
+    inputs = forward_inputs(cell, features=0)
     inputs.update(x=tf.reshape(tf.zeros(0), tf.constant([2, steps, 0])), mask=np.zeros(0, bool))
     with pytest.raises(tf.errors.ResourceExhaustedError, match="out of memory"):
-        forward(inputs)
+        forward(cell, inputs)
 
 
 @pytest.mark.parametrize("name", ["cell", "activation", "gate_activation", "instruction_set"])
 @pytest.mark.parametrize("value", ["other", "x" * 500], ids=["short", "long"])
 def test_unknown_attributes(name, value):
     with pytest.raises(tf.errors.InvalidArgumentError, match="has no"):
-        forward(forward_inputs(), **{name: value})
+        forward(inputs=forward_inputs("gru"), **{"cell": "gru", name: value})
 
 
 @pytest.mark.parametrize("sizes", [(9, 200, 30, 40), (1, 30, 200, 400)], ids=str)
-def test_the_number_of_threads_does_not_change_the_outputs(sizes):
-    inputs = forward_inputs(*sizes)
+def test_the_number_of_threads_does_not_change_the_outputs(cell, sizes):
+    inputs = forward_inputs(cell, *sizes)
     inputs["recurrent_kernel"] /= 30
-    one, *others = (forward(inputs, threads=threads)[0] for threads in (1, 2, 5, 1000))
+    one, *others = (forward(cell, inputs, threads=threads)[0] for threads in (1, 2, 5, 1000))
     for other in others:
         np.testing.assert_allclose(other, one, atol=1e-5)
 

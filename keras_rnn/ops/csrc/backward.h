@@ -29,26 +29,27 @@ class alignas(kCacheLine) BackwardPart {
         gradients_(gradients),
         overlaps_(has_spare_thread(plan)),
         recurrent_(plan.recurrent, capacity, plan.schedule.threads_per_part()),
-        d_state_(plan.schedule.widest_band(), plan.width),
+        d_states_(plan.schedule.widest_band(), plan.states * plan.width),
         traces_{{plan, capacity}, {plan, overlaps_ ? capacity : 0}},
         collector_(kLayout, plan, capacity, plan.schedule.threads_per_part() - overlaps_,
                    weights.input ? &*weights.input : nullptr, gradients) {
-    d_state_.clear();
+    d_states_.clear();
   }
 
   const WeightTotals<Real>& totals() const { return collector_.totals(); }
 
   void run(const Chunk& chunk) {
     const Band& band = *chunk.band;
-    if (chunk.is_last()) plan_.gather_states(band, gradients_.d_final_state, d_state_);
-    Trace<Real>&trace = traces_[turn_], &earlier = traces_[!turn_];
+    if (chunk.is_last()) plan_.gather_states(band, gradients_.d_final_states, d_states_);
+    Trace<Real>& trace = traces_[turn_];
+    const Trace<Real>& earlier = traces_[!turn_];
     run_shares(overlaps_ && !chunk.is_last() ? 2 : 1, [&](Index share) {
       share == 0 ? run_steps(chunk, trace) : collector_.collect(earlier);
     });
     turn_ ^= overlaps_;
     if (!overlaps_ || chunk.is_first()) collector_.collect(trace);
     if (!chunk.is_first()) return;
-    plan_.scatter_states(band, d_state_.read_only(), gradients_.d_initial_state);
+    plan_.scatter_states(band, d_states_.read_only(), gradients_.d_initial_states);
     for (Index row : band.rows) collector_.clear_masked_inputs(row);
   }
 
@@ -66,23 +67,23 @@ class alignas(kCacheLine) BackwardPart {
   void run_steps(const Chunk& chunk, Trace<Real>& trace) {
     plan_.schedule.list_entries(chunk, trace.entries);
     trace.slots = Rows<const Real>{gradients_.saved, plan_.line}.from(chunk.first_entry());
-    gather_previous_states(trace);
+    gather_previous_h(trace);
     for (Index step = chunk.end - 1; step >= chunk.begin; --step) {
       run_step(trace, chunk.offset(step), chunk.band->running(step));
     }
   }
 
-  // The outputs are the states, so the forward pass need not save those.
-  void gather_previous_states(const Trace<Real>& trace) const {
+  // The outputs are h, so the forward pass need not save it.
+  void gather_previous_h(const Trace<Real>& trace) const {
     const Problem<Real>& p = plan_.problem;
     Index i = 0;
     for (const Entry& entry : trace.entries) {
-      const Real* state = entry.previous < 0
-                              ? p.initial_state + entry.row * p.units
-                              : gradients_.outputs + plan_.output_offset(entry.row, entry.previous);
-      Real* to = trace.previous_states[i++];
+      const Real* h = entry.previous < 0
+                          ? p.initial_states[0] + entry.row * p.units
+                          : gradients_.outputs + plan_.output_offset(entry.row, entry.previous);
+      Real* to = trace.previous_h[i++];
       vector_at(to + plan_.width - kLanes<Real>) = Vec<Real>{};  // the padding
-      copy_row(state, p.units, to);
+      copy_row(h, p.units, to);
     }
   }
 
@@ -90,28 +91,28 @@ class alignas(kCacheLine) BackwardPart {
     const Entry* entries = &trace.entries[first];
     const Rows<Real> d_slots = trace.d_slots.from(first);
     if (gradients_.d_outputs) {
-      for (Index i = 0; i < rows; ++i) add_output_gradient(entries[i], d_state_[i]);
+      for (Index i = 0; i < rows; ++i) add_output_gradient(entries[i], d_states_[i]);
     }
     for (int s = kLayout.stage_count - 1; s >= 0; --s) {
       const Stage& stage = kLayout.stages[s];
       Cell::backward(
           s, StepGradient<Real>{plan_.problem.options, rows, plan_.width, trace.slots.from(first),
-                                trace.previous_states.from(first).read_only(), d_slots, d_state_});
-      const bool to_state = stage.operand == kState;
-      recurrent_.backward(
-          {entries, rows, stage.first_gate, stage.gates}, d_slots.read_only(), weights_.recurrent,
-          to_state ? d_state_.from(0) : d_slots.from(0, stage.operand * plan_.width),
-          /*add=*/to_state);
+                                trace.previous_h.from(first).read_only(), d_slots, d_states_});
+      const bool to_h = stage.operand == kH;
+      recurrent_.backward({entries, rows, stage.first_gate, stage.gates}, d_slots.read_only(),
+                          weights_.recurrent,
+                          to_h ? d_states_.from(0) : d_slots.from(0, stage.operand * plan_.width),
+                          /*add=*/to_h);
     }
   }
 
   // The masked steps that follow repeat this output, unless they are zero.
-  void add_output_gradient(const Entry& entry, Real* d_state) const {
+  void add_output_gradient(const Entry& entry, Real* d_h) const {
     const Problem<Real>& p = plan_.problem;
     const Index end = p.options.zero_output_for_mask ? entry.position + 1 : entry.next;
     for (Index position = entry.position; position < end; ++position) {
       const Real* d_output = gradients_.d_outputs + plan_.output_offset(entry.row, position);
-      add_row(d_output, p.units, d_state);
+      add_row(d_output, p.units, d_h);
     }
     // The processor does not foresee short runs that go backwards through many rows at once.
     if (entry.previous < 0) return;
@@ -124,7 +125,7 @@ class alignas(kCacheLine) BackwardPart {
   const bool overlaps_;
   bool turn_ = false;
   Connection<Real> recurrent_;
-  const Scratch<Real> d_state_;
+  const Scratch<Real> d_states_;
   Trace<Real> traces_[2];
   Collector<Real> collector_;
 };

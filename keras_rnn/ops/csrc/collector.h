@@ -9,11 +9,11 @@ namespace keras_rnn::KERAS_RNN_TARGET {
 template <class Real>
 struct Trace {
   Trace(const Plan<Real>& plan, Index capacity)
-      : previous_states(capacity, plan.width), d_slots(capacity, plan.line) {}
+      : previous_h(capacity, plan.width), d_slots(capacity, plan.line) {}
 
   std::vector<Entry> entries;
   Rows<const Real> slots = {};
-  const Scratch<Real> previous_states, d_slots;
+  const Scratch<Real> previous_h, d_slots;
 };
 
 // One part's share of the weight gradients.
@@ -22,7 +22,7 @@ struct WeightTotals {
   explicit WeightTotals(const Plan<Real>& plan)
       : input(plan.input.depth, plan.input.gates * plan.input.vectors()),
         recurrent(plan.recurrent.depth, plan.recurrent.gates * plan.recurrent.vectors()),
-        bias(1, plan.line) {
+        bias(1, plan.sums) {
     input.clear();
     recurrent.clear();
     bias.clear();
@@ -76,13 +76,13 @@ class alignas(kCacheLine) Collector {
     // Row by row, which also brings gradients from another core's cache in the fastest order.
     Real* const sums = row_.data;
     row_.clear();
-    for (Index i = 0; i < span.rows; ++i) add_row(d_slots[i], plan_.line, sums);
-    add_row<Real>(sums, plan_.line, totals_->bias.data);
+    for (Index i = 0; i < span.rows; ++i) add_row(d_slots[i], plan_.sums, sums);
+    add_row<Real>(sums, plan_.sums, totals_->bias.data);
 
     for (int s = 0; s < layout_.stage_count; ++s) {
       const Stage& stage = layout_.stages[s];
-      const Rows<const Real> operand = stage.operand == kState
-                                           ? trace.previous_states.read_only()
+      const Rows<const Real> operand = stage.operand == kH
+                                           ? trace.previous_h.read_only()
                                            : trace.slots.from(0, stage.operand * plan_.width);
       recurrent_.add_weight_gradient({span.entries, span.rows, stage.first_gate, stage.gates},
                                      operand, d_slots, totals_->recurrent);
@@ -98,7 +98,7 @@ class alignas(kCacheLine) Collector {
   std::optional<WeightTotals<Real>> totals_;
   Connection<Real> input_, recurrent_;
   const Scratch<Real> x_;  // a chunk's inputs, then their gradients
-  const Scratch<Real> row_{1, plan_.line};
+  const Scratch<Real> row_{1, plan_.sums};
 };
 
 template <class Real>

@@ -19,14 +19,14 @@ struct ForwardWeights {
   ForwardWeights(const Layout& layout, const Plan<Real>& plan)
       : input(plan.input, plan.schedule.threads(), is_worth_packing(plan)),
         recurrent(plan.recurrent, plan.schedule.threads(), is_worth_packing(plan)),
-        bias(1, plan.line) {
+        bias(1, plan.sums) {
     bias.clear();
     for_bias(layout, plan.problem,
              [&](Index from, Index to) { bias.data[to] += plan.problem.bias[from]; });
   }
 
   const PackedWeights<Real> input, recurrent;
-  const Scratch<Real> bias;  // one line of slots
+  const Scratch<Real> bias;  // laid out as the slots are
 };
 
 // The work and the scratch memory of one part.
@@ -42,13 +42,13 @@ class alignas(kCacheLine) ForwardPart {
         recurrent_(plan.recurrent, capacity, plan.schedule.threads_per_part()),
         x_(capacity, plan.problem.features),
         unsaved_(results.saved ? 0 : capacity, plan.line),
-        state_(plan.schedule.widest_band(), plan.width) {
-    state_.clear();
+        states_(plan.schedule.widest_band(), plan.states * plan.width) {
+    states_.clear();
   }
 
   void run(const Chunk& chunk) {
     const Band& band = *chunk.band;
-    if (chunk.is_first()) plan_.gather_states(band, plan_.problem.initial_state, state_);
+    if (chunk.is_first()) plan_.gather_states(band, plan_.problem.initial_states, states_);
     plan_.schedule.list_entries(chunk, entries_);
     const Rows<Real> slots = results_.saved
                                  ? Rows<Real>{results_.saved, plan_.line}.from(chunk.first_entry())
@@ -59,7 +59,7 @@ class alignas(kCacheLine) ForwardPart {
       run_step(&entries_[first], band.running(step), slots.from(first));
     }
     if (!chunk.is_last()) return;
-    plan_.scatter_states(band, state_.read_only(), results_.final_state);
+    plan_.scatter_states(band, states_.read_only(), results_.final_states);
     if (results_.outputs && plan_.problem.mask) {
       for (Index row : band.rows) fill_masked_outputs(row);
     }
@@ -74,23 +74,25 @@ class alignas(kCacheLine) ForwardPart {
     plan_.gather_inputs(entries_, x_);
     input_.forward({entries_.data(), rows, 0, kLayout.gates}, x_.read_only(), weights_.input,
                    {bias, 0}, slots);
-    const Index filled = kLayout.gates * plan_.width;
-    for (Index i = 0; i < rows; ++i)
-      copy_row(bias + filled, plan_.line - filled, slots[i] + filled);
+    if constexpr (kLayout.product_slots() > kLayout.gates) {
+      const Index filled = kLayout.gates * plan_.width;
+      for (Index i = 0; i < rows; ++i)
+        copy_row(bias + filled, plan_.sums - filled, slots[i] + filled);
+    }
   }
 
   void run_step(const Entry* entries, Index rows, Rows<Real> slots) {
     for (int s = 0; s < kLayout.stage_count; ++s) {
       const Stage& stage = kLayout.stages[s];
       const Rows<Real> operand =
-          stage.operand == kState ? state_.from(0) : slots.from(0, stage.operand * plan_.width);
+          stage.operand == kH ? states_.from(0) : slots.from(0, stage.operand * plan_.width);
       recurrent_.forward({entries, rows, stage.first_gate, stage.gates}, operand.read_only(),
                          weights_.recurrent, slots.read_only(), slots);
-      Cell::forward(s, Step<Real>{plan_.problem.options, rows, plan_.width, slots, state_});
+      Cell::forward(s, Step<Real>{plan_.problem.options, rows, plan_.width, slots, states_});
     }
     if (!results_.outputs) return;
     for (Index i = 0; i < rows; ++i) {
-      copy_row(state_[i], plan_.problem.units,
+      copy_row(states_[i], plan_.problem.units,
                results_.outputs + plan_.output_offset(entries[i].row, entries[i].position));
     }
   }
@@ -113,7 +115,7 @@ class alignas(kCacheLine) ForwardPart {
   const ForwardWeights<Real>& weights_;
   const Results<Real>& results_;
   Connection<Real> input_, recurrent_;
-  const Scratch<Real> x_, unsaved_, state_;
+  const Scratch<Real> x_, unsaved_, states_;
   std::vector<Entry> entries_;
 };
 

@@ -29,7 +29,9 @@ struct GruUpdate {
 // cuDNN's form: n = activation(a_n + r b_n).
 struct Gru : GruUpdate {
   static constexpr int kBn = 3;
-  static constexpr Layout kLayout = {3, 4, {kZ, kR, kN}, {kZ, kR, kBn}, 1, {{0, 3, kState}}};
+  static constexpr Layout kLayout = {/*states=*/1, /*gates=*/3,   /*slots=*/4,
+                                     {kZ, kR, kN}, {kZ, kR, kBn}, 1,
+                                     {{0, 3, kH}}};
 
   template <class Real>
   static void forward(int, const Step<Real>& step) {
@@ -53,7 +55,9 @@ struct Gru : GruUpdate {
 struct GruResetBefore : GruUpdate {
   static constexpr int kRh = 3;
   static constexpr Layout kLayout = {
-      3, 4, {kZ, kR, kN}, {kZ, kR, kN}, 2, {{0, 2, kState}, {2, 1, kRh}}};
+      /*states=*/1,
+      /*gates=*/3,
+      /*slots=*/4,  {kZ, kR, kN}, {kZ, kR, kN}, 2, {{0, 2, kH}, {2, 1, kRh}}};
 
   template <class Real>
   static void forward(int stage, const Step<Real>& step) {

@@ -4,6 +4,7 @@
 // overlap. Callers check shapes; the functions here throw only std::bad_alloc.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <string_view>
 #include <vector>
@@ -11,6 +12,11 @@
 namespace keras_rnn {
 
 using Index = std::ptrdiff_t;
+
+// A cell's states, each (B, H). The first is h: the output, and the recurrent product's operand.
+constexpr int kMaxStates = 2;
+template <class Real>
+using States = std::array<Real*, kMaxStates>;
 
 enum class Activation { kLinear, kTanh, kSigmoid, kHardSigmoid, kRelu };
 
@@ -33,8 +39,8 @@ template <class Real>
 struct Problem {
   Options options;
   Index batch = 0, steps = 0, features = 0, units = 0;
-  const Real* x = nullptr;                 // (B, T, F)
-  const Real* initial_state = nullptr;     // (B, H)
+  const Real* x = nullptr;  // (B, T, F)
+  States<const Real> initial_states = {};
   const Real* kernel = nullptr;            // (F, G * H)
   const Real* recurrent_kernel = nullptr;  // (H, G * H)
   const Real* bias = nullptr;              // (bias_rows, G * H): input side, then recurrent side
@@ -45,9 +51,9 @@ struct Problem {
 
 template <class Real>
 struct Results {
-  Real* outputs = nullptr;      // (B, T, H) in processing order; optional unless `saved` is given
-  Real* final_state = nullptr;  // (B, H)
-  Real* saved = nullptr;        // B * T * saved_width(H), 64-byte aligned; optional
+  Real* outputs = nullptr;  // (B, T, H) in processing order; optional unless `saved` is given
+  States<Real> final_states = {};
+  Real* saved = nullptr;  // B * T * saved_width(H), 64-byte aligned; optional
 };
 
 template <class Real>
@@ -57,10 +63,10 @@ struct Gradients {
   const Real* saved = nullptr;
   // Incoming.
   const Real* d_outputs = nullptr;  // optional
-  const Real* d_final_state = nullptr;
+  States<const Real> d_final_states = {};
   // Outgoing, each shaped like its array in Problem.
   Real* d_x = nullptr;  // optional
-  Real* d_initial_state = nullptr;
+  States<Real> d_initial_states = {};
   Real* d_kernel = nullptr;  // optional, together with the next two
   Real* d_recurrent_kernel = nullptr;
   Real* d_bias = nullptr;
@@ -69,7 +75,7 @@ struct Gradients {
 // One cell, compiled for one number type and one instruction set.
 template <class Real>
 struct Kernel {
-  Index gates;
+  Index states, gates;
   Index (*saved_width)(Index units);
   void (*forward)(const Problem<Real>&, const Results<Real>&);
   void (*backward)(const Problem<Real>&, const Gradients<Real>&);

@@ -40,23 +40,14 @@ Side<Real> recurrent_side(const Layout& layout, const Problem<Real>& p) {
 // A matrix cut into panels one vector wide, each contiguous. A tile of any width reads them as
 // plain streams, so one packing serves one row as well as many.
 template <class Real>
-class Panels : public Vectors<Real> {
- public:
+struct Panels : Owned<Vectors, Real> {
   Panels(Index rows, Index vectors)
-      : Vectors<Real>{nullptr, kLanes<Real>, spread_stride<Real>(rows * kLanes<Real>)},
-        size_(vectors * this->vector_stride),
-        buffer_(size_ * sizeof(Real)) {
-    this->data = buffer_.as<Real>();
-  }
+      : Owned<Vectors, Real>({nullptr, kLanes<Real>, stride(rows)}, vectors * stride(rows)) {}
 
-  void clear() { std::fill_n(this->data, size_, Real{0}); }
-
- private:
-  Index size_;
-  Buffer buffer_;
+  static Index stride(Index rows) { return spread_stride<Real>(rows * kLanes<Real>); }
 };
 
-// Calls function(gate, first unit, unit count, panel) for the panels [begin, end) of all gates.
+// Calls function(first column, column count, panel) for the panels [begin, end) of all gates.
 template <class Real, class Function>
 void for_panels(const Side<Real>& side, Index begin, Index end, Function function) {
   const Index vectors = side.vectors();

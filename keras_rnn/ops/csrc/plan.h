@@ -21,6 +21,8 @@ struct Plan {
         recurrent(recurrent_side(layout, p)),
         width(padded<Real>(p.units)),
         line(layout.slots * width),
+        sums(layout.product_slots() * width),
+        states(layout.states),
         schedule(p.batch, p.steps, p.mask, p.options, cost(layout, p)) {}
 
   static Cost cost(const Layout& layout, const Problem<Real>& p) {
@@ -56,15 +58,21 @@ struct Plan {
     }
   }
 
-  // From and to an array of shape (B, H).
-  void gather_states(const Band& band, const Real* states, Rows<Real> to) const {
-    for (Index i = 0; i < static_cast<Index>(band.rows.size()); ++i) {
-      copy_row(states + band.rows[i] * problem.units, problem.units, to[i]);
-    }
+  // Each state of a band's rows, to and from its place in a row that holds them side by side.
+  void gather_states(const Band& band, const States<const Real>& from, Rows<Real> to) const {
+    for_states(band, [&](int state, Index i, Index row) {
+      copy_row(from[state] + row * problem.units, problem.units, to[i] + state * width);
+    });
   }
-  void scatter_states(const Band& band, Rows<const Real> from, Real* states) const {
-    for (Index i = 0; i < static_cast<Index>(band.rows.size()); ++i) {
-      copy_row(from[i], problem.units, states + band.rows[i] * problem.units);
+  void scatter_states(const Band& band, Rows<const Real> from, const States<Real>& to) const {
+    for_states(band, [&](int state, Index i, Index row) {
+      copy_row(from[i] + state * width, problem.units, to[state] + row * problem.units);
+    });
+  }
+  template <class Function>
+  void for_states(const Band& band, Function function) const {
+    for (int state = 0; state < states; ++state) {
+      for (std::size_t i = 0; i < band.rows.size(); ++i) function(state, i, band.rows[i]);
     }
   }
 
@@ -77,6 +85,8 @@ struct Plan {
   const Side<Real> input, recurrent;
   const Index width;  // of a slot
   const Index line;   // of all slots
+  const Index sums;   // of those that biases and products land in
+  const int states;
   const Schedule schedule;
 };
 

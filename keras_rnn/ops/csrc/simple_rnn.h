@@ -7,7 +7,8 @@ namespace keras_rnn::KERAS_RNN_TARGET {
 
 struct SimpleRnn {
   static constexpr int kSum = 0;
-  static constexpr Layout kLayout = {1, 1, {kSum}, {kSum}, 1, {{0, 1, kState}}};
+  static constexpr Layout kLayout = {/*states=*/1, /*gates=*/1, /*slots=*/1, {kSum},
+                                     {kSum},       1,           {{0, 1, kH}}};
 
   template <class Real>
   static void forward(int, const Step<Real>& step) {

@@ -3,12 +3,14 @@
 #include "backward.h"
 #include "forward.h"
 #include "gru.h"
+#include "lstm.h"
 #include "simple_rnn.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
 
 template <class Cell, class Real>
 constexpr Kernel<Real> kKernel = {
+    Cell::kLayout.states,
     Cell::kLayout.gates,
     [](Index units) { return Cell::kLayout.slots * padded<Real>(units); },
     forward<Cell, Real>,
@@ -19,6 +21,7 @@ template <class Real>
 const Kernel<Real>* find_cell(std::string_view name) {
   if (name == "gru") return &kKernel<Gru, Real>;
   if (name == "gru_reset_before") return &kKernel<GruResetBefore, Real>;
+  if (name == "lstm") return &kKernel<Lstm, Real>;
   if (name == "rnn") return &kKernel<SimpleRnn, Real>;
   return nullptr;
 }

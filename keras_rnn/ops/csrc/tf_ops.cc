@@ -28,12 +28,17 @@ template <class Real>
 class SequenceOp {
  public:
   static constexpr const char* kSharedAttributes[] = {
-      "T: {float, double}",      "cell: string",       "activation: string",
-      "gate_activation: string", "go_backwards: bool", "zero_output_for_mask: bool",
-      "instruction_set: string", "threads: int >= 1"};
-  static constexpr const char* kSharedInputs[] = {
-      "x: T",    "initial_state: T", "kernel: T",        "recurrent_kernel: T",
-      "bias: T", "mask: bool",       "input_dropout: T", "recurrent_dropout: T"};
+      "T: {float, double}",         "states: int >= 1",        "cell: string",
+      "activation: string",         "gate_activation: string", "go_backwards: bool",
+      "zero_output_for_mask: bool", "instruction_set: string", "threads: int >= 1"};
+  static constexpr const char* kSharedInputs[] = {"x: T",
+                                                  "initial_states: states * T",
+                                                  "kernel: T",
+                                                  "recurrent_kernel: T",
+                                                  "bias: T",
+                                                  "mask: bool",
+                                                  "input_dropout: T",
+                                                  "recurrent_dropout: T"};
 
  protected:
   explicit SequenceOp(const tf::Attributes& attributes)
@@ -47,20 +52,27 @@ class SequenceOp {
       throw std::invalid_argument("This machine has no kernel for cell '" + cell +
                                   "' with instruction set '" + set + "'.");
     }
+    if (const int states = attributes.number("states"); states != kernel_->states) {
+      throw std::invalid_argument("The number of states for cell '" + cell + "' must be " +
+                                  std::to_string(kernel_->states) +
+                                  ". Received: " + std::to_string(states));
+    }
   }
 
   Problem<Real> read_problem(tf::Call& call) const {
-    const tf::Input x = call.next_input("x"), state = call.next_input("initial_state");
+    const tf::Input x = call.next_input("x"), h = call.next_input("initial_states");
     if (x.shape.size() != 3) x.reject("(batch, steps, features)");
-    if (state.shape.size() != 2 || state.shape[1] < 1) state.reject("(batch, units), units > 0");
+    if (h.shape.size() != 2 || h.shape[1] < 1) h.reject("(batch, units), units > 0");
 
     Problem<Real> p;
     p.options = options_;
-    p.batch = x.shape[0], p.steps = x.shape[1], p.features = x.shape[2], p.units = state.shape[1];
+    p.batch = x.shape[0], p.steps = x.shape[1], p.features = x.shape[2], p.units = h.shape[1];
     const Index columns = tf::checked_product({kernel_->gates, p.units});
     tf::checked_product({p.batch, p.steps, columns});
     p.x = static_cast<const Real*>(x.data);
-    p.initial_state = state.with_shape<Real>("(batch, units)", {p.batch, p.units});
+    for (Index i = 0; i < kernel_->states; ++i) {
+      p.initial_states[i] = read_state(i == 0 ? h : call.next_input("initial_states"), p);
+    }
     p.kernel = call.next_input("kernel").with_shape<Real>("(features, gates * units)",
                                                           {p.features, columns});
     p.recurrent_kernel = call.next_input("recurrent_kernel")
@@ -75,6 +87,18 @@ class SequenceOp {
     p.input_dropout = read_dropout(call.next_input("input_dropout"), p.batch, p.features);
     p.recurrent_dropout = read_dropout(call.next_input("recurrent_dropout"), p.batch, p.units);
     return p;
+  }
+
+  static const Real* read_state(const tf::Input& state, const Problem<Real>& p) {
+    return state.with_shape<Real>("(batch, units)", {p.batch, p.units});
+  }
+
+  States<Real> make_states(tf::Call& call, const Problem<Real>& p) const {
+    States<Real> states = {};
+    for (Index i = 0; i < kernel_->states; ++i) {
+      states[i] = call.next_output<Real>(kDataType<Real>, {p.batch, p.units});
+    }
+    return states;
   }
 
   tf::Shape bias_shape(const Problem<Real>& p) const {
@@ -115,7 +139,7 @@ class ForwardOp : public SequenceOp<Real> {
     Results<Real> results;
     results.outputs =
         call.next_output<Real>(type, {p.batch, p.steps, p.units}, return_sequences_ || save_);
-    results.final_state = call.next_output<Real>(type, {p.batch, p.units});
+    results.final_states = this->make_states(call, p);
     results.saved =
         reinterpret_cast<Real*>(call.next_output<char>(tf::kUint8, this->saved_shape(p), save_));
     this->kernel_->forward(p, results);
@@ -138,7 +162,7 @@ class BackwardOp : public SequenceOp<Real> {
   void compute(tf::Call& call) const {
     constexpr tf::DataType type = kDataType<Real>;
     const Problem<Real> p = this->read_problem(call);
-    const tf::Shape sequence{p.batch, p.steps, p.units}, state{p.batch, p.units};
+    const tf::Shape sequence{p.batch, p.steps, p.units};
     const Index columns = this->kernel_->gates * p.units;
 
     Gradients<Real> g;
@@ -150,10 +174,12 @@ class BackwardOp : public SequenceOp<Real> {
     if (const tf::Input d_outputs = call.next_input("d_outputs"); !d_outputs.absent()) {
       g.d_outputs = d_outputs.with_shape<Real>("(batch, steps, units)", sequence);
     }
-    g.d_final_state = call.next_input("d_final_state").with_shape<Real>("(batch, units)", state);
+    for (Index i = 0; i < this->kernel_->states; ++i) {
+      g.d_final_states[i] = this->read_state(call.next_input("d_final_states"), p);
+    }
 
     g.d_x = call.next_output<Real>(type, {p.batch, p.steps, p.features}, input_gradient_);
-    g.d_initial_state = call.next_output<Real>(type, state);
+    g.d_initial_states = this->make_states(call, p);
     g.d_kernel = call.next_output<Real>(type, {p.features, columns}, weight_gradients_);
     g.d_recurrent_kernel = call.next_output<Real>(type, {p.units, columns}, weight_gradients_);
     g.d_bias = call.next_output<Real>(type, this->bias_shape(p), weight_gradients_);
@@ -215,11 +241,12 @@ const std::string registration_error = []() -> std::string {
     // The forward op only carries the two gradient flags, as a hint for its gradient function.
     register_op<ForwardOp>(
         {"return_sequences: bool", "save: bool", "input_gradient: bool", "weight_gradients: bool"},
-        {}, {"outputs: T", "final_state: T", "saved: uint8"});
+        {}, {"outputs: T", "final_states: states * T", "saved: uint8"});
     register_op<BackwardOp>(
         {"input_gradient: bool", "weight_gradients: bool"},
-        {"outputs: T", "saved: uint8", "d_outputs: T", "d_final_state: T"},
-        {"d_x: T", "d_initial_state: T", "d_kernel: T", "d_recurrent_kernel: T", "d_bias: T"});
+        {"outputs: T", "saved: uint8", "d_outputs: T", "d_final_states: states * T"},
+        {"d_x: T", "d_initial_states: states * T", "d_kernel: T", "d_recurrent_kernel: T",
+         "d_bias: T"});
     return "";
   } catch (const std::exception& error) {
     return error.what();

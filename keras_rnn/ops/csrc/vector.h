@@ -113,14 +113,12 @@ struct Rows {
   Rows<const Real> read_only() const { return {data, stride}; }
 };
 
-// Rows that own their memory, uninitialised.
-template <class Real>
-class Scratch : public Rows<Real> {
+// A view that owns its memory, uninitialised.
+template <template <class> class View, class Real>
+class Owned : public View<Real> {
  public:
-  Scratch(Index rows, Index columns)
-      : Rows<Real>{nullptr, spread_stride<Real>(columns)},
-        size_(rows * this->stride),
-        buffer_(size_ * sizeof(Real)) {
+  Owned(const View<Real>& strides, Index size)
+      : View<Real>(strides), size_(size), buffer_(size * sizeof(Real)) {
     this->data = buffer_.as<Real>();
   }
 
@@ -129,6 +127,13 @@ class Scratch : public Rows<Real> {
  private:
   Index size_;
   Buffer buffer_;
+};
+
+template <class Real>
+struct Scratch : Owned<Rows, Real> {
+  Scratch(Index rows, Index columns)
+      : Owned<Rows, Real>({nullptr, spread_stride<Real>(columns)},
+                          rows * spread_stride<Real>(columns)) {}
 };
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

@@ -1,0 +1,46 @@
+// The LSTM. With a = x W + b + h U, in Keras's gate order i, f, g, o:
+//
+//   i = gate(a_i)    f = gate(a_f)    g = activation(a_g)    o = gate(a_o)
+//   c' = f c + i g    h' = o activation(c')
+#pragma once
+
+#include "cell.h"
+
+namespace keras_rnn::KERAS_RNN_TARGET {
+
+struct Lstm {
+  enum Slot { kI, kF, kO, kG, kPreviousC, kActivatedC };
+  static constexpr int kC = 1;  // the second state
+  static constexpr Layout kLayout = {/*states=*/2,     /*gates=*/4,      /*slots=*/6,
+                                     {kI, kF, kG, kO}, {kI, kF, kG, kO}, 1,
+                                     {{0, 4, kH}}};
+
+  template <class Real>
+  static void forward(int, const Step<Real>& step) {
+    step.activate(step.options.gate_activation, kI, 3);
+    step.activate(step.options.activation, kG);
+    step.for_each([](auto u) {
+      const auto c = u.state(kC), new_c = u[kF] * c + u[kI] * u[kG];
+      u[kPreviousC] = c;
+      u[kActivatedC] = u.state(kC) = new_c;
+    });
+    step.activate(step.options.activation, kActivatedC);
+    step.for_each([](auto u) { u.h = u[kO] * u[kActivatedC]; });
+  }
+
+  template <class Real>
+  static void backward(int, const StepGradient<Real>& step) {
+    step.for_each([](auto u) {
+      const auto d_h = u.d_h;
+      const auto d_c = u.d_state(kC) + u.before_activation(kActivatedC, d_h * u[kO]);
+      u.through_gate(kO, d_h * u[kActivatedC]);
+      u.through_gate(kI, d_c * u[kG]);
+      u.through_gate(kF, d_c * u[kPreviousC]);
+      u.through_activation(kG, d_c * u[kI]);
+      u.d_state(kC) = d_c * u[kF];
+      u.d_h = Vec<Real>{};
+    });
+  }
+};
+
+}  // namespace keras_rnn::KERAS_RNN_TARGET
