@@ -3,8 +3,7 @@
 // Each step of each row has one line of "slots", each H wide (padded to whole vectors). The time
 // loop adds the biases, the input product and the recurrent product into slots; the cell turns
 // them into gates in place, and that line is what training saves. The backward pass sees that line
-// and the previous h; a cell that needs another state there keeps it in a slot. A cell is a type
-// with
+// and the previous h, so any other state that it needs goes into a slot. A cell is a type with
 //
 //   static constexpr Layout kLayout;
 //   static void forward(int stage, const Step<Real>&);

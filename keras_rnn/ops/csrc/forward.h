@@ -76,8 +76,9 @@ class alignas(kCacheLine) ForwardPart {
                    {bias, 0}, slots);
     if constexpr (kLayout.product_slots() > kLayout.gates) {
       const Index filled = kLayout.gates * plan_.width;
-      for (Index i = 0; i < rows; ++i)
+      for (Index i = 0; i < rows; ++i) {
         copy_row(bias + filled, plan_.sums - filled, slots[i] + filled);
+      }
     }
   }
 

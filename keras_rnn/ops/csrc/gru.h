@@ -29,9 +29,15 @@ struct GruUpdate {
 // cuDNN's form: n = activation(a_n + r b_n).
 struct Gru : GruUpdate {
   static constexpr int kBn = 3;
-  static constexpr Layout kLayout = {/*states=*/1, /*gates=*/3,   /*slots=*/4,
-                                     {kZ, kR, kN}, {kZ, kR, kBn}, 1,
-                                     {{0, 3, kH}}};
+  static constexpr Layout kLayout = {
+      1,              // states
+      3,              // gates
+      4,              // slots
+      {kZ, kR, kN},   // input slots
+      {kZ, kR, kBn},  // recurrent slots
+      1,              // stage count
+      {{0, 3, kH}},   // stages
+  };
 
   template <class Real>
   static void forward(int, const Step<Real>& step) {
@@ -55,9 +61,14 @@ struct Gru : GruUpdate {
 struct GruResetBefore : GruUpdate {
   static constexpr int kRh = 3;
   static constexpr Layout kLayout = {
-      /*states=*/1,
-      /*gates=*/3,
-      /*slots=*/4,  {kZ, kR, kN}, {kZ, kR, kN}, 2, {{0, 2, kH}, {2, 1, kRh}}};
+      1,                          // states
+      3,                          // gates
+      4,                          // slots
+      {kZ, kR, kN},               // input slots
+      {kZ, kR, kN},               // recurrent slots
+      2,                          // stage count
+      {{0, 2, kH}, {2, 1, kRh}},  // stages
+  };
 
   template <class Real>
   static void forward(int stage, const Step<Real>& step) {

@@ -9,11 +9,17 @@
 namespace keras_rnn::KERAS_RNN_TARGET {
 
 struct Lstm {
-  enum Slot { kI, kF, kO, kG, kPreviousC, kActivatedC };
-  static constexpr int kC = 1;  // the second state
-  static constexpr Layout kLayout = {/*states=*/2,     /*gates=*/4,      /*slots=*/6,
-                                     {kI, kF, kG, kO}, {kI, kF, kG, kO}, 1,
-                                     {{0, 4, kH}}};
+  enum Slot { kI, kF, kO, kG, kPreviousC, kActivatedC };  // one pass activates the first three
+  static constexpr int kC = 1;                            // the second state
+  static constexpr Layout kLayout = {
+      2,                 // states
+      4,                 // gates
+      6,                 // slots
+      {kI, kF, kG, kO},  // input slots
+      {kI, kF, kG, kO},  // recurrent slots
+      1,                 // stage count
+      {{0, 4, kH}},      // stages
+  };
 
   template <class Real>
   static void forward(int, const Step<Real>& step) {

@@ -7,8 +7,15 @@ namespace keras_rnn::KERAS_RNN_TARGET {
 
 struct SimpleRnn {
   static constexpr int kSum = 0;
-  static constexpr Layout kLayout = {/*states=*/1, /*gates=*/1, /*slots=*/1, {kSum},
-                                     {kSum},       1,           {{0, 1, kH}}};
+  static constexpr Layout kLayout = {
+      1,             // states
+      1,             // gates
+      1,             // slots
+      {kSum},        // input slots
+      {kSum},        // recurrent slots
+      1,             // stage count
+      {{0, 1, kH}},  // stages
+  };
 
   template <class Real>
   static void forward(int, const Step<Real>& step) {
