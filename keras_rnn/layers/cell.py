@@ -13,6 +13,8 @@ class CellBase(keras.Layer):
     """Mixed into a stock cell. It adds no state, so a change of class makes a stock cell ours."""
 
     _state_names: ClassVar[tuple[str, ...]] = ("h",)
+    # The kernel's blocks, in the order in which the equations also activate them.
+    _gate_names: ClassVar[tuple[str, ...]]
 
     @property
     def _kind(self) -> str:

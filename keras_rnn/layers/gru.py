@@ -17,6 +17,8 @@ class GRUCell(CellBase, keras.layers.GRUCell):
     Maps inputs (B, F) and states [(B, H)] to the output (B, H) and the new states [(B, H)].
     """
 
+    _gate_names = "update", "reset", "candidate"
+
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
         """Applies the equations below, which the portable path runs as well."""
         return self._step(inputs, states, training)

@@ -19,6 +19,7 @@ class LSTMCell(CellBase, keras.layers.LSTMCell):
 
     _kind = "lstm"
     _state_names = "h", "c"
+    _gate_names = "input", "forget", "candidate", "output"
 
     def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
         """Applies the equations below, which the portable path runs as well."""

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.saving.serialization_lib import SafeModeScope
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model import save_context
@@ -55,6 +56,16 @@ def without_autocast() -> Iterator[None]:
         yield
     finally:
         global_state.set_global_attribute("autocast_scope", scope)
+
+
+@contextlib.contextmanager
+def outside_strategy() -> Iterator[None]:
+    """A scope in which code on a replica takes itself to be the only one."""
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:

@@ -6,12 +6,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.layers import GRU, SimpleRNN
+from keras_rnn.layers import GRU, LSTM, SimpleRNN
 from keras_rnn.text.alphabet import END, Alphabet, Symbols
 from keras_rnn.text.batches import SortedItems, Stretches
 from keras_rnn.text.settings import Architecture
 
-_LAYERS = {"gru": GRU, "rnn": SimpleRNN}
+_LAYERS = {"gru": GRU, "rnn": SimpleRNN, "lstm": LSTM}
 _CHARACTERS_PER_STRETCH = 200_000  # a longer text is scored in several rows, which is faster
 
 
@@ -87,7 +87,8 @@ class CharacterModel:
             x, *state = layer(x, initial_state=state)
             new_states.append(state)
             if drops and self._dropout:
-                x = keras.layers.Dropout(self._dropout, noise_shape=NOISE)(x)
+                # One mask for all steps does as well here, and takes far fewer random numbers.
+                x = keras.layers.Dropout(self._dropout, noise_shape=(None, 1, None))(x)
         return self.output(x), new_states
 
     def _advance(self, symbols: tf.Tensor, states: Any) -> tuple[tf.Tensor, Any]:
@@ -99,6 +100,3 @@ class CharacterModel:
         logits, states = self._call(inputs, states, drops=False)
         nats = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits)
         return tf.reduce_sum(tf.cast(nats, tf.float64)[inputs > 0]), states
-
-
-NOISE = None

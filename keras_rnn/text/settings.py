@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_rnn.text.corpus import Corpus
 
-CELLS = ("gru", "rnn")
+CELLS = ("gru", "rnn", "lstm")
 PRESETS = ("classic",)
 
 

@@ -12,12 +12,10 @@ from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import recurrent_layers
 from keras_rnn.ops import paths
-from keras_rnn.ops.recurrence import Cell, Options, Tensor
+from keras_rnn.ops.recurrence import Cell, Options, States, Tensor
 from keras_rnn.training.carrying import predict
 from keras_rnn.training.interception import intercepting
 
-_BLOCKS = {"rnn": ("state",), "gru": ("update", "reset", "candidate")}
-_BLOCKS["gru_reset_before"] = _BLOCKS["gru"]
 _MAX_ROWS = 16
 
 
@@ -35,7 +33,7 @@ def spectral_radii(model: keras.Layer) -> dict[str, float]:
     radii = {}
     for layer in recurrent_layers(model):
         for name, cell in _cells(layer):
-            blocks = _BLOCKS[cell._form(training=False).kind]
+            blocks = cell._gate_names
             matrix = np.asarray(cell._widen(cell.recurrent_kernel))
             for block, square in zip(blocks, np.split(matrix, len(blocks), 1), strict=True):
                 if np.isfinite(square).all():
@@ -80,24 +78,28 @@ def _probe_layer(layer: keras.layers.RNN, x: Any, states: Any, mask: Any) -> Ite
     if layer.go_backwards:
         x, mask = x[:, ::-1], mask[:, ::-1]
     valid = mask.numpy().astype(bool)
-    for (name, cell), state in zip(_cells(layer), keras.tree.flatten(states), strict=True):
-        x, state = cell._widen(x), cell._widen(state[:_MAX_ROWS])
-        bound = cell._bind(state, training=False)
+    remaining = iter(keras.tree.flatten(states))
+    for name, cell in _cells(layer):
+        x = cell._widen(x)
+        states = [cell._widen(next(remaining)[:_MAX_ROWS]) for _ in cell._state_names]
+        bound = cell._bind(states[0], training=False)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(x)
-            outputs, final = paths.run(bound, x, state, tf.constant(valid), Options())
+            outputs, (final, *_) = paths.run(bound, x, states, tf.constant(valid), Options())
         direction = np.random.default_rng(0).choice([-1.0, 1.0], final.shape)
         gradient = tape.gradient(final, x, tf.constant(direction, final.dtype))
         # Until its first valid step a row's outputs are zeros, but its state is the initial one.
         has_begun = (np.cumsum(valid, axis=1) > valid)[..., None]
-        previous = np.where(has_begun, np.roll(np.asarray(outputs), 1, axis=1), state[:, None])
+        previous = np.where(has_begun, np.roll(np.asarray(outputs), 1, axis=1), states[0][:, None])
         if valid.any():
-            activations = _activations(bound, x[valid], tf.constant(previous[valid]))
+            # No gate depends on any state but h, so h can stand in for the others.
+            values = _activations(bound, x[valid], [tf.constant(previous[valid])] * len(states))
+            activations = dict(zip(cell._gate_names, values, strict=False))
             yield Probe(name, activations, _by_distance(gradient.numpy(), valid))
         x = outputs
 
 
-def _activations(cell: Cell, x: Tensor, h: Tensor) -> dict[str, np.ndarray]:
+def _activations(cell: Cell, x: Tensor, states: States) -> list[np.ndarray]:
     """Runs all steps at once through the cell's own equations, and watches its activations."""
     seen = []
 
@@ -112,8 +114,8 @@ def _activations(cell: Cell, x: Tensor, h: Tensor) -> dict[str, np.ndarray]:
     form = replace(
         form, activation=watched(form.activation), gate_activation=watched(form.gate_activation)
     )
-    replace(cell, form=form).step(cell.input_product(x), h)
-    return dict(zip(_BLOCKS[form.kind], map(np.asarray, seen), strict=False))
+    replace(cell, form=form).step(cell.input_product(x), states)
+    return list(map(np.asarray, seen))
 
 
 def _by_distance(gradient: np.ndarray, valid: np.ndarray) -> np.ndarray:

@@ -1,16 +1,14 @@
 """One step of training or validation, as graph operations."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
 
 from keras_rnn.layers.walk import all_layers
+from keras_rnn.ops import internals
 from keras_rnn.training import losses
 from keras_rnn.training.carrying import predict
 from keras_rnn.training.clipping import Clipping, global_norm
@@ -18,15 +16,6 @@ from keras_rnn.training.replicas import Pass, Replicas
 from keras_rnn.training.variables import changed_by_calling
 
 _LossScaling = keras.optimizers.LossScaleOptimizer
-
-
-@contextlib.contextmanager
-def outside_strategy() -> Iterator[None]:
-    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
-    try:
-        yield
-    finally:
-        distribute_lib._pop_per_thread_mode()
 
 
 class Outcome(NamedTuple):
@@ -107,7 +96,7 @@ class Step:
     def _forward(self, batch: Any, state: Any, parts: tf.Tensor | None, training: bool) -> Pass:
         x, y, sample_weight = batch
         predictions, state = predict(self.model, x, state, training)
-        with outside_strategy():  # where Keras would divide some losses by the replicas
+        with internals.outside_strategy():  # where Keras would divide some losses by the replicas
             loss = losses.evaluate(self.loss, y, predictions, sample_weight)
         if parts is not None and losses.is_sum(self.loss):
             loss *= tf.cast(parts, loss.dtype)

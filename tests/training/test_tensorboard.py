@@ -178,3 +178,18 @@ def test_logging_changes_no_result(tmp_path):
         trainer.fit((X, Y), steps=4, log_every=1, samples=lambda m=model: str(m(X)), verbose=False)
         results.append(model.get_weights())
     assert_close(*results, tolerance=0)
+
+
+def test_the_gates_of_an_lstm_in_a_stack_have_the_right_names(tmp_path):
+    cell = keras_rnn.LSTMCell(4)
+    stack = keras_rnn.RNN([keras_rnn.GRUCell(2), cell], name="stack")
+    model = keras.Sequential([keras.Input((None, 3)), stack])
+    cell.bias.assign(np.repeat([-9.0, 9.0, 0.0, 0.0], 4))
+    cell.recurrent_kernel.assign(np.hstack([size * np.eye(4) for size in (0.1, 0.2, 0.3, 0.4)]))
+    Trainer(model, keras.optimizers.SGD(0.0), "mse", log_dir=tmp_path).fit((X, Y), verbose=False)
+    scalars = {tag: last(series) for tag, series in logged_scalars(tmp_path).items()}
+    saturated = {tag for tag, share in scalars.items() if "saturation/stack_1" in tag and share}
+    assert saturated == {"saturation/stack_1/input_near_0", "saturation/stack_1/forget_near_1"}
+    gates = "input", "forget", "candidate", "output"
+    radii = [scalars[f"spectral_radius/stack_1/{gate}"] for gate in gates]
+    assert_close(radii, [0.1, 0.2, 0.3, 0.4])
