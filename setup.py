@@ -63,6 +63,18 @@ def translation_units() -> dict[str, list[str]]:
     return units
 
 
+def link_flags(scratch: Path) -> list[str]:
+    """Exports only our own functions, so that no other library binds to code for wider vectors."""
+    if sys.platform == "darwin":
+        flags = ["-dynamiclib", "-Wl,-exported_symbol,_keras_rnn_*"]
+    else:
+        script = scratch / "exports.map"
+        script.write_text("{ global: keras_rnn_*; local: *; };\n")
+        flags = ["-shared", f"-Wl,--version-script={script}"]
+    libraries = ["-ldl"] if sys.platform == "linux" else []
+    return [*flags, *libraries, *shlex.split(os.environ.get("LDFLAGS", ""))]
+
+
 def build_kernel(library: Path, scratch: Path) -> None:
     if sys.platform == "win32":
         raise BuildError("the kernel has no Windows build")
@@ -70,8 +82,7 @@ def build_kernel(library: Path, scratch: Path) -> None:
     units = {str(scratch / f"{name}.o"): unit for name, unit in translation_units().items()}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(run, ([*compiler, "-c", *unit, "-o", o] for o, unit in units.items())))
-    libraries = ["-ldl"] if sys.platform == "linux" else []
-    run([*compiler, "-shared", *units, *libraries, "-o", str(library)])
+    run([*compiler, *units, *link_flags(scratch), "-o", str(library)])
 
 
 class BuildKernel(build_ext):

@@ -24,7 +24,10 @@ enum Code { kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8 };
 
 class Api {
   static void* open_library() {
-    for (const char* name : {"libtensorflow_framework.so.2", "libtensorflow_framework.2.dylib"}) {
+    // macOS knows a loaded library by its install name, which starts with @rpath.
+    for (const char* name :
+         {"libtensorflow_framework.so.2", "@rpath/libtensorflow_framework.2.dylib",
+          "libtensorflow_framework.2.dylib"}) {
       if (void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD)) return library;
     }
     throw std::runtime_error("libtensorflow_framework is not loaded");
