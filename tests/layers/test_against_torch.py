@@ -1,11 +1,12 @@
 import keras
 import numpy as np
 import pytest
-import torch
 from support import TOLERANCE, assert_close, normal, outputs_and_gradients, reference
 
 import keras_rnn
 from keras_rnn import weights
+
+torch = pytest.importorskip("torch", reason="needs PyTorch, the oracle")
 
 
 def to_keras_order(tensor, is_gru):

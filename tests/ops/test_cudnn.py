@@ -7,10 +7,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import torch
 from support import assert_close, normal, twins
 
 import keras_rnn
+
+torch = pytest.importorskip("torch", reason="needs PyTorch, which stands in for cuDNN")
 
 X = normal(3, 5, 4)
 MASKS = {
