@@ -56,12 +56,15 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-# Importing the layers registers them, which is how `load_model` finds them. This runs at once if
+def _import_after(module: str, other: str) -> None:
+    import wrapt
+
+    wrapt.register_post_import_hook(lambda _: _importlib.import_module(module), other)
+
+
+# Importing our classes registers them, which is how `load_model` finds them. This runs at once if
 # Keras is loaded, and otherwise when it is. Only `weights` can be used where TensorFlow, which
 # brings wrapt, is missing.
 if _importlib_util.find_spec("wrapt"):
-    import wrapt as _wrapt
-
-    _wrapt.register_post_import_hook(
-        lambda _: _importlib.import_module("keras_rnn.layers"), "keras"
-    )
+    _import_after("keras_rnn.layers", "keras")
+    _import_after("keras_rnn.deploy", "keras_rnn.layers")

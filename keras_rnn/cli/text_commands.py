@@ -42,6 +42,11 @@ def declare(command: Command) -> None:
     add("file", type=Path, metavar="FILE", help="a list or a text, as the model was trained on")
     add("--json", action="store_true", help="print one JSON object")
 
+    add = command(export)
+    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("target", type=Path, metavar="TARGET", help="NAME.onnx, NAME.tflite, or NAME (SavedModel)")
+    add("--overwrite", action="store_true", help="replace TARGET if it exists")
+
 
 def sample(arguments: Namespace) -> None:
     """Print items or text drawn from a trained model."""
@@ -95,3 +100,19 @@ def evaluate(arguments: Namespace) -> None:
     else:
         name, count = next(iter(counts.items()))
         print(f"{nats:.4f} nats ({nats / math.log(2):.4f} bits) per character, {count:,} {name}")
+
+
+def export(arguments: Namespace) -> None:
+    """Write a trained model, with its alphabet, for ONNX Runtime, LiteRT or TensorFlow Serving."""
+    run = Run.open(arguments.run)
+    if arguments.target.exists() and not arguments.overwrite:
+        raise ValueError(f"{arguments.target} exists. Choose another name, or add --overwrite.")
+    start_tensorflow()
+    from keras_rnn.text.exporting import export_run
+
+    difference = export_run(run, arguments.target, arguments.overwrite)
+    print(f"Wrote {arguments.target}. In its runtime, it is within {difference:.1e} of the model.")
+    print(
+        "It maps `symbol` and the states, which start as zeros, to `logits` and the next states.\n"
+        "A symbol is a place in the `alphabet` of its metadata. Begin with 0, the newline."
+    )

@@ -60,9 +60,10 @@ def train(arguments: Namespace) -> None:
     quoted = shlex.quote(str(run.folder))
     try:
         _fit(run)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        saved = "The run is saved. " if interrupt.args else ""  # the Trainer says so, if it could
         how = f"{_command('keras-rnn')} train --resume --out {quoted}"
-        raise KeyboardInterrupt(f"To go on from the last checkpoint: {how}") from None
+        raise KeyboardInterrupt(f"{saved}To go on: {how}") from None
     only_new = " --only-new" if run.mode == "list" else ""
     print(f"\nMore of them:  {_command('keras-rnn')} sample {quoted}{only_new}")
     print(f"The curves:    {_command('tensorboard')} --logdir {quoted}")

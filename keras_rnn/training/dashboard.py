@@ -23,8 +23,6 @@ _NEGLIGIBLE_GRADIENT = 0.01
 
 
 class Dashboard:
-    """Diagnostics come every `every` steps, or else as often as their share of the time allows."""
-
     def __init__(
         self, log_dir: str | os.PathLike[str], model: keras.Model, optimizer: keras.Optimizer
     ) -> None:
@@ -33,7 +31,8 @@ class Dashboard:
         self.begin()
 
     def begin(self, every: int | None = None, samples: Samples | None = None) -> None:
-        self.every, self._samples = every, samples
+        """Diagnostics come `every` so many steps, or else as their share of the time allows."""
+        self._every, self._samples = every, samples
         self._began_at = self._window_began_at = self._diagnosed_at = time.monotonic()
         self._diagnosed_step: int | None = None
         self._spent = 0.0
@@ -87,8 +86,8 @@ class Dashboard:
     def is_due(self, step: int) -> bool:
         if self._diagnosed_step is None:
             return True
-        if self.every is not None:
-            return step // self.every > self._diagnosed_step // self.every
+        if self._every is not None:
+            return step // self._every > self._diagnosed_step // self._every
         now = time.monotonic()
         elapsed, pause = now - self._began_at, now - self._diagnosed_at
         return self._spent <= _DIAGNOSTICS_SHARE * elapsed and pause >= max(1, elapsed / 100)

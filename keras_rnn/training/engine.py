@@ -1,7 +1,7 @@
 """What `Trainer.step` and `Trainer.fit` share: the traced steps, their count and their log."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -57,10 +57,6 @@ class Engine:
         if self.dashboard:
             self.dashboard.events.scalars(self.tally.steps, {"validation_loss": loss})
         return loss
-
-    def call_aside(self, function: Callable[..., None], *arguments: Any) -> None:
-        with preserved(self.model):
-            function(*arguments)
 
     def begin_logging(
         self,

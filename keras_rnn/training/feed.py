@@ -30,6 +30,7 @@ class Group(NamedTuple):
 class Feed:
     def __init__(self, source: Source, truncate: int | None, carries_state: bool) -> None:
         self._source, self._truncate, self._carries_state = source, truncate, carries_state
+        self._current: Batch | None = None  # the batch that is being cut up
         self._last: Batch | None = None
         self.seek(Position())
 
@@ -44,7 +45,7 @@ class Feed:
         self._batches = self._source.epoch(self.epoch, max(last_index, 0))
         if last_index < 0:
             return
-        self._last = next(self._batches, None)
+        self._last = self._current = next(self._batches, None)
         if self._piece:
             self._pieces = [] if self._last is None else _cut(self._last, self._truncate)
             self._piece = min(self._piece, max(len(self._pieces) - 1, 0))

@@ -2,9 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
-from numbers import Integral
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,76 +12,18 @@ import tensorflow as tf
 from keras_rnn.training import checkpoints
 from keras_rnn.training.carrying import Carry
 from keras_rnn.training.checkpoints import BEST, LAST, Checkpoint
-from keras_rnn.training.dashboard import Samples
 from keras_rnn.training.engine import Engine
 from keras_rnn.training.feed import Feed, Group, Position
 from keras_rnn.training.interruption import Interruption
+from keras_rnn.training.plan import History, Plan
 from keras_rnn.training.progress import ProgressBar
 from keras_rnn.training.sources import rows_of, source_of
 from keras_rnn.training.tally import Tally
+from keras_rnn.training.variables import preserved
 
 _CALL_SECONDS = 0.2  # long beside the cost of a call, and short for the bar and Ctrl-C
 _MAX_STEPS_PER_CALL = 1000
 _CHECKPOINT_SECONDS = 30
-_REPORTS = 20  # in a run that is measured in steps
-
-
-@dataclass
-class History:
-    """What `fit` returns.
-
-    Attributes:
-        history: Lists with one entry for each report: "step", "loss" (the mean since the report
-            before) and, with validation data, "val_loss".
-        best_step: The step with the lowest validation loss, or None.
-        skipped_steps: How many steps were not finite.
-        stopped_early: Whether `patience` ran out.
-    """
-
-    history: dict[str, list[float]] = field(default_factory=lambda: {"step": [], "loss": []})
-    best_step: int | None = None
-    skipped_steps: int = 0
-    stopped_early: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """The arguments of `fit`, which documents them."""
-
-    epochs: int | None
-    steps: int | None
-    batch_size: int | None
-    shuffle: bool | None
-    seed: int
-    truncate: int | None
-    report_every: int | None
-    patience: int | None
-    restore_best: bool
-    checkpoint_dir: Path | None
-    checkpoint_every: int | None
-    resume: bool
-    overwrite: bool
-    steps_per_call: int | None
-    log_every: int | None
-    samples: Samples | None
-    hparams: Mapping[str, Any]
-    callback: Callable[[History], None] | None
-    verbose: bool
-
-    def check(self, has_validation: bool) -> None:
-        counts = "epochs steps batch_size truncate report_every patience checkpoint_every"
-        for name in [*counts.split(), "steps_per_call", "log_every"]:
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and int(value) > 0):
-                raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
-        for name in ("patience", "restore_best"):
-            if getattr(self, name) and not has_validation:
-                raise ValueError(f"`{name}` needs validation_data.")
-        for name in ("resume", "checkpoint_every"):
-            if getattr(self, name) and self.checkpoint_dir is None:
-                raise ValueError(f"`{name}` needs a checkpoint_dir.")
-        if self.resume and self.overwrite:
-            raise ValueError("Pass resume=True or overwrite=True, not both.")
 
 
 class Loop:
@@ -189,24 +129,14 @@ class Loop:
             self._best = Checkpoint.read(Path(self._plan.checkpoint_dir or "") / BEST)
 
     def _total_steps(self) -> int | None:
-        epochs = self._plan.epochs or (math.inf if self._plan.steps else 1)
-        total = min(
-            self._plan.steps or math.inf, epochs * (self._feed.steps_per_epoch() or math.inf)
-        )
+        in_epochs = self._plan.max_epochs * (self._feed.steps_per_epoch() or math.inf)
+        total = min(self._plan.steps or math.inf, in_epochs)
         return None if total == math.inf else int(total)
-
-    @property
-    def _report_every(self) -> int | None:
-        """None stands for the end of each epoch."""
-        plan = self._plan
-        if plan.report_every or plan.epochs or not plan.steps:
-            return plan.report_every
-        return math.ceil(plan.steps / _REPORTS)
 
     def _limit(self) -> int:
         """A call ends where something else is due."""
         plan, done = self._plan, self._done
-        periods = [plan.steps, self._report_every, plan.checkpoint_every]
+        periods = [plan.steps, plan.steps_per_report, plan.checkpoint_every]
         limits = [period - done % period for period in periods if period]
         if plan.log_every:
             limits.append(plan.log_every - self._engine.tally.steps % plan.log_every)
@@ -217,7 +147,8 @@ class Loop:
         rows = rows_of(group.batches[0])
         state = self._carry.state_for(rows, self._state, restarts=group.restarts)
         figures, self._state, self._gradients = engine.train(group.batches, state)
-        if plan.steps_per_call is None:
+        # Workers that grouped their steps differently would wait for each other for ever.
+        if plan.steps_per_call is None and engine.replicas.count == 1:
             fitting = _CALL_SECONDS * len(figures) / max(time.monotonic() - start, 1e-6)
             self._steps_per_call = math.ceil(min(fitting, _MAX_STEPS_PER_CALL))
         self._batch = group.batches[-1]
@@ -230,7 +161,7 @@ class Loop:
             engine.diagnose(self._gradients, self._batch[0], self._state)
         if len(losses):
             self._bar.update(self._done, self._describe(losses.mean()))
-        if self._report_every and self._done % self._report_every == 0:
+        if plan.steps_per_report and self._done % plan.steps_per_report == 0:
             self._report()
         elif self._is_checkpoint_due():
             self._save(LAST)
@@ -238,11 +169,9 @@ class Loop:
     def _end_epoch(self) -> bool:
         """Whether there is another."""
         plan, feed = self._plan, self._feed
-        if self._report_every is None:
+        if plan.steps_per_report is None:
             self._report()
-        if feed.epoch + 1 >= (plan.epochs or (math.inf if plan.steps else 1)):
-            return False
-        if self._history.stopped_early:
+        if feed.epoch + 1 >= plan.max_epochs or self._history.stopped_early:
             return False
         feed.next_epoch()
         if feed.peek() is None:
@@ -269,7 +198,8 @@ class Loop:
             history.stopped_early = self._is_out_of_patience()
         self._bar.report(self._done, self._describe(lists["loss"][-1]))
         if self._plan.callback is not None:
-            self._engine.call_aside(self._plan.callback, history)
+            with preserved(self._engine.model):
+                self._plan.callback(history)
         # The best comes first: a run that is killed in between does this report again.
         self._save(*([BEST] if history.best_step == self._done else []), LAST)
 

@@ -40,7 +40,7 @@ class Step:
         self.optimizer = optimizer
         is_scaled = isinstance(optimizer, _LossScaling) or optimizer.loss_scale_factor is not None
         is_mixed = any(layer.dtype_policy.name == "mixed_float16" for layer in all_layers(model))
-        if is_mixed and not is_scaled and not optimizer.built:  # as `compile` does
+        if is_mixed and not is_scaled:  # as `compile` does
             with self.replicas.scope():
                 self.optimizer = _LossScaling(optimizer)
 

@@ -14,7 +14,8 @@ from keras_rnn.training.checkpoints import Checkpoint
 from keras_rnn.training.clipping import Clipping
 from keras_rnn.training.dashboard import Samples
 from keras_rnn.training.engine import Engine
-from keras_rnn.training.loop import History, Loop, Plan
+from keras_rnn.training.loop import Loop
+from keras_rnn.training.plan import History, Plan
 from keras_rnn.training.replicas import Replicas
 from keras_rnn.training.sources import numbers_as_array
 from keras_rnn.training.step import Step

@@ -43,7 +43,7 @@ def to_keras(w: RNNWeights, **layer_arguments: Any) -> Any:
 
     It maps (B, T, F) to (B, D * H), or to (B, T, D * H) with `return_sequences=True`. That and
     other `layer_arguments` go to the layers' constructors. In a stack, all layers but the last
-    return sequences and no state. An LSTM is Keras's own.
+    return sequences and no state.
     """
     import keras
 
@@ -123,8 +123,7 @@ def _built_layers(w: RNNWeights, home: Any, names: list[Any], given: dict[str, A
             "(--no-reverse) and reverse the sequences yourself."
         )
     w = with_keras3_activations(w)
-    class_name = LAYER_CLASSES[w.cell]
-    layer_class = getattr(home, class_name, getattr(keras.layers, class_name))
+    layer_class = getattr(home, LAYER_CLASSES[w.cell])
     arguments = {"dtype": "float64" if w.dtype == np.float64 else None, **given, **_equations(w)}
     if arguments["dtype"] == "bfloat16":  # the default, orthogonal, fails in that dtype
         arguments.setdefault("recurrent_initializer", "glorot_uniform")

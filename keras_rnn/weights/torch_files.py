@@ -105,6 +105,12 @@ def _check_before_loading(path: Path) -> None:
     with limits.open_archive(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise ValueError(f"It is a TorchScript program, which is code. {_SAVE_A_STATE_DICT}")
+        # PyTorch does not compare its checksums, and can be told to leave them zero.
+        with limits.as_damage():
+            for member in filter(lambda member: member.CRC, archive.infolist()):
+                with archive.open(member) as file:
+                    while file.read(2**20):
+                        pass
 
 
 def _longest_storage(path: Path) -> int:

@@ -6,6 +6,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import DATA, logged_scalars, run_python, shared
 
@@ -203,6 +204,26 @@ def test_a_run_of_format_2_trains_on(cli, tmp_path):
     run = shutil.copytree(DATA / "run_format_2", tmp_path / "run")
     assert "Reached step 310" in cli("train", "--resume", "--out", run, "--steps", 310)
     assert cli("sample", run, "-n", 1, "--prefix", "é", "--temperature", 0) == "été\n"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_exported_model_spells_without_us(cli, version, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("tf2onnx")
+    arguments = "export", DATA / f"run_format_{version}", tmp_path / "model.onnx"
+    cli(*arguments)
+    assert "add --overwrite" in cli(*arguments, status=1)
+
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    alphabet = session.get_modelmeta().custom_metadata_map["alphabet"]
+    text, state = "\né", np.zeros((1, 8), "float32")
+    for position in range(4):
+        symbol = np.int32([alphabet.index(text[position])])
+        logits, state = session.run(
+            ["logits", "next_state_0"], {"symbol": symbol, "state_0": state}
+        )
+        text += alphabet[logits.argmax()] if position else ""
+    assert text == "\nété\n"
 
 
 def test_info():

@@ -53,6 +53,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_one_that_is_not(tmp_path
         with start(killed, "--resume") as process:
             errors = stop_after_a_report(process, signal.SIGINT)
             assert process.returncode == 130
+            assert "The run is saved" in errors
             assert errors.endswith(f"train --resume --out {killed}\n")
         with start(killed, "--resume") as process:
             assert process.wait(timeout=300) == 0

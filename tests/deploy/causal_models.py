@@ -29,7 +29,7 @@ def audio():
         layers.BatchNormalization(),
         keras_rnn.GRU(8, dropout=0.2, recurrent_dropout=0.2, **SEQUENCES),
         layers.LayerNormalization(),
-        layers.LSTM(7, dropout=0.2, **SEQUENCES),
+        keras_rnn.LSTM(7, dropout=0.2, **SEQUENCES),
         layers.Dropout(0.5),
         keras_rnn.SimpleRNN(5, **SEQUENCES),
         layers.Dense(2, name="gain"),
@@ -64,7 +64,7 @@ def tokens():
     return sequential(
         layers.Embedding(9, 4, mask_zero=True),
         keras_rnn.GRU(5, **SEQUENCES),
-        keras_rnn.RNN(layers.LSTMCell(4), zero_output_for_mask=True, **SEQUENCES),
+        keras_rnn.RNN(keras_rnn.LSTMCell(4), zero_output_for_mask=True, **SEQUENCES),
         keras_rnn.TimeDistributed(layers.Dense(4)),
         layers.GRU(3, **SEQUENCES),
         layers.Dense(9, activation="softmax"),

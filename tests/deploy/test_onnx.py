@@ -47,7 +47,7 @@ def test_each_kind_of_layer_is_one_node(masked, target):
         layers.GRU(4, "relu", "hard_sigmoid", reset_after=False, go_backwards=True, **SEQUENCES)(y),
         layers.LSTM(4, None, "hard_sigmoid", use_bias=False, zero_output_for_mask=True)(y),
         keras_rnn.RNN([layers.LSTMCell(4), keras_rnn.SimpleRNNCell(2, "relu")], **STATES)(y),
-        layers.Bidirectional(layers.LSTM(4, **SEQUENCES, **STATES))(y),
+        keras_rnn.Bidirectional(keras_rnn.LSTM(4, **SEQUENCES, **STATES))(y),
         keras_rnn.Bidirectional(keras_rnn.GRU(4, **STATES), "ave")(y, initial_state=[h, c]),
         layers.Bidirectional(layers.SimpleRNN(4, **SEQUENCES), None)(y),
     ]

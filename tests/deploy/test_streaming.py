@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import assert_close, normal, op_types
+from support import DATA, assert_close, normal, op_types, run_python
 
 import keras_rnn
 
@@ -223,3 +223,18 @@ def test_what_is_no_whole_sequence_model_is_refused():
         keras_rnn.streaming(keras.Sequential([layers.GRU(2)]))
     with pytest.raises(ValueError, match="already takes a frame"):
         keras_rnn.streaming(keras_rnn.streaming(sequential(layers.GRU(2))))
+
+
+@pytest.mark.parametrize("imports", ["keras_rnn, keras", "keras, keras_rnn"])
+def test_a_saved_streaming_model_of_0_1_opens_after_a_plain_import(imports):
+    program = f"""
+        import sys, {imports}
+        import numpy as np
+        step = keras.saving.load_model(sys.argv[1])
+        x, h = np.ones((1, 3), "float32"), np.zeros((1, 2), "float32")
+        print(*np.ravel(step([x, h])[0]))
+    """
+    printed = run_python(program, DATA / "model_0.1_streaming.keras")
+    # All its weights are 0.1, so each gate gets 0.4 from the input and 0.1 from the state.
+    gate = 1 / (1 + np.exp(-0.5))
+    assert_close(np.float64(printed.split()), np.full(2, (1 - gate) * np.tanh(0.4 + 0.1 * gate)))

@@ -34,6 +34,14 @@ def shuffled_dataset(seed=5):
     return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(12, seed=seed).batch(4)
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    """A job in the background inherits a handler that ignores it."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def interrupting(at_step, number=signal.SIGINT):
     return lambda so_far: so_far.history["step"][-1] == at_step and os.kill(os.getpid(), number)
 

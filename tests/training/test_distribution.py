@@ -65,7 +65,7 @@ def start(kind, folder, **environment):
 def finish(processes, *paths):
     try:
         for process in processes:
-            errors = process.communicate(timeout=400)[1]
+            errors = process.communicate(timeout=240)[1]
             assert process.returncode == 0, errors[-3000:]
     finally:
         for process in processes:

@@ -26,7 +26,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_outputs(model):
+def test_outputs(model, fused_calls):
     folder = shared(f"weights/{model}")
     meta = json.loads((folder / "meta.json").read_text())
     pytest.importorskip(meta["format"] if meta["format"] in ("onnx", "safetensors") else "numpy")
@@ -37,6 +37,7 @@ def test_outputs(model):
     with np.load(folder / "expected.npz") as expected:
         for function in (w.run, weights.to_keras(w, return_sequences=True)):
             np.testing.assert_allclose(function(expected["x"]), expected["y"], rtol=0, atol=1e-4)
+    assert {call["cell"].split("_")[0] for call in fused_calls} == {w.cell}
 
 
 def test_to_cudnn_equals_the_storage_of_a_gpu_trained_lstm_stack():

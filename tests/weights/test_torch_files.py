@@ -162,3 +162,13 @@ def test_torchscript_is_refused(tmp_path):
     torch.jit.script(torch.nn.Linear(2, 2)).save(str(tmp_path / "w.pt"))
     with pytest.raises(ValueError, match="TorchScript"):
         weights.load(tmp_path / "w.pt")
+
+
+def test_a_flipped_bit_in_a_tensor_is_noticed(tmp_path):
+    gru = torch.nn.GRU(3, 4)
+    torch.save(gru.state_dict(), tmp_path / "gru.pt")
+    content = bytearray((tmp_path / "gru.pt").read_bytes())
+    content[content.index(gru.weight_hh_l0.detach().numpy().tobytes())] ^= 1
+    (tmp_path / "gru.pt").write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        weights.load(tmp_path / "gru.pt")

@@ -1,0 +1,28 @@
+"""A character model as a file that reads one symbol at a time, and carries its alphabet."""
+
+from pathlib import Path
+
+import keras
+
+from keras_rnn.deploy.exporting import export_with_metadata
+from keras_rnn.text.run import Run
+
+FORMAT_VERSION = 1
+
+
+def export_run(run: Run, target: Path, overwrite: bool) -> float:
+    """[symbol (B,), *states] -> [logits (B, symbols), *states]; a symbol indexes the alphabet."""
+    model = run.load_model()
+    (vectors,) = model.embedding.get_weights()
+    vectors = vectors[1:]  # without the one for padding, which only training needs
+    symbols = keras.Input((None,), dtype="int32", name="symbol")
+    x = keras.layers.Embedding(*vectors.shape, weights=vectors, dtype=model.dtype)(symbols)
+    for layer in model.recurrent:
+        x = layer(x)[0]
+    metadata = {
+        "format_version": str(FORMAT_VERSION),
+        "alphabet": run.alphabet.by_symbol,
+        "mode": run.mode,
+    }
+    network = keras.Model(symbols, model.output(x), name="character_model")
+    return export_with_metadata(network, target, metadata, streaming=True, overwrite=overwrite)

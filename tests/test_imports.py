@@ -1,0 +1,54 @@
+"""Imports run one way."""
+
+import ast
+import graphlib
+
+from support import ROOT
+
+PACKAGE = ROOT / "keras_rnn"
+MAY_IMPORT = {
+    "files": set(),
+    "ops": set(),
+    "layers": {"ops"},
+    "weights": {"files", "layers"},
+    "training": {"files", "layers", "ops"},
+    "deploy": {"files", "layers", "ops", "weights"},
+    "text": {"files", "layers", "training", "deploy"},
+    "cli": {"ops", "text", "weights"},
+    "__main__": {"cli"},
+}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
+    for path in PACKAGE.rglob("*.py")
+    if path != PACKAGE / "__init__.py"
+}
+
+
+def imported(nodes):
+    """Modules of ours, as named in MODULES."""
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom):
+            names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for name in (name.removeprefix("keras_rnn.") for name in names if "keras_rnn." in name):
+            yield from {name, f"{name}.__init__"} & MODULES.keys()
+
+
+def test_each_package_imports_only_those_below_it():
+    found = {
+        (name.split(".")[0], other.split(".")[0])
+        for name, tree in MODULES.items()
+        for other in imported(ast.walk(tree))
+    }
+    assert ("layers", "ops") in found
+    assert {(a, b) for a, b in found if b not in {a, *MAY_IMPORT[a]}} == set()
+
+
+def test_no_modules_import_each_other_when_they_load():
+    graph = {
+        name: {other for other in imported(tree.body) if not other.endswith("__init__")}
+        for name, tree in MODULES.items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("ops.recurrence") < order.index("layers.gru")
