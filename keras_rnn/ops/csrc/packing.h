@@ -60,18 +60,18 @@ void for_panels(const Side<Real>& side, Index begin, Index end, Function functio
   }
 }
 
-// Calls function(row, column, count, panel) for every vector of the weights, on several threads.
-// It goes through a few rows at a time, so that both layouts are touched in whole cache lines.
+// Calls function(first row, row count, column, column count, panel) for squares of the weights, on
+// several threads. That way both layouts are touched in whole cache lines.
 template <class Real, class Function>
-void for_weight_vectors(const Side<Real>& side, int threads, Function function) {
-  constexpr Index kRowsAtOnce = 8, kVectorsPerShare = 4096;
+void for_weight_squares(const Side<Real>& side, int threads, Function function) {
+  constexpr Index kVectorsPerShare = 4096;
   const Index panels = side.gates * side.vectors();
   const Index shares = std::clamp<Index>(panels * side.depth / kVectorsPerShare, 1, threads);
   run_ranges(shares, panels, [&](Index begin, Index end) {
-    for (Index first = 0; first < side.depth; first += kRowsAtOnce) {
-      const Index last = std::min(first + kRowsAtOnce, side.depth);
+    for (Index row = 0; row < side.depth; row += kLanes<Real>) {
+      const Index rows = std::min(kLanes<Real>, side.depth - row);
       for_panels(side, begin, end, [&](Index column, Index count, Index panel) {
-        for (Index row = first; row < last; ++row) function(row, column, count, panel);
+        function(row, rows, column, count, panel);
       });
     }
   });
@@ -86,10 +86,13 @@ class PackedWeights {
     if (!pack && is_aligned && side.units == side.width()) return;
     const Vectors<Real> packed = panels_.emplace(side.depth, side.gates * side.vectors());
     const Rows<const Real> weights{side.weights, side.gates * side.units};
-    for_weight_vectors(side, threads, [=](Index row, Index column, Index count, Index panel) {
-      if (count < kLanes<Real>) vector_at(packed.at(row, panel)) = Vec<Real>{};
-      copy_row(weights[row] + column, count, packed.at(row, panel));
-    });
+    const auto copy = [=](Index first, Index rows, Index column, Index count, Index panel) {
+      for (Index row = first; row < first + rows; ++row) {
+        if (count < kLanes<Real>) vector_at(packed.at(row, panel)) = Vec<Real>{};
+        copy_row(weights[row] + column, count, packed.at(row, panel));
+      }
+    };
+    for_weight_squares(side, threads, copy);
   }
 
   bool is_in_slot_order() const { return panels_.has_value(); }
@@ -112,14 +115,14 @@ struct TransposedWeights : Panels<Real> {
     constexpr Index lanes = kLanes<Real>;
     const Rows<const Real> weights{side.weights, side.gates * side.units};
     const Vectors<Real> packed = *this;
-    const Index depth = side.depth;
-    for_weight_vectors(side, threads, [=](Index row, Index column, Index count, Index panel) {
-      Real* to = packed.at(panel * lanes, row / lanes) + row % lanes;
-      for (Index i = 0; i < count; ++i) to[i * lanes] = weights[row][column + i];
-      if (row + 1 < depth) return;
-      const Index padding = lanes - 1 - row % lanes;
-      for (Index i = 0; i < count; ++i) std::fill_n(to + i * lanes + 1, padding, Real{0});
-    });
+    const auto pack = [=](Index row, Index rows, Index column, Index count, Index panel) {
+      Vec<Real>* const to = &vector_at(packed.at(panel * lanes, row / lanes));
+      if (rows == lanes && count == lanes) return transpose_square(weights.from(row, column), to);
+      for (Index i = 0; i < count; ++i) {
+        for (Index k = 0; k < lanes; ++k) to[i][k] = k < rows ? weights[row + k][column + i] : 0;
+      }
+    };
+    for_weight_squares(side, threads, pack);
   }
 };
 
@@ -127,12 +130,15 @@ struct TransposedWeights : Panels<Real> {
 template <class Real>
 void unpack_sum(const Side<Real>& side, const std::vector<Vectors<const Real>>& parts, int threads,
                 Real* gradient) {
-  const Rows<Real> rows{gradient, side.gates * side.units};
-  for_weight_vectors(side, threads, [&](Index row, Index column, Index count, Index panel) {
-    Vec<Real> sum = {};
-    for (const auto& part : parts) sum += vector_at(part.at(row, panel));
-    copy_row(reinterpret_cast<const Real*>(&sum), count, rows[row] + column);
-  });
+  const Rows<Real> to{gradient, side.gates * side.units};
+  const auto unpack = [&](Index first, Index rows, Index column, Index count, Index panel) {
+    for (Index row = first; row < first + rows; ++row) {
+      Vec<Real> sum = {};
+      for (const auto& part : parts) sum += vector_at(part.at(row, panel));
+      copy_row(reinterpret_cast<const Real*>(&sum), count, to[row] + column);
+    }
+  };
+  for_weight_squares(side, threads, unpack);
 }
 
 // Calls function(index in the bias, index in a line of slots) for every number of the bias.

@@ -104,7 +104,12 @@ KERAS_RNN_INLINE void multiply_tile(const Product<Real>& p, Index row, Index vec
 // All rows from `row` on, for `width` vectors of columns.
 template <class Real, int width, int height = std::min(kAccumulators / width, kLongestSide)>
 __attribute__((noinline)) void multiply_strip(const Product<Real>& p, Index row, Index vector) {
-  for (; row + height <= p.rows; row += height) multiply_tile<Real, height, width>(p, row, vector);
+  for (; row + height <= p.rows; row += height) {
+    // Two tiles share the last rows if the second would be so small as to wait on FMA latency.
+    const Index rest = p.rows - row - height;
+    if (rest > 0 && rest + 1 < height && rest * width < kLongestSide) break;
+    multiply_tile<Real, height, width>(p, row, vector);
+  }
   if constexpr (height > 1) {
     if (row < p.rows) multiply_strip<Real, width, height - 1>(p, row, vector);
   }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "buffer.h"
 #include "kernel.h"
@@ -112,6 +113,30 @@ struct Rows {
   Rows from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
   Rows<const Real> read_only() const { return {data, stride}; }
 };
+
+// The lanes of a and b in turns, from lane `first` on.
+template <int first, class V, std::size_t... lane>
+KERAS_RNN_INLINE V interleave(V a, V b, std::index_sequence<lane...>) {
+  return V{(lane % 2 ? b : a)[first + lane / 2]...};
+}
+
+// Interleaving the upper rows with the lower ones, log2(lanes) times over, transposes them.
+template <class Real>
+KERAS_RNN_INLINE void transpose_square(Rows<const Real> from, Vec<Real>* to) {
+  constexpr int lanes = kLanes<Real>, half = lanes / 2;
+  Vec<Real> rows[lanes], mixed[lanes];
+  for (int i = 0; i < lanes; ++i) std::memcpy(&rows[i], from[i], kVectorBytes);
+#pragma GCC unroll 4
+  for (int round = 1; round < lanes; round *= 2) {
+    for (int i = 0; i < half; ++i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[i + half], std::make_index_sequence<lanes>());
+      mixed[2 * i + 1] =
+          interleave<half>(rows[i], rows[i + half], std::make_index_sequence<lanes>());
+    }
+    for (int i = 0; i < lanes; ++i) rows[i] = mixed[i];
+  }
+  for (int i = 0; i < lanes; ++i) to[i] = rows[i];
+}
 
 // A view that owns its memory, uninitialised.
 template <template <class> class View, class Real>
