@@ -16,6 +16,7 @@ from keras_rnn.deploy.stepping import Step
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers, recurrent_layers
 from keras_rnn.ops import paths
+from keras_rnn.ops.internals import overriding
 from keras_rnn.ops.recurrence import Tensor
 
 # For a layer, what stands in for its `call` while it is traced, if anything.
@@ -70,20 +71,6 @@ def stateful_layers(model: keras.Model) -> list[keras.layers.RNN]:
     steps = [layer for layer in all_layers(model) if isinstance(layer, Step)]
     unused = [layer for step in steps for layer in recurrent_layers(step)]
     return [layer for layer in recurrent_layers(model) if layer.stateful and layer not in unused]
-
-
-@contextlib.contextmanager
-def overriding(target: Any, **attributes: Any) -> Iterator[None]:
-    """Sets attributes for a while, unseen by Keras's tracking. Not every model can be copied."""
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
 
 
 @contextlib.contextmanager

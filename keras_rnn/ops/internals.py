@@ -68,6 +68,20 @@ def outside_strategy() -> Iterator[None]:
         distribute_lib._pop_per_thread_mode()
 
 
+@contextlib.contextmanager
+def overriding(target: Any, **attributes: Any) -> Iterator[None]:
+    """Sets attributes for a while, unseen by Keras's tracking."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """The direct children of any layer; only models have the public `layers`."""
     return list(layer._flatten_layers(include_self=False, recursive=False))

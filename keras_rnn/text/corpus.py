@@ -44,7 +44,7 @@ class Corpus:
             if mode == "list":
                 kept = _items_of(lines, first_line, path)
             else:
-                kept = [line.rstrip() for line in lines]
+                kept = [line.rstrip().replace("\N{NO-BREAK SPACE}", " ") for line in lines]
             chunks.append("\n".join([*kept, ""]).encode())
             first_line += len(lines)
         del text

@@ -17,10 +17,11 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1b]")
 
 def read_text(path: Path) -> str:
     text = _decode(path.read_bytes(), path).rstrip("\x1a")  # DOS's end-of-file mark
-    if _CONTROL_CHARACTER.search(text):
+    if found := _CONTROL_CHARACTER.search(text):
+        line = text.count("\n", 0, found.start()) + 1
         raise ValueError(
-            f"{path} holds control characters, so it is binary, or UTF-16 without a byte order "
-            "mark. Save it as UTF-8 text."
+            f"Line {line} of {path} holds the control character {found[0]!r}: the file is binary, "
+            "has terminal codes, or is UTF-16 without a byte order mark. Save it as plain UTF-8."
         )
     return text
 

@@ -7,13 +7,14 @@ from keras_rnn.text.corpus import Corpus
 
 CELLS = ("gru", "rnn", "lstm")
 PRESETS = ("classic",)
+_WINDOW = 64
 
 
 @dataclass(frozen=True)
 class Architecture:
-    cell: str = "gru"
-    units: int = 256
-    layers: int = 1
+    cell: str
+    units: int
+    layers: int
     embedding_size: int = 32
     dropout: float = 0.2
     preset: str | None = None
@@ -34,18 +35,19 @@ def choose(corpus: Corpus, preset: str | None, **given: Any) -> tuple[Architectu
     given = {name: value for name, value in given.items() if value is not None}
     shape = {name: given.pop(name) for name in ("cell", "units", "layers") if name in given}
     if preset == "classic":
-        architecture = Architecture("rnn", 50, embedding_size=0, dropout=0.0, preset=preset)
+        architecture = Architecture("rnn", 50, 1, embedding_size=0, dropout=0.0, preset=preset)
         recipe = Recipe(50_000, batch_size=1, learning_rate=1e-3, weight_decay=0.0)
         return replace(architecture, **shape), replace(recipe, **given)
 
-    rate = 2e-3 if shape.get("cell") == "rnn" else 6e-3  # without gates, the higher one diverges
     if corpus.mode == "list":
-        architecture, rows = Architecture(), given.get("batch_size", 128)
+        architecture, rows = Architecture("gru", 176, layers=2), given.get("batch_size", 128)
         steps = 16 * (corpus.size() // rows)
-        recipe = Recipe(min(max(steps, 300), 4000), rows, rate)
+        recipe = Recipe(min(max(steps, 300), 4000), rows, learning_rate=6e-3, weight_decay=0.1)
     else:
-        architecture = Architecture(embedding_size=48, dropout=0.1)
-        rows, window = given.get("batch_size", 32), 64
-        steps = 8 * corpus.size() // (rows * window)
-        recipe = Recipe(min(max(steps, 300), 20_000), rows, rate, window=window)
+        architecture = Architecture("gru", 192, layers=2, embedding_size=48, dropout=0.1)
+        rows = given.get("batch_size", 16)
+        steps = 8 * corpus.size() // (rows * _WINDOW)
+        recipe = Recipe(min(max(steps, 300), 20_000), rows, 5e-3, weight_decay=0.22, window=_WINDOW)
+    if shape.get("cell") == "rnn":  # without gates, a higher rate diverges
+        recipe = replace(recipe, learning_rate=2e-3)
     return replace(architecture, **shape), replace(recipe, **given)

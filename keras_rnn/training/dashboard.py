@@ -122,7 +122,7 @@ class Dashboard:
         scalars = {f"spectral_radius/{name}": radius for name, radius in radii.items()}
         for probe in [] if x is None else diagnostics.probe(self._model, x, state):
             for gate, values in probe.activations.items():
-                self.events.histogram(step, f"activations/{probe.name}/{gate}", values)
+                self.events.histogram(step, f"values/{probe.name}/{gate}", values)
                 for side, share in _saturation(gate, values).items():
                     scalars[f"saturation/{probe.name}/{gate}{side}"] = share
 

@@ -1,5 +1,6 @@
 """The progress bar."""
 
+import sys
 from typing import Any
 
 from rich.console import Console
@@ -34,4 +35,6 @@ class ProgressBar:
         self.update(done, text)
         if self._is_visible and not self._has_bar:
             total = f"/{self._total}" if self._total else ""
-            print(f"step {done}{total}: {text}", file=self._console.file, flush=True)
+            # A notebook shows stderr as a warning.
+            stream = sys.stdout if self._console.is_jupyter else sys.stderr
+            print(f"step {done}{total}: {text}", file=stream, flush=True)

@@ -1,15 +1,16 @@
 """Gets each step's loss and gradients out of `model.fit`, which shows callbacks neither."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.ops.internals import overriding
 from keras_rnn.training.clipping import global_norm
 
 _KEPT_PER_GRADIENT = 4096
@@ -67,8 +68,7 @@ class Recorder:
     def end_epoch(self) -> None:
         self._rows_in_epoch = 0.0
 
-    @contextlib.contextmanager
-    def _hooked(self) -> Iterator[None]:
+    def _hooked(self) -> AbstractContextManager[None]:
         """Only for the length of a call, any of which may trace."""
         optimizer, of_replica = self._model.optimizer, threading.local()
         scale_loss, apply = optimizer.scale_loss, optimizer.apply
@@ -88,11 +88,7 @@ class Recorder:
             self._record(getattr(of_replica, "loss", None), found)
             return apply(gradients, trainable_variables)
 
-        vars(optimizer).update(scale_loss=recording_scale_loss, apply=recording_apply)
-        try:
-            yield
-        finally:
-            del vars(optimizer)["scale_loss"], vars(optimizer)["apply"]
+        return overriding(optimizer, scale_loss=recording_scale_loss, apply=recording_apply)
 
     def _record(self, loss: tf.Tensor | None, gradients: dict[int, Any]) -> None:
         """A custom `train_step` may never show its loss to the optimizer."""

@@ -62,7 +62,7 @@ PROSE = "Zoë said: “come in, José”.\n\n  And he came in, slowly, 🙂 and 
         PROSE.encode("utf-16"),
         PROSE.replace("\n", " \r\n").encode("utf-8-sig"),
         unicodedata.normalize("NFD", f"\n{PROSE}\n\n").replace("\n", "\r").encode(),
-        PROSE.strip().encode(),
+        PROSE.strip().replace("come in", "come\u00a0in").encode(),
     ],
 )
 def test_a_text_keeps_its_blank_lines_and_indents(data, chunk, tmp_path, monkeypatch):
