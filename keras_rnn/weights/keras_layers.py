@@ -113,9 +113,7 @@ def _equations(w: RNNWeights) -> dict[str, Any]:
 
 
 def _built_layers(w: RNNWeights, home: Any, names: list[Any], given: dict[str, Any]) -> list[Any]:
-    """With the classes of the module `home`, and Keras's where it has none."""
-    import keras
-
+    """With the classes of the module `home`."""
     if w.reverse and not given.get("go_backwards"):
         raise ValueError(
             "These weights run backwards, and Keras would return their outputs in reversed time. "

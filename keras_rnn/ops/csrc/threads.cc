@@ -43,8 +43,9 @@ void set_float_mode(std::uint64_t) {}
 void relax() {}
 #endif
 
-// Long enough to bridge the gaps within one op, and about what a sleep and a wake-up would cost.
-constexpr std::chrono::microseconds kSpinTime{100};
+// Long enough to bridge the gap between two ops or two calls of a training loop. Waking a thread
+// for each op cost small steps a tenth of their time.
+constexpr std::chrono::microseconds kSpinTime{1000};
 constexpr Index kMaxWorkers = 255;
 
 thread_local Index worker_limit = 0;
