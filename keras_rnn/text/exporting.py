@@ -24,5 +24,7 @@ def export_run(run: Run, target: Path, overwrite: bool) -> float:
         "alphabet": run.alphabet.by_symbol,
         "mode": run.mode,
     }
-    network = keras.Model(symbols, model.output(x), name="character_model")
+    output = keras.layers.Dense(len(run.alphabet), name="logits", dtype=model.dtype)
+    network = keras.Model(symbols, output(x), name="character_model")
+    output.set_weights(model.output.get_weights())
     return export_with_metadata(network, target, metadata, streaming=True, overwrite=overwrite)

@@ -15,6 +15,14 @@ _LAYERS = {"gru": GRU, "rnn": SimpleRNN, "lstm": LSTM}
 _CHARACTERS_PER_STRETCH = 200_000  # a longer text is scored in several rows, which is faster
 
 
+class Dense(keras.layers.Dense):
+    """One product for all rows, where Keras has one for each. Weight files go by the class name."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        outputs = super().call(tf.reshape(inputs, (-1, inputs.shape[-1])))
+        return keras.ops.reshape(outputs, (*keras.ops.shape(inputs)[:-1], self.units))
+
+
 class CharacterModel:
     """Embedding, recurrent layers, and one logit for each symbol."""
 
@@ -33,14 +41,13 @@ class CharacterModel:
                 architecture.units,
                 return_sequences=True,
                 return_state=True,
+                dropout=architecture.dropout if number > 1 else 0.0,  # the kernel does it for free
                 name=f"{architecture.cell}_{number}",
                 **options("kernel_initializer", "recurrent_initializer"),
             )
             for number in range(1, architecture.layers + 1)
         ]
-        self.output = keras.layers.Dense(
-            len(alphabet), name="logits", **options("kernel_initializer")
-        )
+        self.output = Dense(len(alphabet), name="logits", **options("kernel_initializer"))
         inputs = keras.Input((None,), dtype="int32")
         self.network = keras.Model(inputs, self._call(inputs, None)[0])
         self.advance = tf.function(self._advance, reduce_retracing=True, autograph=False)
@@ -86,9 +93,8 @@ class CharacterModel:
         ):
             x, *state = layer(x, initial_state=state)
             new_states.append(state)
-            if drops and self._dropout:
-                # One mask for all steps does as well here, and takes far fewer random numbers.
-                x = keras.layers.Dropout(self._dropout, noise_shape=(None, 1, None))(x)
+        if drops and self._dropout:  # one mask for all steps, as between the layers
+            x = keras.layers.Dropout(self._dropout, noise_shape=(None, 1, None))(x)
         return self.output(x), new_states
 
     def _advance(self, symbols: tf.Tensor, states: Any) -> tuple[tf.Tensor, Any]:

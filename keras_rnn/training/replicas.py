@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from keras_rnn.training.fused_adam import fusing
 from keras_rnn.training.variables import is_stateful
 
 
@@ -77,7 +78,8 @@ class Replicas:
         self, optimizer: keras.Optimizer, gradients: list[tf.Tensor], variables: list[Any]
     ) -> None:
         if self.count == 1:
-            optimizer.apply(gradients, variables)
+            with fusing(optimizer):
+                optimizer.apply(gradients, variables)
         else:  # the optimizer sums over the replicas again
             self.strategy.run(
                 lambda: optimizer.apply([g / self.count for g in gradients], variables)

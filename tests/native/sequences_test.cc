@@ -55,6 +55,9 @@ oracle::Case draw_case(std::mt19937& random, Cell cell, Sizes sizes, bool is_smo
   c.recurrent_dropout = random_array(random, dropout_counts[random() % 4] * batch * units, 1);
   c.mask.resize(random() % 2 * batch * steps);
   for (auto& keep : c.mask) keep = random() % 3 != 0;
+  if (random() % 3 == 0) {  // the kernel has a shortcut for this
+    for (Index i = 0; i < batch * units; ++i) c.initial_states[i].value = 0;
+  }
   return c;
 }
 

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from support import assert_close, normal, randomize
+from support import assert_close, normal, op_types, randomize
 
 import keras_rnn
 from keras_rnn import Trainer, weights
+from keras_rnn.training import fused_adam
 
 SGD = keras.optimizers.SGD
 X, Y = normal(10, 12, 3), normal(10, 12, 4, seed=2)
@@ -98,6 +99,27 @@ def test_truncation_matches_pytorch(kind):
     assert_close(list(actual), [parameter.detach() for parameter in gru.parameters()])
     whole = gru(torch.tensor(X[:5]), torch.tensor(first)[None])[0].detach().numpy()
     assert_close(result.history["val_loss"][-1], np.mean((whole - Y[:5]) ** 2))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"beta_1": 0.5, "epsilon": 0.01, "gradient_accumulation_steps": 2}], ids=str
+)
+def test_the_fused_adam_is_keras_s(options, monkeypatch):
+    monkeypatch.setattr(fused_adam, "_SMALLEST_FOR_ONE_OP", 40)  # one variable of the three
+
+    def make():
+        rate = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
+        return plain_model(), keras.optimizers.AdamW(rate, weight_decay=0.5, **options)
+
+    (ours, optimizer), (theirs, their_optimizer) = make(), make()
+    trainer = Trainer(ours, optimizer, "mse")
+    theirs.compile(their_optimizer, "mse")
+    for _ in range(6):
+        trainer.step(X, Y)
+        theirs.train_on_batch(X, Y)
+    assert_close([ours.weights, optimizer.variables], [theirs.weights, their_optimizer.variables])
+    traced = trainer._engine.train.once.get_concrete_function((X, Y, None), None)
+    assert "ResourceApplyAdam" in op_types(traced)
 
 
 def test_steps_per_call_and_lengths_change_nothing():

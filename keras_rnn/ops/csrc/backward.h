@@ -67,6 +67,8 @@ class alignas(kCacheLine) BackwardPart {
   void run_steps(const Chunk& chunk, Trace<Real>& trace) {
     plan_.schedule.list_entries(chunk, trace.entries);
     trace.slots = Rows<const Real>{gradients_.saved, plan_.line}.from(chunk.first_entry());
+    const bool has_zero_h = plan_.starts_from_zero && chunk.is_first() && chunk.end > 0;
+    trace.zero_h_entries = has_zero_h ? chunk.band->running(0) : 0;
     gather_previous_h(trace);
     for (Index step = chunk.end - 1; step >= chunk.begin; --step) {
       run_step(trace, chunk.offset(step), chunk.band->running(step));

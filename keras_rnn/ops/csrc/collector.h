@@ -12,6 +12,7 @@ struct Trace {
       : previous_h(capacity, plan.width), d_slots(capacity, plan.line) {}
 
   std::vector<Entry> entries;
+  Index zero_h_entries = 0;  // the first ones, if they start from zero
   Rows<const Real> slots = {};
   const Scratch<Real> previous_h, d_slots;
 };
@@ -84,8 +85,11 @@ class alignas(kCacheLine) Collector {
       const Rows<const Real> operand = stage.operand == kH
                                            ? trace.previous_h.read_only()
                                            : trace.slots.from(0, stage.operand * plan_.width);
-      recurrent_.add_weight_gradient({span.entries, span.rows, stage.first_gate, stage.gates},
-                                     operand, d_slots, totals_->recurrent);
+      const Index first = stage.operand == kH ? trace.zero_h_entries : 0;
+      if (first == span.rows) continue;
+      recurrent_.add_weight_gradient(
+          {span.entries + first, span.rows - first, stage.first_gate, stage.gates},
+          operand.from(first), d_slots.from(first), totals_->recurrent);
     }
     plan_.gather_inputs(trace.entries, x_);
     input_.add_weight_gradient(span, x_.read_only(), d_slots, totals_->input);

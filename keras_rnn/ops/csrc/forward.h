@@ -56,7 +56,8 @@ class alignas(kCacheLine) ForwardPart {
     project_inputs(slots);
     for (Index step = chunk.begin; step < chunk.end; ++step) {
       const Index first = chunk.offset(step);
-      run_step(&entries_[first], band.running(step), slots.from(first));
+      run_step(&entries_[first], band.running(step), slots.from(first),
+               /*is_h_zero=*/step == 0 && plan_.starts_from_zero);
     }
     if (!chunk.is_last()) return;
     plan_.scatter_states(band, states_.read_only(), results_.final_states);
@@ -82,13 +83,15 @@ class alignas(kCacheLine) ForwardPart {
     }
   }
 
-  void run_step(const Entry* entries, Index rows, Rows<Real> slots) {
+  void run_step(const Entry* entries, Index rows, Rows<Real> slots, bool is_h_zero) {
     for (int s = 0; s < kLayout.stage_count; ++s) {
       const Stage& stage = kLayout.stages[s];
       const Rows<Real> operand =
           stage.operand == kH ? states_.from(0) : slots.from(0, stage.operand * plan_.width);
-      recurrent_.forward({entries, rows, stage.first_gate, stage.gates}, operand.read_only(),
-                         weights_.recurrent, slots.read_only(), slots);
+      if (!is_h_zero || stage.operand != kH) {
+        recurrent_.forward({entries, rows, stage.first_gate, stage.gates}, operand.read_only(),
+                           weights_.recurrent, slots.read_only(), slots);
+      }
       Cell::forward(s, Step<Real>{plan_.problem.options, rows, plan_.width, slots, states_});
     }
     if (!results_.outputs) return;

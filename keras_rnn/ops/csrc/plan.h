@@ -23,6 +23,8 @@ struct Plan {
         line(layout.slots * width),
         sums(layout.product_slots() * width),
         states(layout.states),
+        starts_from_zero(std::all_of(p.initial_states[0], p.initial_states[0] + p.batch * p.units,
+                                     [](Real h) { return h == 0; })),
         schedule(p.batch, p.steps, p.mask, p.options, cost(layout, p)) {}
 
   static Cost cost(const Layout& layout, const Problem<Real>& p) {
@@ -87,6 +89,7 @@ struct Plan {
   const Index line;   // of all slots
   const Index sums;   // of those that biases and products land in
   const int states;
+  const bool starts_from_zero;  // so that the first step needs no product with h
   const Schedule schedule;
 };
 
