@@ -69,7 +69,8 @@ class Engine:
         if not self.dashboard:
             return
         self.dashboard.begin(every, samples)
-        self.dashboard.events.restart_at(self.tally.steps + is_resumed)
+        # The last report stands at the step that comes next, and is kept.
+        self.dashboard.events.restart_at(self.tally.steps and self.tally.steps + 1)
         if not is_resumed:
             clipping, loss = self.step.clipping, self.step.loss
             own = {"clip_value": clipping.value, "clip_global_norm": clipping.global_norm}

@@ -60,14 +60,9 @@ class Loop:
                         self._train(group)
                     elif not self._end_epoch():
                         break
-                    if interruption:
-                        self._save(LAST)
-                        self._engine.flush()
-                        interruption.deliver(
-                            f"Saved step {self._done} in {plan.checkpoint_dir}. To go on from "
-                            "there, call fit with resume=True."
-                        )
+                    self._give_way(interruption)
                 self._report()
+                self._give_way(interruption)
             if dashboard and self._batch:
                 self._engine.diagnose(self._gradients, self._batch[0], self._state)
         finally:
@@ -165,6 +160,14 @@ class Loop:
             self._report()
         elif self._is_checkpoint_due():
             self._save(LAST)
+
+    def _give_way(self, interruption: Interruption) -> None:
+        if interruption:
+            self._save(LAST)
+            interruption.deliver(
+                f"Saved step {self._done} in {self._plan.checkpoint_dir}. To go on from there, "
+                "call fit with resume=True."
+            )
 
     def _end_epoch(self) -> bool:
         """Whether there is another."""

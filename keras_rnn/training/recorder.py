@@ -79,12 +79,11 @@ class Recorder:
 
         def recording_apply(gradients: Any, trainable_variables: Any = None) -> Any:
             variables = trainable_variables or self._model.trainable_variables
-            scale = scale_loss(tf.ones(()))
-            found = {
-                id(variable): tf.math.scalar_mul(tf.cast(1 / scale, gradient.dtype), gradient)
-                for gradient, variable in zip(gradients, variables, strict=True)
-                if gradient is not None
-            }
+            pairs, one = zip(variables, gradients, strict=True), tf.ones(())
+            found = {id(variable): gradient for variable, gradient in pairs if gradient is not None}
+            if (scale := scale_loss(one)) is not one:
+                for key, gradient in found.items():
+                    found[key] = tf.math.scalar_mul(tf.cast(1 / scale, gradient.dtype), gradient)
             self._record(getattr(of_replica, "loss", None), found)
             return apply(gradients, trainable_variables)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from keras_rnn.ops import internals
 from keras_rnn.training.fused_adam import fusing
 from keras_rnn.training.variables import is_stateful
 
@@ -22,7 +23,10 @@ class Pass(NamedTuple):
 
 class Replicas:
     def __init__(self, model: keras.Model) -> None:
-        self.strategy = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
+        with internals.outside_strategy():
+            default = tf.distribute.get_strategy()
+        self.strategy = getattr(model, "distribute_strategy", None) or default
+        self._is_distributed = self.strategy is not default
         self.count = self.strategy.num_replicas_in_sync
         self.is_chief = self.count == 1 or self.strategy.extended.should_checkpoint
         if self.count > 1 and is_stateful(model):
@@ -32,7 +36,7 @@ class Replicas:
             )
 
     def scope(self) -> Any:
-        return self.strategy.scope() if self.count > 1 else contextlib.nullcontext()
+        return self.strategy.scope() if self._is_distributed else contextlib.nullcontext()
 
     def optimizer(self, identifier: keras.Optimizer | str) -> keras.Optimizer:
         with self.scope():
@@ -44,7 +48,7 @@ class Replicas:
 
     def combined(self, function: Callable[..., Pass], batch: Any, state: Any) -> Pass:
         """The mean of `function(batch, state, parts)` over the `parts` that the rows fall into."""
-        if self.count == 1:
+        if not self._is_distributed:
             return function(batch, state, None)
 
         def on_replica(batch: Any, state: Any) -> Pass:
@@ -77,7 +81,7 @@ class Replicas:
     def apply(
         self, optimizer: keras.Optimizer, gradients: list[tf.Tensor], variables: list[Any]
     ) -> None:
-        if self.count == 1:
+        if not self._is_distributed:
             with fusing(optimizer):
                 optimizer.apply(gradients, variables)
         else:  # the optimizer sums over the replicas again

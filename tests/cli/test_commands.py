@@ -123,7 +123,9 @@ def test_other_scripts_and_a_tiny_list(cli, tmp_path):
 def test_running_text(cli, tmp_path):
     line, run = "The rain, it raineth every day.\n", tmp_path / "run"
     (tmp_path / "text").write_text(line * 300)
-    printed = cli("train", tmp_path / "text", "--out", run, "--units", 32, "--layers", 1, "--steps", 150)
+    printed = cli(
+        "train", tmp_path / "text", "--out", run, "--units", 32, "--layers", 1, "--steps", 150
+    )
     assert "read as running text (--mode list overrides that)" in printed
     flags = ["--prefix", "The rain,", "--length", 54, "--temperature", 0]
     assert cli("sample", run, *flags) == line * 2

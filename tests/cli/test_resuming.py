@@ -41,7 +41,7 @@ def stop_after_a_report(process, number):
 
 
 def test_a_run_that_is_killed_again_and_again_ends_like_one_that_is_not(tmp_path):
-    flags = ["--units", "48", "--steps", "600", "--batch-size", "64"]
+    flags = ["--units", "24", "--steps", "600", "--batch-size", "32"]
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     with start(whole, *flags) as reference:
         with start(killed, *flags, how="write") as process:

@@ -245,6 +245,13 @@ def test_step_inside_a_function_is_counted():
     assert (int(trainer.optimizer.iterations), trainer.skipped_steps) == (2, 2)
 
 
+def test_a_strategy_with_one_device():
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        mirrored = plain_model()
+    results = [fit(model, (X, Y), "adam", truncate=5) for model in (mirrored, plain_model())]
+    assert_close(*(result.history for result in results))
+
+
 def test_progress_is_a_line_for_each_report(capsys):
     Trainer(plain_model(), "sgd", "mse").fit((X, Y), epochs=2, batch_size=4, validation_data=(X, Y))
     lines = capsys.readouterr().err.splitlines()
