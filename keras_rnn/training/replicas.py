@@ -41,8 +41,8 @@ class Replicas:
     def optimizer(self, identifier: keras.Optimizer | str) -> keras.Optimizer:
         with self.scope():
             optimizer = keras.optimizers.get(identifier)
-        is_mirrored = isinstance(optimizer.iterations.value, tf.distribute.DistributedValues)
-        if self.count > 1 and not is_mirrored:
+        counter = optimizer.variables[0].value
+        if self.count > 1 and not isinstance(counter, tf.distribute.DistributedValues):
             raise ValueError("Make the optimizer in the strategy's scope, as the model was.")
         return optimizer
 
