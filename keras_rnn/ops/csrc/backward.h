@@ -27,7 +27,7 @@ class alignas(kCacheLine) BackwardPart {
       : plan_(plan),
         weights_(weights),
         gradients_(gradients),
-        overlaps_(has_spare_thread(plan)),
+        overlaps_(plan.has_spare_thread()),
         recurrent_(plan.recurrent, capacity, plan.schedule.threads_per_part()),
         d_states_(plan.schedule.widest_band(), plan.states * plan.width),
         traces_{{plan, capacity}, {plan, overlaps_ ? capacity : 0}},
@@ -55,14 +55,6 @@ class alignas(kCacheLine) BackwardPart {
 
  private:
   static constexpr const Layout& kLayout = Cell::kLayout;
-
-  // If the steps are too small to share, a second thread collects one chunk behind them.
-  static bool has_spare_thread(const Plan<Real>& plan) {
-    const Side<Real>& side = plan.recurrent;
-    return plan.schedule.threads_per_part() > 1 &&
-           worthwhile_shares(plan.schedule.widest_band(), side.gates * side.units, side.vectors()) <
-               2;
-  }
 
   void run_steps(const Chunk& chunk, Trace<Real>& trace) {
     plan_.schedule.list_entries(chunk, trace.entries);
@@ -95,6 +87,7 @@ class alignas(kCacheLine) BackwardPart {
     if (gradients_.d_outputs) {
       for (Index i = 0; i < rows; ++i) add_output_gradient(entries[i], d_states_[i]);
     }
+    prefetch_earlier_slots(trace, first, rows);
     for (int s = kLayout.stage_count - 1; s >= 0; --s) {
       const Stage& stage = kLayout.stages[s];
       Cell::backward(
@@ -106,6 +99,13 @@ class alignas(kCacheLine) BackwardPart {
                           to_h ? d_states_.from(0) : d_slots.from(0, stage.operand * plan_.width),
                           /*add=*/to_h);
     }
+  }
+
+  // The processor does not foresee steps that go backwards, and a short one ends before it adapts.
+  void prefetch_earlier_slots(const Trace<Real>& trace, Index first, Index rows) const {
+    constexpr Index kPage = 4096 / sizeof(Real);
+    const Index count = std::min(std::min(first, rows) * plan_.line, kPage);
+    prefetch_row(trace.slots[first] - count, count);
   }
 
   // The masked steps that follow repeat this output, unless they are zero.

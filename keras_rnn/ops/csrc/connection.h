@@ -16,7 +16,7 @@ struct Span {
 
 // One for each thread and side.
 template <class Real>
-class Connection {
+class alignas(kCacheLine) Connection {
  public:
   Connection(const Side<Real>& side, Index max_rows, int threads)
       : side_(side), threads_(threads), dropped_(side.dropout.count ? max_rows : 0, side.depth) {}
@@ -44,7 +44,10 @@ class Connection {
                 Rows<Real> d_operand, bool add) {
     reversed_ = !reversed_;
     // Padding lanes are left out of the sum: after an infinite input they hold NaN.
-    for_runs(span, /*one_by_one=*/side_.units != side_.width(), [&](int gate, int gates) {
+    const bool has_padding = side_.units != side_.width();
+    // A single tile has no columns to reverse, so its gates take turns in the cache instead.
+    const bool is_one_tile = span.rows == 1 && side_.depth <= kLongestSide * kLanes<Real>;
+    for_runs(span, /*one_by_one=*/has_padding || is_one_tile, [&](int gate, int gates) {
       const bool dropout = side_.dropout.count > 0;
       const Vectors<Real> c = as_vectors(dropout ? dropped_.from(0) : d_operand);
       multiply<Real>({span.rows,
@@ -82,7 +85,9 @@ class Connection {
   template <class Function>
   KERAS_RNN_INLINE void for_runs(const Span& span, bool one_by_one, Function function) const {
     if (one_by_one || side_.dropout.count > 1) {
-      for (int i = 0; i < span.gates; ++i) function(span.first_gate + i, 1);
+      for (int i = 0; i < span.gates; ++i) {
+        function(span.first_gate + (reversed_ ? span.gates - 1 - i : i), 1);
+      }
     } else {
       const int* first = side_.slots + span.first_gate;
       function(static_cast<int>(std::min_element(first, first + span.gates) - side_.slots),

@@ -29,6 +29,17 @@ struct ForwardWeights {
   const Scratch<Real> bias;  // laid out as the slots are
 };
 
+// A chunk whose slots hold the biases and the input product, ready for its steps.
+template <class Real>
+struct alignas(kCacheLine) Projection {
+  Projection(const Plan<Real>& plan, Index unsaved_rows) : unsaved(unsaved_rows, plan.line) {}
+
+  Chunk chunk = {};
+  std::vector<Entry> entries;
+  Rows<Real> slots = {};  // in the saved gates, or else in `unsaved`
+  const Scratch<Real> unsaved;
+};
+
 // The work and the scratch memory of one part.
 template <class Cell, class Real>
 class alignas(kCacheLine) ForwardPart {
@@ -38,27 +49,28 @@ class alignas(kCacheLine) ForwardPart {
       : plan_(plan),
         weights_(weights),
         results_(results),
-        input_(plan.input, capacity, plan.schedule.threads_per_part()),
+        overlaps_(plan.has_spare_thread()),
+        input_(plan.input, capacity, plan.schedule.threads_per_part() - overlaps_),
         recurrent_(plan.recurrent, capacity, plan.schedule.threads_per_part()),
         x_(capacity, plan.problem.features),
-        unsaved_(results.saved ? 0 : capacity, plan.line),
-        states_(plan.schedule.widest_band(), plan.states * plan.width) {
+        states_(plan.schedule.widest_band(), plan.states * plan.width),
+        projections_{{plan, results.saved ? 0 : capacity},
+                     {plan, results.saved || !overlaps_ ? 0 : capacity}} {
     states_.clear();
   }
 
   void run(const Chunk& chunk) {
     const Band& band = *chunk.band;
     if (chunk.is_first()) plan_.gather_states(band, plan_.problem.initial_states, states_);
-    plan_.schedule.list_entries(chunk, entries_);
-    const Rows<Real> slots = results_.saved
-                                 ? Rows<Real>{results_.saved, plan_.line}.from(chunk.first_entry())
-                                 : unsaved_.from(0);
-    project_inputs(slots);
-    for (Index step = chunk.begin; step < chunk.end; ++step) {
-      const Index first = chunk.offset(step);
-      run_step(&entries_[first], band.running(step), slots.from(first),
-               /*is_h_zero=*/step == 0 && plan_.starts_from_zero);
+    Projection<Real>& projection = projections_[turn_];
+    const Projection<Real>& earlier = projections_[!turn_];
+    if (overlaps_ && !chunk.is_first()) {
+      run_shares(2, [&](Index share) { share ? project(chunk, projection) : run_steps(earlier); });
+    } else {
+      project(chunk, projection);
     }
+    turn_ ^= overlaps_;
+    if (!overlaps_ || chunk.is_last()) run_steps(projection);
     if (!chunk.is_last()) return;
     plan_.scatter_states(band, states_.read_only(), results_.final_states);
     if (results_.outputs && plan_.problem.mask) {
@@ -69,17 +81,30 @@ class alignas(kCacheLine) ForwardPart {
  private:
   static constexpr const Layout& kLayout = Cell::kLayout;
 
-  void project_inputs(Rows<Real> slots) {
-    const Index rows = entries_.size();
+  void project(const Chunk& chunk, Projection<Real>& to) {
+    to.chunk = chunk;
+    plan_.schedule.list_entries(chunk, to.entries);
+    to.slots = results_.saved ? Rows<Real>{results_.saved, plan_.line}.from(chunk.first_entry())
+                              : to.unsaved.from(0);
+    const Index rows = to.entries.size();
     const Real* bias = weights_.bias.data;
-    plan_.gather_inputs(entries_, x_);
-    input_.forward({entries_.data(), rows, 0, kLayout.gates}, x_.read_only(), weights_.input,
-                   {bias, 0}, slots);
+    plan_.gather_inputs(to.entries, x_);
+    input_.forward({to.entries.data(), rows, 0, kLayout.gates}, x_.read_only(), weights_.input,
+                   {bias, 0}, to.slots);
     if constexpr (kLayout.product_slots() > kLayout.gates) {
       const Index filled = kLayout.gates * plan_.width;
       for (Index i = 0; i < rows; ++i) {
-        copy_row(bias + filled, plan_.sums - filled, slots[i] + filled);
+        copy_row(bias + filled, plan_.sums - filled, to.slots[i] + filled);
       }
+    }
+  }
+
+  void run_steps(const Projection<Real>& projection) {
+    const Chunk& chunk = projection.chunk;
+    for (Index step = chunk.begin; step < chunk.end; ++step) {
+      const Index first = chunk.offset(step);
+      run_step(&projection.entries[first], chunk.band->running(step), projection.slots.from(first),
+               /*is_h_zero=*/step == 0 && plan_.starts_from_zero);
     }
   }
 
@@ -118,9 +143,11 @@ class alignas(kCacheLine) ForwardPart {
   const Plan<Real>& plan_;
   const ForwardWeights<Real>& weights_;
   const Results<Real>& results_;
+  const bool overlaps_;
+  bool turn_ = false;
   Connection<Real> input_, recurrent_;
-  const Scratch<Real> x_, unsaved_, states_;
-  std::vector<Entry> entries_;
+  const Scratch<Real> x_, states_;
+  Projection<Real> projections_[2];
 };
 
 template <class Cell, class Real>

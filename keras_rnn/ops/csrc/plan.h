@@ -52,6 +52,14 @@ struct Plan {
     return parts;
   }
 
+  // If the steps are too small to share, a second thread does the work that need not wait for
+  // them, one chunk ahead or behind.
+  bool has_spare_thread() const {
+    const Index depth = recurrent.gates * recurrent.units;
+    return schedule.threads_per_part() > 1 &&
+           worthwhile_shares(schedule.widest_band(), depth, recurrent.vectors()) < 2;
+  }
+
   void gather_inputs(const std::vector<Entry>& entries, Rows<Real> to) const {
     const Rows<const Real> x{problem.x, problem.features};
     for (const Entry& entry : entries) {

@@ -78,17 +78,19 @@ constexpr Index spread_stride(Index count) {
 }
 
 // Rows are short, so this beats a call to memcpy. Neither address need be aligned.
-template <class Real>
+template <class Real, Index lanes = kLanes<Real>>
 KERAS_RNN_INLINE void copy_row(const Real* from, Index count, Real* to) {
-  constexpr Index lanes = kLanes<Real>;
-  if (count < lanes) {
-    for (Index i = 0; i < lanes - 1; ++i) {
-      if (i < count) to[i] = from[i];
-    }
-    return;
+  // Not memcpy, which GCC would split into halves.
+  typedef Real Piece __attribute__((vector_size(lanes * sizeof(Real)), aligned(1), may_alias));
+  const auto copy = [=](Index i) {
+    *reinterpret_cast<Piece*>(to + i) = *reinterpret_cast<const Piece*>(from + i);
+  };
+  if (count >= lanes) {
+    for (Index i = 0; i < count - lanes; i += lanes) copy(i);
+    copy(count - lanes);
+  } else if constexpr (lanes > 1) {
+    copy_row<Real, lanes / 2>(from, count, to);
   }
-  for (Index i = 0; i < count - lanes; i += lanes) std::memcpy(to + i, from + i, kVectorBytes);
-  std::memcpy(to + count - lanes, from + count - lanes, kVectorBytes);
 }
 
 // `to` must be aligned.
