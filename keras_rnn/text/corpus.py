@@ -22,7 +22,7 @@ _CHUNK = 2**20
 _LINE_END = re.compile(r"\r\n?|\n")
 _PUNCTUATION = re.compile(r"[.,;:!?…।،](\W|$)")
 _CJK_PUNCTUATION = re.compile(r"[。，、！？；]")
-_MAX_HELD_OUT_ITEMS = 1000
+_MAX_HELD_OUT_ITEMS, _MAX_HELD_OUT_REPEATS = 1000, 4000
 _MAX_HELD_OUT_PASSAGES, _PASSAGE_BYTES = 30, 400
 
 
@@ -82,10 +82,13 @@ class Corpus:
         distinct = np.unique(checksums)
         count = min(len(distinct) // 20, _MAX_HELD_OUT_ITEMS)
         held = np.isin(checksums, np.random.default_rng(seed).choice(distinct, count, False))
-        parts = bytearray(), bytearray()
+        training, held_out = bytearray(), []
         for line, is_held in zip(self.lines(), held.tobytes(), strict=True):
-            parts[is_held].extend(line + b"\n")
-        return bytes(parts[0]), bytes(parts[1])
+            if is_held:
+                held_out.append(line + b"\n")
+            else:
+                training += line + b"\n"
+        return bytes(training), b"".join(_with_fewer_repeats(held_out, seed))
 
     def _split_text(self) -> tuple[bytes, bytes]:
         """Passages from all over it: the end alone may be unlike the rest, and would be missed."""
@@ -105,6 +108,15 @@ class Corpus:
 
 def normalize(text: str) -> str:
     return unicodedata.normalize("NFC", text)
+
+
+def _with_fewer_repeats(items: list[bytes], seed: int) -> list[bytes]:
+    """Every item, but only a sample of its repeats, since each report scores them all."""
+    distinct = list(dict.fromkeys(items))
+    if len(items) - len(distinct) <= _MAX_HELD_OUT_REPEATS:
+        return items
+    sample = np.random.default_rng(seed).choice(len(items), _MAX_HELD_OUT_REPEATS, replace=False)
+    return distinct + [items[index] for index in sample]
 
 
 def _whole_lines(text: str) -> Iterator[str]:

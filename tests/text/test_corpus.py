@@ -102,6 +102,16 @@ def test_no_held_out_item_is_also_trained_on():
     assert sorted(training + held_out) == sorted(items)
 
 
+def test_only_a_sample_of_many_repeats_is_held_out():
+    items = [b"%d" % number for number in range(200)]
+    training, held_out = (
+        list(c.lines()) for c in Corpus("list", b"\n".join([*items * 1000, b""])).split(0)
+    )
+    assert len(training) == 190 * 1000
+    assert set(held_out) == set(items) - set(training)
+    assert len(held_out) == 10 + 4000
+
+
 def test_a_text_is_split_between_characters():
     training, held_out = Corpus("text", f"{'雨' * 6000}\n".encode()).split(0)
     assert training.size() + held_out.size() == 6001
