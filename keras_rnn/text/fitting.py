@@ -29,40 +29,28 @@ class Fitting:
         self._run, self.recipe = run, run.recipe
         self._symbols, self._held_out = (run.alphabet.encode(c.chunks()) for c in run.corpora())
 
-    def fit(self, show: Callable[[str], None], *, logs: bool = True) -> History:
+    def fit(self, show: Callable[[str], None]) -> History:
         """Saves the best model so far as it goes. The classic recipe reports through `show`."""
-        run, log_dir = self._run, self._run.folder if logs else None
-        run.remove_leftovers()
-        trainer, arguments = (
-            self._classic(log_dir, show) if self.model.is_classic else self._default(log_dir)
-        )
-        return trainer.fit(
-            **arguments,
-            steps=self.recipe.steps,
-            checkpoint_dir=run.checkpoint_dir,
-            resume=True,
-            samples=self._samples,
-            hparams={"mode": run.mode, **asdict(run.architecture), **asdict(self.recipe)},
-        )
+        self._run.remove_leftovers()
+        return self._fit_classic(show) if self.model.is_classic else self._fit_default()
 
-    def _default(self, log_dir: Any) -> tuple[Trainer, dict[str, Any]]:
-        recipe = self.recipe
+    def _fit_default(self) -> History:
+        recipe, network, logs = self.recipe, self.model.network, self._run.folder
         schedule = keras.optimizers.schedules.PolynomialDecay(recipe.learning_rate, recipe.steps, 0)
         optimizer = keras.optimizers.AdamW(schedule, weight_decay=recipe.weight_decay)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        trainer = Trainer(self.model.network, optimizer, loss, clip_global_norm=1, log_dir=log_dir)
+        validates = len(self._held_out) > 0
+        return Trainer(network, optimizer, loss, clip_global_norm=1, log_dir=logs).fit(
+            training_batches(self._symbols, recipe),
+            truncate=recipe.window,
+            validation_data=self._validation_batches() if validates else None,
+            patience=_PATIENCE if validates else None,
+            callback=self._save_if_best,
+            **self._common_arguments(),
+        )
 
-        data = training_batches(self._symbols, recipe)
-        arguments = {"data": data, "truncate": recipe.window, "callback": self._save_if_best}
-        if len(self._held_out):
-            arguments.update(validation_data=self._validation_batches(), patience=_PATIENCE)
-        return trainer, arguments
-
-    def _classic(self, log_dir: Any, show: Callable[[str], None]) -> tuple[Trainer, dict[str, Any]]:
+    def _fit_classic(self, show: Callable[[str], None]) -> History:
         items = batches.SingleItems(self._symbols, self.recipe.seed)
-
-        def summed_cross_entropy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits))
 
         def report(history: History) -> None:
             steps = range(*map(int, [0, *history.history["step"]][-2:]))
@@ -72,11 +60,31 @@ class Fitting:
             show("\n  ".join([f"Step {steps.stop:,}: {line}", *self._samples(seed=steps.stop)]))
             self._run.save_weights(self.model)
 
-        network = self.model.network_with_state(rows=1)
+        network, logs = self.model.network_with_state(rows=1), self._run.folder
         optimizer = keras.optimizers.Adam(self.recipe.learning_rate)
-        trainer = Trainer(network, optimizer, summed_cross_entropy, clip_value=5, log_dir=log_dir)
-        arguments = {"data": items, "state": self.model.initial_states(1), "callback": report}
-        return trainer, {**arguments, "report_every": _CLASSIC_REPORT_EVERY, "verbose": False}
+        trainer = Trainer(network, optimizer, summed_cross_entropy, clip_value=5, log_dir=logs)
+        # Each op takes a microsecond or so, far less than handing it to another thread. This
+        # executor cannot move tensors between devices.
+        executor = None if tf.config.get_visible_devices("GPU") else "SINGLE_THREADED_EXECUTOR"
+        with tf.experimental.function_executor_type(executor):
+            return trainer.fit(
+                items,
+                state=self.model.initial_states(1),
+                report_every=_CLASSIC_REPORT_EVERY,
+                callback=report,
+                verbose=False,
+                **self._common_arguments(),
+            )
+
+    def _common_arguments(self) -> dict[str, Any]:
+        run = self._run
+        return {
+            "steps": self.recipe.steps,
+            "checkpoint_dir": run.checkpoint_dir,
+            "resume": True,
+            "samples": self._samples,
+            "hparams": {"mode": run.mode, **asdict(run.architecture), **asdict(self.recipe)},
+        }
 
     def _validation_batches(self) -> Source:
         if self._run.mode == "list":
@@ -98,3 +106,11 @@ def training_batches(symbols: Symbols, recipe: Recipe) -> Source:
         return batches.ShuffledItems(symbols, recipe.batch_size, recipe.seed)
     size = recipe.window * _WINDOWS_PER_PASSAGE
     return batches.Passages(symbols, recipe.batch_size, size, recipe.seed)
+
+
+def summed_cross_entropy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """By the raw op, whose wrapper would add two dozen more to check and restore shapes."""
+    nats, _ = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(
+        features=tf.reshape(logits, (-1, logits.shape[-1])), labels=tf.reshape(targets, [-1])
+    )
+    return tf.reduce_sum(nats)

@@ -34,11 +34,10 @@ class Repeater:
             return self._one_by_one(batches, state)
         shapes = [np.array([array.shape for array in column], np.int32) for column in present]
         values = [np.concatenate(column, axis=None) for column in present]
-        ends = np.cumsum([[np.zeros(()), *shape.prod(axis=1)] for shape in shapes], 1, np.int64)
         states = [] if state is None else list(map(tf.convert_to_tensor, tf.nest.flatten(state)))
 
         loop = self._loop_for(batches[0], state, [*values, *states], shapes, states)
-        figures, states, gradients = loop(values, shapes, ends, states)
+        figures, states, gradients = loop(values, shapes, states)
         state = None if state is None else tf.nest.pack_sequence_as(state, states)
         return Outcomes(figures.numpy(), state, gradients)
 
@@ -85,17 +84,11 @@ class Repeater:
         count = sum(leaf is not None for leaf in tf.nest.flatten(structure[0]))
         variables = self._model.trainable_variables
 
-        def loop(values: Any, shapes: Any, ends: tf.Tensor, states: list[tf.Tensor]) -> Any:
+        def loop(values: Any, shapes: Any, states: list[tf.Tensor]) -> Any:
             is_reached: list[bool] = []
 
             def body(index: tf.Tensor, figures: tf.TensorArray, states: Any, _: Any) -> Any:
-                leaves = []
-                for flat, shape, end, known in zip(values, shapes, bounds, static, strict=False):
-                    size = [-1 if n is None else n for n in known]
-                    size = size if size.count(-1) < 2 and 0 not in size else shape[index]
-                    leaves.append(tf.reshape(flat[end[index] : end[index + 1]], size))
-                    leaves[-1].set_shape(known)
-                remaining = iter([*leaves, *states])
+                remaining = iter([*(read(index) for read in readers), *states])
                 batch, state = tf.nest.map_structure(
                     lambda rank: None if rank is None else next(remaining), structure
                 )
@@ -107,7 +100,7 @@ class Repeater:
                 found = [z if g is None else _like(g, z) for g, z in zip(found, zeros, strict=True)]
                 return index + 1, figures.write(index, outcome.figures), states, found
 
-            bounds, steps = tf.unstack(ends), tf.shape(ends)[1] - 1
+            readers, steps = list(map(_reader, values, shapes, static)), tf.shape(shapes[0])[0]
             zeros = [tf.zeros(variable.shape, variable.dtype) for variable in variables]
             _, figures, states, gradients = tf.while_loop(
                 lambda index, *_: index < steps,
@@ -122,10 +115,24 @@ class Repeater:
         signature = [
             [tf.TensorSpec([None], dtype) for dtype in specs[:count]],
             [tf.TensorSpec([None, len(shape)], tf.int32) for shape in static[:count]],
-            tf.TensorSpec([count, None], tf.int64),
             [tf.TensorSpec(*spec) for spec in zip(static[count:], specs[count:], strict=True)],
         ]
         return tf.function(loop, input_signature=signature, autograph=False)
+
+
+def _reader(flat: tf.Tensor, shapes: tf.Tensor, known: Shape) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Cuts a tensor up before the loop, since a slice at each step takes a dozen ops."""
+    pieces = tf.TensorArray(flat.dtype, tf.shape(shapes)[0], infer_shape=False)
+    pieces = pieces.split(flat, tf.reduce_prod(shapes, axis=1))
+    size = [-1 if n is None else n for n in known]
+    is_enough = size.count(-1) < 2 and 0 not in size
+
+    def read(index: tf.Tensor) -> tf.Tensor:
+        leaf = tf.reshape(pieces.read(index), size if is_enough else tf.gather(shapes, index))
+        leaf.set_shape(known)
+        return leaf
+
+    return read
 
 
 def _like(new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
