@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_rnn
-from keras_rnn.training import dashboard
+from keras_rnn.training import monitor
 
 X = np.random.default_rng(0).normal(size=(32, 120, 8)).astype("float32")
 BATCHES = 2000
@@ -48,7 +48,7 @@ def timed_fit(callbacks: list[Any], mine: queue.Queue[None], theirs: queue.Queue
 
 
 def main() -> None:
-    dashboard._DIAGNOSTICS_SHARE /= 2  # its clock also runs during the other fit's turns
+    monitor._DIAGNOSTICS_SHARE /= 2  # its clock also runs during the other fit's turns
     warm_up = keras.Sequential([keras_rnn.GRU(1)])  # what only a process's first fit pays
     warm_up.compile("adam", "mse")
     warm_up.fit(X, X[:, 0, :1], verbose=0)

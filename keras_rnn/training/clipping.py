@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
+from keras_rnn.ops import internals
+
 
 @dataclass(frozen=True)
 class Clipping:
@@ -52,4 +54,6 @@ def global_norm(gradients: list[tf.Tensor]) -> tf.Tensor:
         return norm_in(tf.float64)
     # The squares of an exploding float32 gradient overflow long before it does.
     quick = norm_in(tf.float32)
-    return tf.cond(tf.math.is_finite(quick), lambda: quick, lambda: norm_in(tf.float64))
+    return internals.cond_as_one_op(
+        tf.math.is_finite(quick), lambda: quick, lambda: norm_in(tf.float64)
+    )

@@ -18,16 +18,19 @@ Samples = Callable[[], str | Sequence[str]]
 
 _EVERY_STEP = "loss", "gradient_norm/before_clipping", "gradient_norm/after_clipping"
 _RATES_SECONDS = 1.0  # the window of the throughput and of the shares of steps
-_DIAGNOSTICS_SHARE = 0.02  # of the run's time
 _NEGLIGIBLE_GRADIENT = 0.01
 
 
 class Dashboard:
     def __init__(
-        self, log_dir: str | os.PathLike[str], model: keras.Model, optimizer: keras.Optimizer
+        self,
+        log_dir: str | os.PathLike[str],
+        model: keras.Model,
+        optimizer: keras.Optimizer,
+        diagnostics_share: float,
     ) -> None:
         self.events = EventFile(log_dir)
-        self._model, self._optimizer = model, optimizer
+        self._model, self._optimizer, self._share = model, optimizer, diagnostics_share
         self.begin()
 
     def begin(self, every: int | None = None, samples: Samples | None = None) -> None:
@@ -90,7 +93,7 @@ class Dashboard:
             return step // self._every > self._diagnosed_step // self._every
         now = time.monotonic()
         elapsed, pause = now - self._began_at, now - self._diagnosed_at
-        return self._spent <= _DIAGNOSTICS_SHARE * elapsed and pause >= max(1, elapsed / 100)
+        return self._spent <= self._share * elapsed and pause >= max(1, elapsed / 100)
 
     def diagnose(self, step: int, gradients: Sequence[Any], x: Any, state: Any = None) -> None:
         """`gradients` follow the trainable variables; `x` is a probe batch, or None."""

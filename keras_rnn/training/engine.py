@@ -17,6 +17,7 @@ from keras_rnn.training.tally import Tally
 from keras_rnn.training.variables import preserved
 
 _VALIDATION_BATCHES_PER_CALL = 64
+_DIAGNOSTICS_SHARE = 0.02  # of the run's time
 
 
 class Engine:
@@ -28,7 +29,7 @@ class Engine:
         self.tally = Tally()
         self.dashboard = None
         if log_dir is not None and self.replicas.is_chief:
-            self.dashboard = Dashboard(log_dir, self.model, self.optimizer)
+            self.dashboard = Dashboard(log_dir, self.model, self.optimizer, _DIAGNOSTICS_SHARE)
 
     def catch_up(self) -> None:
         """Steps count on from those of an optimizer that has been used or restored."""

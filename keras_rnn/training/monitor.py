@@ -12,6 +12,7 @@ from keras_rnn.training.dashboard import Dashboard, Samples
 from keras_rnn.training.recorder import Recorder
 
 _DRAIN_SECONDS = 0.5
+_DIAGNOSTICS_SHARE = 0.01  # of the run's time; recording takes up to 3% more
 
 
 class Monitor(keras.callbacks.Callback):
@@ -20,7 +21,7 @@ class Monitor(keras.callbacks.Callback):
     Args:
         log_dir: Where the event file goes.
         data: A probe batch x (B, T, ...) or (x, y), for the gates and the gradient through time.
-        every: Steps between diagnostics; by default they get 2% of the time.
+        every: Steps between diagnostics; by default they get 1% of the time.
         samples: Returns a string or a list of them, for the Text tab.
         hparams: Further settings, for the HParams tab.
     """
@@ -48,8 +49,9 @@ class Monitor(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._x = self._probe_inputs()
         self._step = self._calls_since_drain = 0
-        self._first_step = int(self.model.optimizer.iterations.numpy())
-        self._dashboard = Dashboard(self._log_dir, self.model, self.model.optimizer)
+        optimizer = self.model.optimizer
+        self._first_step = int(optimizer.iterations.numpy())
+        self._dashboard = Dashboard(self._log_dir, self.model, optimizer, _DIAGNOSTICS_SHARE)
         self._dashboard.begin(self._every, self._samples)
         settings = {"epochs": self.params.get("epochs"), **self._hparams}
         self._dashboard.settings(self._first_step, settings)

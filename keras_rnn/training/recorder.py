@@ -3,17 +3,16 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.ops.internals import overriding
+from keras_rnn.ops.internals import cond_as_one_op, overriding
 from keras_rnn.training.clipping import global_norm
 
-_KEPT_PER_GRADIENT = 4096
+_SAMPLE_SIZE = 4096
 
 
 class Recorder:
@@ -29,22 +28,22 @@ class Recorder:
         # The epoch's rows so far, the loss, and the norm before and after clipping.
         self._records = _plain_variable(np.zeros((self._capacity, 4)))
         self._wants_gradients = _plain_variable(False)
-        self._gradients: dict[int, tf.Variable] = {}
+        self._samples: tf.Variable | None = None  # a row for each trainable variable
 
     def attach(self, before: Callable[[], bool], after: Callable[[list[Any] | None], None]) -> None:
         """`before` says whether `after` wants a sample of the gradients of this call."""
         model = self._model
         self._plain_function = model.train_function
         model.make_train_function(force=True)
-        recording_function = model.train_function
+        recording_function, hooks = model.train_function, self._hooks()
 
         def train_function(iterator: Any) -> Any:
             try:
                 if wants_gradients := before():
                     self._wants_gradients.assign(True)
-                with self._hooked():
+                with overriding(model.optimizer, **hooks):
                     logs = recording_function(iterator)
-                after(self._take_gradients() if wants_gradients else None)
+                after(self._take_samples() if wants_gradients else None)
                 return logs
             except StopIteration:  # the end of an epoch
                 raise
@@ -68,8 +67,8 @@ class Recorder:
     def end_epoch(self) -> None:
         self._rows_in_epoch = 0.0
 
-    def _hooked(self) -> AbstractContextManager[None]:
-        """Only for the length of a call, any of which may trace."""
+    def _hooks(self) -> dict[str, Any]:
+        """The optimizer's methods for the length of a call, any of which may trace."""
         optimizer, of_replica = self._model.optimizer, threading.local()
         scale_loss, apply = optimizer.scale_loss, optimizer.apply
 
@@ -87,7 +86,7 @@ class Recorder:
             self._record(getattr(of_replica, "loss", None), found)
             return apply(gradients, trainable_variables)
 
-        return overriding(optimizer, scale_loss=recording_scale_loss, apply=recording_apply)
+        return {"scale_loss": recording_scale_loss, "apply": recording_apply}
 
     def _record(self, loss: tf.Tensor | None, gradients: dict[int, Any]) -> None:
         """A custom `train_step` may never show its loss to the optimizer."""
@@ -109,19 +108,25 @@ class Recorder:
         self._records.scatter_nd_update([[self._count % self._capacity]], record[None])
         self._count.assign_add(1)
 
-        for key in gradients.keys() - self._gradients.keys():
-            self._gradients[key] = _plain_variable(np.zeros(_KEPT_PER_GRADIENT, np.float32))
+        self._keep_samples(dict(zip(gradients, stages[-1], strict=True)))
+
+    def _keep_samples(self, gradients: dict[int, tf.Tensor]) -> None:
+        """All in one variable, since each one that a function uses adds to the cost of a call."""
+        keys = list(map(id, self._model.trainable_variables))
+        if self._samples is None:
+            self._samples = _plain_variable(np.full((len(keys), _SAMPLE_SIZE), np.nan, np.float32))
+        samples, rows = self._samples, [row for row, key in enumerate(keys) if key in gradients]
 
         def keep() -> None:
-            for key, gradient in zip(gradients, stages[-1], strict=True):
-                self._gradients[key].assign(_sample(gradient))
+            sampled = _sampled([gradients[keys[row]] for row in rows])
+            samples.scatter_nd_update([[row] for row in rows], sampled)
 
-        tf.cond(self._wants_gradients, keep, lambda: None)
+        if rows:
+            cond_as_one_op(self._wants_gradients, keep, lambda: None)
 
-    def _take_gradients(self) -> list[Any]:
+    def _take_samples(self) -> list[Any]:
         self._wants_gradients.assign(False)
-        kept = [self._gradients.get(id(variable)) for variable in self._model.trainable_variables]
-        return [None if gradient is None else gradient.numpy() for gradient in kept]
+        return [] if self._samples is None else list(self._samples.numpy())
 
 
 def _plain_variable(value: Any) -> tf.Variable:
@@ -138,10 +143,13 @@ def _values(gradient: Any) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
 
 
-def _sample(gradient: tf.Tensor) -> tf.Tensor:
-    """A fixed number of elements, filled up with NaN, which histograms leave out."""
-    flat = tf.cast(tf.reshape(gradient, [-1]), tf.float32)
-    size = tf.maximum(tf.size(flat, tf.int64), _KEPT_PER_GRADIENT)
-    flat = tf.concat([flat, tf.fill([_KEPT_PER_GRADIENT], np.nan)], 0)
+def _sampled(gradients: list[tf.Tensor]) -> tf.Tensor:
+    """A row of elements of each, filled up with NaN, which histograms leave out."""
+    flat = [tf.cast(tf.reshape(gradient, [-1]), tf.float32) for gradient in gradients]
+    sizes = tf.stack(tf.shape_n(flat, tf.int64))
     # A prime stride reaches every column, and no element twice.
-    return tf.gather(flat, tf.range(_KEPT_PER_GRADIENT, dtype=tf.int64) * 2_147_483_647 % size)
+    places = (
+        tf.range(_SAMPLE_SIZE, dtype=tf.int64) * 2_147_483_647 % tf.maximum(sizes, _SAMPLE_SIZE)
+    )
+    places = tf.where(places < sizes, 1 + tf.cumsum(sizes, exclusive=True) + places, 0)
+    return tf.gather(tf.concat([[np.nan], *flat], 0), places)

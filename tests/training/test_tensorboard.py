@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 from support import assert_close, logged, logged_scalars, normal, randomize
 
@@ -160,6 +161,26 @@ def test_monitor_sums_an_embeddings_rows_and_unscales(tmp_path):
     scalars = logged_scalars(tmp_path)
     assert_close([scalars[tag][0] for tag in TAGS], [result.loss, norm, norm])
     assert any(tag.endswith("/state") for tag in scalars)
+
+
+def test_monitor_keeps_each_variables_gradient_apart(tmp_path):
+    def make():
+        layers = [keras.layers.Embedding(5, 3), keras_rnn.GRU(40), keras.layers.Dense(4)]
+        return randomize(keras.Sequential([keras.Input((None,), dtype="int32"), *layers]))
+
+    model, x = make(), np.random.default_rng(0).integers(0, 5, (8, 14))
+    model.compile("sgd", "mse")
+    model.fit(x, Y, verbose=0, shuffle=False, callbacks=[Monitor(tmp_path)])
+    twin = make()
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.square(twin(x) - Y))
+    histograms = logged(tmp_path, "histograms")
+    gradients = map(tf.convert_to_tensor, tape.gradient(loss, twin.trainable_variables))
+    for variable, gradient in zip(model.trainable_variables, map(np.array, gradients), strict=True):
+        buckets = last(histograms[f"gradients/{variable.path}"])
+        assert buckets[:, 2].sum() == min(gradient.size, 4096)
+        if gradient.size <= 4096:
+            assert_close([buckets[0, 0], buckets[-1, 1]], [gradient.min(), gradient.max()])
 
 
 def test_monitor_lets_go_of_a_fit_that_fails(tmp_path):
