@@ -22,7 +22,7 @@ from ai_edge_litert.interpreter import Interpreter
 from harness import BURST_SECONDS, check_agreement
 
 import keras_rnn
-from keras_rnn.deploy.quiet import quietly
+from keras_rnn.quiet import quietly
 
 FEATURES, LAYERS, OUTPUTS = 40, 2, 10
 RUNTIMES = {

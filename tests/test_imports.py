@@ -8,13 +8,14 @@ from support import ROOT
 PACKAGE = ROOT / "keras_rnn"
 MAY_IMPORT = {
     "files": set(),
+    "quiet": set(),
     "ops": set(),
     "layers": {"ops"},
     "weights": {"files", "layers"},
     "training": {"files", "layers", "ops"},
-    "deploy": {"files", "layers", "ops", "weights"},
+    "deploy": {"files", "layers", "ops", "quiet", "weights"},
     "text": {"files", "layers", "training", "deploy"},
-    "cli": {"ops", "text", "weights"},
+    "cli": {"ops", "quiet", "text", "weights"},
     "__main__": {"cli"},
 }
 MODULES = {

@@ -4,6 +4,8 @@ import os
 import sys
 import warnings
 
+from keras_rnn.quiet import without_stderr
+
 
 def start_tensorflow() -> None:
     # The library's one-time warnings stay visible, as one line each.
@@ -12,16 +14,7 @@ def start_tensorflow() -> None:
         return
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # Some lines come from C++ before logging is set up, so only the descriptor can stop them.
-    sys.stderr.flush()
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+    with without_stderr():  # some lines come before logging is set up
         import tensorflow as tf
 
         tf.config.list_logical_devices()
-    finally:
-        sys.stderr.flush()
-        os.dup2(stderr, 2)
-        os.close(stderr)

@@ -1,18 +1,20 @@
 """Compares a written file, in its runtime, with the model that it came from."""
 
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnn.deploy.source import Arrays, Source
+from keras_rnn.deploy.sample_data import Arrays
+from keras_rnn.deploy.source import Source
 from keras_rnn.deploy.stepping import Schedule
 from keras_rnn.deploy.tracing import Endpoint, Runner
 
 # Of an output's largest value. Rounding gives about 1e-6, and a swapped gate about 1e-1.
-TOLERANCE = 1e-3
+_TOLERANCE = 1e-3
 # The error's root mean square, as a part of the output's.
-INT8_WARNING, INT8_LIMIT = 0.1, 0.3
+_INT8_WARNING, _INT8_LIMIT = 0.1, 0.3
 _CHECKED_ROWS, _CHECKED_STEPS = 64, 1000
 
 
@@ -31,7 +33,7 @@ class Comparison(NamedTuple):
 
     @property
     def is_exact(self) -> bool:
-        return self.largest_error <= TOLERANCE * np.abs(self._numbers).max(initial=0) + 1e-7
+        return self.largest_error <= _TOLERANCE * np.abs(self._numbers).max(initial=0) + 1e-7
 
     @property
     def _numbers(self) -> np.ndarray:
@@ -100,6 +102,31 @@ def step_through(
         outputs = [np.asarray(y) for y in run(inputs)]
         yield inputs, outputs
         states = outputs[len(schedule.plan.outputs) :]
+
+
+def judge(comparisons: list[Comparison], format_name: str, *, is_int8: bool) -> None:
+    """Raises a ValueError unless the file is good enough to keep."""
+    for one in comparisons:
+        if one.expected.dtype.kind == "f" and not np.isfinite(one.expected).all():
+            raise ValueError(
+                f"The model's output '{one.name}' holds NaN or infinity for the inputs of the "
+                "check, so nothing was written. Pass valid inputs as `sample_data`."
+            )
+        if not is_int8 and not one.is_exact:
+            raise ValueError(
+                f"Output '{one.name}' of the {format_name} file differs from the model's by "
+                f"{one.largest_error:.3g}, so nothing was written. Look for a layer that is random "
+                "at inference or that the converter gets wrong, or choose another format."
+            )
+    if not is_int8:
+        return
+    worst = max(comparisons, key=lambda one: np.nan_to_num(one.relative_error, nan=np.inf))
+    finding = f"In int8, output '{worst.name}' is off by {worst.relative_error:.0%} (RMS)"
+    advice = "Scale the inputs to similar ranges, or export without `quantize`."
+    if not worst.relative_error <= _INT8_LIMIT:
+        raise ValueError(f"{finding} on `sample_data`, so nothing was written. {advice}")
+    if worst.relative_error > _INT8_WARNING:
+        warnings.warn(f"{finding} on `sample_data`. {advice}", stacklevel=4)
 
 
 def _typed(arrays: Arrays, endpoint: Endpoint) -> Arrays:

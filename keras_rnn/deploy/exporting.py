@@ -1,7 +1,6 @@
 """Writes a model for another runtime, and keeps the file only if it gives the model's results."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.deploy import checking, endpoints, targets
-from keras_rnn.deploy.checking import Comparison
 from keras_rnn.deploy.graph import require_built_model
 from keras_rnn.deploy.litert_file import Calibration
 from keras_rnn.deploy.precision import HALF, in_float32
-from keras_rnn.deploy.quiet import quietly
 from keras_rnn.deploy.source import Source
 from keras_rnn.deploy.stepping import Schedule, Step
 from keras_rnn.deploy.tracing import Endpoint
+from keras_rnn.quiet import quietly
 
 _LOOPS = {"While", "StatelessWhile"}
 _ASSIGNMENTS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
@@ -118,7 +116,7 @@ def export_with_metadata(
                 "nothing was written. Replace the layer behind the operation named below, or "
                 f"choose another format.\n{_summary(error)}"
             ) from error
-        _judge(comparisons, format_, quantize)
+        checking.judge(comparisons, format_.name, is_int8=quantize is not None)
     return max(comparison.largest_error for comparison in comparisons)
 
 
@@ -177,30 +175,6 @@ def _calibration(source: Source, schedule: Schedule, endpoint: Endpoint) -> Cali
             yield dict(zip(endpoint.input_names, inputs, strict=True))
 
     return frames
-
-
-def _judge(comparisons: list[Comparison], format_: targets.Format, quantize: str | None) -> None:
-    for one in comparisons:
-        if one.expected.dtype.kind == "f" and not np.isfinite(one.expected).all():
-            raise ValueError(
-                f"The model's output '{one.name}' holds NaN or infinity for the inputs of the "
-                "check, so nothing was written. Pass valid inputs as `sample_data`."
-            )
-        if quantize is None and not one.is_exact:
-            raise ValueError(
-                f"Output '{one.name}' of the {format_.name} file differs from the model's by "
-                f"{one.largest_error:.3g}, so nothing was written. Look for a layer that is random "
-                "at inference or that the converter gets wrong, or choose another format."
-            )
-    if quantize is None:
-        return
-    worst = max(comparisons, key=lambda one: np.nan_to_num(one.relative_error, nan=np.inf))
-    finding = f"In int8, output '{worst.name}' is off by {worst.relative_error:.0%} (RMS)"
-    advice = "Scale the inputs to similar ranges, or export without `quantize`."
-    if not worst.relative_error <= checking.INT8_LIMIT:
-        raise ValueError(f"{finding} on `sample_data`, so nothing was written. {advice}")
-    if worst.relative_error > checking.INT8_WARNING:
-        warnings.warn(f"{finding} on `sample_data`. {advice}", stacklevel=4)
 
 
 def _summary(error: Exception) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_rnn.deploy import onnx_nodes
+from keras_rnn.deploy import onnx_layers, onnx_nodes
 from keras_rnn.deploy.tracing import Endpoint, Runner
 from keras_rnn.ops.recurrence import Tensor
 
@@ -59,7 +59,7 @@ def _run_inline(endpoint: Endpoint, inputs: list[Tensor]) -> list[Tensor]:
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        return [tf.identity(y) for y in endpoint.run(inputs, onnx_nodes.substitute)]
+        return [tf.identity(y) for y in endpoint.run(inputs, onnx_layers.substitute)]
     finally:
         tf.config.run_functions_eagerly(before)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from keras_rnn import files
 from keras_rnn.deploy import litert_file, onnx_file, saved_model
-from keras_rnn.deploy.quiet import quietly
+from keras_rnn.quiet import quietly
 
 
 class Format(NamedTuple):

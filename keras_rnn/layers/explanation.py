@@ -5,7 +5,7 @@ import keras
 from keras_rnn.layers.cell import has_own_equations
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.swapping import OURS
-from keras_rnn.layers.walk import recurrent_layers
+from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.ops import library, paths
 
 
@@ -23,13 +23,13 @@ def _describe(layer: keras.layers.RNN, jit_compile: bool) -> str:
     if not isinstance(layer, RNN):
         advice = "; keras_rnn.accelerate(model) swaps it" if type(layer) in OURS else ""
         return f"stock, because it is not a keras_rnn layer{advice}"
-    for cell in layer._cells():
+    for cell in cells_of(layer):
         if not has_own_equations(cell):
             name = f"{type(cell).__module__}.{type(cell).__name__}"
             return f"Keras's loop, because its cell, a {name}, has to be called at each step"
 
     options = layer._options(training=True)
-    forms = [cell._form(training=True) for cell in layer._cells()]
+    forms = [cell._form(training=True) for cell in cells_of(layer)]
     choices = [paths.choose(form, options, jit_compile=jit_compile) for form in forms]
     texts = [_phrase(choice) for choice in choices]
     if len(set(texts)) == 1:

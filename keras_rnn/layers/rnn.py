@@ -9,6 +9,7 @@ from keras import ops, tree
 
 from keras_rnn.layers.cell import CellBase, has_own_equations
 from keras_rnn.layers.masks import are_compatible, attach_masks, pad_and_mask
+from keras_rnn.layers.walk import cells_of
 from keras_rnn.ops import internals, paths
 from keras_rnn.ops.recurrence import Options, Tensor, zero_masked
 
@@ -78,7 +79,7 @@ class RNN(keras.layers.RNN):
         if not self._bypasses_cells(sequences):
             return keras.layers.RNN.inner_loop(self, sequences, initial_state, mask, training)
 
-        cells, options = self._cells(), self._options(bool(training))
+        cells, options = cells_of(self), self._options(bool(training))
         outputs, initial_states = sequences, iter(tree.flatten(initial_state))
         final_states: list[Tensor] = []
         for index, cell in enumerate(cells):
@@ -108,10 +109,6 @@ class RNN(keras.layers.RNN):
         for state in tree.flatten(self.states or []):  # the states of a stack are nested
             state.assign(ops.zeros(state.shape, state.dtype))
 
-    def _cells(self) -> list[Any]:
-        is_stack = type(self.cell) is keras.layers.StackedRNNCells
-        return list(self.cell.cells) if is_stack else [self.cell]
-
     def _options(self, training: bool) -> Options:
         return Options(
             return_sequences=bool(self.return_sequences),
@@ -124,7 +121,7 @@ class RNN(keras.layers.RNN):
 
     def _bypasses_cells(self, sequences: Any) -> bool:
         is_plain = not tree.is_nested(sequences) and len(sequences.shape) == 3
-        return is_plain and all(map(has_own_equations, self._cells()))
+        return is_plain and all(map(has_own_equations, cells_of(self)))
 
     def _call_own_cells(
         self, sequences: Tensor, initial_state: Any, mask: Tensor | None, training: bool
@@ -151,7 +148,7 @@ class RNN(keras.layers.RNN):
 
     def _check_sequences(self, sequences: Tensor) -> None:
         _, steps, features = sequences.shape
-        expected = self._cells()[0].kernel.shape[0]
+        expected = cells_of(self)[0].kernel.shape[0]
         if features not in (None, expected):
             raise ValueError(
                 f"Layer '{self.name}' was built for {expected} features, but got {features}. "
@@ -166,7 +163,7 @@ class RNN(keras.layers.RNN):
             )
 
     def _starting_states(self, sequences: Tensor, given: Any) -> list[Any]:
-        cells = self._cells()
+        cells = cells_of(self)
         if given is None and self.stateful:
             with internals.without_autocast():
                 # A copy, because PyTorch overwrites the variable in place while autograd needs it.

@@ -1,5 +1,7 @@
 """Finds layers at any depth."""
 
+from typing import Any
+
 import keras
 
 from keras_rnn.ops import internals
@@ -18,3 +20,9 @@ def all_layers(root: keras.Layer) -> list[keras.Layer]:
 
 def recurrent_layers(root: keras.Layer) -> list[keras.layers.RNN]:
     return [layer for layer in all_layers(root) if isinstance(layer, keras.layers.RNN)]
+
+
+def cells_of(layer: keras.layers.RNN) -> list[Any]:
+    """Those of its stack, or its one cell. A subclass of the stack may do anything, so is one."""
+    is_stack = type(layer.cell) is keras.layers.StackedRNNCells
+    return list(layer.cell.cells) if is_stack else [layer.cell]

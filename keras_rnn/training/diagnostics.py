@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.swapping import OURS
-from keras_rnn.layers.walk import recurrent_layers
+from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.ops import paths
 from keras_rnn.ops.recurrence import Cell, Options, States, Tensor
 from keras_rnn.training.carrying import predict
@@ -32,7 +32,7 @@ def spectral_radii(model: keras.Layer) -> dict[str, float]:
     """For each square block of each recurrent matrix, the size of its largest eigenvalue."""
     radii = {}
     for layer in recurrent_layers(model):
-        for name, cell in _cells(layer):
+        for name, cell in _twins(layer):
             blocks = cell._gate_names
             matrix = np.asarray(cell._widen(cell.recurrent_kernel))
             for block, square in zip(blocks, np.split(matrix, len(blocks), 1), strict=True):
@@ -56,9 +56,9 @@ def probe(model: keras.Model, x: Any, state: Any) -> list[Probe]:
     return [result for call in calls.values() for result in _probe_layer(*call)]
 
 
-def _cells(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
+def _twins(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
     """The layer's cells as ours, with their names; none if the equations of any are unknown."""
-    stack = getattr(layer.cell, "cells", [layer.cell])
+    stack = cells_of(layer)
     if not all(
         cell.built and (type(cell) in OURS or type(cell) in OURS.values()) for cell in stack
     ):
@@ -71,7 +71,7 @@ def _cells(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
 
 
 def _probe_layer(layer: keras.layers.RNN, x: Any, states: Any, mask: Any) -> Iterator[Probe]:
-    if not _cells(layer):
+    if not _twins(layer):
         return
     x = x[:_MAX_ROWS]
     mask = tf.ones(x.shape[:2], bool) if mask is None else tf.reshape(mask[:_MAX_ROWS], x.shape[:2])
@@ -79,7 +79,7 @@ def _probe_layer(layer: keras.layers.RNN, x: Any, states: Any, mask: Any) -> Ite
         x, mask = x[:, ::-1], mask[:, ::-1]
     valid = mask.numpy().astype(bool)
     remaining = iter(keras.tree.flatten(states))
-    for name, cell in _cells(layer):
+    for name, cell in _twins(layer):
         x = cell._widen(x)
         states = [cell._widen(next(remaining)[:_MAX_ROWS]) for _ in cell._state_names]
         bound = cell._bind(states[0], training=False)

@@ -5,9 +5,10 @@ import re
 import zipfile
 from pathlib import Path
 
-from keras_rnn.weights import keras2_files, limits, sources
+from keras_rnn.weights import limits, sources
 from keras_rnn.weights.buffer_sizes import Sizes
 from keras_rnn.weights.hints import Hints
+from keras_rnn.weights.keras_formats import keras2_files
 from keras_rnn.weights.sources import Source
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"

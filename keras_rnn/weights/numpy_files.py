@@ -10,13 +10,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from keras_rnn.weights import limits, state_dict
+from keras_rnn.weights import limits
 from keras_rnn.weights.canonical import require_cell
 from keras_rnn.weights.catalog import Catalog
 from keras_rnn.weights.core import EQUATIONS, Array, Canonical, RNNWeights, attributes
 from keras_rnn.weights.cudnn import read_buffer, to_cudnn
 from keras_rnn.weights.dtypes import from_storage
 from keras_rnn.weights.hints import Hints
+from keras_rnn.weights.torch_formats import state_dict
 
 FORMAT_VERSION = 1
 _KEY = re.compile(rf"({'|'.join(Canonical._fields)})(?:_l(\d+))?(_reverse)?")

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from keras_rnn.weights.core import Array, RNNWeights, transformed
-from keras_rnn.weights.keras_layers import stock_model
-from keras_rnn.weights.keras_layout import LAYER_CLASSES
+from keras_rnn.weights.keras_formats.layout import LAYER_CLASSES
+from keras_rnn.weights.keras_formats.live_layers import stock_model
 
 
 def pytorch(path: Path, w: RNNWeights, x: Array) -> Array:

@@ -5,16 +5,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_rnn.weights import (
-    keras2_files,
-    keras3_files,
-    numpy_files,
-    onnx_reading,
-    safetensors_files,
-    tf1_checkpoints,
-    torch_files,
-)
+from keras_rnn.weights import numpy_files, tf1_checkpoints
 from keras_rnn.weights.catalog import Catalog
+from keras_rnn.weights.keras_formats import keras2_files, keras3_files
+from keras_rnn.weights.onnx_format import reading as onnx_reading
+from keras_rnn.weights.torch_formats import safetensors_files, torch_files
 
 
 class Source(NamedTuple):

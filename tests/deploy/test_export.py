@@ -11,8 +11,8 @@ from keras import layers
 from support import assert_close, normal, run_python
 
 import keras_rnn
-from keras_rnn.deploy import onnx_nodes
 from keras_rnn.deploy.exporting import export_with_metadata
+from keras_rnn.weights.onnx_format.layout import ONNX_ORDER
 
 from .causal_models import (
     SEQUENCES,
@@ -150,8 +150,7 @@ def test_a_wrong_file_is_not_kept_and_the_old_one_stays(target, monkeypatch):
     path.write_bytes(b"old")
     with pytest.raises(FileExistsError, match="overwrite=True"):
         keras_rnn.export(small(), path)
-    swapped = onnx_nodes._KINDS[layers.GRUCell]._replace(gate_order=(1, 0, 2))
-    monkeypatch.setitem(onnx_nodes._KINDS, layers.GRUCell, swapped)
+    monkeypatch.setitem(ONNX_ORDER, "gru", "rzn")
     for streaming in False, True:
         with pytest.raises(ValueError, match="differs from the model's"):
             keras_rnn.export(small(), path, streaming=streaming, overwrite=True)

@@ -100,8 +100,21 @@ def test_a_model_that_needs_long_sequences(target):
 
 
 def test_a_stack_with_a_cell_that_no_node_expresses(target):
-    model = sequential(layers.RNN([layers.LSTMCell(2), layers.GRUCell(2, "softsign")]))
+    model = sequential(layers.RNN([layers.LSTMCell(2), layers.GRUCell(2, "silu")]))
     assert_exports(model, target(".onnx"), [with_holes()])
+    assert recurrent_nodes(target(".onnx")) == {"Loop": 1}
+
+
+@pytest.mark.parametrize("activation", ["softsign", "softplus", "elu", "linear"])
+def test_the_rarer_activations(activation, target):
+    model = sequential(
+        keras_rnn.Bidirectional(layers.GRU(3, activation, "hard_sigmoid", **SEQUENCES)),
+        layers.LSTM(3, activation, **SEQUENCES),
+        layers.SimpleRNN(3, activation),
+    )
+    assert_exports(model, target(".onnx"), [with_holes()])
+    simple = "RNN" if activation.startswith("soft") else "Loop"
+    assert recurrent_nodes(target(".onnx")) == {"GRU": 1, "LSTM": 1, simple: 1}
 
 
 def test_a_subclassed_model(target):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from keras_rnn.weights.keras_layout import LAYER_CLASSES
+from keras_rnn.weights.keras_formats.layout import LAYER_CLASSES
 
 Entry = dict[str, Any]
 

@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_rnn.weights import hdf5, keras_config, limits
+from keras_rnn.weights import limits
 from keras_rnn.weights.catalog import Catalog, Reader, catalog, natural_order
 from keras_rnn.weights.core import RNNWeights
-from keras_rnn.weights.keras_config import Entry, Version
-from keras_rnn.weights.keras_layers import stock_model
-from keras_rnn.weights.keras_saved_cells import SavedCell
-from keras_rnn.weights.keras_saved_layers import Cells, readers
+from keras_rnn.weights.keras_formats import configs, hdf5
+from keras_rnn.weights.keras_formats.configs import Entry, Version
+from keras_rnn.weights.keras_formats.live_layers import stock_model
+from keras_rnn.weights.keras_formats.saved_cells import SavedCell
+from keras_rnn.weights.keras_formats.saved_layers import Cells, readers
 
 _WEIGHTS = "model.weights.h5"
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
@@ -68,8 +69,8 @@ def _find_layers(files: Sequence[Any], config: bytes = b"null", metadata: bytes 
         version = Version.parse(recorded)
     entries = dict(_entries_by_path(model, "")) if model else {}
     by_name = defaultdict(list)
-    for one in keras_config.all_entries(model):
-        by_name[keras_config.layer_name(one)].append(one)
+    for one in configs.all_entries(model):
+        by_name[configs.layer_name(one)].append(one)
 
     def entry(path: str) -> Entry | None:
         namesakes = by_name[names[path]] if path in names else []
@@ -77,7 +78,7 @@ def _find_layers(files: Sequence[Any], config: bytes = b"null", metadata: bytes 
 
     def name(path: str) -> str:
         found = entry(path)
-        return keras_config.layer_name(found) if found else names.get(path, path.split("/")[-1])
+        return configs.layer_name(found) if found else names.get(path, path.split("/")[-1])
 
     def qualified(path: str) -> str:
         steps = path.split("/")
@@ -89,7 +90,7 @@ def _find_layers(files: Sequence[Any], config: bytes = b"null", metadata: bytes 
     found: list[tuple[str, Reader]] = []
     for path, cells in layers.items():
         own = entry(path)  # a custom layer around a cell has a config that says nothing of it
-        own = own if own and keras_config.is_recurrent(own) else None
+        own = own if own and configs.is_recurrent(own) else None
         found += readers(
             name(path) if uses[name(path)] == 1 else qualified(path), cells, own, version
         )
@@ -138,11 +139,11 @@ def _recurrent_layers(
 def _entries_by_path(entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
     """Keras files a model's layers under their class in snake case, with a counter for repeats."""
     uses: Counter[str] = Counter()
-    for layer in keras_config.sublayers(entry):
-        key = _WORD_START.sub("_", keras_config.class_name(layer)).lower()
+    for layer in configs.sublayers(entry):
+        key = _WORD_START.sub("_", configs.class_name(layer)).lower()
         own = f"{path}layers/{key}" + (f"_{uses[key]}" if uses[key] else "")
         uses[key] += 1
-        if keras_config.unwrapped(layer) is not layer:
+        if configs.unwrapped(layer) is not layer:
             own, layer = f"{own}/layer", layer["config"]["layer"]
         yield own, layer
         yield from _entries_by_path(layer, f"{own}/")

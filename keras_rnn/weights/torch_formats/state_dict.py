@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_rnn.weights import limits, torch_derived
+from keras_rnn.weights import limits
 from keras_rnn.weights.canonical import require_cell
 from keras_rnn.weights.catalog import Catalog, Unconvertible, catalog, read, warn_of_assumptions
 from keras_rnn.weights.core import Array, RNNWeights, canonical
@@ -16,6 +16,7 @@ from keras_rnn.weights.cudnn import left_open, require_cudnn_equations
 from keras_rnn.weights.dtypes import float_dtype
 from keras_rnn.weights.extras import require
 from keras_rnn.weights.hints import Hints
+from keras_rnn.weights.torch_formats import derived
 
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 _KEY = re.compile(
@@ -133,7 +134,7 @@ def _read_module(module: _Module, hints: Hints) -> RNNWeights:
         if place not in module:
             raise ValueError(f"{_key(*place)} is missing: the state_dict is incomplete.")
         pieces = {piece: reader() for piece, reader in module[place].items()}
-        return torch_derived.parameter(_key(*place), pieces)
+        return derived.parameter(_key(*place), pieces)
 
     wanted = _NAMES if names & set(_NAMES[2:]) else _NAMES[:2]
     stack = [

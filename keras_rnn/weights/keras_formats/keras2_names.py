@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnn.weights import hdf5
 from keras_rnn.weights.core import Array
-from keras_rnn.weights.keras_saved_cells import SavedCell
+from keras_rnn.weights.keras_formats import hdf5
+from keras_rnn.weights.keras_formats.saved_cells import SavedCell
 
 # Keras 1 has W, U and b for each gate, and an LSTM's gates in the order i, g, f, o.
 _KERAS1_WEIGHT = re.compile(r"(.*)_([WUb])(?:_[zrhicfo])?(?:_\d+)?(?::\d+)?|()(param)_\d+")

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_rnn.weights import hdf5, keras_config
 from keras_rnn.weights.catalog import Catalog, catalog, layer_names
 from keras_rnn.weights.core import RNNWeights, transformed
 from keras_rnn.weights.cudnn import require_cudnn_equations
 from keras_rnn.weights.dtypes import widened
-from keras_rnn.weights.keras2_names import find_cells, group_into_layers
-from keras_rnn.weights.keras_config import Entry, Version, layer_name
-from keras_rnn.weights.keras_layout import to_cudnn_layer_arrays
-from keras_rnn.weights.keras_saved_layers import Cells, readers
+from keras_rnn.weights.keras_formats import configs, hdf5
+from keras_rnn.weights.keras_formats.configs import Entry, Version, layer_name
+from keras_rnn.weights.keras_formats.keras2_names import find_cells, group_into_layers
+from keras_rnn.weights.keras_formats.layout import to_cudnn_layer_arrays
+from keras_rnn.weights.keras_formats.saved_layers import Cells, readers
 
 
 def is_keras2(path: Path) -> bool:
@@ -69,7 +69,7 @@ def _find_layers(file: Any) -> Catalog:
     recorded = root.attrs.get("keras_version", file.attrs.get("keras_version", "1"))
     version = Version.parse(hdf5.text(recorded))
     model = json.loads(hdf5.text(file.attrs.get("model_config", "null")))
-    entries = {layer_name(entry): entry for entry in keras_config.sublayers(model)} if model else {}
+    entries = {layer_name(entry): entry for entry in configs.sublayers(model)} if model else {}
     layers = []
     for group in hdf5.names(root, "layer_names"):
         # HDF5 sorts its members by name, so only `weight_names` has their order.
@@ -91,9 +91,9 @@ def _layers_in(
 ) -> Iterator[tuple[str, Cells, Entry | None]]:
     """A group is a layer, or a nested model with all its layers."""
     found = find_cells(datasets)
-    if entry and keras_config.is_recurrent(entry):
-        sides = keras_config.directions(entry)
-        depth, cells = len(keras_config.cells(sides[0])), [one.cell for one in found]
+    if entry and configs.is_recurrent(entry):
+        sides = configs.directions(entry)
+        depth, cells = len(configs.cells(sides[0])), [one.cell for one in found]
         yield group, [cells[:depth], cells[depth:]] if len(sides) == 2 else [cells], entry
         return
     layers = group_into_layers(found)
@@ -106,8 +106,8 @@ def _layers_in(
 
 
 def _recurrent_entries(model: Entry | None) -> Iterator[Entry]:
-    for layer in keras_config.sublayers(keras_config.unwrapped(model)) if model else []:
-        yield from [layer] if keras_config.is_recurrent(layer) else _recurrent_entries(layer)
+    for layer in configs.sublayers(configs.unwrapped(model)) if model else []:
+        yield from [layer] if configs.is_recurrent(layer) else _recurrent_entries(layer)
 
 
 def _matched(names: list[str], entries: list[Entry]) -> list[Entry | None]:

@@ -7,9 +7,9 @@ import numpy as np
 
 from keras_rnn import __version__
 from keras_rnn.weights.catalog import layer_names
-from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, reorder
+from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.extras import require
-from keras_rnn.weights.onnx_layout import ACTIVATIONS, ONNX_ORDER, OPERATORS
+from keras_rnn.weights.onnx_format.layout import OPERATORS, node_arrays, node_attributes
 
 
 def to_onnx(w: RNNWeights) -> Any:
@@ -21,11 +21,12 @@ def to_onnx(w: RNNWeights) -> Any:
     # The nodes are time-major, since ONNX Runtime refuses layout=1.
     nodes = [helper.make_node("Transpose", ["x"], [x := "time_major"], perm=[1, 0, 2])]
     for name, directions in zip(layer_names(w.cell, w.num_layers), w._layers, strict=True):
-        arrays = {f"{name}/{role}": array for role, array in _arrays(w, directions).items()}
+        inputs = node_arrays(w, directions)
+        arrays = {f"{name}/{role}": inputs[role] for role in ("WRB" if w.use_bias else "WR")}
         constants |= arrays
         y, side_by_side = f"{name}/Y", f"{name}/side_by_side"
         nodes += [
-            helper.make_node(OPERATORS[w.cell], [x, *arrays], [y], name=name, **_settings(w)),
+            helper.make_node(OPERATORS[w.cell], [x, *arrays], [y], name=name, **node_attributes(w)),
             helper.make_node("Transpose", [y], [side_by_side], perm=[0, 2, 1, 3]),
             helper.make_node("Reshape", [side_by_side, "joined_shape"], [x := f"{name}/joined"]),
         ]
@@ -49,26 +50,3 @@ def to_onnx(w: RNNWeights) -> Any:
 
 def write(w: RNNWeights, path: Path) -> None:
     path.write_bytes(to_onnx(w).SerializeToString())
-
-
-def _arrays(w: RNNWeights, directions: tuple[Canonical, ...]) -> dict[str, Array]:
-    parts = [
-        [reorder(array, GATE_ORDER[w.cell], ONNX_ORDER[w.cell]) for array in arrays.with_biases()]
-        for arrays in directions
-    ]
-    w_input, w_recur, *biases = map(np.stack, zip(*parts, strict=True))
-    return {"W": w_input, "R": w_recur} | ({"B": np.hstack(biases)} if w.use_bias else {})
-
-
-def _settings(w: RNNWeights) -> dict[str, Any]:
-    names = [w.recurrent_activation, w.activation, w.activation if w.cell == "lstm" else None]
-    functions = [ACTIVATIONS[name] for name in names if name] * (1 + w.bidirectional)
-    settings = {
-        "hidden_size": w.hidden_size,
-        "direction": "bidirectional" if w.bidirectional else "reverse" if w.reverse else "forward",
-        "activations": [name for name, _ in functions],
-        "activation_alpha": [own[0] for _, own in functions if own],
-        "activation_beta": [own[1] for _, own in functions if own[1:]],
-        "linear_before_reset": int(bool(w.reset_after)),
-    }
-    return {name: value for name, value in settings.items() if value}

@@ -1,4 +1,4 @@
-"""Keeps the converters' chatter off the screen."""
+"""Keeps the chatter of TensorFlow and the converters off the screen."""
 
 import contextlib
 import io
@@ -10,8 +10,23 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
+def without_stderr() -> Iterator[None]:
+    """For the whole process, since C++ writes straight to the descriptor."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(original, 2)
+        os.close(original)
+
+
+@contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For the whole process, since most of it comes from C++, straight to the descriptor."""
+    """Also without warnings, logs and `print`."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -21,11 +36,6 @@ def quietly() -> Iterator[None]:
         handler = logging.NullHandler()
         logging.root.addHandler(handler)
         stack.callback(logging.root.removeHandler, handler)
-
-        sys.stderr.flush()
-        original = os.dup(2)
-        stack.callback(os.close, original)
-        stack.callback(os.dup2, original, 2)
-        os.dup2(stack.enter_context(open(os.devnull, "wb")).fileno(), 2)
+        stack.enter_context(without_stderr())
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         yield

@@ -6,13 +6,13 @@ import numpy as np
 
 from keras_rnn.weights.catalog import layer_names
 from keras_rnn.weights.core import EQUATIONS, Array, RNNWeights, attributes
-from keras_rnn.weights.keras_cells import cells_of, describe, recurrent_layers
-from keras_rnn.weights.keras_layout import (
+from keras_rnn.weights.keras_formats.layout import (
     LAYER_CLASSES,
     from_keras_arrays,
     to_keras_arrays,
     with_keras3_activations,
 )
+from keras_rnn.weights.keras_formats.live_cells import cells_of, describe, recurrent_layers
 
 _SET_BY_WEIGHTS = {"units", "activation", "recurrent_activation", "reset_after", "use_bias"}
 

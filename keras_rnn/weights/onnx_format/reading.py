@@ -21,8 +21,8 @@ from keras_rnn.weights.core import (
 )
 from keras_rnn.weights.extras import require
 from keras_rnn.weights.hints import Hints
-from keras_rnn.weights.onnx_layout import ACTIVATIONS, ONNX_ORDER, OPERATORS
-from keras_rnn.weights.onnx_values import Values
+from keras_rnn.weights.onnx_format.layout import ACTIVATIONS, ONNX_ORDER, OPERATORS
+from keras_rnn.weights.onnx_format.values import Values
 
 _CELLS = {operator: cell for cell, operator in OPERATORS.items()}
 _INPUTS = "X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_rnn.weights.equations import ACTIVATIONS
-from keras_rnn.weights.keras_layout import LAYER_CLASSES
+from keras_rnn.weights.keras_formats.layout import LAYER_CLASSES
 
 
 def recurrent_layers(source: Any) -> Any:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from keras_rnn.weights import hdf5, keras_config
 from keras_rnn.weights.core import Array, Canonical, cell_of
-from keras_rnn.weights.keras_config import Entry, Version
-from keras_rnn.weights.keras_layout import from_cudnn_layer_arrays, from_keras_arrays
+from keras_rnn.weights.keras_formats import configs, hdf5
+from keras_rnn.weights.keras_formats.configs import Entry, Version
+from keras_rnn.weights.keras_formats.layout import from_cudnn_layer_arrays, from_keras_arrays
 
 
 class SavedCell(NamedTuple):
@@ -41,7 +41,7 @@ class SavedCell(NamedTuple):
 
     @property
     def is_custom(self) -> bool:
-        return self.entry is not None and keras_config.cell_kind(self.entry) is None
+        return self.entry is not None and configs.cell_kind(self.entry) is None
 
     @property
     def reset_after(self) -> bool | None:
@@ -56,7 +56,7 @@ class SavedCell(NamedTuple):
 
     def checked_kind(self) -> str:
         if not self.kind:
-            what = keras_config.class_name(self.entry) if self.entry else "layer"
+            what = configs.class_name(self.entry) if self.entry else "layer"
             raise ValueError(
                 f"A {what} with weights of the shapes {self.shapes} is no plain GRU, LSTM or "
                 "simple RNN. Peepholes, normalization, projections and convolutions are not read."
@@ -64,7 +64,7 @@ class SavedCell(NamedTuple):
         if self.entry:
             found = {"units": self.shapes[1][0], "use_bias": len(self.shapes) == 3}
             differs = any(self.entry["config"].get(key, found[key]) != found[key] for key in found)
-            if differs or keras_config.cell_kind(self.entry) not in (None, self.kind):
+            if differs or configs.cell_kind(self.entry) not in (None, self.kind):
                 raise ValueError(f"The layer's weights, {self.shapes}, do not match its config.")
         return self.kind
 
@@ -77,7 +77,7 @@ class SavedCell(NamedTuple):
         if self.is_cudnn:
             return {}, {}
         told: dict[str, Any] = {"reset_after": self.reset_after}
-        for name, function in keras_config.activations(self.entry).items():
+        for name, function in configs.activations(self.entry).items():
             told[name] = version.activation(function)
         defaults: dict[str, Any] = {"activation": "tanh"}
         if self.kind != "rnn":

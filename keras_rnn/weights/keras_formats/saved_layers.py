@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from keras_rnn.weights import keras_config
 from keras_rnn.weights.catalog import Reader, Unconvertible, read_stack, refusal
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.equations import ACTIVATIONS
 from keras_rnn.weights.hints import Hints
-from keras_rnn.weights.keras_config import Entry, Version
-from keras_rnn.weights.keras_saved_cells import SavedCell
+from keras_rnn.weights.keras_formats import configs
+from keras_rnn.weights.keras_formats.configs import Entry, Version
+from keras_rnn.weights.keras_formats.saved_cells import SavedCell
 
 Cells = list[list[SavedCell]]  # [direction][depth]
 
@@ -25,8 +25,8 @@ def readers(
     """The layer; and its parts, if it cannot be read as one."""
     backwards = [False, True]
     if entry:
-        sides = keras_config.directions(entry)
-        described = list(map(keras_config.cells, sides))
+        sides = configs.directions(entry)
+        described = list(map(configs.cells, sides))
         if list(map(len, described)) != list(map(len, cells)):
             yield name, refusal("The layer's weights are not those of a GRU, LSTM or simple RNN.")
             return
@@ -51,7 +51,7 @@ def readers(
 def _obstacle(cells: Cells, entry: Entry | None, go_backwards: bool) -> str | None:
     """Why the cells are not one `RNNWeights`."""
     forms = [
-        (cell.shapes[1:2], keras_config.activations(cell.entry), cell.reset_after)
+        (cell.shapes[1:2], configs.activations(cell.entry), cell.reset_after)
         for stack in cells
         for cell in stack
     ]
@@ -59,7 +59,7 @@ def _obstacle(cells: Cells, entry: Entry | None, go_backwards: bool) -> str | No
         return "The layer's cells differ in size or equations"
     if len(cells) == 1:
         return None
-    merge_mode = keras_config.unwrapped(entry)["config"]["merge_mode"] if entry else "concat"
+    merge_mode = configs.unwrapped(entry)["config"]["merge_mode"] if entry else "concat"
     if merge_mode != "concat":
         return f"The layer has merge_mode={merge_mode!r}, and other layouts can only concatenate"
     if max(map(len, cells)) > 1:

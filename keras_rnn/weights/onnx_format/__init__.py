@@ -1,0 +1,1 @@
+"""ONNX's GRU, RNN and LSTM nodes."""

@@ -1,0 +1,1 @@
+"""PyTorch's state_dict, and the files that hold one."""
