@@ -17,7 +17,8 @@ from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.text import settings
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import BUNDLED_NAMES, MODES, Corpus
-from keras_rnn.text.run import Run, claim_folder, holds_run, latest_folder
+from keras_rnn.text.folders import claim_folder, latest_folder
+from keras_rnn.text.run import Run, holds_run
 
 _LOGS = Path("logs")
 _SETTINGS = "cell", "units", "layers", "steps", "batch_size", "seed"

@@ -13,7 +13,7 @@ from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
 from keras_rnn.text.settings import Recipe
 from keras_rnn.training import Trainer
-from keras_rnn.training.plan import History
+from keras_rnn.training.history import History
 from keras_rnn.training.sources import Source
 
 _PATIENCE = 5  # of the 20 reports in a run

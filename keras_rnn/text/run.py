@@ -7,8 +7,6 @@ Format 2 adds `mode`, `recipe` and `checksum` to `run.json`, and the Trainer's `
 is trained on is in `items.txt` or `text.txt`, and the rest in `held_out.txt`.
 """
 
-import contextlib
-import itertools
 import json
 import tempfile
 from dataclasses import asdict, dataclass
@@ -138,26 +136,6 @@ class Run:
 
 def holds_run(folder: Path) -> bool:
     return (folder / _DESCRIPTION).is_file()
-
-
-def _numbered(parent: Path, name: str, number: int) -> Path:
-    return parent / (name if number == 1 else f"{name}-{number}")
-
-
-def claim_folder(parent: Path, name: str) -> Path:
-    """Makes the first of name, name-2, name-3... that does not exist."""
-    parent.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        with contextlib.suppress(FileExistsError):
-            _numbered(parent, name, number).mkdir()
-            break
-    return _numbered(parent, name, number)
-
-
-def latest_folder(parent: Path, name: str) -> Path:
-    """The last one that `claim_folder` made."""
-    number = next(n for n in itertools.count(1) if not _numbered(parent, name, n + 1).exists())
-    return _numbered(parent, name, number)
 
 
 def _write(path: Path, content: bytes) -> None:

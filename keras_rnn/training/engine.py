@@ -1,14 +1,14 @@
 """What `Trainer.step` and `Trainer.fit` share: the traced steps, their count and their log."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_rnn.training.carrying import Carry
-from keras_rnn.training.dashboard import Dashboard, Samples
+from keras_rnn.training.dashboard import Dashboard
 from keras_rnn.training.feed import Feed
 from keras_rnn.training.repeating import Repeater
 from keras_rnn.training.sources import Source, rows_of
@@ -59,30 +59,11 @@ class Engine:
             self.dashboard.events.scalars(self.tally.steps, {"validation_loss": loss})
         return loss
 
-    def begin_logging(
-        self,
-        every: int | None,
-        samples: Samples | None,
-        settings: Mapping[str, Any],
-        *,
-        is_resumed: bool,
+    def diagnose(
+        self, gradients: Sequence[Any], x: Any, state: Any, *, force: bool = False
     ) -> None:
-        if not self.dashboard:
-            return
-        self.dashboard.begin(every, samples)
-        # The last report stands at the step that comes next, and is kept.
-        self.dashboard.events.restart_at(self.tally.steps and self.tally.steps + 1)
-        if not is_resumed:
-            clipping, loss = self.step.clipping, self.step.loss
-            own = {"clip_value": clipping.value, "clip_global_norm": clipping.global_norm}
-            name = getattr(loss, "name", None) or getattr(loss, "__name__", None)
-            self.dashboard.settings(self.tally.steps, {**own, "loss_function": name, **settings})
-
-    def is_diagnosis_due(self) -> bool:
-        return self.dashboard is not None and self.dashboard.is_due(self.tally.steps)
-
-    def diagnose(self, gradients: Sequence[Any], x: Any, state: Any) -> None:
-        if self.dashboard:
+        """If that is due, or forced."""
+        if self.dashboard and (force or self.dashboard.is_due(self.tally.steps)):
             self.dashboard.diagnose(self.tally.steps, gradients, x, state)
 
     def flush(self) -> None:

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_rnn.training import checkpoints
@@ -14,8 +13,9 @@ from keras_rnn.training.carrying import Carry
 from keras_rnn.training.checkpoints import BEST, LAST, Checkpoint
 from keras_rnn.training.engine import Engine
 from keras_rnn.training.feed import Feed, Group, Position
+from keras_rnn.training.history import History, Reports
 from keras_rnn.training.interruption import Interruption
-from keras_rnn.training.plan import History, Plan
+from keras_rnn.training.plan import Plan
 from keras_rnn.training.progress import ProgressBar
 from keras_rnn.training.sources import rows_of, source_of
 from keras_rnn.training.tally import Tally
@@ -39,8 +39,7 @@ class Loop:
             if self._validation.length == math.inf:
                 raise ValueError("validation_data has no end. Limit it with `take`.")
 
-        self._history, self._first_step = History(), engine.tally.steps
-        self._losses = [0.0, 0]  # their sum and their count, since the last report
+        self._reports, self._first_step = Reports(plan.patience), engine.tally.steps
         self._state: Any = None
         self._best: Checkpoint | None = None
         self._batch: Any = None
@@ -50,12 +49,12 @@ class Loop:
         self._open(data)
 
     def run(self) -> History:
-        plan, feed, dashboard = self._plan, self._feed, self._engine.dashboard
+        plan, feed, history = self._plan, self._feed, self._reports.result
         is_visible = plan.verbose and self._engine.replicas.is_chief
         self._bar = ProgressBar(self._total_steps(), self._done, is_visible)
         try:
             with Interruption(plan.checkpoint_dir is not None) as interruption, self._bar:
-                while self._done < (plan.steps or math.inf) and not self._history.stopped_early:
+                while self._done < (plan.steps or math.inf) and not history.stopped_early:
                     if (group := feed.take(self._limit())).batches:
                         self._train(group)
                     elif not self._end_epoch():
@@ -63,14 +62,14 @@ class Loop:
                     self._give_way(interruption)
                 self._report()
                 self._give_way(interruption)
-            if dashboard and self._batch:
-                self._engine.diagnose(self._gradients, self._batch[0], self._state)
+            if self._batch:
+                self._engine.diagnose(self._gradients, self._batch[0], self._state, force=True)
         finally:
             self._engine.flush()
         self._engine.optimizer.finalize_variable_values(self._engine.model.trainable_variables)
         if plan.restore_best and self._best is not None:
             self._best.assign(self._engine.model)
-        return self._history
+        return history
 
     @property
     def _done(self) -> int:
@@ -102,25 +101,36 @@ class Loop:
             checkpoints.prepare_folder(folder, resume=plan.resume, overwrite=plan.overwrite)
             if last is None:
                 self._save(LAST)
-        if engine.dashboard:
-            settings = {"batch_size": rows_of(batch), "truncate": plan.truncate}
-            settings |= {"epochs": plan.epochs, "steps": plan.steps, **plan.hparams}
-            engine.begin_logging(
-                plan.log_every, plan.samples, settings, is_resumed=last is not None
-            )
+        if dashboard := engine.dashboard:
+            dashboard.begin(plan.log_every, plan.samples)
+            # The last report stands at the step that comes next, and is kept.
+            dashboard.events.restart_at(engine.tally.steps and engine.tally.steps + 1)
+            if last is None:
+                dashboard.settings(engine.tally.steps, self._settings(rows_of(batch)))
+
+    def _settings(self, batch_size: int) -> dict[str, Any]:
+        plan, clipping, loss = self._plan, self._engine.step.clipping, self._engine.step.loss
+        return {
+            "clip_value": clipping.value,
+            "clip_global_norm": clipping.global_norm,
+            "loss_function": getattr(loss, "name", None) or getattr(loss, "__name__", None),
+            "batch_size": batch_size,
+            "truncate": plan.truncate,
+            "epochs": plan.epochs,
+            "steps": plan.steps,
+            **plan.hparams,
+        }
 
     def _resume(self, last: Checkpoint) -> None:
         engine, template = self._engine, self._carry.template()
         expected = 0 if template is None else len(tf.nest.flatten(template))
         if len(last.state) not in (0, expected):
             raise ValueError("The checkpoint carries another state. Pass `state` as it was then.")
-        last.assign(engine.model, engine.step.optimizer)
+        last.assign(engine.model, engine.optimizer)
         self._state = tf.nest.pack_sequence_as(template, last.state) if last.state else None
         engine.tally = Tally(**last.description["tally"])
-        self._history = History(**last.description["history"])
-        self._history.stopped_early = self._is_out_of_patience()
-        self._losses = last.description["losses"]
-        if self._plan.restore_best and self._history.best_step is not None:
+        self._reports.restore(last.description)
+        if self._plan.restore_best and self._reports.result.best_step is not None:
             self._best = Checkpoint.read(Path(self._plan.checkpoint_dir or "") / BEST)
 
     def _total_steps(self) -> int | None:
@@ -147,15 +157,11 @@ class Loop:
             fitting = _CALL_SECONDS * len(figures) / max(time.monotonic() - start, 1e-6)
             self._steps_per_call = math.ceil(min(fitting, _MAX_STEPS_PER_CALL))
         self._batch = group.batches[-1]
-        losses = figures[np.isfinite(figures).all(axis=1), 0]
-        self._losses = [self._losses[0] + losses.sum(), self._losses[1] + len(losses)]
-        self._history.skipped_steps += len(figures) - len(losses)
-
+        losses = self._reports.add_steps(figures)
         engine.count(figures, sum(map(rows_of, group.batches)))
-        if engine.is_diagnosis_due():
-            engine.diagnose(self._gradients, self._batch[0], self._state)
+        engine.diagnose(self._gradients, self._batch[0], self._state)
         if len(losses):
-            self._bar.update(self._done, self._describe(losses.mean()))
+            self._bar.update(self._done, self._reports.describe(losses.mean()))
         if plan.steps_per_report and self._done % plan.steps_per_report == 0:
             self._report()
         elif self._is_checkpoint_due():
@@ -174,7 +180,7 @@ class Loop:
         plan, feed = self._plan, self._feed
         if plan.steps_per_report is None:
             self._report()
-        if feed.epoch + 1 >= plan.max_epochs or self._history.stopped_early:
+        if feed.epoch + 1 >= plan.max_epochs or self._reports.result.stopped_early:
             return False
         feed.next_epoch()
         if feed.peek() is None:
@@ -185,39 +191,18 @@ class Loop:
         return True
 
     def _report(self) -> None:
-        history, lists = self._history, self._history.history
-        if self._done == (lists["step"] or [0])[-1]:
+        plan, reports = self._plan, self._reports
+        if self._done == reports.last_step:
             return
-        total, count = self._losses
-        self._losses = [0.0, 0]
-        lists["step"].append(self._done)
-        lists["loss"].append(float(total / count) if count else math.nan)
+        score = None
         if self._validation is not None:
-            loss = self._engine.validate(self._validation, self._plan.truncate, self._carry)
-            earlier = lists.setdefault("val_loss", [])
-            if loss < min(filter(math.isfinite, earlier), default=math.inf):
-                history.best_step = self._done
-            earlier.append(loss)
-            history.stopped_early = self._is_out_of_patience()
-        self._bar.report(self._done, self._describe(lists["loss"][-1]))
-        if self._plan.callback is not None:
+            score = self._engine.validate(self._validation, plan.truncate, self._carry)
+        self._bar.report(self._done, reports.describe(reports.add_report(self._done, score)))
+        if plan.callback is not None:
             with preserved(self._engine.model):
-                self._plan.callback(history)
+                plan.callback(reports.result)
         # The best comes first: a run that is killed in between does this report again.
-        self._save(*([BEST] if history.best_step == self._done else []), LAST)
-
-    def _is_out_of_patience(self) -> bool:
-        history, patience = self._history, self._plan.patience
-        since_best = sum(step > (history.best_step or 0) for step in history.history["step"])
-        return patience is not None and since_best >= patience
-
-    def _describe(self, loss: float) -> str:
-        parts = [f"loss {loss:.4g}"]
-        if validation := self._history.history.get("val_loss"):
-            parts.append(f"validation {validation[-1]:.4g}")
-        if self._history.skipped_steps:
-            parts.append(f"{self._history.skipped_steps} skipped")
-        return ", ".join(parts)
+        self._save(*([BEST] if reports.result.best_step == self._done else []), LAST)
 
     def _is_checkpoint_due(self) -> bool:
         if self._plan.checkpoint_every:
@@ -235,11 +220,10 @@ class Loop:
             "first_step": self._first_step,
             "position": self._feed.position,
             "tally": asdict(engine.tally),
-            "history": asdict(self._history),
-            "losses": self._losses,
+            **self._reports.saved(),
         }
         state = [] if self._state is None else tf.nest.flatten(self._state)
-        checkpoint = Checkpoint.of(description, engine.model, engine.step.optimizer, state)
+        checkpoint = Checkpoint.of(description, engine.model, engine.optimizer, state)
         if keeps:
             self._best = checkpoint
         if folder is not None and writes:

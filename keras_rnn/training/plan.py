@@ -1,33 +1,16 @@
-"""What `Trainer.fit` is asked to do, and what it gives back."""
+"""What `Trainer.fit` is asked to do."""
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from keras_rnn.training.dashboard import Samples
+from keras_rnn.training.history import History
 
 _REPORTS = 20  # in a run that is measured in steps
-
-
-@dataclass
-class History:
-    """What `fit` returns.
-
-    Attributes:
-        history: Lists with one entry for each report: "step", "loss" (the mean since the report
-            before) and, with validation data, "val_loss".
-        best_step: The step with the lowest validation loss, or None.
-        skipped_steps: How many steps were not finite.
-        stopped_early: Whether `patience` ran out.
-    """
-
-    history: dict[str, list[float]] = field(default_factory=lambda: {"step": [], "loss": []})
-    best_step: int | None = None
-    skipped_steps: int = 0
-    stopped_early: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

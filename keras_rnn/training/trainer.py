@@ -14,8 +14,9 @@ from keras_rnn.training.checkpoints import Checkpoint
 from keras_rnn.training.clipping import Clipping
 from keras_rnn.training.dashboard import Samples
 from keras_rnn.training.engine import Engine
+from keras_rnn.training.history import History
 from keras_rnn.training.loop import Loop
-from keras_rnn.training.plan import History, Plan
+from keras_rnn.training.plan import Plan
 from keras_rnn.training.replicas import Replicas
 from keras_rnn.training.sources import numbers_as_array
 from keras_rnn.training.step import Step
@@ -85,8 +86,7 @@ class Trainer:
         figures, state, loss, gradients = engine.train.once((x, y, sample_weight), state)
         if tf.executing_eagerly():
             engine.count(figures.numpy()[None], first.shape[0])
-            if engine.is_diagnosis_due():
-                engine.diagnose(gradients, x, state)
+            engine.diagnose(gradients, x, state)
         elif not (internals.is_tracing_for_xla() or internals.is_tracing_for_export()):
             tf.numpy_function(engine.count, [figures[None], tf.shape(first)[0]], [])
         return StepResult(loss, gradients, state)
