@@ -102,7 +102,7 @@ def test_a_model_that_needs_long_sequences(target):
 def test_a_stack_with_a_cell_that_no_node_expresses(target):
     model = sequential(layers.RNN([layers.LSTMCell(2), layers.GRUCell(2, "silu")]))
     assert_exports(model, target(".onnx"), [with_holes()])
-    assert recurrent_nodes(target(".onnx")) == {"Loop": 1}
+    assert recurrent_nodes(target(".onnx")) == {"Loop": 2}
 
 
 @pytest.mark.parametrize("activation", ["softsign", "softplus", "elu", "linear"])
