@@ -1,21 +1,15 @@
 """Decides, call by call, how a model runs on one frame, or why it cannot."""
 
-import enum
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import numpy as np
-from keras import layers, ops, tree
+from keras import layers, tree
 
-from keras_rnn.deploy import frames, per_step
-from keras_rnn.deploy.graph import Call, Graph, Value, fill, has_stock, values_in
+from keras_rnn.deploy import frames, per_step, stages
+from keras_rnn.deploy.graph import Call, Graph, Value, has_stock, values_in
+from keras_rnn.deploy.stages import Role, Stage, Tensors
 from keras_rnn.layers import TimeDistributed
-from keras_rnn.ops import internals
-from keras_rnn.ops.recurrence import Tensor
-
-Tensors = dict[Value, Tensor]
 
 _WINDOWED = (
     layers.AveragePooling1D,
@@ -29,26 +23,6 @@ _UNPROVEN = (
     "it is not known to treat each step alone. If it does, wrap it in TimeDistributed; if it "
     "looks ahead or across time, the model can only run on whole sequences"
 )
-
-
-class Role(enum.Enum):
-    SEQUENCE = enum.auto()  # has a time axis
-    WINDOW = enum.auto()  # a sequence with zeros in front: each step sees the frames before it
-    LATEST = enum.auto()  # sums up the sequence so far, as a recurrent layer's last output does
-    FIXED = enum.auto()  # holds for the whole sequence, as a speaker's embedding does
-
-
-@dataclass
-class Stage:
-    """`run` reads the tensors so far, and returns one for each output and then each next state."""
-
-    call: Call
-    run: Callable[[Tensors], Any]
-    roles: list[Role]
-    states: list[Value] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.next_states = [Value(state.shape, state.dtype) for state in self.states]
 
 
 class Plan:
@@ -87,7 +61,8 @@ class Plan:
         if isinstance(operation, layers.Bidirectional) and Role.SEQUENCE in roles:
             raise _refusal(call, "its backward half looks ahead. Train a one-directional layer")
         if isinstance(operation, layers.RNN) and self.roles[call.first] is Role.SEQUENCE:
-            return self._recurrent(call)
+            self._check_recurrent(call)
+            return stages.recurrent(call, self._state_inputs)
         if any(getattr(layer, "stateful", False) for layer in call.layers):
             raise _refusal(call, "it holds a stateful layer that does not run along time")
         if Role.WINDOW in roles:
@@ -100,11 +75,11 @@ class Plan:
 
     def _without_time(self, call: Call, role: Role) -> Stage:
         if type(call.operation) is not layers.RepeatVector:
-            return _as_it_is(call, role)
+            return stages.as_it_is(call, role)
         if role is Role.LATEST:
             raise _refusal(call, _SPREADS_A_SUMMARY)
         if call.operation.n not in self._lengths:
-            return _as_it_is(call, role)
+            return stages.as_it_is(call, role)
         return Stage(call, lambda tensors: frames.add_time(tensors[call.first]), [Role.SEQUENCE])
 
     def _along_time(self, call: Call) -> Stage:
@@ -112,14 +87,14 @@ class Plan:
         if per_step.is_per_step(call, [v for v in call.inputs if self.roles[v] is Role.SEQUENCE]):
             if type(operation) is layers.Dense and None not in x.shape[2:]:
                 return Stage(call, lambda t: frames.dense(operation, t[x]), [Role.SEQUENCE])
-            return _as_it_is(call, Role.SEQUENCE)
+            return stages.as_it_is(call, Role.SEQUENCE)
         if per_step.is_operation(operation, "GetItem") and per_step.time_index(call) == -1:
-            return _as_it_is(call, Role.LATEST)
+            return stages.as_it_is(call, Role.LATEST)
         if per_step.only_reshapes_steps(call):
             shape = (-1, 1, *call.outputs[0].shape[2:])
             return Stage(call, lambda tensors: frames.reshape(tensors[x], shape), [Role.SEQUENCE])
         if type(operation) in (layers.TimeDistributed, TimeDistributed):
-            return _distributed(call)
+            return stages.distributed(call)
         if type(operation) is layers.ZeroPadding1D:
             return self._padding(call)
         if not per_step.has_known_activation(operation):
@@ -132,26 +107,16 @@ class Plan:
                 "it looks ahead or drops steps. Use strides=1 and channels_last, with "
                 "padding='causal', or with padding='valid' after ZeroPadding1D((span - 1, 0))",
             )
-
-        history = _history(call, _span(operation) - 1)
-
-        def run(tensors: Tensors) -> Any:
-            window, rest = frames.slide(tensors[history], tensors[x])
-            return frames.causal_convolution(operation, window), rest
-
-        return Stage(call, run, [Role.SEQUENCE], [history])
+        return stages.causal_convolution(call, _span(operation))
 
     def _padding(self, call: Call) -> Stage:
         before, after = call.operation.padding
         if after or call.operation.data_format != "channels_last":
             raise _refusal(call, "it lets later layers look ahead. Pad only before the first step")
         if not before:
-            return _as_it_is(call, Role.SEQUENCE)
+            return stages.as_it_is(call, Role.SEQUENCE)
         self._spans[call.outputs[0]] = before + 1
-        history = _history(call, before)
-        return Stage(
-            call, lambda t: frames.slide(t[history], t[call.first]), [Role.WINDOW], [history]
-        )
+        return stages.window(call, before)
 
     def _over_window(self, call: Call) -> Stage:
         layer, span = call.operation, self._spans.get(call.first)
@@ -163,42 +128,9 @@ class Plan:
                 "ZeroPadding1D((n, 0)) must be followed by a convolution or pooling with "
                 "padding='valid' and strides=1 that spans n + 1 steps",
             )
-        return _as_it_is(call, Role.SEQUENCE)
+        return stages.as_it_is(call, Role.SEQUENCE)
 
-    def _recurrent(self, call: Call) -> Stage:
-        layer, arguments = call.operation, call.by_name
-        given = arguments.get("initial_state")
-        self._check_recurrent(call, values_in(given))
-        zeros = tree.flatten(layer.get_initial_state(1))
-        states = [Value((None, *state.shape[1:]), layer.compute_dtype) for state in zeros]
-        # A start that the model computes applies to the first frame only, which this flag tells.
-        computed = {
-            state: start
-            for state, start in zip(states, tree.flatten(given), strict=False)
-            if isinstance(start, Value) and start not in self._state_inputs
-        }
-        started = [Value((None, 1), layer.compute_dtype)] if computed else []
-
-        def run(tensors: Tensors) -> Any:
-            x, mask = fill((call.first, arguments.get("mask")), tensors)
-            current = [tensors[state] for state in states]
-            for index, state in enumerate(states):
-                if state in computed:
-                    start = ops.cast(tensors[computed[state]], state.dtype)
-                    current[index] = frames.select(tensors[started[0]] > 0, current[index], start)
-            valid = frames.obeyed_mask(layer, x, mask, given)
-            y, new = frames.recurrent(layer, x, current, valid)
-            flags = [ops.maximum(tensors[flag], 1) for flag in started]
-            if started and valid is not None:  # the output is zero until the first valid frame
-                flags = [ops.maximum(tensors[started[0]], ops.cast(valid, started[0].dtype))]
-                y = frames.select(flags[0] > 0, y, ops.zeros((), y.dtype))
-            frames.pass_mask(layer, x, mask, y)
-            return y, new if layer.return_state else [], new, flags
-
-        roles = [Role.SEQUENCE if layer.return_sequences else Role.LATEST]
-        return Stage(call, run, roles + [Role.LATEST] * len(call.outputs[1:]), states + started)
-
-    def _check_recurrent(self, call: Call, given: list[Value]) -> None:
+    def _check_recurrent(self, call: Call) -> None:
         layer, start = call.operation, call.by_name.get("initial_state")
         if layer.go_backwards:
             raise _refusal(call, "go_backwards=True looks ahead. Train a forward layer")
@@ -207,7 +139,7 @@ class Plan:
         if layer.stateful and layer in self._stateful:
             raise _refusal(call, "its second call starts from the end of the first. Use two layers")
         self._stateful.append(layer)
-        if any(self.roles[value] is not Role.FIXED for value in given):
+        if any(self.roles[value] is not Role.FIXED for value in values_in(start)):
             raise _refusal(
                 call,
                 "its initial state comes from the end of a sequence. Make the encoder a model of "
@@ -219,30 +151,6 @@ class Plan:
         defaults = tree.flatten(layer.get_initial_state(1) if start is None else start)
         if any(not isinstance(state, Value) and np.any(np.asarray(state)) for state in defaults):
             raise _refusal(call, "its states do not start as zeros. Pass the start as an Input")
-
-
-def _as_it_is(call: Call, role: Role) -> Stage:
-    def run(tensors: Tensors) -> Any:
-        args, kwargs = fill(call.arguments, tensors)
-        return call.operation(*args, **kwargs | ({"training": False} if call.layers else {}))
-
-    return Stage(call, run, [role] * len(call.outputs))
-
-
-def _distributed(call: Call) -> Stage:
-    whole = _as_it_is(call, Role.SEQUENCE)
-
-    def run(tensors: Tensors) -> Any:
-        x = tensors[call.first]
-        if call.inputs[1:] or internals.get_keras_mask(x) is not None:
-            return whole.run(tensors)  # the wrapper knows what becomes of the mask
-        return frames.add_time(call.operation.layer(frames.drop_time(x), training=False))
-
-    return Stage(call, run, whole.roles)
-
-
-def _history(call: Call, length: int) -> Value:
-    return Value((None, length, call.first.shape[2]), call.operation.compute_dtype)
 
 
 def _span(layer: Any) -> int:

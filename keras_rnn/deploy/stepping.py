@@ -8,8 +8,9 @@ from keras import ops
 
 from keras_rnn.deploy import frames, names
 from keras_rnn.deploy.graph import Value, functional_of, require_built_model, trace
-from keras_rnn.deploy.plan import Plan, Role
+from keras_rnn.deploy.plan import Plan
 from keras_rnn.deploy.precision import HALF, in_float32
+from keras_rnn.deploy.stages import Role
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops.recurrence import Tensor
 

@@ -1,13 +1,13 @@
 """The fused path: one op for the whole sequence, and one for its gradient."""
 
 from collections.abc import Callable, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_rnn.ops import internals, library, portable
+from keras_rnn.ops.raw_ops import Inputs, backward, forward, or_absent, or_none, which_computed
 from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
 
 ACTIVATIONS = {
@@ -27,34 +27,6 @@ _SHARED_ATTRIBUTES = (
 )
 
 
-class Inputs(NamedTuple):
-    """The first inputs of both ops. One that is left out has shape (0,)."""
-
-    x: Tensor
-    initial_states: States
-    kernel: Tensor
-    recurrent_kernel: Tensor
-    bias: Tensor
-    mask: Tensor
-    input_dropout: Tensor
-    recurrent_dropout: Tensor
-
-    @classmethod
-    def split(cls, op: tf.Operation) -> tuple["Inputs", list[Tensor]]:
-        """These inputs of an op, and the ones that follow them."""
-        flat = iter(op.inputs)
-        x, states = next(flat), list(islice(flat, op.get_attr("states")))
-        return cls(x, states, *islice(flat, len(cls._fields) - 2)), list(flat)
-
-    @property
-    def weights(self) -> list[Tensor]:
-        return [self.kernel, self.recurrent_kernel, self.bias]
-
-    @property
-    def differentiable(self) -> list[Tensor]:
-        return [self.x, *self.initial_states, *self.weights]
-
-
 def obstacle(form: Form) -> str | None:
     for function in (form.activation, form.gate_activation):
         if not any(function is known for known in ACTIVATIONS):
@@ -72,10 +44,10 @@ def run(
         states,
         cell.kernel,
         cell.recurrent_kernel,
-        _or_absent(cell.bias, x.dtype),
-        _or_absent(mask, tf.bool),
-        _or_absent(cell.input_dropout, x.dtype),
-        _or_absent(cell.recurrent_dropout, x.dtype),
+        or_absent(cell.bias, x.dtype),
+        or_absent(mask, tf.bool),
+        or_absent(cell.input_dropout, x.dtype),
+        or_absent(cell.recurrent_dropout, x.dtype),
     )
     attributes = {
         "cell": cell.form.kind,
@@ -91,7 +63,7 @@ def run(
         return _run_under_eager_tape(inputs, attributes, options.return_sequences)
 
     # What a tape watches now is a good guess at the gradients that will be asked for.
-    outputs, final_states, _ = _forward(
+    outputs, final_states, _ = forward(
         inputs,
         attributes,
         return_sequences=options.return_sequences,
@@ -112,72 +84,14 @@ def _run_under_eager_tape(
 
     @tf.custom_gradient
     def call(*_: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor | None]]]:
-        outputs, final_states, saved = _forward(inputs, attributes)
+        outputs, final_states, saved = forward(inputs, attributes)
 
         def gradient(*d_results: Tensor) -> list[Tensor | None]:
-            return _backward(inputs, attributes, outputs, saved, *split(d_results))
+            return backward(inputs, attributes, outputs, saved, *split(d_results))
 
         return [outputs, *final_states] if return_sequences else final_states, gradient
 
     return split(call(*inputs.differentiable))
-
-
-def _forward(
-    inputs: Inputs,
-    attributes: dict[str, Any],
-    *,
-    return_sequences: bool = True,
-    save: bool = True,
-    input_gradient: bool = True,
-    weight_gradients: bool = True,
-) -> tuple[Tensor, States, Tensor]:
-    outputs, final_states, saved = library.load().ops.keras_rnn_forward(
-        *inputs,
-        **attributes,
-        return_sequences=return_sequences,
-        save=save,
-        input_gradient=input_gradient,
-        weight_gradients=weight_gradients,
-    )
-    if not tf.executing_eagerly():
-        (batch, steps, _), units = inputs.x.shape, inputs.recurrent_kernel.shape[0]
-        batch = inputs.initial_states[0].shape[0] if batch is None else batch
-        outputs.set_shape([batch, steps, units] if return_sequences or save else [0])
-        for state in final_states:
-            state.set_shape([batch, units])
-        saved.set_shape([None])
-    return outputs, list(final_states), saved
-
-
-def _backward(
-    inputs: Inputs,
-    attributes: dict[str, Any],
-    outputs: Tensor,
-    saved: Tensor,
-    d_outputs: Tensor | None,
-    d_states: Sequence[Tensor | None],
-    input_gradient: bool = True,
-    weight_gradients: bool = True,
-) -> list[Tensor | None]:
-    """The gradients of `inputs.differentiable`, with None for those that were not asked for."""
-    pairs = zip(inputs.initial_states, d_states, strict=True)
-    results = library.load().ops.keras_rnn_backward(
-        *inputs,
-        outputs,
-        saved,
-        _or_absent(d_outputs, inputs.x.dtype),
-        [tf.zeros_like(state) if d_state is None else d_state for state, d_state in pairs],
-        **attributes,
-        input_gradient=input_gradient,
-        weight_gradients=weight_gradients,
-    )
-    gradients = tf.nest.flatten(results)
-    computed = _computed(inputs, input_gradient, weight_gradients)
-    if not tf.executing_eagerly():
-        sources = inputs.differentiable
-        for gradient, source, is_computed in zip(gradients, sources, computed, strict=True):
-            gradient.set_shape(source.shape if is_computed else [0])
-    return [g if is_computed else None for g, is_computed in zip(gradients, computed, strict=True)]
 
 
 @tf.RegisterGradient("KerasRnnForward")
@@ -185,14 +99,14 @@ def _forward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor
     inputs, _ = Inputs.split(op)
     d_outputs, *d_states, _ = incoming
     attributes = {name: op.get_attr(name) for name in _SHARED_ATTRIBUTES}
-    outputs, *_, saved = op.outputs if op.get_attr("save") else _forward(inputs, attributes)
+    outputs, *_, saved = op.outputs if op.get_attr("save") else forward(inputs, attributes)
     d_outputs = d_outputs if op.get_attr("return_sequences") else None
     known = (inputs, attributes, outputs, saved, d_outputs, d_states)
     guess = op.get_attr("input_gradient"), op.get_attr("weight_gradients")
-    gradients = _backward(*known, *guess)
+    gradients = backward(*known, *guess)
     if not all(guess):
         # A second op supplies the rest. The graph prunes it unless the guess was wrong.
-        rest = _backward(*known, *(not guessed for guessed in guess))
+        rest = backward(*known, *(not guessed for guessed in guess))
         gradients = [r if g is None else g for g, r in zip(gradients, rest, strict=True)]
     return [*gradients, None, None, None]
 
@@ -204,11 +118,11 @@ def _backward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tenso
     # Copies, so that one tensor in two roles gets the gradient of each role once.
     sources, upstream = tf.nest.map_structure(tf.identity, (inputs.differentiable, upstream))
     x, *states, kernel, recurrent_kernel, bias = sources
-    mask = _or_none(inputs.mask)
-    dropout = _or_none(inputs.input_dropout), _or_none(inputs.recurrent_dropout)
-    cell = Cell(_form_of(op), kernel, recurrent_kernel, _or_none(bias), *dropout)
+    mask = or_none(inputs.mask)
+    dropout = or_none(inputs.input_dropout), or_none(inputs.recurrent_dropout)
+    cell = Cell(_form_of(op), kernel, recurrent_kernel, or_none(bias), *dropout)
     options = Options(
-        return_sequences=_or_none(upstream[0]) is not None,
+        return_sequences=or_none(upstream[0]) is not None,
         go_backwards=op.get_attr("go_backwards"),
         zero_output_for_mask=op.get_attr("zero_output_for_mask"),
     )
@@ -218,7 +132,9 @@ def _backward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tenso
             inner.watch(sources)
             outputs, final_states = portable.run(cell, x, states, mask, options)
         first = _pull_back(inner, [outputs, *final_states], upstream, sources)
-    computed = _computed(inputs, op.get_attr("input_gradient"), op.get_attr("weight_gradients"))
+    computed = which_computed(
+        inputs, op.get_attr("input_gradient"), op.get_attr("weight_gradients")
+    )
     first = [g if is_computed else None for g, is_computed in zip(first, computed, strict=True)]
     second = _pull_back(outer, first, incoming, [*sources, *upstream])
     # None for the three masks, and for `outputs` and `saved`, which were recomputed above.
@@ -241,15 +157,3 @@ def _pull_back(
 def _form_of(op: tf.Operation) -> Form:
     kind, *activations = (tf.compat.as_str(op.get_attr(name)) for name in _SHARED_ATTRIBUTES[:3])
     return Form(kind, *map(keras.activations.get, activations))
-
-
-def _computed(inputs: Inputs, input_gradient: bool, weight_gradients: bool) -> list[bool]:
-    return [input_gradient, *[True] * len(inputs.initial_states), *[weight_gradients] * 3]
-
-
-def _or_absent(tensor: Tensor | None, dtype: tf.DType) -> Tensor:
-    return tf.constant([], dtype) if tensor is None else tensor
-
-
-def _or_none(tensor: Tensor) -> Tensor | None:
-    return None if tensor.shape.rank == 1 and tensor.shape[0] == 0 else tensor
