@@ -174,7 +174,7 @@ void test_sequences() {
   }
   // Several bands, several chunks, threads by rows, by columns, by both and by overlap, deep
   // products.
-  const Sizes large[] = {{110, 9, 9, 33},  {1, 900, 20, 40}, {2, 2, 4200, 9},
-                         {5, 150, 20, 40}, {1, 12, 30, 330}, {13, 3, 530, 290}};
+  const Sizes large[] = {{110, 9, 9, 33},  {1, 900, 20, 40},  {2, 2, 4200, 9},  {5, 150, 20, 40},
+                         {1, 12, 30, 330}, {13, 3, 530, 290}, {1, 700, 24, 48}, {1, 1500, 8, 33}};
   for (const Sizes& sizes : large) check_cells(sizes, /*is_smooth=*/true);
 }
