@@ -126,7 +126,7 @@ def _reopened(arguments: Namespace) -> Run:
 
 
 def _fit(run: Run) -> None:
-    start_tensorflow()
+    start_tensorflow(one_thread=run.architecture.is_tiny)
     from keras_rnn.text import sampling
     from keras_rnn.text.fitting import Fitting
 

@@ -1,5 +1,6 @@
 """Trains the character model of a run, from wherever that stands."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -14,6 +15,7 @@ from keras_rnn.text.run import Run
 from keras_rnn.text.settings import Recipe
 from keras_rnn.training import Trainer
 from keras_rnn.training.history import History
+from keras_rnn.training.serial import serially
 from keras_rnn.training.sources import Source
 
 _PATIENCE = 5  # of the 20 reports in a run
@@ -63,10 +65,7 @@ class Fitting:
         network, logs = self.model.network_with_state(rows=1), self._run.folder
         optimizer = keras.optimizers.Adam(self.recipe.learning_rate)
         trainer = Trainer(network, optimizer, summed_cross_entropy, clip_value=5, log_dir=logs)
-        # Each op takes a microsecond or so, far less than handing it to another thread. This
-        # executor cannot move tensors between devices.
-        executor = None if tf.config.get_visible_devices("GPU") else "SINGLE_THREADED_EXECUTOR"
-        with tf.experimental.function_executor_type(executor):
+        with serially() if self._run.architecture.is_tiny else contextlib.nullcontext():
             return trainer.fit(
                 items,
                 state=self.model.initial_states(1),

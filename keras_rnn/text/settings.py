@@ -19,6 +19,11 @@ class Architecture:
     dropout: float = 0.2
     preset: str | None = None
 
+    @property
+    def is_tiny(self) -> bool:
+        """Whether each op of a step is done before another thread could wake to help."""
+        return self.preset == "classic" and self.units * self.layers <= 128
+
 
 @dataclass(frozen=True)
 class Recipe:

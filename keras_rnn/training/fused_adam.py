@@ -19,6 +19,7 @@ def fusing(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None
     if type(adam) not in (keras.optimizers.Adam, keras.optimizers.AdamW) or adam.amsgrad:
         return contextlib.nullcontext()
     plain_update = adam.update_step
+    has_threads = tf.config.threading.get_intra_op_parallelism_threads() != 1
 
     @functools.cache
     def scalars(dtype: tf.DType) -> list[tf.Tensor]:
@@ -50,7 +51,7 @@ def fusing(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None
         index = adam._get_variable_index(variable)
         m, v = adam._momentums[index].value, adam._velocities[index].value
         power1, power2, rate, beta1, beta2, epsilon, corrected_rate = scalars(variable.dtype)
-        if variable.shape.num_elements() >= _SMALLEST_FOR_ONE_OP:
+        if variable.shape.num_elements() >= _SMALLEST_FOR_ONE_OP or not has_threads:
             tf.raw_ops.ResourceApplyAdam(
                 var=variable.handle,
                 m=m.handle,

@@ -13,6 +13,7 @@ from keras_rnn.training import losses
 from keras_rnn.training.carrying import predict
 from keras_rnn.training.clipping import Clipping, global_norm
 from keras_rnn.training.replicas import Pass, Replicas
+from keras_rnn.training.serial import branch
 from keras_rnn.training.variables import changed_by_calling
 
 _LossScaling = keras.optimizers.LossScaleOptimizer
@@ -79,7 +80,7 @@ class Step:
             if isinstance(self.optimizer, _LossScaling):
                 tf.cond(tf.math.is_finite(loss), self._lower_loss_scale, lambda: None)
 
-        tf.cond(is_finite, update, undo)
+        branch(is_finite, update, undo)
         if state is not None:
             pairs = zip(tf.nest.flatten(new_state), tf.nest.flatten(state), strict=True)
             kept = [tf.where(is_finite, new, tf.cast(old, new.dtype)) for new, old in pairs]

@@ -1,26 +1,25 @@
 import itertools
+import os
+import subprocess
+import sys
 
 import numpy as np
 import torch
 from support import assert_close, logged_scalars
 
-from keras_rnn.cli import main
 from keras_rnn.text.batches import SingleItems
 from keras_rnn.text.fitting import Fitting
 from keras_rnn.text.run import Run
 
 
-def test_the_classic_recipe_matches_one_written_in_pytorch(tmp_path, capsys):
+def test_the_classic_recipe_matches_one_written_in_pytorch(tmp_path):
     (tmp_path / "list").write_text("Anna \nbob\nCaaaaaaaaaaaab\n")
-    main(
-        [
-            "train",
-            str(tmp_path / "list"),
-            "--out",
-            str(tmp_path / "run"),
-            "--preset=classic",
-            "--steps=40",
-        ]
+    flags = ["--out", tmp_path / "run", "--preset=classic", "--steps=40"]
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "keras_rnn", "train", tmp_path / "list", *flags],
+        env=os.environ | {"TF_NUM_INTEROP_THREADS": "1"},  # where an op that waits would hang
+        text=True,
+        timeout=180,
     )
     run = Run.open(tmp_path / "run")
     assert run.alphabet.by_symbol == "\nabcno"
@@ -60,6 +59,6 @@ def test_the_classic_recipe_matches_one_written_in_pytorch(tmp_path, capsys):
     actual = run.load_model().network.get_weights()[1:]
     assert_close(actual, [parameter.detach() for parameter in parameters], 1e-5)
     assert_close(list(logged_scalars(run.folder)["loss"].values()), losses, 1e-5)
-    report = capsys.readouterr().out.split("Step 40: ")[1].split("Reached")[0].splitlines()
+    report = printed.split("Step 40: ")[1].split("Reached")[0].splitlines()
     assert report[0].endswith(f"per item, {sum(losses) / characters:.3f} per character")
     assert len(report) == 8

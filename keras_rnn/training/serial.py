@@ -1,0 +1,41 @@
+"""Runs the ops of a tiny step one after another: handing one to a thread takes longer than it."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+_is_serial = contextvars.ContextVar("is_serial", default=False)
+
+
+@contextlib.contextmanager
+def serially() -> Iterator[None]:
+    """For functions that are both traced and called inside, and that branch only by `branch`."""
+    if tf.config.get_visible_devices("GPU"):  # this executor moves no tensor between devices
+        yield
+        return
+    token = _is_serial.set(True)
+    try:
+        with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+            yield
+    finally:
+        _is_serial.reset(token)
+
+
+def branch(condition: tf.Tensor, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+    """`tf.cond` for side effects. Serially it is two loops of at most one round.
+
+    There a `tf.cond` would wait for another thread: slowly, and on a single core for ever.
+    """
+    if not _is_serial.get():
+        tf.cond(condition, if_true, if_false)
+        return
+
+    def once(action: Callable[[], None], _: tf.Tensor) -> list[bool]:
+        action()
+        return [False]
+
+    for is_taken, action in (condition, if_true), (~condition, if_false):
+        tf.while_loop(lambda is_due: is_due, functools.partial(once, action), [is_taken])
