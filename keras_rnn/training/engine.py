@@ -17,7 +17,7 @@ from keras_rnn.training.tally import Tally
 from keras_rnn.training.variables import preserved
 
 _VALIDATION_BATCHES_PER_CALL = 64
-_DIAGNOSTICS_SHARE = 0.02  # of the run's time
+_DIAGNOSTICS_SHARE = 0.015  # of the run's time
 
 
 class Engine:

@@ -141,7 +141,7 @@ class Trainer:
             overwrite: Starts again, and replaces the checkpoints that are there.
             steps_per_call: Steps in one call of the graph; by default those of 0.2 s. It changes
                 no result.
-            log_every: Steps between diagnostics; by default they get 2% of the time.
+            log_every: Steps between diagnostics; by default they get 1.5% of the time.
             samples: Returns a string or a list of them, for TensorBoard's Text tab.
             hparams: Further settings, for TensorBoard's HParams tab.
             callback: Called with the history so far at each report.
