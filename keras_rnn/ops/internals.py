@@ -88,6 +88,8 @@ def cond_as_one_op(condition: Any, if_true: Callable[[], Any], if_false: Callabl
     TensorFlow writes both branches into the graph, and then needs a slower way to run all of it,
     unless they are traced for an executor that lacks that way.
     """
+    if tf.config.get_visible_devices("GPU"):  # as one op, a branch cannot span devices
+        return tf.cond(condition, if_true, if_false)
     with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
         return tf.cond(condition, if_true, if_false)
 
