@@ -6,8 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_rnn.deploy import onnx_layers, onnx_nodes
-from keras_rnn.deploy.tracing import Endpoint, Runner
+from keras_rnn.deploy.tracing import Endpoint, Runner, Substitutes
 from keras_rnn.ops.recurrence import Tensor
 
 OPSET = 15  # tf2onnx's default, and old enough for runtimes that are seldom updated
@@ -17,7 +16,12 @@ def write(endpoint: Endpoint, path: Path, metadata: Mapping[str, str]) -> None:
     import onnx
     import tf2onnx
 
-    function = tf.function(lambda *inputs: _run_inline(endpoint, list(inputs)), autograph=False)
+    # These load the whole weight converter, and this module loads whenever Keras does.
+    from keras_rnn.deploy import onnx_layers, onnx_nodes
+
+    function = tf.function(
+        lambda *inputs: _run_inline(endpoint, list(inputs), onnx_layers.substitute), autograph=False
+    )
     # Without names, since TensorFlow would lower-case them, and number those that a node has too.
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in endpoint.inputs]
     traced = function.get_concrete_function(*specs)
@@ -54,12 +58,12 @@ def load(endpoint: Endpoint, path: Path) -> Runner:
     )
 
 
-def _run_inline(endpoint: Endpoint, inputs: list[Tensor]) -> list[Tensor]:
+def _run_inline(endpoint: Endpoint, inputs: list[Tensor], substitutes: Substitutes) -> list[Tensor]:
     """Keras hands a grouped convolution to XLA, as a function that tf2onnx cannot look into."""
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        return [tf.identity(y) for y in endpoint.run(inputs, onnx_layers.substitute)]
+        return [tf.identity(y) for y in endpoint.run(inputs, substitutes)]
     finally:
         tf.config.run_functions_eagerly(before)
 
