@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -80,18 +80,6 @@ def overriding(target: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del own[name]
         own.update(before)
-
-
-def cond_as_one_op(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """`tf.cond`, but the branch that is not taken costs nothing.
-
-    TensorFlow writes both branches into the graph, and then needs a slower way to run all of it,
-    unless they are traced for an executor that lacks that way.
-    """
-    if tf.config.get_visible_devices("GPU"):  # as one op, a branch cannot span devices
-        return tf.cond(condition, if_true, if_false)
-    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-        return tf.cond(condition, if_true, if_false)
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
-from keras_rnn.ops import internals
+from keras_rnn.training.serial import cond_as_one_op
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,4 @@ def global_norm(gradients: list[tf.Tensor]) -> tf.Tensor:
         return norm_in(tf.float64)
     # The squares of an exploding float32 gradient overflow long before it does.
     quick = norm_in(tf.float32)
-    return internals.cond_as_one_op(
-        tf.math.is_finite(quick), lambda: quick, lambda: norm_in(tf.float64)
-    )
+    return cond_as_one_op(tf.math.is_finite(quick), lambda: quick, lambda: norm_in(tf.float64))

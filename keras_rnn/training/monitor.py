@@ -12,7 +12,7 @@ from keras_rnn.training.dashboard import Dashboard, Samples
 from keras_rnn.training.recorder import Recorder
 
 _DRAIN_SECONDS = 0.5
-_DIAGNOSTICS_SHARE = 0.01  # of the run's time; recording takes up to 3% more
+_DIAGNOSTICS_SHARE = 0.01  # of the run's time; recording takes about 3% of a small step
 
 
 class Monitor(keras.callbacks.Callback):

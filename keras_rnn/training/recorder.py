@@ -9,8 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.ops.internals import cond_as_one_op, overriding
+from keras_rnn.ops.internals import overriding
 from keras_rnn.training.clipping import global_norm
+from keras_rnn.training.serial import cond_as_one_op
 
 _SAMPLE_SIZE = 4096
 

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -12,7 +13,7 @@ _is_serial = contextvars.ContextVar("is_serial", default=False)
 
 @contextlib.contextmanager
 def serially() -> Iterator[None]:
-    """For functions that are both traced and called inside, and that branch only by `branch`."""
+    """A function that is called inside must be traced inside, and branch only by `branch`."""
     if tf.config.get_visible_devices("GPU"):  # this executor moves no tensor between devices
         yield
         return
@@ -22,6 +23,16 @@ def serially() -> Iterator[None]:
             yield
     finally:
         _is_serial.reset(token)
+
+
+def cond_as_one_op(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`tf.cond`, but the branch that is not taken costs nothing.
+
+    TensorFlow writes both branches into the graph, and then needs a slower way to run all of it,
+    unless they are traced for the serial executor, which lacks that way.
+    """
+    with serially():
+        return tf.cond(condition, if_true, if_false)
 
 
 def branch(condition: tf.Tensor, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
