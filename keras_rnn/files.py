@@ -1,9 +1,19 @@
 """Writes files so that a crash or a full disk leaves the old content whole."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def require_writable(path: Path, overwrite: bool) -> None:
+    """To be called before the work whose result goes to `path`."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder; make it first", str(path.parent))
+    if os.path.lexists(path) and not overwrite:
+        reason = "It exists; give overwrite=True (--overwrite) to replace it"
+        raise FileExistsError(errno.EEXIST, reason, str(path))
 
 
 @contextlib.contextmanager

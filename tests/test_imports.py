@@ -7,15 +7,16 @@ from support import ROOT
 
 PACKAGE = ROOT / "keras_rnn"
 MAY_IMPORT = {
+    "extras": set(),
     "files": set(),
     "quiet": set(),
     "ops": set(),
     "layers": {"ops"},
-    "weights": {"files", "layers"},
-    "training": {"files", "layers", "ops"},
-    "deploy": {"files", "layers", "ops", "quiet", "weights"},
+    "weights": {"extras", "files", "layers"},
+    "training": {"extras", "files", "layers", "ops"},
+    "deploy": {"extras", "files", "layers", "ops", "quiet", "weights"},
     "text": {"files", "layers", "training", "deploy"},
-    "cli": {"ops", "quiet", "text", "weights"},
+    "cli": {"files", "kernel", "ops", "quiet", "text", "weights"},
     "__main__": {"cli"},
 }
 MODULES = {

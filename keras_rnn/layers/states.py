@@ -17,12 +17,12 @@ def get_states(model: keras.Layer) -> list[Tensor]:
     An LSTM gives h, then c, and a `Bidirectional` its forward states, then its backward ones.
     Works inside `tf.function`.
     """
-    return [ops.copy(ops.convert_to_tensor(state.value)) for state in _variables(model)]
+    return [ops.copy(ops.convert_to_tensor(state.value)) for state in state_variables(model)]
 
 
 def set_states(model: keras.Layer, states: Sequence[Any]) -> None:
     """Replaces the stored states by a list like that of `get_states`: all of them, or none."""
-    variables = _variables(model)
+    variables = state_variables(model)
     if not isinstance(states, (list, tuple)):
         raise TypeError(f"`states` must be a list of arrays. Received: {type(states).__name__}")
     expected = [tuple(variable.shape) for variable in variables]
@@ -53,7 +53,7 @@ def reset_states(model: keras.Layer, *, rows: Any = None) -> None:
     set_states(model, [zero_masked(s, ops.reshape(keep, (s.shape[0],))) for s in states])
 
 
-def _variables(model: keras.Layer) -> list[keras.Variable]:
+def state_variables(model: keras.Layer) -> list[keras.Variable]:
     variables = []
     for layer in recurrent_layers(model):
         if layer.stateful and layer.states is None:

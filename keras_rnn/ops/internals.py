@@ -23,6 +23,27 @@ __all__ = ["get_keras_mask", "set_keras_mask"]
 _CONVERTERS = ("keras.src.export", "tf2onnx", "tensorflow.lite", "openvino")
 
 
+class UnsupportedRelease(RuntimeError):
+    """This release of Keras or TensorFlow lacks something that one of our features relies on."""
+
+    def __init__(self, feature: str, cause: str) -> None:
+        loaded = [sys.modules[name] for name in ("keras", "tensorflow") if name in sys.modules]
+        versions = " and ".join(f"{each.__name__} {each.__version__}" for each in loaded)
+        super().__init__(
+            f"keras_rnn cannot provide {feature} with {versions}, because {cause}. Upgrade "
+            "keras_rnn, or install the releases that its installation page lists as tested."
+        )
+
+
+def private(owner: Any, name: str, feature: str) -> Any:
+    """The private attribute `name` of an object, or of the module that a string names."""
+    try:
+        return getattr(importlib.import_module(owner) if isinstance(owner, str) else owner, name)
+    except (AttributeError, ImportError) as error:
+        where = owner if isinstance(owner, str) else type(owner).__name__
+        raise UnsupportedRelease(feature, f"there is no {where}.{name}") from error
+
+
 def is_tracing_for_xla() -> bool:
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
         tf.compat.v1.get_default_graph()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from keras_rnn.weights.core import FLOATS, Array
-from keras_rnn.weights.extras import require
+from keras_rnn.extras import require
 
 
 def float_dtype(name: Any) -> np.dtype[Any]:

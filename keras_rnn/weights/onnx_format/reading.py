@@ -19,7 +19,7 @@ from keras_rnn.weights.core import (
     canonical,
     reorder,
 )
-from keras_rnn.weights.extras import require
+from keras_rnn.extras import require
 from keras_rnn.weights.hints import Hints
 from keras_rnn.weights.onnx_format.layout import ACTIVATIONS, ONNX_ORDER, OPERATORS
 from keras_rnn.weights.onnx_format.values import Values

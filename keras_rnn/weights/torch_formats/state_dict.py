@@ -14,7 +14,7 @@ from keras_rnn.weights.catalog import Catalog, Unconvertible, catalog, read, war
 from keras_rnn.weights.core import Array, RNNWeights, canonical
 from keras_rnn.weights.cudnn import left_open, require_cudnn_equations
 from keras_rnn.weights.dtypes import float_dtype
-from keras_rnn.weights.extras import require
+from keras_rnn.extras import require
 from keras_rnn.weights.hints import Hints
 from keras_rnn.weights.torch_formats import derived
 
