@@ -9,14 +9,15 @@ PACKAGE = ROOT / "keras_rnn"
 MAY_IMPORT = {
     "extras": set(),
     "files": set(),
+    "locks": set(),
     "quiet": set(),
     "ops": set(),
     "layers": {"ops"},
     "weights": {"extras", "files", "layers"},
-    "training": {"extras", "files", "layers", "ops"},
+    "training": {"extras", "files", "layers", "locks", "ops"},
     "deploy": {"extras", "files", "layers", "ops", "quiet", "weights"},
-    "text": {"files", "layers", "training", "deploy"},
-    "cli": {"files", "kernel", "ops", "quiet", "text", "weights"},
+    "text": {"files", "layers", "locks", "training", "deploy"},
+    "cli": {"files", "kernel", "locks", "ops", "quiet", "text", "weights"},
     "__main__": {"cli"},
 }
 MODULES = {
