@@ -1,10 +1,25 @@
-"""Writes files so that a crash or a full disk leaves the old content whole."""
+"""Writes files so that a failure leaves the old content whole, and reads them so damage shows."""
 
 import contextlib
 import errno
+import io
+import math
 import os
+import threading
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+MAX_SWELL = 2**31  # bytes by which an archive's content may exceed the archive
+_END_RECORD = b"PK\x05\x06"
+_END_RECORD_BYTES = 22  # a comment of less than 64 KiB may follow
+
+
+class DamagedFile(ValueError):
+    """The bytes contradict their own format. Whoever catches it adds the path and the remedy."""
 
 
 def require_writable(path: Path, overwrite: bool) -> None:
@@ -19,15 +34,108 @@ def require_writable(path: Path, overwrite: bool) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, with the same suffix, that replaces `path` once it is whole."""
-    partial = path.with_name(f".partial-{os.getpid()}.{path.name}")
+    # The end of the name holds the suffix, and all of it might exceed the longest name allowed.
+    partial = path.with_name(f".partial-{threading.get_native_id()}.{path.name[-48:]}")
     try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):  # name the file that was meant
-            raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
-        raise
+        with writing(path, partial):
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it is gone, or could not be made
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def writing(path: Path, stand_in: Path) -> Iterator[None]:
+    """Reports a failure to write `stand_in`, or a file without a name, as one to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None and str(stand_in) not in map(
+            str, (error.filename, error.filename2)
+        ):
+            raise
+        reason = os.strerror(error.errno) if error.errno else f"It could not be written ({error})"
+        raise OSError(error.errno, reason, str(path)) from error
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """Every array that was saved, with its checksum compared, or else a ValueError."""
+    with open_zip(path) as archive:
+        return {
+            name.removesuffix(".npy"): read_member(archive, name) for name in archive.namelist()
+        }
+
+
+@contextlib.contextmanager
+def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+    """An archive whose directory agrees with its end record and with each member's own header.
+
+    A directory has no checksum, and `zipfile` just lists fewer members, or other names, if it is
+    damaged.
+    """
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _END_RECORD_BYTES - 2**16))
+        tail = file.read()
+        record = tail[tail.rfind(_END_RECORD, 0, len(_END_RECORD) - _END_RECORD_BYTES) :]
+        with as_damage():
+            archive = zipfile.ZipFile(file)
+            members = archive.infolist()
+            count = int.from_bytes(record[10:12], "little")
+            if count not in (len(members), 0xFFFF):  # the last is for "see the 64-bit record"
+                raise DamagedFile(f"its directory lists {len(members)} of {count} members")
+            for member in members:
+                archive.open(member).close()
+        check_swell(sum(member.file_size for member in members), size)
+        with archive:
+            yield archive
+
+
+def read_member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with as_damage():
+        content = archive.read(name)  # to its end, since only then is the checksum compared
+    return read_npy(io.BytesIO(content), name)
+
+
+def read_npy(file: IO[bytes], what: str) -> np.ndarray:
+    """Unpickles nothing, and allocates no more than the file holds."""
+    npy = np.lib.format
+    with as_damage():
+        is_first_version = npy.read_magic(file) == (1, 0)
+        header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, _, dtype = header(file)
+    if dtype.hasobject:
+        raise ValueError(f"{what} holds pickled objects, which are not read. Save plain arrays.")
+    start = file.tell()
+    declared, held = math.prod(shape) * dtype.itemsize, file.seek(0, os.SEEK_END) - start
+    if declared > held:
+        raise DamagedFile(
+            f"{what} declares the shape {shape}, {declared:,} bytes, and the limit is the {held:,} "
+            "that it has"
+        )
+    file.seek(0)
+    with as_damage():
+        return npy.read_array(file, allow_pickle=False)
+
+
+def check_swell(declared: int, file_size: int) -> None:
+    """For a file that is read whole. It may be large, but not grow much when it is unpacked."""
+    if declared > (limit := file_size + MAX_SWELL):
+        raise ValueError(
+            f"It declares {declared:,} bytes of content, and the limit for a file of its size is "
+            f"{limit:,}. The file is probably damaged."
+        )
+
+
+@contextlib.contextmanager
+def as_damage() -> Iterator[None]:
+    """Around a library's parser: each has exceptions of its own for bytes that make no sense."""
+    try:
+        yield
+    except (DamagedFile, MemoryError):
+        raise
+    except Exception as error:
+        raise DamagedFile(f"{type(error).__name__}: {error}") from error

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_rnn.weights.core import FLOATS, Array
 from keras_rnn.extras import require
+from keras_rnn.weights.core import FLOATS, Array
 
 
 def float_dtype(name: Any) -> np.dtype[Any]:

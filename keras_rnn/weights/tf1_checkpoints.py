@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from keras_rnn.extras import require
 from keras_rnn.weights import limits
 from keras_rnn.weights.catalog import Catalog, Reader, catalog, read_stack
 from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reorder
 from keras_rnn.weights.cudnn import left_open, read_buffer
-from keras_rnn.extras import require
 from keras_rnn.weights.hints import Hints
 
 _VARIABLE = re.compile(

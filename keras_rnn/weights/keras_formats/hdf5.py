@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from keras_rnn.extras import require
 from keras_rnn.weights import limits
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.dtypes import from_storage
-from keras_rnn.extras import require
 
 Dataset = Any
 _ELSEWHERE = "which Keras never writes and is not followed. Save the model again, in one file."

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_rnn.extras import require
 from keras_rnn.weights.catalog import Catalog, Reader, Unconvertible, catalog, read, refusal
 from keras_rnn.weights.core import (
     GATE_ORDER,
@@ -19,7 +20,6 @@ from keras_rnn.weights.core import (
     canonical,
     reorder,
 )
-from keras_rnn.extras import require
 from keras_rnn.weights.hints import Hints
 from keras_rnn.weights.onnx_format.layout import ACTIVATIONS, ONNX_ORDER, OPERATORS
 from keras_rnn.weights.onnx_format.values import Values

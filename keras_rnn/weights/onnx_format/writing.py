@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from keras_rnn import __version__
+from keras_rnn.extras import require
 from keras_rnn.weights.catalog import layer_names
 from keras_rnn.weights.core import RNNWeights
-from keras_rnn.extras import require
 from keras_rnn.weights.onnx_format.layout import OPERATORS, node_arrays, node_attributes
 
 

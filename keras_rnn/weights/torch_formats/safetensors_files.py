@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from keras_rnn.extras import require
 from keras_rnn.weights import limits
 from keras_rnn.weights.catalog import Catalog
 from keras_rnn.weights.core import Array, RNNWeights
 from keras_rnn.weights.dtypes import float_dtype
-from keras_rnn.extras import require
 from keras_rnn.weights.torch_formats.state_dict import find_layers, named_arrays
 
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from keras_rnn.extras import require
 from keras_rnn.weights import limits
 from keras_rnn.weights.canonical import require_cell
 from keras_rnn.weights.catalog import Catalog, Unconvertible, catalog, read, warn_of_assumptions
 from keras_rnn.weights.core import Array, RNNWeights, canonical
 from keras_rnn.weights.cudnn import left_open, require_cudnn_equations
 from keras_rnn.weights.dtypes import float_dtype
-from keras_rnn.extras import require
 from keras_rnn.weights.hints import Hints
 from keras_rnn.weights.torch_formats import derived
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
+from keras_rnn.extras import require
 from keras_rnn.weights import limits
 from keras_rnn.weights.catalog import Catalog
 from keras_rnn.weights.core import RNNWeights
-from keras_rnn.extras import require
 from keras_rnn.weights.torch_formats.state_dict import find_layers, to_torch
 
 # Training scripts keep their settings and scores in these, and `weights_only` would refuse them.
