@@ -14,7 +14,7 @@ from keras import tree
 from keras_rnn.deploy.graph import has_stock
 from keras_rnn.ops.recurrence import Tensor
 from keras_rnn.weights import RNNWeights, from_keras, to_canonical
-from keras_rnn.weights.onnx_format import layout
+from keras_rnn.weights import onnx as layout
 
 MARKER = "PyFuncStateless"
 

@@ -5,8 +5,7 @@ from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.cudnn import from_cudnn, to_cudnn
 from keras_rnn.weights.keras_formats.live_layers import assign, from_keras, to_keras
 from keras_rnn.weights.loading import load, load_all
-from keras_rnn.weights.onnx_format.reading import from_onnx
-from keras_rnn.weights.onnx_format.writing import to_onnx
+from keras_rnn.weights.onnx import from_onnx, to_onnx
 from keras_rnn.weights.saving import save
 from keras_rnn.weights.torch_formats.state_dict import from_torch, to_torch
 

@@ -5,10 +5,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_rnn.weights import numpy_files, tf1_checkpoints
+from keras_rnn.weights import numpy_files, onnx, tf1_checkpoints
 from keras_rnn.weights.catalog import Catalog
 from keras_rnn.weights.keras_formats import keras2_files, keras3_files
-from keras_rnn.weights.onnx_format import reading as onnx_reading
 from keras_rnn.weights.torch_formats import safetensors_files, torch_files
 
 
@@ -31,4 +30,4 @@ TORCH = Source("PyTorch", torch_files.open_layers)
 TORCH_SHARDS = Source("sharded PyTorch", torch_files.open_shards)
 SAFETENSORS = Source("safetensors", safetensors_files.open_layers)
 SAFETENSORS_SHARDS = Source("sharded safetensors", safetensors_files.open_shards)
-ONNX = Source("ONNX", onnx_reading.open_layers)
+ONNX = Source("ONNX", onnx.open_layers)

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_rnn.weights import numpy_files, runtimes, sources
+from keras_rnn.weights import numpy_files, onnx, runtimes, sources
 from keras_rnn.weights.core import Array, RNNWeights
 from keras_rnn.weights.keras_formats import keras2_files, keras3_files
 from keras_rnn.weights.keras_formats.layout import with_keras3_activations
-from keras_rnn.weights.onnx_format import writing as onnx_writing
 from keras_rnn.weights.torch_formats import safetensors_files, torch_files
 
 
@@ -78,7 +77,7 @@ TARGETS = {
     "onnx": Target(
         (".onnx",),
         sources.ONNX,
-        onnx_writing.write,
+        onnx.write,
         Runtime("ONNX Runtime", "onnxruntime", runtimes.onnx_runtime),
     ),
 }

@@ -12,7 +12,7 @@ from support import assert_close, normal, run_python
 
 import keras_rnn
 from keras_rnn.deploy.exporting import export_with_metadata
-from keras_rnn.weights.onnx_format.layout import ONNX_ORDER
+from keras_rnn.weights.onnx import ONNX_ORDER
 
 from .causal_models import (
     SEQUENCES,

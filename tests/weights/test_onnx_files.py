@@ -104,6 +104,21 @@ def test_activations_with_parameters():
     assert weights.from_onnx(node_model("RNN", activations=["Relu", "Relu"])).activation == "relu"
 
 
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [("Elu", [1.0]), ("Affine", [1.0, 0.0]), ("HardSigmoid", [1 / 6, 0.5])],
+)
+def test_onnx_runtime_runs_simple_rnns_with_an_alpha(function, parameters, direction):
+    count = 2 if direction == "bidirectional" else 1
+    names = "activation_alpha", "activation_beta"
+    settings = {name: [value] * count for name, value in zip(names, parameters, strict=False)}
+    model = node_model("RNN", direction=direction, activations=[function] * count, **settings)
+    w = weights.from_onnx(model)
+    assert_close(w.run(X), node_output(model))
+    assert_close(onnx_runtime_outputs(weights.to_onnx(w), X), [node_output(model)])
+
+
 def test_a_node_in_a_branch_with_weights_from_outside():
     scale = helper.make_node("Constant", [], ["scale"], value_float=0.1)
     dequantize = helper.make_node("DequantizeLinear", ["quantized", "scale"], ["V"])
@@ -171,6 +186,7 @@ def computed_by(operator, *inputs):
         ({"operator": "LSTM", "input_forget": 1}, "input_forget"),
         ({"operator": "LSTM", "activations": ["Sigmoid", "Relu", "Tanh"]}, "one function"),
         ({"clip": 3.0}, "a clip"),
+        ({"zoneout": 0.1}, "a zoneout attribute"),
         ({"activations": ["Sigmoid", "LeakyRelu"]}, "LeakyRelu"),
         ({"activations": ["HardSigmoid", "Tanh"], "activation_alpha": [0.3]}, "HardSigmoid"),
         ({"extra": {"B": normal(1, 6)}}, "must have the shapes"),
