@@ -1,11 +1,12 @@
 """A checkpoint is one .npz file, so that it is replaced whole or not at all.
 
 Format 1 has the arrays `model/N`, `optimizer/N` and `state/N`, and `description`, which is JSON
-with `format_version` and the progress of the run.
+with `format_version` and the progress of the run. The archive's checksums cover all of them.
 """
 
+import contextlib
 import json
-import zipfile
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_rnn.files import replacing
+from keras_rnn.files import read_npz, replacing
 from keras_rnn.training.variables import all_variables
 
 FORMAT_VERSION = 1
@@ -37,21 +38,16 @@ class Checkpoint:
         return cls(description, *([_as_array(value) for value in group] for group in groups))
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
+    def read(cls, path: Path, advice: str = "Restore it, or use another.") -> "Checkpoint":
         try:
-            with np.load(path, allow_pickle=False) as file:
-                description = json.loads(str(file["description"]))
-                version = description["format_version"]
-                if version == FORMAT_VERSION:
-                    counts = [sum(name.startswith(f"{g}/") for name in file) for g in _GROUPS]
-                    pairs = zip(_GROUPS, counts, strict=True)
-                    arrays = [[file[f"{g}/{i}"] for i in range(count)] for g, count in pairs]
-                    return cls(description, *arrays)
-        except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
-            raise ValueError(
-                f"{path} is damaged, or is no checkpoint. Restore it, or copy {BEST} to {LAST} to "
-                "go on from the best one."
-            ) from error
+            arrays = read_npz(path)
+            description = json.loads(str(arrays.pop("description")))
+            if (version := description["format_version"]) == FORMAT_VERSION:
+                counts = {g: sum(name.startswith(f"{g}/") for name in arrays) for g in _GROUPS}
+                groups = ([arrays[f"{g}/{i}"] for i in range(counts[g])] for g in _GROUPS)
+                return cls(description, *groups)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is damaged, or is no checkpoint. {advice}") from error
         raise ValueError(
             f"{path} has format version {version}, and this keras_rnn reads version "
             f"{FORMAT_VERSION}. Upgrade keras_rnn."
@@ -90,16 +86,59 @@ class Checkpoint:
                 variable.assign(array)
 
 
-def prepare_folder(folder: Path, *, resume: bool, overwrite: bool) -> None:
-    existing = [folder / name for name in (LAST, BEST) if (folder / name).exists()]
-    if existing and not overwrite and not (resume and existing[0].name == LAST):
+def read_last(folder: Path) -> Checkpoint | None:
+    """Where a run goes on from; None if it has saved nothing."""
+    last, best = folder / LAST, folder / BEST
+    if last.exists():
+        with contextlib.suppress(ValueError):
+            return Checkpoint.read(last)
+    elif not best.exists():
+        return None
+    try:
+        Checkpoint.read(best)
+        advice = f"Restore it, or copy {BEST} to {LAST} to go on from the best one."
+    except (OSError, ValueError):
+        advice = f"Restore it, or remove the checkpoints in {folder} to start again."
+    if not last.exists():
+        raise FileExistsError(f"{last} is missing, though {BEST} exists. {advice}")
+    return Checkpoint.read(last, advice)
+
+
+def read_best(folder: Path, best_step: int, *, is_needed: bool) -> Checkpoint | None:
+    """The best checkpoint of a run that goes on. Unless it is needed, a fault is a warning."""
+    path = folder / BEST
+    advice = "Restore it, or go on without restore_best."
+    if not is_needed:
+        advice = "The run goes on, and replaces it if the validation loss falls to a new low."
+    try:
+        best = Checkpoint.read(path, advice)
+        steps = best.description["history"]["history"]["step"]
+        # It may be later, if the run was killed between writing the two files.
+        if best.description["history"]["best_step"] not in steps[-1:] or steps[-1] < best_step:
+            raise ValueError(f"{path} is not this run's best, of step {best_step}. {advice}")
+        return best
+    except FileNotFoundError:
+        if is_needed:
+            raise FileNotFoundError(f"{path} is missing. {advice}") from None
+    except ValueError as error:
+        if is_needed:
+            raise
+        warnings.warn(str(error), stacklevel=2)
+    return None
+
+
+def require_no_checkpoints(folder: Path) -> None:
+    for path in filter(Path.exists, (folder / LAST, folder / BEST)):
         raise FileExistsError(
-            f"{existing[0]} exists. Pass resume=True to go on from {LAST}, overwrite=True to "
-            "start again, or another checkpoint_dir."
+            f"{path} exists. Pass resume=True to go on with that run, overwrite=True to start "
+            "again, or another checkpoint_dir."
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in [*folder.glob(".partial-*.npz"), *(existing if overwrite else [])]:
-        path.unlink()
+
+
+def remove_leftovers(folder: Path, *, overwrite: bool) -> None:
+    """What a killed run left half written and, to overwrite it, its checkpoints."""
+    for path in [*folder.glob(".partial-*.npz"), *([folder / BEST, folder / LAST] * overwrite)]:
+        path.unlink(missing_ok=True)
 
 
 def _as_array(value: Any) -> np.ndarray:

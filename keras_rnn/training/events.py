@@ -28,16 +28,16 @@ class EventFile:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         # TensorBoard reads a folder's files in the order of their names.
         name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.{next(_serial_numbers)}"
+        self._path = os.path.join(folder, name)
         try:
             tf.io.gfile.makedirs(os.fspath(folder))
-            self._file = tf.io.TFRecordWriter(os.path.join(folder, name))
         except tf.errors.OpError as error:
             raise OSError(
                 f"Cannot write TensorBoard's files in {folder}: {error.message}"
             ) from None
-        self._flushed_at = time.monotonic()
+        self._file: Any = None  # until the first event, so that a run that is refused leaves none
+        self._has_failed, self._flushed_at = False, time.monotonic()
         self._scalar_events: dict[tuple[str, ...], Event] = {}
-        self._write([Event(wall_time=time.time(), file_version="brain.Event:2")])
 
     def restart_at(self, step: int) -> None:
         """Makes TensorBoard drop what an interrupted run wrote from this step on."""
@@ -96,21 +96,29 @@ class EventFile:
         self._write_summary(step, hparams_pb(plain, trial_id=""))
 
     def flush(self) -> None:
-        self._flushed_at = -_FLUSH_SECONDS
-        self._write([])
+        if self._file is not None:
+            self._flushed_at = -_FLUSH_SECONDS
+            self._write([])
 
     def _write_summary(self, step: int, summary: Summary) -> None:
         self._write([Event(wall_time=time.time(), step=step, summary=summary)])
 
     def _write(self, events: Any) -> None:
-        if self._file is None:
+        if self._has_failed:
             return
         try:
+            if self._file is None:
+                self._file = tf.io.TFRecordWriter(self._path)
+                self._write([Event(wall_time=time.time(), file_version="brain.Event:2")])
             for event in events:
                 self._file.write(event.SerializeToString())
             if time.monotonic() - self._flushed_at >= _FLUSH_SECONDS:
                 self._file.flush()
                 self._flushed_at = time.monotonic()
         except tf.errors.OpError as error:
-            self._file = None
-            warnings.warn(f"Training goes on without TensorBoard: {error.message}", stacklevel=2)
+            self._has_failed = True
+            warnings.warn(
+                f"Cannot write {self._path}, so training goes on without TensorBoard: "
+                f"{error.message}",
+                stacklevel=2,
+            )

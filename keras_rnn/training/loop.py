@@ -30,7 +30,6 @@ class Loop:
     def __init__(
         self, engine: Engine, plan: Plan, data: Any, validation_data: Any, state: Any
     ) -> None:
-        plan.check(has_validation=validation_data is not None)
         self._engine, self._plan = engine, plan
         self._carry = Carry(engine.model, state, plan.truncate is not None)
         self._validation = None
@@ -79,9 +78,10 @@ class Loop:
         """Finds the place in the data, builds the variables, and gives them their saved values."""
         plan, engine, folder = self._plan, self._engine, self._plan.checkpoint_dir
         last = None
-        if folder is not None and plan.resume and (folder / LAST).exists():
-            last = Checkpoint.read(folder / LAST)
+        if folder is not None and plan.resume and (last := checkpoints.read_last(folder)):
             self._first_step = last.description["first_step"]
+        elif folder is not None and engine.replicas.is_chief and not plan.overwrite:
+            checkpoints.require_no_checkpoints(folder)
         is_consecutive = self._carry.is_active and plan.truncate is None
         shuffles = not is_consecutive if plan.shuffle is None else plan.shuffle
         seed = (plan.seed, self._first_step) if shuffles else None
@@ -98,7 +98,7 @@ class Loop:
         if last is not None:
             self._resume(last)
         if folder is not None and engine.replicas.is_chief:
-            checkpoints.prepare_folder(folder, resume=plan.resume, overwrite=plan.overwrite)
+            checkpoints.remove_leftovers(folder, overwrite=plan.overwrite)
             if last is None:
                 self._save(LAST)
         if dashboard := engine.dashboard:
@@ -126,12 +126,13 @@ class Loop:
         expected = 0 if template is None else len(tf.nest.flatten(template))
         if len(last.state) not in (0, expected):
             raise ValueError("The checkpoint carries another state. Pass `state` as it was then.")
+        self._reports.restore(last.description)
+        if (best_step := self._reports.result.best_step) is not None:
+            folder, is_needed = Path(self._plan.checkpoint_dir or ""), self._plan.restore_best
+            self._best = checkpoints.read_best(folder, best_step, is_needed=is_needed)
         last.assign(engine.model, engine.optimizer)
         self._state = tf.nest.pack_sequence_as(template, last.state) if last.state else None
         engine.tally = Tally(**last.description["tally"])
-        self._reports.restore(last.description)
-        if self._plan.restore_best and self._reports.result.best_step is not None:
-            self._best = Checkpoint.read(Path(self._plan.checkpoint_dir or "") / BEST)
 
     def _total_steps(self) -> int | None:
         in_epochs = self._plan.max_epochs * (self._feed.steps_per_epoch() or math.inf)

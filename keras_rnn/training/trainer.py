@@ -1,5 +1,6 @@
 """The Trainer."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from keras_rnn.locks import locked
 from keras_rnn.ops import internals
 from keras_rnn.training import losses
 from keras_rnn.training.checkpoints import Checkpoint
@@ -173,7 +175,10 @@ class Trainer:
             verbose=bool(verbose),
         )
         self._engine.catch_up()
-        return Loop(self._engine, plan, data, validation_data, numbers_as_array(state)).run()
+        plan.check(has_validation=validation_data is not None)
+        folder = plan.checkpoint_dir if self._engine.replicas.is_chief else None
+        with locked(folder) if folder else contextlib.nullcontext():
+            return Loop(self._engine, plan, data, validation_data, numbers_as_array(state)).run()
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Gives the built model and the optimizer the values of a best.npz or last.npz."""

@@ -1,3 +1,4 @@
+import json
 import os
 import resource
 import shutil
@@ -11,6 +12,7 @@ from support import DATA, assert_close, logged_scalars, normal, randomize
 
 import keras_rnn
 from keras_rnn import Trainer
+from keras_rnn.training.checkpoints import Checkpoint
 
 X, Y = normal(12, 9, 3), normal(12, 9, 4, seed=2)
 
@@ -146,6 +148,117 @@ def test_a_damaged_checkpoint(folder, damage):
         np.savez(path, description='{"format_version": 99}')
     with pytest.raises(ValueError, match="Upgrade" if damage == "newer" else "is damaged"):
         make_trainer().load_checkpoint(path)
+
+
+@pytest.mark.slow
+def test_no_flipped_bit_or_cut_changes_a_checkpoint_unseen(tmp_path):
+    original, path = DATA / "checkpoint_format_1.npz", tmp_path / "last.npz"
+    with np.load(original) as file:
+        expected = {name: file[name] for name in file}
+    assert "state/0" in expected  # which a run can do without, so that its loss would not show
+    whole, random, refused = original.read_bytes(), np.random.default_rng(0), 0
+    directory = whole.index(b"PK\x01\x02")  # has no checksum, so every byte of it is tried
+    places = [*range(0, directory, 29), *range(directory, len(whole))]
+    flips = [(place, bytes([whole[place] ^ 1 << random.integers(8)])) for place in places]
+    damaged = [whole[:place] + byte + whole[place + 1 :] for place, byte in flips]
+    for content in damaged + [whole[:size] for size in places[::5]]:
+        path.write_bytes(content)
+        try:
+            read = Checkpoint.read(path)
+        except ValueError as error:
+            refused += "is damaged" in str(error)
+            continue
+        assert len(content) == len(whole)
+        assert read.description == json.loads(str(expected["description"]))
+        arrays = [*read.model, *read.optimizer, *read.state]
+        assert [a.tobytes() for a in arrays] == [a.tobytes() for a in [*expected.values()][1:]]
+    assert refused > len(damaged) / 2
+
+
+def spoil(path, how):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 3 : len(content) // 3 + 200] = bytes(200)
+    path.unlink()
+    if how == "damaged":
+        path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("last", "best", "advice"),
+    [
+        ("damaged", None, "copy best.npz to last.npz"),
+        ("missing", None, "copy best.npz to last.npz"),
+        ("damaged", "damaged", "remove the checkpoints"),
+        ("damaged", "missing", "remove the checkpoints"),
+        ("missing", "damaged", "remove the checkpoints"),
+        (None, "damaged", "without restore_best"),
+        (None, "missing", "without restore_best"),
+        (None, "older", "without restore_best"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*The run goes on")
+@pytest.mark.slow
+def test_the_advice_for_a_spoiled_folder_works(last, best, advice, finished, folder):
+    def resume(**options):
+        options |= {"validation_data": (X, -Y), "steps": 8, "report_every": 1, "verbose": False}
+        trainer.fit(shuffled_dataset(), checkpoint_dir=folder, resume=True, **options)
+
+    for name, how in {"last.npz": last, "best.npz": best}.items():
+        if how == "older":
+            shutil.copy(DATA / "checkpoint_format_1.npz", folder / name)
+        elif how:
+            spoil(folder / name, how)
+    before, trainer = contents(folder), make_trainer()
+    with pytest.raises((ValueError, OSError), match=advice):
+        resume(restore_best=True)
+    assert contents(folder) == before
+
+    if advice.startswith("copy"):
+        shutil.copy(folder / "best.npz", folder / "last.npz")
+    elif advice.startswith("remove"):
+        for name in before:
+            (folder / name).unlink()
+    resume()
+    assert_close(trainer.model.get_weights(), finished[1].model.get_weights(), tolerance=0)
+
+
+def test_a_damaged_best_checkpoint_is_told_of_even_if_not_needed(folder):
+    spoil(folder / "best.npz", "damaged")
+    with pytest.warns(UserWarning, match=r"best\.npz is damaged"):
+        make_trainer().fit(shuffled_dataset(), steps=8, checkpoint_dir=folder, resume=True)
+
+
+def test_a_second_run_is_refused_before_it_touches_anything(tmp_path):
+    refused = []
+
+    def start_another(_):
+        (tmp_path / ".partial-1.last.npz").write_bytes(b"being written")
+        before = contents(tmp_path)
+        for flag in ("resume", "overwrite"):
+            with pytest.raises(BlockingIOError, match="Another run") as caught:
+                make_trainer(log_dir=tmp_path).fit((X, Y), checkpoint_dir=tmp_path, **{flag: True})
+            refused.append(caught.value.filename)
+        assert contents(tmp_path) == before
+
+    first, options = make_trainer(), {"checkpoint_dir": tmp_path, "verbose": False}
+    first.fit((X, Y), callback=start_another, **options)
+    assert refused == [str(tmp_path)] * 2
+    assert first.fit((X, Y), epochs=2, resume=True, **options).history["step"] == [1, 2]
+    assert contents(tmp_path).keys() == {"last.npz"}
+
+
+def test_a_failed_event_file_is_named_and_costs_no_run(tmp_path):
+    trainer, limits = make_trainer(log_dir=tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_the_disk(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+
+    try:
+        with pytest.warns(UserWarning, match=f"Cannot write {tmp_path}/events"):
+            result = trainer.fit((X, Y), epochs=2, callback=fill_the_disk, verbose=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.history["step"] == [1, 2]
 
 
 def test_sigterm_saves_and_tensorboard_shows_each_step_once(tmp_path):
