@@ -1,0 +1,14 @@
+"""Keeps what comes from a file from acting on the terminal."""
+
+import unicodedata
+
+
+def printable(text: str) -> str:
+    """With control, bidirectional and other invisible characters spelled as Python does: \\x1b."""
+    return "".join(
+        c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text
+    )
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
