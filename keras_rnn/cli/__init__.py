@@ -3,10 +3,12 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from keras_rnn.cli import info_command, text_commands, weight_commands
 from keras_rnn.cli.arguments import build_parser
+from keras_rnn.cli.terminal import one_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,7 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an item's letters
     try:
-        arguments.command(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn
+            arguments.command(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         return _fail(f"interrupted. {interrupt}", status=130)
@@ -34,6 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _warn(message: Warning | str, *_: object, **__: object) -> None:
+    print("keras-rnn: warning:", one_line(str(message)), file=sys.stderr)
+
+
 def _fail(message: str, status: int = 1) -> int:
-    print("keras-rnn:", *message.split(), file=sys.stderr)
+    print("keras-rnn:", one_line(message), file=sys.stderr)
     return status

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from keras_rnn import __version__
+from keras_rnn.cli.terminal import one_line
 
 # Makes a function a command, named and described as it is, and returns its `add_argument`.
 Command = Callable[[Callable[[argparse.Namespace], None]], Callable[..., object]]
@@ -13,7 +14,7 @@ Command = Callable[[Callable[[argparse.Namespace], None]], Callable[..., object]
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+        self.exit(2, f"{self.prog}: {one_line(message)}. See `{self.prog} --help`.\n")
 
 
 def number(kind: type, what: str, low: int, high: float = math.inf) -> Callable[[str], float]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from keras_rnn.cli.arguments import COUNT, Command
 from keras_rnn.cli.startup import start_tensorflow
+from keras_rnn.cli.terminal import one_line, printable
 from keras_rnn.weights import loading, saving
 from keras_rnn.weights.catalog import Unconvertible
 from keras_rnn.weights.core import EQUATIONS, FLOATS, GATES, SIZES, RNNWeights, attributes
@@ -63,13 +64,13 @@ def inspect(arguments: Namespace) -> None:
         print(json.dumps({"format": source.title, "layers": facts}))
         return
     count = f"{len(layers)} recurrent layer" + "s" * (len(layers) > 1)
-    print(f"{arguments.file}: {source.title}, {count}")
+    print(printable(f"{arguments.file}: {source.title}, {count}"))
     _print_table(
         [list(_COLUMNS), *([_shown(one, key) for key in _COLUMNS.values()] for one in facts)]
     )
     for one in facts:
         for note in _notes(one):
-            print(f"{_shown(one, 'name')}: {note}")
+            print(f"{_shown(one, 'name')}: {printable(note)}")
 
 
 def convert(arguments: Namespace) -> None:
@@ -87,7 +88,7 @@ def convert(arguments: Namespace) -> None:
                 raise ValueError(f"{error} {_assumptions(w.assumed)}") from error
             raise
     sizes = spelled(attributes(w, SIZES[1:]))
-    print(f"Wrote {arguments.target} ({target.source.title}): {w.cell} with {sizes}.")
+    print(printable(f"Wrote {arguments.target} ({target.source.title}): {w.cell} with {sizes}."))
     if w.assumed:
         print(_assumptions(w.assumed))
     if target.adapt(w) is not w:
@@ -136,7 +137,7 @@ def _warnings_as_notes() -> Iterator[None]:
         yield
     for warning in caught:
         if warning.category is UserWarning:
-            print("keras-rnn: warning:", *str(warning.message).split(), file=sys.stderr)
+            print("keras-rnn: warning:", one_line(str(warning.message)), file=sys.stderr)
 
 
 def _assumptions(assumed: dict[str, Any]) -> str:
@@ -158,7 +159,9 @@ def _facts(result: RNNWeights | ValueError) -> dict[str, Any]:
 
 def _shown(facts: dict[str, Any], key: str) -> str:
     fact = facts.get(key, "-")
-    return ("yes" if fact else "no") if isinstance(fact, bool) else str(fact) or "(unnamed)"
+    return (
+        ("yes" if fact else "no") if isinstance(fact, bool) else printable(str(fact)) or "(unnamed)"
+    )
 
 
 def _notes(facts: dict[str, Any]) -> Iterator[str]:
