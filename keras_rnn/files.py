@@ -25,40 +25,42 @@ class DamagedFile(ValueError):
 def require_writable(path: Path, overwrite: bool) -> None:
     """To be called before the work whose result goes to `path`."""
     if not path.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such folder; make it first", str(path.parent))
+        reason = f"No such folder; make it first, to write {path.name}"
+        raise FileNotFoundError(errno.ENOENT, reason, str(path.parent))
     if os.path.lexists(path) and not overwrite:
         reason = "It exists; give overwrite=True (--overwrite) to replace it"
         raise FileExistsError(errno.EEXIST, reason, str(path))
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, with the same suffix, that replaces `path` once it is whole."""
-    # The end of the name holds the suffix, and all of it might exceed the longest name allowed.
-    partial = path.with_name(f".partial-{threading.get_native_id()}.{path.name[-48:]}")
-    try:
-        with writing(path, partial):
-            yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):  # it is gone, or could not be made
-            partial.unlink()
+def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
+    """Yields a `scratch` path, which replaces `path` once it is whole."""
+    with scratch(path, suffix) as partial:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
 
 
 @contextlib.contextmanager
-def writing(path: Path, stand_in: Path) -> Iterator[None]:
-    """Reports a failure to write `stand_in`, or a file without a name, as one to write `path`."""
+def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
+    """Yields a temporary path beside `path` that ends as it does, or in `suffix`.
+
+    Any failure of the disk meanwhile is reported as one to write `path`.
+    """
+    # All of the name might exceed the longest that is allowed.
+    partial = path.with_name(f".partial-{threading.get_native_id()}.{path.name[-48:]}{suffix}")
     try:
-        yield
+        yield partial
     except OSError as error:
-        if error.filename is not None and str(stand_in) not in map(
-            str, (error.filename, error.filename2)
-        ):
-            raise
-        reason = os.strerror(error.errno) if error.errno else f"It could not be written ({error})"
+        is_own = error.errno and str(error.filename or path) in (str(partial), str(path))
+        if not is_own and isinstance(error.__cause__, OSError):
+            raise  # it is that of another file being written, and has been named so
+        reason = error.strerror if is_own else f"It could not be written ({error})"
         raise OSError(error.errno, reason, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):  # it is gone, or could not be made
+            partial.unlink()
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -102,11 +104,7 @@ def read_member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 def read_npy(file: IO[bytes], what: str) -> np.ndarray:
     """Unpickles nothing, and allocates no more than the file holds."""
-    npy = np.lib.format
-    with as_damage():
-        is_first_version = npy.read_magic(file) == (1, 0)
-        header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, _, dtype = header(file)
+    shape, dtype = npy_header(file)
     if dtype.hasobject:
         raise ValueError(f"{what} holds pickled objects, which are not read. Save plain arrays.")
     start = file.tell()
@@ -118,7 +116,16 @@ def read_npy(file: IO[bytes], what: str) -> np.ndarray:
         )
     file.seek(0)
     with as_damage():
-        return npy.read_array(file, allow_pickle=False)
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    npy = np.lib.format
+    with as_damage():
+        is_first_version = npy.read_magic(file) == (1, 0)
+        header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, _, dtype = header(file)
+    return shape, dtype
 
 
 def check_swell(declared: int, file_size: int) -> None:

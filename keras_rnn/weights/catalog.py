@@ -22,6 +22,15 @@ class Unconvertible(ValueError):
         self.sizes = dict(zip(SIZES, sizes, strict=False))
 
 
+def extra_weights(owner: str, names: Sequence[str], sizes: Sequence[Any] = ()) -> Unconvertible:
+    listed = ", ".join(map(repr, names[:6])) + f" and {len(names) - 6} more" * (len(names) > 6)
+    return Unconvertible(
+        f"The {owner} also holds {listed}, so it is no plain GRU, LSTM or simple RNN, and no other "
+        "format has a place for that. If it plays no part in the recurrence, leave it out.",
+        sizes,
+    )
+
+
 def catalog(entries: Iterable[tuple[str, Reader]]) -> Catalog:
     """Numbers repeated names, and joins the layers that `layer_names` named into their stack."""
     seen: Counter[str] = Counter()
@@ -35,8 +44,15 @@ def catalog(entries: Iterable[tuple[str, Reader]]) -> Catalog:
             stacks[match[1], int(match[2])].append(name)
     for (name, depth), members in stacks.items():
         in_order = sorted(members, key=natural_order)
-        if len(members) == depth and in_order == layer_names(name, depth) and name not in layers:
+        if name in layers:
+            continue
+        if len(members) == depth and in_order == layer_names(name, depth):
             layers[name] = functools.partial(read_stack, [layers.pop(part) for part in in_order])
+        else:
+            layers[name] = refusal(
+                f"Of its {depth} layers, the file has only {', '.join(in_order)}. If it is "
+                "damaged, copy it again. For a layer alone, give that layer's name."
+            )
     return layers
 
 

@@ -1,10 +1,8 @@
 """What a file may ask of its reader: no huge allocation, and no file from elsewhere."""
 
-import contextlib
 import json
 import math
-import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 MAX_ARRAY_BYTES = 2**31  # an LSTM of 8,192 units needs half of it for its recurrent matrix
@@ -18,31 +16,6 @@ def check_size(what: str, shape: Iterable[int], item_bytes: int) -> None:
             f"{what} declares the shape {shape}, {math.prod(shape) * item_bytes:,} bytes, and the "
             f"limit for one array is {MAX_ARRAY_BYTES:,}. The file is probably damaged."
         )
-
-
-def check_unpacked_size(declared: int, path: Path) -> None:
-    """For a file that is read whole. It may be large, but not swell."""
-    limit = path.stat().st_size + MAX_ARRAY_BYTES
-    if declared > limit:
-        raise ValueError(
-            f"It declares {declared:,} bytes of content, and the limit for a file of its size is "
-            f"{limit:,}. The file is probably damaged."
-        )
-
-
-@contextlib.contextmanager
-def as_damage() -> Iterator[None]:
-    """Around a parser whose ValueError would pass for one of our explanations."""
-    try:
-        yield
-    except ValueError as error:
-        raise OSError(error) from error
-
-
-def open_archive(path: Path) -> zipfile.ZipFile:
-    with zipfile.ZipFile(path) as archive:
-        check_unpacked_size(sum(member.file_size for member in archive.infolist()), path)
-    return zipfile.ZipFile(path)
 
 
 def beside(model: Path, reference: str) -> Path:

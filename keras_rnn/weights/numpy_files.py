@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+import io
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
+from keras_rnn import files
 from keras_rnn.weights import limits
 from keras_rnn.weights.canonical import require_cell
 from keras_rnn.weights.catalog import Catalog
@@ -19,7 +22,8 @@ from keras_rnn.weights.dtypes import from_storage
 from keras_rnn.weights.hints import Hints
 from keras_rnn.weights.torch_formats import state_dict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks `contents`, the names of the arrays
+_RECORDS = {"format_version", "equations", "contents"}
 _KEY = re.compile(rf"({'|'.join(Canonical._fields)})(?:_l(\d+))?(_reverse)?")
 
 
@@ -31,23 +35,33 @@ def open_raw(path: Path) -> Iterator[Catalog]:
 
 @contextlib.contextmanager
 def open_npy(path: Path) -> Iterator[Catalog]:
-    yield {"": functools.partial(read_buffer, _array("The array", lambda: path.open("rb")))}
+    limits.check_size("The file", [path.stat().st_size], item_bytes=1)
+    with path.open("rb") as file:
+        yield {"": functools.partial(read_buffer, from_storage(files.read_npy(file, "The array")))}
 
 
 @contextlib.contextmanager
 def open_npz(path: Path) -> Iterator[Catalog]:
     """Canonical arrays, or a state_dict that was saved with numpy."""
-    with limits.open_archive(path) as archive:
-        arrays = {
-            name.removesuffix(".npy"): functools.partial(
-                _array, name, functools.partial(archive.open, name)
-            )
-            for name in archive.namelist()
-        }
+
+    def read(member: str) -> Array:
+        limits.check_size(member, [archive.getinfo(member).file_size], item_bytes=1)
+        return from_storage(files.read_member(archive, member))
+
+    def is_setting(member: str) -> bool:
+        """Such as the epoch: numpy makes an array of everything."""
+        with archive.open(member) as file:
+            shape, dtype = files.npy_header(file)
+        return dtype.kind in "OSU" or (shape == () and dtype.kind in "biu")
+
+    with files.open_zip(path) as archive:
+        members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+        arrays = {name: functools.partial(read, member) for name, member in members.items()}
         if "format_version" in arrays or any(map(_KEY.fullmatch, arrays)):
             yield {"": functools.partial(_read_canonical, arrays)}
         else:
-            yield state_dict.find_layers(arrays)
+            settings = [name for name in members if "." not in name and is_setting(members[name])]
+            yield state_dict.find_layers(arrays | dict.fromkeys(settings))
 
 
 def write_raw(w: RNNWeights, path: Path) -> None:
@@ -55,50 +69,49 @@ def write_raw(w: RNNWeights, path: Path) -> None:
 
 
 def write_npy(w: RNNWeights, path: Path) -> None:
-    np.save(path, to_cudnn(w), allow_pickle=False)
+    np.save(content := io.BytesIO(), to_cudnn(w))  # to a file, it would not say why it failed
+    path.write_bytes(content.getbuffer())
 
 
 def write_npz(w: RNNWeights, path: Path) -> None:
+    arrays = _named_arrays(w)
+    records = {"equations": json.dumps(attributes(w, EQUATIONS)), "contents": json.dumps([*arrays])}
+    np.savez(content := io.BytesIO(), format_version=FORMAT_VERSION, **records | arrays)
+    path.write_bytes(content.getbuffer())
+
+
+def _named_arrays(w: RNNWeights) -> dict[str, Any]:
     is_single = w.num_layers == 1 and not w.bidirectional
-    arrays = {
+    return {
         name + ("" if is_single else state_dict.suffix(layer, direction)): array
         for layer, directions in enumerate(w._layers)
         for direction, part in enumerate(directions)
         for name, array in part._asdict().items()
         if array is not None
     }
-    equations = json.dumps(attributes(w, EQUATIONS))
-    np.savez(path, format_version=FORMAT_VERSION, equations=equations, **arrays)
-
-
-def _array(what: str, open_file: Callable[[], IO[bytes]]) -> Array:
-    with open_file() as file:
-        npy = np.lib.format
-        with limits.as_damage():
-            is_first_version = npy.read_magic(file) == (1, 0)
-            header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-            shape, _, dtype = header(file)
-        if dtype.hasobject:
-            raise ValueError(
-                f"{what} holds pickled objects, which are not read. Save plain arrays."
-            )
-        limits.check_size(what, shape, dtype.itemsize)
-        file.seek(0)
-        with limits.as_damage():
-            return from_storage(npy.read_array(file, allow_pickle=False))
 
 
 def _read_canonical(arrays: Mapping[str, Callable[[], Array]], hints: Hints) -> RNNWeights:
-    if "format_version" in arrays and (version := arrays["format_version"]()) != FORMAT_VERSION:
+    def require_all(names: Any) -> None:
+        if missing := [name for name in names if name not in arrays]:
+            raise files.DamagedFile(f"it has lost {', '.join(missing)}")
+
+    version = arrays["format_version"]() if "format_version" in arrays else None  # saved by hand
+    if version not in (None, 1, FORMAT_VERSION):
         raise ValueError(
-            f"It has format_version {version}, and this keras_rnn reads {FORMAT_VERSION}. "
+            f"It has format_version {version}, and this keras_rnn reads up to {FORMAT_VERSION}. "
             "Upgrade keras_rnn."
         )
+    if version is not None:
+        require_all(["equations"] if version == 1 else sorted(_RECORDS))
+    if "contents" in arrays and "equations" in arrays:
+        require_all(json.loads(arrays["contents"]().item()))
     keys = {
         (match[1], int(match[2] or 0), int(bool(match[3]))): match[0]
         for match in filter(None, map(_KEY.fullmatch, arrays))
     }
-    _, layers, directions = zip(*keys, strict=True)
+    if others := sorted(arrays.keys() - keys.values() - _RECORDS):
+        warnings.warn(f"Left out {others}, which a recurrent layer has no use for.", stacklevel=2)
 
     def array(name: str, layer: int, direction: int) -> Any:
         key = keys.get((name, layer, direction))
@@ -106,12 +119,16 @@ def _read_canonical(arrays: Mapping[str, Callable[[], Array]], hints: Hints) -> 
             raise ValueError(f"{name} is missing for layer {layer}, direction {direction}.")
         return None if key is None else arrays[key]()
 
+    _, layers, directions = zip(*keys, strict=True)
     stack = [
         [[array(name, layer, d) for name in Canonical._fields] for d in range(max(directions) + 1)]
         for layer in range(max(layers) + 1)
     ]
     cell = require_cell(np.shape(stack[0][0][1]))
-    if "equations" in arrays:
-        return hints.settle(cell, stack, known=json.loads(arrays["equations"]().item()))
-    usual = attributes(RNNWeights(cell, stack), EQUATIONS[:3])
-    return hints.settle(cell, stack, guessed={k: v for k, v in usual.items() if v is not None})
+    if "equations" not in arrays:
+        usual = attributes(RNNWeights(cell, stack), EQUATIONS[:3])
+        return hints.settle(cell, stack, guessed={k: v for k, v in usual.items() if v is not None})
+    w = hints.settle(cell, stack, known=json.loads(arrays["equations"]().item()))
+    if version == 1 and _named_arrays(w).keys() != set(keys.values()):  # as with a lone bias
+        raise files.DamagedFile(f"{', '.join(keys.values())} are only part of what was saved")
+    return w

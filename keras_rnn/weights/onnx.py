@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_rnn import __version__
+from keras_rnn import __version__, files
 from keras_rnn.extras import require
 from keras_rnn.weights import limits
 from keras_rnn.weights.catalog import (
@@ -198,7 +198,7 @@ class _Constants:
             (location,) = (item for item in tensor.external_data if item.key == "location")
             file = limits.beside(self._path, location.value)
             folder, location.value = str(file.parent), file.name
-        with limits.as_damage():
+        with files.as_damage():
             return onnx.numpy_helper.to_array(tensor, folder)
 
     def _evaluate(self, node: Any) -> list[Array]:

@@ -2,14 +2,12 @@
 
 import errno
 import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_rnn.files import replacing
+from keras_rnn.files import replacing, require_writable
 from keras_rnn.weights.core import SIZES, Array, RNNWeights, attributes
 from keras_rnn.weights.hints import Hints
 from keras_rnn.weights.loading import read_one
@@ -52,26 +50,21 @@ def save(
 def check_destination(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, "It is a folder; name a file", str(path))
-    if not path.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such folder; make it first", str(path.parent))
-    if os.path.lexists(path) and not overwrite:
-        reason = "It exists; give overwrite=True (--overwrite) to replace it"
-        raise FileExistsError(errno.EEXIST, reason, str(path))
+    if path.exists() and not path.is_file():
+        raise FileExistsError(errno.EEXIST, "It is a device or a pipe; name a file", str(path))
+    require_writable(path, overwrite)
 
 
 def write_checked(w: RNNWeights, path: Path, target: Target) -> Report:
     x = np.random.default_rng(0).standard_normal((_BATCH, _STEPS, w.input_size), np.float32)
-    with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, f"weights{target.suffixes[0]}")  # Keras insists on its suffixes
-        adapted = target.adapt(w)
+    adapted = target.adapt(w)
+    with replacing(path, target.suffixes[0]) as draft:  # Keras insists on its suffixes
         target.write(adapted, draft)
         back, unrecorded = _read_back(adapted, draft, target)
         outputs = {"read back": back.run(x.astype(np.float64))}
         if target.runtime and target.runtime.is_installed:
             outputs[target.runtime.title] = target.runtime.run(draft, adapted, x)
         differences = _compare(w, x, outputs)
-        with replacing(path) as partial:
-            shutil.copyfile(draft, partial)
     return Report(differences, unrecorded)
 
 

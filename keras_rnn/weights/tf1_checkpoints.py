@@ -4,14 +4,15 @@ import contextlib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from keras_rnn import files
 from keras_rnn.extras import require
 from keras_rnn.weights import limits
-from keras_rnn.weights.catalog import Catalog, Reader, catalog, read_stack
+from keras_rnn.weights.catalog import Catalog, Reader, catalog, extra_weights, read_stack
 from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reorder
 from keras_rnn.weights.cudnn import left_open, read_buffer
 from keras_rnn.weights.hints import Hints
@@ -31,7 +32,7 @@ _Cells = dict[tuple[int, bool], tuple[str, str]]
 @contextlib.contextmanager
 def open_layers(prefix: Path) -> Iterator[Catalog]:
     tf = require("tensorflow", "A TensorFlow checkpoint")
-    with limits.as_damage():
+    with files.as_damage():
         checkpoint = tf.train.load_checkpoint(str(prefix.absolute()))
     shapes, dtypes = checkpoint.get_variable_to_shape_map(), checkpoint.get_variable_to_dtype_map()
     if "_CHECKPOINTABLE_OBJECT_GRAPH" in shapes:
@@ -65,7 +66,9 @@ def _readers(
         widths[prefix] = shapes[match[0]][-1]
     for (scope, _), cells in networks.items():
         depths = range(max(depth for depth, _ in cells) + 1)
-        stack = [functools.partial(_layer, scope, cells, depth, variable) for depth in depths]
+        stack = [
+            functools.partial(_layer, scope, cells, depth, shapes, variable) for depth in depths
+        ]
         if len({widths[prefix] for _, prefix in cells.values()}) == 1:
             yield scope, functools.partial(read_stack, stack)
         else:  # a MultiRNNCell may mix sizes, which one stack cannot
@@ -78,12 +81,32 @@ def _readers(
 
 
 def _layer(
-    scope: str, cells: _Cells, depth: int, variable: Callable[[str], Array], hints: Hints
+    scope: str,
+    cells: _Cells,
+    depth: int,
+    names: Iterable[str],
+    variable: Callable[[str], Array],
+    hints: Hints,
 ) -> RNNWeights:
     sides = [False, True] if any(backward for _, backward in cells) else [False]
     if any((depth, side) not in cells for side in sides):
         raise ValueError(f"The checkpoint has no cell of this kind for part of layer {depth}.")
-    directions = [_arrays(*cells[depth, side], variable) for side in sides]
+    used: list[str] = []
+
+    def noted(name: str) -> Array:
+        used.append(name)
+        return variable(name)
+
+    directions = [_arrays(*cells[depth, side], noted) for side in sides]
+    # An optimizer keeps its slots under the names of the variables.
+    inside, accounted = (
+        tuple(f"{cells[depth, side][1]}/" for side in sides),
+        tuple(f"{n}/" for n in used),
+    )
+    if extras := sorted(
+        n for n in names if n.startswith(inside) and not f"{n}/".startswith(accounted)
+    ):
+        raise extra_weights("cell", extras)
     kind = cells[depth, False][0]
     cell = next(name for name in GATE_ORDER if f"{name}_cell" in kind)
     known, guessed = {"reverse": scope.endswith("bidirectional_rnn/bw")}, left_open(cell)

@@ -1,15 +1,17 @@
+import contextlib
 import json
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, assert_close, normal, run_python
+from support import DATA, ROOT, assert_close, normal, run_python
 from weights.oracles import Case, torch_module, torch_output
 
 from keras_rnn import weights
-from keras_rnn.cli import main
+from keras_rnn.cli import info_command, main
 from keras_rnn.weights import targets
 
 MODULES = {"encoder": Case("gru", 3, 4, 2, True), "decoder": Case("relu")}
@@ -55,6 +57,45 @@ def test_inspect(cli):
 def test_inspect_fails_if_all_is_damaged(cli):
     torch.save(dict.fromkeys(["weight_ih", "weight_hh"], torch.full((2, 2), torch.nan)), "nan.pt")
     assert "NaN" in cli("inspect nan.pt", status=1)
+
+
+def test_a_cell_with_extra_parameters_is_listed_but_not_converted(cli, tmp_path):
+    cell = torch.nn.LSTMCell(3, 4)
+    cell.norm = torch.nn.LayerNorm(16)
+    torch.save(cell.state_dict(), "cell.pt")
+    assert "Cannot be converted. The module also holds 'norm.weight'" in cli("inspect cell.pt")
+    assert "'norm.weight'" in cli("convert cell.pt w.npz", status=1)
+    assert not (tmp_path / "w.npz").exists()
+
+
+def test_unprintable_characters_stay_text(cli, capsys, monkeypatch):
+    name, shown = "é\x1b[2J\x07\x08\x7f\x9b\u202e\u200b", r"é\x1b[2J\x07\x08\x7f\x9b\u202e\u200b"
+    state_dict = {f"{name}\r\n.{k}": v for k, v in torch_module(Case("tanh")).state_dict().items()}
+    torch.save(state_dict, f"{name}.pt")
+    torch.save({f"{name}.weight_ih": torch.ones(2, 2, dtype=int)}, "whole_numbers.pt")
+    with np.load(DATA / "weights_format_2.npz") as file:
+        np.savez("more.npz", **file, **{name: 1})
+
+    def info(_):
+        warnings.warn(name, stacklevel=1)
+
+    monkeypatch.setattr(info_command, "info", info)
+    for line in (
+        f"inspect {name}.pt",
+        f"convert {name}.pt {name}.npz",
+        f"convert {name}.pt {name}.npz",
+        f"convert {name}.pt w.npz --name other",
+        f"inspect {name}.pt {name}",
+        "inspect whole_numbers.pt",
+        "inspect more.npz",
+        "info",
+    ):
+        with contextlib.suppress(SystemExit):
+            main(line.split(" "))
+        printed = "".join(capsys.readouterr())
+        assert shown in printed
+        assert printed.replace("\n", "").isprintable()
+    assert json.loads(cli(f"inspect {name}.pt --json"))["layers"][0]["name"] == f"{name}\r\n"
 
 
 def test_inspect_says_why_cudnn_does_not_fit(cli):

@@ -13,8 +13,7 @@ import torch
 from support import normal
 from weights.oracles import Case, torch_module
 
-from keras_rnn import weights
-from keras_rnn.weights import limits
+from keras_rnn import files, weights
 from keras_rnn.weights.targets import TARGETS
 
 SIZES = {"cell": "gru", "input_size": 3, "hidden_size": 2}
@@ -125,7 +124,7 @@ def test_huge_declared_sizes(tmp_path):
 
 
 def test_an_archive_that_swells(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ARRAY_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_SWELL", 1000)
     for names in (["m/data.pkl"], ["w_input.npy"], ["config.json", "metadata.json"]):
         (path := tmp_path / "archive").write_bytes(zipped(**dict.fromkeys(names, "0" * 10_000)))
         assert_refused(path, "declares .* the limit")

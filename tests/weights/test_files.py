@@ -73,7 +73,17 @@ def test_a_failed_write_names_its_target_and_keeps_it(tmp_path, error):
             raise error
 
     (path := tmp_path / "file").write_text("old")
-    with pytest.raises(OSError, match=r"space|7 of 9") as caught:
+    with pytest.raises(OSError, match=r"Full|7 of 9") as caught:
         write()
     assert (caught.value.filename, caught.value.errno) == (str(path), error.errno)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_of_two_files_being_written_the_one_that_failed_is_named(tmp_path):
+    def write():
+        with files.replacing(tmp_path / "a"), files.replacing(tmp_path / "b"):
+            raise OSError(errno.ENOSPC, "Full")
+
+    with pytest.raises(OSError, match="Full") as caught:
+        write()
+    assert caught.value.filename == str(tmp_path / "b")

@@ -170,6 +170,72 @@ def test_custom_classes(framework, tmp_path):
             weights.load(path, "gelu")
 
 
+@pytest.mark.parametrize("where", ["early", "late", "sublayer"])
+def test_a_layer_with_weights_beside_its_cell(where, framework, tmp_path):
+    class Scaled(framework.layers.GRU):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+            if where == "early":
+                self.extra = self.add_weight(name="extra", shape=(2,))
+
+        def build(self, shape):
+            super().build(shape)
+            if where == "late":
+                self.extra = self.add_weight(name="extra", shape=(2,))
+            elif where == "sublayer":
+                self.extra = framework.layers.Dense(2, name="extra")
+                self.extra.build((None, 2))
+
+    model = chain(framework, layer := Scaled(2, name="scaled"))
+    if framework is keras:
+        for source in (layer, [layer], model):
+            with pytest.raises(ValueError, match="no other format has a place for"):
+                weights.from_keras(source)
+    for path in whole_models(model, tmp_path):
+        with pytest.raises(ValueError, match="Scaled also holds"):
+            weights.load(path)
+    for path in weights_only(model, tmp_path):
+        with pytest.warns(UserWarning, match="Left out .* give cell"):
+            weights.load(path)
+
+
+def test_a_cell_with_a_weight_that_has_the_shape_of_a_bias(framework, tmp_path):
+    class NormedCell(framework.layers.LSTMCell):
+        def build(self, shape):
+            super().build(shape)
+            self.norm = framework.layers.LayerNormalization(center=False, name="norm")
+            self.norm.build((None, 4 * self.units))
+
+    model = chain(framework, framework.layers.RNN(NormedCell(2, use_bias=False)))
+    for path in (*whole_models(model, tmp_path), *weights_only(model, tmp_path)):
+        with pytest.raises(ValueError, match="also holds"):
+            weights.load(path)
+
+
+def test_a_layer_that_steps_a_cell_among_other_things(framework, tmp_path):
+    class Decoder(framework.layers.Layer):
+        def build(self, shape):
+            self.start = self.add_weight(name="start", shape=(1, 2))
+            self.cell, self.head = framework.layers.GRUCell(2), framework.layers.Dense(2)
+            self.head.build((None, 2))
+
+        def call(self, x):
+            return self.cell(x[:, 0], [0 * x[:, 0, :2]])[0]
+
+    model = chain(framework, Decoder())
+    for path in (*whole_models(model, tmp_path), *weights_only(model, tmp_path)):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Left out")
+            assert_close(weights.load(path, cell="gru").run(X)[:, 0], model(X))
+
+
+def test_states_and_seeds_are_no_weights():
+    for home in (keras.layers, keras_rnn):
+        layer = home.Bidirectional(home.GRU(2, stateful=True, dropout=0.1, return_sequences=True))
+        expected = layer(X)
+        assert_close(weights.from_keras(layer).run(X), expected)
+
+
 def test_a_custom_activation_under_a_stock_name(tmp_path):
     def tanh(x):
         return 2 * x

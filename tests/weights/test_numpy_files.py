@@ -1,6 +1,11 @@
+import pickle
+import re
+
 import numpy as np
 import pytest
+import torch
 from support import DATA, assert_close, normal, reference
+from weights.oracles import Case, torch_output
 
 from keras_rnn import weights
 
@@ -14,10 +19,46 @@ def test_format_1_still_loads():
     assert_close(list(weights.to_canonical(w)), [np.array(case[name]) for name in NAMES], 0)
 
 
+@pytest.mark.parametrize(
+    "name", ["weights_format_1_stack.npz", "weights_format_2.npz", "weights_0.1.pickle"]
+)
+def test_stored_stacks_still_load(name):
+    module, x = torch.nn.GRU(3, 4, 2, batch_first=True, bidirectional=True), Case("gru").x
+    with np.load(DATA / "weights_format_1_stack.npz") as file:
+        arrays = [torch.tensor(file[key]) for key in file if key[1] == "_"]
+    module.load_state_dict(dict(zip(module.state_dict(), arrays, strict=True)))
+    path = DATA / name
+    w = pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else weights.load(path)
+    assert_close(w.run(x), torch_output(module, x))
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"),
+    [
+        *(("weights_format_2.npz", lost) for lost in ("_l1", "_reverse", "b_", "contents")),
+        ("weights_format_2.npz", "equations"),
+        *(("weights_format_1_stack.npz", lost) for lost in ("b_recur_l1", "equations")),
+        ("weights_format_1_stack.npz", "_l1|_reverse"),
+    ],
+)
+def test_an_archive_that_was_packed_again_without_some_members(name, lost, tmp_path):
+    with np.load(DATA / name) as file:
+        np.savez(tmp_path / "w.npz", **{key: file[key] for key in file if not re.search(lost, key)})
+    with pytest.raises(ValueError, match="damaged"):
+        weights.load(tmp_path / "w.npz")
+
+
+def test_other_arrays_are_mentioned(tmp_path):
+    with np.load(DATA / "weights_format_2.npz") as file:
+        np.savez(tmp_path / "w.npz", **file, peephole=normal(4))
+    with pytest.warns(UserWarning, match="Left out.*peephole"):
+        assert weights.load(tmp_path / "w.npz").num_layers == 2
+
+
 def test_a_later_format_is_refused(tmp_path):
     with np.load(DATA / "weights_format_1.npz") as file:
-        np.savez(tmp_path / "w.npz", **{**file, "format_version": 2})
-    with pytest.raises(ValueError, match=r"format_version 2.*Upgrade"):
+        np.savez(tmp_path / "w.npz", **{**file, "format_version": 3})
+    with pytest.raises(ValueError, match=r"format_version 3.*Upgrade"):
         weights.load(tmp_path / "w.npz")
 
 

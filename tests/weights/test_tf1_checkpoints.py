@@ -128,3 +128,11 @@ def test_refusals(tmp_path):
         weights.load(prefix)
     with pytest.raises(ValueError, match="TensorFlow 2"):
         weights.load(tf.train.Checkpoint(v=tf.Variable(1.0)).save(str(tmp_path / "new")))
+
+
+def test_a_cell_with_further_variables(tmp_path):
+    cell = {"kernel": normal(5, 2), "bias": normal(2), "bias/Adam_1": normal(2)}
+    arrays = {f"{scope}/basic_rnn_cell/{key}": cell[key] for scope in "ab" for key in cell}
+    arrays |= {"a/dense/kernel": normal(2, 2), "b/basic_rnn_cell/LayerNorm/gamma": normal(2)}
+    with pytest.warns(UserWarning, match="Left out layer 'b'.*LayerNorm/gamma"):
+        assert list(weights.load_all(checkpoint(tmp_path, arrays), activation="tanh")) == ["a"]

@@ -1,7 +1,16 @@
 import argparse
+import array
 import collections
+import datetime
+import decimal
+import fractions
+import functools
 import json
 import os
+import pathlib
+import random
+import re
+import uuid
 import warnings
 
 import numpy as np
@@ -65,6 +74,8 @@ def test_a_cell():
         torch.nn.utils.weight_norm,
         torch.nn.utils.spectral_norm,
         parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+        lambda module, name: parametrizations.spectral_norm(module, name, dim=1),
         lambda module, name: parametrizations.weight_norm(module, name, dim=1),
         lambda module, name: parametrizations.weight_norm(module, name, dim=None),
         lambda module, name: prune.l1_unstructured(module, name, 0.5),
@@ -144,14 +155,20 @@ def test_unreadable_modules_do_not_hide_the_others(tmp_path):
     assert all(reason in str(w.message) for reason, w in zip(reasons, caught, strict=True))
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
 @pytest.mark.parametrize("is_zip", [True, False])
-def test_no_code_runs(is_zip, tmp_path):
+def test_no_code_runs(is_zip, protocol, tmp_path):
     class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     for content, message in ((torch_module(GRU), "rnn.GRU"), (MakesAFolder(), "mkdir")):
-        torch.save(content, tmp_path / "w.pt", _use_new_zipfile_serialization=is_zip)
+        torch.save(
+            content,
+            tmp_path / "w.pt",
+            pickle_protocol=protocol,
+            _use_new_zipfile_serialization=is_zip,
+        )
         with pytest.raises(ValueError, match=f"{message}.*could run code.*state_dict"):
             weights.load(tmp_path / "w.pt")
     assert not (tmp_path / "ran").exists()
@@ -172,3 +189,138 @@ def test_a_flipped_bit_in_a_tensor_is_noticed(tmp_path):
     (tmp_path / "gru.pt").write_bytes(content)
     with pytest.raises(ValueError, match="damaged"):
         weights.load(tmp_path / "gru.pt")
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("derive", [torch.nn.utils.spectral_norm, parametrizations.spectral_norm])
+def test_spectral_norm_of_a_square_matrix_after_training(derive, dim):
+    case = Case("tanh", units=6)
+    module = derive(torch_module(case), "weight_hh_l0", dim=dim).train()
+    optimizer = torch.optim.Adam(module.parameters())
+    for _ in range(5):
+        optimizer.zero_grad()
+        module(torch.tensor(case.x))[0].sum().backward()
+        optimizer.step()
+    w = weights.from_torch(module.state_dict(), activation="tanh")
+    assert_close(w.run(case.x), torch_output(module.eval(), case.x))
+
+
+def write(state_dict, path):
+    if path.suffix == ".safetensors":
+        pytest.importorskip("safetensors.torch").save_file(state_dict, path)
+    elif path.suffix == ".npz":
+        np.savez(path, **state_dict)
+    else:
+        torch.save({"epoch": 1, "model": state_dict}, path)
+    return path
+
+
+@pytest.mark.parametrize("prefix", ["", "cell.", "encoder.cells.0."])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "norm.weight",
+        "weight_ch",
+        "bias_hr",
+        "weight_ih_l0",
+        "parametrizations.weight_hh.0.scale",
+        "inner.weight_ih",
+    ],
+)
+def test_every_key_of_a_module_is_used_or_refused(prefix, extra, tmp_path):
+    state_dict = prefixed(prefix, torch.nn.LSTMCell(3, 4)) | {prefix + extra: torch.ones(16, 3)}
+    name = prefix[:-1]
+    with pytest.raises(ValueError, match=extra):
+        weights.from_torch(state_dict, name)
+    for suffix in (".pt", ".safetensors", ".npz"):
+        path = write(state_dict, tmp_path / f"w{suffix}")
+        with pytest.raises(ValueError, match=f"also holds.*{extra}"):
+            weights.load(path, name or ("model" if suffix == ".pt" else ""))
+        with pytest.raises(ValueError, match=f"also holds.*{extra}"):
+            weights.load_all(path)
+
+
+@pytest.mark.parametrize("prefix", ["", "rnn."])
+def test_extra_state_and_unused_pieces_are_refused(prefix):
+    state_dict = prefixed(prefix, torch_module(GRU))
+    with pytest.raises(ValueError, match="_extra_state"):
+        weights.from_torch(state_dict | {f"{prefix}_extra_state": {"zoneout": 0.1}})
+    pieces = {f"{prefix}weight_hh_l0_{piece}": torch.ones(12, 4) for piece in ("raw", "mask")}
+    with pytest.raises(ValueError, match="weight_hh_l0_mask"):
+        weights.from_torch(state_dict | pieces)
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors", ".npz"])
+def test_layers_beside_a_module_are_not_its_own(suffix, tmp_path):
+    module = torch_module(GRU)
+    state_dict = prefixed("a.rnn.", module) | prefixed("b.", torch_module(GRU, seed=1))
+    for key in ("a.rnn_norm.weight", "a.h0", "scale", "b.norm.weight"):
+        state_dict[key] = torch.ones(4)
+    with pytest.warns(UserWarning, match="Left out layer 'b'.*b.norm.weight"):
+        (w,) = weights.load_all(write(state_dict, tmp_path / f"w{suffix}")).values()
+    assert_close(w.run(GRU.x), torch_output(module, GRU.x))
+
+
+def test_settings_beside_a_module_without_a_prefix(tmp_path):
+    module = torch_module(GRU)
+    flat = {**module.state_dict(), "epoch": 3, "note": "best", "optimizer": {"step": torch.ones(1)}}
+    np.savez(tmp_path / "w.npz", **flat)
+    flat |= {"loss": np.float64(0.5), "kind": int}
+    torch.save(flat, tmp_path / "w.pt")
+    for w in (weights.from_torch(flat), *map(weights.load, tmp_path.iterdir())):
+        assert_close(w.run(GRU.x), torch_output(module, GRU.x))
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_ordinary_things_in_a_checkpoint(is_zip, protocol, tmp_path):
+    module = torch_module(GRU)
+    optimizer = torch.optim.Adam(module.parameters())
+    things = [
+        *(torch.__version__, range(3), slice(2), ..., b"", b"bytes", bytearray(3), 1j, 2**80),
+        *({1}, frozenset("ab"), collections.Counter("ab"), collections.deque([0.5], maxlen=9)),
+        *(datetime.datetime.now(datetime.timezone.utc), datetime.time(), uuid.UUID(int=1)),
+        *(decimal.Decimal(1), fractions.Fraction(1, 3), re.compile("a"), array.array("f", [1])),
+        *(np.ones(3), np.float32, np.random.default_rng(0), np.random.RandomState(0)),
+        *(random.Random(0), pathlib.PurePosixPath("runs"), functools.partial(int, base=2)),
+        *(torch.device("cpu"), torch.float16, torch.get_rng_state()),
+        *(optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, 9).state_dict()),
+        *("collections", "OrderedDict", ["long" * 99] * 2, "\ud800", "x" * 70_000),
+    ]
+    things += [torch.nn.CrossEntropyLoss()] * is_zip  # the legacy format stores its source
+    checkpoint = {"things": things, "recent": collections.deque([module.state_dict()])}
+    path = tmp_path / "w.pt"
+    torch.save(checkpoint, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    assert_close(weights.load(path, "recent.0").run(GRU.x), torch_output(module, GRU.x))
+
+
+def test_bookkeeping_is_not_built(tmp_path):
+    class WritesAFile:
+        def __reduce__(self):
+            return np.save, (str(tmp_path / "ran.npy"), 1)
+
+    torch.save([WritesAFile(), torch_module(GRU).state_dict()], tmp_path / "w.pt")
+    assert weights.load(tmp_path / "w.pt").num_layers == 2
+    assert not (tmp_path / "ran.npy").exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_file_saved_without_checksums(protocol, tmp_path):
+    module = torch_module(GRU)
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(module.state_dict(), tmp_path / "w.pt", pickle_protocol=protocol)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_close(weights.load(tmp_path / "w.pt").run(GRU.x), torch_output(module, GRU.x))
+
+
+@pytest.mark.parametrize("version", ["1.13.1", "2.6.0", "2.9.1+cpu"])
+def test_a_pytorch_whose_safe_loader_is_not_safe_is_refused(version, tmp_path, monkeypatch):
+    torch.save(torch_module(GRU).state_dict(), tmp_path / "w.pt")
+    monkeypatch.setattr(torch, "__version__", "2.10.0+cu128")
+    assert weights.load(tmp_path / "w.pt").num_layers == 2
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.delattr(torch, "load")
+    with pytest.raises(ImportError, match=r"can run code.*torch>=2\.10"):
+        weights.load(tmp_path / "w.pt")

@@ -1,6 +1,7 @@
 """The `.h5` files of Keras 1 and 2: whole models, or weights alone."""
 
 import contextlib
+import io
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def write_cudnn_layers(w: RNNWeights, path: Path) -> None:
         w = transformed(w, widened)
     names = layer_names(w.cell, w.num_layers)
     sides = [f"/{side}_{w.cell}" for side in ("forward", "backward")] if w.bidirectional else [""]
-    with hdf5.open_file(path, "w") as file:
+    with hdf5.open_file(content := io.BytesIO(), "w") as file:  # HDF5 crashes if a disk is full
         file.attrs.update(backend=np.bytes_("tensorflow"), keras_version=np.bytes_("2.2.4"))
         file.attrs["layer_names"] = np.array(names, "S")
         for name, directions in zip(names, w._layers, strict=True):
@@ -59,6 +60,7 @@ def write_cudnn_layers(w: RNNWeights, path: Path) -> None:
             group = file.create_group(name)
             group.attrs["weight_names"] = np.array(list(arrays), "S")
             group.update(arrays)
+    path.write_bytes(content.getbuffer())
 
 
 def _find_layers(file: Any) -> Catalog:
@@ -76,33 +78,40 @@ def _find_layers(file: Any) -> Catalog:
         paths = hdf5.names(members[prefix + group], "weight_names")
         datasets = {path: members[f"{prefix}{group}/{path}"] for path in paths}
         layers += [(group, *layer) for layer in _layers_in(group, datasets, entries.get(group))]
-    uses = Counter(name for _, name, _, _ in layers)
+    uses = Counter(name for _, name, *_ in layers)
     return catalog(
         reader
-        for group, name, cells, entry in layers
+        for group, name, cells, others, entry in layers
         for reader in readers(
-            name if uses[name] == 1 or name == group else f"{group}/{name}", cells, entry, version
+            name if uses[name] == 1 or name == group else f"{group}/{name}",
+            cells,
+            others,
+            entry,
+            version,
         )
     )
 
 
 def _layers_in(
     group: str, datasets: dict[str, hdf5.Dataset], entry: Entry | None
-) -> Iterator[tuple[str, Cells, Entry | None]]:
+) -> Iterator[tuple[str, Cells, list[str], Entry | None]]:
     """A group is a layer, or a nested model with all its layers."""
     found = find_cells(datasets)
+    in_cells = {path for one in found for path in one.paths}
+    others = [path for path in datasets if path not in in_cells]
     if entry and configs.is_recurrent(entry):
         sides = configs.directions(entry)
         depth, cells = len(configs.cells(sides[0])), [one.cell for one in found]
-        yield group, [cells[:depth], cells[depth:]] if len(sides) == 2 else [cells], entry
+        yield group, [cells[:depth], cells[depth:]] if len(sides) == 2 else [cells], others, entry
         return
     layers = group_into_layers(found)
-    if not entry and len(layers) == 1 and sum(one.weight_count for one in found) == len(datasets):
-        yield group, layers[0][1], None
+    if not entry and len(layers) == 1 and (not others or layers[0][0] == group):
+        yield group, layers[0][1], others, None
         return
     entries = _matched([name for name, _ in layers], list(_recurrent_entries(entry)))
     for (name, directions), inner in zip(layers, entries, strict=True):
-        yield layer_name(inner) if inner else name or group, directions, inner
+        own = [path for path in others if name in path.split("/")[:-1] and (inner or not entry)]
+        yield layer_name(inner) if inner else name or group, directions, own, inner
 
 
 def _recurrent_entries(model: Entry | None) -> Iterator[Entry]:

@@ -18,7 +18,7 @@ _KERAS1_GATES = {3: [0], 9: [0, 1, 2], 12: [0, 2, 1, 3]}
 class FoundCell(NamedTuple):
     scope: list[str]  # the names that lead to its weights
     cell: SavedCell
-    weight_count: int
+    paths: list[str]
 
 
 def find_cells(datasets: dict[str, hdf5.Dataset]) -> list[FoundCell]:
@@ -63,8 +63,9 @@ def _keras2_cells(datasets: dict[str, hdf5.Dataset]) -> list[FoundCell]:
             if scopes[end] == scope and roles[end] == "kernel":
                 break
             end += 1
-        cell = SavedCell.of([datasets[path] for path in paths[start:end]])
-        found.append(FoundCell(scope.split("/"), cell, end - start))
+        own, count = paths[start:end], 3 if roles[start + 2 : end][:1] == ["bias"] else 2
+        cell = SavedCell.of([datasets[path] for path in own[:count]], own[count:])
+        found.append(FoundCell(scope.split("/"), cell, own))
     return found
 
 
@@ -72,10 +73,11 @@ def _keras1_cells(datasets: dict[str, hdf5.Dataset]) -> list[FoundCell]:
     matches = filter(None, map(_KERAS1_WEIGHT.fullmatch, datasets))
     found = []
     for scope, run in itertools.groupby(matches, key=lambda match: match[1] or ""):
-        own = [datasets[match[0]] for match in run]
+        paths = [match[0] for match in run]
+        own = [datasets[path] for path in paths]
         if [len(dataset.shape) for dataset in own] == [2, 2, 1] * (len(own) // 3):
             cell = _joined(own) if len(own) in _KERAS1_GATES else SavedCell.of(own)
-            found.append(FoundCell(scope.split("/"), cell, len(own)))
+            found.append(FoundCell(scope.split("/"), cell, paths))
     return found
 
 

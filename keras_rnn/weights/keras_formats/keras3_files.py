@@ -4,11 +4,13 @@ import contextlib
 import io
 import json
 import re
+import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_rnn import files
 from keras_rnn.weights import limits
 from keras_rnn.weights.catalog import Catalog, Reader, catalog, natural_order
 from keras_rnn.weights.core import RNNWeights
@@ -25,7 +27,7 @@ _CELL = re.compile(r"(?P<layer>.+?)(?:/(?P<side>forward|backward)_layer)?/cell(/
 
 @contextlib.contextmanager
 def open_archive(path: Path) -> Iterator[Catalog]:
-    with limits.open_archive(path) as archive:
+    with files.open_zip(path) as archive:
         if _WEIGHTS not in archive.namelist():
             raise ValueError(f"The archive has no {_WEIGHTS}. Save it again with `model.save`.")
         config, metadata, weights = map(archive.read, ("config.json", "metadata.json", _WEIGHTS))
@@ -57,11 +59,17 @@ def write_archive(w: RNNWeights, path: Path) -> None:
 
 
 def write_weights(w: RNNWeights, path: Path) -> None:
-    stock_model(w).save_weights(path)
+    """From an archive, which Keras builds in memory: HDF5 crashes if a write to the disk fails."""
+    with files.scratch(path, ".keras") as whole:
+        write_archive(w, whole)
+        with zipfile.ZipFile(whole) as archive:
+            path.write_bytes(archive.read(_WEIGHTS))
 
 
-def _find_layers(files: Sequence[Any], config: bytes = b"null", metadata: bytes = b"{}") -> Catalog:
-    variables, names = _variables(files)
+def _find_layers(
+    shards: Sequence[Any], config: bytes = b"null", metadata: bytes = b"{}"
+) -> Catalog:
+    variables, names = _variables(shards)
     model = json.loads(config)
     # Keras 2.13 to 2.15 wrote the same weight files as early Keras 3, without the layers' names.
     version = Version((3,), is_certain=bool(names))
@@ -88,19 +96,18 @@ def _find_layers(files: Sequence[Any], config: bytes = b"null", metadata: bytes 
     layers = _recurrent_layers(variables, names)
     uses = Counter(map(name, layers))
     found: list[tuple[str, Reader]] = []
-    for path, cells in layers.items():
-        own = entry(path)  # a custom layer around a cell has a config that says nothing of it
-        own = own if own and configs.is_recurrent(own) else None
-        found += readers(
-            name(path) if uses[name(path)] == 1 else qualified(path), cells, own, version
-        )
+    for path, (cells, others) in layers.items():
+        if (own := entry(path)) and not configs.is_recurrent(own):
+            own, others = None, []  # a custom layer around a cell, which its config leaves out
+        unique = name(path) if uses[name(path)] == 1 else qualified(path)
+        found += readers(unique, cells, others, own, version)
     return catalog(found)
 
 
-def _variables(files: Sequence[Any]) -> tuple[dict[str, list[hdf5.Dataset]], dict[str, str]]:
+def _variables(shards: Sequence[Any]) -> tuple[dict[str, list[hdf5.Dataset]], dict[str, str]]:
     """For the path of each object, its own weights in order, and its name if that is recorded."""
     datasets, names = {}, {}
-    for file in files:
+    for file in shards:
         for path, member in hdf5.members(file).items():
             path = path.replace("_layer_checkpoint_dependencies", "layers")  # Keras 2.13
             if match := re.fullmatch(r"(?:(.*)/)?vars(?:/([^/]+))?", path):
@@ -117,23 +124,32 @@ def _variables(files: Sequence[Any]) -> tuple[dict[str, list[hdf5.Dataset]], dic
 
 def _recurrent_layers(
     variables: dict[str, list[hdf5.Dataset]], names: dict[str, str]
-) -> dict[str, Cells]:
-    """For the path of each layer, its cells by direction and depth."""
-    cells: dict[str, list[hdf5.Dataset]] = {}
+) -> dict[str, tuple[Cells, list[str]]]:
+    """For the path of each layer: its cells by direction and depth, and what else has weights."""
+    cells: dict[str, list[str]] = {}  # each with its sublayers
+    others = defaultdict(list)
     for path, datasets in variables.items():
-        owner = next((cell for cell in cells if path.startswith(f"{cell}/")), None)
+        steps = path.split("/")
+        owners = ["/".join(steps[:n]) for n in range(1, len(steps) + 1)]
         # A subclassed model can keep a cell under any attribute, and step it by itself.
-        is_called_cell = "cell" in f"{path.split('/')[-1]} {names.get(path)}"
-        if owner:
-            cells[owner] += datasets  # a sublayer's weights, which rule the cell out
+        is_called_cell = "cell" in f"{steps[-1]} {names.get(path)}"
+        if outer := next(filter(cells.__contains__, owners), None):
+            cells[outer].append(path)
         elif _CELL.fullmatch(path) or (is_called_cell and SavedCell.of(datasets).kind):
-            cells[path] = list(datasets)
+            cells[path] = []
+        else:
+            for owner in owners:
+                others[owner].append(f"{path}/vars")
     layers: defaultdict[str, dict[bool, list[SavedCell]]] = defaultdict(dict)
-    for path, datasets in cells.items():
+    for path, sublayers in cells.items():
         match = _CELL.fullmatch(path)
         layer, side = (match["layer"], match["side"]) if match else (path, None)
-        layers[layer].setdefault(side == "backward", []).append(SavedCell.of(datasets))
-    return {path: [sides[side] for side in sorted(sides)] for path, sides in layers.items()}
+        cell = SavedCell.of(variables[path], sublayers)
+        layers[layer].setdefault(side == "backward", []).append(cell)
+    return {
+        path: ([sides[side] for side in sorted(sides)], others[path])
+        for path, sides in layers.items()
+    }
 
 
 def _entries_by_path(entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:

@@ -46,6 +46,16 @@ def cells_of(
     return [[leading.cell, source.backward_layer.cell]]
 
 
+def require_no_other_weights(layer: Any, cells: list[Any]) -> None:
+    """A subclass that adds weights to `layer` or its `cells` computes something else."""
+    roles = "kernel", "recurrent_kernel", "bias"
+    used = {id(getattr(cell, role)) for cell in cells for role in roles}
+    if extra := [weight.name for weight in layer.weights if id(weight) not in used]:
+        raise ValueError(
+            f"'{layer.name}' has weights that no other format has a place for: {extra}."
+        )
+
+
 def describe(cell: Any) -> dict[str, Any]:
     import keras
 
@@ -59,10 +69,7 @@ def describe(cell: Any) -> dict[str, Any]:
         )
     if not cell.built:
         raise ValueError(f"'{cell.name}' has no weights yet. Build or call its layer first.")
-    if extra := [weight.name for weight in cell.weights[2 + bool(cell.use_bias) :]]:
-        raise ValueError(
-            f"'{cell.name}' has weights that no other format has a place for: {extra}."
-        )
+    require_no_other_weights(cell, [cell])
 
     def name_of(function: Any) -> str:
         known = (name for name in ACTIVATIONS if function is getattr(keras.activations, name, None))

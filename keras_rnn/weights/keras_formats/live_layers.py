@@ -12,7 +12,12 @@ from keras_rnn.weights.keras_formats.layout import (
     to_keras_arrays,
     with_keras3_activations,
 )
-from keras_rnn.weights.keras_formats.live_cells import cells_of, describe, recurrent_layers
+from keras_rnn.weights.keras_formats.live_cells import (
+    cells_of,
+    describe,
+    recurrent_layers,
+    require_no_other_weights,
+)
 
 _SET_BY_WEIGHTS = {"units", "activation", "recurrent_activation", "reset_after", "use_bias"}
 
@@ -22,6 +27,8 @@ def from_keras(layer_or_layers: Any) -> RNNWeights:
 
     Also reads a `Bidirectional` or `RNN` of those, and a stack as a list or a `Sequential`.
     """
+    import keras
+
     stack = cells_of(layer_or_layers)
     descriptions = [describe(cell) for directions in stack for cell in directions]
     if not descriptions:
@@ -32,6 +39,8 @@ def from_keras(layer_or_layers: Any) -> RNNWeights:
                 f"The layers of a stack must be alike, but {descriptions[0]} and {description} "
                 "differ. Convert them one by one."
             )
+    for layer in keras.tree.flatten(layer_or_layers):
+        require_no_other_weights(layer, [cell for cells in stack for cell in cells])
     hints = descriptions[0]
     kind, _ = hints.pop("cell"), hints.pop("units")
     layers = [[from_keras_arrays(kind, cell.get_weights()) for cell in cells] for cells in stack]

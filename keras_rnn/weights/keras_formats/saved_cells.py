@@ -1,8 +1,9 @@
 """A cell in a file of any Keras: its arrays, and its config if the file has one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from keras_rnn.weights.catalog import extra_weights
 from keras_rnn.weights.core import Array, Canonical, cell_of
 from keras_rnn.weights.keras_formats import configs, hdf5
 from keras_rnn.weights.keras_formats.configs import Entry, Version
@@ -12,11 +13,12 @@ from keras_rnn.weights.keras_formats.layout import from_cudnn_layer_arrays, from
 class SavedCell(NamedTuple):
     shapes: list[tuple[int, ...]]  # a stock cell has kernel, recurrent_kernel and perhaps bias
     read: Callable[[], list[Array]]
+    extras: Sequence[str] = ()  # the paths of other weights inside the cell
     entry: Entry | None = None
 
     @classmethod
-    def of(cls, datasets: list[hdf5.Dataset]) -> "SavedCell":
-        return cls([d.shape for d in datasets], lambda: [hdf5.read(d) for d in datasets])
+    def of(cls, datasets: list[hdf5.Dataset], extras: Sequence[str] = ()) -> "SavedCell":
+        return cls([d.shape for d in datasets], lambda: [hdf5.read(d) for d in datasets], extras)
 
     @property
     def kind(self) -> str | None:
@@ -55,8 +57,10 @@ class SavedCell(NamedTuple):
         return self.entry["config"].get("reset_after", None if self.is_custom else False)
 
     def checked_kind(self) -> str:
+        what = configs.class_name(self.entry) if self.entry else "layer"
+        if self.extras:
+            raise extra_weights(what, self.extras)
         if not self.kind:
-            what = configs.class_name(self.entry) if self.entry else "layer"
             raise ValueError(
                 f"A {what} with weights of the shapes {self.shapes} is no plain GRU, LSTM or "
                 "simple RNN. Peepholes, normalization, projections and convolutions are not read."

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from keras_rnn.weights.catalog import Reader, Unconvertible, read_stack, refusal
+from keras_rnn.weights.catalog import Reader, Unconvertible, extra_weights, read_stack, refusal
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.equations import ACTIVATIONS
 from keras_rnn.weights.hints import Hints
@@ -20,9 +20,12 @@ _FUNCTIONS = "activation", "recurrent_activation"
 
 
 def readers(
-    name: str, cells: Cells, entry: Entry | None, version: Version
+    name: str, cells: Cells, others: list[str], entry: Entry | None, version: Version
 ) -> Iterator[tuple[str, Reader]]:
-    """The layer; and its parts, if it cannot be read as one."""
+    """The layer; and its parts, if it cannot be read as one. `others` lie beside its cells."""
+    if entry and others:
+        yield name, refusal(str(extra_weights(configs.class_name(entry), others)))
+        return
     backwards = [False, True]
     if entry:
         sides = configs.directions(entry)
@@ -37,13 +40,16 @@ def readers(
         backwards = [bool(side["config"].get("go_backwards")) for side in sides]
 
     if not (obstacle := _obstacle(cells, entry, backwards[0])):
-        yield name, functools.partial(_read, cells, version, None if backwards[0] else False)
+        yield (
+            name,
+            functools.partial(_read, cells, others, version, None if backwards[0] else False),
+        )
         return
     parts = {}
     for side, stack, reverse in zip(("forward", "backward"), cells, backwards, strict=False):
         for depth, cell in enumerate(stack):
             part = name + f"/{side}" * (len(cells) == 2) + f"/cell_{depth}" * (len(stack) > 1)
-            parts[part] = functools.partial(_read, [[cell]], version, reverse)
+            parts[part] = functools.partial(_read, [[cell]], others, version, reverse)
     yield name, refusal(f"{obstacle}. Take its parts by name: {', '.join(map(repr, parts))}.")
     yield from parts.items()
 
@@ -67,7 +73,9 @@ def _obstacle(cells: Cells, entry: Entry | None, go_backwards: bool) -> str | No
     return "The layer's first direction has go_backwards=True" if go_backwards else None
 
 
-def _read(cells: Cells, version: Version, reverse: bool | None, hints: Hints) -> RNNWeights:
+def _read(
+    cells: Cells, others: list[str], version: Version, reverse: bool | None, hints: Hints
+) -> RNNWeights:
     """`reverse` is None for go_backwards, which is neither direction of the other formats."""
     first = cells[0][0]
     kind = first.checked_kind()
@@ -87,6 +95,12 @@ def _read(cells: Cells, version: Version, reverse: bool | None, hints: Hints) ->
             sizes,
         )
     known["reverse"] = bool(reverse)
+    if others and hints.cell is None:  # a model around a cell is stored like a subclass of a layer
+        warnings.warn(
+            f"Left out {', '.join(map(repr, others))}. Without a config, the file does not tell "
+            "whether that is part of the recurrent layer. If it is not, give cell (--cell).",
+            stacklevel=2,
+        )
 
     def layer(directions: tuple[SavedCell, ...], hints: Hints) -> RNNWeights:
         arrays = [cell.arrays() for cell in directions]

@@ -31,9 +31,9 @@ def open_shards(index: Path) -> contextlib.AbstractContextManager[Catalog]:
 
 def write(w: RNNWeights, path: Path) -> None:
     require("safetensors", "A safetensors file")
-    from safetensors.numpy import save_file
+    from safetensors.numpy import save
 
-    save_file(named_arrays(w), path, metadata={"format": "pt"})
+    path.write_bytes(save(named_arrays(w), metadata={"format": "pt"}))
 
 
 def _array(file: Any, key: str) -> Array:

@@ -1,9 +1,11 @@
 """PyTorch's names for the canonical arrays, in a state_dict or a checkpoint that holds some."""
 
+import dataclasses
 import functools
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,14 @@ import numpy as np
 from keras_rnn.extras import require
 from keras_rnn.weights import limits
 from keras_rnn.weights.canonical import require_cell
-from keras_rnn.weights.catalog import Catalog, Unconvertible, catalog, read, warn_of_assumptions
+from keras_rnn.weights.catalog import (
+    Catalog,
+    Unconvertible,
+    catalog,
+    extra_weights,
+    read,
+    warn_of_assumptions,
+)
 from keras_rnn.weights.core import Array, RNNWeights, canonical
 from keras_rnn.weights.cudnn import left_open, require_cudnn_equations
 from keras_rnn.weights.dtypes import float_dtype
@@ -20,12 +29,19 @@ from keras_rnn.weights.torch_formats import derived
 
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 _KEY = re.compile(
-    r"(?:(?P<module>.*?)\.)??(?:parametrizations\.)?(?P<array>(?:weight|bias)_(?:ih|hh|hr))"
-    r"(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?(?P<piece>_(?:g|v|u|orig|mask|raw)|\.original\d*)?"
+    r"(?s)(?:(?P<module>.*?)\.)??(?:parametrizations\.)?(?P<array>weight_(?:ih|hh|hr)|bias_(?:ih|hh))"
+    r"(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?"
+    r"(?P<piece>_(?:g|v|u|orig|mask|raw)|\.original\d*|\.0\._[uv])?"
 )
 
-# {(array, layer, direction): {piece: what reads it}}. A plain parameter has the one piece "".
-_Module = dict[tuple[str, int, int], dict[str, Callable[[], Array]]]
+
+@dataclasses.dataclass
+class _Module:
+    """The entries of a state_dict that lie under the prefix of one recurrent module."""
+
+    # {(array, layer, direction): {piece: (key, value)}}. A plain parameter has the one piece "".
+    arrays: dict[tuple[str, int, int], dict[str, tuple[str, Any]]] = field(default_factory=dict)
+    extras: list[str] = field(default_factory=list)  # the keys that no stock module has
 
 
 def from_torch(
@@ -73,42 +89,66 @@ def suffix(layer: int, direction: int) -> str:
 
 
 def find_layers(checkpoint: Any) -> Catalog:
-    """Values are tensors, arrays, or functions that read an array.
+    """Values are tensors, arrays, or partial functions that read an array.
 
     The keys that lead to a state_dict are part of a name only where the name needs them.
     """
-    modules: dict[tuple[tuple[str, ...], str], _Module] = defaultdict(lambda: defaultdict(dict))
-    for container, key, value in _leaves(checkpoint, (), set()):
-        if match := _KEY.fullmatch(key):
-            place = match["array"], int(match["layer"] or 0), int(bool(match["reverse"]))
-            module = modules[container, match["module"] or ""]
-            module[place][match["piece"] or ""] = functools.partial(_array, key, value)
-    for container, name in list(modules):
-        # fastai's weight dropout keeps the whole matrix on a wrapper around the module.
-        wrapped = modules.get((container, f"{name}.module".lstrip(".")))
-        if wrapped and all(
-            pieces.keys() == {"_raw"} for pieces in modules[container, name].values()
-        ):
-            wrapped.update(modules.pop((container, name)))
-    uses = Counter(name for _, name in modules)
+    found = [
+        (container, name, module)
+        for container, state_dict in _mappings(checkpoint, (), set())
+        for name, module in _modules(state_dict).items()
+    ]
+    uses = Counter(name for _, name, _ in found)
     return catalog(
         (
             name if name and uses[name] == 1 else ".".join(filter(None, (*container, name))),
             functools.partial(_read_module, module),
         )
-        for (container, name), module in modules.items()
+        for container, name, module in found
     )
 
 
-def _leaves(node: Any, container: tuple[str, ...], seen: set[int]) -> Iterator[tuple[Any, ...]]:
+def _mappings(
+    node: Any, container: tuple[str, ...], seen: set[int]
+) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """Each mapping in a checkpoint, with the keys that lead to it."""
     if not isinstance(node, (Mapping, list, tuple)) or id(node) in seen:
         return
     seen.add(id(node))
+    if isinstance(node, Mapping):
+        yield container, {str(key): value for key, value in node.items()}
     for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
-        if hasattr(value, "shape") or callable(value):
-            yield container, str(key), value
-        else:
-            yield from _leaves(value, (*container, str(key)), seen)
+        yield from _mappings(value, (*container, str(key)), seen)
+
+
+def _modules(state_dict: dict[str, Any]) -> dict[str, _Module]:
+    """By prefix. A module without one is the whole state_dict, so all tensors are its own."""
+    modules: dict[str, _Module] = {}
+    owners = {}
+    for key, value in state_dict.items():
+        if (match := _KEY.fullmatch(key)) and _is_array(value):
+            name, piece = match["module"] or "", match["piece"] or ""
+            place = match["array"], int(match["layer"] or 0), int(bool(match["reverse"]))
+            # fastai's weight dropout keeps the whole matrix on a wrapper around the module.
+            wrapped = f"{name}.module".lstrip(".")
+            if piece == "_raw" and f"{wrapped}.{_key('weight_ih', 0, 0)}" in state_dict:
+                name = wrapped
+            pieces = modules.setdefault(name, _Module()).arrays.setdefault(place, {})
+            if piece not in pieces:  # weight_ih beside weight_ih_l0 is one too many
+                pieces[piece], owners[key] = (key, value), name
+    for key, value in state_dict.items():
+        prefixes = [key[: dot.start()] for dot in re.finditer(r"\.", key)]
+        if _is_array(value) or key.endswith("_extra_state"):  # and not an epoch or a score
+            prefixes.append("")
+        for name in prefixes:
+            if name in modules and owners.get(key) != name:
+                modules[name].extras.append(key)
+    return modules
+
+
+def _is_array(value: Any) -> bool:
+    is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
+    return is_array or isinstance(value, functools.partial)
 
 
 def _array(key: str, value: Any) -> Array:
@@ -128,12 +168,12 @@ def _array(key: str, value: Any) -> Array:
 
 
 def _read_module(module: _Module, hints: Hints) -> RNNWeights:
-    names, layers, directions = map(set, zip(*module, strict=True))
+    names, layers, directions = map(set, zip(*module.arrays, strict=True))
 
     def array(*place: Any) -> Array:
-        if place not in module:
+        if place not in module.arrays:
             raise ValueError(f"{_key(*place)} is missing: the state_dict is incomplete.")
-        pieces = {piece: reader() for piece, reader in module[place].items()}
+        pieces = {piece: _array(*entry) for piece, entry in module.arrays[place].items()}
         return derived.parameter(_key(*place), pieces)
 
     wanted = _NAMES if names & set(_NAMES[2:]) else _NAMES[:2]
@@ -141,13 +181,17 @@ def _read_module(module: _Module, hints: Hints) -> RNNWeights:
         [canonical([array(n, layer, d) for n in wanted]) for d in range(max(directions) + 1)]
         for layer in range(max(layers) + 1)
     ]
+    w_input, w_recur, *_ = stack[0][0]
     if "weight_hr" in names:
-        rows, inputs = stack[0][0].w_input.shape
+        rows, inputs = w_input.shape
         raise Unconvertible(
             "This LSTM projects its output (proj_size), which no other format here can express.",
             ("lstm", inputs, rows // 4, len(stack), len(directions) == 2),
         )
-    cell = require_cell(stack[0][0].w_recur.shape)
+    cell = require_cell(w_recur.shape)
+    if module.extras:
+        sizes = cell, w_input.shape[-1], w_recur.shape[1], len(stack), len(directions) == 2
+        raise extra_weights("module", module.extras, sizes)
     return hints.settle(cell, stack, guessed=left_open(cell))
 
 

@@ -1,46 +1,48 @@
 """What `torch.save` writes: a zip archive, or pickles in a row. Neither is unpickled freely."""
 
 import contextlib
+import io
+import mmap
 import pickle
 import pickletools
 import re
+import threading
 import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, cast
 
+from keras_rnn import files
 from keras_rnn.extras import require
 from keras_rnn.weights import limits
 from keras_rnn.weights.catalog import Catalog
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.torch_formats.state_dict import find_layers, to_torch
 
-# Training scripts keep their settings and scores in these, and `weights_only` would refuse them.
-_BOOKKEEPING = [
-    "argparse.Namespace",
-    "types.SimpleNamespace",
-    *(f"datetime.{name}" for name in ("date", "datetime", "timedelta")),
-    *(f"pathlib{m}.{name}Path" for m in ("", "._local") for name in ("Posix", "Windows")),
-    *(f"numpy.{m}.multiarray.{n}" for m in ("core", "_core") for n in ("scalar", "_reconstruct")),
-    "numpy.dtype",
-    "numpy.ndarray",
-    *(f"builtins.{name}" for name in ("dict", "float", "int", "list")),
-    *(f"omegaconf.{name}" for name in ("dictconfig.DictConfig", "listconfig.ListConfig")),
-    *(f"omegaconf.{name}" for name in ("base.ContainerMetadata", "base.Metadata", "nodes.AnyNode")),
-    "typing.Any",
-    "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint",
-    "pytorch_lightning.callbacks.early_stopping.EarlyStopping",
-]
-_MAPPINGS = [
-    "collections.defaultdict",
-    "easydict.EasyDict",
-    "lightning.fabric.utilities.data.AttributeDict",
-    "lightning_fabric.utilities.data.AttributeDict",
-    "pytorch_lightning.utilities.parsing.AttributeDict",
-]
+# Training scripts keep settings and scores in these, and `weights_only` would refuse them.
+_BOOKKEEPING = re.compile(
+    r"(argparse|array|datetime|decimal|fractions|numpy|omegaconf|pathlib|re|typing|uuid|zoneinfo"
+    r"|random|torch\.(optim|torch_version|_C|nn\.modules\.(activation|loss))"
+    r"|(pytorch_lightning|lightning\.pytorch)\.callbacks)\..+"
+    r"|types\.SimpleNamespace|functools\.partial|time\.struct_time"
+    r"|builtins\.(Ellipsis|bool|bytes|dict|float|frozenset|getattr|int|list|range|slice|str|tuple)"
+)
+_MAPPINGS = re.compile(r"collections\.defaultdict|easydict\.EasyDict|.*lightning.*\.AttributeDict")
+_PYTHON_2_NAMES = {"long": "int", "unicode": "str", "xrange": "range"}  # protocol 2 has them
+# What stands for newer operations in protocol 2. No weight is kept in a set, or as bytes.
+_IN_PROTOCOL_2 = {
+    "PROTO": pickle.PROTO + b"\2",
+    "EMPTY_SET": pickle.EMPTY_LIST,
+    "ADDITEMS": pickle.APPENDS,
+    "FROZENSET": pickle.TUPLE,
+    **dict.fromkeys(["SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"], pickle.EMPTY_TUPLE),
+}
+_LONGEST_NAME = 200
+_FOLDER = 0x10  # for a member with this attribute, PyTorch returns memory that it never filled
 _SAVE_A_STATE_DICT = "Where you trust it, load it there and save `model.state_dict()` alone."
+_LOADING = threading.Lock()  # PyTorch has one list of stand-ins for the whole process
 
 
 class _Ignored:
@@ -58,6 +60,13 @@ class _PlainMapping:
         return OrderedDict()
 
 
+class _PlainList:
+    """Stands in for a deque, whose items may be state_dicts."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return []
+
+
 @contextlib.contextmanager
 def open_layers(path: Path) -> Iterator[Catalog]:
     yield find_layers(_checkpoint(path))
@@ -70,24 +79,34 @@ def open_shards(index: Path) -> Iterator[Catalog]:
 
 
 def write(w: RNNWeights, path: Path) -> None:
-    require("torch", "A PyTorch file").save(to_torch(w), path)
+    require("torch", "A PyTorch file").save(to_torch(w), content := io.BytesIO())
+    path.write_bytes(content.getbuffer())
 
 
 def _checkpoint(path: Path) -> Any:
-    _check_before_loading(path)
+    with path.open("rb") as file:  # given a path, torch.load would choose the format by its suffix
+        pickles, rewritten = _of_archive(path) if file.read(2) == b"PK" else _of_legacy_file(file)
+        names, longest_storage = _survey(pickles)
+        content = rewritten or file
+        if len(pickles) > 1:  # the legacy reader allocates what is declared before it reads
+            files.check_swell(longest_storage, path.stat().st_size)
+        content.seek(0)
+        return _load(content, names)
+
+
+def _load(file: IO[bytes], names: set[str]) -> Any:
     torch = require("torch", "A PyTorch file")
-    if torch.__version__ < "2.6":  # this string compares as a version
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):  # CVE-2026-24747
         raise ImportError(
             f"PyTorch {torch.__version__} can run code from a file despite weights_only=True. "
-            "Upgrade it with `pip install 'torch>=2.6'`."
+            "Upgrade it with `pip install 'torch>=2.10'`."
         )
-    stand_ins = torch.serialization.safe_globals(
-        [(_Ignored, name) for name in _BOOKKEEPING] + [(_PlainMapping, name) for name in _MAPPINGS]
-    )
+    stand_ins: list[tuple[type, str]] = [(_PlainList, "collections.deque")]
+    stand_ins += [(_Ignored, name) for name in filter(_BOOKKEEPING.fullmatch, names)]
+    stand_ins += [(_PlainMapping, name) for name in filter(_MAPPINGS.fullmatch, names)]
     try:
-        # Given a path, torch.load would choose the format by its extension.
-        with stand_ins, warnings.catch_warnings(), path.open("rb") as file:
-            warnings.simplefilter("ignore")  # about pickle protocols and storage classes
+        with _LOADING, torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about storage classes
             return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         # PyTorch's own message is a page long, and begins by suggesting weights_only=False.
@@ -98,29 +117,82 @@ def _checkpoint(path: Path) -> Any:
         ) from error
 
 
-def _check_before_loading(path: Path) -> None:
-    if not zipfile.is_zipfile(path):
-        limits.check_unpacked_size(_longest_storage(path), path)
-        return
-    with limits.open_archive(path) as archive:
+def _of_archive(path: Path) -> tuple[list[bytes], IO[bytes] | None]:
+    """The pickle, and a copy of the archive if the pickle had to be rewritten."""
+    with files.open_zip(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise ValueError(f"It is a TorchScript program, which is code. {_SAVE_A_STATE_DICT}")
-        # PyTorch does not compare its checksums, and can be told to leave them zero.
-        with limits.as_damage():
-            for member in filter(lambda member: member.CRC, archive.infolist()):
-                with archive.open(member) as file:
-                    while file.read(2**20):
-                        pass
+        with files.as_damage():
+            for member in archive.infolist():
+                # PyTorch does not compare its checksums, and can be told to leave them zero.
+                member.CRC = member.CRC or None  # type: ignore[assignment]
+                if member.external_attr & _FOLDER and not member.is_dir():
+                    raise files.DamagedFile(f"{member.filename} is marked as a folder")
+            if damaged := archive.testzip():
+                raise files.DamagedFile(f"Bad CRC-32 for {damaged}")
+            name = archive.namelist()[0].partition("/")[0] + "/data.pkl"
+            data = _in_protocol_2(io.BytesIO(original := archive.read(name)))
+        if data == original:
+            return [data], None
+        with zipfile.ZipFile(rewritten := io.BytesIO(), "w") as copy:
+            for other in archive.namelist():
+                copy.writestr(other, data if other == name else archive.read(other))
+        return [data], rewritten
 
 
-def _longest_storage(path: Path) -> int:
-    """In the legacy format, where PyTorch allocates what is declared before it reads."""
-    longest = last_integer = 0
-    with path.open("rb") as file, limits.as_damage():
-        # The magic number, the version and the system come before the object.
-        for operation, argument, _ in (op for _ in range(4) for op in pickletools.genops(file)):
-            if operation.name.startswith(("BININT", "LONG1")):
+def _of_legacy_file(file: IO[bytes]) -> tuple[list[bytes], IO[bytes] | None]:
+    """The magic number, version, system, object and storage keys; the storages follow them."""
+    with files.as_damage(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        pickles = [_in_protocol_2(content) for _ in range(5)]
+        if (head := b"".join(pickles)) == content[: content.tell()]:
+            return pickles, None
+        return pickles, io.BytesIO(head + content.read())
+
+
+def _in_protocol_2(file: Any) -> bytes:
+    """The next pickle of `file`, in the only protocol that `weights_only` reads. None of it runs.
+
+    From protocol 4 on, a class is named by two strings on the stack. Protocol 2 has them in the
+    operation itself, so short strings are written out each time instead of being memoized.
+    """
+    pieces: list[bytes | str] = []
+    memo: dict[int, str | None] = {}
+    for operation, argument, start in pickletools.genops(file):
+        name, end = operation.name, file.tell()
+        if name == "MEMOIZE":
+            last = pieces[-1]
+            text = last if isinstance(last, str) and len(last) <= _LONGEST_NAME else None
+            if text is None:
+                pieces.append(pickle.LONG_BINPUT + len(memo).to_bytes(4, "little"))
+            memo[len(memo)] = text
+        elif name.endswith("BINGET") and (text := memo.get(cast(int, argument))) is not None:
+            pieces.append(text)
+        elif "BINUNICODE" in name:
+            pieces.append(str(argument))
+        elif name == "STACK_GLOBAL":
+            pieces[-2:] = [pickle.GLOBAL + "".join(f"{part!s}\n" for part in pieces[-2:]).encode()]
+        elif name != "FRAME":
+            file.seek(start)
+            unchanged = file.read(end - start)
+            pieces.append(_IN_PROTOCOL_2.get(name, unchanged))
+    return b"".join(_pickled(piece) if isinstance(piece, str) else piece for piece in pieces)
+
+
+def _pickled(text: str) -> bytes:
+    encoded = text.encode(errors="surrogatepass")
+    return pickle.BINUNICODE + len(encoded).to_bytes(4, "little") + encoded
+
+
+def _survey(pickles: list[bytes]) -> tuple[set[str], int]:
+    """The classes and functions that they name, and the length of their longest storage."""
+    names, longest, last_integer = set(), 0, 0
+    with files.as_damage():
+        for operation, argument, _ in (op for data in pickles for op in pickletools.genops(data)):
+            if operation.name == "GLOBAL":
+                module, _, name = str(argument).replace("__builtin__", "builtins").partition(" ")
+                names.add(f"{module}.{_PYTHON_2_NAMES.get(name, name)}")
+            elif operation.name.startswith(("BININT", "LONG1")):
                 last_integer = cast(int, argument)
             elif operation.name == "BINPERSID":  # ("storage", type, key, device, length, None)
                 longest = max(longest, last_integer)
-    return longest
+    return names, longest
