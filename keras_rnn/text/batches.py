@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from keras_rnn.text.alphabet import END, Symbols
-from keras_rnn.training.sources import Batch, Source
+from keras_rnn.training.data import Batch, BatchSource
 
 
 class Items:
@@ -25,7 +25,7 @@ class Items:
         return _padded(self._symbols, self._starts[indices], self.lengths[indices], 0)
 
 
-class ShuffledItems(Source):
+class ShuffledItems(BatchSource):
     def __init__(self, symbols: Symbols, batch_size: int, seed: int) -> None:
         self._items, self._seed = Items(symbols), seed
         self._batch_size = min(batch_size, len(self._items))
@@ -39,7 +39,7 @@ class ShuffledItems(Source):
             yield self._items.batch(order[first : first + size])
 
 
-class SortedItems(Source):
+class SortedItems(BatchSource):
     """For scoring: by length, which leaves the least padding."""
 
     def __init__(self, symbols: Symbols) -> None:
@@ -51,7 +51,7 @@ class SortedItems(Source):
             yield self._items.batch(order[first : first + size])
 
 
-class SingleItems(Source):
+class SingleItems(BatchSource):
     """The classic recipe: shuffled once, and then one item after another without end."""
 
     length = math.inf
@@ -69,7 +69,7 @@ class SingleItems(Source):
         return sum(len(self._items[step % len(self._items)]) for step in steps)
 
 
-class Passages(Source):
+class Passages(BatchSource):
     """Rows from random places of a text. `fit` cuts them into windows, and carries the state."""
 
     length = math.inf
@@ -93,7 +93,7 @@ class Passages(Source):
             yield rows[:, :-1] + 1, rows[:, 1:], None
 
 
-class Stretches(Source):
+class Stretches(BatchSource):
     """For scoring: all of a text in one batch of a few long rows, to be cut into windows."""
 
     length = 1

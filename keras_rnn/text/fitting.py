@@ -14,9 +14,9 @@ from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
 from keras_rnn.text.settings import Recipe
 from keras_rnn.training import Trainer
+from keras_rnn.training.data import BatchSource
 from keras_rnn.training.history import History
-from keras_rnn.training.serial import serially
-from keras_rnn.training.sources import Source
+from keras_rnn.training.tf_tuning import serially
 
 _PATIENCE = 5  # of the 20 reports in a run
 _WINDOWS_PER_PASSAGE = 16  # then the state starts from zeros, as it does in sampling
@@ -85,7 +85,7 @@ class Fitting:
             "hparams": {"mode": run.mode, **asdict(run.architecture), **asdict(self.recipe)},
         }
 
-    def _validation_batches(self) -> Source:
+    def _validation_batches(self) -> BatchSource:
         if self._run.mode == "list":
             return batches.SortedItems(self._held_out)
         return batches.Stretches(self._held_out, min(len(self._held_out) // 1000 + 1, 32))
@@ -100,7 +100,7 @@ class Fitting:
         return sampling.sample_items(self.model, 7, max_length=50, seed=seed, rows=7)
 
 
-def training_batches(symbols: Symbols, recipe: Recipe) -> Source:
+def training_batches(symbols: Symbols, recipe: Recipe) -> BatchSource:
     if recipe.window is None:
         return batches.ShuffledItems(symbols, recipe.batch_size, recipe.seed)
     size = recipe.window * _WINDOWS_PER_PASSAGE

@@ -1,8 +1,10 @@
-"""Turns whatever was given as `loss` into one scalar."""
+"""Applies whatever was given as `loss` in the way that `model.compile` does."""
 
+import contextlib
+import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -10,6 +12,112 @@ import tensorflow as tf
 from keras_rnn.ops import internals
 
 LossFunction = Callable[[Any, Any], tf.Tensor]
+
+
+class LossTerm(NamedTuple):
+    loss: Any  # a scalar
+    count: Any  # float64; in proportion to what it is a mean over, to combine unequal batches
+
+
+class Objective:
+    def __init__(self, loss: Any, model: keras.Layer) -> None:
+        depends_on_shapes = isinstance(loss, str) and loss.lower() in ("ce", "crossentropy")
+        self._loss = loss = _crossentropy if depends_on_shapes else keras.losses.get(loss)
+        if loss is None:
+            raise ValueError("`loss` must be a Keras loss, its name, or a function. Received: None")
+        self._model, is_object = model, isinstance(loss, keras.Loss)
+        self.name = getattr(loss, "name", None) or getattr(loss, "__name__", None)
+        self.is_sum = is_object and loss.reduction == "sum"  # any other is taken to be a mean
+        module = str(getattr(loss, "__module__", None))
+        self._is_own = not (depends_on_shapes or module.startswith("keras."))
+        self._function = loss.call if is_object else _with_autograph(loss) if self._is_own else loss
+        dtypes = {model.variable_dtype, *(v.dtype for v in model.trainable_variables)}
+        if is_object and loss.dtype != "float64" and "float64" in dtypes:
+            warnings.warn(
+                f"The model is float64, but its loss computes in {loss.dtype}, and so will lose "
+                "digits. Build the loss with dtype='float64'.",
+                stacklevel=4,
+            )
+
+    def terms(self, y: Any, predictions: Any, sample_weight: Any) -> list[LossTerm]:
+        """One for each output, unless the user's own loss takes them all at once."""
+        if tf.nest.is_nested(predictions):
+            targets = self._for_each_output(y, predictions)
+            outputs = tf.nest.flatten(predictions)
+            if not self._is_own or (
+                targets is not None
+                and self._arguments(y, predictions) is None
+                and self._arguments(targets[0], outputs[0]) is not None
+            ):
+                weights = [sample_weight] * len(outputs)
+                if tf.nest.is_nested(sample_weight):
+                    weights = self._for_each_output(sample_weight, predictions) or []
+                if targets is None or not weights:
+                    raise ValueError(
+                        f"The model has {len(outputs)} outputs. Give y, and sample_weight unless "
+                        "they share it, an array for each, in their order or under their names."
+                    )
+                return list(map(self._term, targets, outputs, weights))
+        elif not self._is_own and tf.nest.is_nested(y) and len(y) == 1:
+            y, sample_weight = (tf.nest.flatten(part)[0] for part in (y, sample_weight))
+        return [self._term(y, predictions, sample_weight)]
+
+    def _for_each_output(self, arrays: Any, predictions: Any) -> list[Any] | None:
+        if isinstance(arrays, dict):
+            names = getattr(self._model, "output_names", None) or []
+            names = sorted(predictions) if isinstance(predictions, dict) else names[: len(arrays)]
+            arrays = [arrays[name] for name in names] if set(names) == set(arrays) else []
+        flat = tf.nest.flatten(arrays)
+        return flat if len(flat) == len(tf.nest.flatten(predictions)) else None
+
+    def _term(self, y: Any, predictions: Any, sample_weight: Any) -> LossTerm:
+        loss, first = self._loss, tf.nest.flatten(predictions)[0]
+        arguments = self._arguments(y, predictions) or (y, predictions)
+        mask, shape = internals.get_keras_mask(first), None
+        if trial := _trial(lambda y, p, mask: (self._function(y, p), mask), *arguments, mask):
+            shape = trial.structured_outputs[0].shape
+            if mask is not None and not _fits(trial.structured_outputs[1].shape, shape):
+                predictions, mask = tf.nest.map_structure(tf.identity, predictions), None
+
+        if isinstance(loss, keras.Loss):
+            value = loss(y, predictions, sample_weight)
+        elif (value := self._function(*arguments)).shape.rank != 0 or not self._is_own:
+            value = _Reduction(value)((), predictions, sample_weight)
+        elif sample_weight is not None:
+            raise ValueError(
+                "`sample_weight` cannot act on a loss function that returns a scalar. Return one "
+                "value for each sample or step, or use a keras.losses.Loss."
+            )
+        if value.shape.rank not in (0, None):
+            raise ValueError(f"The loss must be a scalar, not {value.shape}: give it a reduction.")
+
+        if (
+            getattr(loss, "reduction", "") == "mean_with_sample_weight"
+            and sample_weight is not None
+        ):
+            count = tf.cast(sample_weight, tf.float64)
+            if mask is not None:
+                count = tf.reshape(count, (tf.shape(mask)[0], -1)) * tf.cast(mask, tf.float64)
+        elif mask is not None and not self.is_sum:
+            count = mask
+        else:
+            is_by_row = self.is_sum or (shape is not None and shape.rank == 1)
+            count = tf.reduce_prod(tf.shape(first)[: 1 if is_by_row else 2])
+        return LossTerm(value, tf.reduce_sum(tf.cast(count, tf.float64)))
+
+    def _arguments(self, y: Any, predictions: Any) -> tuple[Any, Any] | None:
+        """As Keras gives them: floats, of one rank. None if the loss takes them in no form.
+
+        The user's own loss may want integers, or drop an axis of size 1 itself. So it gets the
+        first form that it takes without pairing each target with each prediction.
+        """
+        floats = _as_floats(y, predictions)
+        if not self._is_own:
+            return _of_one_rank(*floats)
+        forms = [_of_one_rank(*floats), floats, _of_one_rank(y, predictions), (y, predictions)]
+        forms = list({tuple(map(id, tf.nest.flatten(form))): form for form in forms}.values())
+        sizes = [_largest_tensor(_trial(self._function, *form)) for form in forms]
+        return None if min(sizes) == math.inf else forms[sizes.index(min(sizes))]
 
 
 class _Reduction(keras.Loss):
@@ -23,56 +131,74 @@ class _Reduction(keras.Loss):
         return self._values
 
 
-def resolve(loss: LossFunction | str, model: keras.Layer) -> LossFunction:
-    function = keras.losses.get(loss)
-    if function is None:
-        raise ValueError("`loss` must be a Keras loss, its name, or a function. Received: None")
-    has_float64 = any(v.dtype == "float64" for v in model.trainable_variables)
-    is_narrow = isinstance(function, keras.Loss) and function.dtype != "float64"
-    if is_narrow and (has_float64 or model.variable_dtype == "float64"):
-        warnings.warn(
-            f"The model is float64, but its loss computes in {function.dtype}, and so will lose "
-            "digits. Build the loss with dtype='float64'.",
-            stacklevel=3,
-        )
-    return function
+def _crossentropy(y: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
+    if predictions.shape[-1] == 1 or y.shape.rank == predictions.shape.rank == 1:
+        return keras.losses.binary_crossentropy(y, predictions)
+    is_sparse = y.shape.rank < predictions.shape.rank or y.shape[-1] == 1
+    return keras.losses.get("sparse_" * is_sparse + "categorical_crossentropy")(y, predictions)
 
 
-def evaluate(loss: LossFunction, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:
-    if isinstance(loss, keras.Loss):
-        value = loss(y, predictions, sample_weight)
-    else:
-        # The step itself is traced without AutoGraph, which would take seconds.
-        autograph = tf.__internal__.autograph
-        value = autograph.tf_convert(loss, autograph.control_status_ctx())(y, predictions)
-        if value.shape.rank != 0:
-            value = _Reduction(value)(y, predictions, sample_weight)
-        elif sample_weight is not None:
-            raise ValueError(
-                "`sample_weight` cannot act on a loss function that returns a scalar. Return one "
-                "value for each sample or step, or use a keras.losses.Loss."
-            )
-    if value.shape.rank not in (0, None):
-        raise ValueError(f"The loss must be a scalar, not {value.shape}: give it a reduction.")
-    return value
+def _with_autograph(function: LossFunction) -> LossFunction:
+    """The step itself is traced without it, since that would take seconds."""
+    module, feature = "tensorflow.__internal__.autograph", "Python's `if` in a loss function"
+    try:
+        convert = internals.private(module, "tf_convert", feature)
+        status = internals.private(module, "control_status_ctx", feature)
+    except internals.UnsupportedRelease as error:
+        warnings.warn(str(error), stacklevel=5)
+        return function
+    return lambda y, predictions: convert(function, status())(y, predictions)
 
 
-def is_sum(loss: LossFunction) -> bool:
-    """Any other loss is taken to be a mean."""
-    return isinstance(loss, keras.Loss) and loss.reduction == "sum"
+def _as_floats(y: Any, predictions: Any) -> tuple[Any, Any]:
+    is_double = tf.nest.flatten(predictions)[0].dtype == tf.float64
+    dtype = tf.float64 if is_double else keras.config.floatx()
+
+    def cast(leaf: Any) -> Any:
+        is_real = isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string
+        return tf.cast(leaf, dtype) if is_real and not leaf.dtype.is_complex else leaf
+
+    return tf.nest.map_structure(cast, (y, predictions))
 
 
-def divisor(loss: LossFunction, predictions: Any, sample_weight: Any) -> tf.Tensor:
-    """In proportion to what the mean was taken over, to combine the losses of unequal batches."""
-    if is_sum(loss):
-        return tf.ones((), tf.float64)
-    first = keras.tree.flatten(predictions)[0]
-    mask = internals.get_keras_mask(first)
-    if getattr(loss, "reduction", None) == "mean_with_sample_weight" and sample_weight is not None:
-        weights = tf.cast(sample_weight, tf.float64)
-        if mask is not None:
-            weights = tf.reshape(weights, (tf.shape(mask)[0], -1)) * tf.cast(mask, tf.float64)
-        return tf.reduce_sum(weights)
-    if mask is not None:
-        return tf.math.count_nonzero(mask, dtype=tf.float64)
-    return tf.cast(tf.reduce_prod(tf.shape(first)[:2]), tf.float64)
+def _of_one_rank(*pair: Any) -> tuple[Any, Any]:
+    """Beside (N, 1), (N,) gains an axis; beside (N, T), (N, T, 1) loses one."""
+    if all(isinstance(tensor, tf.Tensor) and tensor.shape.rank is not None for tensor in pair):
+        low, high = sorted(pair, key=lambda tensor: tensor.shape.rank)
+        if high.shape.rank == low.shape.rank + 1 and high.shape[-1] == 1:
+            old, new = (low, low[:, None]) if low.shape.rank == 1 else (high, tf.squeeze(high, -1))
+            pair = tuple(new if tensor is old else tensor for tensor in pair)
+    return pair[0], pair[1]
+
+
+def _trial(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A trace, with examples in place of open sizes so that all shapes show; None if it fails."""
+    dense = [t for t in tf.nest.flatten(arguments) if isinstance(t, tf.Tensor) and t.shape.rank]
+    known = {axis: n for t in dense for axis, n in enumerate(t.shape) if n not in (None, 1)}
+
+    def spec(leaf: Any) -> Any:
+        if not any(leaf is tensor for tensor in dense):
+            return leaf
+        sizes = [None, *leaf.shape[1:]] if leaf.shape[0] == 1 else leaf.shape  # 1 would broadcast
+        shape = [n or known.get(axis, 7 + 4 * axis) for axis, n in enumerate(sizes)]
+        return tf.TensorSpec(shape, leaf.dtype)
+
+    with contextlib.suppress(Exception):  # the real call raises it, if no other form is found
+        traced = tf.function(lambda *inputs: function(*inputs), autograph=False)
+        return traced.get_concrete_function(*tf.nest.map_structure(spec, arguments))
+    return None
+
+
+def _largest_tensor(trial: Any) -> float:
+    """Infinite too if TensorFlow, given a list of outputs for one, has stacked them unasked."""
+    operations = [] if trial is None else trial.graph.get_operations()
+    packs = [op for op in operations if op.type == "Pack" and not op.name.startswith("stack")]
+    if not operations or any({t.op.type for t in op.inputs} == {"Placeholder"} for op in packs):
+        return math.inf
+    return max(tensor.shape.num_elements() or 0 for op in operations for tensor in op.outputs)
+
+
+def _fits(mask: tf.TensorShape, values: tf.TensorShape) -> bool:
+    """CTC, for one, gives a value for each row, where the mask has one for each step."""
+    pairs = (mask, values), (mask.concatenate(1), values), (mask, values.concatenate(1))
+    return not values.rank or any(one.is_compatible_with(other) for one, other in pairs)

@@ -1,18 +1,28 @@
 """The Trainer's TensorBoard diagnostics, for `model.fit`."""
 
 import os
+import threading
 import time
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
-from keras_rnn.training.dashboard import Dashboard, Samples
-from keras_rnn.training.recorder import Recorder
+from keras_rnn.ops.internals import UnsupportedRelease, private
+from keras_rnn.training.data import as_arrays, yields_batches
+from keras_rnn.training.step import StepFigures, global_norm
+from keras_rnn.training.tensorboard import Dashboard, Samples
+from keras_rnn.training.tf_tuning import cond_as_one_op, variant_of
 
 _DRAIN_SECONDS = 0.5
-_DIAGNOSTICS_SHARE = 0.01  # of the run's time; recording takes about 3% of a small step
+_DRAIN_CALLS = 256
+_DIAGNOSTICS_SHARE = 0.01  # recording takes about 3% of a small step besides
+_SAMPLE_SIZE = 4096
 
 
 class Monitor(keras.callbacks.Callback):
@@ -21,6 +31,7 @@ class Monitor(keras.callbacks.Callback):
     Args:
         log_dir: Where the event file goes.
         data: A probe batch x (B, T, ...) or (x, y), for the gates and the gradient through time.
+            Of a dataset of any kind that `model.fit` takes, the first batch is used.
         every: Steps between diagnostics; by default they get 1% of the time.
         samples: Returns a string or a list of them, for the Text tab.
         hparams: Further settings, for the HParams tab.
@@ -47,61 +58,195 @@ class Monitor(keras.callbacks.Callback):
         self._samples, self._hparams = samples, hparams or {}
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._x = self._probe_inputs()
-        self._step = self._calls_since_drain = 0
-        optimizer = self.model.optimizer
-        self._first_step = int(optimizer.iterations.numpy())
-        self._dashboard = Dashboard(self._log_dir, self.model, optimizer, _DIAGNOSTICS_SHARE)
+        model, self._x = self.model, self._probe_inputs()
+        self._step = self._first_step = int(model.optimizer.iterations.numpy())
+        self._dashboard = Dashboard(self._log_dir, model, model.optimizer, _DIAGNOSTICS_SHARE)
         self._dashboard.begin(self._every, self._samples)
-        settings = {"epochs": self.params.get("epochs"), **self._hparams}
-        self._dashboard.settings(self._first_step, settings)
-        self._recorder = Recorder(self.model)
-        self._recorder.attach(before=self._before_call, after=self._after_call)
-        self._drained_at = time.monotonic()
+        self._dashboard.settings(self._step, {"epochs": self.params.get("epochs"), **self._hparams})
+        self._calls, self._drained_at = 0, time.monotonic()
+        self._recorder, self._plain_function = Recorder(model), model.train_function
+        self._recording_function = self._recorder.make_train_function()
+        # Not `on_train_batch_end`: Keras would then convert the logs of every batch for us.
+        model.train_function = self._train_function
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._drain()
-        self._recorder.end_epoch()
+        self._recorder.rows_in_epoch = 0.0
         scalars = {
             f"validation_{name[4:]}" if name.startswith("val_") else f"epoch_{name}": float(value)
             for name, value in (logs or {}).items()
             if isinstance(value, (int, float))
         }
         if scalars:
-            self._dashboard.events.scalars(self._first_step + self._step, scalars)
+            self._dashboard.events.scalars(self._step, scalars)
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._recorder.detach()
+        self.model.train_function = self._plain_function
         self._drain()
-        step = self._first_step + self._step
-        self._dashboard.rates(step - 1)
-        if self._step:
-            self._dashboard.diagnose(step, [], self._x)
-        self._dashboard.events.flush()
+        if self._step > self._first_step:
+            self._dashboard.diagnose(self._step, [], self._x)
+        self._dashboard.flush(self._step)
 
-    # Not `on_train_batch_end`: Keras would then convert the logs of every batch for us.
-    def _before_call(self) -> bool:
-        self._calls_since_drain += 1
-        steps = self._step + self._calls_since_drain * self.model.steps_per_execution
-        return self._dashboard.is_due(self._first_step + steps)
-
-    def _after_call(self, gradients: list[Any] | None) -> None:
-        is_late = time.monotonic() - self._drained_at > _DRAIN_SECONDS
-        if gradients is not None or is_late or self._calls_since_drain >= Recorder.CALLS:
-            self._drain()
-        if gradients is not None:
-            self._dashboard.diagnose(self._first_step + self._step, gradients, self._x)
+    def _train_function(self, iterator: Any) -> Any:
+        try:
+            steps = self._step + (self._calls + 1) * self.model.steps_per_execution
+            if is_due := self._dashboard.is_due(steps):
+                self._recorder.wants_samples.assign(True)
+            logs = self._recording_function(iterator)
+            if self._step == self._first_step and not self._calls:
+                self._recorder.check()
+            self._calls += 1
+            is_late = time.monotonic() - self._drained_at > _DRAIN_SECONDS
+            if is_due or is_late or self._calls >= _DRAIN_CALLS:
+                self._drain()
+            if is_due:
+                self._dashboard.diagnose(self._step, self._recorder.take_samples(), self._x)
+            return logs
+        except StopIteration:  # the end of an epoch
+            raise
+        except BaseException:  # after which Keras calls no callback
+            self.model.train_function = self._plain_function
+            raise
 
     def _drain(self) -> None:
         figures, rows = self._recorder.drain()
-        self._dashboard.steps(self._first_step + self._step, figures, rows)
-        self._step += len(figures)
-        self._calls_since_drain, self._drained_at = 0, time.monotonic()
+        self._dashboard.steps(self._step, figures, rows)
+        self._step += len(figures.norm) or self._calls * self.model.steps_per_execution
+        self._calls, self._drained_at = 0, time.monotonic()
 
     def _probe_inputs(self) -> Any:
         data = self._data
-        if hasattr(data, "element_spec"):  # a tf.data.Dataset
-            data = next(iter(data))
+        if yields_batches(data):
+            data = next(iter(data), None)
+            data = tuple(data) if isinstance(data, list) else data  # as a DataLoader's are
+            if isinstance(self._data, Iterator):  # which a later fit could not read again
+                self._data = data
         inputs = getattr(self.model, "inputs", None) or [None]
         is_pair = isinstance(data, tuple) and len(keras.tree.flatten(data)) != len(inputs)
-        return data[0] if is_pair else data
+        return as_arrays(data[0] if is_pair else data)
+
+
+class Recorder:
+    """Gets each step's loss and gradients out of `model.fit`, which shows callbacks neither."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._capacity = model, _DRAIN_CALLS * model.steps_per_execution
+        self._drained, self.rows_in_epoch = 0, 0.0
+        self._sees_gradients, self._sees_loss, self._sees_clipping = False, False, True
+        self._count, self.wants_samples = _plain_variable(np.int64(0)), _plain_variable(False)
+        # For each step, the epoch's rows so far and then its figures.
+        self._records = _plain_variable(np.zeros((self._capacity, 1 + len(StepFigures._fields))))
+        self._samples: tf.Variable | None = None  # a row for each trainable variable
+        optimizer, self._clip = getattr(model.optimizer, "inner_optimizer", model.optimizer), None
+        if any(getattr(optimizer, n, None) for n in ("clipvalue", "clipnorm", "global_clipnorm")):
+            try:
+                self._clip = private(optimizer, "_clip_gradients", "Monitor's charts of clipping")
+            except UnsupportedRelease as error:
+                self._sees_clipping = False
+                warnings.warn(str(error), stacklevel=2)
+
+    def make_train_function(self) -> Callable[[Any], Any]:
+        """That of a variant of the model, whose optimizer also writes into our variables."""
+        optimizer, of_replica = self._model.optimizer, threading.local()
+
+        def scale_loss(loss: tf.Tensor) -> tf.Tensor:
+            of_replica.loss = loss
+            return optimizer.scale_loss(loss)
+
+        def apply(gradients: Any, trainable_variables: Any = None) -> Any:
+            variables = trainable_variables or self._model.trainable_variables
+            pairs, one = zip(variables, gradients, strict=True), tf.ones(())
+            found = {id(variable): gradient for variable, gradient in pairs if gradient is not None}
+            if (scale := optimizer.scale_loss(one)) is not one:
+                for key, gradient in found.items():
+                    found[key] = tf.math.scalar_mul(tf.cast(1 / scale, gradient.dtype), gradient)
+            self._record(getattr(of_replica, "loss", None), found)
+            return optimizer.apply(gradients, trainable_variables)
+
+        names = [name for name, value in vars(self._model).items() if value is optimizer]
+        recording = variant_of(optimizer, scale_loss=scale_loss, apply=apply)
+        variant = variant_of(self._model, **dict.fromkeys(["optimizer", *names], recording))
+        variant.make_train_function(force=True)
+        return variant.train_function
+
+    def check(self) -> None:
+        """After the first step. A custom `train_step` need not show its loss to the optimizer."""
+        is_custom = type(self._model).train_step is not keras.Model.train_step
+        if not (self._sees_gradients and (self._sees_loss or is_custom)):
+            method = "scale_loss" if self._sees_gradients else "apply"
+            cause = f"`train_step` did not call `self.optimizer.{method}`"
+            warnings.warn(str(UnsupportedRelease("all of Monitor's charts", cause)), stacklevel=2)
+
+    def drain(self) -> tuple[StepFigures, int]:
+        """The figures of each step since the last time, and the rows in them all."""
+        count, earlier = int(self._count.numpy()), self.rows_in_epoch
+        places = np.arange(self._drained, count) % self._capacity
+        rows, loss, norm, clipped_norm = self._records.numpy()[places].T
+        self._drained, self.rows_in_epoch = count, rows.max(initial=earlier)
+        figures = StepFigures(
+            loss if self._sees_loss else None, norm, clipped_norm if self._sees_clipping else None
+        )
+        return figures, int(self.rows_in_epoch - earlier)
+
+    def take_samples(self) -> list[Any]:
+        """Of the gradients of the last step, if `wants_samples` was set before it."""
+        self.wants_samples.assign(False)
+        return [] if self._samples is None else list(self._samples.numpy())
+
+    def _record(self, loss: tf.Tensor | None, gradients: dict[int, Any]) -> None:
+        self._sees_gradients, self._sees_loss = True, loss is not None
+        raw = list(gradients.values())
+        stages = [raw] if self._clip is None else [raw, self._clip(raw)]
+        trackers = [metric for metric in self._model.metrics if metric.name == "loss"]
+        rows = getattr(trackers[0], "count", 0) if trackers else 0
+        scalars = [tf.cast(value, tf.float64) for value in (rows, 0 if loss is None else loss)]
+        if (context := tf.distribute.get_replica_context()).num_replicas_in_sync > 1:
+            scalars, stages = (context.all_reduce("SUM", part) for part in (scalars, stages))
+            if tf.get_static_value(context.replica_id_in_sync_group):
+                return
+        stages = [list(map(_values, stage)) for stage in stages]
+        norms = list(map(global_norm, stages))
+        record = tf.stack([*scalars, norms[0], norms[-1]])
+        self._records.scatter_nd_update([[self._count % self._capacity]], record[None])
+        self._count.assign_add(1)
+        self._keep_samples(dict(zip(gradients, stages[-1], strict=True)))
+
+    def _keep_samples(self, gradients: dict[int, tf.Tensor]) -> None:
+        """All in one variable, since each one that a function uses adds to the cost of a call."""
+        keys = list(map(id, self._model.trainable_variables))
+        if self._samples is None:
+            self._samples = _plain_variable(np.full((len(keys), _SAMPLE_SIZE), np.nan, np.float32))
+        samples, rows = self._samples, [row for row, key in enumerate(keys) if key in gradients]
+
+        def keep() -> None:
+            sampled = _sampled([gradients[keys[row]] for row in rows])
+            samples.scatter_nd_update([[row] for row in rows], sampled)
+
+        if rows:
+            cond_as_one_op(self.wants_samples, keep, lambda: None)
+
+
+def _plain_variable(value: Any) -> tf.Variable:
+    """Another thread is outside any trace, and outside any strategy that would mirror it."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(tf.Variable, value, trainable=False).result()
+
+
+def _values(gradient: Any) -> tf.Tensor:
+    """Of an Embedding, the rows that were used, with their repeats summed."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows, places = tf.unique(gradient.indices)
+    return tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+
+
+def _sampled(gradients: list[tf.Tensor]) -> tf.Tensor:
+    """A row of elements of each, filled up with NaN, which histograms leave out."""
+    flat = [tf.cast(tf.reshape(gradient, [-1]), tf.float32) for gradient in gradients]
+    sizes = tf.stack(tf.shape_n(flat, tf.int64))
+    # A prime stride reaches every column, and no element twice.
+    places = (
+        tf.range(_SAMPLE_SIZE, dtype=tf.int64) * 2_147_483_647 % tf.maximum(sizes, _SAMPLE_SIZE)
+    )
+    places = tf.where(places < sizes, 1 + tf.cumsum(sizes, exclusive=True) + places, 0)
+    return tf.gather(tf.concat([[np.nan], *flat], 0), places)

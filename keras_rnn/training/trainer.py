@@ -1,27 +1,24 @@
 """The Trainer."""
 
-import contextlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from keras_rnn.locks import locked
 from keras_rnn.ops import internals
-from keras_rnn.training import losses
 from keras_rnn.training.checkpoints import Checkpoint
-from keras_rnn.training.clipping import Clipping
-from keras_rnn.training.dashboard import Samples
-from keras_rnn.training.engine import Engine
-from keras_rnn.training.history import History
-from keras_rnn.training.loop import Loop
-from keras_rnn.training.plan import Plan
-from keras_rnn.training.replicas import Replicas
-from keras_rnn.training.sources import numbers_as_array
-from keras_rnn.training.step import Step
+from keras_rnn.training.data import as_arrays
+from keras_rnn.training.fit_loop import FitLoop, FitOptions
+from keras_rnn.training.history import History, Tally
+from keras_rnn.training.losses import LossFunction
+from keras_rnn.training.step import StepFigures, TrainingStep
+from keras_rnn.training.tensorboard import Dashboard, Samples
+
+_DIAGNOSTICS_SHARE = 0.015
 
 
 class StepResult(NamedTuple):
@@ -41,7 +38,7 @@ class Trainer:
             returning `[outputs, new_state]`. If it was built in the scope of a `tf.distribute`
             strategy, the rows of each batch are shared among the replicas.
         optimizer: A Keras optimizer, or its name. For a "mixed_float16" model the loss is scaled.
-        loss: A Keras loss, its name, or any `(y_true, y_pred) -> scalar`.
+        loss: A Keras loss, its name, or any function of `(y_true, y_pred)`.
         clip_value: Clips each gradient element to this size.
         clip_global_norm: Scales all gradients down together to at most this norm.
         log_dir: Where TensorBoard gets the loss and gradient norms of every step, and diagnostics.
@@ -51,7 +48,7 @@ class Trainer:
         self,
         model: keras.Model,
         optimizer: keras.Optimizer | str,
-        loss: losses.LossFunction | str,
+        loss: LossFunction | str,
         *,
         clip_value: float | None = None,
         clip_global_norm: float | None = None,
@@ -62,18 +59,16 @@ class Trainer:
                 f"Trainer needs Keras's tensorflow backend, not {keras.backend.backend()}. Set "
                 "KERAS_BACKEND=tensorflow, or train with model.fit."
             )
-        self.model = model
-        replicas = Replicas(model)
-        self.optimizer = replicas.optimizer(optimizer)
-        clipping = Clipping(clip_value, clip_global_norm)
-        clipping.check(self.optimizer)
-        step = Step(model, self.optimizer, losses.resolve(loss, model), clipping, replicas)
-        self._engine = Engine(step, log_dir)
+        self._step = step = TrainingStep(model, optimizer, loss, clip_value, clip_global_norm)
+        self.model, self.optimizer = model, step.given_optimizer
+        self._tally, self._dashboard = Tally(step.optimizer), None
+        if log_dir is not None and step.replicas.is_chief:
+            self._dashboard = Dashboard(log_dir, model, step.optimizer, _DIAGNOSTICS_SHARE)
 
     @property
     def skipped_steps(self) -> int:
         """How many steps had a loss or gradient that was not finite."""
-        return self._engine.tally.skipped
+        return self._tally.skipped
 
     def step(self, x: Any, y: Any, sample_weight: Any = None, *, state: Any = None) -> StepResult:
         """Updates the model on one batch, and returns `.loss`, `.gradients` and `.state`.
@@ -81,17 +76,18 @@ class Trainer:
         To carry a state, such as (B, H), from batch to batch, pass the last result's `.state`.
         No gradient flows into the batch before.
         """
-        x, y, sample_weight, state = map(numbers_as_array, (x, y, sample_weight, state))
-        engine, first = self._engine, tf.nest.flatten(x)[0]
+        x, y, sample_weight, state = map(as_arrays, (x, y, sample_weight, state))
+        first = tf.nest.flatten(x)[0]
         with tf.init_scope():
-            engine.catch_up()
-        figures, state, loss, gradients = engine.train.once((x, y, sample_weight), state)
+            self._tally.catch_up()
+        figures, state, gradients = self._step.train.once((x, y, sample_weight), state)
         if tf.executing_eagerly():
-            engine.count(figures.numpy()[None], first.shape[0])
-            engine.diagnose(gradients, x, state)
+            self._count(first.shape[0], *(figure.numpy() for figure in figures))
+            if self._dashboard and self._dashboard.is_due(self._tally.steps):
+                self._dashboard.diagnose(self._tally.steps, gradients, x, state)
         elif not (internals.is_tracing_for_xla() or internals.is_tracing_for_export()):
-            tf.numpy_function(engine.count, [figures[None], tf.shape(first)[0]], [])
-        return StepResult(loss, gradients, state)
+            tf.numpy_function(self._count, [tf.shape(first)[0], *figures], [])
+        return StepResult(figures.loss, gradients, state)
 
     def fit(
         self,
@@ -122,8 +118,8 @@ class Trainer:
         """Trains until `epochs` or `steps` are done, whichever is first; by default, one epoch.
 
         Args:
-            data: Arrays (x, y) or (x, y, sample_weight) with N rows each, or a `tf.data.Dataset`
-                or other iterable of such batches.
+            data: Arrays (x, y) or (x, y, sample_weight) with N rows each, or a `tf.data.Dataset`,
+                `PyDataset`, `DataLoader` or other iterable of such batches.
             epochs: Passes over the data.
             steps: Updates in all, not in each epoch.
             validation_data: As `data`. It is scored at each report.
@@ -153,41 +149,24 @@ class Trainer:
             An object with `.history` (lists under "step", "loss" and "val_loss"), `.best_step`,
             `.skipped_steps` and `.stopped_early`.
         """
-        plan = Plan(
-            epochs=epochs,
-            steps=steps,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            seed=seed,
-            truncate=truncate,
-            report_every=report_every,
-            patience=patience,
-            restore_best=restore_best,
-            checkpoint_dir=None if checkpoint_dir is None else Path(checkpoint_dir),
-            checkpoint_every=checkpoint_every,
-            resume=resume,
-            overwrite=overwrite,
-            steps_per_call=steps_per_call,
-            log_every=log_every,
-            samples=samples,
-            hparams=hparams or {},
-            callback=callback,
-            verbose=bool(verbose),
-        )
-        self._engine.catch_up()
-        plan.check(has_validation=validation_data is not None)
-        folder = plan.checkpoint_dir if self._engine.replicas.is_chief else None
-        with locked(folder) if folder else contextlib.nullcontext():
-            return Loop(self._engine, plan, data, validation_data, numbers_as_array(state)).run()
+        options = FitOptions(**{name: value for name, value in locals().items() if name != "self"})
+        return FitLoop(options, self._step, self._tally, self._dashboard).run()
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Gives the built model and the optimizer the values of a best.npz or last.npz."""
         if not self.model.built:
             raise ValueError("The model has no weights yet. Build or call it first.")
         checkpoint = Checkpoint.read(Path(path))
-        self._engine.step.build()
-        checkpoint.assign(self.model, self._engine.optimizer)
+        self._step.build()
+        checkpoint.assign(self.model, self._step.optimizer)
 
     def flush(self) -> None:
         """Writes pending summaries now; otherwise they wait for a step five seconds later."""
-        self._engine.flush()
+        if self._dashboard:
+            self._dashboard.flush(self._tally.steps)
+
+    def _count(self, rows: int, *scalars: Any) -> None:
+        figures = StepFigures(*np.array(scalars, np.float64)[:, None])
+        if self._dashboard:
+            self._dashboard.steps(self._tally.steps, figures, rows)
+        self._tally.add(figures)

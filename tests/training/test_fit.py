@@ -9,7 +9,8 @@ from support import assert_close, normal, op_types, randomize
 
 import keras_rnn
 from keras_rnn import Trainer, weights
-from keras_rnn.training import fused_adam
+from keras_rnn.training import tf_tuning
+from keras_rnn.training.history import Reports
 
 SGD = keras.optimizers.SGD
 X, Y = normal(10, 12, 3), normal(10, 12, 4, seed=2)
@@ -105,7 +106,7 @@ def test_truncation_matches_pytorch(kind):
     "options", [{}, {"beta_1": 0.5, "epsilon": 0.01, "gradient_accumulation_steps": 2}], ids=str
 )
 def test_the_fused_adam_is_keras_s(options, monkeypatch):
-    monkeypatch.setattr(fused_adam, "_SMALLEST_FOR_ONE_OP", 40)  # one variable of the three
+    monkeypatch.setattr(tf_tuning, "_SMALLEST_FOR_ONE_OP", 40)  # one variable of the three
 
     def make():
         rate = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
@@ -118,7 +119,7 @@ def test_the_fused_adam_is_keras_s(options, monkeypatch):
         trainer.step(X, Y)
         theirs.train_on_batch(X, Y)
     assert_close([ours.weights, optimizer.variables], [theirs.weights, their_optimizer.variables])
-    traced = trainer._engine.train.once.get_concrete_function((X, Y, None), None)
+    traced = trainer._step.train.once.get_concrete_function((X, Y, None), None)
     assert "ResourceApplyAdam" in op_types(traced)
 
 
@@ -234,6 +235,30 @@ def test_patience_and_the_best_weights():
     assert result.stopped_early
     assert 1 < result.best_step == np.argmin(result.history["val_loss"]) + 1 == max(kept) - 3
     assert_close(model.get_weights(), kept[result.best_step], tolerance=0)
+
+
+def test_nan_in_validation_data_is_told_of_and_ends_no_run(tmp_path):
+    spoiled, model = Y.copy(), plain_model()
+    spoiled[3, 2, 1] = np.nan
+    options = {"epochs": 4, "patience": 1, "restore_best": True, "checkpoint_dir": tmp_path}
+    with pytest.warns(RuntimeWarning, match="at step 1 is NaN.*in validation_data") as caught:
+        result = fit(model, (X, Y), validation_data=(X, spoiled), **options)
+    assert sum("validation" in str(warning.message) for warning in caught) == 1
+    assert np.isnan(result.history["val_loss"]).tolist() == [True] * 4
+    assert (result.best_step, result.stopped_early) == (None, False)
+    assert not (tmp_path / "best.npz").exists()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_validation_loss_that_is_not_finite_is_never_the_best(bad):
+    reports, stopped = Reports(patience=2), []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step, loss in enumerate([bad, bad, bad, 2.0, bad, 1.0, bad, bad], 1):
+            reports.add_report(step, loss)
+            stopped.append(reports.result.stopped_early)
+    assert (reports.result.best_step, stopped) == (6, [False] * 7 + [True])
+    assert ["diverged" in str(warning.message) for warning in caught] == [False, True, True]
 
 
 def test_step_inside_a_function_is_counted():

@@ -12,11 +12,12 @@ from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.ops import paths
+from keras_rnn.ops.internals import UnsupportedRelease
 from keras_rnn.ops.recurrence import Cell, Options, States, Tensor
-from keras_rnn.training.carrying import predict
-from keras_rnn.training.interception import intercepting
+from keras_rnn.training.carried_state import intercepting, predict
 
 _MAX_ROWS = 16
+_PROBING = "charts of the gates and of the gradient through time"
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,20 @@ def probe(model: keras.Model, x: Any, state: Any) -> list[Probe]:
     x, state = tf.nest.map_structure(
         lambda leaf: leaf if leaf is None or tf.is_tensor(leaf) else tf.constant(leaf), (x, state)
     )
-    with intercepting(recurrent_layers(model), remember):
+    layers = recurrent_layers(model)
+    with intercepting(layers, remember, _PROBING):
         predict(model, x, state, training=False)
+    if not calls and any(map(_twins, layers)):
+        raise UnsupportedRelease(_PROBING, "no recurrent layer called its `inner_loop`")
     return [result for call in calls.values() for result in _probe_layer(*call)]
+
+
+def saturation(gate: str, values: np.ndarray) -> dict[str, Any]:
+    """Beyond these bounds a sigmoid or tanh has under a fifth of its slope, and a relu none."""
+    if gate in ("candidate", "state"):
+        is_bounded = np.abs(values).max() <= 1 and values.min() < 0
+        return {"": np.mean(np.abs(values) > 0.9 if is_bounded else values == 0)}
+    return {"_near_0": np.mean(values < 0.05), "_near_1": np.mean(values > 0.95)}
 
 
 def _twins(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:

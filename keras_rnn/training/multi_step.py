@@ -7,27 +7,25 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.training.step import Outcome
-
 Shape = tuple[int | None, ...]
 
 
-class Outcomes(NamedTuple):
-    figures: np.ndarray  # one row for each batch
+class StepOutcome(NamedTuple):
+    figures: Any  # named scalars; after several steps, each is an array with an element for each
     state: Any
-    gradients: list[tf.Tensor | None]  # of the last batch
+    gradients: list[tf.Tensor | None]  # of the last step
 
 
-class Repeater:
+class MultiStep:
     """Batches may differ in shape: each tensor travels flattened, beside its shapes."""
 
-    def __init__(self, step: Callable[[Any, Any], Outcome], model: keras.Model) -> None:
+    def __init__(self, step: Callable[[Any, Any], StepOutcome], model: keras.Model) -> None:
         self.once = tf.function(step, reduce_retracing=True, autograph=False)
         self._step, self._model = step, model
         self._shapes: dict[Any, list[Shape]] = {}
         self._loops: dict[Any, Callable[..., Any]] = {}
 
-    def __call__(self, batches: Sequence[Any], state: Any) -> Outcomes:
+    def __call__(self, batches: Sequence[Any], state: Any) -> StepOutcome:
         columns = list(zip(*map(tf.nest.flatten, batches), strict=True))
         present = [column for column in columns if column[0] is not None]
         if not all(isinstance(column[0], np.ndarray) for column in present):  # ragged or sparse
@@ -39,14 +37,15 @@ class Repeater:
         loop = self._loop_for(batches[0], state, [*values, *states], shapes, states)
         figures, states, gradients = loop(values, shapes, states)
         state = None if state is None else tf.nest.pack_sequence_as(state, states)
-        return Outcomes(figures.numpy(), state, gradients)
+        return StepOutcome(tf.nest.map_structure(np.array, figures), state, gradients)
 
-    def _one_by_one(self, batches: Sequence[Any], state: Any) -> Outcomes:
+    def _one_by_one(self, batches: Sequence[Any], state: Any) -> StepOutcome:
         rows = []
         for batch in batches:
-            figures, state, _, gradients = self.once(batch, state)
+            figures, state, gradients = self.once(batch, state)
             rows.append(figures)
-        return Outcomes(np.array(rows), state, gradients)
+        figures = tf.nest.map_structure(lambda *column: np.array(column, np.float64), *rows)
+        return StepOutcome(figures, state, gradients)
 
     def _loop_for(
         self, batch: Any, state: Any, leaves: list[Any], shapes: list[np.ndarray], states: list[Any]
@@ -85,7 +84,7 @@ class Repeater:
         variables = self._model.trainable_variables
 
         def loop(values: Any, shapes: Any, states: list[tf.Tensor]) -> Any:
-            is_reached: list[bool] = []
+            traced: list[StepOutcome] = []  # tells the names of the figures, and what has gradients
 
             def body(index: tf.Tensor, figures: tf.TensorArray, states: Any, _: Any) -> Any:
                 remaining = iter([*(read(index) for read in readers), *states])
@@ -95,10 +94,11 @@ class Repeater:
                 outcome = self._step(batch, state)
                 pairs = zip(tf.nest.flatten(outcome.state) if states else [], states, strict=True)
                 states = [_like(new, old) for new, old in pairs]
-                is_reached[:] = [gradient is not None for gradient in outcome.gradients]
+                traced.append(outcome)
                 found = outcome.gradients or [None] * len(variables)
                 found = [z if g is None else _like(g, z) for g, z in zip(found, zeros, strict=True)]
-                return index + 1, figures.write(index, outcome.figures), states, found
+                row = [tf.cast(figure, tf.float64) for figure in tf.nest.flatten(outcome.figures)]
+                return index + 1, figures.write(index, tf.stack(row)), states, found
 
             readers, steps = list(map(_reader, values, shapes, static)), tf.shape(shapes[0])[0]
             zeros = [tf.zeros(variable.shape, variable.dtype) for variable in variables]
@@ -108,8 +108,10 @@ class Repeater:
                 (0, tf.TensorArray(tf.float64, steps), states, zeros),
                 parallel_iterations=1,
             )
-            gradients = [g if has else None for g, has in zip(gradients, is_reached, strict=False)]
-            return figures.stack(), states, gradients
+            names, _, found = traced[-1]
+            gradients = [None if f is None else g for g, f in zip(gradients, found, strict=False)]
+            columns = tf.unstack(figures.stack(), len(tf.nest.flatten(names)), axis=1)
+            return tf.nest.pack_sequence_as(names, columns), states, gradients
 
         specs = [tf.string if dtype in (object, str, bytes) else dtype for dtype in dtypes]
         signature = [

@@ -2,31 +2,23 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_rnn.ops import internals
-from keras_rnn.training.fused_adam import fusing
-from keras_rnn.training.variables import is_stateful
+from keras_rnn.training.carried_state import is_stateful
+from keras_rnn.training.tf_tuning import fused
 
-
-class Pass(NamedTuple):
-    """What a forward and a backward pass give."""
-
-    loss: tf.Tensor
-    divisor: tf.Tensor  # the loss's weight among those of other rows
-    gradients: list[tf.Tensor | None]
-    state: Any
+# (a replica's loss, what that is a mean over or None for a sum) -> its part of the batch's loss
+Portion = Callable[[tf.Tensor, tf.Tensor | None], tf.Tensor]
 
 
 class Replicas:
     def __init__(self, model: keras.Model) -> None:
-        with internals.outside_strategy():
-            default = tf.distribute.get_strategy()
-        self.strategy = getattr(model, "distribute_strategy", None) or default
-        self._is_distributed = self.strategy is not default
+        self.strategy = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
+        with self.strategy.scope():
+            self._is_distributed = tf.distribute.has_strategy()
         self.count = self.strategy.num_replicas_in_sync
         self.is_chief = self.count == 1 or self.strategy.extended.should_checkpoint
         if self.count > 1 and is_stateful(model):
@@ -46,44 +38,38 @@ class Replicas:
             raise ValueError("Make the optimizer in the strategy's scope, as the model was.")
         return optimizer
 
-    def combined(self, function: Callable[..., Pass], batch: Any, state: Any) -> Pass:
-        """The mean of `function(batch, state, parts)` over the `parts` that the rows fall into."""
+    def combined(self, function: Callable[[Any, Any, Portion], Any], batch: Any, state: Any) -> Any:
+        """The (loss, gradients, new state) of a batch, from those that `function` gives of rows."""
         if not self._is_distributed:
-            return function(batch, state, None)
+            return function(batch, state, lambda loss, _: loss)
 
-        def on_replica(batch: Any, state: Any) -> Pass:
+        def on_replica(batch: Any, state: Any) -> Any:
             context = tf.distribute.get_replica_context()
             rows = tf.shape(tf.nest.flatten(batch)[0])[0]
             index = tf.cast(context.replica_id_in_sync_group, rows.dtype)
             start, stop = rows * index // self.count, rows * (index + 1) // self.count
-            # A replica with no row of its own borrows one, which counts for nothing.
-            own = slice(start, tf.maximum(stop, start + 1))
-            parts = tf.minimum(rows, self.count)
-            result = function(*_mapped(lambda leaf: leaf[own], (batch, state)), parts)
-            divisor = result.divisor * tf.cast(stop > start, tf.float64)
-            loss, gradients = _mapped(
-                lambda leaf: leaf * tf.cast(divisor, leaf.dtype), (result.loss, result.gradients)
-            )
-            state = _mapped(lambda leaf: leaf[: stop - start], result.state)
-            return Pass(loss, divisor, gradients, state)
 
-        results = self.strategy.run(on_replica, (batch, state))
-        loss, divisor, gradients = _mapped(
-            lambda leaf: self.strategy.reduce("SUM", leaf, None), results[:3]
-        )
-        loss, gradients = _mapped(
-            lambda leaf: tf.math.divide_no_nan(leaf, tf.cast(divisor, leaf.dtype)),
-            (loss, gradients),
-        )
-        state = _mapped(lambda leaf: self.strategy.gather(leaf, 0), results.state)
-        return Pass(loss, divisor, gradients, state)
+            def portion(loss: tf.Tensor, count: tf.Tensor | None) -> tf.Tensor:
+                share = tf.cast(stop > start, tf.float64)
+                if count is not None:
+                    share *= tf.stop_gradient(count)
+                    share = tf.math.divide_no_nan(share, context.all_reduce("SUM", share))
+                return loss * tf.cast(share, loss.dtype)
+
+            # A replica with no row of its own borrows one, which counts for nothing.
+            own = _mapped(lambda leaf: leaf[start : tf.maximum(stop, start + 1)], (batch, state))
+            loss, gradients, state = function(own[0], own[1], portion)
+            return (loss, gradients), _mapped(lambda leaf: leaf[: stop - start], state)
+
+        parts, states = self.strategy.run(on_replica, (batch, state))
+        loss, gradients = _mapped(lambda leaf: self.strategy.reduce("SUM", leaf, None), parts)
+        return loss, gradients, _mapped(lambda leaf: self.strategy.gather(leaf, 0), states)
 
     def apply(
         self, optimizer: keras.Optimizer, gradients: list[tf.Tensor], variables: list[Any]
     ) -> None:
         if not self._is_distributed:
-            with fusing(optimizer):
-                optimizer.apply(gradients, variables)
+            fused(optimizer).apply(gradients, variables)
         else:  # the optimizer sums over the replicas again
             self.strategy.run(
                 lambda: optimizer.apply([g / self.count for g in gradients], variables)

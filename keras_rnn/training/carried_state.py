@@ -1,16 +1,29 @@
-"""Carries recurrent state from one step of training to the next."""
+"""What a call of a model leaves for the next: recurrent states, seeds and moving statistics."""
 
-from collections.abc import Callable
+import collections
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.layers import reset_states
-from keras_rnn.layers.walk import recurrent_layers
-from keras_rnn.training.interception import intercepting
-from keras_rnn.training.variables import is_stateful
+from keras_rnn.layers.states import reset_states, state_variables
+from keras_rnn.layers.walk import all_layers, recurrent_layers
+from keras_rnn.ops.internals import UnsupportedRelease, private
+
+# (layer, its loop, sequences, initial state, mask, training) -> (last output, outputs, states)
+LoopHandler = Callable[[keras.layers.RNN, Callable[..., Any], Any, Any, Any, bool], Any]
+
+# The replicas of a MirroredStrategy trace in threads that take turns, each with its own handler.
+_handler: contextvars.ContextVar[Any] = contextvars.ContextVar("handler", default=None)
+_users: collections.Counter[int] = collections.Counter()
+_users_lock = threading.Lock()
+_CARRYING = "`truncate` (without it, a model can take and return its state; pass `state`)"
 
 
 class LayerStates(NamedTuple):
@@ -115,7 +128,89 @@ def _predict_from_layer_states(
         final[id(layer)] = keras.tree.flatten(results[2])
         return results
 
-    with intercepting(layers, run):
+    with intercepting(layers, run, _CARRYING):
         outputs = model(x, training=training)
+    for layer in layers:  # a layer that the model does not call has nothing to carry
+        if layer.built and id(layer) not in final and not _can_be_intercepted(layer):
+            raise UnsupportedRelease(_CARRYING, f"'{layer.name}' does not call its `inner_loop`")
     states = [final.get(key, old) for key, old in carried.items()]
     return outputs, LayerStates(tf.ones_like(state.has_begun), states)
+
+
+def _can_be_intercepted(layer: keras.layers.RNN) -> bool:
+    seen = []
+
+    def skip(layer: keras.Layer, loop: Callable[..., Any], x: Any, own: Any, *rest: Any) -> Any:
+        seen.append(layer)
+        return own[0], x, own
+
+    with intercepting([layer], skip, _CARRYING), contextlib.suppress(Exception):
+        tf.function(layer.call, autograph=False).get_concrete_function(tf.TensorSpec((1, 1, 1)))
+    return bool(seen)
+
+
+@contextlib.contextmanager
+def intercepting(
+    layers: Sequence[keras.layers.RNN], handler: LoopHandler, feature: str
+) -> Iterator[None]:
+    """Steps in between each layer, stock or ours, and its loop over time, in this thread alone.
+
+    A model's `call` may reach its layers in any way, so no copy can stand in for them.
+    """
+    loops = [private(type(layer), "inner_loop", feature) for layer in layers]
+    token = _handler.set(handler)
+    with _users_lock:
+        for layer, loop in zip(layers, loops, strict=True):
+            _users[id(layer)] += 1
+            vars(layer)["inner_loop"] = functools.partial(_inner_loop, layer, loop)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
+        with _users_lock:
+            for layer in layers:
+                _users[id(layer)] -= 1
+                if not _users[id(layer)]:
+                    del vars(layer)["inner_loop"], _users[id(layer)]
+
+
+def _inner_loop(
+    layer: Any, loop: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
+) -> Any:
+    loop, arguments = functools.partial(loop, layer), (sequences, initial_state, mask, training)
+    handler = _handler.get()
+    return loop(*arguments) if handler is None else handler(layer, loop, *arguments)
+
+
+def all_variables(model: keras.Layer) -> list[keras.Variable]:
+    """Weights, dropout seeds and stored states; `save_weights` keeps only the first."""
+    metrics = {id(variable) for variable in model.metrics_variables}
+    return _distinct(v for v in [*model.variables, *state_variables(model)] if id(v) not in metrics)
+
+
+def changed_by_calling(model: keras.Layer) -> list[keras.Variable]:
+    """Moving statistics and stored states: what a bad batch spoils without any optimizer."""
+    frozen = {id(v) for layer in all_layers(model) if not layer.trainable for v in layer.weights}
+    moving = [v for v in model.non_trainable_weights if id(v) not in frozen]
+    return _distinct([*moving, *state_variables(model)])
+
+
+@contextlib.contextmanager
+def preserved(model: keras.Layer) -> Iterator[None]:
+    """Puts stored states and dropout seeds back, so that a look at a model changes no result."""
+    weights = {id(variable) for variable in model.weights}
+    variables = [v for v in all_variables(model) if id(v) not in weights] + state_variables(model)
+    values = [variable.numpy() for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+
+def is_stateful(model: keras.Layer) -> bool:
+    return any(layer.stateful for layer in recurrent_layers(model))
+
+
+def _distinct(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
+    return list({id(variable): variable for variable in variables}.values())

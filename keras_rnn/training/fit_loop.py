@@ -1,0 +1,296 @@
+"""The loop of `Trainer.fit`."""
+
+import contextlib
+import math
+import sys
+import time
+from numbers import Integral
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from keras_rnn.locks import locked
+from keras_rnn.training import checkpoints
+from keras_rnn.training.carried_state import Carry, preserved
+from keras_rnn.training.checkpoints import BEST, LAST, Checkpoint, Interruption
+from keras_rnn.training.data import BatchGroup, Feed, FeedPosition, as_arrays, rows_of, source_of
+from keras_rnn.training.history import History, Reports, Tally
+from keras_rnn.training.step import TrainingStep
+from keras_rnn.training.tensorboard import Dashboard
+
+_CALL_SECONDS = 0.2  # long beside the cost of a call, and short for the bar and Ctrl-C
+_MAX_STEPS_PER_CALL = 1000
+_VALIDATION_BATCHES_PER_CALL = 64
+_CHECKPOINT_SECONDS = 30
+_REPORTS = 20  # in a run that is measured in steps
+
+
+class FitOptions(SimpleNamespace):
+    """The arguments of `Trainer.fit`, which documents them, and what follows from them."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        counts = "epochs steps batch_size truncate report_every patience checkpoint_every"
+        for name in [*counts.split(), "steps_per_call", "log_every"]:
+            value = arguments[name]
+            if value is not None and not (isinstance(value, Integral) and int(value) > 0):
+                raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
+        for name in ("patience", "restore_best"):
+            if arguments[name] and self.validation_data is None:
+                raise ValueError(f"`{name}` needs validation_data.")
+        for name in ("resume", "checkpoint_every"):
+            if arguments[name] and self.checkpoint_dir is None:
+                raise ValueError(f"`{name}` needs a checkpoint_dir.")
+        if self.resume and self.overwrite:
+            raise ValueError("Pass resume=True or overwrite=True, not both.")
+        self.max_epochs = self.epochs or (math.inf if self.steps else 1)
+        self.steps_per_report = self.report_every  # None stands for an epoch
+        if self.steps and not (self.report_every or self.epochs):
+            self.steps_per_report = math.ceil(self.steps / _REPORTS)
+
+
+class FitLoop:
+    def __init__(
+        self, options: FitOptions, step: TrainingStep, tally: Tally, dashboard: Dashboard | None
+    ) -> None:
+        self._options, self._step, self._tally, self._dashboard = options, step, tally, dashboard
+        self._model, self._optimizer = step.model, step.optimizer
+        self._folder = None if options.checkpoint_dir is None else Path(options.checkpoint_dir)
+        self._own_folder = self._folder if step.replicas.is_chief else None  # the others only read
+        self._carry = Carry(step.model, as_arrays(options.state), options.truncate is not None)
+        if options.validation_data is not None:
+            self._validation = source_of(options.validation_data, options.batch_size, seed=None)
+            if self._validation.length == math.inf:
+                raise ValueError("validation_data has no end. Limit it, as with `take`.")
+        tally.catch_up()
+        self._reports, self._first_step = Reports(options.patience), tally.steps
+        self._state: Any = None
+        self._best: Checkpoint | None = None
+        self._latest: tuple[Any, Any, Any] | None = None  # gradients, x and state, to diagnose
+        self._steps_per_call = options.steps_per_call or 1
+        self._saved_at = time.monotonic()
+
+    def run(self) -> History:
+        with locked(self._own_folder) if self._own_folder else contextlib.nullcontext():
+            self._open()
+            try:
+                self._train_to_the_end()
+                if self._dashboard and self._latest:
+                    self._dashboard.diagnose(self._tally.steps, *self._latest)
+            finally:
+                if self._dashboard:
+                    self._dashboard.flush(self._tally.steps)
+        self._optimizer.finalize_variable_values(self._model.trainable_variables)
+        if self._options.restore_best and self._best is not None:
+            self._best.assign(self._model)
+        return self._reports.result
+
+    @property
+    def _done(self) -> int:
+        return self._tally.steps - self._first_step
+
+    def _open(self) -> None:
+        """Finds the place in the data, builds the variables, and gives them their saved values."""
+        options, last = self._options, None
+        if self._folder and options.resume and (last := checkpoints.read_last(self._folder)):
+            self._first_step = last.description["first_step"]
+        elif self._own_folder and not options.overwrite:
+            checkpoints.require_no_checkpoints(self._own_folder)
+        is_consecutive = self._carry.is_active and options.truncate is None
+        shuffles = not is_consecutive if options.shuffle is None else options.shuffle
+        seed = (options.seed, self._first_step) if shuffles else None
+        source = source_of(options.data, options.batch_size, seed)
+        if source.length == math.inf and options.steps is None:
+            raise ValueError("The data has no end, so `steps` is needed.")
+        self._feed = Feed(source, options.truncate, self._carry.is_active)
+        if last is not None:
+            self._feed.seek(FeedPosition(*last.description["position"]))
+        if (batch := self._feed.example()) is None:
+            raise ValueError("The data holds no batch.")
+        self._step.build(batch[0], self._carry.state_for(rows_of(batch), None, restarts=True))
+
+        if last is not None:
+            self._resume(last)
+        if self._own_folder:
+            checkpoints.remove_leftovers(self._own_folder, overwrite=options.overwrite)
+            if last is None:
+                self._save(LAST)
+        if dashboard := self._dashboard:
+            dashboard.begin(options.log_every, options.samples)
+            # The last report stands at the step that comes next, and is kept.
+            dashboard.events.restart_at(self._tally.steps and self._tally.steps + 1)
+            if last is None:
+                own = {name: vars(options)[name] for name in ("truncate", "epochs", "steps")}
+                own |= {"batch_size": rows_of(batch), **(options.hparams or {})}
+                dashboard.settings(self._tally.steps, self._step.settings | own)
+
+    def _resume(self, last: Checkpoint) -> None:
+        template = self._carry.template()
+        if len(last.state) not in (0, 0 if template is None else len(tf.nest.flatten(template))):
+            raise ValueError("The checkpoint carries another state. Pass `state` as it was then.")
+        self._reports.restore(last.description)
+        if self._folder and (step := self._reports.result.best_step):
+            is_needed = self._options.restore_best
+            self._best = checkpoints.read_best(self._folder, step, is_needed=is_needed)
+        last.assign(self._model, self._optimizer)
+        self._state = tf.nest.pack_sequence_as(template, last.state) if last.state else None
+        self._tally.restore(last.description["tally"])
+
+    def _train_to_the_end(self) -> None:
+        options, history = self._options, self._reports.result
+        limit = options.steps or math.inf
+        total = min(limit, options.max_epochs * (self._feed.steps_per_epoch() or math.inf))
+        is_visible = bool(options.verbose) and self._step.replicas.is_chief
+        self._bar = ProgressBar(None if total == math.inf else int(total), self._done, is_visible)
+        with Interruption(self._folder is not None) as interruption, self._bar:
+            while self._done < limit and not history.stopped_early:
+                if (group := self._feed.take(self._steps_until_due())).batches:
+                    self._train(group)
+                elif not self._end_epoch():
+                    break
+                self._give_way(interruption)
+            self._report()
+            self._give_way(interruption)
+
+    def _steps_until_due(self) -> int:
+        """A call ends where something else is due."""
+        options = self._options
+        periods = [options.steps, options.steps_per_report, options.checkpoint_every]
+        limits = [period - self._done % period for period in periods if period]
+        if options.log_every:
+            limits.append(options.log_every - self._tally.steps % options.log_every)
+        return min([self._steps_per_call, *limits])
+
+    def _train(self, group: BatchGroup) -> None:
+        options, batches, start = self._options, group.batches, time.monotonic()
+        state = self._carry.state_for(rows_of(batches[0]), self._state, restarts=group.restarts)
+        figures, self._state, gradients = self._step.train(batches, state)
+        # Workers that grouped their steps differently would wait for each other for ever.
+        if options.steps_per_call is None and self._step.replicas.count == 1:
+            fitting = _CALL_SECONDS * len(batches) / max(time.monotonic() - start, 1e-6)
+            self._steps_per_call = math.ceil(min(fitting, _MAX_STEPS_PER_CALL))
+        self._latest = gradients, batches[-1][0], self._state
+        losses = self._reports.add_steps(figures)
+        if self._dashboard:
+            self._dashboard.steps(self._tally.steps, figures, sum(map(rows_of, batches)))
+        self._tally.add(figures)
+        if self._dashboard and self._dashboard.is_due(self._tally.steps):
+            self._dashboard.diagnose(self._tally.steps, *self._latest)
+        if len(losses):
+            self._bar.update(self._done, self._reports.describe(losses.mean()))
+        if options.steps_per_report and self._done % options.steps_per_report == 0:
+            self._report()
+        elif self._is_checkpoint_due():
+            self._save(LAST)
+
+    def _give_way(self, interruption: Interruption) -> None:
+        if interruption:
+            self._save(LAST)
+            interruption.deliver(
+                f"Saved step {self._done} in {self._folder}. To go on from there, call fit with "
+                "resume=True."
+            )
+
+    def _end_epoch(self) -> bool:
+        """Whether there is another."""
+        if self._options.steps_per_report is None:
+            self._report()
+        if self._feed.epoch + 1 >= self._options.max_epochs or self._reports.result.stopped_early:
+            return False
+        self._feed.seek(FeedPosition(self._feed.epoch + 1))
+        if self._feed.peek() is None:
+            raise ValueError(
+                f"The data ran out after {self._done} steps, and cannot be read again. Pass a "
+                "tf.data.Dataset or a list, or a generator that goes on for long enough."
+            )
+        return True
+
+    def _report(self) -> None:
+        options, reports = self._options, self._reports
+        if self._done == reports.last_step:
+            return
+        score = None if options.validation_data is None else self._validate()
+        self._bar.report(self._done, reports.describe(reports.add_report(self._done, score)))
+        if options.callback is not None:
+            with preserved(self._model):
+                options.callback(reports.result)
+        # The best comes first: a run that is killed in between does this report again.
+        self._save(*([BEST] if reports.result.best_step == self._done else []), LAST)
+
+    def _validate(self) -> float:
+        carry, state, sums, counts = self._carry, None, np.zeros(1), np.zeros(1)
+        feed = Feed(self._validation, self._options.truncate, carry.is_active)
+        with preserved(self._model), np.errstate(invalid="ignore"):
+            while (group := feed.take(_VALIDATION_BATCHES_PER_CALL)).batches:
+                state = carry.state_for(rows_of(group.batches[0]), state, restarts=group.restarts)
+                terms, state, _ = self._step.validate(group.batches, state)
+                sums = sums + np.array([term.loss @ term.count for term in terms])
+                counts = counts + np.array([term.count.sum() for term in terms])
+        if not counts.any():
+            raise ValueError(
+                "validation_data holds nothing to score. A generator can be read only once: pass "
+                "arrays, a list or a tf.data.Dataset."
+            )
+        loss = float(np.sum(sums / np.where(counts, counts, 1)))
+        if self._dashboard:
+            self._dashboard.events.scalars(self._tally.steps, {"validation_loss": loss})
+        return loss
+
+    def _is_checkpoint_due(self) -> bool:
+        if self._options.checkpoint_every:
+            return self._done % self._options.checkpoint_every == 0
+        return time.monotonic() - self._saved_at >= _CHECKPOINT_SECONDS
+
+    def _save(self, *names: str) -> None:
+        self._saved_at, keeps = time.monotonic(), BEST in names and self._options.restore_best
+        if not (self._own_folder or keeps):
+            return
+        description = {"first_step": self._first_step, "position": self._feed.position}
+        description |= {"tally": self._tally.saved(), **self._reports.saved()}
+        state = [] if self._state is None else tf.nest.flatten(self._state)
+        checkpoint = Checkpoint.of(description, self._model, self._optimizer, state)
+        if keeps:
+            self._best = checkpoint
+        if self._own_folder:
+            if self._dashboard:  # a resumed run never writes the earlier steps again
+                self._dashboard.flush(self._tally.steps)
+            for name in names:
+                checkpoint.write(self._own_folder / name)
+
+
+class ProgressBar:
+    """A bar on a terminal, and elsewhere one plain line for each report."""
+
+    def __init__(self, total: int | None, done: int, is_visible: bool) -> None:
+        self._console = Console(stderr=True, highlight=False, quiet=not is_visible)
+        self._has_bar = is_visible and self._console.is_terminal and not self._console.is_jupyter
+        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False)
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._total, self._is_visible = total, is_visible
+
+    def __enter__(self) -> "ProgressBar":
+        if self._has_bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._has_bar:
+            self._bar.stop()
+
+    def update(self, done: int, text: str) -> None:
+        if self._has_bar:
+            self._bar.update(self._task, completed=done, description=text, refresh=True)
+
+    def report(self, done: int, text: str) -> None:
+        self.update(done, text)
+        if self._is_visible and not self._has_bar:
+            total = f"/{self._total}" if self._total else ""
+            # A notebook shows stderr as a warning.
+            stream = sys.stdout if self._console.is_jupyter else sys.stderr
+            print(f"step {done}{total}: {text}", file=stream, flush=True)

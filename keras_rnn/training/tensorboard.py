@@ -1,0 +1,265 @@
+"""What TensorBoard is shown and how often, and the writing of its event file."""
+
+import itertools
+import os
+import re
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.histogram.metadata import create_summary_metadata as histogram_metadata
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from keras_rnn.layers.walk import recurrent_layers
+from keras_rnn.training import probes
+from keras_rnn.training.carried_state import preserved
+from keras_rnn.training.step import StepFigures
+
+Samples = Callable[[], str | Sequence[str]]
+
+_TAGS = StepFigures("loss", "gradient_norm/before_clipping", "gradient_norm/after_clipping")
+_RATES_SECONDS = 1.0  # the window of the throughput and of the shares of steps
+_NEGLIGIBLE_GRADIENT = 0.01
+_FLUSH_SECONDS = 5
+_BUCKETS = 30
+_MAX_HISTOGRAM_VALUES = 20_000
+_serial_numbers = itertools.count()
+
+
+class Dashboard:
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str],
+        model: keras.Model,
+        optimizer: keras.Optimizer,
+        share: float,
+    ) -> None:
+        """Diagnostics get that `share` of a run's time."""
+        self.events = EventFile(log_dir)
+        self._model, self._optimizer, self._share = model, optimizer, share
+        self.begin()
+
+    def begin(self, every: int | None = None, samples: Samples | None = None) -> None:
+        """Diagnostics come `every` so many steps, or else as their share of the time allows."""
+        self._every, self._samples = every, samples
+        self._began_at = self._window_began_at = self._diagnosed_at = time.monotonic()
+        self._diagnosed_step: int | None = None
+        self._spent = 0.0
+        self._window: Counter[str] = Counter()
+
+    def settings(self, step: int, settings: Mapping[str, Any]) -> None:
+        optimizer = getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        config = optimizer.get_config()
+        rate = config["learning_rate"]
+        layers = [
+            f"{type(layer).__name__}({keras.tree.flatten(layer.state_size)[0]})"
+            for layer in recurrent_layers(self._model)
+        ]
+        known = {
+            "recurrent_layers": " ".join(layers),
+            "parameters": self._model.count_params() if self._model.built else None,
+            "optimizer": type(optimizer).__name__,
+            "learning_rate": float(f"{self._learning_rate():.6g}"),
+            "schedule": rate.get("class_name") if isinstance(rate, dict) else None,
+        }
+        for name in ("weight_decay", "clipvalue", "clipnorm", "global_clipnorm"):
+            known[name] = config.get(name)
+        self.events.settings(step, known | dict(settings))
+
+    def steps(self, first: int, figures: StepFigures, rows: int) -> None:
+        """Of the steps from `first` on, which had so many `rows` in all."""
+        is_finite, count = figures.are_finite(), len(figures.norm)
+        steps = first + np.flatnonzero(is_finite)
+        known = {tag: f for tag, f in zip(_TAGS, figures, strict=True) if f is not None}
+        table = np.transpose([*known.values()])[is_finite]
+        self.events.scalar_rows(steps.tolist(), tuple(known), table.tolist())
+        self._window.update(steps=count, rows=rows, not_finite=count - len(steps))
+        if figures.clipped_norm is not None:
+            self._window["clipped"] += np.sum(figures.clipped_norm < figures.norm * (1 - 1e-6))
+        if time.monotonic() - self._window_began_at >= _RATES_SECONDS:
+            self._rates(first + count - 1)
+
+    def flush(self, steps: int) -> None:
+        self._rates(steps - 1)
+        self.events.flush()
+
+    def _rates(self, step: int) -> None:
+        window, seconds = self._window, time.monotonic() - self._window_began_at
+        if window["steps"]:
+            rates = {"learning_rate": self._learning_rate()}
+            for unit in filter(window.get, ("steps", "rows")):
+                rates[f"throughput/{unit}_per_second"] = window[unit] / seconds
+            for kind in {"clipped", "not_finite"} & window.keys():
+                rates[f"share_of_steps/{kind}"] = window[kind] / window["steps"]
+            self.events.scalars(step, rates)
+        self._window, self._window_began_at = Counter(), time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        if self._diagnosed_step is None:
+            return True
+        if self._every is not None:
+            return step // self._every > self._diagnosed_step // self._every
+        now = time.monotonic()
+        elapsed, pause = now - self._began_at, now - self._diagnosed_at
+        return self._spent <= self._share * elapsed and pause >= max(1, elapsed / 100)
+
+    def diagnose(self, step: int, gradients: Sequence[Any], x: Any, state: Any = None) -> None:
+        """`gradients` follow the trainable variables; `x` is a probe batch, or None."""
+        if step == self._diagnosed_step:
+            return
+        start = time.monotonic()
+        variables = self._model.trainable_variables
+        for tag, variable, gradient in zip(_tags(variables), variables, gradients, strict=False):
+            self.events.histogram(step, f"weights/{tag}", variable.numpy())
+            if gradient is not None:
+                self.events.histogram(step, f"gradients/{tag}", gradient)
+        with preserved(self._model):
+            try:
+                self._diagnose_layers(step, x, state)
+            except Exception as error:  # no picture is worth the run
+                warnings.warn(f"The recurrent layers cannot be probed: {error}", stacklevel=2)
+            if self._samples is not None:
+                samples = self._samples()
+                text = samples if isinstance(samples, str) else "\n".join(samples)
+                self.events.text(step, "samples", text)
+        self._diagnosed_step, self._diagnosed_at = step, time.monotonic()
+        self._spent += self._diagnosed_at - start
+
+    def _learning_rate(self) -> float:
+        return float(keras.ops.convert_to_numpy(self._optimizer.learning_rate))
+
+    def _diagnose_layers(self, step: int, x: Any, state: Any) -> None:
+        radii = probes.spectral_radii(self._model)
+        scalars = {f"spectral_radius/{name}": radius for name, radius in radii.items()}
+        for probe in [] if x is None else probes.probe(self._model, x, state):
+            for gate, values in probe.activations.items():
+                self.events.histogram(step, f"values/{probe.name}/{gate}", values)
+                for side, share in probes.saturation(gate, values).items():
+                    scalars[f"saturation/{probe.name}/{gate}{side}"] = share
+
+            tag, sizes = f"gradient_through_time/{probe.name}", probe.gradient_by_distance
+            if np.isfinite(sizes).all():
+                self.events.bars(step, tag, np.arange(len(sizes) + 1), sizes)
+            felt = np.flatnonzero(~(sizes < _NEGLIGIBLE_GRADIENT))
+            scalars[f"{tag}/reach"] = felt.max(initial=0)
+            for distance in (d for d in (1, 10, 100, 1000) if d < len(sizes)):
+                scalars[f"{tag}/{distance}_back"] = sizes[distance]
+        if scalars:
+            self.events.scalars(step, scalars)
+
+
+class EventFile:
+    """TensorFlow's op for each scalar would cost a tenth of a small step."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        # TensorBoard reads a folder's files in the order of their names.
+        name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.{next(_serial_numbers)}"
+        self._path = os.path.join(folder, name)
+        try:
+            tf.io.gfile.makedirs(os.fspath(folder))
+        except tf.errors.OpError as error:
+            raise OSError(
+                f"Cannot write TensorBoard's files in {folder}: {error.message}"
+            ) from None
+        self._file: Any = None  # until the first event, so that a run that is refused leaves none
+        self._has_failed, self._flushed_at = False, time.monotonic()
+        self._scalar_events: dict[tuple[str, ...], Event] = {}
+
+    def restart_at(self, step: int) -> None:
+        """Makes TensorBoard drop what an interrupted run wrote from this step on."""
+        start = SessionLog(status=SessionLog.START)
+        self._write([Event(wall_time=time.time(), step=step, session_log=start)])
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self.scalar_rows([step], tuple(values), [list(values.values())])
+
+    def scalar_rows(
+        self, steps: Sequence[int], tags: tuple[str, ...], rows: Sequence[Sequence[float]]
+    ) -> None:
+        if tags not in self._scalar_events:
+            values = [scalar_pb(tag, 0.0).value[0] for tag in tags]
+            self._scalar_events[tags] = Event(summary=Summary(value=values))
+        event = self._scalar_events[tags]
+        event.wall_time = time.time()
+        slots = [value.tensor.float_val for value in event.summary.value]
+
+        def filled(step: int, row: Sequence[float]) -> Event:
+            event.step = step
+            for slot, number in zip(slots, row, strict=True):
+                slot[0] = number
+            return event
+
+        self._write(map(filled, steps, rows))
+
+    def histogram(self, step: int, tag: str, values: Any) -> None:
+        values = np.ravel(values)
+        if values.size > _MAX_HISTOGRAM_VALUES:
+            values = np.random.default_rng(0).choice(values, _MAX_HISTOGRAM_VALUES)
+        values = values.astype(np.float64)
+        values = values[np.isfinite(values)]
+        if values.size:
+            margin = 1e-6 * np.abs(values).max() or 1e-6  # for values that are all alike
+            edges = np.linspace(values.min() - margin, values.max() + margin, _BUCKETS + 1)
+            self.bars(step, tag, edges, np.histogram(values, edges)[0])
+
+    def bars(self, step: int, tag: str, edges: np.ndarray, heights: np.ndarray) -> None:
+        buckets = make_tensor_proto(np.stack([edges[:-1], edges[1:], heights], 1).astype(float))
+        value = Summary.Value(tag=tag, tensor=buckets, metadata=histogram_metadata(None, None))
+        self._write_summary(step, Summary(value=[value]))
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        # TensorBoard renders Markdown, in which only an indented block is left as it is.
+        block = "\n".join(f"    {line}" for line in re.split(r"\r\n|\r|\n", text))
+        self._write_summary(step, text_pb(tag, block))
+
+    def settings(self, step: int, settings: Mapping[str, Any]) -> None:
+        plain = {
+            name: value if isinstance(value, (bool, int, float, str)) else str(value)
+            for name, value in settings.items()
+            if value is not None
+        }
+        # Without an id of its own, a run is merged with others of the same settings.
+        self._write_summary(step, hparams_pb(plain, trial_id=""))
+
+    def flush(self) -> None:
+        if self._file is not None:
+            self._flushed_at = -_FLUSH_SECONDS
+            self._write([])
+
+    def _write_summary(self, step: int, summary: Summary) -> None:
+        self._write([Event(wall_time=time.time(), step=step, summary=summary)])
+
+    def _write(self, events: Any) -> None:
+        if self._has_failed:
+            return
+        try:
+            if self._file is None:
+                self._file = tf.io.TFRecordWriter(self._path)
+                self._write([Event(wall_time=time.time(), file_version="brain.Event:2")])
+            for event in events:
+                self._file.write(event.SerializeToString())
+            if time.monotonic() - self._flushed_at >= _FLUSH_SECONDS:
+                self._file.flush()
+                self._flushed_at = time.monotonic()
+        except tf.errors.OpError as error:
+            self._has_failed = True
+            warnings.warn(
+                f"Cannot write {self._path}, so training goes on without TensorBoard: "
+                f"{error.message}",
+                stacklevel=2,
+            )
+
+
+def _tags(variables: Sequence[keras.Variable]) -> list[str]:
+    paths = [variable.path for variable in variables]
+    return [path if paths.count(path) == 1 else f"{path}_{i}" for i, path in enumerate(paths)]
