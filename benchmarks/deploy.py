@@ -5,6 +5,8 @@ SavedModel, and a fixed batch size for LiteRT. All files of a row run in turns, 
 """
 
 import argparse
+import contextlib
+import io
 import os
 import statistics
 import tempfile
@@ -22,7 +24,6 @@ from ai_edge_litert.interpreter import Interpreter
 from harness import BURST_SECONDS, check_agreement
 
 import keras_rnn
-from keras_rnn.quiet import quietly
 
 FEATURES, LAYERS, OUTPUTS = 40, 2, 10
 RUNTIMES = {
@@ -54,7 +55,7 @@ def export_stock(path: Path, format_: str, units: int, steps: int) -> None:
     specs = [tf.TensorSpec(x.shape, name=x.name) for x in model.inputs]
     inputs = [np.zeros((1, *x.shape[1:]), "float32") for x in model.inputs]
     model(inputs if steps == 1 else inputs[0])
-    with quietly():
+    with contextlib.redirect_stdout(io.StringIO()):  # which is the table's
         model.export(str(path), format_, input_signature=[specs] if steps == 1 else specs)
 
 
@@ -125,9 +126,8 @@ def rows(folder: Path, units: int, steps: int, rounds: int):
             keras_rnn.export(model, paths[2], streaming=True, quantize="int8", sample_data=sample)
         else:
             paths.pop()
-        with quietly():
-            calls = [open_file(path, x) for path in paths]
-            check_agreement(runtime, "Keras", output_of(calls[0]), output_of(calls[1]))
+        calls = [open_file(path, x) for path in paths]
+        check_agreement(runtime, "Keras", output_of(calls[0]), output_of(calls[1]))
         stock, *ours = microseconds(calls, rounds)
         for name, path, taken in zip((runtime, f"{runtime}, int8"), paths[1:], ours, strict=False):
             yield (

@@ -1,41 +1,58 @@
-"""Keeps the chatter of TensorFlow and the converters off the screen."""
+"""Keeps the converters' chatter off the screen, and lets every other thread be heard."""
 
 import contextlib
-import io
 import logging
-import os
-import sys
+import re
+import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
+
+_silenced = threading.local()
+
+
+class _StandIn(logging.Handler):
+    """Does what Python does with a record that has no handler, unless its thread is silenced.
+
+    While this is on the root logger, absl adds no handler of its own there, which would stay for
+    good and make a later `logging.basicConfig` do nothing.
+    """
+
+    def is_heard(self, _: logging.LogRecord) -> bool:
+        return not getattr(_silenced, "is_on", False)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        handlers: list[logging.Handler] = []
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger:
+            handlers, logger = handlers + logger.handlers, logger.parent
+        is_alone = handlers[:1] == [self] and all(isinstance(one, _StandIn) for one in handlers)
+        if is_alone and self.is_heard(record) and logging.lastResort:
+            logging.lastResort.handle(record)
 
 
 @contextlib.contextmanager
-def without_stderr() -> Iterator[None]:
-    """For the whole process, since C++ writes straight to the descriptor."""
-    sys.stderr.flush()
-    original = os.dup(2)
+def without_logs() -> Iterator[None]:
+    """For this thread alone. A handler that the program has set up still gets tf2onnx's records."""
+    stand_in, tensorflow = _StandIn(logging.WARNING), logging.getLogger("tensorflow")
+    _silenced.is_on = True
+    logging.root.addHandler(stand_in)
+    tensorflow.addFilter(stand_in.is_heard)  # that logger has a handler of its own
     try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
         yield
     finally:
-        sys.stderr.flush()
-        os.dup2(original, 2)
-        os.close(original)
+        tensorflow.removeFilter(stand_in.is_heard)
+        logging.root.removeHandler(stand_in)
+        _silenced.is_on = False
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Also without warnings, logs and `print`."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.ERROR)
-        # Without a handler, absl and tf2onnx install their own, and every later record shows twice.
-        handler = logging.NullHandler()
-        logging.root.addHandler(handler)
-        stack.callback(logging.root.removeHandler, handler)
-        stack.enter_context(without_stderr())
-        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+def without_warning(start: str) -> Iterator[None]:
+    """For one message. `catch_warnings` would undo what other threads do to the filters."""
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", re.compile(rf"\s*{re.escape(start)}"), Warning, None, 0))
+    try:
         yield
+    finally:
+        with contextlib.suppress(ValueError):  # the filters have been reset meanwhile
+            filters.remove(entry)

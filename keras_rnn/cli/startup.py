@@ -4,8 +4,7 @@ import contextlib
 import os
 import sys
 import warnings
-
-from keras_rnn.quiet import without_stderr
+from collections.abc import Iterator
 
 
 def start_tensorflow(*, one_thread: bool = False) -> None:
@@ -14,10 +13,25 @@ def start_tensorflow(*, one_thread: bool = False) -> None:
     if "tensorflow" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with without_stderr():  # some lines come before logging is set up
+    with _without_stderr():  # some lines come before logging is set up
         import tensorflow as tf
 
         if one_thread:
             with contextlib.suppress(RuntimeError):  # too late if it has run an op
                 tf.config.threading.set_intra_op_parallelism_threads(1)
         tf.config.list_logical_devices()
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """For the whole process, which is the command's own: C++ writes straight to the descriptor."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(original, 2)
+        os.close(original)

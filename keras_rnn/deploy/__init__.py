@@ -1,6 +1,6 @@
 """From a trained model to production: one frame at a time, and in files for other runtimes."""
 
-from keras_rnn.deploy.exporting import export
-from keras_rnn.deploy.stepping import streaming
+from keras_rnn.deploy.formats import export
+from keras_rnn.deploy.stream.model import streaming
 
 __all__ = ["export", "streaming"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import keras
 
-from keras_rnn.deploy.exporting import export_with_metadata
+from keras_rnn.deploy.formats import export_with_metadata
 from keras_rnn.text.run import Run
 
 FORMAT_VERSION = 1

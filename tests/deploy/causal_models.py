@@ -146,7 +146,7 @@ def assert_streams_like(model, shapes, run):
     history = []
     for t in range(given[0].shape[1]):
         frame = [x[:, t] if x.ndim > len(s) else x for x, s in zip(given, shapes, strict=False)]
-        outputs = run(frame + states)
+        outputs = keras.tree.flatten(run(frame + states))
         history.append(outputs)
         states = outputs[len(outputs) - len(states) :]
     for y, frames in zip(expected, zip(*history, strict=True), strict=False):

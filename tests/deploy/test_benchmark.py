@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.slow
 def test_ours_and_stock_agree_in_every_runtime(capsys, monkeypatch):
     for package in "tf2onnx", "onnxruntime", "ai_edge_litert":
         pytest.importorskip(package)

@@ -11,7 +11,7 @@ from keras import layers
 from support import assert_close, normal, run_python
 
 import keras_rnn
-from keras_rnn.deploy.exporting import export_with_metadata
+from keras_rnn.deploy.formats import export_with_metadata
 from keras_rnn.weights.onnx import ONNX_ORDER
 
 from .causal_models import (
@@ -60,6 +60,7 @@ def small(**arguments):
     return sequential(keras_rnn.GRU(4, **SEQUENCES, **arguments))
 
 
+@pytest.mark.slow
 def test_500_frames_in_a_process_without_keras(target, tmp_path, capfd):
     model, x = audio(), normal(1, 500, 3)
     for suffix in ".onnx", ".tflite":
@@ -74,6 +75,7 @@ def test_500_frames_in_a_process_without_keras(target, tmp_path, capfd):
 @pytest.mark.parametrize(
     ("suffix", "make"), [(".onnx", branches), (".tflite", tokens), ("", branches)]
 )
+@pytest.mark.slow
 def test_streaming_files(suffix, make, target):
     model = make()
     keras_rnn.export(model, target(suffix), streaming=True)
@@ -89,6 +91,7 @@ def test_streaming_files(suffix, make, target):
 
 
 @every_format
+@pytest.mark.slow
 def test_stored_states_become_inputs_and_outputs(suffix, target):
     model, x = stateful(), normal(4, 12, 3)
     first = model(x[:, :6])
@@ -107,6 +110,7 @@ def test_stored_states_become_inputs_and_outputs(suffix, target):
         assert_close(outputs["output"], expected[:rows])
 
 
+@pytest.mark.slow
 def test_litert_takes_masked_sequences_of_any_length(target):
     model, x = sequential(layers.Masking(), layers.Bidirectional(layers.GRU(4))), normal(1, 9, 3)
     x[0, 4] = 0
@@ -115,6 +119,7 @@ def test_litert_takes_masked_sequences_of_any_length(target):
 
 
 @every_format
+@pytest.mark.slow
 def test_metadata_and_other_precisions(suffix, target):
     dtype = "float64" if suffix else "mixed_float16"
     model = sequential(layers.SimpleRNN(4, dtype=dtype, **SEQUENCES), dtype=dtype.split("_")[-1])
@@ -135,6 +140,7 @@ def test_metadata_and_other_precisions(suffix, target):
     assert stored == {"alphabet": "añ語"}
 
 
+@pytest.mark.slow
 def test_a_saved_model_keeps_a_vocabulary(target):
     lookup = layers.StringLookup(vocabulary=["a", "b"])
     model = keras.Sequential(
@@ -158,6 +164,7 @@ def test_a_wrong_file_is_not_kept_and_the_old_one_stays(target, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+@pytest.mark.slow
 def test_an_operation_that_the_format_lacks_is_named(suffix, target):
     with pytest.raises(ValueError, match=r"(?s)nothing was written.*Erfinv"):
         keras_rnn.export(
@@ -205,7 +212,7 @@ INT8 = {"quantize": "int8", "streaming": True}
     ("name", "arguments", "error", "message"),
     [
         ("model.h5", {}, ValueError, "must end in .onnx"),
-        ("absent/model", {}, FileNotFoundError, "no folder"),
+        ("absent/model", {}, FileNotFoundError, "No such folder"),
         ("model.tflite", {"quantize": True}, ValueError, "None or 'int8'"),
         ("model.tflite", {"quantize": "int8"}, ValueError, "streaming=True"),
         ("model.onnx", INT8, ValueError, "ends in .tflite"),

@@ -13,6 +13,7 @@ from .causal_models import SEQUENCES, dual_path, sequential
 from .runtimes import step_through
 
 Interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter
+pytestmark = pytest.mark.slow
 INT8 = {"streaming": True, "quantize": "int8"}
 
 
@@ -80,3 +81,7 @@ def test_int8_that_loses_the_signal_warns_and_then_fails(target):
 def test_int8_refuses_a_loop_within_the_frame(target):
     with pytest.raises(ValueError, match="unroll=True"):
         keras_rnn.export(dual_path(), target(".tflite"), sample_data=normal(2, 10, 6), **INT8)
+    across = keras_rnn.GRU(2, unroll=True)
+    model = sequential(keras_rnn.TimeDistributed(across), shape=(None, 3, 2))
+    error = keras_rnn.export(model, target(".tflite"), sample_data=normal(4, 20, 3, 2), **INT8)
+    assert error < 0.05

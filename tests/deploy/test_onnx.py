@@ -14,6 +14,7 @@ from .causal_models import SEQUENCES, audio, convolutions, ready, sequential, st
 from .runtimes import open_file
 
 onnx = pytest.importorskip("onnx")
+pytestmark = pytest.mark.slow
 STATES = {"return_state": True}
 
 
@@ -113,8 +114,20 @@ def test_the_rarer_activations(activation, target):
         layers.SimpleRNN(3, activation),
     )
     assert_exports(model, target(".onnx"), [with_holes()])
-    simple = "RNN" if activation.startswith("soft") else "Loop"
-    assert recurrent_nodes(target(".onnx")) == {"GRU": 1, "LSTM": 1, simple: 1}
+    assert recurrent_nodes(target(".onnx")) == {"GRU": 1, "LSTM": 1, "RNN": 1}
+
+
+def test_activations_with_alpha_and_beta_in_both_directions(target):
+    x = keras.Input((None, 3))
+    stack = [
+        keras_rnn.SimpleRNN(2, "hard_sigmoid"),
+        keras_rnn.SimpleRNN(2, "elu"),
+        keras_rnn.GRU(2, "elu", "hard_sigmoid"),
+        keras_rnn.LSTM(2, "elu", "hard_sigmoid"),
+    ]
+    model = ready(keras.Model(x, [keras_rnn.Bidirectional(layer)(x) for layer in stack]))
+    assert_exports(model, target(".onnx"), [3 * normal(2, 6, 3)])
+    assert recurrent_nodes(target(".onnx")) == {"RNN": 2, "GRU": 1, "LSTM": 1}
 
 
 def test_a_subclassed_model(target):

@@ -105,6 +105,7 @@ def test_it_takes_over_from_a_stateful_model_at_another_batch_size():
 
 
 @pytest.mark.parametrize("make", [tokens, branches])
+@pytest.mark.slow
 def test_it_saves_and_loads(make, tmp_path):
     model = make()
     keras_rnn.streaming(model).save(tmp_path / "step.keras")
@@ -226,6 +227,7 @@ def test_what_is_no_whole_sequence_model_is_refused():
 
 
 @pytest.mark.parametrize("imports", ["keras_rnn, keras", "keras, keras_rnn"])
+@pytest.mark.slow
 def test_a_saved_streaming_model_of_0_1_opens_after_a_plain_import(imports):
     program = f"""
         import sys, {imports}

@@ -1,7 +1,11 @@
-"""A model as a flat list of calls, with nested models written out."""
+"""A model as a flat list of calls, with nested models written out, and the names of its ends.
+
+Deployed code depends on those names, so they must never change.
+"""
 
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +14,8 @@ from keras import tree
 
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
+
+_FEATURE = "streaming and export"
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,15 +117,32 @@ def fill(structure: Any, tensors: Mapping[Value, Any]) -> Any:
 
 def functional_of(model: Any) -> Any:
     """The model's graph of layers, or None if Python code of its own decides what it calls."""
+    return _wiring(model) if has_stock(model, "call") else None
+
+
+def all_operations(root: keras.Layer) -> list[Any]:
+    """`all_layers`, with the graphs of its models and the `keras.ops` that those call."""
+    found = all_layers(root)
+    graphs = [graph for graph in map(_wiring, found) if graph is not None]
+    found += graphs + [operation for graph in graphs for operation in graph.operations]
+    return list({id(one): one for one in found}.values())
+
+
+def _wiring(model: Any) -> Any:
     if isinstance(model, keras.Sequential):
-        return model._functional if has_stock(model, "call") else None
-    return model if isinstance(model, keras.Function) and has_stock(model, "call") else None
+        return internals.private(model, "_functional", _FEATURE)
+    return model if isinstance(model, keras.Function) else None
 
 
 def has_stock(layer: Any, *methods: str) -> bool:
     """Whether these methods are Keras's or ours, and not those of a user's subclass."""
     modules = [getattr(type(layer), name).__module__ for name in methods]
     return all(module.startswith(("keras.", "keras_rnn.")) for module in modules)
+
+
+def label(operation: Any) -> str:
+    """How a message names a layer or an operation."""
+    return f"'{getattr(operation, 'name', 'mask')}' ({type(operation).__name__})"
 
 
 def require_built_model(model: Any) -> None:
@@ -132,8 +155,8 @@ def require_built_model(model: Any) -> None:
         raise ValueError(f"Model '{model.name}' is not built. Give it an Input, or call it once.")
 
 
-def trace(functional: Any) -> Graph:
-    structure = tree.map_structure(_value_like, functional._inputs_struct)
+def graph_of(functional: Any) -> Graph:
+    structure = tree.map_structure(_value_like, functional.input)
     calls: list[Call] = []
     outputs = _inline(functional, tree.flatten(structure), calls)
     return Graph(structure, calls, outputs)
@@ -145,7 +168,8 @@ def _value_like(tensor: keras.KerasTensor) -> Value:
 
 def _inline(functional: Any, inputs: list[Value], calls: list[Call]) -> list[Value]:
     values = {id(x): value for x, value in zip(functional.inputs, inputs, strict=True)}
-    for _, nodes in sorted(functional._nodes_by_depth.items(), reverse=True):
+    by_depth = internals.private(functional, "_nodes_by_depth", _FEATURE)
+    for _, nodes in sorted(by_depth.items(), reverse=True):
         for node in nodes:
             if all(id(y) in values for y in node.outputs):
                 continue  # an input
@@ -174,3 +198,44 @@ def _nested_inputs(call: Call, calls: list[Call]) -> list[Value]:
             inputs[index] = Value(x.shape, x.dtype)
             calls.append(Call(AttachMask(), ((x, mask), {}), [inputs[index]]))
     return inputs
+
+
+def end_names(inputs: list[Any], outputs: list[Any], states: int, *taken: str) -> list[list[str]]:
+    """The names of all that goes in and of all that comes out, from `chosen_names` of each."""
+    state_names = [f"state_{index}" for index in range(states)]
+    next_names = [f"next_{name}" for name in state_names]
+    input_names = _complete(inputs, "input", [*taken, *state_names, *next_names])
+    output_names = _complete(outputs, "output", [*taken, *state_names, *next_names, *input_names])
+    return [input_names + state_names, output_names + next_names]
+
+
+def chosen_names(structure: Any) -> list[str | None]:
+    """For each tensor, its key in a dict or the name that the user gave its layer, if any."""
+    return [
+        "_".join(map(str, path)) if any(isinstance(key, str) for key in path) else _layer_name(x)
+        for path, x in tree.flatten_with_path(structure)
+    ]
+
+
+def _layer_name(tensor: Any) -> str | None:
+    """Keras's automatic names count all the layers that a process has made, so they are no use."""
+    if not isinstance(tensor, keras.KerasTensor):
+        return None
+    operation = internals.private(tensor, "_keras_history", _FEATURE)[0]
+    stem = re.sub(r"(_\d+)?(CLONE)?$", "", operation.name).replace("_", "")
+    is_automatic = stem in (type(operation).__name__.lower().replace("_", ""), "kerastensor")
+    return None if is_automatic else operation.name
+
+
+def _complete(chosen: list[str | None], default: str, taken: Iterable[str]) -> list[str]:
+    """Names that every format accepts, all different from each other and from those `taken`."""
+    used, names = set(taken), []
+    for index, name in enumerate(chosen):
+        name = name or (default if len(chosen) == 1 else f"{default}_{index}")
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        name = name if name[0].isalpha() else f"{default}_{name}"
+        while name in used:
+            name = f"{name}_{index}"
+        used.add(name)
+        names.append(name)
+    return names

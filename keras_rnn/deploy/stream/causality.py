@@ -4,15 +4,15 @@ Axis 0 is the batch and axis 1 is time, so the axes from 2 on lie within a step.
 """
 
 import math
+import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers, tree
 
-from keras_rnn.deploy.graph import AttachMask, Call, Value
+from keras_rnn.deploy.stream.graph import AttachMask, Call, Value
 
 # Operations of `keras.ops` have no public classes, so they go by name.
 _ELEMENTWISE_OPERATIONS = """
@@ -27,7 +27,7 @@ _OPERATIONS_ALONG_AXES = """
     All Amax Amin Any Argmax Argmin Concatenate Cumsum Flip Glu LogSoftmax Logsumexp Max Mean Min
     Norm Normalize Prod Repeat Softmax Split Squeeze Std Sum Var
 """
-_TENSORFLOW_ACTIVATIONS = "elu gelu leaky_relu relu relu6 selu sigmoid silu softplus softsign tanh"
+_ACTIVATIONS = "elu gelu leaky_relu relu relu6 selu sigmoid silu softplus softsign tanh"
 
 Proof = Callable[[Any, Call], bool]
 
@@ -55,16 +55,16 @@ def only_reshapes_steps(call: Call) -> bool:
 def has_known_activation(layer: Any) -> bool:
     """Any other function is given the whole sequence, and may do anything with it."""
     activation = getattr(layer, "activation", None) or keras.activations.linear
-    known = [*vars(keras.activations).values()]
-    known += [
-        getattr(home, n) for home in (tf.nn, keras.ops) for n in _TENSORFLOW_ACTIVATIONS.split()
-    ]
+    homes = keras.ops, getattr(sys.modules.get("tensorflow"), "nn", keras.ops)
+    known = [getattr(home, name) for home in homes for name in _ACTIVATIONS.split()]
+    known += vars(keras.activations).values()
     return type(activation) in _ACTIVATION_LAYERS or any(activation is one for one in known)
 
 
 def _key(operation: Any) -> Any:
     kind = type(operation)
-    return kind.__name__ if kind.__module__.startswith("keras.src.ops.") else kind
+    is_operation = kind.__module__.startswith("keras.") and not isinstance(operation, keras.Layer)
+    return kind.__name__ if is_operation else kind
 
 
 def _are_aligned(call: Call, sequences: Collection[Value]) -> bool:

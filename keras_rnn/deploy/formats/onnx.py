@@ -1,34 +1,31 @@
 """ONNX files, written through tf2onnx and run by ONNX Runtime."""
 
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx
+import onnxruntime
 import tensorflow as tf
+import tf2onnx
 
-from keras_rnn.deploy.tracing import Endpoint, Runner, Substitutes
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.deploy.formats import onnx_rnn
+from keras_rnn.deploy.formats.tracing import Endpoint, Runner, nodes_of
 
 OPSET = 15  # tf2onnx's default, and old enough for runtimes that are seldom updated
+_FATAL = 4  # ONNX Runtime would otherwise print what it also raises
+_tf2onnx_lock = threading.Lock()  # it keeps a conversion's functions and names in globals
 
 
-def write(endpoint: Endpoint, path: Path, metadata: Mapping[str, str]) -> None:
-    import onnx
-    import tf2onnx
+def write(endpoint: Endpoint, path: Path, metadata: Mapping[str, str]) -> Runner:
+    def function(*inputs: Any) -> list[Any]:
+        return [tf.identity(y) for y in endpoint.run(list(inputs), onnx_rnn.substitutes)]
 
-    # These load the whole weight converter, and this module loads whenever Keras does.
-    from keras_rnn.deploy import onnx_layers, onnx_nodes
-
-    function = tf.function(
-        lambda *inputs: _run_inline(endpoint, list(inputs), onnx_layers.substitute), autograph=False
-    )
     # Without names, since TensorFlow would lower-case them, and number those that a node has too.
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in endpoint.inputs]
-    traced = function.get_concrete_function(*specs)
-    handlers: dict[str, Any] = {onnx_nodes.MARKER: (onnx_nodes.rewrite_marker, [])}
-    model, _ = tf2onnx.convert.from_function(
-        function, specs, opset=OPSET, custom_op_handlers=handlers
-    )
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    model = _convert(traced)
     graph = model.graph
 
     # Constants that a layer holds, such as a Normalization's mean, have come out as inputs.
@@ -48,24 +45,27 @@ def write(endpoint: Endpoint, path: Path, metadata: Mapping[str, str]) -> None:
     onnx.helper.set_model_props(model, dict(metadata))
     path.write_bytes(model.SerializeToString())
 
-
-def load(endpoint: Endpoint, path: Path) -> Runner:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL
+    session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
     return lambda inputs: session.run(
         endpoint.output_names, dict(zip(endpoint.input_names, inputs, strict=True))
     )
 
 
-def _run_inline(endpoint: Endpoint, inputs: list[Tensor], substitutes: Substitutes) -> list[Tensor]:
-    """Keras hands a grouped convolution to XLA, as a function that tf2onnx cannot look into."""
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        return [tf.identity(y) for y in endpoint.run(inputs, substitutes)]
-    finally:
-        tf.config.run_functions_eagerly(before)
+def _convert(traced: Any) -> Any:
+    inputs = [x.name for x in traced.inputs if x.dtype != tf.resource]
+    outputs = [y.name for y in traced.outputs]
+    handlers: dict[str, Any] = {onnx_rnn.MARKER: (onnx_rnn.rewrite_marker, [])}
+    with _tf2onnx_lock, tf.device("CPU"):
+        frozen = tf2onnx.tf_loader.from_function(traced, inputs, outputs)
+        # Keras hands a grouped convolution to XLA, as a function that tf2onnx would not look into.
+        for part in (*nodes_of(frozen), *frozen.library.function):
+            for name in {"_XlaMustCompile", "_noinline"} & set(part.attr):
+                del part.attr[name]
+        return tf2onnx.convert.from_graph_def(
+            frozen, None, inputs, outputs, opset=OPSET, custom_op_handlers=handlers
+        )[0]
 
 
 def _rename(graph: Any, names: dict[str, str]) -> None:

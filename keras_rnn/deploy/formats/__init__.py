@@ -1,0 +1,216 @@
+"""Writes a model for another runtime, and keeps the file only if it gives the model's results.
+
+This module loads whenever Keras does. Those beside it need TensorFlow, and load for an export.
+"""
+
+import contextlib
+import importlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_rnn import files, quiet
+from keras_rnn.deploy.copies import HALF, in_float32
+from keras_rnn.deploy.stream.graph import require_built_model
+from keras_rnn.deploy.stream.model import Step
+from keras_rnn.extras import require
+from keras_rnn.ops import internals
+
+
+class FileFormat(NamedTuple):
+    name: str
+    module: str  # beside this one
+    function: str  # (endpoint, path, metadata) -> the written file, open in its runtime
+    packages: tuple[str, ...]
+
+
+ONNX = FileFormat("ONNX", "onnx", "write", ("tf2onnx", "onnxruntime"))
+LITERT = FileFormat("LiteRT", "tensorflow", "write_litert", ("ai-edge-litert",))
+SAVED_MODEL = FileFormat("SavedModel", "tensorflow", "write_saved_model", ())
+_BY_SUFFIX = {".onnx": ONNX, ".tflite": LITERT, "": SAVED_MODEL}
+
+
+def export(
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    *,
+    streaming: bool = False,
+    quantize: str | None = None,
+    sample_data: Any = None,
+    overwrite: bool = False,
+) -> float:
+    """Writes `model` as ONNX (`.onnx`), LiteRT (`.tflite`) or a SavedModel (no extension).
+
+    The file is run in its runtime and compared with the model, and is kept only if they agree.
+    It takes the model's inputs and then `state_0`, `state_1`, ..., one for each stored state, and
+    returns the model's outputs and then `next_state_0`, `next_state_1`, ... If those states do not
+    make chunk after chunk equal to the whole sequence, a warning names the layers at fault.
+
+    Args:
+        streaming: Write `keras_rnn.streaming(model)`, which takes one frame (B, F) at a time
+            instead of sequences (B, T, F).
+        quantize: "int8" for a streaming LiteRT file that computes in 8 bits. Its inputs and
+            outputs stay float32.
+        sample_data: Typical sequences (B, T, F), as the model takes them, to check the file on
+            instead of random ones. Needed for int8. It also tells what a subclassed model takes.
+        overwrite: Replace an earlier export.
+
+    Returns:
+        The largest difference between an output of the file and of the model, in that check.
+    """
+    options: Any = {"streaming": streaming, "quantize": quantize, "sample_data": sample_data}
+    return export_with_metadata(model, path, {}, overwrite=overwrite, **options)
+
+
+def export_with_metadata(
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, str],
+    *,
+    streaming: bool = False,
+    quantize: str | None = None,
+    sample_data: Any = None,
+    overwrite: bool = False,
+) -> float:
+    """`export`, with texts stored in the file.
+
+    They go into ONNX's `metadata_props`, LiteRT's `metadata` table (as UTF-8), or a SavedModel's
+    `assets.extra/metadata.json`.
+    """
+    path = Path(path)
+    if (format_ := _BY_SUFFIX.get(path.suffix.lower())) is None:
+        raise ValueError(
+            "The path must end in .onnx (ONNX) or .tflite (LiteRT), or have no extension "
+            f"(a SavedModel folder). Received: {path}"
+        )
+    _check_request(model, format_, streaming, quantize, sample_data)
+    _require_writable(path, format_, overwrite)
+    with quiet.without_logs():
+        write = _writer(format_)
+        from keras_rnn.deploy.formats import tracing, verify
+        from keras_rnn.deploy.formats.reference import Reference
+
+        # Neither ONNX Runtime's recurrent nodes nor LiteRT compute in float64.
+        model = in_float32(model, HALF if format_ is SAVED_MODEL else (*HALF, "float64"))
+        step = Step(model) if streaming else None
+        reference = Reference(model, sample_data)
+        plan = step.plan if step else None
+        endpoint = tracing.endpoint_of(reference, step, for_litert=format_ is LITERT)
+        endpoint.check_operations(model.name, is_int8=bool(quantize))
+        if not streaming:
+            verify.warn_of_chunks(reference)
+        options = {"int8": verify.calibration(reference, plan, endpoint)} if quantize else {}
+
+        def blame() -> str:
+            whole = tracing.endpoint_of(reference, None, for_litert=format_ is LITERT)
+            with tempfile.TemporaryDirectory() as folder:
+                trial = Path(folder, f"trial{path.suffix}")
+                return verify.blame(reference, whole, lambda part: write(part, trial, {}))
+
+        with _replacing(path, format_) as partial:
+            try:
+                run = write(endpoint, partial, metadata, **options)
+                comparisons = verify.compare(reference, plan, endpoint, run)
+            except (OSError, internals.UnsupportedRelease):
+                raise
+            except Exception as error:  # each converter and runtime has classes of its own
+                raise ValueError(
+                    f"Model '{model.name}' did not convert to a file that {format_.name} runs, so "
+                    f"nothing was written. {blame()}\n{_summary(error)}"
+                ) from error
+            verify.judge(comparisons, format_.name, blame, is_int8=bool(quantize))
+            _require_writable(path, format_, overwrite)  # again: the conversion took a while
+    return max(comparison.largest_error for comparison in comparisons)
+
+
+def _check_request(
+    model: keras.Model, format_: FileFormat, streaming: bool, quantize: Any, sample_data: Any
+) -> None:
+    require_built_model(model)
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"Exporting needs the tensorflow backend, not {keras.backend.backend()}. Save the "
+            "model, and load it with KERAS_BACKEND=tensorflow, after `pip install tensorflow`."
+        )
+    for weight in model.weights:
+        if not np.isfinite(np.asarray(weight, "float64")).all():
+            raise ValueError(
+                f"Weight '{weight.path}' holds NaN or infinity: training had diverged."
+            )
+    if quantize is None:
+        return
+    if quantize != "int8":
+        raise ValueError(f"`quantize` must be None or 'int8'. Received: {quantize!r}")
+    if format_ is not LITERT or not streaming:
+        raise ValueError(
+            "quantize='int8' is for streaming LiteRT files. Pass the model that takes whole "
+            "sequences, a path that ends in .tflite, and streaming=True."
+        )
+    if sample_data is None:
+        raise ValueError(
+            "quantize='int8' needs `sample_data`: typical sequences, from which it finds the "
+            "range of each value."
+        )
+
+
+def _writer(format_: FileFormat) -> Any:
+    purpose = f"Exporting to {format_.name}"
+    for package in format_.packages:
+        require(package.replace("-", "_"), purpose, install=" ".join(format_.packages))
+    return getattr(importlib.import_module(f"{__name__}.{format_.module}"), format_.function)
+
+
+def _require_writable(path: Path, format_: FileFormat, overwrite: bool) -> None:
+    if format_ is SAVED_MODEL and path.is_dir() and not any(path.iterdir()):
+        return
+    is_export = (path / "saved_model.pb" if format_ is SAVED_MODEL else path).is_file()
+    if path.exists() and not is_export:
+        raise FileExistsError(
+            f"{path} exists, and is no {format_.name} export. Choose another path."
+        )
+    files.require_writable(path, overwrite)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, format_: FileFormat) -> Iterator[Path]:
+    """Whichever file it is that cannot be written, the error names `path`."""
+    try:
+        with _replacing_folder(path) if format_ is SAVED_MODEL else files.replacing(path) as new:
+            yield new
+    except OSError as error:
+        if not error.errno or error.filename == str(path):
+            raise
+        reason = os.strerror(error.errno)
+        if error.filename and path.parent.resolve() not in Path(error.filename).resolve().parents:
+            reason += f" (at {error.filename})"
+        raise OSError(error.errno, reason, str(path)) from error
+
+
+@contextlib.contextmanager
+def _replacing_folder(path: Path) -> Iterator[Path]:
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as beside:
+        new, old = Path(beside, "new"), Path(beside, "old")
+        yield new
+        for part in filter(Path.is_file, new.rglob("*")):  # some disks report being full only now
+            with part.open("rb+") as file:
+                os.fsync(file.fileno())
+        try:
+            if path.exists():
+                path.rename(old)
+            new.rename(path)
+        finally:
+            if old.exists() and not path.exists():
+                old.rename(path)
+
+
+def _summary(error: Exception) -> str:
+    """Converters bury the cause under pages of stack."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    causes = [line for line in lines if line.startswith("TF Select ops")] or lines[:3]
+    return " ".join(causes)[:600]

@@ -1,0 +1,237 @@
+"""The model that is being exported, as the reference for its file: its inputs and its results."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import tree
+
+from keras_rnn.deploy.copies import twin_of
+from keras_rnn.deploy.stream.graph import (
+    Call,
+    Graph,
+    Value,
+    all_operations,
+    chosen_names,
+    functional_of,
+    graph_of,
+)
+from keras_rnn.deploy.stream.model import Step
+from keras_rnn.layers.walk import all_layers, recurrent_layers
+
+Arrays = list[np.ndarray]
+
+_FREE_SIZE = 32  # of an axis that may have any; a power of two suits pooling and upsampling
+_LOOPING = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
+
+
+class Sighting(NamedTuple):
+    """A finished call of a layer or operation, with the dense tensors that it took and gave."""
+
+    operation: Any
+    inputs: list[Any]
+    outputs: list[Any]
+
+
+class Reference:
+    def __init__(self, model: keras.Model, sample_data: Any) -> None:
+        self.model = lenient_twin(model)
+        functional = functional_of(model)
+        self.graph = graph_of(functional) if functional else _opaque_graph(model, sample_data)
+        self.sequences = self.graph.sequence_inputs()
+        self.sample = None if sample_data is None else _read_sample(sample_data, self.graph)
+        self.variables = tree.flatten([layer.states for layer in stateful_layers(model)])
+        self.batch = (self.variables or self.graph.inputs)[0].shape[0]
+        self.length = self.sequences[0].shape[1] if self.sequences else None
+
+        # Short sequences first, since stock layers are slow outside a graph.
+        if self.length is None:
+            sampled = [self.sample_size[1]] if self.sample and self.sequences else []
+            lengths = [_FREE_SIZE, *sampled, _FREE_SIZE**2]
+        else:
+            lengths = [n for n in (2 * _FREE_SIZE + 1, 2 * self.length + 1) if n != self.length]
+        other_length = next(filter(self.takes, lengths), None)
+        self.takes_any_length = self.length is None or other_length is not None
+        self.valid_length = other_length or self.length or _FREE_SIZE
+
+        trial = self.probe(self.batch or 2, self.valid_length)
+        try:
+            outputs, _ = self.call(trial, [])
+        except Exception as error:
+            raise ValueError(
+                f"Model '{model.name}' fails on the inputs that its file would be checked on, of "
+                f"shapes {[x.shape for x in trial]}. Pass valid ones as `sample_data`.\n{error}"
+            ) from error
+        self.input_names = chosen_names(functional.input if functional else self.graph.structure)
+        self.output_names = chosen_names(functional.output if functional else outputs)
+
+    @property
+    def sample_size(self) -> tuple[int, int]:
+        """The sample's rows and steps; at least two steps, so that a state is carried."""
+        if self.sample is None:
+            return 3, _FREE_SIZE
+        x = self.sample[self.graph.inputs.index(self.sequences[0])]
+        return len(x), max(x.shape[1], 2)
+
+    def probe(self, rows: int, steps: int, *, masked: float = 0.2) -> Arrays:
+        """Inputs from the sample, repeated as needed, or else random ones with masked steps."""
+        if self.sample is None:
+            return self._random_inputs(rows, steps, masked)
+        return self.cut([x[np.arange(rows) % len(x)] for x in self.sample], np.arange(steps))
+
+    def cut(self, inputs: Arrays, steps: np.ndarray) -> Arrays:
+        """These steps of the inputs that have a time axis, which starts again where it ends."""
+        pairs = zip(inputs, self.graph.inputs, strict=True)
+        return [x[:, steps % x.shape[1]] if value in self.sequences else x for x, value in pairs]
+
+    def run(self, inputs: Arrays, states: Arrays) -> Arrays:
+        """The outputs, then the stored states, for any number of rows."""
+        rows = len(inputs[0])
+        if self.batch in (None, rows):
+            return [np.asarray(y) for y in tree.flatten(self.call(inputs, states))]
+        batches = []
+        for start in range(0, rows, self.batch):
+            chosen = np.arange(start, start + self.batch) % rows
+            batches.append(self.run([x[chosen] for x in inputs], [s[chosen] for s in states]))
+        return [np.concatenate(parts)[:rows] for parts in zip(*batches, strict=True)]
+
+    def call(
+        self, inputs: Arrays, states: Arrays, seen: list[Sighting] | None = None
+    ) -> tuple[Any, list[Any]]:
+        """The outputs and the stored states, which start from `states` or from zeros."""
+        model = self.model if seen is None else watched(twin_of(self.model), seen.append)
+        states = states or [np.zeros(variable.shape) for variable in self.variables]
+        # The scope is this thread's, and keeps the states and seeds, which are the user's, whole.
+        with keras.StatelessScope(list(zip(self.variables, states, strict=True))) as scope:
+            tensors = list(map(keras.ops.convert_to_tensor, inputs))
+            outputs = model(tree.pack_sequence_as(self.graph.structure, tensors), training=False)
+        return outputs, [scope.get_current_value(variable) for variable in self.variables]
+
+    def takes(self, steps: int) -> bool:
+        try:
+            self.call(self.probe(self.batch or 2, steps), [])
+        except Exception:  # a layer that needs its length may fail in any way
+            return False
+        return True
+
+    def _random_inputs(self, rows: int, steps: int, masked: float) -> Arrays:
+        random, sizes = np.random.default_rng([rows, steps]), self.graph.vocabulary_sizes()
+        maskings = [one for one in all_layers(self.model) if isinstance(one, keras.layers.Masking)]
+        holes = random.random((rows, steps)) < masked
+        arrays = []
+        for value in self.graph.inputs:
+            if value.dtype == "string":
+                raise ValueError("A model that takes strings needs `sample_data` to be checked on.")
+            shape = [rows, *(size or _FREE_SIZE for size in value.shape[1:])]
+            if value in self.sequences:
+                shape[1] = steps
+            if value in sizes or "float" not in value.dtype:
+                count = sizes.get(value, 2)  # and 0 may stand for a masked step
+                x = random.integers(not masked and count > 1, count, shape).astype(value.dtype)
+            else:
+                x = random.normal(size=shape).astype(value.dtype)
+            if value in self.sequences and (maskings or value in sizes):
+                x[holes] = 0 if value in sizes else maskings[0].mask_value
+            arrays.append(x)
+        return arrays
+
+
+def lenient_twin(model: keras.Model) -> Any:
+    """It takes other lengths than its `Input` has, though each layer still checks its own."""
+    twin = twin_of(model)
+    for layer in all_layers(twin):
+        if isinstance(layer, keras.Model):
+            layer.input_spec = None
+        if not layer.supports_masking:  # it still drops a mask, but does not warn of it again
+            vars(layer).update(compute_mask=lambda *_, **__: None)
+            layer.supports_masking = True
+    return twin
+
+
+def watched(twin: Any, notify: Any) -> Any:
+    """Reports a `Sighting` of each call in the twin, except of those within a loop."""
+    inner = [all_layers(one)[1:] for one in all_layers(twin) if isinstance(one, _LOOPING)]
+    hidden, graph = set(map(id, tree.flatten([twin, inner]))), tf.compat.v1.get_default_graph()
+
+    def watch(operation: Any, call: Any) -> None:
+        def reporting(*args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            if tf.compat.v1.get_default_graph() is graph:
+                ends = tree.flatten([args, kwargs]), tree.flatten(result)
+                dense = ([x for x in end if isinstance(x, tf.Tensor)] for end in ends)
+                notify(Sighting(operation, *dense))
+            return result
+
+        vars(operation).update(call=reporting)
+
+    for operation in all_operations(twin):
+        if id(operation) not in hidden and not functional_of(operation):
+            watch(operation, operation.call)
+    return twin
+
+
+def stateful_layers(model: keras.Model) -> list[keras.layers.RNN]:
+    """Those inside a `Step` do not count: it runs only their cells."""
+    steps = [layer for layer in all_layers(model) if isinstance(layer, Step)]
+    unused = [layer for step in steps for layer in recurrent_layers(step)]
+    return [layer for layer in recurrent_layers(model) if layer.stateful and layer not in unused]
+
+
+def _read_sample(sample_data: Any, graph: Graph) -> Arrays:
+    expected, sequences = graph.inputs, graph.sequence_inputs()
+    arrays = _arrays(sample_data, graph.structure)
+    states = graph.state_inputs()
+    if arrays and len(arrays) == len(expected) - len(states):  # states may be left out
+        rows, given = len(arrays[0]), iter(arrays)
+        arrays = [np.zeros((rows, *x.shape[1:])) if x in states else next(given) for x in expected]
+
+    def fits(x: np.ndarray, value: Value) -> bool:
+        first = 2 if value in sequences else 1
+        sizes = zip(x.shape[first:], value.shape[first:], strict=False)
+        return x.ndim == len(value.shape) and x.size > 0 and all(b in (None, a) for a, b in sizes)
+
+    is_valid = len(arrays) == len(expected) and all(map(fits, arrays, expected))
+    if not is_valid or len({len(x) for x in arrays}) > 1:
+        raise ValueError(
+            "`sample_data` must be whole sequences as the model takes them, with equally many "
+            f"rows in each input: {[(None, *x.shape[1:]) for x in expected]}. Received: "
+            f"{[x.shape for x in arrays]}"
+        )
+    if not all(np.isfinite(x).all() for x in arrays if x.dtype.kind == "f"):
+        raise ValueError("`sample_data` holds NaN or infinity. Pass typical, finite inputs.")
+    dtypes = ["object" if x.dtype == "string" else x.dtype for x in expected]
+    return [x.astype(dtype) for x, dtype in zip(arrays, dtypes, strict=True)]
+
+
+def _arrays(sample_data: Any, structure: Any) -> Arrays:
+    leaves = tree.flatten(sample_data)
+    if isinstance(sample_data, dict) and not isinstance(structure, dict):
+        raise ValueError("`sample_data` is a dict, but the model takes an array or a list of them.")
+    if not all(hasattr(leaf, "shape") for leaf in leaves):
+        raise TypeError(
+            "`sample_data` must be an array, or a list or dict with one for each input. "
+            f"Received: {type(sample_data).__name__}"
+        )
+    return [np.asarray(leaf) for leaf in leaves]
+
+
+def _opaque_graph(model: keras.Model, sample_data: Any) -> Graph:
+    """For a subclassed model, which has no `Input` to tell shapes and dtypes."""
+    if sample_data is None:
+        shape = (model.get_build_config() or {}).get("input_shape")
+        if not shape or any(map(tree.is_nested, shape)) or isinstance(shape, dict):
+            raise ValueError(
+                f"Model '{model.name}' ({type(model).__name__}) has no Input that tells the shapes "
+                "and dtypes that it takes. Pass an example as `sample_data`."
+            )
+        structure: Any = Value((None, *shape[1:]), model.input_dtype)
+    else:
+        values = [_value_like(x) for x in _arrays(sample_data, sample_data)]
+        structure = tree.pack_sequence_as(sample_data, values)
+    return Graph(structure, [Call(model, ((structure,), {}), [])], [])
+
+
+def _value_like(x: np.ndarray) -> Value:
+    dtype = {"f": "float32", "O": "string", "S": "string", "U": "string"}.get(x.dtype.kind)
+    return Value((None, *x.shape[1:]), dtype or x.dtype.name)

@@ -1,0 +1,150 @@
+"""TensorFlow's own formats: SavedModel folders, and LiteRT files of built-in operations."""
+
+import copy
+import errno
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn import quiet
+from keras_rnn.deploy.formats.tracing import Endpoint, Runner
+from keras_rnn.layers.walk import all_layers
+from keras_rnn.ops import internals
+
+_SIGNATURE = "serving_default"
+
+
+def write_saved_model(endpoint: Endpoint, path: Path, metadata: Mapping[str, str]) -> Runner:
+    _save(endpoint, path)
+    if metadata:
+        (path / "assets.extra").mkdir()  # the folder that the format sets aside for such files
+        (path / "assets.extra/metadata.json").write_text(json.dumps(dict(metadata)))
+    loaded = tf.saved_model.load(str(path))
+
+    def run(inputs: list[Any]) -> list[Any]:
+        named = zip(endpoint.input_names, map(tf.constant, inputs), strict=True)
+        outputs = loaded.signatures[_SIGNATURE](**dict(named))
+        return [outputs[name].numpy() for name in endpoint.output_names]
+
+    return run
+
+
+def _save(endpoint: Endpoint, path: Path) -> None:
+    def serve(*inputs: Any) -> dict[str, Any]:
+        return dict(zip(endpoint.output_names, endpoint.run(list(inputs)), strict=True))
+
+    # Tracking the model would do all this, but takes the `predict_function` off its layers a while.
+    archive = keras.export.ExportArchive()
+    for name in "variables", "trainable_variables", "non_trainable_variables":
+        archive.add_variable_collection(name, [v.value for v in getattr(endpoint.model, name)])
+    holder = tf.Module()
+    holder.held = [
+        value
+        for layer in all_layers(endpoint.model)
+        for value in keras.tree.flatten(list(vars(layer).values()))
+        if type(value).__module__.startswith("tensorflow.") or isinstance(value, tf.Module)
+    ]
+    archive.track(holder)  # for lookup tables
+    archive.add_endpoint("serve", serve, input_signature=endpoint.inputs)
+    try:
+        archive.write_out(str(path), verbose=False)
+    except tf.errors.OpError as error:  # of a failed write it keeps only the system's words
+        codes = [code for code in errno.errorcode if f"; {os.strerror(code)}" in error.message]
+        if not codes:
+            raise
+        raise OSError(codes[0], os.strerror(codes[0]), str(path)) from error
+
+
+def write_litert(
+    endpoint: Endpoint, path: Path, metadata: Mapping[str, str], int8: Any = None
+) -> Runner:
+    """`int8` is a function that yields typical inputs, by name."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+    from ai_edge_litert.tools import flatbuffer_utils
+
+    model = flatbuffer_utils.read_model_from_bytearray(bytearray(_convert(endpoint, int8)))
+    _separate_ends(model)
+    _name_and_order_ends(model, endpoint)
+    _add_metadata(model, metadata)
+    path.write_bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+    # The default delegate announces itself on stderr, and matters only for rounding to int8.
+    kernels = OpResolverType.AUTO if int8 else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    lite = Interpreter(model_content=path.read_bytes(), experimental_op_resolver_type=kernels)
+    runner = lite.get_signature_runner()
+
+    def run(inputs: list[Any]) -> list[Any]:
+        outputs = runner(**dict(zip(endpoint.input_names, inputs, strict=True)))
+        return [outputs[name] for name in endpoint.output_names]
+
+    return run
+
+
+def _convert(endpoint: Endpoint, int8: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        _save(endpoint, Path(folder))
+        converter = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=[_SIGNATURE])
+        try:  # without this a loop copies its whole output at every step
+            internals.private(
+                converter, "_experimental_enable_dynamic_update_slice", "fast loops in LiteRT"
+            )
+            converter._experimental_enable_dynamic_update_slice = True
+        except internals.UnsupportedRelease as error:
+            warnings.warn(str(error), stacklevel=5)
+        if not int8:
+            return converter.convert()
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.representative_dataset = int8
+        with quiet.without_warning("Warning: tf.lite.Interpreter is deprecated"):  # its own use
+            return converter.convert()
+
+
+def _separate_ends(model: Any) -> None:
+    """An output that is also a next state would be one tensor, and could have only one name."""
+    from ai_edge_litert import schema_py_generated as schema
+
+    (signature,) = model.signatureDefs
+    graph = model.subgraphs[signature.subgraphIndex]
+    taken = {entry.tensorIndex for entry in signature.inputs}
+    for entry in signature.outputs:
+        if entry.tensorIndex in taken:
+            code, cast = schema.OperatorCodeT(), schema.OperatorT()
+            code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CAST
+            cast.opcodeIndex = len(model.operatorCodes)
+            cast.inputs, cast.outputs = [entry.tensorIndex], [len(graph.tensors)]
+            model.operatorCodes = [*model.operatorCodes, code]
+            graph.operators = [*(graph.operators or []), cast]
+            graph.tensors.append(copy.copy(graph.tensors[entry.tensorIndex]))
+            entry.tensorIndex = cast.outputs[0]
+        taken.add(entry.tensorIndex)
+
+
+def _name_and_order_ends(model: Any, endpoint: Endpoint) -> None:
+    """The converter shuffles them and names only the signature, which C code seldom uses."""
+    (signature,) = model.signatureDefs
+    graph = model.subgraphs[signature.subgraphIndex]
+    for side, names in ("outputs", endpoint.output_names), ("inputs", endpoint.input_names):
+        entries = {entry.name.decode(): entry for entry in getattr(signature, side)}
+        setattr(signature, side, [entries[name] for name in names])
+        setattr(graph, side, [entries[name].tensorIndex for name in names])
+        for name in names:
+            graph.tensors[entries[name].tensorIndex].name = name
+
+
+def _add_metadata(model: Any, metadata: Mapping[str, str]) -> None:
+    from ai_edge_litert import schema_py_generated as schema
+
+    for key, text in metadata.items():
+        entry, buffer = schema.MetadataT(), schema.BufferT()
+        entry.name, entry.buffer = key, len(model.buffers)
+        buffer.data = np.frombuffer(text.encode(), np.uint8)
+        model.buffers.append(buffer)
+        model.metadata = [*(model.metadata or []), entry]

@@ -1,0 +1,190 @@
+"""A model as a pure TensorFlow function, with every state an explicit input and output."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import tree
+
+import keras_rnn
+from keras_rnn.deploy.copies import twin_of, without_dropout
+from keras_rnn.deploy.formats.reference import (
+    Reference,
+    Sighting,
+    lenient_twin,
+    stateful_layers,
+    watched,
+)
+from keras_rnn.deploy.stream.graph import end_names
+from keras_rnn.deploy.stream.model import Step
+from keras_rnn.deploy.stream.plan import FramePlan
+from keras_rnn.deploy.stream.stages import nest_states, obeyed_mask
+from keras_rnn.layers.swapping import OURS
+from keras_rnn.layers.walk import all_layers
+from keras_rnn.ops.recurrence import Tensor
+
+# For layers of a model, by their ids: what takes the layer and its arguments instead of `call`.
+Substitutes = Callable[[keras.Model], dict[int, Callable[..., Any]]]
+Runner = Callable[[list[Any]], list[Any]]  # a written file in its runtime
+
+_LOOPS = {"While", "StatelessWhile"}
+_ASSIGNMENTS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
+
+
+class _Finished(BaseException):
+    """Ends a trace early. Keras would rewrite an Exception on its way out."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What a file computes: `model`, from its inputs and stored states to outputs and states."""
+
+    model: keras.Model
+    structure: Any  # of the model's inputs
+    inputs: list[tf.TensorSpec]  # named
+    output_names: list[str]
+    calls: int | None = None  # if given, the outputs are those of so many first calls in the model
+
+    @property
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
+    def run(self, inputs: list[Tensor], substitutes: Substitutes = lambda _: {}) -> list[Tensor]:
+        count, seen = len(tree.flatten(self.structure)), []
+        given = iter(inputs[count:])
+        with tf.init_scope():
+            twin = lenient_twin(without_dropout(self.model))
+            states = {
+                id(layer): [next(given) for _ in tree.flatten(layer.states)]
+                for layer in stateful_layers(twin)
+            }
+            _adapt(twin, substitutes(twin), states)
+
+        def notify(sighting: Sighting) -> None:
+            seen.append(sighting.outputs)
+            if len(seen) == self.calls:
+                raise _Finished
+
+        model = watched(twin, notify) if self.calls else twin
+        try:
+            with keras_rnn.portable():
+                y = model(tree.pack_sequence_as(self.structure, inputs[:count]), training=False)
+        except _Finished:
+            return tree.flatten(seen)
+        return tree.flatten([y, list(states.values())])
+
+    @functools.cached_property
+    def operations(self) -> set[str]:
+        """The types of all operations in the traced function."""
+        function = tf.function(lambda *inputs: self.run(list(inputs)), autograph=False)
+        return {
+            node.op
+            for node in nodes_of(function.get_concrete_function(*self.inputs).graph.as_graph_def())
+        }
+
+    def check_operations(self, name: str, *, is_int8: bool) -> None:
+        if self.operations & _ASSIGNMENTS:
+            raise ValueError(
+                f"Model '{name}' changes a variable when it is called, which a file would forget. "
+                "Make that state an input and an output, and call no layer with training=True."
+            )
+        if is_int8 and self.operations & _LOOPS:  # the calibration would crash the process
+            raise ValueError(
+                f"Model '{name}' runs a loop within each frame, which int8 cannot calibrate. "
+                "Pass unroll=True to the recurrent layers inside TimeDistributed."
+            )
+
+
+def endpoint_of(reference: Reference, step: Step | None, *, for_litert: bool) -> Endpoint:
+    """Chooses the shapes, dtypes and names that a file takes: frames, or else whole sequences."""
+    if step:
+        model = step.as_model()
+        specs = [tf.TensorSpec(x.shape, x.dtype, x.name) for x in model.inputs]
+        endpoint = Endpoint(model, [None] * len(specs), specs, list(model.output_names))
+    else:
+        endpoint = _for_sequences(reference, frees_length=not for_litert)
+    if not (for_litert and endpoint.operations & _LOOPS):
+        return endpoint
+    rows = 1 if step else reference.batch or 1  # or the loop needs Flex operations
+    specs = [tf.TensorSpec((rows, *x.shape[1:]), x.dtype, x.name) for x in endpoint.inputs]
+    fixed = replace(endpoint, inputs=specs)
+    vars(fixed).update(operations=endpoint.operations)  # which saves a trace
+    return fixed
+
+
+def nodes_of(graph: tf.compat.v1.GraphDef) -> list[Any]:
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+
+
+def _for_sequences(reference: Reference, frees_length: bool) -> Endpoint:
+    graph, variables = reference.graph, reference.variables
+    input_names, output_names = end_names(
+        reference.input_names, reference.output_names, len(variables)
+    )
+
+    def endpoint(free: set[int]) -> Endpoint:
+        specs = []
+        for x, name in zip(graph.inputs + variables, input_names, strict=True):
+            unknown = 2 if id(x) in free else 1
+            specs.append(tf.TensorSpec([None] * unknown + list(x.shape[unknown:]), x.dtype, name))
+        return Endpoint(reference.model, graph.structure, specs, output_names)
+
+    if frees_length and reference.length and reference.takes_any_length:
+        with contextlib.suppress(Exception):  # a layer reads the length while it is traced
+            if (candidate := endpoint(set(map(id, reference.sequences)))).operations:
+                return candidate
+    return endpoint(set())
+
+
+def _adapt(twin: keras.Model, substitutes: dict[int, Any], states: dict[int, list[Tensor]]) -> None:
+    for layer in all_layers(twin):  # parents come first, so a plan is made of unchanged layers
+        changes, call = vars(layer), substitutes.get(id(layer))
+        if isinstance(layer, Step):
+            changes.update(plan=FramePlan(layer.layer))
+        if hasattr(layer, "use_cudnn"):
+            changes.update(use_cudnn=False)
+        if type(layer) is keras.layers.TimeDistributed:
+            call = _distributed
+        if isinstance(layer, keras.layers.RNN):
+            call = functools.partial(_recurrent, call or _as_ours, states.get(id(layer), []))
+        if call:
+            changes.update(call=functools.partial(call, layer))
+
+
+def _distributed(layer: Any, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
+    """With an unknown length, the stock method returns as many steps as there are rows."""
+    owner = keras_rnn.TimeDistributed if inputs.shape[1] is None else keras.layers.TimeDistributed
+    return owner.call(layer, inputs, training, mask)
+
+
+def _recurrent(
+    call: Any, states: list[Tensor], layer: Any, sequences: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A stateful layer starts from `states`, and leaves its last ones there."""
+    twin = twin_of(layer)
+    has_length = tree.flatten(sequences)[0].shape[1] is not None
+    vars(twin).update(stateful=False, unroll=layer.unroll and has_length)
+    if not states:
+        return call(twin, sequences, *args, **kwargs)
+
+    kwargs.update(zip(("initial_state", "mask", "training"), args, strict=False))
+    if kwargs.get("initial_state") is None:
+        kwargs["initial_state"] = nest_states(layer, list(states))
+    vars(twin).update(return_state=True)
+    output, *final = call(twin, sequences, **kwargs)
+    states[:] = tree.flatten(final)
+    return (output, *final) if layer.return_state else output
+
+
+def _as_ours(twin: Any, sequences: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gives a stock layer our loop, which has the input product outside it and so runs faster."""
+    if type(twin) not in OURS or args or tree.is_nested(sequences):
+        return type(twin).call(twin, sequences, *args, **kwargs)
+    kwargs["mask"] = obeyed_mask(twin, sequences, kwargs.get("mask"), kwargs.get("initial_state"))
+    for part in all_layers(twin):
+        part.__class__ = OURS.get(type(part), type(part))
+    return type(twin).call(twin, tf.identity(sequences), **kwargs)  # no mask attached

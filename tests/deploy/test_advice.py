@@ -1,0 +1,210 @@
+"""Each refusal of `streaming` gives advice, and a model that follows it streams."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from support import assert_close, normal
+
+import keras_rnn
+
+from .causal_models import SEQUENCES, assert_streams_like, ready
+
+
+class Centre(layers.Layer):
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return x - ops.mean(x, axis=-1, keepdims=True)
+
+
+class Gate(layers.Layer):
+    def call(self, pair):
+        return pair[0] * ops.sigmoid(pair[1])
+
+
+class Residual(layers.Layer):
+    def __init__(self, **arguments):
+        super().__init__()
+        self.gru = keras_rnn.GRU(3, **SEQUENCES, **arguments)
+
+    def build(self, shape):
+        self.gru.build(shape)
+
+    def call(self, x):
+        return x + self.gru(x)
+
+
+class OwnLoop(layers.RNN):
+    def inner_loop(self, *args, **kwargs):
+        return super().inner_loop(*args, **kwargs)
+
+
+class StartsAtOne(layers.GRUCell):
+    def get_initial_state(self, batch_size=None):
+        return [ops.ones((batch_size, self.units))]
+
+
+class Doubling(layers.Layer):
+    state_size = 3
+
+    def call(self, x, states):
+        h = ops.tanh(x + states[0])
+        return 2 * h, [h]
+
+
+def gru(**arguments):
+    return keras_rnn.GRU(3, **SEQUENCES, **arguments)
+
+
+def each_frame(function):
+    return keras_rnn.TimeDistributed(layers.Lambda(function))
+
+
+def padded(before, layer):
+    return lambda x: layer(layers.ZeroPadding1D((before, 0))(x))
+
+
+def cube(x):
+    return x**3
+
+
+def cubed(x):
+    return keras_rnn.TimeDistributed(layers.Activation(cube))(x)
+
+
+def twice(layer):
+    return lambda x: layer(layer(x))
+
+
+# The refused model, what the refusal must advise, and the model that follows that advice.
+ADVICE = {
+    "own layer": (Centre(), "wrap it in keras_rnn.TimeD", keras_rnn.TimeDistributed(Centre())),
+    "lambda": (layers.Lambda(cube), "wrap it in keras_rnn.TimeD", each_frame(cube)),
+    "operation": (
+        lambda x: ops.sort(x),
+        r"for one frame, in keras_rnn.TimeDistributed\(Lambda",
+        each_frame(ops.sort),
+    ),
+    "several inputs": (
+        lambda x: Gate()([x, x * 2]),
+        "concatenate its inputs, and split them",
+        lambda x: each_frame(lambda both: Gate()(ops.split(both, 2, -1)))(
+            ops.concatenate([x, x * 2], -1)
+        ),
+    ),
+    "no features": (
+        lambda x: layers.Lambda(cube)(x[:, :, 0]),
+        "last axis of size 1, and wrap it",
+        lambda x: each_frame(cube)(ops.expand_dims(x[:, :, 0], -1)),
+    ),
+    "activation": (
+        layers.Conv1D(2, 3, padding="causal", activation=cube),
+        r"afterwards, as keras_rnn.TimeDistributed\(Activation",
+        lambda x: cubed(layers.Conv1D(2, 3, padding="causal")(x)),
+    ),
+    "activation after padding": (
+        padded(2, layers.Conv1D(2, 3, activation=cube)),
+        r"afterwards, as keras_rnn.TimeDistributed\(Activation",
+        lambda x: cubed(padded(2, layers.Conv1D(2, 3))(x)),
+    ),
+    "block": (Residual(), r"layer.call\(x\)", Residual().call),
+    "stateful block": (
+        Residual(stateful=True),
+        "in the model itself",
+        Residual(stateful=True).call,
+    ),
+    "convolution": (
+        layers.Conv1D(2, 3, padding="same"),
+        "with padding='causal'",
+        layers.Conv1D(2, 3, padding="causal"),
+    ),
+    "separable convolution": (
+        layers.SeparableConv1D(2, 3, padding="same", dilation_rate=2),
+        r"with padding='valid' after ZeroPadding1D\(\(4, 0\)\)",
+        padded(4, layers.SeparableConv1D(2, 3, dilation_rate=2)),
+    ),
+    "pooling": (
+        layers.AveragePooling1D(3),
+        r"strides=1.*ZeroPadding1D\(\(2, 0\)\)",
+        padded(2, layers.AveragePooling1D(3, strides=1)),
+    ),
+    "padding": (
+        layers.ZeroPadding1D(1),
+        r"only before the first step.*spans n \+ 1",
+        padded(1, layers.DepthwiseConv1D(2)),
+    ),
+    "padding alone": (layers.ZeroPadding1D((1, 0)), "followed by", padded(1, layers.Conv1D(2, 2))),
+    "training": (lambda x: layers.Dropout(0.5)(x, training=True), "Leave", layers.Dropout(0.5)),
+    "both ways": (keras_rnn.Bidirectional(gru()), "one-directional", gru()),
+    "backwards": (gru(go_backwards=True), "forward layer", gru()),
+    "own loop": (OwnLoop(layers.GRUCell(2)), r"RNN\(cell\)", layers.RNN(layers.GRUCell(2))),
+    "called twice": (
+        twice(gru(stateful=True)),
+        "two layers",
+        lambda x: gru(stateful=True)(gru(stateful=True)(x)),
+    ),
+    "masked output": (
+        lambda x: layers.RNN(Doubling(), **SEQUENCES)(layers.Masking()(x)),
+        "zero_output_for_mask=True",
+        lambda x: layers.RNN(Doubling(), zero_output_for_mask=True)(layers.Masking()(x)),
+    ),
+}
+
+
+@pytest.mark.parametrize(("refused", "advice", "following"), ADVICE.values(), ids=list(ADVICE))
+def test_following_the_advice_gives_a_model_that_streams(refused, advice, following):
+    x = keras.Input((None, 3), batch_size=4)
+    with pytest.raises(ValueError, match=advice):
+        keras_rnn.streaming(keras.Model(x, refused(x)))
+    model = ready(keras.Model(x, following(x)))
+    step = keras_rnn.streaming(model)
+    assert_streams_like(model, [x.shape for x in step.inputs], step)
+
+
+@pytest.mark.parametrize(
+    ("refused", "advice"),
+    [
+        (lambda layer, x: layer(x), "Pass the start as an Input"),
+        (lambda layer, x: layer(x, initial_state=layers.GRU(2)(x)), "initial state as an Input"),
+    ],
+)
+def test_a_start_that_is_an_input(refused, advice):
+    x, h, layer = keras.Input((None, 3)), keras.Input((2,)), layers.RNN(StartsAtOne(2))
+    with pytest.raises(ValueError, match=advice):
+        keras_rnn.streaming(keras.Model(x, refused(layer, x)))
+    step = keras_rnn.streaming(keras.Model([x, h], layer(x, initial_state=h)))
+    frames, state = normal(2, 3, 3), np.ones((2, 2), "float32")
+    for t in range(3):
+        y, state = step([frames[:, t], state])
+    assert_close(y, layer(frames))
+
+
+def test_a_mask_that_is_an_input():
+    x, valid, layer = keras.Input((12, 3)), keras.Input((12,), dtype="bool"), gru()
+    weights = keras.Input((12,))
+    with pytest.raises(ValueError, match="boolean Input"):
+        keras_rnn.streaming(keras.Model([x, weights], layer(x, mask=weights > 0)))
+    model = ready(keras.Model([x, valid], layer(x, mask=valid)))
+    step = keras_rnn.streaming(model)
+    assert_streams_like(model, [x.shape for x in step.inputs], step)
+
+
+def test_a_stateful_subclassed_model_of_tokens():
+    class Tagger(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.gru = layers.Embedding(9, 3), gru(stateful=True)
+
+        def call(self, tokens):
+            return self.gru(self.embedding(tokens))
+
+    model = Tagger()
+    model(np.ones((4, 2), "int32"))
+    with pytest.raises(ValueError, match="the data's dtype, and a batch_size"):
+        keras_rnn.streaming(model)
+    x = keras.Input((None,), dtype="int32", batch_size=4)
+    model = keras.Model(x, model.call(x))
+    step = keras_rnn.streaming(model)
+    assert_streams_like(model, [x.shape for x in step.inputs], step)

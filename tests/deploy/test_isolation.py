@@ -1,0 +1,204 @@
+"""Neither `export` nor `streaming` changes the user's model, or anything of the process."""
+
+import functools
+import logging
+import os
+import sys
+import threading
+import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from support import assert_close, normal, run_python
+
+import keras_rnn
+from keras_rnn.deploy.copies import twin_of
+from keras_rnn.layers.walk import all_layers
+
+from .causal_models import SEQUENCES, sequential
+from .runtimes import open_file, step_through
+
+
+def with_pauses(pause):
+    """A stateful model. Whenever it is traced outside the main thread, it calls `pause`."""
+
+    def identity(x):
+        if threading.current_thread() is not threading.main_thread() and tf.inside_function():
+            pause()
+        return x
+
+    return sequential(
+        layers.GRU(4, stateful=True, dropout=0.2, **SEQUENCES),
+        layers.Lambda(identity),
+        keras_rnn.LSTM(4, stateful=True, recurrent_dropout=0.2, **SEQUENCES),
+        layers.Conv1D(2, 1, groups=2),
+        shape=(5, 3),
+        batch_size=2,
+    )
+
+
+def snapshot(model):
+    found = [
+        (type(layer), {k: id(v) for k, v in vars(layer).items()}) for layer in all_layers(model)
+    ]
+    return found, [np.asarray(variable).tolist() for variable in model.variables]
+
+
+def process_state():
+    channels = sys.stdout, sys.stderr, os.fstat(1)[:3], os.fstat(2)[:3]
+    return (
+        channels,
+        logging.root.manager.disable,
+        list(warnings.filters),
+        tf.config.functions_run_eagerly(),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite", ""])
+def test_one_thread_predicts_and_is_heard_while_another_exports(suffix, target, capfd):
+    turns, x = threading.Barrier(2, timeout=120), normal(2, 5, 3)
+    model, control = with_pauses(lambda: (turns.wait(), turns.wait())), with_pauses(None)
+    path, before, count = target(suffix), process_state(), 0
+
+    def export():
+        try:
+            keras_rnn.export(model, path)
+        finally:
+            turns.abort()
+
+    with ThreadPoolExecutor(1) as pool:
+        exporting = pool.submit(export)
+        try:
+            while True:
+                turns.wait()  # until the other thread is in the middle of a trace
+                try:
+                    np.testing.assert_array_equal(
+                        model.predict_on_batch(x), control.predict_on_batch(x)
+                    )
+                    assert process_state() == before
+                    print("printed")
+                    os.write(2, b"written")
+                    count += 1
+                finally:
+                    turns.wait()
+        except threading.BrokenBarrierError:
+            exporting.result()
+    assert count >= 2
+    assert capfd.readouterr() == ("printed\n" * count, "written" * count)
+    assert_close(keras_rnn.get_states(model), keras_rnn.get_states(control), 0)
+
+
+@pytest.mark.slow
+def test_overlapping_exports_are_silent_and_leave_warnings_and_logging_alone(target, tmp_path):
+    target(".onnx")
+    program = """
+        import contextlib, io, logging, sys, threading, warnings
+        from concurrent.futures import ThreadPoolExecutor
+        import keras, tensorflow as tf, keras_rnn
+
+        turns = threading.Barrier(4, timeout=120)
+        paused = threading.local()
+
+        def pause(x):
+            if getattr(paused, "is_due", False):
+                paused.is_due = False
+                turns.wait(), turns.wait()
+            return x
+
+        def export(name):
+            layers = [keras.Input((None, 3)), keras.layers.Lambda(pause), keras_rnn.GRU(2)]
+            model, paused.is_due = keras.Sequential(layers), True
+            keras_rnn.export(model, f"{sys.argv[1]}/{name}")
+
+        with contextlib.redirect_stderr(io.StringIO()) as heard, ThreadPoolExecutor(3) as pool:
+            jobs = [pool.submit(export, name) for name in ("a.onnx", "b.onnx", "c")]
+            turns.wait()
+            warnings.showwarning = lambda message, *_: print(message, file=sys.stderr)
+            warnings.warn("warned")
+            logging.getLogger("app").warning("logged")
+            turns.wait()
+            [job.result() for job in jobs]
+        print(heard.getvalue().split(), logging.root.handlers, tf.get_logger().filters)
+    """
+    assert run_python(program, tmp_path) == "['warned', 'logged'] [] []"
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_model_is_as_it_was(streaming, target):
+    model = sequential(
+        keras_rnn.GRU(2, stateful=True, dropout=0.2, **SEQUENCES), shape=(2, 3), batch_size=2
+    )
+    model.predict_on_batch(normal(2, 2, 3))
+    before = snapshot(model)
+    if streaming:
+        keras_rnn.streaming(model)([normal(2, 3), normal(2, 2)])
+    else:
+        keras_rnn.export(model, target(""))
+    assert snapshot(model) == before
+
+
+class Tangled(keras.Model):
+    """It has no config, and reaches its layers in every way."""
+
+    def __init__(self, make):
+        super().__init__()
+        self.all = a, b, c, d, e, f = [make() for _ in range(6)]
+        self.table, self.holder = {"a": (a,)}, types.SimpleNamespace(b=b)
+        self.closure, self.partial = lambda x: c(x), functools.partial(d, training=False)
+        self.method, self.traced = e.__call__, tf.function(lambda x: f(x))
+
+    def call(self, x):
+        x = self.closure(self.holder.b(self.table["a"][0](x)))
+        return self.traced(self.method(self.partial(x)))
+
+
+def test_a_twin_calls_its_own_layers_on_the_same_variables():
+    model, x = Tangled(lambda: layers.Dense(3)), normal(2, 3)
+    expected, twin, called = model(x), twin_of(model), []
+    for layer in twin.all:
+        layer.activation = lambda y, name=layer.name: called.append(name) or y
+    assert_close(twin(x), expected, 0)
+    assert called == [layer.name for layer in model.all]
+    assert_close(model(x), expected, 0)
+    assert len(called) == 6
+    assert list(map(id, twin.weights)) == list(map(id, model.weights))
+
+
+@pytest.mark.slow
+def test_a_stateful_model_without_a_config_exports(target):
+    class Stack(keras.Model):
+        def __init__(self, cell):
+            super().__init__()
+            self.parts = {"rnn": [layers.RNN(cell, stateful=True, **SEQUENCES)]}
+            self.head = tf.function(lambda x: tf.tanh(x), jit_compile=True)
+
+        def call(self, x):
+            return self.head(self.parts["rnn"][0](x))
+
+    model, x = Stack(layers.GRUCell(4)), normal(2, 5, 3)
+    model(x)
+    (state,) = keras_rnn.get_states(model)
+    keras_rnn.export(model, target(".onnx"), sample_data=x)
+    outputs = open_file(target(".onnx"))[1]({"input": x, "state_0": np.asarray(state)})
+    assert_close(outputs["output"], model(x))
+
+
+@pytest.mark.slow
+def test_a_missing_flag_of_the_converter_costs_only_speed(target, monkeypatch):
+    make = tf.lite.TFLiteConverter.from_saved_model
+
+    class WithoutFlag:
+        def __init__(self, *args, **kwargs):
+            self.convert = make(*args, **kwargs).convert
+
+    monkeypatch.setattr(tf.lite.TFLiteConverter, "from_saved_model", WithoutFlag)
+    model, x = sequential(layers.Dense(2)), normal(1, 2, 3)
+    with pytest.warns(UserWarning, match="fast loops in LiteRT with keras"):
+        keras_rnn.export(model, target(".tflite"), streaming=True)
+    assert_close(step_through(target(".tflite"), x), model(x))
