@@ -1,7 +1,6 @@
 """`keras-rnn inspect` and `keras-rnn convert`. TensorFlow starts only for formats that need it."""
 
 import contextlib
-import dataclasses
 import json
 import sys
 import warnings
@@ -13,14 +12,12 @@ from typing import Any
 from keras_rnn.cli.arguments import COUNT, Command
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import one_line, printable
-from keras_rnn.weights import loading, saving
-from keras_rnn.weights.catalog import Unconvertible
+from keras_rnn.weights.catalog import Hints, Unconvertible, flag, spelled
 from keras_rnn.weights.core import EQUATIONS, FLOATS, GATES, SIZES, RNNWeights, attributes
 from keras_rnn.weights.cudnn import cudnn_obstacle
-from keras_rnn.weights.equations import ACTIVATIONS
-from keras_rnn.weights.hints import Hints, flag, spelled
-from keras_rnn.weights.sources import Source
-from keras_rnn.weights.targets import TARGETS, choose_target
+from keras_rnn.weights.files import WeightFile, check_destination, write_checked
+from keras_rnn.weights.reference import ACTIVATIONS
+from keras_rnn.weights.registry import TARGET_CHOICES, TARGETS, choose_target
 
 _COLUMNS = {
     "name": "name",
@@ -45,26 +42,26 @@ def declare(command: Command) -> None:
     add("source", type=Path, metavar="SOURCE", help="a weight file of any format")
     add("target", type=Path, metavar="TARGET", help="the file to write")
     add("--name", action="append", help="which layer, as `inspect` lists it; repeat it for a stack")
-    formats = ", ".join(f"{name} ({target.suffixes[0]})" for name, target in TARGETS.items())
-    add("--to", choices=TARGETS, metavar="FORMAT", help=f"default: by the suffix. One of {formats}")
+    by_suffix = f"default: by the suffix. One of {TARGET_CHOICES}"
+    add("--to", choices=TARGETS, metavar="FORMAT", help=by_suffix)
     add("--overwrite", action="store_true", help="replace TARGET if it exists")
     _declare_hints(add)
 
 
 def inspect(arguments: Namespace) -> None:
     """List the recurrent layers in a weight file, and whether cuDNN can run them."""
-    hints = _hints(arguments)
+    hints = Hints.among(vars(arguments))
     with _warnings_as_notes():
-        source, path = _identify(arguments.file, hints)
-        layers = loading.read_each(source, path, hints)
+        file = _identify(arguments.file, hints)
+        layers = file.read_each(hints)
         if not any(isinstance(result, (RNNWeights, Unconvertible)) for result in layers.values()):
-            raise ValueError(f"{path}: {next(iter(layers.values()))}")
+            raise ValueError(f"{file.path}: {next(iter(layers.values()))}")
     facts = [{"name": name, **_facts(result)} for name, result in layers.items()]
     if arguments.json:
-        print(json.dumps({"format": source.title, "layers": facts}))
+        print(json.dumps({"format": file.format.title, "layers": facts}))
         return
     count = f"{len(layers)} recurrent layer" + "s" * (len(layers) > 1)
-    print(printable(f"{arguments.file}: {source.title}, {count}"))
+    print(printable(f"{arguments.file}: {file.format.title}, {count}"))
     _print_table(
         [list(_COLUMNS), *([_shown(one, key) for key in _COLUMNS.values()] for one in facts)]
     )
@@ -75,20 +72,20 @@ def inspect(arguments: Namespace) -> None:
 
 def convert(arguments: Namespace) -> None:
     """Write a recurrent layer in another format, and check that it computes the same."""
-    hints, target = _hints(arguments), choose_target(arguments.target, arguments.to)
-    saving.check_destination(arguments.target, arguments.overwrite)
+    hints, target = Hints.among(vars(arguments)), choose_target(arguments.target, arguments.to)
+    check_destination(arguments.target, arguments.overwrite)
     with _warnings_as_notes():
-        w = loading.read_one(*_identify(arguments.source, hints), arguments.name, hints)
-        if target.uses_tensorflow:
+        w = _identify(arguments.source, hints).read_one(arguments.name, hints)
+        if (runtime := target.runtime) and "keras" in runtime.package and runtime.is_installed:
             start_tensorflow()
         try:
-            report = saving.write_checked(w, arguments.target, target)
+            report = write_checked(w, arguments.target, target)
         except ValueError as error:
             if w.assumed:  # a wrong guess may be the cause
                 raise ValueError(f"{error} {_assumptions(w.assumed)}") from error
             raise
     sizes = spelled(attributes(w, SIZES[1:]))
-    print(printable(f"Wrote {arguments.target} ({target.source.title}): {w.cell} with {sizes}."))
+    print(printable(f"Wrote {arguments.target} ({target.format.title}): {w.cell} with {sizes}."))
     if w.assumed:
         print(_assumptions(w.assumed))
     if target.adapt(w) is not w:
@@ -99,7 +96,7 @@ def convert(arguments: Namespace) -> None:
         )
     for check, difference in report.differences.items():
         print(f"Largest difference on random input, {check}: {difference:.1e}")
-    if (runtime := target.runtime) and not runtime.is_installed:
+    if runtime and not runtime.is_installed:
         print(f"Not run in {runtime.title}. To have that check: `pip install {runtime.package}`.")
 
 
@@ -117,17 +114,11 @@ def _declare_hints(add: Callable[..., object]) -> None:
     add("--dtype", choices=FLOATS, help="of a raw cuDNN buffer (default: float32)")
 
 
-def _hints(arguments: Namespace) -> Hints:
-    return Hints(
-        **{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Hints)}
-    )
-
-
-def _identify(path: Path, hints: Hints) -> tuple[Source, Path]:
-    source, path = loading.identify(path, hints)
-    if source.needs_tensorflow:
+def _identify(path: Path, hints: Hints) -> WeightFile:
+    file = WeightFile.identify(path, hints)
+    if file.format.needs_tensorflow:
         start_tensorflow()
-    return source, path
+    return file
 
 
 @contextlib.contextmanager

@@ -1,13 +1,11 @@
 """Recurrent weights, moved between layouts. Importing this loads numpy, not TensorFlow."""
 
-from keras_rnn.weights.canonical import from_canonical, to_canonical
-from keras_rnn.weights.core import RNNWeights
+from keras_rnn.weights.core import RNNWeights, from_canonical, to_canonical
 from keras_rnn.weights.cudnn import from_cudnn, to_cudnn
-from keras_rnn.weights.keras_formats.live_layers import assign, from_keras, to_keras
-from keras_rnn.weights.loading import load, load_all
+from keras_rnn.weights.files import load, load_all, save
+from keras_rnn.weights.keras_layers import assign, from_keras, to_keras
 from keras_rnn.weights.onnx import from_onnx, to_onnx
-from keras_rnn.weights.saving import save
-from keras_rnn.weights.torch_formats.state_dict import from_torch, to_torch
+from keras_rnn.weights.torch import from_torch, to_torch
 
 __all__ = [
     "RNNWeights",

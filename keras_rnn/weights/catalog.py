@@ -1,14 +1,68 @@
-"""The recurrent layers that a source holds, by name. Each is read only when it is asked for."""
+"""What every reader works with: a source's recurrent layers by name, and the user's hints.
 
+A layer is read only when it is asked for.
+"""
+
+import dataclasses
 import functools
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from keras_rnn.weights.core import SIZES, RNNWeights, stacked
-from keras_rnn.weights.hints import Hints, flag, spelled
+from keras_rnn.weights.core import EQUATIONS, SIZES, RNNWeights, float_dtype, stacked
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hints:
+    """What the user tells where the source cannot, named as in `RNNWeights`; None if left out."""
+
+    cell: str | None = None
+    input_size: int | None = None
+    hidden_size: int | None = None
+    num_layers: int | None = None
+    bidirectional: bool | None = None
+    dtype: Any = None
+    activation: str | None = None
+    recurrent_activation: str | None = None
+    reset_after: bool | None = None
+    reverse: bool | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Hints":
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def settle(
+        self,
+        cell: str,
+        layers: Sequence[Sequence[Sequence[Any]]],
+        *,
+        known: Mapping[str, Any] | None = None,
+        guessed: Mapping[str, Any] | None = None,
+    ) -> RNNWeights:
+        """Weights with the `known` equations. A hint, or else the guess, fills each gap."""
+        given, guessed = self.given(), guessed or {}
+        facts = {name: given.get(name, guess) for name, guess in guessed.items()}
+        facts.update(known or {})
+        if self.reverse is not None and len(layers[0]) == 1:
+            facts["reverse"] = self.reverse  # the same weights serve either direction
+        w = RNNWeights(cell, layers, **{name: facts[name] for name in EQUATIONS if name in facts})
+        w.assumed = {name: guess for name, guess in guessed.items() if name not in given}
+        return w
+
+    def check(self, w: RNNWeights) -> None:
+        """Refuses a hint that the source contradicts."""
+        for name, hint in self.given().items():
+            found = getattr(w, name)
+            same = [float_dtype(hint)] if name == "dtype" else [hint, f"keras2_{hint}"]
+            if found not in same:
+                fact = f"a {w.cell} has no {name}" if found is None else f"its {name} is {found}"
+                raise ValueError(f"{name}={hint!r} was given, but {fact}. Leave that hint out.")
+
 
 Reader = Callable[[Hints], RNNWeights]
 Catalog = dict[str, Reader]
@@ -31,7 +85,7 @@ def extra_weights(owner: str, names: Sequence[str], sizes: Sequence[Any] = ()) -
     )
 
 
-def catalog(entries: Iterable[tuple[str, Reader]]) -> Catalog:
+def catalog_of(entries: Iterable[tuple[str, Reader]]) -> Catalog:
     """Numbers repeated names, and joins the layers that `layer_names` named into their stack."""
     seen: Counter[str] = Counter()
     layers: Catalog = {}
@@ -82,6 +136,7 @@ def read_stack(readers: Sequence[Reader], hints: Hints) -> RNNWeights:
 
 def read(layers: Catalog, name: str | Sequence[str] | None, hints: Hints) -> RNNWeights:
     """The only layer, the one with that name, or a stack of those with these names."""
+    require_layers(layers)
     names: Sequence[str | None] = [name] if isinstance(name, str) else name or [None]
     w = read_stack([layers[_full_name(layers, one)] for one in names], hints)
     hints.check(w)
@@ -108,7 +163,6 @@ def require_layers(layers: Catalog) -> None:
 
 def _full_name(layers: Catalog, name: str | None) -> str:
     """The end of a name will do if it is unique, so `gru` finds `module.gru`."""
-    require_layers(layers)
     if name is not None and name in layers:
         return name
     matches = [key for key in layers if name is None or key.endswith((f".{name}", f"/{name}"))]
@@ -117,3 +171,11 @@ def _full_name(layers: Catalog, name: str | None) -> str:
     problem = f"{len(matches)} recurrent layers" if matches else f"no recurrent layer {name!r}"
     choices = ", ".join(map(repr, matches or layers))
     raise ValueError(f"Found {problem}. Choose with name (--name) among: {choices}.")
+
+
+def spelled(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

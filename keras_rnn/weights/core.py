@@ -3,15 +3,15 @@
 B is the batch size, T steps, F features, H units, G gates, L layers and D directions.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from keras_rnn.weights import equations
-
-Array = NDArray[Any]
+from keras_rnn.extras import require
+from keras_rnn.weights.reference import ACTIVATIONS, Array, Equations
 
 # One letter for each block of rows, in cuDNN's order.
 GATE_ORDER = {"rnn": "h", "gru": "rzn", "lstm": "ifgo"}
@@ -19,6 +19,7 @@ GATES = {cell: len(order) for cell, order in GATE_ORDER.items()}
 SIZES = "cell", "input_size", "hidden_size", "num_layers", "bidirectional"
 EQUATIONS = "activation", "recurrent_activation", "reset_after", "reverse"
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+_DIRECTIONS: dict[int | str, int] = {0: 0, "forward": 0, 1: 1, "backward": 1}
 
 
 class Canonical(NamedTuple):
@@ -36,29 +37,6 @@ class Canonical(NamedTuple):
         """All four arrays, with zeros for missing biases."""
         zeros = np.zeros(len(self.w_recur), self.w_recur.dtype)
         return [zeros if array is None else array for array in self]
-
-
-def canonical(arrays: Sequence[Array]) -> Canonical:
-    """Two matrices, followed by up to two biases."""
-    return Canonical._make([*arrays, None, None][:4])
-
-
-def reorder(array: Array, source: str, target: str) -> Array:
-    """Moves the blocks of rows from one gate order, such as "zrn", to another."""
-    blocks = dict(zip(source, np.split(array, len(source)), strict=True))
-    return np.concatenate([blocks[gate] for gate in target])
-
-
-def cell_of(shape: tuple[int, ...]) -> str | None:
-    """The cell whose recurrent matrix has this shape, (G * H, H)."""
-    fitting = (cell for cell, gates in GATES.items() if shape[0] == gates * shape[1] > 0)
-    return next(fitting, None) if len(shape) == 2 else None
-
-
-def gate_count(cell: str) -> int:
-    if cell not in GATES:
-        raise ValueError(f"`cell` must be one of {list(GATES)}. Received: {cell!r}")
-    return GATES[cell]
 
 
 class RNNWeights:
@@ -86,7 +64,7 @@ class RNNWeights:
         reverse: bool = False,
     ) -> None:
         """`layers[layer][direction]` is (w_input, w_recur, b_input, b_recur), as in `Canonical`."""
-        gate_count(cell)
+        check_cell(cell)
         if cell == "rnn" and (recurrent_activation is not None or reset_after is not None):
             raise ValueError(
                 "A simple RNN has no gates: leave out recurrent_activation and reset_after."
@@ -100,8 +78,8 @@ class RNNWeights:
         self.recurrent_activation = None if cell == "rnn" else recurrent_activation or "sigmoid"
         self.reset_after = None if cell != "gru" else reset_after is None or bool(reset_after)
         for name in (self.activation, self.recurrent_activation):
-            if name is not None and name not in equations.ACTIVATIONS:
-                known = list(equations.ACTIVATIONS)
+            if name is not None and name not in ACTIVATIONS:
+                known = list(ACTIVATIONS)
                 raise ValueError(f"An activation must be one of {known}. Received: {name!r}")
         if {len(layer) for layer in layers} not in ({1}, {2}):
             raise ValueError("There must be layers, all with one direction or all with two.")
@@ -153,11 +131,12 @@ class RNNWeights:
             )
         dtype = np.float64 if np.float64 in (x.dtype, self.dtype) else np.float32
         states = zip(*self._initial_states(initial_state, batch=len(x)), strict=True)
+        equations = Equations(self.cell, *attributes(self, EQUATIONS[:3]).values())
         x, final_states = x.astype(np.float64), []
         for layer in self._layers:
             outputs = []
             for arrays, order in zip(layer, (-1,) if self.reverse else (1, -1), strict=False):
-                y, state = equations.run(self, arrays, x[:, ::order], next(states))
+                y, state = equations.run(arrays.with_biases(), x[:, ::order], next(states))
                 outputs.append(y[:, ::order])
                 final_states.append(state)
             x = np.concatenate(outputs, axis=-1)
@@ -173,9 +152,8 @@ class RNNWeights:
             return [np.zeros(shape)] * (2 if self.cell == "lstm" else 1)
         if self.cell == "lstm" and not (isinstance(given, (tuple, list)) and len(given) == 2):
             raise ValueError("An LSTM's `initial_state` must be a pair (h, c).")
-        parts = [
-            np.asarray(part, np.float64) for part in (given if self.cell == "lstm" else [given])
-        ]
+        given = given if self.cell == "lstm" else [given]
+        parts = [np.asarray(part, np.float64) for part in given]
         for part in parts:
             if shape not in (part.shape, (1, *part.shape)):
                 raise ValueError(
@@ -218,6 +196,56 @@ class RNNWeights:
             )
 
 
+def from_canonical(
+    w_input: ArrayLike,
+    w_recur: ArrayLike,
+    b_input: ArrayLike | None,
+    b_recur: ArrayLike | None,
+    *,
+    cell: str | None = None,
+    activation: str | None = None,
+    recurrent_activation: str | None = None,
+    reset_after: bool | None = None,
+) -> RNNWeights:
+    """One layer from w_input (G * H, F), w_recur (G * H, H) and two biases (G * H,) or None.
+
+    The blocks are in the order r, z, n for a GRU, and i, f, g, o for an LSTM. The cell follows
+    from the shape of `w_recur`; the other keywords default to cuDNN's equations.
+    """
+    return RNNWeights(
+        cell or require_cell(np.shape(w_recur)),
+        [[(w_input, w_recur, b_input, b_recur)]],
+        activation=activation,
+        recurrent_activation=recurrent_activation,
+        reset_after=reset_after,
+    )
+
+
+def to_canonical(
+    w: RNNWeights, *, layer: int | None = None, direction: int | str | None = None
+) -> Canonical:
+    """Copies of (w_input, w_recur, b_input, b_recur), shaped as `from_canonical` takes them.
+
+    Where there are several, `layer` (from 0) and `direction` (0 or "forward", 1 or "backward")
+    say which.
+    """
+    if layer is None and w.num_layers == 1:
+        layer = 0
+    if direction is None and not w.bidirectional:
+        direction = 0
+    if layer is None or layer not in range(w.num_layers):
+        raise ValueError(f"`layer` must be from 0 to {w.num_layers - 1}. Received: {layer!r}")
+    choices = [name for name, index in _DIRECTIONS.items() if index <= w.bidirectional]
+    if direction is None or direction not in choices:
+        raise ValueError(f"`direction` must be one of {choices}. Received: {direction!r}")
+    return w._layers[layer][_DIRECTIONS[direction]].map(np.copy)
+
+
+def layers_of(w: RNNWeights) -> tuple[tuple[Canonical, ...], ...]:
+    """The read-only arrays, as [layer][direction]."""
+    return w._layers
+
+
 def attributes(w: RNNWeights, names: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(w, name) for name in names}
 
@@ -231,25 +259,75 @@ def transformed(w: RNNWeights, function: Callable[[Array], Array], **changes: An
 def stacked(parts: Sequence[RNNWeights]) -> RNNWeights:
     """One stack, in which each part feeds the next."""
     alike = "cell", "hidden_size", "bidirectional", *EQUATIONS
-    for name, first in attributes(parts[0], alike).items():
-        for other in (getattr(part, name) for part in parts):
-            if other != first:
-                raise ValueError(
-                    f"The layers of a stack must be alike, but their {name} is {first} and "
-                    f"{other}. Convert them one by one."
-                )
+    for name, part in itertools.product(alike, parts):
+        if (first := getattr(parts[0], name)) != (other := getattr(part, name)):
+            raise ValueError(
+                f"The layers of a stack must be alike, but their {name} is {first} and {other}. "
+                "Convert them one by one."
+            )
     layers = [layer for part in parts for layer in part._layers]
     w = RNNWeights(parts[0].cell, layers, **attributes(parts[0], EQUATIONS))
     w.assumed = {name: value for part in parts for name, value in part.assumed.items()}
     return w
 
 
+def canonical(arrays: Sequence[Array]) -> Canonical:
+    """Two matrices, followed by up to two biases."""
+    return Canonical._make([*arrays, None, None][:4])
+
+
+def reordered(arrays: Sequence[Array], source: str, target: str) -> list[Array]:
+    """With their blocks of rows moved from one gate order, such as "zrn", to another."""
+    order = [source.index(gate) for gate in target]
+    return [np.concatenate([np.split(a, len(source))[n] for n in order]) for a in arrays]
+
+
+def cell_of(shape: tuple[int, ...]) -> str | None:
+    """The cell whose recurrent matrix has this shape, (G * H, H)."""
+    fitting = (cell for cell, gates in GATES.items() if shape[0] == gates * shape[1] > 0)
+    return next(fitting, None) if len(shape) == 2 else None
+
+
+def require_cell(shape: tuple[int, ...]) -> str:
+    if cell := cell_of(shape):
+        return cell
+    raise ValueError(
+        "The recurrent matrix must have shape (gates * units, units), with 1 gate for a simple "
+        f"RNN, 3 for a GRU or 4 for an LSTM. Received: {shape}. For arrays from a Keras layer, "
+        "use from_keras."
+    )
+
+
+def check_cell(cell: str) -> None:
+    if cell not in GATES:
+        raise ValueError(f"`cell` must be one of {list(GATES)}. Received: {cell!r}")
+
+
+def float_dtype(name: Any) -> np.dtype[Any]:
+    """numpy gets bfloat16 from ml_dtypes."""
+    name = name if isinstance(name, str) else np.dtype(name).name
+    if name not in FLOATS:
+        raise ValueError(f"`dtype` must be one of {', '.join(FLOATS)}. Received: {name!r}")
+    return np.dtype(require("ml_dtypes", name).bfloat16 if name == "bfloat16" else name)
+
+
+def from_storage(array: Array) -> Array:
+    """In native byte order. HDF5 and .npy store bfloat16 as opaque items of two bytes."""
+    if array.dtype.name == "void16":
+        return array.view(float_dtype("bfloat16"))
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def widened(array: Array) -> Array:
+    """The same values in at least float32."""
+    return array if array.dtype.itemsize >= 4 else array.astype(np.float32)
+
+
 def _frozen_copy(arrays: Sequence[ArrayLike | None]) -> Canonical:
     """A single bias gets zeros for its partner, so that there are two or none."""
     copies: list[Any] = [None if array is None else np.array(array, order="C") for array in arrays]
-    for bias, partner in ((2, 3), (3, 2)):
-        if copies[bias] is None and copies[partner] is not None:
-            copies[bias] = np.zeros_like(copies[partner])
+    if biases := [bias for bias in copies[2:] if bias is not None]:
+        copies[2:] = [np.zeros_like(biases[0]) if bias is None else bias for bias in copies[2:]]
     for array in copies:
         if array is not None:
             array.flags.writeable = False

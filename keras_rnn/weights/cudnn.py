@@ -1,15 +1,61 @@
 """cuDNN's flat buffer: all matrices, layer by layer and forward first, and then all biases."""
 
+import dataclasses
+import itertools
 import math
+from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_rnn.weights.buffer_sizes import Sizes, fitting
-from keras_rnn.weights.core import GATES, Array, RNNWeights
-from keras_rnn.weights.dtypes import float_dtype
-from keras_rnn.weights.hints import Hints
+from keras_rnn.weights import core
+from keras_rnn.weights.catalog import Hints
+from keras_rnn.weights.core import GATES, SIZES, Array, RNNWeights
+
+_MOST_LAYERS_TRIED = 8
+_MOST_SUGGESTIONS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class BufferSizes:
+    cell: str
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    bidirectional: bool
+
+    def __post_init__(self) -> None:
+        core.check_cell(self.cell)
+        for name in ("input_size", "hidden_size", "num_layers"):
+            if not isinstance(size := getattr(self, name), Integral) or size < 1:
+                raise ValueError(f"`{name}` must be a positive integer. Received: {size!r}")
+
+    @classmethod
+    def from_hints(cls, hints: Hints, length: int) -> "BufferSizes":
+        if hints.cell is None or hints.input_size is None or hints.hidden_size is None:
+            raise ValueError(
+                f"A cuDNN buffer records no sizes, and this one has {length} numbers. Give cell, "
+                "input_size and hidden_size (--cell, --input-size, --hidden-size), and num_layers "
+                f"and bidirectional where they apply. {fitting(length, near=hints)}"
+            )
+        layers = 1 if hints.num_layers is None else hints.num_layers
+        sizes = hints.cell, hints.input_size, hints.hidden_size
+        return cls(*sizes, layers, bool(hints.bidirectional))
+
+    @property
+    def length(self) -> int:
+        directions, units, layers = 1 + bool(self.bidirectional), self.hidden_size, self.num_layers
+        inputs = self.input_size + (layers - 1) * directions * units
+        return directions * GATES[self.cell] * units * (inputs + layers * (units + 2))
+
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{name}={getattr(self, name)}" for name in SIZES[1:])
+        return f"{self.cell} with {sizes}"
+
+    def need(self) -> str:
+        return f"A cuDNN {self} has {self.length} numbers"
 
 
 def from_cudnn(
@@ -28,12 +74,12 @@ def from_cudnn(
     `cell` is "gru", "rnn" or "lstm"; for "rnn", `activation` is "tanh" (the default) or "relu".
     `buffer` may be bytes, of float32 unless `dtype` says otherwise.
     """
-    sizes = Sizes(cell, input_size, hidden_size, num_layers, bidirectional)
+    sizes = BufferSizes(cell, input_size, hidden_size, num_layers, bidirectional)
     if isinstance(buffer, (bytes, bytearray)):
-        flat = _numbers(buffer, float_dtype(dtype or "float32"), sizes)
+        flat = _numbers(buffer, core.float_dtype(dtype or "float32"), sizes)
     else:
         flat = np.asarray(buffer)
-        if dtype is not None and flat.dtype != float_dtype(dtype):
+        if dtype is not None and flat.dtype != core.float_dtype(dtype):
             raise ValueError(f"`dtype` is {dtype}, but the buffer is an array of {flat.dtype}.")
     w = RNNWeights(cell, _split(flat, sizes), activation=activation)
     require_cudnn_equations(w)
@@ -43,7 +89,7 @@ def from_cudnn(
 def to_cudnn(w: RNNWeights) -> Array:
     """The 1-D buffer in cuDNN's layout, in the dtype of `w`. Missing biases become zeros."""
     require_cudnn_equations(w)
-    parts = [arrays.with_biases() for layer in w._layers for arrays in layer]
+    parts = [arrays.with_biases() for layer in core.layers_of(w) for arrays in layer]
     matrices = [matrix.ravel() for part in parts for matrix in part[:2]]
     return np.concatenate(matrices + [bias for part in parts for bias in part[2:]])
 
@@ -51,11 +97,11 @@ def to_cudnn(w: RNNWeights) -> Array:
 def read_buffer(buffer: Array | bytes, hints: Hints) -> RNNWeights:
     """A buffer that was found in a file, with the sizes that the hints give."""
     if isinstance(buffer, bytes):
-        dtype = float_dtype(hints.dtype or "float32")
-        sizes = Sizes.from_hints(hints, len(buffer) // dtype.itemsize)
+        dtype = core.float_dtype(hints.dtype or "float32")
+        sizes = BufferSizes.from_hints(hints, len(buffer) // dtype.itemsize)
         buffer = _numbers(buffer, dtype, sizes)
     else:
-        sizes = Sizes.from_hints(hints, buffer.size)
+        sizes = BufferSizes.from_hints(hints, buffer.size)
     return hints.settle(sizes.cell, _split(buffer, sizes), guessed=left_open(sizes.cell))
 
 
@@ -87,15 +133,13 @@ def require_cudnn_equations(w: RNNWeights, target: str = "cuDNN") -> None:
     raise ValueError(f"{target} cannot run these weights: {obstacle}. {remedy}")
 
 
-def _numbers(data: bytes | bytearray, dtype: np.dtype[Any], sizes: Sizes) -> Array:
+def _numbers(data: bytes | bytearray, dtype: np.dtype[Any], sizes: BufferSizes) -> Array:
     """Little-endian bytes, as an array of the length that `sizes` need."""
     if len(data) == sizes.length * dtype.itemsize:
         return np.frombuffer(data, dtype)
     count, remainder = divmod(len(data), dtype.itemsize)
     widths = {2: "float16 or bfloat16", 4: "float32", 8: "float64"}
-    advice = [
-        f"It fits dtype {n}." for size, n in widths.items() if size * sizes.length == len(data)
-    ]
+    advice = [f"It fits dtype {widths[n]}." for n in widths if n * sizes.length == len(data)]
     if not remainder:
         advice.append(fitting(count, near=sizes))
     raise ValueError(
@@ -104,21 +148,41 @@ def _numbers(data: bytes | bytearray, dtype: np.dtype[Any], sizes: Sizes) -> Arr
     )
 
 
-def _split(flat: Array, sizes: Sizes) -> list[list[list[Array]]]:
+def _split(flat: Array, sizes: BufferSizes) -> list[list[list[Array]]]:
     if flat.ndim != 1:
         raise ValueError(f"A cuDNN buffer must be a 1-D array. Received: shape {flat.shape}")
     if flat.size != sizes.length:
         raise ValueError(
             f"{sizes.need()}, but the buffer has {flat.size}. {fitting(flat.size, near=sizes)}"
         )
-    units, directions = sizes.hidden_size, 2 if sizes.bidirectional else 1
+    units, sides = sizes.hidden_size, 2 if sizes.bidirectional else 1
     rows = GATES[sizes.cell] * units
-    widths = [sizes.input_size] * directions
-    widths += [directions * units] * directions * (sizes.num_layers - 1)
-    shapes: list[tuple[int, ...]] = [(rows, n) for width in widths for n in (width, units)]
-    shapes += [(rows,)] * len(shapes)
-    pieces = np.split(flat, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
-    arrays = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-    matrices, biases = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
-    parts = [matrices[i : i + 2] + biases[i : i + 2] for i in range(0, len(matrices), 2)]
-    return [parts[i : i + directions] for i in range(0, len(parts), directions)]
+    widths = [sizes.input_size] * sides + [sides * units] * sides * (sizes.num_layers - 1)
+    *matrices, biases = np.split(flat, np.cumsum([(rows * n, rows * units) for n in widths]))
+    matrices, pairs = [matrix.reshape(rows, -1) for matrix in matrices], biases.reshape(-1, 2, rows)
+    parts = [[*matrices[2 * n : 2 * n + 2], *pair] for n, pair in enumerate(pairs)]
+    return [parts[n : n + sides] for n in range(0, len(parts), sides)]
+
+
+def fitting(length: int, near: BufferSizes | Hints) -> str:
+    """A sentence with the sizes of that length that differ least from `near`."""
+
+    def distance(sizes: BufferSizes) -> tuple[int, float]:
+        changes = sum(getattr(near, name) not in (None, getattr(sizes, name)) for name in SIZES)
+        return changes, sizes.num_layers + abs(math.log(sizes.input_size / sizes.hidden_size))
+
+    if not (found := sorted(_all_fitting(length), key=distance)):
+        return "No sizes fit that length: is the buffer whole, and read with the right dtype?"
+    others = len(found) - _MOST_SUGGESTIONS
+    more = f"; and {others} more" if others > 0 else ""
+    return f"Sizes that would fit: {'; '.join(map(str, found[:_MOST_SUGGESTIONS]))}{more}."
+
+
+def _all_fitting(length: int) -> Iterator[BufferSizes]:
+    divisors = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+    depths = range(1, _MOST_LAYERS_TRIED + 1)
+    for cell, units, layers, both in itertools.product(GATES, divisors, depths, (False, True)):
+        narrowest = BufferSizes(cell, 1, units, layers, both)
+        more_inputs, rest = divmod(length - narrowest.length, (1 + both) * GATES[cell] * units)
+        if more_inputs >= 0 and not rest:
+            yield dataclasses.replace(narrowest, input_size=1 + more_inputs)

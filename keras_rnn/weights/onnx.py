@@ -1,36 +1,20 @@
 """ONNX's GRU, RNN and LSTM nodes: read from anywhere in a model, and written one to a layer."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from keras_rnn import __version__, files
+from keras_rnn import __version__
 from keras_rnn.extras import require
-from keras_rnn.weights import limits
-from keras_rnn.weights.catalog import (
-    Catalog,
-    Reader,
-    Unconvertible,
-    catalog,
-    layer_names,
-    read,
-    refusal,
-)
-from keras_rnn.weights.core import (
-    GATE_ORDER,
-    GATES,
-    Array,
-    Canonical,
-    RNNWeights,
-    canonical,
-    reorder,
-)
-from keras_rnn.weights.hints import Hints
+from keras_rnn.files import as_damage
+from keras_rnn.weights import catalog, core, guards
+from keras_rnn.weights.catalog import Catalog, Hints, Reader, Unconvertible
+from keras_rnn.weights.core import GATE_ORDER, GATES, Array, Canonical, RNNWeights
 
 OPERATORS = {"rnn": "RNN", "gru": "GRU", "lstm": "LSTM"}
 ONNX_ORDER = {"rnn": "h", "gru": "zrn", "lstm": "iofg"}
@@ -76,7 +60,7 @@ def from_onnx(model: Any, name: str | Sequence[str] | None = None) -> RNNWeights
         raise TypeError(
             f"Expected an onnx.ModelProto; for a file, use `load`. Received: {type(model).__name__}"
         )
-    return read(_find_layers(model, None), name, Hints())
+    return catalog.read(_find_layers(model, None), name, Hints())
 
 
 def to_onnx(w: RNNWeights) -> Any:
@@ -87,7 +71,9 @@ def to_onnx(w: RNNWeights) -> Any:
     constants = {"joined_shape": np.array([0, 0, width], np.int64)}
     # The nodes are time-major, since ONNX Runtime refuses layout=1.
     nodes = [helper.make_node("Transpose", ["x"], [x := "time_major"], perm=[1, 0, 2])]
-    for name, directions in zip(layer_names(w.cell, w.num_layers), w._layers, strict=True):
+    for name, directions in zip(
+        catalog.layer_names(w.cell, w.num_layers), core.layers_of(w), strict=True
+    ):
         inputs = node_arrays(w, directions)
         arrays = {f"{name}/{role}": inputs[role] for role in ("WRB" if w.use_bias else "WR")}
         constants |= arrays
@@ -117,10 +103,8 @@ def to_onnx(w: RNNWeights) -> Any:
 
 def node_arrays(w: RNNWeights, directions: tuple[Canonical, ...]) -> dict[str, Array]:
     """W (D, G * H, F), R (D, G * H, H) and B (D, 2 * G * H) of one layer."""
-    parts = [
-        [reorder(array, GATE_ORDER[w.cell], ONNX_ORDER[w.cell]) for array in arrays.with_biases()]
-        for arrays in directions
-    ]
+    orders = GATE_ORDER[w.cell], ONNX_ORDER[w.cell]
+    parts = [core.reordered(arrays.with_biases(), *orders) for arrays in directions]
     w_input, w_recur, *biases = map(np.stack, zip(*parts, strict=True))
     return {"W": w_input, "R": w_recur, "B": np.hstack(biases)}
 
@@ -139,13 +123,12 @@ def node_attributes(w: RNNWeights) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value}
 
 
-@contextlib.contextmanager
-def open_layers(path: Path) -> Iterator[Catalog]:
+def open_layers(_: ExitStack, path: Path) -> Catalog:
     onnx = require("onnx", "An ONNX file")
     model = onnx.load_model(path, format="protobuf", load_external_data=False)
     if not model.HasField("graph") or not model.opset_import:
         raise EOFError("the graph or its operator set is missing")
-    yield _find_layers(model, path)
+    return _find_layers(model, path)
 
 
 def write(w: RNNWeights, path: Path) -> None:
@@ -188,7 +171,7 @@ class _Constants:
         import onnx
 
         item_bytes = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        limits.check_size(tensor.name, tensor.dims, item_bytes)
+        guards.check_size(tensor.name, tensor.dims, item_bytes)
         folder = ""
         if onnx.external_data_helper.uses_external_data(tensor):
             if self._path is None:
@@ -196,9 +179,9 @@ class _Constants:
             stored, tensor = tensor, onnx.TensorProto()
             tensor.CopyFrom(stored)
             (location,) = (item for item in tensor.external_data if item.key == "location")
-            file = limits.beside(self._path, location.value)
+            file = guards.beside(self._path, location.value)
             folder, location.value = str(file.parent), file.name
-        with files.as_damage():
+        with as_damage():
             return onnx.numpy_helper.to_array(tensor, folder)
 
     def _evaluate(self, node: Any) -> list[Array]:
@@ -218,25 +201,17 @@ class _Constants:
     def _check_result_sizes(self, node: Any, inputs: dict[str, Array]) -> None:
         from onnx import defs, helper, numpy_helper, shape_inference
 
-        results = shape_inference.infer_node_outputs(
-            defs.get_schema(node.op_type, self._opset),
-            node,
-            {
-                name: helper.make_tensor_type_proto(
-                    helper.np_dtype_to_tensor_dtype(a.dtype), a.shape
-                )
-                for name, a in inputs.items()
-            },
-            {
-                n: numpy_helper.from_array(a, n)
-                for n, a in inputs.items()
-                if a.size <= _LONGEST_SHAPE
-            },
-        )
+        schema, types, small = defs.get_schema(node.op_type, self._opset), {}, {}
+        for name, array in inputs.items():
+            element = helper.np_dtype_to_tensor_dtype(array.dtype)
+            types[name] = helper.make_tensor_type_proto(element, array.shape)
+            if array.size <= _LONGEST_SHAPE:
+                small[name] = numpy_helper.from_array(array, name)
+        results = shape_inference.infer_node_outputs(schema, node, types, small)
         for name, result in results.items():
             tensor = result.tensor_type
             item_bytes = helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize
-            limits.check_size(name, [size.dim_value for size in tensor.shape.dim], item_bytes)
+            guards.check_size(name, [size.dim_value for size in tensor.shape.dim], item_bytes)
 
 
 def _find_layers(model: Any, path: Path | None) -> Catalog:
@@ -245,7 +220,7 @@ def _find_layers(model: Any, path: Path | None) -> Catalog:
     if model.functions:
         model = inliner.inline_local_functions(model)
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
-    return catalog(_readers(model.graph, _Constants(model.graph, opset, path)))
+    return catalog.catalog_of(_readers(model.graph, _Constants(model.graph, opset, path)))
 
 
 def _readers(graph: Any, values: _Constants) -> Iterator[tuple[str, Reader]]:
@@ -254,7 +229,10 @@ def _readers(graph: Any, values: _Constants) -> Iterator[tuple[str, Reader]]:
         if node.op_type in _CELLS and node.domain in ("", "ai.onnx"):
             yield name, functools.partial(_read_node, name, node, values)
         elif node.op_type == "DynamicQuantizeLSTM":
-            yield name, refusal("The node is quantized. Use the model that it was made from.")
+            yield (
+                name,
+                catalog.refusal("The node is quantized. Use the model that it was made from."),
+            )
         for attribute in node.attribute:
             for subgraph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 yield from _readers(subgraph, values.inside(subgraph))
@@ -273,7 +251,7 @@ def _read_node(name: str, node: Any, values: _Constants, hints: Hints) -> RNNWei
     directions = _directions(cell, arrays, count, units)
     try:
         _refuse_extras(settings, has_peepholes="P" in inputs and bool(values[inputs["P"]].any()))
-        known: dict[str, Any] = _activations(cell, settings, count)
+        known = _activations(cell, settings, count)
     except ValueError as error:
         raise Unconvertible(str(error), (cell, arrays[0].shape[-1], units, 1, count == 2)) from None
     known["reverse"] = direction == "reverse"
@@ -295,19 +273,15 @@ def _directions(cell: str, arrays: list[Array], count: int, units: int) -> list[
     if (found := [array.shape for array in arrays]) != shapes[: len(arrays)]:
         raise ValueError(f"The node's W, R and B must have the shapes {shapes}. Received: {found}")
     arrays = arrays[:2] + [half for biases in arrays[2:] for half in np.hsplit(biases, 2)]
-    return [
-        canonical([reorder(array[index], ONNX_ORDER[cell], GATE_ORDER[cell]) for array in arrays])
-        for index in range(count)
-    ]
+    in_order = (core.reordered(list(a), ONNX_ORDER[cell], GATE_ORDER[cell]) for a in arrays)
+    return [core.canonical(direction) for direction in zip(*in_order, strict=True)]
 
 
 def _refuse_extras(settings: dict[str, Any], has_peepholes: bool) -> None:
-    extras = {
-        "peepholes": has_peepholes,
-        **{f"a {name} attribute": True for name in sorted(settings.keys() - _ATTRIBUTES)},
-        "coupled gates (input_forget)": settings.get("input_forget"),
-    }
-    if present := [feature for feature, is_present in extras.items() if is_present]:
+    present = [f"a {name} attribute" for name in sorted(settings.keys() - _ATTRIBUTES)]
+    present += ["peepholes"] * has_peepholes
+    present += ["coupled gates (input_forget)"] * bool(settings.get("input_forget"))
+    if present:
         raise ValueError(
             f"The node has {' and '.join(present)}, which cuDNN, Keras and PyTorch cannot express."
         )
@@ -320,7 +294,7 @@ def _is_stored(values: _Constants, state: str) -> bool:
         return False
 
 
-def _activations(cell: str, settings: dict[str, Any], directions: int) -> dict[str, str]:
+def _activations(cell: str, settings: dict[str, Any], directions: int) -> dict[str, Any]:
     count = len(_DEFAULT_ACTIVATIONS[cell])
     # Each function that has an alpha or a beta takes the next one.
     parameters = [iter(settings.get(f"activation_{name}", [])) for name in ("alpha", "beta")]
@@ -331,15 +305,12 @@ def _activations(cell: str, settings: dict[str, Any], directions: int) -> dict[s
             f"The node has the activations {names}. Other layouts need the same in both "
             "directions, and one function for an LSTM's candidate and its output."
         )
-    return {"activation": names[count - 1]} | (
-        {"recurrent_activation": names[0]} if count > 1 else {}
-    )
+    return {"activation": names[count - 1], "recurrent_activation": names[0] if count > 1 else None}
 
 
 def _activation(function: str, parameters: list[Iterator[float]]) -> str:
-    forms = {
-        ours: own for ours, (name, own) in ACTIVATIONS.items() if name.lower() == function.lower()
-    }
+    wanted = function.lower()
+    forms = {ours: own for ours, (name, own) in ACTIVATIONS.items() if name.lower() == wanted}
     defaults = next(iter(forms.values()), ())
     given = [next(source, default) for source, default in zip(parameters, defaults, strict=False)]
     for ours, own in forms.items():

@@ -1,35 +1,49 @@
 """Runs a file that was just written in the software that it is meant for.
 
-Each function maps x (B, T, F) to (B, T, D * H) in float32, which every runtime has kernels for.
-`w` only tells how to build a model for a file that holds none.
+Each maps x (B, T, F) to (B, T, D * H) in float32, which every runtime has kernels for. `w` only
+tells how to build a model for a file that holds none.
 """
 
-import importlib
+import importlib.util
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_rnn.weights.core import Array, RNNWeights, transformed
-from keras_rnn.weights.keras_formats.layout import LAYER_CLASSES
-from keras_rnn.weights.keras_formats.live_layers import stock_model
+from keras_rnn.weights.keras_layers import LAYER_CLASSES, stock_model
 
 
-def pytorch(path: Path, w: RNNWeights, x: Array) -> Array:
+class HomeRuntime(NamedTuple):
+    title: str
+    package: str
+    run: Callable[[Path, RNNWeights, Array], Array]
+
+    @property
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+
+def _pytorch(path: Path, w: RNNWeights, x: Array) -> Array:
     import torch
 
-    return _run_state_dict(torch.load(path, weights_only=True), w, x)
+    arguments: dict[str, Any] = {"bias": w.use_bias, "bidirectional": w.bidirectional}
+    arguments |= {"nonlinearity": w.activation} if w.cell == "rnn" else {}
+    module = getattr(torch.nn, w.cell.upper())(
+        w.input_size, w.hidden_size, w.num_layers, **arguments
+    )
+    if path.suffix == ".safetensors":
+        module.load_state_dict(importlib.import_module("safetensors.torch").load(path.read_bytes()))
+    else:
+        module.load_state_dict(torch.load(path, weights_only=True))
+    with torch.no_grad():
+        return module(torch.from_numpy(x).swapaxes(0, 1))[0].swapaxes(0, 1).numpy()
 
 
-def pytorch_from_safetensors(path: Path, w: RNNWeights, x: Array) -> Array:
-    from safetensors.torch import load
-
-    return _run_state_dict(load(path.read_bytes()), w, x)
-
-
-def onnx_runtime(path: Path, w: RNNWeights, x: Array) -> Array:
+def _onnx_runtime(path: Path, w: RNNWeights, x: Array) -> Array:
     import onnx
     import onnxruntime
 
@@ -50,22 +64,21 @@ def onnx_runtime(path: Path, w: RNNWeights, x: Array) -> Array:
     return session.run(None, {"x": x})[0]
 
 
-def keras_archive(path: Path, _: RNNWeights, x: Array) -> Array:
+def _keras(path: Path, w: RNNWeights, x: Array) -> Array:
     import keras
 
-    saved = keras.saving.load_model(path)
-    model = keras.models.model_from_json(re.sub(r'"b?float(16|64)"', '"float32"', saved.to_json()))
-    model.set_weights([array.astype(np.float32) for array in saved.get_weights()])
+    if path.suffix == ".keras":
+        saved = keras.saving.load_model(path)
+        config = re.sub(r'"b?float(16|64)"', '"float32"', saved.to_json())
+        model = keras.models.model_from_json(config)
+        model.set_weights([array.astype(np.float32) for array in saved.get_weights()])
+    else:
+        model = stock_model(transformed(w, lambda array: np.zeros(array.shape, np.float32)))
+        model.load_weights(path)
     return np.asarray(model(x))
 
 
-def keras_weights(path: Path, w: RNNWeights, x: Array) -> Array:
-    model = stock_model(transformed(w, lambda array: np.zeros(array.shape, np.float32)))
-    model.load_weights(path)
-    return np.asarray(model(x))
-
-
-def tf_keras_loader(path: Path, w: RNNWeights, x: Array) -> Array:
+def _tf_keras(path: Path, w: RNNWeights, x: Array) -> Array:
     """Its loader converts the weights of cuDNN layers for plain ones, so this needs no GPU."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -80,18 +93,7 @@ def tf_keras_loader(path: Path, w: RNNWeights, x: Array) -> Array:
     return np.asarray(model(x))
 
 
-def _run_state_dict(state_dict: dict[str, Any], w: RNNWeights, x: Array) -> Array:
-    import torch
-
-    module = getattr(torch.nn, w.cell.upper())(
-        w.input_size,
-        w.hidden_size,
-        w.num_layers,
-        bias=w.use_bias,
-        batch_first=True,
-        bidirectional=w.bidirectional,
-        **({"nonlinearity": w.activation} if w.cell == "rnn" else {}),
-    )
-    module.load_state_dict(state_dict)
-    with torch.no_grad():
-        return module(torch.from_numpy(x))[0].numpy()
+PYTORCH = HomeRuntime("PyTorch", "torch", _pytorch)
+ONNX_RUNTIME = HomeRuntime("ONNX Runtime", "onnxruntime", _onnx_runtime)
+KERAS = HomeRuntime("Keras", "keras", _keras)
+TF_KERAS = HomeRuntime("tf-keras", "tf_keras", _tf_keras)

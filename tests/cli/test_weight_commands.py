@@ -12,7 +12,7 @@ from weights.oracles import Case, torch_module, torch_output
 
 from keras_rnn import weights
 from keras_rnn.cli import info_command, main
-from keras_rnn.weights import targets
+from keras_rnn.weights import registry
 
 MODULES = {"encoder": Case("gru", 3, 4, 2, True), "decoder": Case("relu")}
 
@@ -106,9 +106,9 @@ def test_inspect_says_why_cudnn_does_not_fit(cli):
     assert "reset gate after" in cli("convert w.npz w.pt", status=1)
 
 
-@pytest.mark.parametrize("name", targets.TARGETS)
+@pytest.mark.parametrize("name", registry.TARGETS)
 def test_convert_reports_each_check(cli, name):
-    runtime = targets.TARGETS[name].runtime
+    runtime = registry.TARGETS[name].runtime
     pytest.importorskip(
         "safetensors" if name == "safetensors" else runtime.package if runtime else "numpy"
     )
@@ -147,9 +147,9 @@ def test_errors(cli, line, message, tmp_path):
 
 
 def test_nothing_is_written_if_the_runtime_disagrees(cli, monkeypatch, tmp_path):
-    target = targets.TARGETS["torch"]
+    target = registry.TARGETS["torch"]
     runtime = target.runtime._replace(run=lambda *given: target.runtime.run(*given) + 1e-3)
-    monkeypatch.setitem(targets.TARGETS, "torch", target._replace(runtime=runtime))
+    monkeypatch.setitem(registry.TARGETS, "torch", target._replace(runtime=runtime))
     assert "(PyTorch) differ" in cli("convert model.pt w.pt --name encoder", status=1)
     assert not (tmp_path / "w.pt").exists()
 
@@ -190,6 +190,7 @@ def test_missing_packages(cli, monkeypatch):
     assert cli("inspect w.onnx", status=1).endswith("`pip install onnx`.\n")
 
 
+@pytest.mark.slow
 def test_inspect_does_not_load_tensorflow(cli):
     pytest.importorskip("onnx")
     names = "w.h5", "w.weights.h5", "w.keras", "w.onnx"
@@ -204,6 +205,7 @@ def test_inspect_does_not_load_tensorflow(cli):
     assert run_python(program, *names, PYTHONPATH=str(ROOT)).endswith("[0, 0, 0, 0] []")
 
 
+@pytest.mark.slow
 def test_tensorflow_starts_quietly(cli, tmp_path):
     weights.save(weights.load("model.pt", "encoder"), "w.npz")
     call = [sys.executable, "-m", "keras_rnn", "convert", tmp_path / "w.npz", tmp_path / "w.keras"]

@@ -14,7 +14,7 @@ from support import normal
 from weights.oracles import Case, torch_module
 
 from keras_rnn import files, weights
-from keras_rnn.weights.targets import TARGETS
+from keras_rnn.weights.registry import TARGETS
 
 SIZES = {"cell": "gru", "input_size": 3, "hidden_size": 2}
 

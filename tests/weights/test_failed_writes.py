@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, normal, run_python
 
 from keras_rnn import weights
-from keras_rnn.weights.targets import TARGETS
+from keras_rnn.weights.registry import TARGETS
 
 NAMES = [f"out{target.suffixes[0]}" for target in TARGETS.values()]
 

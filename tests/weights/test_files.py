@@ -12,7 +12,9 @@ from keras_rnn import files
 ARRAYS = {"a/0": np.arange(6.0).reshape(2, 3), "a/1": np.array("text")}
 
 
-@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(
+    "save", [np.savez, pytest.param(np.savez_compressed, marks=pytest.mark.slow)]
+)
 def test_a_flipped_bit_or_a_cut_gives_the_same_arrays_or_an_error(tmp_path, save):
     save(path := tmp_path / "arrays.npz", **ARRAYS)
     whole = path.read_bytes()

@@ -42,6 +42,7 @@ def in_order(path, **hints):
 
 
 @for_cases(seed=7, kinds=["gru", "lstm", "relu"])
+@pytest.mark.slow
 def test_stock_layers(case, framework, tmp_path):
     model = randomize(keras_model(framework, case))
     expected, names = model(case.x), [layer.name for layer in model.layers]
@@ -89,6 +90,7 @@ def test_what_weights_alone_do_not_tell(framework, tmp_path):
             weights.load(path, reset_after=True)
 
 
+@pytest.mark.slow
 def test_nested_models_and_wrappers(framework, tmp_path):
     layers = framework.layers
     frozen = layers.GRU(3, "relu", return_sequences=True, name="frozen", trainable=False)
@@ -124,6 +126,7 @@ def test_time_distributed(framework, tmp_path):
         assert_close(weights.load(path).run(X)[:, -1], gru(X))
 
 
+@pytest.mark.slow
 def test_layers_that_are_not_one_stack_come_in_parts(framework, tmp_path):
     layers = framework.layers
     summed = layers.Bidirectional(layers.GRU(3, return_sequences=True), "sum", name="summed")
@@ -266,6 +269,7 @@ def test_a_subclassed_model(framework, tmp_path):
         assert_close(cell.run(encoder.run(X))[:, 0], model(X))
 
 
+@pytest.mark.slow
 def test_the_same_name_in_two_nested_models(framework, tmp_path):
     parts = [
         chain(framework, framework.layers.GRU(3, return_sequences=True, name="gru"), name=n)

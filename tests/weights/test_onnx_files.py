@@ -56,6 +56,7 @@ def test_what_pytorch_exports(case, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
+@pytest.mark.slow
 def test_what_tf2onnx_exports(kind):
     tf2onnx, tf_keras = pytest.importorskip("tf2onnx"), pytest.importorskip("tf_keras")
     import tensorflow as tf

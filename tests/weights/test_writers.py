@@ -15,9 +15,9 @@ from weights.oracles import (
 )
 
 from keras_rnn import weights
-from keras_rnn.weights import targets
+from keras_rnn.weights import registry
 
-SUFFIXES = [target.suffixes[0] for target in targets.TARGETS.values()]
+SUFFIXES = [target.suffixes[0] for target in registry.TARGETS.values()]
 PACKAGES = {".onnx": "onnx", ".safetensors": "safetensors"}
 
 
@@ -50,6 +50,7 @@ def test_onnx_runtime(case, tmp_path):
 
 
 @for_cases(seed=3, kinds=["gru", "lstm", "relu"])
+@pytest.mark.slow
 def test_stock_keras(case, tmp_path):
     expected = saved(case, tmp_path / "w.keras")
     model = keras.saving.load_model(tmp_path / "w.keras")
@@ -63,6 +64,7 @@ def test_stock_keras(case, tmp_path):
 
 
 @for_cases(seed=4, kinds=["gru", "lstm"])
+@pytest.mark.slow
 def test_the_cudnn_loader_of_tf_keras(case, tmp_path):
     model = keras_model(pytest.importorskip("tf_keras"), case._replace(bias=True))
     expected = saved(case, tmp_path / "w.h5")
@@ -170,8 +172,8 @@ def test_a_faulty_writer_leaves_nothing(tmp_path, monkeypatch):
         w_input, w_recur, b_input, b_recur = weights.to_canonical(w)
         np.save(path, np.concatenate([w_input.ravel(), w_recur.ravel(), b_recur, b_input]))
 
-    faulty = targets.TARGETS["cudnn"]._replace(write=write_with_biases_swapped)
-    monkeypatch.setitem(targets.TARGETS, "cudnn", faulty)
+    faulty = registry.TARGETS["cudnn"]._replace(write=write_with_biases_swapped)
+    monkeypatch.setitem(registry.TARGETS, "cudnn", faulty)
     with pytest.raises(ValueError, match="Nothing was written"):
         weights.save(gru(), tmp_path / "w.npy")
     assert not list(tmp_path.iterdir())

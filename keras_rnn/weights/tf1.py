@@ -1,21 +1,20 @@
 """TensorFlow 1 checkpoints of `tf.contrib.cudnn_rnn` layers: opaque, or under canonical names."""
 
-import contextlib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
-from keras_rnn import files
 from keras_rnn.extras import require
-from keras_rnn.weights import limits
-from keras_rnn.weights.catalog import Catalog, Reader, catalog, extra_weights, read_stack
-from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reorder
+from keras_rnn.files import as_damage
+from keras_rnn.weights.catalog import Catalog, Hints, Reader, catalog_of, extra_weights, read_stack
+from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reordered
 from keras_rnn.weights.cudnn import left_open, read_buffer
-from keras_rnn.weights.hints import Hints
+from keras_rnn.weights.guards import check_size
 
 _VARIABLE = re.compile(
     r"(?:(?P<scope>.*?)/)??(?:rnn/)?"
@@ -29,51 +28,59 @@ _VARIABLE = re.compile(
 _Cells = dict[tuple[int, bool], tuple[str, str]]
 
 
-@contextlib.contextmanager
-def open_layers(prefix: Path) -> Iterator[Catalog]:
-    tf = require("tensorflow", "A TensorFlow checkpoint")
-    with files.as_damage():
-        checkpoint = tf.train.load_checkpoint(str(prefix.absolute()))
-    shapes, dtypes = checkpoint.get_variable_to_shape_map(), checkpoint.get_variable_to_dtype_map()
-    if "_CHECKPOINTABLE_OBJECT_GRAPH" in shapes:
+class _Variables:
+    def __init__(self, prefix: Path) -> None:
+        tf = require("tensorflow", "A TensorFlow checkpoint")
+        with as_damage():
+            self._reader = tf.train.load_checkpoint(str(prefix.absolute()))
+        self.shapes = dict(sorted(self._reader.get_variable_to_shape_map().items()))
+        self._dtypes = self._reader.get_variable_to_dtype_map()
+        self._read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self.shapes:
+            raise ValueError(f"{name} is missing: the checkpoint is incomplete.")
+        check_size(name, self.shapes[name], self._dtypes[name].size)
+        self._read.add(name)
+        return self._reader.get_tensor(name)
+
+    def unread(self, prefix: str) -> list[str]:
+        """Without an optimizer's slots, which it keeps under the names of the variables."""
+        used = tuple(f"{name}/" for name in self._read)
+        inside = (name for name in self.shapes if name.startswith(f"{prefix}/"))
+        return [name for name in inside if not f"{name}/".startswith(used)]
+
+
+def open_layers(_: ExitStack, prefix: Path) -> Catalog:
+    variables = _Variables(prefix)
+    if "_CHECKPOINTABLE_OBJECT_GRAPH" in variables.shapes:
         raise ValueError(
             "It is a TensorFlow 2 checkpoint. Load it into its Keras model, and pass the layer to "
             "from_keras, or save the model as .keras or .h5."
         )
-
-    def variable(name: str) -> Array:
-        if name not in shapes:
-            raise ValueError(f"{name} is missing: the checkpoint is incomplete.")
-        limits.check_size(name, shapes[name], dtypes[name].size)
-        return checkpoint.get_tensor(name)
-
-    yield catalog(_readers(shapes, variable))
+    return catalog_of(_readers(variables))
 
 
-def _readers(
-    shapes: dict[str, list[int]], variable: Callable[[str], Array]
-) -> Iterator[tuple[str, Reader]]:
+def _readers(variables: _Variables) -> Iterator[tuple[str, Reader]]:
     def opaque(name: str, hints: Hints) -> RNNWeights:
-        return read_buffer(variable(name), hints)
+        return read_buffer(variables[name], hints)
 
     widths = {}
     networks: defaultdict[tuple[str, str], _Cells] = defaultdict(dict)
-    for match in filter(None, map(_VARIABLE.fullmatch, sorted(shapes))):
+    for match in filter(None, map(_VARIABLE.fullmatch, variables.shapes)):
         prefix = match[0][: match.end("kind")]
         # One scope can hold several networks, such as an rnn and a bidirectional_rnn.
         network = match["scope"] or "", re.sub(r"/(cell_\d+|fw|bw)(?=/)", "", prefix)
         networks[network][int(match["layer"] or 0), match["side"] == "bw"] = match["kind"], prefix
-        widths[prefix] = shapes[match[0]][-1]
+        widths[prefix] = variables.shapes[match[0]][-1]
     for (scope, _), cells in networks.items():
         depths = range(max(depth for depth, _ in cells) + 1)
-        stack = [
-            functools.partial(_layer, scope, cells, depth, shapes, variable) for depth in depths
-        ]
+        stack = [functools.partial(_layer, variables, scope, cells, depth) for depth in depths]
         if len({widths[prefix] for _, prefix in cells.values()}) == 1:
             yield scope, functools.partial(read_stack, stack)
         else:  # a MultiRNNCell may mix sizes, which one stack cannot
             yield from ((f"{scope}/cell_{n}".lstrip("/"), layer) for n, layer in enumerate(stack))
-    for name in sorted(shapes):
+    for name in variables.shapes:
         scope, _, last = name.rpartition("/")
         # Where a layer has both forms, the canonical one needs no sizes.
         if last == "opaque_kernel" and all(scope != other for other, _ in networks):
@@ -81,31 +88,13 @@ def _readers(
 
 
 def _layer(
-    scope: str,
-    cells: _Cells,
-    depth: int,
-    names: Iterable[str],
-    variable: Callable[[str], Array],
-    hints: Hints,
+    variables: _Variables, scope: str, cells: _Cells, depth: int, hints: Hints
 ) -> RNNWeights:
     sides = [False, True] if any(backward for _, backward in cells) else [False]
     if any((depth, side) not in cells for side in sides):
         raise ValueError(f"The checkpoint has no cell of this kind for part of layer {depth}.")
-    used: list[str] = []
-
-    def noted(name: str) -> Array:
-        used.append(name)
-        return variable(name)
-
-    directions = [_arrays(*cells[depth, side], noted) for side in sides]
-    # An optimizer keeps its slots under the names of the variables.
-    inside, accounted = (
-        tuple(f"{cells[depth, side][1]}/" for side in sides),
-        tuple(f"{n}/" for n in used),
-    )
-    if extras := sorted(
-        n for n in names if n.startswith(inside) and not f"{n}/".startswith(accounted)
-    ):
+    directions = [_arrays(variables, *cells[depth, side]) for side in sides]
+    if extras := [name for side in sides for name in variables.unread(cells[depth, side][1])]:
         raise extra_weights("cell", extras)
     kind = cells[depth, False][0]
     cell = next(name for name in GATE_ORDER if f"{name}_cell" in kind)
@@ -115,9 +104,9 @@ def _layer(
     return hints.settle(cell, [directions], known=known, guessed=guessed)
 
 
-def _arrays(kind: str, prefix: str, variable: Callable[[str], Array]) -> Canonical:
+def _arrays(variables: _Variables, kind: str, prefix: str) -> Canonical:
     def affine(part: str) -> list[Array]:
-        return [variable(f"{prefix}/{part}kernel").T, variable(f"{prefix}/{part}bias")]
+        return [variables[f"{prefix}/{part}kernel"].T, variables[f"{prefix}/{part}bias"]]
 
     def both_sides(part: str, gates: int) -> list[Array]:
         """The kernel has the input's rows and then the state's, and the two biases are summed."""
@@ -128,7 +117,7 @@ def _arrays(kind: str, prefix: str, variable: Callable[[str], Array]) -> Canonic
     if kind == "basic_rnn_cell":
         return canonical(both_sides("", 1))
     if kind == "cudnn_compatible_lstm_cell":
-        return canonical([reorder(a, "igfo", GATE_ORDER["lstm"]) for a in both_sides("", 4)])
+        return canonical(reordered(both_sides("", 4), "igfo", GATE_ORDER["lstm"]))
     if kind == "gru_cell":
         candidate = both_sides("candidate/", 1)
     elif kind == "cudnn_compatible_gru_cell":
@@ -140,6 +129,5 @@ def _arrays(kind: str, prefix: str, variable: Callable[[str], Array]) -> Canonic
             f"A plain {kind} adds a forget_bias that the checkpoint does not record. Only the "
             "LSTM of cudnn_rnn is read."
         )
-    return canonical(
-        [np.concatenate(p) for p in zip(both_sides("gates/", 2), candidate, strict=True)]
-    )
+    gates = both_sides("gates/", 2)
+    return canonical([np.concatenate(pair) for pair in zip(gates, candidate, strict=True)])

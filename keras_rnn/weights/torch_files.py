@@ -1,6 +1,9 @@
-"""What `torch.save` writes: a zip archive, or pickles in a row. Neither is unpickled freely."""
+"""The files that hold a state_dict: safetensors, and what `torch.save` writes.
 
-import contextlib
+The latter is a zip archive, or pickles in a row. Only `weights_only=True` ever unpickles it.
+"""
+
+import functools
 import io
 import mmap
 import pickle
@@ -10,17 +13,18 @@ import threading
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, cast
 
-from keras_rnn import files
 from keras_rnn.extras import require
-from keras_rnn.weights import limits
+from keras_rnn.files import DamagedFile, as_damage, check_swell, open_zip
 from keras_rnn.weights.catalog import Catalog
-from keras_rnn.weights.core import RNNWeights
-from keras_rnn.weights.torch_formats.state_dict import find_layers, to_torch
+from keras_rnn.weights.core import Array, RNNWeights, float_dtype
+from keras_rnn.weights.guards import check_size
+from keras_rnn.weights.torch import find_layers, named_arrays, to_torch
 
+_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 # Training scripts keep settings and scores in these, and `weights_only` would refuse them.
 _BOOKKEEPING = re.compile(
     r"(argparse|array|datetime|decimal|fractions|numpy|omegaconf|pathlib|re|typing|uuid|zoneinfo"
@@ -60,37 +64,45 @@ class _PlainMapping:
         return OrderedDict()
 
 
-class _PlainList:
-    """Stands in for a deque, whose items may be state_dicts."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return []
-
-
-@contextlib.contextmanager
-def open_layers(path: Path) -> Iterator[Catalog]:
-    yield find_layers(_checkpoint(path))
+def open_safetensors(resources: ExitStack, *paths: Path) -> Catalog:
+    """Only the recurrent arrays are read."""
+    safetensors = require("safetensors", "A safetensors file")
+    files = [resources.enter_context(safetensors.safe_open(path, "numpy")) for path in paths]
+    keys = {key: file for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
+    return find_layers({key: functools.partial(_array, file, key) for key, file in keys.items()})
 
 
-@contextlib.contextmanager
-def open_shards(index: Path) -> Iterator[Catalog]:
-    parts = map(_checkpoint, limits.shards(index))
-    yield find_layers({key: value for part in parts for key, value in part.items()})
+def open_pickled(_: ExitStack, *paths: Path) -> Catalog:
+    parts = list(map(_checkpoint, paths))
+    return find_layers({k: v for part in parts for k, v in part.items()} if parts[1:] else parts[0])
 
 
-def write(w: RNNWeights, path: Path) -> None:
+def write_safetensors(w: RNNWeights, path: Path) -> None:
+    require("safetensors", "A safetensors file")
+    from safetensors.numpy import save
+
+    path.write_bytes(save(named_arrays(w), metadata={"format": "pt"}))
+
+
+def write_pickled(w: RNNWeights, path: Path) -> None:
     require("torch", "A PyTorch file").save(to_torch(w), content := io.BytesIO())
     path.write_bytes(content.getbuffer())
 
 
+def _array(file: Any, key: str) -> Array:
+    header = file.get_slice(key)
+    if header.get_dtype() not in _DTYPES:
+        raise ValueError(f"{key} is {header.get_dtype()}, and only {', '.join(_DTYPES)} are read.")
+    # This also teaches numpy the name "bfloat16", by which safetensors asks for it.
+    dtype = float_dtype(_DTYPES[header.get_dtype()])
+    check_size(key, header.get_shape(), dtype.itemsize)
+    return file.get_tensor(key)
+
+
 def _checkpoint(path: Path) -> Any:
     with path.open("rb") as file:  # given a path, torch.load would choose the format by its suffix
-        pickles, rewritten = _of_archive(path) if file.read(2) == b"PK" else _of_legacy_file(file)
-        names, longest_storage = _survey(pickles)
-        content = rewritten or file
-        if len(pickles) > 1:  # the legacy reader allocates what is declared before it reads
-            files.check_swell(longest_storage, path.stat().st_size)
-        content.seek(0)
+        names, rewritten = _of_archive(path) if file.read(2) == b"PK" else _of_legacy_file(file)
+        (content := rewritten or file).seek(0)
         return _load(content, names)
 
 
@@ -101,7 +113,7 @@ def _load(file: IO[bytes], names: set[str]) -> Any:
             f"PyTorch {torch.__version__} can run code from a file despite weights_only=True. "
             "Upgrade it with `pip install 'torch>=2.10'`."
         )
-    stand_ins: list[tuple[type, str]] = [(_PlainList, "collections.deque")]
+    stand_ins: list[Any] = [(lambda *_: [], "collections.deque")]  # it may hold state_dicts
     stand_ins += [(_Ignored, name) for name in filter(_BOOKKEEPING.fullmatch, names)]
     stand_ins += [(_PlainMapping, name) for name in filter(_MAPPINGS.fullmatch, names)]
     try:
@@ -117,36 +129,38 @@ def _load(file: IO[bytes], names: set[str]) -> Any:
         ) from error
 
 
-def _of_archive(path: Path) -> tuple[list[bytes], IO[bytes] | None]:
-    """The pickle, and a copy of the archive if the pickle had to be rewritten."""
-    with files.open_zip(path) as archive:
+def _of_archive(path: Path) -> tuple[set[str], IO[bytes] | None]:
+    """The classes that its pickle names, and a copy if that is not in protocol 2."""
+    with open_zip(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise ValueError(f"It is a TorchScript program, which is code. {_SAVE_A_STATE_DICT}")
-        with files.as_damage():
+        with as_damage():
             for member in archive.infolist():
                 # PyTorch does not compare its checksums, and can be told to leave them zero.
                 member.CRC = member.CRC or None  # type: ignore[assignment]
                 if member.external_attr & _FOLDER and not member.is_dir():
-                    raise files.DamagedFile(f"{member.filename} is marked as a folder")
+                    raise DamagedFile(f"{member.filename} is marked as a folder")
             if damaged := archive.testzip():
-                raise files.DamagedFile(f"Bad CRC-32 for {damaged}")
+                raise DamagedFile(f"Bad CRC-32 for {damaged}")
             name = archive.namelist()[0].partition("/")[0] + "/data.pkl"
             data = _in_protocol_2(io.BytesIO(original := archive.read(name)))
+            names, _ = _survey([data])
         if data == original:
-            return [data], None
+            return names, None
         with zipfile.ZipFile(rewritten := io.BytesIO(), "w") as copy:
             for other in archive.namelist():
                 copy.writestr(other, data if other == name else archive.read(other))
-        return [data], rewritten
+        return names, rewritten
 
 
-def _of_legacy_file(file: IO[bytes]) -> tuple[list[bytes], IO[bytes] | None]:
+def _of_legacy_file(file: IO[bytes]) -> tuple[set[str], IO[bytes] | None]:
     """The magic number, version, system, object and storage keys; the storages follow them."""
-    with files.as_damage(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+    with as_damage(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         pickles = [_in_protocol_2(content) for _ in range(5)]
-        if (head := b"".join(pickles)) == content[: content.tell()]:
-            return pickles, None
-        return pickles, io.BytesIO(head + content.read())
+        names, longest_storage = _survey(pickles)
+        check_swell(longest_storage, len(content))  # PyTorch allocates it before it reads
+        is_same = (head := b"".join(pickles)) == content[: content.tell()]
+        return names, None if is_same else io.BytesIO(head + content.read())
 
 
 def _in_protocol_2(file: Any) -> bytes:
@@ -186,13 +200,12 @@ def _pickled(text: str) -> bytes:
 def _survey(pickles: list[bytes]) -> tuple[set[str], int]:
     """The classes and functions that they name, and the length of their longest storage."""
     names, longest, last_integer = set(), 0, 0
-    with files.as_damage():
-        for operation, argument, _ in (op for data in pickles for op in pickletools.genops(data)):
-            if operation.name == "GLOBAL":
-                module, _, name = str(argument).replace("__builtin__", "builtins").partition(" ")
-                names.add(f"{module}.{_PYTHON_2_NAMES.get(name, name)}")
-            elif operation.name.startswith(("BININT", "LONG1")):
-                last_integer = cast(int, argument)
-            elif operation.name == "BINPERSID":  # ("storage", type, key, device, length, None)
-                longest = max(longest, last_integer)
+    for operation, argument, _ in (op for data in pickles for op in pickletools.genops(data)):
+        if operation.name == "GLOBAL":
+            module, _, name = str(argument).replace("__builtin__", "builtins").partition(" ")
+            names.add(f"{module}.{_PYTHON_2_NAMES.get(name, name)}")
+        elif operation.name.startswith(("BININT", "LONG1")):
+            last_integer = cast(int, argument)
+        elif operation.name == "BINPERSID":  # ("storage", type, key, device, length, None)
+            longest = max(longest, last_integer)
     return names, longest

@@ -1,57 +1,46 @@
 """`.keras` and `.weights.h5`. Their paths follow attributes and classes, not layer names."""
 
-import contextlib
 import io
+import itertools
 import json
 import re
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from keras_rnn import files
-from keras_rnn.weights import limits
-from keras_rnn.weights.catalog import Catalog, Reader, catalog, natural_order
+from keras_rnn.files import open_zip, scratch
+from keras_rnn.weights import guards, keras_config
+from keras_rnn.weights.catalog import Catalog, natural_order
 from keras_rnn.weights.core import RNNWeights
-from keras_rnn.weights.keras_formats import configs, hdf5
-from keras_rnn.weights.keras_formats.configs import Entry, Version
-from keras_rnn.weights.keras_formats.live_layers import stock_model
-from keras_rnn.weights.keras_formats.saved_cells import SavedCell
-from keras_rnn.weights.keras_formats.saved_layers import Cells, readers
+from keras_rnn.weights.guards import Dataset
+from keras_rnn.weights.keras_config import Entry, KerasVersion, SavedCell, SavedLayer, layer_name
+from keras_rnn.weights.keras_layers import stock_model
 
 _WEIGHTS = "model.weights.h5"
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 _CELL = re.compile(r"(?P<layer>.+?)(?:/(?P<side>forward|backward)_layer)?/cell(/cells/[^/]+)?")
 
 
-@contextlib.contextmanager
-def open_archive(path: Path) -> Iterator[Catalog]:
-    with files.open_zip(path) as archive:
+def open_archive(resources: ExitStack, path: Path) -> Catalog:
+    with open_zip(path) as archive:
         if _WEIGHTS not in archive.namelist():
             raise ValueError(f"The archive has no {_WEIGHTS}. Save it again with `model.save`.")
         config, metadata, weights = map(archive.read, ("config.json", "metadata.json", _WEIGHTS))
-    with hdf5.open_file(io.BytesIO(weights)) as file:
-        yield _find_layers([file], config, metadata)
+    return _find_layers(resources, [io.BytesIO(weights)], config, metadata)
 
 
-@contextlib.contextmanager
-def open_folder(path: Path) -> Iterator[Catalog]:
+def open_folder(resources: ExitStack, path: Path) -> Catalog:
     """An archive's members unpacked, as `model.save(..., zipped=False)` leaves them."""
     config = path / "config.json"
-    metadata = limits.beside(config, "metadata.json").read_bytes()
-    with hdf5.open_file(limits.beside(config, _WEIGHTS)) as file:
-        yield _find_layers([file], config.read_bytes(), metadata)
+    metadata, weights = (guards.beside(config, name) for name in ("metadata.json", _WEIGHTS))
+    return _find_layers(resources, [weights], config.read_bytes(), metadata.read_bytes())
 
 
-@contextlib.contextmanager
-def open_weights(*paths: Path) -> Iterator[Catalog]:
-    with contextlib.ExitStack() as stack:
-        yield _find_layers([stack.enter_context(hdf5.open_file(path)) for path in paths])
-
-
-def open_shards(index: Path) -> contextlib.AbstractContextManager[Catalog]:
-    return open_weights(*limits.shards(index))
+def open_weights(resources: ExitStack, *shards: Path) -> Catalog:
+    return _find_layers(resources, shards, config=b"null", metadata=b"{}")
 
 
 def write_archive(w: RNNWeights, path: Path) -> None:
@@ -60,79 +49,59 @@ def write_archive(w: RNNWeights, path: Path) -> None:
 
 def write_weights(w: RNNWeights, path: Path) -> None:
     """From an archive, which Keras builds in memory: HDF5 crashes if a write to the disk fails."""
-    with files.scratch(path, ".keras") as whole:
+    with scratch(path, ".keras") as whole:
         write_archive(w, whole)
         with zipfile.ZipFile(whole) as archive:
             path.write_bytes(archive.read(_WEIGHTS))
 
 
-def _find_layers(
-    shards: Sequence[Any], config: bytes = b"null", metadata: bytes = b"{}"
-) -> Catalog:
-    variables, names = _variables(shards)
-    model = json.loads(config)
+def _find_layers(resources: ExitStack, shards: Any, config: bytes, metadata: bytes) -> Catalog:
+    variables, names = _variables([resources.enter_context(guards.open_hdf5(s)) for s in shards])
     # Keras 2.13 to 2.15 wrote the same weight files as early Keras 3, without the layers' names.
-    version = Version((3,), is_certain=bool(names))
+    version = KerasVersion((3,), is_certain=bool(names))
     if recorded := json.loads(metadata).get("keras_version"):
-        version = Version.parse(recorded)
-    entries = dict(_entries_by_path(model, "")) if model else {}
-    by_name = defaultdict(list)
-    for one in configs.all_entries(model):
-        by_name[configs.layer_name(one)].append(one)
+        version = KerasVersion.parse(recorded)
+    entries = _entries(json.loads(config), names)
 
-    def entry(path: str) -> Entry | None:
-        namesakes = by_name[names[path]] if path in names else []
-        return entries.get(path) or (namesakes[0] if len(namesakes) == 1 else None)
-
-    def name(path: str) -> str:
-        found = entry(path)
-        return configs.layer_name(found) if found else names.get(path, path.split("/")[-1])
-
-    def qualified(path: str) -> str:
-        steps = path.split("/")
-        owners = ["/".join(steps[: n + 1]) for n, step in enumerate(steps) if step != "layers"]
-        return "/".join(map(name, owners))
-
-    layers = _recurrent_layers(variables, names)
-    uses = Counter(map(name, layers))
-    found: list[tuple[str, Reader]] = []
-    for path, (cells, others) in layers.items():
-        if (own := entry(path)) and not configs.is_recurrent(own):
-            own, others = None, []  # a custom layer around a cell, which its config leaves out
-        unique = name(path) if uses[name(path)] == 1 else qualified(path)
-        found += readers(unique, cells, others, own, version)
-    return catalog(found)
+    known = names | {path: layer_name(entry) for path, entry in entries.items()}
+    layers = []
+    for path, (cells, others) in _cells_by_layer(variables, names).items():
+        if (entry := entries.get(path)) and not keras_config.is_recurrent(entry):
+            entry, others = None, []  # a custom layer around a cell, which its config leaves out
+        steps = zip(_owners(path), path.split("/"), strict=True)
+        full = [known.get(owner, step) for owner, step in steps if step != "layers"]
+        layers.append(SavedLayer(full[-1], "/".join(full), cells, others, entry))
+    return keras_config.saved_catalog(layers, version)
 
 
-def _variables(shards: Sequence[Any]) -> tuple[dict[str, list[hdf5.Dataset]], dict[str, str]]:
+def _variables(shards: Sequence[Any]) -> tuple[dict[str, list[Dataset]], dict[str, str]]:
     """For the path of each object, its own weights in order, and its name if that is recorded."""
     datasets, names = {}, {}
     for file in shards:
-        for path, member in hdf5.members(file).items():
+        for path, member in guards.hdf5_members(file).items():
             path = path.replace("_layer_checkpoint_dependencies", "layers")  # Keras 2.13
             if match := re.fullmatch(r"(?:(.*)/)?vars(?:/([^/]+))?", path):
                 owner = match[1] or ""
-                if hdf5.is_dataset(member):
+                if guards.is_dataset(member):
                     datasets[owner, match[2]] = member
                 elif "name" in member.attrs:
-                    names[owner] = hdf5.text(member.attrs["name"])
+                    names[owner] = guards.hdf5_text(member.attrs["name"])
     variables = defaultdict(list)
     for owner, index in sorted(datasets, key=lambda key: list(map(natural_order, key))):
         variables[owner].append(datasets[owner, index])
     return variables, names
 
 
-def _recurrent_layers(
-    variables: dict[str, list[hdf5.Dataset]], names: dict[str, str]
-) -> dict[str, tuple[Cells, list[str]]]:
+def _cells_by_layer(
+    variables: dict[str, list[Dataset]], names: dict[str, str]
+) -> dict[str, tuple[list[list[SavedCell]], list[str]]]:
     """For the path of each layer: its cells by direction and depth, and what else has weights."""
     cells: dict[str, list[str]] = {}  # each with its sublayers
     others = defaultdict(list)
     for path, datasets in variables.items():
-        steps = path.split("/")
-        owners = ["/".join(steps[:n]) for n in range(1, len(steps) + 1)]
+        owners = _owners(path)
         # A subclassed model can keep a cell under any attribute, and step it by itself.
-        is_called_cell = "cell" in f"{steps[-1]} {names.get(path)}"
+        is_called_cell = "cell" in f"{path.split('/')[-1]} {names.get(path)}"
         if outer := next(filter(cells.__contains__, owners), None):
             cells[outer].append(path)
         elif _CELL.fullmatch(path) or (is_called_cell and SavedCell.of(datasets).kind):
@@ -152,14 +121,28 @@ def _recurrent_layers(
     }
 
 
+def _owners(path: str) -> list[str]:
+    """a, a/b and a/b/c for a/b/c."""
+    return list(itertools.accumulate(path.split("/"), "{}/{}".format))
+
+
+def _entries(model: Entry | None, names: dict[str, str]) -> dict[str, Entry]:
+    """By path. What is not in a model's list of layers is found by its name, if that is unique."""
+    by_name = defaultdict(list)
+    for entry in keras_config.all_entries(model):
+        by_name[layer_name(entry)].append(entry)
+    unique = {path: by_name[name][0] for path, name in names.items() if len(by_name[name]) == 1}
+    return unique | dict(_entries_by_path(model, "") if model else ())
+
+
 def _entries_by_path(entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
     """Keras files a model's layers under their class in snake case, with a counter for repeats."""
     uses: Counter[str] = Counter()
-    for layer in configs.sublayers(entry):
-        key = _WORD_START.sub("_", configs.class_name(layer)).lower()
+    for layer in keras_config.sublayers(entry):
+        key = _WORD_START.sub("_", keras_config.class_name(layer)).lower()
         own = f"{path}layers/{key}" + (f"_{uses[key]}" if uses[key] else "")
         uses[key] += 1
-        if configs.unwrapped(layer) is not layer:
+        if keras_config.unwrapped(layer) is not layer:
             own, layer = f"{own}/layer", layer["config"]["layer"]
         yield own, layer
         yield from _entries_by_path(layer, f"{own}/")

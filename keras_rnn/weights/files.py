@@ -1,0 +1,204 @@
+"""Reads a file of any format; writes one only once a draft of it has given the same outputs."""
+
+import contextlib
+import errno
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_rnn.files import DamagedFile, replacing, require_writable
+from keras_rnn.weights import catalog, guards, registry
+from keras_rnn.weights.catalog import Catalog, Hints
+from keras_rnn.weights.core import SIZES, Array, RNNWeights, attributes
+from keras_rnn.weights.registry import WeightFormat, WriteTarget
+
+# Every weight has acted by the third step, and a longer run only lets rounding errors grow.
+_BATCH, _STEPS = 4, 5
+
+
+class WriteReport(NamedTuple):
+    differences: dict[str, float]  # the largest in the outputs, for each check that ran
+    unrecorded: dict[str, Any]  # what the file's reader has to be told
+
+
+class WeightFile(NamedTuple):
+    format: WeightFormat
+    path: Path
+
+    @classmethod
+    def identify(cls, path: Path, hints: Hints) -> "WeightFile":
+        with _explained("a weight file", path):
+            return cls(*registry.detect(path, hints))
+
+    def read_one(self, name: str | Sequence[str] | None, hints: Hints) -> RNNWeights:
+        with self._open() as layers:
+            return catalog.read(layers, name, hints)
+
+    def read_each(self, hints: Hints) -> dict[str, RNNWeights | ValueError]:
+        """Each layer, or why it cannot be read."""
+        results: dict[str, RNNWeights | ValueError] = {}
+        with self._open() as layers:
+            catalog.require_layers(layers)
+            for name, reader in layers.items():
+                try:
+                    with _explained(self.format.title):
+                        results[name] = reader(hints)
+                except ValueError as error:
+                    results[name] = error
+        return results
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Catalog]:
+        with _explained(self.format.title, self.path), ExitStack() as resources:
+            paths = guards.shards(self.path) if self.format.is_sharded else [self.path]
+            yield self.format.open(resources, *paths)
+
+
+def load(
+    path: str | os.PathLike[str],
+    name: str | Sequence[str] | None = None,
+    *,
+    activation: str | None = None,
+    recurrent_activation: str | None = None,
+    reset_after: bool | None = None,
+    reverse: bool | None = None,
+    cell: str | None = None,
+    input_size: int | None = None,
+    hidden_size: int | None = None,
+    num_layers: int | None = None,
+    bidirectional: bool | None = None,
+    dtype: Any = None,
+) -> RNNWeights:
+    """Reads a recurrent layer, (B, T, F) -> (B, T, D * H), from a file. Its content tells how.
+
+    `name` is the layer's, as the file has it, and is needed where there are several. A list of
+    names gives those layers as one stack.
+
+    The keywords are hints, named like the attributes of `RNNWeights`, for what the file does not
+    record; a cuDNN buffer needs its sizes. What is left to a guess is named in a warning, and a
+    hint that the file contradicts is refused. Only `reverse` overrules the file.
+    """
+    hints = Hints.among(locals())
+    w = WeightFile.identify(Path(path), hints).read_one(name, hints)
+    catalog.warn_of_assumptions(w, str(path))
+    return w
+
+
+def load_all(path: str | os.PathLike[str], **hints: Any) -> dict[str, RNNWeights]:
+    """{name: RNNWeights} for every recurrent layer in a file, each (B, T, F) -> (B, T, D * H).
+
+    It takes the hints of `load`, each for the layers that leave it open. A layer that cannot be
+    read is left out with a warning, unless none can.
+    """
+    told = Hints(**hints)
+    results = WeightFile.identify(Path(path), told).read_each(told)
+    layers = {name: w for name, w in results.items() if isinstance(w, RNNWeights)}
+    for name, result in results.items():
+        if isinstance(result, RNNWeights):
+            catalog.warn_of_assumptions(result, f"layer {name!r} of {path}")
+        elif not layers:
+            raise ValueError(f"{path}: {result}") from result
+        else:
+            warnings.warn(f"Left out layer {name!r} of {path}: {result}", stacklevel=2)
+    return layers
+
+
+def save(
+    w: RNNWeights,
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes `w`, a model (B, T, F) -> (B, T, D * H), in `format` or in the one the suffix names.
+
+    The formats are "cudnn" (.npy), "cudnn-raw" (.bin), "canonical" (.npz), "keras" (.keras),
+    "keras-weights" (.weights.h5), "keras2-cudnn" (.h5), "torch" (.pt), "safetensors" and "onnx".
+    The file appears only after it has been read back and has given the outputs of `w`.
+    """
+    if not isinstance(w, RNNWeights):
+        raise TypeError(
+            "Expected RNNWeights, from `load` or a `from_` function, and then the path. Received: "
+            f"{type(w).__name__}"
+        )
+    path = Path(path)
+    target = registry.choose_target(path, format)
+    check_destination(path, overwrite)
+    write_checked(w, path, target._replace(runtime=None))
+
+
+def check_destination(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "It is a folder; name a file", str(path))
+    if path.exists() and not path.is_file():
+        raise FileExistsError(errno.EEXIST, "It is a device or a pipe; name a file", str(path))
+    require_writable(path, overwrite)
+
+
+def write_checked(w: RNNWeights, path: Path, target: WriteTarget) -> WriteReport:
+    x = np.random.default_rng(0).standard_normal((_BATCH, _STEPS, w.input_size), np.float32)
+    adapted = target.adapt(w)
+    with replacing(path, target.suffixes[0]) as draft:  # Keras insists on its suffixes
+        target.write(adapted, draft)
+        back, unrecorded = _read_back(adapted, WeightFile(target.format, draft))
+        outputs = {"read back": back.run(x.astype(np.float64))}
+        if target.runtime and target.runtime.is_installed:
+            outputs[target.runtime.title] = target.runtime.run(draft, adapted, x)
+        differences = _compare(w, x, outputs)
+    return WriteReport(differences, unrecorded)
+
+
+def _read_back(w: RNNWeights, draft: WeightFile) -> tuple[RNNWeights, dict[str, Any]]:
+    hints = attributes(w, (*SIZES, "dtype") if draft.format is registry.RAW else SIZES)
+    back = draft.read_one(None, Hints(**hints))
+    facts = attributes(w, list(back.assumed))
+    unrecorded = {name: fact for name, fact in facts.items() if fact != back.assumed[name]}
+    if unrecorded:
+        back = draft.read_one(None, Hints(**hints | unrecorded))
+    return back, unrecorded
+
+
+def _compare(w: RNNWeights, x: Array, outputs: dict[str, Array]) -> dict[str, float]:
+    x = x.astype(np.float64)
+    expected = w.run(x)
+    # Large weights magnify rounding, so allow for how far rounding the inputs moves the outputs.
+    random, epsilon = np.random.default_rng(1), np.finfo(np.float32).eps
+    shape = 2, w.num_layers * (1 + w.bidirectional), len(x), w.hidden_size
+    h, c = random.normal(0, epsilon, shape)
+    rounded = x + random.normal(0, epsilon, x.shape)
+    moved = w.run(rounded, (h, c) if w.cell == "lstm" else h) - expected
+    limit = 2e-5 * max(1, np.abs(expected).max()) + 20 * np.abs(moved).max()
+    differences = {check: float(np.abs(y - expected).max()) for check, y in outputs.items()}
+    for check, difference in differences.items():
+        if not difference <= limit:
+            raise ValueError(
+                f"Nothing was written: the outputs of the new file ({check}) differ from the "
+                f"source's by {difference:.1e}, and rounding explains at most {limit:.1e}. Please "
+                "report this as a bug."
+            )
+    return differences
+
+
+@contextlib.contextmanager
+def _explained(title: str, path: Path | None = None) -> Iterator[None]:
+    """Names the file. Each library reports a damaged one with exceptions of its own, at length."""
+    named = f"{path}: " if path else ""
+    try:
+        yield
+    except (ImportError, MemoryError, FileNotFoundError, PermissionError, Warning):
+        raise
+    except Exception as error:
+        if type(error) not in (ValueError, catalog.Unconvertible):
+            cause = str(error) if type(error) is DamagedFile else f"{type(error).__name__}: {error}"
+            raise ValueError(
+                f"{named}It cannot be read as {title}, and is probably truncated or damaged: copy "
+                f"or download it again. ({cause.splitlines()[0][:200]})"
+            ) from error
+        if path:
+            raise ValueError(f"{named}{error}") from error
+        raise

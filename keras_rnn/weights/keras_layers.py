@@ -1,0 +1,294 @@
+"""Live Keras layers, and Keras's arrays: it transposes them, and orders a GRU's gates z, r, n."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_rnn.weights import core
+from keras_rnn.weights.catalog import layer_names
+from keras_rnn.weights.core import EQUATIONS, GATE_ORDER, GATES, Array, Canonical, RNNWeights
+from keras_rnn.weights.reference import ACTIVATIONS
+
+# A cell's class is its layer's, plus "Cell".
+LAYER_CLASSES = {"rnn": "SimpleRNN", "gru": "GRU", "lstm": "LSTM"}
+_ORDER = GATE_ORDER | {"gru": "zrn"}
+_SET_BY_WEIGHTS = {"units", "activation", "recurrent_activation", "reset_after", "use_bias"}
+
+
+def from_keras(layer_or_layers: Any) -> RNNWeights:
+    """Reads a built GRU, SimpleRNN or LSTM, stock or ours, or its cell: kernels (F, G * H).
+
+    Also reads a `Bidirectional` or `RNN` of those, and a stack as a list or a `Sequential`.
+    """
+    import keras
+
+    stack = list(_cells_by_direction(layer_or_layers))
+    descriptions = [_describe(cell) for directions in stack for cell in directions]
+    if not descriptions:
+        raise ValueError("There are no layers to read.")
+    for description in descriptions:
+        if description != descriptions[0]:
+            raise ValueError(
+                f"The layers of a stack must be alike, but {descriptions[0]} and {description} "
+                "differ. Convert them one by one."
+            )
+    for layer in keras.tree.flatten(layer_or_layers):
+        _require_no_other_weights(layer, [cell for cells in stack for cell in cells])
+    hints = descriptions[0]
+    kind, _ = hints.pop("cell"), hints.pop("units")
+    layers = [[from_keras_arrays(kind, cell.get_weights()) for cell in cells] for cells in stack]
+    return RNNWeights(kind, layers, **hints)
+
+
+def to_keras(w: RNNWeights, **layer_arguments: Any) -> Any:
+    """A built keras_rnn layer with these weights, or a `Sequential` of them for a stack.
+
+    It maps (B, T, F) to (B, D * H), or to (B, T, D * H) with `return_sequences=True`. That and
+    other `layer_arguments` go to the layers' constructors. In a stack, all layers but the last
+    return sequences and no state.
+    """
+    import keras
+
+    from keras_rnn import layers
+
+    if refused := sorted(layer_arguments.keys() & _SET_BY_WEIGHTS):
+        raise ValueError(f"The weights decide {', '.join(refused)}: leave that out.")
+    if layer_arguments.get("go_backwards") and (w.bidirectional or w.num_layers > 1):
+        raise ValueError("go_backwards would change what a stack or a Bidirectional computes.")
+    if layer_arguments.get("return_state") and w.num_layers > 1:
+        raise ValueError("A Sequential cannot return states. Use to_canonical for each layer.")
+    if layer_arguments.get("stateful"):
+        raise ValueError("A stateful layer needs a batch size. Build one yourself, and `assign`.")
+    name = layer_arguments.pop("name", None)
+    names = [name] if w.num_layers == 1 else [None] * w.num_layers
+    stack = _built_layers(w, layers, names, layer_arguments)
+    if w.num_layers == 1:
+        return stack[0]
+    x = keras.Input((None, w.input_size), dtype=stack[0].variable_dtype)
+    return keras.Sequential([x, *stack], name=name)
+
+
+def assign(layer_or_layers: Any, w: RNNWeights) -> None:
+    """Copies `w` into built layers, whose kernels (F, G * H) and equations must match it.
+
+    Takes what `from_keras` takes, or a model whose recurrent layers, in order, are those of `w`.
+    If anything does not match, nothing is changed.
+    """
+    if w.reverse and w.num_layers > 1:
+        raise ValueError(
+            "go_backwards would change what a stack computes. Load with reverse=False."
+        )
+    w = with_keras3_activations(w)
+    layers = _without_other_layers(layer_or_layers)
+    stack = list(_cells_by_direction(layers, go_backwards=w.reverse, any_merge_mode=True))
+    found, needed = list(map(len, stack)), list(map(len, core.layers_of(w)))
+    if found != needed:
+        raise ValueError(
+            f"The weights have {len(needed)} layer(s) with {needed} directions, but the target has "
+            f"{len(found)} with {found}. Pick the layers with `get_layer`, and pass them as a list."
+        )
+    updates = [
+        (cell, _fitted(cell, w, _to_keras_arrays(w, arrays, use_bias=True)))
+        for cells, directions in zip(stack, core.layers_of(w), strict=True)
+        for cell, arrays in zip(cells, directions, strict=True)
+    ]
+    for cell, values in updates:
+        cell.set_weights(values)
+
+
+def stock_model(w: RNNWeights) -> Any:
+    """A `Sequential` of Keras's own layers, (B, T, F) -> (B, T, D * H): the model in our files."""
+    import keras
+
+    parts = [arrays for layer in core.layers_of(w) for arrays in layer]
+    sums_biases = not w.reset_after and any(part.with_biases()[3].any() for part in parts)
+    # In 16 bits the sum would be rounded enough to change the outputs.
+    dtype = "float32" if sums_biases and w.dtype.itemsize == 2 else w.dtype.name
+    names = layer_names(w.cell, w.num_layers)
+    stack = _built_layers(w, keras.layers, names, {"return_sequences": True, "dtype": dtype})
+    return keras.Sequential([keras.Input((None, w.input_size), dtype=dtype), *stack])
+
+
+def from_keras_arrays(cell: str, arrays: Sequence[Array]) -> Canonical:
+    """From kernel (F, G * H), recurrent_kernel (H, G * H) and bias (G * H,), (2, G * H) or none."""
+    kernel, recurrent_kernel, *bias = arrays
+    in_keras_order = [kernel.T, recurrent_kernel.T, *(np.atleast_2d(bias[0]) if bias else [])]
+    return core.canonical(core.reordered(in_keras_order, _ORDER[cell], GATE_ORDER[cell]))
+
+
+def _to_keras_arrays(w: RNNWeights, arrays: Canonical, use_bias: bool) -> list[Array]:
+    """In at least float32, which is exact and loses less in the sum of the biases."""
+    w_input, w_recur, b_input, b_recur = map(core.widened, _in_keras_order(w.cell, arrays))
+    if w.reset_after:
+        bias = np.stack([b_input, b_recur])
+    else:
+        bias = np.where(b_recur == 0, b_input, b_input + b_recur)  # adding 0 would change a -0
+    return [w_input.T, w_recur.T, *([bias] if use_bias else [])]
+
+
+def _in_keras_order(cell: str, arrays: Canonical) -> list[Array]:
+    return core.reordered(arrays.with_biases(), GATE_ORDER[cell], _ORDER[cell])
+
+
+def from_cudnn_layer_arrays(cell: str, arrays: Sequence[Array]) -> Canonical:
+    """CuDNNGRU and CuDNNLSTM gave each block of columns to cuDNN without transposing it."""
+
+    def untangled(kernel: Array) -> Array:
+        return np.hstack([b.reshape(b.shape[::-1]).T for b in np.hsplit(kernel, GATES[cell])])
+
+    return from_keras_arrays(cell, [*map(untangled, arrays[:2]), arrays[2].reshape(2, -1)])
+
+
+def to_cudnn_layer_arrays(cell: str, arrays: Canonical) -> list[Array]:
+    def tangled(matrix: Array) -> Array:
+        return np.hstack([b.reshape(b.shape[::-1]) for b in np.vsplit(matrix, GATES[cell])])
+
+    ordered = _in_keras_order(cell, arrays)
+    return [*map(tangled, ordered[:2]), np.concatenate(ordered[2:])]
+
+
+def with_keras3_activations(w: RNNWeights) -> RNNWeights:
+    """Keras 2's hard_sigmoid(x) is Keras 3's hard_sigmoid(1.2 x), so scale the rows that feed it.
+
+    Unlike a custom function, that loads in stock Keras.
+    """
+    old = [name for name in EQUATIONS if getattr(w, name) == "keras2_hard_sigmoid"]
+    if not old:
+        return w
+    if w.cell == "lstm" and "activation" in old:
+        raise ValueError(
+            "Keras 3 cannot run an LSTM whose `activation` is Keras 2's hard_sigmoid, since it "
+            "also acts on the cell state. Convert to ONNX instead."
+        )
+    fed = ["activation" if gate in "hng" else "recurrent_activation" for gate in GATE_ORDER[w.cell]]
+    scale = np.repeat([1.2 if name in old else 1.0 for name in fed], w.hidden_size)
+    w = core.transformed(w, core.widened, **dict.fromkeys(old, "hard_sigmoid"))
+    return core.transformed(w, lambda array: (array.T * scale).T.astype(array.dtype))
+
+
+def _without_other_layers(source: Any) -> Any:
+    """The recurrent layers of a model, nested ones included. Anything else is passed through."""
+    import keras
+
+    if not isinstance(source, keras.Model):
+        return source
+    kinds = keras.Model, keras.layers.RNN, keras.layers.Bidirectional
+    return [_without_other_layers(layer) for layer in source.layers if isinstance(layer, kinds)]
+
+
+def _cells_by_direction(
+    source: Any, go_backwards: bool = False, any_merge_mode: bool = False
+) -> Iterator[list[Any]]:
+    """For each layer of a stack, the cell of each direction."""
+    import keras
+
+    if isinstance(source, keras.Sequential):
+        source = source.layers
+    elif isinstance(source, keras.layers.StackedRNNCells):
+        source = source.cells
+    is_bidirectional = isinstance(source, keras.layers.Bidirectional)
+    leading = source.forward_layer if is_bidirectional else source
+    if isinstance(source, (list, tuple)):
+        for one in source:
+            yield from _cells_by_direction(one, go_backwards, any_merge_mode)
+    elif getattr(leading, "go_backwards", go_backwards) != go_backwards:
+        raise ValueError(
+            f"Layer '{source.name}' has go_backwards={leading.go_backwards}, which its weights do "
+            "not record. Pass its `cell` for the weights alone, and reverse the input yourself."
+        )
+    elif isinstance(source, keras.layers.RNN):
+        yield from _cells_by_direction(source.cell)
+    elif is_bidirectional and source.merge_mode != "concat" and not any_merge_mode:
+        raise ValueError(
+            f"Layer '{source.name}' has merge_mode={source.merge_mode!r}, but other layouts can "
+            "only concatenate. Pass the `cell` of its forward_layer and backward_layer one by one."
+        )
+    else:
+        yield [leading.cell, source.backward_layer.cell] if is_bidirectional else [source]
+
+
+def _require_no_other_weights(layer: Any, cells: list[Any]) -> None:
+    """A subclass that adds weights to `layer` or its `cells` computes something else."""
+    roles = "kernel", "recurrent_kernel", "bias"
+    used = {id(getattr(cell, role)) for cell in cells for role in roles}
+    if extra := [weight.name for weight in layer.weights if id(weight) not in used]:
+        raise ValueError(
+            f"'{layer.name}' has weights that no other format has a place for: {extra}."
+        )
+
+
+def _describe(cell: Any) -> dict[str, Any]:
+    import keras
+
+    classes = {kind: getattr(keras.layers, f"{name}Cell") for kind, name in LAYER_CLASSES.items()}
+    kind = next((kind for kind, cls in classes.items() if isinstance(cell, cls)), None)
+    if kind is None:
+        raise TypeError(
+            "Expected a Keras 3 GRU, SimpleRNN or LSTM, its cell, or a Bidirectional, RNN or list "
+            "of those; pick them from a model with `get_layer`, and `load` a Keras 2 model from "
+            f"its file. Received: {type(cell).__name__}"
+        )
+    if not cell.built:
+        raise ValueError(f"'{cell.name}' has no weights yet. Build or call its layer first.")
+    _require_no_other_weights(cell, [cell])
+    names = {id(getattr(keras.activations, name, None)): name for name in ACTIVATIONS}
+    description = {"cell": kind, "units": cell.units}
+    for role in ["activation"] if kind == "rnn" else ["activation", "recurrent_activation"]:
+        description[role] = names.get(id(getattr(cell, role)), repr(getattr(cell, role)))
+    if kind == "gru":
+        description["reset_after"] = cell.reset_after
+    return description
+
+
+def _equations(w: RNNWeights) -> dict[str, Any]:
+    """As arguments of a Keras layer."""
+    arguments = {"units": w.hidden_size, **core.attributes(w, EQUATIONS), "reverse": None}
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _built_layers(w: RNNWeights, home: Any, names: list[Any], given: dict[str, Any]) -> list[Any]:
+    """With the classes of the module `home`."""
+    if w.reverse and not given.get("go_backwards"):
+        raise ValueError(
+            "These weights run backwards, and Keras would return their outputs in reversed time. "
+            "Accept that with to_keras(w, go_backwards=True), or load with reverse=False "
+            "(--no-reverse) and reverse the sequences yourself."
+        )
+    w = with_keras3_activations(w)
+    layer_class = getattr(home, LAYER_CLASSES[w.cell])
+    arguments = {"dtype": "float64" if w.dtype == np.float64 else None, **given, **_equations(w)}
+    if arguments["dtype"] == "bfloat16":  # the default, orthogonal, fails in that dtype
+        arguments.setdefault("recurrent_initializer", "glorot_uniform")
+    stack = []
+    for index, (name, directions) in enumerate(zip(names, core.layers_of(w), strict=True)):
+        own = {"use_bias": any(arrays.b_input is not None for arrays in directions)}
+        if index < w.num_layers - 1:
+            own["return_sequences"] = True
+        layer = layer_class(**arguments | own, name=None if w.bidirectional else name)
+        if w.bidirectional:
+            layer = home.Bidirectional(layer, dtype=arguments["dtype"], name=name)
+        layer.build((None, None, directions[0].w_input.shape[1]))
+        layer.set_weights([a for d in directions for a in _to_keras_arrays(w, d, own["use_bias"])])
+        stack.append(layer)
+    return stack
+
+
+def _fitted(cell: Any, w: RNNWeights, values: list[Array]) -> list[Array]:
+    """`values` as `cell` takes them, if it would then compute what `w` does."""
+    found = _describe(cell) | {"input_size": cell.kernel.shape[0]}
+    for name, needed in {"cell": w.cell, **_equations(w), "input_size": len(values[0])}.items():
+        if found[name] != needed:
+            raise ValueError(
+                f"The weights need {name}={needed!r}, but '{cell.name}' has {found[name]!r}. "
+                "Build the layer to match, or let `to_keras` do it."
+            )
+    if not cell.use_bias and values.pop().any():
+        raise ValueError(f"The weights have biases, but '{cell.name}' has use_bias=False.")
+    with np.errstate(over="ignore"):
+        values = [value.astype(cell.variable_dtype) for value in values]
+    if not all(np.isfinite(value).all() for value in values):
+        raise ValueError(
+            f"The weights are too large for the {cell.variable_dtype} of '{cell.name}'."
+        )
+    return values

@@ -1,0 +1,202 @@
+"""The formats that are read and written, and how a file's content tells which one it has."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from keras_rnn.files import open_zip
+from keras_rnn.weights import guards, keras2, keras3, npz, onnx, runtimes, tf1, torch_files
+from keras_rnn.weights.catalog import Catalog, Hints
+from keras_rnn.weights.core import RNNWeights
+from keras_rnn.weights.cudnn import BufferSizes
+from keras_rnn.weights.keras_layers import with_keras3_activations
+
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_TORCH_LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_TF_TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")
+# Protobuf has no signature, but a model begins with ir_version and another of its fields.
+_ONNX = re.compile(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]")
+_MISTAKES = {
+    rb"version https://git-lfs": "It is a Git LFS pointer, not the weights. Run `git lfs pull`.",
+    rb"(?i)\s*<(!doctype )?html": "It is a web page, not the weights. Download the raw file.",
+    rb"(?s)\x1f\x8b\x08|BZh[1-9]|\xfd7zXZ|.{257}ustar": "It is an archive. Unpack it first.",
+    rb"(?s)\x80[\x02-\x05][\x95c}\]]": (
+        "It is a pickle, and unpickling could run code. Where you trust it, load it there and "
+        "save the weights with torch.save or numpy.savez."
+    ),
+}
+
+
+class WeightFormat(NamedTuple):
+    title: str
+    open: Callable[..., Catalog]  # takes an ExitStack for what must stay open, and then the paths
+    needs_tensorflow: bool = False
+    is_sharded: bool = False  # the path is that of an index
+
+
+class WriteTarget(NamedTuple):
+    suffixes: tuple[str, ...]
+    format: WeightFormat  # reads it back
+    write: Callable[[RNNWeights, Path], None]
+    runtime: runtimes.HomeRuntime | None = None
+    adapt: Callable[[RNNWeights], RNNWeights] = lambda w: w  # to equations that the format has
+
+
+RAW = WeightFormat("raw cuDNN buffer", npz.open_raw)
+NPY = WeightFormat("cuDNN buffer in .npy", npz.open_npy)
+NPZ = WeightFormat("arrays in .npz", npz.open_npz)
+KERAS = WeightFormat("Keras archive", keras3.open_archive)
+KERAS_FOLDER = WeightFormat("unpacked Keras archive", keras3.open_folder)
+KERAS_WEIGHTS = WeightFormat("Keras .weights.h5", keras3.open_weights)
+KERAS_SHARDS = WeightFormat("sharded Keras weights", keras3.open_weights, is_sharded=True)
+KERAS2 = WeightFormat("Keras 1 or 2 HDF5", keras2.open_layers)
+TF1 = WeightFormat("TensorFlow 1 checkpoint", tf1.open_layers, needs_tensorflow=True)
+TORCH = WeightFormat("PyTorch", torch_files.open_pickled)
+TORCH_SHARDS = TORCH._replace(title="sharded PyTorch", is_sharded=True)
+SAFETENSORS = WeightFormat("safetensors", torch_files.open_safetensors)
+SAFETENSORS_SHARDS = SAFETENSORS._replace(title="sharded safetensors", is_sharded=True)
+ONNX = WeightFormat("ONNX", onnx.open_layers)
+
+_IN_KERAS = runtimes.KERAS, with_keras3_activations
+TARGETS = {
+    "cudnn": WriteTarget((".npy",), NPY, npz.write_npy),
+    "cudnn-raw": WriteTarget((".bin", ".raw"), RAW, npz.write_raw),
+    "canonical": WriteTarget((".npz",), NPZ, npz.write_npz),
+    "keras": WriteTarget((".keras",), KERAS, keras3.write_archive, *_IN_KERAS),
+    "keras-weights": WriteTarget((".weights.h5",), KERAS_WEIGHTS, keras3.write_weights, *_IN_KERAS),
+    # After "keras-weights", whose suffix ends the same.
+    "keras2-cudnn": WriteTarget((".h5", ".hdf5"), KERAS2, keras2.write_cudnn, runtimes.TF_KERAS),
+    "torch": WriteTarget((".pt", ".pth"), TORCH, torch_files.write_pickled, runtimes.PYTORCH),
+    "safetensors": WriteTarget(
+        (".safetensors",), SAFETENSORS, torch_files.write_safetensors, runtimes.PYTORCH
+    ),
+    "onnx": WriteTarget((".onnx",), ONNX, onnx.write, runtimes.ONNX_RUNTIME),
+}
+TARGET_CHOICES = ", ".join(f"{name} ({target.suffixes[0]})" for name, target in TARGETS.items())
+
+
+def choose_target(path: Path, format: str | None) -> WriteTarget:
+    for name, target in TARGETS.items():
+        if format == name or (format is None and path.name.lower().endswith(target.suffixes)):
+            return target
+    problem = f"There is no format {format!r}"
+    if format is None:
+        problem = f"The suffix of {path} names no format"
+    raise ValueError(f"{problem}. Give format (--to) as one of: {TARGET_CHOICES}.")
+
+
+def detect(path: Path, hints: Hints) -> tuple[WeightFormat, Path]:
+    """The format, and the path that its reader takes."""
+    if path.is_dir():
+        return _of_folder(path)
+    # A TensorFlow checkpoint is several files, and any of them or their common prefix names it.
+    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
+    index = Path(f"{prefix}.index")
+    is_prefix = index.exists() and not path.exists()
+    if is_prefix or (prefix != str(path) and _is_tensorflow_table(index)):
+        return TF1, Path(prefix)
+    path = _index_of_shard(path) or path  # a shard alone may lack a bias or a layer
+    return _of_file(path, hints), path
+
+
+def _of_file(path: Path, hints: Hints) -> WeightFormat:
+    head = _head(path)
+    if not head:
+        raise ValueError("It is empty. Copy or download it again.")
+    if head.startswith(b"PK\x03\x04"):
+        return _of_archive(path)
+    if head.startswith(_HDF5):
+        return KERAS2 if keras2.is_keras2(path) else KERAS_WEIGHTS
+    if head.startswith(b"\x93NUMPY"):
+        return NPY
+    if _TORCH_LEGACY in head[:32]:
+        return TORCH
+    if _is_safetensors(head):
+        return SAFETENSORS
+    if _is_tensorflow_table(path):
+        return TF1
+    # The signs that follow are short enough for raw numbers to begin with them by chance.
+    is_text = re.fullmatch(rb"[\s!-~]{32,}", head) is not None
+    if not is_text and _has_the_length_of_a_buffer(path, hints):
+        return RAW
+    if _ONNX.match(head):
+        return ONNX
+    if re.match(rb'\s*\{\s*"(metadata|weight_map)"', head) and b'"weight_map"' in head:
+        return _of_shards(path)
+    for pattern, message in _MISTAKES.items():
+        if re.match(pattern, head):
+            raise ValueError(message)
+    if not is_text and (hints.cell or hints.input_size or hints.hidden_size):
+        return RAW
+    raise ValueError(
+        "It is not a Keras, PyTorch, safetensors, ONNX, TensorFlow 1 or numpy file. If it is a raw "
+        "cuDNN buffer, give cell, input_size and hidden_size (--cell, --input-size, --hidden-size)."
+    )
+
+
+def _of_folder(folder: Path) -> tuple[WeightFormat, Path]:
+    if (folder / "config.json").is_file() and (folder / "metadata.json").is_file():
+        return KERAS_FOLDER, folder
+    prefixes = [index.with_suffix("") for index in sorted(folder.glob("*.index"))]
+    if len(prefixes) == 1:
+        return TF1, prefixes[0]
+    choices = f", such as {prefixes[-1]}" if prefixes else ""
+    raise ValueError(f"It is a folder. Name the weight file or checkpoint in it{choices}.")
+
+
+def _of_archive(path: Path) -> WeightFormat:
+    with open_zip(path) as archive:
+        names = archive.namelist()
+    if any(name.endswith("/data.pkl") for name in names):
+        return TORCH
+    if "config.json" in names and "metadata.json" in names:
+        return KERAS
+    if all(name.endswith(".npy") for name in names):
+        return NPZ
+    raise ValueError(
+        "It is a zip archive, but not one of Keras, PyTorch or numpy. Unpack it first."
+    )
+
+
+def _index_of_shard(path: Path) -> Path | None:
+    """By the names that Keras and Hugging Face give them."""
+    if match := re.fullmatch(r"(.+)_\d{5}\.weights\.h5", path.name):
+        index = path.with_name(f"{match[1]}.weights.json")
+    elif match := re.fullmatch(r"(.+)-\d{5}-of-\d{5}(\.\w+)", path.name):
+        index = path.with_name(f"{match[1]}{match[2]}.index.json")
+    else:
+        return None
+    return index if index.is_file() and path.resolve() in guards.shards(index) else None
+
+
+def _of_shards(index: Path) -> WeightFormat:
+    head = _head(guards.shards(index)[0])
+    if head.startswith(_HDF5):
+        return KERAS_SHARDS
+    return SAFETENSORS_SHARDS if _is_safetensors(head) else TORCH_SHARDS
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4096)
+
+
+def _is_safetensors(head: bytes) -> bool:
+    return re.match(rb'\0{4}\{\s*["}]', head[4:]) is not None  # a length under 4 GiB, and JSON
+
+
+def _is_tensorflow_table(path: Path) -> bool:
+    if not path.is_file() or path.stat().st_size < len(_TF_TABLE_END):
+        return False
+    with path.open("rb") as file:
+        file.seek(-len(_TF_TABLE_END), os.SEEK_END)
+        return file.read() == _TF_TABLE_END
+
+
+def _has_the_length_of_a_buffer(path: Path, hints: Hints) -> bool:
+    if None in (hints.cell, hints.input_size, hints.hidden_size):
+        return False
+    size = path.stat().st_size
+    return size / BufferSizes.from_hints(hints, size).length in (2, 4, 8)

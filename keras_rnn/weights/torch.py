@@ -1,0 +1,234 @@
+"""PyTorch's names for the canonical arrays, in a state_dict or a checkpoint that holds some."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_rnn.extras import require
+from keras_rnn.weights import catalog, core
+from keras_rnn.weights.catalog import Catalog, Hints, Unconvertible
+from keras_rnn.weights.core import GATES, Array, Canonical, RNNWeights
+from keras_rnn.weights.cudnn import left_open, require_cudnn_equations
+from keras_rnn.weights.guards import check_size
+
+Place = tuple[str, int, int]  # of an array in a stack: its name, layer and direction
+
+_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+_KEY = re.compile(
+    r"(?s)(?:(?P<module>.*?)\.)??(?:parametrizations\.)?(?P<array>weight_(?:ih|hh|hr)|bias_(?:ih|hh))"
+    r"(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?"
+    r"(?P<piece>_(?:g|v|u|orig|mask|raw)|\.original\d*|\.0\._[uv])?"
+)
+# `parametrizations` has new names for the pieces of weight norm and spectral norm.
+_OLDER_PIECES = {".original0": "_g", ".original1": "_v"}
+_OLDER_PIECES |= {".original": "_orig", ".0._u": "_u", ".0._v": "_v"}
+
+
+class _Module(NamedTuple):
+    """The entries of a state_dict that lie under the prefix of one recurrent module."""
+
+    arrays: dict[Place, dict[str, tuple[str, Any]]]  # {piece: (key, value)}; "" if it is whole
+    extras: list[str]  # the keys that no stock module has
+
+
+def from_torch(
+    state_dict: Mapping[str, Any], name: str | None = None, *, activation: str | None = None
+) -> RNNWeights:
+    """Reads an `nn.GRU`, `nn.RNN`, `nn.LSTM` or one of their cells from a state_dict.
+
+    The values are tensors or arrays, such as weight_ih_l0 (G * H, F); a checkpoint that holds
+    state_dicts will do too. With several modules, `name` is the prefix of one, as "encoder.gru".
+    `activation` is the `nonlinearity` of an `nn.RNN`; left out, "tanh" is assumed with a warning.
+    """
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"Expected a mapping, such as `module.state_dict()`; for a file, use `load`. "
+            f"Received: {type(state_dict).__name__}"
+        )
+    w = catalog.read(find_layers(state_dict), name, Hints(activation=activation))
+    catalog.warn_of_assumptions(w, "a state_dict")
+    return w
+
+
+def to_torch(w: RNNWeights) -> dict[str, Any]:
+    """The state_dict of the matching `nn.GRU`, `nn.RNN` or `nn.LSTM`.
+
+    It has tensors weight_ih_l0 (G * H, F), weight_hh_l0 (G * H, H) and so on, in the dtype of `w`.
+    """
+    torch = require("torch", "A PyTorch state_dict")
+    dtype = getattr(torch, w.dtype.name)
+    # Through bytes, since PyTorch does not know numpy's bfloat16.
+    return {key: torch.tensor(a.view(np.uint8)).view(dtype) for key, a in named_arrays(w).items()}
+
+
+def named_arrays(w: RNNWeights) -> dict[str, Array]:
+    require_cudnn_equations(w, "PyTorch")
+    return {
+        name + suffix(layer, direction): array
+        for layer, directions in enumerate(core.layers_of(w))
+        for direction, arrays in enumerate(directions)
+        for name, array in zip(_NAMES[: 4 if w.use_bias else 2], arrays.with_biases(), strict=False)
+    }
+
+
+def suffix(layer: int, direction: int) -> str:
+    return f"_l{layer}" + "_reverse" * direction
+
+
+def gathered(
+    places: Iterable[Place], names: Sequence[str], array: Callable[[str, int, int], Any]
+) -> list[list[Canonical]]:
+    """The arrays with these names, for as many layers and directions as `places` show."""
+    _, layers, directions = zip(*places, strict=True)
+    return [
+        [
+            core.canonical([array(name, layer, d) for name in names])
+            for d in range(max(directions) + 1)
+        ]
+        for layer in range(max(layers) + 1)
+    ]
+
+
+def find_layers(checkpoint: Any) -> Catalog:
+    """Values are tensors, arrays, or partial functions that read an array.
+
+    The keys that lead to a state_dict are part of a name only where the name needs them.
+    """
+    found = [
+        (container, name, module)
+        for container, state_dict in _mappings(checkpoint, (), set())
+        for name, module in _modules(state_dict).items()
+    ]
+    uses = Counter(name for _, name, _ in found)
+    return catalog.catalog_of(
+        (
+            name if name and uses[name] == 1 else ".".join(filter(None, (*container, name))),
+            functools.partial(_read_module, module),
+        )
+        for container, name, module in found
+    )
+
+
+def _mappings(
+    node: Any, container: tuple[str, ...], seen: set[int]
+) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """Each mapping in a checkpoint, with the keys that lead to it."""
+    if not isinstance(node, (Mapping, list, tuple)) or id(node) in seen:
+        return
+    seen.add(id(node))
+    if isinstance(node, Mapping):
+        yield container, {str(key): value for key, value in node.items()}
+    for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
+        yield from _mappings(value, (*container, str(key)), seen)
+
+
+def _modules(state_dict: dict[str, Any]) -> dict[str, _Module]:
+    """By prefix. A module without one is the whole state_dict, so all tensors are its own."""
+    matches = [_KEY.fullmatch(key) for key, value in state_dict.items() if _is_array(value)]
+    names = {match["module"] for match in matches if match}
+    modules: dict[str, _Module] = {}
+    owners = {}
+    for match in filter(None, matches):
+        key, name, piece = match[0], match["module"] or "", match["piece"] or ""
+        place = match["array"], int(match["layer"] or 0), int(bool(match["reverse"]))
+        # fastai's weight dropout keeps the whole matrix on a wrapper around the module.
+        if piece == "_raw" and (wrapped := f"{name}.module".lstrip(".")) in names:
+            name = wrapped
+        pieces = modules.setdefault(name, _Module({}, [])).arrays.setdefault(place, {})
+        if piece not in pieces:  # weight_ih beside weight_ih_l0 is one too many
+            pieces[piece], owners[key] = (key, state_dict[key]), name
+    for key, value in state_dict.items():
+        prefixes = [key[: dot.start()] for dot in re.finditer(r"\.", key)]
+        if _is_array(value) or key.endswith("_extra_state"):  # and not an epoch or a score
+            prefixes.append("")
+        for name in prefixes:
+            if name in modules and owners.get(key) != name:
+                modules[name].extras.append(key)
+    return modules
+
+
+def _is_array(value: Any) -> bool:
+    is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
+    return is_array or isinstance(value, functools.partial)
+
+
+def _array(key: str, value: Any) -> Array:
+    if callable(value):
+        return value()
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    # With a stride of zero, a few stored numbers can have any shape.
+    check_size(key, value.shape, value.element_size())
+    if value.is_meta or not value.is_floating_point():
+        raise ValueError(f"{key} holds no floats: it is {value.dtype} on {value.device}.")
+    value = value.detach().cpu().to_dense()
+    dtype = core.float_dtype(str(value.dtype).removeprefix("torch."))
+    return (value.float() if dtype.name == "bfloat16" else value).numpy().astype(dtype, copy=False)
+
+
+def _read_module(module: _Module, hints: Hints) -> RNNWeights:
+    def array(name: str, layer: int, direction: int) -> Array:
+        key = name + suffix(layer, direction)
+        if not (pieces := module.arrays.get((name, layer, direction))):
+            raise ValueError(f"{key} is missing: the state_dict is incomplete.")
+        return _parameter(key, {piece: _array(*entry) for piece, entry in pieces.items()})
+
+    names = {name for name, _, _ in module.arrays}
+    stack = gathered(module.arrays, _NAMES if names & set(_NAMES[2:]) else _NAMES[:2], array)
+    w_input, w_recur, *_ = stack[0][0]
+    cell = "lstm" if "weight_hr" in names else core.require_cell(w_recur.shape)
+    sizes = cell, w_input.shape[-1], len(w_recur) // GATES[cell], len(stack), len(stack[0]) == 2
+    if "weight_hr" in names:
+        reason = "This LSTM projects its output (proj_size), which no other format can express."
+        raise Unconvertible(reason, sizes)
+    if module.extras:
+        raise catalog.extra_weights("module", module.extras, sizes)
+    return hints.settle(cell, stack, guessed=left_open(cell))
+
+
+def _parameter(key: str, pieces: dict[str, Array]) -> Array:
+    """PyTorch may store it in pieces, under `key` plus a suffix. This is its value in `eval()`."""
+    if pieces.keys() - {""} == {"_raw"}:  # weight dropout; a plain copy may have been dropped from
+        return pieces["_raw"]
+    if pieces.keys() == {""}:
+        return pieces[""]
+    with np.errstate(all="ignore"):  # RNNWeights reports what is not finite
+        value = _computed(key, {suffix: core.widened(array) for suffix, array in pieces.items()})
+    return value.astype(pieces[max(pieces)].dtype)
+
+
+def _computed(key: str, pieces: dict[str, Array]) -> Array:
+    match {_OLDER_PIECES.get(piece, piece): array for piece, array in pieces.items()}, len(pieces):
+        case {"_orig": weight, "_mask": mask}, 2:  # pruning
+            return weight * mask
+        case {"_orig": weight, "_u": u, "_v": v}, 3:
+            return weight / _spectral_norm(weight, u, v)
+        case {"_g": g, "_v": v}, 2 if _is_norm_of(g, v):
+            axes = tuple(axis for axis in range(v.ndim) if g.ndim == 0 or g.shape[axis] == 1)
+            return g * v / np.sqrt(np.square(v).sum(axes, keepdims=True))
+    raise ValueError(
+        f"{key} is computed from {', '.join(key + suffix for suffix in pieces)} in a way that the "
+        "file does not record. Save it after torch.nn.utils.parametrize.remove_parametrizations."
+    )
+
+
+def _spectral_norm(weight: Array, u: Array, v: Array) -> Array:
+    """`dim=1` transposes the matrix. In a square one, only the fit of u and v shows that."""
+
+    def misfit(matrix: Array) -> float:
+        """Near 0 after a power iteration, which turns u to `matrix @ v`, and v to `u @ matrix`."""
+        if matrix.shape != (len(u), len(v)):
+            return np.inf
+        return abs(1 - u @ matrix @ v / min(map(np.linalg.norm, (matrix @ v, u @ matrix))))
+
+    return u @ (weight.T if misfit(weight.T) < misfit(weight) / 100 else weight) @ v
+
+
+def _is_norm_of(g: Array, v: Array) -> bool:
+    """Weight norm keeps one axis, or none."""
+    kept = [(*[1] * axis, size, *[1] * (v.ndim - axis - 1)) for axis, size in enumerate(v.shape)]
+    return g.shape in [(), *kept]

@@ -1,1 +1,0 @@
-"""PyTorch's state_dict, and the files that hold one."""
