@@ -5,7 +5,7 @@ import itertools
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,8 +34,16 @@ class Corpus:
     utf8: bytes
 
     @classmethod
-    def read(cls, path: Path, mode: str | None = None, *, lowercase: bool = False) -> "Corpus":
-        text = read_text(path)
+    def read(
+        cls,
+        path: Path,
+        mode: str | None = None,
+        *,
+        lowercase: bool = False,
+        encoding: str | None = None,
+        tell: Callable[[str], None] | None = None,
+    ) -> "Corpus":
+        text = read_text(path, encoding, tell)
         mode = mode or _mode_of(text)
         chunks, first_line = [], 1
         for chunk in _whole_lines(text):
@@ -52,6 +60,10 @@ class Corpus:
             raise ValueError(f"{path} is empty. It should hold a text, or one item on each line.")
         del chunks
         return cls(mode, utf8 + b"\n")
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.utf8)
 
     def chunks(self) -> Iterator[str]:
         pieces = (self.utf8[start : start + _CHUNK] for start in range(0, len(self.utf8), _CHUNK))
@@ -76,11 +88,20 @@ class Corpus:
         parts = self._split_items(seed) if self.mode == "list" else self._split_text()
         return Corpus(self.mode, parts[0]), Corpus(self.mode, parts[1])
 
+    def could_be_split_from(self, held_out: "Corpus") -> bool:
+        """Whether `split` can have given these two lists, by their numbers of distinct items."""
+        ours, theirs = (np.unique(part._line_checksums()) for part in (self, held_out))
+        share = _held_out_share(len(ours) + len(theirs))
+        return len(theirs) == share and not np.isin(theirs, ours).any()
+
+    def _line_checksums(self) -> np.ndarray:
+        return np.fromiter(map(zlib.crc32, self.lines()), np.uint32)
+
     def _split_items(self, seed: int) -> tuple[bytes, bytes]:
         """By content, so that no repeated item is in both parts."""
-        checksums = np.fromiter(map(zlib.crc32, self.lines()), np.uint32)
+        checksums = self._line_checksums()
         distinct = np.unique(checksums)
-        count = min(len(distinct) // 20, _MAX_HELD_OUT_ITEMS)
+        count = _held_out_share(len(distinct))
         held = np.isin(checksums, np.random.default_rng(seed).choice(distinct, count, False))
         training, held_out = bytearray(), []
         for line, is_held in zip(self.lines(), held.tobytes(), strict=True):
@@ -108,6 +129,10 @@ class Corpus:
 
 def normalize(text: str) -> str:
     return unicodedata.normalize("NFC", text)
+
+
+def _held_out_share(distinct_items: int) -> int:
+    return min(distinct_items // 20, _MAX_HELD_OUT_ITEMS)
 
 
 def _with_fewer_repeats(items: list[bytes], seed: int) -> list[bytes]:

@@ -36,7 +36,7 @@ def test_however_it_was_saved(data, tmp_path):
         (b" \n\n", "is empty"),
         (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR", "binary"),
         (b"ab\n".decode().encode("utf-16-le"), "UTF-16 without a byte order mark"),
-        ("Иван\nЛидия\n".encode("cp1251"), "another encoding"),
+        ("太郎\n花子\n".encode("cp932"), "another encoding"),
         (CLEAN.encode() + b"Ren\xe9e", "not valid UTF-8 at byte 27"),
         (b"a\n" + b"b" * 1001, "Line 2 .* has 1,001 characters"),
     ],
