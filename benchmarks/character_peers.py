@@ -119,7 +119,8 @@ def pytorch(folder: Path, test: Path) -> tuple[float, float]:
     seconds = time.perf_counter() - start
 
     symbols = run.alphabet.encode(Corpus.read(test, run.mode).chunks())
-    source = batches.SortedItems(symbols) if run.mode == "list" else batches.Stretches(symbols, 1)
+    is_list = run.mode == "list"
+    source = batches.SortedItems(symbols, 2**16) if is_list else batches.Stretches(symbols, 1)
     with torch.no_grad():
         scored = ((x, score(x, y, [None] * len(layers), False)) for x, y, _ in source.epoch(0, 0))
         return seconds, sum(float(mean) * np.count_nonzero(x) for x, mean in scored) / len(symbols)

@@ -1,5 +1,6 @@
 """Symbols as batches (B, T). An input is the symbol before its target plus 1, and 0 is padding."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -30,6 +31,7 @@ class ShuffledItems(BatchSource):
         self._items, self._seed = Items(symbols), seed
         self._batch_size = min(batch_size, len(self._items))
         self.length = len(self._items) // self._batch_size
+        self.max_steps = self._batch_size * int(self._items.lengths.max())  # B x T
 
     def epoch(self, number: int, start: int) -> Iterator[Batch]:
         order = np.arange(len(self._items), dtype=self._items.lengths.dtype)
@@ -40,15 +42,42 @@ class ShuffledItems(BatchSource):
 
 
 class SortedItems(BatchSource):
-    """For scoring: by length, which leaves the least padding."""
+    """For scoring: by length, which leaves the least padding, and few at once if they are long."""
 
-    def __init__(self, symbols: Symbols) -> None:
-        self._items = Items(symbols)
+    def __init__(self, symbols: Symbols, max_steps: int) -> None:
+        """`max_steps` bounds B x T, though a batch has at least one item."""
+        self._items, self._max_steps = Items(symbols), max_steps
 
     def epoch(self, number: int, start: int) -> Iterator[Batch]:
-        order, size = np.argsort(self._items.lengths, kind="stable"), 256
-        for first in range(start * size, len(order), size):
-            yield self._items.batch(order[first : first + size])
+        return itertools.islice(self._batches(), start, None)
+
+    def _batches(self) -> Iterator[Batch]:
+        rest = np.argsort(self._items.lengths, kind="stable")
+        while len(rest):
+            lengths = self._items.lengths[rest[:256]]
+            rows = max(np.sum(np.arange(1, len(lengths) + 1) * lengths <= self._max_steps), 1)
+            yield self._items.batch(rest[:rows])
+            rest = rest[rows:]
+
+
+class LongAndShort(BatchSource):
+    """The batches of a list, with its long rows apart, so that the others are not padded to them.
+
+    x is the pair of inputs (long, short), and y (1, N) the targets of their N steps that are not
+    padding, row after row.
+    """
+
+    def __init__(self, padded: BatchSource) -> None:
+        self._padded, self.length = padded, padded.length
+
+    def epoch(self, number: int, start: int) -> Iterator[Batch]:
+        for x, y, _ in self._padded.epoch(number, start):
+            order = np.argsort(-np.count_nonzero(x, axis=1), kind="stable")
+            x, y = np.pad(x[order], [(0, 1), (0, 0)]), y[order]  # with an empty row, for one item
+            lengths, cuts = np.count_nonzero(x, axis=1), np.arange(1, max(len(y), 2))
+            cut = cuts[np.argmin(cuts * lengths[0] + (len(y) - cuts) * lengths[cuts])]
+            short = x[cut : max(len(y), 2), : max(lengths[cut], 1)]
+            yield (x[:cut], short), y[x[:-1] > 0][None], None
 
 
 class SingleItems(BatchSource):

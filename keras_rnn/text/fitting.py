@@ -31,8 +31,8 @@ class Fitting:
         self._run, self.recipe = run, run.recipe
         self._symbols, self._held_out = (run.alphabet.encode(c.chunks()) for c in run.corpora())
 
-    def fit(self, show: Callable[[str], None]) -> History:
-        """Saves the best model so far as it goes. The classic recipe reports through `show`."""
+    def fit(self, show: Callable[..., None]) -> History:
+        """Saves the best model so far as it goes. The classic recipe prints lines by `show`."""
         self._run.remove_leftovers()
         return self._fit_classic(show) if self.model.is_classic else self._fit_default()
 
@@ -41,17 +41,22 @@ class Fitting:
         schedule = keras.optimizers.schedules.PolynomialDecay(recipe.learning_rate, recipe.steps, 0)
         optimizer = keras.optimizers.AdamW(schedule, weight_decay=recipe.weight_decay)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        validates = len(self._held_out) > 0
+        data = training_batches(self._symbols, recipe)
+        validation = self._validation_batches() if len(self._held_out) else None
+        # Padding is the faster way, unless the longest item would make much of it.
+        if isinstance(data, batches.ShuffledItems) and data.max_steps > self.model.max_steps:
+            network, data = self.model.network_for_long_and_short(), batches.LongAndShort(data)
+            validation = validation and batches.LongAndShort(validation)
         return Trainer(network, optimizer, loss, clip_global_norm=1, log_dir=logs).fit(
-            training_batches(self._symbols, recipe),
+            data,
             truncate=recipe.window,
-            validation_data=self._validation_batches() if validates else None,
-            patience=_PATIENCE if validates else None,
+            validation_data=validation,
+            patience=_PATIENCE if validation else None,
             callback=self._save_if_best,
             **self._common_arguments(),
         )
 
-    def _fit_classic(self, show: Callable[[str], None]) -> History:
+    def _fit_classic(self, show: Callable[..., None]) -> History:
         items = batches.SingleItems(self._symbols, self.recipe.seed)
 
         def report(history: History) -> None:
@@ -59,7 +64,7 @@ class Fitting:
             loss = history.history["loss"][-1]
             per_character = loss * len(steps) / items.characters(steps)
             line = f"{loss:.3f} nats per item, {per_character:.3f} per character"
-            show("\n  ".join([f"Step {steps.stop:,}: {line}", *self._samples(seed=steps.stop)]))
+            show(f"Step {steps.stop:,}: {line}", *(f"  {s}" for s in self._samples(steps.stop)))
             self._run.save_weights(self.model)
 
         network, logs = self.model.network_with_state(rows=1), self._run.folder
@@ -87,7 +92,7 @@ class Fitting:
 
     def _validation_batches(self) -> BatchSource:
         if self._run.mode == "list":
-            return batches.SortedItems(self._held_out)
+            return batches.SortedItems(self._held_out, self.model.max_steps)
         return batches.Stretches(self._held_out, min(len(self._held_out) // 1000 + 1, 32))
 
     def _save_if_best(self, history: History) -> None:

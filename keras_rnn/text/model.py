@@ -13,6 +13,7 @@ from keras_rnn.text.settings import Architecture
 
 _LAYERS = {"gru": GRU, "rnn": SimpleRNN, "lstm": LSTM}
 _CHARACTERS_PER_STRETCH = 200_000  # a longer text is scored in several rows, which is faster
+_NUMBERS_PER_BATCH = 2**23  # in its logits and states: 32 MB, of which a step makes several copies
 
 
 class Dense(keras.layers.Dense):
@@ -23,13 +24,26 @@ class Dense(keras.layers.Dense):
         return keras.ops.reshape(outputs, (*keras.ops.shape(inputs)[:-1], self.units))
 
 
+class WithoutPadding(keras.Layer):
+    """Several (B, T, H), and their inputs (B, T), to the (1, N, H) of the steps that are valid."""
+
+    def call(self, outputs: list[tf.Tensor], inputs: list[tf.Tensor]) -> tf.Tensor:
+        valid = [tf.gather_nd(x, tf.where(i > 0)) for x, i in zip(outputs, inputs, strict=True)]
+        return tf.concat(valid, 0)[None]
+
+    def compute_mask(self, *_: Any) -> None:
+        return None
+
+
 class CharacterModel:
     """Embedding, recurrent layers, and one logit for each symbol."""
 
     def __init__(self, alphabet: Alphabet, architecture: Architecture) -> None:
-        self.alphabet, self._dropout = alphabet, architecture.dropout
+        self.alphabet = alphabet
+        per_step = len(alphabet) + architecture.units * architecture.layers
+        self.max_steps = max(_NUMBERS_PER_BATCH // per_step, 1)  # B x T of a batch of modest size
         self.is_classic = architecture.preset == "classic"
-        self.dtype = "float64" if self.is_classic else "float32"
+        self.dtype = architecture.dtype
 
         def options(*kernels: str) -> dict[str, Any]:
             small = {kernel: keras.initializers.RandomUniform(0, 0.01) for kernel in kernels}
@@ -47,6 +61,9 @@ class CharacterModel:
             )
             for number in range(1, architecture.layers + 1)
         ]
+        self._dropout = None
+        if architecture.dropout:  # one mask for all steps, as between the layers
+            self._dropout = keras.layers.Dropout(architecture.dropout, noise_shape=(None, 1, None))
         self.output = Dense(len(alphabet), name="logits", **options("kernel_initializer"))
         inputs = keras.Input((None,), dtype="int32")
         self.network = keras.Model(inputs, self._call(inputs, None)[0])
@@ -60,18 +77,24 @@ class CharacterModel:
         states = [[keras.Input(s.shape[1:], rows, self.dtype) for s in layer] for layer in zeros]
         return keras.Model([inputs, states], list(self._call(inputs, states)))
 
+    def network_for_long_and_short(self) -> keras.Model:
+        """The same layers, for `batches.LongAndShort`: no logit is computed for padding."""
+        inputs = [keras.Input((None,), dtype="int32") for _ in range(2)]
+        outputs = [self._dropped(self._recur(x, None)[0]) for x in inputs]
+        return keras.Model(tuple(inputs), self.output(WithoutPadding()(outputs, inputs)))
+
     def initial_states(self, rows: int) -> list[list[tf.Tensor]]:
         return [layer.get_initial_state(rows) for layer in self.recurrent]
 
     def nats_per_character(self, symbols: Symbols, mode: str) -> float:
         """The mean cross-entropy, in which the end of an item or a line counts as a character."""
         if mode == "list":
-            batches = SortedItems(symbols).epoch(0, 0)
+            batches = SortedItems(symbols, self.max_steps).epoch(0, 0)
             nats = sum(float(self._score(x, y, None)[0]) for x, y, _ in batches)
             return nats / len(symbols)
         rows = min(len(symbols) // _CHARACTERS_PER_STRETCH + 1, 32)
         nats, states = 0.0, self.initial_states(rows)
-        for x, y, _ in Stretches(symbols, rows).windows(4096 // rows):
+        for x, y, _ in Stretches(symbols, rows).windows(max(min(self.max_steps, 4096) // rows, 1)):
             of_window, states = self._score(x, y, states)
             nats += float(of_window)
         return nats / len(symbols)
@@ -86,23 +109,28 @@ class CharacterModel:
             *one_hot.shape, weights=one_hot, trainable=False, dtype=self.dtype, name="one_hot"
         )
 
-    def _call(self, inputs: Any, states: Any, *, drops: bool = True) -> tuple[Any, Any]:
+    def _call(self, inputs: Any, states: Any) -> tuple[Any, Any]:
+        x, states = self._recur(inputs, states)
+        return self.output(self._dropped(x)), states
+
+    def _dropped(self, x: Any) -> Any:
+        return self._dropout(x) if self._dropout else x
+
+    def _recur(self, inputs: Any, states: Any) -> tuple[Any, Any]:
         x, new_states = self.embedding(inputs), []
         for layer, state in zip(
             self.recurrent, states or [None] * len(self.recurrent), strict=True
         ):
             x, *state = layer(x, initial_state=state)
             new_states.append(state)
-        if drops and self._dropout:  # one mask for all steps, as between the layers
-            x = keras.layers.Dropout(self._dropout, noise_shape=(None, 1, None))(x)
-        return self.output(x), new_states
+        return x, new_states
 
     def _advance(self, symbols: tf.Tensor, states: Any) -> tuple[tf.Tensor, Any]:
         """Reads symbols (B, T); returns the logits (B, symbols) of the next, and the new states."""
-        logits, states = self._call(symbols + 1, states, drops=False)
-        return logits[:, -1], states
+        x, states = self._recur(symbols + 1, states)
+        return self.output(x[:, -1]), states
 
     def _nats(self, inputs: tf.Tensor, targets: tf.Tensor, states: Any) -> tuple[tf.Tensor, Any]:
-        logits, states = self._call(inputs, states, drops=False)
-        nats = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits)
+        x, states = self._recur(inputs, states)
+        nats = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, self.output(x))
         return tf.reduce_sum(tf.cast(nats, tf.float64)[inputs > 0]), states

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from keras_rnn.text.alphabet import END, Symbols
@@ -114,8 +115,12 @@ def _draw(
     may_end_at_once: bool,
 ) -> Iterator[Symbols]:
     """One symbol for each row, again and again."""
-    symbols: Symbols = np.tile(model.alphabet.encode(["\n", prefix]).astype(np.int32), (rows, 1))
-    states = model.initial_states(rows)
+    symbols: Symbols = model.alphabet.encode(["\n", prefix]).astype(np.int32)[None]
+    states = model.initial_states(1)
+    if prefix:  # which is the same for all rows, and may be long
+        _, states = model.advance(symbols[:, :-1], states)
+    symbols = np.repeat(symbols[:, -1:], rows, 0)
+    states = [[tf.repeat(state, rows, 0) for state in layer] for layer in states]
     for position in itertools.count():
         logits, states = model.advance(symbols, states)
         scores = np.array(logits, np.float64)

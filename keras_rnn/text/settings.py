@@ -19,6 +19,16 @@ class Architecture:
     dropout: float = 0.2
     preset: str | None = None
 
+    def __post_init__(self) -> None:
+        is_known = self.cell in CELLS and self.preset in (None, *PRESETS)
+        has_sizes = _are_counts(self.units, self.layers, self.embedding_size + 1)
+        if not (is_known and has_sizes and 0 <= self.dropout < 1):
+            raise ValueError(f"no model is built as {self}")
+
+    @property
+    def dtype(self) -> str:
+        return "float64" if self.preset == "classic" else "float32"
+
     @property
     def is_tiny(self) -> bool:
         """Whether each op of a step is done before another thread could wake to help."""
@@ -33,6 +43,16 @@ class Recipe:
     seed: int = 0
     weight_decay: float = 0.1
     window: int | None = None  # the characters of a text through which gradients flow back
+
+    def __post_init__(self) -> None:
+        window = 1 if self.window is None else self.window
+        has_sizes = _are_counts(self.steps, self.batch_size, self.seed + 1, window)
+        if not (has_sizes and 0 < self.learning_rate < 1 and 0 <= self.weight_decay < 1):
+            raise ValueError(f"no model is trained as {self}")
+
+
+def _are_counts(*values: Any) -> bool:
+    return all(isinstance(value, int) and value >= 1 for value in values)
 
 
 def choose(corpus: Corpus, preset: str | None, **given: Any) -> tuple[Architecture, Recipe]:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 from support import assert_close, logged_scalars
 
@@ -12,6 +13,7 @@ from keras_rnn.text.fitting import Fitting
 from keras_rnn.text.run import Run
 
 
+@pytest.mark.slow
 def test_the_classic_recipe_matches_one_written_in_pytorch(tmp_path):
     (tmp_path / "list").write_text("Anna \nbob\nCaaaaaaaaaaaab\n")
     flags = ["--out", tmp_path / "run", "--preset=classic", "--steps=40"]
