@@ -11,6 +11,7 @@ import numpy as np
 from keras_rnn.cli import train_command
 from keras_rnn.cli.arguments import COUNT, SEED, Command, number
 from keras_rnn.cli.startup import start_tensorflow
+from keras_rnn.cli.terminal import printable
 from keras_rnn.text.alphabet import END
 from keras_rnn.text.corpus import Corpus
 from keras_rnn.text.run import Run
@@ -40,6 +41,7 @@ def declare(command: Command) -> None:
     add = command(evaluate)
     add("run", type=Path, metavar="RUN", help="a run folder")
     add("file", type=Path, metavar="FILE", help="a list or a text, as the model was trained on")
+    add("--encoding", type=train_command.encoding_name, metavar="NAME", help="default: a guess")
     add("--json", action="store_true", help="print one JSON object")
 
     add = command(export)
@@ -61,14 +63,14 @@ def sample(arguments: Namespace) -> None:
     if run.mode == "text":
         count, length = arguments.n or 1, length or _TEXT_LENGTH
         passages = sampling.sample_text(run.load_model(), count, style, length=length, seed=seed)
-        print(*passages, sep="\n\n---\n\n")
+        _write_sample("\n\n---\n\n".join(passages))
         return
     count = arguments.n or 10
     items = sampling.sample_like(
         run, count, style, only_new=arguments.only_new, max_length=length, seed=seed
     )
     for item in items:
-        print(item)
+        _write_sample(item)
     if len(items) < count:
         raise ValueError(
             f"Found only {len(items)} new items of {count}. Raise --temperature or --top-k, "
@@ -76,17 +78,30 @@ def sample(arguments: Namespace) -> None:
         )
 
 
+def _write_sample(text: str) -> None:
+    """A terminal would obey a control character. A file or a pipe gets what the model drew."""
+    if sys.stdout.isatty():
+        text = "\n".join(map(train_command.shown, text.split("\n")))
+    print(text)
+
+
+def _note(line: str) -> None:
+    print("keras-rnn:", printable(line), file=sys.stderr)
+
+
 def evaluate(arguments: Namespace) -> None:
     """Measure how well a trained model predicts a file; the end of a line is a character."""
     run = Run.open(arguments.run)
-    corpus = Corpus.read(arguments.file, run.mode, lowercase=run.architecture.preset == "classic")
+    is_classic, encoding = run.architecture.preset == "classic", arguments.encoding
+    corpus = Corpus.read(
+        arguments.file, run.mode, lowercase=is_classic, encoding=encoding, tell=_note
+    )
     symbols = run.alphabet.encode(corpus.chunks())
     if (symbols == END).all():
         raise ValueError(f"The model knows none of the characters in {arguments.file}.")
     if unknown := "".join(map(run.alphabet.unknown, corpus.chunks())):
         examples = "".join(sorted(set(unknown)))[:40]
-        note = f"left out {len(unknown):,} characters that the model never saw: {examples!r}"
-        print("keras-rnn:", note, file=sys.stderr)
+        _note(f"left out {len(unknown):,} characters that the model never saw: {examples!r}")
     counts = {}
     if run.mode == "list":
         symbols = symbols[(symbols != END) | (np.roll(symbols, 1) != END)]  # no item is empty
@@ -111,7 +126,8 @@ def export(arguments: Namespace) -> None:
     from keras_rnn.text.exporting import export_run
 
     difference = export_run(run, arguments.target, arguments.overwrite)
-    print(f"Wrote {arguments.target}. In its runtime, it is within {difference:.1e} of the model.")
+    target = printable(str(arguments.target))
+    print(f"Wrote {target}. In its runtime, it is within {difference:.1e} of the model.")
     print(
         "It maps `symbol` and the states, which start as zeros, to `logits` and the next states.\n"
         "A symbol is a place in the `alphabet` of its metadata. Begin with 0, the newline."

@@ -1,24 +1,27 @@
 """`keras-rnn train`. Input is checked first, since TensorFlow takes seconds to start."""
 
-import functools
 import itertools
+import re
 import shlex
 import shutil
 import sys
 import time
-import zlib
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import keras_rnn
 from keras_rnn.cli.arguments import COUNT, SEED, Command
 from keras_rnn.cli.startup import start_tensorflow
-from keras_rnn.text import settings
+from keras_rnn.cli.terminal import printable
+from keras_rnn.files import DamagedFile
+from keras_rnn.locks import locked
+from keras_rnn.text import recovery, settings
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import BUNDLED_NAMES, MODES, Corpus
 from keras_rnn.text.folders import claim_folder, latest_folder
-from keras_rnn.text.run import Run, holds_run
+from keras_rnn.text.run import Parts, Run, holds_run
 
 _LOGS = Path("logs")
 _SETTINGS = "cell", "units", "layers", "steps", "batch_size", "seed"
@@ -31,6 +34,7 @@ def declare(command: Command) -> None:
     add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under logs/)")
     add("--validation", type=Path, metavar="FILE", help="default: a part of FILE is held out")
     add("--mode", choices=MODES, help="one item on each line, or running text (default: a guess)")
+    add("--encoding", type=encoding_name, metavar="NAME", help="of both files (default: a guess)")
     add("--cell", choices=settings.CELLS, help="default: gru")
     add("--units", **COUNT, help="per layer (default: 176 for a list, 192 for text)")
     add("--layers", **COUNT, help="default: 2")
@@ -42,6 +46,15 @@ def declare(command: Command) -> None:
     add("--overwrite", action="store_true", help="replace the run that is in --out")
 
 
+def encoding_name(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, ValueError):
+        examples = "utf-8, utf-16-le, windows-1250 or shift_jis"
+        raise ArgumentTypeError(f"expected an encoding such as {examples}, got {text!r}") from None
+    return text
+
+
 def train(arguments: Namespace) -> None:
     """Train a character model on a list with one item on each line, or on running text."""
     if arguments.resume and arguments.overwrite:
@@ -50,27 +63,20 @@ def train(arguments: Namespace) -> None:
         arguments.out = arguments.out or latest_folder(
             _LOGS, (arguments.file or BUNDLED_NAMES).stem
         )
-    is_begun = arguments.resume and holds_run(arguments.out)
-    if is_begun and Run.open(arguments.out).has_corpus:
-        run = _reopened(arguments)
+    if arguments.resume and holds_run(arguments.out):
+        with locked(arguments.out):
+            _fit(_reopened(arguments))
     elif arguments.resume and arguments.file is None:
         raise ValueError(f"{arguments.out} holds no run to resume. Check --out, or name a FILE.")
     else:
-        run = _created(arguments, overwrite=arguments.overwrite or is_begun)
-
-    quoted = shlex.quote(str(run.folder))
-    try:
-        _fit(run)
-    except KeyboardInterrupt as interrupt:
-        saved = "The run is saved. " if interrupt.args else ""  # the Trainer says so, if it could
-        how = f"{_command('keras-rnn')} train --resume --out {quoted}"
-        raise KeyboardInterrupt(f"{saved}To go on: {how}") from None
-    only_new = " --only-new" if run.mode == "list" else ""
-    print(f"\nMore of them:  {_command('keras-rnn')} sample {quoted}{only_new}")
-    print(f"The curves:    {_command('tensorboard')} --logdir {quoted}")
+        run, parts = _planned(arguments)
+        with locked(run.folder):
+            run.create(parts, arguments.overwrite)
+            del parts  # which may be large
+            _fit(run)
 
 
-def _created(arguments: Namespace, overwrite: bool) -> Run:
+def _planned(arguments: Namespace) -> tuple[Run, Parts]:
     file, is_classic = arguments.file or BUNDLED_NAMES, arguments.preset == "classic"
     has_conflict = arguments.mode == "text" or arguments.validation or arguments.batch_size
     if is_classic and has_conflict:
@@ -78,28 +84,25 @@ def _created(arguments: Namespace, overwrite: bool) -> Run:
             "--preset classic trains on all of a list, one item at a time. Leave out --mode, "
             "--validation and --batch-size."
         )
-    corpus = Corpus.read(file, "list" if is_classic else arguments.mode, lowercase=is_classic)
-    if arguments.validation:
-        parts = corpus, Corpus.read(arguments.validation, corpus.mode)
-    else:
-        parts = (corpus, Corpus("list", b"")) if is_classic else corpus.split(arguments.seed or 0)
+    read = _reader(arguments.encoding, is_classic)
+    corpus = read(file, "list" if is_classic else arguments.mode)
+    validation = arguments.validation and read(arguments.validation, corpus.mode)
+    parts = _parts(corpus, validation, is_classic, arguments.seed or 0)
     alphabet = Alphabet.of(itertools.chain(*(part.chunks() for part in parts)))
     given = {name: getattr(arguments, name) for name in _SETTINGS}
     architecture, recipe = settings.choose(parts[0], arguments.preset, **given)
-    folder = arguments.out or claim_folder(_LOGS, file.stem)
-    run = Run(folder, alphabet, architecture, corpus.mode, recipe, zlib.crc32(corpus.utf8))
-    run.create(*parts, overwrite)
 
     (other,) = set(MODES) - {corpus.mode}
     hint = "" if arguments.mode or is_classic else f" (--mode {other} overrides that)"
     name = arguments.file or "The bundled, model-written list of names"
-    print(f"{name}: read as {_MODE_NAMES[corpus.mode]}{hint}.")
-    print(
+    _say(
+        f"{name}: read as {_MODE_NAMES[corpus.mode]}{hint}.",
         f"{corpus.describe()}, {parts[1].size():,} held out; an alphabet of "
         f"{len(alphabet.characters)}.",
-        flush=True,
     )
-    return run
+    folder = arguments.out or claim_folder(_LOGS, file.stem)
+    origin = corpus.checksum, arguments.encoding, [part.checksum for part in parts]
+    return Run(folder, alphabet, architecture, corpus.mode, recipe, *origin), parts
 
 
 def _reopened(arguments: Namespace) -> Run:
@@ -107,25 +110,75 @@ def _reopened(arguments: Namespace) -> Run:
     run = Run.open(arguments.out)
     if run.recipe is None:
         raise ValueError(f"{run.folder} is of a format without checkpoints. Train a new run.")
+    if arguments.file and not run.results and not run.part_paths[0].exists():
+        anew, parts = _planned(arguments)  # its creation was cut short
+        anew.create(parts, overwrite=True)
+        return anew
     stored = {"mode": run.mode, **asdict(run.architecture), **asdict(run.recipe)}
     for name in sorted({*_SETTINGS, "mode", "preset"} - {"steps"}):
         if getattr(arguments, name) not in (None, stored[name]):
             flag = "--" + name.replace("_", "-")
             raise ValueError(f"{run.folder} has {flag} {stored[name]}. Leave out {flag} to resume.")
-    is_classic = run.architecture.preset == "classic"
-    read = functools.partial(Corpus.read, mode=run.mode, lowercase=is_classic)
-    if arguments.file and zlib.crc32(read(arguments.file).utf8) != run.checksum:
-        raise ValueError(f"{run.folder} was trained on other data than {arguments.file}.")
-    if arguments.validation and read(arguments.validation) != run.corpora()[1]:
-        raise ValueError(f"{run.folder} holds out other data than {arguments.validation}.")
+    recovery.require_checkpoint(run)
+    _check_data(run, arguments, run.recipe.seed)
+    recovery.restore_weights(run, _say)
     if arguments.steps not in (None, run.recipe.steps):
         run = replace(run, recipe=replace(run.recipe, steps=arguments.steps))
         run.describe()
-    print(f"Resuming {run.folder}.", flush=True)
+    _say(f"Resuming {run.folder}.")
     return run
 
 
+def _check_data(run: Run, arguments: Namespace, seed: int) -> None:
+    """Compares the run's text with the files that are given, and restores it from them."""
+    is_classic = run.architecture.preset == "classic"
+    read = _reader(arguments.encoding or run.encoding, is_classic)
+    corpus = read(arguments.file or BUNDLED_NAMES, run.mode)
+    if arguments.file and corpus.checksum != run.checksum:
+        raise ValueError(
+            f"{run.folder} was trained on other data than {arguments.file}, or read it in another "
+            "--encoding. Leave out FILE to go on with the run's own copy."
+        )
+    validation = arguments.validation and read(arguments.validation, run.mode)
+    try:
+        held_out = run.corpora()[1]
+    except DamagedFile:
+        parts = _parts(corpus, validation, is_classic, seed)
+        if corpus.checksum != run.checksum or not recovery.restore_parts(run, parts, _say):
+            raise
+        held_out = parts[1]
+    if validation and validation != held_out:
+        raise ValueError(f"{run.folder} holds out other data than {arguments.validation}.")
+
+
+def _reader(encoding: str | None, is_classic: bool) -> Callable[[Path, str | None], Corpus]:
+    def read(path: Path, mode: str | None) -> Corpus:
+        given = None if path == BUNDLED_NAMES else encoding
+        return Corpus.read(path, mode, lowercase=is_classic, encoding=given, tell=_say)
+
+    return read
+
+
+def _parts(corpus: Corpus, validation: Corpus | None, is_classic: bool, seed: int) -> Parts:
+    if validation or is_classic:
+        return corpus, validation or Corpus("list", b"")
+    return corpus.split(seed)
+
+
 def _fit(run: Run) -> None:
+    quoted = _quoted(run.folder)
+    try:
+        _fit_and_report(run)
+    except KeyboardInterrupt as interrupt:
+        saved = "The run is saved. " if interrupt.args else ""  # the Trainer says so, if it could
+        how = f"{_command('keras-rnn')} train --resume --out {quoted}"
+        raise KeyboardInterrupt(f"{saved}To go on: {how}") from None
+    only_new = " --only-new" if run.mode == "list" else ""
+    _say("", f"More of them:  {_command('keras-rnn')} sample {quoted}{only_new}")
+    _say(f"The curves:    {_command('tensorboard')} --logdir {quoted}")
+
+
+def _fit_and_report(run: Run) -> None:
     start_tensorflow(one_thread=run.architecture.is_tiny)
     from keras_rnn.text import sampling
     from keras_rnn.text.fitting import Fitting
@@ -133,7 +186,7 @@ def _fit(run: Run) -> None:
     fitting = Fitting(run)
     print(keras_rnn.explain(fitting.model.network), flush=True)
     start = time.perf_counter()
-    result = fitting.fit(show=functools.partial(print, flush=True))
+    result = fitting.fit(show=_say)
     steps, seconds = result.history["step"][-1], time.perf_counter() - start
     reason = ", when the held-out loss had stopped falling" if result.stopped_early else ""
     print(f"Reached step {steps:,} in {seconds:.0f} s{reason}.")
@@ -143,15 +196,31 @@ def _fit(run: Run) -> None:
 
     style, seed = sampling.Style(temperature=0.8), fitting.recipe.seed
     if run.mode == "text":
-        print(
-            "", *sampling.sample_text(run.load_model(), 1, style, length=400, seed=seed), sep="\n"
-        )
+        (passage,) = sampling.sample_text(run.load_model(), 1, style, length=400, seed=seed)
+        _say("", *passage.split("\n"))
     elif new_items := sampling.sample_like(run, 10, style, only_new=True, seed=seed):
-        print("\nNew items:", *new_items, sep="\n  ")
+        _say("", "New items:", *(f"  {item}" for item in new_items))
+
+
+def shown(line: str) -> str:
+    """Printable, but with its tabs, and the joiners that Persian and emoji are spelled with."""
+    return re.sub(r"[^\t\u200c\u200d]+", lambda found: printable(found[0]), line)
+
+
+def _say(*lines: str) -> None:
+    print(*map(shown, lines), sep="\n", flush=True)
+
+
+def _quoted(path: Path) -> str:
+    """For a shell, which reads `$'\\033'` as the character that must not be printed."""
+    if str(path).isprintable():
+        return shlex.quote(str(path))
+    plain = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\{b:03o}" for b in bytes(path))
+    return f"$'{''.join(plain)}'"
 
 
 def _command(name: str) -> str:
     """With its path, if it is beside this command in an environment that is not activated."""
     beside = Path(sys.argv[0]).with_name(name)
     is_on_path = (found := shutil.which(name)) and beside.exists() and beside.samefile(found)
-    return shlex.quote(str(beside)) if beside.is_file() and not is_on_path else name
+    return _quoted(beside) if beside.is_file() and not is_on_path else name

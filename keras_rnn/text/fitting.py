@@ -65,7 +65,7 @@ class Fitting:
             per_character = loss * len(steps) / items.characters(steps)
             line = f"{loss:.3f} nats per item, {per_character:.3f} per character"
             show(f"Step {steps.stop:,}: {line}", *(f"  {s}" for s in self._samples(steps.stop)))
-            self._run.save_weights(self.model)
+            self._run.save_weights(self.model.network.get_weights())
 
         network, logs = self.model.network_with_state(rows=1), self._run.folder
         optimizer = keras.optimizers.Adam(self.recipe.learning_rate)
@@ -97,7 +97,7 @@ class Fitting:
 
     def _save_if_best(self, history: History) -> None:
         if history.best_step == history.history["step"][-1] or not len(self._held_out):
-            self._run.save_weights(self.model)
+            self._run.save_weights(self.model.network.get_weights())
 
     def _samples(self, seed: int = 0) -> list[str]:
         if self._run.mode == "text":

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from support import DATA, logged_scalars, run_python, shared
 
-from keras_rnn.cli import main
 from keras_rnn.text.corpus import BUNDLED_NAMES
 
 NAMES = set(BUNDLED_NAMES.read_text().split())
@@ -36,22 +35,7 @@ def run(training, tmp_path):
     return Path(shutil.copytree(training[0], tmp_path / "moved"))
 
 
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments, status=0):
-        try:
-            actual = main(list(map(str, arguments)))
-        except SystemExit as exit:
-            actual = exit.code
-        captured = capsys.readouterr()
-        assert actual == status, captured.err
-        if status:
-            assert captured.err.count("\n") == 1
-        return captured.err if status else captured.out
-
-    return call
-
-
+@pytest.mark.slow
 def test_what_train_prints(training):
     _, result = training
     assert "model-written" in result.stdout
@@ -62,6 +46,7 @@ def test_what_train_prints(training):
     assert all(line.startswith("step ") for line in result.stderr.splitlines())
 
 
+@pytest.mark.slow
 def test_the_kept_model_is_the_best_one(training):
     folder, result = training
     best = min(logged_scalars(folder)["validation_loss"].values())
@@ -69,6 +54,7 @@ def test_the_kept_model_is_the_best_one(training):
     assert best < 2.6  # the letters' frequencies alone give 2.8
 
 
+@pytest.mark.slow
 def test_a_real_tensorboard_serves_the_loss(training):
     arguments = ["--logdir", training[0], "--host", "127.0.0.1", "--port", "0", "--load_fast=false"]
     call = [sys.executable, "-m", "tensorboard.main", *arguments]
@@ -92,6 +78,7 @@ def test_a_real_tensorboard_serves_the_loss(training):
     assert points[-1][2] < points[0][2] - 0.5
 
 
+@pytest.mark.slow
 def test_sample(cli, run):
     items = cli("sample", run, "-n", 300, "--prefix", "ma", "--seed", 1, "--only-new").splitlines()
     assert len(set(items) - NAMES) == 300
@@ -102,6 +89,7 @@ def test_sample(cli, run):
     assert "never saw: 'Ж'" in cli("sample", run, "--prefix", "aЖ", status=1)
 
 
+@pytest.mark.slow
 def test_evaluate(cli, run, tmp_path):
     def evaluate(text):
         (tmp_path / "list").write_text(text, encoding="utf-8")
@@ -113,6 +101,7 @@ def test_evaluate(cli, run, tmp_path):
     assert f"{clean['nats_per_char']:.4f} nats" in cli("evaluate", run, tmp_path / "list")
 
 
+@pytest.mark.slow
 def test_other_scripts_and_a_tiny_list(cli, tmp_path):
     (tmp_path / "list").write_text("太郎🙂\n", encoding="utf-8")
     flags = ["--cell", "rnn", "--layers", 2, "--units", 32, "--steps", 150]
@@ -120,6 +109,7 @@ def test_other_scripts_and_a_tiny_list(cli, tmp_path):
     assert cli("sample", tmp_path / "run", "-n", 1, "--temperature", 0) == "太郎🙂\n"
 
 
+@pytest.mark.slow
 def test_running_text(cli, tmp_path):
     line, run = "The rain, it raineth every day.\n", tmp_path / "run"
     (tmp_path / "text").write_text(line * 300)
@@ -139,12 +129,14 @@ def test_running_text(cli, tmp_path):
     assert not (run / "text.txt").exists()
 
 
+@pytest.mark.slow
 def test_real_names_train_on_the_fused_path(cli, tmp_path, fused_calls):
     printed = cli("train", shared("data/names.txt"), "--out", tmp_path, *TINY)
     assert "32,033 items" in printed
     assert any(call["save"] for call in fused_calls)
 
 
+@pytest.mark.slow
 def test_nothing_is_overwritten_unasked(cli, run, tmp_path, monkeypatch):
     def contents():
         return {path.name: path.read_bytes() for path in run.rglob("*.*")}
@@ -177,6 +169,7 @@ def test_nothing_is_overwritten_unasked(cli, run, tmp_path, monkeypatch):
         ("model.weights.h5", b"junk", "is damaged"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_run(cli, run, name, content, message):
     (run / name).unlink()
     if content:
@@ -191,6 +184,7 @@ def test_bad_arguments(cli, arguments):
     assert "--help" in cli(*arguments, status=2)
 
 
+@pytest.mark.slow
 def test_what_resume_refuses(cli, run, tmp_path):
     def refusal(*arguments, out=run):
         return cli("train", "--resume", "--out", out, *arguments, status=1)
@@ -202,13 +196,16 @@ def test_what_resume_refuses(cli, run, tmp_path):
     assert "without checkpoints" in refusal(out=DATA / "run_format_1")
 
 
-def test_a_run_of_format_2_trains_on(cli, tmp_path):
-    run = shutil.copytree(DATA / "run_format_2", tmp_path / "run")
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_run_trains_on(cli, version, tmp_path):
+    run = shutil.copytree(DATA / f"run_format_{version}", tmp_path / "run")
     assert "Reached step 310" in cli("train", "--resume", "--out", run, "--steps", 310)
     assert cli("sample", run, "-n", 1, "--prefix", "é", "--temperature", 0) == "été\n"
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.slow
 def test_an_exported_model_spells_without_us(cli, version, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("tf2onnx")
@@ -228,12 +225,14 @@ def test_an_exported_model_spells_without_us(cli, version, tmp_path):
     assert text == "\nété\n"
 
 
+@pytest.mark.slow
 def test_info():
     result = command("info")
     assert "fused kernel:    loaded" in result.stdout
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_help_does_not_load_tensorflow():
     program = """
         import contextlib, sys

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import DATA, assert_close, randomize
+from support import DATA, assert_close, randomize, run_python
 
 from keras_rnn import weights
 from keras_rnn.text import batches, sampling
@@ -82,8 +82,55 @@ def test_temperature_and_top_k(temperature, top_k, expected):
     np.testing.assert_allclose(np.bincount(chosen, minlength=3) / 20000, expected, atol=0.01)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_run_of_each_format_opens(version):
     run = Run.open(DATA / f"run_format_{version}")
     assert list(run.corpora()[0].lines())[:2] == [b"abc", b"cab"]
     assert sampling.sample_like(run, 1, sampling.Style("é", 0), only_new=False) == ["été"]
+
+
+@pytest.mark.parametrize("items", [["ab", "abcabcabcabc", "c", "cab", "ba"], ["abc"], ["a", "b"]])
+def test_long_rows_apart_give_the_loss_of_each_item(model, items):
+    symbols = model.alphabet.encode(f"{item}\n" for item in items)
+    source = batches.LongAndShort(batches.ShuffledItems(symbols, 128, seed=0))
+    ((x, y, _),) = source.epoch(0, 0)
+    assert x[0].size + x[1].size <= len(symbols) + 4
+    logits = torch.tensor(model.network_for_long_and_short()(x).numpy())
+    actual = torch.nn.functional.cross_entropy(logits[0], torch.tensor(y[0]).long())
+    assert_close(actual, sum(nats(model, item) for item in items) / len(symbols))
+
+
+def test_long_items_are_scored_few_at_a_time():
+    items = ["a"] * 300 + ["b" * 299] * 4 + ["c" * 999]
+    symbols = Alphabet("abc").encode(f"{item}\n" for item in items)
+    source = batches.SortedItems(symbols, max_steps=900)
+    shapes = [x.shape for x, _, _ in source.epoch(0, 0)]
+    assert shapes == [(256, 2), (44, 2), (3, 300), (1, 300), (1, 1000)]
+
+
+@pytest.mark.slow
+def test_one_long_item_with_a_large_alphabet_costs_no_gigabytes(tmp_path):
+    """Padded to it, the logits of one batch alone would take 2.3 GB."""
+    letters = "".join(chr(0x4E00 + index) for index in range(9000))
+    items = [letters[start : start + 40 : 8] for start in range(127)] + [letters[:500]]
+    (tmp_path / "a").write_text("\n".join(items), "utf-8")
+    (tmp_path / "b").write_text("\n".join([*letters, letters[:500]]), "utf-8")
+    program = """
+        import os, resource, sys
+        import keras
+        from keras_rnn.cli import main
+        from keras_rnn.text import sampling
+
+        def run(command):
+            assert main(command.split()) == 0
+
+        os.chdir(sys.argv[1])
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        sample_like, sampling.sample_like = sampling.sample_like, lambda *_, **__: []  # it is slow
+        run("train a --validation b --out run --steps 1 --units 8 --layers 1")
+        run("evaluate run a")
+        sampling.sample_like = sample_like
+        run(f"sample run --length 502 --prefix {sys.argv[2]}")
+        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+    """
+    assert int(run_python(program, tmp_path, letters[:500]).split()[-1]) < 700

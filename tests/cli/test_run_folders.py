@@ -1,0 +1,244 @@
+"""No work is lost in a run folder: not to damage, to a second run, or to a full disk."""
+
+import contextlib
+import itertools
+import os
+import re
+import resource
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import DATA
+
+from keras_rnn.cli import main, train_command
+from keras_rnn.locks import locked
+from keras_rnn.text.run import Run
+
+ITEMS = "".join("".join(item) + "\n" for item in itertools.product("abcé", repeat=3))
+FLAGS = ["--units", 2, "--layers", 2, "--cell", "lstm", "--steps", 20, "--batch-size", 8]
+LAST, BEST, WEIGHTS = "checkpoints/last.npz", "checkpoints/best.npz", "model.weights.h5"
+HOWS = "missing", "cut", "flipped"
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "list.txt"
+    path.write_text(ITEMS, encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="module")
+def trained(file):
+    """As `run_format_2_held_out` was."""
+    assert main(list(map(str, ["train", file, "--out", file.parent / "run", *FLAGS]))) == 0
+    return file.parent / "run"
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return Path(shutil.copytree(trained, tmp_path / "my run"))
+
+
+@pytest.fixture(params=["new", "released"])
+def any_run(request, trained, tmp_path):
+    source = trained if request.param == "new" else DATA / "run_format_2_held_out"
+    return Path(shutil.copytree(source, tmp_path / "my run"))
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    """For what is decided before it, which then takes no time."""
+    monkeypatch.setattr(train_command, "_fit_and_report", lambda run: None)
+
+
+def contents(folder):
+    paths = (path for path in folder.rglob("*.*") if not path.name.startswith("events"))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def spoil(path, how):
+    data, place = bytearray(path.read_bytes()), 1
+    if path.suffix == ".npz":
+        place = data.index(np.load(path)["model/0"].tobytes())
+    elif path.suffix == ".h5":
+        place = data.index(Run.open(path.parent).read_weights()[0].tobytes())
+    path.unlink()
+    if how == "cut":
+        path.write_bytes(data[: len(data) // 2 - 1])
+    elif how == "flipped":
+        data[place] ^= 0x10
+        path.write_bytes(data)
+
+
+def advised(message):
+    return shlex.split(re.search("`(.*?)`", message)[1])
+
+
+@pytest.mark.parametrize("how", HOWS)
+@pytest.mark.parametrize("name", ["items.txt", "held_out.txt"])
+def test_lost_text_is_written_again(cli, any_run, file, name, how, no_training):
+    before = contents(any_run)
+    spoil(any_run / name, how)
+    spoiled = contents(any_run)
+    message = cli("train", "--resume", "--out", any_run, "--steps", 30, status=1)
+    assert str(any_run / name) in message
+    assert cli("sample", any_run, status=1) == message
+    assert contents(any_run) == spoiled
+
+    cli(*(file if word == "FILE" else word for word in advised(message)[1:]))
+    after = contents(any_run)
+    assert after.pop(f"damaged-1.{name}", None) == spoiled.get(name)
+    assert after == before
+
+
+def test_lost_text_is_not_replaced_by_another_split(cli, any_run, file, no_training):
+    (any_run / "items.txt").unlink()
+    before = contents(any_run)
+    message = cli("train", file, "--resume", "--out", any_run, "--validation", file, status=1)
+    assert "items.txt is missing" in message
+    assert contents(any_run) == before
+
+
+@pytest.mark.parametrize("how", HOWS)
+def test_lost_weights_are_written_again(cli, any_run, how, no_training, tmp_path):
+    expected = Run.open(any_run).read_weights()
+    spoil(any_run / WEIGHTS, how)
+    spoiled = contents(any_run)
+    message = cli("sample", any_run, status=1)
+    assert cli("export", any_run, tmp_path / "model.onnx", status=1) == message
+    assert cli("evaluate", any_run, any_run / "items.txt", status=1) == message
+
+    assert "from best.npz" in cli(*advised(message)[1:])
+    np.testing.assert_equal(Run.open(any_run).read_weights(), expected)
+    assert contents(any_run).get(f"damaged-1.{WEIGHTS}") == spoiled.get(WEIGHTS)
+
+
+@pytest.mark.slow
+def test_without_held_out_items_the_last_checkpoint_has_the_weights(cli, tmp_path):
+    run = shutil.copytree(DATA / "run_format_3", tmp_path / "run")
+    (run / WEIGHTS).unlink()
+    assert "Reached step 300" in cli("train", "--resume", "--out", run)
+    np.testing.assert_equal(*(Run.open(f).read_weights() for f in (run, DATA / "run_format_3")))
+
+
+@pytest.mark.parametrize("how", HOWS)
+def test_a_lost_last_checkpoint_gives_way_to_the_best(cli, any_run, how, no_training):
+    spoil(any_run / LAST, how)
+    spoiled = contents(any_run)
+    message = cli("train", "--resume", "--out", any_run, "--steps", 1, status=1)
+    assert contents(any_run) == spoiled
+    subprocess.run(advised(message), check=True)
+    assert "Resuming" in cli("train", "--resume", "--out", any_run)
+    assert contents(any_run) == spoiled | {LAST: spoiled[BEST]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("any_run", "name"), [("new", LAST), ("released", BEST)], indirect=["any_run"]
+)
+def test_training_goes_on_with_one_checkpoint(cli, any_run, name):
+    spoil(any_run / name, "cut")
+    if name == LAST:
+        subprocess.run(advised(cli("train", "--resume", "--out", any_run, status=1)), check=True)
+    assert "Reached step 22" in cli("train", "--resume", "--out", any_run, "--steps", 22)
+
+
+@pytest.mark.parametrize("how", HOWS)
+@pytest.mark.parametrize("names", [["run.json"], [LAST, BEST]], ids=["description", "checkpoints"])
+def test_what_cannot_be_recovered_is_left_alone(cli, any_run, file, names, how, no_training):
+    for name in names:
+        spoil(any_run / name, how)
+    spoiled = contents(any_run)
+    for given in ([], [file]):
+        message = cli("train", *given, "--resume", "--out", any_run, "--steps", 1, status=1)
+        assert str(any_run / names[0]) in message
+        assert message.endswith("or train again into another folder.\n")
+    assert contents(any_run) == spoiled
+
+
+def test_a_description_that_fits_no_checkpoint_does_not_cost_the_weights(cli, tmp_path):
+    run = shutil.copytree(DATA / "run_format_2", tmp_path / "run")
+    (run / "run.json").write_text((run / "run.json").read_text().replace(": 8", ": 9"))
+    before = contents(run)
+    assert "another model than run.json" in cli("train", "--resume", "--out", run, status=1)
+    assert contents(run) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [[], ["items.txt"]], ids=["while starting", "while creating"])
+def test_a_run_that_was_killed_before_its_first_checkpoint_resumes(cli, run, file, lost):
+    before = contents(run)
+    shutil.rmtree(run / "checkpoints")
+    for name in [WEIGHTS, *lost]:
+        (run / name).unlink()
+    cli("train", *([file, *FLAGS] if lost else []), "--resume", "--out", run)
+    assert contents(run)[WEIGHTS] == before[WEIGHTS]
+
+
+def test_a_folder_in_use_can_be_read_but_not_trained_in(cli, run, file):
+    with locked(run):
+        before = contents(run)
+        for flags in ([], ["--overwrite"], ["--resume", "--steps", 30]):
+            assert f"{run}: Another run" in cli("train", file, "--out", run, *flags, status=1)
+        assert len(cli("sample", run).splitlines()) == 10
+        assert contents(run) == before
+
+
+@pytest.mark.parametrize("flag", ["--overwrite", "--resume"])
+def test_a_run_holds_its_folder_while_it_trains(cli, run, file, flag, monkeypatch):
+    def train_another(_):
+        assert "Another run" in cli("train", file, "--out", run, "--overwrite", status=1)
+        print("refused")
+
+    monkeypatch.setattr(train_command, "_fit_and_report", train_another)
+    assert "refused" in cli("train", file, "--out", run, flag)
+
+
+def test_sampling_writes_nothing_and_so_needs_no_right_to(cli, run):
+    for path in (run, *run.rglob("*")):
+        os.utime(path, (1, 1))  # a folder's time changes even if a file only comes and goes
+    cli("sample", run)
+    assert {path.stat().st_mtime for path in (run, *run.rglob("*"))} == {1}
+
+
+@contextlib.contextmanager
+def files_of_at_most(size):
+    """Stands for a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(
+    ("size", "flags", "target"),
+    [
+        (100, ["--overwrite"], "items.txt"),
+        (400, ["--overwrite"], "run.json"),
+        (400, ["--resume", "--steps", 30], "run.json"),
+    ],
+)
+def test_a_failed_write_names_its_file_and_costs_nothing(cli, run, file, size, flags, target):
+    before = contents(run)
+    with files_of_at_most(size):
+        message = cli("train", file, "--out", run, *flags, status=1)
+    assert message == f"keras-rnn: {run / target}: File too large.\n"
+    assert contents(run) == before
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Cannot write")  # TensorBoard's file
+def test_a_failed_write_of_the_weights_leaves_the_old_ones(cli, tmp_path, capsys):
+    run = shutil.copytree(DATA / "run_format_3", tmp_path / "run")
+    before = contents(run)
+    with files_of_at_most(1024):
+        assert main(["train", "--resume", "--out", str(run), "--steps", "301"]) == 1
+    assert capsys.readouterr().err.endswith(f"keras-rnn: {run / WEIGHTS}: File too large.\n")
+    assert contents(run) | {"run.json": 0} == before | {"run.json": 0}
+    assert "Reached step 301" in cli("train", "--resume", "--out", run)
