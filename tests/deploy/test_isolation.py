@@ -134,6 +134,8 @@ def test_the_model_is_as_it_was(streaming, target):
     model = sequential(
         keras_rnn.GRU(2, stateful=True, dropout=0.2, **SEQUENCES), shape=(2, 3), batch_size=2
     )
+    model.compile("sgd", "mse")
+    model.train_on_batch(normal(2, 2, 3), normal(2, 2, 2))
     model.predict_on_batch(normal(2, 2, 3))
     before = snapshot(model)
     if streaming:

@@ -121,13 +121,14 @@ def test_activations_with_alpha_and_beta_in_both_directions(target):
     x = keras.Input((None, 3))
     stack = [
         keras_rnn.SimpleRNN(2, "hard_sigmoid"),
-        keras_rnn.SimpleRNN(2, "elu"),
-        keras_rnn.GRU(2, "elu", "hard_sigmoid"),
-        keras_rnn.LSTM(2, "elu", "hard_sigmoid"),
+        keras_rnn.SimpleRNN(2, "leaky_relu"),
+        keras_rnn.GRU(2, "leaky_relu", "hard_sigmoid"),
+        keras_rnn.LSTM(2, "leaky_relu", "hard_sigmoid"),
     ]
-    model = ready(keras.Model(x, [keras_rnn.Bidirectional(layer)(x) for layer in stack]))
+    outputs = [keras_rnn.Bidirectional(layer)(x) for layer in stack]
+    model = ready(keras.Model(x, [*outputs, keras_rnn.GRU(2, layers.LeakyReLU(0.4))(x)]))
     assert_exports(model, target(".onnx"), [3 * normal(2, 6, 3)])
-    assert recurrent_nodes(target(".onnx")) == {"RNN": 2, "GRU": 1, "LSTM": 1}
+    assert recurrent_nodes(target(".onnx")) == {"RNN": 2, "GRU": 2, "LSTM": 1}
 
 
 def test_a_subclassed_model(target):

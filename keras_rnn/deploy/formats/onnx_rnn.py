@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_rnn.deploy.copies import twin_of
 from keras_rnn.deploy.stream.graph import has_stock
 from keras_rnn.deploy.stream.stages import nest_states, obeyed_mask, reshape
 from keras_rnn.layers.walk import all_layers, cells_of
@@ -62,13 +63,26 @@ def substitutes(model: keras.Model) -> dict[int, Callable[..., Any]]:
 def _native(cell: Any) -> NativeCell | None:
     if not (hasattr(cell, "recurrent_kernel") and has_stock(cell, "call")):
         return None
+    twin, slope = twin_of(cell), _leaky_slope(getattr(cell, "activation", None))
+    if slope is not None:  # the converter has no leaky relu, so another with one alpha stands in
+        vars(twin).update(activation=keras.activations.elu)
     try:
-        w = from_keras(cell)
+        w = from_keras(twin)
     except (TypeError, ValueError):  # another kind of cell, or an unknown activation
         return None
     attributes = {"operator": layout.OPERATORS[w.cell], **layout.node_attributes(w)}
+    if slope is not None:
+        count = 2 if w.cell == "lstm" else 1  # the gates' activation comes before these
+        attributes["activations"][-count:] = ["LeakyRelu"] * count
+        attributes["activation_alpha"][-count:] = [slope] * count
     arrays = list(layout.node_arrays(w, (to_canonical(w),)).values())
     return NativeCell(attributes, arrays, cell.units, len(tree.flatten(cell.state_size)))
+
+
+def _leaky_slope(activation: Any) -> float | None:
+    if type(activation) is keras.layers.LeakyReLU:
+        return float(activation.negative_slope)
+    return 0.2 if activation is keras.activations.leaky_relu else None
 
 
 def _fit_one_node(wrapper: Any, forward: Any, backward: Any) -> bool:

@@ -46,12 +46,7 @@ def _save(endpoint: Endpoint, path: Path) -> None:
     for name in "variables", "trainable_variables", "non_trainable_variables":
         archive.add_variable_collection(name, [v.value for v in getattr(endpoint.model, name)])
     holder = tf.Module()
-    holder.held = [
-        value
-        for layer in all_layers(endpoint.model)
-        for value in keras.tree.flatten(list(vars(layer).values()))
-        if type(value).__module__.startswith("tensorflow.") or isinstance(value, tf.Module)
-    ]
+    holder.held = _tensorflow_objects(list(map(vars, all_layers(endpoint.model))))
     archive.track(holder)  # for lookup tables
     archive.add_endpoint("serve", serve, input_signature=endpoint.inputs)
     try:
@@ -61,6 +56,14 @@ def _save(endpoint: Endpoint, path: Path) -> None:
         if not codes:
             raise
         raise OSError(codes[0], os.strerror(codes[0]), str(path)) from error
+
+
+def _tensorflow_objects(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple, dict)):  # not `tree`, which sorts keys, and some are layers
+        parts = value.values() if isinstance(value, dict) else value
+        return [found for part in parts for found in _tensorflow_objects(part)]
+    is_theirs = type(value).__module__.startswith("tensorflow.") or isinstance(value, tf.Module)
+    return [value] if is_theirs else []
 
 
 def write_litert(
