@@ -53,10 +53,9 @@ class Carry:
 
     def __init__(self, model: keras.Model, initial_state: Any, is_truncated: bool) -> None:
         self._model, self._is_truncated = model, is_truncated
-        self._is_stateful = is_stateful(model)
-        self._initial_state = tf.nest.map_structure(
-            lambda leaf: None if leaf is None else np.asarray(leaf), initial_state
-        )
+        self._is_stateful, self._initial_state = is_stateful(model), initial_state
+        is_double = any(layer.compute_dtype == "float64" for layer in recurrent_layers(model))
+        self._dtype = np.float64 if is_double else np.float32
         self.is_active = is_truncated or self._is_stateful or initial_state is not None
         if backward := is_truncated and [r.name for r in recurrent_layers(model) if r.go_backwards]:
             raise ValueError(
@@ -67,7 +66,9 @@ class Carry:
     def state_for(self, rows: int, state: Any, *, restarts: bool) -> Any:
         """`state`, or the initial one, cut to the rows of a batch."""
         if restarts:
-            state = self._restart(rows)
+            if self._is_stateful and self._model.built:
+                reset_states(self._model)
+            state = self.initial(rows)
         leaves = [] if state is None else tf.nest.flatten(state)
         if all(leaf.shape[0] == rows for leaf in leaves):
             return state
@@ -78,30 +79,19 @@ class Carry:
             )
         return tf.nest.map_structure(lambda leaf: leaf[:rows], state)
 
-    def template(self) -> Any:
-        """A state with the right structure."""
-        return self._initial_state if self._initial_state is not None else self._zeros(rows=1)
-
-    def _restart(self, rows: int) -> Any:
-        if self._is_stateful and self._model.built:
-            reset_states(self._model)
-        if self._initial_state is None:
-            return self._zeros(rows)
-        return tf.nest.map_structure(self._widened, self._initial_state)
-
-    def _zeros(self, rows: int) -> LayerStates | None:
+    def initial(self, rows: int) -> Any:
+        if self._initial_state is not None:
+            return tf.nest.map_structure(self._widened, self._initial_state)
         if not self._is_truncated:
             return None
         sizes = [keras.tree.flatten(layer.state_size) for layer in _stateless_layers(self._model)]
         zeros = [[self._widened(np.zeros((rows, size))) for size in layer] for layer in sizes]
         return LayerStates(np.zeros((rows, 1), np.float32), zeros)
 
-    def _widened(self, state: np.ndarray) -> np.ndarray:
+    def _widened(self, leaf: Any) -> np.ndarray:
         """A loop's variable has one dtype, so it must hold whatever the layers return."""
-        if state.dtype.kind != "f":
-            return state
-        is_double = any(r.compute_dtype == "float64" for r in recurrent_layers(self._model))
-        return state.astype(np.float64 if is_double else np.float32)
+        state = np.asarray(leaf)
+        return state.astype(self._dtype) if state.dtype.kind == "f" else state
 
 
 def _stateless_layers(model: keras.Model) -> list[keras.layers.RNN]:

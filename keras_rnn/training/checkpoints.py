@@ -9,10 +9,9 @@ import json
 import signal
 import threading
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -25,8 +24,7 @@ LAST, BEST = "last.npz", "best.npz"
 _GROUPS = "model", "optimizer", "state"
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     description: dict[str, Any]
     model: list[np.ndarray]
     optimizer: list[np.ndarray]
@@ -56,11 +54,7 @@ class Checkpoint:
         )
 
     def write(self, path: Path) -> None:
-        arrays: dict[str, Any] = {
-            f"{group}/{index}": array
-            for group in _GROUPS
-            for index, array in enumerate(getattr(self, group))
-        }
+        arrays = {f"{g}/{i}": array for g in _GROUPS for i, array in enumerate(getattr(self, g))}
         description = json.dumps({**self.description, "format_version": FORMAT_VERSION})
         with replacing(path) as partial:
             np.savez(partial, description=description, **arrays)
@@ -91,96 +85,79 @@ class Checkpoint:
 def read_last(folder: Path) -> Checkpoint | None:
     """Where a run goes on from; None if it has saved nothing."""
     last, best = folder / LAST, folder / BEST
-    if last.exists():
-        with contextlib.suppress(ValueError):
-            return Checkpoint.read(last)
-    elif not best.exists():
+    if not (last.exists() or best.exists()):
         return None
-    try:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return Checkpoint.read(last)
+    advice = f"Restore it, or remove the checkpoints in {folder} to start again."
+    with contextlib.suppress(OSError, ValueError):
         Checkpoint.read(best)
         advice = f"Restore it, or copy {BEST} to {LAST} to go on from the best one."
-    except (OSError, ValueError):
-        advice = f"Restore it, or remove the checkpoints in {folder} to start again."
     if not last.exists():
         raise FileExistsError(f"{last} is missing, though {BEST} exists. {advice}")
     return Checkpoint.read(last, advice)
 
 
-def read_best(folder: Path, best_step: int, *, is_needed: bool) -> Checkpoint | None:
-    """The best checkpoint of a run that goes on. Unless it is needed, a fault is a warning."""
-    path = folder / BEST
-    advice = "Restore it, or go on without restore_best."
-    if not is_needed:
-        advice = "The run goes on, and replaces it if the validation loss falls to a new low."
+def read_best(folder: Path, step: int, *, is_needed: bool) -> Checkpoint | None:
+    """For a run that goes on, and was best at `step`. Unless it is needed, a fault is a warning."""
+    path, advice = folder / BEST, "Restore it, or go on without restore_best."
     try:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} is missing. {advice}")
         best = Checkpoint.read(path, advice)
-        steps = best.description["history"]["history"]["step"]
+        saved = best.description["history"]
         # It may be later, if the run was killed between writing the two files.
-        if best.description["history"]["best_step"] not in steps[-1:] or steps[-1] < best_step:
-            raise ValueError(f"{path} is not this run's best, of step {best_step}. {advice}")
+        if [saved["best_step"]] != saved["history"]["step"][-1:] or saved["best_step"] < step:
+            raise ValueError(f"{path} is not this run's best, of step {step}. {advice}")
         return best
-    except FileNotFoundError:
-        if is_needed:
-            raise FileNotFoundError(f"{path} is missing. {advice}") from None
-    except ValueError as error:
+    except (FileNotFoundError, ValueError) as error:
         if is_needed:
             raise
-        warnings.warn(str(error), stacklevel=2)
-    return None
+        if path.exists():
+            warnings.warn(str(error).replace(advice, "The run goes on without it."), stacklevel=2)
+        return None
 
 
-def require_no_checkpoints(folder: Path) -> None:
-    for path in filter(Path.exists, (folder / LAST, folder / BEST)):
+def prepare_folder(folder: Path, resume: bool, overwrite: bool) -> None:
+    existing = [folder / name for name in (BEST, LAST) if (folder / name).exists()]
+    if existing and not (resume or overwrite):
         raise FileExistsError(
-            f"{path} exists. Pass resume=True to go on with that run, overwrite=True to start "
-            "again, or another checkpoint_dir."
+            f"{existing[-1]} exists. Pass resume=True to go on with that run, overwrite=True to "
+            "start again, or another checkpoint_dir."
         )
+    for path in [*folder.glob(".partial-*.npz"), *(existing if overwrite else [])]:
+        path.unlink()
 
 
-def remove_leftovers(folder: Path, *, overwrite: bool) -> None:
-    """What a killed run left half written and, to overwrite it, its checkpoints."""
-    for path in [*folder.glob(".partial-*.npz"), *([folder / BEST, folder / LAST] * overwrite)]:
-        path.unlink(missing_ok=True)
+@contextlib.contextmanager
+def holding_signals(is_enabled: bool, save: Callable[[], str]) -> Iterator[Callable[[], None]]:
+    """Holds Ctrl-C and SIGTERM back until the yielded function is called; a second acts at once.
 
-
-class Interruption:
-    """Holds Ctrl-C and SIGTERM back until the variables are in a state that can be saved.
-
-    It is true once a signal has come. A second one acts at once.
+    That function then calls `save`, which says what it did, and gives the signal its effect.
     """
+    is_possible = is_enabled and threading.current_thread() is threading.main_thread()
+    found = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_possible}
+    handlers = {n: handler for n, handler in found.items() if handler not in (signal.SIG_IGN, None)}
+    received: list[Any] = []
 
-    def __init__(self, is_enabled: bool) -> None:
-        is_possible = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_enabled and is_possible else ()
-        handlers = {number: signal.getsignal(number) for number in numbers}
-        self._handlers: dict[int, Any] = {
-            n: h for n, h in handlers.items() if h not in (signal.SIG_IGN, None)
-        }
-        self._received: int | None = None
-
-    def __enter__(self) -> "Interruption":
-        for number in self._handlers:
-            signal.signal(number, self._receive)
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        for number, handler in self._handlers.items():
+    def let_go(*number_and_frame: Any) -> None:
+        received.extend(number_and_frame[:1])
+        for number, handler in handlers.items():
             signal.signal(number, handler)
 
-    def __bool__(self) -> bool:
-        return self._received is not None
-
-    def deliver(self, message: str) -> None:
-        """Gives the signal the effect that it would have had."""
-        number, self._received = self._received, None
-        if number == signal.SIGINT and self._handlers[number] is signal.default_int_handler:
-            raise KeyboardInterrupt(message)
-        if number is not None:
+    def give_way() -> None:
+        if received:
+            number, message = received.pop(), save()
+            if number == signal.SIGINT and handlers[number] is signal.default_int_handler:
+                raise KeyboardInterrupt(message)
             signal.raise_signal(number)
 
-    def _receive(self, number: int, _: Any) -> None:
-        self._received = number
-        self.__exit__()
+    for number in handlers:
+        signal.signal(number, let_go)
+    try:
+        yield give_way
+    finally:
+        let_go()
 
 
 def _as_array(value: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import itertools
 import math
 import warnings
@@ -32,14 +33,14 @@ def source_of(data: Any, batch_size: int | None, seed: tuple[int, ...] | None) -
         return data
     if isinstance(data, tf.distribute.DistributedDataset):
         raise TypeError("Pass the dataset itself, not a distributed one: the Trainer shares it.")
-    if isinstance(data, (tuple, list)) and not yields_batches(data):
-        return _Arrays(as_batch(data), batch_size or _DEFAULT_BATCH_SIZE, seed)
-    if not yields_batches(data):
+    if yields_batches(data):
+        return _Batches(data)
+    if not isinstance(data, (tuple, list)):
         raise TypeError(
             "The data must be a tuple of arrays (x, y) or (x, y, sample_weight), or a "
             f"tf.data.Dataset or other iterable of such batches. Received: {type(data).__name__}"
         )
-    return _Batches(data)
+    return _Arrays(as_batch(data), batch_size or _DEFAULT_BATCH_SIZE, seed)
 
 
 def yields_batches(data: Any) -> bool:
@@ -54,28 +55,27 @@ def as_batch(data: Any) -> Batch:
     if not isinstance(data, (tuple, list)) or len(data) not in (2, 3):
         found = f"{len(data)} items" if isinstance(data, (tuple, list)) else type(data).__name__
         raise ValueError(f"Expected (x, y) or (x, y, sample_weight). Received: {found}")
-    x, y, sample_weight = (as_arrays(part, keeps=()) for part in [*data, None][:3])
-    return x, y, sample_weight
+    return tf.nest.map_structure(_as_array, (*map(as_tensors, data), None)[:3])
 
 
-def as_arrays(value: Any, keeps: tuple[type, ...] = (tf.Tensor, tf.Variable)) -> Any:
-    """With numpy's arrays for those of pandas or PyTorch, and for a list of Python numbers.
+def as_tensors(value: Any) -> Any:
+    """With numpy's arrays for those of other libraries, and for a list of Python numbers.
 
     Such a list is one tensor; `tf.function` would trace again for each new value.
     """
-
-    def convert(leaf: Any) -> Any:
-        if leaf is None or isinstance(leaf, (*keeps, tf.RaggedTensor, tf.SparseTensor)):
-            return leaf
-        array = np.asarray(leaf)
-        return array.astype(object) if array.dtype.kind in "SU" else array
-
-    if not tf.nest.is_nested(value):
-        return convert(value)
+    if value is None or hasattr(value, "shape"):
+        return value if tf.is_tensor(value) else _as_array(value)
     leaves = [] if isinstance(value, dict) else tf.nest.flatten(value)
     if leaves and all(type(leaf) in (int, float, bool) for leaf in leaves):
         return np.asarray(value)
-    return tf.nest.map_structure(convert, value)
+    return tf.nest.map_structure(lambda v: as_tensors(v) if hasattr(v, "shape") else v, value)
+
+
+def _as_array(leaf: Any) -> Any:
+    if leaf is None or isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor)):
+        return leaf
+    array = np.asarray(leaf)
+    return array.astype(object) if array.dtype.kind in "SU" else array
 
 
 def rows_of(batch: Batch) -> int:
@@ -95,29 +95,26 @@ class _Arrays(BatchSource):
         self.length = math.ceil(self._rows / batch_size)
 
     def epoch(self, number: int, start: int) -> Iterator[Batch]:
-        order = None
+        order = np.arange(self._rows)
         if self._seed is not None:
             order = np.random.default_rng([*self._seed, number]).permutation(self._rows)
         for first in range(start * self._batch_size, self._rows, self._batch_size):
-            rows = slice(first, first + self._batch_size)
-            yield self._select(rows if order is None else order[rows])
+            rows = order[first : first + self._batch_size]
+            yield tf.nest.map_structure(functools.partial(_select, rows), self._arrays)
 
-    def _select(self, rows: Any) -> Batch:
-        def select(leaf: Any) -> Any:
-            if isinstance(leaf, tf.RaggedTensor) and not isinstance(rows, slice):
-                return tf.gather(leaf, rows)
-            return None if leaf is None else leaf[rows]
 
-        return tf.nest.map_structure(select, self._arrays)
+def _select(rows: np.ndarray, leaf: Any) -> Any:
+    if isinstance(leaf, tf.RaggedTensor):
+        return tf.gather(leaf, rows)
+    return None if leaf is None else leaf[rows]
 
 
 class _Batches(BatchSource):
     def __init__(self, data: Any) -> None:
         self._data, self._begun = data, 0
         if isinstance(data, tf.data.Dataset):
-            count = int(data.cardinality())
-            self.length = {tf.data.INFINITE_CARDINALITY: math.inf}.get(count, count)
-            self.length = None if count == tf.data.UNKNOWN_CARDINALITY else self.length
+            named = {tf.data.INFINITE_CARDINALITY: math.inf, tf.data.UNKNOWN_CARDINALITY: None}
+            self.length = named.get(count := int(data.cardinality()), count)
         else:
             with contextlib.suppress(TypeError, NotImplementedError):  # it does not say
                 count = data.num_batches if isinstance(data, keras.utils.PyDataset) else len(data)
@@ -147,36 +144,30 @@ class FeedPosition(NamedTuple):
     checksum: int = 0
 
 
-class BatchGroup(NamedTuple):
-    batches: list[Batch]  # none at the end of an epoch
-    restarts: bool  # whether the first begins new sequences
+class _Piece(NamedTuple):
+    batch: Batch
+    whole: Batch  # which it was cut from
+    of_how_many: int
 
 
 class Feed:
-    """Hands out the batches of a source in groups, and knows where it stands."""
+    """Hands out what is left of one epoch, in groups, and knows where it stands."""
 
-    def __init__(self, source: BatchSource, truncate: int | None, carries_state: bool) -> None:
-        self._source, self._truncate, self._carries_state = source, truncate, carries_state
-        self._current: Batch | None = None  # the batch that is being cut up
-        self._last: Batch | None = None
-        self.seek(FeedPosition())
-
-    @property
-    def position(self) -> FeedPosition:
-        return FeedPosition(self.epoch, self._batch, self._piece, _checksum(self._last))
-
-    def seek(self, position: FeedPosition) -> None:
-        self.epoch, self._batch, self._piece, _ = position
-        self._pieces: list[Batch] = []
-        last_index = self._batch - (self._piece == 0)
-        self._batches = self._source.epoch(self.epoch, max(last_index, 0))
-        if last_index < 0:
-            return
-        self._last = self._current = next(self._batches, None)
-        if self._piece:
-            self._pieces = [] if self._last is None else _cut(self._last, self._truncate)
-            self._piece = min(self._piece, max(len(self._pieces) - 1, 0))
-        if _checksum(self._last) != position.checksum:
+    def __init__(self, source: BatchSource, truncate: int | None, position: FeedPosition) -> None:
+        self.epoch, batch, piece, checksum = position
+        self._source, self._truncate = source, truncate
+        self._place = max(batch - (piece == 0), 0), 0  # the last batch is read again, to compare
+        self._pieces = (
+            _Piece(part, whole, len(parts))
+            for whole in source.epoch(self.epoch, self._place[0])
+            for parts in [_cut(whole, truncate)]
+            for part in parts
+        )
+        self._next: _Piece | None = None
+        self._last: _Piece | None = None
+        while self._place < (batch, piece) and (upcoming := self.peek()):
+            self._pass(upcoming)
+        if self.position().checksum != checksum:
             warnings.warn(
                 "The data does not repeat what it held before the checkpoint, so this run will "
                 "differ from one that was never interrupted. Unless you changed the data, give "
@@ -184,40 +175,43 @@ class Feed:
                 stacklevel=5,
             )
 
-    def peek(self) -> Batch | None:
-        if not self._pieces and (batch := next(self._batches, None)) is not None:
-            self._current, self._pieces = batch, _cut(batch, self._truncate)
-        return self._pieces[self._piece] if self._pieces else None
+    def position(self) -> FeedPosition:
+        checksum = 0
+        for array in _arrays(self._last and self._last.whole):
+            content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+            checksum = zlib.crc32(content, checksum)
+        return FeedPosition(self.epoch, *self._place, checksum)
 
-    def example(self) -> Batch | None:
-        return self.peek() or (self._last and _cut(self._last, self._truncate)[0])
+    def peek(self) -> _Piece | None:
+        self._next = self._next or next(self._pieces, None)
+        return self._next
 
-    def steps_per_epoch(self) -> float | None:
-        """With `truncate`, an estimate from the next batch."""
-        self.peek()
-        return self._source.length and self._source.length * max(len(self._pieces), 1)
+    def example(self) -> tuple[Batch, float]:
+        """A batch, and the steps in an epoch if all are cut like it; infinite if unknown."""
+        if (piece := self.peek() or self._last) is None:
+            raise ValueError("The data holds no batch.")
+        return piece.batch, (self._source.length or math.inf) * piece.of_how_many
 
-    def take(self, limit: int) -> BatchGroup:
+    def restarts(self) -> bool:
+        """Whether what comes next begins new sequences."""
+        return self._place == (0, 0) or (self._truncate is not None and self._place[1] == 0)
+
+    def take(self, limit: int, carries_state: bool) -> list[Batch]:
         """Up to `limit` batches, through which a state can be carried unchanged in size."""
         batches: list[Batch] = []
-        restarts = self._restarts()
-        while len(batches) < limit and (piece := self.peek()) is not None:
+        while len(batches) < limit and (piece := self.peek()):
             if not batches:
-                limit = min(limit, math.ceil(_GROUP_BYTES / max(_bytes(piece), 1)))
-            elif self._carries_state and (
-                self._restarts() or rows_of(piece) != rows_of(batches[0])
-            ):
+                size = sum(array.nbytes for array in _arrays(piece.batch))
+                limit = min(limit, math.ceil(_GROUP_BYTES / max(size, 1)))
+            elif carries_state and (self.restarts() or rows_of(piece.batch) != rows_of(batches[0])):
                 break
-            batches.append(piece)
-            if self._piece == 0:
-                self._last = self._current
-            self._piece += 1
-            if self._piece == len(self._pieces):
-                self._batch, self._piece, self._pieces = self._batch + 1, 0, []
-        return BatchGroup(batches, restarts)
+            batches.append(piece.batch)
+            self._pass(piece)
+        return batches
 
-    def _restarts(self) -> bool:
-        return self._piece == 0 and (self._truncate is not None or self._batch == 0)
+    def _pass(self, piece: _Piece) -> None:
+        batches, index = divmod(self._place[1] + 1, piece.of_how_many)
+        self._place, self._last, self._next = (self._place[0] + batches, index), piece, None
 
 
 def _cut(batch: Batch, truncate: int | None) -> list[Batch]:
@@ -232,28 +226,14 @@ def _cut(batch: Batch, truncate: int | None) -> list[Batch]:
             f"step. Received: x {first.shape}, y {[y.shape for y in targets if y is not None]}"
         )
 
-    def piece(start: int) -> Batch:
-        def cut(leaf: Any) -> Any:
-            has_time = leaf is not None and tuple(leaf.shape[1:2]) == (steps,)
-            return leaf[:, start : start + truncate] if has_time else leaf
+    def cut(start: int, leaf: Any) -> Any:
+        has_time = leaf is not None and tuple(leaf.shape[1:2]) == (steps,)
+        return leaf[:, start : start + truncate] if has_time else leaf
 
-        return tf.nest.map_structure(cut, batch)
-
-    return [piece(start) for start in range(0, steps, truncate)]
+    starts = range(0, steps, truncate)
+    return [tf.nest.map_structure(functools.partial(cut, start), batch) for start in starts]
 
 
 def _arrays(batch: Batch | None) -> list[np.ndarray]:
     leaves = tf.nest.flatten(batch, expand_composites=True)
     return [np.asarray(leaf) for leaf in leaves if leaf is not None]
-
-
-def _bytes(batch: Batch) -> int:
-    return sum(array.nbytes for array in _arrays(batch))
-
-
-def _checksum(batch: Batch | None) -> int:
-    checksum = 0
-    for array in _arrays(batch):
-        content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-        checksum = zlib.crc32(content, checksum)
-    return checksum

@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 import time
+from dataclasses import asdict
 from numbers import Integral
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,8 +18,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from keras_rnn.locks import locked
 from keras_rnn.training import checkpoints
 from keras_rnn.training.carried_state import Carry, preserved
-from keras_rnn.training.checkpoints import BEST, LAST, Checkpoint, Interruption
-from keras_rnn.training.data import BatchGroup, Feed, FeedPosition, as_arrays, rows_of, source_of
+from keras_rnn.training.checkpoints import BEST, LAST, Checkpoint
+from keras_rnn.training.data import Feed, FeedPosition, as_tensors, rows_of, source_of
 from keras_rnn.training.history import History, Reports, Tally
 from keras_rnn.training.step import TrainingStep
 from keras_rnn.training.tensorboard import Dashboard
@@ -62,12 +63,12 @@ class FitLoop:
         self._model, self._optimizer = step.model, step.optimizer
         self._folder = None if options.checkpoint_dir is None else Path(options.checkpoint_dir)
         self._own_folder = self._folder if step.replicas.is_chief else None  # the others only read
-        self._carry = Carry(step.model, as_arrays(options.state), options.truncate is not None)
+        self._carry = Carry(step.model, as_tensors(options.state), options.truncate is not None)
         if options.validation_data is not None:
             self._validation = source_of(options.validation_data, options.batch_size, seed=None)
             if self._validation.length == math.inf:
                 raise ValueError("validation_data has no end. Limit it, as with `take`.")
-        tally.catch_up()
+        tally.catch_up(step.optimizer)
         self._reports, self._first_step = Reports(options.patience), tally.steps
         self._state: Any = None
         self._best: Checkpoint | None = None
@@ -99,25 +100,22 @@ class FitLoop:
         options, last = self._options, None
         if self._folder and options.resume and (last := checkpoints.read_last(self._folder)):
             self._first_step = last.description["first_step"]
-        elif self._own_folder and not options.overwrite:
-            checkpoints.require_no_checkpoints(self._own_folder)
         is_consecutive = self._carry.is_active and options.truncate is None
         shuffles = not is_consecutive if options.shuffle is None else options.shuffle
         seed = (options.seed, self._first_step) if shuffles else None
-        source = source_of(options.data, options.batch_size, seed)
-        if source.length == math.inf and options.steps is None:
+        self._source = source_of(options.data, options.batch_size, seed)
+        if self._source.length == math.inf and options.steps is None:
             raise ValueError("The data has no end, so `steps` is needed.")
-        self._feed = Feed(source, options.truncate, self._carry.is_active)
-        if last is not None:
-            self._feed.seek(FeedPosition(*last.description["position"]))
-        if (batch := self._feed.example()) is None:
-            raise ValueError("The data holds no batch.")
+        position = FeedPosition(*(last.description["position"] if last else ()))
+        self._feed = Feed(self._source, options.truncate, position)
+        batch, steps_per_epoch = self._feed.example()
+        self._total = min(options.steps or math.inf, options.max_epochs * steps_per_epoch)
         self._step.build(batch[0], self._carry.state_for(rows_of(batch), None, restarts=True))
 
         if last is not None:
             self._resume(last)
         if self._own_folder:
-            checkpoints.remove_leftovers(self._own_folder, overwrite=options.overwrite)
+            checkpoints.prepare_folder(self._own_folder, options.resume, options.overwrite)
             if last is None:
                 self._save(LAST)
         if dashboard := self._dashboard:
@@ -130,7 +128,7 @@ class FitLoop:
                 dashboard.settings(self._tally.steps, self._step.settings | own)
 
     def _resume(self, last: Checkpoint) -> None:
-        template = self._carry.template()
+        template = self._carry.initial(rows=1)
         if len(last.state) not in (0, 0 if template is None else len(tf.nest.flatten(template))):
             raise ValueError("The checkpoint carries another state. Pass `state` as it was then.")
         self._reports.restore(last.description)
@@ -139,23 +137,22 @@ class FitLoop:
             self._best = checkpoints.read_best(self._folder, step, is_needed=is_needed)
         last.assign(self._model, self._optimizer)
         self._state = tf.nest.pack_sequence_as(template, last.state) if last.state else None
-        self._tally.restore(last.description["tally"])
+        vars(self._tally).update(last.description["tally"])
 
     def _train_to_the_end(self) -> None:
         options, history = self._options, self._reports.result
-        limit = options.steps or math.inf
-        total = min(limit, options.max_epochs * (self._feed.steps_per_epoch() or math.inf))
         is_visible = bool(options.verbose) and self._step.replicas.is_chief
-        self._bar = ProgressBar(None if total == math.inf else int(total), self._done, is_visible)
-        with Interruption(self._folder is not None) as interruption, self._bar:
-            while self._done < limit and not history.stopped_early:
-                if (group := self._feed.take(self._steps_until_due())).batches:
-                    self._train(group)
+        self._bar = ProgressBar(self._total, self._done, is_visible)
+        signals = checkpoints.holding_signals(self._folder is not None, self._save_to_stop)
+        with signals as give_way, self._bar:
+            while self._done < (options.steps or math.inf) and not history.stopped_early:
+                if self._feed.peek():
+                    self._train()
                 elif not self._end_epoch():
                     break
-                self._give_way(interruption)
+                give_way()
             self._report()
-            self._give_way(interruption)
+            give_way()
 
     def _steps_until_due(self) -> int:
         """A call ends where something else is due."""
@@ -166,9 +163,11 @@ class FitLoop:
             limits.append(options.log_every - self._tally.steps % options.log_every)
         return min([self._steps_per_call, *limits])
 
-    def _train(self, group: BatchGroup) -> None:
-        options, batches, start = self._options, group.batches, time.monotonic()
-        state = self._carry.state_for(rows_of(batches[0]), self._state, restarts=group.restarts)
+    def _train(self) -> None:
+        options, restarts = self._options, self._feed.restarts()
+        batches = self._feed.take(self._steps_until_due(), self._carry.is_active)
+        start = time.monotonic()
+        state = self._carry.state_for(rows_of(batches[0]), self._state, restarts=restarts)
         figures, self._state, gradients = self._step.train(batches, state)
         # Workers that grouped their steps differently would wait for each other for ever.
         if options.steps_per_call is None and self._step.replicas.count == 1:
@@ -178,23 +177,20 @@ class FitLoop:
         losses = self._reports.add_steps(figures)
         if self._dashboard:
             self._dashboard.steps(self._tally.steps, figures, sum(map(rows_of, batches)))
-        self._tally.add(figures)
+        self._tally.add(figures, scales_loss=self._step.scales_loss)
         if self._dashboard and self._dashboard.is_due(self._tally.steps):
             self._dashboard.diagnose(self._tally.steps, *self._latest)
         if len(losses):
             self._bar.update(self._done, self._reports.describe(losses.mean()))
+        every, is_late = options.checkpoint_every, start - self._saved_at >= _CHECKPOINT_SECONDS
         if options.steps_per_report and self._done % options.steps_per_report == 0:
             self._report()
-        elif self._is_checkpoint_due():
+        elif self._done % every == 0 if every else is_late:
             self._save(LAST)
 
-    def _give_way(self, interruption: Interruption) -> None:
-        if interruption:
-            self._save(LAST)
-            interruption.deliver(
-                f"Saved step {self._done} in {self._folder}. To go on from there, call fit with "
-                "resume=True."
-            )
+    def _save_to_stop(self) -> str:
+        self._save(LAST)
+        return f"Saved step {self._done} in {self._folder}. To go on, call fit with resume=True."
 
     def _end_epoch(self) -> bool:
         """Whether there is another."""
@@ -202,7 +198,7 @@ class FitLoop:
             self._report()
         if self._feed.epoch + 1 >= self._options.max_epochs or self._reports.result.stopped_early:
             return False
-        self._feed.seek(FeedPosition(self._feed.epoch + 1))
+        self._feed = Feed(self._source, self._options.truncate, FeedPosition(self._feed.epoch + 1))
         if self._feed.peek() is None:
             raise ValueError(
                 f"The data ran out after {self._done} steps, and cannot be read again. Pass a "
@@ -212,10 +208,11 @@ class FitLoop:
 
     def _report(self) -> None:
         options, reports = self._options, self._reports
-        if self._done == reports.last_step:
+        if self._done == max(reports.result.history["step"], default=0):
             return
         score = None if options.validation_data is None else self._validate()
-        self._bar.report(self._done, reports.describe(reports.add_report(self._done, score)))
+        text = reports.describe(reports.add_report(self._done, score))
+        self._bar.update(self._done, text, is_report=True)
         if options.callback is not None:
             with preserved(self._model):
                 options.callback(reports.result)
@@ -224,11 +221,12 @@ class FitLoop:
 
     def _validate(self) -> float:
         carry, state, sums, counts = self._carry, None, np.zeros(1), np.zeros(1)
-        feed = Feed(self._validation, self._options.truncate, carry.is_active)
+        feed = Feed(self._validation, self._options.truncate, FeedPosition())
         with preserved(self._model), np.errstate(invalid="ignore"):
-            while (group := feed.take(_VALIDATION_BATCHES_PER_CALL)).batches:
-                state = carry.state_for(rows_of(group.batches[0]), state, restarts=group.restarts)
-                terms, state, _ = self._step.validate(group.batches, state)
+            while piece := feed.peek():
+                state = carry.state_for(rows_of(piece.batch), state, restarts=feed.restarts())
+                batches = feed.take(_VALIDATION_BATCHES_PER_CALL, carry.is_active)
+                terms, state, _ = self._step.validate(batches, state)
                 sums = sums + np.array([term.loss @ term.count for term in terms])
                 counts = counts + np.array([term.count.sum() for term in terms])
         if not counts.any():
@@ -241,17 +239,12 @@ class FitLoop:
             self._dashboard.events.scalars(self._tally.steps, {"validation_loss": loss})
         return loss
 
-    def _is_checkpoint_due(self) -> bool:
-        if self._options.checkpoint_every:
-            return self._done % self._options.checkpoint_every == 0
-        return time.monotonic() - self._saved_at >= _CHECKPOINT_SECONDS
-
     def _save(self, *names: str) -> None:
         self._saved_at, keeps = time.monotonic(), BEST in names and self._options.restore_best
         if not (self._own_folder or keeps):
             return
-        description = {"first_step": self._first_step, "position": self._feed.position}
-        description |= {"tally": self._tally.saved(), **self._reports.saved()}
+        description = {"first_step": self._first_step, "position": self._feed.position()}
+        description |= {"tally": asdict(self._tally), **self._reports.saved()}
         state = [] if self._state is None else tf.nest.flatten(self._state)
         checkpoint = Checkpoint.of(description, self._model, self._optimizer, state)
         if keeps:
@@ -263,34 +256,24 @@ class FitLoop:
                 checkpoint.write(self._own_folder / name)
 
 
-class ProgressBar:
+class ProgressBar(contextlib.ExitStack):
     """A bar on a terminal, and elsewhere one plain line for each report."""
 
-    def __init__(self, total: int | None, done: int, is_visible: bool) -> None:
-        self._console = Console(stderr=True, highlight=False, quiet=not is_visible)
-        self._has_bar = is_visible and self._console.is_terminal and not self._console.is_jupyter
+    def __init__(self, total: float, done: int, is_visible: bool) -> None:
+        super().__init__()
+        console = Console(stderr=True, highlight=False)
         columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
-        self._bar = Progress(*columns, console=self._console, auto_refresh=False)
-        self._task = self._bar.add_task("", total=total, completed=done)
-        self._total, self._is_visible = total, is_visible
+        self._bar = Progress(*columns, console=console, auto_refresh=False)
+        self._total = None if total == math.inf else int(total)
+        self._task = self._bar.add_task("", total=self._total, completed=done)
+        self._has_lines = is_visible and (console.is_jupyter or not console.is_terminal)
+        if is_visible and not self._has_lines:
+            self.enter_context(self._bar)
 
-    def __enter__(self) -> "ProgressBar":
-        if self._has_bar:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        if self._has_bar:
-            self._bar.stop()
-
-    def update(self, done: int, text: str) -> None:
-        if self._has_bar:
-            self._bar.update(self._task, completed=done, description=text, refresh=True)
-
-    def report(self, done: int, text: str) -> None:
-        self.update(done, text)
-        if self._is_visible and not self._has_bar:
+    def update(self, done: int, text: str, *, is_report: bool = False) -> None:
+        self._bar.update(self._task, completed=done, description=text, refresh=True)
+        if is_report and self._has_lines:
             total = f"/{self._total}" if self._total else ""
             # A notebook shows stderr as a warning.
-            stream = sys.stdout if self._console.is_jupyter else sys.stderr
+            stream = sys.stdout if self._bar.console.is_jupyter else sys.stderr
             print(f"step {done}{total}: {text}", file=stream, flush=True)

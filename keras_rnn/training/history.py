@@ -5,12 +5,20 @@ import warnings
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_rnn.training.step import StepFigures
 
 _MAX_SKIPPED_IN_A_ROW = 25  # loss scaling may need 15 to come down from its initial scale
+_ADVICE = {
+    "loss": "Look for NaN or infinity in the data, and for labels out of range. If the data is "
+    "sound, go back to an earlier checkpoint with a lower learning rate or tighter clipping.",
+    "gradient": "Look for a square root or a logarithm of zero in the loss. If the gradient "
+    "explodes through time, use `truncate`, a gated cell or a lower learning rate.",
+    "validation": "Look for NaN or infinity in validation_data, and for labels out of range. Until "
+    "it is finite, `patience` waits, and there are no best weights to save or restore.",
+    "diverged": "It was finite before, so the model may have diverged. It is no improvement.",
+}
 
 
 @dataclass
@@ -38,10 +46,6 @@ class Reports:
         self.result, self._patience = History(), patience
         self._losses = [0.0, 0]  # their sum and their count, since the last report
 
-    @property
-    def last_step(self) -> float:
-        return (self.result.history["step"] or [0])[-1]
-
     def add_steps(self, figures: StepFigures) -> np.ndarray:
         """Returns the losses of the steps that were not skipped."""
         losses = figures.loss[figures.are_finite()]
@@ -59,7 +63,9 @@ class Reports:
             earlier = lists.setdefault("val_loss", [])
             if not math.isfinite(validation_loss):
                 if not earlier or math.isfinite(earlier[-1]):
-                    self._warn_of_validation(step)
+                    advice = _ADVICE["diverged" if self.result.best_step else "validation"]
+                    message = f"The validation loss at step {step} is NaN or infinite. {advice}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
             elif validation_loss < min(filter(math.isfinite, earlier), default=math.inf):
                 self.result.best_step = step
             earlier.append(validation_loss)
@@ -86,37 +92,21 @@ class Reports:
         since_best = sum(step > (result.best_step or math.inf) for step in result.history["step"])
         result.stopped_early = self._patience is not None and since_best >= self._patience
 
-    def _warn_of_validation(self, step: int) -> None:
-        meaning = "It was finite before, so the model may have diverged. It is no improvement."
-        if self.result.best_step is None:
-            meaning = (
-                "Look for NaN or infinity in validation_data, and for labels out of range. Until "
-                "it is finite, `patience` waits, and there are no best weights to save or restore."
-            )
-        message = f"The validation loss at step {step} is NaN or infinite. {meaning}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-
+@dataclass
 class Tally:
     """Counts all steps of a Trainer, and stops a run in which none is finite any more."""
 
-    def __init__(self, optimizer: keras.Optimizer) -> None:
-        self._optimizer = optimizer
-        self.steps = self.skipped = self.skipped_in_a_row = 0
+    steps: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
 
-    def saved(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("steps", "skipped", "skipped_in_a_row")}
-
-    def restore(self, saved: dict[str, int]) -> None:
-        vars(self).update({name: saved[name] for name in self.saved()})
-
-    def catch_up(self) -> None:
+    def catch_up(self, optimizer: Any) -> None:
         """Steps count on from those of an optimizer that has been used or restored."""
-        self.steps = self.steps or int(self._optimizer.iterations.numpy())
+        self.steps = self.steps or int(optimizer.iterations.numpy())
 
-    def add(self, figures: StepFigures) -> None:
+    def add(self, figures: StepFigures, *, scales_loss: bool) -> None:
         first, self.steps = self.steps, self.steps + len(figures.loss)
-        scales_loss = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
         for index, is_finite in enumerate(figures.are_finite().tolist()):
             self.skipped_in_a_row = 0 if is_finite else self.skipped_in_a_row + 1
             if is_finite:
@@ -125,7 +115,10 @@ class Tally:
             cause = "gradient" if np.isfinite(figures.loss[index]) else "loss"
             if self.skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
                 self.skipped_in_a_row = 0
-                raise FloatingPointError(_advice(cause, first + index))
+                raise FloatingPointError(
+                    f"The {cause} was NaN or infinite in {_MAX_SKIPPED_IN_A_ROW} steps in a row, "
+                    f"up to step {first + index}; none of them changed the model. {_ADVICE[cause]}"
+                )
             if not (scales_loss and cause == "gradient"):  # that is how the scale is found
                 warnings.warn(
                     f"A step was skipped, because its {cause} is NaN or infinite. The model is as "
@@ -133,17 +126,3 @@ class Tally:
                     RuntimeWarning,
                     stacklevel=4,
                 )
-
-
-def _advice(cause: str, step: int) -> str:
-    advice = (
-        "Look for NaN or infinity in the data, and for labels out of range. If the data is sound, "
-        "go back to an earlier checkpoint with a lower learning rate or tighter clipping."
-        if cause == "loss"
-        else "Look for a square root or a logarithm of zero in the loss. If the gradient explodes "
-        "through time, use `truncate`, a gated cell or a lower learning rate."
-    )
-    return (
-        f"The {cause} was NaN or infinite in {_MAX_SKIPPED_IN_A_ROW} steps in a row, up to step "
-        f"{step}; none of them changed the model. {advice}"
-    )

@@ -41,34 +41,31 @@ class Objective:
 
     def terms(self, y: Any, predictions: Any, sample_weight: Any) -> list[LossTerm]:
         """One for each output, unless the user's own loss takes them all at once."""
-        if tf.nest.is_nested(predictions):
-            targets = self._for_each_output(y, predictions)
-            outputs = tf.nest.flatten(predictions)
-            if not self._is_own or (
-                targets is not None
-                and self._arguments(y, predictions) is None
-                and self._arguments(targets[0], outputs[0]) is not None
-            ):
-                weights = [sample_weight] * len(outputs)
-                if tf.nest.is_nested(sample_weight):
-                    weights = self._for_each_output(sample_weight, predictions) or []
-                if targets is None or not weights:
-                    raise ValueError(
-                        f"The model has {len(outputs)} outputs. Give y, and sample_weight unless "
-                        "they share it, an array for each, in their order or under their names."
-                    )
-                return list(map(self._term, targets, outputs, weights))
-        elif not self._is_own and tf.nest.is_nested(y) and len(y) == 1:
-            y, sample_weight = (tf.nest.flatten(part)[0] for part in (y, sample_weight))
-        return [self._term(y, predictions, sample_weight)]
+        outputs, targets = tf.nest.flatten(predictions), self._for_each_output(y, predictions)
+        if self._is_own and not (
+            tf.nest.is_nested(predictions)
+            and targets
+            and self._arguments(y, predictions) is None
+            and self._arguments(targets[0], outputs[0]) is not None
+        ):
+            return [self._term(y, predictions, sample_weight)]
+        weights = [sample_weight] * len(outputs)
+        if tf.nest.is_nested(sample_weight):
+            weights = self._for_each_output(sample_weight, predictions)
+        if not (targets and weights):
+            raise ValueError(
+                f"The model has {len(outputs)} outputs. Give y, and sample_weight unless they "
+                "share it, an array for each, in their order or under their names."
+            )
+        return list(map(self._term, targets, outputs, weights))
 
-    def _for_each_output(self, arrays: Any, predictions: Any) -> list[Any] | None:
+    def _for_each_output(self, arrays: Any, predictions: Any) -> list[Any]:
         if isinstance(arrays, dict):
             names = getattr(self._model, "output_names", None) or []
             names = sorted(predictions) if isinstance(predictions, dict) else names[: len(arrays)]
             arrays = [arrays[name] for name in names] if set(names) == set(arrays) else []
         flat = tf.nest.flatten(arrays)
-        return flat if len(flat) == len(tf.nest.flatten(predictions)) else None
+        return flat if len(flat) == len(tf.nest.flatten(predictions)) else []
 
     def _term(self, y: Any, predictions: Any, sample_weight: Any) -> LossTerm:
         loss, first = self._loss, tf.nest.flatten(predictions)[0]
@@ -78,6 +75,9 @@ class Objective:
             shape = trial.structured_outputs[0].shape
             if mask is not None and not _fits(trial.structured_outputs[1].shape, shape):
                 predictions, mask = tf.nest.map_structure(tf.identity, predictions), None
+                message = f"The loss '{self.name}' has no value for each step, so padding counts."
+                hint = " Give the targets a last axis of size 1 too." * (first.shape[-1] == 1)
+                warnings.warn(message + hint, stacklevel=2)
 
         if isinstance(loss, keras.Loss):
             value = loss(y, predictions, sample_weight)
@@ -200,5 +200,4 @@ def _largest_tensor(trial: Any) -> float:
 
 def _fits(mask: tf.TensorShape, values: tf.TensorShape) -> bool:
     """CTC, for one, gives a value for each row, where the mask has one for each step."""
-    pairs = (mask, values), (mask.concatenate(1), values), (mask, values.concatenate(1))
-    return not values.rank or any(one.is_compatible_with(other) for one, other in pairs)
+    return not values.rank or mask.is_compatible_with(values.concatenate(1)[: mask.rank])

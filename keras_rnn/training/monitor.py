@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -14,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.ops.internals import UnsupportedRelease, private
-from keras_rnn.training.data import as_arrays, yields_batches
-from keras_rnn.training.step import StepFigures, global_norm
+from keras_rnn.training.data import as_tensors, yields_batches
+from keras_rnn.training.step import StepFigures, global_norm, require_tensorflow
 from keras_rnn.training.tensorboard import Dashboard, Samples
 from keras_rnn.training.tf_tuning import cond_as_one_op, variant_of
 
@@ -47,11 +48,7 @@ class Monitor(keras.callbacks.Callback):
         hparams: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        if keras.backend.backend() != "tensorflow":
-            raise RuntimeError(
-                f"Monitor needs Keras's tensorflow backend, not {keras.backend.backend()}. Set "
-                "KERAS_BACKEND=tensorflow."
-            )
+        require_tensorflow("Monitor", "use keras.callbacks.TensorBoard")
         if every is not None and not (isinstance(every, Integral) and every > 0):
             raise ValueError(f"`every` must be a positive integer. Received: {every!r}")
         self._log_dir, self._data, self._every = log_dir, data, every
@@ -65,9 +62,8 @@ class Monitor(keras.callbacks.Callback):
         self._dashboard.settings(self._step, {"epochs": self.params.get("epochs"), **self._hparams})
         self._calls, self._drained_at = 0, time.monotonic()
         self._recorder, self._plain_function = Recorder(model), model.train_function
-        self._recording_function = self._recorder.make_train_function()
         # Not `on_train_batch_end`: Keras would then convert the logs of every batch for us.
-        model.train_function = self._train_function
+        model.train_function = partial(self._train, self._recorder.make_train_function())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._drain()
@@ -87,12 +83,12 @@ class Monitor(keras.callbacks.Callback):
             self._dashboard.diagnose(self._step, [], self._x)
         self._dashboard.flush(self._step)
 
-    def _train_function(self, iterator: Any) -> Any:
+    def _train(self, function: Callable[[Any], Any], iterator: Any) -> Any:
         try:
             steps = self._step + (self._calls + 1) * self.model.steps_per_execution
             if is_due := self._dashboard.is_due(steps):
                 self._recorder.wants_samples.assign(True)
-            logs = self._recording_function(iterator)
+            logs = function(iterator)
             if self._step == self._first_step and not self._calls:
                 self._recorder.check()
             self._calls += 1
@@ -123,7 +119,7 @@ class Monitor(keras.callbacks.Callback):
                 self._data = data
         inputs = getattr(self.model, "inputs", None) or [None]
         is_pair = isinstance(data, tuple) and len(keras.tree.flatten(data)) != len(inputs)
-        return as_arrays(data[0] if is_pair else data)
+        return as_tensors(data[0] if is_pair else data)
 
 
 class Recorder:
@@ -245,8 +241,6 @@ def _sampled(gradients: list[tf.Tensor]) -> tf.Tensor:
     flat = [tf.cast(tf.reshape(gradient, [-1]), tf.float32) for gradient in gradients]
     sizes = tf.stack(tf.shape_n(flat, tf.int64))
     # A prime stride reaches every column, and no element twice.
-    places = (
-        tf.range(_SAMPLE_SIZE, dtype=tf.int64) * 2_147_483_647 % tf.maximum(sizes, _SAMPLE_SIZE)
-    )
+    places = tf.range(_SAMPLE_SIZE, dtype=tf.int64) * (2**31 - 1) % tf.maximum(sizes, _SAMPLE_SIZE)
     places = tf.where(places < sizes, 1 + tf.cumsum(sizes, exclusive=True) + places, 0)
     return tf.gather(tf.concat([[np.nan], *flat], 0), places)

@@ -1,8 +1,9 @@
 """Looks inside the recurrent layers of a model, stock or ours, on a probe batch."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -20,8 +21,7 @@ _MAX_ROWS = 16
 _PROBING = "charts of the gates and of the gradient through time"
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(NamedTuple):
     """What one cell did with the probe batch."""
 
     name: str
@@ -71,9 +71,7 @@ def saturation(gate: str, values: np.ndarray) -> dict[str, Any]:
 def _twins(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
     """The layer's cells as ours, with their names; none if the equations of any are unknown."""
     stack = cells_of(layer)
-    if not all(
-        cell.built and (type(cell) in OURS or type(cell) in OURS.values()) for cell in stack
-    ):
+    if not all(cell.built and type(cell) in (*OURS, *OURS.values()) for cell in stack):
         return []
     twins: list[Any] = [object.__new__(OURS.get(type(cell), type(cell))) for cell in stack]
     for twin, cell in zip(twins, stack, strict=True):
@@ -115,18 +113,12 @@ def _activations(cell: Cell, x: Tensor, states: States) -> list[np.ndarray]:
     """Runs all steps at once through the cell's own equations, and watches its activations."""
     seen = []
 
-    def watched(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        def call(value: Tensor) -> Tensor:
-            seen.append(function(value))
-            return seen[-1]
+    def watch(function: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
+        seen.append(function(value))
+        return seen[-1]
 
-        return call
-
-    form = cell.form
-    form = replace(
-        form, activation=watched(form.activation), gate_activation=watched(form.gate_activation)
-    )
-    replace(cell, form=form).step(cell.input_product(x), states)
+    watched = {n: partial(watch, getattr(cell.form, n)) for n in ("activation", "gate_activation")}
+    replace(cell, form=replace(cell.form, **watched)).step(cell.input_product(x), states)
     return list(map(np.asarray, seen))
 
 

@@ -54,6 +54,7 @@ class TrainingStep:
         if is_mixed and not is_scaled:  # as `compile` does
             with self.replicas.scope():
                 self.optimizer = _LossScaling(given)
+        self.scales_loss = isinstance(self.optimizer, _LossScaling)
         self.train, self.validate = MultiStep(self._train, model), MultiStep(self._validate, model)
 
     def build(self, x: Any = None, state: Any = None) -> None:
@@ -87,7 +88,7 @@ class TrainingStep:
         def undo() -> None:
             for variable, value in zip(mutable, earlier, strict=True):
                 variable.assign(value)
-            if isinstance(self.optimizer, _LossScaling):
+            if self.scales_loss:
                 tf.cond(tf.math.is_finite(loss), self._lower_loss_scale, lambda: None)
 
         branch(is_finite, update, undo)
@@ -151,6 +152,14 @@ class TrainingStep:
         """A finite loss with other gradients is how a scale that is too large shows."""
         self.optimizer.dynamic_scale.assign(self.optimizer.dynamic_scale / 2)
         self.optimizer.step_counter.assign(0)
+
+
+def require_tensorflow(name: str, alternative: str) -> None:
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise RuntimeError(
+            f"{name} needs Keras's tensorflow backend, not {backend}. Set "
+            f"KERAS_BACKEND=tensorflow, or {alternative}."
+        )
 
 
 def global_norm(gradients: list[tf.Tensor]) -> tf.Tensor:

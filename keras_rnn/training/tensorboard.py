@@ -37,13 +37,7 @@ _serial_numbers = itertools.count()
 
 
 class Dashboard:
-    def __init__(
-        self,
-        log_dir: str | os.PathLike[str],
-        model: keras.Model,
-        optimizer: keras.Optimizer,
-        share: float,
-    ) -> None:
+    def __init__(self, log_dir: Any, model: keras.Model, optimizer: Any, share: float) -> None:
         """Diagnostics get that `share` of a run's time."""
         self.events = EventFile(log_dir)
         self._model, self._optimizer, self._share = model, optimizer, share
@@ -168,17 +162,16 @@ class EventFile:
         try:
             tf.io.gfile.makedirs(os.fspath(folder))
         except tf.errors.OpError as error:
-            raise OSError(
-                f"Cannot write TensorBoard's files in {folder}: {error.message}"
-            ) from None
+            raise OSError(f"Cannot write TensorBoard's files in {folder}: {error}") from None
+        if os.path.isdir(folder) and not os.access(folder, os.W_OK):
+            raise PermissionError(f"Cannot write TensorBoard's files in {folder}: it is read-only.")
         self._file: Any = None  # until the first event, so that a run that is refused leaves none
         self._has_failed, self._flushed_at = False, time.monotonic()
         self._scalar_events: dict[tuple[str, ...], Event] = {}
 
     def restart_at(self, step: int) -> None:
         """Makes TensorBoard drop what an interrupted run wrote from this step on."""
-        start = SessionLog(status=SessionLog.START)
-        self._write([Event(wall_time=time.time(), step=step, session_log=start)])
+        self._write_one(step, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self.scalar_rows([step], tuple(values), [list(values.values())])
@@ -215,12 +208,12 @@ class EventFile:
     def bars(self, step: int, tag: str, edges: np.ndarray, heights: np.ndarray) -> None:
         buckets = make_tensor_proto(np.stack([edges[:-1], edges[1:], heights], 1).astype(float))
         value = Summary.Value(tag=tag, tensor=buckets, metadata=histogram_metadata(None, None))
-        self._write_summary(step, Summary(value=[value]))
+        self._write_one(step, summary=Summary(value=[value]))
 
     def text(self, step: int, tag: str, text: str) -> None:
         # TensorBoard renders Markdown, in which only an indented block is left as it is.
         block = "\n".join(f"    {line}" for line in re.split(r"\r\n|\r|\n", text))
-        self._write_summary(step, text_pb(tag, block))
+        self._write_one(step, summary=text_pb(tag, block))
 
     def settings(self, step: int, settings: Mapping[str, Any]) -> None:
         plain = {
@@ -229,15 +222,15 @@ class EventFile:
             if value is not None
         }
         # Without an id of its own, a run is merged with others of the same settings.
-        self._write_summary(step, hparams_pb(plain, trial_id=""))
+        self._write_one(step, summary=hparams_pb(plain, trial_id=""))
 
     def flush(self) -> None:
         if self._file is not None:
             self._flushed_at = -_FLUSH_SECONDS
             self._write([])
 
-    def _write_summary(self, step: int, summary: Summary) -> None:
-        self._write([Event(wall_time=time.time(), step=step, summary=summary)])
+    def _write_one(self, step: int, **content: Any) -> None:
+        self._write([Event(wall_time=time.time(), step=step, **content)])
 
     def _write(self, events: Any) -> None:
         if self._has_failed:
@@ -245,7 +238,7 @@ class EventFile:
         try:
             if self._file is None:
                 self._file = tf.io.TFRecordWriter(self._path)
-                self._write([Event(wall_time=time.time(), file_version="brain.Event:2")])
+                self._write_one(0, file_version="brain.Event:2")
             for event in events:
                 self._file.write(event.SerializeToString())
             if time.monotonic() - self._flushed_at >= _FLUSH_SECONDS:
@@ -253,11 +246,8 @@ class EventFile:
                 self._flushed_at = time.monotonic()
         except tf.errors.OpError as error:
             self._has_failed = True
-            warnings.warn(
-                f"Cannot write {self._path}, so training goes on without TensorBoard: "
-                f"{error.message}",
-                stacklevel=2,
-            )
+            message = f"Cannot write {self._path}, so training goes on without TensorBoard"
+            warnings.warn(f"{message}: {error.message}", stacklevel=2)
 
 
 def _tags(variables: Sequence[keras.Variable]) -> list[str]:

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from keras_rnn.ops import internals
 from keras_rnn.training.checkpoints import Checkpoint
-from keras_rnn.training.data import as_arrays
+from keras_rnn.training.data import as_tensors
 from keras_rnn.training.fit_loop import FitLoop, FitOptions
 from keras_rnn.training.history import History, Tally
 from keras_rnn.training.losses import LossFunction
-from keras_rnn.training.step import StepFigures, TrainingStep
+from keras_rnn.training.step import StepFigures, TrainingStep, require_tensorflow
 from keras_rnn.training.tensorboard import Dashboard, Samples
 
 _DIAGNOSTICS_SHARE = 0.015
@@ -54,14 +54,10 @@ class Trainer:
         clip_global_norm: float | None = None,
         log_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if keras.backend.backend() != "tensorflow":
-            raise RuntimeError(
-                f"Trainer needs Keras's tensorflow backend, not {keras.backend.backend()}. Set "
-                "KERAS_BACKEND=tensorflow, or train with model.fit."
-            )
+        require_tensorflow("Trainer", "train with model.fit")
         self._step = step = TrainingStep(model, optimizer, loss, clip_value, clip_global_norm)
         self.model, self.optimizer = model, step.given_optimizer
-        self._tally, self._dashboard = Tally(step.optimizer), None
+        self._tally, self._dashboard = Tally(), None
         if log_dir is not None and step.replicas.is_chief:
             self._dashboard = Dashboard(log_dir, model, step.optimizer, _DIAGNOSTICS_SHARE)
 
@@ -76,10 +72,10 @@ class Trainer:
         To carry a state, such as (B, H), from batch to batch, pass the last result's `.state`.
         No gradient flows into the batch before.
         """
-        x, y, sample_weight, state = map(as_arrays, (x, y, sample_weight, state))
+        x, y, sample_weight, state = map(as_tensors, (x, y, sample_weight, state))
         first = tf.nest.flatten(x)[0]
         with tf.init_scope():
-            self._tally.catch_up()
+            self._tally.catch_up(self._step.optimizer)
         figures, state, gradients = self._step.train.once((x, y, sample_weight), state)
         if tf.executing_eagerly():
             self._count(first.shape[0], *(figure.numpy() for figure in figures))
@@ -169,4 +165,4 @@ class Trainer:
         figures = StepFigures(*np.array(scalars, np.float64)[:, None])
         if self._dashboard:
             self._dashboard.steps(self._tally.steps, figures, rows)
-        self._tally.add(figures)
+        self._tally.add(figures, scales_loss=self._step.scales_loss)

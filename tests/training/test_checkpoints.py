@@ -57,6 +57,7 @@ def interrupting(at_step, number=signal.SIGINT):
     ],
     ids=["arrays cut in time", "tf.data", "stateful"],
 )
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(data, stateful, truncate, stop, tmp_path):
     options = {"epochs": 4, "batch_size": 4, "truncate": truncate, "report_every": 2}
     options |= {"validation_data": (X[:4], Y[:4]), "verbose": False, "restore_best": True}
@@ -108,6 +109,7 @@ def test_nothing_is_overwritten_unasked(folder):
     assert contents(folder).keys() == {"last.npz"}
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_no_checkpoint(folder):
     before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
     trainer = make_trainer()
@@ -228,6 +230,7 @@ def test_a_damaged_best_checkpoint_is_told_of_even_if_not_needed(folder):
         make_trainer().fit(shuffled_dataset(), steps=8, checkpoint_dir=folder, resume=True)
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_before_it_touches_anything(tmp_path):
     refused = []
 
@@ -247,6 +250,7 @@ def test_a_second_run_is_refused_before_it_touches_anything(tmp_path):
     assert contents(tmp_path).keys() == {"last.npz"}
 
 
+@pytest.mark.slow
 def test_a_failed_event_file_is_named_and_costs_no_run(tmp_path):
     trainer, limits = make_trainer(log_dir=tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -261,6 +265,7 @@ def test_a_failed_event_file_is_named_and_costs_no_run(tmp_path):
     assert result.history["step"] == [1, 2]
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_tensorboard_shows_each_step_once(tmp_path):
     class Terminated(Exception):
         pass
@@ -282,6 +287,7 @@ def test_sigterm_saves_and_tensorboard_shows_each_step_once(tmp_path):
     assert list(logged_scalars(tmp_path)["loss"]) == list(range(9))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     shutil.copy(DATA / "checkpoint_format_1.npz", tmp_path / "last.npz")
     options = {"steps": 10, "batch_size": 4, "truncate": 2, "report_every": 7, "verbose": False}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from support import assert_close, logged_scalars
 
 # Cases with a mask, uneven and too few rows, each kind of loss and of state, and a bad batch.
@@ -73,6 +74,7 @@ def finish(processes, *paths):
     return [list(np.load(path).values()) for path in paths]
 
 
+@pytest.mark.slow
 def test_replicas_and_workers_give_the_result_of_one(tmp_path):
     one, mirrored, workers = (tmp_path / name for name in ("one", "mirrored", "workers"))
     processes = [start("one", one), start("mirrored", mirrored)]

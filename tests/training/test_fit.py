@@ -37,6 +37,7 @@ def snapshot(trainer):
 
 
 @pytest.mark.parametrize("form", ["arrays", "tf.data", "list"])
+@pytest.mark.slow
 def test_fit_matches_keras(form):
     """With a mask, sample weights, a schedule, a short last batch and validation."""
 
@@ -66,6 +67,7 @@ def test_fit_matches_keras(form):
 
 
 @pytest.mark.parametrize("kind", ["plain", "stock", "stateful", "explicit", "consecutive"])
+@pytest.mark.slow
 def test_truncation_matches_pytorch(kind):
     stock = keras.Sequential([keras.Input((None, 3)), keras.layers.GRU(4, return_sequences=True)])
     model = {
@@ -105,6 +107,7 @@ def test_truncation_matches_pytorch(kind):
 @pytest.mark.parametrize(
     "options", [{}, {"beta_1": 0.5, "epsilon": 0.01, "gradient_accumulation_steps": 2}], ids=str
 )
+@pytest.mark.slow
 def test_the_fused_adam_is_keras_s(options, monkeypatch):
     monkeypatch.setattr(tf_tuning, "_SMALLEST_FOR_ONE_OP", 40)  # one variable of the three
 
@@ -123,6 +126,7 @@ def test_the_fused_adam_is_keras_s(options, monkeypatch):
     assert "ResourceApplyAdam" in op_types(traced)
 
 
+@pytest.mark.slow
 def test_steps_per_call_and_lengths_change_nothing():
     random = np.random.default_rng(0)
     sizes = random.integers(1, 10, (9, 2))
@@ -202,6 +206,7 @@ def test_a_run_that_stays_not_finite_stops():
         fit(plain_model(), (X, Y * np.nan), steps=100)
 
 
+@pytest.mark.slow
 def test_mixed_precision_finds_a_loss_scale():
     """The first gradients overflow float16 once scaled; unscaled, the last would underflow."""
     for size in (100.0, 1e-7):
@@ -282,6 +287,16 @@ def test_progress_is_a_line_for_each_report(capsys):
     lines = capsys.readouterr().err.splitlines()
     assert [line.split(":")[0] for line in lines] == ["step 3/6", "step 6/6"]
     assert "validation" in lines[0]
+
+
+def test_progress_is_a_bar_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    Trainer(plain_model(), "sgd", "mse").fit((X, Y), epochs=2, batch_size=4)
+    shown = capsys.readouterr().err
+    assert "6/6" in shown
+    assert "step " not in shown
+    assert "\x1b[?25h" in shown  # the cursor is back
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,8 @@ def test_a_mask_that_does_not_fit_the_loss_is_not_applied(loss):
     model = model_of(4, sequences=True, masks=True)
     x, y = X[:T], labels(T, 2, top=3) + 1  # as many rows as steps, which would broadcast
     expected = np.mean(keras.losses.get(loss)(y, model(x).numpy()))
-    result = Trainer(model, "sgd", loss).fit((x, y), verbose=False)
+    with pytest.warns(UserWarning, match="no value for each step"):
+        result = Trainer(model, "sgd", loss).fit((x, y), verbose=False)
     assert_close(result.history["loss"], [expected])
 
 

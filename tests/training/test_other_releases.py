@@ -32,6 +32,7 @@ def remove(monkeypatch, module, missing):
 
 
 @pytest.mark.parametrize("change", ["a name", "the equations"])
+@pytest.mark.slow
 def test_another_adam_is_used_as_it_is(change, monkeypatch):
     if change == "a name":
         remove(monkeypatch, tf_tuning, "_velocities")
@@ -104,6 +105,7 @@ def test_monitor_says_when_it_sees_no_gradients(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["Trainer", "Monitor"])
+@pytest.mark.slow
 def test_the_optimizer_is_not_changed_even_during_a_trace(how, tmp_path):
     seen = []
 

@@ -80,6 +80,7 @@ def test_samples_stay_text(fitted):
 
 
 @pytest.mark.parametrize("module", [keras_rnn, keras.layers], ids=["ours", "stock"])
+@pytest.mark.slow
 def test_the_recurrent_diagnostics_match_pytorch(module, tmp_path):
     model = make_model(module, go_backwards=True)
     model.set_weights([3 * array for array in model.get_weights()])
@@ -118,6 +119,7 @@ def test_the_recurrent_diagnostics_match_pytorch(module, tmp_path):
 @pytest.mark.parametrize(
     "options", [{}, {"steps_per_execution": 2}, {"jit_compile": True}], ids=str
 )
+@pytest.mark.slow
 def test_monitor_on_a_model_that_was_fitted_before(options, tmp_path):
     def fit(model, *callbacks):
         arguments = {"epochs": 2, "batch_size": 2, "shuffle": False, "validation_data": (X, Y)}
@@ -148,6 +150,7 @@ def test_monitor_on_a_model_that_was_fitted_before(options, tmp_path):
     assert gradients[:, 2].sum() == 24
 
 
+@pytest.mark.slow
 def test_monitor_sums_an_embeddings_rows_and_unscales(tmp_path):
     def make():
         layers = [keras.layers.Embedding(5, 3), keras_rnn.SimpleRNN(4)]
@@ -186,11 +189,14 @@ def test_monitor_keeps_each_variables_gradient_apart(tmp_path):
 def test_monitor_lets_go_of_a_fit_that_fails(tmp_path):
     model = make_model()
     model.compile("sgd", "mse")
+    plain_function = model.make_train_function() or model.train_function
     with pytest.raises(ValueError, match=r"[Dd]imensions"):
         model.fit(X, Y[:, :3], verbose=0, callbacks=[Monitor(tmp_path)])
     assert "keras_rnn" not in model.train_function.__module__
+    assert model.train_function is plain_function
 
 
+@pytest.mark.slow
 def test_logging_changes_no_result(tmp_path):
     results = []
     for log_dir in (None, tmp_path):

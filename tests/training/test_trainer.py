@@ -80,6 +80,7 @@ def test_clipping_with_an_embedding_matches_pytorch(clipping):
 
 
 @pytest.mark.parametrize("convert", [np.asarray, tf.constant, np.ndarray.tolist])
+@pytest.mark.slow
 def test_new_lengths_do_not_retrace(convert):
     traces = []
 
@@ -117,6 +118,7 @@ def test_a_huge_gradient_is_scaled_not_lost():
     assert_close(trainer.step([[3e30, 4e30]], [0.0]).gradients, [np.array([[3.0], [4.0]])])
 
 
+@pytest.mark.slow
 def test_loss_scaling_does_not_change_what_is_clipped():
     def step(optimizer):
         model = token_model()
