@@ -30,7 +30,7 @@ class Objective:
         self.is_sum = is_object and loss.reduction == "sum"  # any other is taken to be a mean
         module = str(getattr(loss, "__module__", None))
         self._is_own = not (depends_on_shapes or module.startswith("keras."))
-        self._function = loss.call if is_object else _with_autograph(loss) if self._is_own else loss
+        self._function = loss.call if is_object else loss
         dtypes = {model.variable_dtype, *(v.dtype for v in model.trainable_variables)}
         if is_object and loss.dtype != "float64" and "float64" in dtypes:
             warnings.warn(
@@ -136,18 +136,6 @@ def _crossentropy(y: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
         return keras.losses.binary_crossentropy(y, predictions)
     is_sparse = y.shape.rank < predictions.shape.rank or y.shape[-1] == 1
     return keras.losses.get("sparse_" * is_sparse + "categorical_crossentropy")(y, predictions)
-
-
-def _with_autograph(function: LossFunction) -> LossFunction:
-    """The step itself is traced without it, since that would take seconds."""
-    module, feature = "tensorflow.__internal__.autograph", "Python's `if` in a loss function"
-    try:
-        convert = internals.private(module, "tf_convert", feature)
-        status = internals.private(module, "control_status_ctx", feature)
-    except internals.UnsupportedRelease as error:
-        warnings.warn(str(error), stacklevel=5)
-        return function
-    return lambda y, predictions: convert(function, status())(y, predictions)
 
 
 def _as_floats(y: Any, predictions: Any) -> tuple[Any, Any]:
