@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_FILES := $(wildcard keras_rnn/ops/csrc/* tests/native/*.h tests/native/*.cc)
+KERNEL_FILES := $(shell find keras_rnn/kernel/csrc -type f)
+CXX_FILES := $(KERNEL_FILES) $(wildcard tests/native/*.h tests/native/*.cc)
 CONDA ?= micromamba
 RELEASE ?= $(CURDIR)/.venv-release
 ARCH := $(shell uname -m)
 CONDA_ARCH := $(subst x86_64,64,$(ARCH))
 RELEASE_CXX := $(RELEASE)/toolchain/bin/$(ARCH)-conda-linux-gnu-g++
 
-.PHONY: demo test lint benchmark dist
+.PHONY: demo quick test lint benchmark dist
 
 demo: .venv/package.installed
 	$(BIN)/keras-rnn train
+
+quick: .venv/test.installed
+	$(BIN)/pytest -n 2 -q -m "not slow"
 
 test: .venv/test.installed
 	$(BIN)/pytest -n 2 -q
@@ -47,7 +51,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Also rebuilds the kernel after a change to its sources.
-.venv/package.installed: setup.cfg setup.py $(wildcard keras_rnn/ops/csrc/*) | $(BIN)/python
+.venv/package.installed: setup.cfg setup.py $(KERNEL_FILES) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

@@ -13,14 +13,15 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("keras_rnn/ops/csrc")
+SOURCES = Path("keras_rnn/kernel/csrc")
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread"]
 X86_TARGETS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"],
 }
-# keras_rnn/ops/library.py reads this to tell the user why there is no kernel.
-FAILURE_NOTE = "_kernel_failure.txt"
+# keras_rnn/kernel/library.py knows these names, and tells the user why there is no kernel.
+TENSORFLOW_GLUE = "libkeras_rnn_tensorflow.so"
+FAILURE_NOTE = "build_failure.txt"
 
 
 class BuildError(Exception):
@@ -63,26 +64,32 @@ def translation_units() -> dict[str, list[str]]:
     return units
 
 
-def link_flags(scratch: Path) -> list[str]:
+def link_flags(library: Path, scratch: Path) -> list[str]:
     """Exports only our own functions, so that no other library binds to code for wider vectors."""
     if sys.platform == "darwin":
         flags = ["-dynamiclib", "-Wl,-exported_symbol,_keras_rnn_*"]
+        flags += [f"-Wl,-install_name,@loader_path/{library.name}"]
     else:
         script = scratch / "exports.map"
         script.write_text("{ global: keras_rnn_*; local: *; };\n")
         flags = ["-shared", f"-Wl,--version-script={script}"]
+        flags += [f"-Wl,-soname,{library.name}", "-Wl,-rpath,$ORIGIN"]
     libraries = ["-ldl"] if sys.platform == "linux" else []
-    return [*flags, *libraries, *shlex.split(os.environ.get("LDFLAGS", ""))]
+    return [*flags, *libraries, *shlex.split(os.environ.get("LDFLAGS", "")), "-o", str(library)]
 
 
 def build_kernel(library: Path, scratch: Path) -> None:
+    """TensorFlow takes ops only from a library that it loads itself, so its glue is a second."""
     if sys.platform == "win32":
         raise BuildError("the kernel has no Windows build")
     compiler = [*find_compiler(), *FLAGS]
     units = {str(scratch / f"{name}.o"): unit for name, unit in translation_units().items()}
+    glue = {str(scratch / "tf_ops.o"): [str(SOURCES / "tensorflow/tf_ops.cc")]}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(run, ([*compiler, "-c", *unit, "-o", o] for o, unit in units.items())))
-    run([*compiler, *units, *link_flags(scratch), "-o", str(library)])
+        commands = [[*compiler, "-c", *unit, "-o", o] for o, unit in (units | glue).items()]
+        list(pool.map(run, commands))
+    run([*compiler, *units, *link_flags(library, scratch)])
+    run([*compiler, *glue, str(library), *link_flags(library.with_name(TENSORFLOW_GLUE), scratch)])
 
 
 class BuildKernel(build_ext):
@@ -96,8 +103,8 @@ class BuildKernel(build_ext):
         note = library.with_name(FAILURE_NOTE)
         for folder in (library.parent, Path(self.build_temp)):
             folder.mkdir(parents=True, exist_ok=True)
-        library.unlink(missing_ok=True)
-        note.unlink(missing_ok=True)
+        for old in (library, library.with_name(TENSORFLOW_GLUE), note):
+            old.unlink(missing_ok=True)
         try:
             build_kernel(library, Path(self.build_temp))
         except (BuildError, OSError) as error:
@@ -113,6 +120,8 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
-    ext_modules=[Extension("keras_rnn.ops._kernel", sorted(map(str, SOURCES.glob("*.cc"))))],
+    ext_modules=[
+        Extension("keras_rnn.kernel.libkeras_rnn", sorted(map(str, SOURCES.glob("*.cc"))))
+    ],
     cmdclass={"build_ext": BuildKernel, "bdist_wheel": AnyPythonWheel},
 )

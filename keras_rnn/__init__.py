@@ -5,7 +5,9 @@ Names load on first use, so that `keras_rnn.weights` and the command line start 
 
 import importlib as _importlib
 import importlib.util as _importlib_util
+import sys as _sys
 import typing as _typing
+import warnings as _warnings
 
 __version__ = "0.1.0"
 
@@ -59,12 +61,24 @@ def __dir__() -> list[str]:
 def _import_after(module: str, other: str) -> None:
     import wrapt
 
-    wrapt.register_post_import_hook(lambda _: _importlib.import_module(module), other)
+    def load(_: object) -> None:
+        try:
+            _importlib.import_module(module)
+        except Exception as error:  # it would come out of the user's own `import keras`
+            version = getattr(_sys.modules.get("keras"), "__version__", "")
+            _warnings.warn(
+                f"{module} {__version__} does not load with Keras {version} ({error!r}), so models "
+                "that were saved with its layers will not open. Upgrade keras_rnn.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    wrapt.register_post_import_hook(load, other)
 
 
 # Importing our classes registers them, which is how `load_model` finds them. This runs at once if
-# Keras is loaded, and otherwise when it is. Only `weights` can be used where TensorFlow, which
-# brings wrapt, is missing.
+# Keras is loaded, and otherwise when it is. An install without dependencies has no wrapt, and
+# there the first use of a name registers them.
 if _importlib_util.find_spec("wrapt"):
     _import_after("keras_rnn.layers", "keras")
     _import_after("keras_rnn.deploy", "keras_rnn.layers")

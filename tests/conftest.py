@@ -10,13 +10,14 @@ import pytest
 # A GPU machine may have only numpy, pytest and PyTorch, and not even this package installed.
 sys.path.append(str(Path(__file__).parents[1]))
 import keras_rnn
+from keras_rnn.kernel import library
 
 try:
-    from keras_rnn.ops import library
+    from keras_rnn.ops.backends import tensorflow_op
 except ModuleNotFoundError as error:
     if error.name not in ("keras", "tensorflow"):
         raise
-    library = None
+    tensorflow_op = None
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -26,7 +27,7 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-@pytest.fixture(params=["portable", *(library.load().instruction_sets if library else [])])
+@pytest.fixture(params=["portable", *library.load().instruction_sets])
 def path(request, monkeypatch, fused_calls):
     """Runs a test on the portable path and on each instruction set, and checks that it did."""
     if request.param == "portable":
@@ -42,7 +43,7 @@ def path(request, monkeypatch, fused_calls):
 @pytest.fixture
 def fused_calls(monkeypatch):
     """The attributes of each call of the forward op."""
-    kernel = library.load()
+    kernel = tensorflow_op.load()
     assert kernel.failure is None, f"The tests need the kernel, but {kernel.failure}"
     calls, forward = [], kernel.ops.keras_rnn_forward
 

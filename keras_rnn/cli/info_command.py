@@ -19,16 +19,18 @@ def info(_: Namespace) -> None:
     import numpy
     import tensorflow as tf
 
-    from keras_rnn.ops import library
+    from keras_rnn.kernel import library
+    from keras_rnn.ops import backends
 
-    kernel = library.load()
+    backend = backends.current()
+    failure = backend.kernel_failure()
     facts = {module.__name__: module.__version__ for module in (keras_rnn, keras, tf, numpy)}
     facts["python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    facts["fused kernel"] = f"not loaded: {kernel.failure}" if kernel.failure else "loaded"
-    if not kernel.failure:
-        available = ", ".join(kernel.instruction_sets)
+    facts["fused kernel"] = f"not loaded: {failure}" if failure else "loaded"
+    if not failure:
+        available = ", ".join(library.load().instruction_sets)
         facts["instruction set"] = f"{library.instruction_set()} (available: {available})"
-    facts["threads"] = library.threads()
+    facts["threads"] = backend.threads()
     facts["GPUs"] = len(tf.config.get_visible_devices("GPU"))
     facts["default layer"] = keras_rnn.explain(keras_rnn.GRU(1, name="gru"))
     for name, fact in facts.items():

@@ -1,12 +1,42 @@
 """What our cells share: handing their weights and dropout masks to the equations."""
 
-from typing import Any, ClassVar
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 from keras import ops
 
-from keras_rnn.ops import internals
+from keras_rnn.ops import backends
 from keras_rnn.ops.recurrence import Cell, Form, Tensor
+
+
+class _Draw(NamedTuple):
+    """The dropout masks that a step by hand drew, and for what."""
+
+    masks: list[Any]
+    trace: Any
+    rows: int | None
+
+
+class _WithoutAutocast(keras.Layer):
+    """Inside its call, variables keep their own dtype under mixed precision."""
+
+    def __init__(self) -> None:
+        super().__init__(autocast=False, dtype="float32", name="without_autocast")
+        self.built = True
+
+    def call(self, function: Callable[[], Any], results: Callable[[Any], None]) -> None:
+        results(function())
+
+
+def unrounded(layer: keras.Layer, variables: Any, function: Callable[[], Any]) -> Any:
+    """`function()`, in which these variables of the layer are read and assigned unrounded."""
+    if keras.tree.flatten(variables)[0].dtype == layer.variable_dtype:
+        return function()
+    results: list[Any] = []
+    _WithoutAutocast()(function=function, results=results.append)
+    return results[0]
 
 
 class CellBase(keras.Layer):
@@ -15,6 +45,7 @@ class CellBase(keras.Layer):
     _state_names: ClassVar[tuple[str, ...]] = ("h",)
     # The kernel's blocks, in the order in which the equations also activate them.
     _gate_names: ClassVar[tuple[str, ...]]
+    _steps_draw_at_inference: ClassVar[bool] = False  # as the stock cell's do
 
     @property
     def _kind(self) -> str:
@@ -39,29 +70,44 @@ class CellBase(keras.Layer):
         return "float64" if self.compute_dtype == "float64" else "float32"
 
     def _widen(self, value: Any) -> Tensor:
-        with internals.without_autocast():
-            return ops.cast(ops.convert_to_tensor(value), self._working_dtype)
+        return ops.cast(ops.convert_to_tensor(value), self._working_dtype)
 
-    def _bind(self, h: Tensor, training: bool) -> Cell:
+    def _weights(self) -> list[Tensor | None]:
+        """The kernel, the recurrent kernel and the bias, in the working dtype."""
+        weights = self.kernel, self.recurrent_kernel, self.bias
+        return unrounded(
+            self, weights, lambda: [None if w is None else self._widen(w) for w in weights]
+        )
+
+    def _bind(self, h: Tensor, training: bool, *, draws: bool = True) -> Cell:
         """The tensors for one call with state `h`.
 
-        As in stock Keras, masks are drawn even at inference, which keeps seeded layers in step.
+        As in a stock layer, masks are drawn even at inference, which keeps seeded layers in step.
         """
         input_dropout = recurrent_dropout = None
-        if self.dropout > 0:
+        if draws:
+            self._forget_stale_masks(h)
+        if draws and self.dropout > 0:
             like = ops.zeros((ops.shape(h)[0], self.kernel.shape[0]), self._working_dtype)
             input_dropout = self._stack(self.get_dropout_mask(like), self.dropout, training)
-        if self.recurrent_dropout > 0:
+        if draws and self.recurrent_dropout > 0:
             masks = self.get_recurrent_dropout_mask(h)
             recurrent_dropout = self._stack(masks, self.recurrent_dropout, training)
-        return Cell(
-            self._form(training),
-            self._widen(self.kernel),
-            self._widen(self.recurrent_kernel),
-            None if self.bias is None else self._widen(self.bias),
-            input_dropout,
-            recurrent_dropout,
-        )
+        kernel, recurrent_kernel, bias = self._weights()
+        dropout = input_dropout, recurrent_dropout
+        return Cell(self._form(training), kernel, recurrent_kernel, bias, *dropout)
+
+    def _kept_masks(self) -> list[Any]:
+        return [vars(self).get(name) for name in ("_dropout_mask", "_recurrent_dropout_mask")]
+
+    def _forget_stale_masks(self, h: Tensor) -> None:
+        """Nothing resets a cell that is stepped by hand, so masks outlive their trace or batch."""
+        draw = vars(self).get("_draw")
+        if draw is None or any(map(operator.is_not, draw.masks, self._kept_masks())):
+            return
+        if draw.rows != h.shape[0] or not backends.current().sees_tensors_of(draw.trace):
+            self.reset_dropout_mask()
+            self.reset_recurrent_dropout_mask()
 
     def _stack(self, masks: Any, rate: float, training: bool) -> Tensor | None:
         if not (training and self._drops(rate)):
@@ -78,7 +124,12 @@ class CellBase(keras.Layer):
             )
         # As in stock Keras, a subclass may carry states of its own after these.
         states = [self._widen(state) for state in given[: len(self._state_names)]]
-        cell = self._bind(states[0], training)
+        drops = self.dropout > 0 or self.recurrent_dropout > 0
+        draws = drops and (training or self._steps_draw_at_inference)
+        before = self._kept_masks()
+        cell = self._bind(states[0], training, draws=draws)
+        if any(map(operator.is_not, before, after := self._kept_masks())):
+            self.__dict__["_draw"] = _Draw(after, backends.current().trace(), states[0].shape[0])
         states = cell.step(cell.input_product(self._widen(x)), states)
         states = [ops.cast(state, self.compute_dtype) for state in states]
         return states[0], states if is_list else states[0]

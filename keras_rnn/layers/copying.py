@@ -9,15 +9,21 @@ from typing import Any
 
 import keras
 
+from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.states import get_states, set_states
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
 
-_LEFT_OUT_OF_CONFIG = "use_cudnn", "implementation", "dropout_mask_count"
+_LEFT_OUT_OF_CONFIG = "use_cudnn", "implementation", "dropout_mask_count", "supports_jit"
+_FEATURE = "a copy of this model"
 
 
 def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> keras.Layer:
-    """`adapt` is given each new layer before the copy's graph is traced through it."""
+    """`adapt` is given each new layer before the copy's graph is traced through it.
+
+    At the end it is given the whole copy, for layers that a custom layer makes only when built.
+    """
     copies: dict[int, Any] = {}
 
     def copy_once(layer: Any) -> Any:
@@ -27,15 +33,19 @@ def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> kera
 
     # The configs come from live objects, not from a file, so their lambdas are the user's own.
     scope = keras.saving.custom_object_scope(_custom_objects(model))
-    with scope, internals.allowing_lambdas(), warnings.catch_warnings():
+    safe_mode = internals.private("keras.src.saving.serialization_lib", "SafeModeScope", _FEATURE)
+    with scope, safe_mode(False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*includes a `lambda`")
         duplicate = copy_once(model)
         loaded: set[int] = set()
-        for source, target in _pairs(model, duplicate):
-            _copy_functions(source, target)
+        pairs = _pairs(model, duplicate)
+        for source, target in pairs:
+            _copy_settings(source, target)
             loaded.update(map(id, _copy_own_state(source, target)))
+        adapt(duplicate)
+        for source, target in pairs:
             if getattr(source, "compiled", False):
-                arguments = internals.compile_arguments(source)
+                arguments = _compile_arguments(source)
                 target.compile(**keras.tree.map_structure(_fresh_if_stateful, arguments))
     for source, target in zip(model.variables, duplicate.variables, strict=True):
         if id(source) not in loaded:  # such as dropout's seeds, which are never saved
@@ -52,12 +62,12 @@ def _rebuild(layer: Any, copy_child: Callable[[Any], Any], adapt: Callable[[Any]
     if isinstance(layer, (keras.Sequential, keras.Function)):
         duplicate = keras.models.clone_model(layer, clone_function=copy_child)
     elif type(layer) is keras.layers.Lambda:
-        duplicate = internals.copy_lambda(layer)
+        duplicate = _copy_lambda(layer)
     else:
         duplicate = _from_config(layer)
         for source, target in zip(all_layers(layer), all_layers(duplicate), strict=False):
-            if type(source) is type(target):
-                _copy_functions(source, target)
+            if isinstance(source, type(target)) or isinstance(target, type(source)):
+                _copy_settings(source, target)
         adapt(duplicate)
     if layer.built and not duplicate.built and (config := layer.get_build_config()):
         duplicate.build_from_config(config)
@@ -86,8 +96,34 @@ def _pairs(model: keras.Layer, duplicate: keras.Layer) -> list[tuple[keras.Layer
     return list(zip(sources, targets, strict=True))
 
 
-def _copy_functions(source: keras.Layer, target: keras.Layer) -> None:
-    """A config holds a function's name, or a lambda's bytecode without its globals."""
+def _copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
+    """Shares the function; a config would hold only its bytecode, without its globals."""
+    return keras.layers.Lambda(
+        layer.function,
+        output_shape=internals.private(layer, "_output_shape", _FEATURE),
+        mask=layer.mask,
+        arguments=dict(layer.arguments),
+        name=layer.name,
+        dtype=layer.dtype_policy,
+    )
+
+
+def _compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """The objects that `compile` was given; the public config has only their names."""
+    return dict(internals.private(model, "_compile_config", _FEATURE).config)
+
+
+def _copy_settings(source: keras.Layer, target: keras.Layer) -> None:
+    """What a config leaves out, or what was changed after construction."""
+    if isinstance(source, MaskKeeper | CellBase) != isinstance(target, MaskKeeper | CellBase):
+        target.__class__ = type(source)  # a custom layer's source names the class it had at first
+    target.supports_masking = source.supports_masking
+    if isinstance(source, MaskKeeper):
+        target.fix_masks = source.fix_masks
+    for name in _LEFT_OUT_OF_CONFIG:
+        if name in vars(source):
+            setattr(target, name, vars(source)[name])
+    # A config holds a function's name, or a lambda's bytecode without its globals.
     for name in inspect.signature(type(source).__init__).parameters:
         if inspect.isfunction(function := vars(source).get(name)):
             setattr(target, name, function)
@@ -98,9 +134,6 @@ def _copy_own_state(source: keras.Layer, target: keras.Layer) -> list[keras.Vari
 
     Returns the source's variables that went across as they are.
     """
-    for name in _LEFT_OUT_OF_CONFIG:
-        if name in vars(source):
-            setattr(target, name, getattr(source, name))
     store: dict[str, Any] = {}
     if source.built:
         source.save_own_variables(store)
@@ -118,7 +151,7 @@ def _custom_objects(model: keras.Layer) -> dict[str, Any]:
     for layer in all_layers(model):
         found += [layer, *filter(callable, vars(layer).values())]
         if getattr(layer, "compiled", False):
-            found += keras.tree.flatten(internals.compile_arguments(layer))
+            found += keras.tree.flatten(_compile_arguments(layer))
     objects = {}
     for value in found:
         named = value if inspect.isfunction(value) else type(value)
@@ -130,5 +163,5 @@ def _custom_objects(model: keras.Layer) -> dict[str, Any]:
 def _cannot_copy(source: Any, reason: str) -> ValueError:
     return ValueError(
         f"Cannot copy '{source.name}' (a {type(source).__name__}): {reason}. Give it working "
-        "`get_config` and `build` methods, or change the import in its source and load its weights."
+        "`get_config` and `build` methods. `accelerate(model, in_place=True)` needs neither."
     )

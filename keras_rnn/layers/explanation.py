@@ -2,11 +2,12 @@
 
 import keras
 
+from keras_rnn.kernel import library
 from keras_rnn.layers.cell import has_own_equations
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import cells_of, recurrent_layers
-from keras_rnn.ops import library, paths
+from keras_rnn.ops import backends, paths
 
 
 def explain(model: keras.Layer) -> str:
@@ -40,5 +41,5 @@ def _describe(layer: keras.layers.RNN, jit_compile: bool) -> str:
 def _phrase(choice: paths.Choice) -> str:
     if choice.path != "fused":
         return f"{choice.path}, because {choice.reason}"
-    resources = f"{library.instruction_set()}, threads: {library.threads()}"
+    resources = f"{library.instruction_set()}, threads: {backends.current().threads()}"
     return f"fused ({resources}), because {choice.reason}"

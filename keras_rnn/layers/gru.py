@@ -3,11 +3,10 @@
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.ops.recurrence import Cell, States, Tensor, equations
+from keras_rnn.ops.recurrence import Cell, States, Tensor, equations, split_gates
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
@@ -28,8 +27,8 @@ class GRUCell(CellBase, keras.layers.GRUCell):
     def _reset_after(cell: Cell, a: Tensor, states: States) -> States:
         """cuDNN's form, with a = x @ kernel + bias[0] and b = h @ recurrent_kernel + bias[1]."""
         (h,) = states
-        a_z, a_r, a_n = ops.split(a, 3, axis=-1)
-        b_z, b_r, b_n = ops.split(cell.recurrent_product(h), 3, axis=-1)
+        a_z, a_r, a_n = split_gates(a, 3)
+        b_z, b_r, b_n = split_gates(cell.recurrent_product(h), 3)
         z = cell.form.gate_activation(a_z + b_z)
         r = cell.form.gate_activation(a_r + b_r)
         n = cell.form.activation(a_n + r * b_n)
@@ -40,8 +39,8 @@ class GRUCell(CellBase, keras.layers.GRUCell):
     def _reset_before(cell: Cell, a: Tensor, states: States) -> States:
         """The original form: one bias, and r acts on the state before its product."""
         (h,) = states
-        a_z, a_r, a_n = ops.split(a, 3, axis=-1)
-        b_z, b_r = ops.split(cell.recurrent_product(h, gates=slice(0, 2)), 2, axis=-1)
+        a_z, a_r, a_n = split_gates(a, 3)
+        b_z, b_r = split_gates(cell.recurrent_product(h, gates=slice(0, 2)), 2)
         z = cell.form.gate_activation(a_z + b_z)
         r = cell.form.gate_activation(a_r + b_r)
         n = cell.form.activation(a_n + cell.recurrent_product(r * h, gates=slice(2, 3)))

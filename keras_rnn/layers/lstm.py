@@ -3,11 +3,10 @@
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.ops.recurrence import Cell, States, Tensor, equations
+from keras_rnn.ops.recurrence import Cell, States, Tensor, equations, split_gates
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
@@ -30,7 +29,7 @@ class LSTMCell(CellBase, keras.layers.LSTMCell):
     def _equations(cell: Cell, a: Tensor, states: States) -> States:
         """With a = x @ kernel + bias; g is the candidate."""
         h, c = states
-        a_i, a_f, a_g, a_o = ops.split(a + cell.recurrent_product(h), 4, axis=-1)
+        a_i, a_f, a_g, a_o = split_gates(a + cell.recurrent_product(h), 4)
         i = cell.form.gate_activation(a_i)
         f = cell.form.gate_activation(a_f)
         g = cell.form.activation(a_g)

@@ -1,42 +1,83 @@
-"""Masks and ragged input, brought into one form."""
+"""How our layers take masks and ragged input, and pass masks on."""
 
 from typing import Any
 
 import keras
-import tensorflow as tf
-from keras import ops
+from keras import ops, tree
 
-from keras_rnn.ops import internals
+from keras_rnn.layers import mask_guard
+from keras_rnn.layers.mask_guard import Change, are_compatible
+from keras_rnn.ops import backends, internals
 from keras_rnn.ops.recurrence import Tensor
 
 
-def are_compatible(first: tuple[int | None, ...], second: tuple[int | None, ...]) -> bool:
-    """Whether two shapes agree wherever both are known."""
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(None in (a, b) or a == b for a, b in pairs)
+class MaskKeeper(keras.Layer):
+    """Mixed into each of our layers. It adds no state until `keep_stock_masks` is called."""
+
+    fix_masks = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        stock_masks = kwargs.pop("stock_masks", None)
+        super().__init__(*args, **kwargs)
+        self.supports_masking = True
+        if stock_masks is not None:
+            self.keep_stock_masks(passes_on=stock_masks == "passed on")
+
+    def keep_stock_masks(self, *, passes_on: bool) -> None:
+        """Whether a stock layer passes the mask on depends on its release, so a file records it."""
+        self.fix_masks, self.supports_masking = False, passes_on
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        if not self.fix_masks:
+            config["stock_masks"] = "passed on" if self.supports_masking else "dropped"
+        return config
+
+    def _sequences_and_mask(self, sequences: Any, mask: Any) -> tuple[Any, Tensor | None]:
+        dense, obeyed = pad_and_mask(sequences, mask, or_attached=self.fix_masks)
+        if obeyed is not None and _first(mask) is None and dense is sequences:
+            mask_guard.report(self, Change.OBEYS)
+        return dense, obeyed
+
+    def _passed_on(self, mask: Any) -> Tensor | None:
+        """The mask for an output sequence, from the one that came with the input."""
+        mask = _first(mask)
+        if mask is None or not self.fix_masks:
+            return mask
+        mask_guard.report(self, Change.PASSES_ON)
+        return mask_guard.mark(_without_last_one(mask))
+
+    def _attach_masks(self, outputs: Any, mask: Tensor | None) -> None:
+        """For a mask that came from ragged input, which Keras does not know about."""
+        masks = tree.flatten(self.compute_mask(None, mask))
+        for output, output_mask in zip(tree.flatten(outputs), masks, strict=False):
+            internals.set_keras_mask(output, output_mask)
 
 
-def pad_and_mask(sequences: Any, mask: Any) -> tuple[Any, Tensor | None]:
-    """Returns dense sequences and a boolean (B, T) mask, or None if every step is valid."""
-    mask = keras.tree.flatten(mask)[0]
-    if isinstance(sequences, tf.RaggedTensor):
-        lengths = sequences.row_lengths()
-        sequences = sequences.to_tensor()
-        if mask is None:
-            mask = tf.sequence_mask(lengths, tf.shape(sequences)[1])
-        elif isinstance(mask, tf.RaggedTensor):
-            mask = mask.to_tensor()
-    if mask is None:
-        # Keras passes the mask on only if the sequences are the call's one tensor argument.
-        mask = internals.get_keras_mask(keras.tree.flatten(sequences)[0])
+def pad_and_mask(
+    sequences: Any, mask: Any, *, or_attached: bool = True
+) -> tuple[Any, Tensor | None]:
+    """Returns dense sequences and a boolean (B, T) mask, or None if every step is valid.
+
+    Keras hands a mask over only if the sequences are the call's one tensor argument. `or_attached`
+    takes it from the sequences themselves otherwise.
+    """
+    mask, backend = _first(mask), backends.current()
+    if backend.is_ragged(mask):
+        mask, _ = backend.pad(mask)
+    if backend.is_ragged(sequences):
+        sequences, steps = backend.pad(sequences)
+        mask = steps if mask is None else mask
+    expected = tuple(tree.flatten(sequences)[0].shape[:2])
+    if mask is None and or_attached:
+        attached = _first([internals.get_keras_mask(x) for x in tree.flatten(sequences)])
+        if attached is not None and are_compatible(_without_last_one(attached).shape, expected):
+            mask = attached
     if mask is None:
         return sequences, None
 
-    mask = ops.cast(mask, "bool")
-    if len(mask.shape) == 3 and mask.shape[2] in (1, None):
-        mask = ops.squeeze(mask, 2)
-    expected = tuple(keras.tree.flatten(sequences)[0].shape[:2])
-    if not are_compatible(tuple(mask.shape), expected):
+    mask = _without_last_one(ops.cast(mask, "bool"))
+    if not are_compatible(mask.shape, expected):
         raise ValueError(
             f"`mask` must have one value for each step of each row, in shape {expected} or "
             f"{(*expected, 1)}. Received: mask.shape={tuple(mask.shape)}"
@@ -44,8 +85,9 @@ def pad_and_mask(sequences: Any, mask: Any) -> tuple[Any, Tensor | None]:
     return sequences, mask
 
 
-def attach_masks(layer: keras.Layer, outputs: Any, mask: Tensor) -> None:
-    """For a mask that came from ragged input, which Keras does not know about."""
-    masks = keras.tree.flatten(layer.compute_mask(None, mask))
-    for output, output_mask in zip(keras.tree.flatten(outputs), masks, strict=False):
-        internals.set_keras_mask(output, output_mask)
+def _first(masks: Any) -> Tensor | None:
+    return next((mask for mask in tree.flatten(masks) if mask is not None), None)
+
+
+def _without_last_one(mask: Tensor) -> Tensor:
+    return ops.squeeze(mask, 2) if len(mask.shape) == 3 and mask.shape[2] in (1, None) else mask

@@ -4,21 +4,23 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import keras
-import tensorflow as tf
 from keras import ops, tree
 
-from keras_rnn.layers.cell import CellBase, has_own_equations
-from keras_rnn.layers.masks import are_compatible, attach_masks, pad_and_mask
+from keras_rnn.layers import mask_guard, nested
+from keras_rnn.layers.cell import CellBase, has_own_equations, unrounded
+from keras_rnn.layers.mask_guard import Change, are_compatible
+from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.walk import cells_of
-from keras_rnn.ops import internals, paths
-from keras_rnn.ops.recurrence import Options, Tensor, zero_masked
+from keras_rnn.ops import backends, paths, portable
+from keras_rnn.ops.recurrence import Options, Tensor, select, zero_masked
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
-class RNN(keras.layers.RNN):
+class RNN(MaskKeeper, keras.layers.RNN):
     """`keras.layers.RNN`, fused when its cell, or every cell of its stack, is ours.
 
-    Other cells run in Keras's own loop. Either way the mask travels on to the next layer.
+    Other cells run in Keras's own loop, or in one like it that also takes nested inputs, nested
+    outputs and `constants`. Either way the mask travels on to the next layer.
     Maps (B, T, F) to (B, H), or to (B, T, H) with `return_sequences`.
     """
 
@@ -45,9 +47,25 @@ class RNN(keras.layers.RNN):
             cell.__class__ = self._cell_class
         flags = return_sequences, return_state, go_backwards, stateful, unroll, zero_output_for_mask
         super().__init__(cell, *flags, **kwargs)
-        self.supports_masking = True
+
+    @property
+    def supports_jit(self) -> bool:
+        """Keras has no other way to keep jit_compile="auto" from choosing XLA over the kernel."""
+        cells = cells_of(self)
+        if all(map(has_own_equations, cells)):
+            options = self._options(training=True)
+            if all(paths.needs_jit_off(cell._form(training=True), options) for cell in cells):
+                return False
+        return vars(self).get("supports_jit", True)
+
+    @supports_jit.setter
+    def supports_jit(self, value: bool) -> None:
+        self.__dict__["supports_jit"] = value
 
     def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
+        if nested.holds_shapes(sequences_shape):
+            nested.build_cell(self.cell, sequences_shape)
+            sequences_shape = nested.first_shape(sequences_shape)
         if isinstance(self.cell, CellBase) and not self.cell.built and sequences_shape[-1] is None:
             raise ValueError(
                 f"Layer '{self.name}' needs a fixed number of features, but its input has shape "
@@ -56,39 +74,77 @@ class RNN(keras.layers.RNN):
         # Not super(): Keras binds `build` at construction, and `to_stock` changes the class later.
         keras.layers.RNN.build(self, sequences_shape, initial_state_shape)
 
+    def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
+        sequences_shape = nested.first_shape(sequences_shape)
+        if nested.has_nested_sizes(self):
+            return nested.output_shapes(self, *sequences_shape[:2])
+        return super().compute_output_shape(sequences_shape, initial_state_shape)
+
+    def compute_mask(self, _: Any, mask: Any) -> Any:
+        mask = self._passed_on(mask) if self.return_sequences else None
+        if nested.has_nested_sizes(self):
+            mask = tree.map_structure(lambda _: mask, nested.output_size(self))
+        return [mask, *[None] * len(self.state_size)] if self.return_state else mask
+
+    def get_initial_state(self, batch_size: Any) -> Any:
+        if nested.has_nested_sizes(self) and not hasattr(self.cell, "get_initial_state"):
+            return nested.zero_states(self, batch_size)
+        return super().get_initial_state(batch_size)
+
     def call(
-        self, sequences: Any, initial_state: Any = None, mask: Any = None, training: bool = False
+        self,
+        sequences: Any,
+        initial_state: Any = None,
+        mask: Any = None,
+        training: bool = False,
+        constants: Any = None,
     ) -> Any:
-        is_ragged = isinstance(sequences, tf.RaggedTensor)
-        sequences, mask = pad_and_mask(sequences, mask)
+        """`constants` are tensors that the cell's `call` is given at every step, as in Keras 2."""
+        is_ragged = backends.current().is_ragged(sequences)
+        sequences, mask = self._sequences_and_mask(sequences, mask)
         if self.stateful:
             sequences = tree.map_structure(self._require_state_rows, sequences)
-        if self._bypasses_cells(sequences):
-            outputs = self._call_own_cells(sequences, initial_state, mask, training)
+        bypasses_cells = constants is None and self._bypasses_cells(sequences)
+        if bypasses_cells:
+            self._check_sequences(sequences)
+        elif mask is not None:
+            sequences = tree.map_structure(lambda x: zero_masked(x, mask), sequences)
+        if bypasses_cells or nested.is_needed(self, sequences, constants):
+            outputs = self._call_own_loop(sequences, initial_state, mask, training, constants)
         else:
-            if mask is not None:
-                sequences = tree.map_structure(lambda x: zero_masked(x, mask), sequences)
             outputs = super().call(sequences, initial_state, mask, training)
         if is_ragged:
-            attach_masks(self, outputs, mask)
+            self._attach_masks(outputs, mask)
         return outputs
 
     def inner_loop(
-        self, sequences: Any, initial_state: Any, mask: Any, training: bool = False
+        self,
+        sequences: Any,
+        initial_state: Any,
+        mask: Any,
+        training: bool = False,
+        constants: Any = None,
     ) -> tuple[Tensor, Tensor, Any]:
+        options = self._options(bool(training))
+        if nested.is_needed(self, sequences, constants):
+            step = nested.step_of(self, training, constants)
+            return portable.run_nested(step, sequences, initial_state, mask, options)
         if not self._bypasses_cells(sequences):
             return keras.layers.RNN.inner_loop(self, sequences, initial_state, mask, training)
 
-        cells, options = cells_of(self), self._options(bool(training))
-        outputs, initial_states = sequences, iter(tree.flatten(initial_state))
+        padding = None if mask is None else self._stock_padding(options)
+        if padding == "mirrored":
+            options = replace(options, zero_output_for_mask=False)
+        cells, outputs = cells_of(self), sequences
+        initial_states = iter(tree.flatten(initial_state))
         final_states: list[Tensor] = []
         for index, cell in enumerate(cells):
-            states = [cell._widen(next(initial_states)) for _ in cell._state_names]
+            given = [cell._widen(next(initial_states)) for _ in cell._state_names]
             is_last = index == len(cells) - 1
             outputs, states = paths.run(
-                cell._bind(states[0], options.training),
+                cell._bind(given[0], options.training),
                 cell._widen(outputs),
-                states,
+                given,
                 mask,
                 options if is_last else replace(options, return_sequences=True),
             )
@@ -98,11 +154,15 @@ class RNN(keras.layers.RNN):
                 mask = None if mask is None else ops.flip(mask, axis=1)
 
         last_output = states[0]
-        if mask is not None:
+        if mask is not None and padding not in ("zeros", "state"):
             has_output = mask[:, -1] if self.zero_output_for_mask else ops.any(mask, axis=1)
             last_output = zero_masked(last_output, has_output)
         if outputs is None:
             outputs = ops.expand_dims(last_output, 1)
+        elif padding == "state":
+            outputs = select(portable.has_begun(mask), outputs, given[0][:, None])
+        elif padding:
+            outputs = zero_masked(outputs, mask if padding == "zeros" else ops.flip(mask, axis=1))
         return last_output, outputs, tree.pack_sequence_as(initial_state, final_states)
 
     def reset_state(self) -> None:
@@ -116,35 +176,66 @@ class RNN(keras.layers.RNN):
             zero_output_for_mask=bool(self.zero_output_for_mask),
             unroll=bool(self.unroll),
             training=training,
-            use_cudnn=getattr(self, "use_cudnn", "auto"),
+            use_cudnn=getattr(self, "use_cudnn", None),
+            compute_dtype=self.compute_dtype,
         )
 
     def _bypasses_cells(self, sequences: Any) -> bool:
         is_plain = not tree.is_nested(sequences) and len(sequences.shape) == 3
         return is_plain and all(map(has_own_equations, cells_of(self)))
 
-    def _call_own_cells(
-        self, sequences: Tensor, initial_state: Any, mask: Tensor | None, training: bool
+    def _runs_in_pairs(self) -> bool:
+        if not has_own_equations(self.cell):
+            return False
+        return paths.runs_in_pairs(self.cell._form(training=True), self._options(training=True))
+
+    def _stock_padding(self, options: Options) -> str | None:
+        """How to fill masked steps to get stock's numbers, if those are wanted and not ours."""
+        if self.fix_masks and self not in mask_guard.watchers:
+            return None
+        cell = cells_of(self)[-1]
+        may_use_cudnn = cell.bias is not None and not cell.recurrent_dropout
+        padding = paths.stock_padding(cell._form(False), options, may_use_cudnn=may_use_cudnn)
+        if not self.fix_masks:
+            return padding
+        if padding and (padding != "state" or self.stateful):
+            mask_guard.report(self, Change.PADS)
+        return None
+
+    def _call_own_loop(
+        self, sequences: Any, given: Any, mask: Tensor | None, training: bool, constants: Any
     ) -> Any:
-        """The stock `call` would round the carried state to half precision."""
-        self._check_sequences(sequences)
+        """The stock `call` takes nothing nested, and would round our state to half precision."""
+        first = tree.flatten(sequences)[0]
+        if first.shape[1] is None and self.unroll:
+            raise ValueError(
+                "Cannot unroll a RNN if the time dimension is undefined. Give the number of steps "
+                "in the model's Input, or pass unroll=False."
+            )
         try:
             last_output, outputs, states = self.inner_loop(
                 sequences=sequences,
-                initial_state=self._starting_states(sequences, initial_state),
+                initial_state=self._starting_states(first, given),
                 mask=mask,
                 training=training,
+                **({} if constants is None else {"constants": constants}),
             )
         finally:
-            self._maybe_reset_dropout_masks(self.cell)
+            for cell in cells_of(self):
+                if hasattr(cell, "reset_dropout_mask"):
+                    cell.reset_dropout_mask()
+                    cell.reset_recurrent_dropout_mask()
         if self.stateful:
-            with internals.without_autocast():
-                for old, new in zip(tree.flatten(self.states), tree.flatten(states), strict=True):
-                    old.assign(ops.cast(new, old.dtype))
-        output = ops.cast(outputs if self.return_sequences else last_output, self.compute_dtype)
-        if not self.return_state:
-            return output
-        return output, *tree.map_structure(lambda s: ops.cast(s, self.compute_dtype), states)
+            pairs = zip(tree.flatten(self.states), tree.flatten(states), strict=True)
+            unrounded(
+                self,
+                self.states,
+                lambda: [old.assign(ops.cast(new, old.dtype)) for old, new in pairs],
+            )
+        results = [outputs if self.return_sequences else last_output]
+        results += states if self.return_state else []
+        results = tree.map_structure(lambda y: ops.cast(y, self.compute_dtype), results)
+        return tuple(results) if self.return_state else results[0]
 
     def _check_sequences(self, sequences: Tensor) -> None:
         _, steps, features = sequences.shape
@@ -156,22 +247,23 @@ class RNN(keras.layers.RNN):
             )
         if steps == 0:
             raise ValueError(f"Layer '{self.name}' needs at least one step, but got none.")
-        if steps is None and self.unroll:
-            raise ValueError(
-                "Cannot unroll a RNN if the time dimension is undefined. Give the number of steps "
-                "in the model's Input, or pass unroll=False."
-            )
 
     def _starting_states(self, sequences: Tensor, given: Any) -> list[Any]:
         cells = cells_of(self)
+        is_ours = all(map(has_own_equations, cells))
         if given is None and self.stateful:
-            with internals.without_autocast():
+
+            def stored() -> list[Any]:
                 # A copy, because PyTorch overwrites the variable in place while autograd needs it.
-                return tree.map_structure(lambda state: ops.copy(state.value), self.states)
+                return tree.map_structure(lambda state: ops.copy(state.value), list(self.states))
+
+            return unrounded(self, self.states, stored) if is_ours else stored()
         if given is None:
             return self.get_initial_state(ops.shape(sequences)[0])
 
         given = list(given) if tree.is_nested(given) else [given]
+        if not is_ours:
+            return given
         shapes = [tuple(state.shape) for state in tree.flatten(given)]
         expected = [(sequences.shape[0], cell.units) for cell in cells for _ in cell._state_names]
         if len(shapes) != len(expected) or not all(map(are_compatible, shapes, expected)):
@@ -194,10 +286,4 @@ class RNN(keras.layers.RNN):
             if sequences.shape[0] != rows:
                 raise ValueError(f"{message} {sequences.shape[0]}")
             return sequences
-        if internals.is_tracing_for_xla() or internals.is_tracing_for_export():
-            return tf.ensure_shape(sequences, [rows, *sequences.shape[1:]])  # these drop assertions
-        actual = tf.shape(sequences)[0]
-        with tf.control_dependencies([tf.debugging.Assert(actual == rows, [message, actual])]):
-            # This makes the batch size static. From a reshape or ensure_shape, the graph optimizer
-            # would infer that the assertion holds, and remove it.
-            return tf.gather(sequences, tf.range(rows))
+        return backends.current().require_rows(sequences, rows, message)

@@ -21,6 +21,7 @@ class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
 
     _kind = "rnn"
     _gate_names = ("state",)
+    _steps_draw_at_inference = True
 
     def call(self, sequence: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
         """Applies the equation below, which the portable path runs as well."""

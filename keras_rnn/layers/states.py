@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_rnn.layers.masks import are_compatible
+from keras_rnn.layers.mask_guard import are_compatible
 from keras_rnn.layers.walk import recurrent_layers
 from keras_rnn.ops.recurrence import Tensor, zero_masked
 

@@ -1,7 +1,7 @@
-"""Copies a model with stock layers swapped for ours, or the other way round.
+"""Swaps the stock layers of a model for ours, or the other way round.
 
-Our classes add no state to the stock ones, so the swap is a change of class on a fresh copy. That
-reaches layers inside wrappers, stacks and custom layers alike.
+Our classes add no state to the stock ones, so the swap is a change of class. That reaches layers
+inside wrappers, stacks and custom layers alike.
 """
 
 import warnings
@@ -9,9 +9,12 @@ from typing import TypeVar
 
 import keras
 
+from keras_rnn.layers import mask_guard
 from keras_rnn.layers.copying import copy_model
 from keras_rnn.layers.gru import GRU, GRUCell
 from keras_rnn.layers.lstm import LSTM, LSTMCell
+from keras_rnn.layers.mask_changes import warn_of_changes
+from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.simple_rnn import SimpleRNN, SimpleRNNCell
 from keras_rnn.layers.walk import all_layers
@@ -27,17 +30,58 @@ _STOCK = {ours: stock for stock, ours in OURS.items()}
 _MASK_KEEPERS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
 
 
-def accelerate(model: ModelT) -> ModelT:
+def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool = False) -> ModelT:
     """A copy of `model`, with the same weights and states, in which stock layers are ours.
 
     The original is untouched. A compiled model gives a compiled copy with a fresh optimizer.
+
+    Args:
+        fix_masks: Stock layers drop or ignore masks in places, and a model that was trained with
+            them has learned to live with that. True puts it right, which changes such a model's
+            results. False keeps stock's numbers, also after saving and loading. None is True,
+            with a warning that names the layers whose results change.
+        in_place: Swaps the layers of `model` itself and returns it, optimizer and all. This needs
+            no `get_config`.
     """
-    return _swapped_copy(model, OURS)
+    if fix_masks is not None and not isinstance(fix_masks, bool):
+        raise TypeError(f"`fix_masks` must be True, False or None. Received: {fix_masks!r}")
+    # By position, since a copy has the same layers in the same order.
+    dropped = [not each.supports_masking for each in all_layers(model)]
+    was_ours = [isinstance(each, MaskKeeper) for each in all_layers(model)]
+
+    def swap(root: keras.Layer) -> None:
+        for layer in all_layers(root):
+            is_stock = type(layer) in OURS
+            if is_stock:
+                layer.__class__ = OURS[type(layer)]
+            if isinstance(layer, MaskKeeper):
+                if is_stock and fix_masks is False:
+                    layer.keep_stock_masks(passes_on=layer.supports_masking)
+                elif is_stock or fix_masks:
+                    layer.fix_masks = layer.supports_masking = True
+            elif isinstance(layer, _MASK_KEEPERS) and fix_masks is not False:
+                mask_guard.adopt(layer)
+
+    if in_place:
+        swap(model)
+        for each in all_layers(model):
+            if isinstance(each, keras.Model):  # these hold traces of the stock layers
+                each.train_function = each.test_function = each.predict_function = None
+    fast = model if in_place else copy_model(model, adapt=swap)
+    if fix_masks is None:
+        rows = zip(all_layers(fast), dropped, was_ours, strict=True)
+        warn_of_changes(fast, {layer: drops for layer, drops, ours in rows if not ours})
+    return fast
 
 
 def to_stock(model: ModelT) -> ModelT:
     """The reverse of `accelerate`: a copy whose saved file opens without keras_rnn."""
-    stock = _swapped_copy(model, _STOCK)
+
+    def swap(root: keras.Layer) -> None:
+        for layer in all_layers(root):
+            layer.__class__ = _STOCK.get(type(layer), type(layer))
+
+    stock = copy_model(model, adapt=swap)
     names = [layer.name for layer in all_layers(stock) if _passes_mask(layer)]
     if names and _stock_drops_masks():
         warnings.warn(
@@ -58,16 +102,3 @@ def _passes_mask(layer: keras.Layer) -> bool:
     if not isinstance(layer, _MASK_KEEPERS) or not hasattr(layer, "output"):
         return False
     return any(internals.get_keras_mask(y) is not None for y in keras.tree.flatten(layer.output))
-
-
-def _swapped_copy(model: ModelT, classes: dict[type, type]) -> ModelT:
-    def swap(root: keras.Layer) -> None:
-        for layer in all_layers(root):
-            if type(layer) in classes:
-                layer.__class__ = classes[type(layer)]
-            if isinstance(layer, _MASK_KEEPERS):
-                layer.supports_masking = True
-
-    duplicate = copy_model(model, adapt=swap)
-    swap(duplicate)  # again, for layers that a custom layer makes only when it is built
-    return duplicate

@@ -1,5 +1,8 @@
-"""Finds layers at any depth."""
+"""Finds layers at any depth, and what they take."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -26,3 +29,14 @@ def cells_of(layer: keras.layers.RNN) -> list[Any]:
     """Those of its stack, or its one cell. A subclass of the stack may do anything, so is one."""
     is_stack = type(layer.cell) is keras.layers.StackedRNNCells
     return list(layer.cell.cells) if is_stack else [layer.cell]
+
+
+def accepted_arguments(layer: Any, **arguments: Any) -> dict[str, Any]:
+    """Those that the layer's `call` names."""
+    names = _parameters(type(layer).call)
+    return {name: value for name, value in arguments.items() if name in names}
+
+
+@functools.lru_cache
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)

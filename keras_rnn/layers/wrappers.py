@@ -1,17 +1,29 @@
 """Keras's wrappers, with the mask passed on to the next layer."""
 
+import functools
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import ops, tree
 
-from keras_rnn.layers.masks import attach_masks, pad_and_mask
+from keras_rnn.layers import mask_guard
+from keras_rnn.layers.mask_guard import Change, are_compatible
+from keras_rnn.layers.masks import MaskKeeper
+from keras_rnn.layers.rnn import RNN
+from keras_rnn.layers.walk import accepted_arguments
+from keras_rnn.ops import backends
 from keras_rnn.ops.recurrence import Tensor
+
+_MERGES = {
+    "concat": lambda a, b: ops.concatenate([a, b], axis=-1),
+    "sum": lambda a, b: a + b,
+    "ave": lambda a, b: (a + b) / 2,
+    "mul": lambda a, b: a * b,
+}
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
-class Bidirectional(keras.layers.Bidirectional):
+class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
     """`keras.layers.Bidirectional` that keeps the mask and accepts ragged input.
 
     With the default `merge_mode`, maps (B, T, F) to (B, 2H), or to (B, T, 2H) if the wrapped layer
@@ -27,9 +39,9 @@ class Bidirectional(keras.layers.Bidirectional):
         **kwargs: Any,
     ) -> None:
         super().__init__(layer, merge_mode, weights, backward_layer, **kwargs)
-        # A wrapped stock layer would warn that it destroys the mask, which is untrue in here.
-        for keeper in (self, self.forward_layer, self.backward_layer):
-            keeper.supports_masking = True
+        if self.fix_masks:
+            # A wrapped stock layer would warn that it destroys the mask, which is untrue in here.
+            self.forward_layer.supports_masking = self.backward_layer.supports_masking = True
 
     def call(
         self,
@@ -37,18 +49,41 @@ class Bidirectional(keras.layers.Bidirectional):
         initial_state: Any = None,
         mask: Any = None,
         training: bool | None = None,
+        constants: Any = None,
     ) -> Any:
-        is_ragged = isinstance(sequences, tf.RaggedTensor)
-        sequences, mask = pad_and_mask(sequences, mask)
-        outputs = super().call(sequences, initial_state, mask, training)
-        if is_ragged:
-            attach_masks(self, outputs, mask)
+        is_ragged = backends.current().is_ragged(sequences)
+        sequences, mask = self._sequences_and_mask(sequences, mask)
+        directions = self.forward_layer, self.backward_layer
+        if mask is None and all(
+            isinstance(one, RNN) and one._runs_in_pairs() for one in directions
+        ):
+            return keras.layers.Bidirectional.call(self, sequences, initial_state, None, training)
+
+        states = [None, None]
+        if initial_state is not None:
+            half = len(initial_state) // 2
+            states = [initial_state[:half], initial_state[half:]]
+        extra = {} if constants is None else {"constants": constants}
+        results = [
+            one(
+                sequences,
+                initial_state=state,
+                **accepted_arguments(one, training=training, mask=mask),
+                **extra,
+            )
+            for one, state in zip(directions, states, strict=True)
+        ]
+        final_states = [*results[0][1:], *results[1][1:]] if self.return_state else []
+        merged = self._merge(*(result[0] if self.return_state else result for result in results))
+        outputs = (*merged, *final_states) if len(merged) > 1 or self.return_state else merged[0]
+        if is_ragged or (self.fix_masks and self.merge_mode is None):
+            self._attach_masks(outputs, mask)  # in place of the forward layer's own
         return outputs
 
     def compute_mask(self, _: Any, mask: Any) -> Any:
         """The stock method fails for a stateful layer that returns its states."""
-        mask = tree.flatten(mask)[0] if self.return_sequences else None
-        masks = [mask] * (1 if self.merge_mode else 2)
+        masks = [self._passed_on(mask) if self.return_sequences else None]
+        masks *= 1 if self.merge_mode else 2
         if self.return_state:
             sizes = [
                 getattr(one, "state_size", []) for one in (self.forward_layer, self.backward_layer)
@@ -56,38 +91,82 @@ class Bidirectional(keras.layers.Bidirectional):
             masks += [None] * len(tree.flatten(sizes))
         return masks[0] if len(masks) == 1 else masks
 
+    def _merge(self, forward: Any, backward: Any) -> list[Any]:
+        cast = functools.partial(ops.cast, dtype=self.compute_dtype)
+        forward, backward = tree.map_structure(cast, (forward, backward))
+        if self.return_sequences:
+            backward = tree.map_structure(lambda y: ops.flip(y, axis=1), backward)
+        if self.merge_mode is None:
+            return [forward, backward]
+        widths = [[y.shape[-1] for y in tree.flatten(each)] for each in (forward, backward)]
+        if self.merge_mode != "concat" and not are_compatible(*widths):
+            raise ValueError(
+                f"merge_mode={self.merge_mode!r} needs the same number of units in both "
+                f"directions, but layer '{self.name}' has {widths[0][0]} and {widths[1][0]}. Use "
+                'merge_mode="concat" or merge_mode=None.'
+            )
+        return [tree.map_structure(_MERGES[self.merge_mode], forward, backward)]
+
 
 @keras.saving.register_keras_serializable("keras_rnn")
-class TimeDistributed(keras.layers.TimeDistributed):
+class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
     """`keras.layers.TimeDistributed` that keeps the mask. Maps (B, T, ...) to (B, T, ...)."""
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         super().__init__(layer, **kwargs)
-        self.supports_masking = True
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Any = None) -> Tensor:
         # Folding the steps into the batch is much faster, but it would pool the statistics of a
         # BatchNormalization. With an unknown length it is needed: stock returns B steps, not T.
         if inputs.shape[1] is not None and type(self.layer) is not keras.layers.Dense:
-            return super().call(inputs, training, mask)
+            return keras.layers.TimeDistributed.call(self, inputs, training, mask)
 
-        batch, steps, *_ = ops.shape(inputs)
-
-        def fold(x: Tensor) -> Tensor:
-            return ops.reshape(x, (batch * steps, *ops.shape(x)[2:]))
-
-        arguments = {}
-        if self.layer._call_has_training_arg:
-            arguments["training"] = training
-        if self.layer._call_has_mask_arg and mask is not None:
-            arguments["mask"] = fold(mask)
-        outputs = self.layer.call(fold(inputs), **arguments)
-        return ops.reshape(outputs, (batch, steps, *ops.shape(outputs)[1:]))
+        if mask is not None and not are_compatible(mask.shape[:2], inputs.shape[:2]):
+            raise ValueError(
+                f"The `mask` passed to the `TimeDistributed` layer '{self.name}' must be at least "
+                f"2D, and begin with the input's batch size and steps, {tuple(inputs.shape[:2])}. "
+                f"Received: mask.shape={tuple(mask.shape)}"
+            )
+        arguments = accepted_arguments(self.layer, training=training, mask=mask)
+        if arguments.pop("mask", None) is not None:
+            arguments["mask"] = _fold(mask)
+        return _unfold(self.layer.call(_fold(inputs), **arguments), like=inputs)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None) -> Tensor | None:
-        if mask is None or len(mask.shape) == 2:
+        if not self.fix_masks:
             return mask
-        # The steps are sequences too. If the layer reduces them, a step counts unless it is empty.
-        if len(self.compute_output_shape(tuple(inputs.shape))) > len(mask.shape):
-            return mask
-        return ops.any(mask, axis=tuple(range(2, len(mask.shape))))
+        if (made := self._mask_of_layer(inputs, mask)) is not None:
+            mask_guard.report(self, Change.MAKES)
+            mask = made
+        elif mask is not None:
+            mask_guard.report(self, Change.PASSES_ON)
+        else:
+            return None
+        # The steps may be sequences or images. Where the layer does not keep their axes, a step
+        # counts unless it is empty.
+        rank = len(mask.shape)
+        if rank > 2:
+            shape = self.compute_output_shape(tuple(inputs.shape))
+            keeps_axes = len(shape) >= rank + (len(inputs.shape) > rank)
+            if made is None and not (keeps_axes and shape[2:rank] == tuple(inputs.shape[2:rank])):
+                mask = ops.any(mask, axis=tuple(range(2, rank)))
+        return mask_guard.mark(mask)
+
+    def _mask_of_layer(self, inputs: Tensor, mask: Tensor | None) -> Tensor | None:
+        """The mask that the wrapped layer makes by itself, as an Embedding or Masking does."""
+        if isinstance(self.layer, (keras.layers.Embedding, keras.layers.Masking)):
+            return self.layer.compute_mask(inputs)  # they treat all leading axes alike
+        is_own = type(self.layer).__module__.split(".")[0] not in ("keras", "keras_rnn")
+        if is_own and mask is None and not isinstance(inputs, keras.KerasTensor):
+            made = self.layer.compute_mask(_fold(inputs), None)
+            return None if made is None else _unfold(made, like=inputs)
+        return None
+
+
+def _fold(x: Tensor) -> Tensor:
+    batch, steps, *rest = ops.shape(x)
+    return ops.reshape(x, (batch * steps, *rest))
+
+
+def _unfold(x: Tensor, like: Tensor) -> Tensor:
+    return ops.reshape(x, (*ops.shape(like)[:2], *ops.shape(x)[1:]))

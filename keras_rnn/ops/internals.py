@@ -1,26 +1,20 @@
-"""Every private name of TensorFlow and Keras that the package relies on."""
+"""The way to private names of Keras and TensorFlow, which any release may change.
+
+Each is looked up when it is needed, so that a missing one costs one feature and nothing else.
+"""
 
 import contextlib
+import functools
 import importlib
 import sys
+import warnings
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import keras
-import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.saving.serialization_lib import SafeModeScope
-from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager import record
-from tensorflow.python.ops import control_flow_util
-from tensorflow.python.saved_model import save_context
 
-__all__ = ["get_keras_mask", "set_keras_mask"]
-
-# These trace a model themselves, outside any SavedModel, for a runtime that lacks our op.
-_CONVERTERS = ("keras.src.export", "tf2onnx", "tensorflow.lite", "openvino")
+_MASKING = "keras.src.backend.common.masking"
+_MASKS = "masks beside initial states and ragged input, nor keep them from what they do not fit,"
 
 
 class UnsupportedRelease(RuntimeError):
@@ -34,59 +28,62 @@ class UnsupportedRelease(RuntimeError):
             "keras_rnn, or install the releases that its installation page lists as tested."
         )
 
+    def warn_once(self) -> None:
+        warn_once(str(self))
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
 
 def private(owner: Any, name: str, feature: str) -> Any:
     """The private attribute `name` of an object, or of the module that a string names."""
     try:
-        return getattr(importlib.import_module(owner) if isinstance(owner, str) else owner, name)
+        if isinstance(owner, str):
+            return getattr(sys.modules.get(owner) or importlib.import_module(owner), name)
+        return getattr(owner, name)
     except (AttributeError, ImportError) as error:
         where = owner if isinstance(owner, str) else type(owner).__name__
         raise UnsupportedRelease(feature, f"there is no {where}.{name}") from error
 
 
-def is_tracing_for_xla() -> bool:
-    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
-        tf.compat.v1.get_default_graph()
-    )
-
-
-def is_tracing_for_export() -> bool:
-    if tf.executing_eagerly():
-        return False
-    if save_context.in_save_context():
-        return True
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(_CONVERTERS):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def is_watched(tensors: list[Any]) -> bool:
-    """Whether an open gradient tape follows any of the tensors."""
-    return record.should_record_backprop(tensors)
-
-
-@contextlib.contextmanager
-def without_autocast() -> Iterator[None]:
-    """A scope in which variables keep their own dtype under mixed precision."""
-    scope = global_state.get_global_attribute("autocast_scope")
-    global_state.set_global_attribute("autocast_scope", None)
+def optional(owner: Any, name: str, feature: str) -> Any:
+    """Like `private`, where the call can go on without the feature: warns once, and gives None."""
     try:
-        yield
-    finally:
-        global_state.set_global_attribute("autocast_scope", scope)
+        return private(owner, name, feature)
+    except UnsupportedRelease as error:
+        error.warn_once()
+        return None
+
+
+def get_keras_mask(x: Any) -> Any:
+    get = optional(_MASKING, "get_keras_mask", _MASKS)
+    return get(x) if get else None
+
+
+def set_keras_mask(x: Any, mask: Any) -> None:
+    if attach := optional(_MASKING, "set_keras_mask", _MASKS):
+        attach(x, mask)
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The direct children of any layer; only models have the public `layers`."""
+    flatten = private(layer, "_flatten_layers", "anything that looks inside a model")
+    return list(flatten(include_self=False, recursive=False))
 
 
 @contextlib.contextmanager
 def outside_strategy() -> Iterator[None]:
     """A scope in which code on a replica takes itself to be the only one."""
-    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    module, feature = "tensorflow.python.distribute.distribute_lib", "Trainer under a strategy"
+    push = private(module, "_push_per_thread_mode", feature)
+    pop = private(module, "_pop_per_thread_mode", feature)
+    push(private(module, "_get_default_replica_mode", feature)())
     try:
         yield
     finally:
-        distribute_lib._pop_per_thread_mode()
+        pop()
 
 
 @contextlib.contextmanager
@@ -101,34 +98,3 @@ def overriding(target: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del own[name]
         own.update(before)
-
-
-def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """The direct children of any layer; only models have the public `layers`."""
-    return list(layer._flatten_layers(include_self=False, recursive=False))
-
-
-def keras_cudnn(kind: str) -> Any:
-    """Keras's function `gru` or `lstm`, which packs the weights and calls cuDNN."""
-    return getattr(importlib.import_module("keras.src.backend.tensorflow.rnn"), kind)
-
-
-def copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
-    """Shares the function; a config would hold only its bytecode, without its globals."""
-    return keras.layers.Lambda(
-        layer.function,
-        output_shape=layer._output_shape,
-        mask=layer.mask,
-        arguments=dict(layer.arguments),
-        name=layer.name,
-        dtype=layer.dtype_policy,
-    )
-
-
-def allowing_lambdas() -> Any:
-    return SafeModeScope(False)
-
-
-def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """The objects that `compile` was given; the public config has only their names."""
-    return dict(model._compile_config.config)

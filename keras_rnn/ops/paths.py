@@ -2,20 +2,14 @@
 
 import contextlib
 import contextvars
-import functools
 import os
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import keras
-import tensorflow as tf
-
-from keras_rnn.ops import cudnn, fused, internals, library
+from keras_rnn.ops import backends, cudnn, internals
 from keras_rnn.ops import portable as portable_path
 from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
 
-_RUNNERS = {"fused": fused.run, "cuDNN": cudnn.run, "portable": portable_path.run}
 _portable_only = contextvars.ContextVar("portable_only", default=False)
 
 
@@ -26,7 +20,7 @@ class Choice(NamedTuple):
 
 @contextlib.contextmanager
 def portable() -> Iterator[None]:
-    """Makes layers that are called or traced inside the block use plain TensorFlow operations.
+    """Makes layers that are called or traced inside the block use plain operations.
 
     A `tf.function` keeps the path that it was traced with. `KERAS_RNN_PORTABLE=1` in the
     environment does the same for a whole process.
@@ -46,57 +40,64 @@ def run(
     Returns the outputs (B, T, H) in processing order, or None without `return_sequences`, and the
     final states. Each state is (B, H), and h comes first.
     """
+    backend = backends.current()
     path, reason = choose(cell.form, options)
-    if options.use_cudnn is True and path != "cuDNN" and not internals.is_tracing_for_export():
-        raise ValueError(
-            f"use_cudnn=True was specified, but cuDNN cannot run this layer: {reason}. "
-            "Pass use_cudnn='auto' to allow the other paths."
-        )
-    return _RUNNERS[path](cell, x, states, mask, options)
+    if options.use_cudnn is True and path != "cuDNN":
+        is_allowed = mask is None and backend.allows_use_cudnn_without_it(cell.form, options)
+        if not (is_allowed or _reason_for_plain_operations()):
+            raise cudnn.refusal(reason)
+    runners = {"fused": backend.run_kernel, "cuDNN": cudnn.run, "portable": portable_path.run}
+    return runners[path](cell, x, states, mask, options)
 
 
 def choose(form: Form, options: Options, *, jit_compile: bool = False) -> Choice:
+    backend = backends.current()
     if reason := _reason_for_plain_operations(jit_compile):
         return Choice("portable", reason)
-    if _is_on_gpu():
+    if backend.is_on_gpu():
         if obstacle := cudnn.obstacle(form, options):
             return Choice("portable", f"it runs on a GPU, and {obstacle}")
-        return Choice("cuDNN", "it runs on a GPU (portable for a mask that is not right padding)")
-    if obstacle := fused.obstacle(form):
+        masks = "a mask that is not right padding" if backend.cudnn_takes_masks else "masked input"
+        return Choice("cuDNN", f"it runs on a GPU (portable for {masks})")
+    if obstacle := backend.kernel_obstacle(form):
         return Choice("portable", obstacle)
-    if failure := library.load().failure:
-        _warn_once(failure)
+    if failure := backend.kernel_failure():
+        internals.warn_once(
+            f"keras_rnn has no fused kernel, because {failure}. Results are the same, but training "
+            "is several times slower. Reinstall keras_rnn with a C++17 compiler on the PATH."
+        )
         return Choice("portable", f"there is no fused kernel: {failure}")
     return Choice("fused", "it runs on a CPU, in a configuration that the kernel covers")
 
 
-def _reason_for_plain_operations(jit_compile: bool) -> str | None:
-    if keras.backend.backend() != "tensorflow":
-        return f"the Keras backend is {keras.backend.backend()}, not tensorflow"
+def needs_jit_off(form: Form, options: Options) -> bool:
+    """Whether jit_compile="auto" would choose XLA, and so take the kernel from this cell."""
+    backend = backends.current()
+    return backend.compiles_by_default_on_cpu() and choose(form, options).path == "fused"
+
+
+def runs_in_pairs(form: Form, options: Options) -> bool:
+    """Whether both directions of an unmasked `Bidirectional` are best left to one cuDNN call."""
+    return backends.current().cudnn_runs_pairs and choose(form, options).path == "cuDNN"
+
+
+def stock_padding(form: Form, options: Options, *, may_use_cudnn: bool) -> str | None:
+    """What a stock layer would put out at masked steps here, where that is not what we do.
+
+    "zeros": zeros in the sequence and the last valid output at the end, whatever the flags say.
+    "state": the state, even before a row's first valid step.
+    "mirrored": the previous output, with zeros where the mask has them in input order.
+    """
+    backend = backends.current()
+    if may_use_cudnn and backend.cudnn_takes_masks and choose(form, options).path == "cuDNN":
+        agrees = options.go_backwards or options.zero_output_for_mask == options.return_sequences
+        return None if agrees else "zeros"
+    return backend.stock_padding(options)
+
+
+def _reason_for_plain_operations(jit_compile: bool = False) -> str | None:
     if _portable_only.get():
         return "keras_rnn.portable() is active"
     if os.environ.get("KERAS_RNN_PORTABLE", "").lower() not in ("", "0", "false", "no"):
         return "KERAS_RNN_PORTABLE is set"
-    if jit_compile or internals.is_tracing_for_xla():
-        return "XLA compiles it (jit_compile=True), and cannot compile a custom op"
-    if internals.is_tracing_for_export():
-        return "it is being exported, and the file must run without keras_rnn"
-    return None
-
-
-def _is_on_gpu() -> bool:
-    if not tf.config.get_visible_devices("GPU"):
-        return False
-    # Eagerly this is where ops run. In a graph it is what a device scope asks for, if anything.
-    device = tf.DeviceSpec.from_string(tf.identity(0.0).device)
-    return device.device_type != "CPU"
-
-
-@functools.cache
-def _warn_once(failure: str) -> None:
-    warnings.warn(
-        f"keras_rnn has no fused kernel, because {failure}. Results are the same, but training is "
-        "several times slower. Reinstall keras_rnn with a C++17 compiler on the PATH.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+    return backends.current().reason_for_plain_operations(jit_compile)

@@ -1,22 +1,20 @@
-"""The portable path: plain operations, with the input product taken out of the loop."""
+"""The portable path: plain operations, on any backend."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-import keras
-import tensorflow as tf
-from keras import ops
+from keras import ops, tree
 
-from keras_rnn.ops.recurrence import Cell, Options, States, Tensor, zero_masked
-
-# (states, the slices of one step) -> states
-Step = Callable[[States, list[Tensor]], States]
-# Of a loop: h after every step (T, B, H) if that is to be kept, and the final states.
-Result = tuple[Tensor | None, States]
+from keras_rnn.ops import backends
+from keras_rnn.ops.recurrence import Cell, Options, States, Tensor, select, zero_masked
 
 
 def run(
     cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
 ) -> tuple[Tensor | None, States]:
+    """One of our cells, with the input product taken out of the loop."""
+    cell = replace(cell)  # what it caches belongs to the branch that is being traced
     if options.go_backwards:
         x = ops.flip(x, axis=1)
         mask = None if mask is None else ops.flip(mask, axis=1)
@@ -32,57 +30,57 @@ def run(
             return new_states
         return [ops.where(slices[1], *pair) for pair in zip(new_states, states, strict=True)]
 
-    if options.unroll:
-        loop = _unrolled
-    else:
-        loop = _while_loop if keras.backend.backend() == "tensorflow" else _scan
-    history, final_states = loop(step, states, per_step, options.return_sequences)
+    histories, final_states = _loop(options)(step, states, per_step, int(options.return_sequences))
     if not options.return_sequences:
         return None, final_states
 
-    outputs = ops.transpose(history, (1, 0, 2))
+    outputs = ops.transpose(histories[0], (1, 0, 2))
     if mask is not None:
-        if not options.zero_output_for_mask:
-            mask = ops.cumsum(ops.cast(mask, "int32"), axis=1) > 0  # from the first valid step on
-        outputs = zero_masked(outputs, mask)
+        outputs = zero_masked(outputs, mask if options.zero_output_for_mask else has_begun(mask))
     return outputs, final_states
 
 
-def _unrolled(step: Step, states: States, per_step: list[Tensor], keep: bool) -> Result:
-    history = []
-    for slices in zip(*(ops.unstack(tensor) for tensor in per_step), strict=True):
-        states = step(states, list(slices))
-        history.append(states[0])
-    return ops.stack(history) if keep else None, states
+def run_nested(
+    call: Callable[[Any, Any], tuple[Any, Any]],
+    sequences: Any,
+    states: Any,
+    mask: Tensor | None,
+    options: Options,
+) -> tuple[Any, Any, Any]:
+    """Any `call(inputs, states) -> (output, states)`, each of which may be nested and of any rank.
 
+    Returns the last output, all outputs (None without `return_sequences`) and the final states.
+    """
+    tensors = [*tree.flatten(sequences), *([] if mask is None else [mask])]
+    per_step = [ops.swapaxes(ops.flip(x, 1) if options.go_backwards else x, 0, 1) for x in tensors]
+    count = len(tree.flatten(sequences))
+    # As in Keras's loop, an extra call gives the outputs' shapes, and draws the dropout masks.
+    sample, _ = call(tree.pack_sequence_as(sequences, [x[0] for x in per_step[:count]]), states)
+    blanks = [ops.zeros_like(y) for y in tree.flatten(sample)]
 
-def _scan(step: Step, states: States, per_step: list[Tensor], keep: bool) -> Result:
-    def body(states: States, slices: list[Tensor]) -> tuple[States, Tensor]:
-        states = step(states, slices)
-        return states, states[0]
+    def step(carried: States, slices: list[Tensor]) -> States:
+        old_states = carried[len(blanks) :]
+        inputs = tree.pack_sequence_as(sequences, slices[:count])
+        new = tree.flatten(call(inputs, tree.pack_sequence_as(states, old_states)))
+        if mask is None:
+            return new
+        old = [*blanks, *old_states] if options.zero_output_for_mask else carried
+        return [select(slices[-1], *pair) for pair in zip(new, old, strict=True)]
 
-    states, history = ops.scan(body, states, per_step)
-    return history if keep else None, states
-
-
-def _while_loop(step: Step, states: States, per_step: list[Tensor], keep: bool) -> Result:
-    """Keras's `scan` on TensorFlow needs a static length, and XLA cannot differentiate it."""
-    static_steps, h = per_step[0].shape[0], states[0]
-    steps = tf.shape(per_step[0])[0] if static_steps is None else static_steps
-    arrays = [tf.TensorArray(tensor.dtype, steps).unstack(tensor) for tensor in per_step]
-    kept = [tf.TensorArray(h.dtype, steps, element_shape=h.shape)] if keep else []
-
-    def body(t: Tensor, states: States, kept: list[Tensor]) -> tuple[Tensor, States, list[Tensor]]:
-        new_states = step(states, [array.read(t) for array in arrays])
-        for new, old in zip(new_states, states, strict=True):
-            new.set_shape(old.shape)
-        return t + 1, new_states, [array.write(t, new_states[0]) for array in kept]
-
-    _, states, kept = tf.while_loop(
-        lambda t, *_: t < steps, body, (tf.constant(0), states, kept), maximum_iterations=steps
+    keep = len(blanks) if options.return_sequences else 0
+    histories, final = _loop(options)(step, [*blanks, *tree.flatten(states)], per_step, keep)
+    outputs = [ops.swapaxes(history, 0, 1) for history in histories]
+    return (
+        tree.pack_sequence_as(sample, final[: len(blanks)]),
+        tree.pack_sequence_as(sample, outputs) if keep else None,
+        tree.pack_sequence_as(states, final[len(blanks) :]),
     )
-    if not keep:
-        return None, states
-    history = kept[0].stack()
-    history.set_shape([static_steps, *h.shape])
-    return history, states
+
+
+def has_begun(mask: Tensor) -> Tensor:
+    """True from each row's first valid step on."""
+    return ops.cumsum(ops.cast(mask, "int32"), axis=1) > 0
+
+
+def _loop(options: Options) -> Callable[..., backends.LoopResult]:
+    return backends.unrolled if options.unroll else backends.current().loop

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from keras import ops
@@ -40,7 +41,8 @@ class Options:
     zero_output_for_mask: bool = False
     unroll: bool = False
     training: bool = False
-    use_cudnn: bool | str = "auto"
+    use_cudnn: bool | str | None = None  # None for a layer that has no such argument
+    compute_dtype: str | None = None  # which only cuDNN works in
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ class Cell:
     input_dropout: Tensor | None = None  # (1 or G, B, F)
     recurrent_dropout: Tensor | None = None  # (1 or G, B, H)
 
+    @cached_property
+    def _biases(self) -> tuple[Tensor | None, Tensor | None]:
+        """Of the input side and the recurrent side, taken apart once and not at every step."""
+        if self.bias is None or len(self.bias.shape) == 1:
+            return self.bias, None
+        return self.bias[0], self.bias[1]
+
     def step(self, a: Tensor, states: States) -> States:
         """The next states, from a step's input product `a` (B, G * H) and the present ones."""
         return _EQUATIONS[self.form.kind](self, a, states)
@@ -61,14 +70,13 @@ class Cell:
     def input_product(self, x: Tensor) -> Tensor:
         """(..., B, F) -> (..., B, G * H), with its bias."""
         a = _dropped_product(x, self.kernel, self.input_dropout)
-        if self.bias is None:
-            return a
-        return a + (self.bias[0] if len(self.bias.shape) == 2 else self.bias)
+        bias, _ = self._biases
+        return a if bias is None else a + bias
 
     def recurrent_product(self, h: Tensor, gates: slice | None = None) -> Tensor:
         """(B, H) -> (B, G * H), or the columns of `gates`, with the second bias if there is one."""
         kernel, dropout = self.recurrent_kernel, self.recurrent_dropout
-        bias = self.bias[1] if self.bias is not None and len(self.bias.shape) == 2 else None
+        _, bias = self._biases
         if gates is not None:
             columns = slice(gates.start * kernel.shape[0], gates.stop * kernel.shape[0])
             kernel = kernel[:, columns]
@@ -80,14 +88,24 @@ class Cell:
 
 def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) -> Tensor:
     if dropout is None:
-        return ops.matmul(operand, kernel)
+        return operand @ kernel if len(operand.shape) == 2 else ops.matmul(operand, kernel)
     blocks = ops.split(kernel, dropout.shape[0], axis=1)
     products = [ops.matmul(operand * dropout[i], block) for i, block in enumerate(blocks)]
     return ops.concatenate(products, axis=-1)
 
 
-def zero_masked(values: Tensor, mask: Tensor) -> Tensor:
-    """Selects instead of multiplying, so that a masked NaN reaches no value and no gradient."""
+def split_gates(a: Tensor, count: int) -> list[Tensor]:
+    """PyTorch runs this eagerly at every step, where `ops.split` costs more than the split."""
+    return a.chunk(count, -1) if hasattr(a, "chunk") else ops.split(a, count, axis=-1)
+
+
+def select(mask: Tensor, values: Tensor, others: Tensor) -> Tensor:
+    """`ops.where`, with a mask for the leading axes."""
     for _ in range(len(values.shape) - len(mask.shape)):
         mask = ops.expand_dims(mask, -1)
-    return ops.where(mask, values, ops.zeros((), values.dtype))
+    return ops.where(mask, values, others)
+
+
+def zero_masked(values: Tensor, mask: Tensor) -> Tensor:
+    """Selects instead of multiplying, so that a masked NaN reaches no value and no gradient."""
+    return select(mask, values, ops.zeros((), values.dtype))

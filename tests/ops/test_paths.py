@@ -9,7 +9,9 @@ import tensorflow as tf
 from support import assert_close, normal, op_types, outputs_and_gradients, run_python, twins
 
 import keras_rnn
-from keras_rnn.ops import library, paths
+from keras_rnn.kernel import library
+from keras_rnn.ops import backends, internals
+from keras_rnn.ops.backends import tensorflow_op
 
 X = normal(2, 5, 3)
 
@@ -57,8 +59,9 @@ def test_without_a_kernel_the_user_is_told_once(damaged, monkeypatch, tmp_path):
     monkeypatch.setattr(library, "_LIBRARY", tmp_path / "_kernel.so")
     monkeypatch.setattr(library, "_FAILURE_NOTE", tmp_path / "note.txt")
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setattr(tensorflow_op, "load", tensorflow_op.load.__wrapped__)
     (library._LIBRARY if damaged else library._FAILURE_NOTE).write_text("no C++ compiler was found")
-    paths._warn_once.cache_clear()
+    internals.warn_once.cache_clear()
     ours, stock = twins(lambda m: m.GRU(4), X.shape)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -93,21 +96,36 @@ def test_container_quotas(files, expected, tmp_path):
     assert library.cpu_quota(tmp_path) == expected
 
 
+@pytest.mark.parametrize("mount", ["cpu", "cpu,cpuacct"])
+@pytest.mark.parametrize("limited", ["", "slurm", "slurm/job 7"])
+def test_nested_version_1_quotas(mount, limited, tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    groups = "5:cpuset:/other\n4:cpu,cpuacct:/slurm/job 7\n0::/\n"
+    (tmp_path / "proc/self/cgroup").write_text(groups)
+    for group in ("", "slurm", "slurm/job 7", "other"):
+        folder = tmp_path / "sys/fs/cgroup" / mount / group
+        folder.mkdir(parents=True)
+        quota = {limited: 300000, "other": 100000}.get(group, -1)
+        (folder / "cpu.cfs_quota_us").write_text(f"{quota}\n")
+        (folder / "cpu.cfs_period_us").write_text("100000\n")
+    assert library.cpu_quota(tmp_path) == 3
+
+
 def test_threads_are_the_least_of_all_limits(monkeypatch):
     monkeypatch.delenv("TF_NUM_INTRAOP_THREADS", raising=False)
     monkeypatch.setattr(library, "cpu_quota", lambda: 0)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert library.threads() == 8
+    assert backends.current().threads() == 8
     monkeypatch.setattr(library, "cpu_quota", lambda: 6)
-    assert library.threads() == 6
+    assert backends.current().threads() == 6
     monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "4")
-    assert library.threads() == 4
+    assert backends.current().threads() == 4
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 3)
-    assert library.threads() == 3
+    assert backends.current().threads() == 3
 
 
 @pytest.mark.parametrize(
-    "first", ["keras_rnn.ops.fused", "keras_rnn.training", "keras_rnn.layers.gru"]
+    "first", ["keras_rnn.ops.backends.tensorflow_op", "keras_rnn.training", "keras_rnn.layers.gru"]
 )
 def test_any_module_can_be_imported_first(first):
     program = f"import {first}, keras; print(keras.saving.get_registered_object('keras_rnn>GRU'))"

@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 from support import normal, run_python
 
-from keras_rnn.ops import library
+from keras_rnn.kernel import library
+from keras_rnn.ops.backends import tensorflow_op
 
 GRADIENT_FLAGS = {"input_gradient": True, "weight_gradients": True}
 STATES_AND_GATES = {"gru": (1, 3), "lstm": (2, 4)}
@@ -48,7 +49,7 @@ def forward_inputs(cell, batch=2, steps=3, features=4, units=5):
 
 def forward(cell, inputs, **changes):
     flags = {"return_sequences": True, "save": True, **attributes(cell, **changes)}
-    return library.load().ops.keras_rnn_forward(**inputs, **flags)
+    return tensorflow_op.load().ops.keras_rnn_forward(**inputs, **flags)
 
 
 def backward_inputs(cell, inputs):
@@ -58,7 +59,7 @@ def backward_inputs(cell, inputs):
 
 
 def backward(cell, inputs):
-    return library.load().ops.keras_rnn_backward(**inputs, **attributes(cell))
+    return tensorflow_op.load().ops.keras_rnn_backward(**inputs, **attributes(cell))
 
 
 def misshapen(array):
@@ -148,7 +149,7 @@ def test_the_number_of_threads_does_not_change_the_outputs(cell, sizes):
 def test_one_thread_starts_no_other_and_an_idle_pool_sleeps():
     program = """
         import os, time, numpy as np, tensorflow as tf, keras_rnn
-        from keras_rnn.ops import library
+        from keras_rnn.kernel import library
 
         def threads():
             return set(os.listdir("/proc/self/task"))
@@ -159,10 +160,10 @@ def test_one_thread_starts_no_other_and_an_idle_pool_sleeps():
         layer, x = keras_rnn.GRU(128), tf.ones((32, 100, 64))
         layer(x[:1, :1])
         before = threads()
-        library.threads = lambda: 1
+        library.threads = lambda _: 1
         layer(x)
         assert threads() == before
-        library.threads = lambda: 3
+        library.threads = lambda _: 3
         layer(x), layer(x)
         pool = sorted(threads() - before)
         time.sleep(1)

@@ -1,36 +1,19 @@
 // TensorFlow's attributes, inputs and outputs as C++ values, with errors as exceptions.
 #pragma once
 
-#include <algorithm>
+#include <deque>
 #include <memory>
 #include <new>
 #include <vector>
 
-#include "buffer.h"
+#include "../keras_rnn.h"
 #include "tf_api.h"
 
 namespace keras_rnn::tf {
 
 using Shape = std::vector<std::int64_t>;
 
-inline std::string describe(const Shape& shape) {
-  std::string text = "(";
-  for (std::int64_t size : shape) text += (text.size() > 1 ? ", " : "") + std::to_string(size);
-  return text + (shape.size() == 1 ? ",)" : ")");
-}
-
-// An empty tensor may have huge dimensions, so products of dimensions can overflow.
-inline std::int64_t checked_product(const Shape& factors) {
-  if (std::count(factors.begin(), factors.end(), 0)) return 0;
-  constexpr std::int64_t kLimit = std::int64_t{1} << 56;  // leaves room for the size of a number
-  std::int64_t product = 1;
-  for (std::int64_t factor : factors) {
-    if (__builtin_mul_overflow(product, factor, &product) || product > kLimit) {
-      throw std::bad_alloc();
-    }
-  }
-  return product;
-}
+inline int size_of(DataType type) { return type == kDouble ? 8 : type == kFloat ? 4 : 1; }
 
 class OwnedStatus {
  public:
@@ -91,32 +74,13 @@ class Attributes {
   OwnedStatus status_;
 };
 
-struct Input {
-  const char* name;
-  Shape shape;
-  const void* data;
-
-  // An optional input that is left out has shape (0,).
-  bool absent() const { return shape.size() == 1 && shape[0] == 0; }
-
-  [[noreturn]] void reject(const std::string& expected) const {
-    throw std::invalid_argument(std::string("`") + name + "` must have shape " + expected +
-                                ". Received: " + describe(shape));
-  }
-
-  template <class Item>
-  const Item* with_shape(const char* meaning, const Shape& expected) const {
-    if (shape != expected) reject(meaning + (" = " + describe(expected)));
-    return static_cast<const Item*>(data);
-  }
-};
-
-// One run of an op. Inputs are read, and outputs made, in the order of its definition.
+// One run of an op. Inputs are read, and outputs made, in the order of its definition. An optional
+// tensor that is left out has shape (0,).
 class Call {
  public:
   explicit Call(Context* context) : context_(context) {}
 
-  Input next_input(const char* name) {
+  keras_rnn_array input() {
     Tensor* raw = nullptr;
     api().GetInput(context_, inputs_++, &raw, status_);
     status_.check();
@@ -125,34 +89,44 @@ class Call {
     for (int axis = 0; axis < static_cast<int>(shape.size()); ++axis) {
       shape[axis] = api().Dim(raw, axis);
     }
-    return {name, std::move(shape), api().TensorData(raw)};
+    return array(api().TensorData(raw), std::move(shape));
   }
 
-  // One that is not wanted gets shape (0,), and null is returned. The memory is ours, not
-  // TensorFlow's, whose allocator would fetch fresh pages for each large result.
-  template <class Item>
-  Item* next_output(DataType type, Shape shape, bool wanted = true) {
+  keras_rnn_array optional_input() {
+    const keras_rnn_array array = input();
+    return array.rank == 1 && array.shape[0] == 0 ? keras_rnn_array{} : array;
+  }
+
+  // The memory is the kernel's, since TensorFlow's allocator would fetch fresh pages for each large
+  // result. The kernel has checked the sizes, so their product does not overflow.
+  keras_rnn_array output(DataType type, Shape shape, bool wanted = true) {
     if (!wanted) shape = {0};
-    const std::size_t bytes = checked_product(shape) * sizeof(Item);
-    auto* buffer = new Buffer(bytes);
-    Item* data = buffer->as<Item>();
-    const auto release = [](void*, std::size_t, void* owner) {
-      delete static_cast<Buffer*>(owner);
-    };
+    std::size_t bytes = size_of(type);
+    for (std::int64_t size : shape) bytes *= size;
+    void* data = nullptr;
+    void* handle = keras_rnn_allocate(bytes, &data);
+    if (!handle) throw std::bad_alloc();
+    const auto release = [](void*, std::size_t, void* handle) { keras_rnn_release(handle); };
     const OwnedTensor tensor(
-        api().NewTensor(type, shape.data(), shape.size(), data, bytes, release, buffer),
+        api().NewTensor(type, shape.data(), shape.size(), data, bytes, release, handle),
         api().DeleteTensor);
     if (!tensor) throw std::bad_alloc();
     api().SetOutput(context_, outputs_++, tensor.get(), status_);
     status_.check();
-    return wanted ? static_cast<Item*>(api().TensorData(tensor.get())) : nullptr;
+    return wanted ? array(api().TensorData(tensor.get()), std::move(shape)) : keras_rnn_array{};
   }
 
  private:
   using OwnedTensor = std::unique_ptr<Tensor, void (*)(Tensor*)>;
 
+  keras_rnn_array array(void* data, Shape shape) {
+    const Shape& kept = shapes_.emplace_back(std::move(shape));
+    return {data, kept.data(), static_cast<std::int64_t>(kept.size())};
+  }
+
   Context* context_;
   OwnedStatus status_;
+  std::deque<Shape> shapes_;
   int inputs_ = 0, outputs_ = 0;
 };
 

@@ -1,20 +1,17 @@
-"""The fused path: one op for the whole sequence, and one for its gradient."""
+"""The kernel as two TensorFlow ops: one for the whole sequence, and one for its gradient."""
 
+import ctypes
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from keras_rnn.ops import internals, library, portable
-from keras_rnn.ops.raw_ops import Inputs, backward, forward, or_absent, or_none, which_computed
+from keras_rnn.kernel import library
+from keras_rnn.ops import internals, portable
 from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
-
-ACTIVATIONS = {
-    keras.activations.get(name): name
-    for name in ("tanh", "sigmoid", "hard_sigmoid", "relu", "linear")
-} | {tf.tanh: "tanh", tf.sigmoid: "sigmoid", tf.nn.relu: "relu"}
-ACTIVATIONS |= {getattr(keras.ops, name): name for name in ("tanh", "sigmoid", "relu")}
 
 _SHARED_ATTRIBUTES = (
     "cell",
@@ -27,18 +24,132 @@ _SHARED_ATTRIBUTES = (
 )
 
 
-def obstacle(form: Form) -> str | None:
-    for function in (form.activation, form.gate_activation):
-        if not any(function is known for known in ACTIVATIONS):
-            name = getattr(function, "__name__", type(function).__name__)
-            known = ", ".join(dict.fromkeys(ACTIVATIONS.values()))
-            return f"the kernel has no activation {name!r}, only {known}"
-    return None
+class Glue(NamedTuple):
+    ops: Any = None
+    failure: str | None = None
+
+
+@functools.cache
+def load() -> Glue:
+    if failure := library.load().failure:
+        return Glue(failure=failure)
+    try:
+        ops = tf.load_op_library(str(library.TENSORFLOW_GLUE))
+        exports = ctypes.CDLL(str(library.TENSORFLOW_GLUE))
+    except (tf.errors.OpError, OSError) as error:
+        return Glue(failure=f"it does not load: {getattr(error, 'message', error)}")
+    if failure := ctypes.CFUNCTYPE(ctypes.c_char_p)(("keras_rnn_registration_error", exports))():
+        return Glue(failure=f"TensorFlow does not accept it: {failure.decode()}")
+    return Glue(ops)
+
+
+class Inputs(NamedTuple):
+    """The first inputs of both ops. One that is left out has shape (0,)."""
+
+    x: Tensor
+    initial_states: States
+    kernel: Tensor
+    recurrent_kernel: Tensor
+    bias: Tensor
+    mask: Tensor
+    input_dropout: Tensor
+    recurrent_dropout: Tensor
+
+    @classmethod
+    def split(cls, op: tf.Operation) -> tuple["Inputs", list[Tensor]]:
+        """These inputs of an op, and the ones that follow them."""
+        flat = iter(op.inputs)
+        x, states = next(flat), list(islice(flat, op.get_attr("states")))
+        return cls(x, states, *islice(flat, len(cls._fields) - 2)), list(flat)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [self.kernel, self.recurrent_kernel, self.bias]
+
+    @property
+    def differentiable(self) -> list[Tensor]:
+        return [self.x, *self.initial_states, *self.weights]
+
+
+def forward(
+    inputs: Inputs,
+    attributes: dict[str, Any],
+    *,
+    return_sequences: bool = True,
+    save: bool = True,
+    input_gradient: bool = True,
+    weight_gradients: bool = True,
+) -> tuple[Tensor, States, Tensor]:
+    outputs, final_states, saved = load().ops.keras_rnn_forward(
+        *inputs,
+        **attributes,
+        return_sequences=return_sequences,
+        save=save,
+        input_gradient=input_gradient,
+        weight_gradients=weight_gradients,
+    )
+    if not tf.executing_eagerly():
+        (batch, steps, _), units = inputs.x.shape, inputs.recurrent_kernel.shape[0]
+        batch = inputs.initial_states[0].shape[0] if batch is None else batch
+        outputs.set_shape([batch, steps, units] if return_sequences or save else [0])
+        for state in final_states:
+            state.set_shape([batch, units])
+        saved.set_shape([None])
+    return outputs, list(final_states), saved
+
+
+def backward(
+    inputs: Inputs,
+    attributes: dict[str, Any],
+    outputs: Tensor,
+    saved: Tensor,
+    d_outputs: Tensor | None,
+    d_states: Sequence[Tensor | None],
+    input_gradient: bool = True,
+    weight_gradients: bool = True,
+) -> list[Tensor | None]:
+    """The gradients of `inputs.differentiable`, with None for those that were not asked for."""
+    pairs = zip(inputs.initial_states, d_states, strict=True)
+    results = load().ops.keras_rnn_backward(
+        *inputs,
+        outputs,
+        saved,
+        or_absent(d_outputs, inputs.x.dtype),
+        [tf.zeros_like(state) if d_state is None else d_state for state, d_state in pairs],
+        **attributes,
+        input_gradient=input_gradient,
+        weight_gradients=weight_gradients,
+    )
+    gradients = tf.nest.flatten(results)
+    computed = which_computed(inputs, input_gradient, weight_gradients)
+    if not tf.executing_eagerly():
+        sources = inputs.differentiable
+        for gradient, source, is_computed in zip(gradients, sources, computed, strict=True):
+            gradient.set_shape(source.shape if is_computed else [0])
+    return [g if is_computed else None for g, is_computed in zip(gradients, computed, strict=True)]
+
+
+def which_computed(inputs: Inputs, input_gradient: bool, weight_gradients: bool) -> list[bool]:
+    return [input_gradient, *[True] * len(inputs.initial_states), *[weight_gradients] * 3]
+
+
+def or_absent(tensor: Tensor | None, dtype: tf.DType) -> Tensor:
+    return tf.constant([], dtype) if tensor is None else tensor
+
+
+def or_none(tensor: Tensor) -> Tensor | None:
+    return None if tensor.shape.rank == 1 and tensor.shape[0] == 0 else tensor
 
 
 def run(
-    cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
+    cell: Cell,
+    x: Tensor,
+    states: States,
+    mask: Tensor | None,
+    options: Options,
+    settings: dict[str, Any],
 ) -> tuple[Tensor | None, States]:
+    """`settings` are the activations' names, the instruction set and the number of threads."""
     inputs = Inputs(
         x,
         states,
@@ -51,14 +162,11 @@ def run(
     )
     attributes = {
         "cell": cell.form.kind,
-        "activation": ACTIVATIONS[cell.form.activation],
-        "gate_activation": ACTIVATIONS[cell.form.gate_activation],
         "go_backwards": options.go_backwards,
         "zero_output_for_mask": options.zero_output_for_mask,
-        "instruction_set": library.instruction_set(),
-        "threads": library.threads(),
+        **settings,
     }
-    watched = internals.is_watched(inputs.differentiable)
+    watched = _is_watched(inputs.differentiable)
     if tf.executing_eagerly() and watched:
         return _run_under_eager_tape(inputs, attributes, options.return_sequences)
 
@@ -68,10 +176,17 @@ def run(
         attributes,
         return_sequences=options.return_sequences,
         save=watched or (options.training and not tf.executing_eagerly()),
-        input_gradient=not watched or internals.is_watched([x]),
-        weight_gradients=not watched or internals.is_watched(inputs.weights),
+        input_gradient=not watched or _is_watched([x]),
+        weight_gradients=not watched or _is_watched(inputs.weights),
     )
     return outputs if options.return_sequences else None, final_states
+
+
+def _is_watched(tensors: list[Tensor]) -> bool:
+    """Whether an open gradient tape follows any of the tensors. Yes is never wrong, only slower."""
+    module, feature = "tensorflow.python.eager.record", "the skipping of unused gradients"
+    ask = internals.optional(module, "should_record_backprop", feature)
+    return ask is None or ask(tensors)
 
 
 def _run_under_eager_tape(

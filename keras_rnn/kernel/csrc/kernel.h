@@ -1,7 +1,7 @@
-// The framework-free interface of the kernel: a whole sequence, forward or backward.
+// The kernel as C++ sees it: a whole sequence, forward or backward.
 //
 // B is the batch size, T steps, F features, H units, G gates. Arrays are row-major and never
-// overlap. Callers check shapes; the functions here throw only std::bad_alloc.
+// overlap. api.cc checks shapes; the functions here throw only std::bad_alloc.
 #pragma once
 
 #include <array>

@@ -1,0 +1,102 @@
+/* The kernel's C API: a recurrent cell over a whole sequence, forward or backward.
+ *
+ * It knows no framework. Every shape is checked before memory is touched, nothing is thrown or
+ * printed, and any number of threads may call it at once; they share one pool of workers.
+ * B is the batch size, T steps, F features, H units, G gates. */
+#ifndef KERAS_RNN_H_
+#define KERAS_RNN_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* Raised whenever a struct or a signature below changes. */
+#define KERAS_RNN_API_VERSION 1
+
+typedef enum {
+  KERAS_RNN_OK = 0,
+  KERAS_RNN_INVALID_ARGUMENT = 1,
+  KERAS_RNN_OUT_OF_MEMORY = 2,
+} keras_rnn_status;
+
+/* Row-major, without gaps, and overlapping no array that is written. All zeros leave it out. */
+typedef struct {
+  void* data;
+  const int64_t* shape;
+  int64_t rank;
+} keras_rnn_array;
+
+typedef struct {
+  const char* cell;            /* gru, gru_reset_before, lstm or rnn */
+  const char* activation;      /* tanh, sigmoid, hard_sigmoid, relu or linear */
+  const char* gate_activation; /* the same choice */
+  const char* instruction_set; /* one of keras_rnn_instruction_sets() */
+  int32_t number_bytes;        /* 4 for float or 8 for double, in all arrays but mask and saved */
+  int32_t go_backwards;
+  int32_t zero_output_for_mask;
+  int32_t threads; /* at most this many, the caller's included */
+
+  keras_rnn_array x;                     /* (B, T, F) */
+  int64_t state_count;                   /* the length of every list of states */
+  const keras_rnn_array* initial_states; /* each (B, H); the first is h, the output */
+  keras_rnn_array kernel;                /* (F, G * H), with the gates in Keras's order */
+  keras_rnn_array recurrent_kernel;      /* (H, G * H) */
+  keras_rnn_array bias;                  /* optional: (G * H), or (2, G * H) with the recurrent */
+  keras_rnn_array mask;                  /* optional: (B, T) bytes, of which zero skips a step */
+  keras_rnn_array input_dropout;         /* optional: (1 or G, B, F) factors */
+  keras_rnn_array recurrent_dropout;     /* optional: (1 or G, B, H) factors */
+} keras_rnn_problem;
+
+typedef struct {
+  int64_t batch, steps, features, units;
+  int64_t saved_bytes; /* depends on the instruction set */
+} keras_rnn_sizes;
+
+typedef struct {
+  keras_rnn_array outputs;             /* (B, T, H) in processing order; optional without saved */
+  const keras_rnn_array* final_states; /* each (B, H) */
+  keras_rnn_array saved;               /* optional: (saved_bytes), aligned to 64 bytes */
+} keras_rnn_results;
+
+typedef struct {
+  /* Read. The first two are from a forward pass over the same problem. */
+  keras_rnn_array outputs, saved;
+  keras_rnn_array d_outputs; /* optional */
+  const keras_rnn_array* d_final_states;
+  /* Written, each shaped like its array in the problem. */
+  keras_rnn_array d_x; /* optional */
+  const keras_rnn_array* d_initial_states;
+  keras_rnn_array d_kernel, d_recurrent_kernel, d_bias; /* optional together */
+} keras_rnn_gradients;
+
+int32_t keras_rnn_api_version(void);
+
+/* Those that this build holds and this processor runs: fastest first, each followed by a space. */
+const char* keras_rnn_instruction_sets(void);
+
+/* Checks a problem's shapes and reads none of its data, which may be null while tracing. */
+keras_rnn_status keras_rnn_measure(const keras_rnn_problem* problem, keras_rnn_sizes* sizes);
+
+keras_rnn_status keras_rnn_forward(const keras_rnn_problem* problem,
+                                   const keras_rnn_results* results);
+
+keras_rnn_status keras_rnn_backward(const keras_rnn_problem* problem,
+                                    const keras_rnn_gradients* gradients);
+
+/* Why the last call on this thread that failed did so. Valid until the next one fails. */
+const char* keras_rnn_error(void);
+
+/* Memory for results, aligned to 64 bytes. Large blocks are reused, which spares their page faults.
+ * Returns the handle to release, or null if there is no memory. */
+void* keras_rnn_allocate(size_t bytes, void** data);
+void keras_rnn_release(void* handle);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,124 @@
+"""The seam for frameworks: each says what it cannot run, and runs the rest."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from keras_rnn.kernel import library
+from keras_rnn.ops import internals
+from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
+
+# (what is carried, the slices of one step) -> what is carried on
+LoopBody = Callable[[States, list[Tensor]], States]
+# The first `keep` of the carried tensors after every step, each (T, B, ...), and all at the end.
+LoopResult = tuple[list[Tensor], States]
+
+
+class Backend:
+    """What serves on any backend of Keras. The modules beside this one know more of theirs."""
+
+    # The activations that the kernel or cuDNN has, under each function that computes them.
+    activations: ClassVar[dict[Any, str]] = {
+        **{getattr(keras.ops, name): name for name in ("tanh", "sigmoid", "relu")},
+        **{
+            keras.activations.get(name): name
+            for name in ("tanh", "sigmoid", "hard_sigmoid", "relu", "linear")
+        },
+    }
+    cudnn_kinds: ClassVar[tuple[str, ...]] = ()  # the cells that Keras calls cuDNN for
+    cudnn_takes_masks: ClassVar[bool] = False
+    cudnn_runs_pairs: ClassVar[bool] = True  # Keras has one call for both directions
+
+    def activation_name(self, function: Any) -> str | None:
+        # By identity, since a user's callable need not be hashable.
+        return next((name for known, name in self.activations.items() if known is function), None)
+
+    def reason_for_plain_operations(self, jit_compile: bool = False) -> str | None:
+        """Why the code that is being traced can hold neither our op nor cuDNN's."""
+        return None
+
+    def is_on_gpu(self) -> bool:
+        if not self.cudnn_kinds:
+            return False
+        module = f"keras.src.backend.{keras.backend.backend()}.rnn"
+        is_ok = internals.optional(module, "cudnn_ok", "cuDNN")
+        return bool(is_ok and is_ok(keras.activations.tanh, keras.activations.sigmoid, False, True))
+
+    def compiles_by_default_on_cpu(self) -> bool:
+        """Whether jit_compile="auto" takes the kernel from a model that runs on a CPU."""
+        return False
+
+    def allows_use_cudnn_without_it(self, form: Form, options: Options) -> bool:
+        """Whether a stock layer with use_cudnn=True runs unmasked input where there is no cuDNN."""
+        return False
+
+    def stock_padding(self, options: Options) -> str | None:
+        """How Keras's loop fills masked steps otherwise than we do; see `paths.stock_padding`."""
+        zeroes = options.return_sequences and options.zero_output_for_mask
+        return "mirrored" if zeroes and options.unroll and options.go_backwards else None
+
+    def kernel_obstacle(self, form: Form) -> str | None:
+        return f"the Keras backend is {keras.backend.backend()}, not tensorflow"
+
+    def kernel_failure(self) -> str | None:
+        """Why a kernel that should be there is not."""
+        return library.load().failure
+
+    def threads(self) -> int:
+        return library.threads()
+
+    def run_kernel(
+        self, cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
+    ) -> tuple[Tensor | None, States]:
+        raise NotImplementedError(self.kernel_obstacle(cell.form))
+
+    def loop(
+        self, body: LoopBody, carried: States, per_step: list[Tensor], keep: int
+    ) -> LoopResult:
+        def scanned(carried: States, slices: list[Tensor]) -> tuple[States, list[Tensor]]:
+            carried = body(carried, slices)
+            return carried, carried[: keep or 1]
+
+        carried, histories = ops.scan(scanned, carried, per_step)
+        return histories[:keep], carried
+
+    def trace(self) -> Any:
+        """Stands for the function that is being traced, if any."""
+        return None
+
+    def sees_tensors_of(self, trace: Any) -> bool:
+        return trace == self.trace()
+
+    def is_ragged(self, value: Any) -> bool:
+        return False
+
+    def pad(self, ragged: Any) -> tuple[Tensor, Tensor]:
+        """A ragged tensor as a dense one, and the (B, T) mask of its steps."""
+        raise NotImplementedError
+
+    def require_rows(self, sequences: Tensor, rows: int, message: str) -> Tensor:
+        """For a batch size that is not known while tracing."""
+        return sequences
+
+
+def unrolled(body: LoopBody, carried: States, per_step: list[Tensor], keep: int) -> LoopResult:
+    history = []
+    for slices in zip(*(ops.unstack(tensor) for tensor in per_step), strict=True):
+        carried = body(carried, list(slices))
+        history.append(carried[:keep])
+    return [ops.stack(list(steps)) for steps in zip(*history, strict=True)], carried
+
+
+def current() -> Backend:
+    return _backend(keras.backend.backend())
+
+
+@functools.cache
+def _backend(name: str) -> Backend:
+    if name not in ("tensorflow", "jax", "torch"):
+        return Backend()
+    return importlib.import_module(f"{__name__}.{name}").BACKEND
