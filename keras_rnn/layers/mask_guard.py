@@ -69,7 +69,7 @@ def mark(mask: Tensor) -> Tensor:
 def adopt(layer: keras.Layer) -> None:
     """Makes a layer that is not ours pass its mask on, marked."""
     _install()
-    layer.supports_masking = True
+    layer.supports_masking = layer._marks_mask = True
     _adopted.add(layer)
 
 
@@ -108,7 +108,8 @@ def _wrap(cls: type, name: str, guard: Callable[..., Any]) -> None:
 
 def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     carriers = [x for x in tree.flatten((args, kwargs)) if _is_marked(get_keras_mask(x))]
-    if not carriers and layer not in _adopted:
+    is_adopted = "_marks_mask" in vars(layer)
+    if not carriers and not is_adopted:
         return stock(layer, *args, **kwargs)
 
     masks = [get_keras_mask(x) for x in carriers]
@@ -139,7 +140,7 @@ def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: 
     for y in tree.flatten(outputs):
         if (mask := get_keras_mask(y)) is None:
             continue
-        if layer in _adopted:
+        if is_adopted:
             report(layer, Change.PASSES_ON)
         source = next((x for x, old in zip(carriers, masks, strict=True) if old is mask), None)
         if source is not None and _may_reshape(layer):

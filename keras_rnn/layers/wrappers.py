@@ -11,7 +11,7 @@ from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.walk import accepted_arguments
-from keras_rnn.ops import backends
+from keras_rnn.ops import backends, internals
 from keras_rnn.ops.recurrence import Tensor
 
 _MERGES = {
@@ -116,21 +116,34 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
         super().__init__(layer, **kwargs)
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Any = None) -> Tensor:
-        # Folding the steps into the batch is much faster, but it would pool the statistics of a
-        # BatchNormalization. With an unknown length it is needed: stock returns B steps, not T.
-        if inputs.shape[1] is not None and type(self.layer) is not keras.layers.Dense:
-            return keras.layers.TimeDistributed.call(self, inputs, training, mask)
-
         if mask is not None and not are_compatible(mask.shape[:2], inputs.shape[:2]):
             raise ValueError(
                 f"The `mask` passed to the `TimeDistributed` layer '{self.name}' must be at least "
                 f"2D, and begin with the input's batch size and steps, {tuple(inputs.shape[:2])}. "
                 f"Received: mask.shape={tuple(mask.shape)}"
             )
-        arguments = accepted_arguments(self.layer, training=training, mask=mask)
-        if arguments.pop("mask", None) is not None:
-            arguments["mask"] = _fold(mask)
-        return _unfold(self.layer.call(_fold(inputs), **arguments), like=inputs)
+        # Folding the steps into the batch is much faster, but it would pool the statistics of a
+        # BatchNormalization. With an unknown length it is needed: stock returns B steps, not T.
+        folds = inputs.shape[1] is None or type(self.layer) is keras.layers.Dense
+
+        def split(x: Tensor) -> list[Tensor]:
+            return [_fold(x)] if folds else ops.unstack(x, inputs.shape[1], axis=1)
+
+        def join(parts: list[Tensor]) -> Tensor:
+            return _unfold(parts[0], like=inputs) if folds else ops.stack(parts, axis=1)
+
+        steps = split(inputs)
+        arguments = [accepted_arguments(self.layer, training=training)] * len(steps)
+        if mask is not None and accepted_arguments(self.layer, mask=mask):
+            arguments = [{**arguments[0], "mask": part} for part in split(mask)]
+        results = [self.layer.call(x, **each) for x, each in zip(steps, arguments, strict=True)]
+        outputs = join(results)
+        if mask is None and getattr(self, "fix_masks", False):
+            made = [internals.get_keras_mask(y) for y in results]  # by a layer inside the layer
+            if made[0] is not None:
+                mask_guard.report(self, Change.MAKES)
+                internals.set_keras_mask(outputs, mask_guard.mark(join(made)))
+        return outputs
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None) -> Tensor | None:
         if not self.fix_masks:
@@ -145,19 +158,25 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
         # The steps may be sequences or images. Where the layer does not keep their axes, a step
         # counts unless it is empty.
         rank = len(mask.shape)
-        if rank > 2:
-            shape = self.compute_output_shape(tuple(inputs.shape))
-            keeps_axes = len(shape) >= rank + (len(inputs.shape) > rank)
-            if made is None and not (keeps_axes and shape[2:rank] == tuple(inputs.shape[2:rank])):
-                mask = ops.any(mask, axis=tuple(range(2, rank)))
+        if rank > 2 and made is None and not self._keeps_axes(inputs, rank):
+            mask = ops.any(mask, axis=tuple(range(2, rank)))
         return mask_guard.mark(mask)
+
+    def _keeps_axes(self, inputs: Tensor, count: int) -> bool:
+        try:
+            shape = tuple(self.compute_output_shape(tuple(inputs.shape)))
+        except NotImplementedError:  # a user's layer need not say
+            step = keras.KerasTensor((inputs.shape[0], *inputs.shape[2:]), inputs.dtype)
+            shape = (None, *self.layer.compute_output_spec(step).shape)
+        has_rank = len(shape) >= min(count + 1, len(inputs.shape))
+        return has_rank and shape[2:count] == tuple(inputs.shape[2:count])
 
     def _mask_of_layer(self, inputs: Tensor, mask: Tensor | None) -> Tensor | None:
         """The mask that the wrapped layer makes by itself, as an Embedding or Masking does."""
         if isinstance(self.layer, (keras.layers.Embedding, keras.layers.Masking)):
             return self.layer.compute_mask(inputs)  # they treat all leading axes alike
         is_own = type(self.layer).__module__.split(".")[0] not in ("keras", "keras_rnn")
-        if is_own and mask is None and not isinstance(inputs, keras.KerasTensor):
+        if is_own and self.layer.supports_masking and mask is None and ops.is_tensor(inputs):
             made = self.layer.compute_mask(_fold(inputs), None)
             return None if made is None else _unfold(made, like=inputs)
         return None

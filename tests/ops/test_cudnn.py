@@ -115,3 +115,78 @@ def test_a_cpu_scope_on_a_gpu_machine_is_fused(cudnn_runs, fused_calls):
     assert_close(on_cpu(), stock(X))
     assert fused_calls
     assert not cudnn_runs
+
+
+def test_a_cpu_scope_around_the_function_is_fused(cudnn_runs, fused_calls):
+    ours, stock = make_twins("LSTM")
+    with tf.device("CPU"):
+        assert_close(tf.function(ours)(X), stock(X))
+    assert fused_calls
+    assert not cudnn_runs
+
+
+@pytest.mark.parametrize("home", [keras.ops, tf], ids=["keras.ops", "tf"])
+def test_tanh_and_sigmoid_under_other_names(home, cudnn_runs):
+    ours, stock = make_twins("LSTM", activation=home.tanh, recurrent_activation=home.sigmoid)
+    assert_close(ours(X), stock(X))
+    assert cudnn_runs
+
+
+def test_a_cell_in_an_rnn_layer_does_not_use_it(cudnn_runs):
+    ours, stock = twins(lambda m: m.RNN(m.LSTMCell(6)), X.shape)
+    assert_close(tf.function(ours)(X), stock(X))
+    assert not cudnn_runs
+    assert "not for RNN(cell)" in keras_rnn.explain(ours)
+
+
+def test_mixed_precision_gives_it_halves(cudnn_runs, monkeypatch):
+    dtypes, op = [], tf.raw_ops.CudnnRNNV3
+
+    def in_float32(**arguments):
+        floats = {name: arguments[name] for name in ("input", "input_h", "input_c", "params")}
+        dtypes.extend(tensor.dtype for tensor in floats.values())
+        results = op(**arguments | {name: tf.cast(x, tf.float32) for name, x in floats.items()})
+        return *(tf.cast(result, tf.float16) for result in results[:3]), None, None
+
+    monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", in_float32)
+    ours, stock = make_twins("LSTM", dtype="mixed_float16", return_sequences=True)
+    assert_close(ours(X, mask=MASKS["right"]), stock(X, mask=MASKS["right"]), 2**-8)
+    assert set(dtypes) == {tf.float16}
+
+
+@pytest.mark.parametrize("mask", ["none", "right"])
+def test_a_failed_call_falls_back(mask, cudnn_runs, monkeypatch):
+    def fail(**_):
+        raise tf.errors.NotFoundError(None, None, "no kernel")
+
+    monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", fail)
+    ours, stock = make_twins("GRU", return_sequences=True)
+    assert_close(tf.function(ours)(X, mask=MASKS[mask]), stock(X, mask=MASKS[mask]))
+    with pytest.raises(ValueError, match=r"use_cudnn=True .* the call failed"):
+        keras_rnn.GRU(6, use_cudnn=True)(X, mask=MASKS[mask])
+
+
+@pytest.mark.filterwarnings("ignore:.*destroy the mask")
+@pytest.mark.parametrize("flag", ["return_sequences", "zero_output_for_mask"])
+def test_stocks_zeros_at_padded_steps_are_kept_or_mentioned(flag, cudnn_runs):
+    layer = keras.layers.LSTM(6, name="rnn", **{flag: True})
+    model = keras.Sequential([keras.Input((5, 4)), keras.layers.Masking(), layer])
+    model.add(keras.layers.Flatten())
+    x = X * MASKS["right"][..., None]
+    assert_close(keras_rnn.accelerate(model, fix_masks=False)(x), model(x))
+    with pytest.warns(UserWarning, match="'rnn' fills masked steps otherwise"):
+        assert np.abs(keras_rnn.accelerate(model)(x) - model(x)).max() > 0.01
+
+
+@pytest.mark.parametrize("make", [keras_rnn.GRU, keras_rnn.SimpleRNN])
+def test_a_hidden_gpu_does_not_make_xla_the_default(make, monkeypatch):
+    def default_is_xla(layer):
+        model = keras.Sequential([keras.Input((5, 4)), layer])
+        model.compile()
+        return model.jit_compile
+
+    devices = [tf.config.PhysicalDevice(f"/physical_device:{n}:0", n) for n in ("CPU", "GPU")]
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: devices)
+    assert not default_is_xla(make(6))
+    assert default_is_xla(make(6, "gelu"))
+    assert default_is_xla(keras.layers.GRU(6))

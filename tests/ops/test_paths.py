@@ -130,3 +130,14 @@ def test_threads_are_the_least_of_all_limits(monkeypatch):
 def test_any_module_can_be_imported_first(first):
     program = f"import {first}, keras; print(keras.saving.get_registered_object('keras_rnn>GRU'))"
     assert "keras_rnn.layers.gru.GRU" in run_python(program)
+
+
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+def test_bidirectional_does_not_try_the_fused_route_of_keras(name, monkeypatch, fused_calls):
+    ours, stock = twins(lambda m: m.Bidirectional(getattr(m, name)(4)), X.shape)
+    expected = stock(X)
+    for kind in ("gru", "lstm"):
+        route = f"_call_fused_{kind}"
+        monkeypatch.setattr(keras.layers.Bidirectional, route, lambda *_: 0.0, raising=False)
+    assert_close(ours(X), expected)
+    assert len(fused_calls) == 2

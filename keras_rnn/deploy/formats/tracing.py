@@ -22,7 +22,7 @@ from keras_rnn.deploy.formats.reference import (
 from keras_rnn.deploy.stream.graph import end_names
 from keras_rnn.deploy.stream.model import Step
 from keras_rnn.deploy.stream.plan import FramePlan
-from keras_rnn.deploy.stream.stages import nest_states, obeyed_mask
+from keras_rnn.deploy.stream.stages import nest_states
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops.recurrence import Tensor
@@ -184,7 +184,7 @@ def _as_ours(twin: Any, sequences: Any, *args: Any, **kwargs: Any) -> Any:
     """Gives a stock layer our loop, which has the input product outside it and so runs faster."""
     if type(twin) not in OURS or args or tree.is_nested(sequences):
         return type(twin).call(twin, sequences, *args, **kwargs)
-    kwargs["mask"] = obeyed_mask(twin, sequences, kwargs.get("mask"), kwargs.get("initial_state"))
     for part in all_layers(twin):
         part.__class__ = OURS.get(type(part), type(part))
-    return type(twin).call(twin, tf.identity(sequences), **kwargs)  # no mask attached
+    vars(twin).update(fix_masks=False)
+    return type(twin).call(twin, sequences, **kwargs)

@@ -10,7 +10,6 @@ from typing import Any
 
 from keras import ops, tree
 
-from keras_rnn import layers
 from keras_rnn.deploy.copies import without_dropout
 from keras_rnn.deploy.stream.graph import Call, Value, fill, label
 from keras_rnn.layers.masks import pad_and_mask
@@ -170,7 +169,7 @@ def _pass_mask(layer: Any, x: Tensor, mask: Any, y: Tensor) -> None:
 
 def obeyed_mask(layer: Any, sequences: Tensor, mask: Any, initial_state: Any) -> Tensor | None:
     """The (B, T) mask, if any. Stock layers overlook an attached one beside an initial state."""
-    is_ours = any(isinstance(one, (layers.RNN, layers.Bidirectional)) for one in all_layers(layer))
+    is_ours = any(getattr(one, "fix_masks", False) for one in all_layers(layer))
     if tree.flatten(mask)[0] is None and initial_state is not None and not is_ours:
         return None
     return pad_and_mask(sequences, mask)[1]

@@ -1,0 +1,79 @@
+"""Whatever trains in stock Keras trains after `accelerate`, and with fix_masks=False the same.
+
+KERAS_RNN_TEST_SEEDS=start:stop tries other models.
+"""
+
+import os
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_close
+
+from keras_rnn import accelerate
+
+from .whole_models import generate
+
+SEEDS = range(*map(int, os.environ.get("KERAS_RNN_TEST_SEEDS", "0:40").split(":")))
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def train(model, batch, *, traced):
+    """The predictions, the loss and metrics of a step, and the weights after it."""
+    predictions = model(batch[0])
+    model.run_eagerly = not traced
+    if traced:  # with only the sizes known that the model fixes, as for a last short batch
+        size = model.inputs[0].shape[1]
+        signature = [
+            part if part is None else tf.TensorSpec((None, *part.shape[1:]), part.dtype)
+            for part in batch
+        ]
+        signature[0] = tf.TensorSpec((None, size, *batch[0].shape[2:]), batch[0].dtype)
+        present = tuple(spec for spec in signature if spec is not None)
+        step = tf.function(model.train_step, input_signature=[present])
+        logs = step(tuple(part for part in batch if part is not None))
+    else:
+        logs = model.train_on_batch(*batch, return_dict=True)
+    return [predictions, *logs.values(), np.concatenate([w.ravel() for w in model.get_weights()])]
+
+
+def is_finite(results):
+    return all(np.isfinite(each).all() for each in results)
+
+
+def trainable_case(seed, *, traced):
+    """The first model from this seed on that stock Keras trains, untouched, and its results."""
+    for attempt in range(seed, seed + 100_000, 10_000):
+        try:
+            case = generate(attempt)
+            expected = train(case.model, case.batch, traced=traced)
+        except (ValueError, TypeError, AttributeError, IndexError, tf.errors.OpError):
+            continue
+        if is_finite(expected):
+            return generate(attempt), expected
+    raise AssertionError("stock Keras trains none of ten models")
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in SEEDS]
+)
+def test_a_model_that_stock_trains(seed, tmp_path):
+    traced = seed % 4 == 3
+    case, expected = trainable_case(seed, traced=traced)
+    print(case.recipe)
+    kept = accelerate(case.model, fix_masks=False)
+    if seed % 8 == 0:
+        kept.save(tmp_path / "model.keras")
+        kept = keras.saving.load_model(tmp_path / "model.keras")
+    for actual, wanted in zip(train(kept, case.batch, traced=traced), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=2e-3, atol=2e-4)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fixed = accelerate(case.model, in_place=seed % 2 == 1)
+    results = train(fixed, case.batch, traced=traced)
+    assert is_finite(results)
+    if not any("fix_masks" in str(warning.message) for warning in caught):
+        assert_close(results[:2], expected[:2], 2e-3)
