@@ -55,6 +55,7 @@ def test_stock_layers(case, framework, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
+@pytest.mark.slow
 def test_hard_sigmoid_is_that_of_the_keras_that_wrote_the_file(kind, framework, tmp_path):
     hints = {"recurrent_activation": "hard_sigmoid"}
     form = {"reset_after": False} if kind == "gru" else {}

@@ -44,6 +44,7 @@ def node_output(model):
 
 @pytest.mark.filterwarnings("ignore")  # the exporter has much to say
 @for_cases(seed=8)
+@pytest.mark.slow
 def test_what_pytorch_exports(case, tmp_path):
     module, path = torch_module(case), tmp_path / "m.onnx"
     folds = case.layers > 1  # otherwise the graph computes the weights from PyTorch's

@@ -26,6 +26,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
 def test_outputs(model, fused_calls):
     folder = shared(f"weights/{model}")
     meta = json.loads((folder / "meta.json").read_text())

@@ -104,6 +104,7 @@ def test_a_gru_comes_back_bit_for_bit(suffix, dtype, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_biases_are_not_summed_in_16_bits(dtype, tmp_path):
     case = Case("lstm")
     module = torch_module(case).to(dtype)
