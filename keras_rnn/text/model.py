@@ -61,10 +61,10 @@ class CharacterModel:
             )
             for number in range(1, architecture.layers + 1)
         ]
+        self.output = Dense(len(alphabet), name="logits", **options("kernel_initializer"))
         self._dropout = None
         if architecture.dropout:  # one mask for all steps, as between the layers
             self._dropout = keras.layers.Dropout(architecture.dropout, noise_shape=(None, 1, None))
-        self.output = Dense(len(alphabet), name="logits", **options("kernel_initializer"))
         inputs = keras.Input((None,), dtype="int32")
         self.network = keras.Model(inputs, self._call(inputs, None)[0])
         self.advance = tf.function(self._advance, reduce_retracing=True, autograph=False)
