@@ -8,7 +8,6 @@ import io
 import zlib
 from typing import Any
 
-import h5py
 import numpy as np
 
 from keras_rnn.files import DamagedFile, as_damage
@@ -21,6 +20,8 @@ _SEAL_START, _SEAL_BYTES = _SEAL.partition(b"%")[0], len(_SEAL % 0)
 
 def encode(arrays: list[np.ndarray], alphabet: Alphabet, architecture: Architecture) -> bytes:
     """In memory, since HDF5 takes the process down with it when a write fails."""
+    import h5py  # here, since the commands for weights run without it
+
     buffer = io.BytesIO()
     with h5py.File(buffer, "w") as file:
         for name, array in zip(_names(architecture), arrays, strict=True):
@@ -36,6 +37,8 @@ def has_seal(content: bytes) -> bool:
 def decode(
     content: bytes, alphabet: Alphabet, architecture: Architecture, *, is_sealed: bool
 ) -> list[np.ndarray]:
+    import h5py
+
     if is_sealed and content[-_SEAL_BYTES:] != _seal(content[:-_SEAL_BYTES], alphabet):
         raise DamagedFile("its checksum is not that of its content")
     found: dict[str, Any] = {}
