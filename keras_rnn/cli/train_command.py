@@ -16,7 +16,6 @@ from keras_rnn.cli.arguments import COUNT, SEED, Command
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import printable
 from keras_rnn.files import DamagedFile
-from keras_rnn.locks import locked
 from keras_rnn.text import recovery, settings
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import BUNDLED_NAMES, MODES, Corpus
@@ -57,6 +56,8 @@ def encoding_name(text: str) -> str:
 
 def train(arguments: Namespace) -> None:
     """Train a character model on a list with one item on each line, or on running text."""
+    from keras_rnn.locks import locked  # here, since the other commands run without filelock
+
     if arguments.resume and arguments.overwrite:
         raise ValueError("Choose --resume or --overwrite, not both.")
     if arguments.resume:

@@ -22,7 +22,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_rnn.files import DamagedFile, read_npz, replacing
-from keras_rnn.locks import LOCK_NAME
 from keras_rnn.text import weights_file
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import Corpus
@@ -289,6 +288,8 @@ def _characters_of(parts: Parts) -> str:
 
 
 def _files_to_replace(folder: Path, overwrite: bool) -> list[Path]:
+    from keras_rnn.locks import LOCK_NAME  # here, since it needs filelock
+
     if all(path.name.startswith((".partial-", LOCK_NAME)) for path in folder.iterdir()):
         return []
     try:

@@ -236,6 +236,7 @@ def test_info():
 def test_help_does_not_load_tensorflow():
     program = """
         import contextlib, sys
+        sys.modules.update(chardet=None, filelock=None, h5py=None)  # nor does it need these
         from keras_rnn.cli import main
         with contextlib.suppress(SystemExit):
             main(["train", "--help"])
