@@ -19,8 +19,8 @@ from keras_rnn.ops.internals import UnsupportedRelease, private
 # (layer, its loop, sequences, initial state, mask, training) -> (last output, outputs, states)
 LoopHandler = Callable[[keras.layers.RNN, Callable[..., Any], Any, Any, Any, bool], Any]
 
-# The replicas of a MirroredStrategy trace in threads that take turns, each with its own handler.
-_handler: contextvars.ContextVar[Any] = contextvars.ContextVar("handler", default=None)
+# The replicas of a MirroredStrategy trace in threads that take turns, each with its own handlers.
+_handlers: contextvars.ContextVar[Any] = contextvars.ContextVar("handlers", default=())
 _users: collections.Counter[int] = collections.Counter()
 _users_lock = threading.Lock()
 _CARRYING = "`truncate` (without it, a model can take and return its state; pass `state`)"
@@ -148,7 +148,7 @@ def intercepting(
     A model's `call` may reach its layers in any way, so no copy can stand in for them.
     """
     loops = [private(type(layer), "inner_loop", feature) for layer in layers]
-    token = _handler.set(handler)
+    token = _handlers.set((*_handlers.get(), (set(map(id, layers)), handler)))
     with _users_lock:
         for layer, loop in zip(layers, loops, strict=True):
             _users[id(layer)] += 1
@@ -156,7 +156,7 @@ def intercepting(
     try:
         yield
     finally:
-        _handler.reset(token)
+        _handlers.reset(token)
         with _users_lock:
             for layer in layers:
                 _users[id(layer)] -= 1
@@ -167,9 +167,11 @@ def intercepting(
 def _inner_loop(
     layer: Any, loop: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
 ) -> Any:
-    loop, arguments = functools.partial(loop, layer), (sequences, initial_state, mask, training)
-    handler = _handler.get()
-    return loop(*arguments) if handler is None else handler(layer, loop, *arguments)
+    loop = functools.partial(loop, layer)
+    for ids, handler in _handlers.get():  # the latest acts first, so a probe sees a carried state
+        if id(layer) in ids:
+            loop = functools.partial(handler, layer, loop)
+    return loop(sequences, initial_state, mask, training)
 
 
 def all_variables(model: keras.Layer) -> list[keras.Variable]:

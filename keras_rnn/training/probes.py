@@ -117,8 +117,9 @@ def _activations(cell: Cell, x: Tensor, states: States) -> list[np.ndarray]:
         seen.append(function(value))
         return seen[-1]
 
-    watched = {n: partial(watch, getattr(cell.form, n)) for n in ("activation", "gate_activation")}
-    replace(cell, form=replace(cell.form, **watched)).step(cell.input_product(x), states)
+    main, gate = (partial(watch, f) for f in (cell.form.activation, cell.form.gate_activation))
+    form = replace(cell.form, activation=main, gate_activation=gate)
+    replace(cell, form=form).step(cell.input_product(x), states)
     return list(map(np.asarray, seen))
 
 

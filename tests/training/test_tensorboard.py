@@ -207,6 +207,17 @@ def test_logging_changes_no_result(tmp_path):
     assert_close(*results, tolerance=0)
 
 
+@pytest.mark.filterwarnings("error:The recurrent layers cannot be probed")
+def test_the_gates_are_charted_with_truncation(tmp_path):
+    stored = keras_rnn.GRU(4, return_sequences=True, stateful=True, name="stored")
+    carried = keras_rnn.GRU(3, return_sequences=True, name="carried")
+    model = keras.Sequential([keras.Input((None, 3), 8), stored, carried])
+    Trainer(model, "sgd", "mse", log_dir=tmp_path).fit((X, X), truncate=7, verbose=False)
+    curves = logged(tmp_path, "histograms")
+    for name in ("stored", "carried"):
+        assert len(last(curves[f"gradient_through_time/{name}"])) == 7
+
+
 def test_the_gates_of_an_lstm_in_a_stack_have_the_right_names(tmp_path):
     cell = keras_rnn.LSTMCell(4)
     stack = keras_rnn.RNN([keras_rnn.GRUCell(2), cell], name="stack")
