@@ -1,6 +1,5 @@
 """Copies to work on, since the user's model may be running in another thread."""
 
-import copy
 import functools
 import types
 from collections import OrderedDict
@@ -16,7 +15,7 @@ from keras_rnn.ops import internals
 
 HALF = "float16", "bfloat16"
 
-_ALWAYS_SHARED = type, types.ModuleType, keras.Operation, keras.KerasTensor, keras.Variable
+_ALWAYS_SHARED = str, type, types.ModuleType, keras.Operation, keras.KerasTensor, keras.Variable
 _DEEPEST_REFERENCE = 8  # from one layer to another, through containers, objects and functions
 
 
@@ -46,6 +45,8 @@ def twin_of(root: Any) -> Any:
 
 def _parts(value: Any) -> dict[Any, Any] | None:
     """What a value refers to, or None if that is of no interest."""
+    if isinstance(value, _ALWAYS_SHARED):
+        return None
     if isinstance(value, dict):
         return dict(value)
     if isinstance(value, (list, tuple, set)):
@@ -59,8 +60,8 @@ def _parts(value: Any) -> dict[Any, Any] | None:
         return {0: value.func, 1: value.args, 2: value.keywords}
     if type(value).__module__.startswith("tensorflow."):
         return {0: value.python_function} if hasattr(value, "python_function") else None
-    is_open = hasattr(value, "__dict__") and not isinstance(value, _ALWAYS_SHARED)
-    return vars(value).copy() if is_open else None
+    is_plain = hasattr(value, "__dict__") and not hasattr(value, "__del__")
+    return vars(value).copy() if is_plain else None
 
 
 def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
@@ -82,7 +83,8 @@ def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
         return functools.partial(parts[0], *parts[1], **parts[2])
     if type(value).__module__.startswith("tensorflow."):  # a tf.function, without its old traces
         return parts[0]
-    duplicate = copy.copy(value)
+    its_class: Any = type(value)
+    duplicate = its_class.__new__(its_class)  # `copy` would save and load a Keras object
     vars(duplicate).update(parts)
     return duplicate
 
@@ -114,13 +116,7 @@ def in_float32(model: keras.Model, dtypes: Collection[str]) -> keras.Model:
                     internals.private(holder, "_dtype", "a float32 copy of a model")
                     holder._dtype = "float32"
 
-    if not affected(model):
-        return model
-    duplicate = copy_model(model, adapt=convert)
-    convert(duplicate)
-    for source, target in zip(all_layers(model), all_layers(duplicate), strict=True):
-        target.supports_masking = source.supports_masking  # no config holds it
-    return duplicate
+    return copy_model(model, adapt=convert) if affected(model) else model
 
 
 def _dtype(layer: keras.Layer) -> str:

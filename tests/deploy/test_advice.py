@@ -54,6 +54,17 @@ class Doubling(layers.Layer):
         return 2 * h, [h]
 
 
+class Pairwise(layers.Layer):
+    """A cell that takes two tensors or their concatenation, and may look at constants."""
+
+    state_size = 3
+
+    def call(self, x, states, constants=None):
+        a, b = x if isinstance(x, (list, tuple)) else ops.split(x, 2, -1)
+        h = ops.tanh(a * b + states[0] + (ops.mean(constants[0], 1) if constants else 0))
+        return h, [h]
+
+
 def gru(**arguments):
     return keras_rnn.GRU(3, **SEQUENCES, **arguments)
 
@@ -88,10 +99,10 @@ ADVICE = {
         each_frame(ops.sort),
     ),
     "several inputs": (
-        lambda x: Gate()([x, x * 2]),
+        lambda x: Gate()([x, -x]),
         "concatenate its inputs, and split them",
         lambda x: each_frame(lambda both: Gate()(ops.split(both, 2, -1)))(
-            ops.concatenate([x, x * 2], -1)
+            ops.concatenate([x, -x], -1)
         ),
     ),
     "no features": (
@@ -140,6 +151,11 @@ ADVICE = {
     "both ways": (keras_rnn.Bidirectional(gru()), "one-directional", gru()),
     "backwards": (gru(go_backwards=True), "forward layer", gru()),
     "own loop": (OwnLoop(layers.GRUCell(2)), r"RNN\(cell\)", layers.RNN(layers.GRUCell(2))),
+    "two sequences": (
+        lambda x: keras_rnn.RNN(Pairwise())([x, -x]),
+        "Concatenate them",
+        lambda x: keras_rnn.RNN(Pairwise())(ops.concatenate([x, -x], -1)),
+    ),
     "called twice": (
         twice(gru(stateful=True)),
         "two layers",
@@ -179,6 +195,17 @@ def test_a_start_that_is_an_input(refused, advice):
     for t in range(3):
         y, state = step([frames[:, t], state])
     assert_close(y, layer(frames))
+
+
+def test_constants_that_are_an_input():
+    x, memory, layer = keras.Input((None, 6)), keras.Input((None, 3)), keras_rnn.RNN(Pairwise())
+    with pytest.raises(ValueError, match="its constants as an Input"):
+        keras_rnn.streaming(keras.Model(x, layer(x, constants=[gru()(x)])))
+    step = keras_rnn.streaming(keras.Model([x, memory], layer(x, constants=[memory])))
+    frames, encoded, state = normal(2, 3, 6), normal(2, 5, 3), np.zeros((2, 3), "float32")
+    for t in range(3):
+        y, state = step([frames[:, t], encoded, state])
+    assert_close(y, layer(frames, constants=[encoded]))
 
 
 def test_a_mask_that_is_an_input():

@@ -151,6 +151,20 @@ def test_a_saved_model_keeps_a_vocabulary(target):
     assert_close(open_file(target(""))[1]({"input": words})["output"], model(words))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".onnx", ""])
+def test_stock_masks_are_kept_where_the_model_keeps_them(suffix, target):
+    x, h = keras.Input((None, 3), name="x"), keras.Input((2,), name="h")
+    masked = layers.Masking()(x)
+    beside = layers.GRU(2, **SEQUENCES)(masked, initial_state=h)
+    stock = keras.Model(
+        [x, h], beside + layers.GRU(2, **SEQUENCES)(layers.GRU(2, **SEQUENCES)(masked))
+    )
+    feed = {"x": normal(2, 5, 3) * np.float32([1, 0, 0, 1, 1])[:, None], "h": normal(2, 2)}
+    keras_rnn.export(keras_rnn.accelerate(stock, fix_masks=False), target(suffix))
+    assert_close(open_file(target(suffix))[1](feed)["output"], stock(list(feed.values())))
+
+
 def test_a_wrong_file_is_not_kept_and_the_old_one_stays(target, monkeypatch):
     path = target(".onnx")
     path.write_bytes(b"old")

@@ -19,6 +19,7 @@ from support import assert_close, normal, run_python
 import keras_rnn
 from keras_rnn.deploy.copies import twin_of
 from keras_rnn.layers.walk import all_layers
+from keras_rnn.ops import internals
 
 from .causal_models import SEQUENCES, sequential
 from .runtimes import open_file, step_through
@@ -83,14 +84,15 @@ def test_one_thread_predicts_and_is_heard_while_another_exports(suffix, target, 
                     )
                     assert process_state() == before
                     print("printed")
-                    os.write(2, b"written")
+                    os.write(2, b"<written>")
                     count += 1
                 finally:
                     turns.wait()
         except threading.BrokenBarrierError:
             exporting.result()
     assert count >= 2
-    assert capfd.readouterr() == ("printed\n" * count, "written" * count)
+    out, err = capfd.readouterr()
+    assert (out, err.count("<written>")) == ("printed\n" * count, count)
     assert_close(keras_rnn.get_states(model), keras_rnn.get_states(control), 0)
 
 
@@ -153,6 +155,8 @@ class Tangled(keras.Model):
         self.all = a, b, c, d, e, f = [make() for _ in range(6)]
         self.table, self.holder = {"a": (a,)}, types.SimpleNamespace(b=b)
         self.closure, self.partial = lambda x: c(x), functools.partial(d, training=False)
+        self.criterion = keras.losses.MeanSquaredError()
+        self.criterion.features = a
         self.method, self.traced = e.__call__, tf.function(lambda x: f(x))
 
     def call(self, x):
@@ -201,6 +205,7 @@ def test_a_missing_flag_of_the_converter_costs_only_speed(target, monkeypatch):
 
     monkeypatch.setattr(tf.lite.TFLiteConverter, "from_saved_model", WithoutFlag)
     model, x = sequential(layers.Dense(2)), normal(1, 2, 3)
-    with pytest.warns(UserWarning, match="fast loops in LiteRT with keras"):
+    internals.warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="fast loops in LiteRT with keras"):
         keras_rnn.export(model, target(".tflite"), streaming=True)
     assert_close(step_through(target(".tflite"), x), model(x))

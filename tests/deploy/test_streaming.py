@@ -80,6 +80,56 @@ def test_a_custom_cell():
         keras_rnn.streaming(sequential(layers.Masking(), layers.RNN(Doubling(), name="holding")))
 
 
+@pytest.mark.parametrize("wrapper", [keras_rnn.TimeDistributed, layers.TimeDistributed])
+def test_a_mask_that_is_made_within_a_frame(wrapper):
+    inner = wrapper(layers.Masking())
+    assert_streams(sequential(inner, keras_rnn.GRU(2, **SEQUENCES), shape=(12, 3)))
+
+
+@pytest.mark.parametrize("fix_masks", [False, True])
+def test_an_accelerated_model_streams_with_its_own_masks(fix_masks):
+    x, speaker = keras.Input((None, 3)), keras.Input((2,), name="speaker")
+    masked = layers.Masking()(x)
+    first = layers.GRU(2, **SEQUENCES)(masked, initial_state=layers.Dense(2)(speaker))
+    second = layers.GRU(2, **SEQUENCES)(layers.GRU(2, **SEQUENCES)(masked))
+    model = ready(keras.Model([x, speaker], [first, second]))
+    assert_streams(keras_rnn.accelerate(model, fix_masks=fix_masks))
+
+
+@pytest.mark.slow
+def test_it_needs_no_tensorflow(tmp_path):
+    pytest.importorskip("jax")
+    program = """
+        import sys
+        sys.modules["tensorflow"] = None
+        import keras_rnn, keras, numpy as np
+        from keras import layers
+
+        old = keras.saving.load_model(sys.argv[1])
+        model = keras.Sequential([
+            keras.Input((None, 3)),
+            layers.Conv1D(4, 3, padding="causal", activation="relu", use_bias=False),
+            layers.Masking(),
+            keras_rnn.GRU(4, dropout=0.5, return_sequences=True),
+            layers.LSTM(2, return_sequences=True),
+        ])
+        keras_rnn.streaming(model).save(f"{sys.argv[2]}/step.keras")
+        step = keras.saving.load_model(f"{sys.argv[2]}/step.keras")
+        x = np.random.default_rng(0).normal(size=(2, 8, 3)).astype("float32")
+        x[0, 2:6] = 0
+        states = [np.zeros((2, *state.shape[1:]), "float32") for state in step.inputs[1:]]
+        for t, expected in enumerate(np.swapaxes(model(x), 0, 1)):
+            y, *states = (step if t % 2 else step.predict_on_batch)([x[:, t], *states])
+            np.testing.assert_allclose(y, expected, atol=1e-6)
+        try:
+            keras_rnn.export(model, f"{sys.argv[2]}/model")
+        except RuntimeError as error:
+            print(error)
+    """
+    printed = run_python(program, DATA / "model_0.1_streaming.keras", tmp_path, KERAS_BACKEND="jax")
+    assert "needs the tensorflow backend, not jax" in printed
+
+
 def test_states_with_more_axes():
     assert_streams(sequential(layers.ConvLSTM1D(2, 3, **SEQUENCES), shape=(None, 5, 2)))
 

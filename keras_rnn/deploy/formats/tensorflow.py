@@ -5,7 +5,6 @@ import errno
 import json
 import os
 import tempfile
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -95,13 +94,9 @@ def _convert(endpoint: Endpoint, int8: Any) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         _save(endpoint, Path(folder))
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=[_SIGNATURE])
-        try:  # without this a loop copies its whole output at every step
-            internals.private(
-                converter, "_experimental_enable_dynamic_update_slice", "fast loops in LiteRT"
-            )
-            converter._experimental_enable_dynamic_update_slice = True
-        except internals.UnsupportedRelease as error:
-            warnings.warn(str(error), stacklevel=5)
+        feature = "fast loops in LiteRT"  # or a loop copies its whole output at every step
+        internals.optional(converter, "_experimental_enable_dynamic_update_slice", feature)
+        converter._experimental_enable_dynamic_update_slice = True
         if not int8:
             return converter.convert()
         converter.optimizations = [tf.lite.Optimize.DEFAULT]

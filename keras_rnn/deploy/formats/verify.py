@@ -13,7 +13,7 @@ from keras import tree
 
 from keras_rnn.deploy.formats.reference import Arrays, Reference, Sighting
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
-from keras_rnn.deploy.stream.graph import all_operations, label
+from keras_rnn.deploy.stream.graph import all_operations, has_stock, label
 from keras_rnn.deploy.stream.plan import FramePlan, span_of
 
 # Of an output's largest value. Rounding gives about 1e-6, and a swapped gate about 1e-1.
@@ -190,7 +190,7 @@ def warn_of_chunks(reference: Reference) -> None:
         return
     try:
         calls = [stage.call for stage in FramePlan(reference.model).stages if stage.states]
-    except ValueError:  # it cannot be proved, so it is tried
+    except Exception:  # it cannot be proved, so it is tried
         culprits = _differing_in_chunks(reference)
         advice = (
             "Give the file each sequence in one piece. Or export with streaming=True, which "
@@ -217,7 +217,8 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
     """The innermost layers that get the same inputs, in chunks as in one piece, but differ."""
     odd = reference.valid_length + 1  # which shows strides and pooling
     steps = reference.length or (odd if reference.takes(odd) else reference.valid_length)
-    count = 2 + max(map(span_of, all_operations(reference.model))) // steps
+    spans = [span_of(one) for one in all_operations(reference.model) if has_stock(one, "call")]
+    count = 2 + max(spans, default=1) // steps
     inputs = reference.probe(reference.batch, count * steps, masked=0)
     chunks, states, whole = [list[Sighting]() for _ in range(count)], list[Any](), list[Sighting]()
     results = []

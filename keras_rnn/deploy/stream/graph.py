@@ -64,10 +64,10 @@ class Graph:
     def inputs(self) -> list[Value]:
         return tree.flatten(self.structure)
 
-    def state_inputs(self) -> list[Value]:
-        """The inputs that serve as one initial state, and as nothing else."""
+    def state_inputs(self, argument: str = "initial_state") -> list[Value]:
+        """The inputs that serve as this argument of one call, and as nothing else."""
         uses = [*self.outputs, *(value for call in self.calls for value in call.inputs)]
-        states = values_in([call.by_name.get("initial_state") for call in self.calls])
+        states = values_in([call.by_name.get(argument) for call in self.calls])
         return [value for value in self.inputs if value in states and uses.count(value) == 1]
 
     def vocabulary_sizes(self) -> dict[Value, int]:
@@ -84,7 +84,8 @@ class Graph:
 
     def sequence_inputs(self) -> list[Value]:
         """The inputs whose axis 1 is time. The others hold for a whole sequence, or are states."""
-        states, tokens = self.state_inputs(), self.vocabulary_sizes()
+        states = self.state_inputs() + self.state_inputs("constants")
+        tokens = self.vocabulary_sizes()
         candidates = [x for x in self.inputs if len(x.shape) > 1 and x not in states]
         likely = [
             x

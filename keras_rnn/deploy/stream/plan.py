@@ -170,16 +170,15 @@ class FramePlan:
             raise _refusal(call, "go_backwards=True looks ahead. Train a forward layer")
         if not has_stock(layer, "call", "inner_loop"):
             raise _refusal(call, "it has its own time loop. Use RNN(cell)")
-        if tree.is_nested(call.by_name["sequences"]):
-            raise _refusal(call, "it has several inputs. Concatenate them; the cell can split them")
+        sizes = getattr(layer.cell, "output_size", None)
+        if any(map(tree.is_nested, (call.by_name["sequences"], sizes))):
+            raise _refusal(call, "it has several inputs or outputs. Concatenate them into one")
         if layer.stateful and any(stage.call.operation is layer for stage in self.stages):
             raise _refusal(call, "its second call starts from the end of the first. Use two layers")
-        if any(self._roles[value] is not Role.FIXED for value in values_in(start)):
-            raise _refusal(
-                call,
-                "its initial state comes from the end of a sequence. Make the encoder a model of "
-                "its own, and give the decoder its initial state as an Input",
-            )
+        for name, given in ("initial state", start), ("constants", call.by_name.get("constants")):
+            if any(self._roles[value] is not Role.FIXED for value in values_in(given)):
+                advice = f"Make the encoder a model of its own, and give the decoder its {name}"
+                raise _refusal(call, f"a whole sequence goes into its {name}. {advice} as an Input")
         if not all(map(self.has_time, values_in(call.by_name.get("mask")))):
             raise _refusal(call, "its mask does not come step by step. Make it a boolean Input")
         defaults = tree.flatten(layer.get_initial_state(1) if start is None else start)

@@ -4,6 +4,7 @@ A frame travels as a sequence of one step, (B, 1, ...).
 """
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from keras import ops, tree
 
 from keras_rnn.deploy.copies import without_dropout
 from keras_rnn.deploy.stream.graph import Call, Value, fill, label
+from keras_rnn.layers import mask_guard, nested
 from keras_rnn.layers.masks import pad_and_mask
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
@@ -64,11 +66,12 @@ def distributed(call: Call) -> Stage:
     whole = as_it_is(call, Role.SEQUENCE)
 
     def run(tensors: Tensors) -> Any:
-        wrapper, x = call.operation, tensors[call.first]
-        masks = internals.get_keras_mask(x), wrapper.compute_mask(x, None)
-        if call.inputs[1:] or any(mask is not None for mask in masks):
-            return whole.run(tensors)  # the wrapper knows what becomes of the mask
-        return add_time(wrapper.layer(drop_time(x), training=False))
+        x = tensors[call.first]
+        if not call.inputs[1:] and internals.get_keras_mask(x) is None:
+            y = call.operation.layer(drop_time(x), training=False)
+            if internals.get_keras_mask(y) is None:
+                return add_time(y)
+        return whole.run(tensors)  # the wrapper knows what becomes of a mask
 
     return Stage(call, run, whole.roles)
 
@@ -119,14 +122,14 @@ def recurrent(call: Call, state_inputs: list[Value]) -> Stage:
     started = [Value((None, 1), layer.compute_dtype)] if computed else []
 
     def run(tensors: Tensors) -> Any:
-        x, mask = fill((call.first, arguments.get("mask")), tensors)
+        x, mask, constants = fill((call.first, *map(arguments.get, ("mask", "constants"))), tensors)
         current = [tensors[state] for state in states]
         for index, state in enumerate(states):
             if state in computed:
                 start = ops.cast(tensors[computed[state]], state.dtype)
                 current[index] = _select(tensors[started[0]] > 0, current[index], start)
         valid = obeyed_mask(layer, x, mask, given)
-        y, new = _run_cell(layer, x, current, valid)
+        y, new = _run_cell(layer, x, current, valid, constants)
         flags = [ops.maximum(tensors[flag], 1) for flag in started]
         if started and valid is not None:  # the output is zero until the first valid frame
             flags = [ops.maximum(tensors[started[0]], ops.cast(valid, started[0].dtype))]
@@ -139,11 +142,14 @@ def recurrent(call: Call, state_inputs: list[Value]) -> Stage:
 
 
 def _run_cell(
-    layer: Any, x: Tensor, states: list[Tensor], mask: Tensor | None
+    layer: Any, x: Tensor, states: list[Tensor], mask: Tensor | None, constants: Any
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the layer's output for a sequence that ends with this frame, and the new states."""
-    cell = without_dropout(layer.cell)
-    y, new_states = cell(drop_time(x), nest_states(layer, states), training=False)
+    twin = without_dropout(layer)
+    step: Any = functools.partial(twin.cell, training=False)
+    if constants is not None:
+        step = nested.step_of(twin, False, constants)
+    y, new_states = step(drop_time(x), nest_states(layer, states))
     new_states = tree.flatten(new_states)
     if mask is not None:
         valid = drop_time(mask)
@@ -164,7 +170,9 @@ def _pass_mask(layer: Any, x: Tensor, mask: Any, y: Tensor) -> None:
     mask = tree.flatten(mask)[0]
     mask = internals.get_keras_mask(x) if mask is None else mask
     if mask is not None and layer.supports_masking:
-        internals.set_keras_mask(y, tree.flatten(layer.compute_mask(x, mask))[0])
+        mask = tree.flatten(layer.compute_mask(x, mask))[0]
+        is_adopted = mask is not None and "_marks_mask" in vars(layer)  # by `accelerate`
+        internals.set_keras_mask(y, mask_guard.mark(mask) if is_adopted else mask)
 
 
 def obeyed_mask(layer: Any, sequences: Tensor, mask: Any, initial_state: Any) -> Tensor | None:
