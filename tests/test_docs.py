@@ -1,5 +1,6 @@
 """The notebooks and the manual's examples run."""
 
+import configparser
 import importlib.util
 import json
 import os
@@ -122,3 +123,11 @@ def test_a_notebook_is_stored_with_clean_outputs(name):
 
 def outputs_of(notebook):
     return [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
+
+
+def test_the_install_without_tensorflow_names_every_other_dependency():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    required = set(re.findall(r"^[\w-]+", setup["options"]["install_requires"], re.MULTILINE))
+    (line,) = re.findall(r"pip install (keras .*)", (ROOT / "docs/installation.md").read_text())
+    assert set(line.split()) == required - {"tensorflow"}

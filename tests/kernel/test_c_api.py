@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,7 +94,7 @@ def test_backward_needs_what_forward_saved():
 
 def test_with_numpy_alone_a_gru_equals_the_converters():
     program = """
-        import sys
+        import runpy, sys
 
         class OnlyNumpy:
             def find_spec(name, path, target=None):
@@ -102,25 +103,9 @@ def test_with_numpy_alone_a_gru_equals_the_converters():
                     raise ModuleNotFoundError(name=name)
 
         sys.meta_path.insert(0, OnlyNumpy)
-        import numpy as np
-        from keras_rnn import weights
-        from keras_rnn.kernel import api
-
-        random = np.random.default_rng(0)
-        buffer, x = random.normal(0, 0.4, 150), random.normal(size=(4, 9, 3))
-        expected = weights.from_cudnn(buffer, "gru", 3, 5).run(x)
-
-        def in_keras_order(blocks):
-            r, z, n = np.split(blocks, 3)
-            return np.concatenate([z, r, n]).T
-
-        w_input, w_recur, b_input, b_recur = np.split(buffer, [45, 120, 135])
-        kernels = in_keras_order(w_input.reshape(15, 3)), in_keras_order(w_recur.reshape(15, 5))
-        bias = np.stack([in_keras_order(b_input), in_keras_order(b_recur)])
-        outputs = api.forward(api.Problem("gru", x, [np.zeros((4, 5))], *kernels, bias)).outputs
-        print(np.abs(outputs - (expected[0] if isinstance(expected, tuple) else expected)).max())
+        runpy.run_path(sys.argv[1])
     """
-    assert float(run_python(program)) < 1e-12
+    assert run_python(program, Path(__file__).with_name("numpy_alone.py")) == "equal"
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Where stock Keras 3.16 is wrong. Each test is a row of the table in docs/layers.md."""
+"""Where stock Keras 3.16 is wrong, in depth. test_stock_table.py checks that it still is."""
 
 import keras
 import numpy as np

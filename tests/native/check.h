@@ -15,5 +15,6 @@
   } while (false)
 
 void test_activations();
+void test_api();
 void test_sequences();
 void test_threads();

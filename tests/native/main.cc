@@ -2,6 +2,7 @@
 
 int main() {
   test_activations();
+  test_api();
   test_sequences();
   test_threads();
   std::puts("ok");

@@ -3,28 +3,14 @@
 import textwrap
 
 import pytest
-from support import run_python
+from support import ROOT, run_python
 
 pytestmark = pytest.mark.slow
 
-WITHOUT_TENSORFLOW = """
-import sys
+WITHOUT_TENSORFLOW = f"""
+import runpy, sys
 sys.modules["tensorflow"] = None
-import keras, keras_rnn, numpy as np
-from keras import layers, ops
-
-random = np.random.default_rng(0)
-tokens = random.integers(0, 9, (8, 6))
-
-def assert_close(ours, stock):
-    for a, b in zip(keras.tree.flatten(ours), keras.tree.flatten(stock), strict=True):
-        np.testing.assert_allclose(ops.convert_to_numpy(a), ops.convert_to_numpy(b), atol=1e-5)
-
-def twins(make, x):
-    pair = make(keras_rnn), make(layers)
-    pair[0](x), pair[1](x)
-    pair[0].set_weights(pair[1].get_weights())
-    return pair
+globals().update(runpy.run_path({str(ROOT / "tests/ops/without_tensorflow.py")!r}))
 """
 
 
@@ -37,41 +23,7 @@ def run(request):
 
 
 def test_training_saving_loading_and_streaming(run, tmp_path):
-    program = """
-        def masked(*rest):
-            front = [keras.Input((6,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True)]
-            return keras.Sequential([*front, *rest])
-
-        flags = {"return_sequences": True}
-        stock = masked(
-            layers.Bidirectional(layers.GRU(3, **flags)), layers.LSTM(3, **flags), layers.Softmax()
-        )
-        stock.compile(keras.optimizers.SGD(0.5), "mse")
-        kept, fixed = (keras_rnn.accelerate(stock, fix_masks=fix) for fix in (False, True))
-        y = random.random((8, 6))[..., None].repeat(3, -1)
-        for model in (stock, kept, fixed):
-            assert np.isfinite(model.train_on_batch(tokens, y))
-        assert_close(kept.get_weights(), stock.get_weights())
-        kept.save(sys.argv[1])
-        loaded = keras.saving.load_model(sys.argv[1])
-        assert type(loaded.layers[2]) is keras_rnn.LSTM
-        assert_close(loaded(tokens), stock(tokens))
-
-        x = random.normal(size=(8, 6, 2)).astype("float32")
-        call = {"initial_state": x[:, 0], "mask": tokens > 3}
-        for flags in ({}, {"return_sequences": True}):
-            layer = layers.GRU(2, **flags)
-            expected = layer(x, **call)
-            assert_close(keras_rnn.accelerate(layer, fix_masks=False)(x, **call), expected)
-
-        model = keras.Sequential([keras.Input((None, 2)), keras_rnn.GRU(3, return_sequences=True)])
-        step, state = keras_rnn.streaming(model), np.zeros((8, 3), "float32")
-        for frame in x.swapaxes(0, 1):
-            output, state = keras.tree.flatten(step([frame, state]))
-        assert_close(output, model(x)[:, -1])
-        print(sys.modules["tensorflow"])
-    """
-    assert run(program, tmp_path / "model.keras") == "None"
+    assert run("main(sys.argv[1]); print('done')", tmp_path / "model.keras") == "done"
 
 
 def test_cudnn_is_called_where_stock_calls_it(run):
