@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "quiet": set(),
     "kernel": set(),
     "ops": {"kernel"},
-    "layers": {"kernel", "ops"},
+    "layers": {"kernel", "ops", "quiet"},
     "weights": {"extras", "files", "layers"},
     "training": {"extras", "files", "layers", "locks", "ops"},
     "deploy": {"extras", "files", "layers", "ops", "quiet", "weights"},

@@ -3,13 +3,10 @@
 import contextlib
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 
 
 def start_tensorflow(*, one_thread: bool = False) -> None:
-    # The library's one-time warnings stay visible, as one line each.
-    warnings.formatwarning = lambda message, *_, **__: f"keras-rnn: warning: {message}\n"
     if "tensorflow" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import tempfile
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.states import get_states, set_states
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
+from keras_rnn.quiet import without_warning
 
 _LEFT_OUT_OF_CONFIG = "use_cudnn", "implementation", "dropout_mask_count", "supports_jit"
 _FEATURE = "a copy of this model"
@@ -34,8 +34,11 @@ def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> kera
     # The configs come from live objects, not from a file, so their lambdas are the user's own.
     scope = keras.saving.custom_object_scope(_custom_objects(model))
     safe_mode = internals.private("keras.src.saving.serialization_lib", "SafeModeScope", _FEATURE)
-    with scope, safe_mode(False), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*includes a `lambda`")
+    with (
+        scope,
+        safe_mode(False),
+        without_warning("The object being serialized includes a `lambda`"),
+    ):
         duplicate = copy_once(model)
         loaded: set[int] = set()
         pairs = _pairs(model, duplicate)
@@ -50,6 +53,7 @@ def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> kera
     for source, target in zip(model.variables, duplicate.variables, strict=True):
         if id(source) not in loaded:  # such as dropout's seeds, which are never saved
             target.assign(source.value)
+        target.assign(keras.ops.copy(target.value))  # JAX would share it, and training deletes it
         target.trainable = source.trainable
     if model.built:
         set_states(duplicate, get_states(model))

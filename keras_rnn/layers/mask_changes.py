@@ -10,6 +10,7 @@ from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
+from keras_rnn.quiet import without_warning
 
 Changes = dict[keras.Layer, Change]
 
@@ -64,8 +65,7 @@ def _trace(model: keras.Layer) -> tuple[list[tuple[keras.Layer, Change]], bool]:
     layers = all_layers(model)
     mask_guard.watchers.update(dict.fromkeys(layers, lambda *event: events.append(event)))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with without_warning("Layer '"), without_warning("keras_rnn passed a padding mask on"):
             inputs, is_by_name = _inputs(model)
             _Probe(call).compute_output_spec(inputs)
     except Exception:  # users' code, on inputs whose dtypes are a guess

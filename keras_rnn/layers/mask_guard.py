@@ -73,6 +73,10 @@ def adopt(layer: keras.Layer) -> None:
     _adopted.add(layer)
 
 
+def is_adopted(layer: keras.Layer) -> bool:
+    return "_marks_mask" in vars(layer)
+
+
 def are_compatible(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
     """Whether two shapes agree wherever both are known."""
     pairs = zip(first, second, strict=False)
@@ -108,8 +112,7 @@ def _wrap(cls: type, name: str, guard: Callable[..., Any]) -> None:
 
 def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     carriers = [x for x in tree.flatten((args, kwargs)) if _is_marked(get_keras_mask(x))]
-    is_adopted = "_marks_mask" in vars(layer)
-    if not carriers and not is_adopted:
+    if not carriers and not is_adopted(layer):
         return stock(layer, *args, **kwargs)
 
     masks = [get_keras_mask(x) for x in carriers]
@@ -140,7 +143,7 @@ def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: 
     for y in tree.flatten(outputs):
         if (mask := get_keras_mask(y)) is None:
             continue
-        if is_adopted:
+        if is_adopted(layer):
             report(layer, Change.PASSES_ON)
         source = next((x for x, old in zip(carriers, masks, strict=True) if old is mask), None)
         if source is not None and _may_reshape(layer):

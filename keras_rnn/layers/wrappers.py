@@ -145,6 +145,13 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
                 internals.set_keras_mask(outputs, mask_guard.mark(join(made)))
         return outputs
 
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        try:
+            return keras.layers.TimeDistributed.compute_output_shape(self, input_shape)
+        except NotImplementedError:  # a user's layer need not say
+            step = keras.KerasTensor((input_shape[0], *input_shape[2:]), self.layer.input_dtype)
+            return (*input_shape[:2], *self.layer.compute_output_spec(step).shape[1:])
+
     def compute_mask(self, inputs: Tensor, mask: Tensor | None) -> Tensor | None:
         if not self.fix_masks:
             return mask
@@ -163,11 +170,7 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
         return mask_guard.mark(mask)
 
     def _keeps_axes(self, inputs: Tensor, count: int) -> bool:
-        try:
-            shape = tuple(self.compute_output_shape(tuple(inputs.shape)))
-        except NotImplementedError:  # a user's layer need not say
-            step = keras.KerasTensor((inputs.shape[0], *inputs.shape[2:]), inputs.dtype)
-            shape = (None, *self.layer.compute_output_spec(step).shape)
+        shape = tuple(self.compute_output_shape(tuple(inputs.shape)))
         has_rank = len(shape) >= min(count + 1, len(inputs.shape))
         return has_rank and shape[2:count] == tuple(inputs.shape[2:count])
 

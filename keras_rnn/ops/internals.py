@@ -84,17 +84,3 @@ def outside_strategy() -> Iterator[None]:
         yield
     finally:
         pop()
-
-
-@contextlib.contextmanager
-def overriding(target: Any, **attributes: Any) -> Iterator[None]:
-    """Sets attributes for a while, unseen by Keras's tracking."""
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)

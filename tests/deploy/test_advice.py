@@ -12,9 +12,6 @@ from .causal_models import SEQUENCES, assert_streams_like, ready
 
 
 class Centre(layers.Layer):
-    def compute_output_shape(self, shape):
-        return shape
-
     def call(self, x):
         return x - ops.mean(x, axis=-1, keepdims=True)
 

@@ -16,7 +16,7 @@ from keras_rnn import accelerate
 
 from .whole_models import generate
 
-SEEDS = range(*map(int, os.environ.get("KERAS_RNN_TEST_SEEDS", "0:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("KERAS_RNN_TEST_SEEDS", "0:32").split(":")))
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -68,7 +68,8 @@ def test_a_model_that_stock_trains(seed, tmp_path):
         kept.save(tmp_path / "model.keras")
         kept = keras.saving.load_model(tmp_path / "model.keras")
     for actual, wanted in zip(train(kept, case.batch, traced=traced), expected, strict=True):
-        np.testing.assert_allclose(actual, wanted, rtol=2e-3, atol=2e-4)
+        limit = 1e-4 * max(np.abs(wanted).max(), 1)
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=limit)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

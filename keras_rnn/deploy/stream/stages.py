@@ -171,7 +171,7 @@ def _pass_mask(layer: Any, x: Tensor, mask: Any, y: Tensor) -> None:
     mask = internals.get_keras_mask(x) if mask is None else mask
     if mask is not None and layer.supports_masking:
         mask = tree.flatten(layer.compute_mask(x, mask))[0]
-        is_adopted = mask is not None and "_marks_mask" in vars(layer)  # by `accelerate`
+        is_adopted = mask is not None and mask_guard.is_adopted(layer)
         internals.set_keras_mask(y, mask_guard.mark(mask) if is_adopted else mask)
 
 
