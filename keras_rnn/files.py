@@ -5,6 +5,7 @@ import errno
 import io
 import math
 import os
+import shutil
 import threading
 import zipfile
 from collections.abc import Iterator
@@ -34,12 +35,27 @@ def require_writable(path: Path, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
-    """Yields a `scratch` path, which replaces `path` once it is whole."""
+    """Yields a `scratch` path for a file or a folder, which replaces `path` once it is whole."""
     with scratch(path, suffix) as partial:
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        for part in filter(Path.is_file, [partial, *partial.rglob("*")]):
+            with part.open("rb+") as file:
+                os.fsync(file.fileno())  # some disks report being full only now
+        if partial.is_dir() and path.is_dir():
+            _replace_folder(partial, path.resolve())
+        else:
+            partial.replace(path)
+
+
+def _replace_folder(new: Path, path: Path) -> None:
+    """No system renames a folder onto a full one, so the old one steps aside first."""
+    with scratch(path, ".old") as old:
+        try:
+            path.rename(old)
+            new.rename(path)
+        finally:
+            if not path.exists():
+                old.rename(path)
 
 
 @contextlib.contextmanager
@@ -49,7 +65,8 @@ def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
     Any failure of the disk meanwhile is reported as one to write `path`.
     """
     # All of the name might exceed the longest that is allowed.
-    partial = path.with_name(f".partial-{threading.get_native_id()}.{path.name[-48:]}{suffix}")
+    place = path.resolve() if path.is_dir() else path  # a link to a folder stays one
+    partial = place.with_name(f".partial-{threading.get_native_id()}.{path.name[-48:]}{suffix}")
     try:
         yield partial
     except OSError as error:
@@ -60,7 +77,7 @@ def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
         raise OSError(error.errno, reason, str(path)) from error
     finally:
         with contextlib.suppress(OSError):  # it is gone, or could not be made
-            partial.unlink()
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:

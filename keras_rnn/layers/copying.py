@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from keras_rnn.layers import mask_guard
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.states import get_states, set_states
@@ -34,11 +35,8 @@ def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> kera
     # The configs come from live objects, not from a file, so their lambdas are the user's own.
     scope = keras.saving.custom_object_scope(_custom_objects(model))
     safe_mode = internals.private("keras.src.saving.serialization_lib", "SafeModeScope", _FEATURE)
-    with (
-        scope,
-        safe_mode(False),
-        without_warning("The object being serialized includes a `lambda`"),
-    ):
+    quiet = without_warning("The object being serialized includes a `lambda`")
+    with scope, safe_mode(False), quiet:
         duplicate = copy_once(model)
         loaded: set[int] = set()
         pairs = _pairs(model, duplicate)
@@ -124,6 +122,8 @@ def _copy_settings(source: keras.Layer, target: keras.Layer) -> None:
     target.supports_masking = source.supports_masking
     if isinstance(source, MaskKeeper):
         target.fix_masks = source.fix_masks
+    if mask_guard.is_adopted(source):
+        mask_guard.adopt(target)
     for name in _LEFT_OUT_OF_CONFIG:
         if name in vars(source):
             setattr(target, name, vars(source)[name])

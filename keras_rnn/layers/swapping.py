@@ -79,7 +79,11 @@ def to_stock(model: ModelT) -> ModelT:
 
     def swap(root: keras.Layer) -> None:
         for layer in all_layers(root):
-            layer.__class__ = _STOCK.get(type(layer), type(layer))
+            if type(layer) in _STOCK:
+                if getattr(layer, "fix_masks", False):
+                    mask_guard.adopt(layer)
+                layer.__class__ = _STOCK[type(layer)]
+                vars(layer).pop("fix_masks", None)
 
     stock = copy_model(model, adapt=swap)
     names = [layer.name for layer in all_layers(stock) if _passes_mask(layer)]

@@ -14,7 +14,7 @@ from keras_rnn.layers.walk import accepted_arguments
 from keras_rnn.ops import backends, internals
 from keras_rnn.ops.recurrence import Tensor
 
-_MERGES = {
+MERGES = {
     "concat": lambda a, b: ops.concatenate([a, b], axis=-1),
     "sum": lambda a, b: a + b,
     "ave": lambda a, b: (a + b) / 2,
@@ -105,7 +105,7 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
                 f"directions, but layer '{self.name}' has {widths[0][0]} and {widths[1][0]}. Use "
                 'merge_mode="concat" or merge_mode=None.'
             )
-        return [tree.map_structure(_MERGES[self.merge_mode], forward, backward)]
+        return [tree.map_structure(MERGES[self.merge_mode], forward, backward)]
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
@@ -176,10 +176,12 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
 
     def _mask_of_layer(self, inputs: Tensor, mask: Tensor | None) -> Tensor | None:
         """The mask that the wrapped layer makes by itself, as an Embedding or Masking does."""
+        if isinstance(inputs, keras.KerasTensor):
+            return None  # older Keras would wire it into the model's graph, past the guard
         if isinstance(self.layer, (keras.layers.Embedding, keras.layers.Masking)):
             return self.layer.compute_mask(inputs)  # they treat all leading axes alike
         is_own = type(self.layer).__module__.split(".")[0] not in ("keras", "keras_rnn")
-        if is_own and self.layer.supports_masking and mask is None and ops.is_tensor(inputs):
+        if is_own and self.layer.supports_masking and mask is None:
             made = self.layer.compute_mask(_fold(inputs), None)
             return None if made is None else _unfold(made, like=inputs)
         return None

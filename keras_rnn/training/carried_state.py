@@ -165,9 +165,15 @@ def intercepting(
 
 
 def _inner_loop(
-    layer: Any, loop: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
+    layer: Any,
+    loop: Any,
+    sequences: Any,
+    initial_state: Any,
+    mask: Any,
+    training: Any = False,
+    **rest: Any,
 ) -> Any:
-    loop = functools.partial(loop, layer)
+    loop = functools.partial(loop, layer, **rest)  # which may hold `constants`
     for ids, handler in _handlers.get():  # the latest acts first, so a probe sees a carried state
         if id(layer) in ids:
             loop = functools.partial(handler, layer, loop)

@@ -180,3 +180,14 @@ def test_in_a_stack_only_the_cells_that_take_constants_get_them():
 def test_constants_for_a_cell_that_takes_none():
     with pytest.raises(ValueError, match="its cell does not take them"):
         keras_rnn.RNN(keras_rnn.GRUCell(3))(normal(2, 5, 4), constants=normal(2, 3))
+
+
+@pytest.mark.slow
+def test_the_trainer_carries_the_state_of_a_cell_with_constants():
+    x, scale = keras.Input((None, 3)), keras.Input((3,))
+    y = keras_rnn.RNN(Scaled(), return_sequences=True)(keras.layers.Dense(3)(x), constants=scale)
+    model = keras.Model([x, scale], y)
+    data = [normal(2, 6, 3), normal(2, 3)], normal(2, 6, 3, seed=2)
+    trainer = keras_rnn.Trainer(model, keras.optimizers.SGD(0.0), "mse")
+    loss = trainer.fit(data, truncate=2, verbose=False).history["loss"]
+    assert_close(loss, [np.mean(np.square(model(data[0]) - data[1]))])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import assert_close, normal, randomize
+from support import DATA, assert_close, normal, randomize
 
 import keras_rnn
 from keras_rnn import accelerate
@@ -97,12 +97,14 @@ def test_softmax_does_not_take_steps_for_classes():
     np.testing.assert_array_equal(y._keras_mask, x > 0)
 
 
+@needs_dropping_stock
 def test_average_pooling_ignores_padding_and_survives_an_empty_row():
     model = tagger(layers.GlobalAveragePooling1D())
     y = model(np.vstack([PADDED, np.zeros((1, 5))]))
     assert_close(y, np.vstack([model(TOKENS), np.zeros((1, 4))]))
 
 
+@needs_dropping_stock
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_mask_does_not_outlive_its_steps(traced):
     model = tagger(EverySecondStep(), keras_rnn.GRU(2))
@@ -117,6 +119,18 @@ def test_a_layer_that_fails_on_the_mask_runs_without():
     with pytest.warns(UserWarning, match="Layer 'old' failed on it with a AttributeError"):
         y = model(PADDED)
     assert_close(y, model.layers[2](without_mask(model.layers[1](model.layers[0](PADDED)))))
+
+
+@pytest.mark.filterwarnings("ignore:The copy still passes")
+def test_layers_that_are_not_ours_pass_on_a_guarded_mask_too():
+    class Own(layers.GRU):
+        pass
+
+    own = masked(Own(4, return_sequences=True), layers.Softmax())
+    for model in (accelerate(own, fix_masks=True), keras_rnn.to_stock(tagger(layers.Softmax()))):
+        y = model(PADDED)
+        assert_close(np.sum(y, axis=-1), np.ones((2, 5)))
+        np.testing.assert_array_equal(y._keras_mask, PADDED > 0)
 
 
 def test_stock_masks_are_left_alone():
@@ -153,7 +167,7 @@ class OwnMasking(keras.Layer):
     "make",
     [
         lambda: [layers.Embedding(6, 4, mask_zero=True)],
-        lambda: [layers.Reshape((-1, 1), dtype="float32"), layers.Masking()],
+        lambda: [layers.Reshape((-1, 1)), layers.Rescaling(1.0), layers.Masking()],
         lambda: [OwnMasking()],
         lambda: [keras.Sequential([layers.Embedding(6, 4, mask_zero=True), layers.Dense(3)])],
     ],
@@ -250,6 +264,20 @@ def test_accelerate_names_the_layers_whose_results_change(make, tmp_path, fused_
         assert_close(accelerate(loaded, fix_masks=True)(PADDED), fixed(PADDED))
     assert "fused" in keras_rnn.explain(loaded)
     assert fused_calls
+
+
+def dropping_and_passing():
+    """As in tests/data/model_stock_masks.keras, whichever way this Keras's own layers go."""
+    passing = layers.Bidirectional(layers.LSTM(2, return_sequences=True))
+    dropping = layers.GRU(3, return_sequences=True)
+    passing.supports_masking, dropping.supports_masking = True, False
+    return masked(passing, dropping, layers.GRU(2), steps=5)
+
+
+def test_a_stored_model_that_keeps_stock_masks_loads():
+    loaded = keras.saving.load_model(DATA / "model_stock_masks.keras")
+    assert type(loaded.layers[2]) is keras_rnn.GRU
+    assert_close(loaded(PADDED), dropping_and_passing()(PADDED))
 
 
 @needs_dropping_stock

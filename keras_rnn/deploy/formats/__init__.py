@@ -3,11 +3,10 @@
 This module loads whenever Keras does. Those beside it need TensorFlow, and load for an export.
 """
 
-import contextlib
 import importlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,7 +111,7 @@ def export_with_metadata(
                 trial = Path(folder, f"trial{path.suffix}")
                 return verify.blame(reference, whole, lambda part: write(part, trial, {}))
 
-        with _replacing(path, format_) as partial:
+        with files.replacing(path) as partial:
             try:
                 run = write(endpoint, partial, metadata, **options)
                 comparisons = verify.compare(reference, plan, endpoint, run)
@@ -174,39 +173,6 @@ def _require_writable(path: Path, format_: FileFormat, overwrite: bool) -> None:
             f"{path} exists, and is no {format_.name} export. Choose another path."
         )
     files.require_writable(path, overwrite)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path, format_: FileFormat) -> Iterator[Path]:
-    """Whichever file it is that cannot be written, the error names `path`."""
-    try:
-        with _replacing_folder(path) if format_ is SAVED_MODEL else files.replacing(path) as new:
-            yield new
-    except OSError as error:
-        if not error.errno or error.filename == str(path):
-            raise
-        reason = os.strerror(error.errno)
-        if error.filename and path.parent.resolve() not in Path(error.filename).resolve().parents:
-            reason += f" (at {error.filename})"
-        raise OSError(error.errno, reason, str(path)) from error
-
-
-@contextlib.contextmanager
-def _replacing_folder(path: Path) -> Iterator[Path]:
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as beside:
-        new, old = Path(beside, "new"), Path(beside, "old")
-        yield new
-        for part in filter(Path.is_file, new.rglob("*")):  # some disks report being full only now
-            with part.open("rb+") as file:
-                os.fsync(file.fileno())
-        try:
-            if path.exists():
-                path.rename(old)
-            new.rename(path)
-        finally:
-            if old.exists() and not path.exists():
-                old.rename(path)
 
 
 def _summary(error: Exception) -> str:

@@ -4,9 +4,9 @@ While a model is traced, a marker with the inputs and outputs of a node stands i
 Everything around it is plain TensorFlow, which tf2onnx converts.
 """
 
-import functools
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -18,19 +18,12 @@ from keras_rnn.deploy.copies import twin_of
 from keras_rnn.deploy.stream.graph import has_stock
 from keras_rnn.deploy.stream.stages import nest_states, obeyed_mask, reshape
 from keras_rnn.layers.walk import all_layers, cells_of
+from keras_rnn.layers.wrappers import MERGES
 from keras_rnn.ops.recurrence import Tensor, zero_masked
 from keras_rnn.weights import from_keras, to_canonical
 from keras_rnn.weights import onnx as layout
 
 MARKER = "PyFuncStateless"
-
-_MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Tensor]]] = {
-    "concat": lambda a, b: [tf.concat([a, b], axis=-1)],
-    "sum": lambda a, b: [a + b],
-    "ave": lambda a, b: [(a + b) / 2],
-    "mul": lambda a, b: [a * b],
-    None: lambda a, b: [a, b],
-}
 
 
 class NativeCell(NamedTuple):
@@ -47,16 +40,16 @@ def substitutes(model: keras.Model) -> dict[int, Callable[..., Any]]:
     layers = all_layers(model)
     cells = {id(layer): native for layer in layers if (native := _native(layer))}
     # A cell is called by itself in a streaming model.
-    calls: dict[int, Any] = {key: functools.partial(_call_cell, one) for key, one in cells.items()}
+    calls: dict[int, Any] = {key: partial(_call_cell, one) for key, one in cells.items()}
     for layer in reversed(layers):  # the halves of a Bidirectional come before it
         if isinstance(layer, keras.layers.RNN) and has_stock(layer, "call", "inner_loop"):
             if all(stack := [cells.get(id(cell)) for cell in cells_of(layer)]):
-                calls[id(layer)] = functools.partial(_call_layer, stack)
+                calls[id(layer)] = partial(_call, partial(_run_stack, stack))
         elif isinstance(layer, keras.layers.Bidirectional) and has_stock(layer, "call"):
             halves = layer.forward_layer, layer.backward_layer
             pair = [id(half) in calls and cells.get(id(half.cell)) for half in halves]
             if _fit_one_node(layer, *pair):  # otherwise each half is the layer that it is
-                calls[id(layer)] = functools.partial(_call_bidirectional, pair)
+                calls[id(layer)] = partial(_call, partial(_run_pair, pair))
     return calls
 
 
@@ -102,19 +95,16 @@ def _call_cell(cell: NativeCell, _: Any, x: Tensor, states: Any, training: Any =
     return final[0], tree.pack_sequence_as(states, final)
 
 
-def _call_layer(
-    stack: Any,
-    layer: Any,
-    sequences: Tensor,
-    initial_state: Any = None,
-    mask: Any = None,
-    *_: Any,
-    **__: Any,
-) -> Any:
-    mask = obeyed_mask(layer, sequences, mask, initial_state)
+def _call(run: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    kwargs.update(zip(("sequences", "initial_state", "mask"), args, strict=False))
+    sequences, given = kwargs["sequences"], kwargs.get("initial_state")
+    mask = obeyed_mask(layer, sequences, kwargs.get("mask"), given)
+    return run(layer, sequences, [] if given is None else tree.flatten(given), mask)
+
+
+def _run_stack(stack: Any, layer: Any, sequences: Tensor, given: list[Tensor], mask: Any) -> Any:
     if layer.go_backwards:
         sequences, mask = sequences[:, ::-1], None if mask is None else mask[:, ::-1]
-    given = [] if initial_state is None else tree.flatten(initial_state)
     final: list[Tensor] = []
     for cell in stack:
         start = given[len(final) : len(final) + cell.states]
@@ -124,22 +114,12 @@ def _call_layer(
     return (output, *nest_states(layer, final)) if layer.return_state else output
 
 
-def _call_bidirectional(
-    pair: Any,
-    layer: Any,
-    sequences: Tensor,
-    initial_state: Any = None,
-    mask: Any = None,
-    *_: Any,
-    **__: Any,
-) -> Any:
-    mask = obeyed_mask(layer, sequences, mask, initial_state)
-    given = [] if initial_state is None else list(initial_state)
+def _run_pair(pair: Any, layer: Any, sequences: Tensor, given: list[Tensor], mask: Any) -> Any:
     starts = [given[: len(given) // 2], given[len(given) // 2 :]]
     outputs, final = _run(pair, sequences, starts, mask, zero_when_masked=True)
     if not layer.return_sequences:
         outputs = [_last(layer.forward_layer, states[0], mask) for states in final]
-    results = _MERGES[layer.merge_mode](*outputs)
+    results = [MERGES[layer.merge_mode](*outputs)] if layer.merge_mode else outputs
     results += tree.flatten(final) if layer.return_state else []
     return results[0] if len(results) == 1 else tuple(results)
 
