@@ -72,6 +72,11 @@ def outputs_and_gradients(layer, x, states=None, *, seed=2, **kwargs):
     return outputs, [tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
+def slow_from(first, seeds):
+    """Leaves the seeds below `first` in `make quick`."""
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= first)) for seed in seeds]
+
+
 def op_types(function):
     graph = function.graph.as_graph_def()
     nodes = [*graph.node, *(n for f in graph.library.function for n in f.node_def)]

@@ -6,6 +6,7 @@ import pytest
 import run
 
 
+@pytest.mark.slow
 def test_all_contenders_agree_and_a_missing_one_is_skipped(monkeypatch, capsys):
     monkeypatch.setitem(harness.CONTENDERS, "Keras XLA", harness.Contender("none", ("absent",)))
     run.main(["training", "forward", "--shape", "3", "4", "2", "5", "--rounds", "1"])

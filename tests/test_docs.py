@@ -67,6 +67,7 @@ for server in tensorboard.manager.get_all():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -76,6 +77,7 @@ def test_examples(page, tmp_path, monkeypatch):
     assert "keras_rnn" in names or "weights" in names or "GRU" in names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_notebook_runs_and_its_claims_hold(name, tmp_path, monkeypatch):
     for package in ("nbclient", "ipykernel", "matplotlib", *OPTIONAL_PACKAGES.get(name, [])):

@@ -11,7 +11,7 @@ _ENCODINGS = (
     "cp874 cp932 cp949 gb18030 big5hkscs euc_jis_2004 koi8-r koi8-u iso8859-2 iso8859-5 iso8859-7"
 )
 # By chardet's ranking alone, a fifth of short Western lists are misread, as 'Hélčne' for 'Hélène'.
-_HEAD_START = {"cp1252": 0.02}
+_HEAD_START = {"cp1252": 0.02, "cp1257": -0.015}
 _MIN_CONFIDENCE = 0.015  # below it, as for random bytes, the error is about UTF-8
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1b]")

@@ -78,6 +78,7 @@ def advised(message):
     return shlex.split(re.search("`(.*?)`", message)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", HOWS)
 @pytest.mark.parametrize("name", ["items.txt", "held_out.txt"])
 def test_lost_text_is_written_again(cli, any_run, file, name, how, no_training):

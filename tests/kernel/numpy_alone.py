@@ -19,5 +19,6 @@ w_input, w_recur, b_input, b_recur = np.split(buffer, [45, 120, 135])
 kernels = in_keras_order(w_input.reshape(15, 3)), in_keras_order(w_recur.reshape(15, 5))
 bias = np.stack([in_keras_order(b_input), in_keras_order(b_recur)])
 outputs = api.forward(api.Problem("gru", x, [np.zeros((4, 5))], *kernels, bias)).outputs
-np.testing.assert_allclose(outputs, expected, rtol=0, atol=1e-12)
+assert outputs.shape == expected.shape
+assert np.abs(outputs - expected).max() < 1e-12
 print("equal")

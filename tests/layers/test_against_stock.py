@@ -7,7 +7,15 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import TOLERANCE, assert_close, normal, outputs_and_gradients, randomize, twins
+from support import (
+    TOLERANCE,
+    assert_close,
+    normal,
+    outputs_and_gradients,
+    randomize,
+    slow_from,
+    twins,
+)
 
 import keras_rnn
 
@@ -60,7 +68,7 @@ def draw_arguments(random, name):
     return arguments
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", slow_from(10, range(100)))
 def test_random_configuration(seed, path):
     random = np.random.default_rng(seed)
     name = ["GRU", "LSTM", "GRU", "LSTM", "SimpleRNN"][seed % 5]
@@ -99,6 +107,7 @@ def test_random_configuration(seed, path):
         assert {y.dtype.name for y in actual[0]} == {ours.compute_dtype}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     [(100, 40, 5, 20), (1, 300, 20, 400), (3, 50, 300, 260), (13, 400, 3, 17), (24, 12, 600, 200)],
@@ -178,6 +187,7 @@ def test_our_cells_inside_the_stock_rnn():
     assert_close(*(outputs_and_gradients(layer, x, training=True) for layer in (ours, stock)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_stacked_cells(seed, path):
     random = np.random.default_rng(seed)
@@ -197,6 +207,7 @@ def test_stacked_cells(seed, path):
         keras.tree.assert_same_structure(ours(x, given), stock(x, given))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "merge_mode"), [("GRU", "concat"), ("GRU", "sum"), ("GRU", None), ("LSTM", "concat")]
 )
@@ -226,7 +237,8 @@ def test_names_and_arguments_are_those_of_stock(name):
             ]
             for cls in (ours, stock)
         ]
-        assert defaults[0] == defaults[1]
+        takes_constants = method == "call" and name in ("RNN", "Bidirectional")
+        assert defaults[0] == defaults[1] + [("constants", None)] * takes_constants
 
 
 @pytest.mark.parametrize("name", LAYERS + CELLS)

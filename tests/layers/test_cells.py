@@ -1,10 +1,12 @@
 """Cells that are stepped by hand, and cells as Keras 2 ran them."""
 
+import runpy
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, normal, randomize, run_python
+from support import ROOT, assert_close, normal, randomize
 
 import keras_rnn
 
@@ -53,33 +55,8 @@ def test_eager_steps_by_hand_draw_the_masks_of_a_stock_cell(name):
     assert_close(run(keras_rnn), run(keras.layers))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
-def test_steps_by_hand_in_fit(backend):
-    pytest.importorskip(backend)
-    program = """
-        import keras, keras_rnn, numpy as np
-
-        class ByHand(keras.Model):
-            def __init__(self):
-                super().__init__()
-                self.cell = keras_rnn.SimpleRNNCell(2, dropout=0.2, recurrent_dropout=0.2)
-                self.cell.build((None, 5))
-
-            def call(self, x, training=False):
-                states = [keras.ops.zeros((keras.ops.shape(x)[0], 2))]
-                for frame in keras.ops.unstack(x, axis=1):
-                    y, states = self.cell(frame, states, training=training)
-                return y
-
-        keras.utils.set_random_seed(0)
-        model = ByHand()
-        model.compile(keras.optimizers.SGD(0.1), "mse")
-        data = np.ones((10, 3, 5), "float32"), np.ones((10, 2))
-        history = model.fit(*data, batch_size=4, epochs=9, validation_data=data, verbose=0).history
-        print(history["val_loss"][-1] < history["val_loss"][0] / 2)
-    """
-    assert run_python(program, KERAS_BACKEND=backend) == "True"
+def test_steps_by_hand_in_fit():
+    runpy.run_path(ROOT / "tests/ops/without_tensorflow.py")["fit_a_cell_by_hand"]()
 
 
 def nested_cell(base):

@@ -47,6 +47,7 @@ def test_one_trace_serves_any_batch_size_and_length(pair, path):
         assert_close(traced(x), gradients(stock, x))
 
 
+@pytest.mark.slow
 def test_xla(pair, fused_calls):
     ours, stock = pair
     compiled = tf.function(lambda: outputs_and_gradients(ours, X, mask=MASK), jit_compile=True)
@@ -54,6 +55,7 @@ def test_xla(pair, fused_calls):
     assert not fused_calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False])
 def test_a_tape_outside_a_traced_call(pair, training):
     def gradients(layer):
@@ -109,6 +111,7 @@ def test_vectorized_map(pair):
     assert_close(tf.vectorized_map(per_row_gradients(ours), tf.constant(X)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 def test_jacobians(pair, wrap):
     def jacobians(layer, x):
@@ -120,6 +123,7 @@ def test_jacobians(pair, wrap):
     assert_close(wrap(jacobians)(pair[0], tf.constant(X)), jacobians(pair[1], tf.constant(X)))
 
 
+@pytest.mark.slow
 def test_forward_mode(pair):
     def tangent(layer):
         x = tf.constant(X)
@@ -134,6 +138,7 @@ def nested_function(function):
     return tf.function(lambda *args: tf.function(function)(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [lambda f: f, tf.function, nested_function, tf.function(jit_compile=True)],
@@ -190,6 +195,7 @@ def test_one_tensor_as_both_states_and_a_loss_on_c_alone(wrap):
     assert_close(wrap(derivatives)(ours, state), derivatives(stock, state))
 
 
+@pytest.mark.slow
 def test_second_derivatives_of_a_traced_layer(pair):
     def second(layer):
         x, traced = tf.constant(X), tf.function(lambda x: layer(x))
@@ -203,6 +209,7 @@ def test_second_derivatives_of_a_traced_layer(pair):
     assert_close(*map(second, pair))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", ["auto", True])
 def test_fit_of_a_subclassed_model(jit_compile, fused_calls):
     def fitted_weights(m):
@@ -250,6 +257,7 @@ def test_eight_threads_get_the_serial_results(cls):
     assert_close(parallel, serial, tolerance=0)
 
 
+@pytest.mark.slow
 def test_two_seeded_runs_are_bit_identical():
     program = """
         import hashlib, keras, keras_rnn, numpy as np
@@ -264,6 +272,7 @@ def test_two_seeded_runs_are_bit_identical():
     assert run_python(program) == run_python(program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_other_backends(backend):
     pytest.importorskip(backend)

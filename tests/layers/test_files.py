@@ -42,6 +42,7 @@ def model():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports", ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"]
 )
@@ -75,6 +76,7 @@ def test_weights_move_to_and_from_stock(name, modules, expected, tmp_path):
     assert_close(target(X), expected)
 
 
+@pytest.mark.slow
 def test_a_saved_model_runs_without_keras_rnn(model, expected, tmp_path):
     model.export(tmp_path / "exported", verbose=False)
     module = tf.Module()
@@ -102,6 +104,7 @@ def test_an_exported_stateful_model_keeps_its_state(cls, tmp_path):
     assert_close([loaded.serve(X) for _ in range(2)], [model(X) for _ in range(2)])
 
 
+@pytest.mark.slow
 def test_onnx(model, expected, tmp_path):
     pytest.importorskip("tf2onnx")
     onnxruntime = pytest.importorskip("onnxruntime")
@@ -110,6 +113,7 @@ def test_onnx(model, expected, tmp_path):
     assert_close(session.run(None, {session.get_inputs()[0].name: X}), expected)
 
 
+@pytest.mark.slow
 def test_litert(model, expected, tmp_path):
     interpreter = pytest.importorskip("ai_edge_litert.interpreter")
     path = str(tmp_path / "model.tflite")
@@ -121,6 +125,7 @@ def test_litert(model, expected, tmp_path):
     assert_close(runtime.get_tensor(runtime.get_output_details()[0]["index"]), expected)
 
 
+@pytest.mark.slow
 def test_openvino(expected, tmp_path):
     """Its converter takes no loop, from stock layers or ours."""
     model = make_model(keras_rnn, unroll=True)

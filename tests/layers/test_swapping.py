@@ -70,6 +70,7 @@ def classes(model):
     return {cls.__module__.split(".")[0] for cls in found}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [sequential, functional, nested, Subclassed])
 def test_there_and_back(make, fused_calls):
     model = make()
@@ -89,6 +90,7 @@ def test_there_and_back(make, fused_calls):
     assert_close([model(X), back(X)], [expected] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [layers.GRU, layers.LSTM])
 def test_the_copy_keeps_states_seeds_flags_and_compilation(cls):
     rnn = cls(4, stateful=True, dropout=0.4, implementation=1, use_cudnn=False, name="rnn")
@@ -120,6 +122,7 @@ def test_the_copy_keeps_adapted_statistics_and_vocabularies():
     assert_close(accelerate(words)(tf.constant(["a d b"])), words(tf.constant(["a d b"])))
 
 
+@pytest.mark.slow
 def test_the_copy_keeps_lambdas_and_unregistered_functions():
     def bias(y, prediction):
         return keras.ops.mean(y - prediction)

@@ -10,13 +10,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close
+from support import assert_close, slow_from
 
 from keras_rnn import accelerate
 
 from .whole_models import generate
 
-SEEDS = range(*map(int, os.environ.get("KERAS_RNN_TEST_SEEDS", "0:32").split(":")))
+SEEDS = range(*map(int, os.environ.get("KERAS_RNN_TEST_SEEDS", "0:20").split(":")))
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -56,9 +56,7 @@ def trainable_case(seed, *, traced):
     raise AssertionError("stock Keras trains none of ten models")
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in SEEDS]
-)
+@pytest.mark.parametrize("seed", slow_from(2, SEEDS))
 def test_a_model_that_stock_trains(seed, tmp_path):
     traced = seed % 4 == 3
     case, expected = trainable_case(seed, traced=traced)

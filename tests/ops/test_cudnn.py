@@ -65,6 +65,7 @@ def make_twins(name, **arguments):
     return twins(lambda m: getattr(m, name)(6, **{"use_cudnn": cudnn[m], **arguments}), X.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mask"), [*(("GRU", mask) for mask in MASKS), ("LSTM", "right"), ("LSTM", "holes")]
 )

@@ -24,7 +24,30 @@ def twins(make, x):
     return pair
 
 
+def fit_a_cell_by_hand():
+    class ByHand(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.cell = keras_rnn.SimpleRNNCell(2, dropout=0.1, recurrent_dropout=0.1, seed=1)
+            self.cell.build((None, 5))
+
+        def call(self, x, training=False):
+            states = [ops.zeros((ops.shape(x)[0], 2))]
+            for frame in ops.unstack(x, axis=1):
+                y, states = self.cell(frame, states, training=training)
+            return y
+
+    model = ByHand()
+    model.cell.set_weights([np.zeros(weight.shape) for weight in model.cell.weights])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    data = np.ones((10, 3, 5), "float32"), np.ones((10, 2))
+    history = model.fit(*data, batch_size=4, epochs=3, validation_data=data, verbose=0).history
+    assert history["val_loss"][-1] < 0.2  # from 1
+
+
 def main(path):
+    fit_a_cell_by_hand()
+
     def masked(*rest):
         front = [keras.Input((6,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True)]
         return keras.Sequential([*front, *rest])

@@ -93,6 +93,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint(finished, folder):
     result, trainer = finished[2], make_trainer(seed=1)
     trainer.load_checkpoint(folder / "best.npz")

@@ -189,6 +189,7 @@ def test_a_step_that_is_not_finite_changes_nothing(bad):
     assert trainer.skipped_steps == 1
 
 
+@pytest.mark.slow
 def test_fit_goes_on_as_if_a_bad_batch_were_not_there():
     good = [(X[:, start : start + 3], Y[:, start : start + 3]) for start in (0, 3, 6)]
     clean, spoiled, state = model_with_state(), model_with_state(), np.zeros((10, 4))

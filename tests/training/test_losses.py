@@ -153,6 +153,7 @@ def change(y, p):
     return ops.mean(ops.square(p[:, 1:] - p[:, :-1]), axis=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [keras.losses.CTC(), *(pytest.param(f, marks=pytest.mark.slow) for f in ("ctc", change))],

@@ -45,6 +45,7 @@ def fitted(tmp_path_factory):
     return log_dir, model, result
 
 
+@pytest.mark.slow
 def test_the_curves(fitted):
     log_dir, _, result = fitted
     scalars = logged_scalars(log_dir)

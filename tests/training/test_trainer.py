@@ -129,6 +129,7 @@ def test_loss_scaling_does_not_change_what_is_clipped():
     assert_close(step(scaled), step(keras.optimizers.SGD(0.5)))
 
 
+@pytest.mark.slow
 def test_every_step_reaches_tensorboard(tmp_path):
     loss = CROSS_ENTROPY(from_logits=True, reduction="sum")
     trainer = Trainer(token_model(), "adam", loss, clip_global_norm=0.25, log_dir=tmp_path)

@@ -12,6 +12,7 @@ from keras_rnn import files
 ARRAYS = {"a/0": np.arange(6.0).reshape(2, 3), "a/1": np.array("text")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "save", [np.savez, pytest.param(np.savez_compressed, marks=pytest.mark.slow)]
 )
