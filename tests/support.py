@@ -1,7 +1,9 @@
 """Helpers that several test files share."""
 
+import contextlib
 import json
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -92,6 +94,17 @@ def shared(relative_path):
     if not path.exists():
         pytest.skip(f"needs {relative_path}, a third-party file that is not in this repository")
     return path
+
+
+@contextlib.contextmanager
+def files_of_at_most(size):
+    """Stands for a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def run_python(code, *arguments, **environment):

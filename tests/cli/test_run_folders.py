@@ -1,10 +1,8 @@
 """No work is lost in a run folder: not to damage, to a second run, or to a full disk."""
 
-import contextlib
 import itertools
 import os
 import re
-import resource
 import shlex
 import shutil
 import subprocess
@@ -12,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA
+from support import DATA, files_of_at_most
 
 from keras_rnn.cli import main, train_command
 from keras_rnn.locks import locked
@@ -204,17 +202,6 @@ def test_sampling_writes_nothing_and_so_needs_no_right_to(cli, run):
         os.utime(path, (1, 1))  # a folder's time changes even if a file only comes and goes
     cli("sample", run)
     assert {path.stat().st_mtime for path in (run, *run.rglob("*"))} == {1}
-
-
-@contextlib.contextmanager
-def files_of_at_most(size):
-    """Stands for a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,14 @@
 """A conversion that fails names the layer, and a write that fails names the file."""
 
-import contextlib
 import errno
 import os
-import resource
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import normal
+from support import files_of_at_most, normal
 
 import keras_rnn
 
@@ -72,16 +70,6 @@ def test_the_layer_at_fault_is_named(make, suffix, arguments, culprit, target):
     with pytest.raises(ValueError, match=f"nothing was written.*The fault is in '{culprit}'"):
         keras_rnn.export(make(), target(suffix), **arguments)
     assert not list(target(suffix).parent.iterdir())
-
-
-@contextlib.contextmanager
-def files_of_at_most(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def contents(folder):
