@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_rnn.ops import backends
-from keras_rnn.ops.recurrence import Cell, Form, Tensor
+from keras_rnn.ops.recurrence import Cell, Form, Tensor, as_dtype
 
 
 class _Draw(NamedTuple):
@@ -30,9 +30,9 @@ class _WithoutAutocast(keras.Layer):
         results(function())
 
 
-def unrounded(layer: keras.Layer, variables: Any, function: Callable[[], Any]) -> Any:
-    """`function()`, in which these variables of the layer are read and assigned unrounded."""
-    if keras.tree.flatten(variables)[0].dtype == layer.variable_dtype:
+def unrounded(layer: keras.Layer, variable: keras.Variable, function: Callable[[], Any]) -> Any:
+    """`function()`, in which variables of the layer like this one are read and set unrounded."""
+    if variable.dtype == layer.variable_dtype:
         return function()
     results: list[Any] = []
     _WithoutAutocast()(function=function, results=results.append)
@@ -70,13 +70,13 @@ class CellBase(keras.Layer):
         return "float64" if self.compute_dtype == "float64" else "float32"
 
     def _widen(self, value: Any) -> Tensor:
-        return ops.cast(ops.convert_to_tensor(value), self._working_dtype)
+        return as_dtype(ops.convert_to_tensor(value), self._working_dtype)
 
     def _weights(self) -> list[Tensor | None]:
         """The kernel, the recurrent kernel and the bias, in the working dtype."""
         weights = self.kernel, self.recurrent_kernel, self.bias
         return unrounded(
-            self, weights, lambda: [None if w is None else self._widen(w) for w in weights]
+            self, self.kernel, lambda: [None if w is None else self._widen(w) for w in weights]
         )
 
     def _bind(self, h: Tensor, training: bool, *, draws: bool = True) -> Cell:
@@ -131,7 +131,7 @@ class CellBase(keras.Layer):
         if any(map(operator.is_not, before, after := self._kept_masks())):
             self.__dict__["_draw"] = _Draw(after, backends.current().trace(), states[0].shape[0])
         states = cell.step(cell.input_product(self._widen(x)), states)
-        states = [ops.cast(state, self.compute_dtype) for state in states]
+        states = [as_dtype(state, self.compute_dtype) for state in states]
         return states[0], states if is_list else states[0]
 
 

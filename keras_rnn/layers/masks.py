@@ -3,12 +3,12 @@
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import ops
 
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.ops import backends, internals
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.ops.recurrence import Tensor, leaves
 
 
 class MaskKeeper(keras.Layer):
@@ -49,8 +49,8 @@ class MaskKeeper(keras.Layer):
 
     def _attach_masks(self, outputs: Any, mask: Tensor | None) -> None:
         """For a mask that came from ragged input, which Keras does not know about."""
-        masks = tree.flatten(self.compute_mask(None, mask))
-        for output, output_mask in zip(tree.flatten(outputs), masks, strict=False):
+        masks = leaves(self.compute_mask(None, mask))
+        for output, output_mask in zip(leaves(outputs), masks, strict=False):
             internals.set_keras_mask(output, output_mask)
 
 
@@ -68,9 +68,9 @@ def pad_and_mask(
     if backend.is_ragged(sequences):
         sequences, steps = backend.pad(sequences)
         mask = steps if mask is None else mask
-    expected = tuple(tree.flatten(sequences)[0].shape[:2])
+    expected = tuple(leaves(sequences)[0].shape[:2])
     if mask is None and or_attached:
-        attached = _first([internals.get_keras_mask(x) for x in tree.flatten(sequences)])
+        attached = _first([internals.get_keras_mask(x) for x in leaves(sequences)])
         if attached is not None and are_compatible(_without_last_one(attached).shape, expected):
             mask = attached
     if mask is None:
@@ -86,7 +86,7 @@ def pad_and_mask(
 
 
 def _first(masks: Any) -> Tensor | None:
-    return next((mask for mask in tree.flatten(masks) if mask is not None), None)
+    return next((mask for mask in leaves(masks) if mask is not None), None)
 
 
 def _without_last_one(mask: Tensor) -> Tensor:

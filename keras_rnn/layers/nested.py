@@ -18,6 +18,8 @@ def is_needed(layer: keras.layers.RNN, sequences: Any, constants: Any) -> bool:
 def has_nested_sizes(layer: keras.layers.RNN) -> bool:
     """Whether the cell has several outputs, or gives a size as a TensorShape."""
     output = getattr(layer.cell, "output_size", None)
+    if all(isinstance(size, int) for size in (output, *layer.state_size)):
+        return False  # as for nearly all cells, and asked several times in each call
     sizes = tree.flatten([output, layer.state_size])
     return tree.is_nested(output) or any(hasattr(size, "as_list") for size in sizes)
 

@@ -12,7 +12,7 @@ from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.walk import cells_of
 from keras_rnn.ops import backends, paths, portable
-from keras_rnn.ops.recurrence import Options, Tensor, select, zero_masked
+from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, leaves, select, zero_masked
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
@@ -136,7 +136,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         if padding == "mirrored":
             options = replace(options, zero_output_for_mask=False)
         cells, outputs = cells_of(self), sequences
-        initial_states = iter(tree.flatten(initial_state))
+        initial_states = iter(leaves(initial_state))
         final_states: list[Tensor] = []
         for index, cell in enumerate(cells):
             given = [cell._widen(next(initial_states)) for _ in cell._state_names]
@@ -163,7 +163,9 @@ class RNN(MaskKeeper, keras.layers.RNN):
             outputs = select(portable.has_begun(mask), outputs, given[0][:, None])
         elif padding:
             outputs = zero_masked(outputs, mask if padding == "zeros" else ops.flip(mask, axis=1))
-        return last_output, outputs, tree.pack_sequence_as(initial_state, final_states)
+        if self.cell is not cells[0]:  # the states of a stack are nested
+            final_states = tree.pack_sequence_as(initial_state, final_states)
+        return last_output, outputs, final_states
 
     def reset_state(self) -> None:
         for state in tree.flatten(self.states or []):  # the states of a stack are nested
@@ -206,7 +208,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         self, sequences: Any, given: Any, mask: Tensor | None, training: bool, constants: Any
     ) -> Any:
         """The stock `call` takes nothing nested, and would round our state to half precision."""
-        first = tree.flatten(sequences)[0]
+        first = leaves(sequences)[0]
         if first.shape[1] is None and self.unroll:
             raise ValueError(
                 "Cannot unroll a RNN if the time dimension is undefined. Give the number of steps "
@@ -226,15 +228,12 @@ class RNN(MaskKeeper, keras.layers.RNN):
                     cell.reset_dropout_mask()
                     cell.reset_recurrent_dropout_mask()
         if self.stateful:
-            pairs = zip(tree.flatten(self.states), tree.flatten(states), strict=True)
-            unrounded(
-                self,
-                self.states,
-                lambda: [old.assign(ops.cast(new, old.dtype)) for old, new in pairs],
-            )
+            stored = tree.flatten(self.states)
+            pairs = zip(stored, tree.flatten(states), strict=True)
+            unrounded(self, stored[0], lambda: [v.assign(as_dtype(s, v.dtype)) for v, s in pairs])
         results = [outputs if self.return_sequences else last_output]
         results += states if self.return_state else []
-        results = tree.map_structure(lambda y: ops.cast(y, self.compute_dtype), results)
+        results = tree.map_structure(lambda y: as_dtype(y, self.compute_dtype), results)
         return tuple(results) if self.return_state else results[0]
 
     def _check_sequences(self, sequences: Tensor) -> None:
@@ -257,7 +256,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
                 # A copy, because PyTorch overwrites the variable in place while autograd needs it.
                 return tree.map_structure(lambda state: ops.copy(state.value), list(self.states))
 
-            return unrounded(self, self.states, stored) if is_ours else stored()
+            return unrounded(self, tree.flatten(self.states)[0], stored) if is_ours else stored()
         if given is None:
             return self.get_initial_state(ops.shape(sequences)[0])
 

@@ -12,7 +12,7 @@ from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.walk import accepted_arguments
 from keras_rnn.ops import backends, internals
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.ops.recurrence import Tensor, as_dtype
 
 MERGES = {
     "concat": lambda a, b: ops.concatenate([a, b], axis=-1),
@@ -92,7 +92,7 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
         return masks[0] if len(masks) == 1 else masks
 
     def _merge(self, forward: Any, backward: Any) -> list[Any]:
-        cast = functools.partial(ops.cast, dtype=self.compute_dtype)
+        cast = functools.partial(as_dtype, dtype=self.compute_dtype)
         forward, backward = tree.map_structure(cast, (forward, backward))
         if self.return_sequences:
             backward = tree.map_structure(lambda y: ops.flip(y, axis=1), backward)

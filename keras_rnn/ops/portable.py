@@ -14,7 +14,8 @@ def run(
     cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
 ) -> tuple[Tensor | None, States]:
     """One of our cells, with the input product taken out of the loop."""
-    cell = replace(cell)  # what it caches belongs to the branch that is being traced
+    # Always a new one, since what it caches belongs to the branch that is being traced.
+    cell = replace(cell, form=backends.current().for_loop(cell.form))
     if options.go_backwards:
         x = ops.flip(x, axis=1)
         mask = None if mask is None else ops.flip(mask, axis=1)

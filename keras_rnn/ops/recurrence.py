@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from keras import ops
+from keras import backend, ops, tree
 
 Tensor: TypeAlias = Any  # of whichever backend Keras runs on
 States: TypeAlias = list[Tensor]  # each (B, H); the first is h, which is also the output
@@ -88,10 +88,22 @@ class Cell:
 
 def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) -> Tensor:
     if dropout is None:
-        return operand @ kernel if len(operand.shape) == 2 else ops.matmul(operand, kernel)
+        return operand @ kernel
     blocks = ops.split(kernel, dropout.shape[0], axis=1)
-    products = [ops.matmul(operand * dropout[i], block) for i, block in enumerate(blocks)]
+    products = [(operand * dropout[i]) @ block for i, block in enumerate(blocks)]
     return ops.concatenate(products, axis=-1)
+
+
+def leaves(structure: Any) -> list[Any]:
+    """`tree.flatten`, which is slow on PyTorch, only where something is nested more deeply."""
+    parts = structure if type(structure) in (list, tuple) else [structure]
+    is_flat = all(part is None or hasattr(part, "dtype") for part in parts)
+    return list(parts) if is_flat else tree.flatten(structure)
+
+
+def as_dtype(value: Tensor, dtype: str) -> Tensor:
+    """Eagerly, a cast that changes nothing takes as long as a small step."""
+    return value if backend.standardize_dtype(value.dtype) == dtype else ops.cast(value, dtype)
 
 
 def split_gates(a: Tensor, count: int) -> list[Tensor]:

@@ -37,6 +37,10 @@ class Backend:
         # By identity, since a user's callable need not be hashable.
         return next((name for known, name in self.activations.items() if known is function), None)
 
+    def for_loop(self, form: Form) -> Form:
+        """The same form, with the activations that are cheapest to call at every step."""
+        return form
+
     def reason_for_plain_operations(self, jit_compile: bool = False) -> str | None:
         """Why the code that is being traced can hold neither our op nor cuDNN's."""
         return None
@@ -105,12 +109,14 @@ class Backend:
         return sequences
 
 
-def unrolled(body: LoopBody, carried: States, per_step: list[Tensor], keep: int) -> LoopResult:
+def unrolled(
+    body: LoopBody, carried: States, per_step: list[Tensor], keep: int, stack: Any = ops.stack
+) -> LoopResult:
     history = []
     for slices in zip(*(ops.unstack(tensor) for tensor in per_step), strict=True):
         carried = body(carried, list(slices))
         history.append(carried[:keep])
-    return [ops.stack(list(steps)) for steps in zip(*history, strict=True)], carried
+    return [stack(list(steps)) for steps in zip(*history, strict=True)], carried
 
 
 def current() -> Backend:
