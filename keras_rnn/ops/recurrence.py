@@ -103,7 +103,10 @@ def leaves(structure: Any) -> list[Any]:
 
 def as_dtype(value: Tensor, dtype: str) -> Tensor:
     """Eagerly, a cast that changes nothing takes as long as a small step."""
-    return value if backend.standardize_dtype(value.dtype) == dtype else ops.cast(value, dtype)
+    is_variable = hasattr(value, "assign")  # which the cast reads
+    if is_variable or backend.standardize_dtype(value.dtype) != dtype:
+        return ops.cast(value, dtype)
+    return value
 
 
 def split_gates(a: Tensor, count: int) -> list[Tensor]:
