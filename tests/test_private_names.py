@@ -2,19 +2,20 @@
 
 import ast
 import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import ROOT, assert_close, op_types, run_python
+from support import assert_close, op_types, run_python
 
 import keras_rnn
 from keras_rnn.ops import internals
 
 NODES = [
     node
-    for path in (ROOT / "keras_rnn").rglob("*.py")
+    for path in Path(keras_rnn.__file__).parent.rglob("*.py")
     for node in ast.walk(ast.parse(path.read_text("utf-8")))
 ]
 NAMES = sorted(

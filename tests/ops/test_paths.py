@@ -56,7 +56,7 @@ def test_a_function_traced_before_xla_needs_portable():
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_without_a_kernel_the_user_is_told_once(damaged, monkeypatch, tmp_path):
-    monkeypatch.setattr(library, "_LIBRARY", tmp_path / "_kernel.so")
+    monkeypatch.setattr(library, "_LIBRARY", tmp_path / "kernel.so")
     monkeypatch.setattr(library, "_FAILURE_NOTE", tmp_path / "note.txt")
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
     monkeypatch.setattr(tensorflow_op, "load", tensorflow_op.load.__wrapped__)
