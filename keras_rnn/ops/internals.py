@@ -18,10 +18,10 @@ _MASKS = "masks beside initial states and ragged input, nor keep them from what 
 
 
 class UnsupportedRelease(RuntimeError):
-    """This release of Keras or TensorFlow lacks something that one of our features relies on."""
+    """This release of Keras or its backend lacks something that one of our features relies on."""
 
     def __init__(self, feature: str, cause: str) -> None:
-        loaded = [sys.modules[name] for name in ("keras", "tensorflow") if name in sys.modules]
+        loaded = filter(None, map(sys.modules.get, ("keras", keras.backend.backend())))
         versions = " and ".join(f"{each.__name__} {each.__version__}" for each in loaded)
         super().__init__(
             f"keras_rnn cannot provide {feature} with {versions}, because {cause}. Upgrade "

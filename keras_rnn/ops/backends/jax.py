@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import jax
 
+from keras_rnn.ops import internals
 from keras_rnn.ops.backends import Backend
 from keras_rnn.ops.recurrence import Form, Options
 
@@ -22,7 +23,9 @@ class JaxBackend(Backend):
         return None if options.zero_output_for_mask else "state"
 
     def trace(self) -> Any:
-        return jax.core.get_opaque_trace_state(convention="flax")
+        feature = "dropout in a cell that is stepped by hand"
+        state = internals.optional("jax.extend.core", "get_opaque_trace_state", feature)
+        return state and state()
 
 
 BACKEND = JaxBackend()
