@@ -154,9 +154,10 @@ def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: 
 
 def _may_reshape(layer: keras.Layer) -> bool:
     """Whether its output may have other steps than its input, and yet the input's mask."""
-    return type(layer).__module__.split(".")[0] not in ("keras", "keras_rnn") or isinstance(
-        layer, (layers.Lambda, layers.TimeDistributed)
-    )
+    package = type(layer).__module__.split(".")[0]
+    if package == "keras":
+        return isinstance(layer, (layers.Lambda, layers.TimeDistributed))
+    return package != "keras_rnn"
 
 
 def _readers(layer: keras.Layer) -> list[keras.Layer]:
