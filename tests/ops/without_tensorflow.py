@@ -39,6 +39,11 @@ def fit_a_cell_by_hand():
 
     model = ByHand()
     model.cell.set_weights([np.zeros(weight.shape) for weight in model.cell.weights])
+    model.compute_output_spec(keras.KerasTensor((4, 3, 5)))  # whose masks have no values
+    model(np.ones((4, 3, 5), "float32"), training=True)
+    kept = ops.convert_to_numpy(model.cell.get_dropout_mask(None))
+    assert set(np.round(kept * 9).flat) <= {0, 10}
+    assert kept.any()
     model.compile(keras.optimizers.SGD(0.1), "mse")
     data = np.ones((10, 3, 5), "float32"), np.ones((10, 2))
     history = model.fit(*data, batch_size=4, epochs=3, validation_data=data, verbose=0).history

@@ -35,5 +35,9 @@ class TorchBackend(Backend):
         """Keras's `scan` indexes each step, whose gradient fills a whole sequence with zeros."""
         return unrolled(body, carried, per_step, keep, torch.stack)
 
+    def trace(self) -> Any:
+        """Keras finds shapes on the meta device, whose tensors would turn into unset memory."""
+        return keras.ops.zeros(()).device
+
 
 BACKEND = TorchBackend()
