@@ -49,9 +49,8 @@ def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> kera
                 arguments = _compile_arguments(source)
                 target.compile(**keras.tree.map_structure(_fresh_if_stateful, arguments))
     for source, target in zip(model.variables, duplicate.variables, strict=True):
-        if id(source) not in loaded:  # such as dropout's seeds, which are never saved
-            target.assign(source.value)
-        target.assign(keras.ops.copy(target.value))  # JAX would share it, and training deletes it
+        origin = target if id(source) in loaded else source  # dropout's seeds are never saved
+        target.assign(keras.ops.copy(origin.value))  # JAX would share it, and training deletes it
         target.trainable = source.trainable
     if model.built:
         set_states(duplicate, get_states(model))

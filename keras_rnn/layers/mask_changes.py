@@ -8,7 +8,7 @@ from keras import ops, tree
 
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers
 from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
 
@@ -21,8 +21,7 @@ def warn_of_changes(model: keras.Layer, dropped: dict[keras.Layer, bool]) -> Non
     A trace of the model shows which of them get a mask. One that gets none there, or all of them if
     the model cannot be traced yet, warns at its first call with a mask instead.
     """
-    kinds = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
-    candidates = [layer for layer in dropped if isinstance(layer, kinds)]
+    candidates = [layer for layer in dropped if isinstance(layer, LOOPING_LAYERS)]
     if not candidates:
         return
     pairs = [layer for layer in candidates if isinstance(layer, keras.layers.Bidirectional)]

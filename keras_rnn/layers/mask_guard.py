@@ -19,7 +19,7 @@ from typing import Any
 import keras
 from keras import layers, ops, tree
 
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, is_custom
 from keras_rnn.ops import internals
 from keras_rnn.ops.internals import get_keras_mask, set_keras_mask
 from keras_rnn.ops.recurrence import Tensor
@@ -154,10 +154,7 @@ def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: 
 
 def _may_reshape(layer: keras.Layer) -> bool:
     """Whether its output may have other steps than its input, and yet the input's mask."""
-    package = type(layer).__module__.split(".")[0]
-    if package == "keras":
-        return isinstance(layer, (layers.Lambda, layers.TimeDistributed))
-    return package != "keras_rnn"
+    return is_custom(layer) or type(layer) in (layers.Lambda, layers.TimeDistributed)
 
 
 def _readers(layer: keras.Layer) -> list[keras.Layer]:

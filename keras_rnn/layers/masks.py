@@ -48,7 +48,7 @@ class MaskKeeper(keras.Layer):
         return mask_guard.mark(_without_last_one(mask))
 
     def _attach_masks(self, outputs: Any, mask: Tensor | None) -> None:
-        """For a mask that came from ragged input, which Keras does not know about."""
+        """Where Keras would not: for ragged input, or over a mask that is there already."""
         masks = leaves(self.compute_mask(None, mask))
         for output, output_mask in zip(leaves(outputs), masks, strict=False):
             internals.set_keras_mask(output, output_mask)

@@ -17,7 +17,7 @@ from keras_rnn.layers.mask_changes import warn_of_changes
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.simple_rnn import SimpleRNN, SimpleRNNCell
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers
 from keras_rnn.layers.wrappers import Bidirectional, TimeDistributed
 from keras_rnn.ops import internals
 
@@ -27,7 +27,6 @@ _CELLS_AND_LAYERS = GRU, GRUCell, LSTM, LSTMCell, SimpleRNN, SimpleRNNCell
 _CLASSES = *_CELLS_AND_LAYERS, RNN, Bidirectional, TimeDistributed
 OURS: dict[type, type] = {getattr(keras.layers, cls.__name__): cls for cls in _CLASSES}
 _STOCK = {ours: stock for stock, ours in OURS.items()}
-_MASK_KEEPERS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
 
 
 def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool = False) -> ModelT:
@@ -59,7 +58,7 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
                     layer.keep_stock_masks(passes_on=layer.supports_masking)
                 elif is_stock or fix_masks:
                     layer.fix_masks = layer.supports_masking = True
-            elif isinstance(layer, _MASK_KEEPERS) and fix_masks is not False:
+            elif isinstance(layer, LOOPING_LAYERS) and fix_masks is not False:
                 mask_guard.adopt(layer)
 
     if in_place:
@@ -103,6 +102,6 @@ def _stock_drops_masks() -> bool:
 
 
 def _passes_mask(layer: keras.Layer) -> bool:
-    if not isinstance(layer, _MASK_KEEPERS) or not hasattr(layer, "output"):
+    if not isinstance(layer, LOOPING_LAYERS) or not hasattr(layer, "output"):
         return False
     return any(internals.get_keras_mask(y) is not None for y in keras.tree.flatten(layer.output))

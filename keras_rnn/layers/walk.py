@@ -9,6 +9,9 @@ import keras
 
 from keras_rnn.ops import internals
 
+# Those that go over the steps of a sequence. Keras 3.16's own drop the mask.
+LOOPING_LAYERS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
+
 
 def all_layers(root: keras.Layer) -> list[keras.Layer]:
     """`root` and everything inside it, in layer order, parents first; a shared layer comes once."""
@@ -29,6 +32,11 @@ def cells_of(layer: keras.layers.RNN) -> list[Any]:
     """Those of its stack, or its one cell. A subclass of the stack may do anything, so is one."""
     is_stack = type(layer.cell) is keras.layers.StackedRNNCells
     return list(layer.cell.cells) if is_stack else [layer.cell]
+
+
+def is_custom(layer: keras.Layer) -> bool:
+    """Whether its class is neither Keras's nor ours."""
+    return type(layer).__module__.split(".")[0] not in ("keras", "keras_rnn")
 
 
 def accepted_arguments(layer: Any, **arguments: Any) -> dict[str, Any]:

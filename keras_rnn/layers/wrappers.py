@@ -10,7 +10,7 @@ from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.layers.walk import accepted_arguments
+from keras_rnn.layers.walk import accepted_arguments, is_custom
 from keras_rnn.ops import backends, internals
 from keras_rnn.ops.recurrence import Tensor, as_dtype
 
@@ -180,8 +180,7 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
             return None  # older Keras would wire it into the model's graph, past the guard
         if isinstance(self.layer, (keras.layers.Embedding, keras.layers.Masking)):
             return self.layer.compute_mask(inputs)  # they treat all leading axes alike
-        is_own = type(self.layer).__module__.split(".")[0] not in ("keras", "keras_rnn")
-        if is_own and self.layer.supports_masking and mask is None:
+        if is_custom(self.layer) and self.layer.supports_masking and mask is None:
             made = self.layer.compute_mask(_fold(inputs), None)
             return None if made is None else _unfold(made, like=inputs)
         return None

@@ -18,12 +18,11 @@ from keras_rnn.deploy.stream.graph import (
     graph_of,
 )
 from keras_rnn.deploy.stream.model import Step
-from keras_rnn.layers.walk import all_layers, recurrent_layers
+from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers, recurrent_layers
 
 Arrays = list[np.ndarray]
 
 _FREE_SIZE = 32  # of an axis that may have any; a power of two suits pooling and upsampling
-_LOOPING = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
 
 
 class Sighting(NamedTuple):
@@ -151,7 +150,7 @@ def lenient_twin(model: keras.Model) -> Any:
 
 def watched(twin: Any, notify: Any) -> Any:
     """Reports a `Sighting` of each call in the twin, except of those within a loop."""
-    inner = [all_layers(one)[1:] for one in all_layers(twin) if isinstance(one, _LOOPING)]
+    inner = [all_layers(one)[1:] for one in all_layers(twin) if isinstance(one, LOOPING_LAYERS)]
     hidden, graph = set(map(id, tree.flatten([twin, inner]))), tf.compat.v1.get_default_graph()
 
     def watch(operation: Any, call: Any) -> None:
