@@ -39,6 +39,7 @@ def export(
     path: str | os.PathLike[str],
     *,
     streaming: bool = False,
+    chunk: int | None = None,
     quantize: str | None = None,
     sample_data: Any = None,
     overwrite: bool = False,
@@ -53,6 +54,7 @@ def export(
     Args:
         streaming: Write `keras_rnn.streaming(model)`, which takes one frame (B, F) at a time
             instead of sequences (B, T, F).
+        chunk: With `streaming`, take a block of so many frames (B, chunk, F) at a time.
         quantize: "int8" for a streaming LiteRT file that computes in 8 bits. Its inputs and
             outputs stay float32.
         sample_data: Typical sequences (B, T, F), as the model takes them, to check the file on
@@ -63,7 +65,7 @@ def export(
         The largest difference between an output of the file and of the model, in that check.
     """
     options: Any = {"streaming": streaming, "quantize": quantize, "sample_data": sample_data}
-    return export_with_metadata(model, path, {}, overwrite=overwrite, **options)
+    return export_with_metadata(model, path, {}, chunk=chunk, overwrite=overwrite, **options)
 
 
 def export_with_metadata(
@@ -72,6 +74,7 @@ def export_with_metadata(
     metadata: Mapping[str, str],
     *,
     streaming: bool = False,
+    chunk: int | None = None,
     quantize: str | None = None,
     sample_data: Any = None,
     overwrite: bool = False,
@@ -87,6 +90,11 @@ def export_with_metadata(
             "The path must end in .onnx (ONNX) or .tflite (LiteRT), or have no extension "
             f"(a SavedModel folder). Received: {path}"
         )
+    if chunk is not None and not streaming:
+        raise ValueError(
+            f"chunk={chunk!r} is for streaming files. Pass streaming=True too, or leave `chunk` "
+            "out for a file that takes whole sequences."
+        )
     _check_request(model, format_, streaming, quantize, sample_data)
     _require_writable(path, format_, overwrite)
     with quiet.without_logs():
@@ -96,10 +104,14 @@ def export_with_metadata(
 
         # Neither ONNX Runtime's recurrent nodes nor LiteRT compute in float64.
         model = in_float32(model, HALF if format_ is SAVED_MODEL else (*HALF, "float64"))
-        step = Step(model) if streaming else None
-        reference = Reference(model, sample_data)
+        step = Step(model, chunk) if streaming else None
         plan = step.plan if step else None
-        endpoint = tracing.endpoint_of(reference, step, for_litert=format_ is LITERT)
+        reference = Reference(model, sample_data, plan.chunk if plan else None)
+        if plan:
+            verify.require_checkable(reference, plan)
+        endpoint = tracing.endpoint_of(
+            reference, step, for_litert=format_ is LITERT, unrolls=bool(quantize)
+        )
         endpoint.check_operations(model.name, is_int8=bool(quantize))
         if not streaming:
             verify.warn_of_chunks(reference)

@@ -34,7 +34,8 @@ class Sighting(NamedTuple):
 
 
 class Reference:
-    def __init__(self, model: keras.Model, sample_data: Any) -> None:
+    def __init__(self, model: keras.Model, sample_data: Any, chunk: int | None = None) -> None:
+        self.chunk = chunk or 1  # of a streaming file, which is checked on whole chunks
         self.model = lenient_twin(model)
         functional = functional_of(model)
         self.graph = graph_of(functional) if functional else _opaque_graph(model, sample_data)
@@ -49,10 +50,11 @@ class Reference:
             sampled = [self.sample_size[1]] if self.sample and self.sequences else []
             lengths = [_FREE_SIZE, *sampled, _FREE_SIZE**2]
         else:
-            lengths = [n for n in (2 * _FREE_SIZE + 1, 2 * self.length + 1) if n != self.length]
+            lengths = [2 * _FREE_SIZE + 1, 2 * self.length + 1]
+        lengths = [n for n in map(self.in_whole_chunks, lengths) if n != self.length]
         other_length = next(filter(self.takes, lengths), None)
         self.takes_any_length = self.length is None or other_length is not None
-        self.valid_length = other_length or self.length or _FREE_SIZE
+        self.valid_length = other_length or self.length or lengths[0]
 
         trial = self.probe(self.batch or 2, self.valid_length)
         try:
@@ -67,11 +69,14 @@ class Reference:
 
     @property
     def sample_size(self) -> tuple[int, int]:
-        """The sample's rows and steps; at least two steps, so that a state is carried."""
-        if self.sample is None:
-            return 3, _FREE_SIZE
-        x = self.sample[self.graph.inputs.index(self.sequences[0])]
-        return len(x), max(x.shape[1], 2)
+        """The sample's rows and steps; at least two chunks, so that a state is carried."""
+        rows, steps = 3, _FREE_SIZE
+        if self.sample is not None:
+            rows, steps = self.sample[self.graph.inputs.index(self.sequences[0])].shape[:2]
+        return rows, max(self.in_whole_chunks(steps), 2 * self.chunk)
+
+    def in_whole_chunks(self, steps: int) -> int:
+        return steps + -steps % self.chunk
 
     def probe(self, rows: int, steps: int, *, masked: float = 0.2) -> Arrays:
         """Inputs from the sample, repeated as needed, or else random ones with masked steps."""

@@ -48,6 +48,7 @@ class Endpoint:
     inputs: list[tf.TensorSpec]  # named
     output_names: list[str]
     calls: int | None = None  # if given, the outputs are those of so many first calls in the model
+    unrolls: bool = False  # whether the frames of a chunk are written out, in place of a loop
 
     @property
     def input_names(self) -> list[str]:
@@ -62,7 +63,7 @@ class Endpoint:
                 id(layer): [next(given) for _ in tree.flatten(layer.states)]
                 for layer in stateful_layers(twin)
             }
-            _adapt(twin, substitutes(twin), states)
+            _adapt(twin, substitutes(twin), states, self.unrolls)
 
         def notify(sighting: Sighting) -> None:
             seen.append(sighting.outputs)
@@ -99,12 +100,16 @@ class Endpoint:
             )
 
 
-def endpoint_of(reference: Reference, step: Step | None, *, for_litert: bool) -> Endpoint:
+def endpoint_of(
+    reference: Reference, step: Step | None, *, for_litert: bool, unrolls: bool = False
+) -> Endpoint:
     """Chooses the shapes, dtypes and names that a file takes: frames, or else whole sequences."""
     if step:
         model = step.as_model()
         specs = [tf.TensorSpec(x.shape, x.dtype, x.name) for x in model.inputs]
-        endpoint = Endpoint(model, [None] * len(specs), specs, list(model.output_names))
+        endpoint = Endpoint(
+            model, [None] * len(specs), specs, list(model.output_names), unrolls=unrolls
+        )
     else:
         endpoint = _for_sequences(reference, frees_length=not for_litert)
     if not (for_litert and endpoint.operations & _LOOPS):
@@ -140,11 +145,16 @@ def _for_sequences(reference: Reference, frees_length: bool) -> Endpoint:
     return endpoint(set())
 
 
-def _adapt(twin: keras.Model, substitutes: dict[int, Any], states: dict[int, list[Tensor]]) -> None:
+def _adapt(
+    twin: keras.Model, substitutes: dict[int, Any], states: dict[int, list[Tensor]], unrolls: bool
+) -> None:
     for layer in all_layers(twin):  # parents come first, so a plan is made of unchanged layers
         changes, call = vars(layer), substitutes.get(id(layer))
         if isinstance(layer, Step):
-            changes.update(plan=FramePlan(layer.layer))
+            changes.update(plan=FramePlan(layer.layer, layer.plan.chunk))
+            for stage in layer.plan.stages:
+                if unrolls and stage.states and isinstance(stage.call.operation, keras.layers.RNN):
+                    vars(stage.call.operation).update(unroll=True)
         if hasattr(layer, "use_cudnn"):
             changes.update(use_cudnn=False)
         if type(layer) is keras.layers.TimeDistributed:

@@ -14,7 +14,8 @@ from keras import tree
 from keras_rnn.deploy.formats.reference import Arrays, Reference, Sighting
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
 from keras_rnn.deploy.stream.graph import all_operations, has_stock, label
-from keras_rnn.deploy.stream.plan import FramePlan, span_of
+from keras_rnn.deploy.stream.plan import FramePlan
+from keras_rnn.deploy.stream.windows import span_of
 
 # Of an output's largest value. Rounding gives about 1e-6, and a swapped gate about 1e-1.
 _TOLERANCE = 1e-3
@@ -53,6 +54,16 @@ class Comparison(NamedTuple):
         return self.actual - self._numbers
 
 
+def require_checkable(reference: Reference, plan: FramePlan) -> None:
+    """A model of a fixed length has no result to compare with if the chunks end elsewhere."""
+    length, chunk = reference.valid_length, reference.chunk
+    if length < chunk or (length % chunk and not all(map(plan.has_time, plan.outputs))):
+        raise ValueError(
+            f"Model '{reference.model.name}' takes only sequences of {length} steps, so a file "
+            f"with chunk={chunk} cannot be checked against it. Pass a chunk that divides {length}."
+        )
+
+
 def compare(reference: Reference, plan: Any, endpoint: Endpoint, run: Runner) -> list[Comparison]:
     """`plan` is the `FramePlan` of a streaming file, and otherwise None."""
     if plan:
@@ -80,39 +91,43 @@ def _compare_frames(
     reference: Reference, plan: FramePlan, endpoint: Endpoint, run: Runner
 ) -> Iterator[Comparison]:
     """The file, stepped from zero states, beside the model on the whole sequence."""
-    histories = sum(state.shape[1] or 0 for state in plan.states if len(state.shape) == 3)
+    histories = sum(state.shape[1] or 0 for state in plan.states if len(state.shape) > 2)
     rows, steps = reference.sample_size
+    steps = min(steps, max(_CHECKED_STEPS, 2 * reference.chunk)) + histories * plan.period
     steps = (
-        min(steps, _CHECKED_STEPS) + histories
-        if reference.takes_any_length
-        else reference.valid_length
+        reference.in_whole_chunks(steps) if reference.takes_any_length else reference.valid_length
     )
+    calls = steps // reference.chunk
     rows = endpoint.inputs[0].shape[0] or min(rows, _CHECKED_ROWS)
     is_state = [x not in plan.inputs for x in plan.graph.inputs]
     probe = zip(reference.probe(rows, steps), is_state, strict=True)
     inputs = [np.zeros_like(x) if zeroed else x for x, zeroed in probe]
     expected = dict(zip(plan.graph.outputs, reference.run(inputs, []), strict=False))
-    history = [outputs for _, outputs in _step_through(plan, endpoint, run, inputs, steps)]
+    history = [outputs for _, outputs in _step_through(plan, endpoint, run, inputs, calls)]
     for index, y in enumerate(plan.outputs):
-        frames = [outputs[index] for outputs in history]
-        actual = np.stack(frames, axis=1) if plan.has_time(y) else frames[-1]
-        yield Comparison(endpoint.output_names[index], actual, expected[y])
+        name, pieces = endpoint.output_names[index], [outputs[index] for outputs in history]
+        if plan.has_time(y):
+            actual = (np.concatenate if plan.chunk else np.stack)(pieces, axis=1)
+            yield Comparison(name, actual, expected[y][:, : calls * plan.frames_of(y)])
+        else:
+            yield Comparison(name, pieces[-1], expected[y])
 
     if endpoint.inputs[0].shape[0] is None:  # one row, as most will run it, may take other code
-        *_, (_, alone) = _step_through(plan, endpoint, run, [x[:1] for x in inputs], min(steps, 2))
-        together = [y[:1] for y in history[min(steps, 2) - 1]]
+        *_, (_, alone) = _step_through(plan, endpoint, run, [x[:1] for x in inputs], min(calls, 2))
+        together = [y[:1] for y in history[min(calls, 2) - 1]]
         yield from map(Comparison, endpoint.output_names, alone, together)
 
 
 def _step_through(
-    plan: FramePlan, endpoint: Endpoint, run: Runner, sequences: Arrays, steps: int
+    plan: FramePlan, endpoint: Endpoint, run: Runner, sequences: Arrays, calls: int
 ) -> Iterator[tuple[Arrays, Arrays]]:
-    """The inputs and the outputs of each frame, from arrays as the whole model takes them."""
+    """The inputs and the outputs of each call, from arrays as the whole model takes them."""
     given = dict(zip(plan.graph.inputs, sequences, strict=True))
     states = [np.zeros((len(sequences[0]), *state.shape[1:])) for state in plan.states]
-    for t in range(steps):
-        frame = [given[x][:, t] if plan.has_time(x) else given[x] for x in plan.inputs]
-        inputs = _typed(frame + states, endpoint)
+    for t in range(calls):
+        now = slice(t * plan.chunk, (t + 1) * plan.chunk) if plan.chunk else t
+        frames = [given[x][:, now] if plan.has_time(x) else given[x] for x in plan.inputs]
+        inputs = _typed(frames + states, endpoint)
         outputs = [np.asarray(y) for y in run(inputs)]
         yield inputs, outputs
         states = outputs[len(plan.outputs) :]
@@ -124,7 +139,8 @@ def calibration(reference: Reference, plan: Any, endpoint: Endpoint) -> Callable
     def frames() -> Iterator[dict[str, np.ndarray]]:
         rows, steps = reference.sample_size
         run = tf.function(endpoint.run, input_signature=[endpoint.inputs], autograph=False)
-        for inputs, _ in _step_through(plan, endpoint, run, reference.probe(rows, steps), steps):
+        sequences, calls = reference.probe(rows, steps), steps // reference.chunk
+        for inputs, _ in _step_through(plan, endpoint, run, sequences, calls):
             yield dict(zip(endpoint.input_names, inputs, strict=True))
 
     return frames

@@ -1,1 +1,1 @@
-"""`streaming`: a causal model, one frame at a time. It needs only Keras."""
+"""`streaming`: a causal model, a frame or a chunk at a time. It needs only Keras."""

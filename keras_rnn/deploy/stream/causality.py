@@ -4,8 +4,11 @@ Axis 0 is the batch and axis 1 is time, so the axes from 2 on lie within a step.
 """
 
 import math
+import re
+import string
 import sys
 from collections.abc import Callable, Collection
+from fractions import Fraction
 from typing import Any
 
 import keras
@@ -42,14 +45,22 @@ def is_operation(operation: Any, name: str) -> bool:
     return _key(operation) == name
 
 
-def only_reshapes_steps(call: Call) -> bool:
+def reshaping_rate(call: Call) -> Fraction | None:
+    """The steps that a reshape makes of each step, if it is one that keeps the rows apart."""
     if _key(call.operation) not in (layers.Reshape, "Reshape"):
-        return False
+        return None
     before: Any = call.first.shape
     after: Any = call.outputs[0].shape
-    if before[:2] != after[:2] or None in before[2:] + after[2:]:
-        return False
-    return math.prod(before[2:]) == math.prod(after[2:])
+    if len(after) < 2 or None in before[2:] + after[2:]:
+        return None
+    rate = Fraction(math.prod(before[2:]), math.prod(after[2:]))
+    keeps_rows = type(call.operation) is layers.Reshape or (before[:2] == after[:2] and rate == 1)
+    return rate if keeps_rows else None
+
+
+def pad_widths(call: Call) -> list[list[int]]:
+    """What `ops.pad` adds before and after each axis."""
+    return np.broadcast_to(call.operation.pad_width, (len(call.first.shape), 2)).tolist()
 
 
 def has_known_activation(layer: Any) -> bool:
@@ -112,10 +123,15 @@ def _adds_axes(operation: Any, call: Call) -> bool:
     return _within_step(operation.axis, call.outputs[0])
 
 
-def _is_pointwise(convolution: Any, call: Call) -> bool:
-    sizes = [*convolution.kernel_size, *convolution.strides]
-    is_plain = convolution.data_format == "channels_last" and has_known_activation(convolution)
-    return is_plain and set(sizes) == {1}
+def _leaves_time_out(einsum: Any, call: Call) -> bool:
+    """Whether batch and time stay the first two axes, and index neither the kernel nor the bias."""
+    taken, kernel, given = re.split(",|->", einsum.equation.replace(" ", ""))
+    elided = string.digits[: len(call.first.shape) - len(taken.replace("...", ""))]
+    taken, given = taken.replace("...", elided), given.replace("...", elided)
+    others = taken[2:] + kernel + (einsum.bias_axes or "")
+    return (
+        taken[:2] == given[:2] and not set(taken[:2]) & set(others) and has_known_activation(einsum)
+    )
 
 
 def time_index(call: Call) -> Any:
@@ -148,6 +164,7 @@ _IDLE_AT_INFERENCE = (
     layers.GaussianNoise,
     layers.Identity,
     layers.SpatialDropout1D,
+    layers.SpatialDropout2D,
 )
 _LAYERS_ALONG_AXES = (
     layers.BatchNormalization,
@@ -164,11 +181,11 @@ _PROOFS: dict[Any, Proof] = {
     **dict.fromkeys((layers.Activation, layers.Dense, layers.Masking), _on_last_axis),
     **dict.fromkeys((*_OPERATIONS_ALONG_AXES.split(), *_LAYERS_ALONG_AXES), _along_axes),
     **dict.fromkeys(("ExpandDims", "OneHot", "Stack"), _adds_axes),
-    **dict.fromkeys((layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D), _is_pointwise),
     **dict.fromkeys(
         (layers.Discretization, layers.IntegerLookup, layers.StringLookup),
         lambda layer, _: layer.output_mode == "int",
     ),
+    layers.EinsumDense: _leaves_time_out,
     layers.Normalization: lambda layer, call: _within_step(layer.axis or (), call.first),
     layers.Permute: lambda layer, _: layer.dims[0] == 1,
     layers.PReLU: lambda layer, _: layer.alpha.shape[0] == 1,
@@ -177,5 +194,6 @@ _PROOFS: dict[Any, Proof] = {
     ),
     "GetItem": lambda _, call: time_index(call) == slice(None),
     "Matmul": lambda _, call: len(call.first.shape) > 2 and len(call.arguments[0][1].shape) == 2,
+    "Pad": lambda _, call: pad_widths(call)[:2] == [[0, 0], [0, 0]],
     "Transpose": lambda operation, _: tuple(operation.axes or ())[:2] == (0, 1),
 }
