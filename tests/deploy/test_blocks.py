@@ -157,6 +157,7 @@ def after(*stack):
         (layers.UpSampling2D(interpolation="bilinear", **NAMED), "interpolation='nearest'"),
         (layers.EinsumDense("btfc,tu->bufc", (8, 8, 2), **NAMED), "out of its kernel"),
         (layers.EinsumDense("btfc,cd->btfd", (8, 8, 2), bias_axes="t", **NAMED), "bias_axes"),
+        (lambda x: -layers.EinsumDense("...c,cd->...d", 2, **NAMED)(x[:, :, 1:]), "a letter for"),
         (layers.PReLU(shared_axes=[2], **NAMED), "Add 1 to its shared_axes"),
         (after(layers.MaxPooling2D((3, 1), **NAMED), layers.MaxPooling2D()), "Pass chunk=6,"),
         (lambda x: layers.Add(**NAMED)([x, layers.MaxPooling2D((8, 1))(x)]), "1/8 and 1 frames"),

@@ -158,6 +158,8 @@ class FramePlan:
 
     def _along_time(self, call: Call, frames: int) -> Stage:
         operation, x = call.operation, call.first
+        if type(operation) is layers.EinsumDense:
+            self._check_einsum(call)
         if causality.is_per_step(call, list(filter(self.has_time, call.inputs))):
             is_matrix = type(operation) is layers.Dense and None not in x.shape[2:]
             return stages.dense(call) if is_matrix else stages.as_it_is(call, Role.SEQUENCE)
@@ -168,6 +170,15 @@ class FramePlan:
         if type(operation) in (layers.TimeDistributed, TimeDistributed):
             return stages.distributed(call, frames)
         return windows.on_sequence(call, frames)
+
+    def _check_einsum(self, call: Call) -> None:
+        """Keras reverses the axes of a leading ellipsis in the shape that later stages rely on."""
+        taken, (y,) = call.operation.equation.split(",")[0], call.outputs
+        elided = len(call.first.shape) - len(taken.replace("...", ""))
+        is_reversed = taken.startswith("...") and call.first.shape[:elided] != y.shape[:elided]
+        if is_reversed and any(y in later.inputs for later in self.graph.calls):
+            reason = f"Keras gives its output the wrong shape, {y.shape}"
+            raise refusal(call, f"{reason}. Write a letter for each axis in place of '...'")
 
     def _check_recurrent(self, call: Call) -> None:
         layer, start = call.operation, call.by_name.get("initial_state")
