@@ -14,7 +14,9 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("keras_rnn/kernel/csrc")
-FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread"]
+CORE = sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("program/*.cc")])
+FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno"]
+FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread"]
 X86_TARGETS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"],
@@ -55,8 +57,8 @@ def translation_units() -> dict[str, list[str]]:
     is_x86 = platform.machine() == "x86_64"
     define = ["-DKERAS_RNN_X86_TARGETS"] if is_x86 else []
     units = {
-        source.stem: [*define, str(source)]
-        for source in sorted(SOURCES.glob("*.cc"))
+        "_".join(source.relative_to(SOURCES).parts): [*define, str(source)]
+        for source in CORE
         if source.stem != "target"
     }
     for name, flags in {"baseline": [], **(X86_TARGETS if is_x86 else {})}.items():
@@ -120,8 +122,6 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
-    ext_modules=[
-        Extension("keras_rnn.kernel.libkeras_rnn", sorted(map(str, SOURCES.glob("*.cc"))))
-    ],
+    ext_modules=[Extension("keras_rnn.kernel.libkeras_rnn", list(map(str, CORE)))],
     cmdclass={"build_ext": BuildKernel, "bdist_wheel": AnyPythonWheel},
 )

@@ -32,7 +32,8 @@ class Case:
 
     shape: Shape
     training: bool
-    layer: str = "GRU"  # or LSTM, SimpleRNN; or "RNN" and "stack": one and two GRU cells in an RNN
+    # Or LSTM, SimpleRNN; "RNN" and "stack": one and two GRU cells in an RNN; or a custom cell.
+    layer: str = "GRU"
     dtype: str = "float32"
     arguments: dict[str, Any] = field(default_factory=dict)
     mask: str | None = None
@@ -98,6 +99,19 @@ def option_cases() -> list[Case]:
         *(argument("activation", name) for name in ("relu", "sigmoid", "hard_sigmoid", "linear")),
         argument("recurrent_activation", "hard_sigmoid"),
         *(case(policy, dtype=policy) for policy in ("mixed_float16", "mixed_bfloat16")),
+    ]
+
+
+CELL_SHAPES: list[Shape] = [(32, 100, 64, 128), (8, 500, 16, 32)]
+FIVE_CELLS = ["PlainGRU", "LayerNormGRU", "PeepholeProjectedLSTM", "MinGRU", "DecayGRU"]
+OTHER_CELLS = ["LiquidCell", "SpikingCell", "HeadedLSTM", "MatrixMemory", "ZoneoutLSTM"]
+
+
+def cell_cases(names: list[str], shapes: list[Shape], training: bool = True) -> list[Case]:
+    return [
+        Case(shape, training, layer=name, label=f"{name} at {Case(shape, training)}")
+        for shape in shapes
+        for name in names
     ]
 
 

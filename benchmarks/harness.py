@@ -21,6 +21,7 @@ PAUSE_SECONDS = 0.06  # thread pools spin for a while after their work, and woul
 class Contender:
     function: str
     packages: tuple[str, ...] = ()
+    keras_backend: str = "tensorflow"
 
     def missing(self) -> list[str]:
         return [name for name in self.packages if importlib.util.find_spec(name) is None]
@@ -30,6 +31,7 @@ CONTENDERS = {
     OURS: Contender("keras_contenders.ours"),
     "Keras": Contender("keras_contenders.graph"),
     "Keras XLA": Contender("keras_contenders.xla"),
+    "Keras on JAX": Contender("peers.keras_on_jax", ("jax",), keras_backend="jax"),
     "PyTorch": Contender("peers.pytorch", ("torch",)),
     "JAX": Contender("peers.jax_scan", ("jax",)),
     "ONNX Runtime": Contender("peers.onnx_runtime", ("onnx", "onnxruntime")),
@@ -37,6 +39,10 @@ CONTENDERS = {
 }
 
 _calls: dict[int, Any] = {}  # in a contender's process
+
+
+def _choose_backend(name: str) -> None:
+    os.environ["KERAS_BACKEND"] = name
 
 
 def _prepare(function: str, slot: int, case: Any) -> list[np.ndarray]:
@@ -57,7 +63,8 @@ def _burst(slot: int) -> float:
 
 def check_agreement(case: Any, name: str, actual: list[np.ndarray], ours: list[np.ndarray]) -> None:
     """Within 1e-3 of the largest value, which a swapped gate misses by a factor of hundreds."""
-    if name == "Keras XLA" and any("dropout" in key for key in getattr(case, "arguments", ())):
+    draws = any("dropout" in key for key in getattr(case, "arguments", ()))
+    if name in ("Keras XLA", "Keras on JAX") and (draws or "Zoneout" in str(case)):
         return  # XLA draws other masks from the same seed; graph mode is still compared
     tolerance = 0.1 if "mixed" in getattr(case, "dtype", "") else 1e-3
     for theirs, expected in zip(actual, ours, strict=True):
@@ -101,7 +108,12 @@ class Arena:
 
     def _call(self, name: str, function: Any, *arguments: Any) -> Any:
         if name not in self._processes:
-            self._processes[name] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            self._processes[name] = ProcessPoolExecutor(
+                1,
+                multiprocessing.get_context("spawn"),
+                _choose_backend,
+                (CONTENDERS[name].keras_backend,),
+            )
         return self._processes[name].submit(function, *arguments).result()
 
 

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from cases import Case, FitCase
+from custom_cells import CELLS
 
 tf.get_logger().setLevel("ERROR")  # it takes one function for each case for retracing
 warnings.filterwarnings("ignore", ".*does not support masking")
@@ -36,8 +37,9 @@ def prepare(case: Case | FitCase, module: ModuleType, jit_compile: bool) -> Call
     if isinstance(case, FitCase):
         return _prepare_fit(case, module)
     layer = _build_layer(case, module)
-    batch, steps, _, units = case.shape
-    output_shape = (batch, steps, units) if layer.return_sequences else (batch, units)
+    batch, _, _, units = case.shape
+    output_shape = layer.compute_output_shape(case.shape[:3])
+    output_shape = output_shape[0] if layer.return_state else output_shape
     x, upstream = tf.constant(case.x()), tf.cast(case.normal(*output_shape), layer.compute_dtype)
     extra = {}
     if case.mask:
@@ -67,6 +69,8 @@ def _build_layer(case: Case, module: ModuleType) -> keras.Layer:
         layer = module.RNN(module.GRUCell(units), **arguments)
     elif case.layer == "stack":
         layer = module.RNN([module.GRUCell(units), module.GRUCell(units)], **arguments)
+    elif case.layer in CELLS:
+        layer = module.RNN(CELLS[case.layer](units), **arguments)
     else:
         layer = getattr(module, case.layer)(units, seed=1, **arguments)
     layer.supports_masking = True

@@ -2,15 +2,27 @@
 
 import argparse
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from cases import FIT_CASES, OTHER_SHAPES, SEVEN_SHAPES, Case, Shape, option_cases
+from cases import (
+    CELL_SHAPES,
+    FIT_CASES,
+    FIVE_CELLS,
+    OTHER_CELLS,
+    OTHER_SHAPES,
+    SEVEN_SHAPES,
+    Case,
+    Shape,
+    cell_cases,
+    option_cases,
+)
 from harness import CONTENDERS, OURS, Arena
 
 STOCK = ["Keras", "Keras XLA"]
+KERAS_ANYHOW = [*STOCK, "Keras on JAX"]
 TRAINERS = [*STOCK, "PyTorch", "JAX"]
 EVERYONE = [*TRAINERS, "ONNX Runtime", "OpenVINO"]
 # An empty tf.function call takes a quarter of this, so below it a ratio says little of a kernel.
@@ -22,9 +34,12 @@ class Table:
     title: str
     cases: list[Any]
     peers: list[str]
+    beside: list[Any] = field(default_factory=list)  # timed in the same run, and in no mean
 
 
-def tables(shapes: list[Shape]) -> dict[str, Table]:
+def tables(given: list[Shape]) -> dict[str, Table]:
+    shapes, cell_shapes = given or SEVEN_SHAPES, given or CELL_SHAPES
+
     def cases(shapes: list[Shape], **fields: Any) -> list[Case]:
         return [Case(shape, **{"training": True, **fields}) for shape in shapes]
 
@@ -42,6 +57,18 @@ def tables(shapes: list[Shape]) -> dict[str, Table]:
         "options": Table(
             "Options at 32, 100, 64, 128, forward and backward", option_cases(), STOCK
         ),
+        "cells": Table(
+            "Custom cells, forward and backward",
+            cell_cases(FIVE_CELLS, cell_shapes),
+            KERAS_ANYHOW,
+            beside=cell_cases(["GRU"], cell_shapes),
+        ),
+        "cells-forward": Table(
+            "Custom cells, forward", cell_cases(FIVE_CELLS, cell_shapes, False), KERAS_ANYHOW
+        ),
+        "other-cells": Table(
+            "Other cells, forward and backward", cell_cases(OTHER_CELLS, cell_shapes), KERAS_ANYHOW
+        ),
         "other-training": Table(
             "Other shapes, forward and backward", cases(OTHER_SHAPES), TRAINERS
         ),
@@ -55,6 +82,7 @@ def render(table: Table, results: list[dict[str, float]]) -> str:
     def best(times: dict[str, float], names: list[str]) -> float:
         return min(times[name] for name in names if name in times)
 
+    results, others = results[: len(table.cases)], results[len(table.cases) :]
     rivals = {"vs Keras": STOCK} | ({"vs best peer": table.peers} if table.peers[2:] else {})
     ratios = [[best(times, names) / times[OURS] for names in rivals.values()] for times in results]
     names = [OURS, *table.peers]
@@ -66,6 +94,8 @@ def render(table: Table, results: list[dict[str, float]]) -> str:
     rows.append(["geometric mean", *[""] * len(names), *means])
 
     lines = [f"### {table.title} (ms)", "", *(f"| {' | '.join(row)} |" for row in rows), ""]
+    for case, times in zip(table.beside, others, strict=True):
+        lines.append(f"The built-in {case} takes {milliseconds(times[OURS])} ms.\n")
     slow = [
         r[-1]
         for r, t in zip(ratios, results, strict=True)
@@ -91,7 +121,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--json", type=Path, help="also write the seconds to this new file")
     arguments = parser.parse_args(argv)
-    available = tables([tuple(shape) for shape in arguments.shape or SEVEN_SHAPES])
+    available = tables([tuple(shape) for shape in arguments.shape or []])
     chosen = (
         list(available) if arguments.tables == ["all"] else arguments.tables or list(available)[:2]
     )
@@ -104,9 +134,9 @@ def main(argv: list[str] | None = None) -> None:
     try:
         for name in chosen:
             table = available[name]
-            results = arena.measure(table.cases, [OURS, *table.peers])
+            results = arena.measure([*table.cases, *table.beside], [OURS, *table.peers])
             print(render(table, results), flush=True)
-            record[name] = dict(zip(map(str, table.cases), results, strict=True))
+            record[name] = dict(zip(map(str, [*table.cases, *table.beside]), results, strict=True))
     finally:
         arena.close()
         if arguments.json and record:

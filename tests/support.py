@@ -21,13 +21,13 @@ DATA = ROOT / "tests/data"
 TOLERANCE = {"float64": 1e-10, "float32": 1e-4}
 
 
-def assert_close(actual, expected, tolerance=TOLERANCE["float32"]):
+def assert_close(actual, expected, tolerance=TOLERANCE["float32"], *, floor=0):
     actual, expected = keras.tree.flatten(actual), keras.tree.flatten(expected)
     assert len(actual) == len(expected)
     for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
         a, e = np.asarray(a).astype(np.float64), np.asarray(e).astype(np.float64)
         assert a.shape == e.shape, f"item {index}"
-        limit = tolerance * np.abs(e).max(initial=0)
+        limit = tolerance * np.abs(e).max(initial=floor)
         np.testing.assert_allclose(a, e, 0, limit, equal_nan=False, err_msg=f"item {index}")
 
 

@@ -13,7 +13,7 @@ _LIBRARY = Path(__file__).with_name("libkeras_rnn.so")
 _FAILURE_NOTE = Path(__file__).with_name("build_failure.txt")
 TENSORFLOW_GLUE = Path(__file__).with_name("libkeras_rnn_tensorflow.so")
 
-_API_VERSION = 1  # of csrc/keras_rnn.h
+_API_VERSION = 2  # of csrc/keras_rnn.h
 
 
 @dataclass(frozen=True)

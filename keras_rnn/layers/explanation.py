@@ -1,13 +1,16 @@
 """Says which path each recurrent layer takes."""
 
 import keras
+from keras import ops
 
 from keras_rnn.kernel import library
-from keras_rnn.layers.cell import has_own_equations
+from keras_rnn.layers import custom
+from keras_rnn.layers.cell import CellBase, has_own_equations
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.ops import backends, paths
+from keras_rnn.ops.recurrence import NotCompiled
 
 
 def explain(model: keras.Layer) -> str:
@@ -24,22 +27,39 @@ def _describe(layer: keras.layers.RNN, jit_compile: bool) -> str:
     if not isinstance(layer, RNN):
         advice = "; keras_rnn.accelerate(model) swaps it" if type(layer) in OURS else ""
         return f"stock, because it is not a keras_rnn layer{advice}"
-    for cell in cells_of(layer):
-        if not has_own_equations(cell):
-            name = f"{type(cell).__module__}.{type(cell).__name__}"
-            return f"Keras's loop, because its cell, a {name}, has to be called at each step"
-
-    options = layer._options(training=True)
-    forms = [cell._form(training=True) for cell in cells_of(layer)]
-    choices = [paths.choose(form, options, jit_compile=jit_compile) for form in forms]
-    texts = [_phrase(choice) for choice in choices]
+    if not all(map(has_own_equations, cells_of(layer))):
+        return _describe_custom(layer, jit_compile)
+    texts = [_describe_cell(cell, layer, jit_compile) for cell in cells_of(layer)]
     if len(set(texts)) == 1:
         return texts[0]
     return "; ".join(f"cell {index} {text}" for index, text in enumerate(texts))
 
 
-def _phrase(choice: paths.Choice) -> str:
-    if choice.path != "fused":
-        return f"{choice.path}, because {choice.reason}"
-    resources = f"{library.instruction_set()}, threads: {backends.current().threads()}"
-    return f"fused ({resources}), because {choice.reason}"
+def _describe_custom(layer: RNN, jit_compile: bool) -> str:
+    names = ", ".join(type(cell).__name__ for cell in cells_of(layer))
+    try:
+        paths.require_compiler(jit_compile)
+        if not layer.built:
+            return f"not known before it is built, since its cell ({names}) has to be traced"
+        custom.try_compiling(layer)
+    except NotCompiled as obstacle:
+        return f"Keras's loop over its cell ({names}), because {obstacle}"
+    return f"{_kernel()}, because its cell ({names}) is compiled"
+
+
+def _describe_cell(cell: CellBase, layer: RNN, jit_compile: bool) -> str:
+    form, options = cell._form(training=True), layer._options(training=True)
+    path, reason = paths.choose(form, options, jit_compile=jit_compile)
+    if path == "compiled" and cell.built:
+        states = [ops.zeros((2, cell.units), cell._working_dtype) for _ in cell._state_names]
+        try:
+            paths.try_compiling(cell._bind(states[0], training=False, draws=False), states)
+        except NotCompiled as obstacle:
+            return f"portable, because {reason}, and {obstacle}"
+    if path == "compiled":
+        return f"{_kernel()}, compiled because {reason}"
+    return f"{_kernel() if path == 'fused' else path}, because {reason}"
+
+
+def _kernel() -> str:
+    return f"fused ({library.instruction_set()}, threads: {backends.current().threads()})"

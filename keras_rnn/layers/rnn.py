@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import keras
 from keras import ops, tree
 
-from keras_rnn.layers import mask_guard, nested
+from keras_rnn.layers import custom, mask_guard, nested
 from keras_rnn.layers.cell import CellBase, has_own_equations, unrounded
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
@@ -17,10 +17,10 @@ from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, leaves, select, 
 
 @keras.saving.register_keras_serializable("keras_rnn")
 class RNN(MaskKeeper, keras.layers.RNN):
-    """`keras.layers.RNN`, fused when its cell, or every cell of its stack, is ours.
+    """`keras.layers.RNN`, on the fused kernel: our cells directly, and your own compiled.
 
-    Other cells run in Keras's own loop, or in one like it that also takes nested inputs, nested
-    outputs and `constants`. Either way the mask travels on to the next layer.
+    A cell that does not compile runs in Keras's loop, and `keras_rnn.explain` says why. Either
+    way it may have nested inputs, nested outputs and `constants`, and the mask travels on.
     Maps (B, T, F) to (B, H), or to (B, T, H) with `return_sequences`.
     """
 
@@ -56,6 +56,8 @@ class RNN(MaskKeeper, keras.layers.RNN):
             options = self._options(training=True)
             if all(paths.needs_jit_off(cell._form(training=True), options) for cell in cells):
                 return False
+        elif custom.needs_jit_off(self):
+            return False
         return vars(self).get("supports_jit", True)
 
     @supports_jit.setter
@@ -125,13 +127,10 @@ class RNN(MaskKeeper, keras.layers.RNN):
         training: bool = False,
         constants: Any = None,
     ) -> tuple[Tensor, Tensor, Any]:
-        options = self._options(bool(training))
-        if nested.is_needed(self, sequences, constants):
-            step = nested.step_of(self, training, constants)
-            return portable.run_nested(step, sequences, initial_state, mask, options)
-        if not self._bypasses_cells(sequences):
-            return keras.layers.RNN.inner_loop(self, sequences, initial_state, mask, training)
+        if constants is not None or not self._bypasses_cells(sequences):
+            return custom.inner_loop(self, sequences, initial_state, mask, training, constants)
 
+        options = self._options(bool(training))
         padding = None if mask is None else self._stock_padding(options)
         if padding == "mirrored":
             options = replace(options, zero_output_for_mask=False)

@@ -1,15 +1,19 @@
-"""The one place that chooses among the fused, cuDNN and portable paths."""
+"""The one place that chooses among the fused, compiled, cuDNN and portable paths."""
 
 import contextlib
 import contextvars
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from keras import ops, tree
 
 from keras_rnn.ops import backends, cudnn, internals
 from keras_rnn.ops import portable as portable_path
-from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
+from keras_rnn.ops.recurrence import Cell, CustomCell, Form, NotCompiled, Options, States, Tensor
 
+_KERNEL_PATHS = "fused", "compiled"
 _portable_only = contextvars.ContextVar("portable_only", default=False)
 
 
@@ -46,8 +50,63 @@ def run(
         is_allowed = mask is None and backend.allows_use_cudnn_without_it(cell.form, options)
         if not (is_allowed or _reason_for_plain_operations()):
             raise cudnn.refusal(reason)
+    if path == "compiled":
+        with contextlib.suppress(NotCompiled):
+            outputs, states = run_custom(_as_custom(cell), x, states, mask, options)
+            return outputs if options.return_sequences else None, states
+        path = "portable"
     runners = {"fused": backend.run_kernel, "cuDNN": cudnn.run, "portable": portable_path.run}
     return runners[path](cell, x, states, mask, options)
+
+
+def try_compiling(cell: Cell, states: States) -> None:
+    """Raises `NotCompiled` if a cell of ours, with an activation of its own, stays portable."""
+    x = ops.zeros((states[0].shape[0], 1, cell.kernel.shape[0]), cell.kernel.dtype)
+    compile_custom(_as_custom(cell), x, states)
+
+
+def _as_custom(cell: Cell) -> CustomCell:
+    def call(x: Tensor, states: States) -> tuple[Tensor, States]:
+        fresh = replace(cell)  # what it caches belongs to one trace
+        states = fresh.step(fresh.input_product(x), states)
+        return states[0], states
+
+    return CustomCell(call)
+
+
+def run_custom(
+    cell: CustomCell, sequences: Any, states: Any, mask: Tensor | None, options: Options
+) -> tuple[Any, Any]:
+    """Runs any cell as a step program, or raises `NotCompiled` before anything has happened.
+
+    Returns the outputs in processing order, or without `return_sequences` the last, and the states.
+    """
+    if not backends.current().is_worth_compiling(tree.flatten(sequences)[0].shape[1]):
+        raise NotCompiled("it is called eagerly, on few steps")
+    if mask is not None and tuple(mask.shape[2:]) not in ((), (1,)):
+        raise NotCompiled("its mask has more axes than the batch and the steps")
+    compiled = compile_custom(cell, sequences, states)
+    # Keras's loop calls a cell once more than there are steps, unless it is unrolled.
+    extra_steps = int(not options.unroll)
+    if compiled.draws_masks:
+        if options.unroll:
+            raise NotCompiled("it is unrolled, and a cell inside it draws dropout masks")
+        cell.call(tree.map_structure(lambda x: ops.take(x, 0, axis=1), sequences), states)
+        compiled, extra_steps = compile_custom(cell, sequences, states), 0
+    return compiled.run(mask, options, extra_steps)
+
+
+def compile_custom(cell: CustomCell, sequences: Any, states: Any) -> Any:
+    require_compiler()
+    return backends.current().compile(cell, sequences, states)
+
+
+def require_compiler(jit_compile: bool = False) -> None:
+    """Raises `NotCompiled` where no cell at all is compiled."""
+    backend = backends.current()
+    reason = _reason_for_plain_operations(jit_compile) or backend.compiler_obstacle()
+    if reason := reason or ("it runs on a GPU" if backend.is_on_gpu() else _missing_kernel()):
+        raise NotCompiled(reason)
 
 
 def choose(form: Form, options: Options, *, jit_compile: bool = False) -> Choice:
@@ -59,21 +118,20 @@ def choose(form: Form, options: Options, *, jit_compile: bool = False) -> Choice
             return Choice("portable", f"it runs on a GPU, and {obstacle}")
         masks = "a mask that is not right padding" if backend.cudnn_takes_masks else "masked input"
         return Choice("cuDNN", f"it runs on a GPU (portable for {masks})")
-    if obstacle := backend.kernel_obstacle(form):
+    obstacle = backend.kernel_obstacle(form)
+    if obstacle and backend.compiler_obstacle():
         return Choice("portable", obstacle)
-    if failure := backend.kernel_failure():
-        internals.warn_once(
-            f"keras_rnn has no fused kernel, because {failure}. Results are the same, but training "
-            "is several times slower. Reinstall keras_rnn with a C++17 compiler on the PATH."
-        )
-        return Choice("portable", f"there is no fused kernel: {failure}")
+    if reason := _missing_kernel():
+        return Choice("portable", reason)
+    if obstacle:
+        return Choice("compiled", obstacle)
     return Choice("fused", "it runs on a CPU, in a configuration that the kernel covers")
 
 
 def needs_jit_off(form: Form, options: Options) -> bool:
     """Whether jit_compile="auto" would choose XLA, and so take the kernel from this cell."""
     backend = backends.current()
-    return backend.compiles_by_default_on_cpu() and choose(form, options).path == "fused"
+    return backend.compiles_by_default_on_cpu() and choose(form, options).path in _KERNEL_PATHS
 
 
 def runs_in_pairs(form: Form, options: Options) -> bool:
@@ -93,6 +151,16 @@ def stock_padding(form: Form, options: Options, *, may_use_cudnn: bool) -> str |
         agrees = options.go_backwards or options.zero_output_for_mask == options.return_sequences
         return None if agrees else "zeros"
     return backend.stock_padding(options)
+
+
+def _missing_kernel() -> str | None:
+    failure = backends.current().kernel_failure()
+    if failure:
+        internals.warn_once(
+            f"keras_rnn has no fused kernel, because {failure}. Results are the same, but training "
+            "is several times slower. Reinstall keras_rnn with a C++17 compiler on the PATH."
+        )
+    return failure and f"there is no fused kernel: {failure}"
 
 
 def _reason_for_plain_operations(jit_compile: bool = False) -> str | None:

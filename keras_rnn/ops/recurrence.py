@@ -86,6 +86,18 @@ class Cell:
         return b if bias is None else b + bias
 
 
+@dataclass(frozen=True)
+class CustomCell:
+    """Any cell. Its inputs, outputs and states may be nested, and of any rank."""
+
+    call: Callable[[Any, Any], tuple[Any, Any]]  # (inputs, states) -> (output, states)
+    owners: Callable[[], list[Any]] = list  # the objects whose attributes a call might change
+
+
+class NotCompiled(Exception):
+    """Why a cell has to be called at each step, in words that can follow "because"."""
+
+
 def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) -> Tensor:
     if dropout is None:
         return operand @ kernel

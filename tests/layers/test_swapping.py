@@ -191,7 +191,8 @@ def test_explain():
     forward, backward, custom, stock, other, stack = explain(model).splitlines()
     assert forward.startswith("forward_a (GRU): fused")
     assert backward.startswith("backward_a (GRU): fused")
-    assert custom.startswith("b (GRU): portable, because the kernel has no activation 'gelu'")
+    assert custom.startswith("b (GRU): fused (")
+    assert custom.endswith("compiled because the kernel's own cells have no activation 'gelu'")
     assert "accelerate" in stock
     assert "LSTMCell" in other
     assert stack.startswith("e (RNN): cell 0 fused")

@@ -6,13 +6,11 @@
 
 #include "check.h"
 #include "keras_rnn.h"
-#include "kernel.h"
+#include "program/program.h"
 
 namespace keras_rnn {
 
-// clang-format off
-namespace tested { template <class Real> const Kernel<Real>* find_cell(std::string_view); }
-// clang-format on
+KERAS_RNN_DECLARE_TARGET(tested)
 
 // In place of kernel.cc, which chooses among several builds.
 std::vector<std::string_view> instruction_sets() { return {"tested"}; }
@@ -23,6 +21,13 @@ const Kernel<Real>* find_kernel(std::string_view cell, std::string_view instruct
 }
 template const Kernel<float>* find_kernel(std::string_view, std::string_view);
 template const Kernel<double>* find_kernel(std::string_view, std::string_view);
+
+template <class Real>
+Interpreter<Real> find_interpreter(std::string_view instruction_set) {
+  return instruction_set == "tested" ? tested::interpret<Real> : nullptr;
+}
+template Interpreter<float> find_interpreter(std::string_view);
+template Interpreter<double> find_interpreter(std::string_view);
 
 }  // namespace keras_rnn
 

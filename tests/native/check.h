@@ -16,5 +16,6 @@
 
 void test_activations();
 void test_api();
+void test_programs();
 void test_sequences();
 void test_threads();

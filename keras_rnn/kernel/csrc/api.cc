@@ -1,53 +1,12 @@
-// The C API. Every shape is checked here, before the kernel touches memory.
-#include <algorithm>
+// The C API of the built-in cells. Every shape is checked here, before the kernel touches memory.
 #include <cstdio>
-#include <new>
-#include <stdexcept>
-#include <string>
 
-#include "buffer.h"
-#include "keras_rnn.h"
-#include "kernel.h"
+#include "checks.h"
 
 namespace keras_rnn {
 namespace {
 
-using Array = keras_rnn_array;
-using Shape = std::vector<std::int64_t>;
-
 thread_local char last_error[512];
-
-std::string describe(const Shape& shape) {
-  std::string text = "(";
-  for (std::int64_t size : shape) text += (text.size() > 1 ? ", " : "") + std::to_string(size);
-  return text + (shape.size() == 1 ? ",)" : ")");
-}
-
-// An empty array may have huge dimensions, so products of dimensions can overflow.
-std::int64_t checked_product(const Shape& factors) {
-  if (std::count(factors.begin(), factors.end(), 0)) return 0;
-  constexpr std::int64_t kLimit = std::int64_t{1} << 56;  // leaves room for the size of a number
-  std::int64_t product = 1;
-  for (std::int64_t factor : factors) {
-    if (__builtin_mul_overflow(product, factor, &product) || product > kLimit) {
-      throw std::bad_alloc();
-    }
-  }
-  return product;
-}
-
-bool is_given(const Array& array) { return array.data || array.rank; }
-
-Shape shape_of(const Array& array) {
-  return array.shape && array.rank > 0 ? Shape(array.shape, array.shape + array.rank) : Shape();
-}
-
-[[noreturn]] void reject(const char* name, const Array& array, const std::string& expected) {
-  throw std::invalid_argument(std::string("`") + name + "` must have shape " + expected +
-                              ". Received: " + describe(shape_of(array)));
-}
-
-std::string word(const char* text) { return text ? text : ""; }
 
 Activation parse_activation(const std::string& name) {
   if (name == "tanh") return Activation::kTanh;
@@ -117,8 +76,7 @@ class CheckedProblem {
   void read_settings(const keras_rnn_problem& given) {
     p_.options = {parse_activation(word(given.activation)),
                   parse_activation(word(given.gate_activation)), given.go_backwards != 0,
-                  given.zero_output_for_mask != 0, given.threads};
-    if (given.threads < 1) throw std::invalid_argument("`threads` must be at least 1.");
+                  given.zero_output_for_mask != 0, checked_threads(given.threads)};
     const std::string cell = word(given.cell), set = word(given.instruction_set);
     kernel_ = find_kernel<Real>(cell, set);
     if (!kernel_) {
@@ -203,9 +161,7 @@ class CheckedProblem {
 
   Real* saved(const Array& array) const {
     Real* saved = data<Real>("saved", array, "(bytes,)", {saved_bytes()});
-    if (reinterpret_cast<std::uintptr_t>(saved) % kCacheLine != 0) {
-      throw std::invalid_argument("`saved` must be aligned to 64 bytes, which a slice may not be.");
-    }
+    require_aligned(saved);
     return saved;
   }
 
@@ -215,34 +171,24 @@ class CheckedProblem {
   Index columns_ = 0;
 };
 
+// Calls use(the checked problem).
+template <class Use>
+keras_rnn_status with_checked(const keras_rnn_problem* problem, const void* other, bool needs_data,
+                              Use use) {
+  return guarded({problem, other}, [&] {
+    with_number_type(problem->number_bytes, [&](auto number) {
+      use(CheckedProblem<decltype(number)>(*problem, needs_data));
+    });
+  });
+}
+
+}  // namespace
+
 keras_rnn_status fail(keras_rnn_status status, const char* message) {
   std::snprintf(last_error, sizeof last_error, "%s", message);
   return status;
 }
 
-// Calls use(the checked problem). No exception may cross into C: it becomes a status.
-template <class Use>
-keras_rnn_status with_checked(const keras_rnn_problem* problem, const void* other, bool needs_data,
-                              Use use) {
-  try {
-    if (!problem || !other) throw std::invalid_argument("An argument is a null pointer.");
-    if (problem->number_bytes == sizeof(float)) {
-      use(CheckedProblem<float>(*problem, needs_data));
-    } else if (problem->number_bytes == sizeof(double)) {
-      use(CheckedProblem<double>(*problem, needs_data));
-    } else {
-      throw std::invalid_argument("`number_bytes` must be 4, for float, or 8, for double.");
-    }
-    return KERAS_RNN_OK;
-  } catch (const std::bad_alloc&) {
-    return fail(KERAS_RNN_OUT_OF_MEMORY,
-                "keras_rnn ran out of memory. Use fewer rows or steps per batch.");
-  } catch (const std::exception& error) {
-    return fail(KERAS_RNN_INVALID_ARGUMENT, error.what());
-  }
-}
-
-}  // namespace
 }  // namespace keras_rnn
 
 using keras_rnn::with_checked;

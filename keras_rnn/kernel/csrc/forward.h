@@ -5,26 +5,19 @@
 
 namespace keras_rnn::KERAS_RNN_TARGET {
 
-// Packing costs about as much as this many passes of a tile over unpacked weights. A step or two
-// of a few rows, as in streaming, is done sooner without.
-constexpr Index kPassesToPack = 4;
-
-template <class Real>
-bool is_worth_packing(const Plan<Real>& plan) {
-  return plan.problem.steps * divide_up(plan.problem.batch, kTileRows) > kPassesToPack;
-}
-
 template <class Real>
 struct ForwardWeights {
   ForwardWeights(const Layout& layout, const Plan<Real>& plan)
-      : input(plan.input, plan.schedule.threads(), is_worth_packing(plan)),
-        recurrent(plan.recurrent, plan.schedule.threads(), is_worth_packing(plan)),
+      : packs(is_worth_packing(plan.problem.batch, plan.problem.steps)),
+        input(plan.input, plan.schedule.threads(), packs),
+        recurrent(plan.recurrent, plan.schedule.threads(), packs),
         bias(1, plan.sums) {
     bias.clear();
     for_bias(layout, plan.problem,
              [&](Index from, Index to) { bias.data[to] += plan.problem.bias[from]; });
   }
 
+  const bool packs;
   const PackedWeights<Real> input, recurrent;
   const Scratch<Real> bias;  // laid out as the slots are
 };

@@ -15,7 +15,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /* Raised whenever a struct or a signature below changes. */
-#define KERAS_RNN_API_VERSION 1
+#define KERAS_RNN_API_VERSION 2
 
 typedef enum {
   KERAS_RNN_OK = 0,
@@ -86,6 +86,47 @@ keras_rnn_status keras_rnn_forward(const keras_rnn_problem* problem,
 
 keras_rnn_status keras_rnn_backward(const keras_rnn_problem* problem,
                                     const keras_rnn_gradients* gradients);
+
+/* Any other cell, as a step program; program/program.h describes those. It never changes once it is
+ * made, so any number of threads may run it at once. */
+typedef struct keras_rnn_program keras_rnn_program;
+
+typedef struct {
+  const keras_rnn_array* items;
+  int64_t count;
+} keras_rnn_list;
+
+/* Each list is as long as the program declares. Axes after B and T may be split in any way. */
+typedef struct {
+  const char* instruction_set;
+  int32_t number_bytes, go_backwards, zero_output_for_mask, threads; /* as in a problem */
+  int32_t only_last_output; /* outputs and their gradients are (B, width) */
+  int64_t batch, steps;
+  keras_rnn_array mask; /* optional */
+  keras_rnn_list parameters, inputs, initial_states;
+  /* Written. There is a gradient for each parameter that has one. */
+  keras_rnn_list outputs, final_states, gradients;
+  /* (B, T, bytes), aligned to 64 bytes. A forward program writes it, and its gradient reads it. */
+  keras_rnn_array saved;
+} keras_rnn_pass;
+
+/* What a program writes. The lists live as long as it does. */
+typedef struct {
+  int32_t is_backward;
+  int64_t saved_width; /* in numbers */
+  int64_t output_count, gradient_count;
+  const int64_t* output_widths;
+  const int64_t* output_timings;      /* 0: as the input, 1: one for each row, 2: as the output */
+  const int64_t* gradient_parameters; /* which parameter each gradient belongs to */
+} keras_rnn_program_results;
+
+/* Refuses a program that could touch memory outside its own. */
+keras_rnn_status keras_rnn_program_create(const void* code, size_t bytes,
+                                          keras_rnn_program** program);
+void keras_rnn_program_destroy(keras_rnn_program* program);
+keras_rnn_program_results keras_rnn_program_describe(const keras_rnn_program* program);
+keras_rnn_status keras_rnn_program_run(const keras_rnn_program* program,
+                                       const keras_rnn_pass* pass);
 
 /* Why the last call on this thread that failed did so. Valid until the next one fails. */
 const char* keras_rnn_error(void);

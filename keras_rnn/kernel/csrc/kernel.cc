@@ -1,13 +1,13 @@
 // Chooses at run time among the builds of target.cc.
 #include "kernel.h"
 
+#include "program/program.h"
+
 namespace keras_rnn {
 
-// clang-format off
-namespace baseline { template <class Real> const Kernel<Real>* find_cell(std::string_view); }
-namespace avx2 { template <class Real> const Kernel<Real>* find_cell(std::string_view); }
-namespace avx512 { template <class Real> const Kernel<Real>* find_cell(std::string_view); }
-// clang-format on
+KERAS_RNN_DECLARE_TARGET(baseline)
+KERAS_RNN_DECLARE_TARGET(avx2)
+KERAS_RNN_DECLARE_TARGET(avx512)
 
 namespace {
 
@@ -15,6 +15,7 @@ template <class Real>
 struct Target {
   std::string_view name;
   const Kernel<Real>* (*find_cell)(std::string_view);
+  Interpreter<Real> interpret;
 };
 
 template <class Real>
@@ -24,17 +25,17 @@ std::vector<Target<Real>> available_targets() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
-      targets.push_back({"avx512", avx512::find_cell<Real>});
+      targets.push_back({"avx512", avx512::find_cell<Real>, avx512::interpret<Real>});
     }
-    targets.push_back({"avx2", avx2::find_cell<Real>});
+    targets.push_back({"avx2", avx2::find_cell<Real>, avx2::interpret<Real>});
   }
 #endif
 #if defined(__x86_64__)
-  targets.push_back({"sse2", baseline::find_cell<Real>});
+  targets.push_back({"sse2", baseline::find_cell<Real>, baseline::interpret<Real>});
 #elif defined(__aarch64__)
-  targets.push_back({"neon", baseline::find_cell<Real>});
+  targets.push_back({"neon", baseline::find_cell<Real>, baseline::interpret<Real>});
 #else
-  targets.push_back({"generic", baseline::find_cell<Real>});
+  targets.push_back({"generic", baseline::find_cell<Real>, baseline::interpret<Real>});
 #endif
   return targets;
 }
@@ -55,6 +56,16 @@ const Kernel<Real>* find_kernel(std::string_view cell, std::string_view instruct
   return nullptr;
 }
 
+template <class Real>
+Interpreter<Real> find_interpreter(std::string_view instruction_set) {
+  for (const auto& target : available_targets<Real>()) {
+    if (target.name == instruction_set) return target.interpret;
+  }
+  return nullptr;
+}
+
+template Interpreter<float> find_interpreter(std::string_view);
+template Interpreter<double> find_interpreter(std::string_view);
 template const Kernel<float>* find_kernel(std::string_view, std::string_view);
 template const Kernel<double>* find_kernel(std::string_view, std::string_view);
 

@@ -11,7 +11,35 @@ namespace keras_rnn::KERAS_RNN_TARGET {
 // Products that need not wait for the previous step (the input product, and the gradients of the
 // input and the weights) take this many entries at once: enough to pay for reading the weights, and
 // few enough to stay in the cache. No gate gradient outlives its chunk.
-constexpr Index kChunk = 96;
+constexpr Index kChunkEntries = 96;
+
+inline Index chunk_capacity(const Schedule& schedule, Index wanted) {
+  return std::max(schedule.widest_band(), std::min(wanted, schedule.entry_count()));
+}
+
+// Packing costs about as much as four passes of a tile over unpacked weights. A step or two of a
+// few rows, as in streaming, is done sooner without.
+inline bool is_worth_packing(Index batch, Index steps) {
+  return steps * divide_up(batch, kTileRows) > 4;
+}
+
+// Calls part.run(chunk) for all chunks of at most `capacity` entries, in order or in reverse.
+// Each part is made from `arguments` by the thread that starts it.
+template <class Part, class... Arguments>
+std::vector<std::optional<Part>> run_parts(const Schedule& schedule, Index capacity, bool reversed,
+                                           const Arguments&... arguments) {
+  std::vector<std::vector<Chunk>> chunks;
+  std::vector<Index> lengths;
+  for (Index i = 0; i < schedule.part_count(); ++i) {
+    lengths.push_back(chunks.emplace_back(schedule.chunks(i, capacity)).size());
+  }
+  std::vector<std::optional<Part>> parts(chunks.size());
+  run_chains(lengths, [&](Index i, Index link) {
+    if (link == 0) parts[i].emplace(arguments...);
+    parts[i]->run(chunks[i][reversed ? lengths[i] - 1 - link : link]);
+  });
+  return parts;
+}
 
 template <class Real>
 struct Plan {
@@ -33,23 +61,11 @@ struct Plan {
     return {vectors * (p.features + p.units + kActivationWork), vectors * p.units * kVectorBytes};
   }
 
-  // Calls part.run(chunk) for all chunks of about kChunk entries, in order or in reverse.
-  // Each part is made by the thread that starts it, from this plan, its capacity and `arguments`.
+  // Each part is made from this plan, its capacity and `arguments`.
   template <class Part, class... Arguments>
   std::vector<std::optional<Part>> run(bool reversed, const Arguments&... arguments) const {
-    const Index capacity =
-        std::max(schedule.widest_band(), std::min(kChunk, schedule.entry_count()));
-    std::vector<std::vector<Chunk>> chunks;
-    std::vector<Index> lengths;
-    for (Index i = 0; i < schedule.part_count(); ++i) {
-      lengths.push_back(chunks.emplace_back(schedule.chunks(i, capacity)).size());
-    }
-    std::vector<std::optional<Part>> parts(chunks.size());
-    run_chains(lengths, [&](Index i, Index link) {
-      if (link == 0) parts[i].emplace(*this, capacity, arguments...);
-      parts[i]->run(chunks[i][reversed ? lengths[i] - 1 - link : link]);
-    });
-    return parts;
+    const Index capacity = chunk_capacity(schedule, kChunkEntries);
+    return run_parts<Part>(schedule, capacity, reversed, *this, capacity, arguments...);
   }
 
   // If the steps are too small to share, a second thread does the work that need not wait for

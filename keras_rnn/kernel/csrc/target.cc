@@ -1,9 +1,10 @@
-// The table of cells. The build compiles this file once per instruction set, each time with other
-// flags and another KERAS_RNN_TARGET, the namespace of all vector code.
+// The table of cells, and the interpreter. The build compiles this file once per instruction set,
+// each time with other flags and another KERAS_RNN_TARGET, the namespace of all vector code.
 #include "backward.h"
 #include "forward.h"
 #include "gru.h"
 #include "lstm.h"
+#include "program/interpreter.h"
 #include "simple_rnn.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
@@ -28,5 +29,7 @@ const Kernel<Real>* find_cell(std::string_view name) {
 
 template const Kernel<float>* find_cell(std::string_view);
 template const Kernel<double>* find_cell(std::string_view);
+template bool interpret(const Program&, const Pass<float>&);
+template bool interpret(const Program&, const Pass<double>&);
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_rnn.kernel import library
 from keras_rnn.ops import internals
-from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
+from keras_rnn.ops.recurrence import Cell, CustomCell, Form, Options, States, Tensor
 
 # (what is carried, the slices of one step) -> what is carried on
 LoopBody = Callable[[States, list[Tensor]], States]
@@ -79,6 +79,16 @@ class Backend:
         self, cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
     ) -> tuple[Tensor | None, States]:
         raise NotImplementedError(self.kernel_obstacle(cell.form))
+
+    def compiler_obstacle(self) -> str | None:
+        return f"the Keras backend is {keras.backend.backend()}, not tensorflow"
+
+    def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Any:
+        """A `Compilation` for these tensors. Raises `NotCompiled`."""
+        raise NotImplementedError
+
+    def is_worth_compiling(self, steps: int | None) -> bool:
+        return False
 
     def loop(
         self, body: LoopBody, carried: States, per_step: list[Tensor], keep: int

@@ -11,9 +11,14 @@ import tensorflow as tf
 from keras_rnn.kernel import library
 from keras_rnn.ops import internals
 from keras_rnn.ops.backends import Backend, LoopBody, LoopResult, tensorflow_op
-from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
+from keras_rnn.ops.compiler.compilation import Compilation
+from keras_rnn.ops.compiler.tracing import StepGraph
+from keras_rnn.ops.recurrence import Cell, CustomCell, Form, Options, States, Tensor
 
 _KERNEL_IN_GRAPHS = "the fused kernel inside tf.function"
+# An eager call traces its cell anew, since any Python value may have changed. That takes as long as
+# Keras's loop does for 5 to 10 steps.
+_EAGER_STEPS_TO_COMPILE = 16
 
 
 class TensorFlowBackend(Backend):
@@ -55,8 +60,7 @@ class TensorFlowBackend(Backend):
         for function in (form.activation, form.gate_activation):
             if self.activation_name(function) is None:
                 name = getattr(function, "__name__", type(function).__name__)
-                known = ", ".join(dict.fromkeys(self.activations.values()))
-                return f"the kernel has no activation {name!r}, only {known}"
+                return f"the kernel's own cells have no activation {name!r}"
         return None
 
     def kernel_failure(self) -> str | None:
@@ -73,10 +77,25 @@ class TensorFlowBackend(Backend):
         settings = {
             "activation": self.activation_name(cell.form.activation),
             "gate_activation": self.activation_name(cell.form.gate_activation),
-            "instruction_set": library.instruction_set(),
-            "threads": self.threads(),
+            **self._resources(),
         }
         return tensorflow_op.run(cell, x, states, mask, options, settings)
+
+    def _resources(self) -> dict[str, Any]:
+        return {"instruction_set": library.instruction_set(), "threads": self.threads()}
+
+    def compiler_obstacle(self) -> str | None:
+        return None
+
+    def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Compilation:
+        return Compilation(cell, sequences, states, self._resources())
+
+    def is_worth_compiling(self, steps: int | None) -> bool:
+        if tf.executing_eagerly():
+            return (steps or 0) >= _EAGER_STEPS_TO_COMPILE
+        module = "keras.src.backend.common.symbolic_scope"  # in which Keras only finds shapes
+        is_symbolic = internals.optional(module, "in_symbolic_scope", "quick shape inference")
+        return steps != 0 and not (is_symbolic and is_symbolic())
 
     def loop(
         self, body: LoopBody, carried: States, per_step: list[Tensor], keep: int
@@ -102,7 +121,8 @@ class TensorFlowBackend(Backend):
         return histories, final
 
     def trace(self) -> Any:
-        return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        return graph.trace_around if isinstance(graph, StepGraph) else graph
 
     def sees_tensors_of(self, trace: Any) -> bool:
         """An eager tensor does not count inside a function, which would hold it as a constant."""

@@ -1,4 +1,4 @@
-"""The kernel as two TensorFlow ops: one for the whole sequence, and one for its gradient."""
+"""The built-in cells as two TensorFlow ops: one for a sequence, and one for its gradient."""
 
 import ctypes
 import functools
@@ -166,7 +166,7 @@ def run(
         "zero_output_for_mask": options.zero_output_for_mask,
         **settings,
     }
-    watched = _is_watched(inputs.differentiable)
+    watched = is_watched(inputs.differentiable)
     if tf.executing_eagerly() and watched:
         return _run_under_eager_tape(inputs, attributes, options.return_sequences)
 
@@ -176,13 +176,13 @@ def run(
         attributes,
         return_sequences=options.return_sequences,
         save=watched or (options.training and not tf.executing_eagerly()),
-        input_gradient=not watched or _is_watched([x]),
-        weight_gradients=not watched or _is_watched(inputs.weights),
+        input_gradient=not watched or is_watched([x]),
+        weight_gradients=not watched or is_watched(inputs.weights),
     )
     return outputs if options.return_sequences else None, final_states
 
 
-def _is_watched(tensors: list[Tensor]) -> bool:
+def is_watched(tensors: list[Tensor]) -> bool:
     """Whether an open gradient tape follows any of the tensors. Yes is never wrong, only slower."""
     module, feature = "tensorflow.python.eager.record", "the skipping of unused gradients"
     ask = internals.optional(module, "should_record_backprop", feature)
@@ -230,30 +230,47 @@ def _forward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor
 def _backward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor | None]:
     """Second derivatives are rare, so they recompute the first through the portable path."""
     inputs, (_, _, *upstream) = Inputs.split(op)
-    # Copies, so that one tensor in two roles gets the gradient of each role once.
-    sources, upstream = tf.nest.map_structure(tf.identity, (inputs.differentiable, upstream))
-    x, *states, kernel, recurrent_kernel, bias = sources
-    mask = or_none(inputs.mask)
     dropout = or_none(inputs.input_dropout), or_none(inputs.recurrent_dropout)
-    cell = Cell(_form_of(op), kernel, recurrent_kernel, or_none(bias), *dropout)
     options = Options(
         return_sequences=or_none(upstream[0]) is not None,
         go_backwards=op.get_attr("go_backwards"),
         zero_output_for_mask=op.get_attr("zero_output_for_mask"),
     )
+
+    def run_portably(sources: list[Tensor]) -> list[Tensor | None]:
+        x, *states, kernel, recurrent_kernel, bias = sources
+        cell = Cell(_form_of(op), kernel, recurrent_kernel, or_none(bias), *dropout)
+        outputs, final_states = portable.run(cell, x, states, or_none(inputs.mask), options)
+        return [outputs, *final_states]
+
+    computed = which_computed(
+        inputs, op.get_attr("input_gradient"), op.get_attr("weight_gradients")
+    )
+    d_first = [
+        d if is_computed else None for d, is_computed in zip(incoming, computed, strict=True)
+    ]
+    second = differentiate_twice(run_portably, inputs.differentiable, upstream, d_first)
+    # None for the three masks, and for `outputs` and `saved`, which were recomputed above.
+    return [*second[: len(computed)], *[None] * 5, *second[len(computed) :]]
+
+
+def differentiate_twice(
+    function: Callable[[list[Tensor]], Sequence[Tensor | None]],
+    sources: list[Tensor],
+    upstream: list[Tensor],
+    d_first: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """Takes the gradients of the first gradients back to the sources, and then to `upstream`."""
+    # Copies, so that one tensor in two roles gets the gradient of each role once.
+    sources, upstream = tf.nest.map_structure(tf.identity, (sources, upstream))
     with tf.GradientTape(watch_accessed_variables=False) as outer:
         outer.watch([sources, upstream])
         with tf.GradientTape(watch_accessed_variables=False) as inner:
             inner.watch(sources)
-            outputs, final_states = portable.run(cell, x, states, mask, options)
-        first = _pull_back(inner, [outputs, *final_states], upstream, sources)
-    computed = which_computed(
-        inputs, op.get_attr("input_gradient"), op.get_attr("weight_gradients")
-    )
-    first = [g if is_computed else None for g, is_computed in zip(first, computed, strict=True)]
-    second = _pull_back(outer, first, incoming, [*sources, *upstream])
-    # None for the three masks, and for `outputs` and `saved`, which were recomputed above.
-    return [*second[: len(sources)], *[None] * 5, *second[len(sources) :]]
+            results = function(sources)
+        first = _pull_back(inner, results, upstream, sources)
+        first = [None if each is None else tf.convert_to_tensor(each) for each in first]
+    return _pull_back(outer, first, d_first, [*sources, *upstream])
 
 
 def _pull_back(

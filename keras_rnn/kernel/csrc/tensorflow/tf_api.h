@@ -84,6 +84,8 @@ class Api {
                    std::int32_t*, Status*);
   KERAS_RNN_IMPORT(void, OpKernelConstruction_GetAttrString, Construction*, const char*, char*,
                    std::size_t, Status*);
+  KERAS_RNN_IMPORT(void, OpKernelConstruction_GetAttrSize, Construction*, const char*,
+                   std::int32_t*, std::int32_t*, Status*);
   KERAS_RNN_IMPORT(void, OpKernelConstruction_Failure, Construction*, Status*);
 
   KERAS_RNN_IMPORT(void, GetInput, Context*, int, Tensor**, Status*);

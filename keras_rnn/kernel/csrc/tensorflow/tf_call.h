@@ -63,8 +63,11 @@ class Attributes {
   }
 
   std::string word(const char* name) const {
-    char value[64] = {};
-    api().OpKernelConstruction_GetAttrString(construction_, name, value, sizeof value - 1, status_);
+    std::int32_t items = 0, bytes = 0;
+    api().OpKernelConstruction_GetAttrSize(construction_, name, &items, &bytes, status_);
+    status_.check();
+    std::string value(bytes, '\0');
+    api().OpKernelConstruction_GetAttrString(construction_, name, value.data(), bytes, status_);
     status_.check();
     return value;
   }
@@ -98,11 +101,13 @@ class Call {
   }
 
   // The memory is the kernel's, since TensorFlow's allocator would fetch fresh pages for each large
-  // result. The kernel has checked the sizes, so their product does not overflow.
+  // result.
   keras_rnn_array output(DataType type, Shape shape, bool wanted = true) {
     if (!wanted) shape = {0};
     std::size_t bytes = size_of(type);
-    for (std::int64_t size : shape) bytes *= size;
+    for (std::int64_t size : shape) {
+      if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
+    }
     void* data = nullptr;
     void* handle = keras_rnn_allocate(bytes, &data);
     if (!handle) throw std::bad_alloc();

@@ -1,4 +1,4 @@
-// TensorFlow's two ops: glue between its tensors and the C API, in a library of its own.
+// TensorFlow's ops: glue between its tensors and the C API, in a library of its own.
 #include <initializer_list>
 
 #include "tf_call.h"
@@ -146,6 +146,87 @@ class BackwardOp : public SequenceOp<kType> {
   const bool input_gradient_, weight_gradients_;
 };
 
+// Runs a step program, forward or backward. Its first input gives the batch size and the steps.
+template <tf::DataType kType>
+class ProgramOp {
+ public:
+  static constexpr const char* kName = "KerasRnnProgram";
+  static constexpr const char* kSharedAttributes[] = {
+      "T: {float, double}", "go_backwards: bool", "zero_output_for_mask: bool",
+      "instruction_set: string", "threads: int >= 1"};
+  static constexpr const char* kSharedInputs[] = {"mask: bool"};
+
+  explicit ProgramOp(const tf::Attributes& attributes)
+      : instruction_set_(attributes.word("instruction_set")) {
+    const std::string code = attributes.word("code");
+    keras_rnn_program* program = nullptr;
+    check(keras_rnn_program_create(code.data(), code.size(), &program));
+    program_.reset(program);
+    results_ = keras_rnn_program_describe(program);
+    if (results_.output_count != attributes.number("output_count") ||
+        results_.gradient_count != attributes.number("gradient_count")) {
+      throw std::invalid_argument("The op has other results than its step program.");
+    }
+    settings_.instruction_set = instruction_set_.c_str();
+    settings_.number_bytes = tf::size_of(kType);
+    settings_.go_backwards = attributes.flag("go_backwards");
+    settings_.zero_output_for_mask = attributes.flag("zero_output_for_mask");
+    settings_.only_last_output = attributes.flag("only_last_output");
+    settings_.threads = attributes.number("threads");
+    settings_.parameters.count = attributes.number("parameter_count");
+    settings_.inputs.count = attributes.number("input_count");
+    settings_.initial_states.count = attributes.number("state_count");
+  }
+
+  void compute(tf::Call& call) const {
+    keras_rnn_pass pass = settings_;
+    pass.mask = call.optional_input();
+    const Arrays inputs = read(call, pass.inputs), parameters = read(call, pass.parameters),
+                 initial_states = read(call, pass.initial_states);
+    pass.saved = call.optional_input();
+    if (inputs[0].rank < 2) throw std::invalid_argument("The first input must be a sequence.");
+    pass.batch = inputs[0].shape[0], pass.steps = inputs[0].shape[1];
+
+    Arrays outputs, final_states, gradients;
+    for (std::int64_t i = 0; i < results_.output_count; ++i) {
+      const std::int64_t timing = results_.output_timings[i], width = results_.output_widths[i];
+      const bool is_per_row = timing == 1 || (timing == 2 && pass.only_last_output);
+      outputs.push_back(call.output(kType, is_per_row ? tf::Shape{pass.batch, width}
+                                                      : tf::Shape{pass.batch, pass.steps, width}));
+    }
+    for (const auto& state : initial_states) {
+      final_states.push_back(call.output(kType, shape_of(state)));
+    }
+    for (std::int64_t i = 0; i < results_.gradient_count; ++i) {
+      gradients.push_back(
+          call.output(kType, shape_of(parameters.at(results_.gradient_parameters[i]))));
+    }
+    const bool saves = !results_.is_backward && results_.saved_width > 0;
+    const keras_rnn_array saved = call.output(
+        tf::kUint8, {pass.batch, pass.steps, results_.saved_width * pass.number_bytes}, saves);
+    if (saves) pass.saved = saved;
+    pass.outputs = {outputs.data(), results_.output_count};
+    pass.final_states = {final_states.data(), pass.initial_states.count};
+    pass.gradients = {gradients.data(), results_.gradient_count};
+    check(keras_rnn_program_run(program_.get(), &pass));
+  }
+
+ private:
+  // The list points into the result.
+  static Arrays read(tf::Call& call, keras_rnn_list& list) {
+    Arrays arrays(list.count);
+    for (keras_rnn_array& array : arrays) array = call.input();
+    list.items = arrays.data();
+    return arrays;
+  }
+
+  const std::string instruction_set_;
+  std::unique_ptr<keras_rnn_program, void (*)(keras_rnn_program*)> program_{
+      nullptr, keras_rnn_program_destroy};
+  keras_rnn_program_results results_ = {};
+  keras_rnn_pass settings_ = {};
+};
+
 template <class Op>
 void register_kernel(tf::DataType type) {
   const auto create = [](tf::Construction* construction) -> void* {
@@ -203,6 +284,17 @@ const std::string registration_error = []() -> std::string {
         {"outputs: T", "saved: uint8", "d_outputs: T", "d_final_states: states * T"},
         {"d_x: T", "d_initial_states: states * T", "d_kernel: T", "d_recurrent_kernel: T",
          "d_bias: T"});
+    // `hint`, and the forward pass's states that a backward op takes along, serve gradient
+    // functions.
+    register_op<ProgramOp>(
+        {"code: string", "only_last_output: bool", "hint: string", "parameter_count: int >= 0",
+         "input_count: int >= 1", "state_count: int >= 0", "output_count: int >= 0",
+         "gradient_count: int >= 0", "earlier_count: int >= 0"},
+        {"inputs: input_count * T", "parameters: parameter_count * T",
+         "initial_states: state_count * T", "earlier_saved: uint8",
+         "earlier_states: earlier_count * T"},
+        {"outputs: output_count * T", "final_states: state_count * T",
+         "gradients: gradient_count * T", "saved: uint8"});
     return "";
   } catch (const std::exception& error) {
     return error.what();

@@ -1,0 +1,333 @@
+// Runs a step program over a sequence, with the schedule and the product of the built-in cells.
+#pragma once
+
+#include <deque>
+
+#include "../plan.h"
+#include "arithmetic.h"
+
+namespace keras_rnn::KERAS_RNN_TARGET {
+
+// Rows of a parameter, as the packing functions take them: the weights of one gate.
+template <class Real>
+Side<Real> as_side(const Real* parameter, Index first_row, Index rows, Index columns) {
+  static constexpr int kSlots[] = {0};
+  return {parameter + first_row * columns, rows, columns, 1, kSlots, {}, 0};
+}
+
+// The constants and the parameters, in the forms that instructions read.
+template <class Real>
+class BoundParameters {
+ public:
+  BoundParameters(const Program& program, const std::vector<const Real*>& parameters, int threads,
+                  bool pack)
+      : shared(1, program.stride(kShared)), raw(parameters) {
+    shared.clear();
+    for (const auto& constant : program.constants) {
+      std::fill_n(shared.data + constant.place, kPlaceUnit, static_cast<Real>(constant.value));
+    }
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const auto [rows, columns, place, has_gradient] = program.parameters[i];
+      if (place < 0) continue;
+      if (rows * columns == 1) std::fill_n(shared.data + place, kPlaceUnit, *parameters[i]);
+      std::copy_n(parameters[i], rows * columns, shared.data + place);
+    }
+    for (const auto& [number, first_row, rows, is_transposed] : program.matrices) {
+      const Index columns = program.parameters[number].columns;
+      const auto& side = sides_.emplace_back(as_side(parameters[number], first_row, rows, columns));
+      matrices.push_back(is_transposed ? transposed_.emplace_back(side, threads).read_only()
+                                       : packed_.emplace_back(side, threads, pack).from_gate(0));
+    }
+  }
+
+  const Scratch<Real> shared;
+  const std::vector<const Real*> raw;
+  std::vector<Vectors<const Real>> matrices;
+
+ private:
+  std::deque<Side<Real>> sides_;
+  std::deque<PackedWeights<Real>> packed_;
+  std::deque<TransposedWeights<Real>> transposed_;
+};
+
+// Moves rows between the lines and the arrays of a pass.
+template <class Real>
+class Transfers {
+ public:
+  Transfers(const Program& program, const Pass<Real>& pass, const Schedule& schedule)
+      : program_(program), pass_(pass), schedule_(schedule) {}
+
+  void load(Index number, const Entry* entries, Index rows, Rows<Real> to) const {
+    const auto [timing, width] = program_.inputs[number];
+    const Rows<const Real> array{pass_.inputs[number], width};
+    for (Index i = 0; i < rows; ++i) {
+      const Entry& entry = entries[i];
+      if (timing == Timing::kOutput && pass_.only_last_output && !gives_last_output(entry)) {
+        std::fill_n(to[i], width, Real{0});
+        continue;
+      }
+      const Real* from = array[index(timing, entry)];
+      copy_row(from, width, to[i]);
+      if (timing != Timing::kOutput || pass_.only_last_output) continue;
+      // The masked steps that follow repeat this output, unless they are zero.
+      for (Index later = entry.position + 1; later < entry.next && repeats(); ++later) {
+        add_row(from += width, width, to[i]);
+      }
+    }
+  }
+
+  void store(Index number, const Entry* entries, Index rows, Rows<Real> from) const {
+    const auto [timing, width] = program_.outputs[number];
+    const Rows<Real> array{pass_.outputs[number], width};
+    for (Index i = 0; i < rows; ++i) {
+      Real* to = array[index(timing, entries[i])];
+      if (timing == Timing::kRow) {
+        for (Index k = 0; k < width; ++k) to[k] += from[i][k];
+      } else if (!is_per_row(timing) || gives_last_output(entries[i])) {
+        copy_row(from[i], width, to);
+      }
+    }
+  }
+
+  void begin_row(Index row, Real* states) const {
+    for (std::size_t i = 0; i < program_.states.size(); ++i) {
+      const auto [place, width] = program_.states[i];
+      copy_row(pass_.initial_states[i] + row * width, width, states + place);
+    }
+    for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
+      const auto [timing, width] = program_.outputs[i];
+      if (is_per_row(timing)) std::fill_n(pass_.outputs[i] + row * width, width, Real{0});
+    }
+  }
+
+  void end_row(Index row, const Real* states) const {
+    for (std::size_t i = 0; i < program_.states.size(); ++i) {
+      const auto [place, width] = program_.states[i];
+      copy_row(states + place, width, pass_.final_states[i] + row * width);
+    }
+    for (std::size_t i = 0; pass_.mask && i < program_.outputs.size(); ++i) {
+      const auto [timing, width] = program_.outputs[i];
+      for (Index position = 0; !is_per_row(timing) && position < pass_.steps; ++position) {
+        if (!schedule_.is_masked(row, position)) continue;
+        Real* to = pass_.outputs[i] + index(timing, {row, 0, position, 0}) * width;
+        if (timing == Timing::kOutput && position > 0 && repeats()) {
+          copy_row(to - width, width, to);
+        } else {
+          std::fill_n(to, width, Real{0});
+        }
+      }
+    }
+  }
+
+ private:
+  bool repeats() const { return !pass_.options.zero_output_for_mask; }
+
+  bool is_per_row(Timing timing) const {
+    return Program::Sequence{timing, 0}.is_per_row(pass_.only_last_output);
+  }
+
+  bool gives_last_output(const Entry& entry) const {
+    return (repeats() ? entry.next : entry.position + 1) == pass_.steps;
+  }
+
+  Index index(Timing timing, const Entry& entry) const {
+    if (timing == Timing::kInput) return schedule_.input_index(entry.row, entry.position);
+    return is_per_row(timing) ? entry.row : entry.row * pass_.steps + entry.position;
+  }
+
+  const Program& program_;
+  const Pass<Real>& pass_;
+  const Schedule& schedule_;
+};
+
+// The work, the scratch memory and the share of the gradients of one part.
+template <class Real>
+class alignas(kCacheLine) ProgramPart {
+ public:
+  ProgramPart(const Program& program, const Pass<Real>& pass, const Schedule& schedule,
+              const BoundParameters<Real>& parameters, Index capacity)
+      : totals(1, program.stride(kTotals)),
+        matrix_totals(program.parameters.size()),
+        program_(program),
+        schedule_(schedule),
+        parameters_(parameters),
+        transfers_(program, pass, schedule),
+        threads_(schedule.threads_per_part()),
+        saved_{pass.saved, program.stride(kSaved)},
+        chunk_(capacity, program.stride(kChunk)),
+        step_(schedule.widest_band(), program.stride(kStep)) {
+    totals.clear();
+    chunk_.clear();
+    step_.clear();
+    for (std::size_t i = 0; i < program.parameters.size(); ++i) {
+      const auto [rows, columns, place, has_gradient] = program.parameters[i];
+      if (!has_gradient || place >= 0) continue;
+      matrix_totals[i].emplace(rows, divide_up(columns, kLanes<Real>)).clear();
+    }
+  }
+
+  void run(const Chunk& chunk) {
+    const Band& band = *chunk.band;
+    const bool is_backward = program_.is_backward;
+    const Index rows = band.rows.size(), steps = chunk.end - chunk.begin;
+    if (is_backward ? chunk.is_last() : chunk.is_first()) {
+      for (Index i = 0; i < rows; ++i) transfers_.begin_row(band.rows[i], step_[i]);
+    }
+    if (steps > 0) {
+      schedule_.list_entries(chunk, entries_);
+      run_phase(kBeforeLoop, chunk, 0, entries_.size());
+      for (Index i = 0; i < steps; ++i) {
+        const Index step = is_backward ? chunk.end - 1 - i : chunk.begin + i;
+        run_phase(kInLoop, chunk, chunk.offset(step), band.running(step));
+      }
+      run_phase(kAfterLoop, chunk, 0, entries_.size());
+    }
+    if (is_backward ? chunk.is_first() : chunk.is_last()) {
+      for (Index i = 0; i < rows; ++i) transfers_.end_row(band.rows[i], step_[i]);
+    }
+  }
+
+  const Scratch<Real> totals;
+  std::vector<std::optional<Panels<Real>>> matrix_totals;
+  bool indices_fit = true;
+
+ private:
+  void run_phase(Phase phase, const Chunk& chunk, Index first, Index rows) {
+    const Frame<Real> frame{{{parameters_.shared.data, 0},
+                             saved_.from(chunk.first_entry() + first),
+                             chunk_.from(first),
+                             step_.from(0),
+                             {totals.data, 0}},
+                            rows};
+    reversed_ = !reversed_;
+    for (const Instruction& i : program_.phases[phase]) {
+      switch (i.opcode) {
+        case Opcode::kProduct:
+        case Opcode::kTransposedProduct:
+          product(i, frame);
+          break;
+        case Opcode::kProductGradient:
+          add_product_gradient(i, frame);
+          break;
+        case Opcode::kLookup:
+        case Opcode::kLookupGradient:
+          indices_fit &= look_up(i, frame);
+          break;
+        case Opcode::kPick:
+        case Opcode::kPut:
+          indices_fit &= pick_or_put(i, frame);
+          break;
+        case Opcode::kLoad:
+          transfers_.load(i.sizes[0], &entries_[first], rows, frame[i.to]);
+          break;
+        case Opcode::kStore:
+          transfers_.store(i.sizes[0], &entries_[first], rows, frame[i.from[0]]);
+          break;
+        default:
+          compute(i, frame);
+      }
+    }
+  }
+
+  void product(const Instruction& i, const Frame<Real>& f) const {
+    const Rows<Real> a = f[i.from[0]];
+    const bool is_transposed = i.opcode == Opcode::kTransposedProduct;
+    multiply<Real>(
+        {f.rows,
+         is_transposed ? program_.parameters[i.sizes[0]].columns : i.sizes[2],
+         divide_up(i.width, kLanes<Real>),
+         {a.data, a.stride, 1},
+         parameters_.matrices[i.matrix],
+         i.from[1].area == kAbsent ? zeros<Real>() : as_vectors(f[i.from[1]].read_only()),
+         as_vectors(f[i.to])},
+        threads_, reversed_);
+  }
+
+  // gradient += a^T * d
+  void add_product_gradient(const Instruction& i, const Frame<Real>& f) const {
+    const auto [number, first_row, rows] = i.sizes;
+    const Rows<Real> a = f[i.from[0]];
+    const Vectors<Real> c = matrix_totals[number]->from(first_row, 0);
+    multiply<Real>({rows,
+                    f.rows,
+                    divide_up(i.width, kLanes<Real>),
+                    {a.data, 1, a.stride},
+                    as_vectors(f[i.from[1]].read_only()),
+                    c.read_only(),
+                    c},
+                   threads_);
+  }
+
+  // Copies a matrix's row, or adds to that of its gradient. Returns whether all were in range.
+  bool look_up(const Instruction& i, const Frame<Real>& f) const {
+    const auto [number, first_row, rows] = i.sizes;
+    for (Index row = 0; row < f.rows; ++row) {
+      const Real index = *f[i.from[0]][row];
+      if (!is_index(index, rows)) return false;
+      const Index found = first_row + static_cast<Index>(index);
+      if (i.opcode == Opcode::kLookup) {
+        copy_row(parameters_.raw[number] + found * i.width, i.width, f[i.to][row]);
+        continue;
+      }
+      for (Index column = 0; column < i.width; column += kLanes<Real>) {
+        vector_at(matrix_totals[number]->at(found, column / kLanes<Real>)) +=
+            vector_at(f[i.from[1]][row] + column);
+      }
+    }
+    return true;
+  }
+
+  const Program& program_;
+  const Schedule& schedule_;
+  const BoundParameters<Real>& parameters_;
+  const Transfers<Real> transfers_;
+  const int threads_;
+  const Rows<Real> saved_;
+  const Scratch<Real> chunk_, step_;
+  std::vector<Entry> entries_;
+  bool reversed_ = false;
+};
+
+template <class Real>
+void write_gradient(const Program::Parameter& parameter, Index number,
+                    const std::vector<const ProgramPart<Real>*>& parts, int threads, Real* to) {
+  if (parameter.place < 0) {
+    std::vector<Vectors<const Real>> totals;
+    for (const auto* part : parts) totals.push_back(part->matrix_totals[number]->read_only());
+    return unpack_sum(as_side<Real>(to, 0, parameter.rows, parameter.columns), totals, threads, to);
+  }
+  const Index size = parameter.rows * parameter.columns;
+  std::fill_n(to, size, Real{0});
+  for (const auto* part : parts) {
+    for (Index k = 0; k < size; ++k) to[k] += part->totals.data[parameter.place + k];
+  }
+}
+
+template <class Real>
+bool interpret(const Program& program, const Pass<Real>& pass) {
+  // A chunk of wide lines takes fewer steps, so that it stays in the cache.
+  constexpr Index kChunkBytes = 768 * 1024;
+  const ThreadScope scope(pass.options.threads);
+  const Cost cost{divide_up(program.work, kLanes<Real>),
+                  program.recurrent_weights * Index{sizeof(Real)}};
+  const Schedule schedule(pass.batch, pass.steps, pass.mask, pass.options, cost);
+  const Index line_bytes = (program.stride(kChunk) + 1) * sizeof(Real);
+  const Index capacity =
+      chunk_capacity(schedule, std::clamp<Index>(kChunkBytes / line_bytes, 1, kChunkEntries));
+  const BoundParameters<Real> parameters(program, pass.parameters, schedule.threads(),
+                                         is_worth_packing(pass.batch, pass.steps));
+  const auto all = run_parts<ProgramPart<Real>>(schedule, capacity, program.is_backward, program,
+                                                pass, schedule, parameters, capacity);
+  std::vector<const ProgramPart<Real>*> parts;
+  for (const auto& part : all) {
+    if (part) parts.push_back(&*part);
+  }
+  auto gradient = pass.gradients.begin();
+  for (std::size_t i = 0; i < program.parameters.size(); ++i) {
+    if (!program.parameters[i].has_gradient) continue;
+    write_gradient(program.parameters[i], i, parts, schedule.threads(), *gradient++);
+  }
+  return std::all_of(parts.begin(), parts.end(), [](auto* part) { return part->indices_fit; });
+}
+
+}  // namespace keras_rnn::KERAS_RNN_TARGET

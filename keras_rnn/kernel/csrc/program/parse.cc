@@ -1,0 +1,217 @@
+// Reads a program and proves that it stays in its memory. The interpreter checks only indices.
+#include <cstring>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+
+#include "program.h"
+
+namespace keras_rnn {
+namespace {
+
+// Small enough that no product of two or three sizes overflows once each pair has been checked.
+constexpr Index kMaxLine = 1 << 24;
+
+class Parser {
+ public:
+  Parser(const std::int32_t* words, Index count) : words_(words), count_(count) {}
+
+  Program parse() {
+    require(next() == kProgramVersion, "it is from another version of keras_rnn");
+    p_.is_backward = within(0, 1);
+    p_.work = within(0, INT32_MAX);
+    p_.recurrent_weights = within(0, INT32_MAX);
+    for (Area area : {kShared, kSaved, kChunk, kStep}) {
+      p_.lines[area] = within(0, kMaxLine);
+      require(p_.lines[area] % kPlaceUnit == 0, "a line is no whole number of vectors");
+    }
+    p_.lines[kTotals] = p_.is_backward ? p_.lines[kShared] : 0;
+    list(p_.constants, [&] { return constant(); });
+    list(p_.parameters, [&] { return parameter(); });
+    list(p_.inputs, [&] { return sequence(); });
+    list(p_.outputs, [&] { return sequence(); });
+    list(p_.states, [&] { return state(); });
+    stores_.resize(p_.outputs.size());
+    for (Phase phase : {kBeforeLoop, kInLoop, kAfterLoop}) {
+      phase_ = phase;
+      list(p_.phases[phase], [&] { return instruction(); });
+    }
+    for (int stores : stores_) require(stores == 1, "an output is not stored exactly once");
+    require(position_ == count_, "words are left over");
+    return std::move(p_);
+  }
+
+ private:
+  void require(bool condition, const char* cause) const {
+    if (condition) return;
+    throw std::invalid_argument(std::string("The step program is not valid: ") + cause +
+                                " (before word " + std::to_string(position_) + ").");
+  }
+
+  std::int32_t next() {
+    require(position_ < count_, "it ends early");
+    return words_[position_++];
+  }
+
+  Index within(Index lowest, Index highest) {
+    const Index value = next();
+    require(lowest <= value && value <= highest, "a number is out of range");
+    return value;
+  }
+
+  template <class Item, class Read>
+  void list(std::vector<Item>& items, Read read) {
+    for (Index left = within(0, count_); left > 0; --left) items.push_back(read());
+  }
+
+  template <class Item>
+  const Item& item(const std::vector<Item>& items, Index index) const {
+    require(index < static_cast<Index>(items.size()), "it names an array that it does not declare");
+    return items[index];
+  }
+
+  void fits(Area area, Index offset, Index extent, bool is_aligned) const {
+    require(extent > 0 && offset + extent <= p_.lines[area], "a value lies outside its line");
+    require(!is_aligned || offset % kPlaceUnit == 0, "a value is not aligned");
+  }
+
+  Program::Constant constant() {
+    Program::Constant constant{within(0, kMaxLine), 0};
+    fits(kShared, constant.place, kPlaceUnit, true);
+    const std::int32_t halves[] = {next(), next()};
+    std::memcpy(&constant.value, halves, sizeof constant.value);
+    return constant;
+  }
+
+  Program::Parameter parameter() {
+    const Program::Parameter given{within(1, kMaxLine), within(1, kMaxLine), within(-1, kMaxLine),
+                                   within(0, p_.is_backward) != 0};
+    if (given.place >= 0) fits(kShared, given.place, given.rows * given.columns, true);
+    return given;
+  }
+
+  Program::Sequence sequence() {
+    return {static_cast<Timing>(within(0, static_cast<int>(Timing::kOutput))), within(1, kMaxLine)};
+  }
+
+  Program::State state() {
+    const Program::State given{within(0, kMaxLine), within(1, kMaxLine)};
+    fits(kStep, given.place, given.width, true);
+    return given;
+  }
+
+  Operand operand() {
+    const Operand given{static_cast<Area>(within(kAbsent, kAreaCount - 1)), within(0, kMaxLine),
+                        within(0, 1) != 0};
+    require(given.area != kStep || phase_ == kInLoop, "a step's value is used outside the loop");
+    return given;
+  }
+
+  void reads(const Operand& from, Index extent, bool is_aligned = false) const {
+    require(from.area != kAbsent && from.area != kTotals, "an operand cannot be read");
+    require(!from.is_scalar, "an operation takes no scalar");
+    fits(from.area, from.offset, extent, is_aligned);
+  }
+
+  void reads_elementwise(const Operand& from, Index width) const {
+    reads({from.area, from.offset, false}, from.is_scalar ? kPlaceUnit : width);
+  }
+
+  void writes(const Operand& to, Index extent, bool is_aligned = true) const {
+    const bool saves = to.area == kSaved && !p_.is_backward;
+    require(saves || to.area == kChunk || to.area == kStep, "a result cannot be written");
+    fits(to.area, to.offset, extent, is_aligned);
+  }
+
+  Instruction instruction() {
+    Instruction i{static_cast<Opcode>(within(0, static_cast<int>(Opcode::kCount) - 1)),
+                  within(1, kMaxLine),
+                  {within(0, kMaxLine), within(0, kMaxLine), within(0, kMaxLine)},
+                  operand(),
+                  {operand(), operand(), operand()}};
+    if (i.opcode < Opcode::kSpread) {
+      const int count = i.opcode < Opcode::kAdd ? 1 : i.opcode < Opcode::kMultiplyAdd ? 2 : 3;
+      for (int k = 0; k < count; ++k) reads_elementwise(i.from[k], i.width);
+      writes(i.to, i.width);
+    } else if (i.opcode < Opcode::kProduct) {
+      check_along_axis(i);
+    } else if (i.opcode < Opcode::kCopy) {
+      check_with_parameter(i);
+    } else {
+      check_move(i);
+    }
+    return i;
+  }
+
+  void check_along_axis(const Instruction& i) const {
+    const auto [outer, count, inner] = i.sizes;
+    const Index reduced = outer * inner;
+    require(reduced <= kMaxLine, "a value lies outside its line");
+    const bool reduces = i.opcode == Opcode::kSum || i.opcode == Opcode::kMax;
+    require(count > 0 && i.width == reduced * (reduces ? 1 : count), "sizes do not agree");
+    reads(i.from[0], reduced * (i.opcode == Opcode::kSpread ? 1 : count));
+    writes(i.to, i.width);
+  }
+
+  void check_with_parameter(Instruction& i) {
+    const auto [number, first_row, rows] = i.sizes;
+    const Program::Parameter& matrix = item(p_.parameters, number);
+    require(matrix.place < 0 && rows > 0 && first_row + rows <= matrix.rows,
+            "it names rows that a matrix does not have");
+    const bool is_transposed = i.opcode == Opcode::kTransposedProduct;
+    require(i.width == (is_transposed ? rows : matrix.columns), "sizes do not agree");
+    const bool is_lookup = i.opcode == Opcode::kLookup || i.opcode == Opcode::kLookupGradient;
+    reads(i.from[0], is_lookup ? 1 : is_transposed ? matrix.columns : rows);
+    if (i.opcode >= Opcode::kProductGradient) {
+      require(matrix.has_gradient, "it adds to a gradient that it does not declare");
+      return reads(i.from[1], i.width, true);
+    }
+    writes(i.to, i.width);
+    if (is_lookup) return;
+    if (i.from[1].area != kAbsent) reads(i.from[1], i.width, true);
+    const auto [found, is_new] =
+        matrices_.try_emplace({number, first_row, rows, is_transposed}, p_.matrices.size());
+    if (is_new) p_.matrices.push_back({number, first_row, rows, is_transposed});
+    i.matrix = found->second;
+  }
+
+  void check_move(const Instruction& i) {
+    if (i.opcode == Opcode::kLoad || i.opcode == Opcode::kStore) {
+      const bool loads = i.opcode == Opcode::kLoad;
+      const Program::Sequence& array = item(loads ? p_.inputs : p_.outputs, i.sizes[0]);
+      require(i.width == array.width, "sizes do not agree");
+      if (loads) return writes(i.to, i.width);
+      ++stores_[i.sizes[0]];
+      return reads(i.from[0], i.width);
+    }
+    if (i.opcode == Opcode::kAccumulate) {
+      require(i.to.area == kTotals, "a result cannot be written");
+      fits(kTotals, i.to.offset, i.width, true);
+      reads_elementwise(i.from[0], i.width);
+      if (i.from[1].area != kAbsent) reads_elementwise(i.from[1], i.width);
+    } else if (i.opcode == Opcode::kCopy) {
+      reads(i.from[0], i.width);
+      writes(i.to, i.width, /*is_aligned=*/false);
+    } else {
+      const bool picks = i.opcode == Opcode::kPick;
+      reads(i.from[0], picks ? i.sizes[0] : i.width);
+      reads(i.from[1], i.width);
+      writes(i.to, picks ? i.width : i.sizes[0]);
+    }
+  }
+
+  const std::int32_t* const words_;
+  const Index count_;
+  Index position_ = 0;
+  Program p_ = {};
+  Phase phase_ = kBeforeLoop;
+  std::vector<int> stores_;
+  std::map<std::tuple<Index, Index, Index, bool>, Index> matrices_;
+};
+
+}  // namespace
+
+Program parse(const std::int32_t* words, Index count) { return Parser(words, count).parse(); }
+
+}  // namespace keras_rnn

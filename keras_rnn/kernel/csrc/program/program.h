@@ -1,0 +1,147 @@
+// The step program: any cell as a list of operations on rows of numbers.
+//
+// A program is one pass over a sequence; a cell's gradient is a second program, which runs from
+// the last step to the first. kernel/program.py writes the words that `parse` reads.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "../kernel.h"
+
+namespace keras_rnn {
+
+constexpr std::int32_t kProgramVersion = 1;
+// The most lanes of any instruction set. What is written in whole vectors starts at a multiple.
+constexpr Index kPlaceUnit = 16;
+
+// Each holds one line of numbers for...
+enum Area {
+  kShared,  // all rows: constants and parameters. Only read.
+  kSaved,   // each step of each row; a forward program writes it for its gradient
+  kChunk,   // each step of each row in the present chunk
+  kStep,    // each running row: the states, and what one step alone needs
+  kTotals,  // all rows: the gradients of kShared, at the same places
+  kAreaCount,
+  kAbsent = -1,
+};
+
+// The loop's instructions run step by step. The others run once for a chunk of steps.
+enum Phase { kBeforeLoop, kInLoop, kAfterLoop, kPhaseCount };
+
+// How an array's axes map to steps. Writing one is the adjoint of reading it.
+enum class Timing {
+  kInput,   // (B, T, width) in the input's order; zero at masked steps
+  kRow,     // (B, width), the same at each step
+  kOutput,  // (B, T, width) in processing order, or only the last; masked steps repeat or are zero
+};
+
+// clang-format off
+enum class Opcode {
+  // Number by number, on one operand,
+  kNegate, kAbs, kSign, kFloor, kRound, kSqrt, kExp, kExpm1, kLog, kLog1p, kTanh, kSigmoid,
+  kSoftplus, kErf, kErfc, kSin, kCos,
+  // on two,
+  kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kLess, kLessEqual, kEqual, kPower,
+  kAtan2, kModulo, kTanhGradient, kSigmoidGradient, kTanhOfSum, kSigmoidOfSum,
+  // and on three.
+  kMultiplyAdd, kMultiplySubtract, kSelect,
+  // Along the middle axis of (outer, count, inner), which `sizes` holds.
+  kSpread, kSum, kMax, kCumsum, kReverseCumsum, kArgsort,
+  // With a parameter: `sizes` holds its number, its first row and a count of rows.
+  kProduct, kTransposedProduct, kLookup, kProductGradient, kLookupGradient,
+  // kPick and kPut have `sizes[0]` numbers on the indexed side; kLoad and kStore name an array.
+  kCopy, kPick, kPut, kAccumulate, kLoad, kStore,
+  kCount,
+};
+// clang-format on
+
+struct Operand {
+  Area area;
+  Index offset;
+  bool is_scalar;  // a whole vector of copies, which serves every column
+};
+
+struct Instruction {
+  Opcode opcode;
+  Index width;
+  Index sizes[3];
+  Operand to, from[3];
+  Index matrix = -1;  // among Program::matrices
+};
+
+struct Program {
+  struct Constant {
+    Index place;
+    double value;
+  };
+  struct Parameter {
+    Index rows, columns;
+    Index place;  // in kShared; negative for a matrix
+    bool has_gradient;
+  };
+  struct Sequence {
+    Timing timing;
+    Index width;
+
+    bool is_per_row(bool only_last_output) const {
+      return timing == Timing::kRow || (timing == Timing::kOutput && only_last_output);
+    }
+  };
+  struct State {
+    Index place, width;  // in kStep
+  };
+  // Rows of a parameter that products read.
+  struct Matrix {
+    Index parameter, first_row, rows;
+    bool is_transposed;
+  };
+
+  bool is_backward;
+  // For one step of one row, in numbers. Both passes have the same, and so the same schedule.
+  Index work, recurrent_weights;
+  Index lines[kAreaCount];
+  std::vector<Constant> constants;
+  std::vector<Parameter> parameters;
+  std::vector<Sequence> inputs, outputs;
+  std::vector<State> states;
+  std::vector<Instruction> phases[kPhaseCount];
+  std::vector<Matrix> matrices;
+
+  // An operand may start anywhere, so its last vector may reach beyond the line.
+  Index stride(Area area) const { return lines[area] ? lines[area] + kPlaceUnit : 0; }
+};
+
+// Throws std::invalid_argument unless every instruction stays within its lines and parameters.
+Program parse(const std::int32_t* words, Index count);
+
+// The arrays of one run, in the order and of the sizes that the program declares.
+template <class Real>
+struct Pass {
+  Options options;
+  bool only_last_output = false;
+  Index batch = 0, steps = 0;
+  const unsigned char* mask = nullptr;  // (B, T); optional
+  std::vector<const Real*> parameters, inputs, initial_states;
+  std::vector<Real*> outputs, final_states, gradients;
+  Real* saved = nullptr;  // B * T * stride(kSaved), 64-byte aligned
+};
+
+// Returns false if an index was out of range, which leaves the results undefined.
+template <class Real>
+using Interpreter = bool (*)(const Program&, const Pass<Real>&);
+
+// Null if the instruction set is not available.
+template <class Real>
+Interpreter<Real> find_interpreter(std::string_view instruction_set);
+
+// What a build of target.cc holds.
+#define KERAS_RNN_DECLARE_TARGET(name)               \
+  namespace name {                                   \
+  template <class Real>                              \
+  const Kernel<Real>* find_cell(std::string_view);   \
+  template <class Real>                              \
+  bool interpret(const Program&, const Pass<Real>&); \
+  }
+
+}  // namespace keras_rnn

@@ -1,0 +1,111 @@
+"""The step program as the kernel reads it. csrc/program/program.h says what each part means."""
+
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+VERSION = 1
+PLACE_UNIT = 16
+MAX_LINE = 1 << 24
+
+# In the order of the kernel's opcodes.
+ELEMENTWISE = (
+    *("negate", "abs", "sign", "floor", "round", "sqrt", "exp", "expm1", "log", "log1p", "tanh"),
+    *("sigmoid", "softplus", "erf", "erfc", "sin", "cos"),
+    *("add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "less_equal", "equal"),
+    *("power", "atan2", "modulo", "tanh_gradient", "sigmoid_gradient"),
+    *("tanh_of_sum", "sigmoid_of_sum", "multiply_add", "multiply_subtract", "select"),
+)
+OPERATIONS = (
+    *ELEMENTWISE,
+    *("spread", "sum", "max", "cumsum", "reverse_cumsum", "argsort"),
+    *("product", "transposed_product", "lookup", "product_gradient", "lookup_gradient"),
+    *("copy", "pick", "put", "accumulate", "load", "store"),
+)
+# These may compute only as many numbers as they are wide, where the others fill whole vectors.
+NUMBER_BY_NUMBER = "erf", "erfc", "sin", "cos", "power", "atan2", "modulo"
+
+
+class Area(IntEnum):
+    ABSENT = -1
+    SHARED = 0
+    SAVED = 1
+    CHUNK = 2
+    STEP = 3
+    TOTALS = 4
+
+
+class Phase(IntEnum):
+    BEFORE_LOOP = 0
+    IN_LOOP = 1
+    AFTER_LOOP = 2
+
+
+class Timing(IntEnum):
+    INPUT = 0
+    ROW = 1
+    OUTPUT = 2
+
+
+class Operand(NamedTuple):
+    area: Area = Area.ABSENT
+    offset: int = 0
+    is_scalar: bool = False
+
+
+class Instruction(NamedTuple):
+    operation: str
+    width: int
+    sizes: tuple[int, ...]
+    to: Operand
+    operands: tuple[Operand, ...]
+
+    def words(self) -> list[int]:
+        operands = [self.to, *self.operands, *[Operand()] * 3][:4]
+        numbers = [OPERATIONS.index(self.operation), self.width, *[*self.sizes, 0, 0, 0][:3]]
+        return [*numbers, *(word for operand in operands for word in operand)]
+
+
+class Parameter(NamedTuple):
+    rows: int
+    columns: int
+    place: int  # in the shared line; -1 for a matrix
+    has_gradient: bool
+
+
+class Sequence(NamedTuple):
+    timing: Timing
+    width: int
+
+
+@dataclass(frozen=True)
+class Program:
+    is_backward: bool
+    work: int
+    recurrent_weights: int
+    lines: dict[Area, int]
+    constants: list[tuple[int, float]]  # place, value
+    parameters: list[Parameter]
+    inputs: list[Sequence]
+    outputs: list[Sequence]
+    states: list[tuple[int, int]]  # place, width
+    phases: list[list[Instruction]]
+
+    def encode(self) -> bytes:
+        largest = np.iinfo(np.int32).max
+        words = [VERSION, self.is_backward, min(self.work, largest)]
+        words += [min(self.recurrent_weights, largest)]
+        words += [self.lines[area] for area in (Area.SHARED, Area.SAVED, Area.CHUNK, Area.STEP)]
+        constants = [(at, *struct.unpack("2i", struct.pack("d", x))) for at, x in self.constants]
+        code = [[instruction.words() for instruction in phase] for phase in self.phases]
+        lists: list[Any] = [constants, self.parameters, self.inputs, self.outputs, self.states]
+        for items in (*lists, *code):
+            words += [len(items), *(word for item in items for word in item)]
+        return np.array(words, np.int32).tobytes()
+
+
+def padded(width: int) -> int:
+    return -(-width // PLACE_UNIT) * PLACE_UNIT

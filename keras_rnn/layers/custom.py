@@ -1,0 +1,100 @@
+"""Runs a cell that is not ours: compiled where it can be, and otherwise step by step."""
+
+import contextlib
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_rnn.layers import nested
+from keras_rnn.layers.walk import accepted_arguments, all_layers, cells_of
+from keras_rnn.ops import backends, paths, portable
+from keras_rnn.ops.recurrence import CustomCell, NotCompiled, Tensor
+
+_SAMPLE_ROWS = 2
+
+
+@dataclass(frozen=True)
+class _Spec:
+    shape: tuple[int | None, ...]
+    dtype: Any
+
+    def zeros(self) -> Tensor:
+        return ops.zeros([_SAMPLE_ROWS if n is None else n for n in self.shape], self.dtype)
+
+
+# The sequences and constants of each layer's last call. Our layers hold no state of their own.
+_last_calls: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def inner_loop(
+    layer: Any, sequences: Any, states: Any, mask: Tensor | None, training: Any, constants: Any
+) -> tuple[Any, Any, Any]:
+    options = layer._options(training is True)
+    states = states if tree.is_nested(states) else [states]
+    cell = _as_custom_cell(layer, sequences, training, constants)
+    # Unrolled and backwards, Keras's loop zeroes other steps than the masked ones.
+    is_mirrored = options.unroll and options.go_backwards and options.zero_output_for_mask
+    if not backends.current().compiler_obstacle():
+        _last_calls[layer] = (
+            tree.map_structure(lambda x: _Spec((x.shape[0], 1, *x.shape[2:]), x.dtype), sequences),
+            tree.map_structure(
+                lambda x: _Spec(x.shape, x.dtype) if ops.is_tensor(x) else x, constants
+            ),
+        )
+    if mask is None or not is_mirrored:
+        with contextlib.suppress(NotCompiled):
+            outputs, states = paths.run_custom(cell, sequences, states, mask, options)
+            if not options.return_sequences:
+                return outputs, tree.map_structure(lambda y: ops.expand_dims(y, 1), outputs), states
+            return tree.map_structure(lambda y: y[:, -1], outputs), outputs, states
+    if nested.is_needed(layer, sequences, constants):
+        return portable.run_nested(cell.call, sequences, states, mask, options)
+    return keras.layers.RNN.inner_loop(layer, sequences, states, mask, training)
+
+
+def try_compiling(layer: Any) -> None:
+    """For training, on inputs like those of its last call or its build. Raises `NotCompiled`."""
+    specs = _last_calls.get(layer) or (_built_for(layer), None)
+    sequences, constants = tree.map_structure(
+        lambda x: x.zeros() if isinstance(x, _Spec) else x, specs
+    )
+    states = layer.get_initial_state(tree.flatten(sequences)[0].shape[0])
+    paths.compile_custom(_as_custom_cell(layer, sequences, True, constants), sequences, states)
+
+
+def needs_jit_off(layer: Any) -> bool:
+    """Whether jit_compile="auto" would choose XLA, and so take the kernel from this cell."""
+    if layer.built and backends.current().compiles_by_default_on_cpu():
+        with contextlib.suppress(NotCompiled):
+            paths.require_compiler()
+            try_compiling(layer)
+            return True
+    return False
+
+
+def _built_for(layer: Any) -> Any:
+    config = layer.get_build_config() or {}
+    shapes = config.get("input_shape") or config.get("shapes_dict", {}).get("sequences_shape")
+    if shapes is None:
+        raise NotCompiled("the shape of its input is not known before its first call")
+    return tree.map_shape_structure(
+        lambda shape: _Spec((shape[0], 1, *shape[2:]), layer.compute_dtype), shapes
+    )
+
+
+def _as_custom_cell(layer: Any, sequences: Any, training: Any, constants: Any) -> CustomCell:
+    def owners() -> list[Any]:
+        cells = [layer.cell, *cells_of(layer)]
+        return [x for c in cells for x in (all_layers(c) if isinstance(c, keras.Layer) else [c])]
+
+    def call_as_keras_does(inputs: Any, states: Any) -> tuple[Any, Any]:
+        is_layer = isinstance(layer.cell, keras.Layer)
+        extras = accepted_arguments(layer.cell, training=training) if is_layer else {}
+        return layer.cell(inputs, tuple(states), **extras)
+
+    if nested.is_needed(layer, sequences, constants):
+        return CustomCell(nested.step_of(layer, training, constants), owners)
+    return CustomCell(call_as_keras_does, owners)

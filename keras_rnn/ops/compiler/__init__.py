@@ -1,0 +1,10 @@
+"""From one step of a cell to step programs. A cell passes through the modules in this order:
+
+    tracing      one call of the cell, as TensorFlow's operations
+    lowering     those that depend on the input or a state, as `expressions`, by the `rules`
+    derivatives  the expressions of the gradient
+    fusion       fewer and larger operations
+    assembly     instructions, their phases and their memory
+
+`compilation` leads it through them, and checks the result.
+"""

@@ -1,0 +1,274 @@
+"""Compiles a cell for the tensors of one call, checks the result, and runs it."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import tree
+
+from keras_rnn.kernel.program import Timing
+from keras_rnn.ops import internals
+from keras_rnn.ops.backends import tensorflow_program
+from keras_rnn.ops.backends.tensorflow_program import Arrays
+from keras_rnn.ops.compiler import attributes
+from keras_rnn.ops.compiler.lowering import Lowering
+from keras_rnn.ops.compiler.rules import RULES
+from keras_rnn.ops.compiler.tracing import (
+    FEATURE,
+    HALF_TYPES,
+    Kind,
+    Replay,
+    Trace,
+    Value,
+    ops_behind,
+)
+from keras_rnn.ops.recurrence import CustomCell, NotCompiled, Options, Tensor
+
+_UNROUNDED = dict.fromkeys(HALF_TYPES, tf.float32)
+_EXACT = dict.fromkeys((*HALF_TYPES, tf.float32), tf.float64)
+# In float64 and of the largest value. A wrong rule is off by far more, and rounding by far less.
+_PROBE_TOLERANCE = 1e-6
+
+_verdicts: dict[tuple[str, ...], str | None] = {}  # why a program failed its probe, if it did
+_last_constants: dict[str, list[bytes]] = {}
+
+
+class Compilation:
+    """`sequences` and `states` are nested tensors. Raises `NotCompiled`.
+
+    It leaves the cell as it found it, but for sublayers that were not built.
+    """
+
+    def __init__(self, cell: CustomCell, sequences: Any, states: Any, settings: dict[str, Any]):
+        self._cell, self._sequences, self._states = cell, sequences, states
+        self._settings = settings
+        self._output: Any = None  # nested as the cell's outputs are
+        try:
+            self._compile()
+        except NotCompiled:
+            raise
+        except Exception as error:
+            # Keras's loop will raise it again if it is the cell's own, and with its usual words.
+            cause = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").strip().splitlines()
+            cause = [line for line in cause if line and not line.startswith("Exception encount")]
+            raise NotCompiled(
+                f"tracing it raises {type(error).__name__}: {cause[0] if cause else ''}"
+            ) from error
+
+    def _compile(self) -> None:
+        if not all(getattr(owner, "built", True) for owner in self._cell.owners()):
+            built = [owner for owner in self._cell.owners() if getattr(owner, "built", True)]
+            with keras.StatelessScope():  # in which Keras, too, builds a layer by calling it
+                self._trace(built)
+        self._traced, changed = self._trace(self._owners())
+        self.draws_masks = bool(changed & attributes.DROPOUT_MASKS)
+        if changed & attributes.LOSSES:
+            raise NotCompiled("it calls add_loss, or has an activity regularizer")
+        if changed := changed - attributes.DROPOUT_MASKS:
+            raise NotCompiled(f"it changes its attribute `{min(changed)}` at each step")
+        self._lowered = Lowering(self._traced, RULES)
+        self._key = hashlib.sha256(self._lowered.step.description().encode()).hexdigest()[:32]
+        self.programs = tensorflow_program.register(self._key, self._lowered.step)
+        if tf.executing_eagerly():
+            self._require_same_each_step()
+        key = self._key, *(op.type for op in self._traced.ops)
+        if key not in _verdicts:
+            # A new thread is eager, and outside any tape, strategy or scope of Keras.
+            with ThreadPoolExecutor(1) as thread:
+                _verdicts[key] = thread.submit(self._probe).result()
+        if verdict := _verdicts[key]:
+            internals.warn_once(f"keras_rnn leaves a cell to Keras's loop, because {verdict}.")
+            raise NotCompiled(verdict)
+
+    def _owners(self) -> list[Any]:
+        module = "keras.src.backend.common.stateless_scope"
+        scope = internals.private(module, "get_stateless_scope", FEATURE)()
+        return [*self._cell.owners(), scope]
+
+    def _trace(self, owners: list[Any]) -> tuple[Trace, set[str]]:
+        """Also returns the names of the attributes that the step would change."""
+
+        def call(inputs: list[Tensor], states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            self._output, new_states = self._cell.call(
+                tree.pack_sequence_as(self._sequences, inputs),
+                tree.pack_sequence_as(self._states, states),
+            )
+            if len(tree.flatten(new_states)) != len(states):
+                raise NotCompiled("it returns another number of states than it was given")
+            return tree.flatten(self._output), tree.flatten(new_states)
+
+        sequences, states = tree.flatten(self._sequences), tree.flatten(self._states)
+        sizes = {each.shape[0] for each in (*sequences, *states)} - {None}
+        if len(sizes) > 1 or 0 in sizes:
+            raise NotCompiled("its inputs and states have no rows, or not the same number")
+        batch = min(sizes, default=None)
+        snapshot = attributes.Snapshot(owners)
+        try:
+            trace = Trace(
+                call,
+                [tf.TensorSpec((batch, *x.shape[2:]), x.dtype) for x in sequences],
+                [tf.TensorSpec((batch, *h.shape[1:]), h.dtype) for h in states],
+            )
+        finally:
+            changed = snapshot.restore()
+        return trace, changed
+
+    def _require_same_each_step(self) -> None:
+        """Eagerly, Keras runs the Python of each step, which may draw numbers or count globally."""
+        constants = self._traced.constants()
+        if _last_constants.get(self._key) != constants:
+            if self._trace(self._owners())[0].constants() != constants:
+                raise NotCompiled("its Python code gives other numbers at each step")
+            _last_constants[self._key] = constants
+
+    def _probe(self) -> str | None:
+        """Runs a step on random numbers, as traced and as compiled, and compares all gradients."""
+        for lowest in (-1.0, 0.1):  # the second is for a cell that takes roots or logarithms
+            with tf.device("CPU"):
+                pairs = self._both_ways(np.random.default_rng(0), lowest)
+            if all(np.isfinite(expected).all() for expected, _ in pairs):
+                break
+        for expected, actual in pairs:
+            finite = np.isfinite(expected)
+            limit = _PROBE_TOLERANCE * np.abs(expected[finite]).max(initial=1e-3)
+            if not (np.abs(actual[finite] - expected[finite]) <= limit).all():
+                return "its step program gave other numbers than the cell itself, in a check"
+        return None
+
+    def _both_ways(self, random: np.random.Generator, lowest: float) -> list[list[np.ndarray]]:
+        trace = self._traced
+        replay = Replay(trace.batch or 3, _EXACT)
+        leaves = [*trace.inputs, *trace.states, *trace.captures]
+        for value in leaves:
+            replay.known[value] = _probe_value(value, replay, random, lowest)
+        sources = [replay.known[value] for value in leaves]
+        sources = [x for x in sources if x.dtype.is_floating]
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            traced = [tf.cast(replay(y), tf.float64) for y in (*trace.outputs, *trace.new_states)]
+
+            def step_input(value: Value) -> Tensor:
+                return self._as_rows(replay(value), value, replay.batch)[:, None]
+
+            arrays = self._arrays(replay, tf.float64, step_input, list(map(replay, trace.states)))
+            options = Options(return_sequences=False)
+            outputs, states = self.programs.run(arrays, options, self._settings)
+            traced = [tf.reshape(y, [-1]) for y in traced]
+            compiled = [tf.reshape(y, [-1]) for y in (*outputs, *states)]
+        directions = [tf.constant(random.uniform(-1, 1, y.shape)) for y in traced]
+        expected, actual = (
+            [*results, *tape.gradient(results, sources, directions, unconnected_gradients="zero")]
+            for results in (traced, compiled)
+        )
+        pairs = zip(expected, actual, strict=True)
+        return [[np.asarray(tf.convert_to_tensor(x)) for x in pair] for pair in pairs]
+
+    def _as_rows(self, tensor: Tensor, value: Value, batch: Any) -> Tensor:
+        """(B, width), also of a tensor that all rows share."""
+        width = self._lowered.step.inputs[self._lowered.inputs.index(value)].width
+        return tf.broadcast_to(tf.reshape(tensor, [-1, width]), [batch, width])
+
+    def _arrays(
+        self,
+        replay: Replay,
+        dtype: tf.DType,
+        sequence_of: Callable[[Value], Tensor],
+        states: list[Tensor],
+        mask: Tensor | None = None,
+    ) -> Arrays:
+        def convert(x: Any) -> Tensor:
+            return tf.cast(x, dtype) if tf.is_tensor(x) else tf.constant(x, dtype)
+
+        lowered = self._lowered
+        parameters = [arrange(x and convert(replay(x))) for x, arrange in lowered.parameters]
+        inputs = [
+            self._as_rows(replay(x), x, replay.batch)
+            if each.timing == Timing.ROW
+            else sequence_of(x)
+            for x, each in zip(lowered.inputs, lowered.step.inputs, strict=True)
+        ]
+        inputs, parameters, states = ([*map(convert, xs)] for xs in (inputs, parameters, states))
+        return Arrays(inputs, parameters, states, mask)
+
+    def run(self, mask: Tensor | None, options: Options, extra_steps: int) -> tuple[Any, Any]:
+        """Returns the outputs, or without `return_sequences` the last, and the final states.
+
+        Noise is drawn for `extra_steps` more, first, which keeps seeded cells in step with stock.
+        """
+        trace, sequences = self._traced, tree.flatten(self._sequences)
+        batch, steps = keras.ops.shape(sequences[0])[:2]
+        replay = Replay(trace.batch or batch, _UNROUNDED)
+        for assertion in trace.assertions:
+            replay.run(assertion)
+        known = dict(zip(trace.inputs, sequences, strict=True))
+        for value, noise in self._draw(replay, steps + extra_steps).items():
+            noise = noise[extra_steps:]
+            known[value] = tf.transpose(noise[::-1] if options.go_backwards else noise, (1, 0, 2))
+        if mask is not None:
+            mask = tf.cast(mask[..., 0] if len(mask.shape) == 3 else mask, tf.bool)
+            mask = tf.broadcast_to(mask, [batch, steps]) if mask.shape[0] == 1 else mask
+        states = tree.flatten(self._states)
+        arrays = self._arrays(replay, self._lowered.dtype, known.__getitem__, states, mask)
+        outputs, states = self.programs.run(arrays, options, self._settings)
+
+        leading = [batch, steps] if options.return_sequences else [batch]
+        for index, value in enumerate(trace.outputs):
+            shape = self._lowered.whole(value).shape[1:]
+            y = (
+                outputs[index]
+                if len(shape) == 1
+                else tf.reshape(outputs[index], [*leading, *shape])
+            )
+            outputs[index] = tf.cast(y, value.dtype)
+        states = [tf.cast(h, value.dtype) for h, value in zip(states, trace.states, strict=True)]
+        return (
+            tree.pack_sequence_as(self._output, outputs),
+            tree.pack_sequence_as(self._states, states),
+        )
+
+    def _draw(self, fixed: Replay, count: Any) -> dict[Value, Tensor]:
+        """Each step's noise, (count, B, width), from a loop that holds nothing else."""
+        trace = self._traced
+        drawn = [x for x in self._lowered.inputs if x.kind == Kind.DRAWN or x in trace.draws]
+        if not drawn and not trace.writes:
+            return {}
+        written = [value for op in trace.writes for value in op.inputs]
+        ops = ops_behind([*drawn, *written], lambda value: value.kind == Kind.FIXED)
+        ops = sorted([*ops, *trace.writes], key=lambda op: op.number)
+        given = {x: fixed(x) for op in ops for x in op.inputs if x.kind == Kind.FIXED}
+
+        def step(index: Tensor, stacks: list[Any]) -> tuple[Tensor, list[Any]]:
+            replay = Replay(fixed.batch, {}, given)
+            for op in ops:
+                replay.run(op)
+            rows = [
+                replay(x) if x in trace.draws and len(x.shape or ()) == 2
+                else self._as_rows(replay(x), x, fixed.batch)
+                for x in drawn
+            ]  # fmt: skip
+            return index + 1, [stack.write(index, x) for stack, x in zip(stacks, rows, strict=True)]
+
+        stacks = [tf.TensorArray(value.dtype, count) for value in drawn]
+        _, stacks = tf.while_loop(lambda index, _: index < count, step, (0, stacks))
+        return {value: stack.stack() for value, stack in zip(drawn, stacks, strict=True)}
+
+
+def _probe_value(value: Value, replay: Replay, random: np.random.Generator, lowest: float) -> Any:
+    """What is no real number keeps its value, since it may be a size or a position."""
+    captured = value.captured
+    if captured is not None and not captured.dtype.is_floating:
+        with contextlib.suppress(AttributeError):
+            return captured if captured.dtype == tf.resource else tf.constant(captured.numpy())
+    is_variable = isinstance(captured, tf.Variable)
+    shape = list(captured.shape) if is_variable else replay.shape_of(value)
+    dtype = captured.dtype if is_variable else value.dtype
+    if not dtype.is_floating:
+        return tf.cast(random.integers(0, 2, shape), dtype)
+    fan_in = math.prod(shape[:-1]) if is_variable else 1
+    return tf.constant(random.uniform(lowest, 1, shape) / math.sqrt(fan_in or 1))
