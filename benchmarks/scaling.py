@@ -3,20 +3,24 @@
 import multiprocessing
 import resource
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
-from cases import Case
+from cases import FIVE_CELLS, Case, cell_cases
 from harness import OURS, Arena
 
-LONG = Case((32, 10_000, 64, 128), training=True)
+MEMORY_CASES = [
+    Case((32, 10_000, 64, 128), training=True, label="GRU at 32 rows of 10,000 steps"),
+    *cell_cases(FIVE_CELLS, [(32, 300, 64, 128), (32, 3000, 64, 128)]),
+]
 
 
-def added_megabytes(contender: str) -> float:
+def added_megabytes(contender: str, case: Case) -> float:
     """How far training raises the peak resident memory of a fresh process. Linux only."""
     import keras_contenders
 
     prepare = getattr(keras_contenders, contender)
-    prepare(Case((2, 2, 64, 128), training=True))()
-    step = prepare(LONG)
+    prepare(replace(case, shape=(2, 2, 64, 128)))()
+    step = prepare(case)
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")  # resets the peak
     with open("/proc/self/statm") as file:
@@ -28,7 +32,7 @@ def added_megabytes(contender: str) -> float:
     return (peak - before) / 1e6
 
 
-def main() -> None:
+def measure_time() -> None:
     def case(batch: int, steps: int, **arguments: bool) -> Case:
         return Case((batch, steps, 64, 128), training=True, arguments=arguments)
 
@@ -49,11 +53,17 @@ def main() -> None:
             print(f"{name}: {first[OURS] / second[OURS]:.2f}x the time", flush=True)
     finally:
         arena.close()
-    for name, contender in ((OURS, "ours"), ("Keras", "graph")):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            megabytes = process.submit(added_megabytes, contender).result()
-        print(f"Memory that training adds at {LONG}, {name}: {megabytes:,.0f} MB")
+
+
+def measure_memory() -> None:
+    for case in MEMORY_CASES:
+        added = []
+        for contender in ("ours", "graph"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                added.append(process.submit(added_megabytes, contender, case).result())
+        print(f"Training adds {added[0]:,.0f} MB (stock: {added[1]:,.0f} MB): {case}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    measure_time()
+    measure_memory()

@@ -27,9 +27,14 @@ CLAIMS = {
     "change_one_import": """
 assert gaps.max() < 1e-4 and our_losses[-10:].mean() < our_losses[0] / 20
 paths = [line.split()[2].strip(",") for line in keras_rnn.explain(mixed).splitlines()]
-assert paths == ["fused", "portable", "stock"]
+assert paths == ["fused", "fused", "stock"]
 assert type(accelerated.layers[0]) is keras_rnn.GRU and type(restored.layers[0]) is keras.layers.GRU
 assert np.allclose(accelerated(x), stock(x), atol=1e-5) and np.array_equal(restored(x), stock(x))
+""",
+    "custom_cell": """
+assert "is compiled" in keras_rnn.explain(ours) and "Lgamma" in keras_rnn.explain(odd)
+assert np.abs(np.subtract(losses["stock Keras"], losses["keras_rnn"][:SHARED])).max() < 1e-3
+assert np.mean(losses["keras_rnn"][-20:]) < 0.02
 """,
     "name_generator": """
 assert difference < 1e-5

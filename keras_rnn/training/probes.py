@@ -43,21 +43,33 @@ def spectral_radii(model: keras.Layer) -> dict[str, float]:
 
 
 def probe(model: keras.Model, x: Any, state: Any) -> list[Probe]:
-    calls = {}
+    found: dict[int, list[Probe]] = {}
 
-    def remember(layer: keras.layers.RNN, loop: Callable[..., Any], *arguments: Any) -> Any:
-        calls[id(layer)] = layer, *arguments[:3]
-        return loop(*arguments)
+    def look(layer: keras.layers.RNN, loop: Callable[..., Any], x: Any, *rest: Any) -> Any:
+        states, mask, _ = rest
+        if _twins(layer) or not (tf.is_tensor(x) and x.dtype.is_floating and x.shape.rank == 3):
+            found[id(layer)] = list(_probe_layer(layer, x, states, mask))
+            return loop(x, *rest)
+        # The gates of a custom cell have no names, but its gradient is as telling.
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            results = loop(x, *rest)
+        valid = np.ones(x.shape[:2], bool) if mask is None else np.reshape(mask, x.shape[:2]) != 0
+        order = np.s_[:, :: -1 if layer.go_backwards else 1]
+        gradient = _gradient(tape, keras.tree.flatten(results[2])[0], x)
+        if valid.any():
+            found[id(layer)] = [Probe(layer.name, {}, _by_distance(gradient[order], valid[order]))]
+        return results
 
     x, state = tf.nest.map_structure(
         lambda leaf: leaf if leaf is None or tf.is_tensor(leaf) else tf.constant(leaf), (x, state)
     )
     layers = recurrent_layers(model)
-    with intercepting(layers, remember, _PROBING):
+    with intercepting(layers, look, _PROBING):
         predict(model, x, state, training=False)
-    if not calls and any(map(_twins, layers)):
+    if not found and any(map(_twins, layers)):
         raise UnsupportedRelease(_PROBING, "no recurrent layer called its `inner_loop`")
-    return [result for call in calls.values() for result in _probe_layer(*call)]
+    return [result for results in found.values() for result in results]
 
 
 def saturation(gate: str, values: np.ndarray) -> dict[str, Any]:
@@ -96,8 +108,7 @@ def _probe_layer(layer: keras.layers.RNN, x: Any, states: Any, mask: Any) -> Ite
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(x)
             outputs, (final, *_) = paths.run(bound, x, states, tf.constant(valid), Options())
-        direction = np.random.default_rng(0).choice([-1.0, 1.0], final.shape)
-        gradient = tape.gradient(final, x, tf.constant(direction, final.dtype))
+        gradient = _gradient(tape, final, x)
         # Until its first valid step a row's outputs are zeros, but its state is the initial one.
         has_begun = (np.cumsum(valid, axis=1) > valid)[..., None]
         previous = np.where(has_begun, np.roll(np.asarray(outputs), 1, axis=1), states[0][:, None])
@@ -105,8 +116,13 @@ def _probe_layer(layer: keras.layers.RNN, x: Any, states: Any, mask: Any) -> Ite
             # No gate depends on any state but h, so h can stand in for the others.
             values = _activations(bound, x[valid], [tf.constant(previous[valid])] * len(states))
             activations = dict(zip(cell._gate_names, values, strict=False))
-            yield Probe(name, activations, _by_distance(gradient.numpy(), valid))
+            yield Probe(name, activations, _by_distance(gradient, valid))
         x = outputs
+
+
+def _gradient(tape: tf.GradientTape, final: Tensor, x: Tensor) -> np.ndarray:
+    direction = tf.cast(np.random.default_rng(0).choice([-1.0, 1.0], final.shape), final.dtype)
+    return tape.gradient(final, x, direction, unconnected_gradients="zero").numpy()
 
 
 def _activations(cell: Cell, x: Tensor, states: States) -> list[np.ndarray]:
