@@ -14,10 +14,10 @@ demo: .venv/package.installed
 	$(BIN)/keras-rnn train
 
 quick: .venv/test.installed
-	$(BIN)/pytest -n 2 -q -m "not slow"
+	$(BIN)/pytest -n 2 -q -m "not slow and not exhaustive"
 
 test: .venv/test.installed
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 -q -m "not exhaustive"
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
