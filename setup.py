@@ -6,15 +6,16 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
-from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("keras_rnn/kernel/csrc")
-CORE = sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("program/*.cc")])
+CORE = [file for part in ("", "program", "frozen") for file in sorted((SOURCES / part).glob("*.cc"))]
+# The Makefile repeats these flags, for the C library.
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno"]
 FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread"]
 X86_TARGETS = {
@@ -23,6 +24,7 @@ X86_TARGETS = {
 }
 # keras_rnn/kernel/library.py knows these names, and tells the user why there is no kernel.
 TENSORFLOW_GLUE = "libkeras_rnn_tensorflow.so"
+PYTHON_GLUE = "_frozen.abi3.so"
 FAILURE_NOTE = "build_failure.txt"
 
 
@@ -66,14 +68,15 @@ def translation_units() -> dict[str, list[str]]:
     return units
 
 
-def link_flags(library: Path, scratch: Path) -> list[str]:
+def link_flags(library: Path, scratch: Path, exported: str = "keras_rnn_*") -> list[str]:
     """Exports only our own functions, so that no other library binds to code for wider vectors."""
     if sys.platform == "darwin":
-        flags = ["-dynamiclib", "-Wl,-exported_symbol,_keras_rnn_*"]
+        flags = ["-dynamiclib", "-undefined", "dynamic_lookup"]
+        flags += [f"-Wl,-exported_symbol,_{exported}"]
         flags += [f"-Wl,-install_name,@loader_path/{library.name}"]
     else:
         script = scratch / "exports.map"
-        script.write_text("{ global: keras_rnn_*; local: *; };\n")
+        script.write_text(f"{{ global: {exported}; local: *; }};\n")
         flags = ["-shared", f"-Wl,--version-script={script}"]
         flags += [f"-Wl,-soname,{library.name}", "-Wl,-rpath,$ORIGIN"]
     libraries = ["-ldl"] if sys.platform == "linux" else []
@@ -94,8 +97,18 @@ def build_kernel(library: Path, scratch: Path) -> None:
     run([*compiler, *glue, str(library), *link_flags(library.with_name(TENSORFLOW_GLUE), scratch)])
 
 
+def build_python_glue(library: Path, scratch: Path) -> None:
+    """Last, since only frozen models need it, and only it needs Python's and numpy's headers."""
+    import numpy
+
+    includes = sysconfig.get_path("include"), sysconfig.get_path("platinclude"), numpy.get_include()
+    flags = [*FLAGS, *(f"-I{folder}" for folder in includes)]
+    flags += [str(SOURCES / "python/frozen_module.cc"), str(library)]
+    run([*find_compiler(), *flags, *link_flags(library.with_name(PYTHON_GLUE), scratch, "PyInit_*")])
+
+
 class BuildKernel(build_ext):
-    """Leaves either the library or a note of why there is none; the install succeeds both ways."""
+    """Leaves either the libraries or a note of why not; the install succeeds both ways."""
 
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"
@@ -105,23 +118,19 @@ class BuildKernel(build_ext):
         note = library.with_name(FAILURE_NOTE)
         for folder in (library.parent, Path(self.build_temp)):
             folder.mkdir(parents=True, exist_ok=True)
-        for old in (library, library.with_name(TENSORFLOW_GLUE), note):
+        for old in (library, note, *map(library.with_name, (TENSORFLOW_GLUE, PYTHON_GLUE))):
             old.unlink(missing_ok=True)
         try:
             build_kernel(library, Path(self.build_temp))
-        except (BuildError, OSError) as error:
+            build_python_glue(library, Path(self.build_temp))
+        except (BuildError, ImportError, OSError) as error:
             note.write_text(str(error), encoding="utf-8")
-            self.warn(f"keras_rnn is installed without its fast kernel: {error}")
-
-
-class AnyPythonWheel(bdist_wheel):
-    """The kernel does not use Python's C API, so one wheel serves every Python."""
-
-    def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+            missing = "frozen models" if library.exists() else "its fast kernel"
+            self.warn(f"keras_rnn is installed without {missing}: {error}")
 
 
 setup(
     ext_modules=[Extension("keras_rnn.kernel.libkeras_rnn", list(map(str, CORE)))],
-    cmdclass={"build_ext": BuildKernel, "bdist_wheel": AnyPythonWheel},
+    cmdclass={"build_ext": BuildKernel},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},  # one wheel serves every Python
 )

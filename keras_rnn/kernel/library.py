@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import math
 import os
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ _LIBRARY = Path(__file__).with_name("libkeras_rnn.so")
 _FAILURE_NOTE = Path(__file__).with_name("build_failure.txt")
 TENSORFLOW_GLUE = Path(__file__).with_name("libkeras_rnn_tensorflow.so")
 
-_API_VERSION = 2  # of csrc/keras_rnn.h
+_API_VERSION = 3  # of csrc/keras_rnn.h
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,22 @@ def load() -> Library:
     functions.keras_rnn_error.restype = ctypes.c_char_p
     functions.keras_rnn_instruction_sets.restype = ctypes.c_char_p
     return Library(functions, tuple(functions.keras_rnn_instruction_sets().decode().split()))
+
+
+@functools.cache
+def frozen_module() -> Any:
+    """csrc/python/frozen_module.cc. Raises a RuntimeError that says why if it is not there."""
+    failure = load().failure
+    if not failure:
+        try:
+            return importlib.import_module("keras_rnn.kernel._frozen")
+        except ImportError as error:
+            has_note = _FAILURE_NOTE.exists()
+            failure = _FAILURE_NOTE.read_text(encoding="utf-8") if has_note else str(error)
+    raise RuntimeError(
+        f"Frozen models need the compiled kernel, which is not loaded: {failure}. Install a wheel "
+        "of keras_rnn, or a C++17 compiler and Python's headers (python3-dev) and then keras_rnn."
+    )
 
 
 def instruction_set() -> str:

@@ -22,8 +22,8 @@ ELEMENTWISE = (
 OPERATIONS = (
     *ELEMENTWISE,
     *("spread", "sum", "max", "cumsum", "reverse_cumsum", "argsort"),
-    *("product", "transposed_product", "lookup", "product_gradient", "lookup_gradient"),
-    *("copy", "pick", "put", "accumulate", "load", "store"),
+    *("product", "transposed_product", "sliding_product", "lookup"),
+    *("product_gradient", "lookup_gradient", "copy", "copy_runs", "pick", "put", "accumulate", "load", "store"),
 )
 # These may compute only as many numbers as they are wide, where the others fill whole vectors.
 NUMBER_BY_NUMBER = "erf", "erfc", "sin", "cos", "power", "atan2", "modulo"
@@ -59,13 +59,13 @@ class Operand(NamedTuple):
 class Instruction(NamedTuple):
     operation: str
     width: int
-    sizes: tuple[int, ...]
+    sizes: tuple[int, ...]  # a fourth is the stride
     to: Operand
     operands: tuple[Operand, ...]
 
     def words(self) -> list[int]:
         operands = [self.to, *self.operands, *[Operand()] * 3][:4]
-        numbers = [OPERATIONS.index(self.operation), self.width, *[*self.sizes, 0, 0, 0][:3]]
+        numbers = [OPERATIONS.index(self.operation), self.width, *[*self.sizes, 0, 0, 0, 0][:4]]
         return [*numbers, *(word for operand in operands for word in operand)]
 
 

@@ -59,7 +59,7 @@ def report(layer: keras.Layer, change: Change) -> None:
 def mark(mask: Tensor) -> Tensor:
     """The mask as a tensor of its own, since the one that came in may go to stock layers too."""
     _install()
-    if not _is_marked(mask):
+    if not is_marked(mask):
         if not isinstance(mask, keras.KerasTensor):  # which has no values to get wrong
             mask = ops.logical_or(mask, mask)
         _marked[id(mask)] = mask
@@ -83,7 +83,7 @@ def are_compatible(first: Sequence[int | None], second: Sequence[int | None]) ->
     return len(first) == len(second) and all(None in (a, b) or a == b for a, b in pairs)
 
 
-def _is_marked(mask: Any) -> bool:
+def is_marked(mask: Any) -> bool:
     return mask is not None and _marked.get(id(mask)) is mask
 
 
@@ -111,7 +111,7 @@ def _wrap(cls: type, name: str, guard: Callable[..., Any]) -> None:
 
 
 def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    carriers = [x for x in tree.flatten((args, kwargs)) if _is_marked(get_keras_mask(x))]
+    carriers = [x for x in tree.flatten((args, kwargs)) if is_marked(get_keras_mask(x))]
     if not carriers and not is_adopted(layer):
         return stock(layer, *args, **kwargs)
 
@@ -205,7 +205,7 @@ def _call_loss(
     stock: Callable[..., Any], loss: Any, /, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
     mask = get_keras_mask(y_pred)
-    if not _is_marked(mask):
+    if not is_marked(mask):
         return stock(loss, y_true, y_pred, sample_weight)
 
     def call(y_true: Any, converted: Any) -> Tensor:
@@ -230,7 +230,7 @@ def _update_metric(
     stock: Callable[..., Any], metric: Any, /, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
     mask = get_keras_mask(y_pred)
-    if not _is_marked(mask):
+    if not is_marked(mask):
         return stock(metric, y_true, y_pred, sample_weight)
     feature = "metrics that have no value for each step of a masked sequence"
     function = internals.optional(metric, "_fn", feature)

@@ -97,6 +97,12 @@ class CustomCell:
 class NotCompiled(Exception):
     """Why a cell has to be called at each step, in words that can follow "because"."""
 
+    @classmethod
+    def from_error(cls, error: Exception) -> "NotCompiled":
+        lines = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").strip().splitlines()
+        causes = (line for line in lines if line and not line.startswith("Exception encount"))
+        return cls(f"tracing it raises {type(error).__name__}: {next(causes, '')}")
+
 
 def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) -> Tensor:
     if dropout is None:

@@ -11,48 +11,10 @@ from support import assert_close, normal, op_types
 
 import keras_rnn
 
-from .causal_models import SEQUENCES, branches, data_for, ready, sequential, stateful, tokens, whole
+from .causal_models import SEQUENCES, SPECTRA, branches, data_for, enhancer, ready, sequential, stateful, tokens, u_net, whole
 from .runtimes import open_file
 
 NAMED = {"name": "culprit"}
-SPECTRA = None, 8, 2  # time, frequency, channels
-
-
-def enhancer():
-    """Stock layers over (time, frequency) that give one frame for each."""
-    return sequential(
-        layers.ZeroPadding2D(((2, 0), (1, 1))),
-        layers.Conv2D(4, (3, 3), strides=(1, 2)),
-        layers.BatchNormalization(),
-        layers.PReLU(shared_axes=[1, 2]),
-        layers.ZeroPadding2D(((2, 0), (1, 1))),
-        layers.DepthwiseConv2D((2, 3), dilation_rate=(2, 1)),
-        layers.SeparableConv2D(3, (1, 3), padding="same"),
-        layers.MaxPooling2D((1, 2)),
-        layers.Permute((1, 3, 2)),
-        layers.Reshape((-1, 6)),
-        layers.GRU(4, **SEQUENCES),
-        layers.EinsumDense("btc,cfd->btfd", (None, 2, 3), bias_axes="fd"),
-        layers.Conv2DTranspose(2, (2, 3), strides=(1, 2), padding="same"),
-        layers.Conv2DTranspose(2, (3, 3), activation="tanh"),
-        layers.Cropping2D(((0, 2), (1, 1))),
-        layers.UpSampling2D((1, 2)),
-        shape=SPECTRA,
-    )
-
-
-def u_net():
-    """Down to a sixth of the frame rate and back, with a skip and outputs at three rates."""
-    x = keras.Input(SPECTRA)
-    half = layers.Conv2D(2, 3, strides=2)(ops.pad(x, ((0, 0), (1, 0), (0, 1), (0, 0))))
-    half = layers.Reshape((-1, 8))(half)
-    sixth = layers.Conv1D(4, 4, strides=3, padding="causal")(half)
-    sixth = keras_rnn.LSTM(4, **SEQUENCES)(sixth)
-    up = layers.Activation("tanh")(layers.Conv1DTranspose(8, 7, strides=3)(sixth))[:, :-4]
-    y = keras_rnn.GRU(4, **SEQUENCES)(up + half)
-    stacked = layers.Reshape((-1, 12))(y)
-    y = layers.UpSampling1D(2)(y)
-    return ready(keras.Model(x, [y, stacked, layers.AveragePooling1D(2)(y), sixth[:, -1]]))
 
 
 def assert_chunks_add_up(model, chunk, shapes, run, rows=4):

@@ -24,7 +24,18 @@ from .causal_models import (
 
 def assert_streams(model):
     step = keras_rnn.streaming(model)
-    assert_streams_like(model, [x.shape for x in step.inputs], step)
+    stream = keras_rnn.freeze(model).stream(4)
+
+    def both(inputs):
+        """A frozen stream keeps pace with the streaming model, in its outputs and its states."""
+        expected = keras.tree.flatten(step(inputs))
+        frames = inputs[: len(inputs) - len(stream.states)]
+        outputs = keras.tree.flatten(stream([np.asarray(x) for x in frames]))
+        for pair in zip(outputs + stream.states, expected, strict=True):
+            assert_close(*pair)
+        return expected
+
+    assert_streams_like(model, [x.shape for x in step.inputs], both)
     return step
 
 

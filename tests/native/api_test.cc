@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "check.h"
+#include "frozen/model.h"
 #include "keras_rnn.h"
-#include "program/program.h"
 
 namespace keras_rnn {
 
@@ -28,6 +28,13 @@ Interpreter<Real> find_interpreter(std::string_view instruction_set) {
 }
 template Interpreter<float> find_interpreter(std::string_view);
 template Interpreter<double> find_interpreter(std::string_view);
+
+template <class Real>
+EngineMaker<Real> find_engine(std::string_view instruction_set) {
+  return instruction_set == "tested" ? tested::make_engine<Real> : nullptr;
+}
+template EngineMaker<float> find_engine(std::string_view);
+template EngineMaker<double> find_engine(std::string_view);
 
 }  // namespace keras_rnn
 

@@ -37,7 +37,7 @@ struct Source {
 
 Words instruction(Opcode opcode, int width, Words sizes, std::vector<Words> operands) {
   Words words = {static_cast<int32_t>(opcode), width};
-  sizes.resize(3);
+  sizes.resize(4);
   operands.resize(4, {kAbsent});
   words.insert(words.end(), sizes.begin(), sizes.end());
   for (Words& operand : operands) {
@@ -215,9 +215,12 @@ Words random_instruction(const Source& source) {
     const Words& matrix = source.parameters[0];
     sizes = {0, below(matrix[0]), 1 + below(matrix[0])};
     width = opcode == Opcode::kTransposedProduct ? sizes[2] : matrix[1];
+    if (opcode == Opcode::kSlidingProduct) width = whole_places(width) * (1 + below(3));
   } else if (opcode == Opcode::kLoad) {
     sizes = {0}, width = source.inputs[0][1];
   }
+  sizes.resize(3);
+  sizes.push_back(below(20));
   std::vector<Words> operands;
   for (int i = 0; i < 4; ++i) {
     const int offsets[] = {0, 16 * below(4), 48 - width + below(2), below(48)};

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 
 from keras_rnn import files, quiet
 from keras_rnn.deploy.copies import HALF, in_float32
-from keras_rnn.deploy.stream.graph import require_built_model
+from keras_rnn.deploy.frozen import freeze_checked
+from keras_rnn.deploy.stream.graph import require_exportable
 from keras_rnn.deploy.stream.model import Step
 from keras_rnn.extras import require
 from keras_rnn.ops import internals
@@ -31,7 +31,8 @@ class FileFormat(NamedTuple):
 ONNX = FileFormat("ONNX", "onnx", "write", ("tf2onnx", "onnxruntime"))
 LITERT = FileFormat("LiteRT", "tensorflow", "write_litert", ("ai-edge-litert",))
 SAVED_MODEL = FileFormat("SavedModel", "tensorflow", "write_saved_model", ())
-_BY_SUFFIX = {".onnx": ONNX, ".tflite": LITERT, "": SAVED_MODEL}
+FROZEN = FileFormat("frozen", "", "", ())  # which is made by `freeze`, and by no converter
+_BY_SUFFIX = {".krnn": FROZEN, ".onnx": ONNX, ".tflite": LITERT, "": SAVED_MODEL}
 
 
 def export(
@@ -44,12 +45,15 @@ def export(
     sample_data: Any = None,
     overwrite: bool = False,
 ) -> float:
-    """Writes `model` as ONNX (`.onnx`), LiteRT (`.tflite`) or a SavedModel (no extension).
+    """Writes `model` as ONNX (`.onnx`), LiteRT (`.tflite`), a SavedModel (no extension) or `.krnn`.
 
     The file is run in its runtime and compared with the model, and is kept only if they agree.
     It takes the model's inputs and then `state_0`, `state_1`, ..., one for each stored state, and
     returns the model's outputs and then `next_state_0`, `next_state_1`, ... If those states do not
     make chunk after chunk equal to the whole sequence, a warning names the layers at fault.
+
+    A `.krnn` file is that of `freeze(model).save(path)`. It serves whole sequences, frames and
+    chunks of any size alike, so `streaming` and `chunk` only make sure that it will.
 
     Args:
         streaming: Write `keras_rnn.streaming(model)`, which takes one frame (B, F) at a time
@@ -81,14 +85,14 @@ def export_with_metadata(
 ) -> float:
     """`export`, with texts stored in the file.
 
-    They go into ONNX's `metadata_props`, LiteRT's `metadata` table (as UTF-8), or a SavedModel's
-    `assets.extra/metadata.json`.
+    They go into ONNX's `metadata_props`, LiteRT's `metadata` table (as UTF-8), a SavedModel's
+    `assets.extra/metadata.json`, or `Frozen.metadata`.
     """
     path = Path(path)
     if (format_ := _BY_SUFFIX.get(path.suffix.lower())) is None:
         raise ValueError(
-            "The path must end in .onnx (ONNX) or .tflite (LiteRT), or have no extension "
-            f"(a SavedModel folder). Received: {path}"
+            "The path must end in .krnn (a frozen model), .onnx (ONNX) or .tflite (LiteRT), or have "
+            f"no extension (a SavedModel folder). Received: {path}"
         )
     if chunk is not None and not streaming:
         raise ValueError(
@@ -97,6 +101,14 @@ def export_with_metadata(
         )
     _check_request(model, format_, streaming, quantize, sample_data)
     _require_writable(path, format_, overwrite)
+    if format_ is FROZEN:
+        if streaming:
+            Step(model, chunk)  # for its refusals
+        frozen, difference = freeze_checked(model, metadata, sample_data)
+        if streaming:
+            frozen.stream()
+        frozen.save(path, overwrite)
+        return difference
     with quiet.without_logs():
         write = _writer(format_)
         from keras_rnn.deploy.formats import tracing, verify
@@ -142,17 +154,7 @@ def export_with_metadata(
 def _check_request(
     model: keras.Model, format_: FileFormat, streaming: bool, quantize: Any, sample_data: Any
 ) -> None:
-    require_built_model(model)
-    if keras.backend.backend() != "tensorflow":
-        raise RuntimeError(
-            f"Exporting needs the tensorflow backend, not {keras.backend.backend()}. Save the "
-            "model, and load it with KERAS_BACKEND=tensorflow, after `pip install tensorflow`."
-        )
-    for weight in model.weights:
-        if not np.isfinite(np.asarray(weight, "float64")).all():
-            raise ValueError(
-                f"Weight '{weight.path}' holds NaN or infinity: training had diverged."
-            )
+    require_exportable(model, "Exporting")
     if quantize is None:
         return
     if quantize != "int8":

@@ -136,6 +136,12 @@ def _leaves_time_out(einsum: Any, call: Call) -> bool:
 
 def time_index(call: Call) -> Any:
     """The index that `x[...]` applies to time, or None if it also touches the batch."""
+    key = full_index(call)
+    return key[1] if key and key[0] == slice(None) else None
+
+
+def full_index(call: Call) -> list[Any] | None:
+    """What `x[...]` applies to each axis, if those are only integers, slices and new axes."""
     key = call.by_name["key"]
     key = list(key) if isinstance(key, (tuple, list)) else [key]
     if not all(part is None or part is ... or isinstance(part, (int, slice)) for part in key):
@@ -144,7 +150,7 @@ def time_index(call: Call) -> Any:
         key.append(...)
     untouched = len(call.first.shape) - sum(isinstance(part, (int, slice)) for part in key)
     key[key.index(...) : key.index(...) + 1] = [slice(None)] * untouched
-    return key[1] if key[0] == slice(None) else None
+    return key
 
 
 _ACTIVATION_LAYERS = layers.ELU, layers.LeakyReLU, layers.ReLU

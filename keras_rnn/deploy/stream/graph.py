@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 from keras import tree
 
 from keras_rnn.layers.walk import all_layers
@@ -82,16 +83,22 @@ class Graph:
                 sizes[value] = min(*found, sizes.get(value, found[0]))
         return sizes
 
+    def inputs_with_steps(self) -> list[Value]:
+        """Those that may well have time as axis 1, though not all of the same length."""
+        tokens = self.vocabulary_sizes()
+        return [
+            x
+            for x in self._inputs_with_axes()
+            if len(x.shape) > 2 or x.shape[1] is None or x in tokens or "float" not in x.dtype
+        ]
+
+    def _inputs_with_axes(self) -> list[Value]:
+        states = self.state_inputs() + self.state_inputs("constants")
+        return [x for x in self.inputs if len(x.shape) > 1 and x not in states]
+
     def sequence_inputs(self) -> list[Value]:
         """The inputs whose axis 1 is time. The others hold for a whole sequence, or are states."""
-        states = self.state_inputs() + self.state_inputs("constants")
-        tokens = self.vocabulary_sizes()
-        candidates = [x for x in self.inputs if len(x.shape) > 1 and x not in states]
-        likely = [
-            x
-            for x in candidates
-            if len(x.shape) > 2 or x.shape[1] is None or x in tokens or "float" not in x.dtype
-        ] or candidates
+        likely = self.inputs_with_steps() or self._inputs_with_axes()
         seen = [c.first.shape[1] for c in self.calls if isinstance(c.operation, keras.layers.RNN)]
         lengths = [x.shape[1] for x in likely]
         preferred = [length for length in seen if length in lengths] + lengths
@@ -154,6 +161,20 @@ def require_built_model(model: Any) -> None:
         )
     if not model.built:
         raise ValueError(f"Model '{model.name}' is not built. Give it an Input, or call it once.")
+
+
+def require_exportable(model: Any, purpose: str) -> None:
+    require_built_model(model)
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"{purpose} needs the tensorflow backend, not {keras.backend.backend()}. Save the "
+            "model, and load it with KERAS_BACKEND=tensorflow, after `pip install tensorflow`."
+        )
+    for weight in model.weights:
+        if not np.isfinite(np.asarray(weight, "float64")).all():
+            raise ValueError(
+                f"Weight '{weight.path}' holds NaN or infinity: training had diverged."
+            )
 
 
 def graph_of(functional: Any) -> Graph:

@@ -18,7 +18,7 @@ from keras_rnn.deploy.stream.graph import (
     label,
     values_in,
 )
-from keras_rnn.deploy.stream.refusals import refusal
+from keras_rnn.deploy.stream.refusals import HOW_TO_MAKE_FUNCTIONAL, refusal
 from keras_rnn.deploy.stream.stages import Role, Stage
 from keras_rnn.layers import TimeDistributed
 from keras_rnn.layers.walk import all_layers
@@ -31,18 +31,17 @@ _SPREADS_A_SUMMARY = "it looks ahead, by giving each step a summary of the whole
 class FramePlan:
     """A stage for each call, and what goes in and out at each frame, with the states last.
 
-    With a `chunk`, so many frames go in at once, and sequences keep their time axis.
+    With a `chunk`, so many frames go in at once, and sequences keep their time axis. A plan that
+    `takes_any_chunk` is for a frozen stream, which uses its decisions but does not `run` it.
     """
 
-    def __init__(self, model: keras.Model, chunk: int | None = None) -> None:
+    def __init__(self, model: keras.Model, chunk: int | None = None, *, takes_any_chunk: bool = False) -> None:
         self.chunk = chunk
         functional = functional_of(model)
         if functional is None:
             raise ValueError(
                 f"Cannot stream {label(model)}: its `call` is Python code, which may look ahead. "
-                "Make it functional, with the same weights: x = keras.Input((None, features)); "
-                "model = keras.Model(x, model.call(x)). The Input needs the data's dtype, and a "
-                "batch_size if a layer is stateful. That `call` may use only layers and keras.ops."
+                f"{HOW_TO_MAKE_FUNCTIONAL}"
             )
         self.graph = graph = graph_of(functional)
         self._state_inputs = graph.state_inputs()
@@ -57,7 +56,8 @@ class FramePlan:
             self._add(call)
         # The fewest input frames of which every sequence gets a whole number.
         self.period = math.lcm(*(rate.denominator for rate in self._rates.values()))
-        self._check_chunk()
+        if not takes_any_chunk:
+            self._check_chunk()
 
         order = {id(layer): index for index, layer in enumerate(all_layers(model))}
         holding = [stage for stage in self.stages if stage.states]

@@ -5,6 +5,12 @@ import keras
 from keras_rnn.deploy.stream import causality
 from keras_rnn.deploy.stream.graph import Call, has_stock, label, values_in
 
+HOW_TO_MAKE_FUNCTIONAL = (
+    "Make it functional, with the same weights: x = keras.Input((None, features)); "
+    "model = keras.Model(x, model.call(x)). The Input needs the data's dtype, and a "
+    "batch_size if a layer is stateful. That `call` may use only layers and keras.ops."
+)
+
 
 def refusal(call: Call, reason: str) -> ValueError:
     return ValueError(f"Cannot stream {label(call.operation)}: {reason}.")

@@ -190,7 +190,7 @@ def _run_cell(
     layer: Any, x: Tensor, states: list[Tensor], mask: Tensor | None, constants: Any
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the layer's output for a sequence that ends with this frame, and the new states."""
-    y, new_states = _step(layer, drop_time(x), states, constants)
+    y, new_states = step_cell(layer, drop_time(x), states, constants)
     if mask is not None:
         valid = drop_time(mask)
         kept = [_select(valid, new, old) for new, old in zip(new_states, states, strict=True)]
@@ -217,13 +217,13 @@ def _run_loop(
     if mask is None or layer.zero_output_for_mask:
         return y, final
     # The loop knows no output from before the chunk, which its first masked frames must repeat.
-    index = _output_state(layer, *_step(layer, x[:, 0], states, constants))
+    index = _output_state(layer, *step_cell(layer, x[:, 0], states, constants))
     if not layer.return_sequences:
         return final[index], final
     return _select(_valid_so_far(mask, "float32") > 0, y, add_time(states[index])), final
 
 
-def _step(
+def step_cell(
     layer: Any, x: Tensor, states: list[Tensor], constants: Any
 ) -> tuple[Tensor, list[Tensor]]:
     twin = without_dropout(layer)
@@ -262,11 +262,16 @@ def _pass_mask(layer: Any, x: Tensor, mask: Any, y: Tensor) -> None:
 
 
 def obeyed_mask(layer: Any, sequences: Tensor, mask: Any, initial_state: Any) -> Tensor | None:
-    """The (B, T) mask, if any. Stock layers overlook an attached one beside an initial state."""
-    is_ours = any(getattr(one, "fix_masks", False) for one in all_layers(layer))
-    if tree.flatten(mask)[0] is None and initial_state is not None and not is_ours:
+    """The (B, T) mask, if any."""
+    is_attached = tree.flatten(mask)[0] is None
+    if is_attached and initial_state is not None and not obeys_attached_mask(layer):
         return None
     return pad_and_mask(sequences, mask)[1]
+
+
+def obeys_attached_mask(layer: Any) -> bool:
+    """Even beside an initial state, where stock layers overlook it."""
+    return any(getattr(one, "fix_masks", False) for one in all_layers(layer))
 
 
 def nest_states(layer: Any, states: list[Tensor]) -> Any:

@@ -16,7 +16,7 @@ from keras_rnn.deploy.stream.graph import Call
 from keras_rnn.deploy.stream.refusals import refusal, unproven
 from keras_rnn.deploy.stream.stages import Role, Stage
 
-_SLIDING = (
+SLIDING = (
     layers.AveragePooling1D,
     layers.AveragePooling2D,
     layers.Conv1D,
@@ -28,28 +28,28 @@ _SLIDING = (
     layers.SeparableConv1D,
     layers.SeparableConv2D,
 )
-_TRANSPOSED = layers.Conv1DTranspose, layers.Conv2DTranspose
-_UPSAMPLING = layers.UpSampling1D, layers.UpSampling2D
+TRANSPOSED = layers.Conv1DTranspose, layers.Conv2DTranspose
+UPSAMPLING = layers.UpSampling1D, layers.UpSampling2D
 _PADDING = layers.ZeroPadding1D, layers.ZeroPadding2D
-_CROPPING = layers.Cropping1D, layers.Cropping2D
+CROPPING = layers.Cropping1D, layers.Cropping2D
 
 
 def on_sequence(call: Call, frames: int) -> Stage:
     """The stage for a call that gets `frames` at a time, and does not treat each of them alone."""
     layer, kind = call.operation, type(call.operation)
-    if kind in (*_SLIDING, *_TRANSPOSED, *_UPSAMPLING, *_PADDING, *_CROPPING):
+    if kind in (*SLIDING, *TRANSPOSED, *UPSAMPLING, *_PADDING, *CROPPING):
         _check_layer(call)
-    if kind in _SLIDING:
+    if kind in SLIDING:
         return _sliding(call, frames)
-    if kind in _TRANSPOSED:
+    if kind in TRANSPOSED:
         return _transposed(call, frames)
-    if kind in _UPSAMPLING:
+    if kind in UPSAMPLING:
         return _upsampling(call)
-    if (widths := _zero_padding(call)) is not None:
+    if (widths := zero_padding(call)) is not None:
         return _padding(call, frames, widths)
-    if kind in _CROPPING and _cropped_end(call) == 0:
+    if kind in CROPPING and _cropped_end(call) == 0:
         return stages.as_it_is(call, Role.SEQUENCE)
-    if kind in _CROPPING:
+    if kind in CROPPING:
         raise refusal(
             call,
             f"it drops steps ({layer.cropping}). Crop time only at its end, by as many steps as "
@@ -65,7 +65,7 @@ def on_longer(call: Call, role: Role, extra: int) -> Stage:
         return replace(stages.as_it_is(call, role), extra=extra)
     if _cropped_end(call) == extra:
         return stages.as_it_is(call, Role.SEQUENCE)
-    if role is Role.WINDOW and type(layer) in _SLIDING and layer.padding == "valid":
+    if role is Role.WINDOW and type(layer) in SLIDING and layer.padding == "valid":
         _check_layer(call)
         if span_of(layer) - layer.strides[0] <= extra < span_of(layer):
             return _strided(stages.as_it_is(call, Role.SEQUENCE))
@@ -87,7 +87,7 @@ def how_to_shorten(call: Call, role: Role, extra: int) -> str:
 
 def without_stride(call: Call) -> str:
     """The advice for a layer that is to give one frame for each, if it has a way to."""
-    if type(call.operation) not in _SLIDING:
+    if type(call.operation) not in SLIDING:
         return ""
     return f". Or use strides=1 along time, with {_causal_padding(call)}"
 
@@ -121,14 +121,21 @@ def _strided(stage: Stage) -> Stage:
 
 
 def _causal_padding(call: Call) -> str:
-    layer, across = call.operation, (0, 0)
+    layer = call.operation
     if type(layer) is layers.Conv1D:
         return "padding='causal'"
-    if layer.padding == "same" and len(layer.strides) == 2:  # which is to stay so in frequency
-        last = ((call.first.shape[2] or 1) - 1) % layer.strides[1] + 1
-        total = max(span_of(layer, 1) - last, 0)
-        across = total // 2, total - total // 2
-    return f"padding='valid' after {_written(call, 'ZeroPadding', (span_of(layer) - 1, 0), across)}"
+    padding = _written(call, "ZeroPadding", (span_of(layer) - 1, 0), padding_across(call))
+    return f"padding='valid' after {padding}"
+
+
+def padding_across(call: Call) -> tuple[int, int]:
+    """What a 2-D convolution or pooling adds before and after the frequencies."""
+    layer = call.operation
+    if layer.padding != "same" or len(layer.strides) != 2:
+        return 0, 0
+    last = ((call.first.shape[2] or 1) - 1) % layer.strides[1] + 1
+    total = max(span_of(layer, 1) - last, 0)
+    return total // 2, total - total // 2
 
 
 def _transposed(call: Call, frames: int) -> Stage:
@@ -151,10 +158,15 @@ def _transposed(call: Call, frames: int) -> Stage:
     return replace(stage, roles=[Role.OVERHANG], extra=overlap)
 
 
+def repeats_steps(upsampling: Any) -> bool:
+    interpolation = getattr(upsampling, "interpolation", "nearest")
+    factor = tree.flatten(upsampling.size)[0]
+    return interpolation == "nearest" or (interpolation, factor) == ("bilinear", 1)
+
+
 def _upsampling(call: Call) -> Stage:
     factor = tree.flatten(call.operation.size)[0]
-    interpolation = getattr(call.operation, "interpolation", "nearest")
-    if interpolation != "nearest" and (interpolation, factor) != ("bilinear", 1):
+    if not repeats_steps(call.operation):
         raise refusal(call, "it interpolates between steps. Use interpolation='nearest'")
     return replace(stages.as_it_is(call, Role.SEQUENCE), rate=Fraction(factor))
 
@@ -169,7 +181,7 @@ def _padding(call: Call, frames: int, widths: list[list[int]]) -> Stage:
     return stages.window(call, frames, before, within_frame)
 
 
-def _zero_padding(call: Call) -> list[list[int]] | None:
+def zero_padding(call: Call) -> list[list[int]] | None:
     """The zeros before and after each axis from time on, if adding those is all that it does."""
     operation = call.operation
     if type(operation) in _PADDING:
@@ -185,7 +197,7 @@ def _zero_padding(call: Call) -> list[list[int]] | None:
 def _cropped_end(call: Call) -> int | None:
     """How many last steps the call drops, if it does nothing else to time."""
     operation = call.operation
-    if type(operation) in _CROPPING:
+    if type(operation) in CROPPING:
         start, end = tree.flatten(operation.cropping)[:2]
         has_time_first = getattr(operation, "data_format", "channels_last") == "channels_last"
         return end if has_time_first and not start else None

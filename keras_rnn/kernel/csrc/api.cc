@@ -6,7 +6,7 @@
 namespace keras_rnn {
 namespace {
 
-thread_local char last_error[512];
+thread_local char last_error[1024];
 
 Activation parse_activation(const std::string& name) {
   if (name == "tanh") return Activation::kTanh;

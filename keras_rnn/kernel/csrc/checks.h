@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <cerrno>
 #include <initializer_list>
 #include <new>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 
 #include "buffer.h"
 #include "keras_rnn.h"
@@ -82,6 +84,10 @@ keras_rnn_status guarded(std::initializer_list<const void*> pointers, Function f
   } catch (const std::bad_alloc&) {
     return fail(KERAS_RNN_OUT_OF_MEMORY,
                 "keras_rnn ran out of memory. Use fewer rows or steps per batch.");
+  } catch (const std::system_error& error) {
+    fail(KERAS_RNN_SYSTEM_ERROR, error.what());
+    errno = error.code().value();
+    return KERAS_RNN_SYSTEM_ERROR;
   } catch (const std::exception& error) {
     return fail(KERAS_RNN_INVALID_ARGUMENT, error.what());
   }

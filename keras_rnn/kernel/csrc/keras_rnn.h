@@ -1,4 +1,5 @@
-/* The kernel's C API: a recurrent cell over a whole sequence, forward or backward.
+/* The kernel's C API: frozen models and their streams, which is all that an application needs, and
+ * then a recurrent cell over a whole sequence, forward or backward, for frameworks.
  *
  * It knows no framework. Every shape is checked before memory is touched, nothing is thrown or
  * printed, and any number of threads may call it at once; they share one pool of workers.
@@ -15,13 +16,98 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /* Raised whenever a struct or a signature below changes. */
-#define KERAS_RNN_API_VERSION 2
+#define KERAS_RNN_API_VERSION 3
 
 typedef enum {
   KERAS_RNN_OK = 0,
   KERAS_RNN_INVALID_ARGUMENT = 1,
   KERAS_RNN_OUT_OF_MEMORY = 2,
+  KERAS_RNN_SYSTEM_ERROR = 3, /* errno tells which */
 } keras_rnn_status;
+
+/* Why the last call on this thread that failed did so. Valid until the next one fails. */
+const char* keras_rnn_error(void);
+
+/* ---- Frozen models ---- */
+
+/* The content of a .krnn file. It never changes, so any number of threads may use it at once. */
+typedef struct keras_rnn_model keras_rnn_model;
+/* The states and the scratch memory for some rows. One thread at a time may use it. */
+typedef struct keras_rnn_stream keras_rnn_stream;
+
+typedef int32_t keras_rnn_type;
+enum { KERAS_RNN_FLOAT32, KERAS_RNN_FLOAT64, KERAS_RNN_INT32, KERAS_RNN_INT64, KERAS_RNN_BOOL };
+
+/* (B, T, ...) for a port that has time, and otherwise (B, ...); row-major and without gaps. It may
+ * be of another type than its port, and is then converted. A bool is one byte. */
+typedef struct {
+  void* data;
+  int64_t count; /* of numbers, which is checked */
+  keras_rnn_type type;
+} keras_rnn_buffer;
+
+/* An input, an output or a state. */
+typedef struct {
+  const char* name;
+  keras_rnn_type type;
+  int32_t has_time;
+  int64_t rank;
+  const int64_t* shape;      /* without B and T */
+  int64_t size;              /* the product of that */
+  int64_t frames_per_period; /* of a stream's output that has time */
+} keras_rnn_port;
+
+typedef struct {
+  const keras_rnn_port* items;
+  int64_t count;
+} keras_rnn_ports;
+
+/* It lives as long as its model. */
+typedef struct {
+  keras_rnn_ports inputs, outputs;
+  const char* stream_refusal; /* why there are no streams, or null if there are */
+  keras_rnn_ports stream_inputs, stream_outputs, stream_states;
+  int64_t stream_period;   /* a stream takes a multiple of so many frames: 1 without strides */
+  double stream_work;      /* about so many multiply-adds for a frame of a row */
+  const char* description; /* JSON: how Python nests the ports, and any `metadata` */
+  const void* content;     /* the file */
+  size_t content_bytes;
+} keras_rnn_model_info;
+
+/* From a file, or from a copy of its bytes. A null `instruction_set` is the fastest. */
+keras_rnn_status keras_rnn_model_open(const char* path, const char* instruction_set,
+                                      keras_rnn_model** model);
+keras_rnn_status keras_rnn_model_read(const void* content, size_t bytes,
+                                      const char* instruction_set, keras_rnn_model** model);
+/* Its streams go on working. */
+void keras_rnn_model_close(keras_rnn_model* model);
+const keras_rnn_model_info* keras_rnn_model_describe(const keras_rnn_model* model);
+
+/* The T of each output from that of each input. It is 1 for a port without time. */
+keras_rnn_status keras_rnn_model_measure(const keras_rnn_model* model, const int64_t* input_steps,
+                                         int64_t* output_steps);
+/* Whole sequences, on the calling thread. */
+keras_rnn_status keras_rnn_model_run(const keras_rnn_model* model, int64_t batch,
+                                     const int64_t* input_steps, const keras_rnn_buffer* inputs,
+                                     int64_t input_count, const keras_rnn_buffer* outputs,
+                                     int64_t output_count);
+
+/* Its states start as zeros. */
+keras_rnn_status keras_rnn_stream_create(const keras_rnn_model* model, int64_t batch,
+                                         keras_rnn_stream** stream);
+void keras_rnn_stream_destroy(keras_rnn_stream* stream);
+
+/* Unless they fail, these four allocate nothing, take no lock and make no system call. */
+keras_rnn_status keras_rnn_stream_run(keras_rnn_stream* stream, int64_t frames,
+                                      const keras_rnn_buffer* inputs, int64_t input_count,
+                                      const keras_rnn_buffer* outputs, int64_t output_count);
+void keras_rnn_stream_reset(keras_rnn_stream* stream);
+keras_rnn_status keras_rnn_stream_get_state(const keras_rnn_stream* stream, int64_t number,
+                                            const keras_rnn_buffer* state);
+keras_rnn_status keras_rnn_stream_set_state(keras_rnn_stream* stream, int64_t number,
+                                            const keras_rnn_buffer* state);
+
+/* ---- Cells ---- */
 
 /* Row-major, without gaps, and overlapping no array that is written. All zeros leave it out. */
 typedef struct {
@@ -127,9 +213,6 @@ void keras_rnn_program_destroy(keras_rnn_program* program);
 keras_rnn_program_results keras_rnn_program_describe(const keras_rnn_program* program);
 keras_rnn_status keras_rnn_program_run(const keras_rnn_program* program,
                                        const keras_rnn_pass* pass);
-
-/* Why the last call on this thread that failed did so. Valid until the next one fails. */
-const char* keras_rnn_error(void);
 
 /* Memory for results, aligned to 64 bytes. Large blocks are reused, which spares their page faults.
  * Returns the handle to release, or null if there is no memory. */

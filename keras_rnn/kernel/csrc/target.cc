@@ -1,7 +1,8 @@
-// The table of cells, and the interpreter. The build compiles this file once per instruction set,
+// The cells, the interpreter and the engine. The build compiles this file once per instruction set,
 // each time with other flags and another KERAS_RNN_TARGET, the namespace of all vector code.
 #include "backward.h"
 #include "forward.h"
+#include "frozen/engine.h"
 #include "gru.h"
 #include "lstm.h"
 #include "program/interpreter.h"
@@ -31,5 +32,7 @@ template const Kernel<float>* find_cell(std::string_view);
 template const Kernel<double>* find_cell(std::string_view);
 template bool interpret(const Program&, const Pass<float>&);
 template bool interpret(const Program&, const Pass<double>&);
+template std::unique_ptr<Engine<float>> make_engine(const ModelFile&);
+template std::unique_ptr<Engine<double>> make_engine(const ModelFile&);
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

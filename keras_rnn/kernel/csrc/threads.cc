@@ -218,14 +218,16 @@ void run_shares(Index count, void (*call)(const void*, Index), const void* funct
   if (job.failed) throw std::bad_alloc();
 }
 
-ThreadScope::ThreadScope(int threads) : float_mode_(float_mode()), worker_limit_(worker_limit) {
+FlushDenormals::FlushDenormals() : float_mode_(float_mode()) {
   set_float_mode(float_mode_ | kFlushBits);
+}
+
+FlushDenormals::~FlushDenormals() { set_float_mode(float_mode_); }
+
+ThreadScope::ThreadScope(int threads) : worker_limit_(worker_limit) {
   worker_limit = std::min<Index>(threads - 1, kMaxWorkers);
 }
 
-ThreadScope::~ThreadScope() {
-  set_float_mode(float_mode_);
-  worker_limit = worker_limit_;
-}
+ThreadScope::~ThreadScope() { worker_limit = worker_limit_; }
 
 }  // namespace keras_rnn

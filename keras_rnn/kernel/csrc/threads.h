@@ -27,18 +27,26 @@ void run_ranges(Index count, Index size, const Function& function) {
              [&](Index share) { function(size * share / count, size * (share + 1) / count); });
 }
 
-// While it lives, work from this thread uses at most `threads` threads, this one included, and
-// denormal numbers count as zero, as they do in TensorFlow. Vanishing gradients pass through them,
-// and many processors take a hundred times as long there.
-class ThreadScope {
+// While it lives, denormal numbers count as zero, as they do in TensorFlow. Vanishing gradients and
+// fading states pass through them, and many processors take a hundred times as long there.
+class FlushDenormals {
  public:
-  explicit ThreadScope(int threads);
-  ~ThreadScope();
-  ThreadScope(const ThreadScope&) = delete;
-  ThreadScope& operator=(const ThreadScope&) = delete;
+  FlushDenormals();
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
 
  private:
   std::uint64_t float_mode_;
+};
+
+// While it lives, work from this thread also uses at most `threads` threads, this one included.
+class ThreadScope : FlushDenormals {
+ public:
+  explicit ThreadScope(int threads);
+  ~ThreadScope();
+
+ private:
   Index worker_limit_;
 };
 

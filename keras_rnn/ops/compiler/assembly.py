@@ -121,11 +121,11 @@ def _forward(step: Step, results: list[Node], saved: _Saved) -> Program:
     assembler = _Assembler(step, saved, is_backward=False)
     assembler.assemble(outputs, new_states, [])
     nodes = ancestors(results)
-    products = [node for node in nodes if node.operation == "product"]
+    products = [node for node in nodes if node.operation in ("product", "sliding_product")]
     work = sum(node.width * node.sizes[2] for node in products)
     work += sum(padded(node.width) for node in nodes if node.arguments) * _ELEMENTWISE_WORK
     in_loop = {node.sizes: node.width for node in products if node.level == Level.STATE}
-    weights = sum(rows * columns for (_, _, rows), columns in in_loop.items())
+    weights = sum(sizes[2] * columns for sizes, columns in in_loop.items())
     sequences = [Sequence(Timing.OUTPUT, node.width) for node in outputs]
     return assembler.finish(step.inputs, sequences, (work, weights))
 

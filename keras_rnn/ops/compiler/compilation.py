@@ -55,11 +55,7 @@ class Compilation:
             raise
         except Exception as error:
             # Keras's loop will raise it again if it is the cell's own, and with its usual words.
-            cause = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").strip().splitlines()
-            cause = [line for line in cause if line and not line.startswith("Exception encount")]
-            raise NotCompiled(
-                f"tracing it raises {type(error).__name__}: {cause[0] if cause else ''}"
-            ) from error
+            raise NotCompiled.from_error(error) from error
 
     def _compile(self) -> None:
         if not all(getattr(owner, "built", True) for owner in self._cell.owners()):

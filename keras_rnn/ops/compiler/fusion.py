@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from keras_rnn.ops.compiler.expressions import Graph, Level, Node, ancestors, rewrite
 
-_PRODUCTS = "product", "transposed_product"
+_PRODUCTS = "product", "transposed_product", "sliding_product"
 # Doing one of these again costs less than writing its result to memory and reading it back.
 _CHEAP = {
     *("negate", "abs", "sign", "add", "subtract", "multiply", "maximum", "minimum", "less"),

@@ -37,9 +37,11 @@ class Source(NamedTuple):
 class Lowering:
     """`step` is the result. `parameters` and `inputs` say what its leaves stand for."""
 
+    is_for_inference = False  # which allows operations that have no gradient
+
     def __init__(self, trace: Trace, rules: dict[str, Rule]) -> None:
         self.trace, self._rules = trace, rules
-        self.graph, self.columns = Graph(), Columns(self.table)
+        self.graph, self.columns = Graph(), Columns(self.table, self.is_for_inference)
         self.batch = trace.batch or _SOME_BATCH
         self.parameters: list[Source] = []
         self.inputs: list[Value] = []
@@ -223,6 +225,10 @@ class Lowering:
     def table(self, numbers: np.ndarray) -> Node:
         numbers = numbers.astype(np.float64)
         return self._vector(numbers.tobytes(), numbers.size, Source(None, lambda _: numbers))
+
+    def map(self, function: Callable[..., Node], *operands: Rows) -> Rows:
+        """Number by number, on operands of one shape."""
+        return self.wrap(function(*map(self.node, operands)), operands[0].shape, operands[0].axis)
 
     def _vector(self, key: Hashable, width: int, source: Source) -> Node:
         return self.graph.leaf("parameter", self._parameter(key, 1, width, False, source), width)

@@ -5,8 +5,8 @@ So slicing, joining, transposing and broadcasting are numpy's, and free until a 
 
 import bisect
 import math
-from collections.abc import Callable
-from itertools import groupby
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +36,8 @@ class Rows(NamedTuple):
 class Columns:
     """Numbers the columns of all nodes. `table` makes a node of constant numbers."""
 
-    def __init__(self, table: Callable[[np.ndarray], Node]) -> None:
-        self._table = table
+    def __init__(self, table: Callable[[np.ndarray], Node], may_copy_runs: bool) -> None:
+        self._table, self._may_copy_runs = table, may_copy_runs
         self._first: dict[Node, int] = {}
         self._nodes: list[Node] = []
         self._starts = [0]
@@ -53,23 +53,43 @@ class Columns:
     def node(self, columns: np.ndarray) -> Node:
         """The columns side by side, in row-major order."""
         flat = columns.ravel()
-        steps = np.diff(flat)
-        if (steps == 1).all():
+        if (np.diff(flat) == 1).all():
             return self._run(flat[0], flat.size)
         for axis in (axis for axis, size in enumerate(columns.shape) if size > 1):
             first = columns.take([0], axis)
             if (columns == first).all():
                 return self.node(first).along("spread", *Rows(columns, 0).around(axis, axis + 1))
-        if np.count_nonzero((steps != 0) & (steps != 1)) > max(_MANY_PIECES, flat.size // 16):
+        most = max(_MANY_PIECES, flat.size // 16) + 1
+        series = list(islice(self._series(flat), most + 1))
+        if len(series) > most:
             return self._pick(flat)
+        pieces = []
+        for first, width, count, stride in series:
+            source = self._run(first, (count - 1) * stride + width)
+            if stride:
+                sizes = width, 0, 0, stride
+                pieces.append(source.graph.make("copy_runs", count * width, source, sizes=sizes))
+            else:
+                pieces.append(source.along("spread", 1, count, width))
+        return concatenate(pieces)
+
+    def _series(self, flat: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+        """Runs of one width in one node, evenly spaced: (first column, width, count, stride)."""
         starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
-        runs = zip(flat[starts].tolist(), np.diff(starts, append=flat.size).tolist(), strict=True)
-        return concatenate(
-            [
-                self._run(first, width).along("spread", 1, len(list(repeats)), width)
-                for (first, width), repeats in groupby(runs)
-            ]
+        (first, width), *runs = zip(
+            flat[starts].tolist(), np.diff(starts, append=flat.size).tolist(), strict=True
         )
+        count, stride = 1, 0
+        for column, size in runs:
+            step = column - first if count == 1 else stride
+            is_next = size == width and column == first + count * step
+            end = self._starts[bisect.bisect(self._starts, first)]
+            if is_next and (step == 0 or (self._may_copy_runs and first < column < end)):
+                count, stride = count + 1, step
+            else:
+                yield first, width, count, stride
+                first, width, count, stride = column, size, 1, 0
+        yield first, width, count, stride
 
     def _run(self, first: int, width: int) -> Node:
         index = bisect.bisect(self._starts, first) - 1

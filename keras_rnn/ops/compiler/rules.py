@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_rnn.kernel.program import padded
 from keras_rnn.ops.compiler.expressions import Level, Node, concatenate
 from keras_rnn.ops.compiler.lowering import Lowering, Rule
 from keras_rnn.ops.compiler.rows import Rows
@@ -41,11 +42,6 @@ def _axis(lowering: Lowering, op: Op, axis: Value | int, rows: Rows) -> int:
 
 
 # Number by number.
-
-
-def _map(lowering: Lowering, function: Callable[..., Node], *operands: Rows) -> Rows:
-    result = function(*map(lowering.node, operands))
-    return lowering.wrap(result, operands[0].shape, operands[0].axis)
 
 
 def _relu(x: Node) -> Node:
@@ -121,7 +117,7 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
 def _formula(lowering: Lowering, op: Op) -> Rows:
     if op.type == "BiasAdd" and op.attribute("data_format") != b"NHWC":
         raise NotCompiled("it uses BiasAdd with the channels first")
-    return _map(lowering, _FORMULAS[op.type], *lowering.aligned(op.inputs))
+    return lowering.map(_FORMULAS[op.type], *lowering.aligned(op.inputs))
 
 
 @_rule("Identity", "Snapshot", "EnsureShape")
@@ -148,23 +144,23 @@ def _custom_gradient(lowering: Lowering, op: Op) -> Rows:
         gradients.append(lowering.node(lowering.broadcast(share, rows.shape, rows.axis)))
     numbers = tuple(node.number for node in (upstream, *gradients))
     make = functools.partial(lowering.graph.make, "custom", upstream.width, sizes=numbers)
-    return _map(lowering, lambda y: make(y, *sources), result)
+    return lowering.map(lambda y: make(y, *sources), result)
 
 
 @_rule("Cast")
 def _cast(lowering: Lowering, op: Op) -> Rows:
     rows, source, target = lowering[op.inputs[0]], op.inputs[0].dtype, op.outputs[0].dtype
     if target.is_bool:
-        return _map(lowering, lambda x: 1 - x.apply("equal", 0), rows)
+        return lowering.map(lambda x: 1 - x.apply("equal", 0), rows)
     if source.is_floating and target.is_integer:
-        return _map(lowering, lambda x: x.apply("abs").apply("floor") * x.apply("sign"), rows)
+        return lowering.map(lambda x: x.apply("abs").apply("floor") * x.apply("sign"), rows)
     return rows
 
 
 @_rule("LeakyRelu")
 def _leaky_relu(lowering: Lowering, op: Op) -> Rows:
     alpha = lowering.scalar(op.attribute("alpha"))
-    return _map(lowering, lambda x: (x > 0).select(x, x * alpha), lowering[op.inputs[0]])
+    return lowering.map(lambda x: (x > 0).select(x, x * alpha), lowering[op.inputs[0]])
 
 
 @_rule("Pow")
@@ -182,7 +178,7 @@ def _power(lowering: Lowering, op: Op) -> Rows:
         result = functools.reduce(Node.__mul__, factors)
         return result if exponent > 0 else 1 / result
 
-    return _map(lowering, power, *lowering.aligned(op.inputs))
+    return lowering.map(power, *lowering.aligned(op.inputs))
 
 
 @_rule("Select")
@@ -190,11 +186,11 @@ def _select_by_row(lowering: Lowering, op: Op) -> Rows:
     """This older form matches a condition with one axis to the first axis."""
     condition, *choices = op.inputs
     if len(condition.shape or ()) != 1 or len(choices[0].shape or ()) == 1:
-        return _map(lowering, Node.select, *lowering.aligned(op.inputs))
+        return lowering.map(Node.select, *lowering.aligned(op.inputs))
     a, b = map(lowering.whole, choices)
     _keep_batch(op, a.axis == b.axis == 0)
     columns = lowering.whole(condition).columns.reshape(-1, *[1] * (len(a.shape) - 1))
-    return _map(lowering, Node.select, Rows(np.broadcast_to(columns, a.shape), 0), a, b)
+    return lowering.map(Node.select, Rows(np.broadcast_to(columns, a.shape), 0), a, b)
 
 
 # Moving numbers about.
@@ -411,7 +407,7 @@ def _shifted(lowering: Lowering, rows: Rows, axis: int, by: int, filler: float) 
 def _running_product(lowering: Lowering, rows: Rows, axis: int, direction: int = 1) -> Rows:
     for distance in (2**n for n in range((rows.shape[axis] - 1).bit_length())):
         earlier = _shifted(lowering, rows, axis, distance * direction, 1)
-        rows = _map(lowering, Node.__mul__, rows, earlier)
+        rows = lowering.map(Node.__mul__, rows, earlier)
     return rows
 
 
@@ -424,15 +420,15 @@ def _reduce(lowering: Lowering, op: Op) -> Rows:
         for axis in axes:
             rows = Rows(_running_product(lowering, rows, axis).columns.take([-1], axis), rows.axis)
     elif op.type in ("Min", "All"):
-        largest = _reduced(lowering, _map(lowering, Node.__neg__, rows), axes, "max")
-        rows = _map(lowering, Node.__neg__, largest)
+        largest = _reduced(lowering, lowering.map(Node.__neg__, rows), axes, "max")
+        rows = lowering.map(Node.__neg__, largest)
     else:
         count = math.prod(rows.shape[axis] for axis in axes)
         rows = _reduced(lowering, rows, axes, "sum" if op.type in ("Sum", "Mean") else "max")
         if op.type == "Mean":
             if not op.outputs[0].dtype.is_floating:
                 raise NotCompiled("it uses Mean on integers")
-            rows = _map(lowering, lambda total: total / count, rows)
+            rows = lowering.map(lambda total: total / count, rows)
     return rows if op.attribute("keep_dims") else _without_axes(rows, axes)
 
 
@@ -445,7 +441,7 @@ def _cumulate(lowering: Lowering, op: Op) -> Rows:
     if op.type == "Cumprod":
         return _running_product(lowering, rows, axis, direction)
     operation = "cumsum" if direction > 0 else "reverse_cumsum"
-    return _map(lowering, lambda x: x.along(operation, *rows.around(axis, axis + 1)), rows)
+    return lowering.map(lambda x: x.along(operation, *rows.around(axis, axis + 1)), rows)
 
 
 @_rule("Softmax", "LogSoftmax")
@@ -460,7 +456,7 @@ def _softmax(lowering: Lowering, op: Op) -> Rows:
             return x - total.apply("log").along("spread", *sizes)
         return x.apply("exp") * (1 / total).along("spread", *sizes)
 
-    return _map(lowering, softmax, rows)
+    return lowering.map(softmax, rows)
 
 
 @_rule("ArgMax", "ArgMin")
@@ -483,8 +479,7 @@ def _one_hot(lowering: Lowering, op: Op) -> Rows:
     rows = Rows(rows.columns.repeat(lowering.static(op.inputs[1]), axis), rows.axis)
     positions = lowering.table(np.indices(rows.shape)[axis].ravel())
     values = [lowering.broadcast(value, rows.shape, rows.axis) for value in op.inputs[2:]]
-    return _map(
-        lowering, lambda x, *on_off: x.apply("equal", positions).select(*on_off), rows, *values
+    return lowering.map(lambda x, *on_off: x.apply("equal", positions).select(*on_off), rows, *values
     )
 
 
@@ -558,7 +553,7 @@ def _contract(lowering: Lowering, op: Op, equation: str) -> Rows:
     size, largest = factors[0].columns.size, max(array.size for array in arrays)
     if size > 8 * max(largest, math.prod(factors[0].shape[: len(result)]), 512):
         raise NotCompiled(f"it uses {op.type} on two large matrices of each row")
-    terms = _map(lowering, Node.__mul__, *factors) if others else factors[0]
+    terms = lowering.map(Node.__mul__, *factors) if others else factors[0]
     summed = range(len(result), len(every))
     return _without_axes(_reduced(lowering, terms, summed, "sum"), summed)
 
@@ -580,7 +575,8 @@ def _times_matrix(
     sizes |= {c: theirs[c] for c in kept}
     counts = [math.prod(sizes[c] for c in each) for each in (free, groups, summed, new)]
     repeats, group_count, depth, width = counts
-    if repeats * group_count > _MOST_PRODUCTS:
+    slides = lowering.is_for_inference and group_count == 1 and repeats > 1
+    if not slides and repeats * group_count > _MOST_PRODUCTS:
         raise NotCompiled(f"it uses {op.type} on more than {_MOST_PRODUCTS} vectors of each row")
 
     order = [
@@ -589,13 +585,32 @@ def _times_matrix(
     number = lowering.matrix(matrix, order, group_count * depth, width)
     arranged = "".join(free + groups + summed)
     vectors = np.broadcast_to(_arranged(rows, own, arranged), [sizes[c] for c in arranged])
-    products = [
-        _product(lowering.node(Rows(vector, 0)), number, index % group_count * depth, width)
-        for index, vector in enumerate(vectors.reshape(-1, depth))
-    ]
+    if slides:
+        x = lowering.node(Rows(vectors, 0))
+        node = sliding_product(x, (number, 0, depth, depth), repeats, width)
+    else:
+        node = concatenate(
+            [
+                _product(lowering.node(Rows(vector, 0)), number, i % group_count * depth, width)
+                for i, vector in enumerate(vectors.reshape(-1, depth))
+            ]
+        )
     found = "".join(free + groups + new)
-    columns = lowering.columns.of(concatenate(products), tuple(sizes[c] for c in found))
+    columns = lowering.columns.of(node, (repeats, node.width // repeats))[:, : group_count * width]
+    columns = columns.reshape([sizes[c] for c in found])
     return Rows(_arranged(Rows(columns, 0), found, result), result.index(own[rows.axis]))
+
+
+def sliding_product(x: Node, sizes: tuple[int, int, int, int], count: int, width: int) -> Node:
+    """`sizes` are the matrix, its first row, its rows, and the stride along x.
+
+    Unless there is only one, each of the `count` results is padded to whole places.
+    """
+    matrix, first_row, depth, stride = sizes
+    x = x.slice(0, (count - 1) * stride + depth)
+    if count == 1:
+        return _product(x, matrix, first_row, width)
+    return x.graph.make("sliding_product", count * padded(width), x, sizes=sizes)
 
 
 def _product(x: Node, matrix: int, first_row: int, width: int) -> Node:

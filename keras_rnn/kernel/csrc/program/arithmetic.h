@@ -1,8 +1,6 @@
 // The instructions that work on a step program's own lines, and touch no array.
 #pragma once
 
-#include <vector>
-
 #include "functions.h"
 #include "program.h"
 
@@ -105,6 +103,16 @@ __attribute__((noinline)) void copy(const Instruction& i, const Frame<Real>& f) 
 }
 
 template <class Real>
+__attribute__((noinline)) void copy_runs(const Instruction& i, const Frame<Real>& f) {
+  const Index run = i.sizes[0], stride = i.stride, width = i.width;
+  for (Index row = 0; row < f.rows; ++row) {
+    const Real* from = f[i.from[0]][row];
+    Real* const to = f[i.to][row];
+    for (Index done = 0; done < width; done += run, from += stride) copy_row(from, run, to + done);
+  }
+}
+
+template <class Real>
 __attribute__((noinline)) void spread(const Instruction& i, const Frame<Real>& f) {
   const auto [outer, count, inner] = i.sizes;
   const Rows<Real> sources = f[i.from[0]], targets = f[i.to];
@@ -193,15 +201,15 @@ __attribute__((noinline)) void cumsum(const Instruction& i, const Frame<Real>& f
 // Positions along the axis, largest number first. NaN is largest, and equal ones keep their order.
 template <class Real>
 __attribute__((noinline)) void argsort(const Instruction& i, const Frame<Real>& f) {
-  const Index count = i.sizes[1], inner = i.sizes[2];
-  std::vector<std::pair<Real, Index>> order(count);
+  const Index count = i.sizes[1];
   for_runs(i, f, [&](const Real* from, Real* to) {
-    for (Index k = 0; k < count; ++k) {
-      const Real value = from[k * inner];
-      order[k] = {value == value ? -value : -std::numeric_limits<Real>::infinity(), k};
-    }
-    std::sort(order.begin(), order.end());
-    for (Index k = 0; k < count; ++k) to[k * inner] = order[k].second;
+    const auto key = [=](Real position) {
+      const Real value = from[static_cast<Index>(position)];
+      return std::pair(value == value ? -value : -std::numeric_limits<Real>::infinity(), position);
+    };
+    for (Index k = 0; k < count; ++k) to[k] = k;
+    // A heap sort, which stays in its range even if a program lets `to` overlap `from`.
+    std::partial_sort(to, to + count, to + count, [&](Real a, Real b) { return key(a) < key(b); });
   });
 }
 
@@ -289,8 +297,9 @@ KERAS_RNN_INLINE void compute(const Instruction& i, const Frame<Real>& f) {
     case O::kReverseCumsum: return cumsum(i, f, /*reversed=*/true);
     case O::kArgsort: return argsort(i, f);
     case O::kCopy: return copy(i, f);
+    case O::kCopyRuns: return copy_runs(i, f);
     case O::kAccumulate: return accumulate(i, f);
-    default: return;  // the interpreter runs those that need its arrays
+    default: return;  // those that need parameters or arrays
   }
   // clang-format on
 }

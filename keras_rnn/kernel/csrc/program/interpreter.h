@@ -1,54 +1,10 @@
 // Runs a step program over a sequence, with the schedule and the product of the built-in cells.
 #pragma once
 
-#include <deque>
-
 #include "../plan.h"
-#include "arithmetic.h"
+#include "instructions.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
-
-// Rows of a parameter, as the packing functions take them: the weights of one gate.
-template <class Real>
-Side<Real> as_side(const Real* parameter, Index first_row, Index rows, Index columns) {
-  static constexpr int kSlots[] = {0};
-  return {parameter + first_row * columns, rows, columns, 1, kSlots, {}, 0};
-}
-
-// The constants and the parameters, in the forms that instructions read.
-template <class Real>
-class BoundParameters {
- public:
-  BoundParameters(const Program& program, const std::vector<const Real*>& parameters, int threads,
-                  bool pack)
-      : shared(1, program.stride(kShared)), raw(parameters) {
-    shared.clear();
-    for (const auto& constant : program.constants) {
-      std::fill_n(shared.data + constant.place, kPlaceUnit, static_cast<Real>(constant.value));
-    }
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      const auto [rows, columns, place, has_gradient] = program.parameters[i];
-      if (place < 0) continue;
-      if (rows * columns == 1) std::fill_n(shared.data + place, kPlaceUnit, *parameters[i]);
-      std::copy_n(parameters[i], rows * columns, shared.data + place);
-    }
-    for (const auto& [number, first_row, rows, is_transposed] : program.matrices) {
-      const Index columns = program.parameters[number].columns;
-      const auto& side = sides_.emplace_back(as_side(parameters[number], first_row, rows, columns));
-      matrices.push_back(is_transposed ? transposed_.emplace_back(side, threads).read_only()
-                                       : packed_.emplace_back(side, threads, pack).from_gate(0));
-    }
-  }
-
-  const Scratch<Real> shared;
-  const std::vector<const Real*> raw;
-  std::vector<Vectors<const Real>> matrices;
-
- private:
-  std::deque<Side<Real>> sides_;
-  std::deque<PackedWeights<Real>> packed_;
-  std::deque<TransposedWeights<Real>> transposed_;
-};
 
 // Moves rows between the lines and the arrays of a pass.
 template <class Real>
@@ -148,11 +104,10 @@ class alignas(kCacheLine) ProgramPart {
               const BoundParameters<Real>& parameters, Index capacity)
       : totals(1, program.stride(kTotals)),
         matrix_totals(program.parameters.size()),
+        processor{program, parameters, schedule.threads_per_part()},
         program_(program),
         schedule_(schedule),
-        parameters_(parameters),
         transfers_(program, pass, schedule),
-        threads_(schedule.threads_per_part()),
         saved_{pass.saved, program.stride(kSaved)},
         chunk_(capacity, program.stride(kChunk)),
         step_(schedule.widest_band(), program.stride(kStep)) {
@@ -189,33 +144,24 @@ class alignas(kCacheLine) ProgramPart {
 
   const Scratch<Real> totals;
   std::vector<std::optional<Panels<Real>>> matrix_totals;
-  bool indices_fit = true;
+  Processor<Real> processor;
 
  private:
   void run_phase(Phase phase, const Chunk& chunk, Index first, Index rows) {
-    const Frame<Real> frame{{{parameters_.shared.data, 0},
+    const Frame<Real> frame{{{processor.parameters.shared.data, 0},
                              saved_.from(chunk.first_entry() + first),
                              chunk_.from(first),
                              step_.from(0),
                              {totals.data, 0}},
                             rows};
-    reversed_ = !reversed_;
+    processor.reversed ^= true;
     for (const Instruction& i : program_.phases[phase]) {
       switch (i.opcode) {
-        case Opcode::kProduct:
-        case Opcode::kTransposedProduct:
-          product(i, frame);
-          break;
         case Opcode::kProductGradient:
           add_product_gradient(i, frame);
           break;
-        case Opcode::kLookup:
         case Opcode::kLookupGradient:
-          indices_fit &= look_up(i, frame);
-          break;
-        case Opcode::kPick:
-        case Opcode::kPut:
-          indices_fit &= pick_or_put(i, frame);
+          add_lookup_gradient(i, frame);
           break;
         case Opcode::kLoad:
           transfers_.load(i.sizes[0], &entries_[first], rows, frame[i.to]);
@@ -224,23 +170,9 @@ class alignas(kCacheLine) ProgramPart {
           transfers_.store(i.sizes[0], &entries_[first], rows, frame[i.from[0]]);
           break;
         default:
-          compute(i, frame);
+          processor.execute(i, frame);
       }
     }
-  }
-
-  void product(const Instruction& i, const Frame<Real>& f) const {
-    const Rows<Real> a = f[i.from[0]];
-    const bool is_transposed = i.opcode == Opcode::kTransposedProduct;
-    multiply<Real>(
-        {f.rows,
-         is_transposed ? program_.parameters[i.sizes[0]].columns : i.sizes[2],
-         divide_up(i.width, kLanes<Real>),
-         {a.data, a.stride, 1},
-         parameters_.matrices[i.matrix],
-         i.from[1].area == kAbsent ? zeros<Real>() : as_vectors(f[i.from[1]].read_only()),
-         as_vectors(f[i.to])},
-        threads_, reversed_);
   }
 
   // gradient += a^T * d
@@ -255,37 +187,24 @@ class alignas(kCacheLine) ProgramPart {
                     as_vectors(f[i.from[1]].read_only()),
                     c.read_only(),
                     c},
-                   threads_);
+                   processor.threads);
   }
 
-  // Copies a matrix's row, or adds to that of its gradient. Returns whether all were in range.
-  bool look_up(const Instruction& i, const Frame<Real>& f) const {
-    const auto [number, first_row, rows] = i.sizes;
-    for (Index row = 0; row < f.rows; ++row) {
-      const Real index = *f[i.from[0]][row];
-      if (!is_index(index, rows)) return false;
-      const Index found = first_row + static_cast<Index>(index);
-      if (i.opcode == Opcode::kLookup) {
-        copy_row(parameters_.raw[number] + found * i.width, i.width, f[i.to][row]);
-        continue;
-      }
+  void add_lookup_gradient(const Instruction& i, const Frame<Real>& f) {
+    processor.look_up(i, f, [&](Index row, Index found) {
       for (Index column = 0; column < i.width; column += kLanes<Real>) {
-        vector_at(matrix_totals[number]->at(found, column / kLanes<Real>)) +=
+        vector_at(matrix_totals[i.sizes[0]]->at(found, column / kLanes<Real>)) +=
             vector_at(f[i.from[1]][row] + column);
       }
-    }
-    return true;
+    });
   }
 
   const Program& program_;
   const Schedule& schedule_;
-  const BoundParameters<Real>& parameters_;
   const Transfers<Real> transfers_;
-  const int threads_;
   const Rows<Real> saved_;
   const Scratch<Real> chunk_, step_;
   std::vector<Entry> entries_;
-  bool reversed_ = false;
 };
 
 template <class Real>
@@ -304,18 +223,20 @@ void write_gradient(const Program::Parameter& parameter, Index number,
 }
 
 template <class Real>
-bool interpret(const Program& program, const Pass<Real>& pass) {
-  // A chunk of wide lines takes fewer steps, so that it stays in the cache.
-  constexpr Index kChunkBytes = 768 * 1024;
-  const ThreadScope scope(pass.options.threads);
+Schedule schedule_of(const Program& program, const Pass<Real>& pass) {
   const Cost cost{divide_up(program.work, kLanes<Real>),
                   program.recurrent_weights * Index{sizeof(Real)}};
-  const Schedule schedule(pass.batch, pass.steps, pass.mask, pass.options, cost);
+  return {pass.batch, pass.steps, pass.mask, pass.options, cost};
+}
+
+template <class Real>
+bool interpret_bound(const Program& program, const Pass<Real>& pass, const Schedule& schedule,
+                     const BoundParameters<Real>& parameters) {
+  // A chunk of wide lines takes fewer steps, so that it stays in the cache.
+  constexpr Index kChunkBytes = 768 * 1024;
   const Index line_bytes = (program.stride(kChunk) + 1) * sizeof(Real);
   const Index capacity =
       chunk_capacity(schedule, std::clamp<Index>(kChunkBytes / line_bytes, 1, kChunkEntries));
-  const BoundParameters<Real> parameters(program, pass.parameters, schedule.threads(),
-                                         is_worth_packing(pass.batch, pass.steps));
   const auto all = run_parts<ProgramPart<Real>>(schedule, capacity, program.is_backward, program,
                                                 pass, schedule, parameters, capacity);
   std::vector<const ProgramPart<Real>*> parts;
@@ -327,7 +248,15 @@ bool interpret(const Program& program, const Pass<Real>& pass) {
     if (!program.parameters[i].has_gradient) continue;
     write_gradient(program.parameters[i], i, parts, schedule.threads(), *gradient++);
   }
-  return std::all_of(parts.begin(), parts.end(), [](auto* part) { return part->indices_fit; });
+  return std::all_of(parts.begin(), parts.end(), [](auto* part) { return part->processor.indices_fit; });
+}
+
+template <class Real>
+bool interpret(const Program& program, const Pass<Real>& pass) {
+  const ThreadScope scope(pass.options.threads);
+  const Schedule schedule = schedule_of(program, pass);
+  PackedMatrices<Real> matrices(schedule.threads(), is_worth_packing(pass.batch, pass.steps));
+  return interpret_bound<Real>(program, pass, schedule, {program, pass.parameters, matrices});
 }
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

@@ -1,21 +1,17 @@
 // Reads a program and proves that it stays in its memory. The interpreter checks only indices.
-#include <cstring>
 #include <map>
-#include <stdexcept>
-#include <string>
 #include <tuple>
 
 #include "program.h"
+#include "words.h"
 
 namespace keras_rnn {
 namespace {
 
-// Small enough that no product of two or three sizes overflows once each pair has been checked.
-constexpr Index kMaxLine = 1 << 24;
-
-class Parser {
+class Parser : WordReader {
  public:
-  Parser(const std::int32_t* words, Index count) : words_(words), count_(count) {}
+  Parser(const void* words, Index count)
+      : WordReader(words, count, "The step program is not valid") {}
 
   Program parse() {
     require(next() == kProgramVersion, "it is from another version of keras_rnn");
@@ -38,33 +34,11 @@ class Parser {
       list(p_.phases[phase], [&] { return instruction(); });
     }
     for (int stores : stores_) require(stores == 1, "an output is not stored exactly once");
-    require(position_ == count_, "words are left over");
+    require_end();
     return std::move(p_);
   }
 
  private:
-  void require(bool condition, const char* cause) const {
-    if (condition) return;
-    throw std::invalid_argument(std::string("The step program is not valid: ") + cause +
-                                " (before word " + std::to_string(position_) + ").");
-  }
-
-  std::int32_t next() {
-    require(position_ < count_, "it ends early");
-    return words_[position_++];
-  }
-
-  Index within(Index lowest, Index highest) {
-    const Index value = next();
-    require(lowest <= value && value <= highest, "a number is out of range");
-    return value;
-  }
-
-  template <class Item, class Read>
-  void list(std::vector<Item>& items, Read read) {
-    for (Index left = within(0, count_); left > 0; --left) items.push_back(read());
-  }
-
   template <class Item>
   const Item& item(const std::vector<Item>& items, Index index) const {
     require(index < static_cast<Index>(items.size()), "it names an array that it does not declare");
@@ -92,7 +66,7 @@ class Parser {
   }
 
   Program::Sequence sequence() {
-    return {static_cast<Timing>(within(0, static_cast<int>(Timing::kOutput))), within(1, kMaxLine)};
+    return {up_to(Timing::kOutput), within(1, kMaxLine)};
   }
 
   Program::State state() {
@@ -128,6 +102,7 @@ class Parser {
     Instruction i{static_cast<Opcode>(within(0, static_cast<int>(Opcode::kCount) - 1)),
                   within(1, kMaxLine),
                   {within(0, kMaxLine), within(0, kMaxLine), within(0, kMaxLine)},
+                  within(0, kMaxLine),
                   operand(),
                   {operand(), operand(), operand()}};
     if (i.opcode < Opcode::kSpread) {
@@ -150,6 +125,7 @@ class Parser {
     require(reduced <= kMaxLine, "a value lies outside its line");
     const bool reduces = i.opcode == Opcode::kSum || i.opcode == Opcode::kMax;
     require(count > 0 && i.width == reduced * (reduces ? 1 : count), "sizes do not agree");
+    require(inner == 1 || i.opcode != Opcode::kArgsort, "it sorts along an inner axis");
     reads(i.from[0], reduced * (i.opcode == Opcode::kSpread ? 1 : count));
     writes(i.to, i.width);
   }
@@ -160,9 +136,12 @@ class Parser {
     require(matrix.place < 0 && rows > 0 && first_row + rows <= matrix.rows,
             "it names rows that a matrix does not have");
     const bool is_transposed = i.opcode == Opcode::kTransposedProduct;
-    require(i.width == (is_transposed ? rows : matrix.columns), "sizes do not agree");
+    const bool slides = i.opcode == Opcode::kSlidingProduct;
+    const Index result = is_transposed ? rows : slides ? whole_places(matrix.columns) : matrix.columns;
+    require(slides ? i.width % result == 0 : i.width == result, "sizes do not agree");
+    const Index travel = (i.width / result - 1) * i.stride;
     const bool is_lookup = i.opcode == Opcode::kLookup || i.opcode == Opcode::kLookupGradient;
-    reads(i.from[0], is_lookup ? 1 : is_transposed ? matrix.columns : rows);
+    reads(i.from[0], is_lookup ? 1 : is_transposed ? matrix.columns : travel + rows);
     if (i.opcode >= Opcode::kProductGradient) {
       require(matrix.has_gradient, "it adds to a gradient that it does not declare");
       return reads(i.from[1], i.width, true);
@@ -193,6 +172,11 @@ class Parser {
     } else if (i.opcode == Opcode::kCopy) {
       reads(i.from[0], i.width);
       writes(i.to, i.width, /*is_aligned=*/false);
+    } else if (i.opcode == Opcode::kCopyRuns) {
+      const Index run = i.sizes[0];
+      require(run > 0 && i.width % run == 0, "sizes do not agree");
+      reads(i.from[0], (i.width / run - 1) * i.stride + run);
+      writes(i.to, i.width);
     } else {
       const bool picks = i.opcode == Opcode::kPick;
       reads(i.from[0], picks ? i.sizes[0] : i.width);
@@ -201,9 +185,6 @@ class Parser {
     }
   }
 
-  const std::int32_t* const words_;
-  const Index count_;
-  Index position_ = 0;
   Program p_ = {};
   Phase phase_ = kBeforeLoop;
   std::vector<int> stores_;
@@ -212,6 +193,6 @@ class Parser {
 
 }  // namespace
 
-Program parse(const std::int32_t* words, Index count) { return Parser(words, count).parse(); }
+Program parse(const void* words, Index count) { return Parser(words, count).parse(); }
 
 }  // namespace keras_rnn

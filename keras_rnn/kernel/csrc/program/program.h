@@ -14,6 +14,7 @@ namespace keras_rnn {
 constexpr std::int32_t kProgramVersion = 1;
 // The most lanes of any instruction set. What is written in whole vectors starts at a multiple.
 constexpr Index kPlaceUnit = 16;
+constexpr Index whole_places(Index width) { return (width + kPlaceUnit - 1) / kPlaceUnit * kPlaceUnit; }
 
 // Each holds one line of numbers for...
 enum Area {
@@ -49,9 +50,12 @@ enum class Opcode {
   // Along the middle axis of (outer, count, inner), which `sizes` holds.
   kSpread, kSum, kMax, kCumsum, kReverseCumsum, kArgsort,
   // With a parameter: `sizes` holds its number, its first row and a count of rows.
-  kProduct, kTransposedProduct, kLookup, kProductGradient, kLookupGradient,
+  // kSlidingProduct is one for each operand that starts `stride` after the last, as in a
+  // convolution, and gives each result whole places.
+  kProduct, kTransposedProduct, kSlidingProduct, kLookup, kProductGradient, kLookupGradient,
   // kPick and kPut have `sizes[0]` numbers on the indexed side; kLoad and kStore name an array.
-  kCopy, kPick, kPut, kAccumulate, kLoad, kStore,
+  // kCopyRuns joins runs of `sizes[0]` numbers that start `stride` apart.
+  kCopy, kCopyRuns, kPick, kPut, kAccumulate, kLoad, kStore,
   kCount,
 };
 // clang-format on
@@ -65,7 +69,7 @@ struct Operand {
 struct Instruction {
   Opcode opcode;
   Index width;
-  Index sizes[3];
+  Index sizes[3], stride;
   Operand to, from[3];
   Index matrix = -1;  // among Program::matrices
 };
@@ -113,7 +117,7 @@ struct Program {
 };
 
 // Throws std::invalid_argument unless every instruction stays within its lines and parameters.
-Program parse(const std::int32_t* words, Index count);
+Program parse(const void* words, Index count);
 
 // The arrays of one run, in the order and of the sizes that the program declares.
 template <class Real>
@@ -134,14 +138,5 @@ using Interpreter = bool (*)(const Program&, const Pass<Real>&);
 // Null if the instruction set is not available.
 template <class Real>
 Interpreter<Real> find_interpreter(std::string_view instruction_set);
-
-// What a build of target.cc holds.
-#define KERAS_RNN_DECLARE_TARGET(name)               \
-  namespace name {                                   \
-  template <class Real>                              \
-  const Kernel<Real>* find_cell(std::string_view);   \
-  template <class Real>                              \
-  bool interpret(const Program&, const Pass<Real>&); \
-  }
 
 }  // namespace keras_rnn

@@ -1,6 +1,4 @@
 // The C API of step programs. Every array is checked here against what the program declares.
-#include <cstring>
-
 #include "../checks.h"
 #include "program.h"
 
@@ -113,9 +111,7 @@ keras_rnn_status keras_rnn_program_create(const void* code, size_t bytes,
     if (bytes == 0 || bytes % sizeof(int32_t) != 0) {
       throw std::invalid_argument("The step program is not valid: it ends early.");
     }
-    std::vector<int32_t> words(bytes / sizeof(int32_t));  // the code need not be aligned
-    std::memcpy(words.data(), code, bytes);
-    keras_rnn_program made{keras_rnn::parse(words.data(), words.size()), {}, {}, {}};
+    keras_rnn_program made{keras_rnn::parse(code, bytes / sizeof(int32_t)), {}, {}, {}};
     for (const auto& output : made.program.outputs) {
       made.output_widths.push_back(output.width);
       made.output_timings.push_back(static_cast<int64_t>(output.timing));

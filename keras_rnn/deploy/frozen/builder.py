@@ -1,0 +1,189 @@
+"""Collects the stages of a pipeline, each compiled from a function of tensors, and numbers them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_rnn.kernel import program
+from keras_rnn.kernel.program import Program, Timing
+from keras_rnn.ops import paths
+from keras_rnn.ops.compiler.assembly import inference
+from keras_rnn.ops.compiler.convolutions import INFERENCE_RULES
+from keras_rnn.ops.compiler.inference import InferenceLowering
+from keras_rnn.ops.compiler.tracing import Trace
+from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.runtime import file
+from keras_rnn.runtime.file import Clock, Fit, Loop, Port, Window
+
+ONCE = Clock(0, 1, multiplier=0, addend=1)
+
+
+@dataclass(frozen=True)
+class Array:
+    """A value of the pipeline, seen as a tensor: (B, length, *frame), or without time (B, *frame)."""
+
+    value: int
+    frame: tuple[int, ...]
+    dtype: str
+    has_time: bool = False
+    length: int | None = None  # in the Keras model, if that fixes it
+    mask: "Array | None" = None  # the one that Keras would have attached
+    is_mask_marked: bool = False  # see layers/mask_guard.py
+
+    def as_sequence(self) -> "Array":
+        if self.has_time:
+            return self
+        mask = self.mask and self.mask.as_sequence()
+        return replace(self, frame=self.frame[1:], has_time=True, length=self.frame[0], mask=mask)
+
+    def as_whole(self) -> "Array":
+        """It needs its length."""
+        if not self.has_time:
+            return self
+        assert self.length is not None
+        mask = self.mask and replace(self.mask, length=self.length).as_whole()
+        return replace(self, frame=(self.length, *self.frame), has_time=False, length=None, mask=mask)
+
+    def clock(self, multiplier: int = 1, addend: int = 0, divisor: int = 1) -> Clock:
+        return Clock(self.value, math.prod(self.frame), multiplier, addend, divisor)
+
+    def read(self, **window: Any) -> "Read":
+        """A frame at each step, the whole if it has no time, or with `taps` (B, taps, *frame)."""
+        shape = (window["taps"], *self.frame) if "taps" in window else self.frame
+        window = {"stride": int(self.has_time)} | window
+        spec = tf.TensorSpec((None, *shape), self.dtype)
+        return Read(Window(self.value, math.prod(self.frame), **window), spec)
+
+
+class Read(NamedTuple):
+    window: Window
+    spec: tf.TensorSpec
+
+
+@dataclass(eq=False)
+class Draft:
+    """A stage that still has all its results, of which `finish` keeps those that are used."""
+
+    label: str
+    lowering: InferenceLowering
+    clock: Clock
+    windows: list[Window]
+    loop: Loop
+    results: list[Array]  # without time, whatever the stage makes of them
+    keeps_only_last: list[bool]
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.inputs: list[Port] = []
+        self.is_float64 = False
+        self._drafts: list[Draft] = []
+        self._value_count = 0
+
+    def add_input(self, port: Port) -> int:
+        self.inputs.append(port)
+        return self._new_value()
+
+    def add(
+        self,
+        label: str,
+        function: Callable[..., Sequence[Tensor]],
+        reads: Sequence[Read],
+        clock: Clock,
+        *,
+        states: Sequence[tf.TensorSpec] = (),
+        only_last: Sequence[bool] = (),
+        loop: Loop | None = None,
+        loop_reads: Sequence[Read] = (),
+    ) -> Draft:
+        """`function` maps the reads and then the states to the results and then the new states."""
+
+        def call(inputs: list[Tensor], old: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            with paths.portable():
+                given = list(function(*inputs, *old))
+            return given[: len(given) - len(old)], given[len(given) - len(old) :]
+
+        trace = Trace(call, [read.spec for read in reads], list(states))
+        lowering = InferenceLowering(trace, INFERENCE_RULES)
+        self.is_float64 |= lowering.dtype == tf.float64
+        results = [*trace.outputs, *(trace.states if loop else [])]
+        arrays = [Array(self._new_value(), lowering.whole(y).shape[1:], y.dtype.name) for y in results]
+        only_last = [*only_last] + [False] * (len(trace.outputs) - len(only_last))
+        only_last += [True] * (len(results) - len(trace.outputs))
+        windows = [read.window for read in (*reads, *loop_reads)]
+        for index, node in enumerate([] if loop else lowering.step.outputs):
+            if node.operation == "input" and not only_last[index]:
+                window = windows[node.sizes[0]]
+                if window.fit == Fit.EXACT and (window.stride or clock == ONCE):  # a mere copy
+                    arrays[index] = replace(arrays[index], value=window.value)
+        self._drafts.append(Draft(label, lowering, clock, windows, loop or Loop(), arrays, only_last))
+        return self._drafts[-1]
+
+    def finish(
+        self, period: int, outputs: list[Port], states: list[tuple[Draft, Port]]
+    ) -> file.Pipeline:
+        """The `place` of an output is an array's value, and that of a state is left to fill in."""
+        holding = {draft for draft, _ in states}
+        used, kept = {port.place for port in outputs}, []
+        for draft in reversed(self._drafts):
+            sources = {window.value for window in draft.windows}
+            results = [i for i, y in enumerate(draft.results) if y.value in used - sources]
+            if results or draft in holding:
+                everything = list(range(len(draft.results)))
+                results = everything if draft.loop.is_layer_loop else results or [0]
+                stage = _stage(draft, results)
+                used |= {stage.clock.value, *(window.value for window in stage.windows)}
+                kept.insert(0, (draft, results, stage))
+
+        numbers = {value: value for value in range(len(self.inputs))}
+        stages, places = [], {}
+        for draft, results, stage in kept:
+            places[draft] = len(stages)
+            windows = [window._replace(value=numbers[window.value]) for window in stage.windows]
+            clock = stage.clock._replace(value=numbers[stage.clock.value])
+            stages.append(stage._replace(windows=windows, clock=clock))
+            numbers |= {draft.results[i].value: len(numbers) + k for k, i in enumerate(results)}
+        return file.Pipeline(
+            period,
+            self.inputs,
+            stages,
+            [port._replace(place=numbers[port.place]) for port in outputs],
+            [port._replace(place=places[draft]) for draft, port in states],
+        )
+
+    def _new_value(self) -> int:
+        self._value_count += 1
+        return self._value_count - 1
+
+
+def _stage(draft: Draft, results: list[int]) -> file.Stage:
+    step = draft.lowering.step
+    outputs = [node for index, node in enumerate(step.outputs) if index in results]
+    code, windows = inference(replace(step, outputs=outputs)), draft.windows
+    if draft.loop.is_layer_loop:
+        timings = [Timing.INPUT if window.stride else Timing.ROW for window in windows]
+        inputs = [program.Sequence(t, x.width) for t, x in zip(timings, code.inputs, strict=False)]
+        code = replace(code, inputs=inputs)
+    else:
+        code, windows = _without_idle_inputs(code, windows)
+    only_last = [draft.keeps_only_last[index] for index in results]
+    arrays = draft.lowering.arrays()
+    return file.Stage(draft.label, code, arrays, draft.clock, draft.loop, windows, only_last)
+
+
+def _without_idle_inputs(code: Program, windows: list[Window]) -> tuple[Program, list[Window]]:
+    """Most are masks that a layer only passes on, and that then need not be computed at all."""
+    loaded = {each.sizes[0] for phase in code.phases for each in phase if each.operation == "load"}
+    kept = [i for i, window in enumerate(windows) if i in loaded or window.history]
+    phases = [
+        [
+            each._replace(sizes=(kept.index(each.sizes[0]),)) if each.operation == "load" else each
+            for each in phase
+        ]
+        for phase in code.phases
+    ]
+    code = replace(code, inputs=[code.inputs[i] for i in kept], phases=phases)
+    return code, [windows[i] for i in kept]

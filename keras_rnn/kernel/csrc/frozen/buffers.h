@@ -1,0 +1,95 @@
+// Checks the caller's buffers, and converts between their types and the model's numbers.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <sstream>
+
+#include "../checks.h"
+#include "model.h"
+
+namespace keras_rnn {
+
+// Calls use(the buffer's data, as a pointer of its type).
+template <class Use>
+void with_data(const keras_rnn_buffer& buffer, Use use) {
+  if (buffer.type == KERAS_RNN_FLOAT32) return use(static_cast<float*>(buffer.data));
+  if (buffer.type == KERAS_RNN_FLOAT64) return use(static_cast<double*>(buffer.data));
+  if (buffer.type == KERAS_RNN_INT32) return use(static_cast<std::int32_t*>(buffer.data));
+  if (buffer.type == KERAS_RNN_INT64) return use(static_cast<std::int64_t*>(buffer.data));
+  use(static_cast<std::uint8_t*>(buffer.data));
+}
+
+inline void check_count(const char* what, Index given, const std::vector<Port>& ports) {
+  if (given == static_cast<Index>(ports.size())) return;
+  throw std::invalid_argument("The model has " + std::to_string(ports.size()) + " " + what +
+                              ". Received: " + std::to_string(given));
+}
+
+inline void check_buffer(const Port& port, const keras_rnn_buffer& buffer, Index rows, Index size) {
+  Index count;
+  if (__builtin_mul_overflow(rows, size, &count) || buffer.count != count) {
+    throw std::invalid_argument("'" + port.name + "' must have " + std::to_string(rows) + " x " +
+                                std::to_string(size) +
+                                " numbers. Received: " + std::to_string(buffer.count));
+  }
+  if (buffer.type < 0 || buffer.type > KERAS_RNN_BOOL || (count > 0 && !buffer.data)) {
+    throw std::invalid_argument("The buffer for '" + port.name + "' has no data, or no type.");
+  }
+}
+
+// Before anything runs, so that a bad token leaves a stream as it was.
+template <class Real>
+void check_integers(const Port& port, const keras_rnn_buffer& buffer) {
+  const bool is_integer = port.type == KERAS_RNN_INT32 || port.type == KERAS_RNN_INT64;
+  if (!is_integer && !port.detail) return;
+  constexpr double kLargestExact = std::int64_t{1} << std::numeric_limits<Real>::digits;
+  const double lowest = port.detail ? 0 : 1 - kLargestExact;
+  const double end = port.detail ? port.detail : kLargestExact;
+  with_data(buffer, [&](const auto* data) {
+    for (Index i = 0; i < buffer.count; ++i) {
+      const double value = data[i];
+      if (value >= lowest && value < end && (!is_integer || value == std::int64_t(value))) continue;
+      std::ostringstream message;
+      message.precision(17);
+      message << "'" << port.name << "' must hold " << (port.detail ? "tokens" : "whole numbers")
+              << " from " << lowest << " to " << end - 1 << ". Received: " << value;
+      throw std::invalid_argument(message.str());
+    }
+  });
+}
+
+// As if the numbers had been converted to the port's type first.
+template <class Real>
+void read_buffer(const Port& port, const keras_rnn_buffer& from, Index first, Index count, Real* to) {
+  with_data(from, [&](const auto* data) {
+    data += first;
+    if (port.type == KERAS_RNN_BOOL) {
+      for (Index i = 0; i < count; ++i) to[i] = data[i] != 0;
+    } else if (port.type == KERAS_RNN_FLOAT32) {
+      for (Index i = 0; i < count; ++i) to[i] = static_cast<float>(data[i]);
+    } else {
+      std::copy_n(data, count, to);
+    }
+  });
+}
+
+template <class Real>
+void write_buffer(const Real* from, Index count, const keras_rnn_buffer& to, Index first) {
+  with_data(to, [&](auto* data) {
+    using Item = std::remove_pointer_t<decltype(data)>;
+    data += first;
+    if constexpr (std::is_floating_point_v<Item>) {
+      std::copy_n(from, count, data);
+    } else if constexpr (sizeof(Item) == 1) {
+      for (Index i = 0; i < count; ++i) data[i] = from[i] != 0;
+    } else {
+      constexpr Item kLowest = std::numeric_limits<Item>::min();  // TensorFlow's answer for NaN too
+      for (Index i = 0; i < count; ++i) {
+        data[i] = std::abs(from[i]) < -Real(kLowest) ? static_cast<Item>(from[i]) : kLowest;
+      }
+    }
+  });
+}
+
+}  // namespace keras_rnn

@@ -1,0 +1,219 @@
+// The sizes and the memory of a pipeline's values and states, for inputs of a given length.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <stdexcept>
+
+#include "model.h"
+
+namespace keras_rnn {
+
+// Products of this and any size from a file do not overflow.
+constexpr Index kMaxValueSize = Index{1} << 36;
+
+template <class Real>
+class Workspace {
+ public:
+  Workspace(const ModelFile& file, const Pipeline& pipeline)
+      : sizes(pipeline.value_count),
+        memory_limit_(file.memory_limit),
+        pipeline_(pipeline),
+        values_(pipeline.value_count),
+        runs_(pipeline.stages.size()) {
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      const ModelStage& stage = pipeline.stages[i];
+      runs_[i].windows.resize(stage.windows.size());
+      runs_[i].results.resize(stage.keeps_only_last.size());
+      state_size_ += stage.program.stride(kStep);
+      for (const Window& window : stage.windows) state_size_ += window.history * window.frame;
+      longest_chunk_line_ = std::max(longest_chunk_line_, stage.program.stride(kChunk));
+    }
+  }
+
+  // Of each value, in numbers for one row. The caller sets those of the inputs, and then measures.
+  std::vector<Index> sizes;
+
+  // Returns the numbers that one row needs. It allocates nothing, unless it throws.
+  Index measure() {
+    Index frames = 1, total = 0, moved = 0;
+    const auto count = [&](Index& sum, Index numbers) {
+      if ((sum += numbers) > kMaxValueSize) throw std::bad_alloc();
+    };
+    for (std::size_t i = 0; i < pipeline_.inputs.size(); ++i) {
+      frames = std::max(frames, sizes[i] / pipeline_.inputs[i].size);
+      count(total, sizes[i]);
+    }
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      const ModelStage& stage = pipeline_.stages[i];
+      const auto [value, frame, multiplier, addend, divisor] = stage.clock;
+      const Index steps = (sizes[value] / frame * multiplier + addend) / divisor;
+      if (steps < 1) refuse(stage, "gets too few steps. Pass a longer sequence");
+      count(moved, runs_[i].steps = steps);
+      for (std::size_t k = 0; k < stage.windows.size(); ++k) {
+        place_window(stage, stage.windows[k], steps, runs_[i].windows[k]);
+      }
+      for (std::size_t k = 0; k < stage.keeps_only_last.size(); ++k) {
+        sizes[stage.first_result + k] = stage.result_width(k) * (stage.keeps_only_last[k] ? 1 : steps);
+        count(total, sizes[stage.first_result + k]);
+      }
+    }
+    if ((total + moved) / frames > memory_limit_) {
+      throw std::invalid_argument(
+          "The model asks for more memory for each frame than a file of its size may.");
+    }
+    return total + state_size_ + longest_chunk_line_;
+  }
+
+  // For so many rows of the sizes that were last measured, or of smaller ones.
+  void allocate(Index rows) {
+    constexpr Index kChunkEntries = 96, kChunkBytes = 512 << 10;
+    Index numbers = 0, most_steps = 1;
+    for (Index size : sizes) numbers += size;
+    for (const auto& run : runs_) most_steps = std::max(most_steps, run.steps);
+    if (rows > kMaxValueSize / (numbers + state_size_ + longest_chunk_line_)) throw std::bad_alloc();
+    value_room_ = rows * numbers;
+    const Index line_bytes = (longest_chunk_line_ + 1) * sizeof(Real);
+    const Index entries =
+        std::clamp<Index>(kChunkBytes / line_bytes, 1, std::min(kChunkEntries, rows * most_steps));
+    const Index chunk_room = entries * longest_chunk_line_;
+    state_room_ = rows * state_size_;
+    memory_.emplace((chunk_room + state_room_ + value_room_) * sizeof(Real));
+
+    Real* next = memory_->as<Real>();
+    const auto take = [&](Index count) { return (next += count) - count; };
+    Real* const chunk_lines = take(chunk_room);
+    std::fill_n(chunk_lines, chunk_room, Real{0});
+    states_ = next;
+    // The lines come first, since they must be aligned.
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      runs_[i].chunk_entries = entries;
+      runs_[i].chunk_lines = chunk_lines;
+      runs_[i].step_lines = take(rows * pipeline_.stages[i].program.stride(kStep));
+    }
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      const std::vector<Window>& windows = pipeline_.stages[i].windows;
+      for (std::size_t k = 0; k < windows.size(); ++k) {
+        runs_[i].windows[k].history = take(rows * windows[k].history * windows[k].frame);
+      }
+    }
+    values_[0] = next;
+  }
+
+  // Gives each value its place, for the sizes that were last measured.
+  void arrange(Index rows) {
+    Index used = 0;
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      values_[i] = values_[0] + used;
+      if ((used += rows * sizes[i]) > value_room_) throw std::bad_alloc();
+    }
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      const ModelStage& stage = pipeline_.stages[i];
+      runs_[i].rows = rows;
+      for (std::size_t k = 0; k < stage.windows.size(); ++k) {
+        runs_[i].windows[k].data = values_[stage.windows[k].value];
+      }
+      std::copy_n(&values_[stage.first_result], runs_[i].results.size(), runs_[i].results.begin());
+    }
+  }
+
+  Real* value(Index number) const { return values_[number]; }
+
+  void clear_states() { std::fill_n(states_, state_room_, Real{0}); }
+
+  void run(const Engine<Real>& engine) {
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      const ModelStage& stage = pipeline_.stages[i];
+      if (!engine.run(stage, runs_[i])) {
+        refuse(stage, "looks up an index that is out of range. Check the tokens that reach it");
+      }
+      for (std::size_t k = 0; k < stage.windows.size(); ++k) {
+        if (stage.windows[k].history) remember(stage.windows[k], runs_[i].windows[k], runs_[i].rows);
+      }
+    }
+  }
+
+  // Calls use(numbers, their count, their place in the state as a (rows, size) array).
+  template <class Use>
+  void for_state(const Port& state, Index rows, Use use) const {
+    const ModelStage& stage = pipeline_.stages[state.place];
+    const StageRun<Real>& run = runs_[state.place];
+    const Index window = state.detail - static_cast<Index>(stage.program.states.size());
+    for (Index row = 0; row < rows; ++row) {
+      const Index first = row * state.size;
+      if (window < 0) {
+        Real* line = run.step_lines + row * stage.program.stride(kStep);
+        use(line + stage.program.states[state.detail].place, state.size, first);
+        continue;
+      }
+      const Index newer = run.windows[window].oldest * stage.windows[window].frame;
+      use(run.windows[window].history + first + newer, state.size - newer, first);
+      use(run.windows[window].history + first, newer, first + state.size - newer);
+    }
+  }
+
+  // In multiply-adds, for one row of the sizes that were last measured.
+  double work() const {
+    double total = 0;
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      total += static_cast<double>(runs_[i].steps) * pipeline_.stages[i].program.work;
+    }
+    return total;
+  }
+
+ private:
+  [[noreturn]] static void refuse(const ModelStage& stage, const std::string& cause) {
+    throw std::invalid_argument("Layer " + stage.label + " " + cause + ".");
+  }
+
+  void place_window(const ModelStage& stage, const Window& window, Index steps,
+                    Frames<Real>& frames) const {
+    const Index size = sizes[window.value], length = frames.length = size / window.frame;
+    if (window.fit == Window::Fit::kExact && window.stride == 0 && size != window.frame) {
+      refuse(stage, "needs " + std::to_string(window.frame) + " numbers in each row, and gets " +
+                        std::to_string(size) +
+                        ". Pass sequences of the length that the model's Input has");
+    }
+    if (size % window.frame) {
+      refuse(stage, "gets no whole number of frames. Pass a length that the model's Reshape divides");
+    }
+    if (window.fit == Window::Fit::kExact && window.stride == 1 && length != steps) {
+      refuse(stage, "gets sequences of " + std::to_string(steps) + " and of " +
+                        std::to_string(length) + " steps. Pass lengths that agree there");
+    }
+    const Index travel = (steps - 1) * window.stride, span = (window.taps - 1) * window.dilation + 1;
+    frames.start = window.start;
+    if (window.anchor == Window::Anchor::kEnd) frames.start += length;
+    if (window.anchor == Window::Anchor::kCentre) {
+      frames.start -= std::max<Index>(travel + span - length, 0) / 2;
+    }
+    const bool is_inside = frames.start + std::min<Index>(travel, 0) >= 0 &&
+                           frames.start + std::max<Index>(travel, 0) + span <= length;
+    if (window.fit == Window::Fit::kInside && !is_inside) {
+      refuse(stage, "gets too few steps. Pass a longer sequence");
+    }
+  }
+
+  static void remember(const Window& window, Frames<Real>& frames, Index rows) {
+    const Index frame = window.frame, history = window.history;
+    for (Index at = std::max<Index>(frames.length - history, 0); at < frames.length; ++at) {
+      for (Index row = 0; row < rows; ++row) {
+        std::copy_n(frames.data + (row * frames.length + at) * frame, frame,
+                    frames.history + (row * history + frames.oldest) * frame);
+      }
+      if (++frames.oldest == history) frames.oldest = 0;
+    }
+  }
+
+  const Index memory_limit_;
+  const Pipeline& pipeline_;
+  std::vector<Real*> values_;
+  std::vector<StageRun<Real>> runs_;
+  Index state_size_ = 0, longest_chunk_line_ = 0;  // for one row
+  Index value_room_ = 0, state_room_ = 0;
+  std::optional<Buffer> memory_;
+  Real* states_ = nullptr;
+};
+
+}  // namespace keras_rnn

@@ -1,0 +1,111 @@
+"""Writes a `.krnn` file. Only the kernel reads one; csrc/frozen/model.h says what each part means."""
+
+import json
+import struct
+import zlib
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_rnn.kernel.program import Program
+
+FORMAT_VERSION = 1
+DTYPES = "float32", "float64", "int32", "int64", "bool"  # in the order of keras_rnn_type
+
+_SIGNATURE = b"\x89KRNN\r\n\x1a"
+_HEADER = struct.Struct("<8sIIQ")
+
+
+class Anchor(IntEnum):
+    FIRST = 0
+    END = 1
+    CENTRE = 2
+
+
+class Fit(IntEnum):
+    EXACT = 0
+    INSIDE = 1
+    ZERO_PADDED = 2
+    LOWEST_PADDED = 3
+
+
+class Window(NamedTuple):
+    value: int
+    frame: int
+    taps: int = 1
+    dilation: int = 1
+    stride: int = 1
+    start: int = 0
+    anchor: Anchor = Anchor.FIRST
+    fit: Fit = Fit.EXACT
+    history: int = 0
+
+
+class Clock(NamedTuple):
+    value: int
+    frame: int
+    multiplier: int = 1
+    addend: int = 0
+    divisor: int = 1
+
+
+class Loop(NamedTuple):
+    is_layer_loop: bool = False
+    go_backwards: bool = False
+    zero_output_for_mask: bool = False
+
+
+class Stage(NamedTuple):
+    label: str
+    program: Program
+    arrays: list[np.ndarray]
+    clock: Clock
+    loop: Loop
+    windows: list[Window]
+    keeps_only_last: list[bool]
+
+
+class Port(NamedTuple):
+    name: str
+    type: int
+    has_time: bool
+    shape: list[int]
+    place: int = 0
+    detail: int = 0
+
+
+class Pipeline(NamedTuple):
+    period: int
+    inputs: list[Port]
+    stages: list[Stage]
+    outputs: list[Port]
+    states: list[Port]
+
+
+def encode(dtype: str, description: Any, whole: Pipeline, stream: Pipeline | str) -> bytes:
+    """`stream` is a text if there are no streams, and says why."""
+    number_type = np.dtype(dtype).newbyteorder("<")
+    arrays: dict[bytes, int] = {}  # equal weights are stored once
+
+    def words(item: Any) -> bytes:
+        if isinstance(item, str):
+            text = item.encode(errors="replace").replace(b"\0", b"?")
+            return words(len(text)) + text + bytes(-len(text) % 4)
+        if isinstance(item, np.ndarray):
+            return words(arrays.setdefault(item.astype(number_type).tobytes(), len(arrays)))
+        if isinstance(item, Program):
+            code = item.encode()
+            return words(len(code) // 4) + code
+        if isinstance(item, (list, tuple)):
+            count = words(len(item)) if isinstance(item, list) else b""
+            return count + b"".join(map(words, item))
+        return struct.pack("<i", item)
+
+    pipelines = (stream, whole) if isinstance(stream, str) else ("", whole, stream)
+    rest = words((json.dumps(description), *pipelines))
+    parts = [words((number_type.itemsize, len(arrays)))]
+    for array in arrays:
+        parts += [words((len(array) // number_type.itemsize, 0)), array, bytes(-len(array) % 8)]
+    body = b"".join([*parts, rest])
+    return _HEADER.pack(_SIGNATURE, FORMAT_VERSION, zlib.crc32(body), _HEADER.size + len(body)) + body

@@ -1,0 +1,100 @@
+"""A frozen model's inputs and outputs, nested as the Keras model's were, and checks of arrays.
+
+A nesting is JSON: a port's number, or {"list": [...]}, {"tuple": [...]} or {"dict": [[key, ...]]}.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_rnn.runtime.file import DTYPES
+
+
+class Port(NamedTuple):
+    name: str
+    type: int
+    has_time: bool
+    shape: tuple[int, ...]  # of a frame
+
+
+class Ports:
+    def __init__(self, described: list[Any], nesting: Any) -> None:
+        self.items, self._nesting = [Port(*port) for port in described], nesting
+        count = len(self.items)
+        if sorted(self._leaves(nesting, self.nest(range(count)))) != [(i, i) for i in range(count)]:
+            raise ValueError("its description does not fit its inputs and outputs")
+        # One array, or a list of several.
+        self.is_flat = nesting == (0 if count == 1 else {"list": list(range(count))})
+
+    def nest(self, arrays: Sequence[Any]) -> Any:
+        def nested(part: Any) -> Any:
+            if isinstance(part, int):
+                return arrays[part]
+            ((kind, items),) = part.items()
+            if kind == "dict":
+                return {key: nested(item) for key, item in items}
+            return (tuple if kind == "tuple" else list)(map(nested, items))
+
+        return nested(self._nesting)
+
+    def flatten(self, given: Any) -> tuple[Any, ...]:
+        """Like Keras, it also takes a dict by the inputs' names, and a flat list."""
+        names, count = [port.name for port in self.items], len(self.items)
+        if count == 1 and not isinstance(given, (Mapping, list, tuple)):
+            return (given,)
+        if isinstance(given, Mapping) and given.keys() == set(names):
+            return tuple(given[name] for name in names)
+        is_list = isinstance(given, (list, tuple)) and len(given) == count
+        if is_list and all(hasattr(x, "shape") for x in given) and not self._is_one_row(given[0]):
+            return tuple(given)
+        found = dict(self._leaves(self._nesting, given))
+        return tuple(found[number] for number in range(count))
+
+    def _is_one_row(self, x: Any) -> bool:
+        """A list of one array may be a batch of one row, and not a list of inputs."""
+        return len(self.items) == 1 and len(x.shape) <= len(self.items[0].shape)
+
+    def _leaves(self, part: Any, given: Any) -> list[tuple[int, Any]]:
+        if isinstance(part, int) and not isinstance(given, Mapping):
+            return [(part, given)]
+        pairs = None
+        if not isinstance(part, int):
+            ((kind, items),) = part.items()
+            if kind == "dict" and isinstance(given, Mapping) and given.keys() == dict(items).keys():
+                pairs = [(item, given[key]) for key, item in items]
+            elif kind != "dict" and isinstance(given, (list, tuple)) and len(given) == len(items):
+                pairs = list(zip(items, given, strict=True))
+        if pairs is None:
+            expected = self.nest([port.name for port in self.items])
+            keys = f" with {list(given)}" if isinstance(given, Mapping) else ""
+            size = f" of {len(given)}" if isinstance(given, (list, tuple)) else keys
+            raise ValueError(
+                f"Expected arrays nested as {expected!r}. Received: {type(given).__name__}{size}"
+            )
+        return [leaf for item, value in pairs for leaf in self._leaves(item, value)]
+
+
+def checked_arrays(
+    ports: list[Port], arrays: Sequence[Any], batch: int | None, *, with_time: bool
+) -> tuple[np.ndarray, ...]:
+    """As the kernel takes them. Without a `batch`, the first array decides it."""
+    plain = []
+    for port, given in zip(ports, arrays, strict=True):
+        x = np.asarray(given)
+        if not np.can_cast(x.dtype, np.longdouble):
+            raise TypeError(f"'{port.name}' must hold real numbers. Received: dtype {x.dtype}")
+        has_time = with_time and port.has_time
+        if x.shape[1 + has_time :] != port.shape or x.ndim <= has_time or batch not in (None, len(x)):
+            rows = "batch" if batch is None else batch
+            sizes = ", ".join(map(str, [rows, *["steps"] * has_time, *port.shape]))
+            advice = ""
+            if x.shape[has_time:] == port.shape and x.ndim >= has_time and batch in (None, 1):
+                advice = ". Add the batch axis, as in x[None]"
+            elif port.has_time and not with_time and x.ndim > 1 and x.shape[2:] == port.shape:
+                advice = ". For several frames, call stream.run(frames)"
+            raise ValueError(f"'{port.name}' must have shape ({sizes}). Received: {x.shape}{advice}")
+        batch = len(x)
+        dtype = x.dtype.name if x.dtype.name in DTYPES else "float64"
+        plain.append(np.require(x, dtype, "CAE").view(dtype))
+    return tuple(plain)
