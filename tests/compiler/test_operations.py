@@ -145,6 +145,14 @@ def test_operations_match_stock(family):
     check(lambda dtype: Wrapping(FAMILIES[family], dtype=dtype))
 
 
+def test_the_sign_bit_of_zero_and_the_argmax_of_keras():
+    def family(a, c):
+        zeros = a * 0.0
+        return [ops.signbit(a), ops.signbit(zeros), ops.argmax(zeros, 1), ops.argmin(a, 1)]
+
+    check(lambda dtype: Wrapping(family, dtype=dtype), dtype="float32")
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("rows", [1, 2, UNITS])

@@ -307,9 +307,11 @@ def test_export_and_save_write_the_same_file_on_every_instruction_set(tmp_path, 
 def test_public_models_match_their_recorded_outputs(name):
     folder = shared(f"weights/{name}")
     meta, recorded = json.loads((folder / "meta.json").read_text()), np.load(folder / "expected.npz")
-    model = keras.saving.load_model(folder / meta["file"], compile=False)
-    assert_frozen_like(model)
+    # Stock Keras refuses the older file's `time_major`, which our layer accepts.
+    ours = {} if "keras3" in name else {"GRU": keras_rnn.GRU}
+    model = keras.saving.load_model(folder / meta["file"], ours, compile=False)
+    x = normal(3, model.input_shape[1] or 9, model.input_shape[2])
+    assert_close(keras_rnn.freeze(model)(x), model(x))
     layer = model.get_layer(meta["expected"]["layer"])
     frozen = keras_rnn.freeze(keras.Sequential([keras.Input((None, recorded["x"].shape[2])), layer]))
-    print(recorded.files)
     assert_close(frozen(recorded["x"]), recorded["y"] if layer.return_sequences else recorded["y"][:, -1])

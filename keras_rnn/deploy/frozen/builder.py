@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_rnn.kernel import program
@@ -12,6 +13,7 @@ from keras_rnn.kernel.program import Program, Timing
 from keras_rnn.ops import paths
 from keras_rnn.ops.compiler.assembly import inference
 from keras_rnn.ops.compiler.convolutions import INFERENCE_RULES
+from keras_rnn.ops.compiler.expressions import Step
 from keras_rnn.ops.compiler.inference import InferenceLowering
 from keras_rnn.ops.compiler.tracing import Trace
 from keras_rnn.ops.recurrence import Tensor
@@ -68,7 +70,8 @@ class Draft:
     """A stage that still has all its results, of which `finish` keeps those that are used."""
 
     label: str
-    lowering: InferenceLowering
+    step: Step
+    arrays: list[np.ndarray]  # of its parameters
     clock: Clock
     windows: list[Window]
     loop: Loop
@@ -119,7 +122,7 @@ class Builder:
                 window = windows[node.sizes[0]]
                 if window.fit == Fit.EXACT and (window.stride or clock == ONCE):  # a mere copy
                     arrays[index] = replace(arrays[index], value=window.value)
-        self._drafts.append(Draft(label, lowering, clock, windows, loop or Loop(), arrays, only_last))
+        self._drafts.append(Draft(label, lowering.step, lowering.arrays(), clock, windows, loop or Loop(), arrays, only_last))
         return self._drafts[-1]
 
     def finish(
@@ -160,7 +163,7 @@ class Builder:
 
 
 def _stage(draft: Draft, results: list[int]) -> file.Stage:
-    step = draft.lowering.step
+    step = draft.step
     outputs = [node for index, node in enumerate(step.outputs) if index in results]
     code, windows = inference(replace(step, outputs=outputs)), draft.windows
     if draft.loop.is_layer_loop:
@@ -170,8 +173,7 @@ def _stage(draft: Draft, results: list[int]) -> file.Stage:
     else:
         code, windows = _without_idle_inputs(code, windows)
     only_last = [draft.keeps_only_last[index] for index in results]
-    arrays = draft.lowering.arrays()
-    return file.Stage(draft.label, code, arrays, draft.clock, draft.loop, windows, only_last)
+    return file.Stage(draft.label, code, draft.arrays, draft.clock, draft.loop, windows, only_last)
 
 
 def _without_idle_inputs(code: Program, windows: list[Window]) -> tuple[Program, list[Window]]:

@@ -19,6 +19,8 @@ from keras_rnn.ops.recurrence import NotCompiled, Tensor
 from keras_rnn.runtime import file
 from keras_rnn.runtime.file import Loop, Port
 
+# In a refusal of a call that was traced with time for the batch, and an unknown length.
+_SIGNS_OF_TIME = "batch", "steps", "While", "TensorList", "shape", "tracing it raises"
 _WIDENED = {"float16": "float32", "bfloat16": "float32", "uint32": "int64", "uint64": "int64"}
 
 
@@ -112,7 +114,7 @@ class Pipeline:
             except NotCompiled as error:
                 cause = str(error)
         if any(one.has_time and one.length is None for one in arrays.values()):
-            if "the kernel does not have" in cause and "While" not in cause:
+            if not any(sign in cause for sign in _SIGNS_OF_TIME):
                 raise NotCompiled(cause)
             raise NotCompiled(
                 "it works across time in a way that needs the number of steps. Give the model's "

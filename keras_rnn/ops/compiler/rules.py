@@ -19,6 +19,7 @@ RULES: dict[str, Rule] = {}
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554804934193349852946, 1.6732632423543772848170429916717
 _MOST_PRODUCTS = 256
+_SIGN_BIT = -(2**31)
 _HIGHEST_UNROLLED_POWER = 8
 
 
@@ -155,6 +156,18 @@ def _cast(lowering: Lowering, op: Op) -> Rows:
     if source.is_floating and target.is_integer:
         return lowering.map(lambda x: x.apply("abs").apply("floor") * x.apply("sign"), rows)
     return rows
+
+
+@_rule("Bitcast", "BitwiseAnd")
+def _sign_bit(lowering: Lowering, op: Op) -> Rows:
+    """Only as the pair with which `ops.signbit`, and so `ops.argmax`, finds a negative zero."""
+    source = op.inputs[0]
+    if op.type == "Bitcast" and (source.dtype.name, op.outputs[0].dtype.name) == ("float32", "int32"):
+        if all(user.type == "BitwiseAnd" for user in op.source.outputs[0].consumers()):
+            return lowering.map(lambda x: (x + 1 / x < 0) * lowering.scalar(_SIGN_BIT), lowering[source])
+    elif op.type == "BitwiseAnd" and source.op and source.op.type == "Bitcast" and lowering.number(op.inputs[1]) == _SIGN_BIT:
+        return lowering[source]
+    raise NotCompiled(f"it uses {op.type}, which the kernel does not have")
 
 
 @_rule("LeakyRelu")

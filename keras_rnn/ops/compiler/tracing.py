@@ -272,6 +272,8 @@ class Replay:
             if op.type == "ResourceGather":
                 return [tf.gather(whole, inputs[1], batch_dims=op.attribute("batch_dims"))]
             return [whole if op.type == "ReadVariableOp" else tf.shape(whole)]
+        if op.type == "Bitcast":  # whose meaning depends on the type
+            inputs = [tf.cast(inputs[0], op.inputs[0].dtype)]
         function, input_names, attribute_names = _signature(op.type)
         arguments = {name: op.attribute(own) for name, own in attribute_names.items()}
         for name, attribute in arguments.items():
