@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_FILES := $(shell find keras_rnn/kernel/csrc -type f)
-CXX_FILES := $(KERNEL_FILES) $(wildcard tests/native/*.h tests/native/*.cc)
+CXX_FILES := $(KERNEL_FILES) $(wildcard tests/native/*.h tests/native/*.cc examples/*.c)
 CONDA ?= micromamba
 RELEASE ?= $(CURDIR)/.venv-release
 ARCH := $(shell uname -m)
 CONDA_ARCH := $(subst x86_64,64,$(ARCH))
 RELEASE_CXX := $(RELEASE)/toolchain/bin/$(ARCH)-conda-linux-gnu-g++
 
-.PHONY: demo quick test lint benchmark dist
+.PHONY: demo quick test lint benchmark dist library
 
 demo: .venv/package.installed
 	$(BIN)/keras-rnn train
@@ -27,6 +27,35 @@ lint: .venv/lint.installed
 
 benchmark: .venv/benchmarks.installed
 	$(BIN)/python benchmarks/run.py
+
+# For C and C++ programs; it needs no Python. The flags and their reasons are those of setup.py.
+SOURCES := keras_rnn/kernel/csrc
+LIBRARY := build/library
+KERNEL_FLAGS := -std=c++17 -O3 -ffp-contract=fast -fno-math-errno -fPIC -fvisibility=hidden -pthread
+CORE := $(filter-out %/target.cc,$(wildcard $(addprefix $(SOURCES)/,*.cc program/*.cc frozen/*.cc)))
+WIDER_TARGETS = $(if $(filter x86_64-%,$(shell $(CXX) -dumpmachine)),avx2 avx512)
+FLAGS_avx2 := -mavx2 -mfma
+FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512dq
+OBJECTS = $(CORE:$(SOURCES)/%.cc=$(LIBRARY)/objects/%.o) \
+  $(patsubst %,$(LIBRARY)/objects/target-%.o,baseline $(WIDER_TARGETS))
+
+library: $(LIBRARY)/libkeras_rnn.so $(LIBRARY)/keras_rnn.h
+
+$(LIBRARY)/libkeras_rnn.so: $(OBJECTS)
+	echo '{ global: keras_rnn_*; local: *; };' >$(LIBRARY)/objects/exports.map
+	$(CXX) -shared -pthread $^ -Wl,-soname,$(@F),--version-script=$(LIBRARY)/objects/exports.map \
+	  $(LDFLAGS) -o $@
+
+$(LIBRARY)/keras_rnn.h: $(SOURCES)/keras_rnn.h
+	mkdir -p $(@D) && cp $< $@
+
+$(LIBRARY)/objects/target-%.o: $(KERNEL_FILES)
+	@mkdir -p $(@D)
+	$(CXX) $(KERNEL_FLAGS) -DKERAS_RNN_TARGET=$* $(FLAGS_$*) -c $(SOURCES)/target.cc -o $@
+
+$(LIBRARY)/objects/%.o: $(SOURCES)/%.cc $(KERNEL_FILES)
+	@mkdir -p $(@D)
+	$(CXX) $(KERNEL_FLAGS) $(if $(WIDER_TARGETS),-DKERAS_RNN_X86_TARGETS) -c $< -o $@
 
 # The wheel is built from the sdist, against glibc 2.17 and with the C++ library linked in.
 # auditwheel refuses it if it needs anything newer, or if it has no kernel.

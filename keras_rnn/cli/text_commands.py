@@ -12,8 +12,10 @@ from keras_rnn.cli import train_command
 from keras_rnn.cli.arguments import COUNT, SEED, Command, number
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import printable
+from keras_rnn.text import sampling
 from keras_rnn.text.alphabet import END
 from keras_rnn.text.corpus import Corpus
+from keras_rnn.text.predictor import frozen_predictor
 from keras_rnn.text.run import Run
 
 _TEXT_LENGTH = 500
@@ -46,7 +48,7 @@ def declare(command: Command) -> None:
 
     add = command(export)
     add("run", type=Path, metavar="RUN", help="a run folder")
-    add("target", type=Path, metavar="TARGET", help="NAME.onnx, NAME.tflite, or NAME (SavedModel)")
+    add("target", type=Path, metavar="TARGET", help="NAME.krnn, NAME.onnx, NAME.tflite, or NAME (SavedModel)")
     add("--overwrite", action="store_true", help="replace TARGET if it exists")
 
 
@@ -55,19 +57,19 @@ def sample(arguments: Namespace) -> None:
     run = Run.open(arguments.run)
     if run.mode == "text" and arguments.only_new:
         raise ValueError(f"--only-new is for lists, and {run.folder} was trained on running text.")
-    start_tensorflow()
-    from keras_rnn.text import sampling
-
+    if (model := frozen_predictor(run)) is None:
+        start_tensorflow()
+        model = run.load_model()
     style = sampling.Style(arguments.prefix, arguments.temperature, arguments.top_k)
     length, seed = arguments.length, arguments.seed
     if run.mode == "text":
         count, length = arguments.n or 1, length or _TEXT_LENGTH
-        passages = sampling.sample_text(run.load_model(), count, style, length=length, seed=seed)
+        passages = sampling.sample_text(model, count, style, length=length, seed=seed)
         _write_sample("\n\n---\n\n".join(passages))
         return
     count = arguments.n or 10
     items = sampling.sample_like(
-        run, count, style, only_new=arguments.only_new, max_length=length, seed=seed
+        run, model, count, style, only_new=arguments.only_new, max_length=length, seed=seed
     )
     for item in items:
         _write_sample(item)
@@ -118,7 +120,7 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    """Write a trained model, with its alphabet, for ONNX Runtime, LiteRT or TensorFlow Serving."""
+    """Write a trained model, with its alphabet: frozen, or for ONNX Runtime, LiteRT or Serving."""
     run = Run.open(arguments.run)
     if arguments.target.exists() and not arguments.overwrite:
         raise ValueError(f"{arguments.target} exists. Choose another name, or add --overwrite.")
@@ -128,7 +130,8 @@ def export(arguments: Namespace) -> None:
     difference = export_run(run, arguments.target, arguments.overwrite)
     target = printable(str(arguments.target))
     print(f"Wrote {target}. In its runtime, it is within {difference:.1e} of the model.")
-    print(
-        "It maps `symbol` and the states, which start as zeros, to `logits` and the next states.\n"
-        "A symbol is a place in the `alphabet` of its metadata. Begin with 0, the newline."
-    )
+    if arguments.target.suffix.lower() == ".krnn":
+        print("keras_rnn.load_frozen(path).stream() maps each `symbol` to the `logits` of the next.")
+    else:
+        print("It maps `symbol` and the states, which start as zeros, to `logits` and the next states.")
+    print("A symbol is a place in the `alphabet` of its metadata. Begin with 0, the newline.")

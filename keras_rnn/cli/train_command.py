@@ -16,10 +16,11 @@ from keras_rnn.cli.arguments import COUNT, SEED, Command
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import printable
 from keras_rnn.files import DamagedFile
-from keras_rnn.text import recovery, settings
+from keras_rnn.text import recovery, sampling, settings
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import BUNDLED_NAMES, MODES, Corpus
 from keras_rnn.text.folders import claim_folder, latest_folder
+from keras_rnn.text.predictor import frozen_predictor
 from keras_rnn.text.run import Parts, Run, holds_run
 
 _LOGS = Path("logs")
@@ -181,7 +182,7 @@ def _fit(run: Run) -> None:
 
 def _fit_and_report(run: Run) -> None:
     start_tensorflow(one_thread=run.architecture.is_tiny)
-    from keras_rnn.text import sampling
+    from keras_rnn.text.exporting import freeze_for_sampling
     from keras_rnn.text.fitting import Fitting
 
     fitting = Fitting(run)
@@ -195,11 +196,13 @@ def _fit_and_report(run: Run) -> None:
         best = result.history["val_loss"][result.history["step"].index(result.best_step)]
         print(f"Kept the best model: {best:.3f} nats per held-out character.")
 
+    freeze_for_sampling(run)
+    model = frozen_predictor(run) or run.load_model()
     style, seed = sampling.Style(temperature=0.8), fitting.recipe.seed
     if run.mode == "text":
-        (passage,) = sampling.sample_text(run.load_model(), 1, style, length=400, seed=seed)
+        (passage,) = sampling.sample_text(model, 1, style, length=400, seed=seed)
         _say("", *passage.split("\n"))
-    elif new_items := sampling.sample_like(run, 10, style, only_new=True, seed=seed):
+    elif new_items := sampling.sample_like(run, model, 10, style, only_new=True, seed=seed):
         _say("", "New items:", *(f"  {item}" for item in new_items))
 
 

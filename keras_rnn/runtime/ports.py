@@ -28,21 +28,14 @@ class Ports:
         self.is_flat = nesting == (0 if count == 1 else {"list": list(range(count))})
 
     def nest(self, arrays: Sequence[Any]) -> Any:
-        def nested(part: Any) -> Any:
-            if isinstance(part, int):
-                return arrays[part]
-            ((kind, items),) = part.items()
-            if kind == "dict":
-                return {key: nested(item) for key, item in items}
-            return (tuple if kind == "tuple" else list)(map(nested, items))
-
-        return nested(self._nesting)
+        return _nested(self._nesting, arrays)
 
     def flatten(self, given: Any) -> tuple[Any, ...]:
         """Like Keras, it also takes a dict by the inputs' names, and a flat list."""
-        names, count = [port.name for port in self.items], len(self.items)
-        if count == 1 and not isinstance(given, (Mapping, list, tuple)):
+        count = len(self.items)
+        if count == 1 and hasattr(given, "shape"):
             return (given,)
+        names = [port.name for port in self.items]
         if isinstance(given, Mapping) and given.keys() == set(names):
             return tuple(given[name] for name in names)
         is_list = isinstance(given, (list, tuple)) and len(given) == count
@@ -73,6 +66,15 @@ class Ports:
                 f"Expected arrays nested as {expected!r}. Received: {type(given).__name__}{size}"
             )
         return [leaf for item, value in pairs for leaf in self._leaves(item, value)]
+
+
+def _nested(part: Any, arrays: Sequence[Any]) -> Any:
+    if isinstance(part, int):
+        return arrays[part]
+    ((kind, items),) = part.items()
+    if kind == "dict":
+        return {key: _nested(item, arrays) for key, item in items}
+    return (tuple if kind == "tuple" else list)(_nested(item, arrays) for item in items)
 
 
 def checked_arrays(

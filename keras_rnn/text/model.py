@@ -86,6 +86,12 @@ class CharacterModel:
     def initial_states(self, rows: int) -> list[list[tf.Tensor]]:
         return [layer.get_initial_state(rows) for layer in self.recurrent]
 
+    def states_after(self, symbols: Symbols, rows: int) -> list[list[tf.Tensor]]:
+        states = self.initial_states(1)
+        if symbols.size:
+            _, states = self.advance(symbols, states)
+        return [[tf.repeat(state, rows, 0) for state in layer] for layer in states]
+
     def nats_per_character(self, symbols: Symbols, mode: str) -> float:
         """The mean cross-entropy, in which the end of an item or a line counts as a character."""
         if mode == "list":

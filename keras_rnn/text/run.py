@@ -8,6 +8,8 @@ is trained on is in `items.txt` or `text.txt`, and the rest in `held_out.txt`.
 
 Format 3 adds `encoding`, `part_checksums` (of those two files) and `seal` (of the other fields) to
 `run.json`, and requires the seal at the end of `model.weights.h5`. All checksums are CRC-32.
+
+A folder of any format may also hold `sampling.krnn`, a frozen copy of the weights that only saves time.
 """
 
 import contextlib
@@ -110,6 +112,10 @@ class Run:
     @property
     def weights_path(self) -> Path:
         return self.folder / _WEIGHTS
+
+    @property
+    def frozen_path(self) -> Path:
+        return self.folder / "sampling.krnn"
 
     @property
     def part_paths(self) -> tuple[Path, Path]:
@@ -303,4 +309,4 @@ def _files_to_replace(folder: Path, overwrite: bool) -> list[Path]:
             f"{folder} already holds a run. Choose another --out, add --overwrite to replace it, "
             "or --resume to go on with it."
         )
-    return [*old.results, old.part_paths[0], *folder.glob("events.out.tfevents.*")]
+    return [old.frozen_path, *old.results, old.part_paths[0], *folder.glob("events.out.tfevents.*")]

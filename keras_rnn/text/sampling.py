@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import tensorflow as tf
 from numpy.typing import NDArray
 
 from keras_rnn.text.alphabet import END, Symbols
 from keras_rnn.text.corpus import normalize
-from keras_rnn.text.model import CharacterModel
+from keras_rnn.text.predictor import Predictor
 from keras_rnn.text.run import Run
 
 _ROWS = 256  # always this many at once, so that asking for more items only adds to the list
@@ -26,6 +25,7 @@ class Style:
 
 def sample_like(
     run: Run,
+    model: Predictor,
     count: int,
     style: Style,
     *,
@@ -33,17 +33,17 @@ def sample_like(
     max_length: int | None = None,
     seed: int | None = None,
 ) -> list[str]:
-    """Items from the best model of a run, by default up to twice as long as its longest."""
+    """Items from a run's model, by default up to twice as long as its longest."""
     training, held_out = run.corpora()
     max_length = max_length or 2 * max(map(len, training.lines()))
     unlike = itertools.chain(training.lines(), held_out.lines()) if only_new else None
     return sample_items(
-        run.load_model(), count, style, max_length=max_length, unlike=unlike, seed=seed
+        model, count, style, max_length=max_length, unlike=unlike, seed=seed
     )
 
 
 def sample_items(
-    model: CharacterModel,
+    model: Predictor,
     count: int,
     style: Style | None = None,
     *,
@@ -77,7 +77,7 @@ def sample_items(
 
 
 def sample_text(
-    model: CharacterModel,
+    model: Predictor,
     count: int,
     style: Style | None = None,
     *,
@@ -95,7 +95,7 @@ def sample_text(
     return passages
 
 
-def _checked_prefix(model: CharacterModel, prefix: str) -> str:
+def _checked_prefix(model: Predictor, prefix: str) -> str:
     prefix = normalize(prefix.lower() if model.is_classic else prefix)
     if unknown := sorted(set(model.alphabet.unknown(prefix))):
         raise ValueError(
@@ -106,7 +106,7 @@ def _checked_prefix(model: CharacterModel, prefix: str) -> str:
 
 
 def _draw(
-    model: CharacterModel,
+    model: Predictor,
     prefix: str,
     style: Style,
     rows: int,
@@ -116,11 +116,8 @@ def _draw(
 ) -> Iterator[Symbols]:
     """One symbol for each row, again and again."""
     symbols: Symbols = model.alphabet.encode(["\n", prefix]).astype(np.int32)[None]
-    states = model.initial_states(1)
-    if prefix:  # which is the same for all rows, and may be long
-        _, states = model.advance(symbols[:, :-1], states)
+    states = model.states_after(symbols[:, :-1], rows)
     symbols = np.repeat(symbols[:, -1:], rows, 0)
-    states = [[tf.repeat(state, rows, 0) for state in layer] for layer in states]
     for position in itertools.count():
         logits, states = model.advance(symbols, states)
         scores = np.array(logits, np.float64)
@@ -130,7 +127,7 @@ def _draw(
         yield symbols[:, 0]
 
 
-def _until_their_ends(model: CharacterModel, steps: Iterable[Symbols], rows: int) -> list[str]:
+def _until_their_ends(model: Predictor, steps: Iterable[Symbols], rows: int) -> list[str]:
     drawn, running = [np.zeros((rows, 0), int)], np.ones(rows, bool)
     for symbols in steps:
         drawn.append(symbols[:, None])

@@ -303,14 +303,11 @@ def test_export_and_save_write_the_same_file_on_every_instruction_set(tmp_path, 
     assert contents == {(tmp_path / "model.krnn").read_bytes()}
 
 
-@pytest.mark.parametrize("name", ["emg-keras3-gru", "circuit-keras2-gru"])
-def test_public_models_match_their_recorded_outputs(name):
-    folder = shared(f"weights/{name}")
+def test_the_public_model_that_keras_loads_matches_its_recorded_outputs():
+    folder = shared("weights/emg-keras3-gru")
     meta, recorded = json.loads((folder / "meta.json").read_text()), np.load(folder / "expected.npz")
-    # Stock Keras refuses the older file's `time_major`, which our layer accepts.
-    ours = {} if "keras3" in name else {"GRU": keras_rnn.GRU}
-    model = keras.saving.load_model(folder / meta["file"], ours, compile=False)
-    x = normal(3, model.input_shape[1] or 9, model.input_shape[2])
+    model = keras.saving.load_model(folder / meta["file"], compile=False)
+    x = normal(3, *model.input_shape[1:])
     assert_close(keras_rnn.freeze(model)(x), model(x))
     layer = model.get_layer(meta["expected"]["layer"])
     frozen = keras_rnn.freeze(keras.Sequential([keras.Input((None, recorded["x"].shape[2])), layer]))

@@ -16,6 +16,7 @@
 
 void test_activations();
 void test_api();
+void test_frozen_models();
 void test_programs();
 void test_sequences();
 void test_threads();

@@ -3,6 +3,7 @@
 int main() {
   test_activations();
   test_api();
+  test_frozen_models();
   test_programs();
   test_sequences();
   test_threads();
