@@ -14,7 +14,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("keras_rnn/kernel/csrc")
-CORE = [file for part in ("", "program", "frozen") for file in sorted((SOURCES / part).glob("*.cc"))]
+CORE = [
+    file for part in ("", "program", "frozen") for file in sorted((SOURCES / part).glob("*.cc"))
+]
 # The Makefile repeats these flags, for the C library.
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno"]
 FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread"]
@@ -104,7 +106,9 @@ def build_python_glue(library: Path, scratch: Path) -> None:
     includes = sysconfig.get_path("include"), sysconfig.get_path("platinclude"), numpy.get_include()
     flags = [*FLAGS, *(f"-I{folder}" for folder in includes)]
     flags += [str(SOURCES / "python/frozen_module.cc"), str(library)]
-    run([*find_compiler(), *flags, *link_flags(library.with_name(PYTHON_GLUE), scratch, "PyInit_*")])
+    run(
+        [*find_compiler(), *flags, *link_flags(library.with_name(PYTHON_GLUE), scratch, "PyInit_*")]
+    )
 
 
 class BuildKernel(build_ext):

@@ -37,7 +37,10 @@ MODELS = {
     "Dilated Conv1D, GRU 64": lambda: (
         (16,),
         [
-            *(layers.Conv1D(32, 3, padding="causal", dilation_rate=d, activation="relu") for d in (1, 4)),
+            *(
+                layers.Conv1D(32, 3, padding="causal", dilation_rate=d, activation="relu")
+                for d in (1, 4)
+            ),
             layers.BatchNormalization(),
             layers.GRU(64, **SEQUENCES),
             layers.Dense(16, "sigmoid"),

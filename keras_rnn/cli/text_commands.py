@@ -48,7 +48,12 @@ def declare(command: Command) -> None:
 
     add = command(export)
     add("run", type=Path, metavar="RUN", help="a run folder")
-    add("target", type=Path, metavar="TARGET", help="NAME.krnn, NAME.onnx, NAME.tflite, or NAME (SavedModel)")
+    add(
+        "target",
+        type=Path,
+        metavar="TARGET",
+        help="NAME.krnn, NAME.onnx, NAME.tflite, or NAME (SavedModel)",
+    )
     add("--overwrite", action="store_true", help="replace TARGET if it exists")
 
 
@@ -131,7 +136,12 @@ def export(arguments: Namespace) -> None:
     target = printable(str(arguments.target))
     print(f"Wrote {target}. In its runtime, it is within {difference:.1e} of the model.")
     if arguments.target.suffix.lower() == ".krnn":
-        print("keras_rnn.load_frozen(path).stream() maps each `symbol` to the `logits` of the next.")
+        print(
+            "keras_rnn.load_frozen(path).stream() maps each `symbol` to the `logits` of the next."
+        )
     else:
-        print("It maps `symbol` and the states, which start as zeros, to `logits` and the next states.")
+        print(
+            "It maps `symbol` and the states, which start as zeros, to `logits` and the next "
+            "states."
+        )
     print("A symbol is a place in the `alphabet` of its metadata. Begin with 0, the newline.")

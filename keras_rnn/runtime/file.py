@@ -1,4 +1,4 @@
-"""Writes a `.krnn` file. Only the kernel reads one; csrc/frozen/model.h says what each part means."""
+"""Writes a `.krnn` file. Only the kernel reads one, and csrc/frozen/model.h explains each part."""
 
 import json
 import struct
@@ -108,4 +108,6 @@ def encode(dtype: str, description: Any, whole: Pipeline, stream: Pipeline | str
     for array in arrays:
         parts += [words((len(array) // number_type.itemsize, 0)), array, bytes(-len(array) % 8)]
     body = b"".join([*parts, rest])
-    return _HEADER.pack(_SIGNATURE, FORMAT_VERSION, zlib.crc32(body), _HEADER.size + len(body)) + body
+    return (
+        _HEADER.pack(_SIGNATURE, FORMAT_VERSION, zlib.crc32(body), _HEADER.size + len(body)) + body
+    )

@@ -66,7 +66,7 @@ class Frozen:
 
         It runs on the calling thread, and releases the GIL. Stateful layers start from zeros.
         """
-        arrays = self._inputs.flatten(inputs)
+        arrays = self._inputs.flatten(inputs, with_time=True)
         outputs = self._native.run(self._handle, arrays)
         if outputs is None:
             arrays = checked_arrays(self._inputs.items, arrays, None, with_time=True)
@@ -149,9 +149,13 @@ class Stream(_NativeStream):
         return Stream, (self._frozen, self._batch_size), (None, {"states": self.states})
 
     def _prepared(self, given: Any, is_block: int) -> tuple[np.ndarray, ...]:
-        ports, arrays = self._inputs.items, self._inputs.flatten(given)
+        ports, arrays = self._inputs.items, self._inputs.flatten(given, bool(is_block))
         arrays = checked_arrays(ports, arrays, self._batch_size, with_time=bool(is_block))
-        counts = {p.name: x.shape[1] for p, x in zip(ports, arrays, strict=True) if is_block and p.has_time}
+        counts = {
+            p.name: x.shape[1]
+            for p, x in zip(ports, arrays, strict=True)
+            if is_block and p.has_time
+        }
         if len(set(counts.values())) > 1:
             raise ValueError(f"All inputs must have the same number of frames. Received: {counts}")
         return arrays

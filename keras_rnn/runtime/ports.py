@@ -30,7 +30,7 @@ class Ports:
     def nest(self, arrays: Sequence[Any]) -> Any:
         return _nested(self._nesting, arrays)
 
-    def flatten(self, given: Any) -> tuple[Any, ...]:
+    def flatten(self, given: Any, with_time: bool) -> tuple[Any, ...]:
         """Like Keras, it also takes a dict by the inputs' names, and a flat list."""
         count = len(self.items)
         if count == 1 and hasattr(given, "shape"):
@@ -38,15 +38,15 @@ class Ports:
         names = [port.name for port in self.items]
         if isinstance(given, Mapping) and given.keys() == set(names):
             return tuple(given[name] for name in names)
-        is_list = isinstance(given, (list, tuple)) and len(given) == count
-        if is_list and all(hasattr(x, "shape") for x in given) and not self._is_one_row(given[0]):
-            return tuple(given)
+        if isinstance(given, (list, tuple)) and len(given) == count:
+            # A list of one may also be a batch of one row.
+            rank = 1 + (with_time and self.items[0].has_time) + len(self.items[0].shape)
+            if count > 1 or np.ndim(given[0]) == rank:
+                return tuple(given)
+        if count == 1 and not isinstance(given, Mapping):
+            return (given,)
         found = dict(self._leaves(self._nesting, given))
         return tuple(found[number] for number in range(count))
-
-    def _is_one_row(self, x: Any) -> bool:
-        """A list of one array may be a batch of one row, and not a list of inputs."""
-        return len(self.items) == 1 and len(x.shape) <= len(self.items[0].shape)
 
     def _leaves(self, part: Any, given: Any) -> list[tuple[int, Any]]:
         if isinstance(part, int) and not isinstance(given, Mapping):
@@ -87,7 +87,11 @@ def checked_arrays(
         if not np.can_cast(x.dtype, np.longdouble):
             raise TypeError(f"'{port.name}' must hold real numbers. Received: dtype {x.dtype}")
         has_time = with_time and port.has_time
-        if x.shape[1 + has_time :] != port.shape or x.ndim <= has_time or batch not in (None, len(x)):
+        if (
+            x.shape[1 + has_time :] != port.shape
+            or x.ndim <= has_time
+            or batch not in (None, len(x))
+        ):
             rows = "batch" if batch is None else batch
             sizes = ", ".join(map(str, [rows, *["steps"] * has_time, *port.shape]))
             advice = ""
@@ -95,8 +99,10 @@ def checked_arrays(
                 advice = ". Add the batch axis, as in x[None]"
             elif port.has_time and not with_time and x.ndim > 1 and x.shape[2:] == port.shape:
                 advice = ". For several frames, call stream.run(frames)"
-            raise ValueError(f"'{port.name}' must have shape ({sizes}). Received: {x.shape}{advice}")
+            raise ValueError(
+                f"'{port.name}' must have shape ({sizes}). Received: {x.shape}{advice}"
+            )
         batch = len(x)
         dtype = x.dtype.name if x.dtype.name in DTYPES else "float64"
-        plain.append(np.require(x, dtype, "CAE").view(dtype))
+        plain.append(np.require(x, dtype, ["C", "A"]).view(dtype))
     return tuple(plain)

@@ -19,13 +19,17 @@ def export_run(run: Run, target: Path, overwrite: bool) -> float:
         "alphabet": run.alphabet.by_symbol,
         "mode": run.mode,
     }
-    return export_with_metadata(_network(run), target, metadata, streaming=True, overwrite=overwrite)
+    return export_with_metadata(
+        _network(run), target, metadata, streaming=True, overwrite=overwrite
+    )
 
 
 def freeze_for_sampling(run: Run) -> None:
     """Sampling works without it, so no kernel or a full disk is no failure of the run."""
     with contextlib.suppress(OSError, RuntimeError, ValueError):
-        export_with_metadata(_network(run), run.frozen_path, {"origin": origin_of(run)}, overwrite=True)
+        export_with_metadata(
+            _network(run), run.frozen_path, {"origin": origin_of(run)}, overwrite=True
+        )
 
 
 def _network(run: Run) -> keras.Model:

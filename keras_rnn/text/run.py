@@ -9,7 +9,7 @@ is trained on is in `items.txt` or `text.txt`, and the rest in `held_out.txt`.
 Format 3 adds `encoding`, `part_checksums` (of those two files) and `seal` (of the other fields) to
 `run.json`, and requires the seal at the end of `model.weights.h5`. All checksums are CRC-32.
 
-A folder of any format may also hold `sampling.krnn`, a frozen copy of the weights that only saves time.
+A folder of any format may also hold `sampling.krnn`, a frozen model that only saves time.
 """
 
 import contextlib

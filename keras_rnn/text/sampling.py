@@ -37,9 +37,7 @@ def sample_like(
     training, held_out = run.corpora()
     max_length = max_length or 2 * max(map(len, training.lines()))
     unlike = itertools.chain(training.lines(), held_out.lines()) if only_new else None
-    return sample_items(
-        model, count, style, max_length=max_length, unlike=unlike, seed=seed
-    )
+    return sample_items(model, count, style, max_length=max_length, unlike=unlike, seed=seed)
 
 
 def sample_items(

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support import DATA, logged_scalars, run_python, shared
 
+import keras_rnn
 from keras_rnn.text.corpus import BUNDLED_NAMES
 
 NAMES = set(BUNDLED_NAMES.read_text().split())
@@ -223,6 +224,32 @@ def test_an_exported_model_spells_without_us(cli, version, tmp_path):
         )
         text += alphabet[logits.argmax()] if position else ""
     assert text == "\nété\n"
+
+
+def test_a_frozen_export_spells_too(cli, tmp_path):
+    cli("export", DATA / "run_format_3", tmp_path / "model.krnn")
+    frozen = keras_rnn.load_frozen(tmp_path / "model.krnn")
+    alphabet, stream = frozen.metadata["alphabet"], frozen.stream()
+    logits = [stream([alphabet.index(character)]) for character in "\nété"]
+    assert "".join(alphabet[each.argmax()] for each in logits[1:]) == "té\n"
+
+
+@pytest.mark.slow
+def test_sampling_starts_without_tensorflow_unless_the_weights_have_changed(cli, tmp_path):
+    run, other = tmp_path / "run", tmp_path / "other"
+    for seed, folder in enumerate((run, other)):
+        cli("train", "--units", 8, "--steps", 5, "--seed", seed, "--out", folder)
+    arguments = "sample", run, "--seed", 1, "--prefix", "an"
+    program = """
+        import sys
+        sys.modules["tensorflow"] = sys.modules["keras"] = None
+        from keras_rnn.cli import main
+        assert main(sys.argv[1:]) == 0
+    """
+    frozen = run_python(program, *arguments)
+    for content in (other / "sampling.krnn").read_bytes(), b"damaged":
+        (run / "sampling.krnn").write_bytes(content)
+        assert cli(*arguments).strip() == frozen
 
 
 @pytest.mark.slow

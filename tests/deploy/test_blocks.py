@@ -6,12 +6,22 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras import layers, ops
+from keras import layers
 from support import assert_close, normal, op_types
 
 import keras_rnn
 
-from .causal_models import SEQUENCES, SPECTRA, branches, data_for, enhancer, ready, sequential, stateful, tokens, u_net, whole
+from .causal_models import (
+    SEQUENCES,
+    branches,
+    data_for,
+    enhancer,
+    sequential,
+    stateful,
+    tokens,
+    u_net,
+    whole,
+)
 from .runtimes import open_file
 
 NAMED = {"name": "culprit"}

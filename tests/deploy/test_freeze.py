@@ -151,7 +151,9 @@ def window_layer(choose, rank):
     def sizes(*options):
         return tuple(choose(options) for _ in range(rank))
 
-    kind = choose("Conv SeparableConv DepthwiseConv Transpose MaxPooling AveragePooling".split())
+    kind = choose(
+        ["Conv", "SeparableConv", "DepthwiseConv", "Transpose", "MaxPooling", "AveragePooling"]
+    )
     settings = {"padding": choose(["same", "valid"])}
     moves = choose(["strides", "dilation_rate"]) if "Conv" in kind else "strides"
     settings[moves] = sizes(1, 2, 3)
@@ -219,7 +221,9 @@ def test_100_000_frames_equal_the_whole_sequence():
     )
     x, stream = normal(1, 100_000, 3), keras_rnn.freeze(model).stream()
     expected = tf.function(model, jit_compile=True, autograph=False)(x)
-    assert np.abs(np.stack([stream(frame) for frame in x.swapaxes(0, 1)], 1) - expected).max() < 1e-4
+    assert (
+        np.abs(np.stack([stream(frame) for frame in x.swapaxes(0, 1)], 1) - expected).max() < 1e-4
+    )
 
 
 def test_a_mean_over_many_steps_keeps_its_digits():
@@ -305,10 +309,17 @@ def test_export_and_save_write_the_same_file_on_every_instruction_set(tmp_path, 
 
 def test_the_public_model_that_keras_loads_matches_its_recorded_outputs():
     folder = shared("weights/emg-keras3-gru")
-    meta, recorded = json.loads((folder / "meta.json").read_text()), np.load(folder / "expected.npz")
+    meta, recorded = (
+        json.loads((folder / "meta.json").read_text()),
+        np.load(folder / "expected.npz"),
+    )
     model = keras.saving.load_model(folder / meta["file"], compile=False)
     x = normal(3, *model.input_shape[1:])
     assert_close(keras_rnn.freeze(model)(x), model(x))
     layer = model.get_layer(meta["expected"]["layer"])
-    frozen = keras_rnn.freeze(keras.Sequential([keras.Input((None, recorded["x"].shape[2])), layer]))
-    assert_close(frozen(recorded["x"]), recorded["y"] if layer.return_sequences else recorded["y"][:, -1])
+    frozen = keras_rnn.freeze(
+        keras.Sequential([keras.Input((None, recorded["x"].shape[2])), layer])
+    )
+    assert_close(
+        frozen(recorded["x"]), recorded["y"] if layer.return_sequences else recorded["y"][:, -1]
+    )

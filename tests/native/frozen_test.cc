@@ -64,8 +64,9 @@ struct Block {
   Block(const keras_rnn_model_info& info, int64_t batch, int64_t periods)
       : frames(periods * info.stream_period),
         inputs(info.stream_inputs, batch, [&](int64_t) { return frames; }),
-        outputs(info.stream_outputs, batch,
-                [&](int64_t i) { return periods * info.stream_outputs.items[i].frames_per_period; }),
+        outputs(
+            info.stream_outputs, batch,
+            [&](int64_t i) { return periods * info.stream_outputs.items[i].frames_per_period; }),
         states(info.stream_states, batch, [](int64_t) { return 1; }) {}
 
   bool run(const Stream& stream) const {
@@ -93,7 +94,8 @@ void test_streams(const Model& model) {
     CHECK(before > before_blocks, "allocations are not counted");
     CHECK(large.run(stream), "%s", keras_rnn_error());
     keras_rnn_stream_reset(stream.get());
-    for (int k = 0; k < 20; ++k) CHECK((k % 7 ? small : large).run(stream), "%s", keras_rnn_error());
+    for (int k = 0; k < 20; ++k)
+      CHECK((k % 7 ? small : large).run(stream), "%s", keras_rnn_error());
     CHECK(allocations == before, "%ld allocations", allocations - before);
     results[i] = small.outputs.memory;
   };
@@ -119,7 +121,8 @@ void test_wrong_calls() {
   CHECK(!stream_of(model, 0) && !stream_of(model, INT64_MAX), "a batch that cannot be");
   keras_rnn_model* missing = nullptr;
   CHECK(keras_rnn_model_open(TEST_DATA "/missing", nullptr, &missing) == KERAS_RNN_SYSTEM_ERROR &&
-            errno == ENOENT, "%s", keras_rnn_error());
+            errno == ENOENT,
+        "%s", keras_rnn_error());
   const Block block(*keras_rnn_model_describe(model.get()), 1, 1);
   model.reset();
   CHECK(block.run(stream), "a stream outlives its model");
@@ -142,9 +145,11 @@ bool run_somehow(const Model& model, std::mt19937& random) {
   bool has_run = keras_rnn_model_measure(model.get(), taken.data(), given.data()) == KERAS_RNN_OK &&
                  is_small(info.inputs, input_steps) && is_small(info.outputs, output_steps);
   if (has_run) {
-    const Buffers inputs(info.inputs, batch, input_steps), outputs(info.outputs, batch, output_steps);
-    has_run = keras_rnn_model_run(model.get(), batch, taken.data(), inputs.items.data(), inputs.count,
-                                  outputs.items.data(), outputs.count) == KERAS_RNN_OK;
+    const Buffers inputs(info.inputs, batch, input_steps),
+        outputs(info.outputs, batch, output_steps);
+    has_run =
+        keras_rnn_model_run(model.get(), batch, taken.data(), inputs.items.data(), inputs.count,
+                            outputs.items.data(), outputs.count) == KERAS_RNN_OK;
   }
   const auto frames = [&](int64_t i) { return info.stream_outputs.items[i].frames_per_period; };
   if (!is_small(info.stream_inputs, [&](int64_t) { return info.stream_period; }) ||
@@ -152,7 +157,8 @@ bool run_somehow(const Model& model, std::mt19937& random) {
     return has_run;
   }
   if (const Stream stream = stream_of(model, batch)) {
-    for (int call = 0; call < 2; ++call) has_run |= Block(info, batch, 1 + random() % 4).run(stream);
+    for (int call = 0; call < 2; ++call)
+      has_run |= Block(info, batch, 1 + random() % 4).run(stream);
   }
   return has_run;
 }
@@ -185,18 +191,37 @@ void mutate(Bytes& bytes, std::mt19937& random) {
   uint32_t word, other;
   std::memcpy(&word, &*at, 4);
   std::memcpy(&other, &*place(), 4);
-  const uint32_t choices[] = {0,         1,        2,        ~0u,       word + 1,  word - 1,
-                              word + 16, word * 2, word / 2, 0 - word,  other,     1u << random() % 32,
-                              1 << 24,   1 << 20,  ~0u >> 1, ~0u << 24, uint32_t(random() % 64)};
+  const uint32_t choices[] = {0,
+                              1,
+                              2,
+                              ~0u,
+                              word + 1,
+                              word - 1,
+                              word + 16,
+                              word * 2,
+                              word / 2,
+                              0 - word,
+                              other,
+                              1u << random() % 32,
+                              1 << 24,
+                              1 << 20,
+                              ~0u >> 1,
+                              ~0u << 24,
+                              uint32_t(random() % 64)};
   switch (random() % 40) {
-    case 0: bytes.erase(at, run_end); break;
-    case 1: bytes.erase(at, bytes.end()); break;
+    case 0:
+      bytes.erase(at, run_end);
+      break;
+    case 1:
+      bytes.erase(at, bytes.end());
+      break;
     case 2: {
       const Bytes run(at, run_end);
       bytes.insert(place(), run.begin(), run.end());
       break;
     }
-    default: std::memcpy(&*at, &choices[random() % std::size(choices)], 4);
+    default:
+      std::memcpy(&*at, &choices[random() % std::size(choices)], 4);
   }
 }
 
@@ -206,7 +231,8 @@ void test_damage(const Bytes& good, long rounds) {
     Bytes bytes = good;
     bytes[i < 32 ? i : random() % bytes.size()] ^= 1 << random() % 8;
     CHECK(!read(bytes), "a changed bit goes unnoticed");
-    CHECK(!read({good.begin(), good.begin() + 1 + (i < 32 ? i : random() % (good.size() - 1))}), "cut");
+    CHECK(!read({good.begin(), good.begin() + 1 + (i < 32 ? i : random() % (good.size() - 1))}),
+          "cut");
   }
   long refused = 0, ran = 0;
   for (long round = 0; round < rounds; ++round) {

@@ -86,7 +86,9 @@ def test_temperature_and_top_k(temperature, top_k, expected):
 def test_a_run_of_each_format_opens(version):
     run = Run.open(DATA / f"run_format_{version}")
     assert list(run.corpora()[0].lines())[:2] == [b"abc", b"cab"]
-    assert sampling.sample_like(run, run.load_model(), 1, sampling.Style("é", 0), only_new=False) == ["été"]
+    assert sampling.sample_like(
+        run, run.load_model(), 1, sampling.Style("é", 0), only_new=False
+    ) == ["été"]
 
 
 @pytest.mark.parametrize("items", [["ab", "abcabcabcabc", "c", "cab", "ba"], ["abc"], ["a", "b"]])

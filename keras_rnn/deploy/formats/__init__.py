@@ -91,8 +91,8 @@ def export_with_metadata(
     path = Path(path)
     if (format_ := _BY_SUFFIX.get(path.suffix.lower())) is None:
         raise ValueError(
-            "The path must end in .krnn (a frozen model), .onnx (ONNX) or .tflite (LiteRT), or have "
-            f"no extension (a SavedModel folder). Received: {path}"
+            "The path must end in .krnn (a frozen model), .onnx (ONNX) or .tflite (LiteRT), or "
+            f"have no extension (a SavedModel folder). Received: {path}"
         )
     if chunk is not None and not streaming:
         raise ValueError(

@@ -1,7 +1,8 @@
 """Collects the stages of a pipeline, each compiled from a function of tensors, and numbers them."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,13 +11,13 @@ import tensorflow as tf
 
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Program, Timing
-from keras_rnn.ops import paths
+from keras_rnn.ops import internals, paths
 from keras_rnn.ops.compiler.assembly import inference
-from keras_rnn.ops.compiler.convolutions import INFERENCE_RULES
 from keras_rnn.ops.compiler.expressions import Step
 from keras_rnn.ops.compiler.inference import InferenceLowering
+from keras_rnn.ops.compiler.inference_rules import INFERENCE_RULES
 from keras_rnn.ops.compiler.tracing import Trace
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.ops.recurrence import NotCompiled, Tensor
 from keras_rnn.runtime import file
 from keras_rnn.runtime.file import Clock, Fit, Loop, Port, Window
 
@@ -25,7 +26,7 @@ ONCE = Clock(0, 1, multiplier=0, addend=1)
 
 @dataclass(frozen=True)
 class Array:
-    """A value of the pipeline, seen as a tensor: (B, length, *frame), or without time (B, *frame)."""
+    """A value of the pipeline, as a tensor: (B, length, *frame), or without time (B, *frame)."""
 
     value: int
     frame: tuple[int, ...]
@@ -47,7 +48,9 @@ class Array:
             return self
         assert self.length is not None
         mask = self.mask and replace(self.mask, length=self.length).as_whole()
-        return replace(self, frame=(self.length, *self.frame), has_time=False, length=None, mask=mask)
+        return replace(
+            self, frame=(self.length, *self.frame), has_time=False, length=None, mask=mask
+        )
 
     def clock(self, multiplier: int = 1, addend: int = 0, divisor: int = 1) -> Clock:
         return Clock(self.value, math.prod(self.frame), multiplier, addend, divisor)
@@ -98,7 +101,7 @@ class Builder:
         clock: Clock,
         *,
         states: Sequence[tf.TensorSpec] = (),
-        only_last: Sequence[bool] = (),
+        only_last: Iterable[bool] = (),
         loop: Loop | None = None,
         loop_reads: Sequence[Read] = (),
     ) -> Draft:
@@ -109,12 +112,23 @@ class Builder:
                 given = list(function(*inputs, *old))
             return given[: len(given) - len(old)], given[len(given) - len(old) :]
 
-        trace = Trace(call, [read.spec for read in reads], list(states))
-        lowering = InferenceLowering(trace, INFERENCE_RULES)
+        try:
+            trace = Trace(call, [read.spec for read in reads], list(states))
+            lowering = InferenceLowering(trace, INFERENCE_RULES)
+        except (NotCompiled, internals.UnsupportedRelease):
+            raise
+        except Exception as error:  # a layer that needs its length may fail in any way
+            raise NotCompiled.from_error(error) from error
         self.is_float64 |= lowering.dtype == tf.float64
         results = [*trace.outputs, *(trace.states if loop else [])]
-        arrays = [Array(self._new_value(), lowering.whole(y).shape[1:], y.dtype.name) for y in results]
-        only_last = [*only_last] + [False] * (len(trace.outputs) - len(only_last))
+        arrays = [
+            Array(self._new_value(), lowering.whole(y).shape[1:], y.dtype.name) for y in results
+        ]
+        only_last = [
+            *itertools.islice(
+                itertools.chain(only_last, itertools.repeat(False)), len(trace.outputs)
+            )
+        ]
         only_last += [True] * (len(results) - len(trace.outputs))
         windows = [read.window for read in (*reads, *loop_reads)]
         for index, node in enumerate([] if loop else lowering.step.outputs):
@@ -122,7 +136,18 @@ class Builder:
                 window = windows[node.sizes[0]]
                 if window.fit == Fit.EXACT and (window.stride or clock == ONCE):  # a mere copy
                     arrays[index] = replace(arrays[index], value=window.value)
-        self._drafts.append(Draft(label, lowering.step, lowering.arrays(), clock, windows, loop or Loop(), arrays, only_last))
+        self._drafts.append(
+            Draft(
+                label,
+                lowering.step,
+                lowering.arrays(),
+                clock,
+                windows,
+                loop or Loop(),
+                arrays,
+                only_last,
+            )
+        )
         return self._drafts[-1]
 
     def finish(
@@ -130,7 +155,8 @@ class Builder:
     ) -> file.Pipeline:
         """The `place` of an output is an array's value, and that of a state is left to fill in."""
         holding = {draft for draft, _ in states}
-        used, kept = {port.place for port in outputs}, []
+        used = {port.place for port in outputs}
+        kept: list[tuple[Draft, list[int], file.Stage]] = []
         for draft in reversed(self._drafts):
             sources = {window.value for window in draft.windows}
             results = [i for i, y in enumerate(draft.results) if y.value in used - sources]
@@ -142,9 +168,8 @@ class Builder:
                 kept.insert(0, (draft, results, stage))
 
         numbers = {value: value for value in range(len(self.inputs))}
-        stages, places = [], {}
+        stages, places = [], {draft: place for place, (draft, _, _) in enumerate(kept)}
         for draft, results, stage in kept:
-            places[draft] = len(stages)
             windows = [window._replace(value=numbers[window.value]) for window in stage.windows]
             clock = stage.clock._replace(value=numbers[stage.clock.value])
             stages.append(stage._replace(windows=windows, clock=clock))

@@ -35,8 +35,9 @@ class Freezing:
                 f"Cannot freeze {label(model)}: its `call` is Python code. {HOW_TO_MAKE_FUNCTIONAL}"
             )
         ends = functional.input, functional.output
-        pipelines = [Pipeline(graph_of(functional), end_names(*map(chosen_names, ends), 0), None)]
-        nestings = [*map(_nesting, ends), {"list": []}, {"list": []}]
+        names = end_names(chosen_names(ends[0]), chosen_names(ends[1]), 0)
+        pipelines = [Pipeline(graph_of(functional), names, None)]
+        nestings: list[Any] = [*map(_nesting, ends), {"list": []}, {"list": []}]
         self._plan: FramePlan | None = None
         stream: file.Pipeline | str
         try:
@@ -93,7 +94,9 @@ class Freezing:
             stream.run([given[x][:, part] if plan.has_time(x) else given[x] for x in plan.inputs])
             for part in (slice(middle), slice(middle, None))[: 1 + (middle < steps)]
         ]
-        for index, (y, *pieces) in enumerate(zip(plan.outputs, *map(tree.flatten, calls), strict=True)):
+        for index, (y, *pieces) in enumerate(
+            zip(plan.outputs, *map(tree.flatten, calls), strict=True)
+        ):
             actual = np.concatenate(pieces, 1) if plan.has_time(y) else pieces[-1]
             yield _comparison(f"output {index} of a stream", actual, expected[y])
 

@@ -5,19 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
-from keras import layers, ops, tree
+from keras import layers, tree
 
-from keras_rnn.deploy.frozen.along_time import REVERSED, AlongTime
+from keras_rnn.deploy.frozen.along_time import AlongTime
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft
+from keras_rnn.deploy.frozen.recurrent import Recurrent, given_mask, runs_its_cells
 from keras_rnn.deploy.stream import causality, stages
-from keras_rnn.deploy.stream.graph import Call, Graph, Value, fill, has_stock, label, values_in
+from keras_rnn.deploy.stream.graph import Call, Graph, Value, label, values_in
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.layers import TimeDistributed, mask_guard
-from keras_rnn.layers.wrappers import MERGES
 from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import NotCompiled, Tensor
 from keras_rnn.runtime import file
-from keras_rnn.runtime.file import Loop, Port
+from keras_rnn.runtime.file import Port
 
 # In a refusal of a call that was traced with time for the batch, and an unknown length.
 _SIGNS_OF_TIME = "batch", "steps", "While", "TensorList", "shape", "tracing it raises"
@@ -41,7 +41,9 @@ class Pipeline:
                 raise ValueError(f"Cannot freeze {label(call.operation)}: {cause}.") from None
             for y, array in zip(call.outputs, results, strict=True):
                 self._arrays[y] = replace(array, length=y.shape[1]) if array.has_time else array
-        output_ports = [_port(name, self._arrays[y]) for y, name in zip(outputs, names[1], strict=False)]
+        output_ports = [
+            _port(name, self._arrays[y]) for y, name in zip(outputs, names[1], strict=False)
+        ]
         states = []
         for state, name in zip(plan.states if plan else [], names[0][len(inputs) :], strict=False):
             draft, number = self._holders[state]
@@ -51,7 +53,9 @@ class Pipeline:
 
     def _add_input(self, x: Value, name: str) -> None:
         has_time = self._plan.has_time(x) if self._plan else x in self._graph.inputs_with_steps()
-        array = Array(0, x.shape[1 + has_time :], x.dtype, has_time, x.shape[1] if has_time else None)
+        array = Array(
+            0, x.shape[1 + has_time :], x.dtype, has_time, x.shape[1] if has_time else None
+        )
         if None in array.frame or x.dtype == "string":
             raise ValueError(
                 f"Cannot freeze a model whose input '{name}' is {x.dtype} of shape {x.shape}. It "
@@ -68,12 +72,17 @@ class Pipeline:
         if call.by_name.get("training"):
             raise NotCompiled("it is called with training=True. Leave that argument out")
         if planned and isinstance(operation, layers.RNN) and planned.states:
-            return self._streamed_cell(call, planned)
-        if not planned and _runs_its_cells(operation):
-            return self._recurrent(call)
+            recurrent = Recurrent(self._builder, call, self._arrays)
+            draft, results = recurrent.in_stream(self._graph.state_inputs())
+            self._holders |= {state: (draft, i) for i, state in enumerate(planned.states)}
+            return results
+        if not planned and runs_its_cells(operation):
+            return Recurrent(self._builder, call, self._arrays).over_sequence()
         arrays = {x: self._arrays[x] for x in call.inputs}
         x, y = arrays[call.first], call.outputs[0]
-        if kind is layers.RepeatVector and (not planned or planned.roles[0] is stages.Role.SEQUENCE):
+        if kind is layers.RepeatVector and (
+            not planned or planned.roles[0] is stages.Role.SEQUENCE
+        ):
             frames = [one.clock() for one in self._arrays.values() if one.has_time]
             clock = frames[0] if planned else x.clock(0, operation.n)
             x = x.as_whole()
@@ -90,7 +99,7 @@ class Pipeline:
             arrays = {v: one.as_whole() if one.length == 1 else one for v, one in arrays.items()}
         sequences = [value for value, one in arrays.items() if one.has_time]
         if not sequences:
-            return self._at_once(call, arrays)
+            return self._traced(call, arrays, _run(call), time_axis=None)
         if kind in (layers.TimeDistributed, TimeDistributed):
             arrays = {value: one.as_sequence() for value, one in arrays.items()}
             return self._traced(call, arrays, stages.distributed(call, 1).run, time_axis=1)
@@ -99,7 +108,7 @@ class Pipeline:
         if x.has_time and len(values_in(call.by_name | {"mask": None})) == 1:
             history = None if not planned else sum(state.shape[1] for state in planned.states)
             along = AlongTime(self._builder, call, x, history)
-            if result := along.result(self._mask_of(call, x)):
+            if result := along.result(given_mask(call, self._arrays) or x.mask):
                 if planned and along.holder:
                     self._holders[planned.states[0]] = along.holder, 0
                 return [result]
@@ -121,11 +130,9 @@ class Pipeline:
                 "Input a fixed length"
             )
         lengths = {one.length for one in arrays.values()}
-        results = self._at_once(call, {value: one.as_whole() for value, one in arrays.items()})
+        arrays = {value: one.as_whole() for value, one in arrays.items()}
+        results = self._traced(call, arrays, _run(call), time_axis=None)
         return [y.as_sequence() if y.frame and y.frame[0] in lengths else y for y in results]
-
-    def _at_once(self, call: Call, arrays: dict[Value, Array]) -> list[Array]:
-        return self._traced(call, arrays, _run(call), time_axis=None)
 
     def _traced(
         self, call: Call, arrays: dict[Value, Array], run: Callable[..., Any], time_axis: int | None
@@ -145,7 +152,8 @@ class Pipeline:
         def function(*given: Tensor) -> list[Tensor]:
             pairs = zip(given, sources, strict=True)
             tensors = [tf.expand_dims(x, time_axis) if one.has_time else x for x, one in pairs]
-            attached, pending = {}, zip(tensors[len(arrays) :], masks, strict=True)
+            attached: dict[Any, Array | int] = {}
+            pending = zip(tensors[len(arrays) :], masks, strict=True)
             for x, one in zip(tensors, arrays.values(), strict=False):
                 if one.mask:
                     mask, source = next(pending)
@@ -157,139 +165,26 @@ class Pipeline:
                 raise NotCompiled("it gives a sparse or a ragged tensor")
             for mask in list(map(internals.get_keras_mask, results)):
                 is_new = mask is not None and mask.ref() not in attached
-                source = None if mask is None else attached.get(mask.ref(), len(results))
-                found.append((mask_guard.is_marked(mask), source))
+                origin = None if mask is None else attached.get(mask.ref(), len(results))
+                found.append((mask_guard.is_marked(mask), origin))
                 results += [mask] * is_new
             if time_axis == 0 and any(y.shape[:2].as_list() != [1, None] for y in results):
                 raise NotCompiled("its results have no steps")
             return results if time_axis is None else [tf.squeeze(y, time_axis) for y in results]
 
         clock = next((one.clock() for one in sources if one.has_time), ONCE)
-        draft = self._add(call.operation, function, [one.read() for one in sources], clock)
+        draft = self._builder.add(
+            label(call.operation), function, [one.read() for one in sources], clock
+        )
         made = [replace(y, has_time=time_axis is not None) for y in draft.results]
         return [
             replace(y, mask=made[mask] if isinstance(mask, int) else mask, is_mask_marked=is_marked)
             for y, (is_marked, mask) in zip(made, found, strict=False)
         ]
 
-    def _add(self, operation: Any, *args: Any, **kwargs: Any) -> Draft:
-        try:
-            return self._builder.add(label(operation), *args, **kwargs)
-        except (NotCompiled, internals.UnsupportedRelease):
-            raise
-        except Exception as error:  # a layer that needs its length may fail in any way
-            raise NotCompiled.from_error(error) from error
-
-    def _mask_of(self, call: Call, x: Array) -> Array | None:
-        given = values_in(tree.flatten(call.by_name.get("mask"))[:1])
-        return self._arrays[given[0]] if given else x.mask
-
-    def _streamed_cell(self, call: Call, planned: stages.Stage) -> list[Array]:
-        layer, stage = call.operation, stages.recurrent(call, 1, self._graph.state_inputs())
-        arrays = {x: self._arrays[x] for x in call.inputs if x in self._arrays}
-        x = arrays[call.first]
-        sources = [*arrays.values(), *([x.mask] if x.mask else [])]
-
-        def step(*given: Tensor) -> list[Tensor]:
-            pairs = zip(given, sources, strict=False)
-            tensors = [t[:, None] if one.has_time else t for t, one in pairs]
-            known = dict(zip([*arrays, *stage.states], [*tensors[: len(arrays)], *given[len(sources) :]], strict=True))
-            internals.set_keras_mask(known[call.first], tensors[-1] if x.mask else None)
-            y, *others = tree.flatten(stage.run(known))
-            return [y[:, 0] if layer.return_sequences else y, *others]
-
-        only_last = [role is stages.Role.LATEST for role in stage.roles]
-        specs = [tf.TensorSpec(state.shape, state.dtype) for state in stage.states]
-        reads = [one.read() for one in sources]
-        draft = self._add(layer, step, reads, x.clock(), states=specs, only_last=only_last)
-        self._holders |= {state: (draft, number) for number, state in enumerate(planned.states)}
-        y, *states = draft.results
-        return [_as_output(layer, y, self._mask_of(call, x)), *states]
-
-    def _recurrent(self, call: Call) -> list[Array]:
-        layer, arguments = call.operation, call.by_name
-        sequences = tree.map_structure(lambda x: self._arrays[x].as_sequence(), arguments["sequences"])
-        mask = self._mask_of(call, tree.flatten(sequences)[0])
-        given = tree.flatten(arguments.get("initial_state"))
-        given = [] if given[0] is None else given
-        is_explicit = bool(values_in(tree.flatten(arguments.get("mask"))[:1]))
-        obeyed = mask if is_explicit or not given or stages.obeys_attached_mask(layer) else None
-        if not isinstance(layer, layers.Bidirectional):
-            outputs, states = self._loop(call, layer, sequences, obeyed, given)
-            return [*(_as_output(layer, y, mask) for y in outputs), *(states if layer.return_state else [])]
-
-        half = len(given) // 2
-        forward, states = self._loop(call, layer.forward_layer, sequences, obeyed, given[:half])
-        backward, others = self._loop(call, layer.backward_layer, sequences, obeyed, given[half:])
-
-        def merge(*tensors: Tensor) -> list[Tensor]:
-            if layer.merge_mode is None:
-                return list(tensors)
-            halves = tensors[: len(forward)], tensors[len(forward) :]
-            return list(map(MERGES[layer.merge_mode], *halves))
-
-        reads = [y.read() for y in forward]
-        reads += [y.read(**REVERSED) if y.has_time else y.read() for y in backward]
-        draft = self._add(layer, merge, reads, forward[0].clock() if forward[0].has_time else ONCE)
-        outputs = [_as_output(layer, y, mask) for y in draft.results]
-        return [*outputs, *([*states, *others] if layer.return_state else [])]
-
-    def _loop(
-        self, call: Call, layer: Any, sequences: Any, mask: Array | None, given: list[Any]
-    ) -> tuple[list[Array], list[Array]]:
-        """The outputs of one direction, in the order of its steps, and its final states."""
-        xs, constants = tree.flatten(sequences), call.by_name.get("constants")
-
-        def start(x: Tensor, *known: Tensor) -> list[Tensor]:
-            states = fill(given, dict(zip(values_in(given), known, strict=True)))
-            states = tree.flatten(states or layer.get_initial_state(ops.shape(x)[0]))
-            return [ops.cast(state, layer.compute_dtype) for state in states]
-
-        reads = [xs[0].read(), *(self._arrays[x].as_whole().read() for x in values_in(given))]
-        starts = self._add(call.operation, start, reads, ONCE).results
-        shared = values_in(constants)
-
-        def step(*tensors: Tensor) -> list[Tensor]:
-            frames = [
-                ops.cast(x, layer.compute_dtype) if x.dtype.is_floating else x
-                for x in tensors[: len(xs)]
-            ]
-            known = fill(constants, dict(zip(shared, tensors[len(xs) :], strict=False)))
-            states = list(tensors[-len(starts) :])
-            y, states = stages.step_cell(layer, tree.pack_sequence_as(sequences, frames), states, known)
-            return [*tree.flatten(y), *states]
-
-        draft = self._add(
-            call.operation,
-            step,
-            [*(x.read() for x in xs), *(self._arrays[x].as_whole().read() for x in shared)],
-            xs[0].clock(),
-            states=[state.read().spec for state in starts],
-            only_last=[not layer.return_sequences] * len(tree.flatten(getattr(layer.cell, "output_size", 1))),
-            loop=Loop(True, layer.go_backwards, layer.zero_output_for_mask),
-            loop_reads=[x.read() for x in (*starts, *([mask.as_sequence()] if mask else []))],
-        )
-        outputs, states = draft.results[: -len(starts)], draft.results[-len(starts) :]
-        return [replace(y, has_time=layer.return_sequences) for y in outputs], states
-
-
-def _runs_its_cells(layer: Any) -> bool:
-    if isinstance(layer, layers.Bidirectional):
-        halves = layer.forward_layer, layer.backward_layer
-        return has_stock(layer, "call") and all(isinstance(x, layers.RNN) and _runs_its_cells(x) for x in halves)
-    return isinstance(layer, layers.RNN) and has_stock(layer, "call", "inner_loop")
-
 
 def _run(call: Call) -> Callable[..., Any]:
     return stages.as_it_is(call, stages.Role.FIXED).run
-
-
-def _as_output(layer: Any, y: Array, mask: Array | None) -> Array:
-    """Of a recurrent layer, with the mask that calling it would attach."""
-    passes_on = mask is not None and layer.supports_masking and layer.return_sequences
-    is_marked = getattr(layer, "fix_masks", False) or mask_guard.is_adopted(layer)
-    mask = mask.as_sequence() if mask and passes_on else None
-    return replace(y, has_time=layer.return_sequences, mask=mask, is_mask_marked=passes_on and is_marked)
 
 
 def _port(name: str, array: Array, detail: int = 0) -> Port:

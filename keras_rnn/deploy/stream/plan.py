@@ -35,7 +35,9 @@ class FramePlan:
     `takes_any_chunk` is for a frozen stream, which uses its decisions but does not `run` it.
     """
 
-    def __init__(self, model: keras.Model, chunk: int | None = None, *, takes_any_chunk: bool = False) -> None:
+    def __init__(
+        self, model: keras.Model, chunk: int | None = None, *, takes_any_chunk: bool = False
+    ) -> None:
         self.chunk = chunk
         functional = functional_of(model)
         if functional is None:

@@ -6,6 +6,6 @@
     fusion       fewer and larger operations
     assembly     instructions, their phases and their memory
 
-`compilation` leads it through them, and checks the result. For a frozen model, `inference` takes the
-place of `lowering`, and has the rules in `convolutions` too.
+`compilation` leads it through them, and checks the result. For a frozen model, `inference` takes
+the place of `lowering`, and has the `inference_rules` too.
 """

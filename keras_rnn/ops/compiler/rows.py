@@ -56,9 +56,9 @@ class Columns:
         if (np.diff(flat) == 1).all():
             return self._run(flat[0], flat.size)
         for axis in (axis for axis, size in enumerate(columns.shape) if size > 1):
-            first = columns.take([0], axis)
-            if (columns == first).all():
-                return self.node(first).along("spread", *Rows(columns, 0).around(axis, axis + 1))
+            once = columns.take([0], axis)
+            if (columns == once).all():
+                return self.node(once).along("spread", *Rows(columns, 0).around(axis, axis + 1))
         most = max(_MANY_PIECES, flat.size // 16) + 1
         series = list(islice(self._series(flat), most + 1))
         if len(series) > most:

@@ -161,12 +161,14 @@ def _cast(lowering: Lowering, op: Op) -> Rows:
 @_rule("Bitcast", "BitwiseAnd")
 def _sign_bit(lowering: Lowering, op: Op) -> Rows:
     """Only as the pair with which `ops.signbit`, and so `ops.argmax`, finds a negative zero."""
-    source = op.inputs[0]
-    if op.type == "Bitcast" and (source.dtype.name, op.outputs[0].dtype.name) == ("float32", "int32"):
-        if all(user.type == "BitwiseAnd" for user in op.source.outputs[0].consumers()):
-            return lowering.map(lambda x: (x + 1 / x < 0) * lowering.scalar(_SIGN_BIT), lowering[source])
-    elif op.type == "BitwiseAnd" and source.op and source.op.type == "Bitcast" and lowering.number(op.inputs[1]) == _SIGN_BIT:
-        return lowering[source]
+    x, (y,) = op.inputs[0], op.outputs
+    if op.type == "BitwiseAnd":
+        if x.op and x.op.type == "Bitcast" and lowering.number(op.inputs[1]) == _SIGN_BIT:
+            return lowering[x]
+    elif (x.dtype.name, y.dtype.name) == ("float32", "int32") and all(
+        user.type == "BitwiseAnd" for user in op.source.outputs[0].consumers()
+    ):
+        return lowering.map(lambda a: (a + 1 / a < 0) * lowering.scalar(_SIGN_BIT), lowering[x])
     raise NotCompiled(f"it uses {op.type}, which the kernel does not have")
 
 
@@ -492,7 +494,8 @@ def _one_hot(lowering: Lowering, op: Op) -> Rows:
     rows = Rows(rows.columns.repeat(lowering.static(op.inputs[1]), axis), rows.axis)
     positions = lowering.table(np.indices(rows.shape)[axis].ravel())
     values = [lowering.broadcast(value, rows.shape, rows.axis) for value in op.inputs[2:]]
-    return lowering.map(lambda x, *on_off: x.apply("equal", positions).select(*on_off), rows, *values
+    return lowering.map(
+        lambda x, *on_off: x.apply("equal", positions).select(*on_off), rows, *values
     )
 
 

@@ -61,7 +61,8 @@ void check_integers(const Port& port, const keras_rnn_buffer& buffer) {
 
 // As if the numbers had been converted to the port's type first.
 template <class Real>
-void read_buffer(const Port& port, const keras_rnn_buffer& from, Index first, Index count, Real* to) {
+void read_buffer(const Port& port, const keras_rnn_buffer& from, Index first, Index count,
+                 Real* to) {
   with_data(from, [&](const auto* data) {
     data += first;
     if (port.type == KERAS_RNN_BOOL) {

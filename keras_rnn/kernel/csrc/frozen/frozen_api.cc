@@ -146,7 +146,8 @@ class Stream {
     constexpr Index kBlockBytes = 1 << 20, kBlockFrames = 96;
     const Index period = pipeline_.period;
     const Index bytes = model_->measure_frames(space_, period) * sizeof(Real);
-    block_ = period * std::max<Index>(std::min(kBlockBytes / bytes / batch, kBlockFrames / period), 1);
+    block_ =
+        period * std::max<Index>(std::min(kBlockBytes / bytes / batch, kBlockFrames / period), 1);
     model_->measure_frames(space_, block_);
     space_.allocate(batch);
     space_.clear_states();
@@ -185,7 +186,8 @@ class Stream {
         const Index size = space_.sizes[port.place], stride = output_size(i, frames);
         const Index first = port.has_time ? output_size(i, done) : 0;
         for (Index row = 0; row < batch_; ++row) {
-          write_buffer(space_.value(port.place) + row * size, size, outputs[i], row * stride + first);
+          write_buffer(space_.value(port.place) + row * size, size, outputs[i],
+                       row * stride + first);
         }
       }
     }
@@ -276,8 +278,7 @@ std::shared_ptr<const Loaded> load_file(const char* path, const char* instructio
   char header[ModelFile::kHeaderBytes];
   read_start(header, std::min(bytes, sizeof header));
   ModelFile::check_header(header, bytes);
-  return std::make_shared<Loaded>(
-      bytes, [&](void* to) { read_start(to, bytes); }, instruction_set);
+  return std::make_shared<Loaded>(bytes, [&](void* to) { read_start(to, bytes); }, instruction_set);
 }
 
 }  // namespace
@@ -330,7 +331,8 @@ keras_rnn_status keras_rnn_model_measure(const keras_rnn_model* model, const int
     const keras_rnn::ModelFile& file = model->loaded->file;
     keras_rnn::Workspace<float> space(file, file.whole);
     keras_rnn::measure_whole(file.whole, space, input_steps);
-    for (const auto& port : file.whole.outputs) *output_steps++ = space.sizes[port.place] / port.size;
+    for (const auto& port : file.whole.outputs)
+      *output_steps++ = space.sizes[port.place] / port.size;
   });
 }
 
@@ -380,10 +382,12 @@ void keras_rnn_stream_reset(keras_rnn_stream* stream) {
 
 keras_rnn_status keras_rnn_stream_get_state(const keras_rnn_stream* stream, int64_t number,
                                             const keras_rnn_buffer* state) {
-  return guarded({stream, state}, [&] { stream->with([&](auto& s) { s.get_state(number, *state); }); });
+  return guarded({stream, state},
+                 [&] { stream->with([&](auto& s) { s.get_state(number, *state); }); });
 }
 
 keras_rnn_status keras_rnn_stream_set_state(keras_rnn_stream* stream, int64_t number,
                                             const keras_rnn_buffer* state) {
-  return guarded({stream, state}, [&] { stream->with([&](auto& s) { s.set_state(number, *state); }); });
+  return guarded({stream, state},
+                 [&] { stream->with([&](auto& s) { s.set_state(number, *state); }); });
 }

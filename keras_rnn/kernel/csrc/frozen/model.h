@@ -2,7 +2,8 @@
 //
 // A value is one flat line of numbers for each row of the batch. A stage takes steps along values,
 // and sees each through a window of a few frames. So only the stages know what a frame is, and a
-// reshape costs nothing. runtime/file.py writes what `ModelFile` reads; docs/freeze.md has its layout.
+// reshape costs nothing. runtime/file.py writes what `ModelFile` reads; docs/freeze.md has its
+// layout.
 #pragma once
 
 #include <memory>

@@ -55,7 +55,8 @@ class Workspace {
         place_window(stage, stage.windows[k], steps, runs_[i].windows[k]);
       }
       for (std::size_t k = 0; k < stage.keeps_only_last.size(); ++k) {
-        sizes[stage.first_result + k] = stage.result_width(k) * (stage.keeps_only_last[k] ? 1 : steps);
+        sizes[stage.first_result + k] =
+            stage.result_width(k) * (stage.keeps_only_last[k] ? 1 : steps);
         count(total, sizes[stage.first_result + k]);
       }
     }
@@ -72,7 +73,8 @@ class Workspace {
     Index numbers = 0, most_steps = 1;
     for (Index size : sizes) numbers += size;
     for (const auto& run : runs_) most_steps = std::max(most_steps, run.steps);
-    if (rows > kMaxValueSize / (numbers + state_size_ + longest_chunk_line_)) throw std::bad_alloc();
+    if (rows > kMaxValueSize / (numbers + state_size_ + longest_chunk_line_))
+      throw std::bad_alloc();
     value_room_ = rows * numbers;
     const Index line_bytes = (longest_chunk_line_ + 1) * sizeof(Real);
     const Index entries =
@@ -129,7 +131,8 @@ class Workspace {
         refuse(stage, "looks up an index that is out of range. Check the tokens that reach it");
       }
       for (std::size_t k = 0; k < stage.windows.size(); ++k) {
-        if (stage.windows[k].history) remember(stage.windows[k], runs_[i].windows[k], runs_[i].rows);
+        if (stage.windows[k].history)
+          remember(stage.windows[k], runs_[i].windows[k], runs_[i].rows);
       }
     }
   }
@@ -176,13 +179,15 @@ class Workspace {
                         ". Pass sequences of the length that the model's Input has");
     }
     if (size % window.frame) {
-      refuse(stage, "gets no whole number of frames. Pass a length that the model's Reshape divides");
+      refuse(stage,
+             "gets no whole number of frames. Pass a length that the model's Reshape divides");
     }
     if (window.fit == Window::Fit::kExact && window.stride == 1 && length != steps) {
       refuse(stage, "gets sequences of " + std::to_string(steps) + " and of " +
                         std::to_string(length) + " steps. Pass lengths that agree there");
     }
-    const Index travel = (steps - 1) * window.stride, span = (window.taps - 1) * window.dilation + 1;
+    const Index travel = (steps - 1) * window.stride,
+                span = (window.taps - 1) * window.dilation + 1;
     frames.start = window.start;
     if (window.anchor == Window::Anchor::kEnd) frames.start += length;
     if (window.anchor == Window::Anchor::kCentre) {

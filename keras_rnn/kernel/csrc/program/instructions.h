@@ -125,15 +125,16 @@ struct Processor {
   void sliding_product(const Instruction& i, const Frame<Real>& f) const {
     const Index columns = program.parameters[i.sizes[0]].columns, place = whole_places(columns);
     for (Index row = 0; row < f.rows; ++row) {
-      multiply<Real>({i.width / place,
-                      i.sizes[2],
-                      divide_up(columns, kLanes<Real>),
-                      {f[i.from[0]][row], i.stride, 1},
-                      parameters.matrices[i.matrix],
-                      i.from[1].area == kAbsent ? zeros<Real>()
-                                                : as_vectors<const Real>({f[i.from[1]][row], place}),
-                      as_vectors<Real>({f[i.to][row], place})},
-                     threads, reversed);
+      multiply<Real>(
+          {i.width / place,
+           i.sizes[2],
+           divide_up(columns, kLanes<Real>),
+           {f[i.from[0]][row], i.stride, 1},
+           parameters.matrices[i.matrix],
+           i.from[1].area == kAbsent ? zeros<Real>()
+                                     : as_vectors<const Real>({f[i.from[1]][row], place}),
+           as_vectors<Real>({f[i.to][row], place})},
+          threads, reversed);
     }
   }
 };

@@ -248,7 +248,8 @@ bool interpret_bound(const Program& program, const Pass<Real>& pass, const Sched
     if (!program.parameters[i].has_gradient) continue;
     write_gradient(program.parameters[i], i, parts, schedule.threads(), *gradient++);
   }
-  return std::all_of(parts.begin(), parts.end(), [](auto* part) { return part->processor.indices_fit; });
+  return std::all_of(parts.begin(), parts.end(),
+                     [](auto* part) { return part->processor.indices_fit; });
 }
 
 template <class Real>

@@ -65,9 +65,7 @@ class Parser : WordReader {
     return given;
   }
 
-  Program::Sequence sequence() {
-    return {up_to(Timing::kOutput), within(1, kMaxLine)};
-  }
+  Program::Sequence sequence() { return {up_to(Timing::kOutput), within(1, kMaxLine)}; }
 
   Program::State state() {
     const Program::State given{within(0, kMaxLine), within(1, kMaxLine)};
@@ -137,7 +135,9 @@ class Parser : WordReader {
             "it names rows that a matrix does not have");
     const bool is_transposed = i.opcode == Opcode::kTransposedProduct;
     const bool slides = i.opcode == Opcode::kSlidingProduct;
-    const Index result = is_transposed ? rows : slides ? whole_places(matrix.columns) : matrix.columns;
+    const Index result = is_transposed ? rows
+                         : slides      ? whole_places(matrix.columns)
+                                       : matrix.columns;
     require(slides ? i.width % result == 0 : i.width == result, "sizes do not agree");
     const Index travel = (i.width / result - 1) * i.stride;
     const bool is_lookup = i.opcode == Opcode::kLookup || i.opcode == Opcode::kLookupGradient;

@@ -14,7 +14,9 @@ namespace keras_rnn {
 constexpr std::int32_t kProgramVersion = 1;
 // The most lanes of any instruction set. What is written in whole vectors starts at a multiple.
 constexpr Index kPlaceUnit = 16;
-constexpr Index whole_places(Index width) { return (width + kPlaceUnit - 1) / kPlaceUnit * kPlaceUnit; }
+constexpr Index whole_places(Index width) {
+  return (width + kPlaceUnit - 1) / kPlaceUnit * kPlaceUnit;
+}
 
 // Each holds one line of numbers for...
 enum Area {

@@ -41,7 +41,8 @@ Owned own(PyObject* object) { return object ? Owned(object) : throw Raised(); }
 
 void check(keras_rnn_status status) {
   if (status == KERAS_RNN_OK) return;
-  raise(status == KERAS_RNN_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError, keras_rnn_error());
+  raise(status == KERAS_RNN_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError,
+        keras_rnn_error());
 }
 
 template <class Function>
@@ -84,12 +85,14 @@ bool view(PyObject* object, const keras_rnn_port& port, int leading, keras_rnn_b
 }
 
 // Without `steps`, it has no time axis.
-Owned new_array(const keras_rnn_port& port, npy_intp batch, npy_intp steps, keras_rnn_buffer& buffer) {
+Owned new_array(const keras_rnn_port& port, npy_intp batch, npy_intp steps,
+                keras_rnn_buffer& buffer) {
   npy_intp shape[NPY_MAXDIMS] = {batch, steps};
   const int leading = steps ? 2 : 1;
   std::copy_n(port.shape, port.rank, shape + leading);
   Owned array = own(PyArray_SimpleNew(leading + port.rank, shape, kNumpyTypes[port.type]));
-  buffer = {PyArray_DATA(as_array(array.get())), port.size * batch * (steps ? steps : 1), port.type};
+  buffer = {PyArray_DATA(as_array(array.get())), port.size * batch * (steps ? steps : 1),
+            port.type};
   return array;
 }
 
@@ -111,7 +114,8 @@ PyObject* load(PyObject*, PyObject* arguments) {
       return is_path ? keras_rnn_model_open(source, set, &model)
                      : keras_rnn_model_read(source, bytes, set, &model);
     });
-    if (status == KERAS_RNN_SYSTEM_ERROR) own(PyErr_SetFromErrnoWithFilename(PyExc_OSError, source));
+    if (status == KERAS_RNN_SYSTEM_ERROR)
+      own(PyErr_SetFromErrnoWithFilename(PyExc_OSError, source));
     check(status);
     return own(PyCapsule_New(model, kModelName,
                              [](PyObject* capsule) { keras_rnn_model_close(model_of(capsule)); }));
@@ -148,7 +152,8 @@ PyObject* describe(PyObject*, PyObject* capsule) {
 PyObject* content(PyObject*, PyObject* capsule) {
   return guarded([&] {
     const keras_rnn_model_info& info = *keras_rnn_model_describe(model_of(capsule));
-    return own(PyBytes_FromStringAndSize(static_cast<const char*>(info.content), info.content_bytes));
+    return own(
+        PyBytes_FromStringAndSize(static_cast<const char*>(info.content), info.content_bytes));
   });
 }
 
@@ -202,7 +207,8 @@ class Stream {
                     std::all_of(ports, ports + outputs_.size(), [](const keras_rnn_port& port) {
                       return port.frames_per_period == 1;
                     });
-    check(keras_rnn_stream_create(model_of(capsule), batch, &stream_));  // which keeps `info_` alive
+    check(
+        keras_rnn_stream_create(model_of(capsule), batch, &stream_));  // which keeps `info_` alive
   }
 
   ~Stream() { keras_rnn_stream_destroy(stream_); }
@@ -295,7 +301,8 @@ class Stream {
   bool take(PyObject* x, Py_ssize_t i, bool is_block, npy_intp& frames) {
     const keras_rnn_port& port = info_.stream_inputs.items[i];
     const bool has_time = is_block && port.has_time;
-    if (!view(x, port, 1 + has_time, inputs_[i]) || PyArray_DIM(as_array(x), 0) != batch_) return false;
+    if (!view(x, port, 1 + has_time, inputs_[i]) || PyArray_DIM(as_array(x), 0) != batch_)
+      return false;
     if (!has_time) return true;
     if (frames == 0) frames = PyArray_DIM(as_array(x), 1);
     return frames == PyArray_DIM(as_array(x), 1);
@@ -339,7 +346,8 @@ PyObject* stream_open(PyObject* self, PyObject* arguments) {
     PyObject* capsule;
     Py_ssize_t batch;
     int takes_flat, gives_flat;
-    if (!PyArg_ParseTuple(arguments, "Onpp", &capsule, &batch, &takes_flat, &gives_flat)) throw Raised();
+    if (!PyArg_ParseTuple(arguments, "Onpp", &capsule, &batch, &takes_flat, &gives_flat))
+      throw Raised();
     if (stream_of(self)) raise(PyExc_TypeError, "This stream is open already.");
     stream_of(self) = new Stream(capsule, batch, takes_flat, gives_flat);
     return none();

@@ -32,12 +32,12 @@ class _Axis(NamedTuple):
     stride: int
     before: int
     after: int
-    count: int
+    places: int  # that it stops at
 
     def tap(self, number: int) -> slice:
         """The places in the padded input that this tap visits."""
         first = number * self.dilation
-        return slice(first, first + (self.count - 1) * self.stride + 1, self.stride)
+        return slice(first, first + (self.places - 1) * self.stride + 1, self.stride)
 
 
 def _image(lowering: InferenceLowering, op: Op, value: Value) -> np.ndarray:
@@ -93,9 +93,11 @@ def _line(
         for tap, part in enumerate([kernel] if axis.dilation == 1 else kernel):
             matrix, first = part.reshape(-1, filters), tap * axis.dilation * channels
             sizes = lowering.matrix_of(matrix), 0, len(matrix), axis.stride * channels
-            terms.append(sliding_product(x.slice(first, x.width - first), sizes, axis.count, filters))
+            terms.append(
+                sliding_product(x.slice(first, x.width - first), sizes, axis.places, filters)
+            )
     total = functools.reduce(Node.__add__, terms)
-    return lowering.columns.of(total, (axis.count, total.width // axis.count))[:, :filters]
+    return lowering.columns.of(total, (axis.places, total.width // axis.places))[:, :filters]
 
 
 @_rule("Conv2D")
@@ -109,10 +111,12 @@ def _convolution(lowering: InferenceLowering, op: Op) -> Rows:
 
     def group(x: np.ndarray, kernel: np.ndarray) -> np.ndarray:
         lines = [
-            _line(lowering, [(image[down.tap(k)][h], part) for k, part in enumerate(kernel)], across)
-            for image, h in itertools.product(x, range(down.count))
+            _line(
+                lowering, [(image[down.tap(k)][h], part) for k, part in enumerate(kernel)], across
+            )
+            for image, h in itertools.product(x, range(down.places))
         ]
-        return np.reshape(lines, (len(x), down.count, across.count, -1))
+        return np.reshape(lines, (len(x), down.places, across.places, -1))
 
     parts = map(group, np.split(x, groups, 3), np.split(kernel, groups, 3))
     return Rows(np.concatenate(list(parts), 3), 0)
@@ -148,11 +152,13 @@ def _transposed_convolution(lowering: InferenceLowering, op: Op) -> Rows:
     spread[:, :: across.dilation][:, : across.taps] = kernel
     kernels = spread.reshape(down.taps, reach + 1, stride * filters, -1)[:, ::-1].swapaxes(2, 3)
     plain = _Axis(reach + 1, 1, 1, 0, 0, -(-(across.before + width) // stride))
-    padded = _padded(lowering, x, [(0, 0), (reach, max(plain.count - x.shape[2], 0))])
+    padded = _padded(lowering, x, [(0, 0), (reach, max(plain.places - x.shape[2], 0))])
 
     y = _padded(lowering, np.empty((len(x), 0, width, filters), int), [(height, 0)])
     for n, h in np.ndindex(len(x), height):
-        sources = [divmod(h + down.before - k * down.dilation, down.stride) for k in range(down.taps)]
+        sources = [
+            divmod(h + down.before - k * down.dilation, down.stride) for k in range(down.taps)
+        ]
         pairs = [
             (padded[n, source], part)
             for (source, rest), part in zip(sources, kernels, strict=True)
@@ -180,7 +186,9 @@ def _pooling(lowering: InferenceLowering, op: Op) -> Rows:
         sum(np.pad(np.ones(size), (a.before, a.after))[a.tap(k)] for k in range(a.taps))
         for size, a in zip(x.shape[1:3], axes, strict=True)
     )
-    return lowering.map(Node.__truediv__, y, lowering.constant(np.outer(down, across)[..., None], y))
+    return lowering.map(
+        Node.__truediv__, y, lowering.constant(np.outer(down, across)[..., None], y)
+    )
 
 
 # TensorFlow dilates by moving blocks into the batch and back. Between the two the order of the
@@ -215,7 +223,9 @@ def _resize(lowering: InferenceLowering, op: Op) -> Rows:
     for axis, new in enumerate(lowering.static(op.inputs[1]), 1):
         old = y.shape[axis]
         places = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
-        low, high = (Rows(y.columns.take(f(places).astype(int), axis), 0) for f in (np.floor, np.ceil))
+        low, high = (
+            Rows(y.columns.take(f(places).astype(int), axis), 0) for f in (np.floor, np.ceil)
+        )
         share = lowering.constant((places % 1).reshape(-1, *[1] * (3 - axis)), low)
         y = lowering.map(lambda a, b, share: a + (b - a) * share, low, high, share)
     return y
