@@ -226,6 +226,19 @@ def test_100_000_frames_equal_the_whole_sequence():
     )
 
 
+def test_samples_of_16_bits():
+    model = sequential(layers.Rescaling(2**-15), layers.GRU(2, **SEQUENCES), dtype="int16")
+    x = (normal(1, 9, 3) * 8000).astype("int16")
+    assert_close(keras_rnn.freeze(model).stream().run(x), model(x))
+
+
+def test_the_advice_for_a_lambda_across_time_works():
+    last = layers.Lambda(lambda x: x[:, -1] + ops.mean(x, axis=1))
+    with pytest.raises(ValueError, match=r"y = layer\.call\(x\)"):
+        keras_rnn.freeze(around(last))
+    assert_frozen_like(around(last.call))
+
+
 def test_a_mean_over_many_steps_keeps_its_digits():
     x = 100 + normal(1, 300_000, 3)
     frozen = keras_rnn.freeze(sequential(layers.GlobalAveragePooling1D()))

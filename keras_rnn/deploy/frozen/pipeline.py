@@ -127,7 +127,8 @@ class Pipeline:
                 raise NotCompiled(cause)
             raise NotCompiled(
                 "it works across time in a way that needs the number of steps. Give the model's "
-                "Input a fixed length"
+                "Input a fixed length. Or, if it only combines layers and keras.ops, let the model "
+                "see them: y = layer.call(x)"
             )
         lengths = {one.length for one in arrays.values()}
         arrays = {value: one.as_whole() for value, one in arrays.items()}

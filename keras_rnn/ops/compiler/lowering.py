@@ -23,6 +23,8 @@ _SOME_BATCH = 1_000_003
 _LITERALS = 0, 1, -1, 0.5, 2
 # float32 holds integers up to 2^24, which these would soon leave.
 _INEXACT_ON_INTEGERS = "Mul", "Div", "Pow", "Square", "MatMul", "Prod", "Cumprod"
+# No integer overflows in these, however narrow, such as a 16-bit sample.
+_MOVES = "Identity", "ExpandDims", "Squeeze", "Reshape", "StridedSlice", "Transpose"
 
 Rule = Callable[["Lowering", Op], "Rows | list[Rows]"]
 
@@ -98,6 +100,8 @@ class Lowering:
             if dtype.size < self._precision and not is_exact:
                 raise NotCompiled(f"it rounds to {dtype.name} ({op.type})")
             self.dtype = tf.float64 if dtype == tf.float64 else self.dtype
+        elif dtype.is_integer and op.type in _MOVES:
+            return
         elif dtype not in (tf.bool, tf.int32, tf.int64) or op.type in _INEXACT_ON_INTEGERS:
             raise NotCompiled(f"it uses {op.type} on {dtype.name}")
 
