@@ -8,7 +8,7 @@ ARCH := $(shell uname -m)
 CONDA_ARCH := $(subst x86_64,64,$(ARCH))
 RELEASE_CXX := $(RELEASE)/toolchain/bin/$(ARCH)-conda-linux-gnu-g++
 
-.PHONY: demo quick test lint benchmark dist library
+.PHONY: demo quick test backends lint benchmark dist library
 
 demo: .venv/package.installed
 	$(BIN)/keras-rnn train
@@ -18,6 +18,14 @@ quick: .venv/test.installed
 
 test: .venv/test.installed
 	$(BIN)/pytest -n 2 -q -m "not exhaustive"
+
+ONE_IN ?= 20
+ON_BACKEND = $(BIN)/pytest -n 2 -q --one-in $(ONE_IN) $(if $(filter 1,$(ONE_IN)),,-m "not exhaustive") tests/layers
+
+backends: .venv/test.installed
+	KERAS_BACKEND=torch $(ON_BACKEND) tests/backends/test_torch.py
+	KERAS_BACKEND=jax $(ON_BACKEND) tests/backends/test_jax.py
+	KERAS_RNN_TEST_XLA=1 $(ON_BACKEND) tests/compiler/test_cells.py
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

@@ -26,6 +26,7 @@ X86_TARGETS = {
 }
 # keras_rnn/kernel/library.py knows these names, and tells the user why there is no kernel.
 TENSORFLOW_GLUE = "libkeras_rnn_tensorflow.so"
+XLA_GLUE = "libkeras_rnn_xla.so"
 PYTHON_GLUE = "_frozen.abi3.so"
 FAILURE_NOTE = "build_failure.txt"
 
@@ -86,17 +87,19 @@ def link_flags(library: Path, scratch: Path, exported: str = "keras_rnn_*") -> l
 
 
 def build_kernel(library: Path, scratch: Path) -> None:
-    """TensorFlow takes ops only from a library that it loads itself, so its glue is a second."""
+    """TensorFlow takes ops only from a library that it loads itself, so its glue stands apart."""
     if sys.platform == "win32":
         raise BuildError("the kernel has no Windows build")
     compiler = [*find_compiler(), *FLAGS]
     units = {str(scratch / f"{name}.o"): unit for name, unit in translation_units().items()}
-    glue = {str(scratch / "tf_ops.o"): [str(SOURCES / "tensorflow/tf_ops.cc")]}
+    glue_sources = {TENSORFLOW_GLUE: "tensorflow/tf_ops.cc", XLA_GLUE: "xla/xla_handlers.cc"}
+    glue = {str(scratch / f"{name}.o"): [str(SOURCES / cc)] for name, cc in glue_sources.items()}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         commands = [[*compiler, "-c", *unit, "-o", o] for o, unit in (units | glue).items()]
         list(pool.map(run, commands))
     run([*compiler, *units, *link_flags(library, scratch)])
-    run([*compiler, *glue, str(library), *link_flags(library.with_name(TENSORFLOW_GLUE), scratch)])
+    for name, unit in zip(glue_sources, glue, strict=True):
+        run([*compiler, unit, str(library), *link_flags(library.with_name(name), scratch)])
 
 
 def build_python_glue(library: Path, scratch: Path) -> None:
@@ -111,6 +114,11 @@ def build_python_glue(library: Path, scratch: Path) -> None:
     )
 
 
+def is_up_to_date(built: list[Path]) -> bool:
+    changed = max(source.stat().st_mtime for source in (Path(__file__), *SOURCES.rglob("*")))
+    return all(file.exists() and file.stat().st_mtime > changed for file in built)
+
+
 class BuildKernel(build_ext):
     """Leaves either the libraries or a note of why not; the install succeeds both ways."""
 
@@ -122,7 +130,10 @@ class BuildKernel(build_ext):
         note = library.with_name(FAILURE_NOTE)
         for folder in (library.parent, Path(self.build_temp)):
             folder.mkdir(parents=True, exist_ok=True)
-        for old in (library, note, *map(library.with_name, (TENSORFLOW_GLUE, PYTHON_GLUE))):
+        built = [library, *map(library.with_name, (TENSORFLOW_GLUE, XLA_GLUE, PYTHON_GLUE))]
+        if self.editable_mode and is_up_to_date(built):  # each extra installs the package again
+            return
+        for old in (*built, note):
             old.unlink(missing_ok=True)
         try:
             build_kernel(library, Path(self.build_temp))

@@ -121,9 +121,11 @@ class FitCase:
 
     name: str
     batches: int
+    jit_compile: bool | str = "auto"
 
     def __str__(self) -> str:
         return f"{self.name}, {self.batches} batches"
 
 
 FIT_CASES = [FitCase("forecaster", 40), FitCase("text classifier", 20)]
+ARRAY_MODELS = ["stacked LSTM forecaster", "GRU classifier", "masked bidirectional text model"]

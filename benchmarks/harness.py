@@ -21,7 +21,7 @@ PAUSE_SECONDS = 0.06  # thread pools spin for a while after their work, and woul
 class Contender:
     function: str
     packages: tuple[str, ...] = ()
-    keras_backend: str = "tensorflow"
+    keras_backend: str | None = None  # whatever the others run on
 
     def missing(self) -> list[str]:
         return [name for name in self.packages if importlib.util.find_spec(name) is None]
@@ -78,11 +78,18 @@ class Arena:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ["CI"] = "true"  # or importing OpenVINO sends usage data
         self._rounds = rounds
+        self._backend = "tensorflow"
         self._processes: dict[str, ProcessPoolExecutor] = {}
 
     def close(self) -> None:
         for process in self._processes.values():
             process.shutdown()
+        self._processes.clear()
+
+    def use_backend(self, name: str) -> None:
+        if name != self._backend:
+            self.close()
+        self._backend = name
 
     def measure(self, cases: list[Any], names: list[str]) -> list[dict[str, float]]:
         """For each case, each installed contender's median seconds per call.
@@ -112,7 +119,7 @@ class Arena:
                 1,
                 multiprocessing.get_context("spawn"),
                 _choose_backend,
-                (CONTENDERS[name].keras_backend,),
+                (CONTENDERS[name].keras_backend or self._backend,),
             )
         return self._processes[name].submit(function, *arguments).result()
 

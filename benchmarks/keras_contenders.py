@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from cases import Case, FitCase
+from cases import ARRAY_MODELS, Case, FitCase
 from custom_cells import CELLS
 
 tf.get_logger().setLevel("ERROR")  # it takes one function for each case for retracing
@@ -81,6 +81,8 @@ def _build_layer(case: Case, module: ModuleType) -> keras.Layer:
 
 def _prepare_fit(case: FitCase, module: ModuleType) -> Callable[[], Any]:
     random, rows = np.random.default_rng(0), 32 * case.batches
+    if case.name in ARRAY_MODELS:
+        return _prepare_fit_on_arrays(case, module)
     if case.name == "forecaster":
         x, y = random.normal(size=(rows, 120, 8)).astype("float32"), random.normal(size=rows)
         layers = [module.GRU(64, return_sequences=True), module.GRU(64), keras.layers.Dense(1)]
@@ -99,3 +101,23 @@ def _prepare_fit(case: FitCase, module: ModuleType) -> Callable[[], Any]:
     options.autotune.enabled = False
     data = tf.data.Dataset.from_tensor_slices((x, y)).batch(32).with_options(options)
     return lambda: model.fit(data, shuffle=False, verbose=0).history["loss"]
+
+
+def _prepare_fit_on_arrays(case: FitCase, module: ModuleType) -> Callable[[], Any]:
+    random, rows, dense = np.random.default_rng(0), 32 * case.batches, keras.layers.Dense
+    if case.name == "stacked LSTM forecaster":
+        x, y = random.standard_normal((rows, 96, 8), "float32"), random.normal(size=(rows, 1))
+        layers = [module.LSTM(64, return_sequences=True), module.LSTM(64), dense(1)]
+        loss = "mse"
+    elif case.name == "GRU classifier":
+        x, y = random.standard_normal((rows, 128, 9), "float32"), random.integers(0, 6, rows)
+        layers, loss = [module.GRU(128), dense(6, "softmax")], "sparse_categorical_crossentropy"
+    else:
+        x, y = random.integers(1, 10_000, (rows, 200), "int32"), random.integers(0, 2, (rows, 1))
+        x *= np.arange(200) < random.integers(20, 201, (rows, 1))
+        embedding = keras.layers.Embedding(10_000, 32, mask_zero=True)
+        layers = [embedding, module.Bidirectional(module.LSTM(32)), dense(1, "sigmoid")]
+        loss = "binary_crossentropy"
+    model = keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype), *layers])
+    model.compile("adam", loss, jit_compile=case.jit_compile)
+    return lambda: model.fit(x, y, batch_size=32, shuffle=False, verbose=0).history["loss"]

@@ -1,5 +1,6 @@
 import os
 import sys
+import zlib
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -12,12 +13,27 @@ sys.path.append(str(Path(__file__).parents[1]))
 import keras_rnn
 from keras_rnn.kernel import library
 
-try:
-    from keras_rnn.ops.backends import tensorflow_op
-except ModuleNotFoundError as error:
-    if error.name not in ("keras", "tensorflow"):
-        raise
-    tensorflow_op = None
+IS_JAX = os.environ.get("KERAS_BACKEND") == "jax"
+IS_XLA = os.environ.get("KERAS_RNN_TEST_XLA") == "1"
+IS_DEFAULT = os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow" and not IS_XLA
+os.environ.setdefault("JAX_ENABLE_X64", str(IS_JAX))
+if IS_JAX or IS_XLA:  # these tests spend their time compiling
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-in", type=int, default=1, help="run a seeded sample, and tests/backends"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_drawn(item):
+        is_sampled = not item.nodeid.startswith("tests/backends")
+        return not is_sampled or zlib.crc32(item.nodeid.encode()) % config.option.one_in == 0
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_drawn(item)])
+    items[:] = filter(is_drawn, items)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -27,9 +43,12 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-@pytest.fixture(params=["portable", *library.load().instruction_sets])
+@pytest.fixture(params=["portable", *library.load().instruction_sets[: None if IS_DEFAULT else 1]])
 def path(request, monkeypatch, fused_calls):
-    """Runs a test on the portable path and on each instruction set, and checks that it did."""
+    """Runs a test on the portable path and on the kernel, and checks that it did.
+
+    Plain TensorFlow covers each instruction set, and the other backends the fastest.
+    """
     if request.param == "portable":
         with keras_rnn.portable():
             yield request.param
@@ -37,19 +56,30 @@ def path(request, monkeypatch, fused_calls):
     else:
         monkeypatch.setenv("KERAS_RNN_INSTRUCTION_SET", request.param)
         yield request.param
-        assert {call["instruction_set"] for call in fused_calls} == {request.param}
+        assert {call.instruction_set for call in fused_calls} == {request.param}
 
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    """The attributes of each call of the forward op."""
-    kernel = tensorflow_op.load()
-    assert kernel.failure is None, f"The tests need the kernel, but {kernel.failure}"
-    calls, forward = [], kernel.ops.keras_rnn_forward
+    """The settings of each forward pass that is handed to the kernel."""
+    from keras_rnn.ops import backends
 
-    def spy(*inputs, **attributes):
-        calls.append(attributes)
-        return forward(*inputs, **attributes)
+    backend = backends.current()
+    assert not backend.kernel_failure(), (
+        f"The tests need the kernel, but {backend.kernel_failure()}"
+    )
+    calls, run_kernel = [], backend.run_kernel
 
-    monkeypatch.setattr(kernel.ops, "keras_rnn_forward", spy)
+    def spy(inputs, settings, options):
+        calls.append(settings)
+        return run_kernel(inputs, settings, options)
+
+    monkeypatch.setattr(backend, "run_kernel", spy)
     return calls
+
+
+@pytest.fixture(autouse=IS_XLA)
+def xla_by_default(monkeypatch):
+    import keras
+
+    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda _: True)

@@ -13,19 +13,34 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras import ops
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests/data"
 
+BACKEND = keras.backend.backend()
+# Makes `outputs_and_gradients`, `traced` and `model.compile` use XLA, on TensorFlow.
+XLA = os.environ.get("KERAS_RNN_TEST_XLA") == "1"
+only_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="is about TensorFlow's API")
+
 # Of the largest expected value. Rounding alone gives about a hundredth of these.
 TOLERANCE = {"float64": 1e-10, "float32": 1e-4}
+
+
+def to_numpy(x):
+    return x.detach().double().numpy() if hasattr(x, "detach") else np.asarray(x)
+
+
+def traced(function):
+    """As a `tf.function`. On the other backends, a function that changes variables stays eager."""
+    return tf.function(function, jit_compile=XLA or None) if BACKEND == "tensorflow" else function
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE["float32"], *, floor=0):
     actual, expected = keras.tree.flatten(actual), keras.tree.flatten(expected)
     assert len(actual) == len(expected)
     for index, (a, e) in enumerate(zip(actual, expected, strict=True)):
-        a, e = np.asarray(a).astype(np.float64), np.asarray(e).astype(np.float64)
+        a, e = to_numpy(a).astype(np.float64), to_numpy(e).astype(np.float64)
         assert a.shape == e.shape, f"item {index}"
         limit = tolerance * np.abs(e).max(initial=floor)
         np.testing.assert_allclose(a, e, 0, limit, equal_nan=False, err_msg=f"item {index}")
@@ -59,24 +74,78 @@ def twins(make, input_shape):
 
 def outputs_and_gradients(layer, x, states=None, *, seed=2, **kwargs):
     """The outputs, and the gradients of a random projection of them for all that has one."""
-    x = tf.convert_to_tensor(x)
-    states = None if states is None else keras.tree.map_structure(tf.convert_to_tensor, states)
-    sources = [x, *keras.tree.flatten(states or [])]
-    with tf.GradientTape() as tape:
-        tape.watch(sources)
-        extra = {} if states is None else {"initial_state": states}
-        outputs = keras.tree.flatten(layer(x, **extra, **kwargs))
-        loss = sum(
-            tf.reduce_sum(tf.cast(y, x.dtype) * normal(*y.shape, seed=seed + i, dtype=x.dtype.name))
-            for i, y in enumerate(outputs)
+    x, states = keras.tree.map_structure(
+        lambda each: each if each is None else ops.convert_to_tensor(each), (x, states)
+    )
+    dtype = keras.backend.standardize_dtype(x.dtype)
+
+    def score(x, *flat):
+        extra = (
+            {} if states is None else {"initial_state": keras.tree.pack_sequence_as(states, flat)}
         )
-    gradients = tape.gradient(loss, sources + layer.trainable_variables)
-    return outputs, [tf.convert_to_tensor(gradient) for gradient in gradients]
+        outputs = keras.tree.flatten(layer(x, **extra, **kwargs))
+        directions = [normal(*y.shape, seed=seed + i, dtype=dtype) for i, y in enumerate(outputs)]
+        pairs = zip(outputs, map(ops.convert_to_tensor, directions), strict=True)
+        return sum(ops.sum(ops.cast(y, dtype) * direction) for y, direction in pairs), outputs
+
+    return differentiate(score, [x, *keras.tree.flatten(states or [])], layer.trainable_variables)
 
 
-def slow_from(first, seeds):
-    """Leaves the seeds below `first` in `make quick`."""
-    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= first)) for seed in seeds]
+def differentiate(score, tensors, variables):
+    """`score(*tensors)` gives a loss and results. Returns those, and the loss's gradients."""
+    if BACKEND == "jax":
+        return _differentiate_on_jax(score, tensors, variables)
+    if BACKEND == "torch":
+        import torch
+
+        tensors = [tensor.detach().requires_grad_() for tensor in tensors]
+        loss, results = score(*tensors)
+        sources = [*tensors, *(variable.value for variable in variables)]
+        return results, list(torch.autograd.grad(loss, sources, materialize_grads=True))
+
+    def with_tape(*tensors):
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            loss, results = score(*tensors)
+        return results, list(map(tf.convert_to_tensor, tape.gradient(loss, [*tensors, *variables])))
+
+    return (traced(with_tape) if XLA else with_tape)(*tensors)
+
+
+def _differentiate_on_jax(score, tensors, variables):
+    import jax
+
+    changed = []
+
+    def pure(tensors, values):
+        with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
+            scope.add_update = lambda update, add=scope.add_update: (
+                changed.append(update[0]),
+                add(update),
+            )
+            loss, results = score(*tensors)
+        return loss, (results, [scope.get_current_value(variable) for variable in changed])
+
+    values = [variable.value for variable in variables]
+    gradients, (results, updates) = jax.jit(jax.grad(pure, (0, 1), has_aux=True))(tensors, values)
+    for variable, value in zip(changed, updates, strict=True):
+        variable.assign(value)
+    return results, [*gradients[0], *gradients[1]]
+
+
+def slow_from(first, seeds, *, exhaustive=None):
+    """Leaves the seeds below `first` in `make quick`, and below `exhaustive` in `make test`."""
+    limits = {"slow": first, "exhaustive": exhaustive or float("inf")}
+    return [
+        pytest.param(seed, marks=[getattr(pytest.mark, k) for k, at in limits.items() if seed >= at])
+        for seed in seeds
+    ]
+
+
+def exhaustive_from(first, values):
+    """Leaves the values before `first` in `make test`."""
+    marks = [[pytest.mark.exhaustive] * (index >= first) for index in range(len(values))]
+    return [pytest.param(value, marks=mark) for value, mark in zip(values, marks, strict=True)]
 
 
 def op_types(function):

@@ -1,6 +1,9 @@
 """The C API on numpy arrays. csrc/keras_rnn.h gives the shape and meaning of each."""
 
 import ctypes
+import functools
+import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +12,7 @@ import numpy as np
 
 from keras_rnn.kernel import library
 
-_ALIGNMENT = 64
+_SMALLEST_REUSED = 32 << 10  # bytes; as in csrc/buffer.cc
 _OUT_OF_MEMORY = 2
 
 
@@ -30,31 +33,34 @@ class Problem:
     gate_activation: str = "sigmoid"
     go_backwards: bool = False
     zero_output_for_mask: bool = False
+    instruction_set: str | None = None  # the one that `library` chooses
     threads: int = 0  # all that the process may use
 
 
 class Results(NamedTuple):
-    outputs: np.ndarray
+    outputs: np.ndarray | None
     final_states: list[np.ndarray]
     saved: np.ndarray | None
 
 
 class Gradients(NamedTuple):
-    x: np.ndarray
+    x: np.ndarray | None
     initial_states: list[np.ndarray]
-    kernel: np.ndarray
-    recurrent_kernel: np.ndarray
+    kernel: np.ndarray | None
+    recurrent_kernel: np.ndarray | None
     bias: np.ndarray | None
 
 
-def forward(problem: Problem, *, save: bool = False) -> Results:
-    """`save` keeps what `backward` needs."""
+def forward(problem: Problem, *, return_sequences: bool = True, save: bool = False) -> Results:
+    """`save` keeps what `backward` needs, which includes the outputs."""
     packed, sizes, dtype = _pack(problem), _Sizes(), problem.x.dtype
     _call("keras_rnn_measure", packed, sizes)
     results = Results(
-        np.empty((sizes.batch, sizes.steps, sizes.units), dtype),
-        [np.empty((sizes.batch, sizes.units), dtype) for _ in problem.initial_states],
-        _aligned_bytes(sizes.saved_bytes) if save else None,
+        _empty((sizes.batch, sizes.steps, sizes.units), dtype)
+        if return_sequences or save
+        else None,
+        [_empty((sizes.batch, sizes.units), dtype) for _ in problem.initial_states],
+        _allocate(sizes.saved_bytes) if save else None,
     )
     arrays = _array(results.outputs), _arrays(results.final_states), _array(results.saved)
     _call("keras_rnn_forward", packed, _Results(*arrays))
@@ -66,16 +72,18 @@ def backward(
     results: Results,
     d_outputs: np.ndarray | None,
     d_final_states: Sequence[np.ndarray],
+    *,
+    input_gradient: bool = True,
+    weight_gradients: bool = True,
 ) -> Gradients:
     packed, dtype = _pack(problem), problem.x.dtype
     if len(d_final_states) != len(problem.initial_states):
         raise ValueError("`d_final_states` must hold one array for each state.")
+    weights = problem.kernel, problem.recurrent_kernel, problem.bias
     gradients = Gradients(
-        np.empty(problem.x.shape, dtype),
-        [np.empty(state.shape, dtype) for state in problem.initial_states],
-        np.empty(problem.kernel.shape, dtype),
-        np.empty(problem.recurrent_kernel.shape, dtype),
-        None if problem.bias is None else np.empty(problem.bias.shape, dtype),
+        _empty(problem.x.shape, dtype) if input_gradient else None,
+        [_empty(state.shape, dtype) for state in problem.initial_states],
+        *(_empty(w.shape, dtype) if weight_gradients and w is not None else None for w in weights),
     )
     arrays = _Gradients(
         _array(results.outputs, dtype),
@@ -88,6 +96,20 @@ def backward(
     )
     _call("keras_rnn_backward", packed, arrays)
     return gradients
+
+
+@functools.cache
+def saved_width(
+    cell: str, instruction_set: str, dtype: str, states: int, units: int, columns: int
+) -> int:
+    """The bytes that `forward` saves for each row and step. `columns` are the kernel's."""
+    shapes = (1, 1, 1), (1, units), (1, columns), (units, columns)
+    x, state, *kernels = (np.empty(shape, dtype) for shape in shapes)
+    problem = Problem(
+        cell, x, [state] * states, kernels[0], kernels[1], instruction_set=instruction_set
+    )
+    _call("keras_rnn_measure", _pack(problem), sizes := _Sizes())
+    return sizes.saved_bytes
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -140,7 +162,8 @@ def _pack(problem: Problem) -> _Problem:
     dtype = problem.x.dtype
     if dtype not in (np.float32, np.float64):
         raise ValueError(f"`x` must be float32 or float64. Received: {dtype}")
-    names = problem.cell, problem.activation, problem.gate_activation, library.instruction_set()
+    instruction_set = problem.instruction_set or library.instruction_set()
+    names = problem.cell, problem.activation, problem.gate_activation, instruction_set
     return _Problem(
         *(name.encode() for name in names),
         dtype.itemsize,
@@ -173,9 +196,22 @@ def _arrays(states: Sequence[np.ndarray], dtype: Any = None) -> Any:
     return (_Array * len(states))(*(_array(state, dtype) for state in states))
 
 
-def _aligned_bytes(count: int) -> np.ndarray:
-    spacious = np.empty(count + _ALIGNMENT, np.uint8)
-    return spacious[-spacious.ctypes.data % _ALIGNMENT :][:count]
+def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    count = math.prod(shape) * dtype.itemsize
+    if count < _SMALLEST_REUSED:
+        return np.empty(shape, dtype)
+    return _allocate(count).view(dtype).reshape(shape)
+
+
+def _allocate(count: int) -> np.ndarray:
+    """Aligned bytes that the kernel reuses, where numpy would fault in fresh pages each time."""
+    functions, data = library.load().functions, ctypes.c_void_p()
+    handle = functions.keras_rnn_allocate(ctypes.c_size_t(count), ctypes.byref(data))
+    if not (handle and data.value):
+        raise MemoryError("keras_rnn ran out of memory. Use fewer rows or steps per batch.")
+    memory: Any = (ctypes.c_uint8 * count).from_address(data.value)
+    weakref.finalize(memory, functions.keras_rnn_release, ctypes.c_void_p(handle)).atexit = False
+    return np.frombuffer(memory, np.uint8)
 
 
 def _call(name: str, *structures: ctypes.Structure) -> None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# All three are written by setup.py.
+# All of these are written by setup.py.
 _LIBRARY = Path(__file__).with_name("libkeras_rnn.so")
 _FAILURE_NOTE = Path(__file__).with_name("build_failure.txt")
 TENSORFLOW_GLUE = Path(__file__).with_name("libkeras_rnn_tensorflow.so")
+XLA_GLUE = Path(__file__).with_name("libkeras_rnn_xla.so")
 
 _API_VERSION = 3  # of csrc/keras_rnn.h
 
@@ -36,6 +37,7 @@ def load() -> Library:
         return Library(failure=f"it does not load: {error}")
     if functions.keras_rnn_api_version() != _API_VERSION:
         return Library(failure="it was built from another version of the package")
+    functions.keras_rnn_allocate.restype = ctypes.c_void_p
     functions.keras_rnn_error.restype = ctypes.c_char_p
     functions.keras_rnn_instruction_sets.restype = ctypes.c_char_p
     return Library(functions, tuple(functions.keras_rnn_instruction_sets().decode().split()))

@@ -104,6 +104,12 @@ class Program:
     states: list[tuple[int, int]]  # place, width
     phases: list[list[Instruction]]
 
+    @property
+    def saved_width(self) -> int:
+        """The numbers for each row and step, as `Program::stride` in C++ has it."""
+        line = self.lines[Area.SAVED]
+        return line and line + PLACE_UNIT
+
     def encode(self) -> bytes:
         largest = np.iinfo(np.int32).max
         words = [VERSION, self.is_backward, min(self.work, largest)]

@@ -67,7 +67,7 @@ def try_compiling(layer: Any) -> None:
 
 def needs_jit_off(layer: Any) -> bool:
     """Whether jit_compile="auto" would choose XLA, and so take the kernel from this cell."""
-    if layer.built and backends.current().compiles_by_default_on_cpu():
+    if layer.built and paths.default_loses_kernel():
         with contextlib.suppress(NotCompiled):
             paths.require_compiler()
             try_compiling(layer)

@@ -1,6 +1,5 @@
 """Finds layers at any depth, and what they take."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,8 @@ from keras_rnn.ops import internals
 
 # Those that go over the steps of a sequence. Keras 3.16's own drop the mask.
 LOOPING_LAYERS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
+
+_parameters: dict[Callable[..., Any], tuple[str, ...]] = {}
 
 
 def all_layers(root: keras.Layer) -> list[keras.Layer]:
@@ -41,10 +42,7 @@ def is_custom(layer: keras.Layer) -> bool:
 
 def accepted_arguments(layer: Any, **arguments: Any) -> dict[str, Any]:
     """Those that the layer's `call` names."""
-    names = _parameters(type(layer).call)
-    return {name: value for name, value in arguments.items() if name in names}
-
-
-@functools.lru_cache
-def _parameters(function: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(function).parameters)
+    call = type(layer).call
+    if call not in _parameters:  # torch.compile warns of functools' caches
+        _parameters[call] = tuple(inspect.signature(call).parameters)
+    return {name: value for name, value in arguments.items() if name in _parameters[call]}

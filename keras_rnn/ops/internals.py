@@ -37,6 +37,10 @@ def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def in_short(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
 def private(owner: Any, name: str, feature: str) -> Any:
     """The private attribute `name` of an object, or of the module that a string names."""
     try:

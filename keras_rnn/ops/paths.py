@@ -11,6 +11,7 @@ from keras import ops, tree
 
 from keras_rnn.ops import backends, cudnn, internals
 from keras_rnn.ops import portable as portable_path
+from keras_rnn.ops.backends import fused
 from keras_rnn.ops.recurrence import Cell, CustomCell, Form, NotCompiled, Options, States, Tensor
 
 _KERNEL_PATHS = "fused", "compiled"
@@ -47,15 +48,17 @@ def run(
     backend = backends.current()
     path, reason = choose(cell.form, options)
     if options.use_cudnn is True and path != "cuDNN":
-        is_allowed = mask is None and backend.allows_use_cudnn_without_it(cell.form, options)
+        is_allowed = backend.allows_use_cudnn_without_it(cell.form, options, mask is not None)
         if not (is_allowed or _reason_for_plain_operations()):
             raise cudnn.refusal(reason)
+    if path == "fused" and backend.reason_against_tensors([x, *states, mask, *cell.tensors]):
+        path = "portable"
     if path == "compiled":
         with contextlib.suppress(NotCompiled):
             outputs, states = run_custom(_as_custom(cell), x, states, mask, options)
             return outputs if options.return_sequences else None, states
         path = "portable"
-    runners = {"fused": backend.run_kernel, "cuDNN": cudnn.run, "portable": portable_path.run}
+    runners = {"fused": fused.run, "cuDNN": cudnn.run, "portable": portable_path.run}
     return runners[path](cell, x, states, mask, options)
 
 
@@ -98,14 +101,17 @@ def run_custom(
 
 def compile_custom(cell: CustomCell, sequences: Any, states: Any) -> Any:
     require_compiler()
-    return backends.current().compile(cell, sequences, states)
+    backend = backends.current()
+    if reason := backend.reason_against_tensors(tree.flatten([sequences, states])):
+        raise NotCompiled(reason)
+    return backend.compile(cell, sequences, states)
 
 
 def require_compiler(jit_compile: bool = False) -> None:
     """Raises `NotCompiled` where no cell at all is compiled."""
     backend = backends.current()
     reason = _reason_for_plain_operations(jit_compile) or backend.compiler_obstacle()
-    if reason := reason or ("it runs on a GPU" if backend.is_on_gpu() else _missing_kernel()):
+    if reason := reason or ("it runs on a GPU" if _is_on_gpu() else _reason_against_kernel()):
         raise NotCompiled(reason)
 
 
@@ -113,25 +119,35 @@ def choose(form: Form, options: Options, *, jit_compile: bool = False) -> Choice
     backend = backends.current()
     if reason := _reason_for_plain_operations(jit_compile):
         return Choice("portable", reason)
-    if backend.is_on_gpu():
+    if _is_on_gpu():
         if obstacle := cudnn.obstacle(form, options):
             return Choice("portable", f"it runs on a GPU, and {obstacle}")
         masks = "a mask that is not right padding" if backend.cudnn_takes_masks else "masked input"
         return Choice("cuDNN", f"it runs on a GPU (portable for {masks})")
-    obstacle = backend.kernel_obstacle(form)
-    if obstacle and backend.compiler_obstacle():
-        return Choice("portable", obstacle)
-    if reason := _missing_kernel():
+    if reason := _reason_against_kernel():
         return Choice("portable", reason)
-    if obstacle:
-        return Choice("compiled", obstacle)
+    for function in (form.activation, form.gate_activation):
+        if backend.activation_name(function) is None:
+            name = getattr(function, "__name__", type(function).__name__)
+            reason = f"the kernel's own cells have no activation {name!r}"
+            obstacle = backend.compiler_obstacle()
+            return (
+                Choice("portable", f"{reason}, and {obstacle}")
+                if obstacle
+                else Choice("compiled", reason)
+            )
     return Choice("fused", "it runs on a CPU, in a configuration that the kernel covers")
 
 
 def needs_jit_off(form: Form, options: Options) -> bool:
     """Whether jit_compile="auto" would choose XLA, and so take the kernel from this cell."""
+    return default_loses_kernel() and choose(form, options).path in _KERNEL_PATHS
+
+
+def default_loses_kernel() -> bool:
+    """Whether jit_compile="auto" chooses an XLA that cannot call the kernel."""
     backend = backends.current()
-    return backend.compiles_by_default_on_cpu() and choose(form, options).path in _KERNEL_PATHS
+    return backend.compiles_by_default_on_cpu() and bool(backend.reason_for_plain_operations(True))
 
 
 def runs_in_pairs(form: Form, options: Options) -> bool:
@@ -153,8 +169,17 @@ def stock_padding(form: Form, options: Options, *, may_use_cudnn: bool) -> str |
     return backend.stock_padding(options)
 
 
-def _missing_kernel() -> str | None:
-    failure = backends.current().kernel_failure()
+@backends.asked_while_tracing
+def _is_on_gpu() -> bool:
+    return backends.current().is_on_gpu()
+
+
+@backends.asked_while_tracing
+def _reason_against_kernel() -> str | None:
+    backend = backends.current()
+    if reason := backend.reason_against_kernel():
+        return reason
+    failure = backend.kernel_failure()
     if failure:
         internals.warn_once(
             f"keras_rnn has no fused kernel, because {failure}. Results are the same, but training "
@@ -163,6 +188,7 @@ def _missing_kernel() -> str | None:
     return failure and f"there is no fused kernel: {failure}"
 
 
+@backends.asked_while_tracing
 def _reason_for_plain_operations(jit_compile: bool = False) -> str | None:
     if _portable_only.get():
         return "keras_rnn.portable() is active"

@@ -1,8 +1,7 @@
 """What every path is given. B is the batch size, T steps, F features, H units, G gates."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from keras import backend, ops, tree
@@ -55,13 +54,21 @@ class Cell:
     bias: Tensor | None = None  # (G * H,), or (2, G * H): input side, then recurrent side
     input_dropout: Tensor | None = None  # (1 or G, B, F)
     recurrent_dropout: Tensor | None = None  # (1 or G, B, H)
+    _bias_rows: list[Tensor] = field(default_factory=list, init=False)
 
-    @cached_property
-    def _biases(self) -> tuple[Tensor | None, Tensor | None]:
+    @property
+    def tensors(self) -> list[Tensor | None]:
+        dropout = self.input_dropout, self.recurrent_dropout
+        return [self.kernel, self.recurrent_kernel, self.bias, *dropout]
+
+    @property
+    def _biases(self) -> list[Tensor | None]:
         """Of the input side and the recurrent side, taken apart once and not at every step."""
         if self.bias is None or len(self.bias.shape) == 1:
-            return self.bias, None
-        return self.bias[0], self.bias[1]
+            return [self.bias, None]
+        if not self._bias_rows:  # torch.compile cannot trace a cached_property
+            self._bias_rows.extend((self.bias[0], self.bias[1]))
+        return self._bias_rows
 
     def step(self, a: Tensor, states: States) -> States:
         """The next states, from a step's input product `a` (B, G * H) and the present ones."""

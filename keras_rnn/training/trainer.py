@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.ops import backends
+from keras_rnn.ops.backends.tensorflow import BACKEND
 from keras_rnn.training.checkpoints import Checkpoint
 from keras_rnn.training.data import as_tensors
 from keras_rnn.training.fit_loop import FitLoop, FitOptions
@@ -81,7 +81,7 @@ class Trainer:
             self._count(first.shape[0], *(figure.numpy() for figure in figures))
             if self._dashboard and self._dashboard.is_due(self._tally.steps):
                 self._dashboard.diagnose(self._tally.steps, gradients, x, state)
-        elif not backends.current().reason_for_plain_operations():
+        elif BACKEND.keeps_side_effects():
             tf.numpy_function(self._count, [tf.shape(first)[0], *figures], [])
         return StepResult(figures.loss, gradients, state)
 

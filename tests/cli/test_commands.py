@@ -134,7 +134,7 @@ def test_running_text(cli, tmp_path):
 def test_real_names_train_on_the_fused_path(cli, tmp_path, fused_calls):
     printed = cli("train", shared("data/names.txt"), "--out", tmp_path, *TINY)
     assert "32,033 items" in printed
-    assert any(call["save"] for call in fused_calls)
+    assert fused_calls
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from compiler.cell_support import EAGER_STEPS, check, eager, traced
 from compiler.random_cells import RandomCell
 from custom_cells import CELLS, DecayGRU, LayerNormGRU, MinGRU, PeepholeProjectedLSTM, PlainGRU
 from keras import ops
-from support import TOLERANCE, assert_close, normal, op_types, randomize, slow_from, twins
+from support import exhaustive_from, TOLERANCE, assert_close, normal, op_types, randomize, slow_from, twins
 
 import keras_rnn
 from keras_rnn.kernel import library
@@ -207,7 +207,7 @@ def test_nested_inputs_tokens_and_constants():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["LayerNormGRU", "HeadedLSTM", "SpikingCell"])
+@pytest.mark.parametrize("name", exhaustive_from(1, ["LayerNormGRU", "HeadedLSTM", "SpikingCell"]))
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_second_derivatives(name, is_traced, program_calls):
     shape = 2, 3 if is_traced else EAGER_STEPS, 3

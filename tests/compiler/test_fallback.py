@@ -173,9 +173,8 @@ def test_a_fault_of_the_cell_is_reported_as_stock_does():
         layer(X)
 
 
-def test_xla_and_portable_keep_keras_loop(program_calls):
+def test_portable_keeps_keras_loop(program_calls):
     ours, stock = twins(lambda m: m.RNN(MinGRU(4)), X.shape)
-    assert_close(tf.function(ours, jit_compile=True)(X), stock(X))
     with keras_rnn.portable():
         assert_close(ours(X), stock(X))
         assert "keras_rnn.portable() is active" in keras_rnn.explain(ours)

@@ -225,7 +225,7 @@ INT8 = {"quantize": "int8", "streaming": True}
 @pytest.mark.parametrize(
     ("name", "arguments", "error", "message"),
     [
-        ("model.h5", {}, ValueError, "must end in .onnx"),
+        ("model.h5", {}, ValueError, "must end in .krnn .* .onnx"),
         ("absent/model", {}, FileNotFoundError, "No such folder"),
         ("model.tflite", {"quantize": True}, ValueError, "None or 'int8'"),
         ("model.tflite", {"quantize": "int8"}, ValueError, "streaming=True"),

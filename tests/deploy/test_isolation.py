@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import assert_close, normal, run_python
+from support import exhaustive_from, assert_close, normal, run_python
 
 import keras_rnn
 from keras_rnn.deploy.copies import twin_of
@@ -61,7 +61,7 @@ def process_state():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", [".onnx", ".tflite", ""])
+@pytest.mark.parametrize("suffix", exhaustive_from(1, [".onnx", ".tflite", ""]))
 def test_one_thread_predicts_and_is_heard_while_another_exports(suffix, target, capfd):
     turns, x = threading.Barrier(2, timeout=120), normal(2, 5, 3)
     model, control = with_pauses(lambda: (turns.wait(), turns.wait())), with_pauses(None)
@@ -96,7 +96,7 @@ def test_one_thread_predicts_and_is_heard_while_another_exports(suffix, target, 
     assert_close(keras_rnn.get_states(model), keras_rnn.get_states(control), 0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_overlapping_exports_are_silent_and_leave_warnings_and_logging_alone(target, tmp_path):
     target(".onnx")
     program = """

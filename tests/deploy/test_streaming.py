@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import DATA, assert_close, normal, op_types, run_python
+from support import exhaustive_from, DATA, assert_close, normal, op_types, run_python
 
 import keras_rnn
 
@@ -287,7 +287,7 @@ def test_what_is_no_whole_sequence_model_is_refused():
         keras_rnn.streaming(keras_rnn.streaming(sequential(layers.GRU(2))))
 
 
-@pytest.mark.parametrize("imports", ["keras_rnn, keras", "keras, keras_rnn"])
+@pytest.mark.parametrize("imports", exhaustive_from(1, ["keras_rnn, keras", "keras, keras_rnn"]))
 @pytest.mark.slow
 def test_a_saved_streaming_model_of_0_1_opens_after_a_plain_import(imports):
     program = f"""

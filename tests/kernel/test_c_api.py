@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_close, normal, run_python
+from support import exhaustive_from, assert_close, normal, run_python
 
 from keras_rnn.kernel import api
 
@@ -109,7 +109,7 @@ def test_with_numpy_alone_a_gru_equals_the_converters():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", ["numpy, tensorflow", "tensorflow, numpy"])
+@pytest.mark.parametrize("order", exhaustive_from(1, ["numpy, tensorflow", "tensorflow, numpy"]))
 def test_one_pool_serves_both_whichever_loads_first(order):
     program = """
         import os, sys, numpy as np

@@ -6,14 +6,15 @@ import itertools
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from support import (
+    BACKEND,
     TOLERANCE,
     assert_close,
     normal,
     outputs_and_gradients,
     randomize,
     slow_from,
+    traced,
     twins,
 )
 
@@ -26,6 +27,10 @@ SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 50]
 # Inputs are exact in half precision and the work is float32, so only the results are rounded,
 # and the gradients that come back through them: two units in the last place.
 TOLERANCES = {**TOLERANCE, "mixed_float16": 2 * 2**-10, "mixed_bfloat16": 2 * 2**-7}
+if (
+    BACKEND != "tensorflow"
+):  # where stock rounds to float32 within a step; PyTorch's own layers do not
+    TOLERANCES["float64"] = 1e-5
 
 
 def draw_mask(random, batch, steps):
@@ -58,6 +63,7 @@ def draw_arguments(random, name):
         "go_backwards": flag(),
         "zero_output_for_mask": flag(),
         "stateful": flag(0.2),
+        **dict.fromkeys(["kernel_initializer", "recurrent_initializer"], "zeros"),  # for speed
     }
     if name == "GRU":
         arguments["reset_after"] = flag()
@@ -68,7 +74,7 @@ def draw_arguments(random, name):
     return arguments
 
 
-@pytest.mark.parametrize("seed", slow_from(10, range(100)))
+@pytest.mark.parametrize("seed", slow_from(10, range(100), exhaustive=40))
 def test_random_configuration(seed, path):
     random = np.random.default_rng(seed)
     name = ["GRU", "LSTM", "GRU", "LSTM", "SimpleRNN"][seed % 5]
@@ -83,6 +89,7 @@ def test_random_configuration(seed, path):
     ours = getattr(keras_rnn, name)(**arguments, dtype=policy)
     stock = getattr(keras.layers, name)(**arguments, dtype=dtype)
     stock.supports_masking = True
+    ours.fix_masks = BACKEND != "jax"  # where stock puts out the state before a row begins
     for layer in (ours, stock):
         layer.build(shape)
         randomize(layer, seed)
@@ -93,7 +100,7 @@ def test_random_configuration(seed, path):
     def rounded_stock(*args, **kwargs):
         """Gets the same rounded gradients as ours, whose error a sum that cancels magnifies."""
         outputs = keras.tree.flatten(stock(*args, **kwargs))
-        return [tf.cast(y, ours.compute_dtype) for y in outputs]
+        return [keras.ops.cast(y, ours.compute_dtype) for y in outputs]
 
     rounded_stock.trainable_variables = stock.trainable_variables
 
@@ -104,7 +111,7 @@ def test_random_configuration(seed, path):
         actual = outputs_and_gradients(ours, x, states, **call)
         expected = outputs_and_gradients(rounded_stock, x, states, **call)
         assert_close(actual, expected, TOLERANCES[policy])
-        assert {y.dtype.name for y in actual[0]} == {ours.compute_dtype}
+        assert {keras.backend.standardize_dtype(y.dtype) for y in actual[0]} == {ours.compute_dtype}
 
 
 @pytest.mark.slow
@@ -124,7 +131,7 @@ def test_sizes_that_need_threads_bands_and_chunks(shape, name, arguments, fused_
     )
     x, states = normal(batch, steps, features), draw_states(batch, stock.state_size)
     mask = np.random.default_rng(0).random((batch, steps)) < 0.8
-    expected = tf.function(lambda: outputs_and_gradients(stock, x, states, mask=mask))()
+    expected = traced(lambda: outputs_and_gradients(stock, x, states, mask=mask))()
     assert_close(outputs_and_gradients(ours, x, states, mask=mask), expected)
     assert fused_calls
 
@@ -143,7 +150,7 @@ def test_a_seeded_program_gets_the_same_weights_and_masks(name):
 @pytest.mark.parametrize("rates", [{"dropout": 1.0}, {"recurrent_dropout": 1.0}], ids=str)
 def test_a_dropout_rate_of_one(name, rates):
     try:
-        keras.random.dropout(tf.ones(1), 1.0)
+        keras.random.dropout(keras.ops.ones(1), 1.0)
     except ValueError:
         pytest.skip("this Keras refuses a rate of 1")
     ours, stock = twins(lambda m: getattr(m, name)(4, **rates), (2, 3, 5))

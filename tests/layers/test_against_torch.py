@@ -1,7 +1,14 @@
 import keras
 import numpy as np
 import pytest
-from support import TOLERANCE, assert_close, normal, outputs_and_gradients, reference
+from support import (
+    TOLERANCE,
+    assert_close,
+    normal,
+    outputs_and_gradients,
+    reference,
+    to_numpy,
+)
 
 import keras_rnn
 from keras_rnn import weights
@@ -66,4 +73,4 @@ def test_the_reference_gru_step(path):
         w.run(case["input"][:, None], case["hidden"])[:, 0],
     ]
     for result in results:
-        np.testing.assert_allclose(result, case["next_hidden"], rtol=0, atol=1e-10)
+        np.testing.assert_allclose(to_numpy(result), case["next_hidden"], rtol=0, atol=1e-10)

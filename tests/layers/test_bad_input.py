@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, normal
+from support import assert_close, normal, only_tensorflow
 
 import keras_rnn
 
@@ -39,12 +39,14 @@ def test_an_lstm_cell_needs_both_states(states):
         keras_rnn.LSTMCell(6)(X[:, 0], states)
 
 
+@only_tensorflow
 def test_unroll_needs_a_static_length():
     layer = keras_rnn.GRU(6, unroll=True)
     with pytest.raises(ValueError, match="Cannot unroll"):
         tf.function(layer).get_concrete_function(tf.TensorSpec((2, None, 3)))
 
 
+@only_tensorflow
 def test_ragged_features_are_refused():
     with pytest.raises(ValueError, match="ragged_rank=1"):
         keras_rnn.GRU(6)(tf.ragged.constant([[[1.0, 2.0]], [[3.0, 4.0], [5.0, 6.0]]]))
@@ -52,7 +54,7 @@ def test_ragged_features_are_refused():
 
 def test_use_cudnn_true_on_a_cpu_is_refused():
     with pytest.raises(ValueError, match=r"use_cudnn=True .* runs on a CPU"):
-        keras_rnn.GRU(6, use_cudnn=True)(X)
+        keras_rnn.GRU(6, use_cudnn=True)(X, mask=MASK)
 
 
 @pytest.mark.parametrize("mask", [MASK[..., None], MASK * 2.5, MASK.astype("int32"), [MASK]])

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import ROOT, assert_close, normal, randomize
+from support import ROOT, assert_close, normal, only_tensorflow, randomize, to_numpy
 
 import keras_rnn
 
@@ -28,6 +28,7 @@ class ByHand(keras.Model):
 
 
 @pytest.mark.parametrize("name", CELLS)
+@only_tensorflow
 def test_steps_by_hand_share_masks_within_a_traced_call_and_not_across(name):
     model = ByHand(getattr(keras_rnn, name)(4, dropout=0.5))
     x = np.ones((8, 2, 16), "float32")
@@ -91,6 +92,7 @@ def nested_cell(base):
     ids=str,
 )
 @pytest.mark.parametrize("extra", ["plain", "mask", "constants"])
+@only_tensorflow
 def test_nested_cells_run_as_in_keras_2(flags, extra):
     keras2 = pytest.importorskip("tf_keras")
     x = tf.constant(normal(2, 5, 6)), tf.constant(normal(2, 5, 2, 3, seed=2))
@@ -151,7 +153,7 @@ def test_in_a_stack_only_the_cells_that_take_constants_get_them():
     stock = keras.layers.GRU(3, return_sequences=True)
     stock.build(x.shape)
     stock.set_weights(layer.get_weights())
-    assert_close(y, np.sum(stock(x), axis=1) * scale)
+    assert_close(y, to_numpy(stock(x)).sum(axis=1) * scale)
 
 
 def test_constants_for_a_cell_that_takes_none():
@@ -160,6 +162,7 @@ def test_constants_for_a_cell_that_takes_none():
 
 
 @pytest.mark.slow
+@only_tensorflow
 def test_the_trainer_carries_the_state_of_a_cell_with_constants():
     x, scale = keras.Input((None, 3)), keras.Input((3,))
     y = keras_rnn.RNN(Scaled(), return_sequences=True)(keras.layers.Dense(3)(x), constants=scale)

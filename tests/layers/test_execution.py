@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import (
+    BACKEND,
+    XLA,
     assert_close,
+    exhaustive_from,
     normal,
+    only_tensorflow,
     op_types,
     outputs_and_gradients,
     randomize,
@@ -28,6 +32,7 @@ def pair(request):
     return twins(lambda m: getattr(m, request.param)(6, return_sequences=True), X.shape)
 
 
+@only_tensorflow
 def test_one_trace_serves_any_batch_size_and_length(pair, path):
     ours, stock = pair
 
@@ -48,15 +53,8 @@ def test_one_trace_serves_any_batch_size_and_length(pair, path):
 
 
 @pytest.mark.slow
-def test_xla(pair, fused_calls):
-    ours, stock = pair
-    compiled = tf.function(lambda: outputs_and_gradients(ours, X, mask=MASK), jit_compile=True)
-    assert_close(compiled(), outputs_and_gradients(stock, X, mask=MASK))
-    assert not fused_calls
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False])
+@only_tensorflow
 def test_a_tape_outside_a_traced_call(pair, training):
     def gradients(layer):
         x = tf.constant(X)
@@ -71,6 +69,7 @@ def test_a_tape_outside_a_traced_call(pair, training):
 
 
 @pytest.mark.parametrize("watch_weights", [True, False])
+@only_tensorflow
 def test_gradients_that_the_tape_did_not_watch_are_still_right(pair, watch_weights):
     def gradients(layer):
         @tf.function
@@ -85,6 +84,7 @@ def test_gradients_that_the_tape_did_not_watch_are_still_right(pair, watch_weigh
     assert_close(*map(gradients, pair))
 
 
+@only_tensorflow
 def test_inside_a_while_loop(pair):
     def gradients(layer):
         @tf.function
@@ -100,6 +100,7 @@ def test_inside_a_while_loop(pair):
     assert_close(*map(gradients, pair))
 
 
+@only_tensorflow
 def test_vectorized_map(pair):
     ours, stock = pair
 
@@ -113,6 +114,7 @@ def test_vectorized_map(pair):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+@only_tensorflow
 def test_jacobians(pair, wrap):
     def jacobians(layer, x):
         with tf.GradientTape(persistent=True) as tape:
@@ -124,6 +126,7 @@ def test_jacobians(pair, wrap):
 
 
 @pytest.mark.slow
+@only_tensorflow
 def test_forward_mode(pair):
     def tangent(layer):
         x = tf.constant(X)
@@ -141,7 +144,7 @@ def nested_function(function):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
-    [lambda f: f, tf.function, nested_function, tf.function(jit_compile=True)],
+    exhaustive_from(2, [lambda f: f, tf.function, nested_function, tf.function(jit_compile=True)]),
     ids=["eager", "graph", "nested", "xla"],
 )
 @pytest.mark.parametrize(
@@ -157,6 +160,7 @@ def nested_function(function):
     ],
     ids=["sequences", "backwards", "dropout", "two states"],
 )
+@only_tensorflow
 def test_a_gradient_penalty(wrap, name, arguments):
     ours, stock = twins(lambda m: getattr(m, name)(6, **arguments, dtype="float64"), X.shape)
     states = [normal(3, 6, seed=seed) for seed in range(len(stock.state_size))]
@@ -179,6 +183,7 @@ def test_a_gradient_penalty(wrap, name, arguments):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+@only_tensorflow
 def test_one_tensor_as_both_states_and_a_loss_on_c_alone(wrap):
     ours, stock = twins(lambda m: m.LSTM(6, return_state=True), X.shape)
 
@@ -195,7 +200,8 @@ def test_one_tensor_as_both_states_and_a_loss_on_c_alone(wrap):
     assert_close(wrap(derivatives)(ours, state), derivatives(stock, state))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
+@only_tensorflow
 def test_second_derivatives_of_a_traced_layer(pair):
     def second(layer):
         x, traced = tf.constant(X), tf.function(lambda x: layer(x))
@@ -210,7 +216,7 @@ def test_second_derivatives_of_a_traced_layer(pair):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("jit_compile", ["auto", True])
+@pytest.mark.parametrize("jit_compile", exhaustive_from(1, ["auto", True]))
 def test_fit_of_a_subclassed_model(jit_compile, fused_calls):
     def fitted_weights(m):
         class Tagger(keras.Model):
@@ -231,11 +237,11 @@ def test_fit_of_a_subclassed_model(jit_compile, fused_calls):
         model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=jit_compile)
         tokens = np.random.default_rng(0).integers(0, 9, (10, 6))
         model.fit(tokens, normal(10, 1), batch_size=4, epochs=2, shuffle=False, verbose=0)
-        assert model.jit_compile == (jit_compile is True)
+        assert model.jit_compile == (jit_compile is True or XLA or BACKEND == "jax")
         return model.get_weights()
 
     assert_close(fitted_weights(keras_rnn), fitted_weights(keras.layers))
-    assert bool(fused_calls) == (jit_compile == "auto")
+    assert fused_calls
 
 
 def test_clone_and_pickle(pair):
@@ -244,7 +250,7 @@ def test_clone_and_pickle(pair):
     for copy in (clone, pickle.loads(pickle.dumps(model))):
         assert type(copy.layers[0]) is type(pair[0])
         assert type(copy.layers[0].cell) is getattr(keras_rnn, type(pair[1].cell).__name__)
-        np.testing.assert_array_equal(copy(X), model(X))
+        assert_close(copy(X), model(X), tolerance=0)
 
 
 @pytest.mark.parametrize("cls", [keras_rnn.GRU, keras_rnn.LSTM])
@@ -257,7 +263,7 @@ def test_eight_threads_get_the_serial_results(cls):
     assert_close(parallel, serial, tolerance=0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_seeded_runs_are_bit_identical():
     program = """
         import hashlib, keras, keras_rnn, numpy as np
@@ -273,32 +279,25 @@ def test_two_seeded_runs_are_bit_identical():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_other_backends(backend):
-    pytest.importorskip(backend)
-    program = """
-        import keras, keras_rnn, numpy as np
-        random = np.random.default_rng(0)
-        tokens, y = random.integers(0, 9, (8, 6)), random.normal(size=(8, 3))
+def test_fit_with_dropout_masks_and_stored_states(fused_calls):
+    random = np.random.default_rng(0)
+    tokens, y = random.integers(0, 9, (8, 6)), random.normal(size=(8, 3))
 
-        def fitted(m):
-            keras.utils.set_random_seed(0)
-            layers = [
-                m.GRU(5, return_sequences=True, recurrent_dropout=0.2, seed=1),
-                m.LSTM(4, return_sequences=True, stateful=True),
-                m.SimpleRNN(4, return_sequences=True, go_backwards=True, stateful=True),
-                m.RNN(m.GRUCell(3, reset_after=False)),
-            ]
-            for layer in layers:
-                layer.supports_masking = True
-            x = keras.Input((6,), batch_size=4, dtype="int32")
-            model = keras.Sequential([x, keras.layers.Embedding(9, 4, mask_zero=True), *layers])
-            model.compile(keras.optimizers.SGD(0.5), "mse")
-            model.fit(tokens, y, batch_size=4, shuffle=False, verbose=0)
-            return [*model.get_weights(), model.predict(tokens, batch_size=4, verbose=0)]
+    def fitted(m):
+        keras.utils.set_random_seed(0)
+        layers = [
+            m.GRU(5, return_sequences=True, recurrent_dropout=0.2, seed=1),
+            m.LSTM(4, return_sequences=True, stateful=True),
+            m.SimpleRNN(4, return_sequences=True, go_backwards=True, stateful=True),
+            m.RNN(m.GRUCell(3, reset_after=False)),
+        ]
+        for layer in layers:
+            layer.supports_masking = True
+        x = keras.Input((6,), batch_size=4, dtype="int32")
+        model = keras.Sequential([x, keras.layers.Embedding(9, 4, mask_zero=True), *layers])
+        model.compile(keras.optimizers.SGD(0.5), "mse")
+        model.fit(tokens, y, batch_size=4, shuffle=False, verbose=0)
+        return [*model.get_weights(), model.predict(tokens, batch_size=4, verbose=0)]
 
-        for ours, stock in zip(fitted(keras_rnn), fitted(keras.layers), strict=True):
-            np.testing.assert_allclose(ours, stock, atol=1e-5)
-        print(keras_rnn.explain(keras_rnn.GRU(1)))
-    """
-    assert f"backend is {backend}" in run_python(program, KERAS_BACKEND=backend)
+    assert_close(fitted(keras_rnn), fitted(keras.layers))
+    assert fused_calls

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import DATA, assert_close, normal, randomize, run_python
+from support import exhaustive_from, DATA, assert_close, normal, only_tensorflow, randomize, run_python, to_numpy
 
 import keras_rnn
 
@@ -31,7 +31,7 @@ def make_model(m, seed=0, unroll=False, with_lstm=True):
 
 @pytest.fixture(scope="module")
 def expected():
-    return make_model(keras.layers)(X).numpy()
+    return to_numpy(make_model(keras.layers)(X))
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def model():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "imports", ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"]
+    "imports", exhaustive_from(2, ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"])
 )
 def test_a_fresh_process_loads_a_saved_model(imports, model, expected, tmp_path):
     model.save(tmp_path / "model.keras")
@@ -53,7 +53,7 @@ def test_a_fresh_process_loads_a_saved_model(imports, model, expected, tmp_path)
         import {imports}
         import sys, numpy as np
         model = keras.saving.load_model(sys.argv[1] + "/model.keras")
-        np.save(sys.argv[1] + "/y.npy", model(np.load(sys.argv[1] + "/x.npy")))
+        np.save(sys.argv[1] + "/y.npy", model.predict(np.load(sys.argv[1] + "/x.npy"), verbose=0))
         print(type(model.layers[-1]).__module__)
     """
     assert run_python(program, tmp_path).startswith("keras_rnn")
@@ -77,6 +77,7 @@ def test_weights_move_to_and_from_stock(name, modules, expected, tmp_path):
 
 
 @pytest.mark.slow
+@only_tensorflow
 def test_a_saved_model_runs_without_keras_rnn(model, expected, tmp_path):
     model.export(tmp_path / "exported", verbose=False)
     module = tf.Module()
@@ -97,6 +98,7 @@ def test_a_saved_model_runs_without_keras_rnn(model, expected, tmp_path):
 
 
 @pytest.mark.parametrize("cls", [keras_rnn.GRU, keras_rnn.LSTM])
+@only_tensorflow
 def test_an_exported_stateful_model_keeps_its_state(cls, tmp_path):
     model = keras.Sequential([keras.Input((5, 3), batch_size=2), cls(4, stateful=True)])
     model.export(tmp_path / "exported", input_signature=[tf.TensorSpec(X.shape)], verbose=False)
@@ -105,6 +107,7 @@ def test_an_exported_stateful_model_keeps_its_state(cls, tmp_path):
 
 
 @pytest.mark.slow
+@only_tensorflow
 def test_onnx(model, expected, tmp_path):
     pytest.importorskip("tf2onnx")
     onnxruntime = pytest.importorskip("onnxruntime")
@@ -114,6 +117,7 @@ def test_onnx(model, expected, tmp_path):
 
 
 @pytest.mark.slow
+@only_tensorflow
 def test_litert(model, expected, tmp_path):
     interpreter = pytest.importorskip("ai_edge_litert.interpreter")
     path = str(tmp_path / "model.tflite")
@@ -126,6 +130,7 @@ def test_litert(model, expected, tmp_path):
 
 
 @pytest.mark.slow
+@only_tensorflow
 def test_openvino(expected, tmp_path):
     """Its converter takes no loop, from stock layers or ours."""
     model = make_model(keras_rnn, unroll=True)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import DATA, assert_close, normal, randomize
+from support import DATA, assert_close, normal, only_tensorflow, randomize, to_numpy
 
 import keras_rnn
 from keras_rnn import accelerate
@@ -32,7 +32,7 @@ def tagger(*rest, m=keras_rnn, steps=None):
 
 
 def without_mask(x):
-    return ops.convert_to_tensor(np.array(x))
+    return ops.convert_to_tensor(np.array(ops.convert_to_numpy(x)))
 
 
 @contextlib.contextmanager
@@ -62,6 +62,7 @@ def test_a_loss_without_a_value_for_each_step_is_unmasked(loss, units, shape, ro
     assert prediction._keras_mask is not None
 
 
+@only_tensorflow
 def test_a_loss_whose_length_only_the_run_knows():
     model, loss = tagger(), keras.losses.CosineSimilarity(axis=1)
     traced = tf.function(
@@ -75,13 +76,13 @@ def test_a_loss_whose_length_only_the_run_knows():
 def test_a_loss_with_a_value_for_each_unit_ignores_padding():
     model = tagger()
     model.compile(loss=for_each_value, run_eagerly=True)
-    expected = np.mean(np.square(model(TOKENS) - 1))
+    expected = np.mean(np.square(to_numpy(model(TOKENS)) - 1))
     assert_close(model.test_on_batch(PADDED, np.ones((2, 5, 4))), expected)
 
 
 def test_metrics_take_the_mask_where_it_fits():
     prediction, y, weights = tagger()(PADDED), normal(2, 5, 4), np.array([1.0, 3.0])
-    errors = np.abs(prediction - y)
+    errors = np.abs(to_numpy(prediction) - y)
     fitting = keras.metrics.MeanAbsoluteError()(y, prediction, sample_weight=weights)
     assert_close(fitting, np.average(errors[:, :3].mean((1, 2)), weights=weights))
     with pytest.warns(UserWarning, match="metric 'rows' has no value for each step"):
@@ -101,11 +102,11 @@ def test_softmax_does_not_take_steps_for_classes():
 def test_average_pooling_ignores_padding_and_survives_an_empty_row():
     model = tagger(layers.GlobalAveragePooling1D())
     y = model(np.vstack([PADDED, np.zeros((1, 5))]))
-    assert_close(y, np.vstack([model(TOKENS), np.zeros((1, 4))]))
+    assert_close(y, np.vstack([to_numpy(model(TOKENS)), np.zeros((1, 4))]))
 
 
 @needs_dropping_stock
-@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("traced", [False, pytest.param(True, marks=only_tensorflow)])
 def test_a_mask_does_not_outlive_its_steps(traced):
     model = tagger(EverySecondStep(), keras_rnn.GRU(2))
     embedding, first, _, last = model.layers
@@ -129,10 +130,11 @@ def test_layers_that_are_not_ours_pass_on_a_guarded_mask_too():
     own = masked(Own(4, return_sequences=True), layers.Softmax())
     for model in (accelerate(own, fix_masks=True), keras_rnn.to_stock(tagger(layers.Softmax()))):
         y = model(PADDED)
-        assert_close(np.sum(y, axis=-1), np.ones((2, 5)))
+        assert_close(ops.sum(y, axis=-1), np.ones((2, 5)))
         np.testing.assert_array_equal(y._keras_mask, PADDED > 0)
 
 
+@only_tensorflow
 def test_stock_masks_are_left_alone():
     x = layers.Embedding(6, 4, mask_zero=True)(PADDED)
     kept = keras_rnn.GRU(4, return_sequences=True)(x)
@@ -188,6 +190,7 @@ def test_time_distributed_passes_on_the_mask_that_its_layer_makes(make, pool, st
 
 @pytest.mark.parametrize("steps", [None, 5])
 @pytest.mark.parametrize("mask", [(2,), (2, 4), (3, 5)])
+@only_tensorflow
 def test_time_distributed_checks_its_mask(mask, steps):
     layer = keras_rnn.TimeDistributed(layers.Dense(2))
     x = tf.TensorSpec((2, steps, 3))
@@ -255,7 +258,7 @@ def test_accelerate_names_the_layers_whose_results_change(make, tmp_path, fused_
     with no_word_of_masks():
         fixed, kept = accelerate(model, fix_masks=True), accelerate(model, fix_masks=False)
         assert_close(warned(PADDED), fixed(PADDED))
-        assert np.abs(fixed(PADDED) - expected).max() > 1e-3
+        assert abs(to_numpy(fixed(PADDED) - expected)).max() > 1e-3
 
         kept.save(tmp_path / "kept.keras")
         loaded = keras.saving.load_model(tmp_path / "kept.keras")

@@ -1,8 +1,7 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from support import assert_close, normal, randomize
+from support import assert_close, normal, randomize, to_numpy, traced
 
 from keras_rnn import (
     GRU,
@@ -43,12 +42,12 @@ def test_setting_states_rewinds_the_model(model):
     model(X)
     saved = get_states(model)
     second, third = model(X), model(X)
-    assert np.abs(second - third).max() > 1e-4
+    assert np.abs(to_numpy(second - third)).max() > 1e-4
     set_states(model, saved)
     assert_close(model(X), second, tolerance=0)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+@pytest.mark.parametrize("wrap", [lambda f: f, traced], ids=["eager", "graph"])
 def test_resetting_some_rows(model, wrap):
     first = model(X)
     saved = get_states(model)
@@ -61,7 +60,9 @@ def test_resetting_some_rows(model, wrap):
         return model(X)
 
     rows = np.array([True, False, True])
-    assert_close(restart_and_run(rows), np.where(rows[:, None, None], first, second))
+    assert_close(
+        restart_and_run(rows), np.where(rows[:, None, None], to_numpy(first), to_numpy(second))
+    )
 
 
 def test_resetting_clears_nan(model):
@@ -75,7 +76,7 @@ def test_resetting_clears_nan(model):
 def test_reset_state_of_a_stack(model):
     model(X)
     model.layers[-1].reset_state()
-    assert [bool(np.any(state)) for state in get_states(model)] == [True] * 7 + [False] * 3
+    assert [to_numpy(state).any() for state in get_states(model)] == [True] * 7 + [False] * 3
 
 
 def test_wrong_states_change_nothing(model):

@@ -4,7 +4,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, normal, outputs_and_gradients, randomize, twins
+from support import (
+    assert_close,
+    normal,
+    only_tensorflow,
+    outputs_and_gradients,
+    randomize,
+    to_numpy,
+    traced,
+    twins,
+)
 
 import keras_rnn
 from keras_rnn import GRU, LSTM, RNN, Bidirectional, SimpleRNN, TimeDistributed
@@ -59,12 +68,13 @@ def test_time_distributed_over_sequences_masks_the_empty_ones():
 
 
 @pytest.mark.parametrize("inner", [lambda m: keras.layers.Dense(3), lambda m: m.GRU(3)])
+@only_tensorflow
 def test_time_distributed_over_an_unknown_length(inner):
     ours, stock = twins(lambda m: m.TimeDistributed(inner(m)), (None, None, 4, 5))
     x, mask = normal(2, 6, 4, 5), normal(2, 6, 4) > 0
     specs = tf.TensorSpec((None, None, 4, 5)), tf.TensorSpec((None, None, 4), tf.bool)
-    traced = tf.function(lambda x, mask: ours(x, mask=mask), input_signature=specs)
-    assert_close([traced(x, mask), ours(x, mask=mask)], [stock(x, mask=mask)] * 2)
+    call = tf.function(lambda x, mask: ours(x, mask=mask), input_signature=specs)
+    assert_close([call(x, mask), ours(x, mask=mask)], [stock(x, mask=mask)] * 2)
 
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
@@ -91,8 +101,8 @@ def test_nan_at_a_valid_step_shows(cls, activation, path):
     (y,), gradients = outputs_and_gradients(cls(9, activation, return_sequences=True), x)
     expected = np.zeros(y.shape, bool)
     expected[0, 2:] = True
-    np.testing.assert_array_equal(np.isnan(y), expected)
-    assert np.isnan(gradients[1]).any()
+    np.testing.assert_array_equal(np.isnan(to_numpy(y)), expected)
+    assert np.isnan(to_numpy(gradients[1])).any()
 
 
 @pytest.mark.parametrize("name", GATED)
@@ -120,6 +130,7 @@ def test_a_stateful_layer_refuses_a_short_last_batch(cls, jit_compile):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", SEQUENCE_LAYERS.values(), ids=SEQUENCE_LAYERS)
+@only_tensorflow
 def test_ragged_input_is_padded_and_masked(make):
     rows = [normal(length, 3, seed=length) for length in (4, 1, 2)]
     ragged = tf.RaggedTensor.from_row_lengths(np.concatenate(rows), [4, 1, 2])
@@ -130,6 +141,7 @@ def test_ragged_input_is_padded_and_masked(make):
 
 
 @pytest.mark.slow
+@only_tensorflow
 def test_ragged_tokens_train():
     tokens = tf.ragged.constant([[1, 2, 3], [4], [2, 2]])
     model = keras.Sequential([keras.layers.Embedding(5, 3), GRU(4), keras.layers.Dense(1)])
@@ -151,9 +163,9 @@ def test_a_slow_unit_moves_under_bfloat16(steps_per_call, path):
     layer = GRU(1, stateful=True, dtype="mixed_bfloat16")
     layer.build((1, None, 1))
     layer.set_weights([np.zeros((1, 3)), np.zeros((1, 3)), np.array([[7.0, 0, 20], [0, 0, 0]])])
-    call = tf.function(layer)
+    call = traced(layer)
     for _ in range(1000 // steps_per_call):
-        y = call(tf.zeros((1, steps_per_call, 1)))
+        y = call(keras.ops.zeros((1, steps_per_call, 1)))
     z = 1 / (1 + np.exp(-7.0))
     assert_close(y, np.full((1, 1), 1 - z**1000), 2**-8)
 
@@ -164,9 +176,9 @@ def test_an_lstm_counts_past_256_under_bfloat16(steps_per_call, path):
     layer = LSTM(1, stateful=True, return_state=True, dtype="mixed_bfloat16")
     layer.build((1, None, 1))
     layer.set_weights([np.zeros((1, 4)), np.zeros((1, 4)), np.full(4, 30.0)])  # c' = c + 1
-    call = tf.function(layer)
+    call = traced(layer)
     for _ in range(600 // steps_per_call):
-        _, _, c = call(tf.zeros((1, steps_per_call, 1)))
+        _, _, c = call(keras.ops.zeros((1, steps_per_call, 1)))
     assert_close(c, np.full((1, 1), 600), tolerance=0)
 
 
@@ -174,7 +186,7 @@ def test_simple_rnn_keeps_its_activity_regularizer():
     layer = SimpleRNN(3, activity_regularizer=keras.regularizers.L2(0.5))
     layer = SimpleRNN.from_config(layer.get_config())
     y = layer(normal(1, 4, 2))
-    assert_close(layer.losses, [0.5 * np.sum(np.square(y))])
+    assert_close(layer.losses, [0.5 * np.sum(np.square(to_numpy(y)))])
 
 
 @pytest.mark.parametrize("name", GATED)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import ROOT, assert_close, normal, outputs_and_gradients, randomize
+from support import ROOT, assert_close, normal, only_tensorflow, outputs_and_gradients, randomize
 
 import keras_rnn
 
@@ -148,6 +148,7 @@ STOCK = pytest.param(
 @pytest.mark.filterwarnings("ignore:.*destroy the mask")
 @pytest.mark.parametrize("m", [pytest.param(keras_rnn, id="ours"), STOCK])
 @pytest.mark.parametrize("check", ROWS.values())
+@only_tensorflow
 def test_a_row(check, m):
     check(m)
 

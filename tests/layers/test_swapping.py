@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import assert_close, normal, randomize
+from support import BACKEND, assert_close, normal, only_tensorflow, randomize
 
 import keras_rnn
 from keras_rnn import accelerate, explain, get_states, to_stock
@@ -111,6 +111,7 @@ def test_the_copy_keeps_weights_that_saving_would_merge():
     assert_close(accelerate(randomize(model)).get_weights(), model.get_weights(), tolerance=0)
 
 
+@only_tensorflow
 def test_the_copy_keeps_adapted_statistics_and_vocabularies():
     normalization, vectorization = layers.Normalization(), layers.TextVectorization()
     normalization.adapt(3 * X + 2)
@@ -191,12 +192,14 @@ def test_explain():
     forward, backward, custom, stock, other, stack = explain(model).splitlines()
     assert forward.startswith("forward_a (GRU): fused")
     assert backward.startswith("backward_a (GRU): fused")
-    assert custom.startswith("b (GRU): fused (")
-    assert custom.endswith("compiled because the kernel's own cells have no activation 'gelu'")
+    path = "fused (" if BACKEND == "tensorflow" else "portable"
+    assert custom.startswith(f"b (GRU): {path}")
+    assert "because the kernel's own cells have no activation 'gelu'" in custom
+    assert ("compiled only on TensorFlow" in other) == (BACKEND != "tensorflow")
     assert "accelerate" in stock
     assert "LSTMCell" in other
     assert stack.startswith("e (RNN): cell 0 fused")
-    assert "cell 1 portable" in stack
+    assert f"cell 1 {path}" in stack
     model.compile(jit_compile=True)
-    assert "XLA" in explain(model).splitlines()[0]
+    assert explain(model).splitlines()[0] == forward
     assert "no recurrent layers" in explain(layers.Dense(1))

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, slow_from
+from support import BACKEND, XLA, assert_close, slow_from, to_numpy
 
 from keras_rnn import accelerate
 
@@ -22,8 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 def train(model, batch, *, traced):
     """The predictions, the loss and metrics of a step, and the weights after it."""
-    predictions = model(batch[0])
-    model.run_eagerly = not traced
+    predictions = to_numpy(model(batch[0]))
+    model.run_eagerly = not traced and BACKEND != "jax"  # which compiles each eager operation
     if traced:  # with only the sizes known that the model fixes, as for a last short batch
         size = model.inputs[0].shape[1]
         signature = [
@@ -32,7 +32,7 @@ def train(model, batch, *, traced):
         ]
         signature[0] = tf.TensorSpec((None, size, *batch[0].shape[2:]), batch[0].dtype)
         present = tuple(spec for spec in signature if spec is not None)
-        step = tf.function(model.train_step, input_signature=[present])
+        step = tf.function(model.train_step, input_signature=[present], jit_compile=XLA)
         logs = step(tuple(part for part in batch if part is not None))
     else:
         logs = model.train_on_batch(*batch, return_dict=True)
@@ -49,16 +49,16 @@ def trainable_case(seed, *, traced):
         try:
             case = generate(attempt)
             expected = train(case.model, case.batch, traced=traced)
-        except (ValueError, TypeError, AttributeError, IndexError, tf.errors.OpError):
+        except (ValueError, TypeError, AttributeError, IndexError, RuntimeError, tf.errors.OpError):
             continue
         if is_finite(expected):
             return generate(attempt), expected
     raise AssertionError("stock Keras trains none of ten models")
 
 
-@pytest.mark.parametrize("seed", slow_from(2, SEEDS))
+@pytest.mark.parametrize("seed", slow_from(2, SEEDS, exhaustive=6))
 def test_a_model_that_stock_trains(seed, tmp_path):
-    traced = seed % 4 == 3
+    traced = XLA or (seed % 4 == 3 and BACKEND == "tensorflow")
     case, expected = trainable_case(seed, traced=traced)
     print(case.recipe)
     kept = accelerate(case.model, fix_masks=False)

@@ -20,3 +20,4 @@ void test_frozen_models();
 void test_programs();
 void test_sequences();
 void test_threads();
+void test_xla_handlers();

@@ -7,5 +7,6 @@ int main() {
   test_programs();
   test_sequences();
   test_threads();
+  test_xla_handlers();
   std::puts("ok");
 }

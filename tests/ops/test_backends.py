@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, exhaustive_from, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +14,7 @@ globals().update(runpy.run_path({str(ROOT / "tests/ops/without_tensorflow.py")!r
 """
 
 
-@pytest.fixture(params=["jax", "torch"])
+@pytest.fixture(params=exhaustive_from(1, ["torch", "jax"]))
 def run(request):
     pytest.importorskip(request.param)
     return lambda code, *arguments: run_python(

@@ -10,6 +10,7 @@ import tensorflow as tf
 from support import assert_close, normal, twins
 
 import keras_rnn
+from keras_rnn.ops.backends import xla
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which stands in for cuDNN")
 
@@ -180,7 +181,7 @@ def test_stocks_zeros_at_padded_steps_are_kept_or_mentioned(flag, cudnn_runs):
 
 
 @pytest.mark.parametrize("make", [keras_rnn.GRU, keras_rnn.SimpleRNN])
-def test_a_hidden_gpu_does_not_make_xla_the_default(make, monkeypatch):
+def test_a_hidden_gpu_makes_xla_the_default_only_if_it_has_the_kernel(make, monkeypatch):
     def default_is_xla(layer):
         model = keras.Sequential([keras.Input((5, 4)), layer])
         model.compile()
@@ -188,6 +189,7 @@ def test_a_hidden_gpu_does_not_make_xla_the_default(make, monkeypatch):
 
     devices = [tf.config.PhysicalDevice(f"/physical_device:{n}:0", n) for n in ("CPU", "GPU")]
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: devices)
+    assert default_is_xla(make(6)) == (xla.failure() is None)
+    monkeypatch.setattr(xla, "failure", lambda: "it is too old")
     assert not default_is_xla(make(6))
-    assert default_is_xla(make(6, "gelu"))
     assert default_is_xla(keras.layers.GRU(6))

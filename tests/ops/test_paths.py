@@ -124,7 +124,7 @@ def test_threads_are_the_least_of_all_limits(monkeypatch):
     assert backends.current().threads() == 3
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "first", ["keras_rnn.ops.backends.tensorflow_op", "keras_rnn.training", "keras_rnn.layers.gru"]
 )

@@ -84,6 +84,9 @@ def main(path):
     for frame in x.swapaxes(0, 1):
         output, state = keras.tree.flatten(step([frame, state]))
     assert_close(output, model(x)[:, -1])
+    assert "): fused (" in keras_rnn.explain(model)
+    with np.testing.assert_raises_regex(ImportError, "Trainer and Monitor need Keras's tensorflow"):
+        keras_rnn.Monitor("logs")
     assert sys.modules.get("tensorflow") is None
 
 

@@ -22,7 +22,11 @@ def commands(word):
 
 
 @pytest.fixture
-def clone(tmp_path):
+def clone(tmp_path, monkeypatch):
+    compiler = tmp_path / "c++"  # with the last word on optimising, which would take minutes
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
     unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
     for name in "keras_rnn", "examples":
         shutil.copytree(ROOT / name, tmp_path / "clone" / name, ignore=unbuilt)

@@ -38,7 +38,7 @@ def test_outputs(model, fused_calls):
     with np.load(folder / "expected.npz") as expected:
         for function in (w.run, weights.to_keras(w, return_sequences=True)):
             np.testing.assert_allclose(function(expected["x"]), expected["y"], rtol=0, atol=1e-4)
-    assert {call["cell"].split("_")[0] for call in fused_calls} == {w.cell}
+    assert {call.cell.split("_")[0] for call in fused_calls} == {w.cell}
 
 
 def test_to_cudnn_equals_the_storage_of_a_gpu_trained_lstm_stack():

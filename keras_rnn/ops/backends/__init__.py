@@ -1,21 +1,23 @@
 """The seam for frameworks: each says what it cannot run, and runs the rest."""
 
-import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import keras
 from keras import ops
 
 from keras_rnn.kernel import library
 from keras_rnn.ops import internals
-from keras_rnn.ops.recurrence import Cell, CustomCell, Form, Options, States, Tensor
+from keras_rnn.ops.recurrence import CustomCell, Form, Options, States, Tensor
 
 # (what is carried, the slices of one step) -> what is carried on
 LoopBody = Callable[[States, list[Tensor]], States]
 # The first `keep` of the carried tensors after every step, each (T, B, ...), and all at the end.
 LoopResult = tuple[list[Tensor], States]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_loaded: dict[str, "Backend"] = {}
 
 
 class Backend:
@@ -53,11 +55,11 @@ class Backend:
         return bool(is_ok and is_ok(keras.activations.tanh, keras.activations.sigmoid, False, True))
 
     def compiles_by_default_on_cpu(self) -> bool:
-        """Whether jit_compile="auto" takes the kernel from a model that runs on a CPU."""
+        """Whether jit_compile="auto" chooses XLA for a model that runs on a CPU."""
         return False
 
-    def allows_use_cudnn_without_it(self, form: Form, options: Options) -> bool:
-        """Whether a stock layer with use_cudnn=True runs unmasked input where there is no cuDNN."""
+    def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
+        """Whether a layer with use_cudnn=True runs where there is no cuDNN, as a stock one does."""
         return False
 
     def stock_padding(self, options: Options) -> str | None:
@@ -65,8 +67,13 @@ class Backend:
         zeroes = options.return_sequences and options.zero_output_for_mask
         return "mirrored" if zeroes and options.unroll and options.go_backwards else None
 
-    def kernel_obstacle(self, form: Form) -> str | None:
-        return f"the Keras backend is {keras.backend.backend()}, not tensorflow"
+    def reason_against_kernel(self) -> str | None:
+        """Why no cell can run on the kernel here, though no GPU is in the way."""
+        return f"the kernel does not serve the {keras.backend.backend()} backend"
+
+    def reason_against_tensors(self, tensors: list[Tensor | None]) -> str | None:
+        """Why the kernel cannot serve this one call, of which the first tensor is the sequence."""
+        return None
 
     def kernel_failure(self) -> str | None:
         """Why a kernel that should be there is not."""
@@ -75,13 +82,20 @@ class Backend:
     def threads(self) -> int:
         return library.threads()
 
+    def absent(self, like: Tensor, is_mask: bool = False) -> Tensor:
+        """What the kernel is given for a tensor that is left out."""
+        return ops.zeros((0,), "bool" if is_mask else like.dtype)
+
     def run_kernel(
-        self, cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
+        self, inputs: Any, settings: Any, options: Options
     ) -> tuple[Tensor | None, States]:
-        raise NotImplementedError(self.kernel_obstacle(cell.form))
+        """With the `Inputs` and `Settings` of `fused.py`."""
+        raise NotImplementedError
 
     def compiler_obstacle(self) -> str | None:
-        return f"the Keras backend is {keras.backend.backend()}, not tensorflow"
+        return (
+            f"cells are compiled only on TensorFlow, and the backend is {keras.backend.backend()}"
+        )
 
     def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Any:
         """A `Compilation` for these tensors. Raises `NotCompiled`."""
@@ -129,12 +143,24 @@ def unrolled(
     return [stack(list(steps)) for steps in zip(*history, strict=True)], carried
 
 
+def asked_while_tracing(function: Function) -> Function:
+    """Has torch.compile call a function, where it would try to compile ctypes and the like."""
+    if keras.backend.backend() != "torch":
+        return function
+    return importlib.import_module("torch").compiler.assume_constant_result(function)
+
+
 def current() -> Backend:
-    return _backend(keras.backend.backend())
+    name = _load()
+    return _loaded[name]
 
 
-@functools.cache
-def _backend(name: str) -> Backend:
-    if name not in ("tensorflow", "jax", "torch"):
-        return Backend()
-    return importlib.import_module(f"{__name__}.{name}").BACKEND
+@asked_while_tracing
+def _load() -> str:
+    name = keras.backend.backend()
+    if name not in _loaded:
+        is_known = name in ("tensorflow", "jax", "torch")
+        _loaded[name] = (
+            importlib.import_module(f"{__name__}.{name}").BACKEND if is_known else Backend()
+        )
+    return name

@@ -1,12 +1,15 @@
-"""JAX: `scan` on a CPU, and Keras's cuDNN call for an LSTM on a GPU."""
+"""JAX: the kernel on a CPU, and Keras's cuDNN call for an LSTM on a GPU."""
 
+import functools
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from keras_rnn.ops import internals
 from keras_rnn.ops.backends import Backend
-from keras_rnn.ops.recurrence import Form, Options
+from keras_rnn.ops.backends.fused import ABSENT, Inputs, Settings
+from keras_rnn.ops.recurrence import Form, Options, States, Tensor
 
 
 class JaxBackend(Backend):
@@ -16,8 +19,31 @@ class JaxBackend(Backend):
     }
     cudnn_kinds = ("lstm",)
 
-    def allows_use_cudnn_without_it(self, form: Form, options: Options) -> bool:
-        return form.kind == "gru" and not options.unroll
+    def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
+        return form.kind == "gru" and not (options.unroll or is_masked)
+
+    def reason_against_kernel(self) -> str | None:
+        device = jax.config.jax_default_device or jax.default_backend()
+        if (platform := getattr(device, "platform", device)) != "cpu":
+            return f"it runs on a {platform.upper()}"
+        if self.kernel_failure():
+            return None  # which has a warning of its own
+        if failure := _load_failure():
+            return failure
+        # XLA would run the whole batch on each device.
+        if jax.device_count("cpu") > 1 or not jax.sharding.get_abstract_mesh().empty:
+            return "JAX has several CPU devices or a mesh, and the kernel cannot be sharded"
+        return None
+
+    def absent(self, like: Tensor, is_mask: bool = False) -> Tensor:
+        return np.zeros(ABSENT, bool if is_mask else like.dtype)
+
+    def run_kernel(
+        self, inputs: Inputs, settings: Settings, options: Options
+    ) -> tuple[Tensor | None, States]:
+        from keras_rnn.ops.backends import jax_op
+
+        return jax_op.run(inputs, settings, options.return_sequences)
 
     def stock_padding(self, options: Options) -> str | None:
         return None if options.zero_output_for_mask else "state"
@@ -26,6 +52,19 @@ class JaxBackend(Backend):
         feature = "dropout in a cell that is stepped by hand"
         state = internals.optional("jax.extend.core", "get_opaque_trace_state", feature)
         return state and state()
+
+
+@functools.cache
+def _load_failure() -> str | None:
+    """The interfaces are young, so any of them may be missing, or differ."""
+    try:
+        from keras_rnn.ops.backends import jax_op
+
+        jax_op.register()
+        jax.sharding.get_abstract_mesh()
+    except Exception as error:
+        return f"JAX {jax.__version__} cannot call the kernel ({internals.in_short(error)})"
+    return None
 
 
 BACKEND = JaxBackend()

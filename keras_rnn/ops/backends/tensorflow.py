@@ -1,7 +1,10 @@
-"""TensorFlow: our op on a CPU, cuDNN on a GPU, and a while loop under XLA and for export."""
+"""TensorFlow: our op on a CPU, also under XLA, cuDNN on a GPU, and a while loop for export."""
 
+import itertools
 import os
 import sys
+import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -10,10 +13,11 @@ import tensorflow as tf
 
 from keras_rnn.kernel import library
 from keras_rnn.ops import internals
-from keras_rnn.ops.backends import Backend, LoopBody, LoopResult, tensorflow_op
+from keras_rnn.ops.backends import Backend, LoopBody, LoopResult, tensorflow_op, xla
+from keras_rnn.ops.backends.fused import Inputs, Settings
 from keras_rnn.ops.compiler.compilation import Compilation
 from keras_rnn.ops.compiler.tracing import StepGraph
-from keras_rnn.ops.recurrence import Cell, CustomCell, Form, Options, States, Tensor
+from keras_rnn.ops.recurrence import CustomCell, Form, Options, States, Tensor
 
 _KERNEL_IN_GRAPHS = "the fused kernel inside tf.function"
 # An eager call traces its cell anew, since any Python value may have changed. That takes as long as
@@ -33,14 +37,26 @@ class TensorFlowBackend(Backend):
 
     def reason_for_plain_operations(self, jit_compile: bool = False) -> str | None:
         try:
-            if jit_compile or _is_tracing_for_xla():
-                return "XLA compiles it (jit_compile=True), and cannot compile a custom op"
             if _is_tracing_for_export():
                 return "it is being exported, and the file must run without keras_rnn"
+            if not (jit_compile or _is_tracing_for_xla()):
+                return None
+            if _is_tracing_a_signature():
+                return "it is a concrete function for XLA, which a SavedModel would keep as it is"
         except internals.UnsupportedRelease as error:
             error.warn_once()
             return "this TensorFlow does not say what a function is traced for"
-        return None
+        # XLA compiles a function for one device, whatever scopes are inside it.
+        if others := {device.device_type for device in tf.config.get_visible_devices()} - {"CPU"}:
+            return f"XLA compiles it (jit_compile=True), on a machine with a {min(others)}"
+        return None if self.kernel_failure() else xla.failure()
+
+    def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
+        return _is_tracing_for_xla()
+
+    def keeps_side_effects(self) -> bool:
+        """XLA and the converters drop assertions, and cannot call Python."""
+        return not (self.reason_for_plain_operations() or _is_tracing_for_xla())
 
     def is_on_gpu(self) -> bool:
         if not tf.config.get_visible_devices("GPU"):
@@ -56,12 +72,11 @@ class TensorFlowBackend(Backend):
         devices = {device.device_type for device in tf.config.list_physical_devices()}
         return devices - {"CPU"} == {"GPU"}
 
-    def kernel_obstacle(self, form: Form) -> str | None:
-        for function in (form.activation, form.gate_activation):
-            if self.activation_name(function) is None:
-                name = getattr(function, "__name__", type(function).__name__)
-                return f"the kernel's own cells have no activation {name!r}"
+    def reason_against_kernel(self) -> str | None:
         return None
+
+    def reason_against_tensors(self, tensors: list[Tensor | None]) -> str | None:
+        return xla.reason_against(tensors[0]) if _is_tracing_for_xla() else None
 
     def kernel_failure(self) -> str | None:
         return tensorflow_op.load().failure
@@ -71,24 +86,22 @@ class TensorFlowBackend(Backend):
         wanted = tf.config.threading.get_intra_op_parallelism_threads()
         return library.threads(wanted or (int(variable) if variable.isdecimal() else 0))
 
-    def run_kernel(
-        self, cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
-    ) -> tuple[Tensor | None, States]:
-        settings = {
-            "activation": self.activation_name(cell.form.activation),
-            "gate_activation": self.activation_name(cell.form.gate_activation),
-            **self._resources(),
-        }
-        return tensorflow_op.run(cell, x, states, mask, options, settings)
+    def absent(self, like: Tensor, is_mask: bool = False) -> Tensor:
+        return tensorflow_op.or_absent(None, tf.bool if is_mask else like.dtype)
 
-    def _resources(self) -> dict[str, Any]:
-        return {"instruction_set": library.instruction_set(), "threads": self.threads()}
+    def run_kernel(
+        self, inputs: Inputs, settings: Settings, options: Options
+    ) -> tuple[Tensor | None, States]:
+        return tensorflow_op.run(
+            inputs, settings._asdict() | {"in_xla": _is_tracing_for_xla()}, options
+        )
 
     def compiler_obstacle(self) -> str | None:
         return None
 
     def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Compilation:
-        return Compilation(cell, sequences, states, self._resources())
+        settings = {"instruction_set": library.instruction_set(), "threads": self.threads()}
+        return Compilation(cell, sequences, states, settings | {"in_xla": _is_tracing_for_xla()})
 
     def is_worth_compiling(self, steps: int | None) -> bool:
         if tf.executing_eagerly():
@@ -139,7 +152,7 @@ class TensorFlowBackend(Backend):
         return dense, tf.sequence_mask(ragged.row_lengths(), tf.shape(dense)[1])
 
     def require_rows(self, sequences: Tensor, rows: int, message: str) -> Tensor:
-        if self.reason_for_plain_operations():  # XLA and the converters drop assertions
+        if not self.keeps_side_effects():
             return tf.ensure_shape(sequences, [rows, *sequences.shape[1:]])
         actual = tf.shape(sequences)[0]
         with tf.control_dependencies([tf.debugging.Assert(actual == rows, [message, actual])]):
@@ -175,15 +188,30 @@ def _is_tracing_for_export() -> bool:
         cls.__module__.rpartition(".")[0]
         for cls in (keras.export.ExportArchive, tf.lite.TFLiteConverter)
     )
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        module = f"{frame.f_globals.get('__name__')}."
+    for frame, module in _callers():
         if module.startswith((f"{keras_export}.", f"{lite}.", "tf2onnx.", "openvino.")):
             return True
         if frame.f_code is getattr(keras.Model.export, "__code__", None):
             return True
-        frame = frame.f_back
     return False
+
+
+def _is_tracing_a_signature() -> bool:
+    """Whether the user asked for a concrete function that takes no gradient."""
+    module = "tensorflow.python.eager.record"
+    if internals.private(module, "could_possibly_record", _KERNEL_IN_GRAPHS)():
+        return False
+    return any(
+        frame.f_code.co_name == "get_concrete_function"
+        and not caller.startswith(("tensorflow.", "keras."))
+        for (frame, _), (_, caller) in itertools.pairwise(_callers())
+    )
+
+
+def _callers() -> Iterator[tuple[FrameType, str]]:
+    """Each with the name of its module, and a dot."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        yield frame, f"{frame.f_globals.get('__name__')}."
 
 
 BACKEND = TensorFlowBackend()

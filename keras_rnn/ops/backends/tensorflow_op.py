@@ -3,25 +3,15 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
-import keras
 import tensorflow as tf
 
 from keras_rnn.kernel import library
-from keras_rnn.ops import internals, portable
-from keras_rnn.ops.recurrence import Cell, Form, Options, States, Tensor
-
-_SHARED_ATTRIBUTES = (
-    "cell",
-    "activation",
-    "gate_activation",
-    "go_backwards",
-    "zero_output_for_mask",
-    "instruction_set",
-    "threads",
-)
+from keras_rnn.ops import internals
+from keras_rnn.ops.backends import fused, xla
+from keras_rnn.ops.backends.fused import Inputs, Settings, or_none
+from keras_rnn.ops.recurrence import Options, States, Tensor
 
 
 class Glue(NamedTuple):
@@ -43,32 +33,11 @@ def load() -> Glue:
     return Glue(ops)
 
 
-class Inputs(NamedTuple):
-    """The first inputs of both ops. One that is left out has shape (0,)."""
-
-    x: Tensor
-    initial_states: States
-    kernel: Tensor
-    recurrent_kernel: Tensor
-    bias: Tensor
-    mask: Tensor
-    input_dropout: Tensor
-    recurrent_dropout: Tensor
-
-    @classmethod
-    def split(cls, op: tf.Operation) -> tuple["Inputs", list[Tensor]]:
-        """These inputs of an op, and the ones that follow them."""
-        flat = iter(op.inputs)
-        x, states = next(flat), list(islice(flat, op.get_attr("states")))
-        return cls(x, states, *islice(flat, len(cls._fields) - 2)), list(flat)
-
-    @property
-    def weights(self) -> list[Tensor]:
-        return [self.kernel, self.recurrent_kernel, self.bias]
-
-    @property
-    def differentiable(self) -> list[Tensor]:
-        return [self.x, *self.initial_states, *self.weights]
+def attributes_of(op: tf.Operation | xla.Op, names: Sequence[str]) -> dict[str, Any]:
+    """Those that the ops of a gradient share with this one, and `in_xla`, which stands for none."""
+    found = {name: op.get_attr(name) for name in names}
+    found = {k: v.decode() if isinstance(v, bytes) else v for k, v in found.items()}
+    return found | {"in_xla": isinstance(op, xla.Op)}
 
 
 def forward(
@@ -80,21 +49,34 @@ def forward(
     input_gradient: bool = True,
     weight_gradients: bool = True,
 ) -> tuple[Tensor, States, Tensor]:
-    outputs, final_states, saved = load().ops.keras_rnn_forward(
-        *inputs,
-        **attributes,
-        return_sequences=return_sequences,
-        save=save,
-        input_gradient=input_gradient,
-        weight_gradients=weight_gradients,
-    )
+    attributes = attributes | {
+        "return_sequences": return_sequences,
+        "save": save,
+        "input_gradient": input_gradient,
+        "weight_gradients": weight_gradients,
+    }
+    dtype, units = inputs.x.dtype, inputs.recurrent_kernel.shape[0]
+    if attributes.pop("in_xla"):
+        width = fused.saved_width(inputs, _settings(attributes))
+        results = [
+            xla.Result.of(dtype, return_sequences or save, axes=2, rest=(units,)),
+            *[xla.Result(dtype, axes=1, rest=(units,))] * len(inputs.initial_states),
+            xla.Result.of(tf.uint8, save, axes=2, rest=(width,)),
+        ]
+        attributes["states"] = len(inputs.initial_states)
+        outputs, *final_states, saved = xla.call(
+            "forward", inputs.flat, attributes, results, _forward_gradient
+        )
+    else:
+        outputs, final_states, saved = load().ops.keras_rnn_forward(*inputs, **attributes)
     if not tf.executing_eagerly():
-        (batch, steps, _), units = inputs.x.shape, inputs.recurrent_kernel.shape[0]
+        batch, steps, _ = inputs.x.shape
         batch = inputs.initial_states[0].shape[0] if batch is None else batch
         outputs.set_shape([batch, steps, units] if return_sequences or save else [0])
         for state in final_states:
             state.set_shape([batch, units])
-        saved.set_shape([None])
+        if saved.shape.rank is None:
+            saved.set_shape([None])
     return outputs, list(final_states), saved
 
 
@@ -110,18 +92,23 @@ def backward(
 ) -> list[Tensor | None]:
     """The gradients of `inputs.differentiable`, with None for those that were not asked for."""
     pairs = zip(inputs.initial_states, d_states, strict=True)
-    results = load().ops.keras_rnn_backward(
-        *inputs,
-        outputs,
-        saved,
-        or_absent(d_outputs, inputs.x.dtype),
-        [tf.zeros_like(state) if d_state is None else d_state for state, d_state in pairs],
-        **attributes,
-        input_gradient=input_gradient,
-        weight_gradients=weight_gradients,
-    )
-    gradients = tf.nest.flatten(results)
-    computed = which_computed(inputs, input_gradient, weight_gradients)
+    d_states = [tf.zeros_like(state) if d_state is None else d_state for state, d_state in pairs]
+    rest = outputs, saved, or_absent(d_outputs, inputs.x.dtype), d_states
+    attributes = attributes | {
+        "input_gradient": input_gradient,
+        "weight_gradients": weight_gradients,
+    }
+    computed = inputs.which_computed(input_gradient, weight_gradients)
+    if attributes.pop("in_xla"):
+        results = [
+            xla.Result.of(x.dtype, computed[index], like=index, axes=len(x.shape))
+            for index, x in enumerate(inputs.differentiable)
+        ]
+        attributes["states"] = len(d_states)
+        tensors = [*inputs.flat, *tf.nest.flatten(rest)]
+        gradients = xla.call("backward", tensors, attributes, results, _backward_gradient)
+    else:
+        gradients = tf.nest.flatten(load().ops.keras_rnn_backward(*inputs, *rest, **attributes))
     if not tf.executing_eagerly():
         sources = inputs.differentiable
         for gradient, source, is_computed in zip(gradients, sources, computed, strict=True):
@@ -129,43 +116,18 @@ def backward(
     return [g if is_computed else None for g, is_computed in zip(gradients, computed, strict=True)]
 
 
-def which_computed(inputs: Inputs, input_gradient: bool, weight_gradients: bool) -> list[bool]:
-    return [input_gradient, *[True] * len(inputs.initial_states), *[weight_gradients] * 3]
+def _settings(attributes: dict[str, Any]) -> Settings:
+    return Settings(*(attributes[name] for name in Settings._fields))
 
 
 def or_absent(tensor: Tensor | None, dtype: tf.DType) -> Tensor:
     return tf.constant([], dtype) if tensor is None else tensor
 
 
-def or_none(tensor: Tensor) -> Tensor | None:
-    return None if tensor.shape.rank == 1 and tensor.shape[0] == 0 else tensor
-
-
 def run(
-    cell: Cell,
-    x: Tensor,
-    states: States,
-    mask: Tensor | None,
-    options: Options,
-    settings: dict[str, Any],
+    inputs: Inputs, attributes: dict[str, Any], options: Options
 ) -> tuple[Tensor | None, States]:
-    """`settings` are the activations' names, the instruction set and the number of threads."""
-    inputs = Inputs(
-        x,
-        states,
-        cell.kernel,
-        cell.recurrent_kernel,
-        or_absent(cell.bias, x.dtype),
-        or_absent(mask, tf.bool),
-        or_absent(cell.input_dropout, x.dtype),
-        or_absent(cell.recurrent_dropout, x.dtype),
-    )
-    attributes = {
-        "cell": cell.form.kind,
-        "go_backwards": options.go_backwards,
-        "zero_output_for_mask": options.zero_output_for_mask,
-        **settings,
-    }
+    """`attributes` are the `Settings`, and whether the call is `in_xla`."""
     watched = is_watched(inputs.differentiable)
     if tf.executing_eagerly() and watched:
         return _run_under_eager_tape(inputs, attributes, options.return_sequences)
@@ -176,7 +138,7 @@ def run(
         attributes,
         return_sequences=options.return_sequences,
         save=watched or (options.training and not tf.executing_eagerly()),
-        input_gradient=not watched or is_watched([x]),
+        input_gradient=not watched or is_watched([inputs.x]),
         weight_gradients=not watched or is_watched(inputs.weights),
     )
     return outputs if options.return_sequences else None, final_states
@@ -211,9 +173,9 @@ def _run_under_eager_tape(
 
 @tf.RegisterGradient("KerasRnnForward")
 def _forward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor | None]:
-    inputs, _ = Inputs.split(op)
+    inputs, _ = Inputs.split(op.inputs, op.get_attr("states"))
     d_outputs, *d_states, _ = incoming
-    attributes = {name: op.get_attr(name) for name in _SHARED_ATTRIBUTES}
+    attributes = attributes_of(op, Settings._fields)
     outputs, *_, saved = op.outputs if op.get_attr("save") else forward(inputs, attributes)
     d_outputs = d_outputs if op.get_attr("return_sequences") else None
     known = (inputs, attributes, outputs, saved, d_outputs, d_states)
@@ -229,23 +191,14 @@ def _forward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor
 @tf.RegisterGradient("KerasRnnBackward")
 def _backward_gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor | None]:
     """Second derivatives are rare, so they recompute the first through the portable path."""
-    inputs, (_, _, *upstream) = Inputs.split(op)
-    dropout = or_none(inputs.input_dropout), or_none(inputs.recurrent_dropout)
-    options = Options(
-        return_sequences=or_none(upstream[0]) is not None,
-        go_backwards=op.get_attr("go_backwards"),
-        zero_output_for_mask=op.get_attr("zero_output_for_mask"),
-    )
+    inputs, (_, _, *upstream) = Inputs.split(op.inputs, op.get_attr("states"))
+    settings = _settings(attributes_of(op, Settings._fields))
+    return_sequences = or_none(upstream[0]) is not None
 
     def run_portably(sources: list[Tensor]) -> list[Tensor | None]:
-        x, *states, kernel, recurrent_kernel, bias = sources
-        cell = Cell(_form_of(op), kernel, recurrent_kernel, or_none(bias), *dropout)
-        outputs, final_states = portable.run(cell, x, states, or_none(inputs.mask), options)
-        return [outputs, *final_states]
+        return fused.run_portably(inputs.with_differentiable(sources), settings, return_sequences)
 
-    computed = which_computed(
-        inputs, op.get_attr("input_gradient"), op.get_attr("weight_gradients")
-    )
+    computed = inputs.which_computed(op.get_attr("input_gradient"), op.get_attr("weight_gradients"))
     d_first = [
         d if is_computed else None for d, is_computed in zip(incoming, computed, strict=True)
     ]
@@ -284,8 +237,3 @@ def _pull_back(
     if not pairs:
         return [None] * len(sources)
     return tape.gradient([t for t, _ in pairs], sources, [d for _, d in pairs])
-
-
-def _form_of(op: tf.Operation) -> Form:
-    kind, *activations = (tf.compat.as_str(op.get_attr(name)) for name in _SHARED_ATTRIBUTES[:3])
-    return Form(kind, *map(keras.activations.get, activations))

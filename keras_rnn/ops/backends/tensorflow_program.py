@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_rnn.kernel.program import Program, Timing
 from keras_rnn.ops import portable
-from keras_rnn.ops.backends import tensorflow_op
-from keras_rnn.ops.backends.tensorflow_op import is_watched, or_absent, or_none
+from keras_rnn.ops.backends import tensorflow_op, xla
+from keras_rnn.ops.backends.fused import or_none
+from keras_rnn.ops.backends.tensorflow_op import attributes_of, is_watched, or_absent
 from keras_rnn.ops.compiler import assembly, evaluation
 from keras_rnn.ops.compiler.expressions import Step
 from keras_rnn.ops.recurrence import Options, States, Tensor
@@ -85,7 +86,7 @@ class Programs:
     def run(
         self, arrays: Arrays, options: Options, settings: dict[str, Any]
     ) -> tuple[list[Tensor], States]:
-        """`settings` are the instruction set and the number of threads."""
+        """`settings` are the instruction set, the number of threads, and `in_xla`."""
         attributes = {
             "go_backwards": options.go_backwards,
             "zero_output_for_mask": options.zero_output_for_mask,
@@ -163,31 +164,36 @@ class Programs:
         earlier_states: Sequence[Tensor] = (),
     ) -> Results:
         program = encoded.program
-        pairs = zip(arrays.parameters, program.parameters, strict=True)
-        with_gradient = [tensor for tensor, declared in pairs if declared.has_gradient]
-        results = Results(
-            *tensorflow_op.load().ops.keras_rnn_program(
-                or_absent(arrays.mask, tf.bool),
-                *arrays[:3],
-                or_absent(saved, tf.uint8),
-                list(earlier_states),
-                code=encoded.code,
-                hint=f"{self._key} {role} {''.join('01'[flag] for flag in flags)}",
-                output_count=len(program.outputs),
-                gradient_count=len(with_gradient),
-                **attributes,
-            )
+        tensors = (
+            or_absent(arrays.mask, tf.bool),
+            *arrays[:3],
+            or_absent(saved, tf.uint8),
+            list(earlier_states),
         )
-        if not tf.executing_eagerly():
-            batch, steps = arrays.inputs[0].shape[:2]
-            for y, (timing, width) in zip(results.outputs, program.outputs, strict=True):
-                is_last = timing == Timing.OUTPUT and attributes["only_last_output"]
-                is_per_row = is_last or timing == Timing.ROW
-                y.set_shape([batch, width] if is_per_row else [batch, steps, width])
-            like = [*arrays.states, *with_gradient]
-            for y, x in zip([*results.states, *results.gradients], like, strict=True):
-                y.set_shape(x.shape)
-        return results
+        shapes = _result_shapes(program, arrays, attributes["only_last_output"])
+        attributes = attributes | {
+            "code": encoded.code,
+            "hint": f"{self._key} {role} {''.join('01'[flag] for flag in flags)}",
+            "output_count": len(shapes.outputs),
+            "gradient_count": len(shapes.gradients),
+        }
+        flat = tf.nest.flatten(tensors)
+        if not attributes.pop("in_xla"):
+            results = Results(*tensorflow_op.load().ops.keras_rnn_program(*tensors, **attributes))
+            if not tf.executing_eagerly():
+                for y, shape in zip(chain(*results[:3]), chain(*shapes[:3]), strict=True):
+                    y.set_shape(shape.shape(flat))
+            return results
+        for name, group in zip(("input", "parameter", "state"), arrays[:3], strict=True):
+            attributes[f"{name}_count"] = len(group)
+        width = program.saved_width * arrays.inputs[0].dtype.size if role == "saving" else 0
+        wanted = [
+            *chain(*shapes[:3]),
+            xla.Result.of(tf.uint8, width > 0, like=1, axes=2, rest=(width,)),
+        ]
+        found = iter(xla.call("program", flat, attributes, wanted, _gradient))
+        outputs, states, gradients = (list(islice(found, len(group))) for group in shapes[:3])
+        return Results(outputs, states, gradients, next(found))
 
     def run_portably(self, arrays: Arrays, options: Options) -> list[Tensor]:
         """The outputs and the final states, in plain operations."""
@@ -211,11 +217,25 @@ class Programs:
         return [*(outputs or last), *states]
 
 
+def _result_shapes(program: Program, arrays: Arrays, only_last_output: bool) -> Results:
+    """By the op's inputs, of which the mask is the first and a sequence the second."""
+    dtype, outputs = arrays.inputs[0].dtype, []
+    for timing, width in program.outputs:
+        is_per_row = timing == Timing.ROW or (timing == Timing.OUTPUT and only_last_output)
+        outputs.append(xla.Result(dtype, like=1, axes=1 if is_per_row else 2, rest=(width,)))
+    alike = [xla.Result(dtype, 1 + i, len(x.shape)) for i, x in enumerate(arrays.differentiable)]
+    _, parameters, states, _ = arrays.like(alike)
+    pairs = zip(parameters, program.parameters, strict=True)
+    return Results(
+        outputs, states, [each for each, declared in pairs if declared.has_gradient], None
+    )
+
+
 @tf.RegisterGradient("KerasRnnProgram")
 def _gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor | None]:
-    key, role, digits = op.get_attr("hint").decode().split(" ")
+    key, role, digits = tf.compat.as_str(op.get_attr("hint")).split(" ")
     programs, flags = _registry[key], [digit == "1" for digit in digits]
-    attributes = {name: op.get_attr(name) for name in _SHARED_ATTRIBUTES}
+    attributes = attributes_of(op, _SHARED_ATTRIBUTES)
     mask, *rest = op.inputs
     given = iter(rest)
     counts = (op.get_attr(f"{name}_count") for name in ("input", "parameter", "state"))

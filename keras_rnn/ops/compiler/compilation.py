@@ -154,7 +154,7 @@ class Compilation:
 
             arrays = self._arrays(replay, tf.float64, step_input, list(map(replay, trace.states)))
             options = Options(return_sequences=False)
-            outputs, states = self.programs.run(arrays, options, self._settings)
+            outputs, states = self.programs.run(arrays, options, self._settings | {"in_xla": False})
             traced = [tf.reshape(y, [-1]) for y in traced]
             compiled = [tf.reshape(y, [-1]) for y in (*outputs, *states)]
         directions = [tf.constant(random.uniform(-1, 1, y.shape)) for y in traced]

@@ -1,17 +1,12 @@
 // TensorFlow's attributes, inputs and outputs as C++ values, with errors as exceptions.
 #pragma once
 
-#include <deque>
-#include <memory>
-#include <new>
-#include <vector>
-
-#include "../keras_rnn.h"
+#include "../framework_ops.h"
 #include "tf_api.h"
 
 namespace keras_rnn::tf {
 
-using Shape = std::vector<std::int64_t>;
+using glue::Holds, glue::Shape;
 
 inline int size_of(DataType type) { return type == kDouble ? 8 : type == kFloat ? 4 : 1; }
 
@@ -38,7 +33,7 @@ void report_errors(Target* target, void (*fail)(Target*, Status*), Function func
   try {
     function();
   } catch (const std::bad_alloc&) {
-    report(kResourceExhausted, "keras_rnn ran out of memory. Use fewer rows or steps per batch.");
+    report(kResourceExhausted, glue::kOutOfMemory);
   } catch (const std::exception& error) {
     report(kInvalidArgument, error.what());
   }
@@ -77,13 +72,14 @@ class Attributes {
   OwnedStatus status_;
 };
 
-// One run of an op. Inputs are read, and outputs made, in the order of its definition. An optional
-// tensor that is left out has shape (0,).
-class Call {
+class Call : public glue::CallBase<Call> {
  public:
-  explicit Call(Context* context) : context_(context) {}
+  using Attributes = tf::Attributes;
 
-  keras_rnn_array input() {
+  Call(Context* context, DataType numbers) : context_(context), numbers_(numbers) {}
+
+  // TensorFlow has checked its type.
+  keras_rnn_array input(Holds = Holds::kNumbers) {
     Tensor* raw = nullptr;
     api().GetInput(context_, inputs_++, &raw, status_);
     status_.check();
@@ -95,19 +91,12 @@ class Call {
     return array(api().TensorData(raw), std::move(shape));
   }
 
-  keras_rnn_array optional_input() {
-    const keras_rnn_array array = input();
-    return array.rank == 1 && array.shape[0] == 0 ? keras_rnn_array{} : array;
-  }
-
   // The memory is the kernel's, since TensorFlow's allocator would fetch fresh pages for each large
   // result.
-  keras_rnn_array output(DataType type, Shape shape, bool wanted = true) {
+  keras_rnn_array output(Shape shape, bool wanted = true, Holds holds = Holds::kNumbers) {
     if (!wanted) shape = {0};
-    std::size_t bytes = size_of(type);
-    for (std::int64_t size : shape) {
-      if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
-    }
+    const DataType type = holds == Holds::kNumbers ? numbers_ : kUint8;
+    const std::size_t bytes = count_of(shape, size_of(type));
     void* data = nullptr;
     void* handle = keras_rnn_allocate(bytes, &data);
     if (!handle) throw std::bad_alloc();
@@ -124,14 +113,9 @@ class Call {
  private:
   using OwnedTensor = std::unique_ptr<Tensor, void (*)(Tensor*)>;
 
-  keras_rnn_array array(void* data, Shape shape) {
-    const Shape& kept = shapes_.emplace_back(std::move(shape));
-    return {data, kept.data(), static_cast<std::int64_t>(kept.size())};
-  }
-
   Context* context_;
+  DataType numbers_;
   OwnedStatus status_;
-  std::deque<Shape> shapes_;
   int inputs_ = 0, outputs_ = 0;
 };
 

@@ -1,0 +1,21 @@
+"""A layer of ours and its stock twin, for the tests of each framework's transformations."""
+
+import numpy as np
+import pytest
+from support import exhaustive_from, normal, twins
+
+X = normal(3, 5, 4)
+MASK = np.array([[1, 1, 1, 0, 0], [1, 1, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
+
+
+def gru():
+    return twins(lambda m: m.GRU(6, return_sequences=True), X.shape)
+
+
+def lstm():
+    return twins(lambda m: m.LSTM(6, go_backwards=True, use_bias=False), X.shape)
+
+
+both_cells = pytest.mark.parametrize(
+    "make", exhaustive_from(1, [gru, lstm])
+)

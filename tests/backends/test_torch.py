@@ -1,0 +1,171 @@
+"""What PyTorch can do with a stock layer, it can do with ours. Run with KERAS_BACKEND=torch."""
+
+import keras
+import pytest
+from support import BACKEND, assert_close, exhaustive_from, normal, twins
+
+import keras_rnn
+from keras_rnn.kernel import api
+
+from .pairs import MASK, X, both_cells, gru
+
+if BACKEND != "torch":
+    pytest.skip("needs KERAS_BACKEND=torch", allow_module_level=True)
+
+import torch
+import torch.utils.checkpoint
+from torch import func
+from torch.autograd import forward_ad, functional
+
+MANY = torch.tensor(normal(2, *X.shape, seed=3))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Those that ran on the kernel."""
+    names = set()
+
+    def spy_on(real):
+        return lambda *arguments, **flags: names.add(real.__name__) or real(*arguments, **flags)
+
+    for function in (api.forward, api.backward):
+        monkeypatch.setattr(api, function.__name__, spy_on(function))
+    return names
+
+
+def weights_of(layer):
+    return [weight.value for weight in layer.trainable_weights]
+
+
+def score(f):
+    return lambda x: f(x).sin().sum()
+
+
+def gradients(loss, x, weights, **flags):
+    return torch.autograd.grad(loss, [x, *weights], **flags)
+
+
+def penalty(f, x, weights):
+    first = gradients(score(f)(x), x, weights, create_graph=True)
+    return gradients(sum(g.square().sum() for g in first), x, weights)
+
+
+def in_place(f, x, weights):
+    y = f(x)
+    y += 1
+    return gradients(y.square().sum(), x, weights)
+
+
+def twice(f, x, weights):
+    loss = score(f)(x)
+    return gradients(loss, x, weights, retain_graph=True), gradients(loss, x, weights)
+
+
+def checkpointed(f, x, weights):
+    return gradients(
+        torch.utils.checkpoint.checkpoint(score(f), x, use_reentrant=False), x, weights
+    )
+
+
+def dual(f, x, _):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(f(forward_ad.make_dual(x, MANY[0]))))
+
+
+def under(mode):
+    return lambda f, x, _: mode()(f)(x)
+
+
+FORWARD, BOTH = {"forward"}, {"forward", "backward"}
+USES = {
+    "no_grad": (under(torch.no_grad), FORWARD),
+    "inference_mode": (under(torch.inference_mode), FORWARD),
+    "strided": (lambda f, x, w: gradients(f(x.mT.contiguous().mT).sum(), x, w), BOTH),
+    "in place": (in_place, BOTH),
+    "retain_graph": (twice, BOTH),
+    "checkpoint": (checkpointed, BOTH),
+    "double backward": (penalty, BOTH),
+    "batched gradients": (lambda f, x, _: functional.jacobian(f, x, vectorize=True), FORWARD),
+    "forward mode": (dual, set()),
+    "func.grad": (lambda f, x, _: func.grad(score(f))(x), set()),
+    "func.vmap": (lambda f, x, _: func.vmap(func.grad(score(f)))(MANY), set()),
+    "func.jvp": (lambda f, x, _: func.jvp(f, (x,), (MANY[0],)), set()),
+    "func.hessian": (lambda f, x, _: func.hessian(score(f))(x), set()),
+}
+
+
+@both_cells
+@pytest.mark.parametrize("name", USES)
+def test_a_use(name, make, passes):
+    use, on_kernel = USES[name]
+
+    def run(layer):
+        x = torch.tensor(X, requires_grad=True)
+        return use(lambda x: layer(x, mask=MASK), x, weights_of(layer))
+
+    assert_close(*map(run, make()))
+    assert passes == on_kernel
+
+
+def test_frozen_weights_and_one_tensor_as_both_states(passes):
+    def derivatives(layer):
+        layer.trainable = False
+        state = torch.tensor(normal(3, 6), requires_grad=True)
+        score = layer(X, initial_state=[state, state])[2].square().sum()
+        (plain,) = torch.autograd.grad(score, state, retain_graph=True)
+        (first,) = torch.autograd.grad(score, state, create_graph=True)
+        return plain, first, torch.autograd.grad(first.sum(), state)
+
+    assert_close(*map(derivatives, twins(lambda m: m.LSTM(6, return_state=True), X.shape)))
+    assert passes == BOTH
+
+
+@pytest.mark.parametrize(
+    "compiler", exhaustive_from(1, ["aot_eager", "inductor"])
+)
+def test_torch_compile(compiler, passes):
+    ours, stock = gru()
+    x = torch.tensor(X, requires_grad=True)
+    actual = gradients(
+        torch.compile(score(ours), backend=compiler, fullgraph=True)(x), x, weights_of(ours)
+    )
+    assert_close(actual, gradients(score(stock)(x), x, weights_of(stock)))
+    assert passes == BOTH
+
+
+def models():
+    return [keras.Sequential([keras.Input((5, 4), batch_size=3), layer]) for layer in gru()]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda model, x: torch.jit.trace(model, (x,), check_trace=False),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+    ],
+    ids=["jit.trace", "export"],
+)
+def test_a_recorded_model_computes_anew_without_the_kernel(record, passes):
+    ours, stock = models()
+    assert_close(record(ours, torch.tensor(X))(MANY[0]), stock(MANY[0]))
+    assert not passes
+
+
+def test_model_export_to_onnx(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    ours, stock = models()
+    ours(X)
+    ours.export(tmp_path / "model.onnx", format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_close(session.run(None, {session.get_inputs()[0].name: X}), stock(X))
+
+
+def test_the_kernel_takes_pytorchs_number_of_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert "threads: 1" in keras_rnn.explain(keras_rnn.GRU(1))
+
+
+def test_another_device_is_named():
+    layer = keras_rnn.GRU(1)
+    with keras.device("meta"):
+        assert "portable, because it runs on the device 'meta'" in keras_rnn.explain(layer)
