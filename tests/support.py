@@ -137,7 +137,9 @@ def slow_from(first, seeds, *, exhaustive=None):
     """Leaves the seeds below `first` in `make quick`, and below `exhaustive` in `make test`."""
     limits = {"slow": first, "exhaustive": exhaustive or float("inf")}
     return [
-        pytest.param(seed, marks=[getattr(pytest.mark, k) for k, at in limits.items() if seed >= at])
+        pytest.param(
+            seed, marks=[getattr(pytest.mark, k) for k, at in limits.items() if seed >= at]
+        )
         for seed in seeds
     ]
 

@@ -16,6 +16,4 @@ def lstm():
     return twins(lambda m: m.LSTM(6, go_backwards=True, use_bias=False), X.shape)
 
 
-both_cells = pytest.mark.parametrize(
-    "make", exhaustive_from(1, [gru, lstm])
-)
+both_cells = pytest.mark.parametrize("make", exhaustive_from(1, [gru, lstm]))

@@ -120,9 +120,7 @@ def test_frozen_weights_and_one_tensor_as_both_states(passes):
     assert passes == BOTH
 
 
-@pytest.mark.parametrize(
-    "compiler", exhaustive_from(1, ["aot_eager", "inductor"])
-)
+@pytest.mark.parametrize("compiler", exhaustive_from(1, ["aot_eager", "inductor"]))
 def test_torch_compile(compiler, passes):
     ours, stock = gru()
     x = torch.tensor(X, requires_grad=True)

@@ -1,7 +1,6 @@
 import pytest
 
 
-
 @pytest.fixture
 def program_calls(monkeypatch):
     """The attributes of each call of the op that runs a step program."""

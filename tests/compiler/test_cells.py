@@ -11,7 +11,16 @@ from compiler.cell_support import EAGER_STEPS, check, eager, traced
 from compiler.random_cells import RandomCell
 from custom_cells import CELLS, DecayGRU, LayerNormGRU, MinGRU, PeepholeProjectedLSTM, PlainGRU
 from keras import ops
-from support import exhaustive_from, TOLERANCE, assert_close, normal, op_types, randomize, slow_from, twins
+from support import (
+    TOLERANCE,
+    assert_close,
+    exhaustive_from,
+    normal,
+    op_types,
+    randomize,
+    slow_from,
+    twins,
+)
 
 import keras_rnn
 from keras_rnn.kernel import library

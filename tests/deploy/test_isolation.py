@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import exhaustive_from, assert_close, normal, run_python
+from support import assert_close, exhaustive_from, normal, run_python
 
 import keras_rnn
 from keras_rnn.deploy.copies import twin_of

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from support import exhaustive_from, assert_close, normal
+from support import assert_close, exhaustive_from, normal
 
 import keras_rnn
 
@@ -106,7 +106,9 @@ def test_a_stack_with_a_cell_that_no_node_expresses(target):
     assert recurrent_nodes(target(".onnx")) == {"Loop": 2}
 
 
-@pytest.mark.parametrize("activation", exhaustive_from(1, ["softsign", "softplus", "elu", "linear"]))
+@pytest.mark.parametrize(
+    "activation", exhaustive_from(1, ["softsign", "softplus", "elu", "linear"])
+)
 def test_the_rarer_activations(activation, target):
     model = sequential(
         keras_rnn.Bidirectional(layers.GRU(3, activation, "hard_sigmoid", **SEQUENCES)),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import exhaustive_from, DATA, assert_close, normal, op_types, run_python
+from support import DATA, assert_close, exhaustive_from, normal, op_types, run_python
 
 import keras_rnn
 

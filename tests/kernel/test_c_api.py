@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import exhaustive_from, assert_close, normal, run_python
+from support import assert_close, exhaustive_from, normal, run_python
 
 from keras_rnn.kernel import api
 

@@ -4,7 +4,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import exhaustive_from, DATA, assert_close, normal, only_tensorflow, randomize, run_python, to_numpy
+from support import (
+    DATA,
+    assert_close,
+    exhaustive_from,
+    normal,
+    only_tensorflow,
+    randomize,
+    run_python,
+    to_numpy,
+)
 
 import keras_rnn
 
@@ -44,7 +53,8 @@ def model():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "imports", exhaustive_from(2, ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"])
+    "imports",
+    exhaustive_from(2, ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"]),
 )
 def test_a_fresh_process_loads_a_saved_model(imports, model, expected, tmp_path):
     model.save(tmp_path / "model.keras")
