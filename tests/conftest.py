@@ -16,7 +16,7 @@ from keras_rnn.kernel import library
 IS_JAX = os.environ.get("KERAS_BACKEND") == "jax"
 IS_XLA = os.environ.get("KERAS_RNN_TEST_XLA") == "1"
 IS_DEFAULT = os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow" and not IS_XLA
-os.environ.setdefault("JAX_ENABLE_X64", str(IS_JAX))
+os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")  # or JAX and PyTorch round float64
 if IS_JAX or IS_XLA:  # these tests spend their time compiling
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

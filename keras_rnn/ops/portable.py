@@ -7,7 +7,15 @@ from typing import Any
 from keras import ops, tree
 
 from keras_rnn.ops import backends
-from keras_rnn.ops.recurrence import Cell, Options, States, Tensor, select, zero_masked
+from keras_rnn.ops.recurrence import (
+    Cell,
+    Options,
+    States,
+    Tensor,
+    restore_dtype,
+    select,
+    zero_masked,
+)
 
 
 def run(
@@ -27,9 +35,11 @@ def run(
 
     def step(states: States, slices: list[Tensor]) -> States:
         new_states = cell.step(slices[0], states)
-        if mask is None:
-            return new_states
-        return [ops.where(slices[1], *pair) for pair in zip(new_states, states, strict=True)]
+        if mask is not None:
+            new_states = [
+                ops.where(slices[1], *pair) for pair in zip(new_states, states, strict=True)
+            ]
+        return list(map(restore_dtype, new_states, states))
 
     histories, final_states = _loop(options)(step, states, per_step, int(options.return_sequences))
     if not options.return_sequences:
@@ -38,7 +48,7 @@ def run(
     outputs = ops.transpose(histories[0], (1, 0, 2))
     if mask is not None:
         outputs = zero_masked(outputs, mask if options.zero_output_for_mask else has_begun(mask))
-    return outputs, final_states
+    return restore_dtype(outputs, states[0]), final_states
 
 
 def run_nested(

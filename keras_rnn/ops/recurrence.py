@@ -113,9 +113,11 @@ class NotCompiled(Exception):
 
 def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) -> Tensor:
     if dropout is None:
-        return operand @ kernel
+        return restore_dtype(operand, kernel) @ kernel
     blocks = ops.split(kernel, dropout.shape[0], axis=1)
-    products = [(operand * dropout[i]) @ block for i, block in enumerate(blocks)]
+    products = [
+        _dropped_product(operand * dropout[i], block, None) for i, block in enumerate(blocks)
+    ]
     return ops.concatenate(products, axis=-1)
 
 
@@ -132,6 +134,11 @@ def as_dtype(value: Tensor, dtype: str) -> Tensor:
     if is_variable or backend.standardize_dtype(value.dtype) != dtype:
         return ops.cast(value, dtype)
     return value
+
+
+def restore_dtype(value: Tensor, like: Tensor) -> Tensor:
+    """On JAX and PyTorch, Keras's operations round float64 to float32 unless x64_mode is set."""
+    return value if value.dtype == like.dtype else ops.cast(value, like.dtype)
 
 
 def split_gates(a: Tensor, count: int) -> list[Tensor]:
