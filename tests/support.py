@@ -78,6 +78,8 @@ def outputs_and_gradients(layer, x, states=None, *, seed=2, **kwargs):
         lambda each: each if each is None else ops.convert_to_tensor(each), (x, states)
     )
     dtype = keras.backend.standardize_dtype(x.dtype)
+    if not getattr(layer, "built", True):
+        layer.build(tuple(x.shape))
 
     def score(x, *flat):
         extra = (

@@ -13,6 +13,7 @@ from support import (
     normal,
     outputs_and_gradients,
     randomize,
+    run_python,
     slow_from,
     traced,
     twins,
@@ -27,10 +28,6 @@ SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 50]
 # Inputs are exact in half precision and the work is float32, so only the results are rounded,
 # and the gradients that come back through them: two units in the last place.
 TOLERANCES = {**TOLERANCE, "mixed_float16": 2 * 2**-10, "mixed_bfloat16": 2 * 2**-7}
-if (
-    BACKEND != "tensorflow"
-):  # where stock rounds to float32 within a step; PyTorch's own layers do not
-    TOLERANCES["float64"] = 1e-5
 
 
 def draw_mask(random, batch, steps):
@@ -153,8 +150,28 @@ def test_a_dropout_rate_of_one(name, rates):
         keras.random.dropout(keras.ops.ones(1), 1.0)
     except ValueError:
         pytest.skip("this Keras refuses a rate of 1")
-    ours, stock = twins(lambda m: getattr(m, name)(4, **rates), (2, 3, 5))
+    loop = {} if name == "SimpleRNN" else {"use_cudnn": False}  # PyTorch's fused one ignores 1.0
+    ours, stock = twins(lambda m: getattr(m, name)(4, **rates, **loop), (2, 3, 5))
     assert_close(ours(normal(2, 3, 5), training=True), stock(normal(2, 3, 5), training=True))
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="TensorFlow has no x64_mode")
+def test_a_float64_layer_where_keras_rounds_to_float32():
+    code = """
+        import keras, keras_rnn, numpy as np
+        x = np.random.default_rng(0).normal(size=(2, 3, 5))
+        options = dict(dtype="float64", dropout=0.2, seed=1, return_sequences=True, use_cudnn=False)
+        for name in ("GRU", "LSTM"):
+            ours, stock = (getattr(m, name)(4, **options) for m in (keras_rnn, keras.layers))
+            ours.build(x.shape), stock.build(x.shape)
+            ours.set_weights(stock.get_weights())
+            expected = keras.ops.convert_to_numpy(stock(x))
+            with keras_rnn.portable():
+                portable = ours(x)
+            for y in (portable, ours(x)):
+                print(abs(keras.ops.convert_to_numpy(y) - expected).max() < 1e-5)
+    """
+    assert run_python(code, KERAS_X64_MODE="").split() == ["True"] * 4
 
 
 @pytest.mark.parametrize("unit_forget_bias", [True, False])

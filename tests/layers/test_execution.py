@@ -218,6 +218,9 @@ def test_second_derivatives_of_a_traced_layer(pair):
 @pytest.mark.slow
 @pytest.mark.parametrize("jit_compile", exhaustive_from(1, ["auto", True]))
 def test_fit_of_a_subclassed_model(jit_compile, fused_calls):
+    if jit_compile is True and BACKEND == "torch":
+        pytest.skip("torch.compile takes minutes on stock's loop; tests/backends compiles ours")
+
     def fitted_weights(m):
         class Tagger(keras.Model):
             def __init__(self):

@@ -86,7 +86,7 @@ def test_metrics_take_the_mask_where_it_fits():
     fitting = keras.metrics.MeanAbsoluteError()(y, prediction, sample_weight=weights)
     assert_close(fitting, np.average(errors[:, :3].mean((1, 2)), weights=weights))
     with pytest.warns(UserWarning, match="metric 'rows' has no value for each step"):
-        other = keras.metrics.MeanMetricWrapper(for_each_row, "rows")(y, prediction)
+        other = keras.metrics.MeanMetricWrapper(for_each_row, "rows")(ops.array(y), prediction)
     assert_close(other, errors.mean())
 
 
@@ -244,7 +244,7 @@ CHANGED = {
     ),
     "initial state": seq2seq,
     "made inside": documents,
-    "unrolled": unrolled,
+    "unrolled": pytest.param(unrolled, marks=only_tensorflow),
 }
 
 

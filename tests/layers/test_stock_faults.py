@@ -117,7 +117,7 @@ def test_an_infinite_input_saturates_the_gates_as_in_stock(name, path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=only_tensorflow)])
 @pytest.mark.parametrize("cls", [GRU, lambda n, **kw: RNN(keras.layers.LSTMCell(n), **kw)])
 def test_a_stateful_layer_refuses_a_short_last_batch(cls, jit_compile):
     model = keras.Sequential([keras.Input((5, 2), batch_size=4), cls(3, stateful=True)])

@@ -93,7 +93,9 @@ def test_there_and_back(make, fused_calls):
 @pytest.mark.slow
 @pytest.mark.parametrize("cls", [layers.GRU, layers.LSTM])
 def test_the_copy_keeps_states_seeds_flags_and_compilation(cls):
-    rnn = cls(4, stateful=True, dropout=0.4, implementation=1, use_cudnn=False, name="rnn")
+    seed = 1 if BACKEND == "torch" else None  # where no seed means PyTorch's global generator
+    options = {"dropout": 0.4, "seed": seed, "implementation": 1, "use_cudnn": False}
+    rnn = cls(4, stateful=True, **options, name="rnn")
     model = keras.Sequential(
         [keras.Input((5, 3), batch_size=2), rnn, layers.Dense(1, trainable=False)]
     )
