@@ -78,6 +78,17 @@ def fused_calls(monkeypatch):
     return calls
 
 
+@pytest.fixture(autouse=IS_JAX)
+def float64_initializers(monkeypatch):
+    """With explicit_x64, JAX cannot draw the normal float64 numbers that build a stock layer."""
+    import jax
+
+    def normal(key, shape=(), dtype=None, draw=jax.random.normal):
+        return draw(key, shape).astype(dtype) if dtype == "float64" else draw(key, shape, dtype)
+
+    monkeypatch.setattr(jax.random, "normal", normal)
+
+
 @pytest.fixture(autouse=IS_XLA)
 def xla_by_default(monkeypatch):
     import keras

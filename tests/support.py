@@ -69,6 +69,9 @@ def twins(make, input_shape):
         randomize(layer)
     for layer in pair[1]._flatten_layers():
         layer.supports_masking = True
+    for layer in pair[0]._flatten_layers() if BACKEND == "jax" else []:
+        if isinstance(layer, keras_rnn.RNN):
+            layer.fix_masks = False  # there stock puts out the state before a row begins
     return pair
 
 

@@ -41,7 +41,11 @@ def draw_mask(random, batch, steps):
 def draw_states(batch, sizes):
     """Nested like `sizes`, and all different."""
     seeds = itertools.count(1)
-    return keras.tree.map_structure(lambda size: normal(batch, size, seed=next(seeds)), sizes)
+
+    def draw(size):  # in plain lists, since JAX does not look into those of a layer
+        return normal(batch, size, seed=next(seeds)) if np.isscalar(size) else list(map(draw, size))
+
+    return draw(sizes)
 
 
 def draw_arguments(random, name):
@@ -101,13 +105,17 @@ def test_random_configuration(seed, path):
 
     rounded_stock.trainable_variables = stock.trainable_variables
 
+    tolerance = TOLERANCES[policy]
+    if BACKEND == "torch" and "hard_sigmoid" in arguments.values():
+        tolerance = max(tolerance, 1e-6)  # PyTorch's gradient has the slope in float32
+
     for _ in range(2):  # the second call sees the stored state and the next dropout masks
         x, mask = values(*shape), draw_mask(random, batch, steps)
         states = [values(batch, n) for n in stock.state_size] if random.random() < 0.5 else None
         call = {"mask": mask, "training": bool(random.random() < 0.8)}
         actual = outputs_and_gradients(ours, x, states, **call)
         expected = outputs_and_gradients(rounded_stock, x, states, **call)
-        assert_close(actual, expected, TOLERANCES[policy])
+        assert_close(actual, expected, tolerance)
         assert {keras.backend.standardize_dtype(y.dtype) for y in actual[0]} == {ours.compute_dtype}
 
 

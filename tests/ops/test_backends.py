@@ -56,7 +56,14 @@ def test_cudnn_is_called_where_stock_calls_it(run):
             return mock.patch.object(rnn, name, lambda *a, **k: calls.append(name) or real(*a, **k))
 
         if is_torch:
+            import torch
+            from keras_rnn.ops.backends.torch import BACKEND
             mock.patch.object(rnn, "_is_cuda_cudnn_available", lambda: True).start()
+            ours = pairs[0][0]
+            with spy("lstm"):  # a machine with a GPU, and Keras told to use the CPU
+                ours(x)
+                assert not calls
+            mock.patch.object(BACKEND, "trace", lambda: torch.device("cuda")).start()
         else:
             mock.patch.object(rnn, "_is_gpu_available", lambda: True).start()
             mock.patch("jax.experimental.rnn.lstm", jax_cudnn).start()

@@ -83,6 +83,8 @@ def test_every_wrong_shape_is_an_error(cell, name):
     inputs = forward_inputs(cell)
     for op, good in ((forward, inputs), (backward, backward_inputs(cell, inputs))):
         for wrong in misshapen(good[name]) if name in good else []:
+            if name == "saved" and wrong.size == np.size(good[name]):
+                continue  # bytes, in whatever shape a framework keeps them
             with pytest.raises(
                 tf.errors.InvalidArgumentError, match=r"must have shape .* Received"
             ):
