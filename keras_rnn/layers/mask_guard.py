@@ -22,7 +22,7 @@ from keras import layers, ops, tree
 from keras_rnn.layers.walk import all_layers, is_custom
 from keras_rnn.ops import internals
 from keras_rnn.ops.internals import get_keras_mask, set_keras_mask
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.ops.recurrence import Tensor, known_sizes
 
 
 class Change(enum.Enum):
@@ -79,7 +79,7 @@ def is_adopted(layer: keras.Layer) -> bool:
 
 def are_compatible(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
     """Whether two shapes agree wherever both are known."""
-    pairs = zip(first, second, strict=False)
+    pairs = zip(known_sizes(first), known_sizes(second), strict=False)
     return len(first) == len(second) and all(None in (a, b) or a == b for a, b in pairs)
 
 
@@ -252,8 +252,9 @@ def _fitted(mask: Tensor, values: Tensor, source: Tensor) -> Tensor | None:
     rank = len(mask.shape)
     if not are_compatible(mask.shape, values.shape[:rank]):
         return None
+    sizes, mask_sizes, source_sizes = (known_sizes(x.shape) for x in (values, mask, source))
     for axis in range(1, rank):
-        size, known = values.shape[axis], mask.shape[axis] or source.shape[axis]
+        size, known = sizes[axis], mask_sizes[axis] or source_sizes[axis]
         if size is not None and known is not None:
             if size != known:
                 return None

@@ -12,7 +12,7 @@ from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.walk import cells_of
 from keras_rnn.ops import backends, paths, portable
-from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, leaves, select, zero_masked
+from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, known_sizes, leaves, select, zero_masked
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
@@ -208,7 +208,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
     ) -> Any:
         """The stock `call` takes nothing nested, and would round our state to half precision."""
         first = leaves(sequences)[0]
-        if first.shape[1] is None and self.unroll:
+        if self.unroll and known_sizes(first.shape)[1] is None:
             raise ValueError(
                 "Cannot unroll a RNN if the time dimension is undefined. Give the number of steps "
                 "in the model's Input, or pass unroll=False."

@@ -12,7 +12,7 @@ from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.walk import accepted_arguments, is_custom
 from keras_rnn.ops import backends, internals
-from keras_rnn.ops.recurrence import Tensor, as_dtype
+from keras_rnn.ops.recurrence import Tensor, as_dtype, known_sizes
 
 MERGES = {
     "concat": lambda a, b: ops.concatenate([a, b], axis=-1),
@@ -124,7 +124,7 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
             )
         # Folding the steps into the batch is much faster, but it would pool the statistics of a
         # BatchNormalization. With an unknown length it is needed: stock returns B steps, not T.
-        folds = inputs.shape[1] is None or type(self.layer) is keras.layers.Dense
+        folds = known_sizes(inputs.shape)[1] is None or type(self.layer) is keras.layers.Dense
 
         def split(x: Tensor) -> list[Tensor]:
             return [_fold(x)] if folds else ops.unstack(x, inputs.shape[1], axis=1)
@@ -170,9 +170,9 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
         return mask_guard.mark(mask)
 
     def _keeps_axes(self, inputs: Tensor, count: int) -> bool:
-        shape = tuple(self.compute_output_shape(tuple(inputs.shape)))
-        has_rank = len(shape) >= min(count + 1, len(inputs.shape))
-        return has_rank and shape[2:count] == tuple(inputs.shape[2:count])
+        given = known_sizes(inputs.shape)
+        shape = tuple(self.compute_output_shape(given))
+        return len(shape) >= min(count + 1, len(given)) and shape[2:count] == given[2:count]
 
     def _mask_of_layer(self, inputs: Tensor, mask: Tensor | None) -> Tensor | None:
         """The mask that the wrapped layer makes by itself, as an Embedding or Masking does."""

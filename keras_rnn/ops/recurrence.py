@@ -1,6 +1,6 @@
 """What every path is given. B is the batch size, T steps, F features, H units, G gates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -139,6 +139,11 @@ def as_dtype(value: Tensor, dtype: str) -> Tensor:
 def restore_dtype(value: Tensor, like: Tensor) -> Tensor:
     """On JAX and PyTorch, Keras's operations round float64 to float32 unless x64_mode is set."""
     return value if value.dtype == like.dtype else ops.cast(value, like.dtype)
+
+
+def known_sizes(shape: Iterable[Any]) -> tuple[int | None, ...]:
+    """With None for an unknown size, where JAX and PyTorch trace with a symbol."""
+    return tuple(size if isinstance(size, int) else None for size in shape)
 
 
 def split_gates(a: Tensor, count: int) -> list[Tensor]:

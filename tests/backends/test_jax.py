@@ -135,6 +135,20 @@ def test_an_export_of_a_traced_function_and_its_gradient_holds_no_kernel():
     assert_close(jax.value_and_grad(score(exported.call))(X), expected)
 
 
+def test_a_batch_size_and_a_length_that_are_symbols():
+    layers = [
+        keras.Input((None,), dtype="int32"),
+        keras.layers.Embedding(5, 3, mask_zero=True),
+        keras_rnn.Bidirectional(keras_rnn.GRU(4, return_sequences=True)),
+        keras_rnn.TimeDistributed(keras.layers.LayerNormalization()),
+        keras.layers.Softmax(),
+        keras_rnn.LSTM(2),
+    ]
+    model, tokens = keras.Sequential(layers), np.array([[1, 2, 0], [3, 0, 0]], "int32")
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, steps"), "int32")
+    assert_close(jax.export.export(jax.jit(model.call))(spec).call(tokens), model(tokens))
+
+
 def test_model_export_holds_no_kernel(tmp_path):
     ours, stock = (keras.Sequential([keras.Input((5, 4)), layer]) for layer in gru())
     ours.predict(X, verbose=0)

@@ -234,6 +234,8 @@ def test_stacked_cells(seed, path):
     ours, stock = twins(make, (4, 6, 3))
     x, states = normal(4, 6, 3), draw_states(4, stock.state_size)
     call = {"mask": random.random((4, 6)) < 0.6, "training": True}
+    if BACKEND == "jax" and not stock.zero_output_for_mask:
+        del call["mask"]  # there stock repeats the first cell's state, and fails on its width
     assert_close(*(outputs_and_gradients(layer, x, states, **call) for layer in (ours, stock)))
     for given in (None, states):
         keras.tree.assert_same_structure(ours(x, given), stock(x, given))

@@ -67,9 +67,10 @@ def test_the_reference_gru_step(path):
     case = {name: np.array(value) for name, value in reference("gru_cell").items()}
     w = weights.from_canonical(*(case[n] for n in ("w_input", "w_recur", "b_input", "b_recur")))
     layer = weights.to_keras(w)
+    x, h = (keras.ops.convert_to_tensor(case[name], "float64") for name in ("input", "hidden"))
     results = [
-        layer(case["input"][:, None], initial_state=case["hidden"]),
-        layer.cell(case["input"], [case["hidden"]])[0],
+        layer(x[:, None], initial_state=h),
+        layer.cell(x, [h])[0],
         w.run(case["input"][:, None], case["hidden"])[:, 0],
     ]
     for result in results:

@@ -4,7 +4,6 @@ import functools
 from typing import Any, ClassVar
 
 import jax
-import numpy as np
 
 from keras_rnn.ops import internals
 from keras_rnn.ops.backends import Backend
@@ -36,7 +35,8 @@ class JaxBackend(Backend):
         return None
 
     def absent(self, like: Tensor, is_mask: bool = False) -> Tensor:
-        return np.zeros(ABSENT, bool if is_mask else like.dtype)
+        # Not numpy's: JAX would take its float64 for float32, unless x64 is on for everything.
+        return jax.numpy.zeros(ABSENT, bool if is_mask else like.dtype)
 
     def run_kernel(
         self, inputs: Inputs, settings: Settings, options: Options
