@@ -93,4 +93,7 @@ def float64_initializers(monkeypatch):
 def xla_by_default(monkeypatch):
     import keras
 
-    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda _: True)
+    def resolve(model):
+        return all(layer.supports_jit for layer in model._flatten_layers())
+
+    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", resolve)

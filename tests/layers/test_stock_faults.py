@@ -137,6 +137,7 @@ def test_ragged_input_is_padded_and_masked(make):
     model = randomize(keras.Sequential([keras.Input((None, 3), ragged=True), make(), GRU(2)]))
     expected = np.concatenate([model.layers[1](model.layers[0](row[None])) for row in rows])
     assert_close(model(ragged), expected)
+    model.jit_compile = False  # XLA has no ragged tensors
     assert_close(model.predict(ragged, verbose=0), expected)
 
 
@@ -145,7 +146,7 @@ def test_ragged_input_is_padded_and_masked(make):
 def test_ragged_tokens_train():
     tokens = tf.ragged.constant([[1, 2, 3], [4], [2, 2]])
     model = keras.Sequential([keras.layers.Embedding(5, 3), GRU(4), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=False)
     losses = model.fit(tokens, np.ones(3), epochs=5, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 2
 

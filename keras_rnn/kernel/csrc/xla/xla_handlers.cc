@@ -1,6 +1,8 @@
 // The ops as handlers of XLA's custom calls, for JAX and for TensorFlow under jit_compile=True.
 #include <algorithm>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <string_view>
 
 #include "../framework_ops.h"
@@ -86,7 +88,8 @@ class Call : public glue::CallBase<Call> {
   }
 
   static std::int64_t count(const Buffer& buffer) {
-    return count_of({buffer.shape, buffer.shape + buffer.rank});
+    return std::accumulate(buffer.shape, buffer.shape + buffer.rank, std::int64_t{1},
+                           std::multiplies<>());
   }
 
   const Buffer& checked(const Buffer& buffer, Holds holds) const {
