@@ -12,7 +12,15 @@ from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.walk import cells_of
 from keras_rnn.ops import backends, paths, portable
-from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, known_sizes, leaves, select, zero_masked
+from keras_rnn.ops.recurrence import (
+    Options,
+    Tensor,
+    as_dtype,
+    known_sizes,
+    leaves,
+    select,
+    zero_masked,
+)
 
 
 @keras.saving.register_keras_serializable("keras_rnn")

@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import ROOT, assert_close, normal, only_tensorflow, outputs_and_gradients, randomize
+from support import (
+    ROOT,
+    XLA,
+    assert_close,
+    normal,
+    only_tensorflow,
+    outputs_and_gradients,
+    randomize,
+)
 
 import keras_rnn
 
@@ -58,7 +66,7 @@ def a_short_last_batch(m):
         rows = len(model.predict(normal(9, 3, 2), batch_size=4, verbose=0))
     except tf.errors.InvalidArgumentError as error:
         rows = error.message
-    assert "batch size must always be 4" in str(rows)
+    assert ("[4,3,2]" if XLA else "batch size must always be 4") in str(rows)
 
 
 @row("Ragged input fails")
