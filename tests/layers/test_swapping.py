@@ -203,5 +203,9 @@ def test_explain():
     assert stack.startswith("e (RNN): cell 0 fused")
     assert f"cell 1 {path}" in stack
     model.compile(jit_compile=True)
-    assert explain(model).splitlines()[0] == forward
+    compiled = explain(model).splitlines()[0]
+    if tf.__version__.startswith("2.16."):
+        assert "portable, because the XLA of TensorFlow 2.16" in compiled
+    else:
+        assert compiled == forward
     assert "no recurrent layers" in explain(layers.Dense(1))
