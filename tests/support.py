@@ -31,6 +31,11 @@ def to_numpy(x):
     return x.detach().double().numpy() if hasattr(x, "detach") else np.asarray(x)
 
 
+def to_tensor(x):
+    """Without the dtype, JAX rounds numpy's float64."""
+    return ops.convert_to_tensor(x, x.dtype.name if isinstance(x, np.ndarray) else None)
+
+
 def traced(function):
     """As a `tf.function`. On the other backends, a function that changes variables stays eager."""
     return tf.function(function, jit_compile=XLA or None) if BACKEND == "tensorflow" else function
@@ -78,7 +83,7 @@ def twins(make, input_shape):
 def outputs_and_gradients(layer, x, states=None, *, seed=2, **kwargs):
     """The outputs, and the gradients of a random projection of them for all that has one."""
     x, states = keras.tree.map_structure(
-        lambda each: each if each is None else ops.convert_to_tensor(each), (x, states)
+        lambda each: each if each is None else to_tensor(each), (x, states)
     )
     dtype = keras.backend.standardize_dtype(x.dtype)
     if not getattr(layer, "built", True):
@@ -90,7 +95,7 @@ def outputs_and_gradients(layer, x, states=None, *, seed=2, **kwargs):
         )
         outputs = keras.tree.flatten(layer(x, **extra, **kwargs))
         directions = [normal(*y.shape, seed=seed + i, dtype=dtype) for i, y in enumerate(outputs)]
-        pairs = zip(outputs, map(ops.convert_to_tensor, directions), strict=True)
+        pairs = zip(outputs, map(to_tensor, directions), strict=True)
         return sum(ops.sum(ops.cast(y, dtype) * direction) for y, direction in pairs), outputs
 
     return differentiate(score, [x, *keras.tree.flatten(states or [])], layer.trainable_variables)

@@ -8,6 +8,7 @@ from support import (
     outputs_and_gradients,
     reference,
     to_numpy,
+    to_tensor,
 )
 
 import keras_rnn
@@ -67,7 +68,7 @@ def test_the_reference_gru_step(path):
     case = {name: np.array(value) for name, value in reference("gru_cell").items()}
     w = weights.from_canonical(*(case[n] for n in ("w_input", "w_recur", "b_input", "b_recur")))
     layer = weights.to_keras(w)
-    x, h = (keras.ops.convert_to_tensor(case[name], "float64") for name in ("input", "hidden"))
+    x, h = to_tensor(case["input"]), to_tensor(case["hidden"])
     results = [
         layer(x[:, None], initial_state=h),
         layer.cell(x, [h])[0],
