@@ -68,6 +68,7 @@ def fused_calls(monkeypatch):
     assert not backend.kernel_failure(), (
         f"The tests need the kernel, but {backend.kernel_failure()}"
     )
+    monkeypatch.setattr(backend, "fewest_steps", 1, raising=False)
     calls, run_kernel = [], backend.run_kernel
 
     def spy(inputs, settings, options):

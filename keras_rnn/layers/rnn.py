@@ -231,7 +231,9 @@ class RNN(MaskKeeper, keras.layers.RNN):
             )
         finally:
             for cell in cells_of(self):
-                if hasattr(cell, "reset_dropout_mask"):
+                # Setting a layer's attribute takes about as long as a step.
+                has_none = has_own_equations(cell) and not (cell.dropout or cell.recurrent_dropout)
+                if hasattr(cell, "reset_dropout_mask") and not has_none:
                     cell.reset_dropout_mask()
                     cell.reset_recurrent_dropout_mask()
         if self.stateful:

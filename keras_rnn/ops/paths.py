@@ -46,6 +46,8 @@ def run(
     final states. Each state is (B, H), and h comes first.
     """
     backend = backends.current()
+    if options.use_cudnn is not True and backend.is_too_short(x):
+        return portable_path.run(cell, x, states, mask, options)
     path, reason = choose(cell.form, options)
     if options.use_cudnn is True and path != "cuDNN":
         is_allowed = backend.allows_use_cudnn_without_it(cell.form, options, mask is not None)

@@ -167,3 +167,10 @@ def test_another_device_is_named():
     layer = keras_rnn.GRU(1)
     with keras.device("meta"):
         assert "portable, because it runs on the device 'meta'" in keras_rnn.explain(layer)
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(2, set()), (3, {"forward"})])
+def test_a_call_on_very_few_steps_stays_in_pytorch(steps, expected, passes):
+    ours, stock = gru()
+    assert_close(ours(X[:, :steps]), stock(X[:, :steps]))
+    assert passes == expected

@@ -75,6 +75,10 @@ class Backend:
         """Why the kernel cannot serve this one call, of which the first tensor is the sequence."""
         return None
 
+    def is_too_short(self, x: Tensor) -> bool:
+        """Whether handing this sequence to the kernel would take longer than plain operations."""
+        return False
+
     def kernel_failure(self) -> str | None:
         """Why a kernel that should be there is not."""
         return library.load().failure

@@ -21,6 +21,7 @@ class TorchBackend(Backend):
     activations: ClassVar = Backend.activations | {torch.tanh: "tanh", torch.sigmoid: "sigmoid"}
     # Earlier releases copy the weights into a module of their own, so that they get no gradient.
     cudnn_kinds = ("gru", "lstm") if _KERAS_RELEASE >= (3, 14) else ()
+    fewest_steps = 3  # of an eager call on the kernel
 
     def for_loop(self, form: Form) -> Form:
         """Keras's wrappers take longer than the activations of a small step."""
@@ -49,6 +50,10 @@ class TorchBackend(Backend):
         if not torch.compiler.is_compiling() and not all(map(torch_op.has_memory, given)):
             return "its tensors are stand-ins"
         return None
+
+    def is_too_short(self, x: Tensor) -> bool:
+        is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        return is_eager and x.is_cpu and x.shape[1] < self.fewest_steps
 
     def threads(self) -> int:
         return library.threads(torch.get_num_threads())
