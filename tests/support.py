@@ -188,6 +188,10 @@ def files_of_at_most(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+def stock_drops_masks():
+    return not keras.layers.GRU(1, name="probe").supports_masking
+
+
 def run_python(code, *arguments, **environment):
     """Runs code in a fresh process, and returns what it printed."""
     result = subprocess.run(

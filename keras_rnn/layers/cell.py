@@ -97,6 +97,9 @@ class CellBase(keras.Layer):
         dropout = input_dropout, recurrent_dropout
         return Cell(self._form(training), kernel, recurrent_kernel, bias, *dropout)
 
+    def _has_dropout(self) -> bool:
+        return self.dropout > 0 or self.recurrent_dropout > 0
+
     def _kept_masks(self) -> list[Any]:
         return [vars(self).get(name) for name in ("_dropout_mask", "_recurrent_dropout_mask")]
 
@@ -124,8 +127,7 @@ class CellBase(keras.Layer):
             )
         # As in stock Keras, a subclass may carry states of its own after these.
         states = [self._widen(state) for state in given[: len(self._state_names)]]
-        drops = self.dropout > 0 or self.recurrent_dropout > 0
-        draws = drops and (training or self._steps_draw_at_inference)
+        draws = self._has_dropout() and (training or self._steps_draw_at_inference)
         before = self._kept_masks()
         cell = self._bind(states[0], training, draws=draws)
         if any(map(operator.is_not, before, after := self._kept_masks())):

@@ -231,9 +231,9 @@ class RNN(MaskKeeper, keras.layers.RNN):
             )
         finally:
             for cell in cells_of(self):
-                # Setting a layer's attribute takes about as long as a step.
-                has_none = has_own_equations(cell) and not (cell.dropout or cell.recurrent_dropout)
-                if hasattr(cell, "reset_dropout_mask") and not has_none:
+                if has_own_equations(cell) and not cell._has_dropout():
+                    continue  # setting a layer's attribute takes about as long as a step
+                if hasattr(cell, "reset_dropout_mask"):
                     cell.reset_dropout_mask()
                     cell.reset_recurrent_dropout_mask()
         if self.stateful:

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from custom_cells import LayerNormGRU, LiquidCell, MatrixMemory
 from keras import layers, ops
-from support import assert_close, normal, shared
+from support import assert_close, normal, shared, stock_drops_masks
 
 import keras_rnn
 from keras_rnn.kernel import library
@@ -95,7 +95,7 @@ def test_an_encoder_and_a_decoder_of_different_lengths():
     np.testing.assert_array_equal(actual["best"], np.asarray(expected["best"]), strict=True)
 
 
-@pytest.mark.skipif(layers.GRU(1).supports_masking, reason="this Keras's model gives NaN for it")
+@pytest.mark.skipif(not stock_drops_masks(), reason="this Keras's model gives NaN for it")
 def test_a_row_that_is_all_padding_is_averaged_as_the_model_does():
     stack = layers.Masking(), keras_rnn.GRU(2, **SEQUENCES), layers.Dense(2)
     model, x = sequential(*stack, layers.GlobalAveragePooling1D()), normal(2, 5, 3)

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import DATA, assert_close, normal, only_tensorflow, randomize, to_numpy
+from support import (
+    DATA,
+    assert_close,
+    normal,
+    only_tensorflow,
+    randomize,
+    stock_drops_masks,
+    to_numpy,
+)
 
 import keras_rnn
 from keras_rnn import accelerate
@@ -17,7 +25,7 @@ from .whole_models import EverySecondStep, OldAttention, for_each_row, for_each_
 
 TOKENS = np.array([[3, 1, 4], [1, 5, 2]])
 PADDED = np.pad(TOKENS, [(0, 0), (0, 2)])
-STOCK_DROPS = not layers.GRU(1).supports_masking
+STOCK_DROPS = stock_drops_masks()
 needs_dropping_stock = pytest.mark.skipif(not STOCK_DROPS, reason="this Keras passes masks on")
 pytestmark = pytest.mark.filterwarnings("ignore:.*destroy the mask")
 

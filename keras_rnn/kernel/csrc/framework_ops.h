@@ -51,11 +51,15 @@ class CallBase {
     return {data, kept.data(), static_cast<std::int64_t>(kept.size())};
   }
 
-  static std::int64_t count_of(const Shape& shape, std::int64_t times = 1) {
-    for (std::int64_t size : shape) {
-      if (__builtin_mul_overflow(times, size, &times)) throw std::bad_alloc();
+  static std::int64_t count_of(const std::int64_t* shape, std::int64_t rank, std::int64_t times) {
+    for (std::int64_t axis = 0; axis < rank; ++axis) {
+      if (__builtin_mul_overflow(times, shape[axis], &times)) throw std::bad_alloc();
     }
     return times;
+  }
+
+  static std::int64_t count_of(const Shape& shape, std::int64_t times = 1) {
+    return count_of(shape.data(), shape.size(), times);
   }
 
  private:

@@ -1,8 +1,6 @@
 // The ops as handlers of XLA's custom calls, for JAX and for TensorFlow under jit_compile=True.
 #include <algorithm>
 #include <cstring>
-#include <functional>
-#include <numeric>
 #include <string_view>
 
 #include "../framework_ops.h"
@@ -87,10 +85,7 @@ class Call : public glue::CallBase<Call> {
     return *buffers.items[index];
   }
 
-  static std::int64_t count(const Buffer& buffer) {
-    return std::accumulate(buffer.shape, buffer.shape + buffer.rank, std::int64_t{1},
-                           std::multiplies<>());
-  }
+  static std::int64_t count(const Buffer& buffer) { return count_of(buffer.shape, buffer.rank, 1); }
 
   const Buffer& checked(const Buffer& buffer, Holds holds) const {
     const DataType numbers = number_bytes() == 8 ? kDouble : kFloat;
