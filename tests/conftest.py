@@ -25,12 +25,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--one-in", type=int, default=1, help="run a seeded sample, and tests/backends"
     )
+    parser.addoption("--part", default="1/1", metavar="K/N", help="run the Kth of N shares of them")
 
 
 def pytest_collection_modifyitems(config, items):
+    part, parts = map(int, config.option.part.split("/"))
+
     def is_drawn(item):
-        is_sampled = not item.nodeid.startswith("tests/backends")
-        return not is_sampled or zlib.crc32(item.nodeid.encode()) % config.option.one_in == 0
+        place, lot = divmod(zlib.crc32(item.nodeid.encode()), config.option.one_in)
+        is_in_sample = lot == 0 or item.nodeid.startswith("tests/backends")
+        return is_in_sample and place % parts == part - 1
 
     config.hook.pytest_deselected(items=[item for item in items if not is_drawn(item)])
     items[:] = filter(is_drawn, items)
