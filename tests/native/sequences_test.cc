@@ -6,6 +6,7 @@
 #include "buffer.h"
 #include "check.h"
 #include "oracle.h"
+#include "threads.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
 template <class Real>
@@ -82,17 +83,33 @@ States<Real> split(const oracle::Case& c, Real* array) {
   return states;
 }
 
+// Both passes of the kernel, for random gradients of its results.
 template <class Real>
-void check_case(int seed, Cell cell, Sizes sizes, bool is_smooth) {
-  const double tolerance = sizeof(Real) == 4 ? 2e-5 : 1e-12;
-  std::mt19937 random(seed);
-  oracle::Case c = draw_case(random, cell, sizes, is_smooth);
+struct Passes {
+  std::vector<Real> outputs, final_state, d_outputs, d_state, gradients[5];
+  Tally forward, backward;
+};
+
+std::array<Array*, 5> sources_of(oracle::Case& c) {
+  return {&c.x, &c.initial_states, &c.kernel, &c.recurrent_kernel, &c.bias};
+}
+
+template <class Function>
+Tally count(Function function) {
+  const Tally before = tally();
+  function();
+  return {tally().hires - before.hires, tally().barriers - before.barriers};
+}
+
+template <class Real>
+Passes<Real> run_passes(oracle::Case& c, std::mt19937 random) {
   const auto& kernel = *KERAS_RNN_TARGET::find_cell<Real>(c.cell);
-  CHECK(kernel.states == c.states && kernel.gates == c.gates, "%s", cell.name);
-  Array* const sources[] = {&c.x, &c.initial_states, &c.kernel, &c.recurrent_kernel, &c.bias};
-  std::vector<Real> inputs[5], gradients[5];
+  CHECK(kernel.states == c.states && kernel.gates == c.gates, "%s", c.cell.c_str());
+  Passes<Real> passes;
+  auto& gradients = passes.gradients;
+  std::vector<Real> inputs[5];
   for (int i = 0; i < 5; ++i) {
-    inputs[i] = values<Real>(*sources[i]);
+    inputs[i] = values<Real>(*sources_of(c)[i]);
     gradients[i] = unwritten<Real>(inputs[i].size());
   }
   const auto input_dropout = values<Real>(c.input_dropout);
@@ -116,19 +133,35 @@ void check_case(int seed, Cell cell, Sizes sizes, bool is_smooth) {
                               dropout(input_dropout, c.features),
                               dropout(recurrent_dropout, c.units)};
 
-  auto outputs = unwritten<Real>(c.batch * c.steps * c.units);
-  auto final_state = unwritten<Real>(c.initial_states.size()), inferred_state = final_state;
+  auto& outputs = passes.outputs = unwritten<Real>(c.batch * c.steps * c.units);
+  auto& final_state = passes.final_state = unwritten<Real>(c.initial_states.size());
+  auto inferred_state = final_state;
   const Buffer saved(c.batch * c.steps * kernel.saved_width(c.units) * sizeof(Real));
-  kernel.forward(problem, {outputs.data(), split(c, final_state.data()), saved.as<Real>()});
+  passes.forward = count([&] {
+    kernel.forward(problem, {outputs.data(), split(c, final_state.data()), saved.as<Real>()});
+  });
   kernel.forward(problem, {nullptr, split(c, inferred_state.data()), nullptr});
-  CHECK(inferred_state == final_state, "seed %d", seed);
+  CHECK(inferred_state == final_state, "%s", c.cell.c_str());
 
-  const auto d_outputs = values<Real>(random_array(random, outputs.size(), 1));
-  const auto d_state = values<Real>(random_array(random, final_state.size(), 1));
-  kernel.backward(problem,
-                  {outputs.data(), saved.as<Real>(), d_outputs.data(), split(c, d_state.data()),
-                   gradients[0].data(), split(c, gradients[1].data()), gradients[2].data(),
-                   gradients[3].data(), gradients[4].data()});
+  const auto& d_outputs = passes.d_outputs = values<Real>(random_array(random, outputs.size(), 1));
+  const auto& d_state = passes.d_state = values<Real>(random_array(random, final_state.size(), 1));
+  passes.backward = count([&] {
+    kernel.backward(problem,
+                    {outputs.data(), saved.as<Real>(), d_outputs.data(), split(c, d_state.data()),
+                     gradients[0].data(), split(c, gradients[1].data()), gradients[2].data(),
+                     gradients[3].data(), gradients[4].data()});
+  });
+  return passes;
+}
+
+template <class Real>
+void check_case(int seed, Cell cell, Sizes sizes, bool is_smooth) {
+  const double tolerance = sizeof(Real) == 4 ? 2e-5 : 1e-12;
+  std::mt19937 random(seed);
+  oracle::Case c = draw_case(random, cell, sizes, is_smooth);
+  const auto sources = sources_of(c);
+  const Passes<Real> passes = run_passes<Real>(c, std::mt19937(random()));
+  const auto& gradients = passes.gradients;
 
   // Along a random direction in each source, the gradient must give the oracle's slope.
   for (int source = 0; source < 5; ++source) {
@@ -149,11 +182,32 @@ void check_case(int seed, Cell cell, Sizes sizes, bool is_smooth) {
         expected_slope += weights[i] * expected[i].slope;
       }
     };
-    compare(outputs, expected_outputs, d_outputs);
-    compare(final_state, expected_state, d_state);
+    compare(passes.outputs, expected_outputs, passes.d_outputs);
+    compare(passes.final_state, expected_state, passes.d_state);
     CHECK(std::fabs(slope - expected_slope) <= tolerance * (1 + std::sqrt(squares)),
           "seed %d, source %d: slope %g is not %g", seed, source, slope, expected_slope);
     for (auto& item : *sources[source]) item.slope = 0;
+  }
+}
+
+// Sizes that keep many threads busy are beyond the oracle, so one thread stands in for it.
+void check_many_threads(int seed, Cell cell, Sizes sizes) {
+  std::mt19937 random(seed);
+  oracle::Case c = draw_case(random, cell, sizes, /*is_smooth=*/true);
+  c.options.threads = 1;
+  const Passes<double> expected = run_passes<double>(c, random);
+  const Index threads = c.options.threads = seed % 2 ? 16 : 64;
+  const Passes<double> actual = run_passes<double>(c, random);
+  CHECK(actual.outputs == expected.outputs, "seed %d", seed);
+  for (int source = 0; source < 5; ++source) {
+    for (std::size_t i = 0; i < expected.gradients[source].size(); ++i) {
+      CHECK(std::fabs(actual.gradients[source][i] - expected.gradients[source][i]) < 1e-10,
+            "seed %d, source %d", seed, source);
+    }
+  }
+  // A worker is hired to pack, to run the steps and to sum, and never for a single product.
+  for (const Tally& pass : {actual.forward, actual.backward}) {
+    CHECK(pass.hires >= 4 && pass.hires <= 4 * threads, "seed %d: %td", seed, pass.hires);
   }
 }
 
@@ -177,4 +231,10 @@ void test_sequences() {
   const Sizes large[] = {{110, 9, 9, 33},  {1, 900, 20, 40},  {2, 2, 4200, 9},  {5, 150, 20, 40},
                          {1, 12, 30, 330}, {13, 3, 530, 290}, {1, 700, 24, 48}, {1, 1500, 8, 33}};
   for (const Sizes& sizes : large) check_cells(sizes, /*is_smooth=*/true);
+  // Many parts, one team, and several teams with members that get fewer units than others.
+  const Sizes wide[] = {{70, 60, 9, 40}, {2, 40, 30, 420}, {40, 24, 20, 250}};
+  for (const Sizes& sizes : wide) {
+    for (const Cell& cell : kCells) check_many_threads(seed++, cell, sizes);
+    ++seed;
+  }
 }

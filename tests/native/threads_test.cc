@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <new>
@@ -17,13 +18,22 @@ namespace {
 
 using namespace keras_rnn;
 
+template <class Condition>
+bool comes_true(Condition condition) {
+  for (int i = 0; i < 30000 && !condition(); ++i) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return condition();
+}
+
 void check_each_share_runs_once() {
   const ThreadScope scope(4);
+  Team team(2);
   for (int round = 0; round < 300; ++round) {
     int runs[3][5] = {};
-    run_shares(3, [&](Index i) {
+    team.run(3, [&](Index i) {
       const Buffer buffer(100000);
-      run_shares(5, [&](Index j) { buffer.as<int>()[j] = 1; });
+      Team(5).run(5, [&](Index j) { buffer.as<int>()[j] = 1; });
       for (int j = 0; j < 5; ++j) runs[i][j] += buffer.as<int>()[j], buffer.as<int>()[j] = 0;
     });
     for (const auto& row : runs) {
@@ -40,12 +50,10 @@ void check_a_worker_helps_and_flushes_denormals() {
   float products[2];
   {
     const ThreadScope scope(2);
-    run_shares(2, [&](Index share) {
+    Team(2).run(2, [&](Index share) {
       products[share] = small * 1e-10f;
       if (share == 1) began = true;
-      for (int i = 0; i < 10000 && !began; ++i)
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      if (share == 0) overlapped = began;
+      if (share == 0) overlapped = comes_true([&] { return began.load(); });
     });
   }
   CHECK(overlapped, "no worker came");
@@ -53,11 +61,46 @@ void check_a_worker_helps_and_flushes_denormals() {
   CHECK(small * 1e-10f != 0, "the caller's mode was not restored");
 }
 
+// Every share waits for all others, so each needs a thread, whoever posts to it and wakes it.
+void check_a_large_team_keeps_its_workers_and_their_shares() {
+  constexpr Index kSize = 64;
+  const ThreadScope scope(kSize);
+  const Tally before = tally();
+  std::thread::id owners[3][kSize];
+  {
+    Team team(kSize);
+    for (auto& owner : owners) {
+      std::atomic<Index> arrived{0};
+      team.run(kSize, [&](Index share) {
+        owner[share] = std::this_thread::get_id();
+        ++arrived;
+        CHECK(comes_true([&] { return arrived == kSize; }), "only %td came", arrived.load());
+      });
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));  // so that they fall asleep
+    }
+  }
+  CHECK(std::equal(owners[0], owners[0] + kSize, owners[2]), "the shares changed hands");
+  CHECK(tally().hires - before.hires == kSize - 1, "%td", tally().hires - before.hires);
+}
+
+// The only worker is another team's until the first share ends.
+void check_a_team_hires_a_worker_that_comes_free() {
+  const ThreadScope scope(2);
+  Team other(2);
+  other.run(2, [](Index) {});
+  std::atomic<bool> began{false};
+  Team(3).run(3, [&](Index share) {
+    if (share == 0) other.dismiss();
+    if (share == 1) CHECK(comes_true([&] { return began.load(); }), "no worker came");
+    if (share == 2) began = true;
+  });
+}
+
 void check_failure_reaches_the_caller() {
   const ThreadScope scope(3);
   bool caught = false;
   try {
-    run_shares(3, [](Index share) {
+    Team(3).run(3, [](Index share) {
       if (share == 2) throw std::bad_alloc();
     });
   } catch (const std::bad_alloc&) {
@@ -85,6 +128,8 @@ void test_threads() {
   std::vector<std::thread> callers;
   for (int i = 0; i < 8; ++i) callers.emplace_back(check_each_share_runs_once);
   for (auto& caller : callers) caller.join();
+  check_a_large_team_keeps_its_workers_and_their_shares();
+  check_a_team_hires_a_worker_that_comes_free();
   check_failure_reaches_the_caller();
   check_a_worker_helps_and_flushes_denormals();
   // Sanitizers and qemu cannot start a thread in the child of a threaded process.

@@ -23,11 +23,27 @@ struct ExpConstants<double> {
   static constexpr double kLimit = 708;
 };
 
-// A comparison with NaN is false, so NaN stays.
+// A comparison with NaN is false, so NaN stays. With a constant limit, GCC would compare and blend
+// where one instruction does it, so the limit is hidden from it.
+template <class Real>
+KERAS_RNN_INLINE Vec<Real> opaque(Real value) {
+  Vec<Real> limit = splat(value);
+#if defined(__x86_64__) && !defined(KERAS_RNN_EMULATE_AVX512)
+  asm("" : "+v"(limit));
+#endif
+  return limit;
+}
+
+template <class Real>
+KERAS_RNN_INLINE Vec<Real> at_most(Vec<Real> x, Real high) {
+  const Vec<Real> limit = opaque(high);
+  return limit < x ? limit : x;
+}
+
 template <class Real>
 KERAS_RNN_INLINE Vec<Real> clamp(Vec<Real> x, Real low, Real high) {
-  x = x < splat(low) ? splat(low) : x;
-  return splat(high) < x ? splat(high) : x;
+  const Vec<Real> limit = opaque(low);
+  return at_most(limit > x ? limit : x, high);
 }
 
 // Of r^k in the numerator of exp's Padé approximant. The denominator is the same with -r.
@@ -86,38 +102,28 @@ KERAS_RNN_INLINE Vec<Real> sigmoid(Vec<Real> x) {
 template <class Real>
 KERAS_RNN_INLINE Vec<Real> tanh(Vec<Real> x) {
   using Bits = typename VectorTypes<Real>::Bits;
-  const Vec<Real> limit = splat(ExpConstants<Real>::kLimit);
   const Bits sign = (Bits)x & (Bits)splat(-Real{0});
   const Vec<Real> twice = (Vec<Real>)((Bits)(x + x) ^ sign);
-  const Exp<Real> e(limit < twice ? limit : twice);
+  const Exp<Real> e(at_most(twice, ExpConstants<Real>::kLimit));
   const Vec<Real> above = (e.power - Real{1}) * e.even + (e.power + Real{1}) * e.odd;
   return (Vec<Real>)((Bits)(above / (above + Real{2} * (e.even - e.odd))) | sign);
 }
 
-// In place, on `columns` (a whole number of vectors) of each row. One activation to a loop keeps
-// the loop short, so that the processor overlaps the latency of many exps and divisions.
-template <class Real>
-void activate(Activation activation, Rows<Real> values, Index rows, Index columns) {
+// Calls use(function of a vector), so that no loop in it has to ask which activation it runs.
+template <class Real, class Use>
+KERAS_RNN_INLINE void with_activation(Activation activation, Use use) {
   using V = Vec<Real>;
-  const auto apply = [=](auto function) {
-    for (Index row = 0; row < rows; ++row) {
-      for (Index column = 0; column < columns; column += kLanes<Real>) {
-        V& value = vector_at(values[row] + column);
-        value = function(value);
-      }
-    }
-  };
   switch (activation) {
     case Activation::kTanh:
-      return apply([](V x) { return tanh<Real>(x); });
+      return use([](V x) { return tanh<Real>(x); });
     case Activation::kSigmoid:
-      return apply([](V x) { return sigmoid<Real>(x); });
+      return use([](V x) { return sigmoid<Real>(x); });
     case Activation::kHardSigmoid:
-      return apply([](V x) { return clamp<Real>(x + Real{3}, 0, 6) / Real{6}; });
+      return use([](V x) { return clamp<Real>(x + Real{3}, 0, 6) / Real{6}; });
     case Activation::kRelu:
-      return apply([](V x) { return x < V{} ? V{} : x; });
+      return use([](V x) { return x < V{} ? V{} : x; });
     case Activation::kLinear:
-      return;
+      return use([](V x) { return x; });
   }
 }
 

@@ -9,9 +9,9 @@ namespace keras_rnn::KERAS_RNN_TARGET {
 
 template <class Real>
 struct BackwardWeights {
-  BackwardWeights(const Plan<Real>& plan, bool with_input)
-      : recurrent(plan.recurrent, plan.schedule.threads()) {
-    if (with_input) input.emplace(plan.input, plan.schedule.threads());
+  BackwardWeights(const Plan<Real>& plan, bool with_input, Team&& team)
+      : recurrent(plan.recurrent, team) {
+    if (with_input) input.emplace(plan.input, team);
   }
 
   const TransposedWeights<Real> recurrent;
@@ -27,23 +27,29 @@ class alignas(kCacheLine) BackwardPart {
       : plan_(plan),
         weights_(weights),
         gradients_(gradients),
-        overlaps_(plan.has_spare_thread()),
-        recurrent_(plan.recurrent, capacity, plan.schedule.threads_per_part()),
+        overlaps_(plan.overlaps()),
+        team_(plan.schedule.division().threads - overlaps_),
+        members_(plan.make_members()),
         d_states_(plan.schedule.widest_band(), plan.states * plan.width),
         traces_{{plan, capacity}, {plan, overlaps_ ? capacity : 0}},
-        collector_(kLayout, plan, capacity, plan.schedule.threads_per_part() - overlaps_,
-                   weights.input ? &*weights.input : nullptr, gradients) {
-    d_states_.clear();
-  }
+        collector_(kLayout, plan, capacity, team_, weights.input ? &*weights.input : nullptr,
+                   gradients) {}
 
-  const WeightTotals<Real>& totals() const { return collector_.totals(); }
+  const WeightTotals<Real>* totals() const { return collector_.totals(); }
+
+  void begin() const { d_states_.clear(); }
+
+  void end() {
+    pair_.dismiss();
+    team_.dismiss();
+  }
 
   void run(const Chunk& chunk) {
     const Band& band = *chunk.band;
     if (chunk.is_last()) plan_.gather_states(band, gradients_.d_final_states, d_states_);
     Trace<Real>& trace = traces_[turn_];
     const Trace<Real>& earlier = traces_[!turn_];
-    run_shares(overlaps_ && !chunk.is_last() ? 2 : 1, [&](Index share) {
+    pair_.run(overlaps_ && !chunk.is_last() ? 2 : 1, [&](Index share) {
       share == 0 ? run_steps(chunk, trace) : collector_.collect(earlier);
     });
     turn_ ^= overlaps_;
@@ -61,43 +67,63 @@ class alignas(kCacheLine) BackwardPart {
     trace.slots = Rows<const Real>{gradients_.saved, plan_.line}.from(chunk.first_entry());
     const bool has_zero_h = plan_.starts_from_zero && chunk.is_first() && chunk.end > 0;
     trace.zero_h_entries = has_zero_h ? chunk.band->running(0) : 0;
-    gather_previous_h(trace);
-    for (Index step = chunk.end - 1; step >= chunk.begin; --step) {
-      run_step(trace, chunk.offset(step), chunk.band->running(step));
+    // A product needs all members' gate gradients, but only the member's own units need its result.
+    // So one barrier is enough for a stage: between the cell and the product.
+    const Index members = plan_.members(), stages = kLayout.stage_count;
+    const Index begin = chunk.begin * stages, end = chunk.end * stages;
+    for (Index at = end; at >= begin && begin < end; --at) {
+      team_.run(members, [&](Index i) {
+        if (at < end) run_product(members_[i], chunk, trace, at / stages, at % stages);
+        if (at > begin) run_cell(members_[i], chunk, trace, (at - 1) / stages, (at - 1) % stages);
+      });
     }
+  }
+
+  KERAS_RNN_INLINE void run_product(Member<Real>& member, const Chunk& chunk,
+                                    const Trace<Real>& trace, Index step, int number) const {
+    const Stage& stage = kLayout.stages[number];
+    const Index offset = chunk.offset(step);
+    const Rows<Real> d_slots = trace.d_slots.from(offset);
+    const bool to_h = stage.operand == kH;
+    member.recurrent.backward(
+        {&trace.entries[offset], chunk.band->running(step), stage.first_gate, stage.gates},
+        member.columns, d_slots.read_only(), weights_.recurrent,
+        to_h ? d_states_.from(0) : d_slots.from(0, stage.operand * plan_.width), /*add=*/to_h);
+  }
+
+  KERAS_RNN_INLINE void run_cell(const Member<Real>& member, const Chunk& chunk,
+                                 const Trace<Real>& trace, Index step, int number) const {
+    const Index offset = chunk.offset(step), rows = chunk.band->running(step), first = member.first;
+    if (number == kLayout.stage_count - 1) {
+      const Entry* entries = &trace.entries[offset];
+      gather_previous_h(member, entries, rows, trace.previous_h.from(offset, first));
+      if (gradients_.d_outputs) add_output_gradients(member, entries, rows);
+      if (plan_.members() == 1) prefetch_earlier_slots(trace, offset, rows);
+    }
+    Cell::backward(number,
+                   StepGradient<Real>{plan_.problem.options, rows, member.padded_count, plan_.width,
+                                      trace.slots.from(offset, first),
+                                      trace.previous_h.from(offset, first).read_only(),
+                                      trace.d_slots.from(offset, first), d_states_.from(0, first)});
   }
 
   // The outputs are h, so the forward pass need not save it.
-  void gather_previous_h(const Trace<Real>& trace) const {
+  void gather_previous_h(const Member<Real>& member, const Entry* entries, Index rows,
+                         Rows<Real> to) const {
     const Problem<Real>& p = plan_.problem;
-    Index i = 0;
-    for (const Entry& entry : trace.entries) {
-      const Real* h = entry.previous < 0
-                          ? p.initial_states[0] + entry.row * p.units
-                          : gradients_.outputs + plan_.output_offset(entry.row, entry.previous);
-      Real* to = trace.previous_h[i++];
-      vector_at(to + plan_.width - kLanes<Real>) = Vec<Real>{};  // the padding
-      copy_row(h, p.units, to);
-    }
-  }
-
-  void run_step(const Trace<Real>& trace, Index first, Index rows) {
-    const Entry* entries = &trace.entries[first];
-    const Rows<Real> d_slots = trace.d_slots.from(first);
-    if (gradients_.d_outputs) {
-      for (Index i = 0; i < rows; ++i) add_output_gradient(entries[i], d_states_[i]);
-    }
-    prefetch_earlier_slots(trace, first, rows);
-    for (int s = kLayout.stage_count - 1; s >= 0; --s) {
-      const Stage& stage = kLayout.stages[s];
-      Cell::backward(
-          s, StepGradient<Real>{plan_.problem.options, rows, plan_.width, trace.slots.from(first),
-                                trace.previous_h.from(first).read_only(), d_slots, d_states_});
-      const bool to_h = stage.operand == kH;
-      recurrent_.backward({entries, rows, stage.first_gate, stage.gates}, d_slots.read_only(),
-                          weights_.recurrent,
-                          to_h ? d_states_.from(0) : d_slots.from(0, stage.operand * plan_.width),
-                          /*add=*/to_h);
+    const Index steps = p.steps, units = p.units, first = member.first, count = member.count;
+    const RowReader<Real> reader = member.reader;
+    const Real *outputs = gradients_.outputs, *end = outputs + p.batch * steps * units;
+    for (Index i = 0; i < rows; ++i) {
+      const Index row = entries[i].row, previous = entries[i].previous;
+      if (previous < 0) {
+        const Real* initial = p.initial_states[0];
+        reader.copy(initial + row * units + first, initial + p.batch * units, to[i]);
+      } else {
+        const Real* h = outputs + (row * steps + previous) * units + first;
+        reader.copy(h, end, to[i]);
+        if (previous > 0) prefetch_row(h - units, count);
+      }
     }
   }
 
@@ -109,16 +135,23 @@ class alignas(kCacheLine) BackwardPart {
   }
 
   // The masked steps that follow repeat this output, unless they are zero.
-  void add_output_gradient(const Entry& entry, Real* d_h) const {
+  void add_output_gradients(const Member<Real>& member, const Entry* entries, Index rows) const {
     const Problem<Real>& p = plan_.problem;
-    const Index end = p.options.zero_output_for_mask ? entry.position + 1 : entry.next;
-    for (Index position = entry.position; position < end; ++position) {
-      const Real* d_output = gradients_.d_outputs + plan_.output_offset(entry.row, position);
-      add_row(d_output, p.units, d_h);
+    const Index steps = p.steps, units = p.units, first = member.first, count = member.count;
+    const bool repeats = !p.options.zero_output_for_mask;
+    const RowReader<Real> reader = member.reader;
+    const Real *d_outputs = gradients_.d_outputs, *end = d_outputs + p.batch * steps * units;
+    const Rows<Real> d_h = d_states_.from(0, first);
+    for (Index i = 0; i < rows; ++i) {
+      const auto [row, previous, position, next] = entries[i];
+      const Rows<const Real> of_row{d_outputs + row * steps * units + first, units};
+      reader.add(of_row[position], end, d_h[i]);
+      for (Index later = position + 1; later < next && repeats; ++later) {
+        reader.add(of_row[later], end, d_h[i]);
+      }
+      // The processor does not foresee short runs that go backwards through many rows at once.
+      if (previous >= 0) prefetch_row(of_row[previous], count);
     }
-    // The processor does not foresee short runs that go backwards through many rows at once.
-    if (entry.previous < 0) return;
-    prefetch_row(gradients_.d_outputs + plan_.output_offset(entry.row, entry.previous), p.units);
   }
 
   const Plan<Real>& plan_;
@@ -126,7 +159,8 @@ class alignas(kCacheLine) BackwardPart {
   const Gradients<Real>& gradients_;
   const bool overlaps_;
   bool turn_ = false;
-  Connection<Real> recurrent_;
+  Team pair_{2}, team_;  // if the work overlaps, the second of the pair leads the team
+  std::deque<Member<Real>> members_;
   const Scratch<Real> d_states_;
   Trace<Real> traces_[2];
   Collector<Real> collector_;
@@ -135,14 +169,15 @@ class alignas(kCacheLine) BackwardPart {
 template <class Cell, class Real>
 void backward(const Problem<Real>& problem, const Gradients<Real>& gradients) {
   const ThreadScope scope(problem.options.threads);
-  const Plan<Real> plan(Cell::kLayout, problem);
-  const BackwardWeights<Real> weights(plan, /*with_input=*/gradients.d_x != nullptr);
+  const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/true);
+  const BackwardWeights<Real> weights(plan, /*with_input=*/gradients.d_x != nullptr,
+                                      Team(plan.schedule.threads()));
   const auto parts =
       plan.template run<BackwardPart<Cell, Real>>(/*reversed=*/true, weights, gradients);
   if (!gradients.d_recurrent_kernel) return;
   std::vector<const WeightTotals<Real>*> totals;
   for (const auto& part : parts) {
-    if (part) totals.push_back(&part->totals());
+    if (part.totals()) totals.push_back(part.totals());
   }
   write_weight_gradients(Cell::kLayout, plan, totals, gradients);
 }

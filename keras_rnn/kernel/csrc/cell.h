@@ -40,8 +40,9 @@ struct Layout {
 template <class Real>
 struct Step {
   const Options& options;
-  Index rows, width;         // width is H, padded
-  Rows<Real> slots, states;  // both lie side by side in a row, each `width` wide
+  Index rows, units;         // those that this thread computes, in whole vectors
+  Index width;               // H, padded
+  Rows<Real> slots, states;  // from the first of the units; each slot and state is `width` wide
 
   // One vector of units of one row.
   struct Units {
@@ -54,18 +55,20 @@ struct Step {
     Vec<Real>& operator[](int slot) const { return vector_at(line + slot * width); }
   };
 
-  void activate(Activation activation, int first_slot, int count = 1) const {
-    KERAS_RNN_TARGET::activate(activation, slots.from(0, first_slot * width), rows, count * width);
-  }
-
+  // Calls function(units, the activation). A pass should not feed one activation into another:
+  // the processor hides their latency only while the chain is short.
   template <class Function>
-  KERAS_RNN_INLINE void for_each(Function function) const {
-    for (Index row = 0; row < rows; ++row) {
-      for (Index unit = 0; unit < width; unit += kLanes<Real>) {
-        function(
-            Units{slots[row] + unit, states[row] + unit, width, vector_at(states[row] + unit)});
+  KERAS_RNN_INLINE void for_each(Activation activation, Function function) const {
+    const Step step = *this;  // or every store of a vector might change it
+    with_activation<Real>(activation, [&](auto activate) {
+      for (Index row = 0; row < step.rows; ++row) {
+        Real *line = step.slots[row], *state = step.states[row], *end = line + step.units;
+        do {
+          function(Units{line, state, step.width, vector_at(state)}, activate);
+          state += kLanes<Real>;
+        } while ((line += kLanes<Real>) < end);
       }
-    }
+    });
   }
 };
 
@@ -74,7 +77,7 @@ struct Step {
 template <class Real>
 struct StepGradient {
   const Options& options;
-  Index rows, width;
+  Index rows, units, width;
   Rows<const Real> slots, previous_h;
   Rows<Real> d_slots, d_states;
 
@@ -103,14 +106,25 @@ struct StepGradient {
 
   template <class Function>
   KERAS_RNN_INLINE void for_each(Function function) const {
-    const Activation activation = options.activation, gate_activation = options.gate_activation;
-    for (Index row = 0; row < rows; ++row) {
-      for (Index unit = 0; unit < width; unit += kLanes<Real>) {
-        function(Units{slots[row] + unit, d_slots[row] + unit, d_states[row] + unit, width,
-                       activation, gate_activation, vector_at(previous_h[row] + unit),
-                       vector_at(d_states[row] + unit)});
+    const StepGradient step = *this;  // or every store of a vector might change it
+    const auto run = [&](Activation activation,
+                         Activation gate_activation) __attribute__((always_inline)) {
+      for (Index row = 0; row < step.rows; ++row) {
+        Index unit = 0;
+        do {
+          Real* const d_state = step.d_states[row] + unit;
+          function(Units{step.slots[row] + unit, step.d_slots[row] + unit, d_state, step.width,
+                         activation, gate_activation, vector_at(step.previous_h[row] + unit),
+                         vector_at(d_state)});
+        } while ((unit += kLanes<Real>) < step.units);
       }
+    };
+    // With constants, the usual pair gets a loop without branches.
+    if (options.activation == Activation::kTanh &&
+        options.gate_activation == Activation::kSigmoid) {
+      return run(Activation::kTanh, Activation::kSigmoid);
     }
+    run(options.activation, options.gate_activation);
   }
 };
 

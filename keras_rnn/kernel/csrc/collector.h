@@ -17,17 +17,13 @@ struct Trace {
   const Scratch<Real> previous_h, d_slots;
 };
 
-// One part's share of the weight gradients.
+// One part's share of the weight gradients. Its first chunk writes them, so nothing is zeroed.
 template <class Real>
 struct WeightTotals {
   explicit WeightTotals(const Plan<Real>& plan)
       : input(plan.input.depth, plan.input.gates * plan.input.vectors()),
         recurrent(plan.recurrent.depth, plan.recurrent.gates * plan.recurrent.vectors()),
-        bias(1, plan.sums) {
-    input.clear();
-    recurrent.clear();
-    bias.clear();
-  }
+        bias(1, plan.sums) {}
 
   Panels<Real> input, recurrent;
   const Scratch<Real> bias;
@@ -37,30 +33,32 @@ template <class Real>
 class alignas(kCacheLine) Collector {
  public:
   // `kernel` is null if the input's gradient is not wanted.
-  Collector(const Layout& layout, const Plan<Real>& plan, Index capacity, int threads,
+  Collector(const Layout& layout, const Plan<Real>& plan, Index capacity, Team& team,
             const TransposedWeights<Real>* kernel, const Gradients<Real>& gradients)
       : layout_(layout),
         plan_(plan),
+        team_(team),
         kernel_(kernel),
         d_x_{gradients.d_x, plan.problem.features},
-        input_(plan.input, capacity, threads),
-        recurrent_(plan.recurrent, capacity, threads),
+        input_(plan.input, capacity, &team),
+        recurrent_(plan.recurrent, capacity, &team),
         x_(capacity, plan.problem.features) {
     if (gradients.d_recurrent_kernel) totals_.emplace(plan);
   }
 
-  const WeightTotals<Real>& totals() const { return *totals_; }
+  // Null if it had no rows.
+  const WeightTotals<Real>* totals() const { return has_collected_ ? &*totals_ : nullptr; }
 
   void collect(const Trace<Real>& trace) {
     const Span span{trace.entries.data(), static_cast<Index>(trace.entries.size()), 0,
                     layout_.gates};
     if (totals_) add_weight_gradients(trace, span);
     if (!kernel_) return;
-    input_.backward(span, trace.d_slots.read_only(), *kernel_, x_, /*add=*/false);
-    for (Index i = 0; i < span.rows; ++i) {
-      const Entry& entry = span.entries[i];
+    input_.backward(span, input_.operand_columns(), trace.d_slots.read_only(), *kernel_, x_,
+                    /*add=*/false);
+    plan_.for_entries(trace.entries, d_x_.stride, team_, [&](Index i, const Entry& entry) {
       copy_row(x_[i], d_x_.stride, d_x_[plan_.schedule.input_index(entry.row, entry.position)]);
-    }
+    });
   }
 
   void clear_masked_inputs(Index row) const {
@@ -74,11 +72,17 @@ class alignas(kCacheLine) Collector {
  private:
   void add_weight_gradients(const Trace<Real>& trace, const Span& span) {
     const Rows<const Real> d_slots = trace.d_slots.read_only();
-    // Row by row, which also brings gradients from another core's cache in the fastest order.
-    Real* const sums = row_.data;
-    row_.clear();
-    for (Index i = 0; i < span.rows; ++i) add_row(d_slots[i], plan_.sums, sums);
-    add_row<Real>(sums, plan_.sums, totals_->bias.data);
+    const bool add = std::exchange(has_collected_, true);
+    static constexpr Real kOne = 1;
+    const Vectors<Real> bias = as_vectors(totals_->bias.from(0));
+    multiply<Real>({1,
+                    span.rows,
+                    plan_.sums / kLanes<Real>,
+                    {&kOne, 0, 0},
+                    as_vectors(d_slots),
+                    add ? bias.read_only() : zeros<Real>(),
+                    bias},
+                   &team_);
 
     for (int s = 0; s < layout_.stage_count; ++s) {
       const Stage& stage = layout_.stages[s];
@@ -86,23 +90,24 @@ class alignas(kCacheLine) Collector {
                                            ? trace.previous_h.read_only()
                                            : trace.slots.from(0, stage.operand * plan_.width);
       const Index first = stage.operand == kH ? trace.zero_h_entries : 0;
-      if (first == span.rows) continue;
-      recurrent_.add_weight_gradient(
+      if (first == span.rows && add) continue;
+      recurrent_.weight_gradient(
           {span.entries + first, span.rows - first, stage.first_gate, stage.gates},
-          operand.from(first), d_slots.from(first), totals_->recurrent);
+          operand.from(first), d_slots.from(first), totals_->recurrent, add);
     }
-    plan_.gather_inputs(trace.entries, x_);
-    input_.add_weight_gradient(span, x_.read_only(), d_slots, totals_->input);
+    plan_.gather_inputs(trace.entries, x_, team_);
+    input_.weight_gradient(span, x_.read_only(), d_slots, totals_->input, add);
   }
 
   const Layout& layout_;
   const Plan<Real>& plan_;
+  Team& team_;
   const TransposedWeights<Real>* const kernel_;
   const Rows<Real> d_x_;
   std::optional<WeightTotals<Real>> totals_;
+  bool has_collected_ = false;
   Connection<Real> input_, recurrent_;
   const Scratch<Real> x_;  // a chunk's inputs, then their gradients
-  const Scratch<Real> row_{1, plan_.sums};
 };
 
 template <class Real>
@@ -114,8 +119,9 @@ void write_weight_gradients(const Layout& layout, const Plan<Real>& plan,
     input.push_back(part->input.read_only());
     recurrent.push_back(part->recurrent.read_only());
   }
-  unpack_sum(plan.input, input, plan.schedule.threads(), gradients.d_kernel);
-  unpack_sum(plan.recurrent, recurrent, plan.schedule.threads(), gradients.d_recurrent_kernel);
+  Team team(plan.schedule.threads());
+  unpack_sum(plan.input, input, team, gradients.d_kernel);
+  unpack_sum(plan.recurrent, recurrent, team, gradients.d_recurrent_kernel);
   for_bias(layout, plan.problem, [&](Index to, Index from) {
     gradients.d_bias[to] = 0;
     for (const auto& part : totals) gradients.d_bias[to] += part->bias.data[from];

@@ -7,10 +7,10 @@ namespace keras_rnn::KERAS_RNN_TARGET {
 
 template <class Real>
 struct ForwardWeights {
-  ForwardWeights(const Layout& layout, const Plan<Real>& plan)
+  ForwardWeights(const Layout& layout, const Plan<Real>& plan, Team&& team)
       : packs(is_worth_packing(plan.problem.batch, plan.problem.steps)),
-        input(plan.input, plan.schedule.threads(), packs),
-        recurrent(plan.recurrent, plan.schedule.threads(), packs),
+        input(plan.input, team, packs),
+        recurrent(plan.recurrent, team, packs),
         bias(1, plan.sums) {
     bias.clear();
     for_bias(layout, plan.problem,
@@ -42,23 +42,36 @@ class alignas(kCacheLine) ForwardPart {
       : plan_(plan),
         weights_(weights),
         results_(results),
-        overlaps_(plan.has_spare_thread()),
-        input_(plan.input, capacity, plan.schedule.threads_per_part() - overlaps_),
-        recurrent_(plan.recurrent, capacity, plan.schedule.threads_per_part()),
+        overlaps_(plan.overlaps()),
+        team_(plan.schedule.division().threads - overlaps_),
+        members_(plan.make_members()),
         x_(capacity, plan.problem.features),
         states_(plan.schedule.widest_band(), plan.states * plan.width),
+        shared_h_{{plan.members() > 1 ? plan.schedule.widest_band() : 0, plan.width},
+                  {plan.members() > 1 ? plan.schedule.widest_band() : 0, plan.width}},
         projections_{{plan, results.saved ? 0 : capacity},
                      {plan, results.saved || !overlaps_ ? 0 : capacity}} {
-    states_.clear();
+    for (Index i = 0; i < plan.members(); ++i)
+      inputs_.emplace_back(plan.input, capacity, overlaps_ ? &team_ : nullptr);
+  }
+
+  void begin() const { states_.clear(); }
+
+  void end() {
+    pair_.dismiss();
+    team_.dismiss();
   }
 
   void run(const Chunk& chunk) {
     const Band& band = *chunk.band;
-    if (chunk.is_first()) plan_.gather_states(band, plan_.problem.initial_states, states_);
+    if (chunk.is_first()) {
+      plan_.gather_states(band, plan_.problem.initial_states, states_);
+      if (plan_.members() > 1) share_h(band.rows.size(), 0, plan_.width, /*step=*/0);
+    }
     Projection<Real>& projection = projections_[turn_];
     const Projection<Real>& earlier = projections_[!turn_];
     if (overlaps_ && !chunk.is_first()) {
-      run_shares(2, [&](Index share) { share ? project(chunk, projection) : run_steps(earlier); });
+      pair_.run(2, [&](Index share) { share ? project(chunk, projection) : run_steps(earlier); });
     } else {
       project(chunk, projection);
     }
@@ -80,43 +93,60 @@ class alignas(kCacheLine) ForwardPart {
     to.slots = results_.saved ? Rows<Real>{results_.saved, plan_.line}.from(chunk.first_entry())
                               : to.unsaved.from(0);
     const Index rows = to.entries.size();
-    const Real* bias = weights_.bias.data;
-    plan_.gather_inputs(to.entries, x_);
-    input_.forward({to.entries.data(), rows, 0, kLayout.gates}, x_.read_only(), weights_.input,
-                   {bias, 0}, to.slots);
-    if constexpr (kLayout.product_slots() > kLayout.gates) {
-      const Index filled = kLayout.gates * plan_.width;
-      for (Index i = 0; i < rows; ++i) {
-        copy_row(bias + filled, plan_.sums - filled, to.slots[i] + filled);
+    plan_.gather_inputs(to.entries, x_, team_);
+    // Each member's units stay in its own cache.
+    team_.run(plan_.members(), [&](Index i) {
+      const Member<Real>& member = members_[i];
+      const Real* bias = weights_.bias.data;
+      inputs_[i].forward({to.entries.data(), rows, 0, kLayout.gates}, member.columns,
+                         x_.read_only(), weights_.input, {bias, 0}, to.slots);
+      // The slots that only the recurrent product lands in.
+      for (int slot = kLayout.gates; slot < kLayout.product_slots(); ++slot) {
+        const Index column = slot * plan_.width + member.first, count = member.padded_count;
+        for (Index row = 0; row < rows; ++row)
+          copy_row(bias + column, count, to.slots[row] + column);
       }
-    }
+    });
   }
 
   void run_steps(const Projection<Real>& projection) {
     const Chunk& chunk = projection.chunk;
+    const Index members = plan_.members();
     for (Index step = chunk.begin; step < chunk.end; ++step) {
-      const Index first = chunk.offset(step);
-      run_step(&projection.entries[first], chunk.band->running(step), projection.slots.from(first),
-               /*is_h_zero=*/step == 0 && plan_.starts_from_zero);
+      for (int stage = 0; stage < kLayout.stage_count; ++stage) {
+        team_.run(members, [&](Index i) { run_stage(members_[i], projection, step, stage); });
+      }
     }
   }
 
-  void run_step(const Entry* entries, Index rows, Rows<Real> slots, bool is_h_zero) {
-    for (int s = 0; s < kLayout.stage_count; ++s) {
-      const Stage& stage = kLayout.stages[s];
-      const Rows<Real> operand =
-          stage.operand == kH ? states_.from(0) : slots.from(0, stage.operand * plan_.width);
-      if (!is_h_zero || stage.operand != kH) {
-        recurrent_.forward({entries, rows, stage.first_gate, stage.gates}, operand.read_only(),
-                           weights_.recurrent, slots.read_only(), slots);
-      }
-      Cell::forward(s, Step<Real>{plan_.problem.options, rows, plan_.width, slots, states_});
+  KERAS_RNN_INLINE void run_stage(Member<Real>& member, const Projection<Real>& projection,
+                                  Index step, int number) {
+    const Stage& stage = kLayout.stages[number];
+    const Index offset = projection.chunk.offset(step), width = plan_.width;
+    const Index rows = projection.chunk.band->running(step), first = member.first;
+    const Entry* entries = &projection.entries[offset];
+    const Rows<Real> slots = projection.slots.from(offset);
+    const bool is_shared = plan_.members() > 1;
+    if (stage.operand != kH || step > 0 || !plan_.starts_from_zero) {
+      const Rows<Real> h = is_shared ? shared_h_[step % 2].from(0) : states_.from(0);
+      const Rows<Real> operand = stage.operand == kH ? h : slots.from(0, stage.operand * width);
+      member.recurrent.forward({entries, rows, stage.first_gate, stage.gates}, member.columns,
+                               operand.read_only(), weights_.recurrent, slots.read_only(), slots);
     }
-    if (!results_.outputs) return;
-    for (Index i = 0; i < rows; ++i) {
-      copy_row(states_[i], plan_.problem.units,
-               results_.outputs + plan_.output_offset(entries[i].row, entries[i].position));
+    Cell::forward(number, Step<Real>{plan_.problem.options, rows, member.padded_count, width,
+                                     slots.from(0, first), states_.from(0, first)});
+    if (number < kLayout.stage_count - 1) return;
+    if (is_shared) share_h(rows, first, member.padded_count, step + 1);
+    for (Index i = 0; results_.outputs && i < rows; ++i) {
+      const Index output = plan_.output_offset(entries[i].row, entries[i].position);
+      copy_row(states_[i] + first, member.count, results_.outputs + output + first);
     }
+  }
+
+  // A member replaces its units of h while slower ones still multiply by them, so they read a copy.
+  void share_h(Index rows, Index first, Index count, Index step) const {
+    for (Index i = 0; i < rows; ++i)
+      copy_row(states_[i] + first, count, shared_h_[step % 2][i] + first);
   }
 
   // A masked step repeats the output before it, which is zero until the first valid step.
@@ -138,16 +168,18 @@ class alignas(kCacheLine) ForwardPart {
   const Results<Real>& results_;
   const bool overlaps_;
   bool turn_ = false;
-  Connection<Real> input_, recurrent_;
-  const Scratch<Real> x_, states_;
+  Team pair_{2}, team_;  // if the work overlaps, the second of the pair leads the team
+  std::deque<Member<Real>> members_;
+  std::deque<Connection<Real>> inputs_;  // of each member
+  const Scratch<Real> x_, states_, shared_h_[2];
   Projection<Real> projections_[2];
 };
 
 template <class Cell, class Real>
 void forward(const Problem<Real>& problem, const Results<Real>& results) {
   const ThreadScope scope(problem.options.threads);
-  const Plan<Real> plan(Cell::kLayout, problem);
-  const ForwardWeights<Real> weights(Cell::kLayout, plan);
+  const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/results.saved != nullptr);
+  const ForwardWeights<Real> weights(Cell::kLayout, plan, Team(plan.schedule.threads()));
   plan.template run<ForwardPart<Cell, Real>>(/*reversed=*/false, weights, results);
 }
 

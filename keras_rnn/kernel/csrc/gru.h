@@ -11,10 +11,21 @@ namespace keras_rnn::KERAS_RNN_TARGET {
 struct GruUpdate {
   enum Slot { kN, kZ, kR };
 
+  // Returns r.
+  template <class Units, class Activate>
+  static KERAS_RNN_INLINE auto open_gates(const Units& u, Activate gate) {
+    const auto z = gate(u[kZ]), r = gate(u[kR]);
+    u[kZ] = z, u[kR] = r;
+    return r;
+  }
+
   template <class Real>
-  static void update(const Step<Real>& step) {
-    step.activate(step.options.activation, kN);
-    step.for_each([](auto u) { u.h = u[kZ] * u.h + (Real{1} - u[kZ]) * u[kN]; });
+  static KERAS_RNN_INLINE void update(const Step<Real>& step) {
+    step.for_each(step.options.activation, [](auto u, auto activation) {
+      const auto z = u[kZ], n = activation(u[kN]);
+      u.h = z * u.h + (1 - z) * n;
+      u[kN] = n;
+    });
   }
 
   template <class Units>
@@ -41,8 +52,10 @@ struct Gru : GruUpdate {
 
   template <class Real>
   static void forward(int, const Step<Real>& step) {
-    step.activate(step.options.gate_activation, kZ, 2);
-    step.for_each([](auto u) { u[kN] += u[kR] * u[kBn]; });
+    step.for_each(step.options.gate_activation, [](auto u, auto gate) {
+      const auto r = open_gates(u, gate);
+      u[kN] += r * u[kBn];
+    });
     update(step);
   }
 
@@ -73,8 +86,8 @@ struct GruResetBefore : GruUpdate {
   template <class Real>
   static void forward(int stage, const Step<Real>& step) {
     if (stage == 1) return update(step);
-    step.activate(step.options.gate_activation, kZ, 2);
-    step.for_each([](auto u) { u[kRh] = u[kR] * u.h; });
+    step.for_each(step.options.gate_activation,
+                  [](auto u, auto gate) { u[kRh] = open_gates(u, gate) * u.h; });
   }
 
   template <class Real>

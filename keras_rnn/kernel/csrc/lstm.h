@@ -23,15 +23,20 @@ struct Lstm {
 
   template <class Real>
   static void forward(int, const Step<Real>& step) {
-    step.activate(step.options.gate_activation, kI, 3);
-    step.activate(step.options.activation, kG);
-    step.for_each([](auto u) {
-      const auto c = u.state(kC), new_c = u[kF] * c + u[kI] * u[kG];
-      u[kPreviousC] = c;
-      u[kActivatedC] = u.state(kC) = new_c;
+    step.for_each(step.options.gate_activation, [](auto u, auto gate) {
+      const auto i = gate(u[kI]), f = gate(u[kF]), o = gate(u[kO]);
+      u[kI] = i, u[kF] = f, u[kO] = o;
     });
-    step.activate(step.options.activation, kActivatedC);
-    step.for_each([](auto u) { u.h = u[kO] * u[kActivatedC]; });
+    step.for_each(step.options.activation, [](auto u, auto activation) {
+      const auto c = u.state(kC), g = activation(u[kG]);
+      u.state(kC) = u[kF] * c + u[kI] * g;
+      u[kG] = g, u[kPreviousC] = c;
+    });
+    step.for_each(step.options.activation, [](auto u, auto activation) {
+      const auto activated = activation(u.state(kC));
+      u.h = u[kO] * activated;
+      u[kActivatedC] = activated;
+    });
   }
 
   template <class Real>

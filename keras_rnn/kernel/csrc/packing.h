@@ -63,11 +63,11 @@ void for_panels(const Side<Real>& side, Index begin, Index end, Function functio
 // Calls function(first row, row count, column, column count, panel) for squares of the weights, on
 // several threads. That way both layouts are touched in whole cache lines.
 template <class Real, class Function>
-void for_weight_squares(const Side<Real>& side, int threads, Function function) {
+void for_weight_squares(const Side<Real>& side, Team& team, Function function) {
   constexpr Index kVectorsPerShare = 4096;
   const Index panels = side.gates * side.vectors();
-  const Index shares = std::clamp<Index>(panels * side.depth / kVectorsPerShare, 1, threads);
-  run_ranges(shares, panels, [&](Index begin, Index end) {
+  const Index shares = std::clamp<Index>(panels * side.depth / kVectorsPerShare, 1, team.size());
+  team.run_ranges(shares, panels, [&](Index begin, Index end) {
     for (Index row = 0; row < side.depth; row += kLanes<Real>) {
       const Index rows = std::min(kLanes<Real>, side.depth - row);
       for_panels(side, begin, end, [&](Index column, Index count, Index panel) {
@@ -81,7 +81,7 @@ void for_weight_squares(const Side<Real>& side, int threads, Function function) 
 template <class Real>
 class PackedWeights {
  public:
-  PackedWeights(const Side<Real>& side, int threads, bool pack) : side_(side) {
+  PackedWeights(const Side<Real>& side, Team& team, bool pack) : side_(side) {
     const bool is_aligned = reinterpret_cast<std::uintptr_t>(side.weights) % kVectorBytes == 0;
     if (!pack && is_aligned && side.units == side.width()) return;
     const Vectors<Real> packed = panels_.emplace(side.depth, side.gates * side.vectors());
@@ -92,7 +92,7 @@ class PackedWeights {
         copy_row(weights[row] + column, count, packed.at(row, panel));
       }
     };
-    for_weight_squares(side, threads, copy);
+    for_weight_squares(side, team, copy);
   }
 
   bool is_in_slot_order() const { return panels_.has_value(); }
@@ -110,7 +110,7 @@ class PackedWeights {
 // (G * width, depth). The rows that pad a gate are never read.
 template <class Real>
 struct TransposedWeights : Panels<Real> {
-  TransposedWeights(const Side<Real>& side, int threads)
+  TransposedWeights(const Side<Real>& side, Team& team)
       : Panels<Real>(side.gates * side.width(), divide_up(side.depth, kLanes<Real>)) {
     constexpr Index lanes = kLanes<Real>;
     const Rows<const Real> weights{side.weights, side.gates * side.units};
@@ -122,13 +122,13 @@ struct TransposedWeights : Panels<Real> {
         for (Index k = 0; k < lanes; ++k) to[i][k] = k < rows ? weights[row + k][column + i] : 0;
       }
     };
-    for_weight_squares(side, threads, pack);
+    for_weight_squares(side, team, pack);
   }
 };
 
 // Adds up the packed gradients of all parts, always in the same order.
 template <class Real>
-void unpack_sum(const Side<Real>& side, const std::vector<Vectors<const Real>>& parts, int threads,
+void unpack_sum(const Side<Real>& side, const std::vector<Vectors<const Real>>& parts, Team& team,
                 Real* gradient) {
   const Rows<Real> to{gradient, side.gates * side.units};
   const auto unpack = [&](Index first, Index rows, Index column, Index count, Index panel) {
@@ -138,7 +138,7 @@ void unpack_sum(const Side<Real>& side, const std::vector<Vectors<const Real>>& 
       copy_row(reinterpret_cast<const Real*>(&sum), count, to[row] + column);
     }
   };
-  for_weight_squares(side, threads, unpack);
+  for_weight_squares(side, team, unpack);
 }
 
 // Calls function(index in the bias, index in a line of slots) for every number of the bias.

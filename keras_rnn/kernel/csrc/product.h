@@ -1,6 +1,7 @@
 // The one matrix product of the kernel: c = a * b + addend.
 #pragma once
 
+#include "division.h"
 #include "threads.h"
 #include "vector.h"
 
@@ -60,14 +61,28 @@ constexpr Index kDepthBlock = 192 * 1024 / (kAccumulators / kTileRows * kVectorB
 // Multiply-adds of whole vectors that pay for handing a share to a spinning thread (about 2 us).
 constexpr Index kWorkPerShare = 16 * 1024;
 
-template <class Real, int height, int width>
-KERAS_RNN_INLINE void multiply_tile(const Product<Real>& p, Index row, Index vector) {
+// Hides a value from the compiler, which would otherwise work out every address that depends on it
+// before the first tile, and keep them on the stack.
+template <class Value>
+KERAS_RNN_INLINE Value hidden(Value value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// One that `fetches` also asks for the column of b that lies `ahead` vectors on, and for its
+// addend.
+template <class Real, int height, int width, bool fetches = false>
+KERAS_RNN_INLINE void multiply_tile(const Product<Real>& p, Index row, Index vector,
+                                    Index ahead = 0) {
+  for (int i = 0; fetches && i < height * width; ++i)
+    __builtin_prefetch(p.addend.at(row + i / width, vector + i % width));
   Vec<Real> sums[height][width] = {};
-  const Real* a = p.a.data + row * p.a.row_stride;
-  const Real* b = p.b.at(0, vector);
   const Index a_row = p.a.row_stride, a_step = p.a.column_stride;
   const Index b_vector = p.b.vector_stride, b_step = p.b.row_stride;
+  const Real* a = p.a.data + row * a_row;
+  const Real* b = p.b.data + vector * b_vector;
   for (Index k = p.depth; k > 0; --k, a += a_step, b += b_step) {
+    if constexpr (fetches) __builtin_prefetch(b + ahead * b_vector, 0, /*to L2*/ 2);
     // The operands of the shorter side stay in registers while those of the longer side pass.
     if constexpr (height < width) {
 #pragma GCC unroll 8
@@ -86,51 +101,79 @@ KERAS_RNN_INLINE void multiply_tile(const Product<Real>& p, Index row, Index vec
     }
   }
   // Adding last keeps long running totals, such as weight gradients, accurate.
-  const Real* addend = p.addend.at(row, vector);
-  Real* c = p.c.at(row, vector);
-  Index addend_row = p.addend.row_stride, addend_vector = p.addend.vector_stride;
-  Index c_row = p.c.row_stride, c_vector = p.c.vector_stride;
-  // Or the compiler works out every address before the first tile, and keeps them on the stack.
-  asm volatile("" : "+r"(addend_row), "+r"(addend_vector), "+r"(c_row), "+r"(c_vector));
+  const Product<Real>& q = *hidden(&p);
+  const Real* addend = q.addend.at(row, vector);
+  Real* c = q.c.at(row, vector);
+  const Index addend_row = q.addend.row_stride, addend_vector = q.addend.vector_stride;
+  const Index c_row = q.c.row_stride, c_vector = q.c.vector_stride;
 #pragma GCC unroll 8
-  for (int i = 0; i < height; ++i, addend += addend_row, c += c_row) {
+  for (int i = 0; i < height; ++i) {
 #pragma GCC unroll 8
     for (int j = 0; j < width; ++j) {
       vector_at(c + j * c_vector) = sums[i][j] + vector_at(addend + j * addend_vector);
     }
+    addend = hidden(addend + addend_row), c = hidden(c + c_row);
   }
 }
 
-// All rows from `row` on, for `width` vectors of columns.
+// All rows from `first_row` on, of `count` strips that are `width` vectors wide and `step` apart.
 template <class Real, int width, int height = std::min(kAccumulators / width, kLongestSide)>
-__attribute__((noinline)) void multiply_strip(const Product<Real>& p, Index row, Index vector) {
-  for (; row + height <= p.rows; row += height) {
-    // Two tiles share the last rows if the second would be so small as to wait on FMA latency.
-    const Index rest = p.rows - row - height;
-    if (rest > 0 && rest + 1 < height && rest * width < kLongestSide) break;
-    multiply_tile<Real, height, width>(p, row, vector);
-  }
+__attribute__((noinline)) void multiply_strips(const Product<Real>& p, Index first_row,
+                                               Index vector, Index count, Index step) {
+  const Index rows = p.rows - first_row, rest = rows % height;
+  // Two tiles share the last rows if the second would be so small as to wait on FMA latency.
+  const bool shares_rest = rest > 0 && rest + 1 < height && rest * width < kLongestSide;
+  const Index end = p.rows - rest - (shares_rest ? height : 0);
   if constexpr (height > 1) {
-    if (row < p.rows) multiply_strip<Real, width, height - 1>(p, row, vector);
+    if (end <= first_row)
+      return multiply_strips<Real, width, height - 1>(p, first_row, vector, count, step);
+  }
+  for (; count > 0; --count, vector += step) {
+    Index row = first_row;
+    // The first tile of a strip would wait for all of its b. So each tile fetches one column of the
+    // next strip, at a pace that even the memory keeps up with.
+    if constexpr (height == kTileRows && width == kAccumulators / kTileRows) {
+      const bool is_large =
+          (p.depth + p.rows) * p.vectors * kVectorBytes > cached_bytes(kVectorBytes);
+      for (Index tile = 0; is_large && row < end; row += height, ++tile) {
+        const Index ahead = count > 1 && tile < width ? step + tile : 0;
+        multiply_tile<Real, height, width, true>(p, hidden(row), hidden(vector), ahead);
+      }
+    }
+    for (; row < end; row += height) {
+      multiply_tile<Real, height, width>(p, hidden(row), hidden(vector));
+    }
+    if constexpr (height > 1) {
+      if (rest > 0) multiply_strips<Real, width, height - 1>(p, end, vector, 1, 0);
+    }
   }
 }
 
-template <class Real>
-void multiply_block(const Product<Real>& p, Index begin, Index end, bool reversed) {
-  static constexpr void (*kStrips[kLongestSide])(const Product<Real>&, Index, Index) = {
-      multiply_strip<Real, 1>, multiply_strip<Real, 2>, multiply_strip<Real, 3>,
-      multiply_strip<Real, 4>, multiply_strip<Real, 5>, multiply_strip<Real, 6>,
-      multiply_strip<Real, 7>, multiply_strip<Real, 8>};
-  const int height = static_cast<int>(std::min<Index>(p.rows, kTileRows));
-  const Index widest = std::min(kAccumulators / height, kLongestSide);
-  while (begin < end) {
-    // The last two strips share what is left, since a narrow one would wait on FMA latency.
-    const Index left = end - begin;
-    const Index width = left <= widest ? left : left < 2 * widest ? (left + 1) / 2 : widest;
-    if (reversed) end -= width;
-    kStrips[width - 1](p, 0, reversed ? end : begin);
-    if (!reversed) begin += width;
+template <class Real, int height = kTileRows>
+KERAS_RNN_INLINE void multiply_block(const Product<Real>& p, Index begin, Index end,
+                                     bool reversed) {
+  if constexpr (height > 1) {
+    if (p.rows < height) return multiply_block<Real, height - 1>(p, begin, end, reversed);
   }
+  static constexpr decltype(&multiply_strips<Real, 1>) kStrips[kLongestSide] = {
+      multiply_strips<Real, 1>, multiply_strips<Real, 2>, multiply_strips<Real, 3>,
+      multiply_strips<Real, 4>, multiply_strips<Real, 5>, multiply_strips<Real, 6>,
+      multiply_strips<Real, 7>, multiply_strips<Real, 8>};
+  const auto run = [&](Index width, Index count) {
+    kStrips[width - 1](p, 0, reversed ? end - width : begin, count, reversed ? -width : width);
+    reversed ? end -= width* count : begin += width * count;
+  };
+  constexpr int widest = std::min(kAccumulators / height, kLongestSide);
+  const int size = end - begin;
+  if (size <= widest) return run(size, 1);
+  const int whole = size / widest, rest = size % widest;
+  if (rest == 0) return run(widest, whole);
+  // The last two strips share what is left, since a narrow one would wait on FMA latency.
+  if (whole > 1) run(widest, whole - 1);
+  const int last = widest + rest;
+  if (last % 2 == 0) return run(last / 2, 2);
+  run(last / 2 + 1, 1);
+  run(last / 2, 1);
 }
 
 template <class Real>
@@ -142,7 +185,7 @@ void multiply_columns(const Product<Real>& p, Index begin, Index end, bool rever
     block.depth = std::min(block_depth, p.depth - k);
     block.a.data = p.a.data + k * p.a.column_stride;
     block.b = p.b.from(k, 0);
-    multiply_block(block, begin, end, reversed);
+    multiply_columns(block, begin, end, reversed);
     block.addend = p.c.read_only();
   }
 }
@@ -152,15 +195,16 @@ inline Index worthwhile_shares(Index rows, Index depth, Index vectors) {
   return std::min(std::max<Index>(rows, 3) * depth * vectors / kWorkPerShare, vectors / 2);
 }
 
-// Neither `threads` nor `reversed` changes a bit of the result. A caller that multiplies by the
+// Neither the team nor `reversed` changes a bit of the result. A caller that multiplies by the
 // same b again and again alternates `reversed`, to start with the columns that are still cached.
 template <class Real>
-void multiply(const Product<Real>& p, int threads, bool reversed = false) {
-  if (p.rows == 0) return;
-  const Index shares = std::min<Index>(threads, worthwhile_shares(p.rows, p.depth, p.vectors));
+KERAS_RNN_INLINE void multiply(const Product<Real>& p, Team* team, bool reversed = false) {
+  if (p.rows == 0 || p.vectors == 0) return;
+  const Index shares =
+      team ? std::min(team->size(), worthwhile_shares(p.rows, p.depth, p.vectors)) : 1;
   if (shares <= 1) return multiply_columns(p, 0, p.vectors, reversed);
-  run_ranges(shares, p.vectors,
-             [&](Index begin, Index end) { multiply_columns(p, begin, end, reversed); });
+  team->run_ranges(shares, p.vectors,
+                   [&](Index begin, Index end) { multiply_columns(p, begin, end, reversed); });
 }
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

@@ -82,7 +82,8 @@ void run_chains(const std::vector<Index>& lengths,
     return;
   }
   Relay relay(lengths);
-  run_shares(lengths.size(), [&](Index chain) { relay.run(chain, run_link); });
+  Team team(lengths.size());
+  team.run(team.size(), [&](Index chain) { relay.run(chain, run_link); });
 }
 
 }  // namespace keras_rnn

@@ -5,30 +5,14 @@
 #include <utility>
 
 namespace keras_rnn {
-namespace {
-
-// About 100 us of arithmetic: less does not pay for waking a thread.
-constexpr double kWorkPerThread = 400e3;
-// Recurrent weights beyond this overflow a small L2 cache. Reading them for only a few rows is
-// then bound by bandwidth, and threads do better to read a share of the columns each.
-constexpr Index kCachedWeightBytes = 384 * 1024;
-constexpr Index kRowsToHideBandwidth = 6;
-
-}  // namespace
 
 Schedule::Schedule(Index batch, Index steps, const unsigned char* mask, const Options& options,
-                   Cost cost)
+                   const Cost& cost)
     : steps_(steps), mask_(mask), go_backwards_(options.go_backwards), lengths_(batch, steps) {
   if (mask) find_valid_steps();
-  entry_count_ = std::accumulate(lengths_.begin(), lengths_.end(), Index{0});
-  const double affordable = static_cast<double>(entry_count_) * cost.work / kWorkPerThread;
-  threads_ = static_cast<int>(std::clamp<double>(affordable, 1, options.threads));
-
-  const bool cached = cost.recurrent_bytes <= kCachedWeightBytes;
-  Index parts = std::clamp<Index>(cached ? batch : batch / kRowsToHideBandwidth, 1, threads_);
-  // Equal teams, so that no thread is left over.
-  while (!cached && threads_ % parts != 0) --parts;
-  deal_rows(parts);
+  const Index entries = std::accumulate(lengths_.begin(), lengths_.end(), Index{0});
+  division_ = divide(batch, entries, cost, options.threads);
+  deal_rows(division_.parts);
 }
 
 void Schedule::find_valid_steps() {
@@ -66,6 +50,7 @@ void Schedule::deal_rows(Index part_count) {
       band.first_entry = first_entry;
       first_entry += band.starts.back();
       widest_band_ = std::max<Index>(widest_band_, band.rows.size());
+      longest_band_ = std::max(longest_band_, band.starts.back());
       bands.push_back(std::move(band));
     }
   }

@@ -1,12 +1,12 @@
 // Which thread computes which step of which row, and in what order.
 //
 // A row is only its valid steps, so masked steps cost nothing and their input is never read. Rows
-// are independent: each thread takes its own for the whole sequence, and no step needs a barrier.
+// are independent: each part takes its own for the whole sequence, and waits for no other.
 #pragma once
 
 #include <vector>
 
-#include "kernel.h"
+#include "division.h"
 
 namespace keras_rnn {
 
@@ -40,26 +40,16 @@ struct Chunk {
   Index first_entry() const { return band->first_entry + band->starts[begin]; }
 };
 
-// What a step of one row costs; it decides how many threads pay, and how they share the work.
-struct Cost {
-  Index work;             // multiply-adds of whole vectors
-  Index recurrent_bytes;  // the weights that every step reads
-};
-
 class Schedule {
  public:
-  // More rows at once would push a step's gates out of the cache, and gain nothing.
-  static constexpr Index kMaxBandRows = 48;
+  Schedule(Index batch, Index steps, const unsigned char* mask, const Options& options,
+           const Cost& cost);
 
-  Schedule(Index batch, Index steps, const unsigned char* mask, const Options& options, Cost cost);
-
-  // A part is the bands of one thread that works on rows of its own.
-  Index part_count() const { return parts_.size(); }
-  int threads() const { return threads_; }
-  // Threads that share each product of a part by columns.
-  int threads_per_part() const { return threads_ / static_cast<int>(parts_.size()); }
-  Index widest_band() const { return widest_band_; }
-  Index entry_count() const { return entry_count_; }
+  // A part is the bands of one thread, or one team, that works on rows of its own.
+  const Division& division() const { return division_; }
+  Index threads() const { return division_.parts * division_.threads; }
+  Index widest_band() const { return widest_band_; }    // in rows
+  Index longest_band() const { return longest_band_; }  // in entries
 
   // In order, each of at most `capacity` entries, which must be at least widest_band().
   std::vector<Chunk> chunks(Index part, Index capacity) const;
@@ -83,8 +73,8 @@ class Schedule {
   Index steps_;
   const unsigned char* mask_;
   bool go_backwards_;
-  int threads_ = 1;
-  Index widest_band_ = 0, entry_count_ = 0;
+  Division division_;
+  Index widest_band_ = 0, longest_band_ = 0;
   std::vector<Index> lengths_;
   std::vector<Index> positions_;  // (B, T): the valid ones of each row; only with a mask
   std::vector<std::vector<Band>> parts_;

@@ -19,8 +19,8 @@ struct SimpleRnn {
 
   template <class Real>
   static void forward(int, const Step<Real>& step) {
-    step.activate(step.options.activation, kSum);
-    step.for_each([](auto u) { u.h = u[kSum]; });
+    step.for_each(step.options.activation,
+                  [](auto u, auto activation) { u.h = u[kSum] = activation(u[kSum]); });
   }
 
   template <class Real>

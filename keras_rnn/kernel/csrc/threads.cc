@@ -43,27 +43,17 @@ void set_float_mode(std::uint64_t) {}
 void relax() {}
 #endif
 
+using Clock = std::chrono::steady_clock;
+
 // Long enough to bridge the gap between two ops or two calls of a training loop. Waking a thread
 // for each op cost small steps a tenth of their time.
-constexpr std::chrono::microseconds kSpinTime{1000};
-constexpr Index kMaxWorkers = 255;
+constexpr Clock::duration kLongestSpin = std::chrono::microseconds{1000};
+// Enough for the gap between two phases of one call.
+constexpr Clock::duration kShortestSpin = std::chrono::microseconds{100};
+constexpr Index kMaxWorkers = kMaxThreads - 1;
 
 thread_local Index worker_limit = 0;
-
-struct Job {
-  void (*call)(const void*, Index);
-  const void* function;
-  int threads;
-  std::atomic<bool> failed{false};
-
-  void run(Index share) noexcept {
-    try {
-      call(function, share);
-    } catch (const std::exception&) {
-      failed = true;
-    }
-  }
-};
+std::atomic<Index> hires{0}, barriers{0};
 
 // When the other cores look busy for a moment, as they do while TensorFlow's threads spin, Linux
 // wakes a thread on its waker's core, and the two then take turns there. So a sleeping worker is
@@ -91,42 +81,82 @@ class Placement {
 #endif
 };
 
-// A thread and its mailbox. The caller that hires it owns it until it sets kIdle again.
+// A share, and the workers that are to take the shares after it.
+struct Task {
+  Job* job;
+  Index share;
+  Worker* const* workers;
+  Index worker_count;
+
+  void perform() const;
+  void post() const;
+  void join() const;
+
+  // Calls function(worker, its task) for those that this thread deals with itself.
+  template <class Function>
+  void for_deputies(Function function) const {
+    const Index count = std::min(worker_count, kFanOut);
+    for (Index i = 0; i < count; ++i) {
+      const Index begin = worker_count * i / count, end = worker_count * (i + 1) / count;
+      function(*workers[begin], Task{job, share + 1 + begin, workers + begin + 1, end - begin - 1});
+    }
+  }
+};
+
+}  // namespace
+
+struct alignas(kCacheLine) Job {
+  void (*call)(const void*, Index);
+  const void* function;
+  Index count;
+  int threads;
+  std::atomic<Index> next{0};  // the first share that no thread has been given
+  std::atomic<bool> failed{false};
+
+  void run(Index share) noexcept {
+    try {
+      call(function, share);
+    } catch (const std::exception&) {
+      failed = true;
+    }
+  }
+};
+
+// A thread and its mailbox. The team that hires it owns it until it is released.
 class alignas(kCacheLine) Worker {
  public:
-  bool try_hire(Job& job, Index share) {
-    if (state_.load(std::memory_order_relaxed) != kIdle || !change(kIdle, kHired)) return false;
-    if (!started_ && !start()) {
-      state_ = kIdle;
-      return false;
-    }
-    job_ = &job;
-    share_ = share;
+  bool try_hire(bool is_first) {
+    if (state_.load(std::memory_order_relaxed) != kIdle || !change(kIdle, kReady)) return false;
+    if (started_ || start(is_first)) return true;
+    release();
+    return false;
+  }
+
+  void release() { state_.store(kIdle, std::memory_order_release); }
+
+  void post(const Task& task) {
+    task_ = task;
     if (sleepers_ > 0) placement_.avoid_this_core(thread_);
     announce(kPosted);
-    return true;
   }
 
-  // Runs the share here if the thread has not begun it, so a busy machine delays nobody.
+  // Does the task here if the thread has not begun it, so a busy machine delays nobody.
   void take_back() {
-    if (!change(kPosted, kHired)) return;
-    job_->run(share_);
-    state_ = kDone;
+    if (state_.load(std::memory_order_relaxed) == kPosted && change(kPosted, kReady)) {
+      task_.perform();
+    }
   }
 
-  void release() {
-    await(kDone);
-    state_ = kIdle;
-  }
+  void join() { await(kReady, kLongestSpin); }
 
  private:
-  enum State { kIdle, kHired, kPosted, kRunning, kDone };
+  enum State { kIdle, kReady, kPosted, kRunning };
 
   bool change(State from, State to) { return state_.compare_exchange_strong(from, to); }
 
-  bool start() noexcept {
+  bool start(bool is_first) noexcept {
     try {
-      std::thread thread([this] { serve(); });
+      std::thread thread([this, is_first] { serve(is_first); });
       thread_ = thread.native_handle();
       thread.detach();
       started_ = true;
@@ -136,14 +166,23 @@ class alignas(kCacheLine) Worker {
     return started_;
   }
 
-  [[noreturn]] void serve() {
-    for (;;) {
-      await(kPosted);
+  // All workers but the first spin no longer than they have worked, so that many of them do not
+  // keep the framework's own threads from the cores.
+  [[noreturn]] void serve(bool is_first) {
+    Clock::duration credit{};
+    for (auto ended = Clock::now();;) {
+      await(kPosted, is_first ? kLongestSpin : kShortestSpin + credit);
       if (!change(kPosted, kRunning)) continue;
+      const auto began = Clock::now();
       placement_.allow_all_cores();
-      const ThreadScope scope(job_->threads);
-      job_->run(share_);
-      announce(kDone);
+      {
+        const ThreadScope scope(task_.job->threads);
+        task_.perform();
+        announce(kReady);
+      }
+      credit = std::max(credit - (began - ended), Clock::duration{});
+      ended = Clock::now();
+      credit = std::min(credit + (ended - began), kLongestSpin - kShortestSpin);
     }
   }
 
@@ -156,16 +195,16 @@ class alignas(kCacheLine) Worker {
     changed_.notify_all();
   }
 
-  void await(State state) {
+  void await(State state, Clock::duration spin) {
     if (state_ == state) return;
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    const auto deadline = Clock::now() + spin;
     do {
       for (int i = 0; i < 64; ++i) {
         if (state_ == state) return;
         relax();
       }
       std::this_thread::yield();  // the awaited thread may be queued on this very core
-    } while (std::chrono::steady_clock::now() < deadline);
+    } while (Clock::now() < deadline);
     std::unique_lock lock(mutex_);
     ++sleepers_;
     changed_.wait(lock, [&] { return state_ == state; });
@@ -174,8 +213,7 @@ class alignas(kCacheLine) Worker {
 
   std::atomic<State> state_{kIdle};
   std::atomic<int> sleepers_{0};
-  Job* job_ = nullptr;
-  Index share_ = 0;
+  Task task_ = {};
   bool started_ = false;
   pthread_t thread_{};
   Placement placement_;
@@ -183,40 +221,75 @@ class alignas(kCacheLine) Worker {
   std::condition_variable changed_;
 };
 
+namespace {
+
+void Task::post() const {
+  for_deputies([](Worker& worker, const Task& task) { worker.post(task); });
+}
+
+void Task::join() const {
+  for_deputies([](Worker& worker, const Task&) { worker.take_back(); });
+  for_deputies([](Worker& worker, const Task&) { worker.join(); });
+}
+
+void Task::perform() const {
+  post();
+  job->run(share);
+  for (Index extra; job->next < job->count && (extra = job->next++) < job->count;) job->run(extra);
+  join();
+}
+
 // Never destroyed, since its threads are detached. A forked child has none of them, and starts
 // anew.
-Worker* workers() {
-  static Worker* const pool = [] {
+Worker* pool() {
+  static Worker* const workers = [] {
     auto* created = new Worker[kMaxWorkers];
     pthread_atfork(nullptr, nullptr, [] {
-      for (Index i = 0; i < kMaxWorkers; ++i) new (workers() + i) Worker;
+      for (Index i = 0; i < kMaxWorkers; ++i) new (pool() + i) Worker;
     });
     return created;
   }();
-  return pool;
+  return workers;
 }
 
 }  // namespace
 
-void run_shares(Index count, void (*call)(const void*, Index), const void* function) {
-  Job job{call, function, static_cast<int>(worker_limit) + 1};
-  Worker* const pool = workers();
-  Worker* hired[kMaxWorkers];
-  Index hired_count = 0;
-  // The caller works upward from the first share, and hands out the last ones whenever it can.
-  for (Index first = 0, end = count; first < end; ++first) {
-    for (Index i = 0; i < worker_limit && end - first > 1; ++i) {
-      if (pool[i].try_hire(job, end - 1)) {
-        hired[hired_count++] = &pool[i];
-        --end;
-      }
-    }
-    job.run(first);
-  }
-  for (Index i = 0; i < hired_count; ++i) hired[i]->take_back();
-  for (Index i = 0; i < hired_count; ++i) hired[i]->release();
+void Team::run(Index count, void (*call)(const void*, Index), const void* function) {
+  Job job{call, function, count, static_cast<int>(worker_limit) + 1};
+  lead(job, 0);
+  ++barriers_;
   if (job.failed) throw std::bad_alloc();
 }
+
+// Before each share of its own, the leader looks for workers that another caller has let go.
+void Team::lead(Job& job, Index busy) {
+  const Index left = job.count - job.next;
+  if (left <= 0) return;
+  recruit(std::min(size_ - 1, busy + left - 1));
+  const Index offered = std::min(hired_ - busy, left - 1);
+  const Index share = job.next.fetch_add(1 + offered);
+  if (share >= job.count) return;
+  const Task task{&job, share, workers_ + busy, std::min(offered, job.count - share - 1)};
+  task.post();
+  job.run(share);
+  lead(job, busy + task.worker_count);
+  task.join();
+}
+
+void Team::recruit(Index wanted) {
+  for (Index i = 0; i < worker_limit && hired_ < wanted; ++i) {
+    if (pool()[i].try_hire(/*is_first=*/i == 0)) workers_[hired_++] = pool() + i;
+  }
+}
+
+void Team::dismiss() {
+  if (barriers_ == 0) return;
+  hires += hired_;
+  barriers += std::exchange(barriers_, 0);
+  while (hired_ > 0) workers_[--hired_]->release();
+}
+
+Tally tally() { return {hires, barriers}; }
 
 FlushDenormals::FlushDenormals() : float_mode_(float_mode()) {
   set_float_mode(float_mode_ | kFlushBits);

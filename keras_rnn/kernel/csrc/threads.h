@@ -7,25 +7,63 @@
 
 namespace keras_rnn {
 
-void run_shares(Index count, void (*call)(const void* function, Index share), const void* function);
+constexpr Index kMaxThreads = 256;
+// No thread posts to, wakes or waits for more workers than this. They pass the rest on.
+constexpr Index kFanOut = 4;
 
-// Calls function(0) ... function(count - 1), each on a thread of its own if one is free and
-// otherwise on the caller's, so shares must not wait for one another. Calls may nest. If a share
-// runs out of memory, std::bad_alloc is thrown here after all shares have ended.
-template <class Function>
-void run_shares(Index count, const Function& function) {
-  if (count == 1) return function(0);
-  run_shares(
-      count, [](const void* f, Index share) { (*static_cast<const Function*>(f))(share); },
-      &function);
+// How often a share is passed on, at most, in a team of this size.
+constexpr Index tree_levels(Index size) {
+  return size <= 1 ? 0 : 1 + tree_levels((size - 2) / kFanOut + 1);
 }
 
-// Calls function(begin, end) on `count` even ranges of [0, size).
-template <class Function>
-void run_ranges(Index count, Index size, const Function& function) {
-  run_shares(count,
-             [&](Index share) { function(size * share / count, size * (share + 1) / count); });
-}
+class Worker;
+struct Job;
+
+// The calling thread and up to `size` - 1 workers, hired when they are first needed and then kept.
+// A worker gets the same share each time, so its data stays in that core's cache.
+class Team {
+ public:
+  explicit Team(Index size) : size_(size) {}
+  ~Team() { dismiss(); }
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+
+  Index size() const { return size_; }
+
+  // Calls function(0) ... function(count - 1), each on a thread of its own if one is free, so
+  // shares must not wait for one another. A share may use another team. If one runs out of memory,
+  // std::bad_alloc is thrown here after all have ended.
+  template <class Function>
+  void run(Index count, const Function& function) {
+    if (count == 1) return function(0);
+    run(
+        count, [](const void* f, Index share) { (*static_cast<const Function*>(f))(share); },
+        &function);
+  }
+
+  // Calls function(begin, end) on `count` even ranges of [0, size).
+  template <class Function>
+  void run_ranges(Index count, Index size, const Function& function) {
+    run(count, [&](Index share) { function(size * share / count, size * (share + 1) / count); });
+  }
+
+  void dismiss();
+
+ private:
+  void run(Index count, void (*call)(const void* function, Index share), const void* function);
+  void lead(Job& job, Index busy);
+  void recruit(Index wanted);
+
+  const Index size_;
+  Index hired_ = 0, barriers_ = 0;
+  Worker* workers_[kMaxThreads - 1];
+};
+
+// What all teams of the process have done so far; the tests count with it.
+struct Tally {
+  Index hires, barriers;
+};
+Tally tally();
 
 // While it lives, denormal numbers count as zero, as they do in TensorFlow. Vanishing gradients and
 // fading states pass through them, and many processors take a hundred times as long there.

@@ -93,18 +93,45 @@ KERAS_RNN_INLINE void copy_row(const Real* from, Index count, Real* to) {
   }
 }
 
-// `to` must be aligned.
+// Reads rows of `count` numbers as whole vectors, the last one filled up with zeros. Pieces of a
+// vector would take more steps, and whoever then loads it whole would wait for the cache.
 template <class Real>
-KERAS_RNN_INLINE void add_row(const Real* from, Index count, Real* to) {
-  Index i = 0;
-  for (Vec<Real> part; i + kLanes<Real> <= count; i += kLanes<Real>) {
-    std::memcpy(&part, from + i, kVectorBytes);
-    vector_at(to + i) += part;
+class RowReader {
+ public:
+  explicit RowReader(Index count) : whole_(count / kLanes<Real> * kLanes<Real>), count_(count) {
+    for (Index lane = 0; lane < kLanes<Real>; ++lane) keep_[lane] = whole_ + lane < count ? -1 : 0;
   }
-  for (Index j = 0; j < kLanes<Real> - 1; ++j) {
-    if (i + j < count) to[i + j] += from[i + j];
+
+  // `to` must be aligned. Whatever follows the row may be read, up to `array_end`.
+  KERAS_RNN_INLINE void copy(const Real* row, const Real* array_end, Real* to) const {
+    read(row, array_end, [=](Index i, Vec<Real> part) { vector_at(to + i) = part; });
   }
-}
+  KERAS_RNN_INLINE void add(const Real* row, const Real* array_end, Real* to) const {
+    read(row, array_end, [=](Index i, Vec<Real> part) { vector_at(to + i) += part; });
+  }
+
+ private:
+  using Bits = typename VectorTypes<Real>::Bits;
+
+  template <class Use>
+  KERAS_RNN_INLINE void read(const Real* row, const Real* array_end, Use use) const {
+    typedef Real Unaligned __attribute__((vector_size(kVectorBytes), aligned(1), may_alias));
+    const auto load = [=](Index i) -> Vec<Real> {
+      return *reinterpret_cast<const Unaligned*>(row + i);
+    };
+    const Index whole = whole_, count = count_;
+    for (Index i = 0; i < whole; i += kLanes<Real>) use(i, load(i));
+    if (whole == count) return;
+    if (array_end - row >= whole + kLanes<Real>)
+      return use(whole, (Vec<Real>)((Bits)load(whole) & keep_));
+    Real last[kLanes<Real>] = {};
+    std::copy(row + whole, row + count, last);
+    use(whole, *reinterpret_cast<const Unaligned*>(last));
+  }
+
+  Bits keep_ = {};
+  Index whole_, count_;
+};
 
 template <class Real>
 struct Rows {

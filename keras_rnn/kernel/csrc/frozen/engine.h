@@ -34,7 +34,7 @@ template <class Real>
 class StageRunner {
  public:
   StageRunner(const ModelStage& stage, const BoundParameters<Real>& parameters, StageRun<Real>& run)
-      : stage_(stage), run_(run), processor_{stage.program, parameters, 1, run.reversed} {}
+      : stage_(stage), run_(run), processor_{stage.program, parameters, nullptr, run.reversed} {}
 
   bool run() {
     const Index entries = run_.chunk_entries;

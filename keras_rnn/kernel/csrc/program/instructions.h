@@ -21,19 +21,20 @@ Side<Real> as_side(const Real* parameter, Index first_row, Index rows, Index col
 template <class Real>
 class PackedMatrices {
  public:
-  PackedMatrices(int threads, bool pack) : threads_(threads), pack_(pack) {}
+  PackedMatrices(Index threads, bool pack) : threads_(threads), pack_(pack) {}
 
   Vectors<const Real> find(const Side<Real>& given, bool is_transposed) {
     const auto [place, is_new] =
         found_.try_emplace({given.weights, given.depth, given.units, is_transposed});
     if (!is_new) return place->second;
     const Side<Real>& side = sides_.emplace_back(given);
-    return place->second = is_transposed ? transposed_.emplace_back(side, threads_).read_only()
-                                         : packed_.emplace_back(side, threads_, pack_).from_gate(0);
+    Team team(threads_);
+    return place->second = is_transposed ? transposed_.emplace_back(side, team).read_only()
+                                         : packed_.emplace_back(side, team, pack_).from_gate(0);
   }
 
  private:
-  const int threads_;
+  const Index threads_;
   const bool pack_;
   std::map<std::tuple<const Real*, Index, Index, bool>, Vectors<const Real>> found_;
   std::deque<Side<Real>> sides_;
@@ -69,12 +70,12 @@ struct BoundParameters {
   std::vector<Vectors<const Real>> matrices;
 };
 
-// Runs one instruction at a time. `threads` and `reversed` are those of `multiply`.
+// Runs one instruction at a time. `team` and `reversed` are those of `multiply`.
 template <class Real>
 struct Processor {
   const Program& program;
   const BoundParameters<Real>& parameters;
-  const int threads;
+  Team* const team;
   bool reversed = false;
   bool indices_fit = true;
 
@@ -119,7 +120,7 @@ struct Processor {
          parameters.matrices[i.matrix],
          i.from[1].area == kAbsent ? zeros<Real>() : as_vectors(f[i.from[1]].read_only()),
          as_vectors(f[i.to])},
-        threads, reversed);
+        team, reversed);
   }
 
   void sliding_product(const Instruction& i, const Frame<Real>& f) const {
@@ -134,7 +135,7 @@ struct Processor {
            i.from[1].area == kAbsent ? zeros<Real>()
                                      : as_vectors<const Real>({f[i.from[1]][row], place}),
            as_vectors<Real>({f[i.to][row], place})},
-          threads, reversed);
+          team, reversed);
     }
   }
 };

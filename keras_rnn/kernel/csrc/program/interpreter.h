@@ -27,7 +27,8 @@ class Transfers {
       if (timing != Timing::kOutput || pass_.only_last_output) continue;
       // The masked steps that follow repeat this output, unless they are zero.
       for (Index later = entry.position + 1; later < entry.next && repeats(); ++later) {
-        add_row(from += width, width, to[i]);
+        from += width;
+        for (Index k = 0; k < width; ++k) to[i][k] += from[k];
       }
     }
   }
@@ -102,24 +103,34 @@ class alignas(kCacheLine) ProgramPart {
  public:
   ProgramPart(const Program& program, const Pass<Real>& pass, const Schedule& schedule,
               const BoundParameters<Real>& parameters, Index capacity)
-      : totals(1, program.stride(kTotals)),
+      : team(schedule.division().threads),
+        totals(1, program.stride(kTotals)),
         matrix_totals(program.parameters.size()),
-        processor{program, parameters, schedule.threads_per_part()},
+        processor{program, parameters, &team},
         program_(program),
         schedule_(schedule),
         transfers_(program, pass, schedule),
         saved_{pass.saved, program.stride(kSaved)},
         chunk_(capacity, program.stride(kChunk)),
         step_(schedule.widest_band(), program.stride(kStep)) {
-    totals.clear();
-    chunk_.clear();
-    step_.clear();
     for (std::size_t i = 0; i < program.parameters.size(); ++i) {
       const auto [rows, columns, place, has_gradient] = program.parameters[i];
       if (!has_gradient || place >= 0) continue;
-      matrix_totals[i].emplace(rows, divide_up(columns, kLanes<Real>)).clear();
+      matrix_totals[i].emplace(rows, divide_up(columns, kLanes<Real>));
     }
   }
+
+  void begin() {
+    has_begun = true;
+    totals.clear();
+    chunk_.clear();
+    step_.clear();
+    for (const auto& matrix : matrix_totals) {
+      if (matrix) matrix->clear();
+    }
+  }
+
+  void end() { team.dismiss(); }
 
   void run(const Chunk& chunk) {
     const Band& band = *chunk.band;
@@ -142,6 +153,8 @@ class alignas(kCacheLine) ProgramPart {
     }
   }
 
+  bool has_begun = false;  // it does not without rows
+  Team team;
   const Scratch<Real> totals;
   std::vector<std::optional<Panels<Real>>> matrix_totals;
   Processor<Real> processor;
@@ -187,7 +200,7 @@ class alignas(kCacheLine) ProgramPart {
                     as_vectors(f[i.from[1]].read_only()),
                     c.read_only(),
                     c},
-                   processor.threads);
+                   processor.team);
   }
 
   void add_lookup_gradient(const Instruction& i, const Frame<Real>& f) {
@@ -209,11 +222,11 @@ class alignas(kCacheLine) ProgramPart {
 
 template <class Real>
 void write_gradient(const Program::Parameter& parameter, Index number,
-                    const std::vector<const ProgramPart<Real>*>& parts, int threads, Real* to) {
+                    const std::vector<const ProgramPart<Real>*>& parts, Team& team, Real* to) {
   if (parameter.place < 0) {
     std::vector<Vectors<const Real>> totals;
     for (const auto* part : parts) totals.push_back(part->matrix_totals[number]->read_only());
-    return unpack_sum(as_side<Real>(to, 0, parameter.rows, parameter.columns), totals, threads, to);
+    return unpack_sum(as_side<Real>(to, 0, parameter.rows, parameter.columns), totals, team, to);
   }
   const Index size = parameter.rows * parameter.columns;
   std::fill_n(to, size, Real{0});
@@ -224,8 +237,20 @@ void write_gradient(const Program::Parameter& parameter, Index number,
 
 template <class Real>
 Schedule schedule_of(const Program& program, const Pass<Real>& pass) {
-  const Cost cost{divide_up(program.work, kLanes<Real>),
-                  program.recurrent_weights * Index{sizeof(Real)}};
+  Cost cost = {};
+  cost.vector_bytes = kVectorBytes;
+  cost.trains = program.is_backward || program.stride(kSaved) > 0;
+  cost.recurrent_work = divide_up(program.recurrent_weights, kLanes<Real>);
+  // A team shares only products, and the program does not say how much of the rest they are.
+  const Index rest =
+      std::max<Index>(divide_up(program.work, kLanes<Real>) - cost.recurrent_work, 0);
+  cost.serial_work = cost.input_work = divide_up(rest, 2);
+  for (const auto& state : program.states) cost.state_bytes += state.width * sizeof(Real);
+  cost.most_members = std::max<Index>(cost.state_bytes / kCacheLine, 1);
+  cost.entry_bytes = program.stride(kSaved) * sizeof(Real) + cost.state_bytes;
+  for (const auto& each : program.parameters) {
+    cost.weight_bytes += each.rows * each.columns * sizeof(Real);
+  }
   return {pass.batch, pass.steps, pass.mask, pass.options, cost};
 }
 
@@ -241,12 +266,13 @@ bool interpret_bound(const Program& program, const Pass<Real>& pass, const Sched
                                                 pass, schedule, parameters, capacity);
   std::vector<const ProgramPart<Real>*> parts;
   for (const auto& part : all) {
-    if (part) parts.push_back(&*part);
+    if (part.has_begun) parts.push_back(&part);
   }
+  Team team(schedule.threads());
   auto gradient = pass.gradients.begin();
   for (std::size_t i = 0; i < program.parameters.size(); ++i) {
     if (!program.parameters[i].has_gradient) continue;
-    write_gradient(program.parameters[i], i, parts, schedule.threads(), *gradient++);
+    write_gradient(program.parameters[i], i, parts, team, *gradient++);
   }
   return std::all_of(parts.begin(), parts.end(),
                      [](auto* part) { return part->processor.indices_fit; });
