@@ -39,6 +39,7 @@ class Case:
     mask: str | None = None
     initial_state: bool = False
     label: str = ""
+    threads: int = 0  # for the C API and PyTorch; 0 is all
 
     def __str__(self) -> str:
         return self.label or ", ".join(map(str, self.shape))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 OURS = "keras_rnn"
+KERNEL = "C API"
 BURST_SECONDS = 0.08
 PAUSE_SECONDS = 0.06  # thread pools spin for a while after their work, and would slow the next
 
@@ -29,6 +30,7 @@ class Contender:
 
 CONTENDERS = {
     OURS: Contender("keras_contenders.ours"),
+    KERNEL: Contender("kernel_contender.c_api"),
     "Keras": Contender("keras_contenders.graph"),
     "Keras XLA": Contender("keras_contenders.xla"),
     "Keras on JAX": Contender("peers.keras_on_jax", ("jax",), keras_backend="jax"),
@@ -92,7 +94,7 @@ class Arena:
         self._backend = name
 
     def measure(self, cases: list[Any], names: list[str]) -> list[dict[str, float]]:
-        """For each case, each installed contender's median seconds per call.
+        """For each case, each installed contender's median seconds per call. Ours comes first.
 
         Each round visits every case and contender, so a slow spell of the machine hits all alike.
         """
@@ -102,7 +104,7 @@ class Arena:
                 n: self._call(n, _prepare, CONTENDERS[n].function, slot, case) for n in names
             }
             for name in names:
-                check_agreement(case, name, results[name], results[OURS])
+                check_agreement(case, name, results[name], results[names[0]])
         samples: list[dict[str, list[float]]] = [{name: [] for name in names} for _ in cases]
         for round_ in range(self._rounds):
             for slot, times in enumerate(samples):

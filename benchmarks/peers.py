@@ -1,4 +1,4 @@
-"""A plain GRU in the other frameworks, and PyTorch's LSTM. Each returns what Keras would."""
+"""A plain GRU and LSTM in the other frameworks. Each returns what Keras would."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,14 +29,20 @@ def pytorch(case: Case) -> Prepared:
         parameter.data = torch.tensor(np.ascontiguousarray(array))
     x = torch.tensor(case.x())
     upstream = torch.tensor(case.normal(*case.shape[:2], case.shape[3]))
+
+    def forward() -> list[torch.Tensor]:
+        if case.threads:
+            torch.set_num_threads(case.threads)
+        return [module(x)[0]]
+
     if not case.training:
-        return torch.inference_mode()(lambda: [module(x)[0]])
+        return torch.inference_mode()(forward)
 
     def convert(gradients: list[torch.Tensor]) -> list[np.ndarray]:
         d_bias = torch.stack(gradients[2:]) if is_gru else gradients[2]
         return [reorder(array.numpy()) for array in (gradients[0].T, gradients[1].T, d_bias)]
 
-    return lambda: torch.autograd.grad(module(x)[0], parameters, upstream), convert
+    return lambda: torch.autograd.grad(forward(), parameters, upstream), convert
 
 
 def jax_scan(case: Case) -> Prepared:
@@ -47,15 +53,24 @@ def jax_scan(case: Case) -> Prepared:
     def forward(weights: list[jax.Array], x: jax.Array) -> list[jax.Array]:
         kernel, recurrent_kernel, bias = weights
 
-        def step(h: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def gru_step(h: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array]:
             a_z, a_r, a_n = jnp.split(a, 3, axis=-1)
             b_z, b_r, b_n = jnp.split(h @ recurrent_kernel + bias[1], 3, axis=-1)
             z, r = jax.nn.sigmoid(a_z + b_z), jax.nn.sigmoid(a_r + b_r)
             h = z * h + (1 - z) * jnp.tanh(a_n + r * b_n)
             return h, h
 
-        h = jnp.zeros((case.shape[0], case.shape[3]))
-        return [jax.lax.scan(step, h, x.swapaxes(0, 1) @ kernel + bias[0])[1].swapaxes(0, 1)]
+        def lstm_step(states: Any, a: jax.Array) -> tuple[Any, jax.Array]:
+            h, c = states
+            i, f, g, o = jnp.split(a + h @ recurrent_kernel, 4, axis=-1)
+            c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+            h = jax.nn.sigmoid(o) * jnp.tanh(c)
+            return (h, c), h
+
+        h, products = jnp.zeros((case.shape[0], case.shape[3])), x.swapaxes(0, 1) @ kernel
+        if case.layer == "GRU":
+            return [jax.lax.scan(gru_step, h, products + bias[0])[1].swapaxes(0, 1)]
+        return [jax.lax.scan(lstm_step, (h, h), products + bias)[1].swapaxes(0, 1)]
 
     def train(weights: list[jax.Array], x: jax.Array, upstream: jax.Array) -> list[jax.Array]:
         return jax.vjp(lambda weights: forward(weights, x), weights)[1]([upstream])[0]
@@ -67,18 +82,21 @@ def jax_scan(case: Case) -> Prepared:
 
 
 def _onnx_model(case: Case) -> bytes:
-    """One GRU node. It is time-major, and the peers get their input that way for free."""
+    """One node. It is time-major, and the peers get their input that way for free."""
     from onnx import TensorProto, helper, numpy_helper
 
     batch, steps, features, units = case.shape
     kernel, recurrent_kernel, bias = case.weights()
+    attributes = {"linear_before_reset": 1}
+    if case.layer == "LSTM":  # ONNX has the gates in the order i, o, f, g, and two biases
+        order = np.arange(4 * units).reshape(4, units)[[0, 3, 1, 2]].ravel()
+        kernel, recurrent_kernel, attributes = kernel[:, order], recurrent_kernel[:, order], {}
+        bias = np.stack([bias[order], np.zeros_like(bias)])
     constants = {"W": kernel.T[None], "R": recurrent_kernel.T[None], "B": bias.reshape(1, -1)}
-    node = helper.make_node(
-        "GRU", ["X", *constants], ["Y"], hidden_size=units, linear_before_reset=1
-    )
+    node = helper.make_node(case.layer, ["X", *constants], ["Y"], hidden_size=units, **attributes)
     graph = helper.make_graph(
         [node],
-        "gru",
+        case.layer,
         [helper.make_tensor_value_info("X", TensorProto.FLOAT, (steps, batch, features))],
         [helper.make_tensor_value_info("Y", TensorProto.FLOAT, (steps, 1, batch, units))],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],

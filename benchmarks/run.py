@@ -53,8 +53,9 @@ def tables(given: list[Shape]) -> dict[str, Table]:
     return {
         "training": Table("GRU, forward and backward", cases(shapes), TRAINERS),
         "forward": Table("GRU, forward", cases(shapes, training=False), EVERYONE),
-        "lstm": Table(
-            "LSTM, forward and backward", cases(shapes, layer="LSTM"), [*STOCK, "PyTorch"]
+        "lstm": Table("LSTM, forward and backward", cases(shapes, layer="LSTM"), TRAINERS),
+        "lstm-forward": Table(
+            "LSTM, forward", cases(shapes, layer="LSTM", training=False), EVERYONE
         ),
         "simple": Table("SimpleRNN, forward and backward", cases(shapes, layer="SimpleRNN"), STOCK),
         "float64": Table(

@@ -4,15 +4,30 @@ import harness
 import numpy as np
 import pytest
 import run
+from support import ROOT, run_python
 
 
 @pytest.mark.slow
 def test_all_contenders_agree_and_a_missing_one_is_skipped(monkeypatch, capsys):
     monkeypatch.setitem(harness.CONTENDERS, "Keras XLA", harness.Contender("none", ("absent",)))
-    run.main(["training", "forward", "--shape", "3", "4", "2", "5", "--rounds", "1"])
+    run.main(
+        [
+            "training",
+            "forward",
+            "lstm",
+            "lstm-forward",
+            "--shape",
+            "3",
+            "4",
+            "2",
+            "5",
+            "--rounds",
+            "1",
+        ]
+    )
     printed = capsys.readouterr().out
     rows = [line for line in printed.splitlines() if line.startswith("| 3, 4, 2, 5")]
-    assert [row.split(" | ")[3] for row in rows] == ["skipped"] * 2
+    assert [row.split(" | ")[3] for row in rows] == ["skipped"] * 4
     assert "Keras XLA was skipped: `pip install absent`" in printed
 
 
@@ -20,3 +35,19 @@ def test_all_contenders_agree_and_a_missing_one_is_skipped(monkeypatch, capsys):
 def test_a_disagreement_stops_the_run(theirs):
     with pytest.raises(SystemExit, match="disagree"):
         harness.check_agreement("case", "peer", [np.array(theirs)], [np.array([1.0, 2.0])])
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_cores_needs_no_framework():
+    program = """
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        import cases, cores, kernel_contender
+
+        cores.main(["--shape", "3", "4", "2", "5", "--rounds", "1"])
+        kernel_contender.c_api(cases.Case((3, 4, 2, 5), training=True))()
+        assert not {"tensorflow", "keras"} & set(sys.modules)
+    """
+    printed = run_python(program, ROOT / "benchmarks")
+    assert "| GRU at 3, 4, 2, 5 | 1 |" in printed
+    assert "| LSTM at 3, 4, 2, 5 | 1 |" in printed
