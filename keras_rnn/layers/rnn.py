@@ -162,8 +162,11 @@ class RNN(MaskKeeper, keras.layers.RNN):
 
         last_output = states[0]
         if mask is not None and padding not in ("zeros", "state"):
-            has_output = mask[:, -1] if self.zero_output_for_mask else ops.any(mask, axis=1)
-            last_output = zero_masked(last_output, has_output)
+            if self.zero_output_for_mask:
+                last_output = zero_masked(last_output, mask[:, -1])
+            elif not backends.current().is_constant_zero(given[0]):
+                # A row without a valid step has no output, but still its initial state.
+                last_output = zero_masked(last_output, ops.any(mask, axis=1))
         if outputs is None:
             outputs = ops.expand_dims(last_output, 1)
         elif padding == "state":

@@ -304,3 +304,20 @@ def test_fit_with_dropout_masks_and_stored_states(fused_calls):
 
     assert_close(fitted(keras_rnn), fitted(keras.layers))
     assert fused_calls
+
+
+@only_tensorflow
+@pytest.mark.parametrize("value", [0.0, 0.5])
+def test_a_row_without_steps_gives_zero_whatever_constant_it_starts_from(value):
+    mask = np.array([[1, 1, 0, 0, 0], [0] * 5, [1] * 5], bool)
+
+    def run(layer):
+        state = tf.fill((3, 6), value)
+        with tf.GradientTape() as tape:
+            tape.watch(state)
+            watched = layer(X, initial_state=state, mask=mask)
+        return layer(X, initial_state=tf.fill((3, 6), value), mask=mask), tape.gradient(
+            watched, state
+        )
+
+    assert_close(*(tf.function(run)(layer) for layer in twins(lambda m: m.GRU(6), X.shape)))

@@ -13,6 +13,7 @@
 
 #include "buffer.h"
 #include "check.h"
+#include "turn.h"
 
 namespace {
 
@@ -96,6 +97,26 @@ void check_a_team_hires_a_worker_that_comes_free() {
   });
 }
 
+void check_calls_take_turns_unless_they_fit_or_are_short() {
+  std::atomic<bool> began{false};
+  std::thread waiting;
+  {
+    const Turn first(6, /*cores=*/8, /*work=*/100);
+    std::thread([] {
+      Turn(2, 8, 100);
+      Turn(1, 1, 100);
+      Turn(8, 8, 10);
+    }).join();
+    waiting = std::thread([&] {
+      const Turn second(6, 8, 100);
+      began = true;
+    });
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    CHECK(!began, "two calls took the same cores");
+  }
+  waiting.join();
+}
+
 void check_failure_reaches_the_caller() {
   const ThreadScope scope(3);
   bool caught = false;
@@ -111,9 +132,11 @@ void check_failure_reaches_the_caller() {
 
 void check_fork() {
   std::fflush(stdout);
+  const Turn of_the_parent(2, 2, 1);
   const pid_t child = fork();
   if (child == 0) {
     alarm(60);
+    Turn(2, 2, 1);
     check_a_worker_helps_and_flushes_denormals();
     check_each_share_runs_once();
     _exit(0);
@@ -130,6 +153,7 @@ void test_threads() {
   for (auto& caller : callers) caller.join();
   check_a_large_team_keeps_its_workers_and_their_shares();
   check_a_team_hires_a_worker_that_comes_free();
+  check_calls_take_turns_unless_they_fit_or_are_short();
   check_failure_reaches_the_caller();
   check_a_worker_helps_and_flushes_denormals();
   // Sanitizers and qemu cannot start a thread in the child of a threaded process.

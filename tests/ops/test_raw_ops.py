@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from support import normal, run_python
 
+import keras_rnn
 from keras_rnn.kernel import library
 from keras_rnn.ops.backends import tensorflow_op
 
@@ -178,3 +179,24 @@ def test_one_thread_starts_no_other_and_an_idle_pool_sleeps():
     if not tf.io.gfile.exists("/proc/self/task"):
         pytest.skip("needs Linux's /proc")
     assert run_python(program) == "S S"
+
+
+@pytest.mark.parametrize("batch", [None, 3])
+def test_a_masked_stack_is_one_op_for_each_layer_and_pass(batch):
+    layers = keras_rnn.LSTM(4, return_sequences=True), keras_rnn.GRU(4)
+
+    @tf.function(input_signature=[tf.TensorSpec((batch, 5, 2)), tf.TensorSpec((batch, 5), tf.bool)])
+    def gradients(x, mask):
+        with tf.GradientTape() as tape:
+            y = layers[1](layers[0](x, mask=mask), mask=mask)
+        return tape.gradient(y, layers[0].weights + layers[1].weights)
+
+    graph = gradients.get_concrete_function().graph
+    needed, waiting = set(), [output.op for output in graph.outputs]
+    while waiting:
+        needed.add(op := waiting.pop())
+        waiting += {tensor.op for tensor in op.inputs} - needed
+    makes_zeros = {"Const", "Shape", "StridedSlice", "Pack", "Fill", "ZerosLike"}
+    hands_on = {"Placeholder", "ReadVariableOp", "Identity"}
+    working = sorted(op.type for op in needed if op.type not in makes_zeros | hands_on)
+    assert working == ["KerasRnnBackward"] * 2 + ["KerasRnnForward"] * 2

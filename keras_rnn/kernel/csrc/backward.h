@@ -47,12 +47,12 @@ class alignas(kCacheLine) BackwardPart {
   void run(const Chunk& chunk) {
     const Band& band = *chunk.band;
     if (chunk.is_last()) plan_.gather_states(band, gradients_.d_final_states, d_states_);
-    Trace<Real>& trace = traces_[turn_];
-    const Trace<Real>& earlier = traces_[!turn_];
+    Trace<Real>& trace = traces_[current_];
+    const Trace<Real>& earlier = traces_[!current_];
     pair_.run(overlaps_ && !chunk.is_last() ? 2 : 1, [&](Index share) {
       share == 0 ? run_steps(chunk, trace) : collector_.collect(earlier);
     });
-    turn_ ^= overlaps_;
+    current_ ^= overlaps_;
     if (!overlaps_ || chunk.is_first()) collector_.collect(trace);
     if (!chunk.is_first()) return;
     plan_.scatter_states(band, d_states_.read_only(), gradients_.d_initial_states);
@@ -158,7 +158,7 @@ class alignas(kCacheLine) BackwardPart {
   const BackwardWeights<Real>& weights_;
   const Gradients<Real>& gradients_;
   const bool overlaps_;
-  bool turn_ = false;
+  bool current_ = false;
   Team pair_{2}, team_;  // if the work overlaps, the second of the pair leads the team
   std::deque<Member<Real>> members_;
   const Scratch<Real> d_states_;
@@ -170,6 +170,7 @@ template <class Cell, class Real>
 void backward(const Problem<Real>& problem, const Gradients<Real>& gradients) {
   const ThreadScope scope(problem.options.threads);
   const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/true);
+  const Turn turn = plan.schedule.wait_for_turn();
   const BackwardWeights<Real> weights(plan, /*with_input=*/gradients.d_x != nullptr,
                                       Team(plan.schedule.threads()));
   const auto parts =

@@ -54,8 +54,8 @@ double estimate_time(double rows, double entries, const Cost& cost, Division div
 }  // namespace
 
 Division divide(Index rows, Index entries, const Cost& cost, Index threads) {
-  const double work = cost.recurrent_work + cost.cell_work + cost.serial_work + cost.input_work;
-  threads = std::clamp<double>(entries * work / kWorkPerThread, 1, std::min(threads, kMaxThreads));
+  threads =
+      std::clamp<double>(entries * cost.work() / kWorkPerThread, 1, std::min(threads, kMaxThreads));
   if (threads == 1) return {};
   // Each part has a chunk and a gradient of the weights. Together they take no more memory than
   // what training keeps anyway.

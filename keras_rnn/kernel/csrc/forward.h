@@ -51,8 +51,9 @@ class alignas(kCacheLine) ForwardPart {
                   {plan.members() > 1 ? plan.schedule.widest_band() : 0, plan.width}},
         projections_{{plan, results.saved ? 0 : capacity},
                      {plan, results.saved || !overlaps_ ? 0 : capacity}} {
-    for (Index i = 0; i < plan.members(); ++i)
+    for (Index i = 0; i < plan.members(); ++i) {
       inputs_.emplace_back(plan.input, capacity, overlaps_ ? &team_ : nullptr);
+    }
   }
 
   void begin() const { states_.clear(); }
@@ -68,14 +69,14 @@ class alignas(kCacheLine) ForwardPart {
       plan_.gather_states(band, plan_.problem.initial_states, states_);
       if (plan_.members() > 1) share_h(band.rows.size(), 0, plan_.width, /*step=*/0);
     }
-    Projection<Real>& projection = projections_[turn_];
-    const Projection<Real>& earlier = projections_[!turn_];
+    Projection<Real>& projection = projections_[current_];
+    const Projection<Real>& earlier = projections_[!current_];
     if (overlaps_ && !chunk.is_first()) {
       pair_.run(2, [&](Index share) { share ? project(chunk, projection) : run_steps(earlier); });
     } else {
       project(chunk, projection);
     }
-    turn_ ^= overlaps_;
+    current_ ^= overlaps_;
     if (!overlaps_ || chunk.is_last()) run_steps(projection);
     if (!chunk.is_last()) return;
     plan_.scatter_states(band, states_.read_only(), results_.final_states);
@@ -103,8 +104,9 @@ class alignas(kCacheLine) ForwardPart {
       // The slots that only the recurrent product lands in.
       for (int slot = kLayout.gates; slot < kLayout.product_slots(); ++slot) {
         const Index column = slot * plan_.width + member.first, count = member.padded_count;
-        for (Index row = 0; row < rows; ++row)
+        for (Index row = 0; row < rows; ++row) {
           copy_row(bias + column, count, to.slots[row] + column);
+        }
       }
     });
   }
@@ -145,8 +147,9 @@ class alignas(kCacheLine) ForwardPart {
 
   // A member replaces its units of h while slower ones still multiply by them, so they read a copy.
   void share_h(Index rows, Index first, Index count, Index step) const {
-    for (Index i = 0; i < rows; ++i)
+    for (Index i = 0; i < rows; ++i) {
       copy_row(states_[i] + first, count, shared_h_[step % 2][i] + first);
+    }
   }
 
   // A masked step repeats the output before it, which is zero until the first valid step.
@@ -167,7 +170,7 @@ class alignas(kCacheLine) ForwardPart {
   const ForwardWeights<Real>& weights_;
   const Results<Real>& results_;
   const bool overlaps_;
-  bool turn_ = false;
+  bool current_ = false;
   Team pair_{2}, team_;  // if the work overlaps, the second of the pair leads the team
   std::deque<Member<Real>> members_;
   std::deque<Connection<Real>> inputs_;  // of each member
@@ -179,6 +182,7 @@ template <class Cell, class Real>
 void forward(const Problem<Real>& problem, const Results<Real>& results) {
   const ThreadScope scope(problem.options.threads);
   const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/results.saved != nullptr);
+  const Turn turn = plan.schedule.wait_for_turn();
   const ForwardWeights<Real> weights(Cell::kLayout, plan, Team(plan.schedule.threads()));
   plan.template run<ForwardPart<Cell, Real>>(/*reversed=*/false, weights, results);
 }

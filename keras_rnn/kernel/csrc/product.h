@@ -69,13 +69,13 @@ KERAS_RNN_INLINE Value hidden(Value value) {
   return value;
 }
 
-// One that `fetches` also asks for the column of b that lies `ahead` vectors on, and for its
-// addend.
+// One that `fetches` asks early for its addend, and for the column of b `ahead` vectors on.
 template <class Real, int height, int width, bool fetches = false>
 KERAS_RNN_INLINE void multiply_tile(const Product<Real>& p, Index row, Index vector,
                                     Index ahead = 0) {
-  for (int i = 0; fetches && i < height * width; ++i)
+  for (int i = 0; fetches && i < height * width; ++i) {
     __builtin_prefetch(p.addend.at(row + i / width, vector + i % width));
+  }
   Vec<Real> sums[height][width] = {};
   const Index a_row = p.a.row_stride, a_step = p.a.column_stride;
   const Index b_vector = p.b.vector_stride, b_step = p.b.row_stride;
@@ -121,12 +121,14 @@ template <class Real, int width, int height = std::min(kAccumulators / width, kL
 __attribute__((noinline)) void multiply_strips(const Product<Real>& p, Index first_row,
                                                Index vector, Index count, Index step) {
   const Index rows = p.rows - first_row, rest = rows % height;
-  // Two tiles share the last rows if the second would be so small as to wait on FMA latency.
-  const bool shares_rest = rest > 0 && rest + 1 < height && rest * width < kLongestSide;
+  // Two tiles share the last rows if the second would be so small as to wait on loads or latency.
+  const bool shares_rest =
+      rest > 0 && rest + 1 < height && (rest < 3 || rest * width < kLongestSide);
   const Index end = p.rows - rest - (shares_rest ? height : 0);
   if constexpr (height > 1) {
-    if (end <= first_row)
+    if (end <= first_row) {
       return multiply_strips<Real, width, height - 1>(p, first_row, vector, count, step);
+    }
   }
   for (; count > 0; --count, vector += step) {
     Index row = first_row;
@@ -161,7 +163,8 @@ KERAS_RNN_INLINE void multiply_block(const Product<Real>& p, Index begin, Index 
       multiply_strips<Real, 7>, multiply_strips<Real, 8>};
   const auto run = [&](Index width, Index count) {
     kStrips[width - 1](p, 0, reversed ? end - width : begin, count, reversed ? -width : width);
-    reversed ? end -= width* count : begin += width * count;
+    if (reversed) end -= width * count;
+    if (!reversed) begin += width * count;
   };
   constexpr int widest = std::min(kAccumulators / height, kLongestSide);
   const int size = end - begin;

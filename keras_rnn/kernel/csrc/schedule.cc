@@ -8,9 +8,14 @@ namespace keras_rnn {
 
 Schedule::Schedule(Index batch, Index steps, const unsigned char* mask, const Options& options,
                    const Cost& cost)
-    : steps_(steps), mask_(mask), go_backwards_(options.go_backwards), lengths_(batch, steps) {
+    : steps_(steps),
+      mask_(mask),
+      go_backwards_(options.go_backwards),
+      cores_(options.threads),
+      lengths_(batch, steps) {
   if (mask) find_valid_steps();
   const Index entries = std::accumulate(lengths_.begin(), lengths_.end(), Index{0});
+  work_ = entries * cost.work();
   division_ = divide(batch, entries, cost, options.threads);
   deal_rows(division_.parts);
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "division.h"
+#include "turn.h"
 
 namespace keras_rnn {
 
@@ -51,6 +52,9 @@ class Schedule {
   Index widest_band() const { return widest_band_; }    // in rows
   Index longest_band() const { return longest_band_; }  // in entries
 
+  // A pass holds this while it runs.
+  Turn wait_for_turn() const { return {threads(), cores_, work_}; }
+
   // In order, each of at most `capacity` entries, which must be at least widest_band().
   std::vector<Chunk> chunks(Index part, Index capacity) const;
 
@@ -73,6 +77,8 @@ class Schedule {
   Index steps_;
   const unsigned char* mask_;
   bool go_backwards_;
+  Index cores_;
+  double work_ = 0;
   Division division_;
   Index widest_band_ = 0, longest_band_ = 0;
   std::vector<Index> lengths_;

@@ -75,6 +75,10 @@ class Backend:
         """Why the kernel cannot serve this one call, of which the first tensor is the sequence."""
         return None
 
+    def is_constant_zero(self, tensor: Tensor) -> bool:
+        """No is never wrong. Where a compiler fuses small operations, yes would gain nothing."""
+        return False
+
     def is_too_short(self, x: Tensor) -> bool:
         """Whether handing this sequence to the kernel would take longer than plain operations."""
         return False

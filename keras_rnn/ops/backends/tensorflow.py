@@ -86,6 +86,13 @@ class TensorFlowBackend(Backend):
         wanted = tf.config.threading.get_intra_op_parallelism_threads()
         return library.threads(wanted or (int(variable) if variable.isdecimal() else 0))
 
+    def is_constant_zero(self, tensor: Tensor) -> bool:
+        """Not if a tape watches it, since a constant can have a gradient too."""
+        if not tf.is_symbolic_tensor(tensor) or tensorflow_op.is_watched([tensor]):
+            return False
+        source = tensor.op.inputs[1] if tensor.op.type == "Fill" else tensor
+        return source.op.type == "Const" and not tf.get_static_value(source).any()
+
     def absent(self, like: Tensor, is_mask: bool = False) -> Tensor:
         return tensorflow_op.or_absent(None, tf.bool if is_mask else like.dtype)
 

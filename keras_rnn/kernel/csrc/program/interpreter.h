@@ -282,6 +282,7 @@ template <class Real>
 bool interpret(const Program& program, const Pass<Real>& pass) {
   const ThreadScope scope(pass.options.threads);
   const Schedule schedule = schedule_of(program, pass);
+  const Turn turn = schedule.wait_for_turn();
   PackedMatrices<Real> matrices(schedule.threads(), is_worth_packing(pass.batch, pass.steps));
   return interpret_bound<Real>(program, pass, schedule, {program, pass.parameters, matrices});
 }
