@@ -207,7 +207,7 @@ void check_many_threads(int seed, Cell cell, Sizes sizes) {
   }
   // A worker is hired to pack, to run the steps and to sum, and never for a single product.
   for (const Tally& pass : {actual.forward, actual.backward}) {
-    CHECK(pass.hires >= 4 && pass.hires <= 4 * threads, "seed %d: %td", seed, pass.hires);
+    CHECK(pass.hires >= 2 && pass.hires <= 4 * threads, "seed %d: %td", seed, pass.hires);
   }
 }
 

@@ -122,8 +122,9 @@ class RowReader {
     const Index whole = whole_, count = count_;
     for (Index i = 0; i < whole; i += kLanes<Real>) use(i, load(i));
     if (whole == count) return;
-    if (array_end - row >= whole + kLanes<Real>)
+    if (array_end - row >= whole + kLanes<Real>) {
       return use(whole, (Vec<Real>)((Bits)load(whole) & keep_));
+    }
     Real last[kLanes<Real>] = {};
     std::copy(row + whole, row + count, last);
     use(whole, *reinterpret_cast<const Unaligned*>(last));
