@@ -56,7 +56,7 @@ def main() -> None:
     second: queue.Queue[None] = queue.Queue()
     first.put(None)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as threads:
-        monitored = threads.submit(timed_fit, [keras_rnn.Monitor(folder, data=X)], first, second)
+        monitored = threads.submit(timed_fit, [keras_rnn.Monitor(folder)], first, second)
         plain = threads.submit(timed_fit, [], second, first)
         with_, without = monitored.result(), plain.result()
     print(f"{with_:.1f} s with Monitor and {without:.1f} s without: {with_ / without:.3f}x")

@@ -30,6 +30,7 @@ _HOMES = {
     "portable": "ops.paths",
     "Trainer": "training",
     "Monitor": "training",
+    "diagnose": "training",
     "streaming": "deploy",
     "export": "deploy",
     "freeze": "deploy",
@@ -47,6 +48,7 @@ if _typing.TYPE_CHECKING:
     from keras_rnn.runtime import load_frozen as load_frozen
     from keras_rnn.training import Monitor as Monitor
     from keras_rnn.training import Trainer as Trainer
+    from keras_rnn.training import diagnose as diagnose
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -46,7 +46,7 @@ def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> kera
         adapt(duplicate)
         for source, target in pairs:
             if getattr(source, "compiled", False):
-                arguments = _compile_arguments(source)
+                arguments = internals.compile_arguments(source, _FEATURE)
                 target.compile(**keras.tree.map_structure(_fresh_if_stateful, arguments))
     for source, target in zip(model.variables, duplicate.variables, strict=True):
         origin = target if id(source) in loaded else source  # dropout's seeds are never saved
@@ -109,11 +109,6 @@ def _copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
     )
 
 
-def _compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """The objects that `compile` was given; the public config has only their names."""
-    return dict(internals.private(model, "_compile_config", _FEATURE).config)
-
-
 def _copy_settings(source: keras.Layer, target: keras.Layer) -> None:
     """What a config leaves out, or what was changed after construction."""
     if isinstance(source, MaskKeeper | CellBase) != isinstance(target, MaskKeeper | CellBase):
@@ -154,7 +149,7 @@ def _custom_objects(model: keras.Layer) -> dict[str, Any]:
     for layer in all_layers(model):
         found += [layer, *filter(callable, vars(layer).values())]
         if getattr(layer, "compiled", False):
-            found += keras.tree.flatten(_compile_arguments(layer))
+            found += keras.tree.flatten(internals.compile_arguments(layer, _FEATURE))
     objects = {}
     for value in found:
         named = value if inspect.isfunction(value) else type(value)

@@ -1,5 +1,7 @@
 """Says which path each recurrent layer takes."""
 
+import re
+
 import keras
 from keras import ops
 
@@ -12,15 +14,22 @@ from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.ops import backends, paths
 from keras_rnn.ops.recurrence import NotCompiled
 
+_SLOW = re.compile(r"(^|cell \d+ )(stock|portable|Keras's loop)")
+
 
 def explain(model: keras.Layer) -> str:
     """One line for each recurrent layer of a model: the path that it takes in training, and why."""
-    jit_compile = getattr(model, "compiled", False) and model.jit_compile is True
     lines = [
-        f"{layer.name} ({type(layer).__name__}): {_describe(layer, jit_compile)}"
-        for layer in recurrent_layers(model)
+        f"{layer.name} ({type(layer).__name__}): {text}" for layer, text, _ in describe_paths(model)
     ]
     return "\n".join(lines) or f"'{model.name}' has no recurrent layers."
+
+
+def describe_paths(model: keras.Layer) -> list[tuple[keras.layers.RNN, str, bool]]:
+    """Each recurrent layer, its path in words, and whether that is a fast one."""
+    jit_compile = getattr(model, "compiled", False) and model.jit_compile is True
+    texts = [(layer, _describe(layer, jit_compile)) for layer in recurrent_layers(model)]
+    return [(layer, text, not _SLOW.search(text)) for layer, text in texts]
 
 
 def _describe(layer: keras.layers.RNN, jit_compile: bool) -> str:

@@ -77,6 +77,11 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return list(flatten(include_self=False, recursive=False))
 
 
+def compile_arguments(model: keras.Model, feature: str) -> dict[str, Any]:
+    """The objects that `compile` was given; the public config has only their names."""
+    return dict(private(model, "_compile_config", feature).config)
+
+
 @contextlib.contextmanager
 def outside_strategy() -> Iterator[None]:
     """A scope in which code on a replica takes itself to be the only one."""

@@ -194,10 +194,11 @@ def changed_by_calling(model: keras.Layer) -> list[keras.Variable]:
 
 
 @contextlib.contextmanager
-def preserved(model: keras.Layer) -> Iterator[None]:
+def preserved(model: keras.Layer, *, seeds: bool = True) -> Iterator[None]:
     """Puts stored states and dropout seeds back, so that a look at a model changes no result."""
     weights = {id(variable) for variable in model.weights}
-    variables = [v for v in all_variables(model) if id(v) not in weights] + state_variables(model)
+    variables = [v for v in all_variables(model) if seeds and id(v) not in weights]
+    variables += state_variables(model)
     values = [variable.numpy() for variable in variables]
     try:
         yield

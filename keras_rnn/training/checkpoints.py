@@ -2,6 +2,9 @@
 
 Format 1 has the arrays `model/N`, `optimizer/N` and `state/N`, and `description`, which is JSON
 with `format_version` and the progress of the run. The archive's checksums cover all of them.
+
+Format 2 adds `metrics/N` and `callbacks/N`, and `keras` in the description. It is written only by
+a run that has them.
 """
 
 import contextlib
@@ -19,9 +22,9 @@ import numpy as np
 from keras_rnn.files import read_npz, replacing
 from keras_rnn.training.carried_state import all_variables
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LAST, BEST = "last.npz", "best.npz"
-_GROUPS = "model", "optimizer", "state"
+_GROUPS = "model", "optimizer", "state", "metrics", "callbacks"
 
 
 class Checkpoint(NamedTuple):
@@ -29,12 +32,14 @@ class Checkpoint(NamedTuple):
     model: list[np.ndarray]
     optimizer: list[np.ndarray]
     state: list[np.ndarray]
+    metrics: list[np.ndarray]
+    callbacks: list[np.ndarray]
 
     @classmethod
     def of(
-        cls, description: dict[str, Any], model: keras.Model, optimizer: Any, state: Sequence[Any]
+        cls, description: dict[str, Any], model: keras.Model, optimizer: Any, *others: Sequence[Any]
     ) -> "Checkpoint":
-        groups = all_variables(model), optimizer.variables, state
+        groups = all_variables(model), optimizer.variables, *others
         return cls(description, *([_as_array(value) for value in group] for group in groups))
 
     @classmethod
@@ -42,28 +47,33 @@ class Checkpoint(NamedTuple):
         try:
             arrays = read_npz(path)
             description = json.loads(str(arrays.pop("description")))
-            if (version := description["format_version"]) == FORMAT_VERSION:
+            if (version := description["format_version"]) in (1, FORMAT_VERSION):
                 counts = {g: sum(name.startswith(f"{g}/") for name in arrays) for g in _GROUPS}
                 groups = ([arrays[f"{g}/{i}"] for i in range(counts[g])] for g in _GROUPS)
                 return cls(description, *groups)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged, or is no checkpoint. {advice}") from error
         raise ValueError(
-            f"{path} has format version {version}, and this keras_rnn reads version "
+            f"{path} has format version {version}, and this keras_rnn reads up to version "
             f"{FORMAT_VERSION}. Upgrade keras_rnn."
         )
 
     def write(self, path: Path) -> None:
         arrays = {f"{g}/{i}": array for g in _GROUPS for i, array in enumerate(getattr(self, g))}
-        description = json.dumps({**self.description, "format_version": FORMAT_VERSION})
+        version = FORMAT_VERSION if "keras" in self.description else 1
+        description = json.dumps({**self.description, "format_version": version}, default=str)
         with replacing(path) as partial:
             np.savez(partial, description=description, **arrays)
 
-    def assign(self, model: keras.Model, optimizer: keras.Optimizer | None = None) -> None:
+    def assign(
+        self, model: keras.Model, optimizer: keras.Optimizer | None = None, metrics: Any = None
+    ) -> None:
         """Sets all the variables, or none."""
         groups = {"model": (all_variables(model), self.model)}
         if optimizer is not None:
             groups["optimizer"] = optimizer.variables, self.optimizer
+        if metrics is not None:
+            groups["set of metrics"] = metrics, self.metrics
         for name, (variables, arrays) in groups.items():
             problems = [
                 f"{variable.path} has shape {tuple(variable.shape)}, not {array.shape}"

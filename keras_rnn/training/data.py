@@ -7,16 +7,20 @@ import itertools
 import math
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.ops import internals
+
 Batch = tuple[Any, Any, Any]
+Order = Callable[[int, int], np.ndarray]  # (rows, epoch) -> a permutation
 _DEFAULT_BATCH_SIZE = 32  # as in `model.fit`
 _GROUP_BYTES = 2**24
+_ADAPTERS = "keras.src.trainers.data_adapters"
 
 
 class BatchSource(abc.ABC):
@@ -27,8 +31,8 @@ class BatchSource(abc.ABC):
         """The batches of an epoch from `start` on, the same in every process."""
 
 
-def source_of(data: Any, batch_size: int | None, seed: tuple[int, ...] | None) -> BatchSource:
-    """Arrays are shuffled if there is a seed."""
+def source_of(data: Any, batch_size: int | None, order: Order | None) -> BatchSource:
+    """`order` is that of the rows of arrays; other data has its own."""
     if isinstance(data, BatchSource):
         return data
     if isinstance(data, tf.distribute.DistributedDataset):
@@ -40,7 +44,66 @@ def source_of(data: Any, batch_size: int | None, seed: tuple[int, ...] | None) -
             "The data must be a tuple of arrays (x, y) or (x, y, sample_weight), or a "
             f"tf.data.Dataset or other iterable of such batches. Received: {type(data).__name__}"
         )
-    return _Arrays(as_batch(data), batch_size or _DEFAULT_BATCH_SIZE, seed)
+    return _Arrays(as_batch(data), batch_size or _DEFAULT_BATCH_SIZE, order)
+
+
+def seeded_order(*seed: int) -> Order:
+    return lambda rows, epoch: np.random.default_rng([*seed, epoch]).permutation(rows)
+
+
+def keras_order(otherwise: Order) -> Order:
+    """That of `model.fit`, unless it is random anew each time, and so would not serve a resume."""
+    make = internals.optional(_ADAPTERS, "get_data_adapter", "the shuffling of `model.fit`")
+
+    def draws(rows: int) -> Iterator[np.ndarray]:
+        adapter = make(np.arange(rows), batch_size=rows, shuffle=True)
+        dataset = adapter.get_tf_dataset()
+        while True:
+            yield next(iter(dataset)).numpy().ravel()
+            adapter.on_epoch_end()
+
+    @functools.cache
+    def numbered(rows: int) -> Iterator[tuple[int, np.ndarray]] | None:
+        repeats = make is not None and np.array_equal(next(draws(rows)), next(draws(rows)))
+        return enumerate(draws(rows)) if repeats else None
+
+    def order(rows: int, epoch: int) -> np.ndarray:
+        if (epochs := numbered(rows)) is None:
+            return otherwise(rows, epoch)
+        return next(drawn for number, drawn in epochs if number >= epoch)
+
+    return order
+
+
+def split_off_validation(arrays: Batch, share: float) -> tuple[Batch, Batch]:
+    """The last rows, before any shuffling, as in `model.fit`."""
+    rows = rows_of(arrays)
+    if not (0 < share < 1 and 0 < (first := math.floor(rows * (1 - share))) < rows):
+        raise ValueError(
+            f"`validation_split` must be between 0 and 1, and leave some of the {rows} rows on "
+            f"each side. Received: {share!r}"
+        )
+    parts = np.s_[:first], np.s_[first:]
+    training, validation = (select_rows(part, arrays) for part in parts)
+    return training, validation
+
+
+def with_class_weights(batch: Batch, class_weight: Mapping[int, float], output: Any) -> Batch:
+    """A weight for each row, or for each step if the `output` shape has steps."""
+    x, y, sample_weight = batch
+    if sample_weight is not None:
+        raise ValueError("Pass `class_weight` or sample weights, not both. Multiply them together.")
+    if output is None or not isinstance(y, np.ndarray):
+        raise ValueError(
+            "`class_weight` needs a model with one output, and dense labels. Otherwise, pass a "
+            "`sample_weight` for each output."
+        )
+    if y.ndim == len(output) > 1:
+        y = y.argmax(-1) if y.shape[-1] > 1 else y[..., 0]
+    classes, weights = np.round(y.astype(np.float64)), np.ones(y.shape, keras.config.floatx())
+    for label, weight in class_weight.items():
+        weights[classes == int(label)] = weight
+    return x, batch[1], weights
 
 
 def yields_batches(data: Any) -> bool:
@@ -49,6 +112,20 @@ def yields_batches(data: Any) -> bool:
         return all(isinstance(batch, tuple) for batch in data)
     is_arrays = isinstance(data, (str, tuple, dict)) or hasattr(data, "shape")
     return isinstance(data, (Iterable, keras.utils.PyDataset)) and not is_arrays
+
+
+def probe_batch(data: Any, model: keras.Model, *, is_pair: bool = False) -> tuple[Any, Any]:
+    """(x, y or None) from x, from (x, y), or from the first batch of a dataset."""
+    if is_pair and not isinstance(data[0], list) and yields_batches(data[0]):
+        raise ValueError(f"Leave out `y`: a {type(data[0]).__name__} yields the targets too.")
+    if not is_pair and yields_batches(data):
+        data = next(iter(data), None)
+        data = tuple(data) if isinstance(data, list) else data  # as a DataLoader's are
+    inputs = keras.tree.flatten(getattr(model, "inputs", None) or [None])
+    if is_pair or (isinstance(data, tuple) and len(keras.tree.flatten(data)) != len(inputs)):
+        x, y, *_ = *map(as_tensors, data), None
+        return x, y
+    return as_tensors(data), None
 
 
 def as_batch(data: Any) -> Batch:
@@ -84,8 +161,8 @@ def rows_of(batch: Batch) -> int:
 
 
 class _Arrays(BatchSource):
-    def __init__(self, arrays: Batch, batch_size: int, seed: tuple[int, ...] | None) -> None:
-        self._arrays, self._batch_size, self._seed = arrays, batch_size, seed
+    def __init__(self, arrays: Batch, batch_size: int, order: Order | None) -> None:
+        self._arrays, self._batch_size, self._order = arrays, batch_size, order
         shapes = [tuple(leaf.shape) for leaf in tf.nest.flatten(arrays) if leaf is not None]
         if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
             raise ValueError(
@@ -95,16 +172,17 @@ class _Arrays(BatchSource):
         self.length = math.ceil(self._rows / batch_size)
 
     def epoch(self, number: int, start: int) -> Iterator[Batch]:
-        order = np.arange(self._rows)
-        if self._seed is not None:
-            order = np.random.default_rng([*self._seed, number]).permutation(self._rows)
+        order = self._order(self._rows, number) if self._order else np.arange(self._rows)
         for first in range(start * self._batch_size, self._rows, self._batch_size):
-            rows = order[first : first + self._batch_size]
-            yield tf.nest.map_structure(functools.partial(_select, rows), self._arrays)
+            yield select_rows(order[first : first + self._batch_size], self._arrays)
 
 
-def _select(rows: np.ndarray, leaf: Any) -> Any:
-    if isinstance(leaf, tf.RaggedTensor):
+def select_rows(rows: np.ndarray | slice, arrays: Any) -> Any:
+    return tf.nest.map_structure(functools.partial(_select, rows), arrays)
+
+
+def _select(rows: np.ndarray | slice, leaf: Any) -> Any:
+    if isinstance(leaf, (tf.RaggedTensor, tf.Tensor)) and not isinstance(rows, slice):
         return tf.gather(leaf, rows)
     return None if leaf is None else leaf[rows]
 

@@ -18,7 +18,7 @@ class Replicas:
     def __init__(self, model: keras.Model) -> None:
         self.strategy = getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
         with self.strategy.scope():
-            self._is_distributed = tf.distribute.has_strategy()
+            self.is_distributed = tf.distribute.has_strategy()
         self.count = self.strategy.num_replicas_in_sync
         self.is_chief = self.count == 1 or self.strategy.extended.should_checkpoint
         if self.count > 1 and is_stateful(model):
@@ -28,7 +28,7 @@ class Replicas:
             )
 
     def scope(self) -> Any:
-        return self.strategy.scope() if self._is_distributed else contextlib.nullcontext()
+        return self.strategy.scope() if self.is_distributed else contextlib.nullcontext()
 
     def optimizer(self, identifier: keras.Optimizer | str) -> keras.Optimizer:
         with self.scope():
@@ -39,15 +39,13 @@ class Replicas:
         return optimizer
 
     def combined(self, function: Callable[[Any, Any, Portion], Any], batch: Any, state: Any) -> Any:
-        """The (loss, gradients, new state) of a batch, from those that `function` gives of rows."""
-        if not self._is_distributed:
+        """A batch's (losses, gradients, results for each row), from `function`'s of some rows."""
+        if not self.is_distributed:
             return function(batch, state, lambda loss, _: loss)
 
         def on_replica(batch: Any, state: Any) -> Any:
             context = tf.distribute.get_replica_context()
-            rows = tf.shape(tf.nest.flatten(batch)[0])[0]
-            index = tf.cast(context.replica_id_in_sync_group, rows.dtype)
-            start, stop = rows * index // self.count, rows * (index + 1) // self.count
+            start, stop = self._own_rows(batch)
 
             def portion(loss: tf.Tensor, count: tf.Tensor | None) -> tf.Tensor:
                 share = tf.cast(stop > start, tf.float64)
@@ -63,12 +61,34 @@ class Replicas:
 
         parts, states = self.strategy.run(on_replica, (batch, state))
         loss, gradients = _mapped(lambda leaf: self.strategy.reduce("SUM", leaf, None), parts)
-        return loss, gradients, _mapped(lambda leaf: self.strategy.gather(leaf, 0), states)
+        return loss, gradients, _mapped(self._gathered, states)
+
+    def share_rows(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Calls the function on each replica with its rows of the arguments, which may be none."""
+        if not self.is_distributed:
+            return function(*arguments)
+
+        def on_replica() -> None:
+            start, stop = self._own_rows(arguments)
+            function(*_mapped(lambda leaf: leaf[start:stop], arguments))
+
+        self.strategy.run(on_replica)
+
+    def _gathered(self, parts: Any) -> tf.Tensor:
+        dtype = self.strategy.experimental_local_results(parts)[0].dtype
+        if dtype in (tf.bool, tf.bfloat16):  # which workers cannot exchange
+            parts = self.strategy.run(lambda part: tf.cast(part, tf.float32), (parts,))
+        return tf.cast(self.strategy.gather(parts, 0), dtype)
+
+    def _own_rows(self, tensors: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        rows = tf.shape(tf.nest.flatten(tensors)[0])[0]
+        index = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, rows.dtype)
+        return rows * index // self.count, rows * (index + 1) // self.count
 
     def apply(
         self, optimizer: keras.Optimizer, gradients: list[tf.Tensor], variables: list[Any]
     ) -> None:
-        if not self._is_distributed:
+        if not self.is_distributed:
             fused(optimizer).apply(gradients, variables)
         else:  # the optimizer sums over the replicas again
             self.strategy.run(

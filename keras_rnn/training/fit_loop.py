@@ -5,9 +5,7 @@ import math
 import sys
 import time
 from dataclasses import asdict
-from numbers import Integral
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,42 +15,28 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from keras_rnn.locks import locked
 from keras_rnn.training import checkpoints
+from keras_rnn.training.callbacks import Callbacks, as_plain
 from keras_rnn.training.carried_state import Carry, preserved
 from keras_rnn.training.checkpoints import BEST, LAST, Checkpoint
-from keras_rnn.training.data import Feed, FeedPosition, as_tensors, rows_of, source_of
+from keras_rnn.training.data import (
+    Feed,
+    FeedPosition,
+    as_tensors,
+    keras_order,
+    rows_of,
+    seeded_order,
+    source_of,
+    with_class_weights,
+)
+from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import History, Reports, Tally
 from keras_rnn.training.step import TrainingStep
 from keras_rnn.training.tensorboard import Dashboard
+from keras_rnn.training.validation import Validation
 
 _CALL_SECONDS = 0.2  # long beside the cost of a call, and short for the bar and Ctrl-C
 _MAX_STEPS_PER_CALL = 1000
-_VALIDATION_BATCHES_PER_CALL = 64
 _CHECKPOINT_SECONDS = 30
-_REPORTS = 20  # in a run that is measured in steps
-
-
-class FitOptions(SimpleNamespace):
-    """The arguments of `Trainer.fit`, which documents them, and what follows from them."""
-
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        counts = "epochs steps batch_size truncate report_every patience checkpoint_every"
-        for name in [*counts.split(), "steps_per_call", "log_every"]:
-            value = arguments[name]
-            if value is not None and not (isinstance(value, Integral) and int(value) > 0):
-                raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
-        for name in ("patience", "restore_best"):
-            if arguments[name] and self.validation_data is None:
-                raise ValueError(f"`{name}` needs validation_data.")
-        for name in ("resume", "checkpoint_every"):
-            if arguments[name] and self.checkpoint_dir is None:
-                raise ValueError(f"`{name}` needs a checkpoint_dir.")
-        if self.resume and self.overwrite:
-            raise ValueError("Pass resume=True or overwrite=True, not both.")
-        self.max_epochs = self.epochs or (math.inf if self.steps else 1)
-        self.steps_per_report = self.report_every  # None stands for an epoch
-        if self.steps and not (self.report_every or self.epochs):
-            self.steps_per_report = math.ceil(self.steps / _REPORTS)
 
 
 class FitLoop:
@@ -64,17 +48,21 @@ class FitLoop:
         self._folder = None if options.checkpoint_dir is None else Path(options.checkpoint_dir)
         self._own_folder = self._folder if step.replicas.is_chief else None  # the others only read
         self._carry = Carry(step.model, as_tensors(options.state), options.truncate is not None)
-        if options.validation_data is not None:
-            self._validation = source_of(options.validation_data, options.batch_size, seed=None)
-            if self._validation.length == math.inf:
-                raise ValueError("validation_data has no end. Limit it, as with `take`.")
+        if options.callbacks:
+            step.compile()
+        if options.uses_keras_arguments:
+            step.follow_keras()
+        self._follows_keras = step.follows_keras
+        self._validation = Validation(options, step, self._carry, follows_keras=self._follows_keras)
         tally.catch_up(step.optimizer)
         self._reports, self._first_step = Reports(options.patience), tally.steps
         self._state: Any = None
         self._best: Checkpoint | None = None
-        self._latest: tuple[Any, Any, Any] | None = None  # gradients, x and state, to diagnose
+        self._latest: tuple[Any, Any, Any] | None = None  # gradients, (x, y) and state, to diagnose
         self._steps_per_call = options.steps_per_call or 1
         self._saved_at = time.monotonic()
+        self._metric_values: list[np.ndarray] = []
+        self._logs: dict[str, Any] | None = None  # of the last report
 
     def run(self) -> History:
         with locked(self._own_folder) if self._own_folder else contextlib.nullcontext():
@@ -87,6 +75,8 @@ class FitLoop:
                 if self._dashboard:
                     self._dashboard.flush(self._tally.steps)
         self._optimizer.finalize_variable_values(self._model.trainable_variables)
+        self._callbacks.hooks.on_train_end(self._logs)
+        self._reports.result.stopped_early = self._is_stopped
         if self._options.restore_best and self._best is not None:
             self._best.assign(self._model)
         return self._reports.result
@@ -95,6 +85,19 @@ class FitLoop:
     def _done(self) -> int:
         return self._tally.steps - self._first_step
 
+    @property
+    def _epoch(self) -> int:
+        """As callbacks count: each report ends one."""
+        return self._options.initial_epoch + len(self._reports.result.history["step"])
+
+    @property
+    def _done_since_report(self) -> int:
+        return self._done - max(self._reports.result.history["step"], default=0)
+
+    @property
+    def _is_stopped(self) -> bool:
+        return self._reports.result.stopped_early or self._callbacks.want_to_stop
+
     def _open(self) -> None:
         """Finds the place in the data, builds the variables, and gives them their saved values."""
         options, last = self._options, None
@@ -102,22 +105,29 @@ class FitLoop:
             self._first_step = last.description["first_step"]
         is_consecutive = self._carry.is_active and options.truncate is None
         shuffles = not is_consecutive if options.shuffle is None else options.shuffle
-        seed = (options.seed, self._first_step) if shuffles else None
-        self._source = source_of(options.data, options.batch_size, seed)
+        order = seeded_order(options.seed or 0, self._first_step)
+        if self._follows_keras and options.seed is None:
+            order = keras_order(otherwise=order)
+        self._source = source_of(options.data, options.batch_size, order if shuffles else None)
         if self._source.length == math.inf and options.steps is None:
             raise ValueError("The data has no end, so `steps` is needed.")
         position = FeedPosition(*(last.description["position"] if last else ()))
         self._feed = Feed(self._source, options.truncate, position)
         batch, steps_per_epoch = self._feed.example()
         self._total = min(options.steps or math.inf, options.max_epochs * steps_per_epoch)
-        self._step.build(batch[0], self._carry.state_for(rows_of(batch), None, restarts=True))
+        state = self._carry.state_for(rows_of(batch), None, restarts=True)
+        self._step.build(batch[0], state)
+        if self._step.metrics or options.class_weight is not None:
+            self._step.prepare(batch, state)
+        self._reset_metrics()
 
         if last is not None:
             self._resume(last)
         if self._own_folder:
             checkpoints.prepare_folder(self._own_folder, options.resume, options.overwrite)
-            if last is None:
-                self._save(LAST)
+        self._begin_callbacks(last, options.steps_per_report or steps_per_epoch)
+        if last is None:
+            self._save(LAST)
         if dashboard := self._dashboard:
             dashboard.begin(options.log_every, options.samples)
             # The last report stands at the step that comes next, and is kept.
@@ -135,17 +145,40 @@ class FitLoop:
         if self._folder and (step := self._reports.result.best_step):
             is_needed = self._options.restore_best
             self._best = checkpoints.read_best(self._folder, step, is_needed=is_needed)
-        last.assign(self._model, self._optimizer)
+        # At a report the metrics are empty, so there a run may go on with others.
+        is_midway = self._step.metrics and self._reports.means.sums["loss"][1]
+        metrics = self._step.metrics.variables if self._step.metrics and is_midway else None
+        last.assign(self._model, self._optimizer, metrics)
+        self._note_metrics()
         self._state = tf.nest.pack_sequence_as(template, last.state) if last.state else None
         vars(self._tally).update(last.description["tally"])
 
+    def _begin_callbacks(self, last: Checkpoint | None, steps: float) -> None:
+        options = self._options
+        reports = self._total / steps if self._total < math.inf else options.max_epochs
+        self._callbacks = Callbacks(
+            options.callbacks,
+            self._model,
+            verbose=options.verbose,
+            epochs=options.initial_epoch + math.ceil(reports),
+            steps=None if steps == math.inf else int(steps),
+        )
+        if last is None:
+            return self._callbacks.begin(self._epoch, None, [])
+        self._callbacks.begin(self._epoch, last.description.get("keras", {}), last.callbacks)
+        if self._done_since_report and options.callbacks:
+            self._callbacks.begin_epoch(self._epoch)
+            last.assign(self._model, self._optimizer)  # a learning rate is not to be lowered twice
+
     def _train_to_the_end(self) -> None:
-        options, history = self._options, self._reports.result
+        options = self._options
         is_visible = bool(options.verbose) and self._step.replicas.is_chief
-        self._bar = ProgressBar(self._total, self._done, is_visible)
+        self._bar = ProgressBar(
+            self._total, self._done, is_visible, only_lines=options.verbose == 2
+        )
         signals = checkpoints.holding_signals(self._folder is not None, self._save_to_stop)
         with signals as give_way, self._bar:
-            while self._done < (options.steps or math.inf) and not history.stopped_early:
+            while self._done < (options.steps or math.inf) and not self._is_stopped:
                 if self._feed.peek():
                     self._train()
                 elif not self._end_epoch():
@@ -161,25 +194,37 @@ class FitLoop:
         limits = [period - self._done % period for period in periods if period]
         if options.log_every:
             limits.append(options.log_every - self._tally.steps % options.log_every)
-        return min([self._steps_per_call, *limits])
+        return 1 if self._callbacks.see_batches else min([self._steps_per_call, *limits])
 
     def _train(self) -> None:
         options, restarts = self._options, self._feed.restarts()
         batches = self._feed.take(self._steps_until_due(), self._carry.is_active)
+        if (weights := options.class_weight) is not None:
+            batches = [with_class_weights(b, weights, self._step.output_shape) for b in batches]
+        self._callbacks.begin_epoch(self._epoch)
+        hooks, number = self._callbacks.hooks, self._done_since_report
+        if self._callbacks.see_batches:
+            hooks.on_train_batch_begin(number)
         start = time.monotonic()
         state = self._carry.state_for(rows_of(batches[0]), self._state, restarts=restarts)
-        figures, self._state, gradients = self._step.train(batches, state)
+        (figures, of_outputs), self._state, gradients = self._step.train(batches, state)
         # Workers that grouped their steps differently would wait for each other for ever.
         if options.steps_per_call is None and self._step.replicas.count == 1:
             fitting = _CALL_SECONDS * len(batches) / max(time.monotonic() - start, 1e-6)
             self._steps_per_call = math.ceil(min(fitting, _MAX_STEPS_PER_CALL))
-        self._latest = gradients, batches[-1][0], self._state
-        losses = self._reports.add_steps(figures)
+        self._latest = gradients, batches[-1][:2], self._state
+        rows = np.array(list(map(rows_of, batches)))
+        losses = self._reports.add_steps(
+            figures, of_outputs, rows if self._follows_keras else np.ones_like(rows)
+        )
         if self._dashboard:
-            self._dashboard.steps(self._tally.steps, figures, sum(map(rows_of, batches)))
+            self._dashboard.steps(self._tally.steps, figures, int(rows.sum()))
         self._tally.add(figures, scales_loss=self._step.scales_loss)
         if self._dashboard and self._dashboard.is_due(self._tally.steps):
             self._dashboard.diagnose(self._tally.steps, *self._latest)
+        if self._callbacks.see_batches:
+            hooks.on_train_batch_end(number, self._training_logs())
+        self._note_metrics()
         if len(losses):
             self._bar.update(self._done, self._reports.describe(losses.mean()))
         every, is_late = options.checkpoint_every, start - self._saved_at >= _CHECKPOINT_SECONDS
@@ -196,7 +241,7 @@ class FitLoop:
         """Whether there is another."""
         if self._options.steps_per_report is None:
             self._report()
-        if self._feed.epoch + 1 >= self._options.max_epochs or self._reports.result.stopped_early:
+        if self._feed.epoch + 1 >= self._options.max_epochs or self._is_stopped:
             return False
         self._feed = Feed(self._source, self._options.truncate, FeedPosition(self._feed.epoch + 1))
         if self._feed.peek() is None:
@@ -208,36 +253,39 @@ class FitLoop:
 
     def _report(self) -> None:
         options, reports = self._options, self._reports
-        if self._done == max(reports.result.history["step"], default=0):
+        if not self._done_since_report:
             return
-        score = None if options.validation_data is None else self._validate()
-        text = reports.describe(reports.add_report(self._done, score))
-        self._bar.update(self._done, text, is_report=True)
+        logs = self._training_logs()
+        if options.validates_after(self._epoch):
+            logs |= {
+                f"val_{name}": value
+                for name, value in self._validation.run(self._callbacks).items()
+            }
+        if self._dashboard:
+            self._dashboard.epoch(self._tally.steps, {n: v for n, v in logs.items() if n != "loss"})
+        self._logs = self._callbacks.end_epoch(self._epoch, logs)
+        self._reset_metrics()
+        reports.add_report(self._done, {name: as_plain(v) for name, v in self._logs.items()})
+        self._bar.update(self._done, reports.describe(logs["loss"]), is_report=True)
         if options.callback is not None:
             with preserved(self._model):
                 options.callback(reports.result)
         # The best comes first: a run that is killed in between does this report again.
         self._save(*([BEST] if reports.result.best_step == self._done else []), LAST)
 
-    def _validate(self) -> float:
-        carry, state, sums, counts = self._carry, None, np.zeros(1), np.zeros(1)
-        feed = Feed(self._validation, self._options.truncate, FeedPosition())
-        with preserved(self._model), np.errstate(invalid="ignore"):
-            while piece := feed.peek():
-                state = carry.state_for(rows_of(piece.batch), state, restarts=feed.restarts())
-                batches = feed.take(_VALIDATION_BATCHES_PER_CALL, carry.is_active)
-                terms, state, _ = self._step.validate(batches, state)
-                sums = sums + np.array([term.loss @ term.count for term in terms])
-                counts = counts + np.array([term.count.sum() for term in terms])
-        if not counts.any():
-            raise ValueError(
-                "validation_data holds nothing to score. A generator can be read only once: pass "
-                "arrays, a list or a tf.data.Dataset."
-            )
-        loss = float(np.sum(sums / np.where(counts, counts, 1)))
-        if self._dashboard:
-            self._dashboard.events.scalars(self._tally.steps, {"validation_loss": loss})
-        return loss
+    def _training_logs(self) -> dict[str, Any]:
+        metrics = self._step.metrics
+        return (metrics.results() if metrics else {}) | self._reports.means.results()
+
+    def _reset_metrics(self) -> None:
+        if self._step.metrics:
+            self._step.metrics.reset()
+        self._note_metrics()
+
+    def _note_metrics(self) -> None:
+        """Not when they are saved, which only the chief does, and at a time of its own."""
+        if self._step.metrics and self._folder:
+            self._metric_values = self._step.metrics.values()
 
     def _save(self, *names: str) -> None:
         self._saved_at, keeps = time.monotonic(), BEST in names and self._options.restore_best
@@ -246,7 +294,11 @@ class FitLoop:
         description = {"first_step": self._first_step, "position": self._feed.position()}
         description |= {"tally": asdict(self._tally), **self._reports.saved()}
         state = [] if self._state is None else tf.nest.flatten(self._state)
-        checkpoint = Checkpoint.of(description, self._model, self._optimizer, state)
+        memory, weights = self._callbacks.memory()
+        if self._follows_keras:
+            description["keras"] = memory
+        others = state, self._metric_values, weights
+        checkpoint = Checkpoint.of(description, self._model, self._optimizer, *others)
         if keeps:
             self._best = checkpoint
         if self._own_folder:
@@ -259,14 +311,16 @@ class FitLoop:
 class ProgressBar(contextlib.ExitStack):
     """A bar on a terminal, and elsewhere one plain line for each report."""
 
-    def __init__(self, total: float, done: int, is_visible: bool) -> None:
+    def __init__(self, total: float, done: int, is_visible: bool, only_lines: bool) -> None:
         super().__init__()
         console = Console(stderr=True, highlight=False)
         columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
         self._bar = Progress(*columns, console=console, auto_refresh=False)
         self._total = None if total == math.inf else int(total)
         self._task = self._bar.add_task("", total=self._total, completed=done)
-        self._has_lines = is_visible and (console.is_jupyter or not console.is_terminal)
+        self._has_lines = is_visible and (
+            only_lines or console.is_jupyter or not console.is_terminal
+        )
         if is_visible and not self._has_lines:
             self.enter_context(self._bar)
 

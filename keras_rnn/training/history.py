@@ -27,16 +27,41 @@ class History:
 
     Attributes:
         history: Lists with one entry for each report: "step", "loss" (the mean since the report
-            before) and, with validation data, "val_loss".
+            before) and, with validation data, "val_loss". Metrics and the losses of several
+            outputs have the names that `model.fit` gives them.
         best_step: The step with the lowest validation loss, or None.
         skipped_steps: How many steps were not finite.
-        stopped_early: Whether `patience` ran out.
+        stopped_early: Whether `patience` ran out, or a callback ended the run.
     """
 
-    history: dict[str, list[float]] = field(default_factory=lambda: {"step": [], "loss": []})
+    history: dict[str, list[Any]] = field(default_factory=lambda: {"step": [], "loss": []})
     best_step: int | None = None
     skipped_steps: int = 0
     stopped_early: bool = False
+
+    @property
+    def epoch(self) -> list[int]:
+        """The numbers of the reports from 0 on, as in Keras's `History`."""
+        return list(range(len(self.history["step"])))
+
+
+@dataclass
+class Means:
+    """Running means of the loss, and of each output's."""
+
+    sums: dict[str, list[float]] = field(default_factory=dict)  # each a total and a count
+
+    def add(
+        self, losses: np.ndarray, of_outputs: dict[str, np.ndarray], weights: np.ndarray
+    ) -> None:
+        for name, values in {"loss": losses, **of_outputs}.items():
+            total, count = self.sums.get(name, (0.0, 0.0))
+            total += float(values[weights > 0] @ weights[weights > 0])
+            self.sums[name] = [total, count + float(weights.sum())]
+
+    def results(self) -> dict[str, Any]:
+        sums = {"loss": [0.0, 0.0], **self.sums}
+        return {name: total / count if count else math.nan for name, (total, count) in sums.items()}
 
 
 class Reports:
@@ -44,23 +69,19 @@ class Reports:
 
     def __init__(self, patience: int | None) -> None:
         self.result, self._patience = History(), patience
-        self._losses = [0.0, 0]  # their sum and their count, since the last report
+        self.means = Means()  # since the last report
 
-    def add_steps(self, figures: StepFigures) -> np.ndarray:
+    def add_steps(self, figures: StepFigures, of_outputs: Any, weights: np.ndarray) -> np.ndarray:
         """Returns the losses of the steps that were not skipped."""
-        losses = figures.loss[figures.are_finite()]
-        self._losses = [self._losses[0] + losses.sum(), self._losses[1] + len(losses)]
-        self.result.skipped_steps += len(figures.loss) - len(losses)
-        return losses
+        are_finite = figures.are_finite()
+        self.means.add(figures.loss, of_outputs, weights * are_finite)
+        self.result.skipped_steps += int(np.sum(~are_finite))
+        return figures.loss[are_finite]
 
-    def add_report(self, step: int, validation_loss: float | None) -> float:
-        """Returns the mean loss since the report before."""
-        lists, (total, count) = self.result.history, self._losses
-        self._losses = [0.0, 0]
-        lists["step"].append(step)
-        lists["loss"].append(float(total / count) if count else math.nan)
-        if validation_loss is not None:
-            earlier = lists.setdefault("val_loss", [])
+    def add_report(self, step: int, logs: dict[str, Any]) -> None:
+        lists, self.means = self.result.history, Means()
+        if (validation_loss := logs.get("val_loss")) is not None:
+            earlier = lists.get("val_loss", [])
             if not math.isfinite(validation_loss):
                 if not earlier or math.isfinite(earlier[-1]):
                     advice = _ADVICE["diverged" if self.result.best_step else "validation"]
@@ -68,23 +89,32 @@ class Reports:
                     warnings.warn(message, RuntimeWarning, stacklevel=2)
             elif validation_loss < min(filter(math.isfinite, earlier), default=math.inf):
                 self.result.best_step = step
-            earlier.append(validation_loss)
+        for name, value in (logs | {"step": step}).items():
+            lists.setdefault(name, []).append(value)
         self._check_patience()
-        return lists["loss"][-1]
 
     def describe(self, loss: float) -> str:
+        latest = {name: values[-1] for name, values in self.result.history.items() if values}
         parts = [f"loss {loss:.4g}"]
-        if validation := self.result.history.get("val_loss"):
-            parts.append(f"validation {validation[-1]:.4g}")
+        if "val_loss" in latest:
+            parts.append(f"validation {latest['val_loss']:.4g}")
+        parts += [
+            f"{name} {value:.4g}"
+            for name, value in latest.items()
+            if name not in ("step", "loss", "val_loss") and isinstance(value, float)
+        ]
         if self.result.skipped_steps:
             parts.append(f"{self.result.skipped_steps} skipped")
         return ", ".join(parts)
 
     def saved(self) -> dict[str, Any]:
-        return {"history": asdict(self.result), "losses": self._losses}
+        others = dict(self.means.sums)
+        losses = others.pop("loss", [0.0, 0])
+        return {"history": asdict(self.result), "losses": losses, "output_losses": others}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self.result, self._losses = History(**saved["history"]), saved["losses"]
+        self.result = History(**saved["history"])
+        self.means = Means({"loss": saved["losses"], **saved.get("output_losses", {})})
         self._check_patience()  # which may be another than it was
 
     def _check_patience(self) -> None:

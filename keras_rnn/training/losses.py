@@ -4,6 +4,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable
+from inspect import signature
 from typing import Any, NamedTuple
 
 import keras
@@ -19,7 +20,101 @@ class LossTerm(NamedTuple):
     count: Any  # float64; in proportion to what it is a mean over, to combine unequal batches
 
 
+class Part(NamedTuple):
+    """One summand of the loss."""
+
+    term: LossTerm
+    weight: float = 1.0
+    is_sum: bool = False
+    name: str | None = None  # under which `model.fit` reports it, if it does
+
+
+class Losses:
+    """One loss for all outputs or one for each, with their weights, and the model's own."""
+
+    def __init__(self, loss: Any, weights: Any, model: keras.Layer, *, is_compiled: bool) -> None:
+        self._model, self._weights = model, weights
+        self._is_models_own = (
+            is_compiled and type(model).compute_loss is not keras.Model.compute_loss
+        )
+        is_config = isinstance(loss, dict) and "class_name" in loss
+        self._objectives: Any = None
+        if tf.nest.is_nested(loss) and not is_config:
+            self._objectives = tf.nest.map_structure(
+                lambda each: each and Objective(each, model), loss
+            )
+        elif loss is not None or not is_compiled:
+            self._objectives = Objective(loss, model)
+        self.is_by_output = tf.nest.is_nested(self._objectives) or weights is not None
+        self.name = ", ".join(str(each.name) for each in tf.nest.flatten(self._objectives) if each)
+
+    def parts(self, batch: Any, predictions: Any, training: bool) -> list[Part]:
+        x, y, sample_weight = batch
+        rows = tf.cast(tf.shape(tf.nest.flatten(predictions)[0])[0], tf.float64)
+        # Among replicas, Keras divides losses by their number.
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        if self._is_models_own:
+            takes_training = "training" in signature(self._model.compute_loss).parameters
+            extra = {"training": training} if takes_training else {}
+            loss = self._model.compute_loss(x, y, predictions, sample_weight, **extra)
+            return [Part(LossTerm(loss * replicas, rows))]
+        with internals.outside_strategy() if replicas > 1 else contextlib.nullcontext():
+            parts = self._of_outputs(y, predictions, sample_weight)
+        if own := [tf.reduce_sum(loss) for loss in self._model.losses]:
+            dtype, count = (
+                (parts[0].term.loss.dtype, parts[0].term.count) if parts else (own[0].dtype, rows)
+            )
+            parts.append(Part(LossTerm(tf.add_n([tf.cast(loss, dtype) for loss in own]), count)))
+        if not parts:
+            raise ValueError("There is no loss. Give one to the Trainer, or to `model.compile`.")
+        return parts
+
+    def _of_outputs(self, y: Any, predictions: Any, sample_weight: Any) -> list[Part]:
+        if (objectives := self._objectives) is None:
+            return []
+        if y is None:
+            raise ValueError("The loss needs targets. Call fit(x, y), or give batches of (x, y).")
+        outputs, names = tf.nest.flatten(predictions), _output_names(self._model, predictions)
+        if isinstance(objectives, Objective):
+            terms = objectives.terms(y, predictions, sample_weight)
+            objectives = [objectives] * len(terms)
+        else:
+            objectives = self._matched("loss", objectives, predictions)
+            targets = self._matched("y", y, predictions, objectives)
+            weights = [sample_weight] * len(outputs)
+            if tf.nest.is_nested(sample_weight):
+                weights = self._matched("sample_weight", sample_weight, predictions, objectives)
+            arguments = zip(objectives, targets, outputs, weights, strict=True)
+            terms = [each and each.terms(*rest)[0] for each, *rest in arguments]
+        factors = [self._weights] * len(terms)
+        if tf.nest.is_nested(self._weights):
+            factors = self._matched("loss_weights", self._weights, predictions)
+        is_reported = sum(term is not None for term in terms) > 1
+        return [
+            Part(
+                term,
+                1.0 if factor is None else float(factor),
+                each.is_sum,
+                f"{name or each.name}_loss" if is_reported else None,
+            )
+            for term, factor, each, name in zip(terms, factors, objectives, names, strict=False)
+            if each
+        ]
+
+    def _matched(self, name: str, given: Any, predictions: Any, needed: Any = None) -> list[Any]:
+        if found := _for_each_output(self._model, given, predictions, needed or []):
+            return found
+        names = _output_names(self._model, predictions)
+        received = list(given) if isinstance(given, dict) else len(tf.nest.flatten(given))
+        raise ValueError(
+            f"The model has {len(names)} outputs, {names}. Give `{name}` an entry for each, in "
+            f"their order or under their names. Received: {received}"
+        )
+
+
 class Objective:
+    """One loss."""
+
     def __init__(self, loss: Any, model: keras.Layer) -> None:
         depends_on_shapes = isinstance(loss, str) and loss.lower() in ("ce", "crossentropy")
         self._loss = loss = _crossentropy if depends_on_shapes else keras.losses.get(loss)
@@ -41,7 +136,10 @@ class Objective:
 
     def terms(self, y: Any, predictions: Any, sample_weight: Any) -> list[LossTerm]:
         """One for each output, unless the user's own loss takes them all at once."""
-        outputs, targets = tf.nest.flatten(predictions), self._for_each_output(y, predictions)
+        outputs, targets = (
+            tf.nest.flatten(predictions),
+            _for_each_output(self._model, y, predictions),
+        )
         if self._is_own and not (
             tf.nest.is_nested(predictions)
             and targets
@@ -51,21 +149,13 @@ class Objective:
             return [self._term(y, predictions, sample_weight)]
         weights = [sample_weight] * len(outputs)
         if tf.nest.is_nested(sample_weight):
-            weights = self._for_each_output(sample_weight, predictions)
+            weights = _for_each_output(self._model, sample_weight, predictions)
         if not (targets and weights):
             raise ValueError(
                 f"The model has {len(outputs)} outputs. Give y, and sample_weight unless they "
                 "share it, an array for each, in their order or under their names."
             )
         return list(map(self._term, targets, outputs, weights))
-
-    def _for_each_output(self, arrays: Any, predictions: Any) -> list[Any]:
-        if isinstance(arrays, dict):
-            names = getattr(self._model, "output_names", None) or []
-            names = sorted(predictions) if isinstance(predictions, dict) else names[: len(arrays)]
-            arrays = [arrays[name] for name in names] if set(names) == set(arrays) else []
-        flat = tf.nest.flatten(arrays)
-        return flat if len(flat) == len(tf.nest.flatten(predictions)) else []
 
     def _term(self, y: Any, predictions: Any, sample_weight: Any) -> LossTerm:
         loss, first = self._loss, tf.nest.flatten(predictions)[0]
@@ -129,6 +219,28 @@ class _Reduction(keras.Loss):
 
     def call(self, y_true: Any, y_pred: Any) -> tf.Tensor:
         return self._values
+
+
+def _output_names(model: keras.Layer, predictions: Any) -> list[str | None]:
+    count = len(tf.nest.flatten(predictions))
+    if isinstance(predictions, dict) and len(predictions) == count:
+        return list(tf.nest.flatten({name: name for name in predictions}))
+    return [*(getattr(model, "output_names", None) or []), *[None] * count][:count]
+
+
+def _for_each_output(
+    model: keras.Layer, given: Any, predictions: Any, needed: Any = None
+) -> list[Any]:
+    """Empty if they do not match. An output may be left out where `needed` has nothing for it."""
+    names = _output_names(model, predictions)
+    places = [i for i in range(len(names)) if needed is None or (needed and needed[i])]
+    if isinstance(given, dict):
+        fits = {names[i] for i in places} <= set(given) <= set(names)
+        return [given.get(name) for name in names] if fits else []
+    flat = tf.nest.flatten(given)
+    if len(flat) == len(places):
+        return [dict(zip(places, flat, strict=True)).get(i) for i in range(len(names))]
+    return flat if len(flat) == len(names) else []
 
 
 def _crossentropy(y: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,8 @@
 """The Trainer's TensorBoard diagnostics, for `model.fit`."""
 
+import itertools
 import os
+import sys
 import threading
 import time
 import warnings
@@ -15,25 +17,31 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.ops.internals import UnsupportedRelease, private
-from keras_rnn.training.data import as_tensors, yields_batches
+from keras_rnn.training.data import probe_batch
+from keras_rnn.training.diagnosis import Report
+from keras_rnn.training.findings import Finding
 from keras_rnn.training.step import StepFigures, global_norm, require_tensorflow
 from keras_rnn.training.tensorboard import Dashboard, Samples
 from keras_rnn.training.tf_tuning import cond_as_one_op, variant_of
 
 _DRAIN_SECONDS = 0.5
 _DRAIN_CALLS = 256
-_DIAGNOSTICS_SHARE = 0.01  # recording takes about 3% of a small step besides
+_DIAGNOSTICS_SHARE = 0.005  # recording takes 1% to 3% of a small step besides
 _SAMPLE_SIZE = 4096
 
 
 class Monitor(keras.callbacks.Callback):
     """A callback that shows in TensorBoard how a recurrent model trains. It changes no result.
 
+    It prints each finding of `keras_rnn.diagnose` once, on stderr. Its `report` is the latest
+    report, or None before the first step.
+
     Args:
         log_dir: Where the event file goes.
         data: A probe batch x (B, T, ...) or (x, y), for the gates and the gradient through time.
-            Of a dataset of any kind that `model.fit` takes, the first batch is used.
-        every: Steps between diagnostics; by default they get 1% of the time.
+            Of a dataset of any kind that `model.fit` takes, the first batch is used. By default it
+            is the first batch of the training data.
+        every: Steps between diagnostics; by default they get 0.5% of the time.
         samples: Returns a string or a list of them, for the Text tab.
         hparams: Further settings, for the HParams tab.
     """
@@ -53,11 +61,12 @@ class Monitor(keras.callbacks.Callback):
             raise ValueError(f"`every` must be a positive integer. Received: {every!r}")
         self._log_dir, self._data, self._every = log_dir, data, every
         self._samples, self._hparams = samples, hparams or {}
+        self.report: Report | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model, self._x = self.model, self._probe_inputs()
+        model = self.model
         self._step = self._first_step = int(model.optimizer.iterations.numpy())
-        self._dashboard = Dashboard(self._log_dir, model, model.optimizer, _DIAGNOSTICS_SHARE)
+        self._dashboard = self._open_dashboard(model, model.optimizer)
         self._dashboard.begin(self._every, self._samples)
         self._dashboard.settings(self._step, {"epochs": self.params.get("epochs"), **self._hparams})
         self._calls, self._drained_at = 0, time.monotonic()
@@ -68,23 +77,19 @@ class Monitor(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._drain()
         self._recorder.rows_in_epoch = 0.0
-        scalars = {
-            f"validation_{name[4:]}" if name.startswith("val_") else f"epoch_{name}": float(value)
-            for name, value in (logs or {}).items()
-            if isinstance(value, (int, float))
-        }
-        if scalars:
-            self._dashboard.events.scalars(self._step, scalars)
+        self._dashboard.epoch(self._step, logs or {})
 
     def on_train_end(self, logs: Any = None) -> None:
         self.model.train_function = self._plain_function
         self._drain()
         if self._step > self._first_step:
-            self._dashboard.diagnose(self._step, [], self._x)
+            self._dashboard.diagnose(self._step, [], None)
         self._dashboard.flush(self._step)
 
     def _train(self, function: Callable[[Any], Any], iterator: Any) -> Any:
         try:
+            if self._dashboard.probe is None and self._step == self._first_step and not self._calls:
+                iterator = self._take_probe(iterator)
             steps = self._step + (self._calls + 1) * self.model.steps_per_execution
             if is_due := self._dashboard.is_due(steps):
                 self._recorder.wants_samples.assign(True)
@@ -96,7 +101,7 @@ class Monitor(keras.callbacks.Callback):
             if is_due or is_late or self._calls >= _DRAIN_CALLS:
                 self._drain()
             if is_due:
-                self._dashboard.diagnose(self._step, self._recorder.take_samples(), self._x)
+                self._dashboard.diagnose(self._step, self._recorder.take_samples(), None)
             return logs
         except StopIteration:  # the end of an epoch
             raise
@@ -110,16 +115,40 @@ class Monitor(keras.callbacks.Callback):
         self._step += len(figures.norm) or self._calls * self.model.steps_per_execution
         self._calls, self._drained_at = 0, time.monotonic()
 
-    def _probe_inputs(self) -> Any:
-        data = self._data
-        if yields_batches(data):
-            data = next(iter(data), None)
-            data = tuple(data) if isinstance(data, list) else data  # as a DataLoader's are
+    def _open_dashboard(self, model: keras.Model, optimizer: Any) -> Dashboard:
+        dashboard = Dashboard(self._log_dir, model, optimizer, _DIAGNOSTICS_SHARE)
+        dashboard.on_report = self._tell
+        if self._data is not None:
+            dashboard.probe = probe_batch(self._data, model)
             if isinstance(self._data, Iterator):  # which a later fit could not read again
-                self._data = data
-        inputs = getattr(self.model, "inputs", None) or [None]
-        is_pair = isinstance(data, tuple) and len(keras.tree.flatten(data)) != len(inputs)
-        return as_tensors(data[0] if is_pair else data)
+                self._data = [dashboard.probe]
+        return dashboard
+
+    def _fit_options(self) -> dict[str, Any]:
+        """For `Trainer.fit`, which writes the charts itself."""
+        return {"log_every": self._every, "samples": self._samples, "hparams": self._hparams}
+
+    def _tell(self, report: Report, new: list[Finding]) -> None:
+        self.report = report
+        for finding in new:
+            print(
+                f"\nkeras_rnn.Monitor, {finding.kind}: {finding.message}",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def _take_probe(self, iterator: Any) -> Any:
+        """Reads the batches of one call, and returns an iterator of the same type that has them."""
+        if not isinstance(iterator, tf.data.Iterator):  # a distributed one cannot be made anew
+            return iterator
+        batches = list(itertools.islice(iterator, self.model.steps_per_execution))
+        if batches:
+            x, y, _ = keras.utils.unpack_x_y_sample_weight(batches[0])
+            self._dashboard.probe = x, y
+        again = tf.data.Dataset.from_generator(
+            lambda: batches, output_signature=iterator.element_spec
+        )
+        return iter(again)
 
 
 class Recorder:

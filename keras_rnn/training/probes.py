@@ -1,7 +1,9 @@
-"""Looks inside the recurrent layers of a model, stock or ours, on a probe batch."""
+"""Looks inside a model, stock or ours, while it runs on a probe batch."""
 
+import contextlib
+import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,22 +13,74 @@ import tensorflow as tf
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.swapping import OURS
-from keras_rnn.layers.walk import cells_of, recurrent_layers
+from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers, cells_of, recurrent_layers
 from keras_rnn.ops import paths
-from keras_rnn.ops.internals import UnsupportedRelease
+from keras_rnn.ops.internals import UnsupportedRelease, get_keras_mask
 from keras_rnn.ops.recurrence import Cell, Options, States, Tensor
 from keras_rnn.training.carried_state import intercepting, predict
 
-_MAX_ROWS = 16
+# These keep a probe's memory from growing with the length of the sequences.
+WINDOW = 1024  # the last valid steps of each row
+_MAX_ROWS, _MAX_GATE_VALUES = 16, 4096
 _PROBING = "charts of the gates and of the gradient through time"
+
+# (x, states, valid steps, whether all outputs are wanted) -> (outputs, states), in processing order
+_Run = Callable[[Tensor, Any, np.ndarray, bool], tuple[Any, Any]]
 
 
 class Probe(NamedTuple):
     """What one cell did with the probe batch."""
 
     name: str
-    activations: dict[str, np.ndarray]  # the values of each gate and the candidate, at valid steps
+    activations: dict[
+        str, np.ndarray
+    ]  # (steps, units): each gate and the candidate, at valid steps
     gradient_by_distance: np.ndarray  # relative to the last step, which is at distance 0
+    largest_gradient: float  # the most that a unit of the final state moves for a step's input
+
+    @property
+    def reach(self) -> int:
+        """The furthest step back with at least 1% of the last step's gradient."""
+        return int(np.flatnonzero(~(self.gradient_by_distance < 0.01)).max(initial=0))
+
+
+class Visit(NamedTuple):
+    """What a recurrent layer was given, and what its cells did."""
+
+    layer: keras.layers.RNN
+    x: np.ndarray  # (B, T, ...)
+    mask: np.ndarray | None  # (B, T)
+    probes: list[Probe]
+
+    @property
+    def length(self) -> float:
+        """The mean number of valid steps."""
+        return self.x.shape[1] if self.mask is None else float(self.mask.sum(axis=1).mean())
+
+    def valid_inputs(self) -> np.ndarray:
+        flat = self.x.reshape(*self.x.shape[:2], -1)
+        return flat.reshape(-1, flat.shape[2]) if self.mask is None else flat[self.mask]
+
+
+class Call(NamedTuple):
+    """Of any layer, with the mask of its first input."""
+
+    layer: keras.Layer
+    mask: Tensor | None
+    output: Any  # the first
+
+
+@dataclass
+class Inspection:
+    """Both lists are in the order in which the layers ran."""
+
+    visits: list[Visit] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    outputs: Any = None
+
+    @property
+    def probes(self) -> list[Probe]:
+        return [probe for visit in self.visits for probe in visit.probes]
 
 
 def spectral_radii(model: keras.Layer) -> dict[str, float]:
@@ -42,42 +96,75 @@ def spectral_radii(model: keras.Layer) -> dict[str, float]:
     return radii
 
 
-def probe(model: keras.Model, x: Any, state: Any) -> list[Probe]:
-    found: dict[int, list[Probe]] = {}
+def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
+    found, visits = Inspection(), {}
 
     def look(layer: keras.layers.RNN, loop: Callable[..., Any], x: Any, *rest: Any) -> Any:
         states, mask, _ = rest
-        if _twins(layer) or not (tf.is_tensor(x) and x.dtype.is_floating and x.shape.rank == 3):
-            found[id(layer)] = list(_probe_layer(layer, x, states, mask))
-            return loop(x, *rest)
-        # The gates of a custom cell have no names, but its gradient is as telling.
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(x)
-            results = loop(x, *rest)
-        valid = np.ones(x.shape[:2], bool) if mask is None else np.reshape(mask, x.shape[:2]) != 0
-        order = np.s_[:, :: -1 if layer.go_backwards else 1]
-        gradient = _gradient(tape, keras.tree.flatten(results[2])[0], x)
-        if valid.any():
-            found[id(layer)] = [Probe(layer.name, {}, _by_distance(gradient[order], valid[order]))]
+        first, results = _as_numbers(keras.tree.flatten(x)[0]), loop(x, *rest)
+        mask = next((each for each in keras.tree.flatten(mask) if each is not None), None)
+        if mask is not None:
+            mask = np.asarray(np.reshape(mask, (*first.shape[:2], -1)).any(axis=2))
+        valid, probes = np.ones(first.shape[:2], bool) if mask is None else mask, []
+        if _twins(layer):
+            probes = list(_probe_known_cells(layer, x, states, valid))
+        elif tf.is_tensor(x) and x.dtype.is_floating and x.shape.rank == 3 and valid.any():
+            probes = [_probe_custom_cell(layer, loop, x, states, valid)]
+        visits[id(layer)] = Visit(layer, first, mask, probes)
         return results
 
     x, state = tf.nest.map_structure(
         lambda leaf: leaf if leaf is None or tf.is_tensor(leaf) else tf.constant(leaf), (x, state)
     )
     layers = recurrent_layers(model)
-    with intercepting(layers, look, _PROBING):
-        predict(model, x, state, training=False)
-    if not found and any(map(_twins, layers)):
+    with intercepting(layers, look, _PROBING), _recording_calls(model, found.calls):
+        found.outputs, _ = predict(model, x, state, training=False)
+    if not visits and any(map(_twins, layers)):
         raise UnsupportedRelease(_PROBING, "no recurrent layer called its `inner_loop`")
-    return [result for results in found.values() for result in results]
+    found.visits = list(visits.values())
+    return found
 
 
 def saturation(gate: str, values: np.ndarray) -> dict[str, Any]:
     """Beyond these bounds a sigmoid or tanh has under a fifth of its slope, and a relu none."""
     if gate in ("candidate", "state"):
-        is_bounded = np.abs(values).max() <= 1 and values.min() < 0
-        return {"": np.mean(np.abs(values) > 0.9 if is_bounded else values == 0)}
+        return {"": np.mean(np.abs(values) > 0.9 if is_squashed(values) else values == 0)}
     return {"_near_0": np.mean(values < 0.05), "_near_1": np.mean(values > 0.95)}
+
+
+def is_squashed(values: np.ndarray) -> bool:
+    """Whether they look like a tanh's, and not like a relu's."""
+    return bool(np.abs(values).max() <= 1 and (values.min() < 0 or values.min() > 0.5))
+
+
+@contextlib.contextmanager
+def _recording_calls(model: keras.Layer, calls: list[Call]) -> Iterator[None]:
+    """Of the layers that do the work: no models, and nothing inside a layer that loops."""
+    layers, thread = all_layers(model), threading.get_ident()
+    looping = [layer for layer in layers if isinstance(layer, LOOPING_LAYERS)]
+    inner = {id(each) for layer in looping for each in all_layers(layer)[1:]}
+    layers = [
+        layer
+        for layer in layers
+        if not (id(layer) in inner or isinstance(layer, keras.Model) or "call" in vars(layer))
+    ]
+
+    def record(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        outputs = type(layer).call(layer, *args, **kwargs)
+        if threading.get_ident() == thread:
+            masks = keras.tree.flatten(kwargs.get("mask"))[:1]
+            masks += map(get_keras_mask, keras.tree.flatten(args or list(kwargs.values()))[:1])
+            mask = next((each for each in masks if each is not None), None)
+            calls.append(Call(layer, mask, next(iter(keras.tree.flatten(outputs)), None)))
+        return outputs
+
+    for layer in layers:
+        vars(layer)["call"] = partial(record, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("call", None)
 
 
 def _twins(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
@@ -92,41 +179,97 @@ def _twins(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
     return list(zip(names, twins, strict=True))
 
 
-def _probe_layer(layer: keras.layers.RNN, x: Any, states: Any, mask: Any) -> Iterator[Probe]:
-    if not _twins(layer):
+def _probe_known_cells(
+    layer: keras.layers.RNN, x: Any, states: Any, valid: np.ndarray
+) -> Iterator[Probe]:
+    x, valid = x[:_MAX_ROWS], valid[:_MAX_ROWS]
+    if not valid.any():
         return
-    x = x[:_MAX_ROWS]
-    mask = tf.ones(x.shape[:2], bool) if mask is None else tf.reshape(mask[:_MAX_ROWS], x.shape[:2])
     if layer.go_backwards:
-        x, mask = x[:, ::-1], mask[:, ::-1]
-    valid = mask.numpy().astype(bool)
-    remaining = iter(keras.tree.flatten(states))
-    for name, cell in _twins(layer):
+        x, valid = x[:, ::-1], valid[:, ::-1]
+    remaining, twins = iter(keras.tree.flatten(states)), _twins(layer)
+    for name, cell in twins:
         x = cell._widen(x)
         states = [cell._widen(next(remaining)[:_MAX_ROWS]) for _ in cell._state_names]
         bound = cell._bind(states[0], training=False)
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(x)
-            outputs, (final, *_) = paths.run(bound, x, states, tf.constant(valid), Options())
-        gradient = _gradient(tape, final, x)
-        # Until its first valid step a row's outputs are zeros, but its state is the initial one.
-        has_begun = (np.cumsum(valid, axis=1) > valid)[..., None]
-        previous = np.where(has_begun, np.roll(np.asarray(outputs), 1, axis=1), states[0][:, None])
-        if valid.any():
-            # No gate depends on any state but h, so h can stand in for the others.
-            values = _activations(bound, x[valid], [tf.constant(previous[valid])] * len(states))
-            activations = dict(zip(cell._gate_names, values, strict=False))
-            yield Probe(name, activations, _by_distance(gradient, valid))
-        x = outputs
+
+        def run(
+            x: Tensor, states: Any, valid: np.ndarray, is_whole: bool, cell: Cell = bound
+        ) -> Any:
+            return paths.run(
+                cell, x, states, tf.constant(valid), Options(return_sequences=is_whole)
+            )
+
+        last = _last_steps(run, x, states, valid)
+        outputs, sizes, largest = _gradient_through_time(run, *last)
+        yield Probe(name, _activations(cell, bound, *last, np.asarray(outputs)), sizes, largest)
+        if cell is not twins[-1][1]:
+            x = outputs if last[0] is x else run(x, states, valid, True)[0]
 
 
-def _gradient(tape: tf.GradientTape, final: Tensor, x: Tensor) -> np.ndarray:
+def _probe_custom_cell(
+    layer: keras.layers.RNN, loop: Callable[..., Any], x: Tensor, states: Any, valid: np.ndarray
+) -> Probe:
+    """Its gates have no names, but its outputs and its gradient are as telling."""
+    order = np.s_[:, :: -1 if layer.go_backwards else 1]
+
+    def run(x: Tensor, states: Any, valid: np.ndarray, _: bool) -> Any:
+        mask = None if valid.all() else tf.constant(valid[order])
+        last, outputs, states = loop(x[order], states, mask, False)
+        return outputs if layer.return_sequences else last, states
+
+    last = _last_steps(run, x[order], states, valid[order])
+    outputs, sizes, largest = _gradient_through_time(run, *last)
+    values = _as_numbers(keras.tree.flatten(outputs)[0])
+    values = values[last[2] if layer.return_sequences else last[2].any(axis=1)]
+    return Probe(layer.name, {"state": values.reshape(len(values), -1)}, sizes, largest)
+
+
+def _last_steps(
+    run: _Run, x: Tensor, states: Any, valid: np.ndarray
+) -> tuple[Tensor, Any, np.ndarray]:
+    """The window of each row, and the states at its start."""
+    if valid.shape[1] <= WINDOW:
+        return x, states, valid
+    places, earlier = np.argsort(valid, axis=1, kind="stable")[:, -WINDOW:], valid.copy()
+    np.put_along_axis(earlier, places, False, axis=1)
+    _, states = run(x, states, earlier, False)
+    return tf.gather(x, places, batch_dims=1), states, np.take_along_axis(valid, places, axis=1)
+
+
+def _gradient_through_time(
+    run: _Run, x: Tensor, states: Any, valid: np.ndarray
+) -> tuple[Any, np.ndarray, float]:
+    """The outputs, and the last two fields of a `Probe`."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(x)
+        outputs, states = run(x, states, valid, True)
+    final = keras.tree.flatten(states)[0]
     direction = tf.cast(np.random.default_rng(0).choice([-1.0, 1.0], final.shape), final.dtype)
-    return tape.gradient(final, x, direction, unconnected_gradients="zero").numpy()
+    gradient = tape.gradient(final, x, direction, unconnected_gradients="zero").numpy()
+    distances = (np.cumsum(valid[:, ::-1], axis=1)[:, ::-1] - 1)[valid]
+    with np.errstate(invalid="ignore", over="ignore"):
+        norms = np.linalg.norm(gradient[valid].astype(np.float64), axis=-1)
+        means = np.bincount(distances, norms) / np.bincount(distances)
+        return (
+            outputs,
+            means / (means[0] or 1),
+            float(means.max() / np.sqrt(np.prod(final.shape[1:]))),
+        )
 
 
-def _activations(cell: Cell, x: Tensor, states: States) -> list[np.ndarray]:
-    """Runs all steps at once through the cell's own equations, and watches its activations."""
+def _activations(
+    twin: CellBase, cell: Cell, x: Tensor, states: States, valid: np.ndarray, outputs: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Runs many steps at once through the cell's own equations, and watches its activations."""
+    rows, steps = np.nonzero(valid)
+    chosen = np.random.default_rng(0).permutation(len(rows))[:_MAX_GATE_VALUES]
+    rows, steps = rows[chosen], steps[chosen]
+    # Until its first valid step a row's outputs are zeros, but its state is the initial one.
+    has_begun = (valid.argmax(axis=1)[rows] < steps)[:, None]
+    previous = tf.constant(
+        np.where(has_begun, outputs[rows, steps - 1], np.asarray(states[0])[rows])
+    )
     seen = []
 
     def watch(function: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
@@ -134,13 +277,14 @@ def _activations(cell: Cell, x: Tensor, states: States) -> list[np.ndarray]:
         return seen[-1]
 
     main, gate = (partial(watch, f) for f in (cell.form.activation, cell.form.gate_activation))
-    form = replace(cell.form, activation=main, gate_activation=gate)
-    replace(cell, form=form).step(cell.input_product(x), states)
-    return list(map(np.asarray, seen))
+    watched = replace(cell, form=replace(cell.form, activation=main, gate_activation=gate))
+    # No gate depends on any state but h, so h can stand in for the others.
+    watched.step(
+        cell.input_product(tf.constant(np.asarray(x)[rows, steps])), [previous] * len(states)
+    )
+    return dict(zip(twin._gate_names, map(np.asarray, seen), strict=False))
 
 
-def _by_distance(gradient: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    distances = (np.cumsum(valid[:, ::-1], axis=1)[:, ::-1] - 1)[valid]
-    norms = np.linalg.norm(gradient[valid].astype(np.float64), axis=-1)
-    means = np.bincount(distances, norms) / np.bincount(distances)
-    return means / (means[0] or 1)
+def _as_numbers(tensor: Tensor) -> np.ndarray:
+    """Numpy has no bfloat16, and its squares of float16 overflow."""
+    return np.asarray(tensor if tensor.dtype.size >= 4 else tf.cast(tensor, tf.float32))

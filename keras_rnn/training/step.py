@@ -1,6 +1,5 @@
 """One step of training or validation, as graph operations."""
 
-import contextlib
 import functools
 import math
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
 from keras_rnn.training.carried_state import changed_by_calling, predict
 from keras_rnn.training.distribute import Portion, Replicas
-from keras_rnn.training.losses import LossFunction, LossTerm, Objective
+from keras_rnn.training.losses import Losses, LossTerm, Part
+from keras_rnn.training.metrics import Metrics, with_masks
 from keras_rnn.training.multi_step import MultiStep, StepOutcome
 from keras_rnn.training.tf_tuning import branch, cond_as_one_op
 
@@ -37,25 +37,66 @@ class TrainingStep:
     def __init__(
         self,
         model: keras.Model,
-        optimizer: keras.Optimizer | str,
-        loss: LossFunction | str,
+        compilation: dict[str, Any],
         clip_value: float | None,
         clip_global_norm: float | None,
     ) -> None:
+        """`compilation` holds arguments of `model.compile`, or is empty to take the model's."""
         self.model, self.replicas = model, Replicas(model)
-        self.given_optimizer = self.optimizer = given = self.replicas.optimizer(optimizer)
+        self._compilation = arguments = compilation or _compilation_of(model)
+        self.given_optimizer = self.optimizer = given = self.replicas.optimizer(
+            arguments["optimizer"]
+        )
         self._clip_value, self._clip_global_norm = clip_value, clip_global_norm
         limits = {"clip_value": clip_value, "clip_global_norm": clip_global_norm}
         _check_clipping(limits, given)
-        self._objective = Objective(loss, model)
-        self.settings = {**limits, "loss_function": self._objective.name}
+        self._losses = Losses(
+            arguments["loss"], arguments["loss_weights"], model, is_compiled=not compilation
+        )
+        self.settings = {**limits, "loss_function": self._losses.name}
         is_scaled = isinstance(given, _LossScaling) or given.loss_scale_factor is not None
         is_mixed = any(layer.dtype_policy.name == "mixed_float16" for layer in all_layers(model))
         if is_mixed and not is_scaled:  # as `compile` does
             with self.replicas.scope():
                 self.optimizer = _LossScaling(given)
         self.scales_loss = isinstance(self.optimizer, _LossScaling)
-        self.train, self.validate = MultiStep(self._train, model), MultiStep(self._validate, model)
+        self.output_shape: tf.TensorShape | None = None  # of a single output, once it is traced
+        self.metrics: Metrics | None = None
+        self._is_prepared = False
+        self._forget_traces()
+        if not compilation:
+            self.metrics = Metrics(model, self.replicas)
+        elif arguments["metrics"] or arguments["weighted_metrics"]:
+            self.compile()
+        self.follows_keras = bool(self.metrics) or self._losses.is_by_output
+
+    def compile(self) -> None:
+        """Metrics live in the compiled model, and callbacks find them and the optimizer there."""
+        if self.metrics and self.model.optimizer is self.optimizer:
+            return
+        with self.replicas.scope():
+            keras.Model.compile(self.model, **self._compilation | {"optimizer": self.optimizer})
+        self.metrics, self._is_prepared = Metrics(self.model, self.replicas), False
+        self._forget_traces()
+
+    def follow_keras(self) -> None:
+        """From now on, the numbers are those of `model.fit`, even where ours would be better."""
+        if not self.follows_keras:
+            self.follows_keras = True
+            self._forget_traces()
+
+    def _forget_traces(self) -> None:
+        self.train = MultiStep(self._train, self.model)
+        self.validate = MultiStep(self._validate, self.model)
+
+    def prepare(self, batch: Any, state: Any) -> None:
+        """Traces a step of validation, which builds the metrics and finds the output's shape."""
+        if not self._is_prepared:
+            self.build(batch[0], state)
+            self._is_prepared = True
+            # Not a tf.function, which cannot make the variables of several replicas.
+            with self.replicas.scope(), tf.__internal__.FuncGraph("trial").as_default():
+                self._validate(*tf.nest.map_structure(_in_graph, (batch, state)))
 
     def build(self, x: Any = None, state: Any = None) -> None:
         """Makes the variables, which cannot be done in a loop or a branch."""
@@ -72,18 +113,25 @@ class TrainingStep:
         self.build(batch[0], state)
         mutable = [variable.value for variable in changed_by_calling(self.model)]
         earlier = [variable.read_value() for variable in mutable]
-        loss, found, new_state = self.replicas.combined(self._gradients, batch, state)
+        losses, found, results = self.replicas.combined(self._gradients, batch, state)
+        (loss, of_outputs), (new_state, predictions) = losses, results
         variables = self.model.trainable_variables
         reached = [v for v, g in zip(variables, found, strict=True) if g is not None]
         if not reached:
             raise ValueError("The loss depends on no trainable variable of the model.")
-        raw = [gradient for gradient in found if gradient is not None]
+        given = [gradient for gradient in found if gradient is not None]
+        # An Embedding's gradient repeats rows. They must be summed before any clipping or norm.
+        raw = list(map(tf.convert_to_tensor, given))
         norm = global_norm(raw)
         clipped, clipped_norm = self._clipped(raw, norm)
         is_finite = tf.math.is_finite(tf.cast(loss, tf.float64) + norm)
 
         def update() -> None:
-            self.replicas.apply(self.optimizer, list(map(self._scaled, clipped)), reached)
+            # Keras's optimizers take other steps for an Embedding's rows than for their sum.
+            gradients = given if self.follows_keras and clipped is raw else clipped
+            self.replicas.apply(self.optimizer, list(map(self._scaled, gradients)), reached)
+            if self.metrics:
+                self.metrics.update(batch, predictions)
 
         def undo() -> None:
             for variable, value in zip(mutable, earlier, strict=True):
@@ -98,39 +146,39 @@ class TrainingStep:
             new_state = tf.nest.pack_sequence_as(new_state, kept)
         remaining = iter(clipped)
         gradients = [None if gradient is None else next(remaining) for gradient in found]
-        return StepOutcome(StepFigures(loss, norm, clipped_norm), new_state, gradients)
+        return StepOutcome(
+            (StepFigures(loss, norm, clipped_norm), of_outputs), new_state, gradients
+        )
 
     def _validate(self, batch: Any, state: Any) -> StepOutcome:
         """Each worker does all of it, and so all of them come to the same decisions."""
-        terms, penalties, state = self._forward(batch, state, training=False)
-        return StepOutcome(terms + penalties, state, [])
+        parts, predictions, state = self._forward(batch, state, training=False)
+        if self.metrics:
+            self.metrics.update(batch, with_masks(predictions))
+        terms = [LossTerm(_weighted(part.term.loss, part), part.term.count) for part in parts]
+        return StepOutcome((terms, {p.name: p.term.loss for p in parts if p.name}), state, [])
 
-    def _forward(
-        self, batch: Any, state: Any, training: bool
-    ) -> tuple[list[LossTerm], list[LossTerm], Any]:
-        """The losses of the outputs, the model's own (in one term or none), and the new state."""
-        x, y, sample_weight = batch
-        predictions, state = predict(self.model, x, state, training)
-        # Among replicas, Keras would divide some losses by their number.
-        with internals.outside_strategy() if self.replicas.count > 1 else contextlib.nullcontext():
-            terms = self._objective.terms(y, predictions, sample_weight)
-        own = [tf.cast(tf.reduce_sum(loss), terms[0].loss.dtype) for loss in self.model.losses]
-        return terms, [LossTerm(tf.add_n(own), terms[0].count)] if own else [], state
+    def _forward(self, batch: Any, state: Any, training: bool) -> tuple[list[Part], Any, Any]:
+        """The summands of the loss, the predictions and the new state."""
+        predictions, state = predict(self.model, batch[0], state, training)
+        self.output_shape = getattr(predictions, "shape", None)
+        return self._losses.parts(batch, predictions, training), predictions, state
 
     def _gradients(self, batch: Any, state: Any, portion: Portion) -> tuple[Any, list[Any], Any]:
-        """The loss, the gradients and the new state."""
+        """The loss and those of the outputs, the gradients, and the new state and predictions."""
         with tf.GradientTape() as tape:
-            terms, penalties, state = self._forward(batch, state, training=True)
-            parts = [portion(t.loss, None if self._objective.is_sum else t.count) for t in terms]
-            parts += [portion(*penalty) for penalty in penalties]
-            loss = sum((tf.cast(part, parts[0].dtype) for part in parts[1:]), parts[0])
+            parts, predictions, state = self._forward(batch, state, training=True)
+            values = [portion(p.term.loss, None if p.is_sum else p.term.count) for p in parts]
+            first, *others = map(_weighted, values, parts)
+            loss = sum((tf.cast(other, first.dtype) for other in others), first)
             scaled_loss = self._scaled(loss)
         found = tape.gradient(scaled_loss, self.model.trainable_variables)
-        # An Embedding's gradient repeats rows. They must be summed before any clipping or norm.
-        dense = [None if g is None else tf.convert_to_tensor(g) for g in found]
+        if scaled_loss is not loss or self.replicas.is_distributed:
+            found = [None if g is None else tf.convert_to_tensor(g) for g in found]
         if scaled_loss is not loss:
-            dense = [None if g is None else g / self._scaled(tf.ones((), g.dtype)) for g in dense]
-        return loss, dense, state
+            found = [None if g is None else g / self._scaled(tf.ones((), g.dtype)) for g in found]
+        of_outputs = {part.name: v for part, v in zip(parts, values, strict=True) if part.name}
+        return (loss, of_outputs), found, (state, with_masks(predictions) if self.metrics else None)
 
     def _clipped(self, gradients: list[tf.Tensor], norm: tf.Tensor) -> tuple[list[Any], tf.Tensor]:
         """From gradients and their global norm, the clipped gradients and theirs."""
@@ -152,6 +200,21 @@ class TrainingStep:
         """A finite loss with other gradients is how a scale that is too large shows."""
         self.optimizer.dynamic_scale.assign(self.optimizer.dynamic_scale / 2)
         self.optimizer.step_counter.assign(0)
+
+
+def _in_graph(leaf: Any) -> Any:
+    return tf.identity(leaf) if isinstance(leaf, (np.ndarray, tf.Tensor)) else leaf
+
+
+def _weighted(loss: tf.Tensor, part: Part) -> tf.Tensor:
+    return loss if part.weight == 1 else loss * part.weight
+
+
+def _compilation_of(model: keras.Model) -> dict[str, Any]:
+    if not getattr(model, "compiled", False):
+        raise ValueError("Give the Trainer an optimizer and a loss, or call `model.compile` first.")
+    given = internals.compile_arguments(model, "a Trainer that takes its settings from `compile`")
+    return given | {"optimizer": model.optimizer}
 
 
 def require_tensorflow(name: str, alternative: str) -> None:

@@ -21,15 +21,17 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from keras_rnn.layers.walk import recurrent_layers
-from keras_rnn.training import probes
+from keras_rnn.training import findings
 from keras_rnn.training.carried_state import preserved
+from keras_rnn.training.data_checks import Sample
+from keras_rnn.training.diagnosis import Report, examine
+from keras_rnn.training.findings import Finding
 from keras_rnn.training.step import StepFigures
 
 Samples = Callable[[], str | Sequence[str]]
 
 _TAGS = StepFigures("loss", "gradient_norm/before_clipping", "gradient_norm/after_clipping")
 _RATES_SECONDS = 1.0  # the window of the throughput and of the shares of steps
-_NEGLIGIBLE_GRADIENT = 0.01
 _FLUSH_SECONDS = 5
 _BUCKETS = 30
 _MAX_HISTOGRAM_VALUES = 20_000
@@ -41,6 +43,12 @@ class Dashboard:
         """Diagnostics get that `share` of a run's time."""
         self.events = EventFile(log_dir)
         self._model, self._optimizer, self._share = model, optimizer, share
+        self.probe: tuple[Any, Any] | None = None  # (x, y), in place of the latest batch
+        self.on_report: Callable[[Report, list[Finding]], None] | None = (
+            None  # and its new findings
+        )
+        self._slow_layers: list[Finding] | None = None
+        self._told: set[tuple[str, str]] = set()
         self.begin()
 
     def begin(self, every: int | None = None, samples: Samples | None = None) -> None:
@@ -83,6 +91,15 @@ class Dashboard:
         if time.monotonic() - self._window_began_at >= _RATES_SECONDS:
             self._rates(first + count - 1)
 
+    def epoch(self, step: int, logs: Mapping[str, Any]) -> None:
+        scalars = {
+            f"validation_{name[4:]}" if name.startswith("val_") else f"epoch_{name}": float(value)
+            for name, value in logs.items()
+            if isinstance(value, (int, float))
+        }
+        if scalars:
+            self.events.scalars(step, scalars)
+
     def flush(self, steps: int) -> None:
         self._rates(steps - 1)
         self.events.flush()
@@ -107,8 +124,8 @@ class Dashboard:
         elapsed, pause = now - self._began_at, now - self._diagnosed_at
         return self._spent <= self._share * elapsed and pause >= max(1, elapsed / 100)
 
-    def diagnose(self, step: int, gradients: Sequence[Any], x: Any, state: Any = None) -> None:
-        """`gradients` follow the trainable variables; `x` is a probe batch, or None."""
+    def diagnose(self, step: int, gradients: Sequence[Any], batch: Any, state: Any = None) -> None:
+        """`gradients` follow the trainable variables; `batch` is (x, y), or None."""
         if step == self._diagnosed_step:
             return
         start = time.monotonic()
@@ -119,7 +136,9 @@ class Dashboard:
                 self.events.histogram(step, f"gradients/{tag}", gradient)
         with preserved(self._model):
             try:
-                self._diagnose_layers(step, x, state)
+                self._diagnose_layers(
+                    step, *((self.probe, None) if self.probe and state is None else (batch, state))
+                )
             except Exception as error:  # no picture is worth the run
                 warnings.warn(f"The recurrent layers cannot be probed: {error}", stacklevel=2)
             if self._samples is not None:
@@ -132,24 +151,26 @@ class Dashboard:
     def _learning_rate(self) -> float:
         return float(keras.ops.convert_to_numpy(self._optimizer.learning_rate))
 
-    def _diagnose_layers(self, step: int, x: Any, state: Any) -> None:
-        radii = probes.spectral_radii(self._model)
-        scalars = {f"spectral_radius/{name}": radius for name, radius in radii.items()}
-        for probe in [] if x is None else probes.probe(self._model, x, state):
+    def _diagnose_layers(self, step: int, batch: Any, state: Any) -> None:
+        report = examine(self._model, batch and Sample.of(self._model, *batch), state)
+        for probe in report._probes:
             for gate, values in probe.activations.items():
                 self.events.histogram(step, f"values/{probe.name}/{gate}", values)
-                for side, share in probes.saturation(gate, values).items():
-                    scalars[f"saturation/{probe.name}/{gate}{side}"] = share
+            if np.isfinite(sizes := probe.gradient_by_distance).all():
+                edges = np.arange(len(sizes) + 1)
+                self.events.bars(step, f"gradient_through_time/{probe.name}", edges, sizes)
+        if report.figures:
+            self.events.scalars(step, report.figures)
 
-            tag, sizes = f"gradient_through_time/{probe.name}", probe.gradient_by_distance
-            if np.isfinite(sizes).all():
-                self.events.bars(step, tag, np.arange(len(sizes) + 1), sizes)
-            felt = np.flatnonzero(~(sizes < _NEGLIGIBLE_GRADIENT))
-            scalars[f"{tag}/reach"] = felt.max(initial=0)
-            for distance in (d for d in (1, 10, 100, 1000) if d < len(sizes)):
-                scalars[f"{tag}/{distance}_back"] = sizes[distance]
-        if scalars:
-            self.events.scalars(step, scalars)
+        if self._slow_layers is None:  # which may take a trace of each custom cell
+            self._slow_layers = findings.slow_layers(self._model)
+        report.findings += self._slow_layers
+        new = [f for f in report.findings if (f.kind, f.layer) not in self._told]
+        self._told |= {(finding.kind, finding.layer) for finding in new}
+        if new:
+            self.events.text(step, "findings", "\n".join(finding.message for finding in new))
+        if self.on_report:
+            self.on_report(report, new)
 
 
 class EventFile:

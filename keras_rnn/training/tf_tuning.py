@@ -104,7 +104,7 @@ def _fused_adam(adam: keras.optimizers.Adam) -> keras.Optimizer:
         return named, rate * tf.sqrt(1 - power2) / (1 - power1)
 
     def update(gradient: tf.Tensor, variable: Any, learning_rate: Any) -> None:
-        if variable.dtype not in (tf.float32, tf.float64):
+        if isinstance(gradient, tf.IndexedSlices) or variable.dtype not in (tf.float32, tf.float64):
             return adam.update_step(gradient, variable, learning_rate)
         m, v = (slots[index_of(variable)].value for slots in moments)
         named, rate = scalars(variable.dtype)

@@ -85,7 +85,7 @@ def main(path):
         output, state = keras.tree.flatten(step([frame, state]))
     assert_close(output, model(x)[:, -1])
     assert "): fused (" in keras_rnn.explain(model)
-    with np.testing.assert_raises_regex(ImportError, "Trainer and Monitor need Keras's tensorflow"):
+    with np.testing.assert_raises_regex(ImportError, "diagnose need Keras's tensorflow"):
         keras_rnn.Monitor("logs")
     assert sys.modules.get("tensorflow") is None
 

@@ -47,6 +47,23 @@ for name, loss, targets, options in [
     results += [*model.get_weights(), *history.history.values(), history.skipped_steps]
 results += trainer.step(x, y).gradients
 
+class Killer(keras.callbacks.Callback):
+    def on_train_batch_begin(self, batch, logs=None):
+        if batch == 2:
+            raise KeyboardInterrupt
+
+options = {"checkpoint_dir": f"{folder}/metrics", "checkpoint_every": 1, "resume": True}
+options |= {"validation_data": (x, -y), "batch_size": 5, "epochs": 2, "verbose": 0}
+for killers in ([Killer()], []):
+    with strategy.scope():
+        model = make()
+        model.compile("sgd", "mse", metrics=["mae"], weighted_metrics=["mse"])
+    callbacks = [keras.callbacks.ReduceLROnPlateau(patience=0), *killers]
+    with contextlib.suppress(KeyboardInterrupt):
+        trainer = keras_rnn.Trainer(model)
+        history = trainer.fit(x, y, sample_weight=x / 2, callbacks=callbacks, **options)
+results += [*model.get_weights(), *history.history.values()]
+
 if kind in ("one", "mirrored"):
     with strategy.scope():
         model = randomize(keras.Sequential([keras.Input((8, 4)), keras_rnn.GRU(4)]))

@@ -261,7 +261,7 @@ def test_a_validation_loss_that_is_not_finite_is_never_the_best(bad):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for step, loss in enumerate([bad, bad, bad, 2.0, bad, 1.0, bad, bad], 1):
-            reports.add_report(step, loss)
+            reports.add_report(step, {"val_loss": loss})
             stopped.append(reports.result.stopped_early)
     assert (reports.result.best_step, stopped) == (6, [False] * 7 + [True])
     assert ["diverged" in str(warning.message) for warning in caught] == [False, True, True]
@@ -303,7 +303,7 @@ def test_progress_is_a_bar_on_a_terminal(capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (X, {}, "must be a tuple of arrays"),
+        (X, {}, "needs targets"),
         ((X, Y[:3]), {}, "same number of rows"),
         ((X, Y), {"epochs": 0}, "`epochs` must be a positive"),
         ((X, Y), {"patience": 2}, "needs validation_data"),

@@ -1,0 +1,120 @@
+"""Keras's callbacks in `Trainer.fit`, and what a checkpoint holds of them."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import callbacks as stock
+
+from keras_rnn.files import replacing
+
+Logs = dict[str, Any]
+
+# All that these remember from one epoch to the next, beside EarlyStopping's best weights.
+_MEMORY = {
+    stock.EarlyStopping: ("best", "best_epoch", "wait", "stopped_epoch"),
+    stock.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
+    stock.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+}
+_TRAINING_HOOKS = "on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"
+_VALIDATION_HOOKS = "on_test_batch_begin", "on_test_batch_end"
+
+
+class Callbacks:
+    """Without any, it leaves the model alone."""
+
+    def __init__(self, given: Sequence[stock.Callback], model: keras.Model, **params: Any) -> None:
+        self._given, self._model = list(given), model
+        self._logs: Logs = {}
+        keeper = stock.LambdaCallback(on_epoch_end=lambda _, logs: setattr(self, "_logs", logs))
+        self.hooks = stock.CallbackList(
+            [*given, keeper], add_history=bool(given), model=model if given else None, **params
+        )
+        # Only these make a call of the graph end after each batch.
+        self.see_batches = any(_uses(each, _TRAINING_HOOKS) for each in given)
+        self.see_validation_batches = any(_uses(each, _VALIDATION_HOOKS) for each in given)
+        self._is_in_epoch = False
+
+    @property
+    def want_to_stop(self) -> bool:
+        return bool(self._given and self._model.stop_training)
+
+    def begin(self, epoch: int, memory: dict[str, Any] | None, weights: list[np.ndarray]) -> None:
+        """`memory` and `weights` are those of a checkpoint, if the run goes on from one."""
+        if self._given:
+            self._model.stop_training = False
+        loggers = [each for each in self._given if isinstance(each, stock.CSVLogger)]
+        appends = [logger.append for logger in loggers]
+        for logger in loggers if memory is not None else []:
+            _forget_row(logger, epoch)
+            logger.append = True
+        self.hooks.on_train_begin()
+        for logger, append in zip(loggers, appends, strict=True):
+            logger.append = append
+
+        remaining = iter(weights)
+        for key, saved in (memory or {}).items():
+            best_weights = [next(remaining) for _ in range(saved["weights"])]
+            if callback := self._remembering().get(key):
+                vars(callback).update(saved["attributes"])
+                if best_weights:
+                    callback.best_weights = best_weights
+                self._model.stop_training |= bool(saved["attributes"].get("stopped_epoch"))
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Does nothing if it has begun."""
+        if not self._is_in_epoch:
+            self._is_in_epoch = True
+            self.hooks.on_epoch_begin(epoch)
+
+    def end_epoch(self, epoch: int, logs: Logs) -> Logs:
+        """Returns the logs with whatever the callbacks have added."""
+        self._is_in_epoch = False
+        self.hooks.on_epoch_end(epoch, logs)
+        return self._logs
+
+    def memory(self) -> tuple[dict[str, Any], list[np.ndarray]]:
+        memory: dict[str, Any] = {}
+        weights: list[np.ndarray] = []
+        for key, callback in self._remembering().items():
+            names = next(names for kind, names in _MEMORY.items() if isinstance(callback, kind))
+            best_weights = getattr(callback, "best_weights", None) or []
+            attributes = {name: as_plain(getattr(callback, name, None)) for name in names}
+            memory[key] = {"attributes": attributes, "weights": len(best_weights)}
+            weights += best_weights
+        return memory, weights
+
+    def _remembering(self) -> dict[str, stock.Callback]:
+        """Under keys that stay when callbacks of other kinds are added or removed."""
+        return {
+            f"{kind.__name__}/{index}/{callback.monitor}": callback
+            for kind in _MEMORY
+            for index, callback in enumerate(c for c in self._given if isinstance(c, kind))
+        }
+
+
+def as_plain(value: Any) -> Any:
+    """A number or a list of them, which JSON can hold."""
+    return np.asarray(value).tolist()
+
+
+def _uses(callback: stock.Callback, hooks: Sequence[str]) -> bool:
+    if type(callback) is stock.ModelCheckpoint and callback.save_freq == "epoch":
+        return False
+
+    def function(owner: Any, hook: str) -> Callable[..., Any]:
+        return getattr(getattr(owner, hook), "__func__", getattr(owner, hook))
+
+    return any(function(callback, hook) is not function(stock.Callback, hook) for hook in hooks)
+
+
+def _forget_row(logger: stock.CSVLogger, epoch: int) -> None:
+    """A run that was killed between the row of an epoch and its checkpoint does the epoch again."""
+    if os.path.isfile(logger.filename):
+        lines = Path(logger.filename).read_bytes().splitlines(keepends=True)
+        if lines and lines[-1].startswith(f"{epoch}{logger.sep}".encode()):
+            with replacing(Path(logger.filename)) as partial:
+                partial.write_bytes(b"".join(lines[:-1]))

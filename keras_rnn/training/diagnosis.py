@@ -1,0 +1,197 @@
+"""`diagnose`: the figures of a model's recurrent layers, and what they say is wrong."""
+
+import base64
+import html
+import importlib.util
+import io
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.layers.explanation import explain
+from keras_rnn.layers.walk import recurrent_layers
+from keras_rnn.ops import internals
+from keras_rnn.training import findings, probes
+from keras_rnn.training.carried_state import predict, preserved
+from keras_rnn.training.data import probe_batch
+from keras_rnn.training.data_checks import Sample
+from keras_rnn.training.findings import Finding
+from keras_rnn.training.losses import Losses
+from keras_rnn.training.step import global_norm, require_tensorflow
+
+_WIDTH = 100
+
+
+@dataclass(repr=False)
+class Report:
+    """What `diagnose` returns. Print it, or let a notebook show it with plots.
+
+    Attributes:
+        findings: A list, each with `.kind`, `.layer` and `.message`. It is empty if all is well.
+        figures: Numbers under the tags that they have in TensorBoard.
+    """
+
+    findings: list[Finding]
+    figures: dict[str, float]
+    _probes: list[probes.Probe] = field(default_factory=list)
+    _paths: str = ""
+
+    def __repr__(self) -> str:
+        lines = [self._headline()]
+        for finding in self.findings:
+            lines += ["", f"{finding.kind}:", _wrapped(finding.message)]
+        lines += ["", "Figures:", *(_wrapped(line) for line in self._summary())]
+        return "\n".join(
+            lines
+            + (["", "Paths:", *map(_wrapped, self._paths.splitlines())] if self._paths else [])
+        )
+
+    def _repr_html_(self) -> str:
+        items = (f"<li><b>{f.kind}</b>: {html.escape(f.message)}</li>" for f in self.findings)
+        text = html.escape("\n".join([*self._summary(), self._paths]))
+        parts = [f"<p><b>{self._headline()}</b></p><ul>{''.join(items)}</ul><pre>{text}</pre>"]
+        if importlib.util.find_spec("matplotlib") is None:
+            parts.append("<p>For plots, run <code>pip install matplotlib</code>.</p>")
+        elif self._probes:
+            picture = base64.b64encode(_plotted(self._probes)).decode()
+            parts.append(f'<img alt="Gradients and gates" src="data:image/png;base64,{picture}">')
+        return "".join(parts)
+
+    def _headline(self) -> str:
+        count = len(self.findings)
+        return f"{count} finding{'s' * (count > 1)}." if count else "No findings."
+
+    def _summary(self) -> list[str]:
+        lines = [
+            f"{name}: {self.figures[name]:.4g}"
+            for name in ("loss", "gradient_norm")
+            if name in self.figures
+        ]
+        for probe in self._probes:
+            parts = [f"the gradient reaches {probe.reach} steps back"]
+            for gate, values in probe.activations.items():
+                parts.append(
+                    f"{gate} {sum(probes.saturation(gate, values).values()):.0%} saturated"
+                )
+            prefix = f"spectral_radius/{probe.name}/"
+            if radii := [value for tag, value in self.figures.items() if tag.startswith(prefix)]:
+                parts.append(f"spectral radius up to {max(radii):.2f}")
+            lines.append(f"{probe.name}: {', '.join(parts)}")
+        return lines
+
+
+def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
+    """Runs a model on some of its data, and says what keeps its recurrent layers from learning.
+
+    It takes stock layers and custom cells too, and changes nothing in the model.
+
+    Args:
+        model: A Keras model, new or trained.
+        x: Inputs as for `model.fit`, or a dataset of any kind, of which one batch is read.
+        y: The targets. With them it can tell a model that has learned its task, and steps that
+            matter but get no gradient. For a compiled model it adds the loss and its gradient.
+
+    Returns:
+        A report with `.findings` and `.figures`.
+
+    Raises:
+        ValueError: If the model has no recurrent layer, or the data no rows.
+    """
+    require_tensorflow("diagnose", "call keras_rnn.explain(model) for the paths alone")
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+    x, found_y = probe_batch(x if y is None else (x, y), model, is_pair=y is not None)
+    rows = {tuple(leaf.shape[:1]) for leaf in tf.nest.flatten((x, found_y)) if leaf is not None}
+    if len(rows) != 1 or rows & {(), (0,)}:
+        raise ValueError(
+            f"`x` and `y` must have the same number of rows, 1 or more. Received: {sorted(rows)}"
+        )
+    sample = Sample.of(model, x, found_y)
+    if not model.built:
+        model(sample.on_probe_rows(x))
+    if not recurrent_layers(model):
+        raise ValueError(f"'{model.name}' has no recurrent layer to diagnose.")
+    with preserved(model):
+        report = examine(model, sample, state=None)
+        if found_y is not None and getattr(model, "compiled", False):
+            report.figures |= _loss_figures(model, sample)
+    report.findings += findings.slow_layers(model)
+    report._paths = explain(model)
+    return report
+
+
+def examine(model: keras.Model, sample: Sample | None, state: Any) -> Report:
+    """Without a sample, there are only the figures of the weights."""
+    figures = {f"spectral_radius/{name}": r for name, r in probes.spectral_radii(model).items()}
+    if sample is None:
+        return Report([], figures)
+    seen = probes.inspect(model, *sample.on_probe_rows((sample.x, state)))
+    with np.errstate(all="ignore"):  # a broken model overflows
+        for probe in seen.probes:
+            for gate, values in probe.activations.items():
+                for side, share in probes.saturation(gate, values).items():
+                    figures[f"saturation/{probe.name}/{gate}{side}"] = float(share)
+            tag, sizes = f"gradient_through_time/{probe.name}", probe.gradient_by_distance
+            figures[f"{tag}/reach"] = probe.reach
+            figures |= {
+                f"{tag}/{d}_back": float(sizes[d]) for d in (1, 10, 100, 1000) if d < len(sizes)
+            }
+        return Report(findings.find(model, sample, seen), figures, seen.probes)
+
+
+def _loss_figures(model: keras.Model, sample: Sample) -> dict[str, float]:
+    arguments = internals.compile_arguments(model, "the loss in `diagnose`")
+    if arguments["loss"] is None:  # a `train_step` of the model's own may work it out
+        return {}
+    losses = Losses(arguments["loss"], arguments["loss_weights"], model, is_compiled=False)
+    x, y = tf.nest.map_structure(
+        lambda leaf: tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf,
+        sample.on_probe_rows((sample.x, sample.y)),
+    )
+    with tf.GradientTape() as tape:
+        parts = losses.parts(
+            (x, y, None), predict(model, x, None, training=False)[0], training=False
+        )
+        loss = tf.add_n([tf.cast(part.term.loss, tf.float64) * part.weight for part in parts])
+    gradients = [
+        tf.convert_to_tensor(g)
+        for g in tape.gradient(loss, model.trainable_variables)
+        if g is not None
+    ]
+    return {
+        "loss": float(loss),
+        "gradient_norm": float(global_norm(gradients)) if gradients else 0.0,
+    }
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(
+        text, _WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+    )
+
+
+def _plotted(found: list[probes.Probe]) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 2.4 * len(found)), layout="constrained")
+    for probe, (left, right) in zip(
+        found, figure.subplots(len(found), 2, squeeze=False), strict=True
+    ):
+        left.semilogy(np.clip(probe.gradient_by_distance, 1e-12, 1e12))
+        left.set(xlabel="steps back", ylabel="gradient, relative")
+        left.set_title(probe.name, parse_math=False)
+        for gate, values in probe.activations.items():
+            right.hist(
+                np.clip(values[np.isfinite(values)], -1e6, 1e6).astype(float),
+                40,
+                histtype="step",
+                label=gate,
+            )
+        right.set(xlabel="value", yticks=[])
+        right.legend(frameon=False)
+    figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()

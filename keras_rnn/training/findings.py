@@ -1,0 +1,313 @@
+"""The rules that turn what a probe saw into sentences. docs/diagnosis.md lists their limits."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.layers.explanation import describe_paths
+from keras_rnn.layers.rnn import RNN
+from keras_rnn.layers.swapping import OURS
+from keras_rnn.layers.walk import accepted_arguments, all_layers, is_custom, recurrent_layers
+from keras_rnn.ops.internals import get_keras_mask
+from keras_rnn.training import data_checks
+from keras_rnn.training.data_checks import Sample
+from keras_rnn.training.probes import WINDOW, Inspection, Probe, Visit, is_squashed
+
+_MEMORY_GATES = "update", "forget"
+_READ_MASKS = (
+    *(keras.layers.RNN, keras.layers.Bidirectional, keras.layers.GlobalAveragePooling1D),
+    *(keras.layers.Attention, keras.layers.MultiHeadAttention),
+)
+_NORMALIZE = (
+    "Standardize each feature, for example with a keras.layers.Normalization layer that you "
+    "`adapt` to the training data."
+)
+
+
+class Finding(NamedTuple):
+    """One thing that keeps a model from learning well."""
+
+    kind: str
+    layer: str  # its name
+    message: str  # the evidence and the remedy
+
+
+def find(model: keras.Model, sample: Sample, seen: Inspection) -> list[Finding]:
+    """Causes come before their effects."""
+    if broken := [*_non_finite(model, sample, seen)]:
+        return broken  # every other figure is then NaN
+    dropped = [*_dropped_masks(seen)]
+    found = [*_unscaled(model, sample, seen), *(dropped or _unmasked_padding(sample, seen))]
+    # A model that has learned its task may saturate and forget as it likes.
+    has_learned = data_checks.has_learned(sample, seen.outputs)
+    optimizer = getattr(model, "optimizer", None)
+    is_trained = optimizer is not None and int(optimizer.iterations.numpy()) > 0
+    may_have_learned = is_trained and sample.y is None
+    for visit in seen.visits:
+        for probe in visit.probes:
+            found += _exploding(visit, probe)
+            if not has_learned:
+                found += _dead(visit, probe) or _saturated(visit, probe, may_have_learned)
+    if not has_learned and not {"dead_units", "exploding_gradient"} & {f.kind for f in found}:
+        found += _vanishing(model, sample, seen, may_have_learned)
+    return found
+
+
+def slow_layers(model: keras.Model) -> list[Finding]:
+    """A model with none of our layers is taken to be stock on purpose."""
+    is_ours = any(isinstance(layer, RNN) for layer in recurrent_layers(model))
+    return [
+        Finding(
+            "slow_path",
+            layer.name,
+            f"Layer '{layer.name}' is off the fast path, and trains several times slower than it "
+            f"could. It runs as: {text}. "
+            + (
+                "Remove that cause, and `keras_rnn.explain(model)` will say 'fused'."
+                if isinstance(layer, RNN)
+                else "Import it from keras_rnn, or swap it so."
+            ),
+        )
+        for layer, text, is_fast in describe_paths(model)
+        if not is_fast and is_ours and (isinstance(layer, RNN) or type(layer) in OURS)
+    ]
+
+
+def _non_finite(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[Finding]:
+    for layer in all_layers(model)[::-1]:  # the innermost that holds the weight
+        if spoiled := [w.path for w in layer.weights if not data_checks.is_finite(w.numpy())]:
+            owner = next((r for r in recurrent_layers(model) if layer in all_layers(r)), layer)
+            yield Finding(
+                "non_finite_weights",
+                owner.name,
+                f"The weight '{spoiled[0]}' of layer '{owner.name}' holds NaN or infinity, so "
+                "training has diverged. Start again from new weights or a checkpoint, with finite "
+                "data, a lower learning rate and clipping.",
+            )
+            break
+    reached = [v.layer.name for v in seen.visits if not data_checks.is_finite(v.valid_inputs())]
+    # Masked steps may hold anything, so NaN in the data counts only if it has an effect.
+    if sample.bad_inputs and (reached or not data_checks.is_finite(seen.outputs)):
+        name = next(iter(reached or [visit.layer.name for visit in seen.visits]), model.name)
+        yield Finding(
+            "non_finite_input",
+            name,
+            f"The input of layer '{name}' holds NaN or infinity: {sample.bad_inputs}. One such "
+            "value turns every weight into NaN. Fill those values in, or set their steps to zero "
+            "and put a Masking layer first.",
+        )
+    if sample.bad_targets:
+        yield Finding(
+            "non_finite_target",
+            model.name,
+            f"The targets hold NaN or infinity: {sample.bad_targets}. Remove those rows, or fill "
+            "the values in; a sample weight of zero does not help.",
+        )
+
+
+def _unscaled(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[Finding]:
+    for visit in seen.visits:
+        if not visit.probes:
+            continue
+        values, name = visit.valid_inputs(), visit.layer.name
+        sizes = np.sqrt(np.einsum("ij,ij->j", values, values, dtype=np.float64) / len(values))
+        evidence = None
+        if (large := np.flatnonzero(sizes > 10)).size:
+            evidence = (
+                f"{large.size} of its {sizes.size} input features have a root mean square above "
+                f"10; feature {sizes.argmax()} has {sizes.max():.3g}"
+            )
+        elif visit is seen.visits[0] and 0 < sizes.max() < 1e-3:
+            evidence = f"its largest input feature has a root mean square of only {sizes.max():.2g}"
+        if evidence:
+            message = f"Layer '{name}' expects inputs of about size 1, but {evidence}. {_NORMALIZE}"
+            yield Finding("unscaled_input", name, message)
+        if evidence or any(_exploding(visit, probe) for probe in visit.probes):
+            break  # what later layers get follows from this
+    if found := data_checks.oversized_targets(sample, seen.outputs):
+        yield Finding(
+            "unscaled_target",
+            model.name,
+            f"The targets have a root mean square of {found[0]:.3g}, and the outputs of "
+            f"'{model.name}' only {found[1]:.3g}, which takes many updates to make up. Standardize "
+            "the targets, and scale the predictions back.",
+        )
+
+
+def _dropped_masks(seen: Inspection) -> Iterator[Finding]:
+    obeyed = {id(visit.layer) for visit in seen.visits if visit.mask is not None}
+    for index, (layer, mask, output) in enumerate(seen.calls):
+        if mask is None or not tf.is_tensor(output) or np.all(mask):
+            continue
+        padding = f"{1 - np.mean(mask):.0%} of the steps are padding"
+        is_swappable = type(layer) in OURS
+        if (
+            (inside := recurrent_layers(layer))
+            and is_swappable
+            and not obeyed & set(map(id, inside))
+        ):
+            effect = "it runs over the padding"
+        elif output.shape.rank < 3 or get_keras_mask(output) is not None:
+            continue
+        elif is_custom(layer) and accepted_arguments(layer, mask=mask):
+            continue  # it may have used the mask up
+        elif later := [
+            c.layer.name
+            for c in seen.calls[index + 1 :]
+            if c.mask is None and isinstance(c.layer, _READ_MASKS)
+        ]:
+            effect = f"layer '{later[0]}' takes the padding for data"
+        elif any(
+            len(y.shape) > 2 and y.shape[:2] == mask.shape and get_keras_mask(y) is None
+            for y in keras.tree.flatten(seen.outputs)
+        ):
+            effect = "the loss and the metrics count the padding"
+        else:
+            continue
+        remedy = (
+            "Use keras_rnn's layer, which keeps the mask: model = keras_rnn.accelerate(model)."
+            if is_swappable
+            else "If it keeps the number of steps, set its `supports_masking = True` before you "
+            "build the model; otherwise give the later layer a `mask=` of its own."
+        )
+        yield Finding(
+            "dropped_mask",
+            layer.name,
+            f"Layer '{layer.name}' ({type(layer).__name__}) is given a mask and drops it, so "
+            f"{effect}; {padding}. {remedy}",
+        )
+
+
+def _unmasked_padding(sample: Sample, seen: Inspection) -> Iterator[Finding]:
+    unmasked = [visit for visit in seen.visits if visit.mask is None]
+    if not unmasked:
+        return
+    sequences = [(visit, visit.x) for visit in unmasked]
+    if len(unmasked) == len(seen.visits):  # layers in front may have blurred the padding
+        sequences[:0] = [(unmasked[0], x) for x in sample.sequences(unmasked[0].x.shape[1])]
+    for visit, x in sequences:
+        if padding := data_checks.padding_of(x):
+            yield Finding(
+                "unmasked_padding",
+                visit.layer.name,
+                f"Layer '{visit.layer.name}' gets no mask, but its rows look padded: "
+                f"{padding.share:.0%} of the steps are one repeated value at the {padding.side} of "
+                "a row. Put keras.layers.Masking(mask_value) first, or give the Embedding "
+                "mask_zero=True.",
+            )
+            return
+
+
+def _exploding(visit: Visit, probe: Probe) -> list[Finding]:
+    sizes = probe.gradient_by_distance
+    if data_checks.is_finite([sizes, probe.activations]):
+        # A net with a good memory cares far more for one early step than for the last.
+        if sizes.max() < 100 or probe.largest_gradient < 30:
+            return []
+        evidence = (
+            f"{sizes.argmax()} steps back it is {sizes.max():.2g} times that of the last step"
+        )
+    elif data_checks.is_finite(visit.valid_inputs()):
+        evidence = "it overflows"
+    else:
+        return []
+    message = (
+        f"The gradient of layer '{visit.layer.name}' explodes back through time: {evidence}. Start "
+        "from the default recurrent_initializer='orthogonal' and activation='tanh', prefer a GRU "
+        "or an LSTM, and give the optimizer global_clipnorm=1.0."
+    )
+    return [Finding("exploding_gradient", visit.layer.name, message)]
+
+
+def _dead(visit: Visit, probe: Probe) -> list[Finding]:
+    values = probe.activations.get("candidate", probe.activations.get("state"))
+    # With inputs of one sign, half of a new relu layer is silent, and it learns all the same.
+    if values is None or len(values) < 8 or (dead := ~values.any(axis=0)).mean() < 0.75:
+        return []
+    message = (
+        f"{dead.sum()} of the {dead.size} units of layer '{visit.layer.name}' are dead: zero at "
+        "every step of the probe, so they get no gradient. Start again with activation='tanh', or "
+        "with the default initializers and a lower learning rate."
+    )
+    return [Finding("dead_units", visit.layer.name, message)]
+
+
+def _saturated(visit: Visit, probe: Probe, may_have_learned: bool) -> list[Finding]:
+    for name, values in probe.activations.items():
+        if name in ("candidate", "state"):
+            stuck, what = (
+                (np.abs(values) > 0.9) & is_squashed(values),
+                f"{name} values lie beyond ±0.9",
+            )
+        else:
+            # A gate that holds a memory through the sequence has to be that close to 1.
+            margin = min(1e-3, 0.01 / visit.length) if name in _MEMORY_GATES else 1e-3
+            stuck, what = (
+                (values < 1e-3) | (values > 1 - margin),
+                f"{name} gate's values are within 0.001 of 0 or 1",
+            )
+        if stuck.mean() > (0.97 if may_have_learned else 0.85):
+            message = (
+                f"Layer '{visit.layer.name}' is saturated: {stuck.mean():.1%} of its {what}, "
+                "where they hardly learn. Scale its inputs to about size 1. If they are, start "
+                "again with the default initializers and a lower learning rate."
+            )
+            return [Finding("saturated_units", visit.layer.name, message)]
+    return []
+
+
+def _vanishing(
+    model: keras.Model, sample: Sample, seen: Inspection, may_have_learned: bool
+) -> Iterator[Finding]:
+    """Every new layer forgets within some tens of steps, and most tasks teach it not to."""
+    visits = [visit for visit in seen.visits if visit.probes]
+    pairs = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.Bidirectional)]
+    in_pairs = {id(layer) for pair in pairs for layer in recurrent_layers(pair)}
+    has_last_only = any(not visit.layer.return_sequences for visit in visits)
+    for index, visit in enumerate(visits):
+        if visit.layer.return_sequences and (has_last_only or visit is not visits[-1]):
+            continue
+        chain = [*(each for each in visits[:index] if each.layer.return_sequences), visit]
+        reach = sum(probe.reach for each in chain for probe in each.probes)
+        length, sizes = visit.length, visit.probes[-1].gradient_by_distance
+        if reach >= WINDOW - 1 or length < 30:
+            continue
+        is_short, evidence = reach <= 4 and not may_have_learned, ""
+        remedy = _longer_memory(visit, visit.probes[-1])
+        if not (visit.layer.return_sequences or in_pairs & {id(each.layer) for each in chain}):
+            near, far = data_checks.telling_steps(sample, visit, reach)
+            if far is not None and not near and sizes[min(far, len(sizes) - 1)] < 1e-8:
+                is_short, evidence = (
+                    True,
+                    f", although the targets follow the input {far} steps back",
+                )
+                if length - far <= reach:
+                    remedy = "Wrap it in keras_rnn.Bidirectional, which also reads backwards."
+            elif isinstance(visit.layer.cell, keras.layers.SimpleRNNCell):
+                is_short |= not near and length >= 100 and 4 * reach < length
+            else:
+                is_short |= not (near or may_have_learned) and 50 * reach < length
+        if is_short:
+            message = (
+                f"The gradient of layer '{visit.layer.name}' falls below 1% within {reach + 1} of "
+                f"the {length:.0f} steps{evidence}. It will hardly learn from anything earlier."
+            )
+            yield Finding("vanishing_gradient", visit.layer.name, f"{message} {remedy}")
+
+
+def _longer_memory(visit: Visit, probe: Probe) -> str:
+    bias, cell = math.log(visit.length), visit.layer.cell
+    gate = next((name for name in _MEMORY_GATES if name in probe.activations), None)
+    shorter = "Or shorten the sequences, as with a strided Conv1D in front."
+    if gate is None or getattr(cell, "bias", None) is None:
+        return f"Use a GRU or an LSTM with an update or forget bias of {bias:.1f}. {shorter}"
+    place = f"{cell.units}:{2 * cell.units}" if gate == "forget" else f":{cell.units}"
+    place = f"0, {place}" if len(cell.bias.shape) == 2 else place
+    return (
+        f"Start its {gate} gate at a higher bias: `b = layer.cell.bias.numpy(); "
+        f"b[{place}] = {bias:.1f}; layer.cell.bias.assign(b)`. {shorter}"
+    )
