@@ -290,7 +290,8 @@ def _vanishing(
             elif isinstance(visit.layer.cell, keras.layers.SimpleRNNCell):
                 is_short |= not near and length >= 100 and 4 * reach < length
             else:
-                is_short |= not (near or may_have_learned) and 50 * reach < length
+                is_long = length > (20 if length > 600 else 50) * reach
+                is_short |= is_long and not (near or may_have_learned)
         if is_short:
             message = (
                 f"The gradient of layer '{visit.layer.name}' falls below 1% within {reach + 1} of "

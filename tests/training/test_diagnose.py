@@ -195,6 +195,11 @@ OTHERS = {
         X * [1, 1, 1, 500],
         "unscaled_input",
     ),
+    "a very long LSTM": (
+        lambda: regressor(K.LSTM(16), shape=(None, 2)),
+        normal(8, 1000, 2),
+        "vanishing_gradient",
+    ),
     "tiny inputs": (lambda: regressor(K.LSTM(8)), X * 1e-5, "unscaled_input"),
     "diverged": (spoiled, X, "non_finite_weights"),
 }
