@@ -43,7 +43,10 @@ class Validation:
         def logs() -> dict[str, Any]:
             found = (step.metrics.results() if step.metrics else {}) | means.results()
             exact = float(np.sum(sums / np.where(counts, counts, 1)))
-            return found if self._follows_keras else {"loss": exact}
+            if not self._follows_keras:
+                return {"loss": exact}
+            # Pieces of a sequence may be short or all padding, and Keras has no rule for them.
+            return found if self._options.truncate is None else found | {"loss": exact}
 
         hooks.on_test_begin()
         if step.metrics:

@@ -51,7 +51,7 @@ def test_the_probe_follows_the_gradient_through_a_custom_cell():
     model = keras.Sequential([keras.Input((None, 3)), layer])
     kernel, bias, *rest = layer.get_weights()
     layer.set_weights([0 * kernel, 0 * bias, *rest])  # each step keeps half of the state
-    (probe,) = probes.probe(model, normal(2, 20, 3), None)
+    (probe,) = probes.inspect(model, normal(2, 20, 3), None).probes
     np.testing.assert_allclose(probe.gradient_by_distance, 0.5 ** np.arange(20), 1e-4)
 
 

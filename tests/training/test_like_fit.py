@@ -104,8 +104,8 @@ def assert_same_history(ours, theirs):
 @pytest.mark.parametrize("make", [forecaster, tagger, two_outputs, classifier])
 def test_losses_metrics_and_callback_decisions_equal_fits(make, tmp_path):
     options = {"batch_size": 8, "epochs": 30, "validation_split": 0.25, "verbose": 0}
-    if make is two_outputs:  # in an output's own loss, Keras counts a smaller batch as one row
-        options["validation_batch_size"] = 6
+    if make is two_outputs:  # in an output's own loss, Keras miscounts a smaller batch
+        options |= {"batch_size": 11, "validation_batch_size": 6}
     stock, arguments, data = made(make, keras.layers)
     stock.compile(**arguments)
     theirs = stock.fit(**data, **options, callbacks=callbacks_in(tmp_path / "fit"))
@@ -192,6 +192,15 @@ def test_metrics_leave_out_masked_steps_under_truncation_and_skipped_steps():
     assert_close(result.history["accuracy"], [is_right[:40][TOKENS[:40] > 0].mean()])
 
 
+@pytest.mark.slow
+def test_truncation_changes_no_validation_score_of_a_masked_tagger():
+    model, arguments, data = made(tagger)
+    trainer = Trainer(model, **arguments | {"optimizer": keras.optimizers.SGD(0.0)})
+    found = trainer.fit(**data, validation_data=(TOKENS, data["y"]), truncate=4, verbose=0).history
+    expected = model.evaluate(**data, batch_size=45, verbose=0)
+    assert_close(found["val_loss"] + found["val_accuracy"], expected)
+
+
 class Killer(keras.callbacks.Callback):
     def __init__(self, hook, count):
         super().__init__()
@@ -215,6 +224,7 @@ def resumable_run(folder, *extra, seed=0):
         callbacks=[decay, *callbacks_in(folder), *extra],
         checkpoint_dir=folder / "checkpoints",
         checkpoint_every=1,
+        seed=3,
         resume=True,
         verbose=0,
     )
