@@ -1,6 +1,7 @@
 """Says which path each recurrent layer takes."""
 
 import re
+from typing import NamedTuple
 
 import keras
 from keras import ops
@@ -17,19 +18,29 @@ from keras_rnn.ops.recurrence import NotCompiled
 _SLOW = re.compile(r"(^|cell \d+ )(stock|portable|Keras's loop)")
 
 
+class LayerPath(NamedTuple):
+    layer: keras.layers.RNN
+    text: str
+
+    @property
+    def is_fast(self) -> bool:
+        return not _SLOW.search(self.text)
+
+    @property
+    def line(self) -> str:
+        return f"{self.layer.name} ({type(self.layer).__name__}): {self.text}"
+
+
 def explain(model: keras.Layer) -> str:
     """One line for each recurrent layer of a model: the path that it takes in training, and why."""
-    lines = [
-        f"{layer.name} ({type(layer).__name__}): {text}" for layer, text, _ in describe_paths(model)
-    ]
+    lines = [path.line for path in describe_paths(model)]
     return "\n".join(lines) or f"'{model.name}' has no recurrent layers."
 
 
-def describe_paths(model: keras.Layer) -> list[tuple[keras.layers.RNN, str, bool]]:
-    """Each recurrent layer, its path in words, and whether that is a fast one."""
+def describe_paths(model: keras.Layer) -> list[LayerPath]:
+    """Of each recurrent layer. It takes a trace of each custom cell."""
     jit_compile = getattr(model, "compiled", False) and model.jit_compile is True
-    texts = [(layer, _describe(layer, jit_compile)) for layer in recurrent_layers(model)]
-    return [(layer, text, not _SLOW.search(text)) for layer, text in texts]
+    return [LayerPath(layer, _describe(layer, jit_compile)) for layer in recurrent_layers(model)]
 
 
 def _describe(layer: keras.layers.RNN, jit_compile: bool) -> str:

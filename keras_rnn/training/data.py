@@ -114,11 +114,17 @@ def yields_batches(data: Any) -> bool:
     return isinstance(data, (Iterable, keras.utils.PyDataset)) and not is_arrays
 
 
+def refuse_dataset_beside_y(x: Any) -> None:
+    """A list beside `y` holds the arrays of several inputs."""
+    if not isinstance(x, list) and yields_batches(x):
+        raise ValueError(f"Leave out `y`: a {type(x).__name__} yields the targets too.")
+
+
 def probe_batch(data: Any, model: keras.Model, *, is_pair: bool = False) -> tuple[Any, Any]:
     """(x, y or None) from x, from (x, y), or from the first batch of a dataset."""
-    if is_pair and not isinstance(data[0], list) and yields_batches(data[0]):
-        raise ValueError(f"Leave out `y`: a {type(data[0]).__name__} yields the targets too.")
-    if not is_pair and yields_batches(data):
+    if is_pair:
+        refuse_dataset_beside_y(data[0])
+    elif yields_batches(data):
         data = next(iter(data), None)
         data = tuple(data) if isinstance(data, list) else data  # as a DataLoader's are
     inputs = keras.tree.flatten(getattr(model, "inputs", None) or [None])

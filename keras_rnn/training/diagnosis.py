@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.layers.explanation import explain
+from keras_rnn.layers.explanation import describe_paths
 from keras_rnn.layers.walk import recurrent_layers
 from keras_rnn.ops import internals
 from keras_rnn.training import findings, probes
@@ -119,8 +119,9 @@ def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
         report = examine(model, sample, state=None)
         if found_y is not None and getattr(model, "compiled", False):
             report.figures |= _loss_figures(model, sample)
-    report.findings += findings.slow_layers(model)
-    report._paths = explain(model)
+    paths = describe_paths(model)
+    report.findings += findings.slow_layers(paths)
+    report._paths = "\n".join(path.line for path in paths)
     return report
 
 

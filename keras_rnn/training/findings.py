@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.layers.explanation import describe_paths
+from keras_rnn.layers.explanation import LayerPath
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import accepted_arguments, all_layers, is_custom, recurrent_layers
@@ -57,24 +57,24 @@ def find(model: keras.Model, sample: Sample, seen: Inspection) -> list[Finding]:
     return found
 
 
-def slow_layers(model: keras.Model) -> list[Finding]:
+def slow_layers(paths: list[LayerPath]) -> list[Finding]:
     """A model with none of our layers is taken to be stock on purpose."""
-    is_ours = any(isinstance(layer, RNN) for layer in recurrent_layers(model))
-    return [
-        Finding(
-            "slow_path",
-            layer.name,
+    if not any(isinstance(path.layer, RNN) for path in paths):
+        return []
+    found = []
+    for layer, text in (path for path in paths if not path.is_fast):
+        if isinstance(layer, RNN):
+            remedy = "Remove that cause, and `keras_rnn.explain(model)` will say 'fused'."
+        elif type(layer) in OURS:
+            remedy = "Import it from keras_rnn, or swap it so."
+        else:
+            continue
+        message = (
             f"Layer '{layer.name}' is off the fast path, and trains several times slower than it "
-            f"could. It runs as: {text}. "
-            + (
-                "Remove that cause, and `keras_rnn.explain(model)` will say 'fused'."
-                if isinstance(layer, RNN)
-                else "Import it from keras_rnn, or swap it so."
-            ),
+            f"could. It runs as: {text}. {remedy}"
         )
-        for layer, text, is_fast in describe_paths(model)
-        if not is_fast and is_ours and (isinstance(layer, RNN) or type(layer) in OURS)
-    ]
+        found.append(Finding("slow_path", layer.name, message))
+    return found
 
 
 def _non_finite(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[Finding]:

@@ -52,8 +52,7 @@ class FitLoop:
             step.compile()
         if options.uses_keras_arguments:
             step.follow_keras()
-        self._follows_keras = step.follows_keras
-        self._validation = Validation(options, step, self._carry, follows_keras=self._follows_keras)
+        self._validation = Validation(options, step, self._carry)
         tally.catch_up(step.optimizer)
         self._reports, self._first_step = Reports(options.patience), tally.steps
         self._state: Any = None
@@ -106,7 +105,7 @@ class FitLoop:
         is_consecutive = self._carry.is_active and options.truncate is None
         shuffles = not is_consecutive if options.shuffle is None else options.shuffle
         order = seeded_order(options.seed or 0, self._first_step)
-        if self._follows_keras and options.seed is None:
+        if self._step.follows_keras and options.seed is None:
             order = keras_order(otherwise=order)
         self._source = source_of(options.data, options.batch_size, order if shuffles else None)
         if self._source.length == math.inf and options.steps is None:
@@ -215,7 +214,7 @@ class FitLoop:
         self._latest = gradients, batches[-1][:2], self._state
         rows = np.array(list(map(rows_of, batches)))
         losses = self._reports.add_steps(
-            figures, of_outputs, rows if self._follows_keras else np.ones_like(rows)
+            figures, of_outputs, rows if self._step.follows_keras else np.ones_like(rows)
         )
         if self._dashboard:
             self._dashboard.steps(self._tally.steps, figures, int(rows.sum()))
@@ -295,7 +294,7 @@ class FitLoop:
         description |= {"tally": asdict(self._tally), **self._reports.saved()}
         state = [] if self._state is None else tf.nest.flatten(self._state)
         memory, weights = self._callbacks.memory()
-        if self._follows_keras:
+        if self._step.follows_keras:
             description["keras"] = memory
         others = state, self._metric_values, weights
         checkpoint = Checkpoint.of(description, self._model, self._optimizer, *others)

@@ -8,7 +8,12 @@ from typing import Any
 
 import keras
 
-from keras_rnn.training.data import as_batch, split_off_validation, yields_batches
+from keras_rnn.training.data import (
+    as_batch,
+    refuse_dataset_beside_y,
+    split_off_validation,
+    yields_batches,
+)
 from keras_rnn.training.monitor import Monitor
 
 _REPORTS = 20  # in a run that is measured in steps
@@ -75,8 +80,8 @@ class FitOptions(SimpleNamespace):
                 raise ValueError(
                     f"`{name}` needs arrays, but the data is a {type(data).__name__} of batches."
                 )
-        if self.y is not None and not isinstance(data, list) and yields_batches(data):
-            raise ValueError(f"Leave out `y`: a {type(data).__name__} yields the targets too.")
+        if self.y is not None:
+            refuse_dataset_beside_y(data)
         if self.y is not None or (
             not is_batched and (self.x is not None or hasattr(data, "shape"))
         ):

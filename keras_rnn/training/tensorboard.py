@@ -20,6 +20,7 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.util.tensor_util import make_tensor_proto
 
+from keras_rnn.layers.explanation import describe_paths
 from keras_rnn.layers.walk import recurrent_layers
 from keras_rnn.training import findings
 from keras_rnn.training.carried_state import preserved
@@ -163,7 +164,7 @@ class Dashboard:
             self.events.scalars(step, report.figures)
 
         if self._slow_layers is None:  # which may take a trace of each custom cell
-            self._slow_layers = findings.slow_layers(self._model)
+            self._slow_layers = findings.slow_layers(describe_paths(self._model))
         report.findings += self._slow_layers
         new = [f for f in report.findings if (f.kind, f.layer) not in self._told]
         self._told |= {(finding.kind, finding.layer) for finding in new}

@@ -16,16 +16,9 @@ _BATCHES_PER_CALL = 64
 
 
 class Validation:
-    def __init__(
-        self, options: FitOptions, step: TrainingStep, carry: Carry, *, follows_keras: bool
-    ) -> None:
-        """A batch counts by its rows if the run `follows_keras`, and else by its valid steps."""
-        self._options, self._step, self._carry, self._follows_keras = (
-            options,
-            step,
-            carry,
-            follows_keras,
-        )
+    def __init__(self, options: FitOptions, step: TrainingStep, carry: Carry) -> None:
+        """A batch counts by its rows if the step `follows_keras`, and else by its valid steps."""
+        self._options, self._step, self._carry = options, step, carry
         if options.validation_data is not None:
             batch_size = options.validation_batch_size or options.batch_size
             self._source = source_of(options.validation_data, batch_size, order=None)
@@ -43,7 +36,7 @@ class Validation:
         def logs() -> dict[str, Any]:
             found = (step.metrics.results() if step.metrics else {}) | means.results()
             exact = float(np.sum(sums / np.where(counts, counts, 1)))
-            if not self._follows_keras:
+            if not step.follows_keras:
                 return {"loss": exact}
             # Pieces of a sequence may be short or all padding, and Keras has no rule for them.
             return found if self._options.truncate is None else found | {"loss": exact}
@@ -52,7 +45,7 @@ class Validation:
         if step.metrics:
             step.metrics.reset()
         # Under `model.fit`, validation moves a recurrent layer's dropout seeds on.
-        with preserved(step.model, seeds=not self._follows_keras), np.errstate(invalid="ignore"):
+        with preserved(step.model, seeds=not step.follows_keras), np.errstate(invalid="ignore"):
             while done < limit and (piece := feed.peek()):
                 state = carry.state_for(rows_of(piece.batch), state, restarts=feed.restarts())
                 most = 1 if callbacks.see_validation_batches else _BATCHES_PER_CALL
