@@ -1,13 +1,23 @@
 """The formats that are read and written, and how a file's content tells which one it has."""
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from keras_rnn.files import open_zip
-from keras_rnn.weights import guards, keras2, keras3, npz, onnx, runtimes, tf1, torch_files
+from keras_rnn.weights import (
+    guards,
+    keras2,
+    keras3,
+    npz,
+    onnx,
+    runtimes,
+    tf1,
+    tf2,
+    tf_paths,
+    torch_files,
+)
 from keras_rnn.weights.catalog import Catalog, Hints
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.cudnn import BufferSizes
@@ -15,10 +25,24 @@ from keras_rnn.weights.keras_layers import with_keras3_activations
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _TORCH_LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_TF_TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")
 # Protobuf has no signature, but a model begins with ir_version and another of its fields.
 _ONNX = re.compile(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]")
+_PT2_MEMBER = r"([^/]+/)?(archive_format|serialized_exported_program\.json)"
+_USE_THE_ORIGINAL = "Use the model, SavedModel or checkpoint that it was made from."
 _MISTAKES = {
+    rb"(?s).{4}TFL3": (
+        f"It is a TensorFlow Lite (LiteRT) model, .tflite, which is not read. {_USE_THE_ORIGINAL}"
+    ),
+    # A GraphDef begins with a node, and that with its name and its operation.
+    rb"(?s)\n[\x80-\xff]{0,4}[\0-\x7f]\n.{1,2}[\w./-]+\x12.[A-Z]\w|\s*node \{\s*name:": (
+        "It is a frozen TensorFlow graph, .pb, which holds single operations and no layers, and "
+        f"is not read. {_USE_THE_ORIGINAL}"
+    ),
+    # Its schema version and first graph would also pass for the beginning of an ONNX model.
+    rb"(?s)\x08\x01\x12[\x80-\xff]{1,4}[\0-\x7f]\n[\x80-\xff]{0,4}[\0-\x7f][\n\x12]": (
+        "It is the graph of a SavedModel, without the weights. Name it saved_model.pb, and put "
+        "the model's `variables` folder beside it."
+    ),
     rb"version https://git-lfs": "It is a Git LFS pointer, not the weights. Run `git lfs pull`.",
     rb"(?i)\s*<(!doctype )?html": "It is a web page, not the weights. Download the raw file.",
     rb"(?s)\x1f\x8b\x08|BZh[1-9]|\xfd7zXZ|.{257}ustar": "It is an archive. Unpack it first.",
@@ -53,6 +77,8 @@ KERAS_WEIGHTS = WeightFormat("Keras .weights.h5", keras3.open_weights)
 KERAS_SHARDS = WeightFormat("sharded Keras weights", keras3.open_weights, is_sharded=True)
 KERAS2 = WeightFormat("Keras 1 or 2 HDF5", keras2.open_layers)
 TF1 = WeightFormat("TensorFlow 1 checkpoint", tf1.open_layers, needs_tensorflow=True)
+TF2 = WeightFormat("TensorFlow 2 checkpoint", tf2.open_checkpoint, needs_tensorflow=True)
+SAVED_MODEL = WeightFormat("SavedModel", tf2.open_saved_model, needs_tensorflow=True)
 TORCH = WeightFormat("PyTorch", torch_files.open_pickled)
 TORCH_SHARDS = TORCH._replace(title="sharded PyTorch", is_sharded=True)
 SAFETENSORS = WeightFormat("safetensors", torch_files.open_safetensors)
@@ -89,14 +115,15 @@ def choose_target(path: Path, format: str | None) -> WriteTarget:
 
 def detect(path: Path, hints: Hints) -> tuple[WeightFormat, Path]:
     """The format, and the path that its reader takes."""
+    if (path / "config.json").is_file() and (path / "metadata.json").is_file():
+        return KERAS_FOLDER, path
+    if folder := tf_paths.saved_model_folder(path):
+        return SAVED_MODEL, folder
+    if prefix := tf_paths.checkpoint_prefix(path):
+        is_tf2 = not tf_paths.is_table(prefix) and tf_paths.is_object_based(prefix)
+        return TF2 if is_tf2 else TF1, prefix
     if path.is_dir():
-        return _of_folder(path)
-    # A TensorFlow checkpoint is several files, and any of them or their common prefix names it.
-    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
-    index = Path(f"{prefix}.index")
-    is_prefix = index.exists() and not path.exists()
-    if is_prefix or (prefix != str(path) and _is_tensorflow_table(index)):
-        return TF1, Path(prefix)
+        raise ValueError("It is a folder. Name the weight file, checkpoint or SavedModel in it.")
     path = _index_of_shard(path) or path  # a shard alone may lack a bias or a layer
     return _of_file(path, hints), path
 
@@ -115,40 +142,35 @@ def _of_file(path: Path, hints: Hints) -> WeightFormat:
         return TORCH
     if _is_safetensors(head):
         return SAFETENSORS
-    if _is_tensorflow_table(path):
+    if tf_paths.is_table(path):
         return TF1
     # The signs that follow are short enough for raw numbers to begin with them by chance.
     is_text = re.fullmatch(rb"[\s!-~]{32,}", head) is not None
     if not is_text and _has_the_length_of_a_buffer(path, hints):
         return RAW
-    if _ONNX.match(head):
-        return ONNX
     if re.match(rb'\s*\{\s*"(metadata|weight_map)"', head) and b'"weight_map"' in head:
         return _of_shards(path)
     for pattern, message in _MISTAKES.items():
         if re.match(pattern, head):
             raise ValueError(message)
+    if _ONNX.match(head):
+        return ONNX
     if not is_text and (hints.cell or hints.input_size or hints.hidden_size):
         return RAW
     raise ValueError(
-        "It is not a Keras, PyTorch, safetensors, ONNX, TensorFlow 1 or numpy file. If it is a raw "
+        "It is not a Keras, PyTorch, safetensors, ONNX, TensorFlow or numpy file. If it is a raw "
         "cuDNN buffer, give cell, input_size and hidden_size (--cell, --input-size, --hidden-size)."
     )
-
-
-def _of_folder(folder: Path) -> tuple[WeightFormat, Path]:
-    if (folder / "config.json").is_file() and (folder / "metadata.json").is_file():
-        return KERAS_FOLDER, folder
-    prefixes = [index.with_suffix("") for index in sorted(folder.glob("*.index"))]
-    if len(prefixes) == 1:
-        return TF1, prefixes[0]
-    choices = f", such as {prefixes[-1]}" if prefixes else ""
-    raise ValueError(f"It is a folder. Name the weight file or checkpoint in it{choices}.")
 
 
 def _of_archive(path: Path) -> WeightFormat:
     with open_zip(path) as archive:
         names = archive.namelist()
+    if any(re.fullmatch(_PT2_MEMBER, name) for name in names):
+        raise ValueError(
+            "It is a program from torch.export, .pt2, and loading one could run code. Where you "
+            "trust it, save `torch.export.load(path).state_dict` with torch.save."
+        )
     if any(name.endswith("/data.pkl") for name in names):
         return TORCH
     if "config.json" in names and "metadata.json" in names:
@@ -185,14 +207,6 @@ def _head(path: Path) -> bytes:
 
 def _is_safetensors(head: bytes) -> bool:
     return re.match(rb'\0{4}\{\s*["}]', head[4:]) is not None  # a length under 4 GiB, and JSON
-
-
-def _is_tensorflow_table(path: Path) -> bool:
-    if not path.is_file() or path.stat().st_size < len(_TF_TABLE_END):
-        return False
-    with path.open("rb") as file:
-        file.seek(-len(_TF_TABLE_END), os.SEEK_END)
-        return file.read() == _TF_TABLE_END
 
 
 def _has_the_length_of_a_buffer(path: Path, hints: Hints) -> bool:

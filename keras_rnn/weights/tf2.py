@@ -2,11 +2,14 @@
 
 import importlib
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from keras_rnn.extras import require
 from keras_rnn.files import as_damage
+from keras_rnn.weights import tf_paths
+from keras_rnn.weights.catalog import Catalog
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.guards import check_size
 
@@ -21,7 +24,7 @@ class ObjectGraph:
         tf = require("tensorflow", "A TensorFlow checkpoint")
         messages = importlib.import_module("tensorflow.core.protobuf.trackable_object_graph_pb2")
         with as_damage():
-            self._reader = tf.train.load_checkpoint(str(prefix.absolute()))
+            self._reader = tf.train.load_checkpoint(tf_paths.spelled(prefix))
             graph = messages.TrackableObjectGraph.FromString(self._reader.get_tensor(OBJECT_GRAPH))
         self._nodes = graph.nodes
         self._shapes = self._reader.get_variable_to_shape_map()
@@ -42,6 +45,14 @@ class ObjectGraph:
         check_size(key, self._shapes[key], self._dtypes[key].size)
         with as_damage():
             return self._reader.get_tensor(key)
+
+
+def open_checkpoint(_: ExitStack, prefix: Path) -> Catalog:
+    raise ValueError("It is a TensorFlow 2 checkpoint. Load it with tf-keras, and save it as .h5.")
+
+
+def open_saved_model(_: ExitStack, folder: Path) -> Catalog:
+    raise ValueError("It is a SavedModel. Load it with tf-keras, and save it as .h5.")
 
 
 def keras_metadata(folder: Path) -> dict[int, dict[str, Any]]:

@@ -1,0 +1,125 @@
+"""A TensorFlow checkpoint or SavedModel is several files, and any of them names the whole.
+
+Nothing here needs TensorFlow.
+"""
+
+import codecs
+import mmap
+import os
+import re
+from pathlib import Path
+
+_TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")
+_MEMBER = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
+_GRAPHS = "saved_model.pb", "saved_model.pbtxt"
+_IN_A_SAVED_MODEL = *_GRAPHS, "keras_metadata.pb", "fingerprint.pb", "variables", "assets"
+_STATE = "checkpoint"  # a text file that names the latest checkpoint of its folder
+_LATEST = re.compile(rb'(?m)^model_checkpoint_path: *"(.*)"')
+
+
+def saved_model_folder(path: Path) -> Path | None:
+    """The SavedModel that `path` is, or is part of."""
+    if _has_graph(path):
+        return path
+    if _MEMBER.sub("", path.name) == "variables" and path.absolute().parent.name == "variables":
+        path = path.parent if path.parent.name else path.absolute().parent
+    return path.parent if path.name in _IN_A_SAVED_MODEL and _has_graph(path.parent) else None
+
+
+def variables_prefix(saved_model: Path) -> Path:
+    return saved_model / "variables" / "variables"
+
+
+def checkpoint_prefix(path: Path) -> Path | None:
+    """From the prefix itself, one of its files, its folder, or that folder's `checkpoint` file."""
+    if path.is_dir():
+        return _in_folder(path)
+    if not path.exists() and index_of(path).is_file():
+        return path
+    if path.name == _STATE and (latest := _latest(path)):
+        return latest
+    if not (member := _MEMBER.search(path.name)) or not path.exists():
+        return None
+    prefix = _prefix_of(path)
+    has_data = any(data_files(prefix))
+    if is_table(index_of(prefix)) or (has_data and index_of(prefix).is_file()):
+        return prefix
+    if has_data and member[1] != "index":
+        raise ValueError(
+            f"It is part of a TensorFlow checkpoint, whose {index_of(prefix).name} is missing. Put "
+            "that file beside it."
+        )
+    return None
+
+
+def spelled(prefix: Path) -> str:
+    """As TensorFlow takes it. `save_weights("folder/")` writes `folder/.index`."""
+    return str(prefix.absolute()) + os.sep * (prefix / ".index").is_file()
+
+
+def index_of(prefix: Path) -> Path:
+    return Path(f"{spelled(prefix)}.index")
+
+
+def data_files(prefix: Path) -> list[Path]:
+    index = index_of(prefix)
+    start = index.name.removesuffix("index") + "data-"
+    return sorted(file for file in index.parent.glob("*.data-*") if file.name.startswith(start))
+
+
+def is_object_based(prefix: Path) -> bool:
+    """Whether TensorFlow 2 wrote it. An index holds the names of its tensors uncompressed."""
+    if not is_table(index := index_of(prefix)):
+        raise ValueError(
+            f"The TensorFlow checkpoint's {index.name} is truncated or damaged: copy or download "
+            "it again."
+        )
+    with index.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return max(content.find(b"ABLE_OBJECT_GRAPH"), content.find(b"/.ATTRIBUTES/")) >= 0
+
+
+def is_table(path: Path) -> bool:
+    """An index is one, and so is a whole checkpoint from before TensorFlow 0.12."""
+    if not path.is_file() or path.stat().st_size < len(_TABLE_END):
+        return False
+    with path.open("rb") as file:
+        file.seek(-len(_TABLE_END), os.SEEK_END)
+        return file.read() == _TABLE_END
+
+
+def _has_graph(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _GRAPHS)
+
+
+def _prefix_of(member: Path) -> Path:
+    return member.parent / _MEMBER.sub("", member.name)
+
+
+def _in_folder(folder: Path) -> Path | None:
+    prefixes = [_prefix_of(index) for index in sorted(folder.glob("*.index"))]
+    if len(prefixes) <= 1:
+        return next(iter(prefixes), None)
+    # The latest of "encoder" and "decoder" would be no answer.
+    is_series = len({re.sub(r"\d+", "", prefix.name) for prefix in prefixes}) == 1
+    if is_series and (latest := _latest(folder / _STATE)):
+        return latest
+    raise ValueError(
+        f"It is a folder with {len(prefixes)} checkpoints. Name one, such as {prefixes[-1]}."
+    )
+
+
+def _latest(state: Path) -> Path | None:
+    if not state.is_file():
+        return None
+    with state.open("rb") as file:
+        if not (match := _LATEST.search(file.read(2**16))):
+            return None
+    # It may hold a whole path, on the machine that wrote it. No other folder is followed.
+    name = re.split(r"[/\\]", os.fsdecode(codecs.escape_decode(match[1])[0]))[-1]
+    prefix = state.parent / name
+    if name == ".." or not (index_of(prefix).is_file() or is_table(prefix)):
+        raise ValueError(
+            f"The file {_STATE!r} names {name!r} as the latest checkpoint, and the folder has no "
+            f"{name}.index. Copy that checkpoint too, or name another."
+        )
+    return prefix
