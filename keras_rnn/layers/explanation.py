@@ -32,7 +32,36 @@ class LayerPath(NamedTuple):
 
 
 def explain(model: keras.Layer) -> str:
-    """One line for each recurrent layer of a model: the path that it takes in training, and why."""
+    """Says whether each recurrent layer of a model runs on the fast kernel in training, and why.
+
+    | A line says | The layer runs |
+    |---|---|
+    | `fused` | On the fast CPU kernel. |
+    | `cuDNN` | On a GPU, through Keras's cuDNN call. |
+    | `portable` | As plain operations of the backend, which is slower. |
+    | `Keras's loop` | As in Keras, since its custom cell did not compile. |
+    | `stock` | As in Keras, since it is not a `keras_rnn` layer. |
+
+    Args:
+        model: A Keras model or layer. Build it first if it has a custom cell.
+
+    Returns:
+        Text with one line for each recurrent layer.
+
+    Raises:
+        TypeError: If `model` is not a Keras model or layer.
+
+    Example:
+        ```python
+        import keras
+
+        import keras_rnn
+
+        layers = [keras_rnn.GRU(8, return_sequences=True), keras.layers.GRU(8)]
+        model = keras.Sequential([keras.Input((None, 3)), *layers])
+        print(keras_rnn.explain(model))  # the first is "fused", and the second "stock"
+        ```
+    """
     lines = [path.line for path in describe_paths(model)]
     return "\n".join(lines) or f"'{model.name}' has no recurrent layers."
 

@@ -6,14 +6,34 @@ import keras
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
+from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.ops.recurrence import Cell, States, Tensor, equations, split_gates
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
+@with_stock_arguments
 class GRUCell(CellBase, keras.layers.GRUCell):
-    """One step of a GRU, with the arguments and weights of `keras.layers.GRUCell`.
+    """One time step of a GRU: `keras.layers.GRUCell`, with its arguments and weights.
 
-    Maps inputs (B, F) and states [(B, H)] to the output (B, H) and the new states [(B, H)].
+    `cell(x, states)` takes `(batch, features)` and a list of one state, `(batch, units)`.
+    It returns the output, `(batch, units)`, and the new states. The speed-up comes when
+    `keras_rnn.RNN` runs the cell, or a list of cells, over a sequence.
+
+    A cell that you call yourself keeps its dropout masks until `reset_dropout_mask()` and
+    `reset_recurrent_dropout_mask()`, another batch size, or the end of a traced function.
+
+    Raises:
+        ValueError: When called with too few states.
+
+    Example:
+        ```python
+        import numpy as np
+
+        import keras_rnn
+
+        stack = keras_rnn.RNN([keras_rnn.GRUCell(16), keras_rnn.GRUCell(8)])
+        assert stack(np.random.rand(4, 20, 3)).shape == (4, 8)
+        ```
     """
 
     _gate_names = "update", "reset", "candidate"
@@ -52,11 +72,32 @@ class GRUCell(CellBase, keras.layers.GRUCell):
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
+@with_stock_arguments
 class GRU(keras.layers.GRU, RNN):
-    """A GRU over a sequence, with the arguments and weights of `keras.layers.GRU`.
+    """`keras.layers.GRU`, several times faster on a CPU, with the same arguments and weights.
 
-    Maps (B, T, F) to (B, H), or to (B, T, H) with `return_sequences`; `return_state` adds the
-    final state (B, H).
+    It maps `(batch, time steps, features)` to `(batch, units)`, or with `return_sequences=True` to
+    `(batch, time steps, units)`. `return_state=True` adds the final state, `(batch, units)`.
+    Masked time steps are skipped, and the mask is passed on to later layers and to the loss.
+    Ragged input is padded and masked.
+
+    Raises:
+        ValueError: If `time_major=True`. When called, if the input has no time steps or another
+            number of features than before, if `mask` or `initial_state` has the wrong shape, or
+            if a stateful layer gets another batch size.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(16), keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        x = np.random.rand(64, 20, 3)  # 64 sequences of 20 time steps, with 3 features each
+        model.fit(x, x[:, -1, 0], batch_size=32, epochs=2)
+        ```
     """
 
     _cell_class = GRUCell

@@ -6,14 +6,37 @@ import keras
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
+from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.ops.recurrence import Cell, States, Tensor, equations, split_gates
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
+@with_stock_arguments
 class LSTMCell(CellBase, keras.layers.LSTMCell):
-    """One step of an LSTM, with the arguments and weights of `keras.layers.LSTMCell`.
+    """One time step of an LSTM: `keras.layers.LSTMCell`, with its arguments and weights.
 
-    Maps inputs (B, F) and states [h, c], each (B, H), to the output (B, H) and the new [h, c].
+    `cell(x, states)` takes `(batch, features)` and the states `[h, c]`, each `(batch, units)`.
+    It returns the output, `(batch, units)`, and the new states. The speed-up comes when
+    `keras_rnn.RNN` runs the cell, or a list of cells, over a sequence.
+
+    A cell that you call yourself keeps its dropout masks until `reset_dropout_mask()` and
+    `reset_recurrent_dropout_mask()`, another batch size, or the end of a traced function.
+
+    Raises:
+        ValueError: When called with too few states.
+
+    Example:
+        ```python
+        import keras
+
+        import keras_rnn
+
+        cell = keras_rnn.LSTMCell(16)
+        states = cell.get_initial_state(batch_size=4)
+        for _ in range(3):
+            output, states = cell(keras.random.normal((4, 3)), states)
+        assert output.shape == (4, 16) and len(states) == 2
+        ```
     """
 
     _kind = "lstm"
@@ -39,11 +62,30 @@ class LSTMCell(CellBase, keras.layers.LSTMCell):
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
+@with_stock_arguments
 class LSTM(keras.layers.LSTM, RNN):
-    """An LSTM over a sequence, with the arguments and weights of `keras.layers.LSTM`.
+    """`keras.layers.LSTM`, several times faster on a CPU, with the same arguments and weights.
 
-    Maps (B, T, F) to (B, H), or to (B, T, H) with `return_sequences`; `return_state` adds the
-    final states h and c, each (B, H).
+    It maps `(batch, time steps, features)` to `(batch, units)`, or with `return_sequences=True` to
+    `(batch, time steps, units)`. `return_state=True` adds h and c, each `(batch, units)`.
+    Masked time steps are skipped, and the mask is passed on to later layers and to the loss.
+    Ragged input is padded and masked.
+
+    Raises:
+        ValueError: If `time_major=True`. When called, if the input has no time steps or another
+            number of features than before, if `mask` or `initial_state` has the wrong shape, or
+            if a stateful layer gets another batch size.
+
+    Example:
+        ```python
+        import numpy as np
+
+        import keras_rnn
+
+        lstm = keras_rnn.LSTM(16, return_sequences=True, return_state=True)
+        outputs, h, c = lstm(np.random.rand(4, 20, 3))
+        assert outputs.shape == (4, 20, 16) and h.shape == c.shape == (4, 16)
+        ```
     """
 
     _cell_class = LSTMCell

@@ -10,6 +10,7 @@ from keras_rnn.layers import custom, mask_guard, nested
 from keras_rnn.layers.cell import CellBase, has_own_equations, unrounded
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
+from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.layers.walk import cells_of
 from keras_rnn.ops import backends, paths, portable
 from keras_rnn.ops.recurrence import (
@@ -24,12 +25,48 @@ from keras_rnn.ops.recurrence import (
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
+@with_stock_arguments
 class RNN(MaskKeeper, keras.layers.RNN):
-    """`keras.layers.RNN`, on the fused kernel: our cells directly, and your own compiled.
+    """`keras.layers.RNN` on the fast CPU kernel, for the built-in cells and for custom cells.
 
-    A cell that does not compile runs in Keras's loop, and `keras_rnn.explain` says why. Either
-    way it may have nested inputs, nested outputs and `constants`, and the mask travels on.
-    Maps (B, T, F) to (B, H), or to (B, T, H) with `return_sequences`.
+    Write a custom cell as you would for Keras. On a CPU with the TensorFlow backend, its `call` is
+    traced and compiled, which needs no C++ compiler. A cell that does not compile runs in Keras's
+    own loop, and `keras_rnn.explain` says why.
+
+    The mask is passed on to later layers and to the loss. As in Keras 2, inputs and outputs may be
+    nested, and `layer(x, constants=[...])` hands tensors to the cell's `call` at every time step.
+
+    Raises:
+        ValueError: If `cell` has no `call` or no `state_size`, or if `time_major=True`. When
+            called, if `mask` has the wrong shape, or if a stateful layer gets another batch size.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+
+        class LeakyCell(keras.Layer):
+            def __init__(self, units, **kwargs):
+                super().__init__(**kwargs)
+                self.state_size = units
+                self.dense = keras.layers.Dense(units, activation="tanh")
+
+            def build(self, input_shape):
+                self.dense.build((None, input_shape[-1] + self.state_size))
+
+            def call(self, x, states):
+                both = keras.ops.concatenate([x, states[0]], axis=-1)
+                h = 0.9 * states[0] + 0.1 * self.dense(both)
+                return h, [h]
+
+
+        model = keras.Sequential([keras.Input((50, 3)), keras_rnn.RNN(LeakyCell(16))])
+        assert model(np.random.rand(4, 50, 3)).shape == (4, 16)
+        print(keras_rnn.explain(model))  # says whether the cell is compiled
+        ```
     """
 
     _cell_class: ClassVar[type[CellBase] | None] = None

@@ -7,16 +7,36 @@ import keras
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
+from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.ops.recurrence import Cell, States, Tensor, equations
 
 _STOCK_SIGNATURE = inspect.signature(keras.layers.SimpleRNN.__init__)
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
+@with_stock_arguments
 class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
-    """One step of a simple RNN, with the arguments and weights of `keras.layers.SimpleRNNCell`.
+    """One time step of a simple RNN: `keras.layers.SimpleRNNCell`, with its arguments and weights.
 
-    Maps inputs (B, F) and states [(B, H)] to the output (B, H) and the new states [(B, H)].
+    `cell(x, states)` takes `(batch, features)` and a list of one state, `(batch, units)`.
+    It returns the output, `(batch, units)`, and the new states. The speed-up comes when
+    `keras_rnn.RNN` runs the cell, or a list of cells, over a sequence.
+
+    A cell that you call yourself keeps its dropout masks until `reset_dropout_mask()` and
+    `reset_recurrent_dropout_mask()`, another batch size, or the end of a traced function.
+
+    Raises:
+        ValueError: When called with too few states.
+
+    Example:
+        ```python
+        import numpy as np
+
+        import keras_rnn
+
+        rnn = keras_rnn.RNN(keras_rnn.SimpleRNNCell(16), return_sequences=True)
+        assert rnn(np.random.rand(4, 20, 3)).shape == (4, 20, 16)
+        ```
     """
 
     _kind = "rnn"
@@ -39,11 +59,32 @@ class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
+@with_stock_arguments
 class SimpleRNN(keras.layers.SimpleRNN, RNN):
-    """A simple RNN over a sequence, with the arguments and weights of `keras.layers.SimpleRNN`.
+    """`keras.layers.SimpleRNN`, several times faster on a CPU, with its arguments and weights.
 
-    Maps (B, T, F) to (B, H), or to (B, T, H) with `return_sequences`; `return_state` adds the
-    final state (B, H).
+    It maps `(batch, time steps, features)` to `(batch, units)`, or with `return_sequences=True` to
+    `(batch, time steps, units)`. `return_state=True` adds the final state, `(batch, units)`.
+    Masked time steps are skipped, and the mask is passed on to later layers and to the loss.
+    Ragged input is padded and masked.
+
+    Raises:
+        ValueError: If `time_major=True`. When called, if the input has no time steps or another
+            number of features than before, if `mask` or `initial_state` has the wrong shape, or
+            if a stateful layer gets another batch size.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        embedding = keras.layers.Embedding(10, 4, mask_zero=True)
+        rnn = keras_rnn.SimpleRNN(16)
+        padded, plain = np.array([[3, 1, 4, 0, 0]]), np.array([[3, 1, 4]])
+        assert np.allclose(rnn(embedding(padded)), rnn(embedding(plain)), atol=1e-6)
+        ```
     """
 
     _cell_class = SimpleRNNCell

@@ -12,16 +12,65 @@ from keras_rnn.ops.recurrence import Tensor, zero_masked
 
 
 def get_states(model: keras.Layer) -> list[Tensor]:
-    """Copies of the stored states, each (B, H), as a flat list in layer order.
+    """Returns copies of the states that the stateful layers of a model carry from batch to batch.
 
-    An LSTM gives h, then c, and a `Bidirectional` its forward states, then its backward ones.
-    Works inside `tf.function`.
+    It finds wrapped and nested layers, Keras's own too, and works inside a `tf.function`.
+
+    Args:
+        model: A Keras model or layer.
+
+    Returns:
+        A flat list of tensors, each `(batch, units)`, in layer order. An LSTM gives h and then c,
+        and a `Bidirectional` its forward states and then its backward ones.
+
+    Raises:
+        ValueError: If a stateful layer is not built yet.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        layer = keras_rnn.LSTM(8, stateful=True)
+        model = keras.Sequential([keras.Input((5, 3), batch_size=2), layer])
+        model(np.ones((2, 5, 3)))
+        h, c = keras_rnn.get_states(model)
+        assert h.shape == c.shape == (2, 8)
+        ```
     """
     return [ops.copy(ops.convert_to_tensor(state.value)) for state in state_variables(model)]
 
 
 def set_states(model: keras.Layer, states: Sequence[Any]) -> None:
-    """Replaces the stored states by a list like that of `get_states`: all of them, or none."""
+    """Replaces the states of all stateful layers of a model. After an error, none has changed.
+
+    Args:
+        model: A Keras model or layer.
+        states: A list of arrays, in the order and shapes that `keras_rnn.get_states` gives.
+
+    Raises:
+        TypeError: If `states` is not a list or tuple.
+        ValueError: If the number or the shapes of the states are wrong, or a stateful layer is not
+            built yet.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        layer = keras_rnn.GRU(8, stateful=True)
+        model = keras.Sequential([keras.Input((5, 3), batch_size=2), layer])
+        x = np.ones((2, 5, 3))
+        before = keras_rnn.get_states(model)
+        first = model(x)
+        keras_rnn.set_states(model, before)  # go back in time
+        assert np.allclose(model(x), first)
+        ```
+    """
     variables = state_variables(model)
     if not isinstance(states, (list, tuple)):
         raise TypeError(f"`states` must be a list of arrays. Received: {type(states).__name__}")
@@ -37,7 +86,32 @@ def set_states(model: keras.Layer, states: Sequence[Any]) -> None:
 
 
 def reset_states(model: keras.Layer, *, rows: Any = None) -> None:
-    """Zeroes the stored states: all rows, or those where `rows`, a boolean (B,) mask, is true."""
+    """Sets the states of all stateful layers of a model to zero, for all sequences or for some.
+
+    Args:
+        model: A Keras model or layer.
+        rows: One boolean for each sequence of the batch, true for those to reset. By default all
+            are reset.
+
+    Raises:
+        ValueError: If `rows` is not a boolean mask of shape `(batch,)`, or a stateful layer is not
+            built yet.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        layer = keras_rnn.GRU(8, stateful=True)
+        model = keras.Sequential([keras.Input((5, 3), batch_size=2), layer])
+        model(np.ones((2, 5, 3)))
+        keras_rnn.reset_states(model, rows=[True, False])  # only the first sequence has ended
+        (h,) = keras_rnn.get_states(model)
+        assert not np.any(h[0]) and np.any(h[1])
+        ```
+    """
     states = get_states(model)
     if rows is None:
         return set_states(model, [ops.zeros_like(state) for state in states])

@@ -30,17 +30,39 @@ _STOCK = {ours: stock for stock, ours in OURS.items()}
 
 
 def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool = False) -> ModelT:
-    """A copy of `model`, with the same weights and states, in which stock layers are ours.
+    """Speeds up an existing model, by swapping its recurrent layers for those of `keras_rnn`.
 
-    The original is untouched. A compiled model gives a compiled copy with a fresh optimizer.
+    It reaches into nested models, wrappers, stacks of cells and custom layers. `ConvLSTM` and your
+    own subclasses of recurrent layers keep their class and their speed.
 
     Args:
-        fix_masks: Stock layers drop or ignore masks in places, and a model that was trained with
-            them has learned to live with that. True puts it right, which changes such a model's
-            results. False keeps stock's numbers, also after saving and loading. None is True,
-            with a warning that names the layers whose results change.
-        in_place: Swaps the layers of `model` itself and returns it, optimizer and all. This needs
-            no `get_config`.
+        model: A Keras model or layer. Unless `in_place=True`, it is left as it is.
+        fix_masks: Keras's layers drop or ignore masks in places, and a trained model has learned to
+            live with that padding. `False` keeps Keras's results, also after saving and loading:
+            choose it for a trained model. `True` obeys every mask: choose it before training.
+            `None` is `True`, with a warning that names the layers whose results change.
+        in_place: Changes `model` itself, which keeps its optimizer and needs no `get_config`.
+
+    Returns:
+        A copy with the same weights and states, or with `in_place=True` the model itself. The copy
+        of a compiled model is compiled, with a new optimizer of the same settings.
+
+    Raises:
+        TypeError: If `model` is not a Keras model or layer, or `fix_masks` is not a bool or `None`.
+        ValueError: If the model cannot be copied, because a layer's config does not rebuild it.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((20, 3)), keras.layers.LSTM(16)])
+        fast = keras_rnn.accelerate(model, fix_masks=False)
+        x = np.random.rand(4, 20, 3)
+        assert np.allclose(fast(x), model(x), atol=1e-5)
+        ```
     """
     if fix_masks is not None and not isinstance(fix_masks, bool):
         raise TypeError(f"`fix_masks` must be True, False or None. Received: {fix_masks!r}")
@@ -74,7 +96,33 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
 
 
 def to_stock(model: ModelT) -> ModelT:
-    """The reverse of `accelerate`: a copy whose saved file opens without keras_rnn."""
+    """Swaps `keras_rnn` layers for Keras's own, so that the saved model opens without this package.
+
+    It warns if the copy passes on a mask that the installed Keras will drop once the model is
+    saved and loaded.
+
+    Args:
+        model: A Keras model or layer. It is left as it is.
+
+    Returns:
+        A copy with the same weights and states.
+
+    Raises:
+        TypeError: If `model` is not a Keras model or layer.
+        ValueError: If the model cannot be copied, because a layer's config does not rebuild it.
+
+    Example:
+        ```python
+        import keras
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((20, 3)), keras_rnn.GRU(16)])
+        plain = keras_rnn.to_stock(model)
+        assert type(plain.layers[0]) is keras.layers.GRU
+        plain.save("model.keras")
+        ```
+    """
 
     def swap(root: keras.Layer) -> None:
         for layer in all_layers(root):

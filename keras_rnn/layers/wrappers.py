@@ -10,6 +10,7 @@ from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN
+from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.layers.walk import accepted_arguments, is_custom
 from keras_rnn.ops import backends, internals
 from keras_rnn.ops.recurrence import Tensor, as_dtype, known_sizes
@@ -23,11 +24,27 @@ MERGES = {
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
+@with_stock_arguments
 class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
-    """`keras.layers.Bidirectional` that keeps the mask and accepts ragged input.
+    """`keras.layers.Bidirectional` that passes the mask on, and accepts ragged input.
 
-    With the default `merge_mode`, maps (B, T, F) to (B, 2H), or to (B, T, 2H) if the wrapped layer
-    returns sequences.
+    Use it around `keras_rnn` layers, since the wrapper of Keras 3.16 drops the mask. With the
+    default `merge_mode`, it maps `(batch, time steps, features)` to `(batch, 2 * units)`, or to
+    `(batch, time steps, 2 * units)` if the wrapped layer returns sequences.
+
+    Raises:
+        ValueError: If `merge_mode` is unknown, or `backward_layer` does not match `layer`. When
+            called, if `merge_mode` adds or multiplies directions with different numbers of units.
+
+    Example:
+        ```python
+        import numpy as np
+
+        import keras_rnn
+
+        both_ways = keras_rnn.Bidirectional(keras_rnn.LSTM(8, return_sequences=True))
+        assert both_ways(np.random.rand(4, 20, 3)).shape == (4, 20, 16)
+        ```
     """
 
     def __init__(
@@ -109,8 +126,30 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
+@with_stock_arguments
 class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
-    """`keras.layers.TimeDistributed` that keeps the mask. Maps (B, T, ...) to (B, T, ...)."""
+    """`keras.layers.TimeDistributed` that passes the mask on, and takes sequences of any length.
+
+    It applies a layer to each time step of `(batch, time steps, ...)`. A mask that the wrapped
+    layer makes, as an `Embedding` with `mask_zero=True` does, is passed on too. Wrapping a custom
+    layer in it also tells `keras_rnn.streaming` that the layer treats each time step alone.
+
+    Raises:
+        ValueError: If `layer` is not a Keras layer. When called, if the shape of `mask` does not
+            begin with the input's batch size and time steps.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        each_frame = keras_rnn.TimeDistributed(keras.layers.Conv2D(4, 3))
+        videos = np.random.rand(2, 5, 8, 8, 3)  # 2 videos of 5 frames
+        assert each_frame(videos).shape == (2, 5, 6, 6, 4)
+        ```
+    """
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         super().__init__(layer, **kwargs)

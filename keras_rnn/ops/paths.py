@@ -25,10 +25,24 @@ class Choice(NamedTuple):
 
 @contextlib.contextmanager
 def portable() -> Iterator[None]:
-    """Makes layers that are called or traced inside the block use plain operations.
+    """Turns the fast kernel off inside a `with` block, so that layers run as plain operations.
 
-    A `tf.function` keeps the path that it was traced with. `KERAS_RNN_PORTABLE=1` in the
-    environment does the same for a whole process.
+    Use it to compare with the kernel, or where a traced function must hold only the backend's own
+    operations. The results are the same within rounding. A traced function, such as a
+    `tf.function` or the one behind `model.predict`, stays as it was when it was traced.
+    `KERAS_RNN_PORTABLE=1` in the environment turns the kernel off for a whole process.
+
+    Example:
+        ```python
+        import numpy as np
+
+        import keras_rnn
+
+        layer, x = keras_rnn.GRU(16), np.random.rand(4, 20, 3)
+        with keras_rnn.portable():
+            slow = layer(x)
+        assert np.allclose(layer(x), slow, atol=1e-5)
+        ```
     """
     token = _portable_only.set(True)
     try:

@@ -23,9 +23,34 @@ else:
 
 
 def load_frozen(path: str | os.PathLike[str]) -> "Frozen":
-    """Opens a `.krnn` file, which holds only data. It imports neither TensorFlow nor Keras.
+    """Loads a frozen model from a `.krnn` file, without importing TensorFlow or Keras.
 
-    Raises a ValueError if the file is damaged, or from a newer release.
+    The file holds only data, so loading it runs no code from it.
+
+    Args:
+        path: A file that `Frozen.save` or `keras_rnn.export` wrote.
+
+    Returns:
+        The frozen model.
+
+    Raises:
+        OSError: If the file is missing or cannot be read.
+        ValueError: If it is damaged, not a `.krnn` file, or from a newer release.
+        RuntimeError: If `keras_rnn` was installed without its compiled kernel.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+        keras_rnn.freeze(model).save("model.krnn")
+
+        frozen = keras_rnn.load_frozen("model.krnn")  # from here on, numpy is enough
+        assert frozen(np.ones((1, 20, 3))).shape == (1, 8)
+        ```
     """
     native, instruction_set = library.frozen_module(), library.instruction_set()
     try:
@@ -40,12 +65,23 @@ def from_content(content: bytes) -> "Frozen":
 
 
 class Frozen:
-    """A model's inference, with a copy of its weights; made by `freeze` or `load_frozen`.
+    """A model that is compiled for inference, from `keras_rnn.freeze` or `keras_rnn.load_frozen`.
 
-    It never changes, so any number of threads may call it and make streams of it.
+    It never changes, so any number of threads may call it and make streams of it. It can be
+    pickled.
 
     Attributes:
-        metadata: Texts that were stored with it, such as a character model's alphabet.
+        metadata: A dict of texts that were stored with it, such as a character model's alphabet.
+
+    Example:
+        ```python
+        import keras
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+        print(keras_rnn.freeze(model))  # the names and shapes of its inputs and outputs
+        ```
     """
 
     def __init__(self, handle: Any) -> None:
@@ -62,9 +98,30 @@ class Frozen:
         self._states = [Port(*port) for port in ports[4]]
 
     def __call__(self, inputs: Any) -> Any:
-        """`model(inputs, training=False)`, on numpy arrays of any batch size and length.
+        """Predicts on whole sequences, as `model(inputs, training=False)` does.
 
         It runs on the calling thread, and releases the GIL. Stateful layers start from zeros.
+
+        Args:
+            inputs: A numpy array of any batch size, or a list or dict of them as the model takes.
+
+        Returns:
+            Numpy arrays, nested as the model's outputs are.
+
+        Raises:
+            ValueError: If a shape is wrong, or a token is outside the vocabulary.
+            TypeError: If an input does not hold real numbers.
+
+        Example:
+            ```python
+            import keras
+            import numpy as np
+
+            import keras_rnn
+
+            model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+            assert keras_rnn.freeze(model)(np.ones((4, 100, 3))).shape == (4, 8)
+            ```
         """
         arrays = self._inputs.flatten(inputs, with_time=True)
         outputs = self._native.run(self._handle, arrays)
@@ -74,16 +131,55 @@ class Frozen:
         return self._outputs.nest(outputs)
 
     def stream(self, batch_size: int = 1) -> "Stream":
-        """A new stream with states of its own, all zeros.
+        """Makes a stream, which takes a sequence frame by frame and keeps its states.
 
-        Raises a ValueError that names the layer if the model looks ahead.
+        Args:
+            batch_size: How many sequences it follows side by side.
+
+        Returns:
+            A new stream, whose states are its own and start as zeros.
+
+        Raises:
+            ValueError: If a layer looks ahead in time, which the message names, or if `batch_size`
+                is below 1.
+
+        Example:
+            ```python
+            import keras
+            import numpy as np
+
+            import keras_rnn
+
+            model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+            stereo = keras_rnn.freeze(model).stream(batch_size=2)
+            assert stereo(np.ones((2, 3))).shape == (2, 8)
+            ```
         """
         if operator.index(batch_size) < 1:
             raise ValueError(f"`batch_size` must be at least 1. Received: {batch_size}")
         return Stream(self, operator.index(batch_size))
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Writes a `.krnn` file, for `load_frozen` or the C library on any processor."""
+        """Writes a `.krnn` file, for `keras_rnn.load_frozen` or the C library on any processor.
+
+        Args:
+            path: Where to write it. The file appears whole or not at all.
+            overwrite: Replaces a file that is there.
+
+        Raises:
+            FileExistsError: If `path` exists, and `overwrite` is not set.
+            OSError: If the folder is missing, or the file cannot be written.
+
+        Example:
+            ```python
+            import keras
+
+            import keras_rnn
+
+            model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+            keras_rnn.freeze(model).save("model.krnn", overwrite=True)
+            ```
+        """
         files.require_writable(Path(path), overwrite)
         with files.replacing(Path(path)) as partial:
             partial.write_bytes(self._native.content(self._handle))
@@ -100,11 +196,34 @@ class Frozen:
 
 
 class Stream(_NativeStream):
-    """Runs a frozen model on a sequence as it arrives; made by `Frozen.stream`.
+    """Runs a frozen model on a sequence as it arrives. `Frozen.stream` makes one.
 
-    `stream(frame)` takes the next frame, (batch_size, features), and returns that frame's output.
-    Several inputs and outputs are nested as the model's are, without those that are its states.
-    One thread at a time may use a stream.
+    `stream(frame)` takes the next frame (time step), `(batch_size, features)`, and returns that
+    frame's output. Several inputs and outputs are nested as the model's are, without those that
+    are its states. An input without a time axis is passed with every frame.
+
+    `copy.copy(stream)` gives a stream that goes on from the same point. Only one thread at a time
+    may use a stream.
+
+    Raises:
+        ValueError: If a frame has the wrong shape, or a token is outside the vocabulary. The stream
+            is then as it was, unless the model itself computed that token: then reset it.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        gru = keras_rnn.GRU(8, return_sequences=True)
+        model = keras.Sequential([keras.Input((None, 3)), gru])
+        stream = keras_rnn.freeze(model).stream()
+        x = np.random.rand(1, 20, 3)
+        for t in range(20):
+            y = stream(x[:, t])
+        assert np.allclose(y, model(x)[:, -1], atol=1e-5)
+        ```
     """
 
     def __init__(self, frozen: Frozen, batch_size: int) -> None:
@@ -117,19 +236,62 @@ class Stream(_NativeStream):
         def __call__(self, frame: Any, /) -> Any: ...
 
     def run(self, frames: Any) -> Any:
-        """Takes the next frames, (batch_size, count, features), and returns their outputs.
+        """Takes several frames at once.
 
-        With strides along time, the count must be a multiple of the total stride.
+        Args:
+            frames: The next frames, `(batch_size, count, features)`. The count may change from call
+                to call. With strides along time, it must be a multiple of the total stride.
+
+        Returns:
+            The outputs for these frames. One without a time axis is that of the sequence so far.
+
+        Raises:
+            ValueError: If the shape or the count does not fit, or a token is outside the
+                vocabulary.
+
+        Example:
+            ```python
+            import keras
+            import numpy as np
+
+            import keras_rnn
+
+            gru = keras_rnn.GRU(8, return_sequences=True)
+            model = keras.Sequential([keras.Input((None, 3)), gru])
+            stream = keras_rnn.freeze(model).stream()
+            assert stream.run(np.ones((1, 16, 3))).shape == (1, 16, 8)
+            ```
         """
         return self._run(frames)
 
     def reset(self) -> None:
-        """Sets the states to zeros, for a new sequence."""
+        """Sets the states to zeros, for a new sequence.
+
+        Example:
+            ```python
+            import keras
+            import numpy as np
+
+            import keras_rnn
+
+            model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+            stream = keras_rnn.freeze(model).stream()
+            stream(np.ones((1, 3)))
+            stream.reset()
+            assert not stream.states[0].any()
+            ```
+        """
         self._reset()
 
     @property
     def states(self) -> list[np.ndarray]:
-        """Copies of the states, as `keras_rnn.streaming` has them. Assign a list to change them."""
+        """Copies of the states, in the order and shapes of `keras_rnn.streaming`.
+
+        Assign a list of arrays to change them.
+
+        Raises:
+            ValueError: If the arrays that are assigned have another number or other shapes.
+        """
         return self._read()
 
     @states.setter

@@ -28,11 +28,24 @@ _WIDTH = 100
 
 @dataclass(repr=False)
 class Report:
-    """What `diagnose` returns. Print it, or let a notebook show it with plots.
+    """What `keras_rnn.diagnose` returns. Print it, or let a notebook show it with plots.
 
     Attributes:
-        findings: A list, each with `.kind`, `.layer` and `.message`. It is empty if all is well.
-        figures: Numbers under the tags that they have in TensorBoard.
+        findings: What is wrong, with causes before their effects. It is empty if nothing was found.
+        figures: The measurements, under the names that they have in TensorBoard. With targets and
+            a compiled model, `"loss"` and `"gradient_norm"` are among them.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8, name="gru")])
+        report = keras_rnn.diagnose(model, np.random.randn(16, 50, 3))
+        print(report.figures["gradient_through_time/gru/reach"])  # in time steps
+        ```
     """
 
     findings: list[Finding]
@@ -85,21 +98,41 @@ class Report:
 
 
 def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
-    """Runs a model on some of its data, and says what keeps its recurrent layers from learning.
+    """Finds out why a recurrent model does not learn, by running it on some of its data.
 
-    It takes stock layers and custom cells too, and changes nothing in the model.
+    It looks for NaN, inputs and targets that are not normalized, padding without a mask, vanishing
+    and exploding gradients, saturated and dead units, and layers that miss the fast kernel. It
+    takes Keras's own layers and custom cells too, and changes no weight or state. Its rules are
+    rules of thumb: a model without findings may still fail to learn.
 
     Args:
         model: A Keras model, new or trained.
-        x: Inputs as for `model.fit`, or a dataset of any kind, of which one batch is read.
-        y: The targets. With them it can tell a model that has learned its task, and steps that
-            matter but get no gradient. For a compiled model it adds the loss and its gradient.
+        x: Inputs as for `model.fit`. Of a dataset or generator, one batch is read.
+        y: The targets. Pass them if you can: they show whether the model has learned its task, and
+            whether time steps that matter get no gradient.
 
     Returns:
-        A report with `.findings` and `.figures`.
+        A report to print, with `.findings` and `.figures`.
 
     Raises:
-        ValueError: If the model has no recurrent layer, or the data no rows.
+        TypeError: If `model` is not a Keras model.
+        ValueError: If the model has no recurrent layer, the data is empty, or `x` and `y` differ in
+            their number of sequences.
+        RuntimeError: If Keras's backend is not TensorFlow.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+        x = 1000 * np.random.rand(16, 50, 3)  # not normalized
+        report = keras_rnn.diagnose(model, x)
+        print(report)
+        assert report.findings[0].kind == "unscaled_input"
+        ```
     """
     require_tensorflow("diagnose", "call keras_rnn.explain(model) for the paths alone")
     if not isinstance(model, keras.Layer):

@@ -29,11 +29,34 @@ _NORMALIZE = (
 
 
 class Finding(NamedTuple):
-    """One thing that keeps a model from learning well."""
+    """One thing that keeps a model from learning well, in the `findings` of a `Report`.
+
+    Attributes:
+        kind: One of `"non_finite_input"`, `"non_finite_target"`, `"non_finite_weights"`,
+            `"unscaled_input"`, `"unscaled_target"`, `"unmasked_padding"`, `"dropped_mask"`,
+            `"saturated_units"`, `"dead_units"`, `"exploding_gradient"`, `"vanishing_gradient"`
+            and `"slow_path"`.
+        layer: The name of the layer, or for a fault of the targets that of the model.
+        message: The evidence, and what to do.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+        x = np.random.randn(16, 20, 3)
+        x[0, 5] = np.nan
+        for finding in keras_rnn.diagnose(model, x).findings:
+            print(finding.kind, finding.layer, finding.message)
+        ```
+    """
 
     kind: str
-    layer: str  # its name
-    message: str  # the evidence and the remedy
+    layer: str
+    message: str
 
 
 def find(model: keras.Model, sample: Sample, seen: Inspection) -> list[Finding]:

@@ -23,15 +23,29 @@ _ADVICE = {
 
 @dataclass
 class History:
-    """What `fit` returns.
+    """What `Trainer.fit` returns.
 
     Attributes:
-        history: Lists with one entry for each report: "step", "loss" (the mean since the report
-            before) and, with validation data, "val_loss". Metrics and the losses of several
-            outputs have the names that `model.fit` gives them.
-        best_step: The step with the lowest validation loss, or None.
-        skipped_steps: How many steps were not finite.
+        history: A dict of lists, with an entry for each epoch, or for each `report_every` training
+            steps. `"step"` counts the training steps so far, `"loss"` is the mean since the entry
+            before, and `"val_loss"` has an entry for each validation. Metrics, and the losses of
+            several outputs, have the names that `model.fit` gives them.
+        best_step: The training step with the lowest validation loss, or `None`.
+        skipped_steps: How many training steps were skipped, because they were not finite.
         stopped_early: Whether `patience` ran out, or a callback ended the run.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+        trainer = keras_rnn.Trainer(model, "sgd", "mse")
+        result = trainer.fit(np.ones((64, 20, 3)), np.zeros((64, 8)), batch_size=16, epochs=2)
+        assert result.history["step"] == [4, 8] and result.epoch == [0, 1]
+        ```
     """
 
     history: dict[str, list[Any]] = field(default_factory=lambda: {"step": [], "loss": []})
@@ -41,7 +55,7 @@ class History:
 
     @property
     def epoch(self) -> list[int]:
-        """The numbers of the reports from 0 on, as in Keras's `History`."""
+        """The numbers of the entries of `history`, from 0 on, as in Keras's `History`."""
         return list(range(len(self.history["step"])))
 
 

@@ -31,19 +31,44 @@ _SAMPLE_SIZE = 4096
 
 
 class Monitor(keras.callbacks.Callback):
-    """A callback that shows in TensorBoard how a recurrent model trains. It changes no result.
+    """A Keras callback that shows in TensorBoard how a recurrent model trains.
 
-    It prints each finding of `keras_rnn.diagnose` once, on stderr. Its `report` is the latest
-    report, or None before the first step.
+    It charts the loss and gradient norm of every training step, how far back in time the gradient
+    reaches, and how saturated the gates are. It also prints each finding of `keras_rnn.diagnose`
+    once, on stderr. It takes Keras's own layers too, changes no result, and needs Keras's
+    TensorFlow backend.
 
     Args:
-        log_dir: Where the event file goes.
-        data: A probe batch x (B, T, ...) or (x, y), for the gates and the gradient through time.
-            Of a dataset of any kind that `model.fit` takes, the first batch is used. By default it
-            is the first batch of the training data.
-        every: Steps between diagnostics; by default they get 0.5% of the time.
-        samples: Returns a string or a list of them, for the Text tab.
-        hparams: Further settings, for the HParams tab.
+        log_dir: The folder for TensorBoard's event file.
+        data: The batch on which the gates and the gradient through time are measured, as `x` or
+            `(x, y)`. Of a dataset or generator, the first batch is read. By default it is a
+            batch of the training data.
+        every: Training steps between the histograms and those measurements. By default they get
+            0.5% of the time.
+        samples: A function without arguments that returns a string or a list of strings, such as
+            generated text, for TensorBoard's Text tab.
+        hparams: A dict of further settings, for TensorBoard's HParams tab.
+
+    Attributes:
+        report: The latest `Report`, like that of `keras_rnn.diagnose`, or `None` before training.
+
+    Raises:
+        ValueError: If `every` is not a positive integer.
+        RuntimeError: If Keras's backend is not TensorFlow.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+        model.compile("adam", "mse")
+        monitor = keras_rnn.Monitor("logs")  # to watch: tensorboard --logdir logs
+        model.fit(np.random.rand(32, 20, 3), np.random.rand(32, 8), callbacks=[monitor])
+        print(monitor.report)
+        ```
     """
 
     def __init__(

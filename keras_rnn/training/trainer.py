@@ -24,31 +24,79 @@ _DIAGNOSTICS_SHARE = 0.015
 
 
 class StepResult(NamedTuple):
-    loss: tf.Tensor  # scalar, before the update, with the model's regularisation losses
-    gradients: list[tf.Tensor | None]  # clipped and dense, as `model.trainable_variables`
-    state: Any  # the model's new state, or None
+    """What `Trainer.step` returns.
+
+    Attributes:
+        loss: The scalar loss before the update, with the model's regularization losses.
+        gradients: After clipping, dense, and in the order of `model.trainable_variables`. `None`
+            stands for a variable that the loss does not depend on.
+        state: The state that the model returned, or `None` if the step was given none.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+        trainer = keras_rnn.Trainer(model, "sgd", "mse")
+        result = trainer.step(np.ones((4, 20, 3)), np.zeros((4, 8)))
+        for variable, gradient in zip(model.trainable_variables, result.gradients):
+            print(variable.path, np.linalg.norm(gradient))
+        ```
+    """
+
+    loss: tf.Tensor
+    gradients: list[tf.Tensor | None]
+    state: Any
 
 
 class Trainer:
-    """Trains a Keras model, one step at a time or with `fit`.
+    """Trains a Keras model like `model.fit`, with what long runs and long sequences need.
 
-    A step whose loss or gradients are not finite changes nothing, and is counted in
-    `skipped_steps`. After 25 of them in a row, training stops with a FloatingPointError.
+    It adds truncated back-propagation through time, checkpoints that resume exactly, and
+    protection from NaN: a training step whose loss or gradients are not finite changes nothing.
+    If you need none of these, use `model.fit`. It needs Keras's TensorFlow backend.
+
+    `Trainer(model)` takes the optimizer, losses and metrics from `model.compile`. A model's own
+    `train_step` or `test_step` is not called, and gets a warning.
 
     Args:
-        model: Called as `model(x)`, or, when a step is given a state, as `model([x, state])`
-            returning `[outputs, new_state]`. If it was built in the scope of a `tf.distribute`
-            strategy, the rows of each batch are shared among the replicas.
-        optimizer: A Keras optimizer, or its name. For a "mixed_float16" model the loss is scaled.
-            Without it and `loss`, these and the next three are what `model.compile` was given.
+        model: Any Keras model. If it was built in the scope of a `tf.distribute` strategy, each
+            batch is split among the replicas.
+        optimizer: A Keras optimizer, or its name. For a `"mixed_float16"` model the loss is scaled.
         loss: A Keras loss, its name, or any function of `(y_true, y_pred)`. Or a list or dict with
             one for each output.
         loss_weights: A list or dict with a factor for each output's loss.
         metrics: As in `model.compile`, which the Trainer then calls with these arguments.
         weighted_metrics: The same, for metrics that obey sample and class weights.
-        clip_value: Clips each gradient element to this size.
-        clip_global_norm: Scales all gradients down together to at most this norm.
-        log_dir: Where TensorBoard gets the loss and gradient norms of every step, and diagnostics.
+        clip_value: Clips each element of the gradients to this size.
+        clip_global_norm: Scales all gradients down together, to at most this norm.
+        log_dir: A folder for TensorBoard. It gets the loss and gradient norms of every training
+            step, and the charts of `keras_rnn.Monitor`.
+
+    Attributes:
+        model: The model that is trained.
+        optimizer: Its Keras optimizer.
+
+    Raises:
+        ValueError: If only one of `optimizer` and `loss` is given, or neither for a model that is
+            not compiled; or if clipping is not positive, or is set twice, here or on the optimizer.
+        RuntimeError: If Keras's backend is not TensorFlow.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+        x, y = np.random.rand(64, 20, 3), np.random.rand(64, 8)
+        trainer = keras_rnn.Trainer(model, "adam", "mse", clip_global_norm=1.0)
+        print(trainer.fit(x, y, epochs=2).history["loss"])
+        ```
     """
 
     def __init__(
@@ -89,14 +137,45 @@ class Trainer:
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps had a loss or gradient that was not finite."""
+        """How many training steps were skipped, because a loss or gradient was NaN or infinite."""
         return self._tally.skipped
 
     def step(self, x: Any, y: Any, sample_weight: Any = None, *, state: Any = None) -> StepResult:
-        """Updates the model on one batch, and returns `.loss`, `.gradients` and `.state`.
+        """Updates the model on one batch, for a training loop of your own.
 
-        To carry a state, such as (B, H), from batch to batch, pass the last result's `.state`.
-        No gradient flows into the batch before.
+        Args:
+            x: The inputs of the batch.
+            y: Its targets.
+            sample_weight: A weight for each sequence, or for each time step.
+            state: A state to carry from batch to batch, such as `(batch, units)`. The model is then
+                called as `model([x, state])`, and must return `[outputs, new_state]`. Pass the
+                last result's `.state`. No gradient flows into the batch before.
+
+        Returns:
+            The `.loss`, the `.gradients` and the new `.state`.
+
+        Raises:
+            FloatingPointError: If the loss or a gradient was not finite 25 times in a row.
+            ValueError: If the loss depends on no trainable variable, or the model is given a
+                `state` and returns none.
+
+        Example:
+            ```python
+            import keras
+            import numpy as np
+
+            import keras_rnn
+
+            inputs, h = keras.Input((None, 3)), keras.Input((8,))
+            gru = keras_rnn.GRU(8, return_sequences=True, return_state=True)
+            model = keras.Model([inputs, h], list(gru(inputs, initial_state=h)))
+            trainer = keras_rnn.Trainer(model, "sgd", "mse")
+
+            x, y = np.random.rand(4, 100, 3), np.random.rand(4, 100, 8)
+            state = np.zeros((4, 8), "float32")
+            for t in range(0, 100, 25):
+                state = trainer.step(x[:, t : t + 25], y[:, t : t + 25], state=state).state
+            ```
         """
         x, y, sample_weight, state = map(as_tensors, (x, y, sample_weight, state))
         first = tf.nest.flatten(x)[0]
@@ -150,52 +229,102 @@ class Trainer:
         callback: Callable[[History], None] | None = None,
         verbose: bool | int | str = True,
     ) -> History:
-        """Trains until `epochs` or `steps` are done, whichever is first; by default, one epoch.
+        """Trains the model, with the arguments of `model.fit` and some more.
+
+        It runs until `epochs` or `steps` are done, whichever comes first; by default, one epoch.
+        A *training step* is one update of the weights. At the end of each epoch it validates, calls
+        the callbacks, adds to the history and saves a checkpoint. `report_every`, or `steps`
+        without `epochs`, makes it do that after a number of training steps instead, which
+        then counts as an epoch for callbacks, `validation_freq` and `patience`.
 
         Args:
-            data: The inputs, if `y` is given. Or arrays (x, y) or (x, y, sample_weight) with N rows
-                each, or a `tf.data.Dataset`, `PyDataset`, `DataLoader` or other iterable of such
-                batches.
+            data: The inputs, if `y` is given. Or a tuple of arrays, `(x, y)` or
+                `(x, y, sample_weight)`. Or a `tf.data.Dataset`, `keras.utils.PyDataset`, PyTorch
+                `DataLoader` or other iterable of such batches.
             y: The targets.
-            batch_size: For arrays; 32 by default.
-            epochs: Passes over the data.
+            batch_size: The batch size for arrays; 32 by default.
+            epochs: How many times to go through the data.
             x: Keras's name for `data`.
-            sample_weight: For arrays: a weight for each row, or for each step.
-            class_weight: A weight for each class number. Labels for each step weigh each step.
-            steps: Updates in all, not in each epoch.
-            steps_per_epoch: Ends an epoch after so many updates; the data goes on from there.
-            initial_epoch: The number of the first epoch, as callbacks see it.
-            validation_data: As `data`. It is scored at each report.
-            validation_split: The share of the arrays' rows, from their end, to validate on.
+            sample_weight: For arrays, a weight for each sequence, or for each time step.
+            class_weight: A dict with a weight for each class number. With a label for each time
+                step, it weighs each time step.
+            steps: How many training steps to take in all, not in each epoch.
+            steps_per_epoch: Ends an epoch after so many training steps. The next one goes on from
+                that place in the data.
+            initial_epoch: The number of the first epoch, as in `model.fit`.
+            validation_data: Data to validate on, in the forms that `data` takes without `y`.
+            validation_split: The fraction of the arrays, from their end, to validate on.
             validation_batch_size: By default `batch_size`.
-            validation_steps: Scores only so many batches.
-            validation_freq: Validates at every so many reports, or at those in a list, from 1 on.
-            callbacks: Keras callbacks, to which each report is the end of an epoch. They need a
-                compiled model, so the Trainer compiles it with its own arguments.
-            shuffle: For arrays. By default yes, unless state is carried from batch to batch.
-            seed: Of the shuffling. Without it, Keras's arguments bring `model.fit`'s order.
-            truncate: Cuts x (B, T, ...) and y (B, T, ...) into pieces of this many time steps.
-                Each piece is one update, and starts from the state that the one before left.
-            state: The initial state, such as (B, H), of a model that takes and returns one.
-                Without `truncate` it is carried through each epoch, as that of stateful layers is.
-            report_every: Steps between reports. By default an epoch, or `steps` / 20.
-            patience: Stops after this many reports without a lower validation loss.
+            validation_steps: Validates on only so many batches.
+            validation_freq: Validates every so many epochs, or at those in a list, counted from 1.
+            callbacks: Keras callbacks. They need a compiled model, so the Trainer compiles it with
+                its own arguments.
+            shuffle: Whether to shuffle arrays. By default they are shuffled, unless a state is
+                carried from batch to batch.
+            seed: A seed for shuffling, which gives a new order in each epoch. Without it, a call
+                like `fit(x, y)` shuffles as `model.fit` does.
+            truncate: Truncated back-propagation through time. Cuts `x` and `y`, each
+                `(batch, time steps, ...)`, into pieces of this many time steps. Each piece is one
+                training step, and starts from the state that the piece before left.
+            state: The initial state, such as `(batch, units)`, of a model that takes `[x, state]`
+                and returns `[outputs, new_state]`. Without `truncate` it is carried from batch to
+                batch through each epoch, as that of stateful layers is.
+            report_every: Validates, and all that goes with it, every so many training steps. By
+                default that is after each epoch, or 20 times in a run with only `steps`.
+            patience: Early stopping. Stops after this many epochs without a lower validation loss.
             restore_best: Ends with the weights that had the lowest validation loss.
-            checkpoint_dir: Gets last.npz and best.npz. Ctrl-C and SIGTERM save before they act.
-            checkpoint_every: Steps between checkpoints, besides those at reports; by default 30 s.
-            resume: Goes on from last.npz if there is one. `epochs` and `steps` include the past.
-            overwrite: Starts again, and replaces the checkpoints that are there.
-            steps_per_call: Steps in one call of the graph; by default those of 0.2 s. It changes
-                no result.
-            log_every: Steps between diagnostics; by default they get 1.5% of the time.
-            samples: Returns a string or a list of them, for TensorBoard's Text tab.
-            hparams: Further settings, for TensorBoard's HParams tab.
-            callback: Called with the history so far at each report.
-            verbose: Shows progress on stderr: nothing with 0, and only a line per report with 2.
+            checkpoint_dir: A folder for the checkpoints `last.npz` and `best.npz`. Ctrl-C and
+                SIGTERM save one before they act.
+            checkpoint_every: Training steps between checkpoints, besides those at the end of an
+                epoch. By default there is one every 30 seconds.
+            resume: Goes on from `last.npz`, if there is one. `epochs` and `steps` then include what
+                is already done.
+            overwrite: Starts again, and replaces the checkpoints in `checkpoint_dir`.
+            steps_per_call: Training steps in one call of the traced function, like Keras's
+                `steps_per_execution`; by default as many as take 0.2 seconds. It changes no result.
+            log_every: Training steps between TensorBoard's histograms and gradient charts. By
+                default they get 1.5% of the time.
+            samples: A function without arguments that returns a string or a list of strings, such
+                as generated text, for TensorBoard's Text tab.
+            hparams: A dict of further settings, for TensorBoard's HParams tab.
+            callback: A function that is called with the `History` so far, after each epoch.
+            verbose: Shows progress on stderr. 0 shows nothing, and 2 only a line for each epoch.
 
         Returns:
-            An object with `.history` (lists under "step", "loss", "val_loss" and the names of the
-            metrics), `.best_step`, `.skipped_steps` and `.stopped_early`.
+            The losses and metrics in `.history`, with `.best_step`, `.skipped_steps` and
+            `.stopped_early`.
+
+        Raises:
+            ValueError: If an argument lacks another that it needs, as `patience` needs validation
+                data; if the data is empty, or runs out; if `truncate` meets a layer that runs
+                backwards; or if a checkpoint is damaged, or is that of another model.
+            TypeError: If the data or a callback is of an unknown kind.
+            FileExistsError: If there are checkpoints, but neither `resume` nor `overwrite` is set.
+            BlockingIOError: If another run is using `checkpoint_dir`.
+            FloatingPointError: If the loss or a gradient was not finite 25 times in a row.
+
+        Example:
+            ```python
+            import keras
+            import numpy as np
+
+            import keras_rnn
+
+            gru = keras_rnn.GRU(8, return_sequences=True)
+            model = keras.Sequential([keras.Input((None, 3)), gru])
+            x, y = np.random.rand(40, 200, 3), np.random.rand(40, 200, 8)
+            result = keras_rnn.Trainer(model, "adam", "mse").fit(
+                x,
+                y,
+                epochs=3,
+                validation_split=0.2,
+                truncate=50,  # four training steps for each batch
+                patience=2,
+                checkpoint_dir="checkpoints",
+                resume=True,  # run it again after a crash, and it goes on
+            )
+            print(result.history["val_loss"])
+            ```
         """
         options = FitOptions(**{name: value for name, value in locals().items() if name != "self"})
         dashboard = self._dashboard
@@ -206,7 +335,29 @@ class Trainer:
         return FitLoop(options, self._step, self._tally, dashboard).run()
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Gives the built model and the optimizer the values of a best.npz or last.npz."""
+        """Loads the weights and the optimizer's state from a checkpoint that `fit` wrote.
+
+        Args:
+            path: A `best.npz` or `last.npz` in a `checkpoint_dir`.
+
+        Raises:
+            FileNotFoundError: If there is no such file.
+            ValueError: If the model is not built, or the file is damaged, from a newer release, or
+                that of another model or optimizer. No weight has then changed.
+
+        Example:
+            ```python
+            import keras
+            import numpy as np
+
+            import keras_rnn
+
+            model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+            trainer = keras_rnn.Trainer(model, "sgd", "mse")
+            trainer.fit(np.ones((4, 20, 3)), np.zeros((4, 8)), checkpoint_dir="checkpoints")
+            trainer.load_checkpoint("checkpoints/last.npz")
+            ```
+        """
         if not self.model.built:
             raise ValueError("The model has no weights yet. Build or call it first.")
         checkpoint = Checkpoint.read(Path(path))
@@ -214,7 +365,23 @@ class Trainer:
         checkpoint.assign(self.model, self._step.optimizer)
 
     def flush(self) -> None:
-        """Writes pending summaries now; otherwise they wait for a step five seconds later."""
+        """Writes what is waiting for TensorBoard to `log_dir` now. Call it after your last `step`.
+
+        During training that happens every five seconds, and `fit` does it at its end.
+
+        Example:
+            ```python
+            import keras
+            import numpy as np
+
+            import keras_rnn
+
+            model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+            trainer = keras_rnn.Trainer(model, "sgd", "mse", log_dir="logs")
+            trainer.step(np.ones((4, 20, 3)), np.zeros((4, 8)))
+            trainer.flush()
+            ```
+        """
         if self._dashboard:
             self._dashboard.flush(self._tally.steps)
 

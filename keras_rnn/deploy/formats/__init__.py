@@ -45,28 +45,60 @@ def export(
     sample_data: Any = None,
     overwrite: bool = False,
 ) -> float:
-    """Writes `model` as ONNX (`.onnx`), LiteRT (`.tflite`), a SavedModel (no extension) or `.krnn`.
+    """Exports a model to ONNX, LiteRT (TensorFlow Lite), a SavedModel or a `.krnn` file.
 
     The file is run in its runtime and compared with the model, and is kept only if they agree.
-    It takes the model's inputs and then `state_0`, `state_1`, ..., one for each stored state, and
-    returns the model's outputs and then `next_state_0`, `next_state_1`, ... If those states do not
-    make chunk after chunk equal to the whole sequence, a warning names the layers at fault.
 
-    A `.krnn` file is that of `freeze(model).save(path)`. It serves whole sequences, frames and
-    chunks of any size alike, so `streaming` and `chunk` only make sure that it will.
+    An ONNX, LiteRT or SavedModel file keeps no state of its own. It takes the model's inputs and
+    then `state_0`, `state_1`, ..., and returns the model's outputs and then `next_state_0`,
+    `next_state_1`, ... Without `streaming` these are the states of the stateful layers, and a
+    warning names any other layer that would start afresh with each call.
+
+    A `.krnn` file is that of `keras_rnn.freeze(model).save(path)`. It takes whole sequences, frames
+    and chunks alike, so there `streaming` and `chunk` only check that it can stream.
 
     Args:
-        streaming: Write `keras_rnn.streaming(model)`, which takes one frame (B, F) at a time
-            instead of sequences (B, T, F).
-        chunk: With `streaming`, take a block of so many frames (B, chunk, F) at a time.
-        quantize: "int8" for a streaming LiteRT file that computes in 8 bits. Its inputs and
+        model: A built Keras model, with `keras_rnn` layers or Keras's own.
+        path: Its extension chooses the format: `.onnx`, `.tflite`, `.krnn`, or none for a
+            SavedModel folder.
+        streaming: Exports `keras_rnn.streaming(model)`, which takes one frame, `(batch, features)`,
+            instead of whole sequences.
+        chunk: With `streaming`, takes so many frames in each call, as `(batch, chunk, features)`.
+        quantize: `"int8"` for a streaming LiteRT file that computes in 8 bits. Its inputs and
             outputs stay float32.
-        sample_data: Typical sequences (B, T, F), as the model takes them, to check the file on
-            instead of random ones. Needed for int8. It also tells what a subclassed model takes.
-        overwrite: Replace an earlier export.
+        sample_data: Typical sequences, as the model takes them, to check the file on instead of
+            random ones. `"int8"` needs them, and so does a model that takes strings, or a
+            subclassed one that takes anything but one float32 array.
+        overwrite: Replaces an earlier export.
 
     Returns:
         The largest difference between an output of the file and of the model, in that check.
+
+    Raises:
+        TypeError: If `model` is not a `keras.Model`.
+        ValueError: If the model does not convert or stream, or the file's results differ, with the
+            layer at fault; if the extension is unknown; or if the arguments do not go together.
+        FileExistsError: If `path` exists, and `overwrite` is not set or it is not an export.
+        OSError: If the file cannot be written. An earlier export stays as it was.
+        ImportError: If ONNX lacks `tf2onnx` or `onnxruntime`, or LiteRT lacks `ai-edge-litert`.
+        RuntimeError: If Keras's backend is not TensorFlow.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+        import onnxruntime
+
+        import keras_rnn
+
+        gru = keras_rnn.GRU(8, return_sequences=True)
+        model = keras.Sequential([keras.Input((None, 3)), gru])
+        keras_rnn.export(model, "model.onnx", streaming=True)
+
+        session = onnxruntime.InferenceSession("model.onnx")
+        frame, state = np.ones((1, 3), "float32"), np.zeros((1, 8), "float32")
+        y, state = session.run(None, {"input": frame, "state_0": state})
+        ```
     """
     options: Any = {"streaming": streaming, "quantize": quantize, "sample_data": sample_data}
     return export_with_metadata(model, path, {}, chunk=chunk, overwrite=overwrite, **options)

@@ -16,14 +16,37 @@ if TYPE_CHECKING:
 
 
 def freeze(model: keras.Model) -> "Frozen":
-    """The model's inference on the fused kernel, with a copy of its weights.
+    """Compiles a trained model for real-time inference, with numpy alone or from C.
 
-    `frozen(x)` equals `model(x, training=False)` on numpy arrays, and `frozen.stream()` takes a
-    causal model through a sequence frame by frame. `frozen.save(path)` writes a `.krnn` file,
-    which `keras_rnn.load_frozen` opens without TensorFlow, as does the C library.
+    The result takes whole sequences, and frame after frame if the model does not look ahead. It has
+    a copy of the weights, so later training does not change it. Before it is returned, it is
+    compared with the model on random inputs.
 
-    The result is compared with the model on random inputs. Raises a ValueError if they differ, or
-    one that names the layer if the model has one that cannot be frozen.
+    Args:
+        model: A built Sequential or functional model, with `keras_rnn` layers or Keras's own.
+
+    Returns:
+        The frozen model. Call it, make a `.stream()` of it, or `.save()` it.
+
+    Raises:
+        TypeError: If `model` is not a `keras.Model`.
+        ValueError: If a layer cannot be frozen, which the message names; if the model is
+            subclassed, is not built, or has NaN in a weight; or if the results differ.
+        RuntimeError: If Keras's backend is not TensorFlow, or `keras_rnn` was installed without
+            its compiled kernel.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        model = keras.Sequential([keras.Input((None, 3)), keras_rnn.GRU(8)])
+        frozen = keras_rnn.freeze(model)
+        x = np.random.rand(4, 20, 3)
+        assert np.allclose(frozen(x), model(x), atol=1e-5)
+        ```
     """
     return freeze_checked(model, {}, None)[0]
 

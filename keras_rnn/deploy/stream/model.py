@@ -14,18 +14,46 @@ from keras_rnn.ops.recurrence import Tensor
 
 
 def streaming(model: keras.Model, *, chunk: int | None = None) -> keras.Model:
-    """A model `[x_t, *states] -> [y_t, *states]` that shares the weights of `model`.
+    """Makes a Keras model that takes one frame (time step) at a time, and passes its states along.
 
-    Where `model` maps (B, T, F) to (B, T, Y), x_t is (B, F) and y_t is (B, Y), for any B. Several
-    inputs or outputs come one after the other. States are in layer order and start as zeros:
-    (B, H) for each state of a cell, and (B, P, ...) for a convolution that looks P frames back.
+    The states start as zeros, and are in layer order: `(batch, units)` for each state of a cell,
+    and `(batch, P, ...)` for a convolution that looks P frames back. It works on any backend. For
+    the lowest latency, use `keras_rnn.freeze` instead.
 
-    With `chunk=N`, x_t is a block of frames (B, N, F) and y_t is (B, N, Y), with the same states.
-    The model may then have strides and upsampling along time, which change the N of y_t; N must
-    be a multiple of the total stride. Without a chunk there is no loop over time.
+    Args:
+        model: A built Sequential or functional model that does not look ahead in time.
+        chunk: Takes so many frames in each call, as `(batch, chunk, features)`, instead of one
+            frame as `(batch, features)`. A model with strides or upsampling along time needs a
+            chunk, which must be a multiple of the total stride.
 
-    A model in half or mixed precision gives a float32 copy. Raises a ValueError that names the
-    layer if one looks ahead or across time, or is not known to treat each step alone.
+    Returns:
+        A `keras.Model` from `[frame, *states]` to `[output, *states]`, for any batch size. Several
+        inputs or outputs come one after the other, before the states, and its `.inputs` have their
+        shapes. It shares the weights of `model`, except that a model in half or mixed precision
+        gives a float32 copy.
+
+    Raises:
+        TypeError: If `model` is not a `keras.Model`.
+        ValueError: If a layer looks ahead, or is not known to treat each time step alone, which the
+            message names; if the model is subclassed or not built; or if `chunk` does not fit.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        import keras_rnn
+
+        gru = keras_rnn.GRU(8, return_sequences=True)
+        model = keras.Sequential([keras.Input((None, 3)), gru])
+        x = np.random.rand(1, 5, 3).astype("float32")
+
+        step = keras_rnn.streaming(model)
+        states = [np.zeros((1, *state.shape[1:]), "float32") for state in step.inputs[1:]]
+        for t in range(5):
+            y, *states = step([x[:, t], *states])
+        assert np.allclose(y, model(x)[:, -1], atol=1e-5)
+        ```
     """
     require_built_model(model)
     return Step(in_float32(model, HALF), chunk).as_model()

@@ -1,0 +1,36 @@
+"""Makes `help()` of our layers show the arguments of the installed Keras."""
+
+import inspect
+import re
+from typing import Any, TypeVar
+
+import keras
+
+LayerT = TypeVar("LayerT", bound=type)
+
+_SECTIONS = re.compile(r"^(?:Args|Call arguments):\n(?: .*\n|\n)+", re.MULTILINE)
+
+
+def with_stock_arguments(cls: LayerT) -> LayerT:
+    """Puts Keras's description of the arguments before the `Raises:` or `Example:` of a class."""
+    cls.__signature__ = _ConstructorSignature()  # type: ignore[attr-defined]
+    stock = getattr(keras.layers, cls.__name__)
+    if cls.__doc__ and stock.__doc__:  # `python -OO` has neither
+        sections = "".join(_SECTIONS.findall(inspect.cleandoc(stock.__doc__) + "\n")).rstrip()
+        credit = f"The arguments are described in the words of Keras {keras.__version__}."
+        prose, rest = re.split(r"\n(?=Raises:|Example:)", inspect.cleandoc(cls.__doc__), maxsplit=1)
+        cls.__doc__ = f"{prose}\n{credit}\n\n{sections}\n\n{rest}"
+    return cls
+
+
+class _ConstructorSignature:
+    """Python 3.10 would show that of `Layer.__new__`, which is `(*args, **kwargs)`.
+
+    A plain attribute would also be taken for the signature of subclasses and of a layer's call.
+    """
+
+    def __get__(self, layer: Any, cls: Any) -> inspect.Signature:
+        if layer is not None:
+            raise AttributeError("__signature__")
+        signature = inspect.signature(cls.__init__)
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
