@@ -12,7 +12,15 @@ from typing import Any
 from keras_rnn.cli.arguments import COUNT, Command
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import one_line, printable
-from keras_rnn.weights.catalog import Hints, Unconvertible, flag, spelled
+from keras_rnn.weights.catalog import (
+    MERGE_MODES,
+    Hints,
+    Unconvertible,
+    flag,
+    glossary,
+    left_behind,
+    spelled,
+)
 from keras_rnn.weights.core import EQUATIONS, FLOATS, GATES, SIZES, RNNWeights, attributes
 from keras_rnn.weights.cudnn import cudnn_obstacle
 from keras_rnn.weights.files import WeightFile, check_destination, write_checked
@@ -61,7 +69,8 @@ def inspect(arguments: Namespace) -> None:
         print(json.dumps({"format": file.format.title, "layers": facts}))
         return
     count = f"{len(layers)} recurrent layer" + "s" * (len(layers) > 1)
-    print(printable(f"{arguments.file}: {file.format.title}, {count}"))
+    shown = file.path if file.format.needs_tensorflow else arguments.file  # one of a folder's
+    print(printable(f"{shown}: {file.format.title}, {count}"))
     _print_table(
         [list(_COLUMNS), *([_shown(one, key) for key in _COLUMNS.values()] for one in facts)]
     )
@@ -75,7 +84,8 @@ def convert(arguments: Namespace) -> None:
     hints, target = Hints.among(vars(arguments)), choose_target(arguments.target, arguments.to)
     check_destination(arguments.target, arguments.overwrite)
     with _warnings_as_notes():
-        w = _identify(arguments.source, hints).read_one(arguments.name, hints)
+        source = _identify(arguments.source, hints)
+        w, rest = source.read_with_rest(arguments.name, hints)
         if (runtime := target.runtime) and "keras" in runtime.package and runtime.is_installed:
             start_tensorflow()
         try:
@@ -86,6 +96,10 @@ def convert(arguments: Namespace) -> None:
             raise
     sizes = spelled(attributes(w, SIZES[1:]))
     print(printable(f"Wrote {arguments.target} ({target.format.title}): {w.cell} with {sizes}."))
+    if source.format.needs_tensorflow and source.path != arguments.source:
+        print(printable(f"Read {source.path}."))
+    if rest:
+        print(printable(left_behind(rest)))
     if w.assumed:
         print(_assumptions(w.assumed))
     if target.adapt(w) is not w:
@@ -107,6 +121,7 @@ def _declare_hints(add: Callable[..., object]) -> None:
     add("--recurrent-activation", **function, help=f"that of the gates, {unknown}")
     add("--reset-after", action=BooleanOptionalAction, help=f"a GRU's form, {unknown}")
     add("--reverse", action=BooleanOptionalAction, help="whether it reads the last step first")
+    add("--merge-mode", choices=MERGE_MODES, help=f"that of a Keras Bidirectional, {unknown}")
     add("--cell", choices=GATES, help=buffer)
     for name in ("--input-size", "--hidden-size", "--num-layers"):
         add(name, **COUNT, help=buffer)
@@ -133,7 +148,8 @@ def _warnings_as_notes() -> Iterator[None]:
 
 def _assumptions(assumed: dict[str, Any]) -> str:
     flags = ", ".join(map(flag, assumed))
-    return f"Assumed {spelled(assumed)}, which the file does not record (see {flags})."
+    sentence = f"Assumed {spelled(assumed)}, which the file does not record (see {flags})."
+    return sentence + glossary(assumed)
 
 
 def _facts(result: RNNWeights | ValueError) -> dict[str, Any]:

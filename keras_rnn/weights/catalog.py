@@ -13,6 +13,11 @@ from typing import Any, NoReturn
 
 from keras_rnn.weights.core import EQUATIONS, SIZES, RNNWeights, float_dtype, stacked
 
+MERGE_MODES = "concat", "sum", "mul", "ave", "none"
+TRAINING_STATE = "(training state)"  # in place of a name: an optimizer's slot, a metric, a counter
+_TRAINING_NAME = re.compile(r"(?i)(^|[/.])(optim(izer)?s?|metrics|\w*optimizer\w*)[/.]|exp_avg")
+_MOST_NAMED = 8
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hints:
@@ -28,6 +33,13 @@ class Hints:
     recurrent_activation: str | None = None
     reset_after: bool | None = None
     reverse: bool | None = None
+    merge_mode: str | None = None  # of a Keras Bidirectional; `RNNWeights` always concatenates
+
+    def __post_init__(self) -> None:
+        if self.merge_mode not in (None, *MERGE_MODES):
+            raise ValueError(
+                f"`merge_mode` must be one of {MERGE_MODES}. Received: {self.merge_mode!r}"
+            )
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Hints":
@@ -57,7 +69,9 @@ class Hints:
     def check(self, w: RNNWeights) -> None:
         """Refuses a hint that the source contradicts."""
         for name, hint in self.given().items():
-            found = getattr(w, name)
+            if name == "merge_mode" and not w.bidirectional:
+                continue  # one direction was asked for, since the two are not concatenated
+            found = "concat" if name == "merge_mode" else getattr(w, name)
             same = [float_dtype(hint)] if name == "dtype" else [hint, f"keras2_{hint}"]
             if found not in same:
                 fact = f"a {w.cell} has no {name}" if found is None else f"its {name} is {found}"
@@ -65,7 +79,50 @@ class Hints:
 
 
 Reader = Callable[[Hints], RNNWeights]
-Catalog = dict[str, Reader]
+Unread = dict[Any, str]  # {a tensor's key in its file: its name for the user}
+
+
+class Catalog(dict[str, Reader]):
+    def __init__(
+        self, layers: Mapping[str, Reader] | None = None, unread: Unread | None = None
+    ) -> None:
+        super().__init__(layers or {})
+        self.unread = {} if unread is None else unread  # a reader removes the tensors that it uses
+        self.unlisted: dict[str, Reader] = {}  # other names of the layers, and those of their parts
+
+
+class Unlisted(str):
+    """A name that can be asked for, but that `inspect` and `load_all` leave out."""
+
+
+def take(unread: Unread, keys: Iterable[Any]) -> None:
+    for key in keys:
+        unread.pop(key, None)
+
+
+def left_behind(names: Iterable[str]) -> str:
+    """One short sentence about these tensors, or nothing if there are none."""
+    names = list(names)
+    own = [name for name in names if name != TRAINING_STATE and not _TRAINING_NAME.search(name)]
+    shown = own
+    for depth in (None, 2, 1):  # by ever shorter beginnings, until they are few
+        if len(shown) > _MOST_NAMED:
+            shown = _grouped(own, depth)
+    parts = [name[:100] for name in shown[:_MOST_NAMED]]
+    if hidden := len(shown) - len(parts):
+        parts.append(f"{hidden} more under other names")
+    if training := len(names) - len(own):
+        parts.append(f"{training} of training state (optimizer, metrics, counters)")
+    count = f"{len(names)} tensor" + "s" * (len(names) > 1)
+    return f"Left behind {count}: {', '.join(parts)}." if names else ""
+
+
+def _grouped(names: list[str], depth: int | None) -> list[str]:
+    """ "head.* (2)" for "head.weight" and "head.bias"."""
+    groups = defaultdict(list)
+    for name in names:
+        groups["".join(re.findall(r"[^/.]*[/.]", name)[:depth]) or name].append(name)
+    return [f"{start}* ({len(own)})" if own[1:] else own[0] for start, own in groups.items()]
 
 
 class Unconvertible(ValueError):
@@ -85,12 +142,16 @@ def extra_weights(owner: str, names: Sequence[str], sizes: Sequence[Any] = ()) -
     )
 
 
-def catalog_of(entries: Iterable[tuple[str, Reader]]) -> Catalog:
+def catalog_of(entries: Iterable[tuple[str, Reader]], unread: Unread | None = None) -> Catalog:
     """Numbers repeated names, and joins the layers that `layer_names` named into their stack."""
     seen: Counter[str] = Counter()
-    layers: Catalog = {}
+    layers = Catalog(unread=unread)
+    unlisted = defaultdict(list)
     stacks: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
     for name, reader in entries:
+        if isinstance(name, Unlisted):
+            unlisted[name].append(reader)
+            continue
         seen[name] += 1
         name = name if seen[name] == 1 else f"{name}#{seen[name]}"
         layers[name] = reader
@@ -107,6 +168,7 @@ def catalog_of(entries: Iterable[tuple[str, Reader]]) -> Catalog:
                 f"Of its {depth} layers, the file has only {', '.join(in_order)}. If it is "
                 "damaged, copy it again. For a layer alone, give that layer's name."
             )
+    layers.unlisted = {name: only for name, (only, *more) in unlisted.items() if not more}
     return layers
 
 
@@ -138,7 +200,7 @@ def read(layers: Catalog, name: str | Sequence[str] | None, hints: Hints) -> RNN
     """The only layer, the one with that name, or a stack of those with these names."""
     require_layers(layers)
     names: Sequence[str | None] = [name] if isinstance(name, str) else name or [None]
-    w = read_stack([layers[_full_name(layers, one)] for one in names], hints)
+    w = read_stack([_reader(layers, one) for one in names], hints)
     hints.check(w)
     return w
 
@@ -148,9 +210,15 @@ def warn_of_assumptions(w: RNNWeights, source: str) -> None:
     if w.assumed:
         warnings.warn(
             f"Assumed {spelled(w.assumed)}, which {source} does not record. To confirm or change "
-            f"that, give {', '.join(f'{name} ({flag(name)})' for name in w.assumed)}.",
+            f"that, give {', '.join(f'{name} ({flag(name)})' for name in w.assumed)}."
+            + glossary(w.assumed),
             stacklevel=3,
         )
+
+
+def glossary(assumed: Mapping[str, Any]) -> str:
+    """For the one hint whose name is not that of Keras's argument."""
+    return " `reverse` is the direction: true for go_backwards." * ("reverse" in assumed)
 
 
 def require_layers(layers: Catalog) -> None:
@@ -161,13 +229,13 @@ def require_layers(layers: Catalog) -> None:
         )
 
 
-def _full_name(layers: Catalog, name: str | None) -> str:
+def _reader(layers: Catalog, name: str | None) -> Reader:
     """The end of a name will do if it is unique, so `gru` finds `module.gru`."""
-    if name is not None and name in layers:
-        return name
+    if name is not None and (reader := layers.get(name) or layers.unlisted.get(name)):
+        return reader
     matches = [key for key in layers if name is None or key.endswith((f".{name}", f"/{name}"))]
     if len(matches) == 1:
-        return matches[0]
+        return layers[matches[0]]
     problem = f"{len(matches)} recurrent layers" if matches else f"no recurrent layer {name!r}"
     choices = ", ".join(map(repr, matches or layers))
     raise ValueError(f"Found {problem}. Choose with name (--name) among: {choices}.")

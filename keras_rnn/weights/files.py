@@ -39,6 +39,13 @@ class WeightFile(NamedTuple):
         with self._open() as layers:
             return catalog.read(layers, name, hints)
 
+    def read_with_rest(
+        self, name: Sequence[str] | None, hints: Hints
+    ) -> tuple[RNNWeights, list[str]]:
+        """Also the names of the tensors that are no part of it."""
+        with self._open() as layers:
+            return catalog.read(layers, name, hints), list(layers.unread.values())
+
     def read_each(self, hints: Hints) -> dict[str, RNNWeights | ValueError]:
         """Each layer, or why it cannot be read."""
         results: dict[str, RNNWeights | ValueError] = {}
@@ -67,6 +74,7 @@ def load(
     recurrent_activation: str | None = None,
     reset_after: bool | None = None,
     reverse: bool | None = None,
+    merge_mode: str | None = None,
     cell: str | None = None,
     input_size: int | None = None,
     hidden_size: int | None = None,
@@ -156,7 +164,7 @@ def write_checked(w: RNNWeights, path: Path, target: WriteTarget) -> WriteReport
 def _read_back(w: RNNWeights, draft: WeightFile) -> tuple[RNNWeights, dict[str, Any]]:
     hints = attributes(w, (*SIZES, "dtype") if draft.format is registry.RAW else SIZES)
     back = draft.read_one(None, Hints(**hints))
-    facts = attributes(w, list(back.assumed))
+    facts = attributes(w, [name for name in back.assumed if name != "merge_mode"])
     unrecorded = {name: fact for name, fact in facts.items() if fact != back.assumed[name]}
     if unrecorded:
         back = draft.read_one(None, Hints(**hints | unrecorded))

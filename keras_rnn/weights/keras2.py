@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rnn.weights import guards, keras_config
-from keras_rnn.weights.catalog import Catalog, layer_names
+from keras_rnn.weights.catalog import TRAINING_STATE, Catalog, layer_names
 from keras_rnn.weights.core import Array, RNNWeights, layers_of, transformed, widened
 from keras_rnn.weights.cudnn import require_cudnn_equations
 from keras_rnn.weights.guards import Dataset
@@ -44,13 +44,16 @@ def open_layers(resources: ExitStack, path: Path) -> Catalog:
     recorded = root.attrs.get("keras_version", file.attrs.get("keras_version", "1"))
     model = json.loads(guards.hdf5_text(file.attrs.get("model_config", "null")))
     entries = {layer_name(entry): entry for entry in keras_config.sublayers(model)} if model else {}
+    unread = {one.name: TRAINING_STATE for one in members.values() if guards.is_dataset(one)}
     layers: list[SavedLayer] = []
     for group in _names(root, "layer_names"):
         # HDF5 sorts its members by name, so only `weight_names` has their order.
         paths = _names(members[prefix + group], "weight_names")
         datasets = {path: members[f"{prefix}{group}/{path}"] for path in paths}
+        unread |= {dataset.name: _label(group, path) for path, dataset in datasets.items()}
         layers += _layers_in(group, datasets, entries.get(group))
-    return keras_config.saved_catalog(layers, KerasVersion.parse(guards.hdf5_text(recorded)))
+    version = KerasVersion.parse(guards.hdf5_text(recorded))
+    return keras_config.saved_catalog(layers, version, unread)
 
 
 def write_cudnn(w: RNNWeights, path: Path) -> None:
@@ -82,6 +85,10 @@ def _names(group: Any, attribute: str) -> list[str]:
     numbered = (f"{attribute}{n}" for n in itertools.count())
     parts = [attribute, *itertools.takewhile(group.attrs.__contains__, numbered)]
     return [guards.hdf5_text(name) for part in parts for name in group.attrs.get(part, [])]
+
+
+def _label(group: str, path: str) -> str:
+    return (path if group in path.split("/") else f"{group}/{path}").removesuffix(":0")
 
 
 def _layers_in(group: str, datasets: dict[str, Dataset], entry: Entry | None) -> list[SavedLayer]:
@@ -182,4 +189,5 @@ def _joined(datasets: list[Dataset]) -> SavedCell:
         arrays = list(map(guards.read_dataset, datasets))
         return [np.hstack([arrays[3 * gate + n] for gate in gates]) for n in range(3)]
 
-    return SavedCell([(*d.shape[:-1], d.shape[-1] * len(gates)) for d in datasets[:3]], read)
+    shapes = [(*d.shape[:-1], d.shape[-1] * len(gates)) for d in datasets[:3]]
+    return SavedCell(shapes, read, keys=[d.name for d in datasets])

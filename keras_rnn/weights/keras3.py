@@ -13,7 +13,7 @@ from typing import Any
 
 from keras_rnn.files import open_zip, scratch
 from keras_rnn.weights import guards, keras_config
-from keras_rnn.weights.catalog import Catalog, natural_order
+from keras_rnn.weights.catalog import TRAINING_STATE, Catalog, natural_order
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.guards import Dataset
 from keras_rnn.weights.keras_config import Entry, KerasVersion, SavedCell, SavedLayer, layer_name
@@ -21,6 +21,7 @@ from keras_rnn.weights.keras_layers import stock_model
 
 _WEIGHTS = "model.weights.h5"
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
+_TRAINING_STATE = re.compile(r"/(optimizer|metrics|_compile_\w+|_loss_tracker)/")
 _CELL = re.compile(r"(?P<layer>.+?)(?:/(?P<side>forward|backward)_layer)?/cell(/cells/[^/]+)?")
 
 
@@ -68,10 +69,20 @@ def _find_layers(resources: ExitStack, shards: Any, config: bytes, metadata: byt
     for path, (cells, others) in _cells_by_layer(variables, names).items():
         if (entry := entries.get(path)) and not keras_config.is_recurrent(entry):
             entry, others = None, []  # a custom layer around a cell, which its config leaves out
-        steps = zip(_owners(path), path.split("/"), strict=True)
-        full = [known.get(owner, step) for owner, step in steps if step != "layers"]
+        full = _named_steps(path, known)
         layers.append(SavedLayer(full[-1], "/".join(full), cells, others, entry))
-    return keras_config.saved_catalog(layers, version)
+    unread = {
+        dataset.name: "/".join([*_named_steps(path, known), str(index)]).lstrip("/")
+        for path, datasets in variables.items()
+        for index, dataset in enumerate(datasets)
+    }
+    unread |= {key: TRAINING_STATE for key in unread if _TRAINING_STATE.search(key)}
+    return keras_config.saved_catalog(layers, version, unread)
+
+
+def _named_steps(path: str, names: dict[str, str]) -> list[str]:
+    steps = zip(_owners(path), path.split("/"), strict=True)
+    return [names.get(owner, step) for owner, step in steps if step != "layers"]
 
 
 def _variables(shards: Sequence[Any]) -> tuple[dict[str, list[Dataset]], dict[str, str]]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keras_rnn.weights import catalog
-from keras_rnn.weights.catalog import Catalog, Hints, Reader, Unconvertible
+from keras_rnn.weights.catalog import Catalog, Hints, Reader, Unconvertible, Unlisted, Unread
 from keras_rnn.weights.core import Array, Canonical, RNNWeights, cell_of
 from keras_rnn.weights.guards import Dataset, read_dataset
 from keras_rnn.weights.keras_layers import LAYER_CLASSES, from_cudnn_layer_arrays, from_keras_arrays
@@ -56,10 +56,12 @@ class SavedCell(NamedTuple):
     read: Callable[[], list[Array]]
     extras: Sequence[str] = ()  # the paths of other weights inside the cell
     entry: Entry | None = None
+    keys: Sequence[str] = ()  # of its tensors in the file
 
     @classmethod
     def of(cls, datasets: list[Dataset], extras: Sequence[str] = ()) -> "SavedCell":
-        return cls([d.shape for d in datasets], lambda: [read_dataset(d) for d in datasets], extras)
+        shapes, keys = [d.shape for d in datasets], [d.name for d in datasets]
+        return cls(shapes, lambda: list(map(read_dataset, datasets)), extras, keys=keys)
 
     @property
     def kind(self) -> str | None:
@@ -141,14 +143,26 @@ class SavedLayer(NamedTuple):
     cells: list[list[SavedCell]]  # [direction][depth]
     others: list[str]  # the paths of the weights that it has beside its cells
     entry: Entry | None
+    aliases: Sequence[str] = ()
 
 
-def saved_catalog(layers: list[SavedLayer], version: KerasVersion) -> Catalog:
+def saved_catalog(
+    layers: list[SavedLayer], version: KerasVersion, unread: Unread | None = None
+) -> Catalog:
+    unread = {} if unread is None else unread
+    return catalog.catalog_of(saved_readers(layers, version, unread), unread)
+
+
+def saved_readers(
+    layers: list[SavedLayer], version: KerasVersion, unread: Unread
+) -> Iterator[tuple[str, Reader]]:
     uses = Counter(layer.name for layer in layers)
-    named = ((layer.name if uses[layer.name] == 1 else layer.full_name, layer) for layer in layers)
-    return catalog.catalog_of(
-        reader for name, layer in named for reader in _readers(name, layer, version)
-    )
+    for layer in layers:
+        name = layer.name if uses[layer.name] == 1 else layer.full_name
+        readers = list(_readers(name, layer, version, unread))
+        yield from readers
+        for alias in {layer.full_name, *layer.aliases} - {name, ""}:
+            yield from ((Unlisted(alias + part[len(name) :]), one) for part, one in readers)
 
 
 def class_name(entry: Entry) -> str:
@@ -228,8 +242,10 @@ def _function_name(value: Any) -> str:
     return str(name) if is_stock and value.get("class_name") == "function" else f"custom {name}"
 
 
-def _readers(name: str, layer: SavedLayer, version: KerasVersion) -> Iterator[tuple[str, Reader]]:
-    """The layer; and its parts, if it cannot be read as one."""
+def _readers(
+    name: str, layer: SavedLayer, version: KerasVersion, unread: Unread
+) -> Iterator[tuple[str, Reader]]:
+    """The layer and its parts. Those are listed only if it cannot be read as one."""
     cells, backwards = layer.cells, [False, True]
     if layer.entry:
         sides = directions(layer.entry)
@@ -246,25 +262,32 @@ def _readers(name: str, layer: SavedLayer, version: KerasVersion) -> Iterator[tu
         ]
         backwards = [bool(side["config"].get("go_backwards")) for side in sides]
 
-    def reader(cells: list[list[SavedCell]], reverse: bool | None) -> Reader:
-        return functools.partial(_read, layer._replace(cells=cells), version, reverse)
+    # Without a config, only a Bidirectional's own attributes tell which way a cell runs.
+    is_direction_known = layer.entry is not None or len(cells) == 2
 
-    if not (obstacle := _obstacle(cells, layer.entry, backwards[0])):
-        yield name, reader(cells, None if backwards[0] else False)
-        return
+    def reader(cells: list[list[SavedCell]], reverse: bool | None) -> Reader:
+        direction = {"reverse": reverse} if is_direction_known else {}
+        return functools.partial(_read, layer._replace(cells=cells), version, direction, unread)
+
     parts = {}
     for side, stack, reverse in zip(("forward", "backward"), cells, backwards, strict=False):
         for depth, cell in enumerate(stack):
             part = name + f"/{side}" * (len(cells) == 2) + f"/cell_{depth}" * (len(stack) > 1)
             parts[part] = reader([[cell]], reverse)
-    yield (
-        name,
-        catalog.refusal(f"{obstacle}. Take its parts by name: {', '.join(map(repr, parts))}."),
-    )
-    yield from parts.items()
+
+    def whole(hints: Hints) -> RNNWeights:
+        if reason := _obstacle(cells, layer.entry, backwards[0], hints.merge_mode):
+            raise Unconvertible(f"{reason}. Take its parts by name: {', '.join(map(repr, parts))}.")
+        return reader(cells, None if backwards[0] else False)(hints)
+
+    yield name, whole
+    as_name = str if _obstacle(cells, layer.entry, backwards[0]) else Unlisted
+    yield from ((as_name(part), one) for part, one in parts.items() if part != name)
 
 
-def _obstacle(cells: list[list[SavedCell]], entry: Entry | None, go_backwards: bool) -> str | None:
+def _obstacle(
+    cells: list[list[SavedCell]], entry: Entry | None, go_backwards: bool, hint: str | None = None
+) -> str | None:
     """Why the cells are not one `RNNWeights`."""
     forms = [
         (cell.shapes[1:2], _activations(cell.entry), cell.reset_after)
@@ -275,7 +298,7 @@ def _obstacle(cells: list[list[SavedCell]], entry: Entry | None, go_backwards: b
         return "The layer's cells differ in size or equations"
     if len(cells) == 1:
         return None
-    merge_mode = unwrapped(entry)["config"]["merge_mode"] if entry else "concat"
+    merge_mode = unwrapped(entry)["config"]["merge_mode"] if entry else hint or "concat"
     if merge_mode != "concat":
         return f"The layer has merge_mode={merge_mode!r}, and other layouts can only concatenate"
     if max(map(len, cells)) > 1:
@@ -284,9 +307,13 @@ def _obstacle(cells: list[list[SavedCell]], entry: Entry | None, go_backwards: b
 
 
 def _read(
-    layer: SavedLayer, version: KerasVersion, reverse: bool | None, hints: Hints
+    layer: SavedLayer,
+    version: KerasVersion,
+    direction: dict[str, bool | None],
+    unread: Unread,
+    hints: Hints,
 ) -> RNNWeights:
-    """`reverse` is None for go_backwards, which is neither direction of the other formats."""
+    """`direction` has "reverse" if that is known: None for go_backwards, which is neither way."""
     first, depth = layer.cells[0][0], len(layer.cells[0])
     kind = first.checked_kind()
     known, guessed = first.equations(version)
@@ -297,7 +324,7 @@ def _read(
         if (function := known.get(name, "tanh")) not in ACTIVATIONS:
             reason = f"Its {name} is {function}, and only {', '.join(ACTIVATIONS)} are converted."
             raise Unconvertible(reason, sizes)
-    if reverse is None and hints.reverse is None:
+    if direction.get("reverse", False) is None and hints.reverse is None:
         raise Unconvertible(
             "The layer has go_backwards=True, so its outputs come in reversed time, which no other "
             "layout has. Give reverse=True (--reverse) for outputs in the input's order, or "
@@ -312,7 +339,13 @@ def _read(
         )
     stack = [[cell.arrays() for cell in sides] for sides in zip(*layer.cells, strict=True)]
     hints = _as_that_keras_meant(hints, version)
-    return hints.settle(kind, stack, known=known | {"reverse": bool(reverse)}, guessed=guessed)
+    catalog.take(unread, (key for side in layer.cells for cell in side for key in cell.keys))
+    if not direction:
+        guessed["reverse"] = False
+    elif len(layer.cells) == 2 and not layer.entry:
+        guessed["merge_mode"] = "concat"
+    known |= {name: bool(value) for name, value in direction.items()}
+    return hints.settle(kind, stack, known=known, guessed=guessed)
 
 
 def _as_that_keras_meant(hints: Hints, version: KerasVersion) -> Hints:

@@ -1,5 +1,6 @@
 """Live Keras layers, and Keras's arrays: it transposes them, and orders a GRU's gates z, r, n."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ def from_keras(layer_or_layers: Any) -> RNNWeights:
     """
     import keras
 
+    layer_or_layers = keras.tree.map_structure(_as_stack, layer_or_layers)
     stack = list(_cells_by_direction(layer_or_layers))
     descriptions = [_describe(cell) for directions in stack for cell in directions]
     if not descriptions:
@@ -56,8 +58,6 @@ def to_keras(w: RNNWeights, **layer_arguments: Any) -> Any:
         raise ValueError(f"The weights decide {', '.join(refused)}: leave that out.")
     if layer_arguments.get("go_backwards") and (w.bidirectional or w.num_layers > 1):
         raise ValueError("go_backwards would change what a stack or a Bidirectional computes.")
-    if layer_arguments.get("return_state") and w.num_layers > 1:
-        raise ValueError("A Sequential cannot return states. Use to_canonical for each layer.")
     if layer_arguments.get("stateful"):
         raise ValueError("A stateful layer needs a batch size. Build one yourself, and `assign`.")
     name = layer_arguments.pop("name", None)
@@ -66,7 +66,13 @@ def to_keras(w: RNNWeights, **layer_arguments: Any) -> Any:
     if w.num_layers == 1:
         return stack[0]
     x = keras.Input((None, w.input_size), dtype=stack[0].variable_dtype)
-    return keras.Sequential([x, *stack], name=name)
+    if not layer_arguments.get("return_state"):
+        return keras.Sequential([x, *stack], name=name)
+    y, states = x, []
+    for layer in stack:
+        y, *own = layer(y)
+        states += own
+    return keras.Model(x, [y, *states], name=name)
 
 
 def assign(layer_or_layers: Any, w: RNNWeights) -> None:
@@ -167,6 +173,38 @@ def with_keras3_activations(w: RNNWeights) -> RNNWeights:
     return core.transformed(w, lambda array: (array.T * scale).T.astype(array.dtype))
 
 
+def _as_stack(source: Any) -> Any:
+    """The recurrent layers of a model, if it computes their stack. Anything else is passed on."""
+    import keras
+
+    from keras_rnn.layers.feeding import RecurrentCall, recurrent_calls
+
+    if not isinstance(source, keras.Model):
+        return source
+    layers = list(
+        {id(one): one for one in keras.tree.flatten(_without_other_layers(source))}.values()
+    )
+    if not layers:
+        raise ValueError(f"Model '{source.name}' has no GRU, SimpleRNN or LSTM among its layers.")
+    calls = recurrent_calls(source)
+    breaks = [(a, b) for a, b in itertools.pairwise(calls) if b.feeder is not a]
+    if not breaks and {id(call.layer) for call in calls} == set(map(id, layers)):
+        return [call.layer for call in calls]
+    if len(layers) == 1:
+        return layers
+    reason = "a `call` of its own decides what feeds them"
+    if breaks:
+        before, (layer, feeder) = breaks[0]
+        feeder = feeder.layer if isinstance(feeder, RecurrentCall) else feeder
+        origin = "an input" if feeder is None else f"'{feeder.name}' ({type(feeder).__name__})"
+        reason = f"'{layer.name}' is fed by {origin}, not by the sequences of '{before.layer.name}'"
+    raise ValueError(
+        f"The recurrent layers of '{source.name}', {[layer.name for layer in layers]}, are not "
+        f"known to be one stack: {reason}. Pass one layer, from `get_layer`, or a list of those "
+        "that feed each other."
+    )
+
+
 def _without_other_layers(source: Any) -> Any:
     """The recurrent layers of a model, nested ones included. Anything else is passed through."""
     import keras
@@ -226,7 +264,7 @@ def _describe(cell: Any) -> dict[str, Any]:
     if kind is None:
         raise TypeError(
             "Expected a Keras 3 GRU, SimpleRNN or LSTM, its cell, or a Bidirectional, RNN or list "
-            "of those; pick them from a model with `get_layer`, and `load` a Keras 2 model from "
+            "of those, or a model that has them; `load` a Keras 2 model from "
             f"its file. Received: {type(cell).__name__}"
         )
     if not cell.built:

@@ -26,13 +26,14 @@ _KEY = re.compile(rf"({'|'.join(Canonical._fields)})(?:_l(\d+))?(_reverse)?")
 
 def open_raw(_: ExitStack, path: Path) -> Catalog:
     check_size("The file", [path.stat().st_size], item_bytes=1)
-    return {"": functools.partial(read_buffer, path.read_bytes())}
+    return Catalog({"": functools.partial(read_buffer, path.read_bytes())})
 
 
 def open_npy(_: ExitStack, path: Path) -> Catalog:
     check_size("The file", [path.stat().st_size], item_bytes=1)
     with path.open("rb") as file:
-        return {"": functools.partial(read_buffer, core.from_storage(read_npy(file, "The array")))}
+        buffer = core.from_storage(read_npy(file, "The array"))
+    return Catalog({"": functools.partial(read_buffer, buffer)})
 
 
 def open_npz(resources: ExitStack, path: Path) -> Catalog:
@@ -51,7 +52,10 @@ def open_npz(resources: ExitStack, path: Path) -> Catalog:
     members = {member.removesuffix(".npy"): member for member in archive.namelist()}
     arrays = {name: functools.partial(array, member) for name, member in members.items()}
     if "format_version" in arrays or any(map(_KEY.fullmatch, arrays)):
-        return {"": functools.partial(_read_canonical, arrays)}
+        unread = {
+            name: name for name in arrays if name not in _RECORDS and not _KEY.fullmatch(name)
+        }
+        return Catalog({"": functools.partial(_read_canonical, arrays)}, unread)
     settings = [name for name in members if "." not in name and is_setting(members[name])]
     return torch.find_layers(arrays | dict.fromkeys(settings))
 

@@ -1,6 +1,7 @@
 """ONNX's GRU, RNN and LSTM nodes: read from anywhere in a model, and written one to a layer."""
 
 import functools
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ from keras_rnn import __version__
 from keras_rnn.extras import require
 from keras_rnn.files import as_damage
 from keras_rnn.weights import catalog, core, guards
-from keras_rnn.weights.catalog import Catalog, Hints, Reader, Unconvertible
+from keras_rnn.weights.catalog import Catalog, Hints, Reader, Unconvertible, Unread
 from keras_rnn.weights.core import GATE_ORDER, GATES, Array, Canonical, RNNWeights
 
 OPERATORS = {"rnn": "RNN", "gru": "GRU", "lstm": "LSTM"}
@@ -47,6 +48,7 @@ _EVALUATED = frozenset(
     Identity Mul Neg Pad Pow QuantizeLinear Reciprocal ReduceL2 ReduceSum Reshape Shape Slice Split
     Sqrt Squeeze Sub Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
+_NO_WEIGHTS = 6, 7, 8, 9  # TensorProto's int32, int64, string and bool: shapes, axes and flags
 _LONGEST_SHAPE = 64  # shape inference needs the values of shapes and axes, not of weights
 
 
@@ -146,6 +148,29 @@ class _Constants:
         self._nodes = {name: node for node in graph.node for name in node.output}
         self._inputs = {value.name for value in graph.input}
         self._known: dict[str, Array] = {}
+        self.unread: Unread = outer.unread if outer else {}
+        stored = {
+            node.output[0]: node.attribute[0].t
+            for node in graph.node
+            if node.op_type == "Constant" and node.output and node.attribute
+            if math.prod(node.attribute[0].t.dims) > 1
+        }
+        for name, tensor in (self._tensors | stored).items():
+            if tensor.data_type not in _NO_WEIGHTS:
+                self.unread[self, name] = name
+
+    def take(self, names: list[str]) -> None:
+        """Notes that the tensors behind these names, which have been evaluated, are used."""
+        seen = set()
+        while names:
+            if (name := names.pop()) in seen:
+                continue
+            seen.add(name)
+            self.unread.pop((self, name), None)
+            if name in self._nodes:
+                names += self._nodes[name].input
+            elif name not in self._tensors and self._outer:
+                self._outer.take([name])
 
     def inside(self, subgraph: Any) -> "_Constants":
         return _Constants(subgraph, self._opset, self._path, self)
@@ -220,7 +245,8 @@ def _find_layers(model: Any, path: Path | None) -> Catalog:
     if model.functions:
         model = inliner.inline_local_functions(model)
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
-    return catalog.catalog_of(_readers(model.graph, _Constants(model.graph, opset, path)))
+    values = _Constants(model.graph, opset, path)
+    return catalog.catalog_of(_readers(model.graph, values), values.unread)
 
 
 def _readers(graph: Any, values: _Constants) -> Iterator[tuple[str, Reader]]:
@@ -263,6 +289,7 @@ def _read_node(name: str, node: Any, values: _Constants, hints: Hints) -> RNNWei
             "converted weights: pass it as the initial state.",
             stacklevel=2,
         )
+    values.take([inputs[role] for role in "WRBP" if role in inputs])
     return hints.settle(cell, [directions], known=known)
 
 

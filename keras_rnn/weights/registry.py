@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from keras_rnn.weights import (
     onnx,
     runtimes,
     tf1,
-    tf2,
+    tf_layers,
     tf_paths,
     torch_files,
 )
@@ -43,7 +44,7 @@ _MISTAKES = {
         "It is the graph of a SavedModel, without the weights. Name it saved_model.pb, and put "
         "the model's `variables` folder beside it."
     ),
-    rb"version https://git-lfs": "It is a Git LFS pointer, not the weights. Run `git lfs pull`.",
+    tf_paths.LFS_POINTER: "It is a Git LFS pointer, not the weights. Run `git lfs pull`.",
     rb"(?i)\s*<(!doctype )?html": "It is a web page, not the weights. Download the raw file.",
     rb"(?s)\x1f\x8b\x08|BZh[1-9]|\xfd7zXZ|.{257}ustar": "It is an archive. Unpack it first.",
     rb"(?s)\x80[\x02-\x05][\x95c}\]]": (
@@ -68,6 +69,23 @@ class WriteTarget(NamedTuple):
     adapt: Callable[[RNNWeights], RNNWeights] = lambda w: w  # to equations that the format has
 
 
+def _open_saved_model(resources: ExitStack, folder: Path) -> Catalog:
+    """Its graph is never run. The weights are a checkpoint of the TensorFlow that wrote it."""
+    if not tf_paths.index_of(prefix := tf_paths.variables_prefix(folder)).is_file():
+        raise ValueError(
+            "It is a SavedModel without variables/variables.index. If it has a `variables` folder, "
+            f"copy that too. If not, its weights are frozen into the graph. {_USE_THE_ORIGINAL}"
+        )
+    is_tf2 = tf_paths.is_object_based(prefix)
+    layers = tf_layers.open_objects(folder) if is_tf2 else tf1.open_layers(resources, prefix)
+    if not layers:
+        raise ValueError(
+            "Found no GRU, LSTM or simple RNN among the variables of this SavedModel. Some "
+            "exporters leave out the names that tell them: use the model that it was made from."
+        )
+    return layers
+
+
 RAW = WeightFormat("raw cuDNN buffer", npz.open_raw)
 NPY = WeightFormat("cuDNN buffer in .npy", npz.open_npy)
 NPZ = WeightFormat("arrays in .npz", npz.open_npz)
@@ -77,8 +95,8 @@ KERAS_WEIGHTS = WeightFormat("Keras .weights.h5", keras3.open_weights)
 KERAS_SHARDS = WeightFormat("sharded Keras weights", keras3.open_weights, is_sharded=True)
 KERAS2 = WeightFormat("Keras 1 or 2 HDF5", keras2.open_layers)
 TF1 = WeightFormat("TensorFlow 1 checkpoint", tf1.open_layers, needs_tensorflow=True)
-TF2 = WeightFormat("TensorFlow 2 checkpoint", tf2.open_checkpoint, needs_tensorflow=True)
-SAVED_MODEL = WeightFormat("SavedModel", tf2.open_saved_model, needs_tensorflow=True)
+TF2 = WeightFormat("TensorFlow 2 checkpoint", tf_layers.open_checkpoint, needs_tensorflow=True)
+SAVED_MODEL = WeightFormat("SavedModel", _open_saved_model, needs_tensorflow=True)
 TORCH = WeightFormat("PyTorch", torch_files.open_pickled)
 TORCH_SHARDS = TORCH._replace(title="sharded PyTorch", is_sharded=True)
 SAFETENSORS = WeightFormat("safetensors", torch_files.open_safetensors)

@@ -1,4 +1,4 @@
-"""TensorFlow 1 checkpoints of `tf.contrib.cudnn_rnn` layers: opaque, or under canonical names."""
+"""TensorFlow 1 checkpoints: `cudnn_rnn` layers, opaque or canonical, and plain cells."""
 
 import functools
 import re
@@ -9,12 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_rnn.extras import require
-from keras_rnn.files import as_damage
-from keras_rnn.weights.catalog import Catalog, Hints, Reader, catalog_of, extra_weights, read_stack
+from keras_rnn.weights import keras_config, tf_layers
+from keras_rnn.weights.catalog import (
+    TRAINING_STATE,
+    Catalog,
+    Hints,
+    Reader,
+    catalog_of,
+    extra_weights,
+    read_stack,
+)
 from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reordered
 from keras_rnn.weights.cudnn import left_open, read_buffer
-from keras_rnn.weights.guards import check_size
+from keras_rnn.weights.tf2 import Checkpoint
 
 _VARIABLE = re.compile(
     r"(?:(?P<scope>.*?)/)??(?:rnn/)?"
@@ -23,42 +30,36 @@ _VARIABLE = re.compile(
     r"(?P<kind>cudnn_compatible_(?:gru|lstm)_cell|gru_cell|basic_rnn_cell|(?:basic_)?lstm_cell)/"
     r"(?:.*/)?kernel"
 )
+_COUNTER = re.compile(r"(.*/)?(global_step|beta[12]_power(_\d+)?)")
+_KERAS = keras_config.KerasVersion((2, 2))  # tf.keras had its defaults until TensorFlow 2
 
 # {(layer, is backward): (the kind of cell, the prefix of its variables)}
 _Cells = dict[tuple[int, bool], tuple[str, str]]
 
 
 class _Variables:
-    def __init__(self, prefix: Path) -> None:
-        tf = require("tensorflow", "A TensorFlow checkpoint")
-        with as_damage():
-            self._reader = tf.train.load_checkpoint(str(prefix.absolute()))
-        self.shapes = dict(sorted(self._reader.get_variable_to_shape_map().items()))
-        self._dtypes = self._reader.get_variable_to_dtype_map()
-        self._read: set[str] = set()
+    """Without an optimizer's slots, which it keeps under the names of the variables."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self.weights = tf_layers.variables_by_key(checkpoint)
+        self.shapes = {key: checkpoint.shape(key) for key in sorted(k for _, k in self.weights)}
+        self.unread = dict.fromkeys(checkpoint.tensor_keys(), TRAINING_STATE)
+        self.unread |= {key: key for key in self.shapes if not _COUNTER.fullmatch(key)}
 
     def __getitem__(self, name: str) -> Array:
-        if name not in self.shapes:
-            raise ValueError(f"{name} is missing: the checkpoint is incomplete.")
-        check_size(name, self.shapes[name], self._dtypes[name].size)
-        self._read.add(name)
-        return self._reader.get_tensor(name)
+        self.unread.pop(name, None)
+        return self._checkpoint.read(name)
 
-    def unread(self, prefix: str) -> list[str]:
-        """Without an optimizer's slots, which it keeps under the names of the variables."""
-        used = tuple(f"{name}/" for name in self._read)
-        inside = (name for name in self.shapes if name.startswith(f"{prefix}/"))
-        return [name for name in inside if not f"{name}/".startswith(used)]
+    def beside(self, prefix: str) -> list[str]:
+        return [key for key in self.shapes if key.startswith(f"{prefix}/") and key in self.unread]
 
 
 def open_layers(_: ExitStack, prefix: Path) -> Catalog:
-    variables = _Variables(prefix)
-    if "_CHECKPOINTABLE_OBJECT_GRAPH" in variables.shapes:
-        raise ValueError(
-            "It is a TensorFlow 2 checkpoint. Load it into its Keras model, and pass the layer to "
-            "from_keras, or save the model as .keras or .h5."
-        )
-    return catalog_of(_readers(variables))
+    variables = _Variables(checkpoint := Checkpoint(prefix))
+    of_keras = tf_layers.layers_by_name(checkpoint, variables.weights)
+    readers = keras_config.saved_readers(of_keras, _KERAS, variables.unread)
+    return catalog_of([*_readers(variables), *readers], variables.unread)
 
 
 def _readers(variables: _Variables) -> Iterator[tuple[str, Reader]]:
@@ -69,6 +70,8 @@ def _readers(variables: _Variables) -> Iterator[tuple[str, Reader]]:
     networks: defaultdict[tuple[str, str], _Cells] = defaultdict(dict)
     for match in filter(None, map(_VARIABLE.fullmatch, variables.shapes)):
         prefix = match[0][: match.end("kind")]
+        if f"{prefix}/recurrent_kernel" in variables.shapes:
+            continue  # Keras has the same names for its cells
         # One scope can hold several networks, such as an rnn and a bidirectional_rnn.
         network = match["scope"] or "", re.sub(r"/(cell_\d+|fw|bw)(?=/)", "", prefix)
         networks[network][int(match["layer"] or 0), match["side"] == "bw"] = match["kind"], prefix
@@ -94,7 +97,7 @@ def _layer(
     if any((depth, side) not in cells for side in sides):
         raise ValueError(f"The checkpoint has no cell of this kind for part of layer {depth}.")
     directions = [_arrays(variables, *cells[depth, side]) for side in sides]
-    if extras := [name for side in sides for name in variables.unread(cells[depth, side][1])]:
+    if extras := [name for side in sides for name in variables.beside(cells[depth, side][1])]:
         raise extra_weights("cell", extras)
     kind = cells[depth, False][0]
     cell = next(name for name in GATE_ORDER if f"{name}_cell" in kind)

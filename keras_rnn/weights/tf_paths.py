@@ -7,8 +7,10 @@ import codecs
 import mmap
 import os
 import re
+from collections import Counter
 from pathlib import Path
 
+LFS_POINTER = b"version https://git-lfs"
 _TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")
 _MEMBER = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 _GRAPHS = "saved_model.pb", "saved_model.pbtxt"
@@ -34,7 +36,8 @@ def checkpoint_prefix(path: Path) -> Path | None:
     """From the prefix itself, one of its files, its folder, or that folder's `checkpoint` file."""
     if path.is_dir():
         return _in_folder(path)
-    if not path.exists() and index_of(path).is_file():
+    if not path.exists() and (index_of(path).is_file() or data_files(path)):
+        require_data(path)
         return path
     if path.name == _STATE and (latest := _latest(path)):
         return latest
@@ -63,13 +66,37 @@ def index_of(prefix: Path) -> Path:
 
 def data_files(prefix: Path) -> list[Path]:
     index = index_of(prefix)
-    start = index.name.removesuffix("index") + "data-"
-    return sorted(file for file in index.parent.glob("*.data-*") if file.name.startswith(start))
+    name = re.compile(re.escape(index.name.removesuffix("index")) + r"data-\d{5}-of-\d{5}")
+    return sorted(file for file in index.parent.glob("*.data-*") if name.fullmatch(file.name))
+
+
+def require_data(prefix: Path) -> None:
+    """All the files that hold the tensors of a checkpoint, each named for its place among them."""
+    if is_table(prefix):
+        return
+    if not (index := index_of(prefix)).is_file():
+        raise ValueError(f"Its {index.parent.name}/{index.name} is missing. Copy all of its files.")
+    files = data_files(prefix)
+    counts = Counter(int(file.name[-5:]) for file in files)
+    if not any(found == needed for needed, found in counts.items()):
+        needed = max(counts, default=1)
+        names = (f"{index.name[:-5]}data-{n:05}-of-{needed:05}" for n in range(needed))
+        missing = next(name for name in names if not index.with_name(name).exists())
+        raise ValueError(f"Its {missing} is missing. Put that file beside {index.name}.")
+    for file in files:
+        require_content(file)
+
+
+def require_content(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ValueError(f"Its {path.name} is a Git LFS pointer. Run `git lfs pull`.")
 
 
 def is_object_based(prefix: Path) -> bool:
     """Whether TensorFlow 2 wrote it. An index holds the names of its tensors uncompressed."""
-    if not is_table(index := index_of(prefix)):
+    require_content(index := index_of(prefix))
+    if not is_table(index):
         raise ValueError(
             f"The TensorFlow checkpoint's {index.name} is truncated or damaged: copy or download "
             "it again."

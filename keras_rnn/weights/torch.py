@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_rnn.extras import require
 from keras_rnn.weights import catalog, core
-from keras_rnn.weights.catalog import Catalog, Hints, Unconvertible
+from keras_rnn.weights.catalog import Catalog, Hints, Unconvertible, Unread
 from keras_rnn.weights.core import GATES, Array, Canonical, RNNWeights
 from keras_rnn.weights.cudnn import left_open, require_cudnn_equations
 from keras_rnn.weights.guards import check_size
@@ -36,7 +36,7 @@ class _Module(NamedTuple):
 
 
 def from_torch(
-    state_dict: Mapping[str, Any], name: str | None = None, *, activation: str | None = None
+    state_dict: Any, name: str | None = None, *, activation: str | None = None
 ) -> RNNWeights:
     """Reads an `nn.GRU`, `nn.RNN`, `nn.LSTM` or one of their cells from a state_dict.
 
@@ -44,12 +44,17 @@ def from_torch(
     state_dicts will do too. With several modules, `name` is the prefix of one, as "encoder.gru".
     `activation` is the `nonlinearity` of an `nn.RNN`; left out, "tanh" is assumed with a warning.
     """
+    activations = {}
+    if hasattr(state_dict, "named_modules"):
+        modules = state_dict.named_modules(remove_duplicate=False)
+        activations = {prefix: getattr(one, "nonlinearity", None) for prefix, one in modules}
+        state_dict = state_dict.state_dict()
     if not isinstance(state_dict, Mapping):
         raise TypeError(
-            f"Expected a mapping, such as `module.state_dict()`; for a file, use `load`. "
-            f"Received: {type(state_dict).__name__}"
+            f"Expected a module or a mapping, such as `module.state_dict()`; for a file, use "
+            f"`load`. Received: {type(state_dict).__name__}"
         )
-    w = catalog.read(find_layers(state_dict), name, Hints(activation=activation))
+    w = catalog.read(find_layers(state_dict, activations), name, Hints(activation=activation))
     catalog.warn_of_assumptions(w, "a state_dict")
     return w
 
@@ -93,24 +98,39 @@ def gathered(
     ]
 
 
-def find_layers(checkpoint: Any) -> Catalog:
+def find_layers(checkpoint: Any, activations: Mapping[str, Any] | None = None) -> Catalog:
     """Values are tensors, arrays, or partial functions that read an array.
 
     The keys that lead to a state_dict are part of a name only where the name needs them.
+    `activations` has the `nonlinearity` of live modules, by their prefix.
     """
+    mappings = list(_mappings(checkpoint, (), set()))
     found = [
         (container, name, module)
-        for container, state_dict in _mappings(checkpoint, (), set())
+        for container, state_dict in mappings
         for name, module in _modules(state_dict).items()
     ]
+    unread: Unread = {
+        (container, key): ".".join((*container, key))
+        for container, state_dict in mappings
+        for key, value in state_dict.items()
+        if _is_array(value)
+    }
+
+    def read(container: tuple[str, ...], name: str, module: _Module, hints: Hints) -> RNNWeights:
+        keys = (key for pieces in module.arrays.values() for key, _ in pieces.values())
+        catalog.take(unread, ((container, key) for key in keys))
+        return _read_module(module, (activations or {}).get(name), hints)
+
     uses = Counter(name for _, name, _ in found)
-    return catalog.catalog_of(
+    readers = (
         (
             name if name and uses[name] == 1 else ".".join(filter(None, (*container, name))),
-            functools.partial(_read_module, module),
+            functools.partial(read, container, name, module),
         )
         for container, name, module in found
     )
+    return catalog.catalog_of(readers, unread)
 
 
 def _mappings(
@@ -170,7 +190,7 @@ def _array(key: str, value: Any) -> Array:
     return (value.float() if dtype.name == "bfloat16" else value).numpy().astype(dtype, copy=False)
 
 
-def _read_module(module: _Module, hints: Hints) -> RNNWeights:
+def _read_module(module: _Module, nonlinearity: Any, hints: Hints) -> RNNWeights:
     def array(name: str, layer: int, direction: int) -> Array:
         key = name + suffix(layer, direction)
         if not (pieces := module.arrays.get((name, layer, direction))):
@@ -187,6 +207,8 @@ def _read_module(module: _Module, hints: Hints) -> RNNWeights:
         raise Unconvertible(reason, sizes)
     if module.extras:
         raise catalog.extra_weights("module", module.extras, sizes)
+    if cell == "rnn" and nonlinearity in ("tanh", "relu"):
+        return hints.settle(cell, stack, known={"activation": nonlinearity})
     return hints.settle(cell, stack, guessed=left_open(cell))
 
 
