@@ -8,7 +8,7 @@ ARCH := $(shell uname -m)
 CONDA_ARCH := $(subst x86_64,64,$(ARCH))
 RELEASE_CXX := $(RELEASE)/toolchain/bin/$(ARCH)-conda-linux-gnu-g++
 
-.PHONY: demo quick test backends lint benchmark dist library
+.PHONY: demo quick test backends lint docs benchmark dist library
 
 demo: .venv/package.installed
 	$(BIN)/keras-rnn train
@@ -36,6 +36,12 @@ lint: .venv/lint.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+# With ruff on the PATH, long signatures get a line for each argument.
+docs: .venv/docs.installed
+	$(BIN)/python website/assemble.py
+	PATH="$(CURDIR)/$(BIN):$$PATH" TF_CPP_MIN_LOG_LEVEL=3 zensical build --clean --strict
+	@echo "To read and search it: $(BIN)/python -m http.server -b 127.0.0.1 -d build/site"
 
 benchmark: .venv/benchmarks.installed
 	$(BIN)/python benchmarks/run.py
