@@ -58,10 +58,10 @@ def _follow_graph(graph: Any, feeders: list[Any], calls: list[RecurrentCall]) ->
         for node in nodes:
             if all(id(y) in feeder_of for y in node.outputs):
                 continue  # an input
-            results = _follow(node.operation, [feeder_of[id(x)] for x in node.input_tensors], calls)
-            if isinstance(node.operation, IDLE_AT_INFERENCE) and node.arguments.kwargs.get(
-                "training"
-            ):
+            keywords = node.arguments.kwargs
+            inputs = keras.tree.flatten(keywords.get("sequences", node.input_tensors))
+            results = _follow(node.operation, [feeder_of.get(id(x)) for x in inputs], calls)
+            if isinstance(node.operation, IDLE_AT_INFERENCE) and keywords.get("training"):
                 results = []
             feeder_of |= dict.fromkeys(map(id, node.outputs), node.operation)
             feeder_of.update(zip(map(id, node.outputs), results, strict=False))

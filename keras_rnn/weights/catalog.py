@@ -15,7 +15,8 @@ from keras_rnn.weights.core import EQUATIONS, SIZES, RNNWeights, float_dtype, st
 
 MERGE_MODES = "concat", "sum", "mul", "ave", "none"
 TRAINING_STATE = "(training state)"  # in place of a name: an optimizer's slot, a metric, a counter
-_TRAINING_NAME = re.compile(r"(?i)(^|[/.])(optim(izer)?s?|metrics|\w*optimizer\w*)[/.]|exp_avg")
+# PyTorch's optimizers number their parameters, under whatever key a checkpoint gave them.
+_TRAINING_NAME = re.compile(r"(^|\.)(state\.\d+\.\w+$|param_groups\.)")
 _MOST_NAMED = 8
 
 
@@ -104,25 +105,27 @@ def left_behind(names: Iterable[str]) -> str:
     """One short sentence about these tensors, or nothing if there are none."""
     names = list(names)
     own = [name for name in names if name != TRAINING_STATE and not _TRAINING_NAME.search(name)]
-    shown = own
+    groups = [(name, 1) for name in own]
     for depth in (None, 2, 1):  # by ever shorter beginnings, until they are few
-        if len(shown) > _MOST_NAMED:
-            shown = _grouped(own, depth)
-    parts = [name[:100] for name in shown[:_MOST_NAMED]]
-    if hidden := len(shown) - len(parts):
-        parts.append(f"{hidden} more under other names")
+        if len(groups) > _MOST_NAMED:
+            groups = _grouped(own, depth)
+    parts = [text[:100] for text, _ in groups[:_MOST_NAMED]]
+    if hidden := sum(count for _, count in groups[_MOST_NAMED:]):
+        parts.append(f"and {hidden} more")
     if training := len(names) - len(own):
         parts.append(f"{training} of training state (optimizer, metrics, counters)")
     count = f"{len(names)} tensor" + "s" * (len(names) > 1)
     return f"Left behind {count}: {', '.join(parts)}." if names else ""
 
 
-def _grouped(names: list[str], depth: int | None) -> list[str]:
-    """ "head.* (2)" for "head.weight" and "head.bias"."""
+def _grouped(names: list[str], depth: int | None) -> list[tuple[str, int]]:
+    """Such as ("head.* (2)", 2), for "head.weight" and "head.bias"."""
     groups = defaultdict(list)
     for name in names:
         groups["".join(re.findall(r"[^/.]*[/.]", name)[:depth]) or name].append(name)
-    return [f"{start}* ({len(own)})" if own[1:] else own[0] for start, own in groups.items()]
+    return [
+        (f"{start}* ({len(own)})" if own[1:] else own[0], len(own)) for start, own in groups.items()
+    ]
 
 
 class Unconvertible(ValueError):

@@ -44,13 +44,37 @@ class RNNWeights:
 
     Get one from `load` or a `from_` function. It holds read-only copies.
 
+    Args:
+        cell: "gru", "rnn" or "lstm".
+        layers: `layers[layer][direction]` is (w_input, w_recur, b_input, b_recur), as
+            `from_canonical` takes them.
+        activation: That of the candidate; "tanh" if left out.
+        recurrent_activation: That of the gates; "sigmoid" if left out.
+        reset_after: Whether a GRU's reset gate follows the recurrent product, as by default.
+        reverse: Whether the only direction reads the last step first.
+
+    Raises:
+        ValueError: If shapes or dtypes disagree, a weight is not finite, or the cell has no
+            such equations.
+
     Attributes:
         cell: "gru", "rnn" or "lstm".
         activation: The name of the candidate's activation.
         recurrent_activation: The name of the gates' activation; None for "rnn".
         reset_after: Whether a GRU's reset gate follows the recurrent product; else None.
         reverse: Whether the only direction reads the last step first. Outputs keep their order.
-        assumed: {attribute: value} for what neither the source nor a hint told.
+        assumed: {hint of `load`: value} for what neither the source nor a hint told.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_rnn import weights
+
+        w = weights.from_cudnn(np.linspace(-1, 1, 42, dtype="float32"), "gru", 3, 2)
+        assert (w.cell, w.input_size, w.hidden_size, w.num_layers) == ("gru", 3, 2, 1)
+        assert w.run(np.ones((8, 5, 3))).shape == (8, 5, 2)
+        ```
     """
 
     def __init__(
@@ -63,7 +87,6 @@ class RNNWeights:
         reset_after: bool | None = None,
         reverse: bool = False,
     ) -> None:
-        """`layers[layer][direction]` is (w_input, w_recur, b_input, b_recur), as in `Canonical`."""
         check_cell(cell)
         if cell == "rnn" and (recurrent_activation is not None or reset_after is not None):
             raise ValueError(
@@ -90,26 +113,32 @@ class RNNWeights:
 
     @property
     def input_size(self) -> int:
+        """F, the width of the first layer's input."""
         return self._layers[0][0].w_input.shape[-1]
 
     @property
     def hidden_size(self) -> int:
+        """H, the units of one direction."""
         return self._layers[0][0].w_recur.shape[-1]
 
     @property
     def num_layers(self) -> int:
+        """L, the depth of the stack."""
         return len(self._layers)
 
     @property
     def bidirectional(self) -> bool:
+        """Whether each layer has two directions, whose outputs are concatenated."""
         return len(self._layers[0]) == 2
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """That of every array: float16, bfloat16, float32 or float64."""
         return self._layers[0][0].w_input.dtype
 
     @property
     def use_bias(self) -> bool:
+        """Whether any layer has biases."""
         return any(arrays.b_input is not None for layer in self._layers for arrays in layer)
 
     def __repr__(self) -> str:
@@ -118,11 +147,33 @@ class RNNWeights:
         return f"RNNWeights({fields}, {'reverse=True, ' * self.reverse}dtype={self.dtype.name})"
 
     def run(self, x: ArrayLike, initial_state: Any = None, *, return_state: bool = False) -> Any:
-        """The numpy reference, computed in float64: (B, T, F) -> (B, T, D * H).
+        """The numpy reference, computed in float64.
 
-        States have shape (L * D, B, H), as in cuDNN and PyTorch; with one layer and one direction,
-        `initial_state` may also be (B, H). An LSTM's state is a pair (h, c) of such arrays.
-        `return_state` gives (outputs, final state).
+        States have shape (L * D, B, H), as in cuDNN and PyTorch. An LSTM's state is a pair (h, c)
+        of such arrays.
+
+        Args:
+            x: Sequences, (B, T, F).
+            initial_state: Zeros if left out. With one layer and one direction, it may be (B, H).
+            return_state: Whether to return the final state too.
+
+        Returns:
+            The outputs (B, T, D * H), or (outputs, final state). They are float64 if `x` or the
+            weights are, and else float32.
+
+        Raises:
+            ValueError: If `x` or `initial_state` has another shape.
+
+        Example:
+            ```python
+            import numpy as np
+
+            from keras_rnn import weights
+
+            w = weights.from_cudnn(np.linspace(-1, 1, 42, dtype="float32"), "gru", 3, 2)
+            y, state = w.run(np.ones((8, 5, 3)), return_state=True)
+            assert np.array_equal(y[:, -1], state[0])
+            ```
         """
         x = np.asarray(x)
         if x.ndim != 3 or x.shape[2] != self.input_size:
@@ -207,10 +258,36 @@ def from_canonical(
     recurrent_activation: str | None = None,
     reset_after: bool | None = None,
 ) -> RNNWeights:
-    """One layer from w_input (G * H, F), w_recur (G * H, H) and two biases (G * H,) or None.
+    """Makes one layer with one direction from its four arrays.
 
-    The blocks are in the order r, z, n for a GRU, and i, f, g, o for an LSTM. The cell follows
-    from the shape of `w_recur`; the other keywords default to cuDNN's equations.
+    Their blocks of rows are in the order r, z, n for a GRU, and i, f, g, o for an LSTM.
+
+    Args:
+        w_input: (G * H, F), for G gates.
+        w_recur: (G * H, H).
+        b_input: (G * H,), or None.
+        b_recur: (G * H,), or None.
+        cell: "gru", "lstm" or "rnn". If left out, the shape of `w_recur` tells.
+        activation: That of the candidate; "tanh" if left out.
+        recurrent_activation: That of the gates; "sigmoid" if left out.
+        reset_after: Whether a GRU's reset gate follows the recurrent product, as by default.
+
+    Returns:
+        A copy of the arrays, with their equations.
+
+    Raises:
+        ValueError: If shapes or dtypes disagree, a weight is not finite, or the cell has no such
+            equations.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_rnn import weights
+
+        w = weights.from_canonical(np.ones((6, 3)), np.ones((6, 2)), None, None)
+        assert (w.cell, w.input_size, w.hidden_size) == ("gru", 3, 2)
+        ```
     """
     return RNNWeights(
         cell or require_cell(np.shape(w_recur)),
@@ -224,10 +301,30 @@ def from_canonical(
 def to_canonical(
     w: RNNWeights, *, layer: int | None = None, direction: int | str | None = None
 ) -> Canonical:
-    """Copies of (w_input, w_recur, b_input, b_recur), shaped as `from_canonical` takes them.
+    """The four arrays of one direction of one layer.
 
-    Where there are several, `layer` (from 0) and `direction` (0 or "forward", 1 or "backward")
-    say which.
+    Args:
+        w: The weights.
+        layer: From 0; needed for a stack.
+        direction: 0 or "forward", 1 or "backward"; needed where there are two.
+
+    Returns:
+        Copies of (w_input, w_recur, b_input, b_recur), as `from_canonical` takes them, in a named
+        tuple. Missing biases are None.
+
+    Raises:
+        ValueError: If `layer` or `direction` is needed, or `w` has no such one.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_rnn import weights
+
+        w = weights.from_cudnn(np.linspace(-1, 1, 42, dtype="float32"), "gru", 3, 2)
+        w_input, w_recur, b_input, b_recur = weights.to_canonical(w)
+        assert (w_input.shape, w_recur.shape) == ((6, 3), (6, 2))
+        ```
     """
     if layer is None and w.num_layers == 1:
         layer = 0

@@ -69,10 +69,35 @@ def from_cudnn(
     activation: str | None = None,
     dtype: Any = None,
 ) -> RNNWeights:
-    """Reads a 1-D array in cuDNN's layout with double bias. It records no sizes, so give them.
+    """Reads a buffer in cuDNN's layout with double bias. It records no sizes, so give them.
 
-    `cell` is "gru", "rnn" or "lstm"; for "rnn", `activation` is "tanh" (the default) or "relu".
-    `buffer` may be bytes, of float32 unless `dtype` says otherwise.
+    Args:
+        buffer: A 1-D array, or its bytes.
+        cell: "gru", "rnn" or "lstm".
+        input_size: F, the width of the input.
+        hidden_size: H, the units of one direction.
+        num_layers: The depth of the stack.
+        bidirectional: Whether each layer has two directions.
+        activation: For "rnn": "tanh" (the default) or "relu".
+        dtype: That of bytes; float32 if left out.
+
+    Returns:
+        The weights, with cuDNN's equations.
+
+    Raises:
+        ValueError: If the sizes need another length, in which case it suggests some that fit; or
+            if a weight is not finite.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_rnn import weights
+
+        buffer = np.linspace(-1, 1, 42, dtype="float32")
+        w = weights.from_cudnn(buffer, "gru", input_size=3, hidden_size=2)
+        assert w.run(np.ones((8, 5, 3))).shape == (8, 5, 2)
+        ```
     """
     sizes = BufferSizes(cell, input_size, hidden_size, num_layers, bidirectional)
     if isinstance(buffer, (bytes, bytearray)):
@@ -87,7 +112,27 @@ def from_cudnn(
 
 
 def to_cudnn(w: RNNWeights) -> Array:
-    """The 1-D buffer in cuDNN's layout, in the dtype of `w`. Missing biases become zeros."""
+    """Lays the weights out as cuDNN does: all matrices, and then all biases.
+
+    Args:
+        w: The weights.
+
+    Returns:
+        A 1-D array in the dtype of `w`. Missing biases become zeros.
+
+    Raises:
+        ValueError: If cuDNN has no layer with the equations of `w`.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_rnn import weights
+
+        w = weights.from_canonical(np.ones((6, 3)), np.ones((6, 2)), None, None)
+        assert weights.to_cudnn(w).shape == (6 * 3 + 6 * 2 + 2 * 6,)
+        ```
+    """
     require_cudnn_equations(w)
     parts = [arrays.with_biases() for layer in core.layers_of(w) for arrays in layer]
     matrices = [matrix.ravel() for part in parts for matrix in part[:2]]

@@ -32,7 +32,7 @@ class WeightFile(NamedTuple):
 
     @classmethod
     def identify(cls, path: Path, hints: Hints) -> "WeightFile":
-        with _explained("a weight file", path):
+        with explained("a weight file", path):
             return cls(*registry.detect(path, hints))
 
     def read_one(self, name: str | Sequence[str] | None, hints: Hints) -> RNNWeights:
@@ -53,7 +53,7 @@ class WeightFile(NamedTuple):
             catalog.require_layers(layers)
             for name, reader in layers.items():
                 try:
-                    with _explained(self.format.title):
+                    with explained(self.format.title):
                         results[name] = reader(hints)
                 except ValueError as error:
                     results[name] = error
@@ -61,7 +61,7 @@ class WeightFile(NamedTuple):
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Catalog]:
-        with _explained(self.format.title, self.path), ExitStack() as resources:
+        with explained(self.format.title, self.path), ExitStack() as resources:
             paths = guards.shards(self.path) if self.format.is_sharded else [self.path]
             yield self.format.open(resources, *paths)
 
@@ -84,12 +84,48 @@ def load(
 ) -> RNNWeights:
     """Reads a recurrent layer, (B, T, F) -> (B, T, D * H), from a file. Its content tells how.
 
-    `name` is the layer's, as the file has it, and is needed where there are several. A list of
-    names gives those layers as one stack.
-
     The keywords are hints, named like the attributes of `RNNWeights`, for what the file does not
-    record; a cuDNN buffer needs its sizes. What is left to a guess is named in a warning, and a
-    hint that the file contradicts is refused. Only `reverse` overrules the file.
+    record. What is left to a guess is named in a warning, and a hint that the file contradicts is
+    refused. Only `reverse` overrules the file. No code in a file is run.
+
+    Args:
+        path: A Keras, PyTorch, safetensors, ONNX or numpy file, or a raw cuDNN buffer. For a
+            TensorFlow checkpoint or SavedModel, its folder, its prefix or any of its files.
+        name: The layer's, as `keras-rnn inspect` lists it; needed where there are several. A list
+            of names gives those layers as one stack.
+        activation: That of the candidate, such as "tanh" or "relu".
+        recurrent_activation: That of the gates, such as "sigmoid".
+        reset_after: Whether a GRU's reset gate follows the recurrent product.
+        reverse: Whether a single direction reads the last step first, as with `go_backwards`.
+        merge_mode: That of a Keras `Bidirectional`: "concat", "sum", "mul", "ave" or "none".
+            Unless it concatenates, load the directions as "name/forward" and "name/backward".
+        cell: "gru", "lstm" or "rnn". A cuDNN buffer needs it.
+        input_size: F. A cuDNN buffer needs it.
+        hidden_size: H. A cuDNN buffer needs it.
+        num_layers: Of a cuDNN buffer; 1 if left out.
+        bidirectional: Whether a cuDNN buffer has two directions.
+        dtype: Of a raw cuDNN buffer; float32 if left out.
+
+    Returns:
+        The layer's weights and equations.
+
+    Raises:
+        ValueError: If the file is damaged or of another format, `name` picks no single layer, the
+            layer is no plain GRU, LSTM or simple RNN, or a hint is wrong.
+        FileNotFoundError: If there is no such file.
+        ImportError: If the format needs a package that is not installed.
+
+    Example:
+        ```python
+        import keras
+
+        from keras_rnn import weights
+
+        layers = [keras.layers.GRU(4, name="encoder"), keras.layers.Dense(1)]
+        keras.Sequential([keras.Input((None, 3)), *layers]).save("model.keras")
+        w = weights.load("model.keras", "encoder")
+        assert (w.cell, w.input_size, w.hidden_size) == ("gru", 3, 4)
+        ```
     """
     hints = Hints.among(locals())
     w = WeightFile.identify(Path(path), hints).read_one(name, hints)
@@ -98,10 +134,34 @@ def load(
 
 
 def load_all(path: str | os.PathLike[str], **hints: Any) -> dict[str, RNNWeights]:
-    """{name: RNNWeights} for every recurrent layer in a file, each (B, T, F) -> (B, T, D * H).
+    """Reads every recurrent layer in a file, each (B, T, F) -> (B, T, D * H).
 
-    It takes the hints of `load`, each for the layers that leave it open. A layer that cannot be
-    read is left out with a warning, unless none can.
+    A layer that cannot be read is left out with a warning, unless none can.
+
+    Args:
+        path: Anything that `load` takes.
+        **hints: Those of `load`, each for the layers that leave it open.
+
+    Returns:
+        The layers by name.
+
+    Raises:
+        ValueError: If the file is damaged or of another format, or no layer in it can be read.
+        FileNotFoundError: If there is no such file.
+        ImportError: If the format needs a package that is not installed.
+
+    Example:
+        ```python
+        import keras
+
+        from keras_rnn import weights
+
+        first = keras.layers.GRU(4, return_sequences=True, name="first")
+        second = keras.layers.LSTM(2, name="second")
+        keras.Sequential([keras.Input((None, 3)), first, second]).save("model.keras")
+        layers = weights.load_all("model.keras")
+        assert (layers["first"].cell, layers["second"].cell) == ("gru", "lstm")
+        ```
     """
     told = Hints(**hints)
     results = WeightFile.identify(Path(path), told).read_each(told)
@@ -123,11 +183,34 @@ def save(
     format: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Writes `w`, a model (B, T, F) -> (B, T, D * H), in `format` or in the one the suffix names.
+    """Writes a model (B, T, F) -> (B, T, D * H) with these weights.
 
-    The formats are "cudnn" (.npy), "cudnn-raw" (.bin), "canonical" (.npz), "keras" (.keras),
-    "keras-weights" (.weights.h5), "keras2-cudnn" (.h5), "torch" (.pt), "safetensors" and "onnx".
     The file appears only after it has been read back and has given the outputs of `w`.
+
+    Args:
+        w: The weights.
+        path: The file to write.
+        format: "cudnn" (.npy), "cudnn-raw" (.bin), "canonical" (.npz), "keras" (.keras),
+            "keras-weights" (.weights.h5), "keras2-cudnn" (.h5), "torch" (.pt), "safetensors" or
+            "onnx". If left out, the suffix tells.
+        overwrite: Whether to replace a file that exists.
+
+    Raises:
+        ValueError: If the format is unknown, or cannot express the equations of `w`.
+        TypeError: If `w` is no `RNNWeights`.
+        OSError: If the file exists or cannot be written. An old one stays as it was.
+        ImportError: If the format needs a package that is not installed.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_rnn import weights
+
+        w = weights.from_cudnn(np.linspace(-1, 1, 42, dtype="float32"), "gru", 3, 2)
+        weights.save(w, "gru.npz")
+        assert weights.load("gru.npz").hidden_size == 2
+        ```
     """
     if not isinstance(w, RNNWeights):
         raise TypeError(
@@ -193,7 +276,7 @@ def _compare(w: RNNWeights, x: Array, outputs: dict[str, Array]) -> dict[str, fl
 
 
 @contextlib.contextmanager
-def _explained(title: str, path: Path | None = None) -> Iterator[None]:
+def explained(title: str, path: Path | None = None) -> Iterator[None]:
     """Names the file. Each library reports a damaged one with exceptions of its own, at length."""
     named = f"{path}: " if path else ""
     try:

@@ -18,9 +18,31 @@ _SET_BY_WEIGHTS = {"units", "activation", "recurrent_activation", "reset_after",
 
 
 def from_keras(layer_or_layers: Any) -> RNNWeights:
-    """Reads a built GRU, SimpleRNN or LSTM, stock or ours, or its cell: kernels (F, G * H).
+    """Reads built Keras 3 layers, stock or ours, with kernels (F, G * H).
 
-    Also reads a `Bidirectional` or `RNN` of those, and a stack as a list or a `Sequential`.
+    Args:
+        layer_or_layers: A GRU, SimpleRNN or LSTM, its cell, or a `Bidirectional` or `RNN` of
+            those. A list gives a stack. Of a model, the recurrent layers are read and the others
+            left; several must feed each other, with at most dropout or noise between them.
+
+    Returns:
+        A copy of the weights, with their equations.
+
+    Raises:
+        ValueError: If a layer is not built, has `go_backwards`, a `merge_mode` other than "concat"
+            or weights beyond the stock ones; or if the layers are unlike, or not one stack.
+        TypeError: If it is given another kind of layer.
+
+    Example:
+        ```python
+        import keras
+
+        from keras_rnn import weights
+
+        layers = [keras.layers.Embedding(10, 3), keras.layers.GRU(4), keras.layers.Dense(1)]
+        w = weights.from_keras(keras.Sequential([keras.Input((None,)), *layers]))
+        assert (w.cell, w.input_size, w.hidden_size) == ("gru", 3, 4)
+        ```
     """
     import keras
 
@@ -44,11 +66,33 @@ def from_keras(layer_or_layers: Any) -> RNNWeights:
 
 
 def to_keras(w: RNNWeights, **layer_arguments: Any) -> Any:
-    """A built keras_rnn layer with these weights, or a `Sequential` of them for a stack.
+    """Builds keras_rnn layers with these weights.
 
-    It maps (B, T, F) to (B, D * H), or to (B, T, D * H) with `return_sequences=True`. That and
-    other `layer_arguments` go to the layers' constructors. In a stack, all layers but the last
-    return sequences and no state.
+    Args:
+        w: The weights.
+        **layer_arguments: For the layers' constructors, such as `return_sequences`,
+            `return_state` or `name`. In a stack, all layers but the last return sequences.
+
+    Returns:
+        A layer, or for a stack a `Sequential`, that maps (B, T, F) to (B, D * H), or with
+        `return_sequences` to (B, T, D * H). With `return_state`, a stack is a functional model
+        that returns [outputs, *states]. Each state is (B, H); they go layer by layer, forward
+        before backward, and h before c.
+
+    Raises:
+        ValueError: For an argument that the weights decide, such as `units`; for `stateful`; and
+            for weights that run backwards, unless one layer is given `go_backwards=True`.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_rnn import weights
+
+        w = weights.from_cudnn(np.linspace(-1, 1, 42, dtype="float32"), "gru", 3, 2)
+        layer = weights.to_keras(w, return_sequences=True)
+        assert tuple(layer(np.ones((8, 5, 3), "float32")).shape) == (8, 5, 2)
+        ```
     """
     import keras
 
@@ -76,10 +120,28 @@ def to_keras(w: RNNWeights, **layer_arguments: Any) -> Any:
 
 
 def assign(layer_or_layers: Any, w: RNNWeights) -> None:
-    """Copies `w` into built layers, whose kernels (F, G * H) and equations must match it.
+    """Copies weights into built layers, whose kernels (F, G * H) and equations must match them.
 
-    Takes what `from_keras` takes, or a model whose recurrent layers, in order, are those of `w`.
-    If anything does not match, nothing is changed.
+    Args:
+        layer_or_layers: A layer, a cell or a list, as `from_keras` takes them; or a model whose
+            recurrent layers, in order, are those of `w`. Its other layers stay as they are.
+        w: The weights.
+
+    Raises:
+        ValueError: If the number of layers, a size or an equation differs. Nothing is changed.
+        TypeError: If it is given another kind of layer.
+
+    Example:
+        ```python
+        import keras
+        import numpy as np
+
+        from keras_rnn import weights
+
+        w = weights.from_cudnn(np.linspace(-1, 1, 42, dtype="float32"), "gru", 3, 2)
+        model = keras.Sequential([keras.Input((None, 3)), keras.layers.GRU(2)])
+        weights.assign(model, w)
+        ```
     """
     if w.reverse and w.num_layers > 1:
         raise ValueError(
@@ -95,7 +157,7 @@ def assign(layer_or_layers: Any, w: RNNWeights) -> None:
             f"{len(found)} with {found}. Pick the layers with `get_layer`, and pass them as a list."
         )
     updates = [
-        (cell, _fitted(cell, w, _to_keras_arrays(w, arrays, use_bias=True)))
+        (cell, _fitted(cell, w, to_keras_arrays(w, arrays, use_bias=True)))
         for cells, directions in zip(stack, core.layers_of(w), strict=True)
         for cell, arrays in zip(cells, directions, strict=True)
     ]
@@ -123,7 +185,7 @@ def from_keras_arrays(cell: str, arrays: Sequence[Array]) -> Canonical:
     return core.canonical(core.reordered(in_keras_order, _ORDER[cell], GATE_ORDER[cell]))
 
 
-def _to_keras_arrays(w: RNNWeights, arrays: Canonical, use_bias: bool) -> list[Array]:
+def to_keras_arrays(w: RNNWeights, arrays: Canonical, use_bias: bool) -> list[Array]:
     """In at least float32, which is exact and loses less in the sum of the biases."""
     w_input, w_recur, b_input, b_recur = map(core.widened, _in_keras_order(w.cell, arrays))
     if w.reset_after:
@@ -307,7 +369,7 @@ def _built_layers(w: RNNWeights, home: Any, names: list[Any], given: dict[str, A
         if w.bidirectional:
             layer = home.Bidirectional(layer, dtype=arguments["dtype"], name=name)
         layer.build((None, None, directions[0].w_input.shape[1]))
-        layer.set_weights([a for d in directions for a in _to_keras_arrays(w, d, own["use_bias"])])
+        layer.set_weights([a for d in directions for a in to_keras_arrays(w, d, own["use_bias"])])
         stack.append(layer)
     return stack
 

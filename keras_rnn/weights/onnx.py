@@ -53,10 +53,33 @@ _LONGEST_SHAPE = 64  # shape inference needs the values of shapes and axes, not 
 
 
 def from_onnx(model: Any, name: str | Sequence[str] | None = None) -> RNNWeights:
-    """Reads a GRU, RNN or LSTM node, with W (D, G * H, F), from an `onnx.ModelProto`.
+    """Reads a GRU, RNN or LSTM node, with W (D, G * H, F), from an ONNX model.
 
-    `name` is the node's, and is needed where there are several; a list of names gives those nodes
-    as one stack. Nodes may be in subgraphs, and their weights computed from constants.
+    Nodes may be in subgraphs, and their weights computed from constants.
+
+    Args:
+        model: An `onnx.ModelProto`. For a file, use `load`.
+        name: The node's; needed where there are several. A list gives those nodes as one stack.
+
+    Returns:
+        The node's weights and equations.
+
+    Raises:
+        ValueError: If `name` picks no single node, the model does not hold its weights, or it has
+            what no other format does, such as peepholes.
+        TypeError: If `model` is no `ModelProto`.
+        ImportError: If onnx is not installed.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_rnn import weights
+
+        w = weights.from_cudnn(np.linspace(-1, 1, 42, dtype="float32"), "gru", 3, 2)
+        model = weights.to_onnx(w)  # or onnx.load("model.onnx")
+        assert weights.from_onnx(model).hidden_size == 2
+        ```
     """
     if not isinstance(model, require("onnx", "An ONNX model").ModelProto):
         raise TypeError(
@@ -66,7 +89,27 @@ def from_onnx(model: Any, name: str | Sequence[str] | None = None) -> RNNWeights
 
 
 def to_onnx(w: RNNWeights) -> Any:
-    """An `onnx.ModelProto` that maps x (B, T, F) to y (B, T, D * H), in the dtype of `w`."""
+    """Makes an ONNX model with one GRU, RNN or LSTM node for each layer.
+
+    Args:
+        w: The weights.
+
+    Returns:
+        An `onnx.ModelProto` that maps "x" (B, T, F) to "y" (B, T, D * H), in the dtype of `w`.
+
+    Raises:
+        ImportError: If onnx is not installed.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_rnn import weights
+
+        w = weights.from_cudnn(np.linspace(-1, 1, 42, dtype="float32"), "gru", 3, 2)
+        assert "GRU" in [node.op_type for node in weights.to_onnx(w).graph.node]
+        ```
+    """
     onnx = require("onnx", "An ONNX model")
     helper = onnx.helper
     width = w.hidden_size * (1 + w.bidirectional)

@@ -32,7 +32,7 @@ _POSITION = r"layer(_with_weights)?-\d+|(_operations|_layers)/\d+"  # of a layer
 _BY_POSITION = re.compile(rf"(^|/)({_POSITION})(/layer)*$")
 _SCOPE = re.compile(
     r"(?s)(?P<layer>.*?)(?:/(?P<direction>(?P<side>forward|backward)_[^/]*))?"
-    r"(?P<stack>/stacked_rnn_cells[^/]*)?(?:/[^/]*cell(?:_\d+)*)?"
+    r"(?P<stack>/stacked_rnn_cells[^/]*)?(?:/[^/]*_wrapper[_\d]*)*(?:/[^/]*cell[_\d]*)?"
 )
 _CUSTOM: Entry = {"class_name": "cell wrapper", "config": {}}
 
@@ -52,7 +52,7 @@ def open_objects(folder: Path) -> Catalog:
 
 
 def _catalog(graph: ObjectGraph, metadata: dict[int, dict[str, Any]]) -> Catalog:
-    objects = _Objects(graph, metadata)
+    objects = Objects(graph, metadata)
     layers = list(objects.layers())
     unread = dict.fromkeys(graph.tensor_keys(), TRAINING_STATE)
     unread |= {variable.key: objects.label(node) for node, variable in objects.weights.items()}
@@ -119,20 +119,20 @@ def _saved_cell(checkpoint: Checkpoint, keys: list[str], extras: Sequence[str]) 
     return SavedCell(shapes, lambda: list(map(checkpoint.read, keys)), extras, keys=keys)
 
 
-class _Objects:
+class Objects:
     """The part of an object graph that is a model, without its optimizers, metrics and states."""
 
     def __init__(self, graph: ObjectGraph, metadata: dict[int, dict[str, Any]]) -> None:
         self._graph, self._metadata = graph, metadata
         self._children = [graph.children(node) for node in range(len(graph))]
-        self._parents: dict[int, tuple[int, str]] = {}
+        self.parents: dict[int, tuple[int, str]] = {}
         self._walk([ROOT], lambda name: not _LISTS.fullmatch(name) and not _is_no_weight(name))
         # What only a list holds is a weight too, unless it is also a state or a metric.
-        named = [ROOT, *self._parents]
+        named = [ROOT, *self.parents]
         aside = [c for n in named for name, c in self._children[n].items() if _is_no_weight(name)]
-        self._aside = self._below(aside, self._parents.keys() | {ROOT})
+        self._aside = self._below(aside, self.parents.keys() | {ROOT})
         self._walk(named, lambda name: not _is_no_weight(name), self._aside)
-        self._order = {node: rank for rank, node in enumerate([ROOT, *self._parents])}
+        self._order = {node: rank for rank, node in enumerate([ROOT, *self.parents])}
         self.weights = {
             node: Variable(graph.variable_name(node), key)
             for node in self._order
@@ -153,7 +153,7 @@ class _Objects:
         # A model may keep a direction under an attribute of its own too, and so list it first.
         sides = {self._children[node].get(side) for node in found for side in _SIDES}
         for node in sorted(
-            found.keys() - sides, key=lambda n: [self._order[step] for step in self._way_to(n)]
+            found.keys() - sides, key=lambda n: [self._order[step] for step in self.way_to(n)]
         ):
             yield self._layer(node, found[node])
 
@@ -182,7 +182,7 @@ class _Objects:
             for name, child in self._children[node].items():
                 if child not in closed and is_followed(name) and not self._is_optimizer(child):
                     closed.add(child)
-                    self._parents[child] = node, name
+                    self.parents[child] = node, name
                     queue.append(child)
 
     def _below(self, starts: Iterable[int], avoided: Iterable[int]) -> set[int]:
@@ -200,15 +200,15 @@ class _Objects:
         is_keras_optimizer = names >= {"iter", "decay"} or names >= {"iterations", "_variables"}
         return is_keras_optimizer or "_iterations" in names or self._graph.has_slots(node)
 
-    def _way_to(self, node: int) -> list[int]:
+    def way_to(self, node: int) -> list[int]:
         way = []
         while node != ROOT:
             way.append(node)
-            node = self._parents[node][0]
+            node = self.parents[node][0]
         return way[::-1]
 
     def _path(self, node: int) -> str:
-        return "/".join(self._parents[step][1] for step in self._way_to(node))
+        return "/".join(self.parents[step][1] for step in self.way_to(node))
 
     def _roles(self, node: int) -> list[int]:
         """The variables of a cell; none for another object. A CuDNNGRU is its own cell."""
@@ -218,7 +218,7 @@ class _Objects:
 
     def _form(self, node: int) -> list[list[list[int]]]:
         """[direction][depth], each the wrappers of a cell and then the cell; or nothing."""
-        children, entry = self._children[node], self._entry(node)
+        children, entry = self._children[node], self.entry(node)
         if self._roles(node):
             return [[[node]]]
         # A model around a cell has the attributes of a layer. Only a config tells them apart.
@@ -246,7 +246,7 @@ class _Objects:
         """Keras 2 records its version for a model, even one without a config, and for no layer."""
         return "keras_version" in self._metadata.get(node, {})
 
-    def _entry(self, node: int) -> Entry | None:
+    def entry(self, node: int) -> Entry | None:
         record = self._metadata.get(node)
         if key := self._graph.keys(node).get("OBJECT_CONFIG_JSON"):  # until TensorFlow 2.1
             record = record or json.loads(bytes(self._graph.read(key)) or "null")
@@ -255,7 +255,7 @@ class _Objects:
 
     def _layer(self, node: int, form: list[list[list[int]]]) -> SavedLayer:
         used = {role for side in form for chain in side for role in self._roles(chain[-1])}
-        around = {ROOT, *self._way_to(node)}  # a layer may refer to its model
+        around = {ROOT, *self.way_to(node)}  # a layer may refer to its model
 
         def others(part: int) -> list[str]:
             inside = self._below([part], (around - {part}) | self._aside) - used
@@ -267,7 +267,7 @@ class _Objects:
             return cell._replace(entry=_CUSTOM) if chain[1:] else cell
 
         cells = [list(map(saved, side)) for side in form]
-        entry, path = self._entry(node), self._path(node)
+        entry, path = self.entry(node), self._path(node)
         keras_name = keras_config.layer_name(entry) if entry else self._scope_name(node, form)
         if keras_name and (position := _BY_POSITION.search(path)):
             name, full_name = keras_name, path[: position.end(1)] + keras_name

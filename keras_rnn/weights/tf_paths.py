@@ -23,9 +23,12 @@ def saved_model_folder(path: Path) -> Path | None:
     """The SavedModel that `path` is, or is part of."""
     if _has_graph(path):
         return path
-    if _MEMBER.sub("", path.name) == "variables" and path.absolute().parent.name == "variables":
-        path = path.parent if path.parent.name else path.absolute().parent
-    return path.parent if path.name in _IN_A_SAVED_MODEL and _has_graph(path.parent) else None
+    whole, steps = path.absolute(), 1
+    if _MEMBER.sub("", whole.name) == "variables" and whole.parent.name == "variables":
+        whole, steps = whole.parent, 2
+    if whole.name not in _IN_A_SAVED_MODEL or not _has_graph(whole.parent):
+        return None
+    return path.parents[steps - 1] if len(path.parents) >= steps else whole.parent
 
 
 def variables_prefix(saved_model: Path) -> Path:

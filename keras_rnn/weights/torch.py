@@ -38,11 +38,32 @@ class _Module(NamedTuple):
 def from_torch(
     state_dict: Any, name: str | None = None, *, activation: str | None = None
 ) -> RNNWeights:
-    """Reads an `nn.GRU`, `nn.RNN`, `nn.LSTM` or one of their cells from a state_dict.
+    """Reads an `nn.GRU`, `nn.RNN`, `nn.LSTM` or one of their cells, alone or inside a model.
 
-    The values are tensors or arrays, such as weight_ih_l0 (G * H, F); a checkpoint that holds
-    state_dicts will do too. With several modules, `name` is the prefix of one, as "encoder.gru".
-    `activation` is the `nonlinearity` of an `nn.RNN`; left out, "tanh" is assumed with a warning.
+    Args:
+        state_dict: A module; its state_dict, with tensors or arrays such as weight_ih_l0
+            (G * H, F); or a checkpoint that holds state_dicts. For a file, use `load`.
+        name: The prefix of the recurrent module, as "encoder.gru"; needed where there are several.
+        activation: The `nonlinearity` of an `nn.RNN`. A module tells it. For a state_dict, "tanh"
+            is assumed with a warning.
+
+    Returns:
+        The module's weights and equations.
+
+    Raises:
+        ValueError: If `name` picks no single module, `activation` is not the module's, or the
+            module has weights that a stock one lacks, such as a projection.
+        TypeError: If `state_dict` is neither a module nor a mapping.
+
+    Example:
+        ```python
+        import torch
+
+        from keras_rnn import weights
+
+        model = torch.nn.ModuleDict({"rnn": torch.nn.RNN(3, 4, nonlinearity="relu")})
+        assert weights.from_torch(model, "rnn").activation == "relu"
+        ```
     """
     activations = {}
     if hasattr(state_dict, "named_modules"):
@@ -60,9 +81,28 @@ def from_torch(
 
 
 def to_torch(w: RNNWeights) -> dict[str, Any]:
-    """The state_dict of the matching `nn.GRU`, `nn.RNN` or `nn.LSTM`.
+    """Makes the state_dict of the matching `nn.GRU`, `nn.RNN` or `nn.LSTM`.
 
-    It has tensors weight_ih_l0 (G * H, F), weight_hh_l0 (G * H, H) and so on, in the dtype of `w`.
+    Args:
+        w: The weights.
+
+    Returns:
+        Tensors weight_ih_l0 (G * H, F), weight_hh_l0 (G * H, H) and so on, in the dtype of `w`.
+
+    Raises:
+        ValueError: If PyTorch has no layer with the equations of `w`.
+        ImportError: If PyTorch is not installed.
+
+    Example:
+        ```python
+        import numpy as np
+        import torch
+
+        from keras_rnn import weights
+
+        w = weights.from_cudnn(np.linspace(-1, 1, 42, dtype="float32"), "gru", 3, 2)
+        torch.nn.GRU(3, 2).load_state_dict(weights.to_torch(w))
+        ```
     """
     torch = require("torch", "A PyTorch state_dict")
     dtype = getattr(torch, w.dtype.name)
@@ -104,7 +144,7 @@ def find_layers(checkpoint: Any, activations: Mapping[str, Any] | None = None) -
     The keys that lead to a state_dict are part of a name only where the name needs them.
     `activations` has the `nonlinearity` of live modules, by their prefix.
     """
-    mappings = list(_mappings(checkpoint, (), set()))
+    mappings = list(mappings_in(checkpoint, (), set()))
     found = [
         (container, name, module)
         for container, state_dict in mappings
@@ -114,7 +154,7 @@ def find_layers(checkpoint: Any, activations: Mapping[str, Any] | None = None) -
         (container, key): ".".join((*container, key))
         for container, state_dict in mappings
         for key, value in state_dict.items()
-        if _is_array(value)
+        if holds_array(value)
     }
 
     def read(container: tuple[str, ...], name: str, module: _Module, hints: Hints) -> RNNWeights:
@@ -133,7 +173,7 @@ def find_layers(checkpoint: Any, activations: Mapping[str, Any] | None = None) -
     return catalog.catalog_of(readers, unread)
 
 
-def _mappings(
+def mappings_in(
     node: Any, container: tuple[str, ...], seen: set[int]
 ) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
     """Each mapping in a checkpoint, with the keys that lead to it."""
@@ -143,12 +183,12 @@ def _mappings(
     if isinstance(node, Mapping):
         yield container, {str(key): value for key, value in node.items()}
     for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
-        yield from _mappings(value, (*container, str(key)), seen)
+        yield from mappings_in(value, (*container, str(key)), seen)
 
 
 def _modules(state_dict: dict[str, Any]) -> dict[str, _Module]:
     """By prefix. A module without one is the whole state_dict, so all tensors are its own."""
-    matches = [_KEY.fullmatch(key) for key, value in state_dict.items() if _is_array(value)]
+    matches = [_KEY.fullmatch(key) for key, value in state_dict.items() if holds_array(value)]
     names = {match["module"] for match in matches if match}
     modules: dict[str, _Module] = {}
     owners = {}
@@ -163,7 +203,7 @@ def _modules(state_dict: dict[str, Any]) -> dict[str, _Module]:
             pieces[piece], owners[key] = (key, state_dict[key]), name
     for key, value in state_dict.items():
         prefixes = [key[: dot.start()] for dot in re.finditer(r"\.", key)]
-        if _is_array(value) or key.endswith("_extra_state"):  # and not an epoch or a score
+        if holds_array(value) or key.endswith("_extra_state"):  # and not an epoch or a score
             prefixes.append("")
         for name in prefixes:
             if name in modules and owners.get(key) != name:
@@ -171,12 +211,12 @@ def _modules(state_dict: dict[str, Any]) -> dict[str, _Module]:
     return modules
 
 
-def _is_array(value: Any) -> bool:
+def holds_array(value: Any) -> bool:
     is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
     return is_array or isinstance(value, functools.partial)
 
 
-def _array(key: str, value: Any) -> Array:
+def as_array(key: str, value: Any) -> Array:
     if callable(value):
         return value()
     if not hasattr(value, "detach"):
@@ -195,7 +235,7 @@ def _read_module(module: _Module, nonlinearity: Any, hints: Hints) -> RNNWeights
         key = name + suffix(layer, direction)
         if not (pieces := module.arrays.get((name, layer, direction))):
             raise ValueError(f"{key} is missing: the state_dict is incomplete.")
-        return _parameter(key, {piece: _array(*entry) for piece, entry in pieces.items()})
+        return from_pieces(key, {piece: as_array(*entry) for piece, entry in pieces.items()})
 
     names = {name for name, _, _ in module.arrays}
     stack = gathered(module.arrays, _NAMES if names & set(_NAMES[2:]) else _NAMES[:2], array)
@@ -212,7 +252,7 @@ def _read_module(module: _Module, nonlinearity: Any, hints: Hints) -> RNNWeights
     return hints.settle(cell, stack, guessed=left_open(cell))
 
 
-def _parameter(key: str, pieces: dict[str, Array]) -> Array:
+def from_pieces(key: str, pieces: dict[str, Array]) -> Array:
     """PyTorch may store it in pieces, under `key` plus a suffix. This is its value in `eval()`."""
     if pieces.keys() - {""} == {"_raw"}:  # weight dropout; a plain copy may have been dropped from
         return pieces["_raw"]

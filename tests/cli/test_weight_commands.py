@@ -113,7 +113,7 @@ def test_convert_reports_each_check(cli, name):
         "safetensors" if name == "safetensors" else runtime.package if runtime else "numpy"
     )
     lines = cli(f"convert model.pt out --name encoder --to {name}").splitlines()
-    differences = {line.split(", ")[1].split(":")[0]: float(line.split()[-1]) for line in lines[1:]}
+    differences = {line.split(", ")[1].split(":")[0]: float(line.split()[-1]) for line in lines[2:]}
     assert list(differences) == ["read back", *([runtime.title] if runtime else [])]
     assert differences["read back"] < 1e-12
     assert max(differences.values()) < 1e-5

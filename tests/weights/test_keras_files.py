@@ -82,7 +82,7 @@ def test_what_weights_alone_do_not_tell(framework, tmp_path):
             weights.load(path)
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            assert_close(weights.load(path, **hints).run(X), model(X))
+            assert_close(weights.load(path, **hints, reverse=False).run(X), model(X))
     for path in whole_models(model, tmp_path):
         assert_close(weights.load(path).run(X), model(X))
         with pytest.raises(
@@ -116,6 +116,33 @@ def test_nested_models_and_wrappers(framework, tmp_path):
             ("lstm", 1, True),
             ("rnn", 1, False),
         ]
+
+
+def test_weights_alone_do_not_tell_direction_or_merge_mode(framework, tmp_path):
+    backwards = framework.layers.GRU(3, go_backwards=True, return_sequences=True)
+    summed = framework.layers.Bidirectional(framework.layers.GRU(2, return_sequences=True), "sum")
+    usual = {"activation": "tanh", "recurrent_activation": "sigmoid"}
+    for path in weights_only(chain(framework, backwards, summed), tmp_path):
+        one, two = sorted(found := weights.load_all(path), key=lambda n: found[n].bidirectional)
+        with pytest.warns(UserWarning, match="Assumed reverse=False, .*direction.*go_backwards"):
+            weights.load(path, one, **usual)
+        with pytest.warns(UserWarning, match="Assumed merge_mode='concat', .*--merge-mode"):
+            weights.load(path, two, **usual)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            w = weights.load(path, one, **usual, reverse=True)
+            assert_close(w.run(X)[:, ::-1], backwards(X))
+            assert weights.load(path, two, **usual, merge_mode="concat").bidirectional
+            with pytest.raises(ValueError, match=f"merge_mode='sum'.*'{two}/forward'"):
+                weights.load(path, two, merge_mode="sum")
+            sides = [weights.load(path, f"{two}/{s}", **usual) for s in ("forward", "backward")]
+            assert_close(sum(w.run(X) for w in sides), summed(X))
+    model = chain(framework, framework.layers.Bidirectional(framework.layers.GRU(2)))
+    model.save(path := str(tmp_path / "model.keras"))
+    with pytest.raises(ValueError, match="its merge_mode is concat"):
+        weights.load(path, merge_mode="sum")
+    with pytest.raises(ValueError, match="`merge_mode` must be one of"):
+        weights.load(path, merge_mode="add")
 
 
 def test_time_distributed(framework, tmp_path):
@@ -341,5 +368,5 @@ def test_cudnn_layers_read_as_tf_keras_reads_them(kind, columns, tmp_path):
     model = keras_model(pytest.importorskip("tf_keras"), Case(kind))
     model.load_weights(str(tmp_path / "w.h5"))
     w = weights.load(tmp_path / "w.h5")
-    assert not w.assumed
+    assert w.assumed == {"reverse": False}
     assert_close(w.run(X), model(X))

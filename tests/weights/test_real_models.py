@@ -25,6 +25,7 @@ MODELS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:Assumed merge_mode")
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.slow
 def test_outputs(model, fused_calls):
@@ -34,7 +35,7 @@ def test_outputs(model, fused_calls):
     names = [layer["name"] for layer in meta["recurrent_layers"]]
     assert list(weights.load_all(folder / meta["file"])) == names
     w = weights.load(folder / meta["file"], meta["expected"]["layer"])
-    assert not w.assumed
+    assert w.assumed == ({"merge_mode": "concat"} if model == "deepzip-cudnngru" else {})
     with np.load(folder / "expected.npz") as expected:
         for function in (w.run, weights.to_keras(w, return_sequences=True)):
             np.testing.assert_allclose(function(expected["x"]), expected["y"], rtol=0, atol=1e-4)
@@ -58,7 +59,9 @@ def test_deepzip_predicts_its_sequence():
     embedding, *head = others.values()
     grus = [keras_rnn.Bidirectional(keras_rnn.GRU(32, return_sequences=s)) for s in (True, False)]
     model = keras.Sequential([keras.Input((64,)), embedding, *grus, *head])
-    weights.assign(model, weights.load(path, ["bidirectional_1", "bidirectional_2"]))
+    weights.assign(
+        model, weights.load(path, ["bidirectional_1", "bidirectional_2"], merge_mode="concat")
+    )
     with h5py.File(path) as file:
         for name, layer in others.items():
             layer.set_weights([file[name][key][()] for key in file[name].attrs["weight_names"]])

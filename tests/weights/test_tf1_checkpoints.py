@@ -127,8 +127,23 @@ def test_refusals(tmp_path):
     (index := tmp_path / "model.ckpt-7.index").write_bytes(index.read_bytes()[:-9])
     with pytest.raises(ValueError, match="truncated"):
         weights.load(prefix)
-    with pytest.raises(ValueError, match="TensorFlow 2"):
-        weights.load(tf.train.Checkpoint(v=tf.Variable(1.0)).save(str(tmp_path / "new")))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_keras_layers_in_a_checkpoint_and_a_saved_model(tmp_path):
+    layers, x = pytest.importorskip("tf_keras").layers, Case("gru").x
+    with tf.Graph().as_default(), tf1.Session() as session:
+        gru = layers.GRU(
+            2, recurrent_activation="hard_sigmoid", reset_after=False, return_sequences=True
+        )
+        y = layers.Bidirectional(gru, name="both")(inputs := tf1.placeholder("float32", x.shape))
+        variables = enumerate(tf1.global_variables())
+        session.run([v.assign(normal(*v.shape, seed=n) / 2) for n, v in variables])
+        expected = session.run(y, {inputs: x})
+        prefix = tf1.train.Saver().save(session, str(tmp_path / "model"))
+        tf1.saved_model.simple_save(session, str(tmp_path / "saved"), {"x": inputs}, {"y": y})
+    for path in (prefix, tmp_path / "saved"):
+        assert_close(weights.load(path, "both").run(x), expected)
 
 
 def test_a_cell_with_further_variables(tmp_path):

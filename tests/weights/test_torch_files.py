@@ -140,6 +140,23 @@ def test_the_nonlinearity_is_assumed_aloud():
         weights.from_torch(torch_module(GRU).state_dict(), activation="relu")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_module_tells_its_nonlinearity():
+    modules = {kind: torch_module(Case(kind, layers=2)) for kind in ("relu", "tanh", "lstm")}
+    cell = torch.nn.RNNCell(3, 4, nonlinearity="relu")
+    parts = {"cell": cell, "again": modules["relu"], "head": torch.nn.Linear(4, 1)}
+    model = torch.nn.Sequential(torch.nn.ModuleDict(modules | parts))
+    for name, module in (modules | {"again": modules["relu"]}).items():
+        for w in (weights.from_torch(module), weights.from_torch(model, name)):
+            assert_close(w.run(GRU.x), torch_output(module, GRU.x))
+    first_step = cell(torch.tensor(GRU.x[:, 0]))
+    assert_close(weights.from_torch(model, "0.cell").run(GRU.x)[:, 0], first_step)
+    with pytest.raises(ValueError, match="its activation is relu"):
+        weights.from_torch(cell, activation="tanh")
+    with pytest.raises(TypeError, match="a module or a mapping"):
+        weights.from_torch("model.pt")
+
+
 def test_unreadable_modules_do_not_hide_the_others(tmp_path):
     custom = parametrize.register_parametrization(
         torch_module(GRU), "weight_ih_l0", torch.nn.Tanh()
