@@ -28,6 +28,7 @@ _NO_WEIGHTS = re.compile(
     r"optimizer|save_counter|_?states|_?(layer_)?metrics|_(compile|loss)_\w+|_random_generator"
     r"|seed_generator"
 )
+_KERAS_3_STATES = "seed_generator_state", "/rnn_state"  # it exports them among its weights
 _POSITION = r"layer(_with_weights)?-\d+|(_operations|_layers)/\d+"  # of a layer in its model
 _BY_POSITION = re.compile(rf"(^|/)({_POSITION})(/layer)*$")
 _SCOPE = re.compile(
@@ -137,7 +138,7 @@ class Objects:
             node: Variable(graph.variable_name(node), key)
             for node in self._order
             if (key := graph.keys(node).get("VARIABLE_VALUE"))
-            and not graph.variable_name(node).endswith("seed_generator_state")
+            and not graph.variable_name(node).endswith(_KERAS_3_STATES)
         }
 
     def layers(self) -> Iterator[SavedLayer]:
@@ -170,8 +171,8 @@ class Objects:
         attributes = {name for children in self._children for name in children}
         if self._metadata or attributes & {"layer-0", "keras_api", "state_spec"}:
             return KerasVersion((2, 4), in_tensorflow=True)
-        seeds = (self._graph.variable_name(n).endswith("seed_generator_state") for n in self._order)
-        return KerasVersion((3,), is_certain="_inbound_nodes" in attributes or any(seeds))
+        states = (self._graph.variable_name(n).endswith(_KERAS_3_STATES) for n in self._order)
+        return KerasVersion((3,), is_certain="_inbound_nodes" in attributes or any(states))
 
     def _walk(
         self, starts: list[int], is_followed: Callable[[str], bool], avoided: Iterable[int] = ()

@@ -265,9 +265,9 @@ def test_what_keras_3_exports(tmp_path):
         "stack": keras.layers.RNN(
             [keras.layers.LSTMCell(3) for _ in "ab"], name="stack", **options
         ),
-        "plain": keras.layers.SimpleRNN(3, use_bias=False, name="plain", **options),
+        "plain": keras.layers.SimpleRNN(3, use_bias=False, stateful=True, name="plain", **options),
     }
-    x = keras.Input((4, 3))
+    x = keras.Input((4, 3), batch_size=2)
     model = randomize(keras.Model(x, [keras.layers.Dense(1)(one(x)) for one in parts.values()]))
     model.export(tmp_path / "saved", verbose=False)
     model.compile("adam", "mse")
@@ -276,11 +276,12 @@ def test_what_keras_3_exports(tmp_path):
     assert sorted(weights.load_all(tmp_path / "saved")) == sorted(parts)
     for name, layer in parts.items():
         hints = {"recurrent_activation": "hard_sigmoid"} if name == "both" else {}
+        expected = layer(X)
         # TensorFlow does not track the cells of a stack of Keras 3.
         for path in [tmp_path / "saved/saved_model.pb"] + [prefix] * (name != "stack"):
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "Left out|Assumed Keras 3")
-                assert_close(weights.load(path, name, **hints).run(X), layer(X))
+                assert_close(weights.load(path, name, **hints).run(X), expected)
 
 
 def test_a_list_of_variables_with_repeated_names(tmp_path):
