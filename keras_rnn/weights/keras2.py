@@ -19,10 +19,19 @@ from keras_rnn.weights.guards import Dataset
 from keras_rnn.weights.keras_config import Entry, KerasVersion, SavedCell, SavedLayer, layer_name
 from keras_rnn.weights.keras_layers import to_cudnn_layer_arrays
 
+OWN_WEIGHTS = "top_level_model_weights"  # the group of those that are in no layer
 _ROLES = ["kernel", "recurrent_kernel", "bias"]
 # Keras 1 has W, U and b for each gate, and an LSTM's gates in the order i, g, f, o.
 _KERAS1_WEIGHT = re.compile(r"(.*)_([WUb])(?:_[zrhicfo])?(?:_\d+)?(?::\d+)?|()(param)_\d+")
 _KERAS1_GATES = {3: [0], 9: [0, 1, 2], 12: [0, 2, 1, 3]}
+
+
+class Contents(NamedTuple):
+    groups: dict[str, dict[str, Dataset]]  # for each layer, its weights by their paths, in order
+    entries: dict[str, Entry]  # by layer; none in a file of weights alone
+    version: KerasVersion
+    backend: str | None
+    datasets: list[Dataset]  # the optimizer's too
 
 
 class _FoundCell(NamedTuple):
@@ -33,27 +42,38 @@ class _FoundCell(NamedTuple):
 
 def is_keras2(path: Path) -> bool:
     with guards.open_hdf5(path) as file:
-        return "model_weights" in list(file) or bool(_names(file, "layer_names"))
+        return "model_weights" in list(file) or bool(names_in(file, "layer_names"))
 
 
-def open_layers(resources: ExitStack, path: Path) -> Catalog:
+def open_contents(resources: ExitStack, path: Path) -> Contents:
     file = resources.enter_context(guards.open_hdf5(path))
     members = guards.hdf5_members(file)
     prefix = "model_weights/" * ("model_weights" in members)
     root = members.get("model_weights", file)
-    recorded = root.attrs.get("keras_version", file.attrs.get("keras_version", "1"))
+    told = {**_told(file), **_told(root)}
     model = json.loads(guards.hdf5_text(file.attrs.get("model_config", "null")))
-    entries = {layer_name(entry): entry for entry in keras_config.sublayers(model)} if model else {}
-    unread = {one.name: TRAINING_STATE for one in members.values() if guards.is_dataset(one)}
-    layers: list[SavedLayer] = []
-    for group in _names(root, "layer_names"):
+    groups = {}
+    for group in names_in(root, "layer_names") + [OWN_WEIGHTS] * (prefix + OWN_WEIGHTS in members):
         # HDF5 sorts its members by name, so only `weight_names` has their order.
-        paths = _names(members[prefix + group], "weight_names")
-        datasets = {path: members[f"{prefix}{group}/{path}"] for path in paths}
+        paths = names_in(members[prefix + group], "weight_names")
+        groups[group] = {path: members[f"{prefix}{group}/{path}"] for path in paths}
+    return Contents(
+        groups,
+        {layer_name(entry): entry for entry in keras_config.sublayers(model)} if model else {},
+        KerasVersion.parse(told.get("keras_version", "1")),
+        told.get("backend"),
+        list(filter(guards.is_dataset, members.values())),
+    )
+
+
+def open_layers(resources: ExitStack, path: Path) -> Catalog:
+    contents = open_contents(resources, path)
+    unread = {dataset.name: TRAINING_STATE for dataset in contents.datasets}
+    layers: list[SavedLayer] = []
+    for group, datasets in contents.groups.items():
         unread |= {dataset.name: _label(group, path) for path, dataset in datasets.items()}
-        layers += _layers_in(group, datasets, entries.get(group))
-    version = KerasVersion.parse(guards.hdf5_text(recorded))
-    return keras_config.saved_catalog(layers, version, unread)
+        layers += _layers_in(group, datasets, contents.entries.get(group))
+    return keras_config.saved_catalog(layers, contents.version, unread)
 
 
 def write_cudnn(w: RNNWeights, path: Path) -> None:
@@ -80,7 +100,12 @@ def write_cudnn(w: RNNWeights, path: Path) -> None:
     path.write_bytes(content.getbuffer())
 
 
-def _names(group: Any, attribute: str) -> list[str]:
+def _told(group: Any) -> dict[str, str]:
+    keys = filter(group.attrs.__contains__, ("keras_version", "backend"))
+    return {key: guards.hdf5_text(group.attrs[key]) for key in keys}
+
+
+def names_in(group: Any, attribute: str) -> list[str]:
     """A list in an attribute. Keras splits a long one over numbered attributes."""
     numbered = (f"{attribute}{n}" for n in itertools.count())
     parts = [attribute, *itertools.takewhile(group.attrs.__contains__, numbered)]
@@ -93,7 +118,7 @@ def _label(group: str, path: str) -> str:
 
 def _layers_in(group: str, datasets: dict[str, Dataset], entry: Entry | None) -> list[SavedLayer]:
     """A group is a layer, or a nested model with all its layers. `datasets` are in their order."""
-    found = _keras2_cells(datasets) or _keras1_cells(datasets)
+    found = _keras2_cells(datasets) or keras1_cells(datasets)
     in_cells = {path for one in found for path in one.paths}
     others = [path for path in datasets if path not in in_cells]
     if entry and keras_config.is_recurrent(entry):
@@ -170,7 +195,7 @@ def _keras2_cells(datasets: dict[str, Dataset]) -> list[_FoundCell]:
     return found
 
 
-def _keras1_cells(datasets: dict[str, Dataset]) -> list[_FoundCell]:
+def keras1_cells(datasets: dict[str, Dataset]) -> list[_FoundCell]:
     matches = filter(None, map(_KERAS1_WEIGHT.fullmatch, datasets))
     found = []
     for scope, run in itertools.groupby(matches, key=lambda match: match[1] or ""):

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_rnn.files import open_zip, scratch
 from keras_rnn.weights import guards, keras_config
@@ -21,27 +21,48 @@ from keras_rnn.weights.keras_layers import stock_model
 
 _WEIGHTS = "model.weights.h5"
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
-_TRAINING_STATE = re.compile(r"/(optimizer|metrics|_compile_\w+|_loss_tracker)/")
+TRAINING_PATH = re.compile(r"/(optimizer|metrics|_compile_\w+|_loss_tracker)/")
 _CELL = re.compile(r"(?P<layer>.+?)(?:/(?P<side>forward|backward)_layer)?/cell(/cells/[^/]+)?")
 
 
+class Contents(NamedTuple):
+    """Each by the path of an object, such as "layers/gru_1/cell"."""
+
+    variables: dict[str, list[Dataset]]
+    names: dict[str, str]
+    entries: dict[str, Entry]
+    version: KerasVersion
+
+
 def open_archive(resources: ExitStack, path: Path) -> Catalog:
+    return _find_layers(archive_contents(resources, path))
+
+
+def open_folder(resources: ExitStack, path: Path) -> Catalog:
+    return _find_layers(folder_contents(resources, path))
+
+
+def open_weights(resources: ExitStack, *shards: Path) -> Catalog:
+    return _find_layers(weights_contents(resources, *shards))
+
+
+def archive_contents(resources: ExitStack, path: Path) -> Contents:
     with open_zip(path) as archive:
         if _WEIGHTS not in archive.namelist():
             raise ValueError(f"The archive has no {_WEIGHTS}. Save it again with `model.save`.")
         config, metadata, weights = map(archive.read, ("config.json", "metadata.json", _WEIGHTS))
-    return _find_layers(resources, [io.BytesIO(weights)], config, metadata)
+    return _contents(resources, [io.BytesIO(weights)], config, metadata)
 
 
-def open_folder(resources: ExitStack, path: Path) -> Catalog:
+def folder_contents(resources: ExitStack, path: Path) -> Contents:
     """An archive's members unpacked, as `model.save(..., zipped=False)` leaves them."""
     config = path / "config.json"
     metadata, weights = (guards.beside(config, name) for name in ("metadata.json", _WEIGHTS))
-    return _find_layers(resources, [weights], config.read_bytes(), metadata.read_bytes())
+    return _contents(resources, [weights], config.read_bytes(), metadata.read_bytes())
 
 
-def open_weights(resources: ExitStack, *shards: Path) -> Catalog:
-    return _find_layers(resources, shards, config=b"null", metadata=b"{}")
+def weights_contents(resources: ExitStack, *shards: Path) -> Contents:
+    return _contents(resources, shards, config=b"null", metadata=b"{}")
 
 
 def write_archive(w: RNNWeights, path: Path) -> None:
@@ -56,14 +77,17 @@ def write_weights(w: RNNWeights, path: Path) -> None:
             path.write_bytes(archive.read(_WEIGHTS))
 
 
-def _find_layers(resources: ExitStack, shards: Any, config: bytes, metadata: bytes) -> Catalog:
+def _contents(resources: ExitStack, shards: Any, config: bytes, metadata: bytes) -> Contents:
     variables, names = _variables([resources.enter_context(guards.open_hdf5(s)) for s in shards])
     # Keras 2.13 to 2.15 wrote the same weight files as early Keras 3, without the layers' names.
     version = KerasVersion((3,), is_certain=bool(names))
     if recorded := json.loads(metadata).get("keras_version"):
         version = KerasVersion.parse(recorded)
-    entries = _entries(json.loads(config), names)
+    return Contents(variables, names, _entries(json.loads(config), names), version)
 
+
+def _find_layers(contents: Contents) -> Catalog:
+    variables, names, entries, version = contents
     known = names | {path: layer_name(entry) for path, entry in entries.items()}
     layers = []
     for path, (cells, others) in _cells_by_layer(variables, names).items():
@@ -76,12 +100,12 @@ def _find_layers(resources: ExitStack, shards: Any, config: bytes, metadata: byt
         for path, datasets in variables.items()
         for index, dataset in enumerate(datasets)
     }
-    unread |= {key: TRAINING_STATE for key in unread if _TRAINING_STATE.search(key)}
+    unread |= {key: TRAINING_STATE for key in unread if TRAINING_PATH.search(key)}
     return keras_config.saved_catalog(layers, version, unread)
 
 
 def _named_steps(path: str, names: dict[str, str]) -> list[str]:
-    steps = zip(_owners(path), path.split("/"), strict=True)
+    steps = zip(owners_of(path), path.split("/"), strict=True)
     return [names.get(owner, step) for owner, step in steps if step != "layers"]
 
 
@@ -110,7 +134,7 @@ def _cells_by_layer(
     cells: dict[str, list[str]] = {}  # each with its sublayers
     others = defaultdict(list)
     for path, datasets in variables.items():
-        owners = _owners(path)
+        owners = owners_of(path)
         # A subclassed model can keep a cell under any attribute, and step it by itself.
         is_called_cell = "cell" in f"{path.split('/')[-1]} {names.get(path)}"
         if outer := next(filter(cells.__contains__, owners), None):
@@ -132,9 +156,13 @@ def _cells_by_layer(
     }
 
 
-def _owners(path: str) -> list[str]:
+def owners_of(path: str) -> list[str]:
     """a, a/b and a/b/c for a/b/c."""
     return list(itertools.accumulate(path.split("/"), "{}/{}".format))
+
+
+def snake_case(class_name: str) -> str:
+    return _WORD_START.sub("_", class_name).lower()
 
 
 def _entries(model: Entry | None, names: dict[str, str]) -> dict[str, Entry]:
@@ -143,14 +171,15 @@ def _entries(model: Entry | None, names: dict[str, str]) -> dict[str, Entry]:
     for entry in keras_config.all_entries(model):
         by_name[layer_name(entry)].append(entry)
     unique = {path: by_name[name][0] for path, name in names.items() if len(by_name[name]) == 1}
-    return unique | dict(_entries_by_path(model, "") if model else ())
+    listed = dict(_entries_by_path(model, "") if model else ())
+    return listed | unique | listed  # in the model's order
 
 
 def _entries_by_path(entry: Entry, path: str) -> Iterator[tuple[str, Entry]]:
     """Keras files a model's layers under their class in snake case, with a counter for repeats."""
     uses: Counter[str] = Counter()
     for layer in keras_config.sublayers(entry):
-        key = _WORD_START.sub("_", keras_config.class_name(layer)).lower()
+        key = snake_case(keras_config.class_name(layer))
         own = f"{path}layers/{key}" + (f"_{uses[key]}" if uses[key] else "")
         uses[key] += 1
         if keras_config.unwrapped(layer) is not layer:

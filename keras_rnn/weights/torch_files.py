@@ -64,17 +64,37 @@ class _PlainMapping:
         return OrderedDict()
 
 
+class UnreadTensor(functools.partial[Array]):
+    """Reads an array of a safetensors file when it is called."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        file, key = self.args
+        return tuple(file.get_slice(key).get_shape())
+
+
 def open_safetensors(resources: ExitStack, *paths: Path) -> Catalog:
     """Only the recurrent arrays are read."""
+    return find_layers(safetensors_contents(resources, *paths))
+
+
+def open_pickled(resources: ExitStack, *paths: Path) -> Catalog:
+    return find_layers(pickled_contents(resources, *paths))
+
+
+def safetensors_contents(resources: ExitStack, *paths: Path) -> dict[str, UnreadTensor]:
     safetensors = require("safetensors", "A safetensors file")
     files = [resources.enter_context(safetensors.safe_open(path, "numpy")) for path in paths]
     keys = {key: file for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
-    return find_layers({key: functools.partial(_array, file, key) for key, file in keys.items()})
+    tensors = {key: UnreadTensor(_array, file, key) for key, file in keys.items()}
+    # Of tied weights, `save_model` keeps one, and notes {dropped key: kept key}.
+    notes = {key: text for file in files for key, text in (file.metadata() or {}).items()}
+    return {key: tensors[kept] for key, kept in notes.items() if kept in tensors} | tensors
 
 
-def open_pickled(_: ExitStack, *paths: Path) -> Catalog:
-    parts = list(map(_checkpoint, paths))
-    return find_layers({k: v for part in parts for k, v in part.items()} if parts[1:] else parts[0])
+def pickled_contents(_: ExitStack, *paths: Path) -> Any:
+    parts = [_checkpoint(path) for path in sorted(paths)]  # shards are numbered in their order
+    return {k: v for part in parts for k, v in part.items()} if parts[1:] else parts[0]
 
 
 def write_safetensors(w: RNNWeights, path: Path) -> None:

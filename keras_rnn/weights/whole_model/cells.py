@@ -1,0 +1,79 @@
+"""The values for a recurrent cell, provided that it has the equations of the source's."""
+
+from typing import Any
+
+from keras_rnn.weights import core
+from keras_rnn.weights.keras_config import SavedCell
+from keras_rnn.weights.keras_layers import to_keras_arrays, with_keras3_activations
+from keras_rnn.weights.whole_model.transfer import (
+    FUNCTIONS,
+    OLD_SLOPE,
+    RESCALED,
+    Transfer,
+    Values,
+    function_name,
+)
+
+_TORCH_ROLES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+
+
+def cell_values(transfer: Transfer, arrays: Values) -> Values:
+    target, version = transfer.target, transfer.source.keras
+    cell, kind, values = target.layer, str(target.kind), list(arrays.values())
+    ours: dict[str, Any] = {
+        name: function_name(getattr(cell, name)) for name in FUNCTIONS if hasattr(cell, name)
+    }
+    if kind == "gru":
+        ours["reset_after"] = cell.reset_after
+    entry = transfer.found.settings.get("cell")
+    saved = SavedCell([value.shape for value in values], lambda: values, entry=entry)
+    if transfer.is_from_keras2:
+        rescaled = [name for name in FUNCTIONS if ours.get(name) == "hard_sigmoid"]
+    else:
+        rescaled = []
+    if version and not saved.is_cudnn:
+        _compare(transfer, ours, *saved.equations(version))
+        if not rescaled:
+            return dict(zip(target.weights, values, strict=True))
+    else:
+        _compare(transfer, ours, _equations_of_cudnn(transfer, ours["activation"]), {})
+
+    if rescaled:
+        transfer.notes.append(RESCALED)
+    elif cell.use_bias and kind != "gru":
+        transfer.notes.append("two biases summed")
+    canonical = saved.arrays() if version else [arrays.get(role) for role in _TORCH_ROLES]
+    equations: dict[str, Any] = dict.fromkeys(rescaled, OLD_SLOPE)
+    w = core.RNNWeights(kind, [[canonical]], reset_after=ours.get("reset_after"), **equations)
+    w = with_keras3_activations(w)
+    converted = to_keras_arrays(w, core.layers_of(w)[0][0], cell.use_bias)
+    return dict(zip(target.weights, converted, strict=True))
+
+
+def _equations_of_cudnn(transfer: Transfer, activation: str) -> dict[str, Any]:
+    """Those are PyTorch's. Whether a simple RNN has relu, a state_dict leaves to the model."""
+    default = "relu" if (transfer.target.kind, activation) == ("rnn", "relu") else "tanh"
+    told = transfer.found.settings.get("activation", default)
+    return {"activation": told, "recurrent_activation": "sigmoid", "reset_after": True}
+
+
+def _compare(
+    transfer: Transfer, ours: dict[str, Any], known: dict[str, Any], defaults: dict[str, Any]
+) -> None:
+    for name, value in ours.items():
+        theirs = known.get(name, value)
+        if (value, theirs) == ("hard_sigmoid", OLD_SLOPE) or str(theirs).startswith("custom "):
+            continue
+        if value != theirs:
+            raise transfer.refusal(name, value, "hard_sigmoid" if theirs == OLD_SLOPE else theirs)
+    gates = ours.get("recurrent_activation"), defaults.get("recurrent_activation")
+    if gates == ("sigmoid", OLD_SLOPE):
+        transfer.doubt(
+            "has sigmoid gates, but the Keras that wrote the source had hard_sigmoid by default. "
+            'Unless the old code chose sigmoid, build it with recurrent_activation="hard_sigmoid".'
+        )
+    if "reset_after" in defaults and defaults["reset_after"] != ours["reset_after"]:
+        transfer.doubt(
+            f"has reset_after={ours['reset_after']}, which was not the default of the Keras that "
+            "wrote the source. Without biases, the file does not tell."
+        )

@@ -1,0 +1,292 @@
+"""Pairs the parts: by `names`, by kind and shape, by equal names, and last by order."""
+
+import dataclasses
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from keras_rnn.weights.catalog import natural_order
+from keras_rnn.weights.whole_model import naming
+from keras_rnn.weights.whole_model.fitting import Roles, fit
+from keras_rnn.weights.whole_model.naming import MOST_LISTED, Group
+from keras_rnn.weights.whole_model.parts import SIDES, Order, Part, Source, Step, spellings
+
+Fits = dict[tuple[Part, Part], Roles]
+
+
+class Pair(NamedTuple):
+    target: Part
+    found: Part
+    roles: Roles
+
+
+class Matching:
+    """All pairs, or a ValueError that says what is left over or ambiguous."""
+
+    def __init__(self, targets: list[Part], source: Source, names: naming.Names) -> None:
+        self._source = source
+        self.pairs: list[Pair] = []
+        self.guessed: list[Pair] = []  # by an order that need not be that of the calls
+        self._ambiguous: list[Pair] = []
+        groups, self.kept, self.left_out = naming.grouped(targets, source.parts, names)
+        left = [self._match(group) for group in groups]
+        used = {one.identity for pair in self.pairs for one in pair.found.weights.values()} - {None}
+        unfilled = [part for group in left for part in group.targets]
+        unused = [
+            part
+            for part in dict.fromkeys(part for group in left for part in group.found)
+            if not part.is_optional and any(w.identity not in used for w in part.weights.values())
+        ]
+        if unfilled or unused:
+            raise ValueError(_leftovers(unfilled, unused, source))
+        if self._ambiguous:
+            raise ValueError(
+                "Nothing was assigned: several layers have the same shapes, and their names and "
+                "order do not tell which is which. Say it with `names`. If this is right, pass "
+                f"names={as_names(self._ambiguous)}."
+            )
+        order = {id(w.variable): n for n, part in enumerate(targets) for w in part.weights.values()}
+        self.pairs.sort(key=lambda p: order[id(next(iter(p.target.weights.values())).variable)])
+
+    def _match(self, group: Group) -> Group:
+        """Returns what is left."""
+        left = self._match_parts(group)
+        if not any(part.kind is None for part in left.targets):
+            return left
+        # A custom layer may hold what the source spreads over several, or the other way round.
+        count = len(self.pairs)
+        custom = [part for part in left.targets if part.kind is None]
+        alone = left._replace(targets=_singly(custom), found=_singly(left.found))
+        rest = self._match_parts(alone)
+        if len(self.pairs) == count:
+            return left
+        return rest._replace(targets=[part for part in left.targets if part.kind] + rest.targets)
+
+    def _match_parts(self, group: Group) -> Group:
+        # Named directions may be layers of their own on the other side.
+        sides = [Counter(part.side for part in parts) for parts in (group.targets, group.found)]
+        is_any_side = group.is_named and sides[0].keys() != sides[1].keys()
+        fits = {
+            (target, found): roles
+            for target, found in itertools.product(group.targets, group.found)
+            if (is_any_side or target.side == found.side)
+            and (roles := fit(found, target, self._source)) is not None
+        }
+        start = len(self.pairs)
+        for rivals in _rivals(group, fits):
+            self._settle(rivals, fits)
+        paired = {part for pair in self.pairs[start:] for part in pair[:2]}
+        return _without(group, paired)
+
+    def _settle(self, rivals: Group, fits: Fits) -> None:
+        """They are connected by what fits what."""
+        if len(rivals.found) > len(rivals.targets):
+            rivals = rivals._replace(found=_without_spares(rivals))
+        is_even = len(rivals.targets) == len(rivals.found)
+        if settled := _by_equal_names(rivals, fits) or (is_even and _by_elimination(rivals, fits)):
+            rest = _without(rivals, {part for one in settled for part in one.targets + one.found})
+            for group in (*settled, rest):
+                for smaller in _rivals(group, fits):
+                    self._settle(smaller, fits)
+        elif is_even:
+            self._by_order(rivals, fits)
+
+    def _by_order(self, rivals: Group, fits: Fits) -> None:
+        in_order = list(zip(rivals.targets, rivals.found, strict=True))
+        theirs = Order.CERTAIN if rivals.is_in_order else _order(rivals.found)
+        ours = Order.CERTAIN if rivals.is_in_order else _order(rivals.targets)
+        by_place = _by_place(rivals, fits)
+        couples = by_place if by_place and theirs is Order.UNKNOWN else in_order
+        if not all(map(fits.__contains__, couples)):
+            return
+        pairs = [Pair(*couple, fits[couple]) for couple in couples]
+        self.pairs += pairs
+        if by_place and not rivals.is_in_order:
+            # Equal places are Keras's own rule, unless only one side is a subclassed model.
+            is_alike = _are_attributes(rivals.found) == _are_attributes(rivals.targets)
+            if couples != by_place:
+                self._ambiguous += pairs
+            elif not is_alike and min(theirs, ours) < Order.CERTAIN:
+                self.guessed += pairs
+        elif theirs is Order.UNKNOWN or not _respects_names(rivals, couples):
+            self._ambiguous += pairs
+        elif min(theirs, ours) is Order.LISTED:
+            self.guessed += pairs
+
+
+def layer_names(pair: Pair) -> tuple[str, str]:
+    """Without the direction, where both have it."""
+    target, found = pair.target.name, pair.found.name
+    for side in SIDES:
+        ends = [part.separator + side for part in pair[:2]]
+        if pair.target.side == pair.found.side == side and target.endswith(ends[0]):
+            own = found.removesuffix(ends[1]) if found != side else ""
+            return target.removesuffix(ends[0]), own
+    return target, found
+
+
+def as_names(pairs: list[Pair]) -> dict[str, str]:
+    """What `names` would be for these."""
+    short = defaultdict(set)
+    for pair in pairs:
+        short[layer_names(pair)[0]].add(layer_names(pair)[1])
+    return dict(
+        layer_names(p) if len(short[layer_names(p)[0]]) == 1 else (p.target.name, p.found.name)
+        for p in pairs
+    )
+
+
+def _without(group: Group, parts: set[Part]) -> Group:
+    targets, found = ([part for part in own if part not in parts] for own in group[:2])
+    return group._replace(targets=targets, found=found)
+
+
+def _singly(parts: list[Part]) -> list[Part]:
+    alone = [p.only(role) if len(p.weights) > 1 else p for p in parts for role in p.weights]
+    return [dataclasses.replace(part, kind=None) for part in alone]
+
+
+def _rivals(group: Group, fits: Fits) -> Iterator[Group]:
+    neighbours = defaultdict(list)
+    for target, found in filter(fits.__contains__, itertools.product(*group[:2])):
+        neighbours[target].append(found)
+        neighbours[found].append(target)
+    waiting = dict.fromkeys(neighbours)
+    while waiting:
+        members, stack = set(), [next(iter(waiting))]
+        while stack:
+            if (part := stack.pop()) not in members:
+                members.add(part)
+                del waiting[part]
+                stack += neighbours[part]
+        yield _without(group, {*group.targets, *group.found} - members)
+
+
+def _without_spares(rivals: Group) -> list[Part]:
+    """A shared module has several names. The one that the model uses stays, or the first."""
+    known = {key for target in rivals.targets for key in _keys(target)}
+    distinct: dict[object, Part] = {}
+    for part in sorted(rivals.found, key=lambda part: known.isdisjoint(_keys(part))):
+        identities = tuple(weight.identity for weight in part.weights.values())
+        if not part.is_optional or not known.isdisjoint(_keys(part)):
+            distinct.setdefault(part if None in identities else identities, part)
+    if len(distinct) < len(rivals.targets):
+        return rivals.found
+    kept = set(distinct.values())
+    return [part for part in rivals.found if part in kept]
+
+
+def _keys(part: Part) -> set[str]:
+    return {spelling for spelling, _ in spellings(part.steps, chosen_only=True)}
+
+
+def _shared_names(rivals: Group) -> dict[str, Group]:
+    """Each name that both sides have, with the parts under it."""
+    ours: defaultdict[str, list[Part]] = defaultdict(list)
+    theirs: defaultdict[str, list[Part]] = defaultdict(list)
+    for parts, by_key in ((rivals.targets, ours), (rivals.found, theirs)):
+        for part in parts:
+            for key in _keys(part):
+                by_key[key].append(part)
+    shared = sorted(ours.keys() & theirs.keys(), key=lambda key: (-len(key), key))
+    return {key: rivals._replace(targets=ours[key], found=theirs[key]) for key in shared}
+
+
+def _by_equal_names(rivals: Group, fits: Fits) -> list[Group]:
+    shared = {} if rivals.is_in_order else _shared_names(rivals)
+    named = {part for one in shared.values() if len(one.targets) == 1 for part in one.targets}
+    # fc0 and fc1 beside fc1 and fc2 may just count from another number.
+    unmatched = {key for part in rivals.targets if part not in named for key in _keys(part)}
+    recounted = {re.sub(r"\d+", "#", key) for key in unmatched - shared.keys()}
+    groups: list[Group] = []
+    taken: set[Part] = set()
+    for key, group in shared.items():
+        if (
+            len(rivals.found) > len(group.found) == len(group.targets)
+            and re.sub(r"\d+", "#", key) not in recounted
+            and taken.isdisjoint(group.targets + group.found)
+            and any(map(fits.__contains__, itertools.product(*group[:2])))
+        ):
+            groups.append(group)
+            taken.update(group.targets + group.found)
+    return groups
+
+
+def _by_elimination(rivals: Group, fits: Fits) -> list[Group]:
+    couples = list(filter(fits.__contains__, itertools.product(*rivals[:2])))
+    choices = Counter(itertools.chain(*couples))
+    for target, found in couples if couples[1:] else []:
+        if 1 in (choices[target], choices[found]):
+            return [rivals._replace(targets=[target], found=[found])]
+    return []
+
+
+def _respects_names(rivals: Group, couples: list[tuple[Part, Part]]) -> bool:
+    return rivals.is_in_order or all(
+        sum(target in group.targets and found in group.found for target, found in couples)
+        == min(len(group.targets), len(group.found))
+        for group in _shared_names(rivals).values()
+    )
+
+
+def _by_place(rivals: Group, fits: Fits) -> list[tuple[Part, Part]] | None:
+    """If each has a counterpart at the same path, by Keras's own names or classes and counters."""
+
+    def is_same(target: Part, found: Part) -> bool:
+        steps = zip(target.steps, found.steps, strict=False)
+        return len(target.steps) == len(found.steps) and all(b.place in a.names for a, b in steps)
+
+    couples = [one for one in itertools.product(*rivals[:2]) if one in fits and is_same(*one)]
+    is_one_to_one = len(couples) == len(rivals.targets) == len({*itertools.chain(*couples)}) / 2
+    return couples if is_one_to_one and couples[1:] else None
+
+
+def _forks(parts: list[Part]) -> Iterator[tuple[Step, Step] | None]:
+    """Where the path to each leaves that to the next; None if one lies inside the other."""
+    for first, second in itertools.pairwise(parts):
+        steps = zip(first.steps, second.steps, strict=False)
+        yield next(((a, b) for a, b in steps if a.names[0] != b.names[0]), None)
+
+
+def _are_attributes(parts: list[Part]) -> bool:
+    return any(fork and fork[0].is_attribute for fork in _forks(parts))
+
+
+def _order(parts: list[Part]) -> Order:
+    orders = (_order_of(*fork) if fork else Order.LISTED for fork in _forks(parts))
+    return min(orders, default=Order.CERTAIN)
+
+
+def _order_of(a: Step, b: Step) -> Order:
+    if a.names[0] in b.upstream or min(a.order, b.order) is Order.CERTAIN:
+        return Order.CERTAIN
+    stems = {re.sub(r"_?\d+", "", step.counter) for step in (a, b)}
+    if a.counter and b.counter and len(stems) == 1:
+        is_rising = natural_order(a.counter) < natural_order(b.counter)
+        return Order.CERTAIN if is_rising else Order.UNKNOWN
+    return min(a.order, b.order)
+
+
+def _leftovers(unfilled: list[Part], unused: list[Part], source: Source) -> str:
+    lines = ["Nothing was assigned, since weights are left over."]
+    for title, parts in (("In the model:", unfilled), ("In the source:", unused)):
+        lines += [title] * bool(parts) + [f"  {part}"[:300] for part in parts[:MOST_LISTED]]
+        lines += [f"  and {len(parts) - MOST_LISTED} more"] * (len(parts) > MOST_LISTED)
+    if unfilled and unused:
+        lines.append(
+            "Build each layer with the source's sizes, directions and `use_bias` (for a "
+            "normalization, `center` and `scale`)."
+            + " PyTorch lists a kernel's axes in reverse."
+            * (source.keras is None)
+        )
+    if any("weight_hr" in part.weights for part in unused):
+        lines.append("No Keras layer computes an LSTM with `proj_size`.")
+    example: dict[str | None, object] = {part.name: None for part in unfilled[:1]}
+    example |= {None: [unused[0].name]} if unused else {}
+    lines.append(
+        'Pair layers with names={"in the model": "in the source"}, or leave them out on purpose, '
+        f"as with names={example}."
+    )
+    return "\n".join(lines)

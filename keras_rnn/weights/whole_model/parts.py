@@ -1,0 +1,157 @@
+"""A part is the weights that one layer has itself, in a source or in the model to be filled.
+
+Each direction of each layer of a recurrent stack is a part of its own.
+"""
+
+import dataclasses
+import enum
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from keras_rnn.weights.core import Array
+from keras_rnn.weights.keras_config import KerasVersion
+
+Shape = tuple[int, ...]
+
+SIDES = "forward", "backward"
+CELLS = "gru", "lstm", "rnn"
+# The classes of PyTorch and of any Keras, in lower case and without underscores.
+_KINDS = {
+    "dense": r"dense|linear",
+    "embedding": r"embedding(bag)?",
+    "conv": r"(depthwise)?conv(olution)?\dd",
+    "transposed conv": r"conv\ddtranspose|convtranspose\dd|deconvolution\dd",
+    "separable conv": r"separableconv(olution)?\dd",
+    "batch norm": r"(sync)?batchnorm(alization(v\d)?|\dd)?",
+    "layer norm": r"layernorm(alization)?",
+    "group norm": r"groupnorm(alization)?|instancenorm\dd",
+    "rms norm": r"rmsnorm(alization)?",
+    "prelu": r"prelu",
+    "gru": r"(cudnn)?gru(cell)?",
+    "lstm": r"(cudnn)?lstm(cell)?",
+    "rnn": r"simplernn(cell)?",
+}
+
+
+class Order(enum.IntEnum):
+    """What the order in which layers are listed says of the order in which they run."""
+
+    UNKNOWN = 0  # nothing, as with sorted keys
+    LISTED = 1  # they were defined in that order, or lie on parallel branches
+    CERTAIN = 2
+
+
+class Step(NamedTuple):
+    """One level of the path to a part."""
+
+    names: tuple[str, ...]  # all that it goes by; the first is shown
+    chosen: tuple[str, ...] = ()  # those that a person gave it, unlike "dense_1"
+    order: Order = Order.CERTAIN  # among its siblings
+    counter: str = ""  # a name whose number tells that order after all, as in "fc2"
+    place: str = ""  # in a source, what the same layer is called in a model built the same way
+    upstream: frozenset[str] = frozenset()  # in a model, the siblings that feed it
+    is_attribute: bool = False  # of a subclass, and so not a layer in a graph
+
+
+class Weight(NamedTuple):
+    shape: Shape
+    read: Callable[[], Array]
+    identity: Hashable = None  # equal for tied weights
+    aliases: tuple[str, ...] = ()
+    variable: Any = None  # in the model
+
+
+@dataclasses.dataclass(eq=False)
+class Part:
+    steps: tuple[Step, ...]
+    weights: dict[str, Weight]  # by role, such as "kernel"; "0", "1", ... if none is recorded
+    kind: str | None = None  # None for a custom layer, or where the source does not tell
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # as Keras's arguments
+    is_optional: bool = False  # it may be a counter or a metric, and so be left over
+    layer: Any = None  # in the model
+    separator: str = "/"
+
+    @property
+    def name(self) -> str:
+        return self.separator.join(step.names[0] for step in self.steps)
+
+    @property
+    def side(self) -> str | None:
+        return next(
+            (s.names[0] for s in self.steps[::-1] if s.names[0] in SIDES and not s.chosen), None
+        )
+
+    def __str__(self) -> str:
+        weights = ", ".join(f"{role} {one.shape}" for role, one in self.weights.items())
+        return f"{self.name!r}{f' ({self.kind})' if self.kind else ''}: {weights}"
+
+    def only(self, role: str) -> "Part":
+        """One of its weights, as a part."""
+        step = attribute_step(role, *self.weights[role].aliases, order=Order.LISTED)
+        return dataclasses.replace(
+            self, steps=(*self.steps, step), weights={role: self.weights[role]}
+        )
+
+
+class Source(NamedTuple):
+    parts: list[Part]  # in their order, as far as that is known
+    keras: KerasVersion | None = None  # None for PyTorch
+    backend: str | None = None
+
+
+def attribute_step(*names: str, order: Order) -> Step:
+    """For what only a person names, unless it is an index."""
+    chosen = tuple(name for name in names if not name.isdigit())
+    return Step(names, chosen, order, counter=names[0], place=names[0], is_attribute=True)
+
+
+def fixed_step(name: str) -> Step:
+    """For a direction, or a position in a stack."""
+    return Step((name,), place=name)
+
+
+def kind_of(class_names: Iterable[str]) -> str | None:
+    """That of the first class that has one."""
+    for name in class_names:
+        for kind, pattern in _KINDS.items():
+            if re.fullmatch(pattern, name.replace("_", "").lower()):
+                return kind
+    return None
+
+
+def without_counter(name: str) -> str:
+    return re.sub(r"(_\d+)+$", "", name)
+
+
+def told_apart(parts: list[Part]) -> list[Part]:
+    """Numbers those that have one name, such as the cells of a stack."""
+    uses = Counter(part.name for part in parts)
+    seen: Counter[str] = Counter()
+    for part in parts:
+        if uses[name := part.name] > 1:
+            stem = "cell" if "recurrent_kernel" in part.weights or part.kind in CELLS else "part"
+            part.steps += (fixed_step(f"{stem}_{seen[name]}"),)
+            seen[name] += 1
+    return parts
+
+
+def spellings(steps: tuple[Step, ...], chosen_only: bool) -> Iterator[tuple[str, int]]:
+    """Each run of steps, joined by underscores, with the depth at which it ends."""
+    names = [step.chosen if chosen_only else step.names for step in steps]
+    if chosen_only:  # an index is no name, but may be part of one
+        names = [
+            own or step.names[:1] * step.names[0].isdigit()
+            for own, step in zip(names, steps, strict=True)
+        ]
+    for end, last in enumerate(names, 1):
+        runs = set(last)
+        for earlier in [*names[: end - 1][::-1], ()]:
+            yield from ((joined(run), end) for run in runs if not (chosen_only and run.isdigit()))
+            runs = {f"{name}_{run}" for name in earlier for run in sorted(runs)[:32]}
+
+
+def joined(name: str) -> str:
+    """So that "encoder.fc", "encoder/fc" and "encoder_fc" are one name."""
+    return re.sub(r"[./_]+", "_", name).strip("_")

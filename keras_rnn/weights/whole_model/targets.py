@@ -1,0 +1,183 @@
+"""The parts of the Keras model that is to be filled."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_rnn.layers.walk import all_layers
+from keras_rnn.weights.keras3 import snake_case
+from keras_rnn.weights.whole_model import wiring
+from keras_rnn.weights.whole_model.parts import (
+    CELLS,
+    Order,
+    Part,
+    Step,
+    Weight,
+    attribute_step,
+    fixed_step,
+    kind_of,
+    told_apart,
+    without_counter,
+)
+
+_ROLES = {
+    "dense": {"kernel", "bias"},
+    "embedding": {"embeddings"},
+    "conv": {"kernel", "bias"},
+    "transposed conv": {"kernel", "bias"},
+    "separable conv": {"depthwise_kernel", "pointwise_kernel", "bias"},
+    "batch norm": {"gamma", "beta", "moving_mean", "moving_variance"},
+    "layer norm": {"gamma", "beta"},
+    "group norm": {"gamma", "beta"},
+    "rms norm": {"scale"},
+    "prelu": {"alpha"},
+    **{cell: {"kernel", "recurrent_kernel", "bias"} for cell in CELLS},
+}
+_WRAPPERS = keras.layers.RNN, keras.layers.TimeDistributed, keras.layers.StackedRNNCells
+
+
+def parts_of(model: Any, for_torch: bool) -> list[Part]:
+    """In the model's order. A shared layer or variable comes once."""
+    is_model = isinstance(model, keras.Model)
+    steps = () if is_model else (Step((model.name,)),)
+    parts = told_apart(list(_parts(model, steps, {}, set())))
+    for part in parts:
+        part.steps = part.steps or (Step((model.name,)),)
+    return [piece for part in parts for piece in _as_in_torch(part)] if for_torch else parts
+
+
+def _parts(
+    layer: Any, steps: tuple[Step, ...], around: dict[str, Any], seen: set[int]
+) -> Iterator[Part]:
+    """`around` has the settings of the wrappers."""
+    if id(layer) in seen:
+        return
+    seen.add(id(layer))
+    children = _children(layer)
+    inside = {id(weight) for child in children for weight in child.weights}
+    # `weights` has neither states nor seeds nor metrics.
+    own = [weight for weight in layer.weights if id(weight) not in inside | seen]
+    seen.update(map(id, own))
+    attributes = _attributes(layer)
+    if own:
+        weights = _by_role(own, attributes)
+        yield Part(steps, weights, _kind(layer, weights, around), around, layer=layer)
+
+    if isinstance(layer, keras.layers.RNN):
+        around = around | {"go_backwards": layer.go_backwards, "owner": around.get("owner", layer)}
+    elif isinstance(layer, keras.layers.Bidirectional):
+        around = {"merge_mode": layer.merge_mode, "owner": layer}
+    elif isinstance(layer, keras.layers.MultiHeadAttention):
+        around = {"is_projection": True}
+    elif not isinstance(layer, _WRAPPERS):
+        around = {}
+    for child, below in zip(children, _steps_to(layer, children, attributes), strict=True):
+        if below:
+            yield from _parts(child, (*steps, *below), around, seen)
+        else:
+            names = steps[-1].names + (child.name,) * (not _is_cell(child))
+            last = steps[-1]._replace(names=names, chosen=steps[-1].chosen + _chosen(child))
+            yield from _parts(child, (*steps[:-1], last), around, seen)
+        if isinstance(layer, keras.layers.StackedRNNCells):
+            around = around | {"is_behind_a_cell": True}
+
+
+def _children(layer: Any) -> list[Any]:
+    if isinstance(layer, keras.Model):
+        return list(layer.layers)
+    children: list[Any] = []
+    below: set[int] = set()
+    for one in all_layers(layer)[1:]:  # parents come first
+        if id(one) not in below:
+            children.append(one)
+            below.update(map(id, all_layers(one)))
+    return children
+
+
+def _is_cell(layer: Any) -> bool:
+    return hasattr(layer, "state_size") and not isinstance(layer, keras.layers.RNN)
+
+
+def _steps_to(
+    layer: Any, children: list[Any], attributes: dict[int, tuple[str, ...]]
+) -> Iterator[list[Step]]:
+    """For each child; none for what a wrapper wraps."""
+    upstream = wiring.upstream_names(layer)
+    is_graph = upstream is not None or isinstance(layer, keras.Sequential)
+    classes: Counter[str] = Counter()
+    for child in children:
+        key = snake_case(type(child).__name__)
+        place = f"layers/{key}" + (f"_{classes[key]}" if classes[key] else "")  # in Keras 3's files
+        classes[key] += 1
+        names, path = (child.name, place), attributes.get(id(child), ())
+        if path in (("forward_layer",), ("backward_layer",)):
+            yield [fixed_step(path[0].removesuffix("_layer"))]
+        elif isinstance(layer, _WRAPPERS) and path[:1] in (("cell",), ("cells",), ("layer",)):
+            yield []
+        elif is_graph:
+            order = Order.CERTAIN if isinstance(layer, keras.Sequential) else Order.LISTED
+            feeding = (upstream or {}).get(child.name, frozenset())
+            yield [Step(names, _chosen(child), order, upstream=feeding)]
+        else:
+            *lists, last = [attribute_step(n, order=Order.LISTED) for n in path] or [
+                Step((), order=Order.LISTED, is_attribute=True)
+            ]
+            chosen = last.chosen + _chosen(child)
+            # An attribute such as `_query_dense` is no name to show.
+            shown = (*names, *last.names) if "".join(path)[:1] in "_" else (*last.names, *names)
+            yield [*lists, last._replace(names=shown, chosen=chosen)]
+
+
+def _chosen(layer: Any) -> tuple[str, ...]:
+    is_automatic = without_counter(layer.name) == snake_case(type(layer).__name__)
+    return () if is_automatic else (layer.name,)
+
+
+def _attributes(layer: Any) -> dict[int, tuple[str, ...]]:
+    """For each object that it holds, the attribute, and then the index or key."""
+    paths: defaultdict[int, list[tuple[str, ...]]] = defaultdict(list)
+    held = dict(vars(layer))
+    for registry in ("_modules", "_parameters"):  # on the PyTorch backend
+        held |= held.pop(registry, {})
+    for name, value in held.items():
+        paths[id(value)].append((name,))
+        if not name.startswith("_") and isinstance(value, (list, tuple, dict)):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                paths[id(item)].append((name, str(key)))
+    return {key: min(found, key=len) for key, found in paths.items()}
+
+
+def _by_role(variables: list[Any], attributes: dict[int, tuple[str, ...]]) -> dict[str, Weight]:
+    weights: dict[str, Weight] = {}
+    for index, variable in enumerate(variables):
+        attribute = "_".join(attributes.get(id(variable), ())).lstrip("_")
+        is_unnamed = without_counter(variable.name) == "variable"
+        role = attribute if attribute and is_unnamed else variable.name
+        aliases = (attribute,) if attribute not in ("", role) else ()
+        role = f"{role}_{index}" if role in weights else role
+        weights[role] = Weight(tuple(variable.shape), variable.numpy, None, aliases, variable)
+    return weights
+
+
+def _kind(layer: Any, weights: dict[str, Weight], around: dict[str, Any]) -> str | None:
+    """None for a custom layer, and for a subclass or a quantized layer with other weights."""
+    stock = (one.__name__ for one in type(layer).__mro__ if one.__module__.startswith("keras."))
+    kind = "dense" if around.get("is_projection") else kind_of(stock)
+    return kind if kind and weights.keys() <= _ROLES[kind] else None
+
+
+def _as_in_torch(part: Part) -> list[Part]:
+    """There a separable convolution is two, and a custom module's parameters stand alone."""
+    if part.kind is None:
+        return list(map(part.only, part.weights))
+    if part.kind != "separable conv":
+        return [part]
+    depthwise = {"depthwise_kernel": part.weights["depthwise_kernel"]}
+    pointwise = {role: weight for role, weight in part.weights.items() if role not in depthwise}
+    return [
+        dataclasses.replace(part, steps=(*part.steps, fixed_step(name)), weights=own, kind="conv")
+        for name, own in (("depthwise", depthwise), ("pointwise", pointwise))
+    ]

@@ -1,0 +1,184 @@
+"""The parts of a PyTorch module, state_dict or checkpoint."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_rnn.weights import core
+from keras_rnn.weights.catalog import natural_order
+from keras_rnn.weights.core import Array
+from keras_rnn.weights.torch import as_array, from_pieces, holds_array, mappings_in
+from keras_rnn.weights.whole_model.parts import (
+    SIDES,
+    Order,
+    Part,
+    Source,
+    Step,
+    Weight,
+    attribute_step,
+    fixed_step,
+    kind_of,
+)
+
+_KEY = re.compile(
+    r"(?s)(?:(?P<module>.*?)\.)??(?:parametrizations\.)?"
+    r"(?P<role>(?:weight|bias)(?P<cell>_ih|_hh|_hr)?|running_mean|running_var|in_proj_(?:weight|bias))"
+    r"(?(cell)(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?)"
+    r"(?P<piece>_(?:g|v|u|orig|mask|raw)|\.original\d*|\.0\._[uv])?"
+)
+_MAIN_PIECES = "", "_raw", "_orig", ".original", ".original1", "_v"  # they have the weight's shape
+_PROJECTIONS = "query", "key", "value"
+# Keras's name for each of these attributes of a module.
+_SETTINGS = {"eps": "epsilon", "stride": "strides", "dilation": "dilation_rate"}
+_SETTINGS |= {"groups": "groups", "num_groups": "groups", "nonlinearity": "activation"}
+_SETTINGS |= {"padding": "torch_padding", "padding_mode": "padding_mode", "max_norm": "max_norm"}
+
+_Pieces = dict[str, tuple[str, Any]]  # {suffix: (key, tensor)}
+
+
+def torch_source(checkpoint: Any) -> Source:
+    """Takes a module, or anything that holds modules or state_dicts."""
+    return Source([part for found in _state_dicts(checkpoint) for part in _parts(*found)])
+
+
+def is_module(value: Any) -> bool:
+    return hasattr(value, "named_modules") and hasattr(value, "state_dict")
+
+
+def _state_dicts(checkpoint: Any) -> list[tuple[tuple[str, ...], dict[str, Any], Any]]:
+    """Each with the keys that lead to it, and its module if there is one."""
+    if is_module(checkpoint):
+        return [((), checkpoint.state_dict(), checkpoint)]
+    found: list[tuple[tuple[str, ...], dict[str, Any], Any]] = []
+    optimizers: list[tuple[str, ...]] = []
+    for container, mapping in mappings_in(checkpoint, (), set()):
+        if "param_groups" in mapping:
+            optimizers.append(container)
+        if any(container[: len(optimizer)] == optimizer for optimizer in optimizers):
+            continue
+        if any(holds_array(value) and _KEY.fullmatch(key) for key, value in mapping.items()):
+            found.append((container, mapping, None))
+        modules = {key: value for key, value in mapping.items() if is_module(value)}
+        found += [((*container, key), one.state_dict(), one) for key, one in modules.items()]
+    if not found and isinstance(checkpoint, Mapping) and not optimizers:  # of custom modules alone
+        return [((), {str(key): value for key, value in checkpoint.items()}, None)]
+    return found
+
+
+def _parts(container: tuple[str, ...], state_dict: dict[str, Any], root: Any) -> Iterator[Part]:
+    tensors = {key: value for key, value in state_dict.items() if holds_array(value)}
+    order = Order.LISTED if root is not None or _is_as_defined(tensors) else Order.UNKNOWN
+    if order is Order.UNKNOWN:
+        tensors = {key: tensors[key] for key in sorted(tensors, key=natural_order)}
+    modules = {} if root is None else dict(root.named_modules(remove_duplicate=False))
+
+    def part(path: str, weights: dict[str, Weight], *below: Step, **fields: Any) -> Part:
+        steps = [attribute_step(name, order=Order.UNKNOWN) for name in container]
+        steps += [_step(name, order) for name in path.split(".") if name]
+        return Part((*steps, *below), weights, separator=".", **fields)
+
+    groups = _grouped(tensors)
+    for (path, layer, is_reverse), roles in groups.items():
+        weights = {role: _weight(pieces) for role, pieces in roles.items()}
+        if layer is None:  # a parameter or buffer of a custom module
+            is_counter = path.endswith("n_averaged")
+            yield part(path, weights, is_optional=is_counter)
+        elif "weight_hh" in weights:
+            below = [fixed_step(f"l{layer}")] * (layer > 0 or (path, 1, False) in groups)
+            below += [fixed_step(SIDES[is_reverse])] * ((path, layer, True) in groups)
+            kind = core.cell_of(weights["weight_hh"].shape)
+            yield part(path, weights, *below, kind=kind, settings=_settings(path, modules))
+        elif "in_proj_weight" in weights:
+            for index, name in enumerate(_PROJECTIONS):
+                own = {r.removeprefix("in_proj_"): _third(w, index) for r, w in weights.items()}
+                yield part(path, own, attribute_step(name, order=Order.CERTAIN), kind="dense")
+        else:
+            kind = kind_of(_stock_classes(modules.get(path)))
+            yield part(path, weights, kind=kind, settings=_settings(path, modules))
+
+
+def _is_as_defined(tensors: dict[str, Any]) -> bool:
+    """safetensors sorts the keys, and a dict read from such a file may have them in any order."""
+    keys = list(tensors)
+    if any(map(callable, tensors.values())) or keys == sorted(keys):
+        return False
+    position = {key: index for index, key in enumerate(keys)}
+    biases = (key for key in keys if key.endswith(".bias"))
+    return all(position.get(f"{key[:-4]}weight", -1) < position[key] for key in biases)
+
+
+def _step(name: str, order: Order) -> Step:
+    if name == "_orig_mod":  # torch.compile
+        return fixed_step(name)
+    return attribute_step(name, *["attention_output"] * (name == "out_proj"), order=order)
+
+
+def _grouped(tensors: dict[str, Any]) -> dict[tuple[str, int | None, bool], dict[str, _Pieces]]:
+    """{(module, layer of a stack, is reverse): {role: pieces}}"""
+    groups: defaultdict[Any, dict[str, _Pieces]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if match := _KEY.fullmatch(key):
+            module, role, piece = match["module"] or "", match["role"], match["piece"] or ""
+            # fastai's weight dropout keeps the whole matrix on a wrapper around the module.
+            wrapped = f"{module}.module".lstrip(".")
+            if piece == "_raw" and f"{wrapped}.weight_ih_l0" in tensors:
+                module = wrapped
+            place = module, int(match["layer"] or 0), bool(match["reverse"])
+            if piece not in groups[place].setdefault(role, {}):
+                groups[place][role][piece] = key, tensor
+                continue
+        if not key.endswith("num_batches_tracked"):
+            groups[key, None, False]["value"] = {"": (key, tensor)}
+    return dict(groups)
+
+
+def _weight(pieces: _Pieces) -> Weight:
+    key, tensor = pieces[next(filter(pieces.__contains__, _MAIN_PIECES), next(iter(pieces)))]
+    identity = tuple(_identity(tensor) for _, tensor in pieces.values())
+    return Weight(tuple(tensor.shape), functools.partial(_read, key, pieces), identity)
+
+
+def _identity(tensor: Any) -> Hashable:
+    is_stored = getattr(tensor, "data_ptr", None) and not tensor.is_sparse and tensor.data_ptr()
+    return (is_stored, tuple(tensor.shape), tensor.stride()) if is_stored else id(tensor)
+
+
+def _read(key: str, pieces: _Pieces) -> Array:
+    arrays = {piece: as_array(*entry) for piece, entry in pieces.items()}
+    weight = arrays.get("_orig", arrays.get(".original"))
+    u, v = (arrays.get(f"_{name}", arrays.get(f".0._{name}")) for name in "uv")
+    if weight is not None and weight.ndim > 2 and u is not None and v is not None:
+        # The spectral norm of a convolution is along its outputs: the second axis if transposed.
+        matrices = [np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1) for axis in (0, 1)]
+        if norms := [u @ one @ v for one in matrices if one.shape == (len(u), len(v))]:
+            return weight / max(norms)
+    return from_pieces(re.sub(r"(_[guv]|_orig|\.original\d*)$", "", key), arrays)
+
+
+def _third(weight: Weight, index: int) -> Weight:
+    shape = weight.shape[0] // 3, *weight.shape[1:]
+    return Weight(shape, lambda: np.split(weight.read(), 3)[index], (weight.identity, index))
+
+
+def _stock_classes(module: Any) -> list[str]:
+    """Another library's "Conv1D" may be anything."""
+    classes = type(module).__mro__
+    return [one.__name__ for one in classes if one.__module__.startswith("torch.nn.modules.")]
+
+
+def _settings(path: str, modules: dict[str, Any]) -> dict[str, Any]:
+    if not _stock_classes(module := modules.get(path))[1:]:  # unknown, or a bare nn.Module
+        return {}
+    found = {ours: getattr(module, theirs, None) for theirs, ours in _SETTINGS.items()}
+    owner = modules[path.rpartition(".")[0]]
+    if "Sequential" in _stock_classes(owner):
+        before = list(owner)[: list(owner).index(module)]
+        classes = [_stock_classes(one) for one in before]
+        # A custom module among them could move axes.
+        is_plain = all(own[1:] for own in classes)
+        found["follows_flatten"] = is_plain and any("Flatten" in own for own in classes)
+    return {name: value for name, value in found.items() if value is not None}
