@@ -1,20 +1,33 @@
-"""The notebooks and the manual's examples run."""
+"""The notebooks and the manual's examples run, and the manual's lists agree with the code."""
 
+import ast
 import configparser
+import functools
 import importlib.util
 import json
 import os
 import re
+import shlex
+import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
+import keras
 import pytest
-from support import ROOT
+from support import ROOT, stock_drops_masks
 
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    if "```python" in page.read_text()
+import keras_rnn
+from keras_rnn import cli
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The shell commands that the examples' test leaves out. Every other one has to succeed.
+NOT_RUN = [
+    r"pip install .*",  # changes the environment; `.ci/full install` covers it
+    r"tensorboard --logdir \S+",  # serves until it is stopped
+    r"make (-j2 )?(demo|test|benchmark|library)",  # takes minutes, in a clone
+    r"(\w+=1 )?(\.venv/bin/)?python benchmarks/\w+\.py.*",  # the same; see test_benchmarks.py
+    r"cc examples/stream\.c .*|\./stream .*",  # runtime/test_without_tensorflow.py runs these
 ]
 NOTEBOOKS = {path.stem: path for path in sorted(ROOT.glob("notebooks/*.ipynb"))}
 OPTIONAL_PACKAGES = {
@@ -72,17 +85,116 @@ for server in tensorboard.manager.get_all():
 """
 
 
+def blocks(page):
+    """(language, text) of each fenced block."""
+    fence = r"^( *)```(\w*)\n(.*?)^\1```"
+    found = re.findall(fence, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [(language, textwrap.dedent(text)) for _, language, text in found]
+
+
+def shell_commands(block):
+    lines = block.replace("\\\n", " ").splitlines()
+    return list(filter(None, (re.sub(r"(^|\s+)# .*", "", line) for line in lines)))
+
+
+def run_command(line):
+    words = shlex.split(line)
+    if any(re.fullmatch(pattern, line) for pattern in NOT_RUN):
+        scripts = [word for word in words if word.startswith(("benchmarks/", "examples/"))]
+        assert all((ROOT / script).is_file() for script in scripts), line
+        assert words[0] != "make" or f"\n{words[-1]}:" in (ROOT / "Makefile").read_text(), line
+    elif words[0] == "keras-rnn" and not re.search(r"[|&;<>$*]", line):
+        try:  # in this process, which has already paid for starting TensorFlow
+            status = cli.main(words[1:])
+        except SystemExit as exit:
+            status = exit.code
+        assert status == 0, line
+    else:
+        subprocess.run(["sh", "-ec", line], check=True, timeout=120)
+
+
+@pytest.fixture
+def activated(monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+@pytest.mark.usefixtures("activated")
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
+    """From top to bottom in one empty folder, as a reader would follow them."""
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(block, names)
-    assert "keras_rnn" in names or "weights" in names or "GRU" in names
+    keras.utils.set_random_seed(0)
+    names = {"__name__": "__main__"}
+    for language, text in blocks(page):
+        assert language in ("python", "sh", "text"), "no test would run this block"
+        if language == "python":
+            exec(text, names)
+        elif language == "sh":
+            for line in shell_commands(text):
+                run_command(line)
+
+
+@pytest.fixture
+def parser(monkeypatch):
+    """The one that `main` builds, so that no command is overlooked."""
+    built, build = [], cli.build_parser
+    monkeypatch.setattr(cli, "build_parser", lambda groups: built.append(build(groups)) or built[0])
+    with pytest.raises(SystemExit):
+        cli.main(["--version"])
+    return built[0]
+
+
+def test_the_command_line_page_has_every_argument_and_no_other(parser):
+    page = (ROOT / "docs/command-line.md").read_text("utf-8")
+    sections = dict(re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", page, re.MULTILINE))
+    *options, commands = parser._actions
+    assert all(flag in page for option in options for flag in option.option_strings)
+    titles = {f"keras-rnn {name}": command for name, command in commands.choices.items()}
+    assert {title for title in sections if title.startswith("keras-rnn")} == set(titles)
+
+    for title, command in titles.items():
+        text = sections[title]
+        if "(#flags-that-describe-a-weight-file)" in text:
+            text += sections["Flags that describe a weight file"]
+        rows = re.findall(r"^\| (`.*?`) \|", text, re.MULTILINE)
+        listed = [name.split()[0] for row in rows for name in re.findall(r"`(.*?)`", row)]
+        actions = [action for action in command._actions if action.dest != "help"]
+        declared = [name for each in actions for name in each.option_strings or [each.metavar]]
+        assert sorted(listed) == sorted(declared), title
+        choices = [choice for action in actions for choice in action.choices or []]
+        assert [choice for choice in choices if f"`{choice}`" not in text] == [], title
+
+
+@functools.cache
+def strings_in(package):
+    """The string literals of its Python and C++ files, without the docstrings."""
+    folder, strings = Path(package.__file__).parent, []
+    for path in folder.rglob("*.py"):
+        if not path.stem.endswith("_test"):
+            nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            constants = [n for n in nodes if isinstance(n, ast.Constant) and n not in docstrings]
+            strings += [node.value for node in constants if isinstance(node.value, str)]
+    for path in folder.rglob("*.cc"):
+        strings += re.findall(r'"(.*?)"', path.read_text("utf-8"))
+    return "\n".join(strings)
+
+
+@pytest.mark.parametrize(("mark", "package"), [("", keras_rnn), ("Keras", keras)])
+def test_troubleshooting_quotes_real_messages(mark, package):
+    """Those marked (TensorFlow) or (Python) are in compiled code, and are not looked up."""
+    if package is keras and not stock_drops_masks():
+        pytest.skip("the page quotes Keras 3.16")
+    page = (ROOT / "docs/troubleshooting.md").read_text("utf-8")
+    headings = re.findall(r"^### (.*?)(?: \((Keras|TensorFlow|Python)\))?$", page, re.MULTILINE)
+    parts = [part.strip() for text, by in headings if by == mark for part in text.split("…")]
+    assert parts
+    assert [part for part in parts if part not in strings_in(package)] == []
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("activated")
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_notebook_runs_and_its_claims_hold(name, tmp_path, monkeypatch):
     for package in ("nbclient", "ipykernel", "matplotlib", *OPTIONAL_PACKAGES.get(name, [])):
@@ -93,7 +205,6 @@ def test_a_notebook_runs_and_its_claims_hold(name, tmp_path, monkeypatch):
 
     notebook = nbformat.read(NOTEBOOKS[name], as_version=4)
     starts_tensorboard = any("%tensorboard" in cell.source for cell in notebook.cells)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # where TensorBoard lists its servers
     (tmp_path / "notebooks").mkdir()
     resources = {"metadata": {"path": tmp_path / "notebooks"}}
