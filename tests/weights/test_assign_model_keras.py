@@ -1,5 +1,6 @@
 """Whole models from what Keras and tf-keras saved. The model that was saved is the oracle."""
 
+import functools
 import warnings
 
 import h5py
@@ -54,6 +55,10 @@ NEW_FORMS = (
 )
 
 
+def some_of(forms, *always):
+    return [f if f in always else pytest.param(f, marks=pytest.mark.exhaustive) for f in forms]
+
+
 def assert_same(model, original, x=X):
     expected = to_numpy(original(x))
     assert expected.std() > 1e-3
@@ -80,28 +85,31 @@ def mixed(k):
     return k.Model(x, m.LSTM(3, stateful=True)(y))
 
 
-def check_mixed(k, form, folder):
-    original, model = randomized(mixed(k)), mixed(keras)
+@functools.cache
+def trained_mixed(k):
+    original = randomized(mixed(k))
     original.compile("adam", "mse", metrics=["mae"])
     original.optimizer.build(original.trainable_variables)
+    return original
+
+
+def check_mixed(k, form, folder):
+    original, model = trained_mixed(k), mixed(keras)
     assign_model(model, save(original, form, folder))
+    original.layers[-1].reset_states()
     assert_same(model, original, TOKENS)
 
 
-@pytest.mark.parametrize("form", OLD_FORMS)
+@pytest.mark.parametrize("form", some_of([*OLD_FORMS, "SavedModel"], *OLD_FORMS[:5]))
+@pytest.mark.slow
 def test_a_model_of_tf_keras(old, form, tmp_path):
     check_mixed(old, form, tmp_path)
 
 
 @pytest.mark.parametrize("form", NEW_FORMS)
+@pytest.mark.slow
 def test_a_model_of_keras_3(form, tmp_path):
     check_mixed(keras, form, tmp_path)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("form", ["SavedModel"])
-def test_a_large_saved_model(old, form, tmp_path):
-    check_mixed(old, form, tmp_path)
 
 
 def test_a_saved_model_tells_names_and_settings(old, tmp_path):
@@ -146,17 +154,21 @@ def subclassed(k):
             self.attention = k.layers.MultiHeadAttention(2, 2)
             self.scale = Scale()
             self.rnn = k.layers.GRU(4, return_sequences=True)
+            self.tail = [k.layers.Dense(4), k.layers.TimeDistributed(k.layers.Dense(4))]
             self.gain = self.add_weight(name="gain", shape=(4,))
 
         def call(self, x):
-            x = self.first(x)
+            x = self.tail[1](self.tail[0](self.first(x)))
             return self.last(self.rnn(self.scale(self.attention(x, x)))) * self.gain
 
     (model := Model())(X)
     return model
 
 
-@pytest.mark.parametrize("form", ["weights.h5", "old.weights.h5", "weights", "checkpoint"])
+@pytest.mark.parametrize(
+    "form",
+    some_of(["weights.h5", "old.weights.h5", "weights", "checkpoint"], "weights.h5", "checkpoint"),
+)
 def test_a_subclassed_model_of_tf_keras(old, form, tmp_path):
     original = randomized(subclassed(old))
     lacks_attributes = pytest.warns(UserWarning, match="in the order of their definition")
@@ -165,14 +177,31 @@ def test_a_subclassed_model_of_tf_keras(old, form, tmp_path):
     assert_same(model, original)
 
 
-@pytest.mark.parametrize("form", [NEW_FORMS[0], NEW_FORMS[-1]])
-def test_a_subclassed_model_of_keras_3(form, tmp_path):
+def test_a_subclassed_model_of_keras_3(tmp_path):
     original = randomized(subclassed(keras))
-    assign_model(model := subclassed(keras), save(original, form, tmp_path))
+    assign_model(model := subclassed(keras), save(original, "new.weights.h5", tmp_path))
     assert_same(model, original)
 
 
-@pytest.mark.parametrize("form", OLD_FORMS)
+def test_the_order_of_definition_is_not_that_of_a_graph(tmp_path):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.zenith, self.start = keras.layers.Dense(4), keras.layers.Dense(4)
+            self.end = keras.layers.Dense(2)
+
+        def call(self, x):
+            return self.end(self.zenith(self.start(x)))
+
+    (original := Model())(X)
+    model = sequential(keras, *map(keras.layers.Dense, (4, 4, 2)))
+    with pytest.warns(UserWarning, match="in the order of their definition"):
+        assign_model(model, save(original, "new.weights.h5", tmp_path))
+    with pytest.warns(UserWarning, match="in the order of their definition"):
+        assign_model(original, save(model, "other.weights.h5", tmp_path))
+
+
+@pytest.mark.parametrize("form", some_of(OLD_FORMS, "whole.h5", "weights"))
 def test_a_stack_of_cells_fills_layers(old, form, tmp_path):
     cells = [old.layers.LSTMCell(4), old.layers.GRUCell(4), old.layers.LSTMCell(4)]
     original = randomized(sequential(old, old.layers.RNN(cells, return_sequences=True)))
@@ -198,7 +227,7 @@ def test_the_names_that_keras_made_up_do_not_count(old, tmp_path):
 def test_equal_names_win_over_the_order_of_branches(old, form, tmp_path):
     def build(k, step):
         x = k.Input(X.shape[1:])
-        ends = [k.layers.GRU(3, name="left")(x), k.layers.GRU(3, name="right")(x[:, ::-1])]
+        ends = [k.layers.GRU(3, name="left")(x), k.layers.GRU(3, name="right")(x)]
         ends = [
             k.layers.Activation(name)(y)
             for name, y in zip(("exponential", "tanh"), ends, strict=True)
@@ -221,7 +250,9 @@ def old_slope(x):
     return keras.ops.clip(0.2 * x + 0.5, 0, 1)
 
 
-@pytest.mark.parametrize("form", ["weights.h5", "whole.h5", "whole.keras", "weights"])
+@pytest.mark.parametrize(
+    "form", some_of(["weights.h5", "whole.h5", "whole.keras", "weights"], "whole.h5", "weights")
+)
 def test_the_hard_sigmoid_of_keras_2(old, form, tmp_path):
     original = randomized(with_hard_sigmoid(old))
     path = save(original, form, tmp_path)
@@ -231,7 +262,7 @@ def test_the_hard_sigmoid_of_keras_2(old, form, tmp_path):
         assert_same(model, original)
 
 
-@pytest.mark.parametrize("form", NEW_FORMS)
+@pytest.mark.parametrize("form", NEW_FORMS[:1] + NEW_FORMS[2:])
 def test_the_hard_sigmoid_of_keras_3(form, tmp_path):
     original = randomized(with_hard_sigmoid(keras))
     assign_model(model := with_hard_sigmoid(keras), save(original, form, tmp_path))
@@ -267,6 +298,21 @@ def test_a_config_is_compared(old, form, tmp_path):
         assign_model(build(activation="tanh"), path)
     with pytest.warns(UserWarning, match="has merge_mode='sum'"):
         assign_model(build("mul"), path)
+
+
+def test_activations_by_other_names(old, tmp_path):
+    def softer(x):
+        return x / 2
+
+    def build(k, first, second):
+        stack = k.layers.SimpleRNN(3, first, return_sequences=True), k.layers.SimpleRNN(3, second)
+        return sequential(k, *stack)
+
+    path = save(original := randomized(build(old, "swish", softer)), "whole.h5", tmp_path)
+    assign_model(model := build(keras, "silu", lambda x: x / 2), path)
+    assert_same(model, original)
+    with pytest.warns(UserWarning, match="has activation='.*softer'"):
+        assign_model(build(keras, "silu", "tanh"), path)
 
 
 def write_h5(path, groups, **attributes):

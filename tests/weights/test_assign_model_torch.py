@@ -448,6 +448,38 @@ def test_numbers_against_the_order_of_definition_need_names():
     assert_refused(denses("a", "b"), linears(["fc2", "fc1"], []), "which is which")
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_model_is_right_or_says_why_not(seed):
+    """Its layers have equal widths, are defined in any order, and some keep their names."""
+    random = np.random.default_rng(seed)
+    kinds = [
+        (lambda: nn.Linear(3, 3), lambda **name: layers.Dense(3, **name)),
+        (lambda: nn.LayerNorm(3), lambda **name: layers.LayerNormalization(epsilon=1e-5, **name)),
+        (
+            lambda: nn.GRU(3, 3, batch_first=True),
+            lambda **name: keras_rnn.GRU(3, return_sequences=True, **name),
+        ),
+    ]
+    names = random.permutation(["mix", "gate", "project", "embed", "refine"]).tolist()
+    chosen = {name: kinds[random.integers(3)] for name in names}
+
+    def forward(m, x):
+        for name in names:
+            x = keras.tree.flatten(getattr(m, name)(x))[0]
+        return x
+
+    net = Net(forward, **{name: chosen[name][0]() for name in random.permutation(names).tolist()})
+    own = [name if random.random() < 0.6 else f"layer_{name[::-1]}" for name in names]
+    model = sequential(*(chosen[n][1](name=o) for n, o in zip(names, own, strict=True)))
+    try:
+        assign_model(model, net.state_dict())
+    except UserWarning:
+        unnamed = [chosen[n] for n, o in zip(names, own, strict=True) if n != o]
+        assert len(set(unnamed)) < len(unnamed)
+        assign_model(model, net.state_dict(), names=dict(zip(own, names, strict=True)))
+    assert_same(model, net)
+
+
 def test_several_layers_may_name_one_stack():
     def forward(m, x):
         return m.decoder(m.encoder(x)[0])[0]

@@ -122,7 +122,7 @@ def assign_model(
     told = naming.checked(names)
     with ExitStack() as resources:
         found = _opened(source, resources)
-        parts = targets.parts_of(model, for_torch=found.keras is None)
+        parts = targets.parts_of(model, found)
         matching = Matching(parts, found, told)
         updates, notes, doubts = converting.converted(model, found, matching.pairs)
     if matching.guessed:

@@ -12,6 +12,7 @@ from keras_rnn.weights.whole_model.transfer import (
     Transfer,
     Values,
     function_name,
+    stock_name,
 )
 
 _TORCH_ROLES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
@@ -62,9 +63,13 @@ def _compare(
 ) -> None:
     for name, value in ours.items():
         theirs = known.get(name, value)
-        if (value, theirs) == ("hard_sigmoid", OLD_SLOPE) or str(theirs).startswith("custom "):
-            continue
-        if value != theirs:
+        if name in FUNCTIONS and name in known:
+            if stock_name(theirs) is None:  # a custom function, of which only the name is known
+                if stock_name(getattr(getattr(transfer.target.layer, name), "__name__", None)):
+                    transfer.doubt(transfer.mismatch(name, value, theirs))
+                continue
+            theirs = stock_name(theirs)
+        if value != theirs and (value, theirs) != ("hard_sigmoid", OLD_SLOPE):
             raise transfer.refusal(name, value, "hard_sigmoid" if theirs == OLD_SLOPE else theirs)
     gates = ours.get("recurrent_activation"), defaults.get("recurrent_activation")
     if gates == ("sigmoid", OLD_SLOPE):

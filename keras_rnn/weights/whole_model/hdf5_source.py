@@ -109,7 +109,7 @@ def of_keras3_contents(contents: keras3.Contents) -> Source:
                 is_item = is_item and without_counter(key) in automatic_names()
                 step = layer_step(key, Order.UNKNOWN, entry, *own)
                 chosen = step.chosen if is_item else (key, *step.chosen)
-                yield step._replace(chosen=chosen, counter=key, is_attribute=True)
+                yield step._replace(chosen=chosen, counter=key, place=f"./{key}", is_attribute=True)
 
     parts = []
     cells: defaultdict[str, list[Part]] = defaultdict(list)

@@ -235,8 +235,13 @@ def _by_place(rivals: Group, fits: Fits) -> list[tuple[Part, Part]] | None:
     """If each has a counterpart at the same path, by Keras's own names or classes and counters."""
 
     def is_same(target: Part, found: Part) -> bool:
-        steps = zip(target.steps, found.steps, strict=False)
-        return len(target.steps) == len(found.steps) and all(b.place in a.names for a, b in steps)
+        theirs = list(found.steps)
+        for step in target.steps:
+            if theirs and theirs[0].place in (*step.names, *step.in_files):
+                theirs.pop(0)
+            elif not step.is_container:  # its items may be filed among the model's layers
+                return False
+        return not theirs
 
     couples = [one for one in itertools.product(*rivals[:2]) if one in fits and is_same(*one)]
     is_one_to_one = len(couples) == len(rivals.targets) == len({*itertools.chain(*couples)}) / 2

@@ -51,8 +51,14 @@ class Step(NamedTuple):
     order: Order = Order.CERTAIN  # among its siblings
     counter: str = ""  # a name whose number tells that order after all, as in "fc2"
     place: str = ""  # in a source, what the same layer is called in a model built the same way
+    in_files: tuple[str, ...] = ()  # in a model, the places that Keras 3 may file it under
     upstream: frozenset[str] = frozenset()  # in a model, the siblings that feed it
     is_attribute: bool = False  # of a subclass, and so not a layer in a graph
+
+    @property
+    def is_container(self) -> bool:
+        """In a model, a list or a dict has the name of an attribute, and none of a layer."""
+        return self.is_attribute and len(self.names) == 1 and bool(self.in_files)
 
 
 class Weight(NamedTuple):

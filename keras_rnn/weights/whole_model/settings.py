@@ -13,6 +13,7 @@ from keras_rnn.weights.whole_model.transfer import (
     Transfer,
     Values,
     function_name,
+    stock_name,
 )
 
 _TORCH_EPSILON, _KERAS_EPSILON = 1e-5, 1e-3  # their defaults
@@ -28,7 +29,7 @@ def compare(transfer: Transfer, layers: list[Any]) -> None:
         return
     for name in filter(told.__contains__, (*_MUST_AGREE, *_SHOULD_AGREE)):
         if name in target.settings or hasattr(target.layer, name):
-            ours, theirs = _comparable(name, target, told[name])
+            ours, theirs = _comparable(transfer, name)
             if ours != theirs and name in _MUST_AGREE:
                 raise transfer.refusal(name, ours, theirs)
             if ours != theirs:
@@ -39,12 +40,13 @@ def compare(transfer: Transfer, layers: list[Any]) -> None:
         _compare_padding(transfer, any("Padding" in type(one).__name__ for one in layers))
 
 
-def _comparable(name: str, target: Part, theirs: Any) -> tuple[Any, Any]:
+def _comparable(transfer: Transfer, name: str) -> tuple[Any, Any]:
+    target, theirs = transfer.target, transfer.found.settings[name]
     ours = target.settings[name] if name in target.settings else getattr(target.layer, name)
     if name == "activation":
-        ours, theirs = function_name(ours), theirs or "linear"
-        is_settled = target.kind in CELLS or (ours, theirs) == (OLD_SLOPE, "hard_sigmoid")
-        return ours, ours if is_settled or not isinstance(theirs, str) else theirs
+        ours, theirs = function_name(ours), stock_name(theirs or "linear")
+        is_old = transfer.is_from_keras2 and (ours, theirs) == (OLD_SLOPE, "hard_sigmoid")
+        return ours, ours if target.kind in CELLS or is_old or theirs is None else theirs
     if name in ("strides", "dilation_rate"):
         ours = np.ones_like(ours) if _is_pointwise(target) else ours
         return tuple(np.ravel(ours).tolist()), tuple(np.ravel(theirs).tolist())

@@ -14,6 +14,7 @@ from keras_rnn.weights.whole_model.parts import (
     CELLS,
     Order,
     Part,
+    Source,
     Step,
     Weight,
     attribute_step,
@@ -39,14 +40,27 @@ _ROLES = {
 _WRAPPERS = keras.layers.RNN, keras.layers.TimeDistributed, keras.layers.StackedRNNCells
 
 
-def parts_of(model: Any, for_torch: bool) -> list[Part]:
+def parts_of(model: Any, source: Source) -> list[Part]:
     """In the model's order. A shared layer or variable comes once."""
     is_model = isinstance(model, keras.Model)
     steps = () if is_model else (Step((model.name,)),)
     parts = told_apart(list(_parts(model, steps, {}, set())))
     for part in parts:
         part.steps = part.steps or (Step((model.name,)),)
-    return [piece for part in parts for piece in _as_in_torch(part)] if for_torch else parts
+    if source.keras is None:
+        return [piece for part in parts for piece in _as_in_torch(part)]
+    if source.keras.number < (3,) or not source.keras.is_certain:
+        for part in parts:  # Keras 2 filed the layers of a dict by their keys, not in its order
+            pairs = zip(part.steps, (None, *part.steps), strict=False)
+            part.steps = tuple(
+                step._replace(in_files=()) if _is_in_a_dict(step, before) else step
+                for step, before in pairs
+            )
+    return parts
+
+
+def _is_in_a_dict(step: Step, before: Step | None) -> bool:
+    return before is not None and before.is_container and not step.counter.isdigit()
 
 
 def _parts(
@@ -59,7 +73,8 @@ def _parts(
     children = _children(layer)
     inside = {id(weight) for child in children for weight in child.weights}
     # `weights` has neither states nor seeds nor metrics.
-    own = [weight for weight in layer.weights if id(weight) not in inside | seen]
+    own = [weight for weight in layer.weights if id(weight) not in inside]
+    own = [weight for weight in own if id(weight) not in seen]
     seen.update(map(id, own))
     attributes = _attributes(layer)
     if own:
@@ -107,28 +122,41 @@ def _steps_to(
     """For each child; none for what a wrapper wraps."""
     upstream = wiring.upstream_names(layer)
     is_graph = upstream is not None or isinstance(layer, keras.Sequential)
-    classes: Counter[str] = Counter()
-    for child in children:
+    uses: Counter[tuple[str, str]] = Counter()
+
+    def filed(child: Any, container: str = "") -> str:
+        """By its class, and a counter within the container."""
         key = snake_case(type(child).__name__)
-        place = f"layers/{key}" + (f"_{classes[key]}" if classes[key] else "")  # in Keras 3's files
-        classes[key] += 1
-        names, path = (child.name, place), attributes.get(id(child), ())
-        if path in (("forward_layer",), ("backward_layer",)):
+        uses[container, key] += 1
+        return key if uses[container, key] == 1 else f"{key}_{uses[container, key] - 1}"
+
+    for child in children:
+        path, in_layers = attributes.get(id(child), ()), f"layers/{filed(child)}"
+        if path in (("forward_layer",), ("backward_layer",)) and not isinstance(layer, keras.Model):
             yield [fixed_step(path[0].removesuffix("_layer"))]
         elif isinstance(layer, _WRAPPERS) and path[:1] in (("cell",), ("cells",), ("layer",)):
             yield []
         elif is_graph:
             order = Order.CERTAIN if isinstance(layer, keras.Sequential) else Order.LISTED
             feeding = (upstream or {}).get(child.name, frozenset())
-            yield [Step(names, _chosen(child), order, upstream=feeding)]
-        else:
-            *lists, last = [attribute_step(n, order=Order.LISTED) for n in path] or [
-                Step((), order=Order.LISTED, is_attribute=True)
+            yield [
+                Step((child.name,), _chosen(child), order, in_files=(in_layers,), upstream=feeding)
             ]
-            chosen = last.chosen + _chosen(child)
+        else:
+            *containers, last = [
+                attribute_step(n, order=Order.LISTED) for n in path or [child.name]
+            ]
+            own = filed(child, path[0]) if containers else last.names[0]
             # An attribute such as `_query_dense` is no name to show.
-            shown = (*names, *last.names) if "".join(path)[:1] in "_" else (*last.names, *names)
-            yield [*lists, last._replace(names=shown, chosen=chosen)]
+            names = (child.name, *last.names) if own.startswith("_") else (*last.names, child.name)
+            chosen = last.chosen * bool(path) + _chosen(child)
+            in_files = in_layers, f"./{own}"
+            yield [
+                *(one._replace(in_files=(f"./{one.names[0]}",)) for one in containers),
+                last._replace(
+                    names=names, chosen=chosen, in_files=in_files, counter=last.counter * bool(path)
+                ),
+            ]
 
 
 def _chosen(layer: Any) -> tuple[str, ...]:

@@ -92,7 +92,7 @@ def _parts(container: tuple[str, ...], state_dict: dict[str, Any], root: Any) ->
             below += [fixed_step(SIDES[is_reverse])] * ((path, layer, True) in groups)
             kind = core.cell_of(weights["weight_hh"].shape)
             yield part(path, weights, *below, kind=kind, settings=_settings(path, modules))
-        elif "in_proj_weight" in weights:
+        elif "in_proj_weight" in weights and all(one.shape for one in weights.values()):
             for index, name in enumerate(_PROJECTIONS):
                 own = {r.removeprefix("in_proj_"): _third(w, index) for r, w in weights.items()}
                 yield part(path, own, attribute_step(name, order=Order.CERTAIN), kind="dense")

@@ -46,10 +46,17 @@ class Transfer:
         )
 
 
+def stock_name(recorded: Any) -> str | None:
+    """For an activation in a config: what `function_name` calls it, or None for a custom one."""
+    if recorded == OLD_SLOPE:
+        return OLD_SLOPE
+    return getattr(getattr(keras.activations, str(recorded), None), "__name__", None)
+
+
 def function_name(function: Any) -> str:
     """A custom function is known by its values, if they are those of a stock one."""
     name = getattr(function, "__name__", type(function).__name__)
-    if getattr(keras.activations, name, None) is function:
+    if getattr(keras.activations, name, None) is function or isinstance(function, keras.Layer):
         return name
     values = keras.ops.convert_to_numpy(function(keras.ops.convert_to_tensor(_PROBE[None])))
     alike = (own for own, one in ACTIVATIONS.items() if np.allclose(one(_PROBE), values, atol=1e-6))

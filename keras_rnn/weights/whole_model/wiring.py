@@ -121,7 +121,7 @@ def _after(layer: Any, inputs: list[Flow], shapes: list[Any], output: tuple[Any,
     if kind and kind.endswith("conv"):
         rank, is_first = len(output), getattr(layer, "data_format", None) == "channels_first"
         return Flow(tuple(range(rank)) if is_first else (*range(1, rank), 0))
-    if isinstance(layer, _MIXING):
+    if isinstance(layer, (*_MIXING, keras.layers.MultiHeadAttention, keras.layers.EinsumDense)):
         return Flow()
     if isinstance(layer, keras.layers.Flatten) and len(flow.axes) == len(shape) > 1:
         moved = (
@@ -193,4 +193,4 @@ def _reshaped(layer: Any, flow: Flow, shape: tuple[Any, ...], output: tuple[Any,
         return Flow() if is_same else _merged_by(layer)
     if flow.order is not None or flow.doubt:
         return flow if flow.doubt else _merged_by(layer)
-    return Flow(is_split=len(after) > len(before))
+    return Flow(is_split=len(after) > len(before) and output[-1] != 1)
