@@ -9,7 +9,7 @@ import sys as _sys
 import typing as _typing
 import warnings as _warnings
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "GRU": "layers",
@@ -35,6 +35,7 @@ _HOMES = {
     "export": "deploy",
     "freeze": "deploy",
     "load_frozen": "runtime",
+    "load_model": "upgrade",
 }
 __all__ = [*_HOMES, "weights"]
 
@@ -49,6 +50,7 @@ if _typing.TYPE_CHECKING:
     from keras_rnn.training import Monitor as Monitor
     from keras_rnn.training import Trainer as Trainer
     from keras_rnn.training import diagnose as diagnose
+    from keras_rnn.upgrade import load_model as load_model
 
 
 def __getattr__(name: str) -> _typing.Any:
@@ -88,3 +90,4 @@ def _import_after(module: str, other: str) -> None:
 if _importlib_util.find_spec("wrapt"):
     _import_after("keras_rnn.layers", "keras")
     _import_after("keras_rnn.deploy", "keras_rnn.layers")
+    _import_after("keras_rnn.upgrade", "keras_rnn.layers")

@@ -6,13 +6,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from keras_rnn.cli import info_command, text_commands, weight_commands
+from keras_rnn.cli import info_command, text_commands, upgrade_command, weight_commands
 from keras_rnn.cli.arguments import build_parser
 from keras_rnn.cli.terminal import one_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    groups = text_commands, weight_commands, info_command
+    groups = text_commands, upgrade_command, weight_commands, info_command
     arguments = build_parser(group.declare for group in groups).parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an item's letters

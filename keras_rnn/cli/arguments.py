@@ -37,7 +37,7 @@ def build_parser(declarations: Iterable[Callable[[Command], None]]) -> argparse.
     # Abbreviated flags would stop working as soon as a later flag began with the same letters.
     parser = _Parser(
         prog="keras-rnn",
-        description="Train a character model, or convert recurrent weights.",
+        description="Train a character model, upgrade an old model, or convert recurrent weights.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"keras-rnn {__version__}")

@@ -15,6 +15,7 @@ IDLE_AT_INFERENCE = (
     layers.GaussianNoise,
     layers.Identity,
     layers.SpatialDropout1D,
+    layers.SpatialDropout2D,
 )
 
 

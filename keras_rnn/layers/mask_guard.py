@@ -121,7 +121,7 @@ def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: 
         # A Sequential model without an Input hands the mask over as an argument too.
         swaps = {id(old): new for old, new in zip(masks, given, strict=True)}
         arguments = {name: swaps.get(id(value), value) for name, value in kwargs.items()}
-        with _replacing_masks(carriers, given):
+        with replacing_masks(carriers, given):
             return stock(layer, *args, **arguments)
 
     given = [_readable(layer, x, mask) for x, mask in zip(carriers, masks, strict=True)]
@@ -222,7 +222,7 @@ def _call_loss(
 
     twin = object.__new__(type(loss))  # other threads may be using the loss itself
     vars(twin).update(vars(loss), call=call)
-    with _replacing_masks([y_pred], [None]):
+    with replacing_masks([y_pred], [None]):
         return stock(twin, y_true, y_pred, sample_weight)
 
 
@@ -243,7 +243,7 @@ def _update_metric(
         _warn_unused(f"The metric '{metric.name}' has no value for each step", y_pred, values)
     elif sample_weight is not None and len(ops.shape(sample_weight)) < len(mask.shape):
         sample_weight = _spread(ops.convert_to_tensor(sample_weight), fitted)
-    with _replacing_masks([y_pred], [fitted]):
+    with replacing_masks([y_pred], [fitted]):
         return stock(metric, y_true, y_pred, sample_weight)
 
 
@@ -278,7 +278,7 @@ def _spread(leading: Tensor, over: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _replacing_masks(tensors: list[Tensor], masks: list[Tensor | None]) -> Iterator[None]:
+def replacing_masks(tensors: list[Tensor], masks: list[Tensor | None]) -> Iterator[None]:
     pairs = zip(tensors, masks, strict=True)
     swaps = [(x, old, new) for x, new in pairs if (old := get_keras_mask(x)) is not new]
     for x, _, new in swaps:

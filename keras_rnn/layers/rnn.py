@@ -11,7 +11,7 @@ from keras_rnn.layers.cell import CellBase, has_own_equations, unrounded
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.stock_docs import with_stock_arguments
-from keras_rnn.layers.walk import cells_of
+from keras_rnn.layers.walk import cells_of, is_custom
 from keras_rnn.ops import backends, paths, portable
 from keras_rnn.ops.recurrence import (
     Options,
@@ -35,6 +35,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
 
     The mask is passed on to later layers and to the loss. As in Keras 2, inputs and outputs may be
     nested, and `layer(x, constants=[...])` hands tensors to the cell's `call` at every time step.
+    With a built-in cell, `layer([x, h, c])` is `layer(x, initial_state=[h, c])`.
 
     Raises:
         ValueError: If `cell` has no `call` or no `state_size`, or if `time_major=True`. When
@@ -92,6 +93,10 @@ class RNN(MaskKeeper, keras.layers.RNN):
             cell.__class__ = self._cell_class
         flags = return_sequences, return_state, go_backwards, stateful, unroll, zero_output_for_mask
         super().__init__(cell, *flags, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_listed_states(self, args, kwargs)
+        return super().__call__(*args, **kwargs)
 
     @property
     def supports_jit(self) -> bool:
@@ -335,3 +340,16 @@ class RNN(MaskKeeper, keras.layers.RNN):
                 raise ValueError(f"{message} {sequences.shape[0]}")
             return sequences
         return backends.current().require_rows(sequences, rows, message)
+
+
+def with_listed_states(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Keras 2 took `[x, h, c]` for `x, initial_state=[h, c]`, and its files record calls so."""
+    if not args or not isinstance(args[0], list) or not isinstance(layer, keras.layers.RNN):
+        return args, kwargs
+    if any(map(is_custom, cells_of(layer))):
+        return args, kwargs  # a custom cell may take several sequences
+    ranks = [len(getattr(x, "shape", ())) for x in args[0]]
+    is_listed = len(ranks) > 1 and ranks == [3] + [2] * (len(ranks) - 1)
+    if not is_listed or args[1:] or kwargs.get("initial_state") is not None:
+        return args, kwargs
+    return args[0][:1], kwargs | {"initial_state": args[0][1:]}

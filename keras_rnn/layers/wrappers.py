@@ -1,5 +1,6 @@
 """Keras's wrappers, with the mask passed on to the next layer."""
 
+import copy
 import functools
 from typing import Any
 
@@ -9,7 +10,7 @@ from keras import ops, tree
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
-from keras_rnn.layers.rnn import RNN
+from keras_rnn.layers.rnn import RNN, with_listed_states
 from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.layers.walk import accepted_arguments, is_custom
 from keras_rnn.ops import backends, internals
@@ -55,10 +56,33 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
         backward_layer: keras.Layer | None = None,
         **kwargs: Any,
     ) -> None:
+        repeats_masked_steps = kwargs.pop("repeats_masked_steps", False)  # as Keras 2.3 did
         super().__init__(layer, merge_mode, weights, backward_layer, **kwargs)
+        if repeats_masked_steps:
+            self.forward_layer.zero_output_for_mask = False
+            self.backward_layer.zero_output_for_mask = False
         if self.fix_masks:
             # A wrapped stock layer would warn that it destroys the mask, which is untrue in here.
             self.forward_layer.supports_masking = self.backward_layer.supports_masking = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_listed_states(self.forward_layer, args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        if self.return_sequences and not getattr(self.forward_layer, "zero_output_for_mask", True):
+            config["repeats_masked_steps"] = True
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Bidirectional":
+        """Keras 2 recorded time_major=False, which a stock layer in here would refuse."""
+        config = copy.deepcopy(config)
+        for entry in filter(None, map(config.get, ("layer", "backward_layer"))):
+            if entry["config"].get("time_major") is False:
+                del entry["config"]["time_major"]
+        return super().from_config(config, custom_objects)
 
     def call(
         self,

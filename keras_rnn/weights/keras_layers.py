@@ -208,6 +208,12 @@ def from_cudnn_layer_arrays(cell: str, arrays: Sequence[Array]) -> Canonical:
     return from_keras_arrays(cell, [*map(untangled, arrays[:2]), arrays[2].reshape(2, -1)])
 
 
+def without_cudnn_layout(cell: str, arrays: Sequence[Array]) -> list[Array]:
+    """The arrays of a CuDNNGRU or CuDNNLSTM, as a GRU or LSTM takes them."""
+    canonical = from_cudnn_layer_arrays(cell, arrays)
+    return to_keras_arrays(RNNWeights(cell, [[canonical]]), canonical, use_bias=True)
+
+
 def to_cudnn_layer_arrays(cell: str, arrays: Canonical) -> list[Array]:
     def tangled(matrix: Array) -> Array:
         return np.hstack([b.reshape(b.shape[::-1]) for b in np.vsplit(matrix, GATES[cell])])

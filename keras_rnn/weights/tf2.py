@@ -99,7 +99,11 @@ def keras_metadata(folder: Path) -> dict[int, dict[str, Any]]:
         objects = enumerate(graph.object_graph_def.nodes)
         texts = {number: node.user_object.metadata for number, node in objects}
     with as_damage():
-        return {node: json.loads(text, object_hook=_plain) for node, text in texts.items() if text}
+        return {
+            node: json.loads(text, object_hook=with_plain_lists)
+            for node, text in texts.items()
+            if text
+        }
 
 
 def _fields(message: bytes) -> list[tuple[int, Any]]:
@@ -109,6 +113,7 @@ def _fields(message: bytes) -> list[tuple[int, Any]]:
     return [(field.field_number, field.data) for field in fields]
 
 
-def _plain(value: dict[str, Any]) -> Any:
+def with_plain_lists(value: dict[str, Any]) -> Any:
+    """For `json.loads`: Keras 2 marks its tuples and shapes."""
     is_sequence = value.get("class_name") in ("__tuple__", "TensorShape") and "items" in value
     return value["items"] if is_sequence else value

@@ -16,6 +16,8 @@ import numpy as np
 from keras import layers, tree
 
 from keras_rnn.deploy.stream.graph import AttachMask, Call, Value
+from keras_rnn.layers.feeding import IDLE_AT_INFERENCE
+from keras_rnn.upgrade import keras2_layers
 
 # Operations of `keras.ops` have no public classes, so they go by name.
 _ELEMENTWISE_OPERATIONS = """
@@ -68,12 +70,14 @@ def has_known_activation(layer: Any) -> bool:
     activation = getattr(layer, "activation", None) or keras.activations.linear
     homes = keras.ops, getattr(sys.modules.get("tensorflow"), "nn", keras.ops)
     known = [getattr(home, name) for home in homes for name in _ACTIVATIONS.split()]
-    known += vars(keras.activations).values()
+    known += [*vars(keras.activations).values(), keras2_layers.keras2_hard_sigmoid]
     return type(activation) in _ACTIVATION_LAYERS or any(activation is one for one in known)
 
 
 def _key(operation: Any) -> Any:
     kind = type(operation)
+    if kind.__module__ == keras2_layers.__name__:  # these differ from stock's in their masks alone
+        return kind.__bases__[-1]
     is_operation = kind.__module__.startswith("keras.") and not isinstance(operation, keras.Layer)
     return kind.__name__ if is_operation else kind
 
@@ -91,7 +95,7 @@ def _are_aligned(call: Call, sequences: Collection[Value]) -> bool:
     if len(ranks) != 1:
         return False
     (rank,) = ranks
-    if type(call.operation) in _MERGES:  # these give a lower rank its missing axes at time
+    if _key(call.operation) in _MERGES:  # these give a lower rank its missing axes at time
         return all(len(x.shape) < rank or _spans_time(x.shape, rank) for x in others)
     if _key(call.operation) in (layers.Concatenate, "Concatenate", "Stack"):
         return not others
@@ -162,16 +166,6 @@ _MERGES = (
     layers.Multiply,
     layers.Subtract,
 )
-_IDLE_AT_INFERENCE = (
-    layers.ActivityRegularization,
-    layers.AlphaDropout,
-    layers.Dropout,
-    layers.GaussianDropout,
-    layers.GaussianNoise,
-    layers.Identity,
-    layers.SpatialDropout1D,
-    layers.SpatialDropout2D,
-)
 _LAYERS_ALONG_AXES = (
     layers.BatchNormalization,
     layers.Concatenate,
@@ -182,7 +176,7 @@ _LAYERS_ALONG_AXES = (
 )
 _PROOFS: dict[Any, Proof] = {
     **dict.fromkeys(_ELEMENTWISE_OPERATIONS.split(), _always),
-    **dict.fromkeys((*_ACTIVATION_LAYERS, *_MERGES, *_IDLE_AT_INFERENCE), _always),
+    **dict.fromkeys((*_ACTIVATION_LAYERS, *_MERGES, *IDLE_AT_INFERENCE), _always),
     **dict.fromkeys((AttachMask, layers.Embedding), _always),
     **dict.fromkeys((layers.Activation, layers.Dense, layers.Masking), _on_last_axis),
     **dict.fromkeys((*_OPERATIONS_ALONG_AXES.split(), *_LAYERS_ALONG_AXES), _along_axes),

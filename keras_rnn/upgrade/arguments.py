@@ -1,0 +1,139 @@
+"""A layer's class and arguments in Keras 1 or 2, under the names that Keras 3 has for them."""
+
+import inspect
+import re
+from typing import Any
+
+from keras_rnn.weights.keras_config import Entry, KerasVersion, class_name
+
+Config = dict[str, Any]
+
+_CLASSES = {
+    "AtrousConvolution1D": "Conv1D",
+    "BatchNormalizationV1": "BatchNormalization",
+    "BatchNormalizationV2": "BatchNormalization",
+    "Convolution1D": "Conv1D",
+    "Convolution2D": "Conv2D",
+    "CuDNNGRU": "GRU",
+    "CuDNNLSTM": "LSTM",
+    "SyncBatchNormalization": "BatchNormalization",
+    "ThresholdedReLU": "ReLU",
+    "TimeDistributedDense": "Dense",
+    "UnifiedGRU": "GRU",
+    "UnifiedLSTM": "LSTM",
+}
+_MERGE_MODES = {"sum": "Add", "mul": "Multiply", "ave": "Average", "max": "Maximum"}
+_MERGE_MODES |= {"concat": "Concatenate", "dot": "Dot"}
+_RENAMED = {"LeakyReLU": {"alpha": "negative_slope"}, "ThresholdedReLU": {"theta": "threshold"}}
+_KERAS1_NAMES = {
+    "U_regularizer": "recurrent_regularizer",
+    "W_constraint": "kernel_constraint",
+    "W_regularizer": "kernel_regularizer",
+    "atrous_rate": "dilation_rate",
+    "b_constraint": "bias_constraint",
+    "b_regularizer": "bias_regularizer",
+    "bias": "use_bias",
+    "border_mode": "padding",
+    "dropout_U": "recurrent_dropout",
+    "dropout_W": "dropout",
+    "filter_length": "kernel_size",
+    "inner_activation": "recurrent_activation",
+    "length": "size",
+    "nb_filter": "filters",
+    "output_dim": "units",
+    "p": "rate",
+    "pool_length": "pool_size",
+    "sigma": "stddev",
+    "stride": "strides",
+    "subsample": "strides",
+    "subsample_length": "strides",
+}
+_KERAS1_EMBEDDING = {
+    "output_dim": "output_dim",
+    "W_constraint": "embeddings_constraint",
+    "W_regularizer": "embeddings_regularizer",
+    "dropout": "input_length",  # which is dropped, as Keras 2 dropped this
+}
+# Keras 3 may lack these, and no result depends on them.
+_WITHOUT_EFFECT = re.compile(
+    r"(batch_)?input_(shape|dtype|dim|length)|(query|key|value)_shape|.*init(ializer)?|.*robust_masking"
+    r"|consume_less|dynamic|enable_caching_device|fused|has_input_vocabulary|implementation"
+    r"|num_constants|renorm_momentum|sparse|time_major|causal|vocabulary_(dtype|size)"
+)
+
+
+def stock_name(entry: Entry) -> str:
+    name = class_name(entry)
+    if name == "Merge" and "layers" not in entry["config"]:
+        return _MERGE_MODES.get(str(entry["config"].get("mode")), name)
+    return _CLASSES.get(name, name)
+
+
+def base_arguments(config: Config) -> Config:
+    """For any layer, a user's own too."""
+    config = {key: value for key, value in config.items() if key != "batch_input_shape"}
+    if "name" in config:
+        config["name"] = valid_name(config["name"])
+    dtype = config.pop("dtype", None)
+    dtype = dtype["config"]["name"] if isinstance(dtype, dict) else dtype
+    if "float" in str(dtype):  # otherwise it is the dtype of the input
+        config["dtype"] = dtype
+    return config
+
+
+def valid_name(name: str) -> str:
+    return name.replace("/", "_")
+
+
+def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
+    """What `cls` takes. Nested objects, such as a regularizer, are still entries."""
+    old, config = class_name(entry), base_arguments(entry["config"])
+    if old == "Merge":
+        config = _from_merge(config)
+    elif version.number < (2,):
+        config = _from_keras1(old, config)
+    config = {_RENAMED.get(old, {}).get(key, key): value for key, value in config.items()}
+    if cls.__name__ in ("GRU", "GRUCell"):
+        config.setdefault("reset_after", old == "CuDNNGRU")
+    if cls.__name__ == "BatchNormalization" and isinstance(config.get("axis"), list):
+        (config["axis"],) = config["axis"]
+    taken = parameters(cls)
+    for key, value in config.items():
+        is_off = not value or (key, value) == ("groups", 1)
+        if key not in taken and not is_off and not _WITHOUT_EFFECT.fullmatch(key):
+            raise ValueError(f"Keras 3's {cls.__name__} has nothing for its {key}={value!r}.")
+    own = inspect.signature(cls).parameters
+    taken -= set() if "kwargs" in own else {"trainable"}
+    kept = {k: v for k, v in config.items() if k in taken and (v is not None or k in own)}
+    if cls.__name__.startswith(("GRU", "LSTM")) and "implementation" in config:
+        kept["implementation"] = max(1, config["implementation"])  # it decides how dropout acts
+    return kept
+
+
+def parameters(cls: type) -> set[str]:
+    """Those that its bases take too."""
+    constructors = [vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)]
+    return {name for one in constructors for name in inspect.signature(one).parameters}
+
+
+def _from_merge(config: Config) -> Config:
+    if config["mode"] == "concat":
+        return {"name": config["name"], "axis": config["concat_axis"]}
+    return {"name": config["name"]} | (
+        {"axes": config["dot_axes"]} if config["mode"] == "dot" else {}
+    )
+
+
+def _from_keras1(old: str, config: Config) -> Config:
+    names = _KERAS1_NAMES | (_KERAS1_EMBEDDING if old == "Embedding" else {})
+    config = {names.get(key, key): value for key, value in config.items()}
+    if "nb_row" in config:
+        config["kernel_size"] = [config.pop("nb_row"), config.pop("nb_col")]
+    if ordering := config.pop("dim_ordering", None):
+        config["data_format"] = "channels_first" if ordering == "th" else "channels_last"
+    for key, value in config.items():
+        if key.endswith(("_regularizer", "_constraint")) and value:
+            settings = {{"m": "max_value"}.get(name, name): one for name, one in value.items()}
+            kind = settings.pop("name")
+            config[key] = {"class_name": "L1L2" if "l1" in settings else kind, "config": settings}
+    return config

@@ -1,0 +1,415 @@
+"""The TensorFlow operations that stood between the layers of a Keras 2 model, in `keras.ops`.
+
+An operation is {"function": name, "first": ..., "arguments": {...}}. Its operands are constants,
+tensors and further operations. Those on sizes are nested in the operation that uses them, and run
+with it in one `Operator`, since Keras 3 cannot carry an unknown size from layer to layer.
+"""
+
+import inspect
+import json
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_rnn.ops.recurrence import Tensor
+
+Operation = dict[str, Any]
+
+_ON_SIZES = {"getitem", "strided_slice", "stack", "concat", "add", "subtract", "multiply"}
+_ON_SIZES |= {"floordiv", "floor_div"}
+_WITH_SIZES = {"broadcast_to", "getitem", "repeat", "reshape", "strided_slice", "tile"}
+_NOT_SYMBOLIC = {"fill", "ones", "sequence_mask", "shape", "zeros"}
+_DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
+
+
+@keras.saving.register_keras_serializable("keras_rnn")
+class Operator(keras.Layer):
+    """`operation` is JSON, with {"input": n} for its tensors. As in Keras 2, a mask ends here."""
+
+    def __init__(self, operation: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+        self.operation = operation
+
+    def call(self, inputs: Any) -> Any:
+        operation = json.loads(self.operation)
+        result = _evaluate(operation, tree.flatten(inputs))
+        return result if operation["function"] in ("split", "unstack") else _tensor(result)
+
+    def compute_mask(self, inputs: Any, mask: Any) -> None:
+        return None
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"operation": self.operation}
+
+
+def function_name(class_name: str, config: dict[str, Any]) -> str:
+    """As the file spells it, such as "math.reduce_sum" or "Sum"."""
+    return config["node_def"]["op"] if class_name == "TensorFlowOpLayer" else config["function"]
+
+
+def is_known(function: str) -> bool:
+    return _short(function) in _FUNCTIONS or function in _NODES
+
+
+def from_call(function: str, first: Any, arguments: dict[str, Any]) -> Operation:
+    """What a TFOpLambda recorded. Arguments that we lack may only have been left off."""
+    name = _short(function)
+    taken = inspect.signature(_FUNCTIONS[name]).parameters
+    for key, value in arguments.items():
+        is_off = value is None or (isinstance(value, int) and not value)
+        if key not in (*taken, "name", "out_type", "optimize") and not is_off:
+            raise ValueError(f"tf.{function} is not supported with {key}={value!r}.")
+    kept = {key: value for key, value in arguments.items() if key in taken and value is not None}
+    return {"function": name, "first": first, "arguments": kept}
+
+
+def from_node(config: dict[str, Any], inputs: list[Any]) -> Operation:
+    """What a TensorFlowOpLayer recorded, up to TensorFlow 2.3: a node of the graph."""
+    node, operands = config["node_def"], list(inputs)
+    for place in sorted(config.get("constants") or {}, key=int):
+        operands.insert(int(place), config["constants"][place])
+    function, *names = _NODES[node["op"]].split()
+    if node["op"] in ("ConcatV2", "Pack"):
+        count = len(operands) - len(names)
+        operands = [operands[:count], *operands[count:]]
+    elif node["op"] == "Split":
+        operands.reverse()
+    arguments = dict(zip(names, operands[1:], strict=True))
+    taken = inspect.signature(_FUNCTIONS[function]).parameters
+    for key, attribute in node.get("attr", {}).items():
+        if (name := _ATTRIBUTES.get(key, key)) in taken and name not in arguments:
+            arguments[name] = _attribute(attribute)
+        elif key in ("batch_dims", "exclusive", "reverse") and _attribute(attribute):
+            raise ValueError(f"{node['op']} is not supported with {key}.")
+    return from_call(function, operands[0], arguments)
+
+
+def is_size(operation: Operation) -> bool:
+    """Whether it depends on no tensor's values."""
+    if operation["function"] == "shape":
+        return True
+    operands = _operands([operation["first"], operation["arguments"]])
+    return operation["function"] in _ON_SIZES and all(
+        _is_operation(one) and is_size(one) for one in operands
+    )
+
+
+def applied(operation: Operation) -> Any:
+    """Its results for the symbolic tensors in it."""
+    operands = _operands([operation["first"], operation["arguments"]])
+    takes_sizes = operation["function"] in _WITH_SIZES and _operands(operation["arguments"])
+    is_plain = not any(map(_is_operation, operands)) and operation["function"] not in _NOT_SYMBOLIC
+    if is_plain and not takes_sizes:  # Keras's own operations can be streamed, and need no class
+        return _evaluate(operation, [])
+    inputs: list[Tensor] = []
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, keras.KerasTensor):
+            inputs.append(value)
+            return {"input": len(inputs) - 1}
+        return value
+
+    layer = Operator(json.dumps(tree.map_structure(stored, operation)))
+    return layer(inputs[0] if len(inputs) == 1 else inputs)
+
+
+def as_tensors(value: Any) -> Any:
+    """For a layer, which cannot take an operation on sizes."""
+    return tree.traverse(lambda part: applied(part) if _is_operation(part) else None, value)
+
+
+def _is_operation(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"function", "first", "arguments"}
+
+
+def _operands(value: Any) -> list[Any]:
+    """All but the constants."""
+    if _is_operation(value) or isinstance(value, keras.KerasTensor):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return [operand for part in parts for operand in _operands(part)]
+
+
+def _evaluate(value: Any, inputs: list[Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_evaluate(part, inputs) for part in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"input"}:
+        return inputs[value["input"]]
+    if value.get("class_name") == "__ellipsis__":
+        return ...
+    parts = {key: _evaluate(part, inputs) for key, part in value.items()}
+    if _is_operation(value):
+        return _FUNCTIONS[value["function"]](parts["first"], **parts["arguments"])
+    if value.keys() == {"start", "stop", "step"}:
+        return slice(parts["start"], parts["stop"], parts["step"])
+    return parts
+
+
+def _short(function: str) -> str:
+    """TensorFlow 1's `where` chooses whole rows."""
+    return function if function == "compat.v1.where" else function.rpartition(".")[2]
+
+
+def _attribute(value: dict[str, Any]) -> Any:
+    ((kind, content),) = value.items()
+    if kind == "list":
+        return [int(item) for item in content.get("i", [])] or None
+    if kind == "type":
+        return _DTYPES.get(content, content.removeprefix("DT_").lower())
+    return int(content) if kind == "i" else content
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, keras.KerasTensor) or ops.is_tensor(value)
+
+
+def _tensor(value: Any, like: Any = None) -> Tensor:
+    """A constant takes the dtype of the tensor beside it, as in TensorFlow."""
+    if isinstance(value, list) and any(map(_is_tensor, tree.flatten(value))):
+        return ops.stack([_tensor(part) for part in value])
+    if _is_tensor(value):
+        return value
+    dtype = keras.backend.standardize_dtype(like.dtype) if _is_tensor(like) else None
+    return ops.convert_to_tensor(value, dtype)
+
+
+def _alike(values: list[Any]) -> list[Tensor]:
+    like = next(filter(_is_tensor, values), None)
+    return [_tensor(value, like) for value in values]
+
+
+def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+    return lambda x: function(_tensor(x))
+
+
+def _binary(function: Callable[..., Tensor], on_integers: Any = None) -> Callable[..., Any]:
+    def apply(x: Any, y: Any) -> Any:
+        are_sizes = on_integers and isinstance(x, int) and isinstance(y, int)
+        return on_integers(x, y) if are_sizes else function(*_alike([x, y]))
+
+    return apply
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    def apply(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return function(_tensor(x), axis=_axes(axis), keepdims=keepdims)
+
+    return apply
+
+
+def _axes(axis: Any) -> Any:
+    return tuple(axis) if isinstance(axis, list) else axis
+
+
+def _sizes(shape: Any) -> list[Any]:
+    return ops.unstack(shape) if _is_tensor(shape) else tree.flatten(shape)
+
+
+def _getitem(x: Any, slice_spec: Any) -> Any:
+    index = slice_spec if isinstance(slice_spec, list) else [slice_spec]
+    if isinstance(x, list):
+        return x[index[0]]
+    taken = [part for part in index if part is not None]
+    for place, part in enumerate(taken):
+        if isinstance(part, slice) and part == slice(None, None, -1):  # PyTorch has no such step
+            is_from_end = any(other is ... for other in taken[:place])
+            x = ops.flip(x, place - len(taken) * is_from_end)
+            index = [slice(None) if other is part else other for other in index]
+    return x[tuple(index)]
+
+
+def _strided_slice(
+    x: Any,
+    begin: Any,
+    end: Any,
+    strides: Any = None,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Any:
+    index: list[Any] = []
+    for axis, (start, stop) in enumerate(zip(_sizes(begin), _sizes(end), strict=True)):
+        bit = 1 << axis
+        if (ellipsis_mask | new_axis_mask) & bit:
+            index.append(... if ellipsis_mask & bit else None)
+        elif shrink_axis_mask & bit:
+            index.append(start)
+        else:
+            bounds = None if begin_mask & bit else start, None if end_mask & bit else stop
+            index.append(slice(*bounds, strides[axis] if strides else None))
+    return _getitem(x, index)
+
+
+def _concat(values: list[Any], axis: int) -> Any:
+    if all(isinstance(part, list) and not isinstance(part[0], list) for part in values):
+        return [size for part in values for size in part]
+    return ops.concatenate(_alike(values), axis)
+
+
+def _stack(values: list[Any], axis: int = 0) -> Any:
+    is_shape = any(isinstance(part, int) for part in values)
+    return values if is_shape else ops.stack(_alike(values), axis)
+
+
+def _split(x: Tensor, num_or_size_splits: Any, axis: int = 0, num: int | None = None) -> Any:
+    if isinstance(sizes := num_or_size_splits, int):
+        return ops.split(x, sizes, axis)
+    sizes = [x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
+    return ops.split(x, [sum(sizes[: n + 1]) for n in range(len(sizes) - 1)], axis)
+
+
+def _matmul(
+    a: Any,
+    b: Any,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+) -> Tensor:
+    pairs = zip(_alike([a, b]), (transpose_a or adjoint_a, transpose_b or adjoint_b), strict=True)
+    return ops.matmul(*(ops.swapaxes(x, -1, -2) if swaps else x for x, swaps in pairs))
+
+
+def _l2_normalize(x: Tensor, axis: Any = None, epsilon: float = 1e-12) -> Tensor:
+    squares = ops.sum(ops.square(x), _axes(axis), keepdims=True)
+    return x * ops.rsqrt(ops.maximum(squares, epsilon))
+
+
+def _pad(x: Tensor, paddings: Any, mode: str = "CONSTANT", constant_values: Any = 0) -> Tensor:
+    mode = mode.lower()
+    return ops.pad(x, paddings, mode, constant_values if mode == "constant" else None)
+
+
+def _sequence_mask(lengths: Tensor, maxlen: Any = None, dtype: str = "bool") -> Tensor:
+    lengths = ops.cast(lengths, "int32")
+    steps = ops.arange(ops.max(lengths) if maxlen is None else maxlen)
+    return ops.cast(steps < ops.expand_dims(lengths, -1), dtype)
+
+
+def _filled(value: float) -> Callable[..., Any]:
+    return lambda shape, dtype="float32": ops.full(_sizes(shape), value, dtype)
+
+
+_SAME_UNARY = (
+    "abs ceil cos elu erf exp expm1 floor log log1p logical_not negative reciprocal relu relu6 "
+    "round rsqrt selu sigmoid sign silu sin softplus softsign sqrt square stop_gradient tanh"
+)
+_SAME_BINARY = (
+    "divide divide_no_nan equal greater greater_equal less less_equal logical_and logical_or "
+    "maximum minimum not_equal"
+)
+_REDUCTIONS = "all any logsumexp max mean min prod std sum"
+# Each takes the arguments of TensorFlow's function, by their names there.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: _unary(getattr(ops, name)) for name in _SAME_UNARY.split()},
+    **{name: _binary(getattr(ops, name)) for name in _SAME_BINARY.split()},
+    **{f"reduce_{name}": _reduction(getattr(ops, name)) for name in _REDUCTIONS.split()},
+    **dict.fromkeys(["floordiv", "floor_div"], _binary(ops.floor_divide, operator.floordiv)),
+    **dict.fromkeys(["truediv", "realdiv"], _binary(ops.divide)),
+    "add": _binary(ops.add, operator.add),
+    "subtract": _binary(ops.subtract, operator.sub),
+    "multiply": _binary(ops.multiply, operator.mul),
+    "floormod": _binary(ops.mod),
+    "pow": _binary(ops.power),
+    "squared_difference": _binary(lambda x, y: ops.square(x - y)),
+    "reduce_variance": _reduction(ops.var),
+    "identity": _unary(ops.copy),
+    "swish": _unary(ops.silu),
+    "argmax": lambda x, axis=0, output_type="int64": ops.cast(ops.argmax(x, axis), output_type),
+    "bias_add": lambda x, bias: x + _tensor(bias, x),
+    "broadcast_to": lambda x, shape: ops.broadcast_to(_tensor(x), _sizes(shape)),
+    "cast": lambda x, dtype: ops.cast(_tensor(x), dtype),
+    "clip_by_value": lambda x, clip_value_min, clip_value_max: ops.minimum(
+        ops.maximum(x, _tensor(clip_value_min, x)), _tensor(clip_value_max, x)
+    ),
+    "concat": _concat,
+    "convert_to_tensor": lambda x, dtype=None: ops.cast(x, dtype) if dtype else _tensor(x),
+    "cumsum": lambda x, axis=0: ops.cumsum(x, axis),
+    "expand_dims": lambda x, axis: ops.expand_dims(_tensor(x), axis),
+    "fill": lambda dims, value: ops.broadcast_to(_tensor(value), _sizes(dims)),
+    "gather": lambda x, indices, axis=0: ops.take(_tensor(x), _tensor(indices), axis),
+    "gelu": lambda x, approximate=False: ops.gelu(x, approximate),
+    "getitem": _getitem,
+    "l2_normalize": _l2_normalize,
+    "leaky_relu": lambda x, alpha=0.2: ops.leaky_relu(x, alpha),
+    "log_softmax": lambda x, axis=-1: ops.log_softmax(x, axis),
+    "matmul": _matmul,
+    "one_hot": lambda x, depth, axis=-1, dtype="float32": ops.one_hot(x, depth, axis, dtype),
+    "ones": _filled(1),
+    "ones_like": lambda x, dtype=None: ops.ones_like(x, dtype),
+    "pad": _pad,
+    "repeat": lambda x, repeats, axis=None: ops.repeat(x, repeats, axis),
+    "reshape": lambda x, shape: ops.reshape(_tensor(x), _sizes(shape)),
+    "reverse": lambda x, axis: ops.flip(x, _axes(axis)),
+    "sequence_mask": _sequence_mask,
+    "shape": lambda x: list(ops.shape(x)),
+    "softmax": lambda x, axis=-1: ops.softmax(x, axis),
+    "split": _split,
+    "squeeze": lambda x, axis=None: ops.squeeze(x, _axes(axis)),
+    "stack": _stack,
+    "strided_slice": _strided_slice,
+    "tensordot": lambda a, b, axes: ops.tensordot(*_alike([a, b]), axes),
+    "tile": lambda x, multiples: ops.tile(_tensor(x), _sizes(multiples)),
+    "transpose": lambda x, perm=None: ops.transpose(x, perm),
+    "unstack": lambda x, num=None, axis=0: ops.unstack(_tensor(x), num, axis),
+    "where": lambda condition, x, y: ops.where(condition, *_alike([x, y])),
+    "zeros": _filled(0),
+    "zeros_like": lambda x, dtype=None: ops.zeros_like(x, dtype),
+}
+
+# For each kind of graph node: its function, and the names of its inputs after the first.
+_NODES = {
+    **{name.title().replace("_", ""): name for name in _SAME_UNARY.split()},
+    **{name.title().replace("_", ""): f"{name} y" for name in _SAME_BINARY.split()},
+    **{name.title(): f"reduce_{name} axis" for name in _REDUCTIONS.split()},
+    **dict.fromkeys(["Add", "AddV2", "BiasAdd"], "add y"),
+    **dict.fromkeys(["MatMul", "BatchMatMul", "BatchMatMulV2"], "matmul b"),
+    "ArgMax": "argmax axis",
+    "BroadcastTo": "broadcast_to shape",
+    "Cast": "cast",
+    "ConcatV2": "concat axis",
+    "Cumsum": "cumsum axis",
+    "ExpandDims": "expand_dims axis",
+    "Fill": "fill value",
+    "FloorDiv": "floordiv y",
+    "GatherV2": "gather indices axis",
+    "Identity": "identity",
+    "LeakyRelu": "leaky_relu",
+    "LogSoftmax": "log_softmax",
+    "Mul": "multiply y",
+    "Neg": "negative",
+    "Pack": "stack",
+    "Pad": "pad paddings",
+    "Pow": "pow y",
+    "RealDiv": "divide y",
+    "Reshape": "reshape shape",
+    "ReverseV2": "reverse axis",
+    "SelectV2": "where x y",
+    "Shape": "shape",
+    "Softmax": "softmax",
+    "Split": "split axis",
+    "SplitV": "split num_or_size_splits axis",
+    "SquaredDifference": "squared_difference y",
+    "Squeeze": "squeeze",
+    "StridedSlice": "strided_slice begin end strides",
+    "Sub": "subtract y",
+    "Tile": "tile multiples",
+    "Transpose": "transpose perm",
+    "Unpack": "unstack",
+    "ZerosLike": "zeros_like",
+}
+_ATTRIBUTES = {
+    "DstT": "dtype",
+    "adj_x": "adjoint_a",
+    "adj_y": "adjoint_b",
+    "keep_dims": "keepdims",
+    "num_split": "num_or_size_splits",
+    "squeeze_dims": "axis",
+}

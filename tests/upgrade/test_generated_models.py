@@ -1,0 +1,93 @@
+"""Whole models give the numbers of the Keras that saved them."""
+
+import os
+import tarfile
+from pathlib import Path
+
+import h5py
+import keras
+import numpy as np
+import pytest
+from old_models import KINDS, generate
+from support import DATA, shared
+
+from keras_rnn.layers.walk import recurrent_layers
+
+SUFFIXES = ".h5", ".keras", ".tf"
+CASES = [
+    pytest.param(
+        kind,
+        seed,
+        SUFFIXES[(index + seed) % 3],
+        marks=[pytest.mark.slow] + [pytest.mark.exhaustive] * (seed >= 2),
+    )
+    for index, kind in enumerate(KINDS)
+    for seed in range(18)
+]
+# Files that the old releases themselves wrote with old_models.py. `.ci/full` makes more.
+ARCHIVE = DATA / "old_keras.tar.xz"
+with tarfile.open(ARCHIVE) as archive:
+    RELEASED = sorted({"/".join(name.split("/")[:2]) for name in archive.getnames() if "/" in name})
+MORE = sorted(Path(os.environ.get("KERAS_RNN_OLD_MODELS", ARCHIVE)).glob("*/*"))
+
+
+def one_or_all(values):
+    return values if values[1:] else values[0]
+
+
+@pytest.mark.parametrize(("kind", "seed", "suffix"), CASES)
+def test_it_equals_tf_keras_and_trains_on(old, saved, assert_loads, kind, seed, suffix):
+    original, inputs = generate(old, kind, seed)
+    x = one_or_all(inputs)
+    expected = original.predict_on_batch(x)
+    model = assert_loads(saved(original, suffix), x, expected)
+    assert {type(layer).__module__.split(".")[0] for layer in recurrent_layers(model)} == {
+        "keras_rnn"
+    }
+    assert len(model.trainable_weights) == len(original.trainable_weights)
+
+    y = keras.tree.map_structure(lambda y: np.roll(y, 1, axis=0), expected)
+    first = model.train_on_batch(x, y, return_dict=True)
+    before = original.test_on_batch(x, y, return_dict=True)
+    assert first.keys() == before.keys()
+    assert type(model.optimizer).__name__ == type(original.optimizer).__name__
+    assert np.isfinite(first["loss"])
+    moved = keras.tree.map_structure(lambda a, b: np.abs(a - b).max(), model(x), expected)
+    assert max(keras.tree.flatten(moved)) > 1e-5
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:Assumed that the model was trained on TensorFlow")
+@pytest.mark.parametrize("name", [str(one) for one in (*RELEASED, *MORE) if ".npz" not in str(one)])
+@pytest.mark.slow
+def test_a_file_of_an_old_release(released, assert_loads, name):
+    with np.load((released / name).with_suffix(".npz")) as arrays:
+        x, y = ([arrays[key] for key in arrays if key[0] == letter] for letter in "ay")
+    assert assert_loads(released / name, one_or_all(x), y).compiled
+
+
+@pytest.mark.parametrize("name", ["circuit-keras2-gru/gru_model.h5", "traffic-keras2-gru/gru.h5"])
+@pytest.mark.slow
+def test_a_public_keras2_model(old, assert_loads, fused_calls, name):
+    with h5py.File(path := shared(f"weights/{name}")) as file:
+        config = file.attrs["model_config"]
+    if "reset_after" not in config:  # which tf-keras would take for True
+        config = config.replace('"implementation"', '"reset_after": false, "implementation"')
+    (original := old.models.model_from_json(config)).load_weights(path)
+    x = np.random.default_rng(0).random((3, *original.input_shape[1:]), "float32")
+    assert assert_loads(path, x, original.predict_on_batch(x)).compiled
+    assert fused_calls
+
+
+@pytest.mark.slow
+def test_a_public_keras3_model(assert_loads):
+    original = keras.models.load_model(path := shared("weights/emg-keras3-gru/gru_model.keras"))
+    x = np.random.default_rng(0).random((3, *original.input_shape[1:]), "float32")
+    model = assert_loads(path, x, original.predict_on_batch(x))
+    assert int(model.optimizer.iterations) == int(original.optimizer.iterations) > 0

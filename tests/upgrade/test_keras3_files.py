@@ -1,0 +1,85 @@
+"""Keras 3's own files, with stock Keras as the oracle."""
+
+import json
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from support import DATA, normal, randomize, stock_drops_masks
+
+import keras_rnn
+
+pytestmark = pytest.mark.slow
+WORDS = np.array([[1, 2, 3, 0, 0], [4, 0, 1, 2, 3]])
+
+
+def tagger():
+    words = keras.Input((5,), dtype="int32")
+    x = layers.Embedding(5, 3, mask_zero=True)(words)
+    x = layers.Bidirectional(
+        layers.GRU(2, recurrent_activation="hard_sigmoid", return_sequences=True)
+    )(x)
+    x = layers.LSTM(4, return_sequences=True, name="last")(x) + 1
+    model = keras.Model(words, keras.Sequential([layers.Dense(2)])(x[:, -1] * 2))
+    model.compile("adam", "mse", metrics=["mae"])
+    randomize(model)
+    return model
+
+
+@pytest.mark.parametrize("name", ["a.keras", "a.h5", "folder"])
+def test_the_numbers_stay_those_of_stock(tmp_path, assert_loads, name):
+    original = tagger()
+    original.save(tmp_path / name, **({"zipped": False} if name == "folder" else {}))
+    model = assert_loads(tmp_path / name, WORDS, original(WORDS))
+    assert type(model.get_layer("last")) is keras_rnn.LSTM
+    y = np.ones((2, 2))
+    assert model.test_on_batch(WORDS, y) == pytest.approx(original.test_on_batch(WORDS, y))
+
+
+@pytest.mark.skipif(not stock_drops_masks(), reason="needs a Keras that drops masks")
+def test_masks_travel_as_in_the_release_that_saved_it(tmp_path, assert_loads):
+    stack = [layers.GRU(2, return_sequences=True), layers.GRU(2)]
+    embedding = layers.Embedding(5, 3, mask_zero=True)
+    original = keras.Sequential([keras.Input((5,), dtype="int32"), embedding, *stack])
+    original.save(tmp_path / "a.keras")
+    with zipfile.ZipFile(tmp_path / "a.keras") as archive:
+        archive.extractall(tmp_path / "b")
+    (tmp_path / "b/metadata.json").write_text(json.dumps({"keras_version": "3.8.0"}))
+    expected = stack[1](stack[0](embedding(WORDS)), mask=WORDS > 0)
+    assert np.abs(expected - original(WORDS)).max() > 1e-4
+    assert_loads(tmp_path / "b", WORDS, expected)
+
+
+def test_a_file_with_our_layers_stays_as_it_is():
+    for name in ("model_0.1.keras", "model_stock_masks.keras"):
+        ours, stock = keras_rnn.load_model(DATA / name), keras.models.load_model(DATA / name)
+        assert [one.get_config() for one in ours.layers] == [
+            one.get_config() for one in stock.layers
+        ]
+
+
+@pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
+@pytest.mark.parametrize("name", ["a.keras", "a.h5"])
+def test_a_lambda_is_never_run(tmp_path, name, monkeypatch):
+    double = layers.Lambda(lambda x: 2 * x, output_shape=lambda shape: shape, name="double")
+    original = keras.Sequential([keras.Input((5, 3)), double, layers.GRU(2)])
+    original.save(tmp_path / name)
+    monkeypatch.setattr("marshal.loads", None)
+    with pytest.raises(ValueError, match=r"'double' \(a Lambda"):
+        keras_rnn.load_model(tmp_path / name)
+    for replacement in (lambda x: x + x, layers.Rescaling(2.0)):
+        model = keras_rnn.load_model(tmp_path / name, custom_objects={"double": replacement})
+        np.testing.assert_allclose(model(normal(2, 5, 3)), original(normal(2, 5, 3)), atol=1e-6)
+
+
+def test_a_missing_class_is_named_in_a_line(tmp_path):
+    class Mine(layers.Dense):
+        pass
+
+    keras.Sequential([keras.Input((3,)), Mine(2)]).save(tmp_path / "a.keras")
+    with pytest.raises(ValueError, match="'Mine'") as caught:
+        keras_rnn.load_model(tmp_path / "a.keras")
+    assert len(str(caught.value)) < 600
+    assert keras_rnn.load_model(tmp_path / "a.keras", custom_objects={"Mine": Mine}).built
