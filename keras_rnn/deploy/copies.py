@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from keras_rnn.deploy.stream.graph import all_operations
+from keras_rnn.layers.cell import has_dropout
 from keras_rnn.layers.copying import copy_model
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
@@ -94,7 +95,7 @@ def without_dropout(root: Any) -> Any:
 
     def dropping(layer: Any) -> list[Any]:
         cells = [one for one in all_layers(layer) if hasattr(one, "get_dropout_mask")]
-        return [cell for cell in cells if cell.dropout or cell.recurrent_dropout]
+        return list(filter(has_dropout, cells))
 
     twin = twin_of(root) if dropping(root) else root
     for cell in dropping(twin):

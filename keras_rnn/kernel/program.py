@@ -23,17 +23,8 @@ OPERATIONS = (
     *ELEMENTWISE,
     *("spread", "sum", "max", "cumsum", "reverse_cumsum", "argsort"),
     *("product", "transposed_product", "sliding_product", "lookup"),
-    *(
-        "product_gradient",
-        "lookup_gradient",
-        "copy",
-        "copy_runs",
-        "pick",
-        "put",
-        "accumulate",
-        "load",
-        "store",
-    ),
+    *("product_gradient", "lookup_gradient", "copy", "copy_runs", "pick", "put", "accumulate"),
+    *("load", "store"),
 )
 # These may compute only as many numbers as they are wide, where the others fill whole vectors.
 NUMBER_BY_NUMBER = "erf", "erfc", "sin", "cos", "power", "atan2", "modulo"

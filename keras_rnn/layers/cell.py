@@ -97,9 +97,6 @@ class CellBase(keras.Layer):
         dropout = input_dropout, recurrent_dropout
         return Cell(self._form(training), kernel, recurrent_kernel, bias, *dropout)
 
-    def _has_dropout(self) -> bool:
-        return self.dropout > 0 or self.recurrent_dropout > 0
-
     def _kept_masks(self) -> list[Any]:
         return [vars(self).get(name) for name in ("_dropout_mask", "_recurrent_dropout_mask")]
 
@@ -127,7 +124,7 @@ class CellBase(keras.Layer):
             )
         # As in stock Keras, a subclass may carry states of its own after these.
         states = [self._widen(state) for state in given[: len(self._state_names)]]
-        draws = self._has_dropout() and (training or self._steps_draw_at_inference)
+        draws = has_dropout(self) and (training or self._steps_draw_at_inference)
         before = self._kept_masks()
         cell = self._bind(states[0], training, draws=draws)
         if any(map(operator.is_not, before, after := self._kept_masks())):
@@ -135,6 +132,10 @@ class CellBase(keras.Layer):
         states = cell.step(cell.input_product(self._widen(x)), states)
         states = [as_dtype(state, self.compute_dtype) for state in states]
         return states[0], states if is_list else states[0]
+
+
+def has_dropout(cell: Any) -> bool:
+    return cell.dropout > 0 or cell.recurrent_dropout > 0
 
 
 def has_own_equations(cell: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import layers
 
-from keras_rnn.ops import internals
+from keras_rnn.layers.walk import has_stock, nodes_in
 
 IDLE_AT_INFERENCE = (
     layers.ActivityRegularization,
@@ -40,7 +40,7 @@ def _follow(operation: Any, feeders: list[Any], calls: list[RecurrentCall]) -> l
     if isinstance(operation, (layers.RNN, layers.Bidirectional)):
         calls.append(RecurrentCall(operation, first))
         return calls[-1:]
-    if not type(operation).call.__module__.startswith(("keras.", "keras_rnn.")):
+    if not has_stock(operation, "call"):
         return [operation]
     if isinstance(operation, keras.Sequential):
         for layer in operation.layers:
@@ -54,16 +54,12 @@ def _follow(operation: Any, feeders: list[Any], calls: list[RecurrentCall]) -> l
 def _follow_graph(graph: Any, feeders: list[Any], calls: list[RecurrentCall]) -> list[Any]:
     feeder_of = dict.fromkeys(map(id, graph.inputs))
     feeder_of.update(zip(map(id, graph.inputs), feeders, strict=False))
-    by_depth = internals.private(graph, "_nodes_by_depth", "reading a stack from a model")
-    for _, nodes in sorted(by_depth.items(), reverse=True):
-        for node in nodes:
-            if all(id(y) in feeder_of for y in node.outputs):
-                continue  # an input
-            keywords = node.arguments.kwargs
-            inputs = keras.tree.flatten(keywords.get("sequences", node.input_tensors))
-            results = _follow(node.operation, [feeder_of.get(id(x)) for x in inputs], calls)
-            if isinstance(node.operation, IDLE_AT_INFERENCE) and keywords.get("training"):
-                results = []
-            feeder_of |= dict.fromkeys(map(id, node.outputs), node.operation)
-            feeder_of.update(zip(map(id, node.outputs), results, strict=False))
+    for node in nodes_in(graph, "reading a stack from a model"):
+        keywords = node.arguments.kwargs
+        inputs = keras.tree.flatten(keywords.get("sequences", node.input_tensors))
+        results = _follow(node.operation, [feeder_of.get(id(x)) for x in inputs], calls)
+        if isinstance(node.operation, IDLE_AT_INFERENCE) and keywords.get("training"):
+            results = []
+        feeder_of |= dict.fromkeys(map(id, node.outputs), node.operation)
+        feeder_of.update(zip(map(id, node.outputs), results, strict=False))
     return [feeder_of[id(y)] for y in graph.outputs]

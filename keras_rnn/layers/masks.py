@@ -35,13 +35,13 @@ class MaskKeeper(keras.Layer):
 
     def _sequences_and_mask(self, sequences: Any, mask: Any) -> tuple[Any, Tensor | None]:
         dense, obeyed = pad_and_mask(sequences, mask, or_attached=self.fix_masks)
-        if obeyed is not None and _first(mask) is None and dense is sequences:
+        if obeyed is not None and first_mask(mask) is None and dense is sequences:
             mask_guard.report(self, Change.OBEYS)
         return dense, obeyed
 
     def _passed_on(self, mask: Any) -> Tensor | None:
         """The mask for an output sequence, from the one that came with the input."""
-        mask = _first(mask)
+        mask = first_mask(mask)
         if mask is None or not self.fix_masks:
             return mask
         mask_guard.report(self, Change.PASSES_ON)
@@ -62,7 +62,7 @@ def pad_and_mask(
     Keras hands a mask over only if the sequences are the call's one tensor argument. `or_attached`
     takes it from the sequences themselves otherwise.
     """
-    mask, backend = _first(mask), backends.current()
+    mask, backend = first_mask(mask), backends.current()
     if backend.is_ragged(mask):
         mask, _ = backend.pad(mask)
     if backend.is_ragged(sequences):
@@ -70,7 +70,7 @@ def pad_and_mask(
         mask = steps if mask is None else mask
     expected = tuple(leaves(sequences)[0].shape[:2])
     if mask is None and or_attached:
-        attached = _first([internals.get_keras_mask(x) for x in leaves(sequences)])
+        attached = first_mask([internals.get_keras_mask(x) for x in leaves(sequences)])
         if attached is not None and are_compatible(_without_last_one(attached).shape, expected):
             mask = attached
     if mask is None:
@@ -85,7 +85,7 @@ def pad_and_mask(
     return sequences, mask
 
 
-def _first(masks: Any) -> Tensor | None:
+def first_mask(masks: Any) -> Tensor | None:
     return next((mask for mask in leaves(masks) if mask is not None), None)
 
 

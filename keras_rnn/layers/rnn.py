@@ -7,7 +7,7 @@ import keras
 from keras import ops, tree
 
 from keras_rnn.layers import custom, mask_guard, nested
-from keras_rnn.layers.cell import CellBase, has_own_equations, unrounded
+from keras_rnn.layers.cell import CellBase, has_dropout, has_own_equations, unrounded
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.stock_docs import with_stock_arguments
@@ -276,7 +276,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
             )
         finally:
             for cell in cells_of(self):
-                if has_own_equations(cell) and not cell._has_dropout():
+                if has_own_equations(cell) and not has_dropout(cell):
                     continue  # setting a layer's attribute takes about as long as a step
                 if hasattr(cell, "reset_dropout_mask"):
                     cell.reset_dropout_mask()

@@ -1,4 +1,4 @@
-"""Finds layers at any depth, and what they take."""
+"""Finds layers at any depth, what they take, and the calls in a model's graph."""
 
 import inspect
 from collections.abc import Callable
@@ -29,6 +29,37 @@ def recurrent_layers(root: keras.Layer) -> list[keras.layers.RNN]:
     return [layer for layer in all_layers(root) if isinstance(layer, keras.layers.RNN)]
 
 
+def inside_loops(root: keras.Layer) -> list[keras.Layer]:
+    """What a looping layer calls for its steps or directions, at any depth."""
+    looping = [layer for layer in all_layers(root) if isinstance(layer, LOOPING_LAYERS)]
+    return [inner for layer in looping for inner in all_layers(layer)[1:]]
+
+
+def graph_in(model: Any, feature: str) -> keras.Function | None:
+    """That of a functional model, or of a Sequential one that has an input."""
+    if isinstance(model, keras.Sequential):
+        return internals.private(model, "_functional", feature)
+    return model if isinstance(model, keras.Function) else None
+
+
+def nodes_in(graph: keras.Function, feature: str) -> list[Any]:
+    """One for each call, after those that feed it. An input has none."""
+    by_depth = internals.private(graph, "_nodes_by_depth", feature)
+    inputs = set(map(id, graph.inputs))
+    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+    return [node for node in nodes if not inputs.issuperset(map(id, node.outputs))]
+
+
+def visible_nodes(model: Any, feature: str) -> list[Any] | None:
+    """None without a graph, and after a warning if this Keras does not show it."""
+    try:
+        graph = graph_in(model, feature)
+        return None if graph is None else nodes_in(graph, feature)
+    except internals.UnsupportedRelease as error:
+        error.warn_once()
+        return None
+
+
 def cells_of(layer: keras.layers.RNN) -> list[Any]:
     """Those of its stack, or its one cell. A subclass of the stack may do anything, so is one."""
     is_stack = type(layer.cell) is keras.layers.StackedRNNCells
@@ -38,6 +69,12 @@ def cells_of(layer: keras.layers.RNN) -> list[Any]:
 def is_custom(layer: keras.Layer) -> bool:
     """Whether its class is neither Keras's nor ours."""
     return type(layer).__module__.split(".")[0] not in ("keras", "keras_rnn")
+
+
+def has_stock(layer: Any, *methods: str) -> bool:
+    """Whether these methods are Keras's or ours, and not those of a user's subclass."""
+    modules = [getattr(type(layer), name).__module__ for name in methods]
+    return all(module.startswith(("keras.", "keras_rnn.")) for module in modules)
 
 
 def accepted_arguments(layer: Any, **arguments: Any) -> dict[str, Any]:

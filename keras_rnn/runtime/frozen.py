@@ -87,7 +87,7 @@ class Frozen:
     def __init__(self, handle: Any) -> None:
         self._handle, self._native = handle, library.frozen_module()
         try:
-            text, self._period, ports = self._native.describe(handle)
+            text, _, ports = self._native.describe(handle)
             description = json.loads(text)
             self.metadata: dict[str, str] = dict(description["metadata"])
             self._inputs, self._outputs, *self._of_streams = (

@@ -154,6 +154,15 @@ def as_tensors(value: Any) -> Any:
     return tf.nest.map_structure(lambda v: as_tensors(v) if hasattr(v, "shape") else v, value)
 
 
+def into_tensorflow(arrays: Any) -> Any:
+    """Each dense one as a tensor of the graph that is being traced, or else an eager one."""
+
+    def convert(leaf: Any) -> Any:
+        return tf.identity(leaf) if isinstance(leaf, (np.ndarray, tf.Tensor)) else leaf
+
+    return tf.nest.map_structure(convert, arrays)
+
+
 def _as_array(leaf: Any) -> Any:
     if leaf is None or isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor)):
         return leaf

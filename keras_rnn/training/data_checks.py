@@ -142,9 +142,8 @@ def _non_finite(arrays: Any) -> tuple[int, str | None]:
     for array in _numeric(arrays):
         if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
             place = tuple(map(int, np.unravel_index(finite.argmin(), array.shape)))
-            return place[
-                0
-            ], f"{finite.size - finite.sum()} of {finite.size} values, the first at {place}"
+            count = finite.size - finite.sum()
+            return place[0], f"{count} of {finite.size} values, the first at {place}"
     return 0, None
 
 

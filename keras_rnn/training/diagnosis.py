@@ -17,7 +17,7 @@ from keras_rnn.layers.walk import recurrent_layers
 from keras_rnn.ops import internals
 from keras_rnn.training import findings, probes
 from keras_rnn.training.carried_state import predict, preserved
-from keras_rnn.training.data import probe_batch
+from keras_rnn.training.data import into_tensorflow, probe_batch
 from keras_rnn.training.data_checks import Sample
 from keras_rnn.training.findings import Finding
 from keras_rnn.training.losses import Losses
@@ -182,10 +182,7 @@ def _loss_figures(model: keras.Model, sample: Sample) -> dict[str, float]:
     if arguments["loss"] is None:  # a `train_step` of the model's own may work it out
         return {}
     losses = Losses(arguments["loss"], arguments["loss_weights"], model, is_compiled=False)
-    x, y = tf.nest.map_structure(
-        lambda leaf: tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf,
-        sample.on_probe_rows((sample.x, sample.y)),
-    )
+    x, y = into_tensorflow(sample.on_probe_rows((sample.x, sample.y)))
     with tf.GradientTape() as tape:
         parts = losses.parts(
             (x, y, None), predict(model, x, None, training=False)[0], training=False

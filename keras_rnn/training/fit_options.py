@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Integral
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,17 +14,13 @@ from keras_rnn.training.data import (
     yields_batches,
 )
 from keras_rnn.training.monitor import Monitor
+from keras_rnn.training.step import require_count
 
 _REPORTS = 20  # in a run that is measured in steps
 _COUNTS = (
     *("epochs", "steps", "batch_size", "truncate", "report_every", "patience", "checkpoint_every"),
-    *(
-        "steps_per_call",
-        "log_every",
-        "steps_per_epoch",
-        "validation_batch_size",
-        "validation_steps",
-    ),
+    *("steps_per_call", "log_every", "steps_per_epoch"),
+    *("validation_batch_size", "validation_steps"),
 )
 _OF_KERAS = (
     *("x", "y", "sample_weight", "class_weight", "callbacks", "steps_per_epoch", "initial_epoch"),
@@ -43,9 +38,7 @@ class FitOptions(SimpleNamespace):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         for name in _COUNTS:
-            value = arguments[name]
-            if value is not None and not (isinstance(value, Integral) and int(value) > 0):
-                raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
+            require_count(name, arguments[name])
         self.uses_keras_arguments = any(arguments[name] is not None for name in _OF_KERAS)
         self._gather_data()
         self._sort_callbacks()

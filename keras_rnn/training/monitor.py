@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import keras
@@ -20,7 +19,13 @@ from keras_rnn.ops.internals import UnsupportedRelease, private
 from keras_rnn.training.data import probe_batch
 from keras_rnn.training.diagnosis import Report
 from keras_rnn.training.findings import Finding
-from keras_rnn.training.step import StepFigures, global_norm, require_tensorflow
+from keras_rnn.training.step import (
+    OPTIMIZER_CLIPPING,
+    StepFigures,
+    global_norm,
+    require_count,
+    require_tensorflow,
+)
 from keras_rnn.training.tensorboard import Dashboard, Samples
 from keras_rnn.training.tf_tuning import cond_as_one_op, variant_of
 
@@ -82,8 +87,7 @@ class Monitor(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         require_tensorflow("Monitor", "use keras.callbacks.TensorBoard")
-        if every is not None and not (isinstance(every, Integral) and every > 0):
-            raise ValueError(f"`every` must be a positive integer. Received: {every!r}")
+        require_count("every", every)
         self._log_dir, self._data, self._every = log_dir, data, every
         self._samples, self._hparams = samples, hparams or {}
         self.report: Report | None = None
@@ -188,7 +192,7 @@ class Recorder:
         self._records = _plain_variable(np.zeros((self._capacity, 1 + len(StepFigures._fields))))
         self._samples: tf.Variable | None = None  # a row for each trainable variable
         optimizer, self._clip = getattr(model.optimizer, "inner_optimizer", model.optimizer), None
-        if any(getattr(optimizer, n, None) for n in ("clipvalue", "clipnorm", "global_clipnorm")):
+        if any(getattr(optimizer, n, None) for n in OPTIMIZER_CLIPPING):
             try:
                 self._clip = private(optimizer, "_clip_gradients", "Monitor's charts of clipping")
             except UnsupportedRelease as error:

@@ -12,12 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.masks import first_mask
 from keras_rnn.layers.swapping import OURS
-from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers, cells_of, recurrent_layers
+from keras_rnn.layers.walk import all_layers, cells_of, inside_loops, recurrent_layers
 from keras_rnn.ops import paths
 from keras_rnn.ops.internals import UnsupportedRelease, get_keras_mask
 from keras_rnn.ops.recurrence import Cell, Options, States, Tensor
 from keras_rnn.training.carried_state import intercepting, predict
+from keras_rnn.training.data import into_tensorflow
 
 # These keep a probe's memory from growing with the length of the sequences.
 WINDOW = 1024  # the last valid steps of each row
@@ -32,9 +34,7 @@ class Probe(NamedTuple):
     """What one cell did with the probe batch."""
 
     name: str
-    activations: dict[
-        str, np.ndarray
-    ]  # (steps, units): each gate and the candidate, at valid steps
+    activations: dict[str, np.ndarray]  # of each gate and the candidate: (valid steps, units)
     gradient_by_distance: np.ndarray  # relative to the last step, which is at distance 0
     largest_gradient: float  # the most that a unit of the final state moves for a step's input
 
@@ -102,7 +102,7 @@ def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
     def look(layer: keras.layers.RNN, loop: Callable[..., Any], x: Any, *rest: Any) -> Any:
         states, mask, _ = rest
         first, results = _as_numbers(keras.tree.flatten(x)[0]), loop(x, *rest)
-        mask = next((each for each in keras.tree.flatten(mask) if each is not None), None)
+        mask = first_mask(mask)
         if mask is not None:
             mask = np.asarray(np.reshape(mask, (*first.shape[:2], -1)).any(axis=2))
         valid, probes = np.ones(first.shape[:2], bool) if mask is None else mask, []
@@ -113,9 +113,7 @@ def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
         visits[id(layer)] = Visit(layer, first, mask, probes)
         return results
 
-    x, state = tf.nest.map_structure(
-        lambda leaf: leaf if leaf is None or tf.is_tensor(leaf) else tf.constant(leaf), (x, state)
-    )
+    x, state = into_tensorflow((x, state))
     layers = recurrent_layers(model)
     with intercepting(layers, look, _PROBING), _recording_calls(model, found.calls):
         found.outputs, _ = predict(model, x, state, training=False)
@@ -140,12 +138,10 @@ def is_squashed(values: np.ndarray) -> bool:
 @contextlib.contextmanager
 def _recording_calls(model: keras.Layer, calls: list[Call]) -> Iterator[None]:
     """Of the layers that do the work: no models, and nothing inside a layer that loops."""
-    layers, thread = all_layers(model), threading.get_ident()
-    looping = [layer for layer in layers if isinstance(layer, LOOPING_LAYERS)]
-    inner = {id(each) for layer in looping for each in all_layers(layer)[1:]}
+    inner, thread = set(map(id, inside_loops(model))), threading.get_ident()
     layers = [
         layer
-        for layer in layers
+        for layer in all_layers(model)
         if not (id(layer) in inner or isinstance(layer, keras.Model) or "call" in vars(layer))
     ]
 
@@ -154,8 +150,9 @@ def _recording_calls(model: keras.Layer, calls: list[Call]) -> Iterator[None]:
         if threading.get_ident() == thread:
             masks = keras.tree.flatten(kwargs.get("mask"))[:1]
             masks += map(get_keras_mask, keras.tree.flatten(args or list(kwargs.values()))[:1])
-            mask = next((each for each in masks if each is not None), None)
-            calls.append(Call(layer, mask, next(iter(keras.tree.flatten(outputs)), None)))
+            calls.append(
+                Call(layer, first_mask(masks), next(iter(keras.tree.flatten(outputs)), None))
+            )
         return outputs
 
     for layer in layers:

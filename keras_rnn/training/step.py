@@ -2,6 +2,7 @@
 
 import functools
 import math
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import keras
@@ -11,12 +12,14 @@ import tensorflow as tf
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
 from keras_rnn.training.carried_state import changed_by_calling, predict
+from keras_rnn.training.data import into_tensorflow
 from keras_rnn.training.distribute import Portion, Replicas
 from keras_rnn.training.losses import Losses, LossTerm, Part
 from keras_rnn.training.metrics import Metrics, with_masks
 from keras_rnn.training.multi_step import MultiStep, StepOutcome
 from keras_rnn.training.tf_tuning import branch, cond_as_one_op
 
+OPTIMIZER_CLIPPING = "clipvalue", "clipnorm", "global_clipnorm"
 _LossScaling = keras.optimizers.LossScaleOptimizer
 
 
@@ -96,7 +99,7 @@ class TrainingStep:
             self._is_prepared = True
             # Not a tf.function, which cannot make the variables of several replicas.
             with self.replicas.scope(), tf.__internal__.FuncGraph("trial").as_default():
-                self._validate(*tf.nest.map_structure(_in_graph, (batch, state)))
+                self._validate(*into_tensorflow((batch, state)))
 
     def build(self, x: Any = None, state: Any = None) -> None:
         """Makes the variables, which cannot be done in a loop or a branch."""
@@ -202,10 +205,6 @@ class TrainingStep:
         self.optimizer.step_counter.assign(0)
 
 
-def _in_graph(leaf: Any) -> Any:
-    return tf.identity(leaf) if isinstance(leaf, (np.ndarray, tf.Tensor)) else leaf
-
-
 def _weighted(loss: tf.Tensor, part: Part) -> tf.Tensor:
     return loss if part.weight == 1 else loss * part.weight
 
@@ -223,6 +222,11 @@ def require_tensorflow(name: str, alternative: str) -> None:
             f"{name} needs Keras's tensorflow backend, not {backend}. Set "
             f"KERAS_BACKEND=tensorflow, or {alternative}."
         )
+
+
+def require_count(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) > 0):
+        raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
 
 
 def global_norm(gradients: list[tf.Tensor]) -> tf.Tensor:
@@ -247,7 +251,7 @@ def _check_clipping(limits: dict[str, float | None], optimizer: keras.Optimizer)
     for name, limit in given.items():
         if not 0 < limit < math.inf:
             raise ValueError(f"`{name}` must be a positive number. Received: {limit!r}")
-        for other in ("clipvalue", "clipnorm", "global_clipnorm"):
+        for other in OPTIMIZER_CLIPPING:
             if getattr(optimizer, other, None) is not None:
                 raise ValueError(
                     f"Clipping is set twice, by the Trainer's {name} and by the optimizer's "

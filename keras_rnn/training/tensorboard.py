@@ -27,7 +27,7 @@ from keras_rnn.training.carried_state import preserved
 from keras_rnn.training.data_checks import Sample
 from keras_rnn.training.diagnosis import Report, examine
 from keras_rnn.training.findings import Finding
-from keras_rnn.training.step import StepFigures
+from keras_rnn.training.step import OPTIMIZER_CLIPPING, StepFigures
 
 Samples = Callable[[], str | Sequence[str]]
 
@@ -45,9 +45,8 @@ class Dashboard:
         self.events = EventFile(log_dir)
         self._model, self._optimizer, self._share = model, optimizer, share
         self.probe: tuple[Any, Any] | None = None  # (x, y), in place of the latest batch
-        self.on_report: Callable[[Report, list[Finding]], None] | None = (
-            None  # and its new findings
-        )
+        # It is given each report, and the findings in it that are new.
+        self.on_report: Callable[[Report, list[Finding]], None] | None = None
         self._slow_layers: list[Finding] | None = None
         self._told: set[tuple[str, str]] = set()
         self.begin()
@@ -75,7 +74,7 @@ class Dashboard:
             "learning_rate": float(f"{self._learning_rate():.6g}"),
             "schedule": rate.get("class_name") if isinstance(rate, dict) else None,
         }
-        for name in ("weight_decay", "clipvalue", "clipnorm", "global_clipnorm"):
+        for name in ("weight_decay", *OPTIMIZER_CLIPPING):
             known[name] = config.get(name)
         self.events.settings(step, known | dict(settings))
 

@@ -18,7 +18,7 @@ from keras_rnn.deploy.stream.graph import (
     graph_of,
 )
 from keras_rnn.deploy.stream.model import Step
-from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers, recurrent_layers
+from keras_rnn.layers.walk import all_layers, inside_loops, recurrent_layers
 
 Arrays = list[np.ndarray]
 
@@ -155,8 +155,7 @@ def lenient_twin(model: keras.Model) -> Any:
 
 def watched(twin: Any, notify: Any) -> Any:
     """Reports a `Sighting` of each call in the twin, except of those within a loop."""
-    inner = [all_layers(one)[1:] for one in all_layers(twin) if isinstance(one, LOOPING_LAYERS)]
-    hidden, graph = set(map(id, tree.flatten([twin, inner]))), tf.compat.v1.get_default_graph()
+    hidden, graph = set(map(id, [twin, *inside_loops(twin)])), tf.compat.v1.get_default_graph()
 
     def watch(operation: Any, call: Any) -> None:
         def reporting(*args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,7 @@ from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.deploy.stream.stages import nest_states
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers
+from keras_rnn.ops.compiler.tracing import WRITES
 from keras_rnn.ops.recurrence import Tensor
 
 # For layers of a model, by their ids: what takes the layer and its arguments instead of `call`.
@@ -32,7 +33,6 @@ Substitutes = Callable[[keras.Model], dict[int, Callable[..., Any]]]
 Runner = Callable[[list[Any]], list[Any]]  # a written file in its runtime
 
 _LOOPS = {"While", "StatelessWhile"}
-_ASSIGNMENTS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
 
 
 class _Finished(BaseException):
@@ -88,7 +88,7 @@ class Endpoint:
         }
 
     def check_operations(self, name: str, *, is_int8: bool) -> None:
-        if self.operations & _ASSIGNMENTS:
+        if self.operations.intersection(WRITES):
             raise ValueError(
                 f"Model '{name}' changes a variable when it is called, which a file would forget. "
                 "Make that state an input and an output, and call no layer with training=True."

@@ -13,9 +13,10 @@ from keras import tree
 
 from keras_rnn.deploy.formats.reference import Arrays, Reference, Sighting
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
-from keras_rnn.deploy.stream.graph import all_operations, has_stock, label
+from keras_rnn.deploy.stream.graph import all_operations, label
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.deploy.stream.windows import span_of
+from keras_rnn.layers.walk import has_stock
 
 # Of an output's largest value. Rounding gives about 1e-6, and a swapped gate about 1e-1.
 _TOLERANCE = 1e-3
@@ -91,9 +92,8 @@ def _compare_frames(
     reference: Reference, plan: FramePlan, endpoint: Endpoint, run: Runner
 ) -> Iterator[Comparison]:
     """The file, stepped from zero states, beside the model on the whole sequence."""
-    histories = sum(state.shape[1] or 0 for state in plan.states if len(state.shape) > 2)
     rows, steps = reference.sample_size
-    steps = min(steps, max(_CHECKED_STEPS, 2 * reference.chunk)) + histories * plan.period
+    steps = min(steps, max(_CHECKED_STEPS, 2 * reference.chunk)) + plan.lookback
     steps = (
         reference.in_whole_chunks(steps) if reference.takes_any_length else reference.valid_length
     )

@@ -83,7 +83,7 @@ class Freezing:
             return
         steps = reference.valid_length
         if reference.takes_any_length:
-            steps += sum(x.shape[1] or 0 for x in plan.states if len(x.shape) > 2) * plan.period
+            steps += plan.lookback
         if steps % plan.period:
             return  # the model takes no length at which a stream's results could be compared
         given = dict(zip(plan.graph.inputs, reference.probe(2, steps), strict=True))

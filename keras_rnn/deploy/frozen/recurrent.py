@@ -10,8 +10,9 @@ from keras import layers, ops, tree
 from keras_rnn.deploy.frozen.along_time import REVERSED
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft
 from keras_rnn.deploy.stream import stages
-from keras_rnn.deploy.stream.graph import Call, Value, fill, has_stock, label, values_in
+from keras_rnn.deploy.stream.graph import Call, Value, fill, label, values_in
 from keras_rnn.layers import mask_guard
+from keras_rnn.layers.walk import has_stock
 from keras_rnn.layers.wrappers import MERGES
 from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import Tensor

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, graph_in, has_stock, nodes_in
 from keras_rnn.ops import internals
 
 _FEATURE = "streaming and export"
@@ -125,27 +125,15 @@ def fill(structure: Any, tensors: Mapping[Value, Any]) -> Any:
 
 def functional_of(model: Any) -> Any:
     """The model's graph of layers, or None if Python code of its own decides what it calls."""
-    return _wiring(model) if has_stock(model, "call") else None
+    return graph_in(model, _FEATURE) if has_stock(model, "call") else None
 
 
 def all_operations(root: keras.Layer) -> list[Any]:
     """`all_layers`, with the graphs of its models and the `keras.ops` that those call."""
     found = all_layers(root)
-    graphs = [graph for graph in map(_wiring, found) if graph is not None]
+    graphs = [graph for layer in found if (graph := graph_in(layer, _FEATURE)) is not None]
     found += graphs + [operation for graph in graphs for operation in graph.operations]
     return list({id(one): one for one in found}.values())
-
-
-def _wiring(model: Any) -> Any:
-    if isinstance(model, keras.Sequential):
-        return internals.private(model, "_functional", _FEATURE)
-    return model if isinstance(model, keras.Function) else None
-
-
-def has_stock(layer: Any, *methods: str) -> bool:
-    """Whether these methods are Keras's or ours, and not those of a user's subclass."""
-    modules = [getattr(type(layer), name).__module__ for name in methods]
-    return all(module.startswith(("keras.", "keras_rnn.")) for module in modules)
 
 
 def label(operation: Any) -> str:
@@ -190,20 +178,16 @@ def _value_like(tensor: keras.KerasTensor) -> Value:
 
 def _inline(functional: Any, inputs: list[Value], calls: list[Call]) -> list[Value]:
     values = {id(x): value for x, value in zip(functional.inputs, inputs, strict=True)}
-    by_depth = internals.private(functional, "_nodes_by_depth", _FEATURE)
-    for _, nodes in sorted(by_depth.items(), reverse=True):
-        for node in nodes:
-            if all(id(y) in values for y in node.outputs):
-                continue  # an input
-            call = Call(
-                node.operation, node.arguments.fill_in(values), list(map(_value_like, node.outputs))
-            )
-            if nested := functional_of(node.operation):
-                outputs = _inline(nested, _nested_inputs(call, calls), calls)
-            else:
-                calls.append(call)
-                outputs = call.outputs
-            values.update(zip(map(id, node.outputs), outputs, strict=True))
+    for node in nodes_in(functional, _FEATURE):
+        call = Call(
+            node.operation, node.arguments.fill_in(values), list(map(_value_like, node.outputs))
+        )
+        if nested := functional_of(node.operation):
+            outputs = _inline(nested, _nested_inputs(call, calls), calls)
+        else:
+            calls.append(call)
+            outputs = call.outputs
+        values.update(zip(map(id, node.outputs), outputs, strict=True))
     return [values[id(y)] for y in functional.outputs]
 
 

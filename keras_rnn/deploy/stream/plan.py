@@ -14,14 +14,13 @@ from keras_rnn.deploy.stream.graph import (
     end_names,
     functional_of,
     graph_of,
-    has_stock,
     label,
     values_in,
 )
 from keras_rnn.deploy.stream.refusals import HOW_TO_MAKE_FUNCTIONAL, refusal
 from keras_rnn.deploy.stream.stages import Role, Stage
 from keras_rnn.layers import TimeDistributed
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, has_stock
 from keras_rnn.ops.recurrence import Tensor
 
 _LONGER = {Role.WINDOW, Role.OVERHANG}
@@ -79,6 +78,11 @@ class FramePlan:
             len(self.states),
             "step",  # the name of the layer between them
         )
+
+    @property
+    def lookback(self) -> int:
+        """So many input frames fill the history of every convolution."""
+        return sum(x.shape[1] or 0 for x in self.states if len(x.shape) > 2) * self.period
 
     def has_time(self, value: Value) -> bool:
         return self._roles.get(value) is Role.SEQUENCE

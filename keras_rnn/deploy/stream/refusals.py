@@ -3,7 +3,8 @@
 import keras
 
 from keras_rnn.deploy.stream import causality
-from keras_rnn.deploy.stream.graph import Call, has_stock, label, values_in
+from keras_rnn.deploy.stream.graph import Call, label, values_in
+from keras_rnn.layers.walk import has_stock
 
 HOW_TO_MAKE_FUNCTIONAL = (
     "Make it functional, with the same weights: x = keras.Input((None, features)); "

@@ -19,7 +19,7 @@ HALF_TYPES = tf.float16, tf.bfloat16
 # They read a tensor's shape, and none of its numbers.
 MEASURES = "Shape", "Size", "Rank", "ZerosLike", "OnesLike"
 _READS = "ReadVariableOp", "ResourceGather", "VariableShape"
-_WRITES = "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
+WRITES = "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
 _CALLS = "PartitionedCall", "StatefulPartitionedCall"
 
 
@@ -110,7 +110,7 @@ class Trace:
         self.inputs, self.states, self.outputs, self.new_states = (
             [values[tensor.ref()] for tensor in tensors] for tensors in (*given, *results)
         )
-        self.writes = [op for op in self.ops if op.type in _WRITES]
+        self.writes = [op for op in self.ops if op.type in WRITES]
         self.assertions = [op for op in self.ops if op.type == "Assert"]
         self._classify()
 
@@ -179,7 +179,7 @@ def _trace_gradient(op: tf.Operation) -> tuple[Tensor, list[Tensor | None]]:
 def _refuse_side_effect(op: Op, kind: Kind) -> None:
     if op.gradient is None and op.type == "IdentityN" and _has_own_gradient(op.source):
         raise NotCompiled("it has a custom gradient inside a tf.function")
-    if op.type in _WRITES:
+    if op.type in WRITES:
         if kind == Kind.ROWS or not op.inputs[1].dtype.is_integer:  # a seed or a count is no matter
             raise NotCompiled(f"it updates a variable at each step ({op.type})")
     elif op.type == "Assert":

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, visible_nodes
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.whole_model.parts import kind_of
 
+_FEATURE = "the order of layers and features in `assign_model`"
 _MIXING = keras.layers.Dense, keras.layers.RNN, keras.layers.Bidirectional
 _NO_GRAPH = (
     "may take a flattened convolution, which a subclassed model does not show. If it does, move "
@@ -33,7 +34,7 @@ class Flow(NamedTuple):
 
 def upstream_names(model: Any) -> dict[str, frozenset[str]] | None:
     """For each layer of a functional model, those that its input has passed through."""
-    if isinstance(model, keras.Sequential) or (nodes := _nodes(model)) is None:
+    if isinstance(model, keras.Sequential) or (nodes := visible_nodes(model, _FEATURE)) is None:
         return None
     passed: dict[int, frozenset[str]] = {}
     upstream: dict[str, frozenset[str]] = {}
@@ -47,7 +48,7 @@ def upstream_names(model: Any) -> dict[str, frozenset[str]] | None:
 def flows_into(model: Any, layers: list[Any]) -> dict[int, Flow]:
     """By the id of a layer. `layers` are all those of the model."""
     flows: dict[int, Flow] = {}
-    if (nodes := _nodes(model)) is not None:
+    if (nodes := visible_nodes(model, _FEATURE)) is not None:
         _follow(model, nodes, [], flows)
     return dict.fromkeys(_suspects(layers, flows), Flow(doubt=_NO_GRAPH)) | flows
 
@@ -77,20 +78,9 @@ def _merged_by(layer: Any) -> Flow:
     )
 
 
-def _nodes(model: Any) -> list[Any] | None:
-    """Keras has no public way to these. Without them, the model counts as a subclassed one."""
-    graph = getattr(model, "_functional", None) or model
-    by_depth = getattr(graph, "_nodes_by_depth", None) if isinstance(model, keras.Model) else None
-    if by_depth is None:
-        return None
-    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
-
-
 def _follow(model: Any, nodes: list[Any], given: list[Flow], flows: dict[int, Flow]) -> list[Flow]:
     made = dict(zip(map(id, model.inputs), given, strict=False))
     for node in nodes:
-        if not node.input_tensors:
-            continue
         inputs = [made.get(id(x), Flow()) for x in node.input_tensors]
         layer, outer = node.operation, 1
         while isinstance(layer, keras.layers.TimeDistributed):
@@ -100,7 +90,7 @@ def _follow(model: Any, nodes: list[Any], given: list[Flow], flows: dict[int, Fl
                 _of_one_step(one, len(x.shape) - outer)
                 for one, x in zip(inputs, node.input_tensors, strict=True)
             ]
-        if (inner := _nodes(layer)) is not None:
+        if (inner := visible_nodes(layer, _FEATURE)) is not None:
             outputs = _follow(layer, inner, inputs, flows)
         else:
             flows.setdefault(id(layer), inputs[0])
