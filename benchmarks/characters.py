@@ -10,20 +10,14 @@ import argparse
 import contextlib
 import io
 import json
-import multiprocessing
 import os
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import character_peers
-
-
-def in_fresh_process(function: Any, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
+from harness import in_fresh_process, peak_megabytes
 
 
 def command(*arguments: Any) -> str:
@@ -83,17 +77,11 @@ def compare(task: str, file: Path, folder: Path, flags: list[str]) -> None:
 
 
 def added_megabytes(*arguments: Any) -> float:
-    """Linux only."""
-
-    def peak() -> float:
-        status = Path("/proc/self/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-
     import keras  # noqa: F401
 
-    before = peak()
+    before = peak_megabytes()
     command("train", *arguments)
-    return peak() - before
+    return peak_megabytes() - before
 
 
 def main(argv: list[str] | None = None) -> None:

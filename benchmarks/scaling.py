@@ -1,12 +1,10 @@
 """Checks that cost grows as the work does: time against size, memory, and vanishing gradients."""
 
-import multiprocessing
 import resource
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 from cases import FIVE_CELLS, Case, cell_cases
-from harness import OURS, Arena
+from harness import OURS, Arena, in_fresh_process, peak_megabytes
 
 MEMORY_CASES = [
     Case((32, 10_000, 64, 128), training=True, label="GRU at 32 rows of 10,000 steps"),
@@ -27,9 +25,7 @@ def added_megabytes(contender: str, case: Case) -> float:
         before = int(file.read().split()[1]) * resource.getpagesize()
     for _ in range(2):
         step()
-    with open("/proc/self/status") as file:
-        peak = next(int(line.split()[1]) * 1024 for line in file if line.startswith("VmHWM"))
-    return (peak - before) / 1e6
+    return peak_megabytes() - before / 1e6
 
 
 def measure_time() -> None:
@@ -57,10 +53,7 @@ def measure_time() -> None:
 
 def measure_memory() -> None:
     for case in MEMORY_CASES:
-        added = []
-        for contender in ("ours", "graph"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                added.append(process.submit(added_megabytes, contender, case).result())
+        added = [in_fresh_process(added_megabytes, name, case) for name in ("ours", "graph")]
         print(f"Training adds {added[0]:,.0f} MB (stock: {added[1]:,.0f} MB): {case}", flush=True)
 
 

@@ -16,12 +16,12 @@ MAY_IMPORT = {
     "ops": {"kernel"},
     "layers": {"kernel", "ops", "quiet"},
     "weights": {"extras", "files", "layers"},
-    "training": {"extras", "files", "layers", "locks", "ops"},
+    "training": {"files", "layers", "locks", "ops"},
     "deploy": {"extras", "files", "kernel", "layers", "ops", "quiet", "runtime", "upgrade"}
     | {"weights"},
     "upgrade": {"files", "layers", "ops", "quiet", "weights"},
     "text": {"files", "layers", "locks", "runtime", "training", "deploy"},
-    "cli": {"files", "kernel", "locks", "ops", "quiet", "text", "upgrade", "weights"},
+    "cli": {"files", "kernel", "locks", "ops", "text", "upgrade", "weights"},
     "__main__": {"cli"},
 }
 MODULES = {

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from keras_rnn.cli import info_command, text_commands, upgrade_command, weight_commands
 from keras_rnn.cli.arguments import build_parser
-from keras_rnn.cli.terminal import one_line
+from keras_rnn.cli.terminal import one_line, show_warning
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an item's letters
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _warn
+            warnings.showwarning = show_warning
             arguments.command(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
@@ -36,10 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return _fail(f"{type(error).__name__}: {error} (KERAS_RNN_TRACEBACK=1 shows where.)")
     return 0
-
-
-def _warn(message: Warning | str, *_: object, **__: object) -> None:
-    print("keras-rnn: warning:", one_line(str(message)), file=sys.stderr)
 
 
 def _fail(message: str, status: int = 1) -> int:

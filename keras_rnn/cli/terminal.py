@@ -1,5 +1,6 @@
 """Keeps what comes from a file from acting on the terminal."""
 
+import sys
 import unicodedata
 
 
@@ -12,3 +13,8 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
+
+
+def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """It takes the arguments of `warnings.showwarning`."""
+    print("keras-rnn: warning:", one_line(str(message)), file=sys.stderr)

@@ -99,7 +99,7 @@ def _note(line: str) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Measure how well a trained model predicts a file; the end of a line is a character."""
     run = Run.open(arguments.run)
-    is_classic, encoding = run.architecture.preset == "classic", arguments.encoding
+    is_classic, encoding = run.architecture.is_classic, arguments.encoding
     corpus = Corpus.read(
         arguments.file, run.mode, lowercase=is_classic, encoding=encoding, tell=_note
     )

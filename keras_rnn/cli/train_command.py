@@ -133,7 +133,7 @@ def _reopened(arguments: Namespace) -> Run:
 
 def _check_data(run: Run, arguments: Namespace, seed: int) -> None:
     """Compares the run's text with the files that are given, and restores it from them."""
-    is_classic = run.architecture.preset == "classic"
+    is_classic = run.architecture.is_classic
     read = _reader(arguments.encoding or run.encoding, is_classic)
     corpus = read(arguments.file or BUNDLED_NAMES, run.mode)
     if arguments.file and corpus.checksum != run.checksum:

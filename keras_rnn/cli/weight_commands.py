@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 import warnings
 from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 from keras_rnn.cli.arguments import COUNT, Command
 from keras_rnn.cli.startup import start_tensorflow
-from keras_rnn.cli.terminal import one_line, printable
+from keras_rnn.cli.terminal import printable, show_warning
 from keras_rnn.weights.catalog import (
     MERGE_MODES,
     Hints,
@@ -24,7 +23,7 @@ from keras_rnn.weights.catalog import (
 from keras_rnn.weights.core import EQUATIONS, FLOATS, GATES, SIZES, RNNWeights, attributes
 from keras_rnn.weights.cudnn import cudnn_obstacle
 from keras_rnn.weights.files import WeightFile, check_destination, write_checked
-from keras_rnn.weights.reference import ACTIVATIONS
+from keras_rnn.weights.reference import ACTIVATIONS, SLOPE_RATIO
 from keras_rnn.weights.registry import TARGET_CHOICES, TARGETS, choose_target
 
 _COLUMNS = {
@@ -103,7 +102,10 @@ def convert(arguments: Namespace) -> None:
     if w.assumed:
         print(_assumptions(w.assumed))
     if target.adapt(w) is not w:
-        print("Keras 3's hard_sigmoid is flatter, so the weights before it were multiplied by 1.2.")
+        print(
+            "Keras 3's hard_sigmoid is flatter, so the weights before it were multiplied by "
+            f"{SLOPE_RATIO}."
+        )
     if report.unrecorded:
         print(
             f"The format does not record {spelled(report.unrecorded)}: give that when loading it."
@@ -143,7 +145,7 @@ def _warnings_as_notes() -> Iterator[None]:
         yield
     for warning in caught:
         if warning.category is UserWarning:
-            print("keras-rnn: warning:", one_line(str(warning.message)), file=sys.stderr)
+            show_warning(warning.message)
 
 
 def _assumptions(assumed: dict[str, Any]) -> str:

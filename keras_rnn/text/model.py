@@ -42,7 +42,7 @@ class CharacterModel:
         self.alphabet = alphabet
         per_step = len(alphabet) + architecture.units * architecture.layers
         self.max_steps = max(_NUMBERS_PER_BATCH // per_step, 1)  # B x T of a batch of modest size
-        self.is_classic = architecture.preset == "classic"
+        self.is_classic = architecture.is_classic
         self.dtype = architecture.dtype
 
         def options(*kernels: str) -> dict[str, Any]:

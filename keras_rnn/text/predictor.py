@@ -48,8 +48,9 @@ def frozen_predictor(run: Run) -> Predictor | None:
         is_current = frozen.metadata.get("origin") == origin_of(run)
     except (OSError, RuntimeError, ValueError):
         return None
-    is_classic = run.architecture.preset == "classic"
-    return FrozenPredictor(frozen, run.alphabet, is_classic) if is_current else None
+    return (
+        FrozenPredictor(frozen, run.alphabet, run.architecture.is_classic) if is_current else None
+    )
 
 
 def origin_of(run: Run) -> str:

@@ -26,13 +26,17 @@ class Architecture:
             raise ValueError(f"no model is built as {self}")
 
     @property
+    def is_classic(self) -> bool:
+        return self.preset == "classic"
+
+    @property
     def dtype(self) -> str:
-        return "float64" if self.preset == "classic" else "float32"
+        return "float64" if self.is_classic else "float32"
 
     @property
     def is_tiny(self) -> bool:
         """Whether each op of a step is done before another thread could wake to help."""
-        return self.preset == "classic" and self.units * self.layers <= 128
+        return self.is_classic and self.units * self.layers <= 128
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,11 @@ from keras_rnn.upgrade.objects import stored_name
 from keras_rnn.upgrade.saved import NO_ARCHITECTURE, Place, Saved, Stored
 from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.core import Array
+from keras_rnn.weights.keras2 import from_theano
 from keras_rnn.weights.keras3 import snake_case
 from keras_rnn.weights.keras_config import SavedCell, class_name
 from keras_rnn.weights.keras_layers import without_cudnn_layout
+from keras_rnn.weights.reference import SLOPE_RATIO
 
 Owned = tuple[keras.Variable, str]  # with the name of its layer in the file
 
@@ -215,8 +217,7 @@ def _in_keras3_layout(layer: keras.Layer, stored: list[Stored], saved: Saved) ->
             kernel = (kernel.transpose(2, 3, 1, 0) if is_before_1_1 else kernel)[:, 0]
         elif saved.version.number < (2,) and layer.data_format == "channels_first":
             kernel = np.moveaxis(kernel, (0, 1), (-1, -2))
-        # Theano convolves, where the other backends correlate.
-        arrays[0] = np.flip(kernel, tuple(range(rank))) if saved.backend == "theano" else kernel
+        arrays[0] = from_theano(kernel) if saved.backend == "theano" else kernel
     return arrays
 
 
@@ -233,7 +234,7 @@ def _use_keras3_hard_sigmoid(cell: Any) -> None:
     if any(variable.regularizer or variable.constraint for variable in cell.weights):
         return
     scale = np.repeat(
-        [1.0 if gate == "candidate" else 1.2 for gate in cell._gate_names], cell.units
+        [1.0 if gate == "candidate" else SLOPE_RATIO for gate in cell._gate_names], cell.units
     )
     cell.set_weights([array * scale for array in cell.get_weights()])
     cell.recurrent_activation = keras.activations.hard_sigmoid

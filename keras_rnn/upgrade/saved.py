@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keras_rnn.files import DamagedFile, check_swell, open_zip
-from keras_rnn.weights import guards, keras2, tf2, tf_paths
+from keras_rnn.weights import guards, keras2, keras3, tf2, tf_paths
 from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras_config import Entry, KerasVersion, all_entries, is_entry
@@ -70,15 +70,11 @@ def open_hdf5(resources: ExitStack, path: Path) -> Saved:
     _check_limits(config)
     contents, root = keras2.open_contents(resources, path), Place()
     for group, datasets in contents.groups.items():
-        arrays = {key: Stored.of(key, dataset) for key, dataset in datasets.items()}
-        for found in keras2.keras1_cells(datasets) if contents.version.number < (2,) else []:
-            for index, key in enumerate(found.paths):  # a weight for each gate, joined into three
-                read = functools.partial(lambda cell, n: cell.read()[n], found.cell, index)
-                if index < 3:
-                    arrays[key] = Stored(key, found.cell.shapes[index], read)
-                else:
-                    del arrays[key]
-        root.by_name[group] = Place(list(arrays.values()), is_flat=True)
+        if contents.version.number < (2,):
+            own = [Stored(one.path, one.shape, one.read) for one in keras2.keras1_weights(datasets)]
+        else:
+            own = [Stored.of(key, dataset) for key, dataset in datasets.items()]
+        root.by_name[group] = Place(own, is_flat=True)
     root.own = root.by_name.pop(keras2.OWN_WEIGHTS, Place()).own
     size = _size(contents.datasets, path.stat().st_size)
     return Saved(config, contents.version, training, root, size, contents.backend)
@@ -191,7 +187,7 @@ def _place(places: dict[str, Place], path: str, read: Callable[[str], bytes | No
 
     if path not in places:
         owner, _, attribute = path.rpartition("/")
-        attribute = attribute.replace("_layer_checkpoint_dependencies", "layers")  # Keras 2.13
+        attribute = keras3.as_in_keras3(attribute)
         places[path] = Place(vocabulary=vocabulary)
         _place(places, owner, read).by_attribute[attribute] = places[path]
     return places[path]
@@ -268,6 +264,4 @@ class _SavedObjects:
 
     @functools.cached_property
     def _meta_graph(self) -> Any:
-        messages = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
-        content = (self._folder / "saved_model.pb").read_bytes()
-        return messages.SavedModel.FromString(content).meta_graphs[0]
+        return tf2.meta_graph(self._folder)

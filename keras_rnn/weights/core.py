@@ -17,7 +17,8 @@ from keras_rnn.weights.reference import ACTIVATIONS, Array, Equations
 GATE_ORDER = {"rnn": "h", "gru": "rzn", "lstm": "ifgo"}
 GATES = {cell: len(order) for cell, order in GATE_ORDER.items()}
 SIZES = "cell", "input_size", "hidden_size", "num_layers", "bidirectional"
-EQUATIONS = "activation", "recurrent_activation", "reset_after", "reverse"
+FUNCTIONS = "activation", "recurrent_activation"
+EQUATIONS = *FUNCTIONS, "reset_after", "reverse"
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 _DIRECTIONS: dict[int | str, int] = {0: 0, "forward": 0, 1: 1, "backward": 1}
 

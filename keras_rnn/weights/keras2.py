@@ -1,10 +1,11 @@
 """The `.h5` files of Keras 1 and 2: whole models, or weights alone."""
 
+import functools
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +18,9 @@ from keras_rnn.weights.core import Array, RNNWeights, layers_of, transformed, wi
 from keras_rnn.weights.cudnn import require_cudnn_equations
 from keras_rnn.weights.guards import Dataset
 from keras_rnn.weights.keras_config import Entry, KerasVersion, SavedCell, SavedLayer, layer_name
-from keras_rnn.weights.keras_layers import to_cudnn_layer_arrays
+from keras_rnn.weights.keras_layers import CELL_ROLES, to_cudnn_layer_arrays
 
 OWN_WEIGHTS = "top_level_model_weights"  # the group of those that are in no layer
-_ROLES = ["kernel", "recurrent_kernel", "bias"]
 # Keras 1 has W, U and b for each gate, and an LSTM's gates in the order i, g, f, o.
 _KERAS1_WEIGHT = re.compile(r"(.*)_([WUb])(?:_[zrhicfo])?(?:_\d+)?(?::\d+)?|()(param)_\d+")
 _KERAS1_GATES = {3: [0], 9: [0, 1, 2], 12: [0, 2, 1, 3]}
@@ -32,6 +32,13 @@ class Contents(NamedTuple):
     version: KerasVersion
     backend: str | None
     datasets: list[Dataset]  # the optimizer's too
+
+
+class Keras1Weight(NamedTuple):
+    path: str  # in the file
+    shape: tuple[int, ...]
+    read: Callable[[], Array]
+    in_cell: str | None = None  # for a cell's, its path as Keras 2 would have it
 
 
 class _FoundCell(NamedTuple):
@@ -76,6 +83,23 @@ def open_layers(resources: ExitStack, path: Path) -> Catalog:
     return keras_config.saved_catalog(layers, contents.version, unread)
 
 
+def keras1_weights(datasets: dict[str, Dataset]) -> Iterator[Keras1Weight]:
+    """A cell has weights for each gate. They come joined, under the paths of the first gate's."""
+    cells = {path: found for found in _keras1_cells(datasets) for path in found.paths}
+    for path, dataset in datasets.items():
+        if (found := cells.get(path)) is None:
+            yield Keras1Weight(path, dataset.shape, functools.partial(guards.read_dataset, dataset))
+        elif (index := found.paths.index(path)) < len(CELL_ROLES):
+            read = functools.partial(lambda cell, n: cell.read()[n], found.cell, index)
+            in_cell = "/".join(["", *found.scope, CELL_ROLES[index]])
+            yield Keras1Weight(path, found.cell.shapes[index], read, in_cell)
+
+
+def from_theano(kernel: Array) -> Array:
+    """Theano convolves, where the other backends correlate. The last two axes are channels."""
+    return np.flip(kernel, tuple(range(kernel.ndim - 2)))
+
+
 def write_cudnn(w: RNNWeights, path: Path) -> None:
     """What Keras 2's `save_weights` wrote for a model of CuDNNGRU or CuDNNLSTM layers."""
     if w.cell == "rnn":
@@ -92,7 +116,7 @@ def write_cudnn(w: RNNWeights, path: Path) -> None:
         file.attrs.update(backend=np.bytes_("tensorflow"), keras_version=np.bytes_("2.2.4"))
         file.attrs["layer_names"] = np.array(names, "S")
         for name, directions in zip(names, layers_of(w), strict=True):
-            paths = [f"{name}{side}/{role}:0" for side in sides for role in _ROLES]
+            paths = [f"{name}{side}/{role}:0" for side in sides for role in CELL_ROLES]
             arrays = [array for one in directions for array in to_cudnn_layer_arrays(w.cell, one)]
             group = file.create_group(name)
             group.attrs["weight_names"] = np.array(paths, "S")
@@ -118,7 +142,7 @@ def _label(group: str, path: str) -> str:
 
 def _layers_in(group: str, datasets: dict[str, Dataset], entry: Entry | None) -> list[SavedLayer]:
     """A group is a layer, or a nested model with all its layers. `datasets` are in their order."""
-    found = _keras2_cells(datasets) or keras1_cells(datasets)
+    found = _keras2_cells(datasets) or _keras1_cells(datasets)
     in_cells = {path for one in found for path in one.paths}
     others = [path for path in datasets if path not in in_cells]
     if entry and keras_config.is_recurrent(entry):
@@ -179,9 +203,9 @@ def _is_layer_name(step: str) -> bool:
 def _keras2_cells(datasets: dict[str, Dataset]) -> list[_FoundCell]:
     paths, found = list(datasets), []
     scopes = [path.rpartition("/")[0] for path in paths]
-    roles = [re.sub(r"(_\d+)*(:\d+)?$", "", path.rpartition("/")[2]) for path in paths]
+    roles = tuple(re.sub(r"(_\d+)*(:\d+)?$", "", path.rpartition("/")[2]) for path in paths)
     for start in range(len(paths) - 1):
-        if roles[start : start + 2] != _ROLES[:2]:
+        if roles[start : start + 2] != CELL_ROLES[:2]:
             continue
         # A cell's weights end where its scope does, or where the next kernel in it begins.
         end, scope = start + 2, scopes[start]
@@ -189,13 +213,13 @@ def _keras2_cells(datasets: dict[str, Dataset]) -> list[_FoundCell]:
             if scopes[end] == scope and roles[end] == "kernel":
                 break
             end += 1
-        own, count = paths[start:end], 3 if roles[start:end][:3] == _ROLES else 2
+        own, count = paths[start:end], 3 if roles[start:end][:3] == CELL_ROLES else 2
         cell = SavedCell.of([datasets[path] for path in own[:count]], own[count:])
         found.append(_FoundCell(scope.split("/"), cell, own))
     return found
 
 
-def keras1_cells(datasets: dict[str, Dataset]) -> list[_FoundCell]:
+def _keras1_cells(datasets: dict[str, Dataset]) -> list[_FoundCell]:
     matches = filter(None, map(_KERAS1_WEIGHT.fullmatch, datasets))
     found = []
     for scope, run in itertools.groupby(matches, key=lambda match: match[1] or ""):

@@ -114,7 +114,7 @@ def _variables(shards: Sequence[Any]) -> tuple[dict[str, list[Dataset]], dict[st
     datasets, names = {}, {}
     for file in shards:
         for path, member in guards.hdf5_members(file).items():
-            path = path.replace("_layer_checkpoint_dependencies", "layers")  # Keras 2.13
+            path = as_in_keras3(path)
             if match := re.fullmatch(r"(?:(.*)/)?vars(?:/([^/]+))?", path):
                 owner = match[1] or ""
                 if guards.is_dataset(member):
@@ -154,6 +154,11 @@ def _cells_by_layer(
         path: ([sides[side] for side in sorted(sides)], others[path])
         for path, sides in layers.items()
     }
+
+
+def as_in_keras3(path: str) -> str:
+    """Keras 2.13 had another name for a model's list of layers."""
+    return path.replace("_layer_checkpoint_dependencies", "layers")
 
 
 def owners_of(path: str) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from keras_rnn.weights import catalog
 from keras_rnn.weights.catalog import Catalog, Hints, Reader, Unconvertible, Unlisted, Unread
-from keras_rnn.weights.core import Array, Canonical, RNNWeights, cell_of
+from keras_rnn.weights.core import FUNCTIONS, Array, Canonical, RNNWeights, cell_of
 from keras_rnn.weights.guards import Dataset, read_dataset
 from keras_rnn.weights.keras_layers import LAYER_CLASSES, from_cudnn_layer_arrays, from_keras_arrays
 from keras_rnn.weights.reference import ACTIVATIONS
@@ -22,7 +22,6 @@ Entry = dict[str, Any]
 
 _CELLS = {f"{name}{end}": cell for cell, name in LAYER_CLASSES.items() for end in ("", "Cell")}
 _CELLS |= {"CuDNNGRU": "gru", "CuDNNLSTM": "lstm"}
-_FUNCTIONS = "activation", "recurrent_activation"
 
 
 class KerasVersion(NamedTuple):
@@ -146,10 +145,7 @@ class SavedLayer(NamedTuple):
     aliases: Sequence[str] = ()
 
 
-def saved_catalog(
-    layers: list[SavedLayer], version: KerasVersion, unread: Unread | None = None
-) -> Catalog:
-    unread = {} if unread is None else unread
+def saved_catalog(layers: list[SavedLayer], version: KerasVersion, unread: Unread) -> Catalog:
     return catalog.catalog_of(saved_readers(layers, version, unread), unread)
 
 
@@ -320,7 +316,7 @@ def _read(
     sizes = kind, first.shapes[0][0], first.shapes[1][0], depth, len(layer.cells) == 2
     if layer.others and layer.entry:
         raise catalog.extra_weights(class_name(layer.entry), layer.others, sizes)
-    for name in _FUNCTIONS:
+    for name in FUNCTIONS:
         if (function := known.get(name, "tanh")) not in ACTIVATIONS:
             reason = f"Its {name} is {function}, and only {', '.join(ACTIVATIONS)} are converted."
             raise Unconvertible(reason, sizes)
@@ -350,7 +346,7 @@ def _read(
 
 def _as_that_keras_meant(hints: Hints, version: KerasVersion) -> Hints:
     """A user copies "hard_sigmoid" from the code that made the file."""
-    given = {name: hint for name, hint in hints.given().items() if name in _FUNCTIONS}
+    given = {name: hint for name, hint in hints.given().items() if name in FUNCTIONS}
     if "hard_sigmoid" in given.values() and not version.is_certain:
         warnings.warn(
             "Assumed Keras 3's hard_sigmoid, since the file does not tell which Keras wrote it. "

@@ -9,10 +9,11 @@ import numpy as np
 from keras_rnn.weights import core
 from keras_rnn.weights.catalog import layer_names
 from keras_rnn.weights.core import EQUATIONS, GATE_ORDER, GATES, Array, Canonical, RNNWeights
-from keras_rnn.weights.reference import ACTIVATIONS
+from keras_rnn.weights.reference import ACTIVATIONS, SLOPE_RATIO
 
 # A cell's class is its layer's, plus "Cell".
 LAYER_CLASSES = {"rnn": "SimpleRNN", "gru": "GRU", "lstm": "LSTM"}
+CELL_ROLES = "kernel", "recurrent_kernel", "bias"
 _ORDER = GATE_ORDER | {"gru": "zrn"}
 _SET_BY_WEIGHTS = {"units", "activation", "recurrent_activation", "reset_after", "use_bias"}
 
@@ -223,7 +224,7 @@ def to_cudnn_layer_arrays(cell: str, arrays: Canonical) -> list[Array]:
 
 
 def with_keras3_activations(w: RNNWeights) -> RNNWeights:
-    """Keras 2's hard_sigmoid(x) is Keras 3's hard_sigmoid(1.2 x), so scale the rows that feed it.
+    """In place of Keras 2's hard_sigmoid, Keras 3's, with the rows that feed it scaled.
 
     Unlike a custom function, that loads in stock Keras.
     """
@@ -236,7 +237,7 @@ def with_keras3_activations(w: RNNWeights) -> RNNWeights:
             "also acts on the cell state. Convert to ONNX instead."
         )
     fed = ["activation" if gate in "hng" else "recurrent_activation" for gate in GATE_ORDER[w.cell]]
-    scale = np.repeat([1.2 if name in old else 1.0 for name in fed], w.hidden_size)
+    scale = np.repeat([SLOPE_RATIO if name in old else 1.0 for name in fed], w.hidden_size)
     w = core.transformed(w, core.widened, **dict.fromkeys(old, "hard_sigmoid"))
     return core.transformed(w, lambda array: (array.T * scale).T.astype(array.dtype))
 
@@ -316,8 +317,7 @@ def _cells_by_direction(
 
 def _require_no_other_weights(layer: Any, cells: list[Any]) -> None:
     """A subclass that adds weights to `layer` or its `cells` computes something else."""
-    roles = "kernel", "recurrent_kernel", "bias"
-    used = {id(getattr(cell, role)) for cell in cells for role in roles}
+    used = {id(getattr(cell, role)) for cell in cells for role in CELL_ROLES}
     if extra := [weight.name for weight in layer.weights if id(weight) not in used]:
         raise ValueError(
             f"'{layer.name}' has weights that no other format has a place for: {extra}."

@@ -93,9 +93,8 @@ def keras_metadata(folder: Path) -> dict[int, dict[str, Any]]:
             texts = {node.get(_NODE_ID, ROOT): node.get(_METADATA) for node in nodes}
     elif (path := folder / "saved_model.pb").is_file():  # before TensorFlow 2.5
         tf_paths.require_content(path)
-        messages = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
         with as_damage():
-            graph = messages.SavedModel.FromString(path.read_bytes()).meta_graphs[0]
+            graph = meta_graph(folder)
         objects = enumerate(graph.object_graph_def.nodes)
         texts = {number: node.user_object.metadata for number, node in objects}
     with as_damage():
@@ -104,6 +103,12 @@ def keras_metadata(folder: Path) -> dict[int, dict[str, Any]]:
             for node, text in texts.items()
             if text
         }
+
+
+def meta_graph(folder: Path) -> Any:
+    """A SavedModel's graph as a message, of which nothing runs."""
+    messages = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
+    return messages.SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0]
 
 
 def _fields(message: bytes) -> list[tuple[int, Any]]:

@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 from keras_rnn.weights import keras_config, tf_paths
 from keras_rnn.weights.catalog import TRAINING_STATE, Catalog, natural_order
 from keras_rnn.weights.keras_config import Entry, KerasVersion, SavedCell, SavedLayer
+from keras_rnn.weights.keras_layers import CELL_ROLES
 from keras_rnn.weights.tf2 import ROOT, Checkpoint, ObjectGraph, keras_metadata
 
-_ROLES = "kernel", "recurrent_kernel", "bias"
 _SIDES = "forward_layer", "backward_layer"
 # Attributes that list again what their object holds under better names.
-_LISTS = re.compile(
-    r"_?(all_|(non_)?trainable_)?(variables|weights)|layers|keras_api|_self_tracked_trackables"
-)
+VARIABLE_LISTS = re.compile(r"_?(all_|(non_)?trainable_)?(variables|weights)")
+_LISTS = re.compile(rf"{VARIABLE_LISTS.pattern}|layers|keras_api|_self_tracked_trackables")
 _NO_WEIGHTS = re.compile(
     r"optimizer|save_counter|_?states|_?(layer_)?metrics|_(compile|loss)_\w+|_random_generator"
     r"|seed_generator"
@@ -69,11 +68,11 @@ def layers_by_name(checkpoint: Checkpoint, variables: Sequence[Variable]) -> lis
     scopes: defaultdict[tuple[str, int], dict[str, Variable]] = defaultdict(dict)
     for variable in variables:
         scope, _, role = variable.name.rpartition("/")
-        if role in _ROLES:
+        if role in CELL_ROLES:
             is_repeated = role in scopes[scope, seen[scope]]
             seen[scope] += is_repeated
             scopes[scope, seen[scope]][role] = variable
-    cells = {place: roles for place, roles in scopes.items() if roles.keys() >= set(_ROLES[:2])}
+    cells = {place: roles for place, roles in scopes.items() if roles.keys() >= set(CELL_ROLES[:2])}
     used = {variable for roles in cells.values() for variable in roles.values()}
     rest = [variable.name for variable in variables if variable not in used]
 
@@ -83,7 +82,7 @@ def layers_by_name(checkpoint: Checkpoint, variables: Sequence[Variable]) -> lis
     grouped: defaultdict[tuple[str, int, str], dict[str, list[SavedCell]]] = defaultdict(dict)
     for (scope, repeat), roles in cells.items():
         parts = _parts(scope)
-        own = [roles[role].key for role in _ROLES if role in roles]
+        own = [roles[role].key for role in CELL_ROLES if role in roles]
         # Cells of one owner are one layer only as the directions or the stack that Keras names.
         apart = "" if parts["side"] or parts["stack"] else scope
         stack = grouped[parts["layer"], repeat, apart].setdefault(parts["side"] or "", [])
@@ -153,10 +152,12 @@ class Objects:
                     taken.update(part for side in form for chain in side for part in chain)
         # A model may keep a direction under an attribute of its own too, and so list it first.
         sides = {self._children[node].get(side) for node in found for side in _SIDES}
-        for node in sorted(
-            found.keys() - sides, key=lambda n: [self._order[step] for step in self.way_to(n)]
-        ):
+        for node in self.in_order(found.keys() - sides):
             yield self._layer(node, found[node])
+
+    def in_order(self, nodes: Iterable[int]) -> list[int]:
+        """As the model lists them, with all that is inside one object together."""
+        return sorted(nodes, key=lambda node: [self._order[step] for step in self.way_to(node)])
 
     def label(self, node: int) -> str:
         """For a variable: its attributes, or its name where those only count."""
@@ -214,8 +215,8 @@ class Objects:
     def _roles(self, node: int) -> list[int]:
         """The variables of a cell; none for another object. A CuDNNGRU is its own cell."""
         children = self._children[node]
-        own = [children[role] for role in _ROLES if children.get(role) in self.weights]
-        return own if own[1:2] == [children.get(_ROLES[1])] else []
+        own = [children[role] for role in CELL_ROLES if children.get(role) in self.weights]
+        return own if own[1:2] == [children.get(CELL_ROLES[1])] else []
 
     def _form(self, node: int) -> list[list[list[int]]]:
         """[direction][depth], each the wrappers of a cell and then the cell; or nothing."""

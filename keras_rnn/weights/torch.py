@@ -17,11 +17,13 @@ from keras_rnn.weights.guards import check_size
 
 Place = tuple[str, int, int]  # of an array in a stack: its name, layer and direction
 
-_NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+# The suffixes under which pruning, weight norm, spectral norm and weight dropout store a weight.
+PIECE = r"(?P<piece>_(?:g|v|u|orig|mask|raw)|\.original\d*|\.0\._[uv])?"
 _KEY = re.compile(
     r"(?s)(?:(?P<module>.*?)\.)??(?:parametrizations\.)?(?P<array>weight_(?:ih|hh|hr)|bias_(?:ih|hh))"
     r"(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?"
-    r"(?P<piece>_(?:g|v|u|orig|mask|raw)|\.original\d*|\.0\._[uv])?"
+    rf"{PIECE}"
 )
 # `parametrizations` has new names for the pieces of weight norm and spectral norm.
 _OLDER_PIECES = {".original0": "_g", ".original1": "_v"}
@@ -116,7 +118,7 @@ def named_arrays(w: RNNWeights) -> dict[str, Array]:
         name + suffix(layer, direction): array
         for layer, directions in enumerate(core.layers_of(w))
         for direction, arrays in enumerate(directions)
-        for name, array in zip(_NAMES[: 4 if w.use_bias else 2], arrays.with_biases(), strict=False)
+        for name, array in zip(NAMES[: 4 if w.use_bias else 2], arrays.with_biases(), strict=False)
     }
 
 
@@ -238,7 +240,7 @@ def _read_module(module: _Module, nonlinearity: Any, hints: Hints) -> RNNWeights
         return from_pieces(key, {piece: as_array(*entry) for piece, entry in pieces.items()})
 
     names = {name for name, _, _ in module.arrays}
-    stack = gathered(module.arrays, _NAMES if names & set(_NAMES[2:]) else _NAMES[:2], array)
+    stack = gathered(module.arrays, NAMES if names & set(NAMES[2:]) else NAMES[:2], array)
     w_input, w_recur, *_ = stack[0][0]
     cell = "lstm" if "weight_hr" in names else core.require_cell(w_recur.shape)
     sizes = cell, w_input.shape[-1], len(w_recur) // GATES[cell], len(stack), len(stack[0]) == 2

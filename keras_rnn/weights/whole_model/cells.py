@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from keras_rnn.weights import core
+from keras_rnn.weights import core, torch
+from keras_rnn.weights.core import FUNCTIONS
 from keras_rnn.weights.keras_config import SavedCell
 from keras_rnn.weights.keras_layers import to_keras_arrays, with_keras3_activations
 from keras_rnn.weights.whole_model.transfer import (
-    FUNCTIONS,
     OLD_SLOPE,
     RESCALED,
     Transfer,
@@ -14,8 +14,6 @@ from keras_rnn.weights.whole_model.transfer import (
     function_name,
     stock_name,
 )
-
-_TORCH_ROLES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
 def cell_values(transfer: Transfer, arrays: Values) -> Values:
@@ -43,7 +41,7 @@ def cell_values(transfer: Transfer, arrays: Values) -> Values:
         transfer.notes.append(RESCALED)
     elif cell.use_bias and kind != "gru":
         transfer.notes.append("two biases summed")
-    canonical = saved.arrays() if version else [arrays.get(role) for role in _TORCH_ROLES]
+    canonical = saved.arrays() if version else [arrays.get(role) for role in torch.NAMES]
     equations: dict[str, Any] = dict.fromkeys(rescaled, OLD_SLOPE)
     w = core.RNNWeights(kind, [[canonical]], reset_after=ours.get("reset_after"), **equations)
     w = with_keras3_activations(w)

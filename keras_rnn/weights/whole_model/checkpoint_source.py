@@ -12,7 +12,7 @@ from typing import Any
 from keras_rnn.weights import tf_paths
 from keras_rnn.weights.keras_config import layer_name
 from keras_rnn.weights.tf2 import ROOT, ObjectGraph, keras_metadata
-from keras_rnn.weights.tf_layers import Objects
+from keras_rnn.weights.tf_layers import VARIABLE_LISTS, Objects
 from keras_rnn.weights.whole_model.keras_parts import (
     CELL_SCOPE,
     SIDE,
@@ -36,7 +36,6 @@ from keras_rnn.weights.whole_model.parts import (
 
 _POSITION = re.compile(r"layer(_with_weights)?-\d+")
 _MODEL_INSIDES = "_functional", "_operations", "_layers"
-_LISTS = re.compile(r"_?(all_|(non_)?trainable_)?(variables|weights)")
 
 
 def of_checkpoint(_: ExitStack, prefix: Path) -> Source:
@@ -56,18 +55,17 @@ def of_saved_model(_: ExitStack, folder: Path) -> Source:
 
 def _of_objects(graph: ObjectGraph, metadata: dict[int, dict[str, Any]]) -> Source:
     objects = Objects(graph, metadata)
-    position = {node: index for index, node in enumerate([ROOT, *objects.parents])}
     owners: defaultdict[int, dict[str, Weight]] = defaultdict(dict)
     scopes: dict[int, list[str]] = {}
     only_listed: list[tuple[str, Weight]] = []
-    for node in sorted(objects.weights, key=lambda n: [position[s] for s in objects.way_to(n)]):
+    for node in objects.in_order(objects.weights):
         (owner, attribute), (name, key) = objects.parents[node], objects.weights[node]
         scope, _, role = name.rpartition("/")
         aliases = attribute.lstrip("_"), without_counter(role)
         weight = Weight(graph.shape(key), functools.partial(graph.read, key), node, aliases)
         if attribute.isdigit() and owner != ROOT:
             owner, attribute = objects.parents[owner][0], f"{objects.parents[owner][1]}_{attribute}"
-            if _LISTS.fullmatch(without_counter(attribute)):  # as Keras 3 exports a model
+            if VARIABLE_LISTS.fullmatch(without_counter(attribute)):  # as Keras 3 exports a model
                 only_listed.append((name, weight))
                 continue
         owners[owner][attribute.lstrip("_")] = weight

@@ -8,12 +8,14 @@ import numpy as np
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.weights import core
 from keras_rnn.weights.core import Array
+from keras_rnn.weights.keras2 import from_theano
+from keras_rnn.weights.reference import SLOPE_RATIO
 from keras_rnn.weights.whole_model import settings, wiring
 from keras_rnn.weights.whole_model.cells import cell_values
 from keras_rnn.weights.whole_model.fitting import Roles, is_depthwise
 from keras_rnn.weights.whole_model.matching import Pair, layer_names
 from keras_rnn.weights.whole_model.parts import CELLS, Source
-from keras_rnn.weights.whole_model.transfer import RESCALED, SLOPE_RATIO, Transfer, Values
+from keras_rnn.weights.whole_model.transfer import RESCALED, Transfer, Values
 
 
 class Conversion(NamedTuple):
@@ -65,7 +67,7 @@ def _from_keras(transfer: Transfer, values: Values) -> Values:
     is_conv = str(target.kind).endswith("conv")
     if is_conv and "kernel" in values and not is_depthwise(target, "kernel"):
         if backend == "theano":
-            values["kernel"] = np.flip(values["kernel"], tuple(range(values["kernel"].ndim - 2)))
+            values["kernel"] = from_theano(values["kernel"])
             transfer.notes.append("flipped, since Theano convolves where the others correlate")
         elif backend is None and version and version.number < (2,):
             transfer.doubt("gets its kernel as it is. If Keras 1 ran on Theano, flip it in space.")

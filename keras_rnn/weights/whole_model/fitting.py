@@ -3,7 +3,8 @@
 import math
 
 from keras_rnn.weights.keras_config import SavedCell
-from keras_rnn.weights.whole_model.keras_parts import CELL_ROLES, STOCK_ROLES
+from keras_rnn.weights.keras_layers import CELL_ROLES
+from keras_rnn.weights.whole_model.keras_parts import STOCK_ROLES
 from keras_rnn.weights.whole_model.parts import CELLS, Part, Shape, Source
 
 _IN_TORCH = {"bias": "bias", "beta": "bias"}

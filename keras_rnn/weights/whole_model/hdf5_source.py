@@ -13,7 +13,6 @@ from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.guards import Dataset
 from keras_rnn.weights.keras_config import layer_name
 from keras_rnn.weights.whole_model.keras_parts import (
-    CELL_ROLES,
     WRAPPED,
     automatic_names,
     by_scope,
@@ -48,27 +47,20 @@ def of_keras2_file(resources: ExitStack, path: Path) -> Source:
         entry = contents.entries.get(group)
         step = layer_step(group, Order.LISTED if is_subclassed else Order.CERTAIN, entry)
         step = step._replace(is_attribute=is_subclassed)
-        weights = _joined_cells(datasets) if contents.version.number < (2,) else None
+        weights = _as_in_keras2(datasets) if contents.version.number < (2,) else None
         weights = weights or {path: _weight(dataset) for path, dataset in datasets.items()}
         steps = () if group == keras2.OWN_WEIGHTS else (step,)
         parts += by_scope(steps, weights.items(), entry)
     return Source(told_apart(parts), contents.version, contents.backend)
 
 
-def _joined_cells(datasets: dict[str, Dataset]) -> dict[str, Weight]:
-    """Keras 1's weights under paths as Keras 2 has them, and with each cell's gates in one."""
-    cells = {path: found for found in keras2.keras1_cells(datasets) for path in found.paths}
+def _as_in_keras2(datasets: dict[str, Dataset]) -> dict[str, Weight]:
+    """Keras 1's weights, under paths that end in their roles."""
     weights = {}
-    for path, dataset in datasets.items():
-        if found := cells.get(path):
-            for index, role in enumerate(CELL_ROLES):
-                read = functools.partial(lambda cell, n: cell.read()[n], found.cell, index)
-                scope = "/".join(["", *found.scope])
-                weights[f"{scope}/{role}"] = Weight(found.cell.shapes[index], read)
-        elif match := _KERAS1_ROLE.fullmatch(path.removesuffix(":0")):
-            weights[f"{match[1] or ''}/{match[2] or match[4]}"] = _weight(dataset)
-        else:
-            weights[path] = _weight(dataset)
+    for path, shape, read, in_cell in keras2.keras1_weights(datasets):
+        if match := _KERAS1_ROLE.fullmatch(path.removesuffix(":0")):
+            path = f"{match[1] or ''}/{match[2] or match[4]}"
+        weights[in_cell or path] = Weight(shape, read)
     return weights
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from keras_rnn.weights import keras3, keras_config
 from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.keras_config import Entry, SavedCell, class_name, layer_name
+from keras_rnn.weights.keras_layers import CELL_ROLES
 from keras_rnn.weights.whole_model.parts import (
     CELLS,
     Order,
@@ -19,7 +20,6 @@ from keras_rnn.weights.whole_model.parts import (
     without_counter,
 )
 
-CELL_ROLES = "kernel", "recurrent_kernel", "bias"
 _FIRST_ROLES = {"kernel", "depthwise_kernel", "embeddings", "gamma", "alpha"}
 _STATISTICS = {"moving_mean", "moving_variance"}
 STOCK_ROLES = {*CELL_ROLES, *_FIRST_ROLES, *_STATISTICS, "pointwise_kernel", "beta"}

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_rnn.weights.core import FUNCTIONS
 from keras_rnn.weights.whole_model.parts import CELLS, Part, Source
 from keras_rnn.weights.whole_model.transfer import (
-    FUNCTIONS,
     OLD_SLOPE,
     RESCALED,
     Transfer,

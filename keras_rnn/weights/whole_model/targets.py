@@ -9,6 +9,7 @@ import keras
 
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.weights.keras3 import snake_case
+from keras_rnn.weights.keras_layers import CELL_ROLES
 from keras_rnn.weights.whole_model import wiring
 from keras_rnn.weights.whole_model.parts import (
     CELLS,
@@ -35,7 +36,7 @@ _ROLES = {
     "group norm": {"gamma", "beta"},
     "rms norm": {"scale"},
     "prelu": {"alpha"},
-    **{cell: {"kernel", "recurrent_kernel", "bias"} for cell in CELLS},
+    **{cell: {*CELL_ROLES} for cell in CELLS},
 }
 _WRAPPERS = keras.layers.RNN, keras.layers.TimeDistributed, keras.layers.StackedRNNCells
 

@@ -11,7 +11,7 @@ import numpy as np
 from keras_rnn.weights import core
 from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.core import Array
-from keras_rnn.weights.torch import as_array, from_pieces, holds_array, mappings_in
+from keras_rnn.weights.torch import PIECE, as_array, from_pieces, holds_array, mappings_in
 from keras_rnn.weights.whole_model.parts import (
     SIDES,
     Order,
@@ -28,7 +28,7 @@ _KEY = re.compile(
     r"(?s)(?:(?P<module>.*?)\.)??(?:parametrizations\.)?"
     r"(?P<role>(?:weight|bias)(?P<cell>_ih|_hh|_hr)?|running_mean|running_var|in_proj_(?:weight|bias))"
     r"(?(cell)(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?)"
-    r"(?P<piece>_(?:g|v|u|orig|mask|raw)|\.original\d*|\.0\._[uv])?"
+    rf"{PIECE}"
 )
 _MAIN_PIECES = "", "_raw", "_orig", ".original", ".original1", "_v"  # they have the weight's shape
 _PROJECTIONS = "query", "key", "value"

@@ -7,14 +7,12 @@ import keras
 import numpy as np
 
 from keras_rnn.weights.core import Array
-from keras_rnn.weights.reference import ACTIVATIONS
+from keras_rnn.weights.reference import ACTIVATIONS, SLOPE_RATIO
 from keras_rnn.weights.whole_model.parts import Part, Source
 
 Values = dict[str, Array]  # by role
 
-FUNCTIONS = "activation", "recurrent_activation"
 OLD_SLOPE = "keras2_hard_sigmoid"
-SLOPE_RATIO = 1.2  # Keras 2's hard_sigmoid(x) is Keras 3's hard_sigmoid(1.2 x)
 RESCALED = f"scaled by {SLOPE_RATIO} for Keras 2's steeper hard_sigmoid"
 _PROBE = np.linspace(-4, 4, 17, dtype=np.float32)
 
