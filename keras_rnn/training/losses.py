@@ -72,7 +72,9 @@ class Losses:
     def _of_outputs(self, y: Any, predictions: Any, sample_weight: Any) -> list[Part]:
         if (objectives := self._objectives) is None:
             return []
-        if y is None:
+        if y is None and not (
+            isinstance(objectives, Objective) and objectives.needs_no_targets(predictions)
+        ):
             raise ValueError("The loss needs targets. Call fit(x, y), or give batches of (x, y).")
         outputs, names = tf.nest.flatten(predictions), _output_names(self._model, predictions)
         if isinstance(objectives, Objective):
@@ -133,6 +135,10 @@ class Objective:
                 "digits. Build the loss with dtype='float64'.",
                 stacklevel=4,
             )
+
+    def needs_no_targets(self, predictions: Any) -> bool:
+        """The user's own loss may score the outputs alone."""
+        return self._is_own and self._arguments(None, predictions) is not None
 
     def terms(self, y: Any, predictions: Any, sample_weight: Any) -> list[LossTerm]:
         """One for each output, unless the user's own loss takes them all at once."""

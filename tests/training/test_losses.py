@@ -175,3 +175,14 @@ def test_validation_weighs_unequal_batches_as_evaluate_does():
     result = trainer.fit((X, y), validation_data=(X, y), batch_size=4, verbose=False)
     model.compile(loss=loss)
     assert_close(result.history["val_loss"], [model.evaluate(X, y, batch_size=4, verbose=0)])
+
+
+def test_only_a_loss_that_ignores_its_targets_may_go_without():
+    model = model_of(2)
+    expected = np.mean(model(X).numpy() ** 2)
+    trainer = Trainer(model, keras.optimizers.SGD(0.0), lambda _, p: ops.mean(p**2))
+    assert_close(trainer.step(X, None).loss, expected)
+    result = trainer.fit((X, None), validation_data=[(X, None)], verbose=False)
+    assert_close([*result.history["loss"], *result.history["val_loss"]], [expected, expected])
+    with pytest.raises(ValueError, match="needs targets"):
+        Trainer(model, "sgd", lambda y, p: ops.mean((y - p) ** 2)).step(X, None)
