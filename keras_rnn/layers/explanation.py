@@ -16,6 +16,13 @@ from keras_rnn.ops import backends, paths
 from keras_rnn.ops.recurrence import NotCompiled
 
 _SLOW = re.compile(r"(^|cell \d+ )(stock|portable|Keras's loop)")
+_CONV_LSTMS = keras.layers.ConvLSTM1D, keras.layers.ConvLSTM2D, keras.layers.ConvLSTM3D
+# By a few words of the reason, which for these is TensorFlow's.
+_CELL_ADVICE = {
+    "as a Python `bool`": "Use keras.ops.where in place of `if`.",
+    "to a numpy array": "Use keras.ops in place of numpy.",
+    "Iterating over a symbolic": "Check that `call` returns a pair, (output, [new states]).",
+}
 
 
 class LayerPath(NamedTuple):
@@ -40,7 +47,7 @@ def explain(model: keras.Layer) -> str:
     | `cuDNN` | On a GPU, through Keras's cuDNN call. |
     | `portable` | As plain operations of the backend, which is slower. |
     | `Keras's loop` | As in Keras, since its custom cell did not compile. |
-    | `stock` | As in Keras, since it is not a `keras_rnn` layer. |
+    | `stock` | As in Keras, since it is not a `keras_rnn` layer. ConvLSTM has no fast version. |
 
     Args:
         model: A Keras model or layer. Build it first if it has a custom cell.
@@ -74,14 +81,23 @@ def describe_paths(model: keras.Layer) -> list[LayerPath]:
 
 def _describe(layer: keras.layers.RNN, jit_compile: bool) -> str:
     if not isinstance(layer, RNN):
-        advice = "; keras_rnn.accelerate(model) swaps it" if type(layer) in OURS else ""
-        return f"stock, because it is not a keras_rnn layer{advice}"
+        return f"stock, because {_why_stock(layer)}"
     if not all(map(has_own_equations, cells_of(layer))):
         return _describe_custom(layer, jit_compile)
     texts = [_describe_cell(cell, layer, jit_compile) for cell in cells_of(layer)]
     if len(set(texts)) == 1:
         return texts[0]
     return "; ".join(f"cell {index} {text}" for index, text in enumerate(texts))
+
+
+def _why_stock(layer: keras.layers.RNN) -> str:
+    if type(layer) in OURS:
+        return "it is not a keras_rnn layer; model = keras_rnn.accelerate(model) swaps it"
+    if isinstance(layer, _CONV_LSTMS):
+        return "keras_rnn has no fast version of ConvLSTM"
+    base = next(cls.__name__ for cls in type(layer).__mro__ if cls in OURS)
+    advice = "pass its cell to" if base == "RNN" else "subclass"
+    return f"accelerate leaves a subclass of keras.layers.{base} alone; {advice} keras_rnn.{base}"
 
 
 def _describe_custom(layer: RNN, jit_compile: bool) -> str:
@@ -92,7 +108,8 @@ def _describe_custom(layer: RNN, jit_compile: bool) -> str:
             return f"not known before it is built, since its cell ({names}) has to be traced"
         custom.try_compiling(layer)
     except NotCompiled as obstacle:
-        return f"Keras's loop over its cell ({names}), because {obstacle}"
+        advice = "".join(f" {text}" for sign, text in _CELL_ADVICE.items() if sign in str(obstacle))
+        return f"Keras's loop over its cell ({names}), because {obstacle}{advice}"
     return f"{_kernel()}, because its cell ({names}) is compiled"
 
 

@@ -87,6 +87,11 @@ class RNN(MaskKeeper, keras.layers.RNN):
             raise ValueError(
                 "time_major=True is not supported. Transpose the input to (batch, steps, features)."
             )
+        if isinstance(cell, keras.layers.RNN):
+            raise ValueError(
+                f"`cell` must compute one time step, but {type(cell).__name__} is a layer over "
+                "whole sequences. Use that layer without RNN, or pass its `.cell`."
+            )
         if self._cell_class is not None:
             # The stock constructor made this cell. Making another would draw more random seeds, and
             # a seeded program would get other initial weights than with the stock layer.
@@ -331,9 +336,9 @@ class RNN(MaskKeeper, keras.layers.RNN):
         """Stock Keras checks only a static batch size, and otherwise broadcasts a single row."""
         rows = tree.flatten(self.states)[0].shape[0]
         message = (
-            f"Layer '{self.name}' is stateful and keeps one state for each of {rows} rows, so the "
-            f"batch size must always be {rows}, the last batch included. Pad or trim the data to a "
-            f"multiple of {rows}, and pass batch_size={rows}. Received batch size:"
+            f"Layer '{self.name}' is stateful and keeps one state for each of {rows} sequences, "
+            f"so the batch size must always be {rows}, the last batch included. Pad or trim the "
+            f"data to a multiple of {rows}, and pass batch_size={rows}. Received batch size:"
         )
         if sequences.shape[0] is not None:
             if sequences.shape[0] != rows:

@@ -1,6 +1,7 @@
 """Finds layers at any depth, what they take, and the calls in a model's graph."""
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,26 @@ LOOPING_LAYERS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.Time
 _parameters: dict[Callable[..., Any], tuple[str, ...]] = {}
 
 
+def require_keras_3(model: Any) -> None:
+    """Refuses what users take for a Keras 3 model, with the way to get one."""
+    if isinstance(model, keras.Layer):
+        return
+    packages = {cls.__module__.split(".")[0] for cls in type(model).__mro__}
+    if isinstance(model, (str, os.PathLike)):
+        kind, advice = "a path", "Open it first: model = keras_rnn.load_model(path)"
+    elif "tf_keras" in packages:
+        kind, advice = "one of Keras 2", "Save it, and open it with keras_rnn.load_model(path)"
+    elif "torch" in packages and hasattr(model, "state_dict"):
+        kind = "a PyTorch module"
+        advice = "Build it in Keras, and call keras_rnn.weights.assign_model(keras_model, module)"
+    else:
+        raise TypeError(f"Expected a Keras 3 model or layer. Received: {type(model).__name__}")
+    raise TypeError(f"Expected a Keras 3 model or layer, but this is {kind}. {advice}.")
+
+
 def all_layers(root: keras.Layer) -> list[keras.Layer]:
     """`root` and everything inside it, in layer order, parents first; a shared layer comes once."""
-    if not isinstance(root, keras.Layer):
-        raise TypeError(f"Expected a Keras model or layer. Received: {type(root).__name__}")
+    require_keras_3(root)
     found = {id(root): root}
     for child in internals.sublayers(root):
         for layer in all_layers(child):

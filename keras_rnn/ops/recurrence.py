@@ -108,7 +108,8 @@ class NotCompiled(Exception):
     def from_error(cls, error: Exception) -> "NotCompiled":
         lines = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").strip().splitlines()
         causes = (line for line in lines if line and not line.startswith("Exception encount"))
-        return cls(f"tracing it raises {type(error).__name__}: {next(causes, '')}")
+        cause = next(causes, "").partition(" You can attempt")[0]  # advice on AutoGraph follows
+        return cls(f"tracing it raises {type(error).__name__}: {cause}")
 
 
 def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) -> Tensor:

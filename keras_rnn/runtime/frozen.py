@@ -167,6 +167,7 @@ class Frozen:
             overwrite: Replaces a file that is there.
 
         Raises:
+            ValueError: If `path` has the suffix of another format, such as `.onnx`.
             FileExistsError: If `path` exists, and `overwrite` is not set.
             OSError: If the folder is missing, or the file cannot be written.
 
@@ -180,6 +181,11 @@ class Frozen:
             keras_rnn.freeze(model).save("model.krnn", overwrite=True)
             ```
         """
+        if (suffix := Path(path).suffix.lower()) in (".onnx", ".tflite", ".keras", ".h5"):
+            raise ValueError(
+                f"A frozen model is saved as a .krnn file, not as {suffix}. For ONNX or LiteRT, "
+                "call keras_rnn.export(model, path) on the Keras model."
+            )
         files.require_writable(Path(path), overwrite)
         with files.replacing(Path(path)) as partial:
             partial.write_bytes(self._native.content(self._handle))

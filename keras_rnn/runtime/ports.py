@@ -97,8 +97,12 @@ def checked_arrays(
             advice = ""
             if x.shape[has_time:] == port.shape and x.ndim >= has_time and batch in (None, 1):
                 advice = ". Add the batch axis, as in x[None]"
+                if has_time and batch is None and len(x) == 1:
+                    advice += ". For one frame at a time, call frozen.stream()"
             elif port.has_time and not with_time and x.ndim > 1 and x.shape[2:] == port.shape:
                 advice = ". For several frames, call stream.run(frames)"
+            elif not with_time and port is ports[0] and x.ndim and x.shape[1:] == port.shape:
+                advice = f". For {len(x)} sequences at once, use frozen.stream(batch_size={len(x)})"
             raise ValueError(
                 f"'{port.name}' must have shape ({sizes}). Received: {x.shape}{advice}"
             )

@@ -79,7 +79,7 @@ def padding_of(x: np.ndarray) -> Padding | None:
 def has_learned(sample: Sample, outputs: Any) -> bool:
     """Whether the outputs are far closer to their own targets than to those of other rows."""
     verdicts = []
-    for y, predicted in _pairs(sample, outputs):
+    for y, predicted in targets_and_outputs(sample, outputs):
         if y.shape != predicted.shape:  # class numbers
             y, predicted = y.reshape(predicted.shape[:-1]), predicted.argmax(axis=-1)
             error, chance = (np.mean(y != np.roll(predicted, shift, axis=0)) for shift in (0, 1))
@@ -93,7 +93,7 @@ def has_learned(sample: Sample, outputs: Any) -> bool:
 
 def oversized_targets(sample: Sample, outputs: Any) -> tuple[float, float] | None:
     """The root mean squares of some targets and of their outputs, if the first is far larger."""
-    for pair in _pairs(sample, outputs):
+    for pair in targets_and_outputs(sample, outputs):
         wanted, found = (float(np.sqrt(np.mean(array**2))) for array in pair)
         if pair[0].shape == pair[1].shape and wanted > 30 and wanted > 10 * found:
             return wanted, found
@@ -120,7 +120,7 @@ def telling_steps(sample: Sample, visit: Visit, reach: int) -> tuple[bool, int |
     return bool(is_telling[: reach + 1].any()), furthest if is_far else None
 
 
-def _pairs(sample: Sample, outputs: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def targets_and_outputs(sample: Sample, outputs: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Targets and outputs of one shape, or class numbers and the scores of the classes."""
     for y in _numeric(sample.on_probe_rows(sample.y)):
         for output in filter(lambda each: isinstance(each, tf.Tensor), tf.nest.flatten(outputs)):

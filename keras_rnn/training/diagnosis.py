@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.layers.explanation import describe_paths
-from keras_rnn.layers.walk import recurrent_layers
+from keras_rnn.layers.walk import recurrent_layers, require_keras_3
 from keras_rnn.ops import internals
 from keras_rnn.training import findings, probes
 from keras_rnn.training.carried_state import predict, preserved
@@ -24,6 +24,10 @@ from keras_rnn.training.losses import Losses
 from keras_rnn.training.step import global_norm, require_tensorflow
 
 _WIDTH = 100
+_NOT_CHECKED = (
+    "If it still does not learn, try a higher learning rate and more epochs, and check that the "
+    "layers are trainable and that x and y are in the same order."
+)
 
 
 @dataclass(repr=False)
@@ -54,13 +58,13 @@ class Report:
     _paths: str = ""
 
     def __repr__(self) -> str:
-        lines = [self._headline()]
+        lines = [textwrap.fill(self._headline(), _WIDTH)]
         for finding in self.findings:
             lines += ["", f"{finding.kind}:", _wrapped(finding.message)]
         lines += ["", "Figures:", *(_wrapped(line) for line in self._summary())]
         return "\n".join(
             lines
-            + (["", "Paths:", *map(_wrapped, self._paths.splitlines())] if self._paths else [])
+            + (["", "Speed:", *map(_wrapped, self._paths.splitlines())] if self._paths else [])
         )
 
     def _repr_html_(self) -> str:
@@ -76,7 +80,7 @@ class Report:
 
     def _headline(self) -> str:
         count = len(self.findings)
-        return f"{count} finding{'s' * (count > 1)}." if count else "No findings."
+        return f"{count} finding{'s' * (count > 1)}." if count else f"No findings. {_NOT_CHECKED}"
 
     def _summary(self) -> list[str]:
         lines = [
@@ -85,7 +89,10 @@ class Report:
             if name in self.figures
         ]
         for probe in self._probes:
-            parts = [f"the gradient reaches {probe.reach} steps back"]
+            if np.isnan(probe.gradient_by_distance).any():
+                lines.append(f"{probe.name}: the gradient is NaN")
+                continue
+            parts = [f"the gradient reaches {probe.reach} time steps back"]
             for gate, values in probe.activations.items():
                 parts.append(
                     f"{gate} {sum(probes.saturation(gate, values).values()):.0%} saturated"
@@ -100,10 +107,11 @@ class Report:
 def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
     """Finds out why a recurrent model does not learn, by running it on some of its data.
 
-    It looks for NaN, inputs and targets that are not normalized, padding without a mask, vanishing
-    and exploding gradients, saturated and dead units, and layers that miss the fast kernel. It
-    takes Keras's own layers and custom cells too, and changes no weight or state. Its rules are
-    rules of thumb: a model without findings may still fail to learn.
+    It looks for NaN, inputs and targets that are not normalized, a last activation that does not
+    fit the loss or the targets, a learning rate that is far too high, padding without a mask,
+    vanishing and exploding gradients, saturated and dead units, and layers that miss the fast
+    kernel. It takes Keras's own layers and custom cells too, and changes no weight or state. Its
+    rules are rules of thumb: a model without findings may still fail to learn.
 
     Args:
         model: A Keras model, new or trained.
@@ -134,9 +142,8 @@ def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
         assert report.findings[0].kind == "unscaled_input"
         ```
     """
-    require_tensorflow("diagnose", "call keras_rnn.explain(model) for the paths alone")
-    if not isinstance(model, keras.Layer):
-        raise TypeError(f"`model` must be a Keras model. Received: {type(model).__name__}")
+    require_tensorflow("diagnose", "call keras_rnn.explain(model) to check its speed alone")
+    require_keras_3(model)
     x, found_y = probe_batch(x if y is None else (x, y), model, is_pair=y is not None)
     rows = {tuple(leaf.shape[:1]) for leaf in tf.nest.flatten((x, found_y)) if leaf is not None}
     if len(rows) != 1 or rows & {(), (0,)}:
@@ -213,7 +220,7 @@ def _plotted(found: list[probes.Probe]) -> bytes:
         found, figure.subplots(len(found), 2, squeeze=False), strict=True
     ):
         left.semilogy(np.clip(probe.gradient_by_distance, 1e-12, 1e12))
-        left.set(xlabel="steps back", ylabel="gradient, relative")
+        left.set(xlabel="time steps back", ylabel="gradient, relative")
         left.set_title(probe.name, parse_math=False)
         for gate, values in probe.activations.items():
             right.hist(

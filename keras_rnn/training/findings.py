@@ -22,6 +22,15 @@ _READ_MASKS = (
     *(keras.layers.RNN, keras.layers.Bidirectional, keras.layers.GlobalAveragePooling1D),
     *(keras.layers.Attention, keras.layers.MultiHeadAttention),
 )
+_LARGE_INPUT = 10  # as a root mean square
+_RANGES = {
+    keras.activations.sigmoid: (0, 1),
+    keras.activations.softmax: (0, 1),
+    keras.activations.tanh: (-1, 1),
+    keras.activations.relu: (0, math.inf),
+}
+# These move each weight by about the learning rate in a step, however small its gradient is.
+_ADAPTIVE = keras.optimizers.Adam, keras.optimizers.Nadam, keras.optimizers.RMSprop
 _NORMALIZE = (
     "Standardize each feature, for example with a keras.layers.Normalization layer that you "
     "`adapt` to the training data."
@@ -33,11 +42,13 @@ class Finding(NamedTuple):
 
     Attributes:
         kind: One of `"non_finite_input"`, `"non_finite_target"`, `"non_finite_weights"`,
-            `"unscaled_input"`, `"unscaled_target"`, `"unmasked_padding"`, `"dropped_mask"`,
-            `"saturated_units"`, `"dead_units"`, `"exploding_gradient"`, `"vanishing_gradient"`
-            and `"slow_path"`.
-        layer: The name of the layer, or for a fault of the targets that of the model.
-        message: The evidence, and what to do.
+            `"unscaled_input"`, `"unscaled_target"`, `"wrong_output"`, `"high_learning_rate"`,
+            `"unmasked_padding"`, `"dropped_mask"`, `"saturated_units"`, `"dead_units"`,
+            `"exploding_gradient"`, `"vanishing_gradient"` and `"slow_path"`.
+        layer: The name of the layer, or that of the model for a fault of the targets, the loss or
+            the optimizer.
+        message: The evidence, and what to do. If an earlier finding is the likely cause, it names
+            that one instead of a remedy.
 
     Example:
         ```python
@@ -63,21 +74,45 @@ def find(model: keras.Model, sample: Sample, seen: Inspection) -> list[Finding]:
     """Causes come before their effects."""
     if broken := [*_non_finite(model, sample, seen)]:
         return broken  # every other figure is then NaN
-    dropped = [*_dropped_masks(seen)]
-    found = [*_unscaled(model, sample, seen), *(dropped or _unmasked_padding(sample, seen))]
     # A model that has learned its task may saturate and forget as it likes.
     has_learned = data_checks.has_learned(sample, seen.outputs)
     optimizer = getattr(model, "optimizer", None)
     is_trained = optimizer is not None and int(optimizer.iterations.numpy()) > 0
     may_have_learned = is_trained and sample.y is None
+    found = [*_unscaled(model, sample, seen), *_wrong_output(model, sample, seen, has_learned)]
+    if not (has_learned or may_have_learned):
+        found += _high_learning_rate(model, optimizer)
+    found += [*_dropped_masks(seen)] or _unmasked_padding(sample, seen)
+    # These harm a layer only through training.
+    drift = _first_of(found, "high_learning_rate", "unscaled_target") if is_trained else None
     for visit in seen.visits:
+        cause = _input_cause(found, [visit]) or drift
         for probe in visit.probes:
-            found += _exploding(visit, probe)
+            found += _exploding(visit, probe, drift)
             if not has_learned:
-                found += _dead(visit, probe) or _saturated(visit, probe, may_have_learned)
-    if not has_learned and not {"dead_units", "exploding_gradient"} & {f.kind for f in found}:
-        found += _vanishing(model, sample, seen, may_have_learned)
+                found += _dead(visit, probe, cause) or _saturated(
+                    visit, probe, may_have_learned, cause
+                )
+    if not has_learned and not _first_of(found, "dead_units", "exploding_gradient"):
+        found += [*_vanishing(model, sample, seen, may_have_learned, found)]
     return found
+
+
+def _first_of(found: list[Finding], *kinds: str) -> str | None:
+    return next((finding.kind for finding in found if finding.kind in kinds), None)
+
+
+def _input_cause(found: list[Finding], visits: list[Visit]) -> str | None:
+    """Only one layer is named for large inputs, but its other direction gets them too."""
+    kind = _first_of(found, "unscaled_input")
+    return kind if kind and any(_input_sizes(v).max() > _LARGE_INPUT for v in visits) else None
+
+
+def _advice(remedy: str, cause: str | None) -> str:
+    """The remedy for an effect would lead away from its cause."""
+    if cause is None:
+        return remedy
+    return f"This is probably a result of {cause}, so fix that first and diagnose again."
 
 
 def slow_layers(paths: list[LayerPath]) -> list[Finding]:
@@ -89,7 +124,7 @@ def slow_layers(paths: list[LayerPath]) -> list[Finding]:
         if isinstance(layer, RNN):
             remedy = "Remove that cause, and `keras_rnn.explain(model)` will say 'fused'."
         elif type(layer) in OURS:
-            remedy = "Import it from keras_rnn, or swap it so."
+            remedy = "Or take this layer from keras_rnn where you build the model."
         else:
             continue
         message = (
@@ -101,17 +136,28 @@ def slow_layers(paths: list[LayerPath]) -> list[Finding]:
 
 
 def _non_finite(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[Finding]:
+    found = [*_non_finite_data(model, sample, seen)]
+    yield from found
     for layer in all_layers(model)[::-1]:  # the innermost that holds the weight
         if spoiled := [w.path for w in layer.weights if not data_checks.is_finite(w.numpy())]:
             owner = next((r for r in recurrent_layers(model) if layer in all_layers(r)), layer)
+            remedy = (
+                f"This is probably a result of {found[0].kind}. Fix that, and start again from new "
+                "weights or a checkpoint."
+                if found
+                else "Start again from new weights or a checkpoint, with finite data, a lower "
+                "learning rate and clipping."
+            )
             yield Finding(
                 "non_finite_weights",
                 owner.name,
                 f"The weight '{spoiled[0]}' of layer '{owner.name}' holds NaN or infinity, so "
-                "training has diverged. Start again from new weights or a checkpoint, with finite "
-                "data, a lower learning rate and clipping.",
+                f"training has diverged. {remedy}",
             )
-            break
+            return
+
+
+def _non_finite_data(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[Finding]:
     reached = [v.layer.name for v in seen.visits if not data_checks.is_finite(v.valid_inputs())]
     # Masked steps may hold anything, so NaN in the data counts only if it has an effect.
     if sample.bad_inputs and (reached or not data_checks.is_finite(seen.outputs)):
@@ -120,29 +166,34 @@ def _non_finite(model: keras.Model, sample: Sample, seen: Inspection) -> Iterato
             "non_finite_input",
             name,
             f"The input of layer '{name}' holds NaN or infinity: {sample.bad_inputs}. One such "
-            "value turns every weight into NaN. Fill those values in, or set their steps to zero "
-            "and put a Masking layer first.",
+            "value turns every weight into NaN. Fill those values in, or set their time steps to "
+            "zero and put a Masking layer first.",
         )
     if sample.bad_targets:
         yield Finding(
             "non_finite_target",
             model.name,
-            f"The targets hold NaN or infinity: {sample.bad_targets}. Remove those rows, or fill "
-            "the values in; a sample weight of zero does not help.",
+            f"The targets hold NaN or infinity: {sample.bad_targets}. Remove those samples, or "
+            "fill the values in; a sample weight of zero does not help.",
         )
+
+
+def _input_sizes(visit: Visit) -> np.ndarray:
+    """The root mean square of each feature."""
+    values = visit.valid_inputs()
+    return np.sqrt(np.einsum("ij,ij->j", values, values, dtype=np.float64) / len(values))
 
 
 def _unscaled(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[Finding]:
     for visit in seen.visits:
         if not visit.probes:
             continue
-        values, name = visit.valid_inputs(), visit.layer.name
-        sizes = np.sqrt(np.einsum("ij,ij->j", values, values, dtype=np.float64) / len(values))
+        sizes, name = _input_sizes(visit), visit.layer.name
         evidence = None
-        if (large := np.flatnonzero(sizes > 10)).size:
+        if (large := np.flatnonzero(sizes > _LARGE_INPUT)).size:
             evidence = (
                 f"{large.size} of its {sizes.size} input features have a root mean square above "
-                f"10; feature {sizes.argmax()} has {sizes.max():.3g}"
+                f"{_LARGE_INPUT}; feature {sizes.argmax()} has {sizes.max():.3g}"
             )
         elif visit is seen.visits[0] and 0 < sizes.max() < 1e-3:
             evidence = f"its largest input feature has a root mean square of only {sizes.max():.2g}"
@@ -161,12 +212,68 @@ def _unscaled(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[
         )
 
 
+def _wrong_output(
+    model: keras.Model, sample: Sample, seen: Inspection, has_learned: bool
+) -> Iterator[Finding]:
+    """For one output and one of Keras's losses, since a custom loss may mean anything."""
+    given = getattr(model, "loss", None)
+    if given is None or keras.tree.is_nested(given) or not tf.is_tensor(seen.outputs):
+        return
+    loss = keras.losses.get(given)
+    pair = next(data_checks.targets_and_outputs(sample, seen.outputs), None)
+    if pair is None or not getattr(loss, "__module__", "").startswith("keras."):
+        return
+    y, predicted = pair
+    config = loss.get_config() if isinstance(loss, keras.Loss) else {}
+    loss_name = getattr(loss, "__name__", type(loss).__name__)
+    if "crossentropy" in loss_name.lower() and not config.get("from_logits"):
+        low, high = predicted.min(), predicted.max()
+        if low < -1e-3 or high > 1 + 1e-3:
+            activation = "sigmoid" if "binary" in loss_name.lower() else "softmax"
+            yield Finding(
+                "wrong_output",
+                model.name,
+                f"The loss {loss_name} needs probabilities, but the outputs run from {low:.2g} to "
+                f"{high:.2g}. Give the last layer activation='{activation}', or give the loss "
+                "from_logits=True.",
+            )
+            return
+    if has_learned or y.shape != predicted.shape or "hinge" in loss_name.lower():
+        return
+    mask = get_keras_mask(seen.outputs)
+    if mask is not None and tuple(mask.shape) == y.shape[: mask.shape.rank]:
+        y = y[np.asarray(mask, bool)]
+    for layer in (call.layer for call in seen.calls if call.output is seen.outputs):
+        inner = layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
+        function = None if is_custom(inner) else getattr(inner, "activation", None)
+        low, high = next((r for f, r in _RANGES.items() if f is function), (-math.inf, math.inf))
+        if (share := np.mean((y < low - 0.1) | (y > high + 0.1))) > 0.1:
+            yield Finding(
+                "wrong_output",
+                layer.name,
+                f"The activation of the last layer, '{layer.name}', gives values from {low} to "
+                f"{high}, but {share:.0%} of the targets lie outside that range. End the model in "
+                "a Dense layer without an activation, or bring the targets into that range.",
+            )
+            return
+
+
+def _high_learning_rate(model: keras.Model, optimizer: keras.Optimizer | None) -> Iterator[Finding]:
+    if isinstance(optimizer, _ADAPTIVE) and (rate := float(optimizer.learning_rate)) > 0.2:
+        yield Finding(
+            "high_learning_rate",
+            model.name,
+            f"The learning rate is {rate:.2g}, and {type(optimizer).__name__} changes each weight "
+            "by about that much in one training step. Start again with 0.001 to 0.01.",
+        )
+
+
 def _dropped_masks(seen: Inspection) -> Iterator[Finding]:
     obeyed = {id(visit.layer) for visit in seen.visits if visit.mask is not None}
     for index, (layer, mask, output) in enumerate(seen.calls):
         if mask is None or not tf.is_tensor(output) or np.all(mask):
             continue
-        padding = f"{1 - np.mean(mask):.0%} of the steps are padding"
+        padding = f"{1 - np.mean(mask):.0%} of the time steps are padding"
         is_swappable = type(layer) in OURS
         if (
             (inside := recurrent_layers(layer))
@@ -194,8 +301,8 @@ def _dropped_masks(seen: Inspection) -> Iterator[Finding]:
         remedy = (
             "Use keras_rnn's layer, which keeps the mask: model = keras_rnn.accelerate(model)."
             if is_swappable
-            else "If it keeps the number of steps, set its `supports_masking = True` before you "
-            "build the model; otherwise give the later layer a `mask=` of its own."
+            else "If it keeps the number of time steps, set its `supports_masking = True` before "
+            "you build the model; otherwise give the later layer a `mask=` of its own."
         )
         yield Finding(
             "dropped_mask",
@@ -217,49 +324,54 @@ def _unmasked_padding(sample: Sample, seen: Inspection) -> Iterator[Finding]:
             yield Finding(
                 "unmasked_padding",
                 visit.layer.name,
-                f"Layer '{visit.layer.name}' gets no mask, but its rows look padded: "
-                f"{padding.share:.0%} of the steps are one repeated value at the {padding.side} of "
-                "a row. Put keras.layers.Masking(mask_value) first, or give the Embedding "
-                "mask_zero=True.",
+                f"Layer '{visit.layer.name}' gets no mask, but its sequences look padded: "
+                f"{padding.share:.0%} of the time steps are one repeated value at the "
+                f"{padding.side} of a sequence. Put keras.layers.Masking(mask_value) first, or "
+                "give the Embedding mask_zero=True.",
             )
             return
 
 
-def _exploding(visit: Visit, probe: Probe) -> list[Finding]:
+def _exploding(visit: Visit, probe: Probe, cause: str | None = None) -> list[Finding]:
     sizes = probe.gradient_by_distance
     if data_checks.is_finite([sizes, probe.activations]):
         # A net with a good memory cares far more for one early step than for the last.
         if sizes.max() < 100 or probe.largest_gradient < 30:
             return []
         evidence = (
-            f"{sizes.argmax()} steps back it is {sizes.max():.2g} times that of the last step"
+            f"{sizes.argmax()} time steps back it is {sizes.max():.2g} times that of the last one"
         )
     elif data_checks.is_finite(visit.valid_inputs()):
         evidence = "it overflows"
     else:
         return []
-    message = (
-        f"The gradient of layer '{visit.layer.name}' explodes back through time: {evidence}. Start "
-        "from the default recurrent_initializer='orthogonal' and activation='tanh', prefer a GRU "
-        "or an LSTM, and give the optimizer global_clipnorm=1.0."
+    message = f"The gradient of layer '{visit.layer.name}' explodes back through time: {evidence}."
+    remedy = (
+        "Start from the default recurrent_initializer='orthogonal' and activation='tanh', prefer a "
+        "GRU or an LSTM, and give the optimizer global_clipnorm=1.0."
     )
-    return [Finding("exploding_gradient", visit.layer.name, message)]
+    return [Finding("exploding_gradient", visit.layer.name, f"{message} {_advice(remedy, cause)}")]
 
 
-def _dead(visit: Visit, probe: Probe) -> list[Finding]:
+def _dead(visit: Visit, probe: Probe, cause: str | None) -> list[Finding]:
     values = probe.activations.get("candidate", probe.activations.get("state"))
     # With inputs of one sign, half of a new relu layer is silent, and it learns all the same.
     if values is None or len(values) < 8 or (dead := ~values.any(axis=0)).mean() < 0.75:
         return []
+    remedy = (
+        "Start again with activation='tanh', or with the default initializers and a lower "
+        "learning rate."
+    )
     message = (
         f"{dead.sum()} of the {dead.size} units of layer '{visit.layer.name}' are dead: zero at "
-        "every step of the probe, so they get no gradient. Start again with activation='tanh', or "
-        "with the default initializers and a lower learning rate."
+        f"every time step that was tried, so they get no gradient. {_advice(remedy, cause)}"
     )
     return [Finding("dead_units", visit.layer.name, message)]
 
 
-def _saturated(visit: Visit, probe: Probe, may_have_learned: bool) -> list[Finding]:
+def _saturated(
+    visit: Visit, probe: Probe, may_have_learned: bool, cause: str | None
+) -> list[Finding]:
     for name, values in probe.activations.items():
         if name in ("candidate", "state"):
             stuck, what = (
@@ -274,17 +386,24 @@ def _saturated(visit: Visit, probe: Probe, may_have_learned: bool) -> list[Findi
                 f"{name} gate's values are within 0.001 of 0 or 1",
             )
         if stuck.mean() > (0.97 if may_have_learned else 0.85):
+            remedy = (
+                "Scale its inputs to about size 1. If they already are, start again with the "
+                "default initializers and a lower learning rate."
+            )
             message = (
                 f"Layer '{visit.layer.name}' is saturated: {stuck.mean():.1%} of its {what}, "
-                "where they hardly learn. Scale its inputs to about size 1. If they are, start "
-                "again with the default initializers and a lower learning rate."
+                f"where they hardly learn. {_advice(remedy, cause)}"
             )
             return [Finding("saturated_units", visit.layer.name, message)]
     return []
 
 
 def _vanishing(
-    model: keras.Model, sample: Sample, seen: Inspection, may_have_learned: bool
+    model: keras.Model,
+    sample: Sample,
+    seen: Inspection,
+    may_have_learned: bool,
+    found: list[Finding],
 ) -> Iterator[Finding]:
     """Every new layer forgets within some tens of steps, and most tasks teach it not to."""
     visits = [visit for visit in seen.visits if visit.probes]
@@ -306,7 +425,7 @@ def _vanishing(
             if far is not None and not near and sizes[min(far, len(sizes) - 1)] < 1e-8:
                 is_short, evidence = (
                     True,
-                    f", although the targets follow the input {far} steps back",
+                    f", although the targets follow the input {far} time steps back",
                 )
                 if length - far <= reach:
                     remedy = "Wrap it in keras_rnn.Bidirectional, which also reads backwards."
@@ -316,9 +435,15 @@ def _vanishing(
                 is_long = length > (20 if length > 600 else 50) * reach
                 is_short |= is_long and not (near or may_have_learned)
         if is_short:
+            names = {each.layer.name for each in chain}
+            # Padding makes the sequences longer, but does not shorten the reach.
+            kinds = ["saturated_units", *["unmasked_padding"] * (reach > 4)]
+            own = [finding for finding in found if finding.layer in names]
+            remedy = _advice(remedy, _input_cause(found, chain) or _first_of(own, *kinds))
             message = (
                 f"The gradient of layer '{visit.layer.name}' falls below 1% within {reach + 1} of "
-                f"the {length:.0f} steps{evidence}. It will hardly learn from anything earlier."
+                f"the {length:.0f} time steps{evidence}. It will hardly learn from anything "
+                "earlier."
             )
             yield Finding("vanishing_gradient", visit.layer.name, f"{message} {remedy}")
 

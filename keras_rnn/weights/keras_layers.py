@@ -130,7 +130,7 @@ def assign(layer_or_layers: Any, w: RNNWeights) -> None:
 
     Raises:
         ValueError: If the number of layers, a size or an equation differs. Nothing is changed.
-        TypeError: If it is given another kind of layer.
+        TypeError: If it is given another kind of layer, or `w` is not `RNNWeights`.
 
     Example:
         ```python
@@ -144,6 +144,11 @@ def assign(layer_or_layers: Any, w: RNNWeights) -> None:
         weights.assign(model, w)
         ```
     """
+    if not isinstance(w, RNNWeights):
+        raise TypeError(
+            f"`w` must be RNNWeights, as from `weights.load`. Received: {type(w).__name__}. To "
+            "fill a whole model from a file or a PyTorch module, use `weights.assign_model`."
+        )
     if w.reverse and w.num_layers > 1:
         raise ValueError(
             "go_backwards would change what a stack computes. Load with reverse=False."

@@ -233,3 +233,10 @@ def test_a_stateful_subclassed_model_of_tokens():
     model = keras.Model(x, model.call(x))
     step = keras_rnn.streaming(model)
     assert_streams_like(model, [x.shape for x in step.inputs], step)
+
+
+@pytest.mark.parametrize("kind", [layers.GlobalAveragePooling1D, layers.Flatten])
+def test_a_summary_of_all_steps_is_not_sent_to_time_distributed(kind):
+    model = keras.Sequential([keras.Input((5, 3)), keras_rnn.GRU(2, **SEQUENCES), kind()])
+    with pytest.raises(ValueError, match=r"combines all time steps.*return_sequences=False"):
+        keras_rnn.streaming(model)

@@ -61,3 +61,26 @@ def test_use_cudnn_true_on_a_cpu_is_refused():
 def test_every_form_of_mask(mask):
     layer = keras_rnn.GRU(6, return_sequences=True)
     assert_close(layer(X, mask=mask), layer(X, mask=MASK), tolerance=0)
+
+
+def test_a_layer_is_no_cell():
+    with pytest.raises(ValueError, match=r"GRU is a layer over whole sequences.*`\.cell`"):
+        keras_rnn.RNN(keras_rnn.GRU(6))
+
+
+@only_tensorflow
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: "model.keras", "a path. Open it first"),
+        (lambda: pytest.importorskip("tf_keras").Sequential(), "Keras 2. Save it"),
+        (lambda: pytest.importorskip("torch").nn.GRU(2, 3), "PyTorch module.*assign_model"),
+        (lambda: None, "Received: NoneType"),
+    ],
+)
+def test_what_is_taken_for_a_model_gets_the_way_to_one(make, advice):
+    for call in keras_rnn.accelerate, keras_rnn.explain, keras_rnn.freeze, keras_rnn.streaming:
+        with pytest.raises(TypeError, match=advice):
+            call(make())
+    with pytest.raises(TypeError, match=advice):
+        keras_rnn.diagnose(make(), X)

@@ -91,7 +91,8 @@ def test_a_wrong_call_names_the_cause_and_leaves_the_stream_as_it_was():
     for call, error, message in [
         (lambda: stream(x[0, 0]), ValueError, r"'frame' must have shape \(1, 3\).*x\[None\]"),
         (lambda: stream(x), ValueError, r"stream\.run"),
-        (lambda: stream(x[0]), ValueError, r"\(1, 3\). Received: \(4, 3\)"),
+        (lambda: stream(x[0]), ValueError, r"\(1, 3\). Received: \(4, 3\).*batch_size=4"),
+        (lambda: load()(x[:, 0]), ValueError, r"frozen\.stream\(\)"),
         (lambda: stream.run(x[..., :2]), ValueError, r"\(1, steps, 3\)"),
         (lambda: stream.run(x[:, :0]), ValueError, "positive"),
         (lambda: stream(x[:, 0] * 1j), TypeError, "real numbers"),
@@ -224,3 +225,9 @@ def test_a_small_file_cannot_ask_for_much_memory(greed, tmp_path):
     with pytest.raises(ValueError, match="more memory"):
         keras_rnn.load_frozen(tmp_path / "greedy.krnn")
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 10_000
+
+
+def test_it_is_not_saved_under_the_suffix_of_another_format(tmp_path):
+    with pytest.raises(ValueError, match=r"not as \.onnx.*keras_rnn\.export"):
+        load().save(tmp_path / "model.onnx")
+    assert list(tmp_path.iterdir()) == []

@@ -58,6 +58,16 @@ def unscaled_target(is_cured):
     return model, X, Y if is_cured else 1000 + 100 * Y
 
 
+def wrong_output(is_cured):
+    return net(K.GRU(16), L.Dense(1, None if is_cured else "sigmoid", name="it")), X, 2 * Y
+
+
+def high_learning_rate(is_cured):
+    model = regressor(K.GRU(16))
+    model.name, model.optimizer.learning_rate = "it", 0.01 if is_cured else 1.0
+    return model, X, Y
+
+
 def non_finite_input(is_cured):
     x = X.copy()
     x[200, 7, 1] = 0 if is_cured else np.nan
@@ -109,7 +119,7 @@ def dropped_mask(is_cured):
 
 BROKEN = [
     *(unscaled_input, unscaled_target, non_finite_input, saturated_units, dead_units),
-    vanishing_gradient_behind_a_gate,
+    *(wrong_output, high_learning_rate, vanishing_gradient_behind_a_gate),
     *(vanishing_gradient, exploding_gradient, unmasked_padding, dropped_mask),
 ]
 
@@ -155,7 +165,7 @@ def test_a_stock_layer_that_drops_the_mask_before_the_loss():
     model = over_tokens(gru, L.Dense(3))
     (finding,) = diagnose(model, TOKENS).findings
     assert (finding.kind, finding.layer) == ("dropped_mask", "it")
-    assert f"{1 - VALID[:64].mean():.0%} of the steps" in finding.message
+    assert f"{1 - VALID[:64].mean():.0%} of the time steps" in finding.message
     assert kinds(keras_rnn.accelerate(model, fix_masks=True), TOKENS) == []
 
 
@@ -211,6 +221,64 @@ def test_other_faults_are_found_without_targets(name):
     keras.utils.set_random_seed(0)
     make, x, kind = OTHERS[name]
     assert kinds(make(), x)[:1] == [kind]
+
+
+def messages(model, x, y=None):
+    return {finding.kind: finding.message for finding in diagnose(model, x, y).findings}
+
+
+def test_an_effect_names_its_cause_and_no_remedy_of_its_own():
+    keras.utils.set_random_seed(0)
+    model = regressor(K.GRU(16))
+    found = messages(model, 4000 + 300 * X, Y)
+    assert list(found) == ["unscaled_input", "saturated_units", "vanishing_gradient"]
+    for message in [*found.values()][1:]:
+        assert message.endswith("result of unscaled_input, so fix that first and diagnose again.")
+    assert "bias" not in found["vanishing_gradient"]
+    assert kinds(model, X, Y) == []  # so that was the only cause
+
+
+def test_large_targets_are_blamed_for_saturation_only_after_training():
+    keras.utils.set_random_seed(0)
+    model, x, _ = saturated_units(is_cured=False)
+    y = 1000 + 100 * Y
+    assert "default initializers" in messages(model, x, y)["saturated_units"]
+    model.optimizer.iterations.assign(100)
+    assert "result of unscaled_target" in messages(model, x, y)["saturated_units"]
+
+
+def test_a_fault_of_its_own_keeps_its_remedy_beside_tiny_inputs():
+    found = messages(sunk(K.LSTM(8), -4), 1e-5 * LONG[:, :60])
+    assert list(found) == ["unscaled_input", "vanishing_gradient"]
+    assert "higher bias" in found["vanishing_gradient"]
+
+
+def test_nan_in_the_data_comes_before_the_weights_that_it_spoiled():
+    found = messages(spoiled(), *non_finite_input(is_cured=False)[1:])
+    assert list(found) == ["non_finite_input", "non_finite_weights"]
+    assert "result of non_finite_input" in found["non_finite_weights"]
+
+
+@pytest.mark.parametrize(
+    ("activation", "loss", "advice"),
+    [
+        (None, "binary_crossentropy", "activation='sigmoid'"),
+        (None, keras.losses.CategoricalCrossentropy(), "activation='softmax'"),
+        (None, keras.losses.BinaryCrossentropy(from_logits=True), None),
+        ("sigmoid", "bce", None),
+        (None, lambda y, p: (y - p) ** 2, None),
+    ],
+)
+def test_a_cross_entropy_needs_probabilities(activation, loss, advice):
+    model = net(K.GRU(4), L.Dense(2, activation), loss=loss)
+    found = messages(model, X, np.hstack([Y > 0, Y <= 0]).astype("float32"))
+    assert advice in found["wrong_output"] if advice else found == {}
+
+
+def test_targets_at_masked_steps_may_lie_outside_the_activations_range():
+    model = net(L.Masking(), K.GRU(4, return_sequences=True), L.Dense(1, "sigmoid"))
+    assert kinds(model, PADDED, np.where(VALID, X[..., 0] > 0, -1.0)[..., None]) == []
+    assert kinds(model, PADDED, np.sign(PADDED[..., :1])) == ["wrong_output"]
 
 
 def test_nan_counts_in_targets_but_not_at_masked_steps():

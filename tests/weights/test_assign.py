@@ -60,3 +60,8 @@ def test_weights_that_overflow_the_layers_dtype():
         weights.assign(
             layer, weights.from_canonical(normal(2, 3), np.full((2, 2), 1e6, "f4"), None, None)
         )
+
+
+def test_a_path_in_place_of_weights_points_to_assign_model():
+    with pytest.raises(TypeError, match=r"Received: str.*assign_model"):
+        weights.assign(keras_rnn.GRU(2), "model.pt")

@@ -664,3 +664,21 @@ def test_beatnet():
     with pytest.warns(UserWarning, match="had its inputs reordered"):
         assign_model(model, path)
     assert_same(model, net, x)
+
+
+def test_the_usual_mistakes_in_rebuilding_get_their_own_advice():
+    stack = nn.GRU(3, 4, num_layers=2)
+    assert_refused(
+        sequential(keras_rnn.GRU(4)), stack, "one Keras layer for each of its num_layers"
+    )
+    assert_refused(sequential(layers.Conv1D(4, 2)), nn.Conv1d(8, 4, 2), "channels last")
+
+
+def test_a_bidirectional_last_output_is_noted_to_be_h_n():
+    gru = nn.GRU(3, 4, bidirectional=True, batch_first=True)
+    net = Net(lambda m, x: torch.cat([*m.gru(x)[1]], dim=1), gru=gru)
+    model = sequential(keras_rnn.Bidirectional(keras_rnn.GRU(4)))
+    assert "h_n" in str(assign_model(model, net))
+    assert_same(model, net)
+    every_step = sequential(keras_rnn.Bidirectional(keras_rnn.GRU(4, return_sequences=True)))
+    assert "h_n" not in str(assign_model(every_step, net))

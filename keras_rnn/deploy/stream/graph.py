@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_rnn.layers.walk import all_layers, graph_in, has_stock, nodes_in
+from keras_rnn.layers.walk import all_layers, graph_in, has_stock, nodes_in, require_keras_3
 from keras_rnn.ops import internals
 
 _FEATURE = "streaming and export"
@@ -142,6 +142,7 @@ def label(operation: Any) -> str:
 
 
 def require_built_model(model: Any) -> None:
+    require_keras_3(model)
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"Expected a keras.Model. Received: {type(model).__name__}. To use a single layer, "

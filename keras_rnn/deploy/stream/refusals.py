@@ -22,6 +22,12 @@ def unproven(call: Call) -> ValueError:
     operation, subject, advice = call.operation, "it", "wrap it in keras_rnn.TimeDistributed"
     if type(operation) is keras.layers.PReLU:
         return refusal(call, "it has other slopes for each step. Add 1 to its shared_axes")
+    if has_stock(operation, "call") and type(operation).__name__.startswith(("Global", "Flatten")):
+        return refusal(
+            call,
+            "it combines all time steps, so it needs the whole sequence. Train the model with "
+            "return_sequences=False in its place, or run it on whole sequences",
+        )
     if has_stock(operation, "call") and not causality.has_known_activation(operation):
         subject = "its activation, your own function,"
         advice = "apply it afterwards, as keras_rnn.TimeDistributed(Activation(function))"

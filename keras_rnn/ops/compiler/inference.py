@@ -32,7 +32,7 @@ class InferenceLowering(Lowering):
         if any(op.type in MEASURES for op in ops_behind([value], lambda _: False)):
             expected = found.repeat(_OTHER_BATCH, 0) if has_rows else found
             if not np.array_equal(self._more_rows(value), expected, equal_nan=True):
-                raise NotCompiled("it counts or numbers the rows of the batch")
+                raise NotCompiled("it counts or numbers the samples of the batch")
         return found
 
     def arrays(self) -> list[np.ndarray]:

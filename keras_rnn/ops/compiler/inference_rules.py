@@ -43,7 +43,7 @@ class _Axis(NamedTuple):
 def _image(lowering: InferenceLowering, op: Op, value: Value) -> np.ndarray:
     rows = lowering[value]
     if rows.axis != 0:
-        raise NotCompiled(f"it uses {op.type} across the rows of the batch")
+        raise NotCompiled(f"it uses {op.type} across the samples of the batch")
     if "data_format" in op.source.node_def.attr and op.attribute("data_format") != b"NHWC":
         raise NotCompiled(f"it uses {op.type} with the channels first")
     return rows.columns

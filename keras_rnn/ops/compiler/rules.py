@@ -33,7 +33,7 @@ def _rule(*types: str) -> Callable[[Rule], Rule]:
 
 def _keep_batch(op: Op, is_kept: Any) -> None:
     if not is_kept:
-        raise NotCompiled(f"it uses {op.type} across the rows of the batch")
+        raise NotCompiled(f"it uses {op.type} across the samples of the batch")
 
 
 def _axis(lowering: Lowering, op: Op, axis: Value | int, rows: Rows) -> int:
@@ -220,7 +220,7 @@ def _reshaped(lowering: Lowering, op: Op, rows: Rows, shape: Sequence[int]) -> R
         if is_same_start and size % lowering.batch == 0:
             sizes[axis] //= lowering.batch
             return Rows(rows.columns.reshape(sizes), axis)
-    raise NotCompiled(f"it uses {op.type} across the rows of the batch")
+    raise NotCompiled(f"it uses {op.type} across the samples of the batch")
 
 
 @_rule("Reshape")

@@ -32,9 +32,12 @@ def converted(model: Any, source: Source, pairs: list[Pair]) -> Conversion:
     for transfer, (target, _, roles) in zip(transfers, pairs, strict=True):
         settings.compare(transfer, layers)
         values = _values(transfer, roles)
+        owner = target.settings.get("owner", target.layer)
         if not target.settings.get("is_behind_a_cell"):
-            flow = flows.get(id(target.settings.get("owner", target.layer)), wiring.Flow())
+            flow = flows.get(id(owner), wiring.Flow())
             values = _in_the_order_of_its_input(transfer, values, flow)
+        if not source.keras and target.side == "backward" and _returns_one_step(owner):
+            transfer.notes.append("returns PyTorch's h_n, which is not output[:, -1]")
         if str(target.kind).endswith("norm"):
             values = settings.for_its_epsilon(transfer, values)
         for role, weight in target.weights.items():
@@ -43,6 +46,10 @@ def converted(model: Any, source: Source, pairs: list[Pair]) -> Conversion:
         result.doubts.extend(transfer.doubts)
     result.doubts.extend(settings.doubts_of_slopes(source, layers, transfers))
     return result
+
+
+def _returns_one_step(layer: Any) -> bool:
+    return not getattr(layer, "return_sequences", True)
 
 
 def _values(transfer: Transfer, roles: Roles) -> Values:

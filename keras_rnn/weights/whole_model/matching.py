@@ -11,7 +11,7 @@ from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.whole_model import naming
 from keras_rnn.weights.whole_model.fitting import Roles, fit
 from keras_rnn.weights.whole_model.naming import MOST_LISTED, Group
-from keras_rnn.weights.whole_model.parts import SIDES, Order, Part, Source, Step, spellings
+from keras_rnn.weights.whole_model.parts import CELLS, SIDES, Order, Part, Source, Step, spellings
 
 Fits = dict[tuple[Part, Part], Roles]
 
@@ -286,6 +286,13 @@ def _leftovers(unfilled: list[Part], unused: list[Part], source: Source) -> str:
             + " PyTorch lists a kernel's axes in reverse."
             * (source.keras is None)
         )
+    if source.keras is None and any(part.kind in CELLS for part in unused):
+        lines.append(
+            "A PyTorch GRU, LSTM or RNN needs one Keras layer for each of its num_layers, with "
+            "units=hidden_size, and inside Bidirectional if bidirectional=True."
+        )
+    if source.keras is None and all(any(p.kind == "conv" for p in ps) for ps in (unfilled, unused)):
+        lines.append("Keras takes the channels last: give the Input as (time steps, channels).")
     if any("weight_hr" in part.weights for part in unused):
         lines.append("No Keras layer computes an LSTM with `proj_size`.")
     example: dict[str | None, object] = {part.name: None for part in unfilled[:1]}
