@@ -41,9 +41,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`pytest -m gpu` must not import the other tests, which need TensorFlow."""
-    if config.option.markexpr == "gpu" and collection_path.is_file():
-        return collection_path.name != "test_gpu.py"
+    """`pytest -m gpu` must not import the other tests or their fixtures, which need TensorFlow."""
+    if config.option.markexpr == "gpu":
+        return not (Path(__file__).parent / "weights/test_gpu.py").is_relative_to(collection_path)
     return None
 
 
