@@ -80,8 +80,7 @@ def find(model: keras.Model, sample: Sample, seen: Inspection) -> list[Finding]:
     is_trained = optimizer is not None and int(optimizer.iterations.numpy()) > 0
     may_have_learned = is_trained and sample.y is None
     found = [*_unscaled(model, sample, seen), *_wrong_output(model, sample, seen, has_learned)]
-    if not (has_learned or may_have_learned):
-        found += _high_learning_rate(model, optimizer)
+    found += _high_learning_rate(model, optimizer)
     found += [*_dropped_masks(seen)] or _unmasked_padding(sample, seen)
     # These harm a layer only through training.
     drift = _first_of(found, "high_learning_rate", "unscaled_target") if is_trained else None
@@ -246,6 +245,13 @@ def _wrong_output(
     for layer in (call.layer for call in seen.calls if call.output is seen.outputs):
         inner = layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
         function = None if is_custom(inner) else getattr(inner, "activation", None)
+        if function is keras.activations.softmax and predicted.shape[-1] == 1:
+            message = (
+                f"The last layer, '{layer.name}', is a softmax over one unit, so its output is "
+                "always 1. Use activation='sigmoid'."
+            )
+            yield Finding("wrong_output", layer.name, message)
+            return
         low, high = next((r for f, r in _RANGES.items() if f is function), (-math.inf, math.inf))
         if (share := np.mean((y < low - 0.1) | (y > high + 0.1))) > 0.1:
             yield Finding(

@@ -275,6 +275,12 @@ def test_a_cross_entropy_needs_probabilities(activation, loss, advice):
     assert advice in found["wrong_output"] if advice else found == {}
 
 
+@pytest.mark.filterwarnings("ignore:You are using a softmax")
+def test_a_softmax_over_one_unit():
+    model = net(K.GRU(4), L.Dense(1, "softmax"), loss="binary_crossentropy")
+    assert "always 1" in messages(model, X, (Y > 0).astype("float32"))["wrong_output"]
+
+
 def test_targets_at_masked_steps_may_lie_outside_the_activations_range():
     model = net(L.Masking(), K.GRU(4, return_sequences=True), L.Dense(1, "sigmoid"))
     assert kinds(model, PADDED, np.where(VALID, X[..., 0] > 0, -1.0)[..., None]) == []
