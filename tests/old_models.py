@@ -233,6 +233,25 @@ class Generator:
         model.compile("adam", "categorical_crossentropy", metrics=["accuracy"])
         return model, [self.words()]
 
+    def keras3(self):
+        """With each layer whose treatment of masks has changed since Keras 3.0."""
+        layers, ops = self.layers, self.keras.ops
+        words = layers.Input((STEPS,), dtype="int32")
+        x, y = (layers.Embedding(WORDS, 3, mask_zero=True)(words) for _ in range(2))
+        plain = layers.Embedding(WORDS, 3)(words)
+        sequences = [
+            layers.Add()([x, layers.GRU(3, return_sequences=True)(x)]) * 2,
+            layers.Concatenate()([x, layers.Multiply()([x, plain])]),
+            layers.Softmax()(plain, mask=ops.expand_dims(ops.greater(words, 0), -1)),
+            layers.MultiHeadAttention(1, 2, dropout=0.1)(y, y),
+            layers.Maximum()([x, layers.Dense(3)(x)]),
+        ]
+        last = layers.SimpleRNN(2)(sequences[-1])
+        model = self.keras.Model(words, [*sequences, last])
+        model.compile("sgd", "mse")
+        model.optimizer.build(model.trainable_variables)
+        return model, [self.words()]
+
 
 KINDS = "forecaster", "tagger", "translator", "convolutional", "siamese", "with_operators"
 FAIL_IN_TENSORFLOW_2_1 = ("convolutional", ".tf"), ("siamese", ".h5"), ("with_operators", ".h5")
@@ -243,16 +262,22 @@ def generate(keras, kind, seed):
     generator = Generator(keras, seed)
     made = getattr(generator, kind)()
     for weight in made[0].weights if made and hasattr(made[0], "weights") else []:
-        values = generator.numbers.uniform(-0.7, 0.7, keras.backend.int_shape(weight))
+        values = generator.numbers.uniform(-0.7, 0.7, tuple(map(int, weight.shape)))
         is_positive = "variance" in weight.name or "running_std" in weight.name
-        keras.backend.set_value(weight, values + is_positive)
+        if kind == "keras3":
+            weight.assign(values)
+        else:
+            keras.backend.set_value(weight, values + is_positive)
     return made
 
 
 def save_all(keras, folder, seeds):
     probe = Generator(keras, 0)
     suffixes = [".h5"] + [".tf"] * probe.since((2, 1)) + [".keras"] * probe.since((2, 13))
-    for kind in KINDS if probe.since((1, 0), (2, 0)) else ["keras1"]:
+    kinds = KINDS if probe.since((1, 0), (2, 0)) else ["keras1"]
+    if probe.since((9,), (3, 0)):
+        kinds, suffixes = ["keras3"], [".keras"] + [".h5"] * probe.since((9,), (3, 3))
+    for kind in kinds:
         for seed in seeds:
             if not probe.since((1, 0), (2, 1)) and kind != "keras1":
                 keras.backend.set_learning_phase(0)  # or Keras 2.0 asks for it at random

@@ -4,6 +4,8 @@ import inspect
 import re
 from typing import Any
 
+import keras
+
 from keras_rnn.weights.keras_config import Entry, KerasVersion, class_name
 
 Config = dict[str, Any]
@@ -16,6 +18,7 @@ _CLASSES = {
     "Convolution2D": "Conv2D",
     "CuDNNGRU": "GRU",
     "CuDNNLSTM": "LSTM",
+    "Layer": "Identity",
     "SyncBatchNormalization": "BatchNormalization",
     "ThresholdedReLU": "ReLU",
     "TimeDistributedDense": "Dense",
@@ -54,11 +57,18 @@ _KERAS1_EMBEDDING = {
     "W_regularizer": "embeddings_regularizer",
     "dropout": "input_length",  # which is dropped, as Keras 2 dropped this
 }
+_RECURRENT = (
+    keras.layers.RNN,
+    keras.layers.GRUCell,
+    keras.layers.LSTMCell,
+    keras.layers.SimpleRNNCell,
+)
+_RECURRENT_IN_KERAS2 = {"enable_caching_device", "num_constants", "time_major"}
 # Keras 3 may lack these, and no result depends on them.
 _WITHOUT_EFFECT = re.compile(
     r"(batch_)?input_(shape|dtype|dim|length)|(query|key|value)_shape|.*init(ializer)?|.*robust_masking"
     r"|consume_less|dynamic|enable_caching_device|fused|has_input_vocabulary|implementation"
-    r"|num_constants|renorm_momentum|sparse|time_major|causal|vocabulary_(dtype|size)"
+    r"|num_constants|renorm_momentum|rng_type|sparse|time_major|causal|vocabulary_(dtype|size)"
 )
 
 
@@ -81,6 +91,13 @@ def base_arguments(config: Config) -> Config:
     return config
 
 
+def custom_arguments(config: Config, cls: Any) -> Config:
+    """Without what a subclass of a recurrent layer or cell inherited from Keras 2 alone."""
+    is_recurrent = isinstance(cls, type) and issubclass(cls, _RECURRENT)
+    gone = _RECURRENT_IN_KERAS2 - parameters(cls) if is_recurrent else set()
+    return {key: value for key, value in base_arguments(config).items() if key not in gone}
+
+
 def valid_name(name: str) -> str:
     return name.replace("/", "_")
 
@@ -95,8 +112,10 @@ def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
     config = {_RENAMED.get(old, {}).get(key, key): value for key, value in config.items()}
     if cls.__name__ in ("GRU", "GRUCell"):
         config.setdefault("reset_after", old == "CuDNNGRU")
-    if cls.__name__ == "BatchNormalization" and isinstance(config.get("axis"), list):
-        (config["axis"],) = config["axis"]
+    if cls.__name__ == "BatchNormalization" and isinstance(axes := config.get("axis"), list):
+        if len(axes) > 1:
+            raise ValueError(f"Keras 3's BatchNormalization takes one axis, and not {axes}.")
+        config["axis"] = axes[0]
     taken = parameters(cls)
     for key, value in config.items():
         is_off = not value or (key, value) == ("groups", 1)

@@ -8,8 +8,8 @@ import keras
 from keras import tree
 
 from keras_rnn.upgrade.arguments import valid_name
-from keras_rnn.upgrade.objects import CustomObjects, cause, find, make
-from keras_rnn.weights.keras_config import is_entry
+from keras_rnn.upgrade.objects import CustomObjects, cause, find, is_standalone, make
+from keras_rnn.weights.keras_config import KerasVersion, is_entry
 
 _RENAMED = {
     "cosine": "cosine_similarity",
@@ -22,11 +22,19 @@ _RENAMED = {
 _CHOSEN_BY_SHAPE = "acc", "accuracy", "ce", "crossentropy"
 
 
-def restore(model: keras.Model, training: dict[str, Any], custom_objects: CustomObjects) -> None:
+def restore(
+    model: keras.Model,
+    training: dict[str, Any],
+    version: KerasVersion,
+    custom_objects: CustomObjects,
+) -> None:
     """What is missing costs a warning and not the model, which many only want to run."""
     try:
+        optimizer = training.get("optimizer_config") or training["optimizer"]
+        if is_standalone(version) and "clipnorm" in (config := optimizer["config"]):
+            config["global_clipnorm"] = config.pop("clipnorm")  # which is what it meant there
         model.compile(
-            _optimizer(training.get("optimizer_config") or training["optimizer"], custom_objects),
+            _optimizer(optimizer, custom_objects),
             _each(lambda loss: _loss(loss, custom_objects), training.get("loss")),
             loss_weights=_each(lambda weight: weight, training.get("loss_weights")),
             metrics=_metrics(model, training.get("metrics"), custom_objects),

@@ -2,25 +2,26 @@
 
 import re
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
+from keras import tree
 
 from keras_rnn.layers.cell import has_own_equations
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
 from keras_rnn.upgrade.graphs import Rebuilt
 from keras_rnn.upgrade.keras2_layers import keras2_hard_sigmoid
-from keras_rnn.upgrade.objects import stored_name
+from keras_rnn.upgrade.objects import is_standalone, stored_name
 from keras_rnn.upgrade.saved import NO_ARCHITECTURE, Place, Saved, Stored
 from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras2 import from_theano
 from keras_rnn.weights.keras3 import snake_case
-from keras_rnn.weights.keras_config import SavedCell, class_name
+from keras_rnn.weights.keras_config import SavedCell, class_name, layer_name
 from keras_rnn.weights.keras_layers import without_cudnn_layout
 from keras_rnn.weights.reference import SLOPE_RATIO
 
@@ -34,6 +35,8 @@ _CONVOLUTIONS = tuple(
 
 def fill(rebuilt: Rebuilt, saved: Saved) -> None:
     model, matcher = rebuilt.model, _Matcher(rebuilt)
+    for layer in all_layers(model):
+        _build_activation(layer)
     matcher.visit(model, saved.root)
     found = matcher.found
     if unmatched := [variable.path for variable in model.weights if id(variable) not in found]:
@@ -53,13 +56,29 @@ def fill(rebuilt: Rebuilt, saved: Saved) -> None:
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
         _use_keras3_hard_sigmoid(layer)
-    for frozen in rebuilt.frozen_models:
-        frozen.trainable = False
+    for frozen in rebuilt.frozen:
+        for layer in all_layers(frozen):  # on TensorFlow, setting it anew reaches nothing inside
+            layer.trainable = False
+    _warn_of_differences(layers, saved)
+
+
+def _warn_of_differences(layers: list[keras.Layer], saved: Saved) -> None:
+    for layer in layers:
+        is_bilinear = getattr(layer, "interpolation", None) == "bilinear"
+        is_shifted = isinstance(layer, keras.layers.UpSampling2D) and is_bilinear
+        is_cropped = isinstance(layer, keras.layers.RandomCrop) and saved.version.number < (3,)
+        if is_cropped or (is_shifted and is_standalone(saved.version)):
+            warnings.warn(
+                f"The layer {layer.name!r} gives other numbers than when it was saved: Keras 3's "
+                f"{type(layer).__name__} takes other pixels. To keep them, pass a class of your "
+                "own under that name in custom_objects.",
+                stacklevel=4,
+            )
     if saved.backend is None and any(isinstance(layer, _CONVOLUTIONS) for layer in layers):
         warnings.warn(
             "Assumed that the model was trained on TensorFlow, which this Keras 1 file does not "
             "record. If it was Theano, reverse each convolution's kernel along its spatial axes.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -79,10 +98,15 @@ class _Matcher:
         if hasattr(layer, "set_vocabulary"):
             return _restore_vocabulary(layer, place)
         if place.is_flat:
-            return self._pair(layer, self._likeliest_order(layer, place.own), place.own)
+            order = _by_names(layer, self._likeliest_order(layer, place.own), place.own)
+            return self._pair(layer, order, place.own)
         self._pair(layer, _by_attribute(layer, place.own), place.own)
         if id(layer) in self._members:
             return self._visit_members(self._members[id(layer)], place)
+        if isinstance(layer, keras.Model) and place.by_name:  # a custom class made and named it
+            weighted = [one for one in place.by_name.values() if _has_weights(one, set())]
+            for inner, one in zip((x for x in layer.layers if x.weights), weighted, strict=False):
+                self.visit(inner, one)
         # A layer that is reachable in two ways is stored under the one that comes first here.
         for attribute, inner in sorted(place.by_attribute.items(), reverse=True):
             self._visit_attribute(getattr(layer, attribute, None), attribute, inner, layer)
@@ -108,9 +132,13 @@ class _Matcher:
         if "layers" in place.by_attribute:
             classes = [(class_name(entry), layer) for entry, layer in members]
             return self._visit_by_class(classes, place.by_attribute["layers"])
-        for entry, layer in members:
+        names = [stored_name(entry) for entry, _ in members]
+        unclaimed = (one for name, one in place.by_name.items() if name not in names)
+        for name, (entry, layer) in zip(names, members, strict=True):
             if layer is not None:
-                self.visit(layer, place.by_name.get(stored_name(entry), Place(is_flat=True)))
+                is_named = name in place.by_name or layer_name(entry)
+                inner = place.by_name.get(name) if is_named else next(unclaimed, None)
+                self.visit(layer, inner or Place(is_flat=True))
 
     def _visit_by_class(self, layers: list[tuple[str, Any]], place: Place) -> None:
         """A `.keras` file numbers them within each class, in some releases with gaps."""
@@ -131,11 +159,14 @@ class _Matcher:
             )
         self.found |= {id(one): array for one, array in zip(variables, stored, strict=True)}
 
-    def _likeliest_order(self, layer: Any, stored: list[Stored]) -> list[keras.Variable]:
+    def _likeliest_order(self, layer: Any, stored: list[Stored]) -> list[Owned]:
         """Most releases store a nested model's trainable weights first, and some go by layer."""
         parts = list(self._parts(layer, layer.name))
-        by_layer = [one for trainable, others in parts for one in (*trainable, *others)]
-        trainable_first = [one for side in (0, 1) for part in parts for one in part[side]]
+        by_layer = [(variable, name) for part, name in parts for variable in _weights_in_turn(part)]
+        trainable = {id(variable) for part, _ in parts for variable in part.trainable_weights}
+        trainable_first = sorted(by_layer, key=lambda one: id(one[0]) not in trainable)
+        # As a custom layer stores them if its constructor froze it, and not the layers inside it.
+        by_kind = sorted(by_layer, key=lambda one: not one[0].trainable)
 
         def evidence(order: list[Owned]) -> tuple[int, int]:
             pairs = list(zip(order, stored, strict=False))
@@ -147,12 +178,12 @@ class _Matcher:
 
         orders = [
             list({id(one[0]): one for one in order}.values())
-            for order in (trainable_first, by_layer)
+            for order in (trainable_first, by_layer, by_kind)
         ]
-        return [variable for variable, _ in max(orders, key=evidence)]
+        return max(orders, key=evidence)
 
-    def _parts(self, layer: Any, name: str) -> Iterator[tuple[list[Owned], list[Owned]]]:
-        """The trainable weights and the others, for each layer in the file's order."""
+    def _parts(self, layer: Any, name: str) -> Iterator[tuple[keras.Layer, str]]:
+        """The layers of a model in the file's order, with their names there."""
         if id(layer) in self._members:
             for entry, inner in self._members[id(layer)]:
                 yield from () if inner is None else self._parts(inner, stored_name(entry))
@@ -161,9 +192,36 @@ class _Matcher:
         elif hasattr(layer, "set_vocabulary"):
             _restore_vocabulary(layer, Place())
         elif isinstance(layer, keras.Layer):
-            sides = layer.trainable_weights, layer.non_trainable_weights
-            trainable, others = ([(variable, name) for variable in side] for side in sides)
-            yield trainable, others
+            yield layer, name
+
+
+def _by_names(layer: Any, order: list[Owned], stored: list[Stored]) -> list[keras.Variable]:
+    """Frozen weights are stored last, and a config does not record all that was frozen.
+
+    So where each stored name tells its layer and direction, that corrects the order.
+    """
+    inside = all_layers(layer) if isinstance(layer, keras.Layer) else []
+    both_ways = [one for one in inside if isinstance(one, keras.layers.Bidirectional)]
+    backward = {id(variable) for one in both_ways for variable in one.backward_layer.weights}
+    waiting, names = defaultdict(list), {name for _, name in order}
+    for variable, name in order:
+        waiting[name, id(variable) in backward].append(variable)
+
+    def owner(one: Stored) -> tuple[str, bool]:
+        steps = one.name.split("/")[:-1]
+        name = next((step for step in steps if step in names), "")
+        return name, any(step.startswith("backward_") for step in steps)
+
+    if Counter(map(owner, stored)) != {key: len(some) for key, some in waiting.items()}:
+        return [variable for variable, _ in order]
+    return [waiting[owner(one)].pop(0) for one in stored]
+
+
+def _build_activation(layer: Any) -> None:
+    """Keras 3 would make the weights of `activation=PReLU()` only at the first call."""
+    activation = getattr(layer, "activation", None)
+    if isinstance(activation, keras.Layer) and not activation.built and hasattr(layer, "output"):
+        activation.build(tree.flatten(layer.output)[0].shape)
 
 
 def _items(container: Any) -> Any:
@@ -181,6 +239,10 @@ def _own_weights(layer: Any) -> list[keras.Variable]:
         return []
     inside = {id(variable) for inner in internals.sublayers(layer) for variable in inner.weights}
     return [variable for variable in layer.weights if id(variable) not in inside]
+
+
+def _weights_in_turn(layer: keras.Layer) -> list[keras.Variable]:
+    return [variable for inner in all_layers(layer) for variable in _own_weights(inner)]
 
 
 def _by_attribute(layer: Any, stored: list[Stored]) -> list[keras.Variable]:

@@ -1,6 +1,7 @@
 """Connects the layers of a config into models: Keras 1's and 2's, and those in Keras 3's `.h5`."""
 
 import graphlib
+import itertools
 import json
 import re
 import warnings
@@ -11,16 +12,19 @@ from typing import Any
 import keras
 from keras import tree
 
+from keras_rnn.layers.walk import LOOPING_LAYERS
 from keras_rnn.upgrade import keras2_layers, operators
-from keras_rnn.upgrade.arguments import valid_name
+from keras_rnn.upgrade.arguments import parameters, valid_name
 from keras_rnn.upgrade.objects import (
     INNER,
     OPERATORS,
     CustomObjects,
     Maker,
+    is_standalone,
     naming,
     stored_name,
 )
+from keras_rnn.weights.keras3 import snake_case
 from keras_rnn.weights.keras_config import (
     Entry,
     KerasVersion,
@@ -36,7 +40,8 @@ _MAX_DEPTH = 32
 _SIDE_EFFECTS = "AddLoss", "AddMetric"
 # The release from which each layer took notice of masks. Keras 3's all do.
 _MASKS_SINCE = dict.fromkeys(["Identity", "Normalization", "Rescaling"], (3, 0))
-_MASKS_SINCE |= {"MultiHeadAttention": (2, 10), "Softmax": (2, 4)}
+_MASKS_SINCE |= {"MultiHeadAttention": (2, 10), "ReLU": (2, 5)}  # the last in tf.keras alone
+_MASKS_SINCE["Reshape"] = (3, 0)  # on JAX, one that changes nothing lets the mask through
 
 
 class Rebuilt:
@@ -44,12 +49,12 @@ class Rebuilt:
 
     def __init__(self, config: Entry, version: KerasVersion, custom_objects: CustomObjects) -> None:
         self.members: dict[int, list[tuple[Entry, Any]]] = {}  # None for what became no layer
-        self.frozen_models: list[keras.Model] = []
         self.side_effects: list[str] = []
         entries = list(_needed_entries(config))
         self._shared_ids = _shared_ids(entries)
         self._maker = Maker(entries, version, custom_objects, self._model)
         self.model = self._maker.layer(config)
+        self.frozen = self._maker.frozen
         if self.side_effects:
             warnings.warn(
                 f"Left out {', '.join(map(repr, self.side_effects))}: Keras 3 has no "
@@ -64,8 +69,6 @@ class Rebuilt:
         build = self._functional if "input_layers" in config else self._sequential
         model, layers = build(entry, name)
         self.members[id(model)] = [(one, layers.get(stored_name(one))) for one in sublayers(entry)]
-        if not config.get("trainable", True):
-            self.frozen_models.append(model)
         return model
 
     def _sequential(self, entry: Entry, name: str | None) -> tuple[keras.Model, dict[str, Any]]:
@@ -73,12 +76,14 @@ class Rebuilt:
         if not entries:
             raise ValueError("Its config lists no layers.")
         layers, sequence = {}, [*filter(None, [_first_input(entry)])]
-        for one in entries:
+        for number, one in enumerate(entries):
+            if not stored_name(one):  # a custom class need not have put it in its config
+                one["name"] = f"{snake_case(class_name(one))}_at_{number}"
             if class_name(one) in _SIDE_EFFECTS:
                 self.side_effects.append(stored_name(one))
             elif class_name(one) != "InputLayer":
                 layer = layers[stored_name(one)] = self._maker.layer(one)
-                swaps = _is_time_major(one)
+                swaps = _is_time_major(one, layer)
                 sequence += [keras2_layers.DropMask()] if self._ignores_masks(one) else []
                 sequence += [keras2_layers.SwapTimeAndBatch()] if swaps else []
                 sequence.append(layer)
@@ -86,12 +91,13 @@ class Rebuilt:
                     sequence.append(keras2_layers.SwapTimeAndBatch())
         with naming(entry):
             if not any(map(self._is_inlined, entries)) or not _first_input(entry):
+                _make_names_unique(sequence)
                 return keras.Sequential(sequence, name=name), layers
             inlined = {id(layers[stored_name(one)]) for one in filter(self._is_inlined, entries)}
             y = sequence[0].output
             for layer in sequence[1:]:
-                y = layer.call(y) if id(layer) in inlined else layer(y)
-            return keras.Model(sequence[0].output, y, name=name), layers
+                y = _inlined(layer, y) if id(layer) in inlined else layer(y)
+            return _connected(sequence[0].output, y, name, layers), layers
 
     def _functional(self, entry: Entry, name: str | None) -> tuple[keras.Model, dict[str, Any]]:
         config, entries = entry["config"], {stored_name(one): one for one in sublayers(entry)}
@@ -116,6 +122,7 @@ class Rebuilt:
                 args, kwargs = _arguments(node, tensors)
                 if class_name(one) in OPERATORS:
                     results[call] = self._operate(one, args[0], kwargs)
+                    _name_last_operation(results[call][0], call[0], tree.flatten([args, kwargs]))
                 else:
                     args, kwargs = operators.as_tensors([args, kwargs])
                     results[call] = tree.flatten(self._call(one, layers[call[0]], args, kwargs))
@@ -123,7 +130,8 @@ class Rebuilt:
             operators.as_tensors(tensors(config[key])) for key in ("input_layers", "output_layers")
         ]
         with naming(entry):
-            return keras.Model(*map(_without_list_of_one, ends), name=name), layers
+            inputs, outputs = map(_without_list_of_one, ends)
+            return _connected(inputs, outputs, name, layers), layers
 
     def _operate(self, entry: Entry, first: Any, kwargs: dict[str, Any]) -> list[Any]:
         is_node = class_name(entry) == "TensorFlowOpLayer"
@@ -142,7 +150,8 @@ class Rebuilt:
     def _call(self, entry: Entry, layer: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if self._maker.version.number >= (3,):
             return layer(*args, **kwargs)
-        x = _without_list_of_one(args[0])
+        is_list = isinstance(layer, keras.layers.Concatenate)
+        x = args[0] if is_list else _without_list_of_one(args[0])
         kwargs = {key: value for key, value in kwargs.items() if value is not None}
         if isinstance(layer, (keras.layers.RNN, keras.layers.Bidirectional)) and isinstance(
             x, list
@@ -150,12 +159,12 @@ class Rebuilt:
             x, states = _split_states(entry, layer, x)
             kwargs |= states
         if self._is_inlined(entry):
-            return layer.call(x, **kwargs)
+            return _inlined(layer, x, **kwargs)
         if isinstance(layer, keras.layers.Attention) and entry["config"].get("causal"):
             kwargs["use_causal_mask"] = True
         if self._ignores_masks(entry):
             x, kwargs = tree.map_structure(_through(keras2_layers.DropMask), [x, kwargs])
-        if not _is_time_major(entry):
+        if not _is_time_major(entry, layer):
             return layer(x, **kwargs)
         swap = _through(keras2_layers.SwapTimeAndBatch)
         kwargs |= {"mask": swap(kwargs["mask"])} if "mask" in kwargs else {}
@@ -170,8 +179,44 @@ class Rebuilt:
         return any(one.get("shared_object_id") in self._shared_ids for one in inner)
 
     def _ignores_masks(self, entry: Entry) -> bool:
-        since = _MASKS_SINCE.get(class_name(entry), (0,))
-        return self._maker.has_masks and self._maker.version.number < since
+        since, version = _MASKS_SINCE.get(class_name(entry), (0,)), self._maker.version
+        is_exempt = class_name(entry) == "ReLU" and is_standalone(version)
+        return self._maker.has_masks and version.number < since and not is_exempt
+
+
+def _inlined(model: keras.Model, x: Any, **kwargs: Any) -> Any:
+    """A layer of the model's name ends it, since losses and targets go by that name."""
+    return keras.layers.Identity(name=model.name)(model.call(x, **kwargs))
+
+
+def _name_last_operation(result: Any, name: str, operands: list[Any]) -> None:
+    if isinstance(result, keras.KerasTensor) and not any(result is one for one in operands):
+        result._keras_history.operation.name = valid_name(name)
+
+
+def _connected(inputs: Any, outputs: Any, name: str | None, layers: dict[str, Any]) -> keras.Model:
+    operations = {
+        id(layer): layer for layer in layers.values() if not isinstance(layer, keras.Model)
+    }
+    waiting, seen = tree.flatten([outputs, inputs]), set()
+    while waiting:
+        operation, number, _ = waiting.pop()._keras_history
+        if (id(operation), number) not in seen:
+            seen.add((id(operation), number))
+            operations.setdefault(id(operation), operation)
+            waiting += operation._inbound_nodes[number].input_tensors
+    _make_names_unique(list(operations.values()))
+    return keras.Model(inputs, outputs, name=name)
+
+
+def _make_names_unique(operations: list[Any]) -> None:
+    """The first keeps its name. Keras 3 would call `+` "add", whatever the file's layers are."""
+    taken, owners = {one.name for one in operations}, dict[str, Any]()
+    for one in operations:
+        if owners.setdefault(one.name, one) is not one:
+            numbered = (f"{one.name}_{n}" for n in itertools.count(1))
+            one.name = next(name for name in numbered if name not in taken)
+            taken.add(one.name)
 
 
 def _needed_entries(entry: Entry, depth: int = 0) -> Iterator[Entry]:
@@ -195,9 +240,10 @@ def _shared_ids(entries: list[Entry]) -> set[int]:
     def key(entry: Entry) -> str:
         return re.sub(r', "shared_object_id": \d+', "", json.dumps(entry["config"]))
 
+    entries = [one for one in entries if class_name(one) != "InputLayer"]  # each model gets its own
     ids = {key(one): one["shared_object_id"] for one in entries if "shared_object_id" in one}
     for entry in entries if ids else []:
-        if key(entry) in ids and class_name(entry) != "InputLayer":
+        if key(entry) in ids:
             entry.setdefault("shared_object_id", ids[key(entry)])
     uses = Counter(one["shared_object_id"] for one in entries if "shared_object_id" in one)
     return {number for number, count in uses.items() if count > 1}
@@ -319,8 +365,9 @@ def _input(config: dict[str, Any], name: str) -> keras.layers.InputLayer:
     )
 
 
-def _is_time_major(entry: Entry) -> bool:
-    if not isinstance(entry["config"], dict):
+def _is_time_major(entry: Entry, layer: Any) -> bool:
+    """Unless it is a custom class that sees to that itself."""
+    if not isinstance(layer, LOOPING_LAYERS) or "time_major" in parameters(type(layer)):
         return False
     is_time_major = bool(directions(entry)[0]["config"].get("time_major"))
     if is_time_major and class_name(entry) == "TimeDistributed":

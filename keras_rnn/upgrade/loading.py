@@ -2,11 +2,8 @@
 
 import contextlib
 import itertools
-import json
 import math
 import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -16,20 +13,19 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_rnn.files import open_zip, replacing
+from keras_rnn.files import replacing
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.swapping import accelerate
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.quiet import without_warning
-from keras_rnn.upgrade import compiling, objects, saved
+from keras_rnn.upgrade import compiling, keras3_archives, objects, saved
 from keras_rnn.upgrade.filling import fill
 from keras_rnn.upgrade.graphs import Rebuilt
-from keras_rnn.upgrade.objects import CustomObjects
 from keras_rnn.upgrade.saved import Saved
 from keras_rnn.weights import registry
 from keras_rnn.weights.catalog import Hints
 from keras_rnn.weights.files import WeightFile, explained
-from keras_rnn.weights.keras_config import all_entries, class_name, is_entry, layer_name
+from keras_rnn.weights.keras_config import all_entries, layer_name
 
 _OPENERS = {
     registry.KERAS2: saved.open_hdf5,
@@ -37,7 +33,6 @@ _OPENERS = {
     registry.KERAS_FOLDER: saved.open_archive,
     registry.SAVED_MODEL: saved.open_saved_model,
 }
-_MEMBERS = "metadata.json", saved.WEIGHTS, "assets"
 _FIRST_TO_DROP_MASKS = (3, 16)
 _SPARE_NUMBERS = 2**26  # for what no file stores, such as the states of stateful layers
 _LIMITING = threading.RLock()
@@ -80,7 +75,7 @@ def load_model(
             "`custom_objects` must map names to functions or classes. Received: "
             f"{type(custom_objects).__name__}"
         )
-    given = dict(custom_objects or {})
+    given = {name: objects.named(one, name) for name, one in (custom_objects or {}).items()}
     file = WeightFile.identify(Path(path), Hints())
     if file.format not in _OPENERS:
         raise ValueError(
@@ -93,13 +88,13 @@ def load_model(
         resources.enter_context(without_warning("Layer '"))  # of masks that Keras 2 dropped too
         with _allocating_at_most(2 * source.size + _SPARE_NUMBERS):
             if source.version.number >= (3,) and file.format is not registry.KERAS2:
-                return _with_masks_of(source, _load_keras3(file.path, source, given))
+                return _with_masks_of(source, keras3_archives.load(file.path, source, given))
             rebuilt = Rebuilt(source.config, source.version, given)
             _build(rebuilt.model, source)
         fill(rebuilt, source)
         model = _with_masks_of(source, rebuilt.model)
         if source.training:
-            compiling.restore(model, source.training, given)
+            compiling.restore(model, source.training, source.version, given)
         return model
 
 
@@ -137,61 +132,6 @@ def _with_masks_of(source: Saved, model: keras.Model) -> keras.Model:
 
 def _is_ours(entry: Any) -> bool:
     return str(entry.get("registered_name") or entry["class_name"]).startswith("keras_rnn>")
-
-
-def _load_keras3(path: Path, source: Saved, given: CustomObjects) -> keras.Model:
-    """From a copy in which the user's functions stand where the file has code."""
-    with tempfile.TemporaryDirectory() as folder:
-        if path.is_dir():
-            for member in filter(Path.exists, (path / name for name in _MEMBERS)):
-                copier = shutil.copytree if member.is_dir() else shutil.copy
-                copier(member, Path(folder, member.name))
-        else:
-            with open_zip(path) as archive:
-                archive.extractall(folder)
-        replacements = _replace_code(source.config, given)
-        Path(folder, "config.json").write_text(json.dumps(source.config))
-        try:
-            return keras.saving.load_model(folder, given | replacements, safe_mode=True)
-        except (TypeError, ValueError) as error:
-            innermost: Any = error
-            while isinstance(innermost.__context__, (TypeError, ValueError)):
-                innermost = innermost.__context__
-            reason = objects.cause(innermost).partition(" Full object config")[0]
-            raise ValueError(f"Keras {keras.__version__} cannot load it. {reason}") from error
-
-
-def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
-    replacements, missing = {}, []
-    for entry in list(all_entries(config)):
-        own, name = entry["config"], layer_name(entry)
-        code = [key for key, value in own.items() if _is_code(value)]
-        if not code and not (class_name(entry) == "Lambda" and name in given):
-            continue
-        is_replaced = isinstance(given.get(name), keras.Layer) or "mask" not in code
-        if name not in given or class_name(entry) != "Lambda" or not is_replaced:
-            missing.append(f"{name!r} (a {class_name(entry)}, whose stored code is never run)")
-        elif isinstance(given[name], keras.Layer):
-            replacements[key := f"replacement>{name}"] = _Ready(given[name])
-            entry |= {"module": None, "class_name": key, "registered_name": key, "config": {}}
-        else:
-            replacements[key := f"replacement>{name}"] = given[name]
-            own["function"] = {"module": "builtins", "class_name": "function", "config": key}
-            own.pop("output_shape", None)
-    if missing or '"class_name": "__lambda__"' in json.dumps(config):
-        raise ValueError(objects.explain_missing(missing or ["a lambda, which is never run"]))
-    return replacements
-
-
-class _Ready:
-    """Stands in for a class, and gives Keras the layer that the user made."""
-
-    def __init__(self, layer: keras.Layer) -> None:
-        self.from_config = lambda _: layer
-
-
-def _is_code(value: Any) -> bool:
-    return is_entry(value) and value["class_name"] == "__lambda__"
 
 
 @contextlib.contextmanager

@@ -4,6 +4,9 @@ A name is looked up among the user's objects and then in Keras. No code in the f
 """
 
 import contextlib
+import functools
+import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,7 +43,8 @@ class Maker:
         make_model: Callable[[Entry], keras.Model],
     ) -> None:
         self.version, self.custom_objects, self._make_model = version, custom_objects, make_model
-        self.has_masks = any(map(self._may_make_mask, entries))
+        self.has_masks = any(makes_mask(one) or self.custom(one) is not None for one in entries)
+        self.frozen: list[keras.Layer] = []  # with the layers inside, which no constructor does
         self._shared: dict[int, Any] = {}
         if missing := dict.fromkeys(filter(None, map(self._lack, entries))):
             raise ValueError(explain_missing(list(missing)))
@@ -54,6 +58,9 @@ class Maker:
         else:
             with naming(entry):
                 layer = self._new_layer(entry)
+        is_frozen = isinstance(entry["config"], dict) and not entry["config"].get("trainable", True)
+        if is_frozen and (self.version.number < (3,) or self.is_model(entry)):
+            self.frozen.append(layer)
         if number is not None:
             self._shared[number] = layer
         return layer
@@ -74,13 +81,6 @@ class Maker:
         elif class_name(entry) == "Lambda":
             names = [layer_name(entry), _function_name(entry["config"]["function"])]
         return find(names, self.custom_objects)
-
-    def _may_make_mask(self, entry: Entry) -> bool:
-        config = entry["config"] if isinstance(entry["config"], dict) else {}
-        is_source = (
-            class_name(entry) == "Masking" or config.get("mask_zero") or config.get("ragged")
-        )
-        return bool(is_source) or self.custom(entry) is not None
 
     def _lack(self, entry: Entry) -> str | None:
         name, own = class_name(entry), stored_name(entry)
@@ -108,7 +108,11 @@ class Maker:
         if class_name(entry) == "Lambda":
             return _lambda(arguments.base_arguments(config), custom)
         if custom is not None and custom not in OURS.values():
-            return custom.from_config(self._for_custom_class(arguments.base_arguments(config)))
+            own = arguments.custom_arguments(config, custom)
+            layer = custom.from_config(self._for_custom_class(own))
+            if "name" in entry and "name" not in own:
+                layer.name = arguments.valid_name(entry["name"])
+            return layer
         cls = getattr(keras.layers, custom.__name__) if custom else self._stock_class(entry)
         if not issubclass(cls, keras.Layer):
             return cls.from_config(config)
@@ -121,16 +125,17 @@ class Maker:
             given["vocabulary"] = None  # a path on another machine; the file has the words too
         given = {key: self._argument(key, value) for key, value in given.items()}
         given = {k: v for k, v in given.items() if v is not None or "initializer" not in k}
-        if self.version.number < (3,) and self.has_masks:
-            cls = keras2_layers.WITH_MASKS.get(cls.__name__, cls)
+        old = keras2_layers.with_masks_of(self.version.number, cls.__name__)
+        if old and self.has_masks:
+            cls, given = old[0], given | old[1]
         if cls is keras.layers.Bidirectional and self._repeats_masked_steps(given["layer"]):
             given["repeats_masked_steps"] = True
         return OURS.get(cls, cls)(**given)
 
     def _repeats_masked_steps(self, layer: Any) -> bool:
         """Keras outside TensorFlow had no `zero_output_for_mask`."""
-        is_standalone = not self.version.in_tensorflow and self.version.number < (2, 4)
-        return is_standalone and self.has_masks and getattr(layer, "return_sequences", False)
+        is_affected = self.has_masks and getattr(layer, "return_sequences", False)
+        return is_affected and is_standalone(self.version)
 
     def _argument(self, key: str, value: Any) -> Any:
         if value is None:
@@ -212,6 +217,27 @@ def explain_missing(needs: list[str]) -> str:
 def stored_name(entry: Entry) -> str:
     """The one that the graph and the weights go by."""
     return entry.get("name") or layer_name(entry)
+
+
+def named(value: Any, name: Any) -> Any:
+    """Keras would save a lambda's code. By this name, the same `custom_objects` open the copy."""
+    if getattr(value, "__name__", None) != "<lambda>":
+        return value
+    function = functools.wraps(value)(lambda *args, **kwargs: value(*args, **kwargs))
+    function.__name__ = str(name)
+    return function
+
+
+def is_standalone(version: KerasVersion) -> bool:
+    """Whether it is a Keras from before tf.keras replaced it."""
+    return not version.in_tensorflow and version.number < (2, 4)
+
+
+def makes_mask(entry: Entry) -> bool:
+    config = entry["config"] if isinstance(entry["config"], dict) else {}
+    is_given = re.search(r'mask": \[?[\[{"]', json.dumps(entry.get("inbound_nodes")))  # in a call
+    is_source = class_name(entry) == "Masking" or config.get("mask_zero") or config.get("ragged")
+    return bool(is_source or is_given)
 
 
 def is_subclass(value: Any, base: type) -> bool:

@@ -5,8 +5,10 @@ tensors and further operations. Those on sizes are nested in the operation that 
 with it in one `Operator`, since Keras 3 cannot carry an unknown size from layer to layer.
 """
 
+import functools
 import inspect
 import json
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -19,9 +21,9 @@ from keras_rnn.ops.recurrence import Tensor
 Operation = dict[str, Any]
 
 _ON_SIZES = {"getitem", "strided_slice", "stack", "concat", "add", "subtract", "multiply"}
-_ON_SIZES |= {"floordiv", "floor_div"}
+_ON_SIZES |= {"floordiv", "floor_div", "reduce_prod"}
 _WITH_SIZES = {"broadcast_to", "getitem", "repeat", "reshape", "strided_slice", "tile"}
-_NOT_SYMBOLIC = {"fill", "ones", "sequence_mask", "shape", "zeros"}
+_NOT_SYMBOLIC = {"batch_flatten", "fill", "ones", "sequence_mask", "shape", "zeros"}
 _DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
 
 
@@ -72,7 +74,7 @@ def from_node(config: dict[str, Any], inputs: list[Any]) -> Operation:
     for place in sorted(config.get("constants") or {}, key=int):
         operands.insert(int(place), config["constants"][place])
     function, *names = _NODES[node["op"]].split()
-    if node["op"] in ("ConcatV2", "Pack"):
+    if node["op"] in ("AddN", "ConcatV2", "Pack"):
         count = len(operands) - len(names)
         operands = [operands[:count], *operands[count:]]
     elif node["op"] == "Split":
@@ -102,8 +104,9 @@ def applied(operation: Operation) -> Any:
     operands = _operands([operation["first"], operation["arguments"]])
     takes_sizes = operation["function"] in _WITH_SIZES and _operands(operation["arguments"])
     is_plain = not any(map(_is_operation, operands)) and operation["function"] not in _NOT_SYMBOLIC
-    if is_plain and not takes_sizes:  # Keras's own operations can be streamed, and need no class
-        return _evaluate(operation, [])
+    is_shape = operation["function"] == "stack" and int in map(type, operation["first"])
+    if is_plain and not takes_sizes and not is_shape:
+        return _evaluate(operation, [])  # Keras's own operations can be streamed, and need no class
     inputs: list[Tensor] = []
 
     def stored(value: Any) -> Any:
@@ -202,6 +205,15 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return apply
 
 
+def _product(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    is_shape = isinstance(x, list) and not keepdims and all(map(_is_scalar, x))
+    return math.prod(x) if is_shape else _reduction(ops.prod)(x, axis, keepdims)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int) or (_is_tensor(value) and not len(value.shape))
+
+
 def _axes(axis: Any) -> Any:
     return tuple(axis) if isinstance(axis, list) else axis
 
@@ -282,6 +294,13 @@ def _l2_normalize(x: Tensor, axis: Any = None, epsilon: float = 1e-12) -> Tensor
     return x * ops.rsqrt(ops.maximum(squares, epsilon))
 
 
+def _norm(x: Tensor, ord: Any = "euclidean", axis: Any = None, keepdims: bool = False) -> Tensor:
+    if ord not in ("euclidean", 1, 2) or (ord != "euclidean" and isinstance(axis, list)):
+        raise ValueError(f"tf.norm is not supported with ord={ord!r} and axis={axis!r}.")
+    total = ops.sum(ops.abs(x) if ord == 1 else ops.square(x), _axes(axis), keepdims=keepdims)
+    return total if ord == 1 else ops.sqrt(total)
+
+
 def _pad(x: Tensor, paddings: Any, mode: str = "CONSTANT", constant_values: Any = 0) -> Tensor:
     mode = mode.lower()
     return ops.pad(x, paddings, mode, constant_values if mode == "constant" else None)
@@ -319,9 +338,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floormod": _binary(ops.mod),
     "pow": _binary(ops.power),
     "squared_difference": _binary(lambda x, y: ops.square(x - y)),
+    "reduce_prod": _product,
     "reduce_variance": _reduction(ops.var),
     "identity": _unary(ops.copy),
     "swish": _unary(ops.silu),
+    "add_n": lambda x: functools.reduce(ops.add, _alike(x)),
+    "batch_flatten": lambda x: ops.reshape(x, [-1, math.prod(ops.shape(x)[1:])]),
+    "norm": _norm,
     "argmax": lambda x, axis=0, output_type="int64": ops.cast(ops.argmax(x, axis), output_type),
     "bias_add": lambda x, bias: x + _tensor(bias, x),
     "broadcast_to": lambda x, shape: ops.broadcast_to(_tensor(x), _sizes(shape)),
@@ -371,6 +394,7 @@ _NODES = {
     **{name.title(): f"reduce_{name} axis" for name in _REDUCTIONS.split()},
     **dict.fromkeys(["Add", "AddV2", "BiasAdd"], "add y"),
     **dict.fromkeys(["MatMul", "BatchMatMul", "BatchMatMulV2"], "matmul b"),
+    "AddN": "add_n",
     "ArgMax": "argmax axis",
     "BroadcastTo": "broadcast_to shape",
     "Cast": "cast",

@@ -19,16 +19,22 @@ CASES = [
         kind,
         seed,
         SUFFIXES[(index + seed) % 3],
-        marks=[pytest.mark.slow] + [pytest.mark.exhaustive] * (seed >= 2),
+        marks=[pytest.mark.slow] + [pytest.mark.exhaustive] * (seed >= 1),
     )
     for index, kind in enumerate(KINDS)
     for seed in range(18)
 ]
 # Files that the old releases themselves wrote with old_models.py. `.ci/full` makes more.
-ARCHIVE = DATA / "old_keras.tar.xz"
-with tarfile.open(ARCHIVE) as archive:
-    RELEASED = sorted({"/".join(name.split("/")[:2]) for name in archive.getnames() if "/" in name})
-MORE = sorted(Path(os.environ.get("KERAS_RNN_OLD_MODELS", ARCHIVE)).glob("*/*"))
+ARCHIVES = DATA / "old_keras.tar.xz", DATA / "old_keras3.tar.xz"
+MORE = sorted(Path(os.environ.get("KERAS_RNN_OLD_MODELS", ARCHIVES[0])).glob("*/*"))
+
+
+def models_in(path):
+    with tarfile.open(path) as archive:
+        return sorted({"/".join(name.split("/")[:2]) for name in archive.getnames() if "/" in name})
+
+
+RELEASED = [name for path in ARCHIVES for name in models_in(path)]
 
 
 def one_or_all(values):
@@ -58,8 +64,10 @@ def test_it_equals_tf_keras_and_trains_on(old, saved, assert_loads, kind, seed, 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    folder = tmp_path_factory.mktemp("released")
+    for path in ARCHIVES:
+        with tarfile.open(path) as archive:
+            archive.extractall(folder, filter="data")
     return folder
 
 

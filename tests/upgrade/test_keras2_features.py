@@ -44,6 +44,11 @@ def edit_config(path, edit):
         file.attrs["model_config"] = edit(file.attrs["model_config"])
 
 
+def set_release(path, release):
+    with h5py.File(path, "r+") as file:
+        file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = release
+
+
 def test_it_needs_no_tf_keras_and_takes_any_suffix(old, saved, tmp_path):
     original = chain(old, old.layers.GRU(2))
     shutil.copy(saved(original), tmp_path / "model.hdf5.best")
@@ -145,6 +150,95 @@ def test_shared_layers_and_dictionaries(old, saved, assert_loads, suffix):
     assert model.count_params() == original.count_params()
 
 
+def test_masks_that_are_given_in_a_call(old, saved, assert_loads):
+    layers, inputs = old.layers, old.Input((6, 3))
+    steps = tf.reduce_any(tf.not_equal(inputs, 0.0), axis=-1)
+    pairs = steps[:, :, None] & steps[:, None]
+    outputs = [
+        layers.Softmax()(inputs, mask=steps[:, :, None]),
+        layers.MultiHeadAttention(2, 2, dropout=0.1)(inputs, inputs, attention_mask=pairs),
+    ]
+    original = randomized(old.Model(inputs, outputs))
+    assert_loads(saved(original), PADDED, original(PADDED))
+
+
+@pytest.mark.parametrize("release", ["2.2.4", "2.2.4-tf", "2.4.0"])
+def test_softmax_passed_the_mask_on_and_the_relu_of_tf_keras_dropped_it(
+    old, saved, assert_loads, release
+):
+    layers, inputs = old.layers, old.Input((6, 3))
+    masked, gru = layers.Masking()(inputs), layers.GRU(2)
+    ends = [gru(layers.Activation("softmax", name="a")(masked)), gru(layers.ReLU()(masked))]
+    original = randomized(old.Model(inputs, ends))
+    edit_config(
+        path := saved(original),
+        lambda text: text.replace('"Activation"', '"Softmax"').replace(
+            '"activation": "softmax"', '"axis": -1'
+        ),
+    )
+    set_release(path, release)
+    expected = original(PADDED)
+    if release != "2.2.4":
+        expected[1] = gru(np.maximum(PADDED, 0))
+    assert_loads(path, PADDED, expected)
+
+
+def test_layers_that_take_other_pixels_now_are_named(old, saved):
+    grown = old.layers.UpSampling2D(interpolation="bilinear", name="grown")
+    path = saved(chain(old, grown, old.layers.RandomCrop(2, 2, name="cut"), shape=(3, 3, 1)))
+    set_release(path, "2.3.1")
+    with pytest.warns(UserWarning, match="'grown' gives"), pytest.warns(match="'cut' gives"):
+        keras_rnn.load_model(path)
+
+
+def test_names_stay_and_never_clash(old, saved, assert_loads):
+    layers, inputs, shared = old.layers, old.Input((3,)), old.layers.Dense(3)
+    towers = [
+        old.Sequential([old.Input((3,)), shared, layers.Dense(3, name="head")], name=name)(inputs)
+        for name in ("left", "right")
+    ]
+    x = layers.Dense(3, name="a_b")(layers.Dense(3, name="a/b")(inputs))
+    total = layers.Add(name="add")([x, inputs]) + inputs
+    original = randomized(old.Model(inputs, [*towers, total]))
+    original.compile("sgd", dict.fromkeys(original.output_names, "mse"))
+    keras.backend.clear_session()  # so that Keras 3 calls its first `+` "add"
+    model = assert_loads(saved(original), X[:, 0], original(X[:, 0]))
+    assert list(model.output_names) == original.output_names
+    y = dict.fromkeys(original.output_names, X[:, 1])
+    assert model.test_on_batch(X[:, 0], y) == pytest.approx(original.test_on_batch(X[:, 0], y))
+
+
+def test_an_encoder_that_shares_the_input_stays_a_model(old, saved):
+    inputs = old.Input((6, 3))
+    encoder = old.Model(inputs, old.layers.GRU(2)(inputs), name="encoder")
+    model = keras_rnn.load_model(saved(old.Model(inputs, old.layers.Dense(2)(encoder(inputs)))))
+    np.testing.assert_allclose(model.get_layer("encoder")(X), encoder(X), atol=1e-5)
+
+
+def test_frozen_directions(old, saved, assert_loads):
+    both = [old.layers.Bidirectional(old.layers.GRU(3, return_sequences=True)) for _ in range(2)]
+    original = chain(old, *both)
+    both[0].trainable = False
+    both[1].forward_layer.trainable = False  # which moves its weights, and no config records
+    model = assert_loads(saved(original), X, original(X))
+    assert len(model.trainable_weights) == 6
+
+
+def test_rare_layers(old, saved, assert_loads):
+    layers, inputs = old.layers, old.Input((6, 3))
+    x = layers.Dense(2, activation=layers.PReLU())(layers.Concatenate()([layers.Layer()(inputs)]))
+    original = randomized(old.Model(inputs, old.backend.batch_flatten(x)))
+    assert_loads(saved(original), X, original(X))
+
+
+def test_a_lambda_as_an_activation_is_saved_by_name(old, saved, assert_loads):
+    def cube(x):
+        return x**3
+
+    original = chain(old, old.layers.Dense(2, cube))
+    assert_loads(saved(original), X, original(X), {"cube": lambda x: x**3})
+
+
 def test_stateful_and_normalized(old, saved):
     (normalization := old.layers.Normalization()).adapt(X * 5 + 2)
     layers = [normalization, old.layers.LSTM(2, stateful=True)]
@@ -231,6 +325,34 @@ def test_a_custom_layer(old, saved, assert_loads, suffix):
     assert_loads(path, X, original(X), {"Pooling": attention_class(keras, keras.ops)})
 
 
+def block_classes(module):
+    class Block(module.layers.Layer):
+        """Without `get_config`, so that Keras 2 records neither its name nor that it is frozen."""
+
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.norm = module.layers.BatchNormalization()
+            self.steps = module.Sequential([module.layers.Dense(3), module.layers.Dense(3)])
+
+        def call(self, x):
+            return self.steps(self.norm(x))
+
+    class Doubled(module.layers.GRU):
+        def call(self, sequences, initial_state=None, mask=None, training=None):
+            return 2 * super().call(sequences)
+
+    return {"Block": Block, "Doubled": Doubled}
+
+
+@pytest.mark.filterwarnings("ignore:`build..` was called")
+@pytest.mark.parametrize("suffix", [".h5", ".tf"])
+def test_custom_layers_without_a_name_and_a_subclassed_gru(old, saved, assert_loads, suffix):
+    block, doubled = block_classes(old).values()
+    original = chain(old, block(), block(), doubled(2))
+    original.layers[1].trainable = False
+    assert_loads(saved(original, suffix), X, original(X), block_classes(keras))
+
+
 def subclass(module):
     class Net(module.Model):
         def __init__(self, **kwargs):
@@ -277,7 +399,9 @@ def test_a_loss_that_was_added_to_the_model_is_reported(old, saved):
     np.testing.assert_allclose(model(x), original(x), atol=1e-5)
 
 
-@each_format
+@pytest.mark.parametrize(
+    "suffix", [".h5", *(pytest.param(s, marks=pytest.mark.exhaustive) for s in (".keras", ".tf"))]
+)
 def test_losses_metrics_and_the_optimizer(old, saved, suffix):
     inputs = old.Input((6, 3))
     h = old.layers.LSTM(3)(inputs)
@@ -314,6 +438,16 @@ def test_an_old_decay_and_a_missing_loss(old, saved):
     model, y = keras_rnn.load_model(path, custom_objects={"odd": odd}), np.ones((4, 2), "float32")
     for one in (model, original) * 3:
         one.train_on_batch(X, y)
+    np.testing.assert_allclose(model(X), original(X), atol=1e-5)
+
+
+def test_clipnorm_outside_tensorflow_was_global(old, saved):
+    original = chain(old, old.layers.Dense(2))
+    original.compile(old.optimizers.legacy.SGD(1.0, clipnorm=0.1), "mse")
+    set_release(path := saved(original), "2.2.4")
+    original.compile(old.optimizers.legacy.SGD(1.0, global_clipnorm=0.1), "mse")
+    for one in (model := keras_rnn.load_model(path), original):
+        one.train_on_batch(X, X[..., :2])
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
 
 

@@ -74,6 +74,15 @@ def test_a_lambda_is_never_run(tmp_path, name, monkeypatch):
         np.testing.assert_allclose(model(normal(2, 5, 3)), original(normal(2, 5, 3)), atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
+def test_a_lambda_as_an_activation_goes_by_its_layer(tmp_path, assert_loads):
+    original = keras.Sequential([keras.Input((3,)), layers.Dense(2, lambda x: x * x, name="head")])
+    original.save(path := tmp_path / "a.keras")
+    with pytest.raises(ValueError, match=r"'head' \(the lambda that is its activation"):
+        keras_rnn.load_model(path)
+    assert_loads(path, normal(2, 3), original(normal(2, 3)), {"head": lambda x: x**2})
+
+
 def test_a_missing_class_is_named_in_a_line(tmp_path):
     class Mine(layers.Dense):
         pass

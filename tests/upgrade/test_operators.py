@@ -54,6 +54,9 @@ CALLS = {
         tf.nn.bias_add(x, [1.0, 2, 3, 4]),
         tf.math.l2_normalize(x, [1, 2]),
         tf.cumsum(x, 1),
+        tf.add_n([x, x * x, x]),
+        tf.norm(x, axis=[1, 2]),
+        tf.norm(x - 1, ord=1, axis=-1, keepdims=True),
         tf.clip_by_value(x, 1.0, 2.0),
         tf.nn.leaky_relu(1 - x, 0.3),
         tf.nn.gelu(x, approximate=True),
@@ -82,6 +85,8 @@ CALLS = {
         tf.reshape(x, tf.concat([tf.shape(x)[:2], [2, 2]], 0)),
         tf.reshape(x, tf.stack([size(x, 0), size(x, 1) * size(x, 2)])),
         tf.repeat(x[:, :1], size(x, 1), axis=1),
+        tf.reshape(x, tf.stack([-1, tf.reduce_prod(tf.shape(x)[1:])])),
+        tf.reshape(x, tf.stack([-1, tf.cast(tf.reduce_max(x * 0) + 2, "int32")])),
         x[:, : size(x, 1) // 2] / tf.cast(size(x, 1), "float32"),
     ],
 }
