@@ -116,6 +116,8 @@ def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
         if len(axes) > 1:
             raise ValueError(f"Keras 3's BatchNormalization takes one axis, and not {axes}.")
         config["axis"] = axes[0]
+    if cls.__name__ == "Hashing" and config.get("output_mode", "int") == "int":
+        config.pop("dtype", None)  # float32, though it gave integers
     taken = parameters(cls)
     for key, value in config.items():
         is_off = not value or (key, value) == ("groups", 1)

@@ -97,6 +97,9 @@ class _Matcher:
         self._seen.add(id(layer))
         if hasattr(layer, "set_vocabulary"):
             return _restore_vocabulary(layer, place)
+        if isinstance(layer, keras.layers.Discretization) and place.own:  # it was adapted
+            layer.summary = place.own[0].read()
+            return layer.finalize_state()
         if place.is_flat:
             order = _by_names(layer, self._likeliest_order(layer, place.own), place.own)
             return self._pair(layer, order, place.own)

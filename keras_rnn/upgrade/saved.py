@@ -112,6 +112,11 @@ def open_saved_model(_: ExitStack, folder: Path) -> Saved:
             "It is a SavedModel without Keras's description of its layers, as `model.export` and "
             f"`tf.saved_model.save` write them. {NO_ARCHITECTURE}"
         )
+    if config["class_name"] in ("Functional", "Sequential") and "config" not in config:
+        raise ValueError(
+            "Keras 2 left its architecture out, since one of its custom layers had no "
+            f"`get_config`. {NO_ARCHITECTURE}"
+        )
     config = {
         "config": {},
         "build_config": {"input_shape": model.get("build_input_shape")},
@@ -199,12 +204,14 @@ class _SavedObjects:
     def __init__(self, folder: Path, graph: tf2.ObjectGraph, described: dict[int, Any]) -> None:
         self._folder, self._graph, self._described = folder, graph, described
         self._places: dict[int, Place] = {}
+        self._placed: list[int] = []  # the variables
 
     def place(self, node: int) -> Place:
         if node in self._places:
             return self._places[node]
         place = self._places[node] = Place(vocabulary=functools.partial(self._vocabulary, node))
         inside: set[int] = set()
+        start = len(self._placed)
         for attribute, child in self._graph.children(node).items():
             if attribute == "keras_api" or not (layers := self._layers(child)):
                 continue
@@ -213,6 +220,7 @@ class _SavedObjects:
                 place.by_name[self._described[child]["name"]] = self.place(child)
             else:
                 place.by_attribute[attribute] = self.place(child)
+        inside.update(self._placed[start:])  # a preprocessing layer lists none
         children = self._graph.children(node)
         # With save_traces=False there is no list, and only attributes hold the variables.
         listed = self._variables(node) if "variables" in children else children.values()
@@ -221,6 +229,7 @@ class _SavedObjects:
                 read = functools.partial(self._graph.read, key)
                 name = self._graph.variable_name(variable)
                 attributes = [one for one, child in children.items() if child == variable]
+                self._placed.append(variable)
                 place.own.append(Stored(name, self._graph.shape(key), read, attributes))
         return place
 
@@ -240,12 +249,14 @@ class _SavedObjects:
     def _vocabulary(self, node: int) -> list[Any] | None:
         """From TensorFlow 2.6 on: two constants that the table's initializer captured."""
         children = self._graph.children(node)
-        if "_lookup_layer" in children:
-            return self._vocabulary(children["_lookup_layer"])
-        table = self._graph.children(children["lookup_table"]) if "lookup_table" in children else {}
-        if "_initialize" not in table:
+        if inner := children.get("_lookup_layer") or children.get("_index_lookup_layer"):
+            return self._vocabulary(inner)
+        if "lookup_table" not in children:
             return None
         objects = self._meta_graph.object_graph_def
+        parts = objects.nodes[children["lookup_table"]].children
+        if "_initialize" not in (table := {part.local_name: part.node_id for part in parts}):
+            return None
         function = objects.nodes[table["_initialize"]].function.concrete_functions[0]
         captured = objects.concrete_functions[function].bound_inputs[1:]
         constants = {one.name: one for one in self._meta_graph.graph_def.node if one.op == "Const"}

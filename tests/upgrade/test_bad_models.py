@@ -109,6 +109,16 @@ def test_files_without_an_architecture_say_what_to_do(original, tmp_path):
         keras_rnn.load_model(tmp_path / "nothing.h5")
 
 
+def test_a_saved_model_whose_layer_had_no_config(old, tmp_path):
+    class Opaque(old.layers.Layer):
+        def get_config(self):
+            raise NotImplementedError
+
+    old.Sequential([old.Input((3,)), Opaque()]).save(tmp_path / "old")
+    with pytest.raises(ValueError, match=r"no `get_config`.*assign_model"):
+        keras_rnn.load_model(tmp_path / "old")
+
+
 def test_the_command(original, saved, tmp_path, capsys):
     old_path, new = saved(original), tmp_path / "new.keras"
 

@@ -248,6 +248,17 @@ def test_stateful_and_normalized(old, saved):
         np.testing.assert_allclose(model(X), original(X), atol=1e-5)
 
 
+@pytest.mark.parametrize("suffix", [".keras", ".tf"])
+def test_adapted_layers(old, tmp_path, assert_loads, suffix):
+    layers = [old.layers.Normalization(), old.layers.Discretization(num_bins=4)]
+    for layer in layers:
+        layer.adapt(X * 5 + 2)
+    inputs = old.Input((6, 3))
+    original = old.Model(inputs, [layer(inputs) for layer in layers])
+    original.save(path := tmp_path / f"old{suffix}")  # with traces, as by default
+    assert_loads(path, X, original(X))
+
+
 def test_dropout_that_stays_on(old, saved):
     inputs = old.Input((6, 3))
     original = old.Model(inputs, old.layers.Dropout(0.5)(inputs, training=True))
