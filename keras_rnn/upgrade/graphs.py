@@ -369,7 +369,8 @@ def _is_time_major(entry: Entry, layer: Any) -> bool:
     """Unless it is a custom class that sees to that itself."""
     if not isinstance(layer, LOOPING_LAYERS) or "time_major" in parameters(type(layer)):
         return False
-    is_time_major = bool(directions(entry)[0]["config"].get("time_major"))
+    config = directions(entry)[0]["config"]  # a list for an early Sequential
+    is_time_major = isinstance(config, dict) and bool(config.get("time_major"))
     if is_time_major and class_name(entry) == "TimeDistributed":
         raise ValueError(f"Layer {stored_name(entry)!r} wraps a time-major layer: not supported.")
     return is_time_major

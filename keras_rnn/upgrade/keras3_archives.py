@@ -78,7 +78,7 @@ def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
 
     for entry in list(all_entries(config)):
         own, name = entry["config"], layer_name(entry)
-        code = [key for key, value in own.items() if _is_code(value)]
+        code = [key for key, value in own.items() if _is_code(value) or _is_bare_code(key, value)]
         if not code and not (class_name(entry) == "Lambda" and name in given):
             continue
         is_replaced = isinstance(given.get(name), keras.Layer) or "mask" not in code
@@ -110,3 +110,8 @@ class _Ready:
 
 def _is_code(value: Any) -> bool:
     return is_entry(value) and value["class_name"] == "__lambda__"
+
+
+def _is_bare_code(key: str, value: Any) -> bool:
+    """As Keras 3.12 stores an activation."""
+    return key.endswith("activation") and isinstance(value, dict) and value.keys() == {"value"}

@@ -1,6 +1,7 @@
 """One feature of Keras 2 at a time, with tf-keras as the oracle."""
 
 import contextlib
+import json
 import shutil
 import warnings
 
@@ -222,6 +223,20 @@ def test_frozen_directions(old, saved, assert_loads):
     both[1].forward_layer.trainable = False  # which moves its weights, and no config records
     model = assert_loads(saved(original), X, original(X))
     assert len(model.trainable_weights) == 6
+
+
+def test_a_wrapped_sequential_whose_config_is_a_list(old, saved, assert_loads):
+    """As it was up to Keras 2.2.2."""
+
+    def listed(text):
+        config = json.loads(text)
+        inner = config["config"]["layers"][1]["config"]["layer"]
+        inner["config"] = inner["config"]["layers"]
+        return json.dumps(config)
+
+    original = chain(old, old.layers.TimeDistributed(chain(old, old.layers.Dense(2), shape=(3,))))
+    edit_config(path := saved(original), listed)
+    assert_loads(path, X, original(X))
 
 
 def test_rare_layers(old, saved, assert_loads):

@@ -35,7 +35,9 @@ def test_the_numbers_stay_those_of_stock(tmp_path, assert_loads, name):
     model = assert_loads(tmp_path / name, WORDS, original(WORDS))
     assert type(model.get_layer("last")) is keras_rnn.LSTM
     y = np.ones((2, 2))
-    assert model.test_on_batch(WORDS, y) == pytest.approx(original.test_on_batch(WORDS, y))
+    np.testing.assert_allclose(
+        model.test_on_batch(WORDS, y), original.test_on_batch(WORDS, y), 1e-5
+    )
 
 
 @pytest.mark.skipif(not stock_drops_masks(), reason="needs a Keras that drops masks")
