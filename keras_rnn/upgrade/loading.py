@@ -114,6 +114,7 @@ def _build(model: keras.Model, source: Saved) -> None:
     shape = (source.config.get("build_config") or {}).get("input_shape")
     if not model.built and shape:
         model.build_from_config({"input_shape": shape})
+        model.built = model.built or bool(model.weights)  # Keras 3.12 leaves that to the first call
     if not model.built:
         raise ValueError(f"It does not record the shape of its input. {saved.NO_ARCHITECTURE}")
 

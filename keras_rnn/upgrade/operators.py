@@ -370,7 +370,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "repeat": lambda x, repeats, axis=None: ops.repeat(x, repeats, axis),
     "reshape": lambda x, shape: ops.reshape(_tensor(x), _sizes(shape)),
-    "reverse": lambda x, axis: ops.flip(x, _axes(axis)),
+    "reverse": lambda x, axis: functools.reduce(ops.flip, tree.flatten(axis), x),
     "sequence_mask": _sequence_mask,
     "shape": lambda x: list(ops.shape(x)),
     "softmax": lambda x, axis=-1: ops.softmax(x, axis),

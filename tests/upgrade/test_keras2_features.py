@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import DATA, normal, run_python
+from support import DATA, normal, run_python, stock_drops_masks
 
 import keras_rnn
 from keras_rnn import weights
@@ -18,6 +18,7 @@ from keras_rnn import weights
 pytestmark = pytest.mark.slow
 X = normal(4, 6, 3)
 PADDED = X * (np.arange(6) < np.array([6, 4, 2, 5])[:, None])[..., None]
+needs_keras_3_16 = pytest.mark.skipif(not stock_drops_masks(), reason="a limit of earlier Keras")
 each_format = pytest.mark.parametrize("suffix", [".h5", ".keras", ".tf"])
 
 
@@ -274,6 +275,7 @@ def test_adapted_layers(old, tmp_path, assert_loads, suffix):
     assert_loads(path, X, original(X))
 
 
+@needs_keras_3_16
 def test_dropout_that_stays_on(old, saved):
     inputs = old.Input((6, 3))
     original = old.Model(inputs, old.layers.Dropout(0.5)(inputs, training=True))
@@ -414,6 +416,7 @@ def test_an_unknown_operation_is_named_and_replaced(old, saved, assert_loads):
     assert_loads(path, X, original(X), {"math.atan2": lambda y, x: keras.ops.arctan2(y, x)})
 
 
+@needs_keras_3_16
 def test_a_loss_that_was_added_to_the_model_is_reported(old, saved):
     inputs, targets = old.Input((6, 3)), old.Input((2,))
     outputs = old.layers.GRU(2)(inputs)
