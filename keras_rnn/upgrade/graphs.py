@@ -13,6 +13,7 @@ import keras
 from keras import tree
 
 from keras_rnn.layers.walk import LOOPING_LAYERS
+from keras_rnn.ops import internals
 from keras_rnn.upgrade import keras2_layers, operators
 from keras_rnn.upgrade.arguments import parameters, valid_name
 from keras_rnn.upgrade.objects import (
@@ -36,6 +37,7 @@ from keras_rnn.weights.keras_config import (
 
 Call = tuple[str, int]  # a layer's name, and which of its calls
 
+_FEATURE = "load_model for functional models"
 _MAX_DEPTH = 32
 _SIDE_EFFECTS = "AddLoss", "AddMetric"
 # The release from which each layer took notice of masks. Keras 3's all do.
@@ -89,15 +91,19 @@ class Rebuilt:
                 sequence.append(layer)
                 if swaps and layer.return_sequences:
                     sequence.append(keras2_layers.SwapTimeAndBatch())
-        with naming(entry):
-            if not any(map(self._is_inlined, entries)) or not _first_input(entry):
+        inlined = {id(layers[stored_name(one)]) for one in filter(self._is_inlined, entries)}
+        try:
+            if not inlined or not _first_input(entry):
                 _make_names_unique(sequence)
                 return keras.Sequential(sequence, name=name), layers
-            inlined = {id(layers[stored_name(one)]) for one in filter(self._is_inlined, entries)}
             y = sequence[0].output
             for layer in sequence[1:]:
                 y = _inlined(layer, y) if id(layer) in inlined else layer(y)
             return _connected(sequence[0].output, y, name, layers), layers
+        except Exception:
+            unbuilt = [key for key, layer in layers.items() if not layer.built][:1]
+            with naming(next((one for one in entries if stored_name(one) in unbuilt), entry)):
+                raise
 
     def _functional(self, entry: Entry, name: str | None) -> tuple[keras.Model, dict[str, Any]]:
         config, entries = entry["config"], {stored_name(one): one for one in sublayers(entry)}
@@ -191,7 +197,7 @@ def _inlined(model: keras.Model, x: Any, **kwargs: Any) -> Any:
 
 def _name_last_operation(result: Any, name: str, operands: list[Any]) -> None:
     if isinstance(result, keras.KerasTensor) and not any(result is one for one in operands):
-        result._keras_history.operation.name = valid_name(name)
+        internals.private(result, "_keras_history", _FEATURE).operation.name = valid_name(name)
 
 
 def _connected(inputs: Any, outputs: Any, name: str | None, layers: dict[str, Any]) -> keras.Model:
@@ -200,11 +206,13 @@ def _connected(inputs: Any, outputs: Any, name: str | None, layers: dict[str, An
     }
     waiting, seen = tree.flatten([outputs, inputs]), set()
     while waiting:
-        operation, number, _ = waiting.pop()._keras_history
+        operation, number, _ = internals.private(waiting.pop(), "_keras_history", _FEATURE)
         if (id(operation), number) not in seen:
             seen.add((id(operation), number))
             operations.setdefault(id(operation), operation)
-            waiting += operation._inbound_nodes[number].input_tensors
+            waiting += internals.private(operation, "_inbound_nodes", _FEATURE)[
+                number
+            ].input_tensors
     _make_names_unique(list(operations.values()))
     return keras.Model(inputs, outputs, name=name)
 

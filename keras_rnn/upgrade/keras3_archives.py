@@ -78,6 +78,11 @@ def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
 
     for entry in list(all_entries(config)):
         own, name = entry["config"], layer_name(entry)
+        if class_name(entry) in objects.RUN_STORED_CODE:  # Keras's safe mode can be turned off
+            raise ValueError(
+                f"Layer {name!r} is a {class_name(entry)}, whose stored code is never run. If you "
+                "trust the file, use keras.models.load_model and then keras_rnn.accelerate."
+            )
         code = [key for key, value in own.items() if _is_code(value) or _is_bare_code(key, value)]
         if not code and not (class_name(entry) == "Lambda" and name in given):
             continue

@@ -58,6 +58,7 @@ def load_model(
     Raises:
         ValueError: If the file is damaged, holds no architecture, or needs something in
             `custom_objects`. The message names what is missing.
+        TypeError: If a class in `custom_objects` is written for Keras 2.
         FileNotFoundError: If there is no such file.
 
     Example:
@@ -75,6 +76,12 @@ def load_model(
             "`custom_objects` must map names to functions or classes. Received: "
             f"{type(custom_objects).__name__}"
         )
+    for name, one in (custom_objects or {}).items():
+        if any(cls.__module__.startswith("tf_keras.") for cls in getattr(one, "__mro__", ())):
+            raise TypeError(
+                f"custom_objects[{name!r}] is a class of Keras 2. Write it for Keras 3: derive it "
+                "from `keras.Layer` or its like, after `import keras`."
+            )
     given = {name: objects.named(one, name) for name, one in (custom_objects or {}).items()}
     file = WeightFile.identify(Path(path), Hints())
     if file.format not in _OPENERS:

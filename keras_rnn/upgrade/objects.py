@@ -28,6 +28,7 @@ CustomObjects = dict[str, Any]
 
 OPERATORS = "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer"
 INNER = "layer", "backward_layer", "cell", "cells"
+RUN_STORED_CODE = "TFSMLayer", "TorchModuleWrapper"
 _ACTIVATIONS = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax", "swish": "silu"}
 _FEATURE = "this model's operations"
 
@@ -100,7 +101,7 @@ class Maker:
                 if cls := getattr(internals.private("keras.src.ops", module, _FEATURE), name, None):
                     return cls if is_subclass(cls, keras.Operation) else None
         cls = getattr(keras.layers, name, None)
-        is_safe = is_subclass(cls, keras.Layer) and name not in ("TFSMLayer", "TorchModuleWrapper")
+        is_safe = is_subclass(cls, keras.Layer) and name not in RUN_STORED_CODE
         return cls if is_safe else None
 
     def _new_layer(self, entry: Entry) -> Any:
@@ -209,8 +210,8 @@ def cause(error: Exception) -> str:
 def explain_missing(needs: list[str]) -> str:
     return (
         f"It needs code that it cannot bring along: {', '.join(needs[:20])}. Write each for Keras "
-        "3, and pass them by those names, as in keras_rnn.load_model(path, custom_objects={name: "
-        "function_or_class})."
+        "3, and pass them by those names in Python: keras_rnn.load_model(path, custom_objects="
+        "{name: function_or_class})."
     )
 
 

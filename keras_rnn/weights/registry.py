@@ -44,6 +44,11 @@ _MISTAKES = {
         "It is the graph of a SavedModel, without the weights. Name it saved_model.pb, and put "
         "the model's `variables` folder beside it."
     ),
+    rb"\x89KRNN": "It is a frozen model. Open it with keras_rnn.load_frozen.",
+    rb'\s*\{\s*"(class_name|module|keras_version|backend)"': (
+        "It is an architecture from Keras's `to_json`, without weights. For load_model, copy its "
+        "text into the attribute `model_config` of the .h5 file that has the weights."
+    ),
     tf_paths.LFS_POINTER: "It is a Git LFS pointer, not the weights. Run `git lfs pull`.",
     rb"(?i)\s*<(!doctype )?html": "It is a web page, not the weights. Download the raw file.",
     rb"(?s)\x1f\x8b\x08|BZh[1-9]|\xfd7zXZ|.{257}ustar": "It is an archive. Unpack it first.",

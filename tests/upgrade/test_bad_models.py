@@ -9,6 +9,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
+from support import DATA
 
 import keras_rnn
 from keras_rnn.cli import main
@@ -140,3 +141,34 @@ def test_the_command(original, saved, tmp_path, capsys):
     assert upgrade(new, new, "--overwrite")[0] == 0
     assert zipfile.is_zipfile(new)
     assert not list(tmp_path.glob(".partial*"))
+
+
+def test_other_files_are_named(original, tmp_path):
+    (tmp_path / "model.json").write_text(original.to_json())
+    with pytest.raises(ValueError, match="to_json"):
+        keras_rnn.load_model(tmp_path / "model.json")
+    with pytest.raises(ValueError, match="load_frozen"):
+        keras_rnn.load_model(DATA / "frozen_format_1.krnn")
+
+
+def test_a_custom_class_at_fault_is_named(old, saved):
+    class Mine(old.layers.Layer):
+        pass
+
+    class Unbuildable(keras.Layer):
+        def build(self, shape):
+            raise KeyError("kernel")
+
+    path = saved(old.Sequential([old.Input((3,)), old.layers.Dense(2), Mine(name="second")]))
+    with pytest.raises(TypeError, match="'Mine'] is a class of Keras 2"):
+        keras_rnn.load_model(path, custom_objects={"Mine": Mine})
+    with pytest.raises(ValueError, match=r"Layer 'second' \(Mine\) cannot be rebuilt. KeyError"):
+        keras_rnn.load_model(path, custom_objects={"Mine": Unbuildable})
+
+
+def test_a_keras3_layer_that_holds_code_is_refused(tmp_path):
+    keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)]).save(tmp_path / "a", zipped=False)
+    config = tmp_path / "a/config.json"
+    config.write_text(config.read_text().replace('"Dense"', '"TorchModuleWrapper"'))
+    with pytest.raises(ValueError, match="TorchModuleWrapper, whose stored code is never run"):
+        keras_rnn.load_model(tmp_path / "a")
