@@ -1,6 +1,8 @@
 import os
+import random
 import sys
 import zlib
+from collections import defaultdict
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -28,7 +30,19 @@ def pytest_addoption(parser):
     parser.addoption("--part", default="1/1", metavar="K/N", help="run the Kth of N shares of them")
 
 
+def _sample_cases(items):
+    cases = defaultdict(list)
+    for item in items:
+        if mark := item.get_closest_marker("sampled"):
+            cases[item.nodeid.partition("[")[0], mark.args[0]].append(item)
+    for (test, count), own in cases.items():
+        for item in random.Random(test).sample(own, max(0, len(own) - count)):
+            item.add_marker(pytest.mark.exhaustive)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(config, items):
+    _sample_cases(items)
     part, parts = map(int, config.option.part.split("/"))
 
     def is_drawn(item):

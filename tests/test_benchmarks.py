@@ -8,6 +8,7 @@ from support import ROOT, run_python
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_all_contenders_agree_and_a_missing_one_is_skipped(monkeypatch, capsys):
     monkeypatch.setitem(harness.CONTENDERS, "Keras XLA", harness.Contender("none", ("absent",)))
     run.main(

@@ -75,6 +75,7 @@ def test_no_private_module_is_imported():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(12)
 def test_fit_gives_the_right_numbers_without(name, remove, expected):
     remove(name)
     with warnings.catch_warnings(record=True) as caught:
@@ -115,6 +116,7 @@ def test_importing_keras_looks_none_up():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_importing_keras_survives_layers_that_do_not_load():
     program = """
         import warnings, wrapt

@@ -92,6 +92,7 @@ def test_streaming_files(suffix, make, target):
 
 @every_format
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_stored_states_become_inputs_and_outputs(suffix, target):
     model, x = stateful(), normal(4, 12, 3)
     first = model(x[:, :6])

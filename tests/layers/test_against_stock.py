@@ -128,6 +128,7 @@ def test_random_configuration(seed, path):
 @pytest.mark.parametrize(
     ("name", "arguments"), [("GRU", {}), ("GRU", {"reset_after": False}), ("LSTM", {})], ids=str
 )
+@pytest.mark.sampled(9)
 def test_sizes_that_need_threads_bands_and_chunks(shape, name, arguments, fused_calls):
     batch, steps, features, units = shape
     ours, stock = twins(
@@ -221,6 +222,7 @@ def test_our_cells_inside_the_stock_rnn():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled(8)
 def test_stacked_cells(seed, path):
     random = np.random.default_rng(seed)
     names = "return_sequences", "go_backwards", "zero_output_for_mask"

@@ -161,6 +161,7 @@ def nested_function(function):
     ids=["sequences", "backwards", "dropout", "two states"],
 )
 @only_tensorflow
+@pytest.mark.sampled(3)
 def test_a_gradient_penalty(wrap, name, arguments):
     ours, stock = twins(lambda m: getattr(m, name)(6, **arguments, dtype="float64"), X.shape)
     states = [normal(3, 6, seed=seed) for seed in range(len(stock.state_size))]

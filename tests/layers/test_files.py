@@ -56,6 +56,7 @@ def model():
     "imports",
     exhaustive_from(2, ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"]),
 )
+@pytest.mark.sampled(2)
 def test_a_fresh_process_loads_a_saved_model(imports, model, expected, tmp_path):
     model.save(tmp_path / "model.keras")
     np.save(tmp_path / "x.npy", X)
@@ -88,6 +89,7 @@ def test_weights_move_to_and_from_stock(name, modules, expected, tmp_path):
 
 @pytest.mark.slow
 @only_tensorflow
+@pytest.mark.sampled(1)
 def test_a_saved_model_runs_without_keras_rnn(model, expected, tmp_path):
     model.export(tmp_path / "exported", verbose=False)
     module = tf.Module()

@@ -71,6 +71,7 @@ def make_twins(name, **arguments):
     ("name", "mask"), [*(("GRU", mask) for mask in MASKS), ("LSTM", "right"), ("LSTM", "holes")]
 )
 @pytest.mark.parametrize("flags", range(8))
+@pytest.mark.sampled(24)
 def test_every_mask_gets_the_right_answer(name, mask, flags, cudnn_runs, fused_calls):
     names = "return_sequences", "go_backwards", "zero_output_for_mask"
     arguments = {name: bool(flags >> bit & 1) for bit, name in enumerate(names)}

@@ -50,6 +50,7 @@ def run(command, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_environment_with_numpy_alone(clone, tmp_path):
     run([sys.executable, "-m", "venv", tmp_path / "bare"])
     environment = {**os.environ, "PATH": f"{tmp_path / 'bare/bin'}:{os.environ['PATH']}"}

@@ -111,6 +111,7 @@ def test_long_items_are_scored_few_at_a_time():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_long_item_with_a_large_alphabet_costs_no_gigabytes(tmp_path):
     """Padded to it, the logits of one batch alone would take 2.3 GB."""
     letters = "".join(chr(0x4E00 + index) for index in range(9000))

@@ -58,6 +58,7 @@ def interrupting(at_step, number=signal.SIGINT):
     ids=["arrays cut in time", "tf.data", "stateful"],
 )
 @pytest.mark.slow
+@pytest.mark.sampled(1)
 def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(data, stateful, truncate, stop, tmp_path):
     options = {"epochs": 4, "batch_size": 4, "truncate": truncate, "report_every": 2}
     options |= {"validation_data": (X[:4], Y[:4]), "verbose": False, "restore_best": True}

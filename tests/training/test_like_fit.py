@@ -102,6 +102,7 @@ def assert_same_history(ours, theirs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [forecaster, tagger, two_outputs, classifier])
+@pytest.mark.sampled(2)
 def test_losses_metrics_and_callback_decisions_equal_fits(make, tmp_path):
     options = {"batch_size": 8, "epochs": 30, "validation_split": 0.25, "verbose": 0}
     if make is two_outputs:  # in an output's own loss, Keras miscounts a smaller batch

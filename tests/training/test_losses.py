@@ -45,6 +45,7 @@ def assert_as_evaluate(model, loss, y, weights=None):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:In loss categorical")
 @pytest.mark.parametrize("name", [*LOSSES, "mse", "ce", "crossentropy"])
+@pytest.mark.sampled(24)
 def test_every_loss_with_every_usual_kind_of_labels(name):
     """Where `compute_loss`, which `evaluate` calls, takes the labels at all."""
     found = EXPORTED.get(name, name)
