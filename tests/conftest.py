@@ -33,7 +33,8 @@ def pytest_addoption(parser):
 def _sample_cases(items):
     cases = defaultdict(list)
     for item in items:
-        if mark := item.get_closest_marker("sampled"):
+        mark = item.get_closest_marker("sampled")
+        if mark and not item.get_closest_marker("exhaustive"):
             cases[item.nodeid.partition("[")[0], mark.args[0]].append(item)
     for (test, count), own in cases.items():
         for item in random.Random(test).sample(own, max(0, len(own) - count)):
