@@ -52,7 +52,7 @@ def test_it_equals_tf_keras_and_trains_on(old, saved, assert_loads, kind, seed, 
     }
     assert len(model.trainable_weights) == len(original.trainable_weights)
 
-    y = keras.tree.map_structure(lambda y: np.roll(y, 1, axis=0), expected)
+    y = keras.tree.map_structure(lambda y: np.roll(y, 1, axis=0) + 0.25, expected)
     first = model.train_on_batch(x, y, return_dict=True)
     before = original.test_on_batch(x, y, return_dict=True)
     assert first.keys() == before.keys()
