@@ -139,6 +139,13 @@ class Objects:
             if (key := graph.keys(node).get("VARIABLE_VALUE"))
             and not graph.variable_name(node).endswith(_KERAS_3_STATES)
         }
+        # An export of Keras 3.12 has each variable a second time, in this list.
+        listed = self._children[ROOT].get("_all_variables")
+        copies = {node for node in self.weights if node != ROOT and self.parents[node][0] == listed}
+        names = {one.name for node, one in self.weights.items() if node not in copies}
+        for node in copies:
+            if self.weights[node].name in names:
+                del self.weights[node]
 
     def layers(self) -> Iterator[SavedLayer]:
         """In the model's order. Each cell is part of the outermost layer that has it."""
