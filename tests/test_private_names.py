@@ -99,6 +99,14 @@ def test_accelerate_names_the_versions(name, remove):
         keras_rnn.accelerate(tagger(keras.layers))
 
 
+def test_the_loaders_of_keras_work_without_a_way_into_models(remove, tmp_path):
+    model = tagger(keras.layers)
+    model.save(tmp_path / "model.keras")
+    remove("_flatten_layers")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert_close(loaded.get_weights(), model.get_weights())
+
+
 @pytest.mark.slow
 def test_importing_keras_looks_none_up():
     program = """

@@ -27,7 +27,8 @@ from keras_rnn.weights.reference import SLOPE_RATIO
 
 Owned = tuple[keras.Variable, str]  # with the name of its layer in the file
 
-_TRAINING_STATE = re.compile(r"optimizer|metric|loss|tracker")
+# Users name these too, as in `self.loss_tracker`, so any part of the name counts.
+_TRAINING_ATTRIBUTE = re.compile(r"optimizer|metric|loss|tracker")
 _CONVOLUTIONS = tuple(
     getattr(keras.layers, f"Conv{rank}D{form}") for rank in (1, 2, 3) for form in ("", "Transpose")
 )
@@ -125,7 +126,7 @@ class _Matcher:
             else:
                 layers = [one for one in items.values() if isinstance(one, keras.Layer)]
                 self._visit_by_class([(type(one).__name__, one) for one in layers], place)
-        elif _has_weights(place, set()) and not _TRAINING_STATE.search(attribute):
+        elif _has_weights(place, set()) and not _TRAINING_ATTRIBUTE.search(attribute):
             raise ValueError(
                 f"It has weights for the attribute {attribute!r} of layer {owner.name!r}, which "
                 f"has no layer of that name. {_MISMATCH}"

@@ -11,13 +11,14 @@ import json
 import sys
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.walk import all_layers
+from keras_rnn.ops import internals
 from keras_rnn.upgrade.keras2_layers import WITH_MASKS
 from keras_rnn.weights import guards, keras2
 from keras_rnn.weights.keras_config import KerasVersion, SavedCell
@@ -48,11 +49,10 @@ def _load_group(
     if version.number >= (3,) or not _cells(model):
         return stock(group, model, *args, **kwargs)
     config = guards.hdf5_text(attributes["model_config"]) if "model_config" in attributes else None
-    if not (cudnn_cells := _cudnn_cells(group)):
-        _warn_of_differences(model, version, config)
+    cudnn_cells = _cudnn_cells(group)
+    _warn_of_differences(model, version, config, [kind for kind, _ in cudnn_cells])
+    if not cudnn_cells:
         return stock(group, model, *args, **kwargs)
-    if any(cell.get_config().get("recurrent_activation") != "sigmoid" for cell in _cells(model)):
-        _warn(["its cuDNN layers had sigmoid gates, and not all of this model's have"])
     with guards.open_hdf5(io.BytesIO(), "w") as memory:
         group.copy(group, memory, "copy")
         for kind, paths in cudnn_cells:
@@ -95,11 +95,21 @@ def _check_file(model: Any, path: Any) -> None:
 
 
 _SLOPE = "its hard_sigmoid had the slope 0.2, and Keras 3's has 1/6"
+_CUDNN_GATES = "its cuDNN layers had sigmoid gates, and not all of this model's have"
 
 
-def _warn_of_differences(model: Any, version: KerasVersion, config: str | None) -> None:
-    cells, layers, reasons = _cells(model), all_layers(model), []
-    gated = [cell for cell in cells if hasattr(cell, "recurrent_activation")]
+def _warn_of_differences(
+    model: Any, version: KerasVersion, config: str | None, cudnn_kinds: Sequence[str] = ()
+) -> None:
+    layers, reasons = all_layers(model), []
+    gated = [cell for cell in _cells(model) if hasattr(cell, "recurrent_activation")]
+    # A cuDNN layer has fixed equations, so the defaults of its release concern only the others.
+    for kind in cudnn_kinds:
+        alike = [cell for cell in gated if hasattr(cell, "reset_after") == (kind == "gru")]
+        if matching := list(filter(_has_cudnn_equations, alike)):
+            gated.remove(matching[0])
+        elif alike and _CUDNN_GATES not in reasons:
+            reasons.append(_CUDNN_GATES)
     if '"hard_sigmoid"' in config if config else _has_hard_sigmoid(model):
         reasons.append(_SLOPE)
     elif not config and any(
@@ -127,12 +137,20 @@ def _warn(reasons: list[str]) -> None:
 
 
 def _cells(model: Any) -> list[CellBase]:
-    layers = all_layers(model) if isinstance(model, keras.Layer) else []
+    try:
+        layers = all_layers(model) if isinstance(model, keras.Layer) else []
+    except internals.UnsupportedRelease:  # without a warning, since the model may be all stock
+        return []
     return [layer for layer in layers if isinstance(layer, CellBase)]
 
 
 def _reset_after(cell: CellBase) -> bool | None:
     return getattr(cell, "reset_after", None)
+
+
+def _has_cudnn_equations(cell: CellBase) -> bool:
+    is_sigmoid = cell.recurrent_activation is keras.activations.sigmoid
+    return is_sigmoid and _reset_after(cell) is not False
 
 
 def _has_hard_sigmoid(model: Any) -> bool:

@@ -512,6 +512,32 @@ def test_stock_loaders_warn_of_the_slope(old, saved, suffix):
         keras.Sequential([keras.Input((6, 3)), keras.layers.GRU(2)]).load_weights(path)
 
 
+def test_stock_loaders_warn_beside_cudnn_layers(old, saved):
+    from tf_keras.src.layers.rnn.cudnn_gru import CuDNNGRU
+
+    def write(activation):
+        first = [CuDNNGRU(2, return_sequences=True), old.layers.SimpleRNN(2, return_sequences=True)]
+        path = saved(chain(old, *first, old.layers.LSTM(2), old.layers.Dense(2, activation)))
+        set_release(path, "2.2.4")
+        return path
+
+    def load(path, gates="sigmoid"):
+        gru = keras_rnn.GRU(2, return_sequences=True, recurrent_activation=gates)
+        rest = [keras_rnn.SimpleRNN(2, return_sequences=True), keras_rnn.LSTM(2)]
+        keras.Sequential([keras.Input((6, 3)), gru, *rest, keras.layers.Dense(2)]).load_weights(
+            path
+        )
+
+    path = write("relu")
+    with without_warnings():
+        load(path)
+    with pytest.warns(UserWarning, match="saved: its cuDNN layers had sigmoid gates"):
+        load(path, gates="hard_sigmoid")
+    path = write("hard_sigmoid")
+    with pytest.warns(UserWarning, match="saved: its hard_sigmoid had the slope 0.2"):
+        load(path)
+
+
 @pytest.mark.parametrize("name", ["old.h5", "old.weights.h5"])
 def test_stock_load_weights_of_weights_alone(old, tmp_path, name):
     original = chain(old, old.layers.LSTM(2))
