@@ -15,7 +15,7 @@ _FAILURE_NOTE = Path(__file__).with_name("build_failure.txt")
 TENSORFLOW_GLUE = Path(__file__).with_name("libkeras_rnn_tensorflow.so")
 XLA_GLUE = Path(__file__).with_name("libkeras_rnn_xla.so")
 
-_API_VERSION = 3  # of csrc/keras_rnn.h
+_API_VERSION = 4  # of csrc/keras_rnn.h
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,12 @@ def frozen_module() -> Any:
         f"Frozen models need the compiled kernel, which is not loaded: {failure}. Install a wheel "
         "of keras_rnn, or a C++17 compiler and Python's headers (python3-dev) and then keras_rnn."
     )
+
+
+def use_openmp_of(module_file: str) -> None:
+    """Has the kernel run on the OpenMP threads of a compiled module, if that links to any."""
+    if functions := load().functions:
+        functions.keras_rnn_use_openmp(getattr(ctypes.CDLL(module_file), "GOMP_parallel", None))
 
 
 def instruction_set() -> str:

@@ -2,10 +2,10 @@
 
 import keras
 import pytest
-from support import BACKEND, assert_close, exhaustive_from, normal, twins
+from support import BACKEND, assert_close, exhaustive_from, normal, run_python, twins
 
 import keras_rnn
-from keras_rnn.kernel import api
+from keras_rnn.kernel import api, library
 
 from .pairs import MASK, X, both_cells, gru
 
@@ -161,6 +161,32 @@ def test_model_export_to_onnx(tmp_path):
 def test_the_kernel_takes_pytorchs_number_of_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     assert "threads: 1" in keras_rnn.explain(keras_rnn.GRU(1))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(library.threads() < 2, reason="needs two cores")
+def test_the_kernel_runs_on_pytorchs_threads_but_not_after_a_fork():
+    program = """
+        import os, signal, keras, numpy as np, torch, keras_rnn
+        from keras_rnn.kernel import api
+
+        torch.set_num_threads(2)
+        ours, stock, x = keras_rnn.GRU(64), keras.layers.GRU(64), torch.randn(32, 50, 16)
+        expected = stock(x).numpy(force=True)
+        ours.build(x.shape)
+        ours.set_weights(weights := stock.get_weights())
+        torch.ones(10**6).sum()
+        threads = os.listdir("/proc/self/task")
+        np.testing.assert_allclose(ours(x).numpy(force=True), expected, atol=1e-5)
+        print(os.listdir("/proc/self/task") == threads, flush=True)
+
+        problem = api.Problem("gru", x.numpy(), [np.zeros_like(expected)], *weights, threads=2)
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(not np.allclose(api.forward(problem).final_states[0], expected, atol=1e-5))
+        print(os.wait()[1])
+    """
+    assert run_python(program).split() == ["True", "0"]
 
 
 def test_another_device_is_named():

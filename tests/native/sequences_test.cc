@@ -5,6 +5,7 @@
 
 #include "buffer.h"
 #include "check.h"
+#include "lender.h"
 #include "oracle.h"
 #include "threads.h"
 
@@ -211,6 +212,24 @@ void check_many_threads(int seed, Cell cell, Sizes sizes) {
   }
 }
 
+// With fewer, as many and more threads than it asks for.
+void check_borrowed_threads(int seed, Cell cell, Sizes sizes) {
+  std::mt19937 random(seed);
+  oracle::Case c = draw_case(random, cell, sizes, /*is_smooth=*/true);
+  c.options.threads = 4;
+  const Passes<float> expected = run_passes<float>(c, random);
+  const Lender lenders[] = {lend<2>, lend<4>, lend<7>};
+  borrow_threads_from(lenders[seed % 3]);
+  const int before = loans;
+  const Passes<float> actual = run_passes<float>(c, random);
+  borrow_threads_from(nullptr);
+  CHECK(loans > before, "seed %d", seed);
+  CHECK(actual.outputs == expected.outputs, "seed %d", seed);
+  for (int source = 0; source < 5; ++source) {
+    CHECK(actual.gradients[source] == expected.gradients[source], "seed %d, %d", seed, source);
+  }
+}
+
 }  // namespace
 
 void test_sequences() {
@@ -236,5 +255,8 @@ void test_sequences() {
   for (const Sizes& sizes : wide) {
     for (const Cell& cell : kCells) check_many_threads(seed++, cell, sizes);
     ++seed;
+  }
+  for (const Sizes& sizes : {Sizes{40, 60, 9, 40}, {2, 20, 30, 420}, {1, 1500, 24, 48}}) {
+    for (const Cell& cell : {kCells[1], kCells[2]}) check_borrowed_threads(seed++, cell, sizes);
   }
 }

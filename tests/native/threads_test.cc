@@ -1,4 +1,4 @@
-// The pool: many callers, nesting, failure, denormals and fork.
+// The pool: many callers, nesting, failure, denormals, borrowed threads and fork.
 #include "threads.h"
 
 #include <sys/wait.h>
@@ -13,6 +13,7 @@
 
 #include "buffer.h"
 #include "check.h"
+#include "lender.h"
 #include "turn.h"
 
 namespace {
@@ -130,14 +131,58 @@ void check_failure_reaches_the_caller() {
   CHECK(caught, "the failure was lost");
 }
 
+// Each share of the inner teams waits for all others, so every borrowed thread must take one.
+void check_borrowed_threads_serve_nested_teams() {
+  borrow_threads_from(lend<6>);
+  std::atomic<int> arrived{0}, lent{0};
+  with_threads(4, [&] {
+    Team(2).run(2, [&](Index) {
+      Team(2).run(2, [&](Index) {
+        ++arrived, lent += is_lent;
+        CHECK(comes_true([&] { return arrived == 4; }), "only %d came", arrived.load());
+      });
+    });
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));  // so that they leave from sleep
+  });
+  CHECK(lent == 3, "%d were borrowed", lent.load());
+}
+
+void check_a_lender_may_send_nobody_and_passes_failure_on() {
+  borrow_threads_from(lend<1>);
+  int runs = 0;
+  try {
+    with_threads(8, [&] {
+      Team(8).run(8, [&](Index) { ++runs; });
+      throw std::bad_alloc();
+    });
+    CHECK(false, "the failure was lost");
+  } catch (const std::bad_alloc&) {
+    CHECK(runs == 8, "%d shares ran", runs);
+  }
+}
+
+void check_no_loan_for_one_thread_or_after_a_delay() {
+  borrow_threads_from([](void (*function)(void*), void* data, unsigned, unsigned) {
+    lend<2>(function, data, 0, 0);
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  });
+  const int before = loans;
+  with_threads(1, [] {});
+  CHECK(loans == before, "one thread took a loan");
+  with_threads(2, [] {});
+  with_threads(2, check_a_worker_helps_and_flushes_denormals);
+  CHECK(loans == before + 1, "%d loans", loans - before);
+}
+
 void check_fork() {
   std::fflush(stdout);
+  borrow_threads_from([](void (*)(void*), void*, unsigned, unsigned) { _exit(1); });
   const Turn of_the_parent(2, 2, 1);
   const pid_t child = fork();
   if (child == 0) {
     alarm(60);
     Turn(2, 2, 1);
-    check_a_worker_helps_and_flushes_denormals();
+    with_threads(2, check_a_worker_helps_and_flushes_denormals);
     check_each_share_runs_once();
     _exit(0);
   }
@@ -156,6 +201,10 @@ void test_threads() {
   check_calls_take_turns_unless_they_fit_or_are_short();
   check_failure_reaches_the_caller();
   check_a_worker_helps_and_flushes_denormals();
+  check_borrowed_threads_serve_nested_teams();
+  check_a_lender_may_send_nobody_and_passes_failure_on();
+  check_no_loan_for_one_thread_or_after_a_delay();
   // Sanitizers and qemu cannot start a thread in the child of a threaded process.
   if (!std::getenv("SKIP_FORK")) check_fork();
+  borrow_threads_from(nullptr);
 }

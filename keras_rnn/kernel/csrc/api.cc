@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "checks.h"
+#include "threads.h"
 
 namespace keras_rnn {
 namespace {
@@ -219,6 +220,8 @@ keras_rnn_status keras_rnn_backward(const keras_rnn_problem* problem,
 }
 
 const char* keras_rnn_error() { return keras_rnn::last_error; }
+
+void keras_rnn_use_openmp(keras_rnn::Lender parallel) { keras_rnn::borrow_threads_from(parallel); }
 
 void* keras_rnn_allocate(size_t bytes, void** data) {
   if (bytes > PTRDIFF_MAX) return nullptr;  // rounding it up to whole pages would overflow

@@ -171,16 +171,18 @@ void backward(const Problem<Real>& problem, const Gradients<Real>& gradients) {
   const ThreadScope scope(problem.options.threads);
   const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/true);
   const Turn turn = plan.schedule.wait_for_turn();
-  const BackwardWeights<Real> weights(plan, /*with_input=*/gradients.d_x != nullptr,
-                                      Team(plan.schedule.threads()));
-  const auto parts =
-      plan.template run<BackwardPart<Cell, Real>>(/*reversed=*/true, weights, gradients);
-  if (!gradients.d_recurrent_kernel) return;
-  std::vector<const WeightTotals<Real>*> totals;
-  for (const auto& part : parts) {
-    if (part.totals()) totals.push_back(part.totals());
-  }
-  write_weight_gradients(Cell::kLayout, plan, totals, gradients);
+  with_threads(plan.schedule.threads(), [&] {
+    const BackwardWeights<Real> weights(plan, /*with_input=*/gradients.d_x != nullptr,
+                                        Team(plan.schedule.threads()));
+    const auto parts =
+        plan.template run<BackwardPart<Cell, Real>>(/*reversed=*/true, weights, gradients);
+    if (!gradients.d_recurrent_kernel) return;
+    std::vector<const WeightTotals<Real>*> totals;
+    for (const auto& part : parts) {
+      if (part.totals()) totals.push_back(part.totals());
+    }
+    write_weight_gradients(Cell::kLayout, plan, totals, gradients);
+  });
 }
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

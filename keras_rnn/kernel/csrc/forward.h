@@ -183,8 +183,10 @@ void forward(const Problem<Real>& problem, const Results<Real>& results) {
   const ThreadScope scope(problem.options.threads);
   const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/results.saved != nullptr);
   const Turn turn = plan.schedule.wait_for_turn();
-  const ForwardWeights<Real> weights(Cell::kLayout, plan, Team(plan.schedule.threads()));
-  plan.template run<ForwardPart<Cell, Real>>(/*reversed=*/false, weights, results);
+  with_threads(plan.schedule.threads(), [&] {
+    const ForwardWeights<Real> weights(Cell::kLayout, plan, Team(plan.schedule.threads()));
+    plan.template run<ForwardPart<Cell, Real>>(/*reversed=*/false, weights, results);
+  });
 }
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

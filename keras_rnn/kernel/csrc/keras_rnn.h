@@ -16,7 +16,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /* Raised whenever a struct or a signature below changes. */
-#define KERAS_RNN_API_VERSION 3
+#define KERAS_RNN_API_VERSION 4
 
 typedef enum {
   KERAS_RNN_OK = 0,
@@ -213,6 +213,12 @@ void keras_rnn_program_destroy(keras_rnn_program* program);
 keras_rnn_program_results keras_rnn_program_describe(const keras_rnn_program* program);
 keras_rnn_status keras_rnn_program_run(const keras_rnn_program* program,
                                        const keras_rnn_pass* pass);
+
+/* From now on, the built-in cells run on the threads of the caller's OpenMP, whose GOMP_parallel
+ * this is, or again on the kernel's own if it is null. An idle OpenMP thread spins for
+ * milliseconds, and would halve the speed of any other on its core. The results stay the same to
+ * the bit. */
+void keras_rnn_use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned));
 
 /* Memory for results, aligned to 64 bytes. Large blocks are reused, which spares their page faults.
  * Returns the handle to release, or null if there is no memory. */

@@ -12,6 +12,7 @@
 #include <new>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "buffer.h"
 
@@ -50,9 +51,16 @@ using Clock = std::chrono::steady_clock;
 constexpr Clock::duration kLongestSpin = std::chrono::microseconds{1000};
 // Enough for the gap between two phases of one call.
 constexpr Clock::duration kShortestSpin = std::chrono::microseconds{100};
+// OpenMP waits for each of its threads, which takes whole time slices if other programs hold the
+// cores. After such a delay, the pool serves for this many times as long.
+constexpr Clock::duration kLongDelay = std::chrono::microseconds{1000};
+constexpr int kPausePerDelay = 30;
 constexpr Index kMaxWorkers = kMaxThreads - 1;
 
 thread_local Index worker_limit = 0;
+thread_local Worker* borrowed_workers = nullptr;  // if any, they stand in for the pool
+std::atomic<Lender> lender{nullptr};
+std::atomic<Clock::time_point> earliest_loan{Clock::time_point{}};
 std::atomic<Index> hires{0}, barriers{0};
 
 // When the other cores look busy for a moment, as they do while TensorFlow's threads spin, Linux
@@ -110,6 +118,7 @@ struct alignas(kCacheLine) Job {
   const void* function;
   Index count;
   int threads;
+  Worker* borrowed;
   std::atomic<Index> next{0};  // the first share that no thread has been given
   std::atomic<bool> failed{false};
 
@@ -127,7 +136,7 @@ class alignas(kCacheLine) Worker {
  public:
   bool try_hire(bool is_first) {
     if (state_.load(std::memory_order_relaxed) != kIdle || !change(kIdle, kReady)) return false;
-    if (started_ || start(is_first)) return true;
+    if (borrowed_workers || started_ || start(is_first)) return true;
     release();
     return false;
   }
@@ -136,7 +145,7 @@ class alignas(kCacheLine) Worker {
 
   void post(const Task& task) {
     task_ = task;
-    if (sleepers_ > 0) placement_.avoid_this_core(thread_);
+    if (started_ && sleepers_ > 0) placement_.avoid_this_core(thread_);
     announce(kPosted);
   }
 
@@ -148,6 +157,10 @@ class alignas(kCacheLine) Worker {
   }
 
   void join() { await(kReady, kLongestSpin); }
+
+  // For a borrowed thread. It is never moved to another core, since its owner may have pinned it.
+  void serve_until_sent_back() { serve(/*is_first=*/true); }
+  void send_back() { post({}); }
 
  private:
   enum State { kIdle, kReady, kPosted, kRunning };
@@ -168,15 +181,16 @@ class alignas(kCacheLine) Worker {
 
   // All workers but the first spin no longer than they have worked, so that many of them do not
   // keep the framework's own threads from the cores.
-  [[noreturn]] void serve(bool is_first) {
+  void serve(bool is_first) {
     Clock::duration credit{};
     for (auto ended = Clock::now();;) {
       await(kPosted, is_first ? kLongestSpin : kShortestSpin + credit);
       if (!change(kPosted, kRunning)) continue;
+      if (!task_.job) return;
       const auto began = Clock::now();
       placement_.allow_all_cores();
       {
-        const ThreadScope scope(task_.job->threads);
+        const ThreadScope scope(task_.job->threads, task_.job->borrowed);
         task_.perform();
         announce(kReady);
       }
@@ -252,10 +266,36 @@ Worker* pool() {
   return workers;
 }
 
+// One pass on borrowed threads. If fewer come than were hoped for, their tasks are taken back.
+struct Loan {
+  const std::function<void()>& pass;
+  std::vector<Worker> workers;
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<std::size_t> arrived{0};
+  std::exception_ptr failure = nullptr;
+  Clock::duration pass_time{};
+
+  void enter() noexcept {
+    if (std::this_thread::get_id() != caller) {
+      if (const std::size_t i = arrived++; i < workers.size()) workers[i].serve_until_sent_back();
+      return;
+    }
+    const auto began = Clock::now();
+    try {
+      const ThreadScope scope(workers.size() + 1, workers.data());
+      pass();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+    pass_time = Clock::now() - began;
+    for (Worker& worker : workers) worker.send_back();
+  }
+};
+
 }  // namespace
 
 void Team::run(Index count, void (*call)(const void*, Index), const void* function) {
-  Job job{call, function, count, static_cast<int>(worker_limit) + 1};
+  Job job{call, function, count, static_cast<int>(worker_limit) + 1, borrowed_workers};
   lead(job, 0);
   ++barriers_;
   if (job.failed) throw std::bad_alloc();
@@ -278,7 +318,8 @@ void Team::lead(Job& job, Index busy) {
 
 void Team::recruit(Index wanted) {
   for (Index i = 0; i < worker_limit && hired_ < wanted; ++i) {
-    if (pool()[i].try_hire(/*is_first=*/i == 0)) workers_[hired_++] = pool() + i;
+    Worker* const worker = (borrowed_workers ? borrowed_workers : pool()) + i;
+    if (worker->try_hire(/*is_first=*/i == 0)) workers_[hired_++] = worker;
   }
 }
 
@@ -297,10 +338,32 @@ FlushDenormals::FlushDenormals() : float_mode_(float_mode()) {
 
 FlushDenormals::~FlushDenormals() { set_float_mode(float_mode_); }
 
-ThreadScope::ThreadScope(int threads) : worker_limit_(worker_limit) {
-  worker_limit = std::min<Index>(threads - 1, kMaxWorkers);
+ThreadScope::ThreadScope(int threads, Worker* borrowed)
+    : worker_limit_(std::exchange(worker_limit, std::min<Index>(threads - 1, kMaxWorkers))),
+      borrowed_(std::exchange(borrowed_workers, borrowed)) {}
+
+ThreadScope::~ThreadScope() { worker_limit = worker_limit_, borrowed_workers = borrowed_; }
+
+void borrow_threads_from(Lender new_lender) {
+  // GNU OpenMP would wait for ever for the parent's threads.
+  [[maybe_unused]] static const int once =
+      pthread_atfork(nullptr, nullptr, [] { lender = nullptr; });
+  lender = new_lender;
+  earliest_loan = Clock::time_point{};
 }
 
-ThreadScope::~ThreadScope() { worker_limit = worker_limit_; }
+void with_threads(Index threads, const std::function<void()>& pass) {
+  const Lender lend = lender;
+  if (!lend || threads == 1) return pass();
+  const auto began = Clock::now();
+  if (began < earliest_loan.load()) return pass();
+  Loan loan{pass, std::vector<Worker>(threads - 1)};
+  // All of its threads, since it would end those that a smaller team leaves out.
+  lend([](void* each) { static_cast<Loan*>(each)->enter(); }, &loan, /*threads=*/0, /*flags=*/0);
+  const auto ended = Clock::now();
+  const Clock::duration delay = ended - began - loan.pass_time;
+  if (delay > kLongDelay) earliest_loan = ended + kPausePerDelay * delay;
+  if (loan.failure) std::rethrow_exception(loan.failure);
+}
 
 }  // namespace keras_rnn

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "kernel.h"
 
@@ -81,11 +82,19 @@ class FlushDenormals {
 // While it lives, work from this thread also uses at most `threads` threads, this one included.
 class ThreadScope : FlushDenormals {
  public:
-  explicit ThreadScope(int threads);
+  explicit ThreadScope(int threads, Worker* borrowed = nullptr);
   ~ThreadScope();
 
  private:
   Index worker_limit_;
+  Worker* borrowed_;
 };
+
+// OpenMP's GOMP_parallel. Null goes back to the pool, as a forked child does by itself.
+using Lender = void (*)(void (*function)(void*), void* data, unsigned threads, unsigned flags);
+void borrow_threads_from(Lender lender);
+
+// Calls `pass`, whose teams have `threads` threads in all. Those are the lender's, if there is one.
+void with_threads(Index threads, const std::function<void()>& pass);
 
 }  // namespace keras_rnn

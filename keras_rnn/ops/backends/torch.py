@@ -87,4 +87,5 @@ def _follows_only_gradients() -> bool:
     return torch.compiler.is_compiling() or not count_modes()
 
 
+library.use_openmp_of(torch._C.__file__)
 BACKEND = TorchBackend()
