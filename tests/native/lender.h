@@ -5,6 +5,8 @@
 #include <thread>
 #include <vector>
 
+#include "check.h"
+
 inline thread_local bool is_lent = false;
 inline std::atomic<int> loans{0};
 
@@ -16,6 +18,9 @@ void lend(void (*function)(void*), void* data, unsigned, unsigned) {
     others.emplace_back([=] {
       is_lent = true;
       function(data);
+      // A thread inherits the mode of the one that starts it, and OpenMP would keep this one.
+      volatile float small = 1e-30f;
+      CHECK(small * 1e-10f != 0, "a borrowed thread goes on flushing denormals");
     });
   }
   function(data);

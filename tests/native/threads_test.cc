@@ -135,7 +135,7 @@ void check_failure_reaches_the_caller() {
 void check_borrowed_threads_serve_nested_teams() {
   borrow_threads_from(lend<6>);
   std::atomic<int> arrived{0}, lent{0};
-  with_threads(4, [&] {
+  with_threads(4, 4, [&] {
     Team(2).run(2, [&](Index) {
       Team(2).run(2, [&](Index) {
         ++arrived, lent += is_lent;
@@ -151,7 +151,7 @@ void check_a_lender_may_send_nobody_and_passes_failure_on() {
   borrow_threads_from(lend<1>);
   int runs = 0;
   try {
-    with_threads(8, [&] {
+    with_threads(8, 8, [&] {
       Team(8).run(8, [&](Index) { ++runs; });
       throw std::bad_alloc();
     });
@@ -167,10 +167,10 @@ void check_no_loan_for_one_thread_or_after_a_delay() {
     std::this_thread::sleep_for(std::chrono::milliseconds(200));
   });
   const int before = loans;
-  with_threads(1, [] {});
+  with_threads(1, 1, [] {});
   CHECK(loans == before, "one thread took a loan");
-  with_threads(2, [] {});
-  with_threads(2, check_a_worker_helps_and_flushes_denormals);
+  with_threads(2, 2, [] {});
+  with_threads(2, 2, [] {});
   CHECK(loans == before + 1, "%d loans", loans - before);
 }
 
@@ -182,7 +182,8 @@ void check_fork() {
   if (child == 0) {
     alarm(60);
     Turn(2, 2, 1);
-    with_threads(2, check_a_worker_helps_and_flushes_denormals);
+    with_threads(2, 2, [] {});
+    check_a_worker_helps_and_flushes_denormals();
     check_each_share_runs_once();
     _exit(0);
   }

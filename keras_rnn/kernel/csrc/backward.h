@@ -168,10 +168,9 @@ class alignas(kCacheLine) BackwardPart {
 
 template <class Cell, class Real>
 void backward(const Problem<Real>& problem, const Gradients<Real>& gradients) {
-  const ThreadScope scope(problem.options.threads);
   const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/true);
   const Turn turn = plan.schedule.wait_for_turn();
-  with_threads(plan.schedule.threads(), [&] {
+  with_threads(plan.schedule.threads(), problem.options.threads, [&] {
     const BackwardWeights<Real> weights(plan, /*with_input=*/gradients.d_x != nullptr,
                                         Team(plan.schedule.threads()));
     const auto parts =

@@ -180,10 +180,9 @@ class alignas(kCacheLine) ForwardPart {
 
 template <class Cell, class Real>
 void forward(const Problem<Real>& problem, const Results<Real>& results) {
-  const ThreadScope scope(problem.options.threads);
   const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/results.saved != nullptr);
   const Turn turn = plan.schedule.wait_for_turn();
-  with_threads(plan.schedule.threads(), [&] {
+  with_threads(plan.schedule.threads(), problem.options.threads, [&] {
     const ForwardWeights<Real> weights(Cell::kLayout, plan, Team(plan.schedule.threads()));
     plan.template run<ForwardPart<Cell, Real>>(/*reversed=*/false, weights, results);
   });

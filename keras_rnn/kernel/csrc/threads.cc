@@ -352,11 +352,13 @@ void borrow_threads_from(Lender new_lender) {
   earliest_loan = Clock::time_point{};
 }
 
-void with_threads(Index threads, const std::function<void()>& pass) {
+void with_threads(Index threads, int limit, const std::function<void()>& pass) {
   const Lender lend = lender;
-  if (!lend || threads == 1) return pass();
   const auto began = Clock::now();
-  if (began < earliest_loan.load()) return pass();
+  if (!lend || threads == 1 || began < earliest_loan.load()) {
+    const ThreadScope scope(limit);
+    return pass();
+  }
   Loan loan{pass, std::vector<Worker>(threads - 1)};
   // All of its threads, since it would end those that a smaller team leaves out.
   lend([](void* each) { static_cast<Loan*>(each)->enter(); }, &loan, /*threads=*/0, /*flags=*/0);

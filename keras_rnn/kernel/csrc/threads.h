@@ -94,7 +94,9 @@ class ThreadScope : FlushDenormals {
 using Lender = void (*)(void (*function)(void*), void* data, unsigned threads, unsigned flags);
 void borrow_threads_from(Lender lender);
 
-// Calls `pass`, whose teams have `threads` threads in all. Those are the lender's, if there is one.
-void with_threads(Index threads, const std::function<void()>& pass);
+// Calls `pass` in a ThreadScope. Its teams have `threads` threads in all: the lender's if there is
+// one, and otherwise some of the pool's first `limit`. The caller must not flush denormals yet,
+// since the threads that the lender starts would inherit that for good.
+void with_threads(Index threads, int limit, const std::function<void()>& pass);
 
 }  // namespace keras_rnn
