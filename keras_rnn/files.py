@@ -6,6 +6,7 @@ import io
 import math
 import os
 import shutil
+import stat
 import threading
 import zipfile
 from collections.abc import Iterator
@@ -35,39 +36,67 @@ def require_writable(path: Path, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
-    """Yields a `scratch` path for a file or a folder, which replaces `path` once it is whole."""
+    """Yields a `scratch` path for a file or a folder, which replaces `path` once it is whole.
+
+    As after writing in place, a link still points to the content, and the same people may read it.
+    """
+    target = Path(os.path.realpath(path))
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(errno.EINVAL, "It is not a file or a folder; give another path", str(path))
     with scratch(path, suffix) as partial:
         yield partial
-        for part in filter(Path.is_file, [partial, *partial.rglob("*")]):
-            with part.open("rb+") as file:
-                os.fsync(file.fileno())  # some disks report being full only now
-        if partial.is_dir() and path.is_dir():
-            _replace_folder(partial, path.resolve())
+        for part in [*partial.rglob("*"), partial]:
+            if part.is_file():
+                with part.open("rb+") as file:
+                    os.fsync(file.fileno())  # some disks report being full only now
+            if (old := target / part.relative_to(partial)).exists():
+                _copy_access(old, part)
+        if partial.is_dir() and target.is_dir():
+            _replace_folder(partial, target)
         else:
-            partial.replace(path)
+            partial.replace(target)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Gives `new` the owner, permissions and access lists of `old`, as far as the system allows."""
+    before = old.stat()
+    if hasattr(os, "chown"):
+        for owner in ((-1, before.st_gid), (before.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(new, *owner)
+    with contextlib.suppress(OSError):  # some disks have no permissions
+        shutil.copystat(old, new)
+        os.utime(new)
+        if new.stat().st_gid != before.st_gid:  # the group's rights would go to another group
+            new.chmod(before.st_mode & ~stat.S_IRWXG)
 
 
 def _replace_folder(new: Path, path: Path) -> None:
     """No system renames a folder onto a full one, so the old one steps aside first."""
-    with scratch(path, ".old") as old:
+    with scratch(path, ".old") as aside:
         try:
-            path.rename(old)
+            path.rename(aside / "old")
             new.rename(path)
         finally:
             if not path.exists():
-                old.rename(path)
+                (aside / "old").rename(path)
 
 
 @contextlib.contextmanager
 def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
-    """Yields a temporary path beside `path` that ends as it does, or in `suffix`.
+    """Yields a temporary path, beside the content of `path`, that ends as it does or in `suffix`.
 
-    Any failure of the disk meanwhile is reported as one to write `path`.
+    If `path` exists, it may be private, so this is an empty file or folder for the user alone. Any
+    failure of the disk meanwhile is reported as one to write `path`.
     """
     # All of the name might exceed the longest that is allowed.
-    place = path.resolve() if path.is_dir() else path  # a link to a folder stays one
-    partial = place.with_name(f".partial-{threading.get_native_id()}.{path.name[-48:]}{suffix}")
+    name = f".partial-{threading.get_native_id()}.{path.name[-48:]}{suffix}"
+    partial = Path(os.path.realpath(path)).with_name(name)
     try:
+        if path.is_dir():
+            partial.mkdir(0o700, exist_ok=True)
+        elif path.exists():
+            partial.touch(0o600)
         yield partial
     except OSError as error:
         is_own = error.errno and str(error.filename or path) in (str(partial), str(path))

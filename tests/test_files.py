@@ -1,0 +1,73 @@
+"""Overwriting changes a file's content, and nothing else about it."""
+
+import os
+import stat
+
+import pytest
+
+from keras_rnn.files import replacing
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.parametrize("permissions", [0o600, 0o640, 0o444, 0o666, 0o755])
+def test_a_file_keeps_its_permissions(tmp_path, permissions):
+    (path := tmp_path / "w.npz").write_text("old")
+    path.chmod(permissions)
+    os.utime(path, (0, 0))
+    with replacing(path) as partial:
+        partial.write_text("new")
+        assert mode(partial) == 0o600
+    assert (path.read_text(), mode(path)) == ("new", permissions)
+    assert path.stat().st_mtime > 0
+
+
+def test_a_new_file_gets_the_usual_permissions(tmp_path):
+    (plain := tmp_path / "plain").write_text("")
+    with replacing(tmp_path / "new") as partial:
+        partial.write_text("new")
+    assert mode(tmp_path / "new") == mode(plain)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root gives files away")
+def test_a_file_keeps_its_owner(tmp_path):
+    (path := tmp_path / "w.npz").write_text("old")
+    os.chown(path, 1234, 5678)
+    with replacing(path) as partial:
+        partial.write_text("new")
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
+
+
+def test_a_folder_and_its_files_keep_their_permissions(tmp_path):
+    (folder := tmp_path / "model").mkdir(0o750)
+    for name in ("variables", "stale"):
+        (folder / name).touch(0o600)
+    with replacing(folder) as partial:
+        (partial / "variables").write_text("new")
+        assert mode(partial) == 0o700
+    assert os.listdir(tmp_path) == ["model"]
+    assert os.listdir(folder) == ["variables"]
+    assert (mode(folder), mode(folder / "variables")) == (0o750, 0o600)
+
+
+@pytest.mark.parametrize("target_exists", [True, False])
+def test_a_link_stays_and_its_target_is_replaced(tmp_path, target_exists):
+    (store := tmp_path / "store").mkdir()
+    if target_exists:
+        (store / "blob").write_text("old")
+    (link := tmp_path / "latest.npz").symlink_to("store/blob")
+    with replacing(link) as partial:
+        assert (partial.parent, partial.suffix) == (store, ".npz")
+        partial.write_text("new")
+    assert link.is_symlink()
+    assert {path.name: path.read_text() for path in store.iterdir()} == {"blob": "new"}
+
+
+def test_a_link_to_something_that_is_no_file_is_refused(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "w.npz").symlink_to(pipe)
+    with pytest.raises(OSError, match="not a file or a folder"), replacing(link):
+        pass
+    assert pipe.is_fifo()
