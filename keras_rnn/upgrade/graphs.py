@@ -49,7 +49,10 @@ _MASKS_SINCE["Reshape"] = (3, 0)  # on JAX, one that changes nothing lets the ma
 class Rebuilt:
     """A model, and for each model in it the layers in the file's order, which its weights have."""
 
-    def __init__(self, config: Entry, version: KerasVersion, custom_objects: CustomObjects) -> None:
+    def __init__(
+        self, config: Entry, version: KerasVersion, custom_objects: CustomObjects, root: Any = None
+    ) -> None:
+        self.training_lacks: list[str] = []  # what only training needs, and was left out
         self.members: dict[int, list[tuple[Entry, Any]]] = {}  # None for what became no layer
         self.side_effects: list[str] = []
         entries = list(_needed_entries(config))
