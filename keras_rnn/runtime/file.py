@@ -90,8 +90,7 @@ def encode(dtype: str, description: Any, whole: Pipeline, stream: Pipeline | str
 
     def words(item: Any) -> bytes:
         if isinstance(item, str):
-            text = item.encode(errors="replace").replace(b"\0", b"?")
-            return words(len(text)) + text + bytes(-len(text) % 4)
+            return _text(item)
         if isinstance(item, np.ndarray):
             return words(arrays.setdefault(item.astype(number_type).tobytes(), len(arrays)))
         if isinstance(item, Program):
@@ -107,7 +106,27 @@ def encode(dtype: str, description: Any, whole: Pipeline, stream: Pipeline | str
     parts = [words((number_type.itemsize, len(arrays)))]
     for array in arrays:
         parts += [words((len(array) // number_type.itemsize, 0)), array, bytes(-len(array) % 8)]
-    body = b"".join([*parts, rest])
+    return _sealed(b"".join([*parts, rest]))
+
+
+def with_description(content: bytes, description: Any) -> bytes:
+    """A file that the kernel has read, with another description."""
+    number_bytes, arrays = struct.unpack_from("<ii", content, _HEADER.size)
+    start = _HEADER.size + 8
+    for _ in range(arrays):
+        size = number_bytes * struct.unpack_from("<i", content, start)[0]
+        start += 8 + size + -size % 8
+    (size,) = struct.unpack_from("<i", content, start)
+    rest = content[start + 4 + size + -size % 4 :]
+    return _sealed(content[_HEADER.size : start] + _text(json.dumps(description)) + rest)
+
+
+def _text(text: str) -> bytes:
+    encoded = text.encode(errors="replace").replace(b"\0", b"?")
+    return struct.pack("<i", len(encoded)) + encoded + bytes(-len(encoded) % 4)
+
+
+def _sealed(body: bytes) -> bytes:
     return (
         _HEADER.pack(_SIGNATURE, FORMAT_VERSION, zlib.crc32(body), _HEADER.size + len(body)) + body
     )

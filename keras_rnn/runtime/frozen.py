@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_rnn import files
 from keras_rnn.kernel import library
+from keras_rnn.runtime import file
 from keras_rnn.runtime.ports import Port, Ports, checked_arrays
 
 if TYPE_CHECKING:
@@ -64,14 +65,22 @@ def from_content(content: bytes) -> "Frozen":
     return Frozen(library.frozen_module().load(False, content, library.instruction_set()))
 
 
+def _survives_json(value: Any) -> bool:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False)) == value
+    except (TypeError, ValueError):
+        return False
+
+
 class Frozen:
     """A model that is compiled for inference, from `keras_rnn.freeze` or `keras_rnn.load_frozen`.
 
-    It never changes, so any number of threads may call it and make streams of it. It can be
-    pickled.
+    Its weights never change, so any number of threads may call it and make streams of it. It can
+    be pickled.
 
     Attributes:
-        metadata: A dict of texts that were stored with it, such as a character model's alphabet.
+        metadata: A dict that is saved and pickled with it, for facts such as a sample rate or a
+            character model's alphabet. Its keys are texts, and its values anything that JSON holds.
 
     Example:
         ```python
@@ -88,8 +97,8 @@ class Frozen:
         self._handle, self._native = handle, library.frozen_module()
         try:
             text, _, ports = self._native.describe(handle)
-            description = json.loads(text)
-            self.metadata: dict[str, str] = dict(description["metadata"])
+            self._description = description = json.loads(text)
+            self.metadata: dict[str, Any] = dict(description["metadata"])
             self._inputs, self._outputs, *self._of_streams = (
                 Ports(*pair) for pair in zip(ports[:4], description["nestings"], strict=True)
             )
@@ -168,6 +177,7 @@ class Frozen:
 
         Raises:
             ValueError: If `path` has the suffix of another format, such as `.onnx`.
+            TypeError: If an entry of `metadata` would not come back from JSON as it is.
             FileExistsError: If `path` exists, and `overwrite` is not set.
             OSError: If the folder is missing, or the file cannot be written.
 
@@ -188,10 +198,23 @@ class Frozen:
             )
         files.require_writable(Path(path), overwrite)
         with files.replacing(Path(path)) as partial:
-            partial.write_bytes(self._native.content(self._handle))
+            partial.write_bytes(self._content())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_content, (self._native.content(self._handle),)
+        return from_content, (self._content(),)
+
+    def _content(self) -> bytes:
+        """The file, with the metadata as it is now."""
+        metadata = dict(self.metadata)
+        for key, value in metadata.items():
+            if not _survives_json({key: value}):
+                raise TypeError(
+                    f"Cannot save frozen.metadata[{key!r}], of type {type(value).__name__}. Keys "
+                    "must be texts, and values texts, finite Python numbers, or lists and dicts "
+                    "of those. Convert it, as with str(value) or value.tolist()."
+                )
+        description = self._description | {"metadata": metadata}
+        return file.with_description(self._native.content(self._handle), description)
 
     def __repr__(self) -> str:
         inputs, outputs = (

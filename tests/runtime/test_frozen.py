@@ -4,6 +4,8 @@ import copy
 import pickle
 import resource
 import struct
+import subprocess
+import sys
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -231,3 +233,52 @@ def test_it_is_not_saved_under_the_suffix_of_another_format(tmp_path):
     with pytest.raises(ValueError, match=r"not as \.onnx.*keras_rnn\.export"):
         load().save(tmp_path / "model.onnx")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", [AUDIO, TEXT])
+def test_metadata_is_saved_and_pickled(name, tmp_path):
+    frozen = load(name)
+    frozen.metadata |= {"rate": 48000, "labels": ["añ語", "\0"]}
+    frozen.save(tmp_path / "model.krnn")
+    x = recorded(name, "input")
+    for other in keras_rnn.load_frozen(tmp_path / "model.krnn"), pickle.loads(pickle.dumps(frozen)):
+        assert other.metadata == load(name).metadata | {"rate": 48000, "labels": ["añ語", "\0"]}
+        assert_close(other(x), frozen(x), 0)
+
+
+@pytest.mark.parametrize(("key", "value"), [("mean", np.ones(2)), ("size", (1, 2)), (1, "one")])
+def test_metadata_that_would_come_back_changed_is_refused(key, value, tmp_path):
+    frozen = load()
+    frozen.metadata[key] = value
+    with pytest.raises(TypeError, match=rf"metadata\[{key!r}\]"):
+        frozen.save(tmp_path / "model.krnn")
+    assert list(tmp_path.iterdir()) == []
+
+
+DAEMONS = """
+import pickle, sys, threading, time
+import numpy as np
+
+frozen, stream = pickle.load(sys.stdin.buffer)
+print(frozen.metadata["rate"], stream.states[1].any())
+x = np.ones((1, 2000, 3), "float32")
+
+def serve(call, given):
+    while True:
+        call(given)
+
+for work in (frozen, x), (stream.run, x), (frozen.stream().run, x[:, ::2]):
+    threading.Thread(target=serve, args=work, daemon=True).start()
+time.sleep(0.05)
+"""
+
+
+def test_a_new_process_takes_pickles_and_ends_while_daemon_threads_run_them():
+    frozen = load()
+    frozen.metadata["rate"] = 8000
+    stream = frozen.stream()
+    stream.run(normal(1, 4, 3))
+    for _ in range(3):
+        command, given = [sys.executable, "-c", DAEMONS], pickle.dumps((frozen, stream))
+        result = subprocess.run(command, input=given, capture_output=True, timeout=60)
+        assert (result.returncode, result.stdout.split()) == (0, [b"8000", b"True"]), result.stderr
