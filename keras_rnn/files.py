@@ -16,6 +16,11 @@ from typing import IO
 import numpy as np
 
 MAX_SWELL = 2**31  # bytes by which an archive's content may exceed the archive
+# Keras's limit, on the members that unpack to more than so many times their size, all together.
+MAX_RATIO, MAX_OVERCOMPRESSED = 100, 2**26
+# A damaged offset gives EINVAL or EOVERFLOW, and a damaged name ENOENT, so those are not here.
+_OF_THE_MACHINE = "EACCES EAGAIN EDQUOT EFBIG EIO EMFILE ENFILE ENOLCK ENOMEM ENOSPC EPERM EROFS"
+_OF_THE_MACHINE += " EBUSY ENODEV ENOTCONN ESTALE ETIMEDOUT"
 _END_RECORD = b"PK\x05\x06"
 _END_RECORD_BYTES = 22  # a comment of less than 64 KiB may follow
 
@@ -137,9 +142,22 @@ def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
                 raise DamagedFile(f"its directory lists {len(members)} of {count} members")
             for member in members:
                 archive.open(member).close()
-        check_swell(sum(member.file_size for member in members), size)
+        _check_unpacked_size(members, size)
         with archive:
             yield archive
+
+
+def _check_unpacked_size(members: list[zipfile.ZipInfo], file_size: int) -> None:
+    check_swell(sum(member.file_size for member in members), file_size)
+    if sum(member.compress_size for member in members) > file_size:
+        raise DamagedFile("its members overlap, or reach beyond its end")
+    sizes = (one.file_size for one in members if one.file_size > MAX_RATIO * one.compress_size)
+    if (declared := sum(sizes)) > MAX_OVERCOMPRESSED:
+        raise ValueError(
+            f"It declares {declared:,} bytes in members that unpack to over {MAX_RATIO} times "
+            f"their size, and the limit is {MAX_OVERCOMPRESSED:,}. If you trust it, pack it again "
+            "without compression."
+        )
 
 
 def read_member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
@@ -191,4 +209,18 @@ def as_damage() -> Iterator[None]:
     except (DamagedFile, MemoryError):
         raise
     except Exception as error:
+        raise_if_of_the_machine(error)
         raise DamagedFile(f"{type(error).__name__}: {error}") from error
+
+
+def raise_if_of_the_machine(error: BaseException | None) -> None:
+    """Raises the OSError behind `error` if no file's content can cause it, as with a full disk."""
+    while error is not None:
+        number = error.errno if isinstance(error, OSError) else None
+        if errno.errorcode.get(number or 0) in _OF_THE_MACHINE.split():
+            raise error from None
+        # Libraries with a core in C++ or Rust pass on only the system's words for it.
+        for number in (getattr(errno, name, 0) for name in _OF_THE_MACHINE.split()):
+            if number and type(error) is not ValueError and os.strerror(number) in str(error):
+                raise OSError(number, os.strerror(number)) from error
+        error = error.__cause__

@@ -12,8 +12,15 @@ from keras_rnn.weights.files import WeightFile, check_destination
 
 def declare(command: Command) -> None:
     add = command(upgrade)
-    add("old", type=Path, metavar="OLD", help="an .h5 or .keras file, or a SavedModel folder")
+    add(
+        "old",
+        type=Path,
+        metavar="OLD",
+        help="an .h5 or .keras file, a SavedModel folder, or a model.json",
+    )
     add("new", type=Path, metavar="NEW.keras", help="the file to write")
+    add("--weights", type=Path, metavar="FILE", help="the weights, if OLD is the text of to_json")
+    add("--no-compile", action="store_true", help="leave out the loss and the optimizer")
     add("--overwrite", action="store_true", help="replace NEW.keras if it exists")
 
 
@@ -22,11 +29,13 @@ def upgrade(arguments: Namespace) -> None:
     if arguments.new.suffix != ".keras":
         raise ValueError(f"{arguments.new}: The new file's name must end in .keras.")
     check_destination(arguments.new, arguments.overwrite)
-    WeightFile.identify(arguments.old, Hints())  # before the seconds that TensorFlow takes
+    # Before the seconds that TensorFlow takes.
+    WeightFile.identify(arguments.weights or arguments.old, Hints())
     start_tensorflow()
-    from keras_rnn.upgrade.loading import load_model, save_checked
+    from keras_rnn.upgrade.loading import load_model
+    from keras_rnn.upgrade.saving import save_checked
 
-    model = load_model(arguments.old)
+    model = load_model(arguments.old, compile=not arguments.no_compile, weights=arguments.weights)
     save_checked(model, arguments.new)
     state = "compiled" if model.compiled else "not compiled"
     sizes = f"{len(model.layers)} layers, {model.count_params():,} parameters, {state}"

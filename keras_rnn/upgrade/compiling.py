@@ -1,4 +1,4 @@
-"""Compiles a model as it was compiled in Keras 1 or 2. The optimizer's state starts afresh."""
+"""Compiles a model so that it trains on as it would have in the Keras that saved it."""
 
 import warnings
 from collections.abc import Callable
@@ -7,9 +7,15 @@ from typing import Any
 import keras
 from keras import tree
 
-from keras_rnn.upgrade.arguments import valid_name
+from keras_rnn.files import raise_if_of_the_machine
+from keras_rnn.layers.walk import all_layers
+from keras_rnn.upgrade import keras2_optimizers, optimizer_state
+from keras_rnn.upgrade.arguments import parameters, valid_name
+from keras_rnn.upgrade.filling import Filled
 from keras_rnn.upgrade.objects import CustomObjects, cause, find, is_standalone, make
-from keras_rnn.weights.keras_config import KerasVersion, is_entry
+from keras_rnn.upgrade.optimizer_state import Generation
+from keras_rnn.upgrade.saved import Saved
+from keras_rnn.weights.keras_config import Entry, class_name, is_entry
 
 _RENAMED = {
     "cosine": "cosine_similarity",
@@ -20,32 +26,56 @@ _RENAMED = {
     "logcosh": "log_cosh",
 }
 _CHOSEN_BY_SHAPE = "acc", "accuracy", "ce", "crossentropy"
+_WITHOUT_EFFECT = "jit_compile", "is_legacy_optimizer"
+_NEVER_LEGACY = "Adafactor", "AdamW", "Lion"  # TensorFlow Addons had those, with other formulas
 
 
 def restore(
-    model: keras.Model,
-    training: dict[str, Any],
-    version: KerasVersion,
-    custom_objects: CustomObjects,
+    model: keras.Model, saved: Saved, custom_objects: CustomObjects, filled: Filled | None = None
 ) -> None:
     """What is missing costs a warning and not the model, which many only want to run."""
     try:
-        optimizer = training.get("optimizer_config") or training["optimizer"]
-        if is_standalone(version) and "clipnorm" in (config := optimizer["config"]):
-            config["global_clipnorm"] = config.pop("clipnorm")  # which is what it meant there
+        if isinstance(training := saved.training, Exception):
+            raise ValueError(f"What `compile` was given is damaged. {cause(training)}")
+        entry = _optimizer_entry(training)
+        generation = _generation(entry, saved)
+        optimizer = _optimizer(entry, generation, custom_objects)
+        if generation is not Generation.KERAS3:
+            assert filled is not None
+            optimizer = _with_keras2_steps(optimizer, entry, generation, filled)
+        elif model.dtype_policy.name == "mixed_float16" and _is_scaled(training):
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)  # whose state is stored too
+        optimizer.build(model.trainable_variables)
+        optimizer_state.restore(optimizer, generation, saved, filled)
         model.compile(
-            _optimizer(optimizer, custom_objects),
+            optimizer,
             _each(lambda loss: _loss(loss, custom_objects), training.get("loss")),
             loss_weights=_each(lambda weight: weight, training.get("loss_weights")),
             metrics=_metrics(model, training.get("metrics"), custom_objects),
             weighted_metrics=_metrics(model, training.get("weighted_metrics"), custom_objects),
         )
-        model.optimizer.build(model.trainable_variables)  # or Keras warns of its saved file
-    except (KeyError, TypeError, ValueError) as error:
-        warnings.warn(
-            f"The model is not compiled, so call `compile` before you train it. {cause(error)}",
-            stacklevel=4,
-        )
+        if not model.optimizer.built:  # Keras has wrapped it, to scale the loss
+            model.optimizer.build(model.trainable_variables)
+    except (MemoryError, Warning):
+        raise
+    except Exception as error:  # a damaged config or a custom class may fail in any way
+        raise_if_of_the_machine(error)
+        warn_of_no_training(cause(error))
+
+
+def warn_of_no_training(reason: str) -> None:
+    warnings.warn(
+        f"The model is not compiled, so call `compile` before you train it. {reason}", stacklevel=4
+    )
+
+
+def has_custom_optimizer(saved: Saved, custom_objects: CustomObjects) -> bool:
+    try:
+        entry = _optimizer_entry(saved.training)
+    except (AttributeError, KeyError, TypeError):  # `restore` reports that
+        return False
+    names = [entry["class_name"], class_name(entry), entry.get("registered_name")]
+    return find(names, custom_objects) not in (None, *keras2_optimizers.CLASSES)
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
@@ -90,7 +120,7 @@ def _metrics(model: keras.Model, value: Any, custom_objects: CustomObjects) -> A
         try:
             return _metric(one, outputs, custom_objects)
         except (TypeError, ValueError) as error:
-            warnings.warn(f"Left out a metric. {cause(error)}", stacklevel=6)
+            warnings.warn(f"Left out a metric. {cause(error)}", stacklevel=7)
             return None
 
     def listed(some: Any) -> list[Any]:
@@ -125,17 +155,79 @@ def _metric(value: Any, outputs: list[str], custom_objects: CustomObjects) -> An
     return keras.metrics.MeanMetricWrapper(made, name=config["name"])
 
 
-def _optimizer(value: Any, custom_objects: CustomObjects) -> keras.Optimizer:
-    if isinstance(value, str):
-        return keras.optimizers.get(value)
-    config = dict(value["config"])
-    if "LossScale" in value["class_name"]:  # Keras 3 adds that where it is needed
-        return _optimizer(config.get("inner_optimizer") or config["optimizer"], custom_objects)
-    rate = config.pop("lr", None) or config.get("learning_rate")
-    if is_entry(rate):
-        rate = make(rate, keras.optimizers.schedules, custom_objects)
-    elif decay := config.pop("decay", None):
-        rate = keras.optimizers.schedules.InverseTimeDecay(rate, 1, decay)
-    config["learning_rate"] = keras.saving.serialize_keras_object(rate)
+def _is_scaled(training: dict[str, Any]) -> bool:
+    entry = training.get("optimizer_config") or training["optimizer"]
+    return is_entry(entry) and "LossScale" in entry["class_name"]
+
+
+def _optimizer_entry(training: dict[str, Any]) -> Entry:
+    """Without what scales the loss, which Keras 3 adds where it is needed."""
+    entry = training.get("optimizer_config") or training["optimizer"]
+    if isinstance(entry, str):  # in a .keras file, for a default one
+        name = type(keras.optimizers.get(entry)).__name__
+        return {"class_name": name, "config": {"use_ema": False}}
+    if _is_scaled(training):
+        return entry["config"].get("inner_optimizer") or entry["config"]["optimizer"]
+    return entry
+
+
+def _generation(entry: Entry, saved: Saved) -> Generation:
+    if saved.version.number >= (3,):
+        return Generation.KERAS3
+    if "use_ema" in entry["config"]:
+        return Generation.LATE
+    is_legacy = "name" in entry["config"] and not is_standalone(saved.version)
+    return Generation.LEGACY if is_legacy else Generation.STANDALONE
+
+
+def _optimizer(entry: Entry, generation: Generation, custom_objects: CustomObjects) -> Any:
+    """With the file's settings, under the names that Keras 3 has for them."""
+    config, name = dict(entry["config"]), class_name(entry)
+    is_old = generation in (Generation.STANDALONE, Generation.LEGACY)
+    config.pop("schedule_decay", None)
+    decay = config.pop("decay", 0) * (name != "Nadam")  # for which it was that of the momentum
+    if (rate := config.pop("lr", config.get("learning_rate"))) is not None:
+        if is_entry(rate) and decay:
+            raise ValueError("Keras 3 has no `decay` beside a schedule of learning rates.")
+        if is_entry(rate):
+            rate = make(rate, keras.optimizers.schedules, custom_objects)
+        elif decay:
+            rate = keras.optimizers.schedules.InverseTimeDecay(rate, 1, decay)
+        config["learning_rate"] = keras.saving.serialize_keras_object(rate)
+    if generation is Generation.STANDALONE and "clipnorm" in config:
+        config["global_clipnorm"] = config.pop("clipnorm")  # which is what it meant there
+    if generation is Generation.STANDALONE and name == "Adagrad":
+        config["initial_accumulator_value"] = 0.0
     config = {key: one for key, one in config.items() if one is not None}
-    return make(value | {"config": config}, keras.optimizers, custom_objects)
+    config = {key: one for key, one in config.items() if key not in _WITHOUT_EFFECT}
+    optimizer = make(entry | {"config": config}, keras.optimizers, custom_objects)
+    if type(optimizer) in keras2_optimizers.CLASSES:
+        lost = [key for key in config.keys() - parameters(type(optimizer)) if config[key]]
+        if lost or (is_old and name in _NEVER_LEGACY):
+            raise ValueError(
+                f"Keras 3's {name} lacks the old one's {', '.join(lost) or 'formula'}."
+            )
+    return optimizer
+
+
+def _with_keras2_steps(
+    optimizer: keras.Optimizer, entry: Entry, generation: Generation, filled: Filled
+) -> keras.Optimizer:
+    """The stock one wherever that takes the same steps."""
+    config, name, model = optimizer.get_config(), type(optimizer).__name__, filled.model
+    if type(optimizer) not in keras2_optimizers.CLASSES:
+        return optimizer
+    conversions = dict(filled.conversions)
+    if generation is not Generation.LATE:
+        config["is_legacy"] = name in ("Adagrad", "Nadam", "RMSprop") and not config.get("momentum")
+        if name == "Nadam":
+            old = entry["config"]
+            config["schedule_decay"] = old.get("schedule_decay", old.get("decay", 0.004))
+    is_lazy = name in ("Adadelta", "Adamax", "Ftrl", "Nadam") or config.get("momentum")
+    for layer in all_layers(model) if generation is Generation.LEGACY and is_lazy else []:
+        if isinstance(layer, keras.layers.Embedding):
+            conversions[id(layer.embeddings)] = {"is_lazy": True}
+    config["conversions"] = [conversions.get(id(one), {}) for one in model.trainable_variables]
+    if not config.get("is_legacy") and not any(config["conversions"]):
+        return optimizer
+    return keras2_optimizers.CLASSES[type(optimizer)].from_config(config)

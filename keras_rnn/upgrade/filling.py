@@ -1,10 +1,10 @@
 """Gives a rebuilt model the weights of its file. Each one on either side must find its match."""
 
+import math
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,10 +13,12 @@ from keras import tree
 from keras_rnn.layers.cell import has_own_equations
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
+from keras_rnn.upgrade import vocabularies
 from keras_rnn.upgrade.graphs import Rebuilt
 from keras_rnn.upgrade.keras2_layers import keras2_hard_sigmoid
-from keras_rnn.upgrade.objects import is_standalone, stored_name
-from keras_rnn.upgrade.saved import NO_ARCHITECTURE, Place, Saved, Stored
+from keras_rnn.upgrade.keras2_optimizers import Conversion
+from keras_rnn.upgrade.objects import stored_name
+from keras_rnn.upgrade.saved import Place, Saved, Stored
 from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras2 import from_theano
@@ -24,6 +26,7 @@ from keras_rnn.weights.keras3 import snake_case
 from keras_rnn.weights.keras_config import SavedCell, class_name, layer_name
 from keras_rnn.weights.keras_layers import without_cudnn_layout
 from keras_rnn.weights.reference import SLOPE_RATIO
+from keras_rnn.weights.whole_model.parts import without_counter
 
 Owned = tuple[keras.Variable, str]  # with the name of its layer in the file
 
@@ -34,19 +37,41 @@ _CONVOLUTIONS = tuple(
 )
 
 
-def fill(rebuilt: Rebuilt, saved: Saved) -> None:
+class Filled(NamedTuple):
+    """What an optimizer's state needs in order to follow the weights. Keys are ids of variables."""
+
+    model: keras.Model
+    saved: Saved
+    stored: dict[int, Stored]
+    in_order: list[keras.Variable]  # the trainable ones, as Keras 2 listed them
+    conversions: dict[int, Conversion]
+
+    @property
+    def has_keras2_order(self) -> bool:
+        return list(map(id, self.in_order)) == list(map(id, self.model.trainable_variables))
+
+    def converted(self, arrays: dict[int, Array]) -> dict[int, Array]:
+        """Arrays like the stored weights, in the layout of the model's."""
+        found = {}
+        for layer in all_layers(self.model):
+            if arrays.keys() & (own := list(map(id, own_weights(layer)))):
+                given = [arrays.get(key, np.zeros(self.stored[key].shape, "f")) for key in own]
+                found |= dict(zip(own, _in_keras3_layout(layer, given, self.saved), strict=True))
+        return {key: found[key] for key in arrays}
+
+
+def fill(rebuilt: Rebuilt, saved: Saved, root: Place) -> Filled:
     model, matcher = rebuilt.model, _Matcher(rebuilt)
     for layer in all_layers(model):
         _build_activation(layer)
-    matcher.visit(model, saved.root)
-    found = matcher.found
+    matcher.visit(model, root)
+    found, conversions = matcher.found, {}
     if unmatched := [variable.path for variable in model.weights if id(variable) not in found]:
         raise ValueError(f"It has no weights for {', '.join(unmatched[:8])}. {_MISMATCH}")
-    layers = all_layers(model)
-    for layer in layers:
-        own = _own_weights(layer)
+    for layer in all_layers(model):
+        own = own_weights(layer)
         stored = [found[id(variable)] for variable in own]
-        arrays = _in_keras3_layout(layer, stored, saved)
+        arrays = _in_keras3_layout(layer, [np.asarray(one.read()) for one in stored], saved)
         for variable, one, array in zip(own, stored, arrays, strict=True):
             if array.shape != tuple(variable.shape):
                 raise ValueError(
@@ -54,33 +79,48 @@ def fill(rebuilt: Rebuilt, saved: Saved) -> None:
                     f"stored {one.name} has {one.shape}. {_MISMATCH}"
                 )
             variable.assign(array.astype(variable.dtype))
+            if math.prod(one.shape) > array.size:  # the two biases of a CuDNNLSTM
+                conversions[id(variable)] = {"copies": 2}
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
-        _use_keras3_hard_sigmoid(layer)
+    freeze(rebuilt)
+    trainable = set(map(id, model.trainable_variables))
+    listed = {id(one): one for one in _in_keras2_order(model, rebuilt) if id(one) in trainable}
+    return Filled(model, saved, found, list(listed.values()), conversions)
+
+
+def freeze(rebuilt: Rebuilt) -> None:
     for frozen in rebuilt.frozen:
         for layer in all_layers(frozen):  # on TensorFlow, setting it anew reaches nothing inside
             layer.trainable = False
-    _warn_of_differences(layers, saved)
 
 
-def _warn_of_differences(layers: list[keras.Layer], saved: Saved) -> None:
-    for layer in layers:
-        is_bilinear = getattr(layer, "interpolation", None) == "bilinear"
-        is_shifted = isinstance(layer, keras.layers.UpSampling2D) and is_bilinear
-        is_cropped = isinstance(layer, keras.layers.RandomCrop) and saved.version.number < (3,)
-        if is_cropped or (is_shifted and is_standalone(saved.version)):
-            warnings.warn(
-                f"The layer {layer.name!r} gives other numbers than when it was saved: Keras 3's "
-                f"{type(layer).__name__} takes other pixels. To keep them, pass a class of your "
-                "own under that name in custom_objects.",
-                stacklevel=4,
-            )
-    if saved.backend is None and any(isinstance(layer, _CONVOLUTIONS) for layer in layers):
-        warnings.warn(
-            "Assumed that the model was trained on TensorFlow, which this Keras 1 file does not "
-            "record. If it was Theano, reverse each convolution's kernel along its spatial axes.",
-            stacklevel=4,
-        )
+def require_numbers(model: keras.Model) -> None:
+    """A bias of minus infinity rules a class out, and a custom layer may keep a mask so."""
+    for layer in all_layers(model):
+        is_stock = type(layer).__module__.partition(".")[0] in ("keras", "keras_rnn")
+        is_cell = hasattr(layer, "recurrent_kernel")
+        for variable in own_weights(layer):
+            if "float" not in variable.dtype:
+                continue
+            array = keras.ops.convert_to_numpy(variable)
+            is_mask = not is_cell and (not is_stock or variable is getattr(layer, "bias", None))
+            is_mask |= isinstance(layer, keras.layers.Discretization)
+            if np.isnan(array).any() if is_mask else not np.isfinite(array).all():
+                raise ValueError(
+                    f"Its weight {variable.path} holds NaN or infinity: the file is damaged, or "
+                    "the training had diverged. Copy it again, or take an earlier checkpoint."
+                )
+
+
+def _in_keras2_order(layer: keras.Layer, rebuilt: Rebuilt) -> Iterator[keras.Variable]:
+    members = [inner for _, inner in rebuilt.members.get(id(layer), [])]
+    own, is_model = own_weights(layer), isinstance(layer, keras.Model)
+    yield from () if is_model else own
+    for inner in members or internals.sublayers(layer):
+        if isinstance(inner, keras.Layer):
+            yield from _in_keras2_order(inner, rebuilt)
+    yield from own if is_model else ()
 
 
 _MISMATCH = "The file is damaged, or a class in custom_objects differs from the one that was saved."
@@ -96,8 +136,10 @@ class _Matcher:
         if id(layer) in self._seen:
             return
         self._seen.add(id(layer))
+        if getattr(layer, "stateful", False) and place.states:
+            _restore_states(layer, place.states)
         if hasattr(layer, "set_vocabulary"):
-            return _restore_vocabulary(layer, place)
+            return vocabularies.restore(layer, place)
         if isinstance(layer, keras.layers.Discretization) and place.own:  # it was adapted
             layer.summary = place.own[0].read()
             return layer.finalize_state()
@@ -137,12 +179,27 @@ class _Matcher:
             classes = [(class_name(entry), layer) for entry, layer in members]
             return self._visit_by_class(classes, place.by_attribute["layers"])
         names = [stored_name(entry) for entry, _ in members]
+        weighted = {name: one for name, one in place.by_name.items() if one.is_flat and one.own}
+        if [name for name in names if name in weighted] != list(weighted):
+            return self._visit_in_turn([layer for _, layer in members], list(weighted.values()))
         unclaimed = (one for name, one in place.by_name.items() if name not in names)
         for name, (entry, layer) in zip(names, members, strict=True):
             if layer is not None:
                 is_named = name in place.by_name or layer_name(entry)
                 inner = place.by_name.get(name) if is_named else next(unclaimed, None)
                 self.visit(layer, inner or Place(is_flat=True))
+
+    def _visit_in_turn(self, layers: list[Any], places: list[Place]) -> None:
+        """As Keras 2 read any .h5. The names differ if the config is of another build of it."""
+        layers = [one for one in layers if isinstance(one, keras.Layer)]
+        if (count := sum(bool(one.weights) for one in layers)) != len(places):
+            raise ValueError(
+                f"Its config has {count} layers with weights, but {len(places)} are stored. The "
+                "weights are those of another model, or the file is damaged."
+            )
+        waiting = iter(places)
+        for layer in layers:
+            self.visit(layer, next(waiting) if layer.weights else Place(is_flat=True))
 
     def _visit_by_class(self, layers: list[tuple[str, Any]], place: Place) -> None:
         """A `.keras` file numbers them within each class, in some releases with gaps."""
@@ -166,6 +223,8 @@ class _Matcher:
     def _likeliest_order(self, layer: Any, stored: list[Stored]) -> list[Owned]:
         """Most releases store a nested model's trainable weights first, and some go by layer."""
         parts = list(self._parts(layer, layer.name))
+        if _has_other_numbers({name for _, name in parts}, stored):
+            parts = [(part, "/") for part, _ in parts]  # which no stored name has as a step
         by_layer = [(variable, name) for part, name in parts for variable in _weights_in_turn(part)]
         trainable = {id(variable) for part, _ in parts for variable in part.trainable_weights}
         trainable_first = sorted(by_layer, key=lambda one: id(one[0]) not in trainable)
@@ -194,9 +253,15 @@ class _Matcher:
         elif isinstance(layer, keras.layers.TimeDistributed) and id(layer.layer) in self._members:
             yield from self._parts(layer.layer, name)
         elif hasattr(layer, "set_vocabulary"):
-            _restore_vocabulary(layer, Place())
+            vocabularies.restore(layer, Place())
         elif isinstance(layer, keras.Layer):
             yield layer, name
+
+
+def _has_other_numbers(names: set[str], stored: list[Stored]) -> bool:
+    """Whether a layer is "dense_1" in the config, and "dense_3" in the names of its weights."""
+    steps = {step for one in stored for step in one.name.split("/")[:-1]}
+    return bool({*map(without_counter, names - steps)} & {*map(without_counter, steps - names)})
 
 
 def _by_names(layer: Any, order: list[Owned], stored: list[Stored]) -> list[keras.Variable]:
@@ -221,6 +286,14 @@ def _by_names(layer: Any, order: list[Owned], stored: list[Stored]) -> list[kera
     return [waiting[owner(one)].pop(0) for one in stored]
 
 
+def _restore_states(layer: Any, stored: list[Stored]) -> None:
+    """Only a SavedModel holds them."""
+    states = tree.flatten(getattr(layer, "states", []))
+    if [tuple(one.shape) for one in states if one is not None] == [one.shape for one in stored]:
+        for state, one in zip(states, stored, strict=True):
+            state.assign(one.read().astype(state.dtype))
+
+
 def _build_activation(layer: Any) -> None:
     """Keras 3 would make the weights of `activation=PReLU()` only at the first call."""
     activation = getattr(layer, "activation", None)
@@ -238,7 +311,7 @@ def _has_weights(place: Place, seen: set[Place]) -> bool:
     return bool(place.own) or any(_has_weights(one, seen) for one in inner)
 
 
-def _own_weights(layer: Any) -> list[keras.Variable]:
+def own_weights(layer: Any) -> list[keras.Variable]:
     if not isinstance(layer, keras.Layer):
         return []
     inside = {id(variable) for inner in internals.sublayers(layer) for variable in inner.weights}
@@ -246,38 +319,29 @@ def _own_weights(layer: Any) -> list[keras.Variable]:
 
 
 def _weights_in_turn(layer: keras.Layer) -> list[keras.Variable]:
-    return [variable for inner in all_layers(layer) for variable in _own_weights(inner)]
+    return [variable for inner in all_layers(layer) for variable in own_weights(inner)]
 
 
 def _by_attribute(layer: Any, stored: list[Stored]) -> list[keras.Variable]:
     """The layer's own weights, in the file's order if that names the attribute of each."""
-    own = {id(variable): variable for variable in _own_weights(layer)}
+    own = {id(variable): variable for variable in own_weights(layer)}
     held = (id(getattr(layer, name, None)) for one in stored for name in one.attributes)
     named = list(dict.fromkeys(filter(own.__contains__, held)))
     return [own[key] for key in (named if len(named) == len(own) else own)]
 
 
-def _restore_vocabulary(layer: Any, place: Place) -> None:
-    config = layer.get_config()
-    if config.get("vocabulary") is not None and len(config["vocabulary"]):
-        return
-    if config["output_mode"] == "tf_idf" or (words := place.vocabulary()) is None:
-        raise ValueError(
-            f"The vocabulary of layer {layer.name!r} is not stored in a form that can be read. "
-            f"{NO_ARCHITECTURE} Give that layer its vocabulary yourself."
-        )
-    layer.set_vocabulary(
-        list(map(int, words)) if isinstance(layer, keras.layers.IntegerLookup) else words
-    )
-
-
-def _in_keras3_layout(layer: keras.Layer, stored: list[Stored], saved: Saved) -> list[Array]:
-    arrays = [np.asarray(one.read()) for one in stored]
-    cell = SavedCell([one.shape for one in stored], lambda: arrays)
+def _in_keras3_layout(layer: keras.Layer, arrays: list[Array], saved: Saved) -> list[Array]:
+    cell = SavedCell([one.shape for one in arrays], lambda: arrays)
     if has_own_equations(layer) and cell.kind and cell.is_cudnn:
         return without_cudnn_layout(cell.kind, arrays)
     if isinstance(layer, _CONVOLUTIONS):
         kernel, rank = arrays[0], len(layer.kernel_size)
+        if saved.backend is None and saved.version.number < (2,) and max(layer.kernel_size) > 1:
+            raise ValueError(
+                "Keras 1 did not record its backend, on which a convolution's direction depends. "
+                'The weights\' names suggest Theano. Record "theano" or "tensorflow" in the '
+                '.h5 file: h5py.File(path, "r+").attrs["backend"] = "theano".'
+            )
         if saved.version.number < (2,) and rank == 1 and kernel.ndim == 4:
             is_before_1_1 = kernel.shape[:2] != (*layer.kernel_size, 1)
             kernel = (kernel.transpose(2, 3, 1, 0) if is_before_1_1 else kernel)[:, 0]
@@ -287,20 +351,17 @@ def _in_keras3_layout(layer: keras.Layer, stored: list[Stored], saved: Saved) ->
     return arrays
 
 
-def _use_keras3_hard_sigmoid(cell: Any) -> None:
+def use_keras3_hard_sigmoid(model: keras.Model) -> dict[int, list[float]]:
     """Which the fused kernel has. Keras 2's at x is Keras 3's at 1.2 x, so scale the gates.
 
-    Not where a penalty or a constraint would notice.
+    Not where a penalty or a constraint would notice. Gives the scales by the id of each variable.
     """
-    if (
-        not has_own_equations(cell)
-        or getattr(cell, "recurrent_activation", None) is not keras2_hard_sigmoid
-    ):
-        return
-    if any(variable.regularizer or variable.constraint for variable in cell.weights):
-        return
-    scale = np.repeat(
-        [1.0 if gate == "candidate" else SLOPE_RATIO for gate in cell._gate_names], cell.units
-    )
-    cell.set_weights([array * scale for array in cell.get_weights()])
-    cell.recurrent_activation = keras.activations.hard_sigmoid
+    found = {}
+    for cell in filter(has_own_equations, all_layers(model)):
+        is_old = getattr(cell, "recurrent_activation", None) is keras2_hard_sigmoid
+        if is_old and not any(one.regularizer or one.constraint for one in cell.weights):
+            scales = [1.0 if gate == "candidate" else SLOPE_RATIO for gate in cell._gate_names]
+            cell.set_weights([one * np.repeat(scales, cell.units) for one in cell.get_weights()])
+            cell.recurrent_activation = keras.activations.hard_sigmoid
+            found |= dict.fromkeys(map(id, cell.weights), scales)
+    return found

@@ -1,29 +1,45 @@
 """Keras 3's `.keras` files go through its own loader, from a copy with an edited config."""
 
+import contextlib
+import copy
+import io
 import json
-import shutil
-import tempfile
-from pathlib import Path
+import zipfile
 from typing import Any
 
 import keras
 
-from keras_rnn.files import open_zip
+from keras_rnn.files import raise_if_of_the_machine
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.upgrade import keras2_layers, objects, saved
+from keras_rnn.ops import internals
+from keras_rnn.quiet import without_warning
+from keras_rnn.upgrade import keras2_layers, objects, optimizer_state
 from keras_rnn.upgrade.objects import CustomObjects
 from keras_rnn.upgrade.saved import Saved
 from keras_rnn.weights.keras_config import Entry, all_entries, class_name, is_entry, layer_name
 
-_MEMBERS = "metadata.json", saved.WEIGHTS, "assets"
 # Up to Keras 3.6. Later ones refuse these names, and so every recurrent layer of that time.
 _RENAMED = {"IdentityInitializer": "Identity", "OrthogonalInitializer": "Orthogonal"}
 _ATTENTION = keras.layers.MultiHeadAttention
+_FOR_TRAINING = "regularizer", "constraint", "initializer"
 
 
-def load(path: Path, source: Saved, given: CustomObjects) -> keras.Model:
-    replacements = _replace_code(source.config, given)
-    entries, release = list(all_entries(source.config)), source.version.number
+def load(source: Saved, given: CustomObjects, compile: bool) -> tuple[keras.Model, list[str]]:
+    """The model, compiled if Keras can do all of that, and what its training would lack."""
+    lacks = _drop_unknown_penalties(source.config, given)
+    if compile and not lacks and '"compile_config": {"' in json.dumps(source.config):
+        with contextlib.suppress(ValueError), without_warning("Skipping variable loading"):
+            model = _load(copy.deepcopy(source.config), source, given)
+            optimizer_state.require_restored(model, source)
+            return model, lacks
+    for entry in list(all_entries(source.config)):
+        entry.pop("compile_config", None)
+    return _load(source.config, source, given), lacks
+
+
+def _load(config: Entry, source: Saved, given: CustomObjects) -> keras.Model:
+    replacements = _replace_code(config, given)
+    entries, release = list(all_entries(config)), source.version.number
     has_masks = any(objects.makes_mask(one) or _is_custom_layer(one) for one in entries)
     for entry in filter(_is_stock, entries):
         name = entry["class_name"] = _RENAMED.get(entry["class_name"]) or class_name(entry)
@@ -31,12 +47,28 @@ def load(path: Path, source: Saved, given: CustomObjects) -> keras.Model:
         if old and has_masks and entry["module"] == "keras.layers" and name != _ATTENTION.__name__:
             entry |= {"module": None, "registered_name": keras.saving.get_registered_name(old[0])}
             entry["config"] |= old[1]
-    model = _load_copy(path, source.config, given | replacements)
+    model = _load_copy(config, source.members, given | replacements)
     if has_masks and (old := keras2_layers.with_masks_of(release, _ATTENTION.__name__)):
         for layer in all_layers(model):
             if type(layer) is _ATTENTION:  # only now, since its weights are stored by its class
                 layer.__class__ = old[0]
     return model
+
+
+def _drop_unknown_penalties(config: Entry, given: CustomObjects) -> list[str]:
+    """Names each regularizer and constraint. No result depends on an initializer."""
+    lacks = []
+    for entry in list(all_entries(config)):
+        for key, value in list(entry["config"].items()):
+            if not key.endswith(_FOR_TRAINING) or not is_entry(value) or _is_stock(value):
+                continue
+            name = value["config"] if value["class_name"] == "function" else value["class_name"]
+            names = [name, str(name).rpartition(">")[2], value.get("registered_name")]
+            if _is_code(value) or objects.find(names, given) is None:
+                is_penalty = not key.endswith("initializer")
+                entry["config"][key] = None if is_penalty else "zeros"
+                lacks += [f"{name!r} (the {key} of layer {layer_name(entry)!r})"] * is_penalty
+    return lacks
 
 
 def _is_stock(entry: Entry) -> bool:
@@ -48,24 +80,25 @@ def _is_custom_layer(entry: Entry) -> bool:
     return is_replaced or ("trainable" in entry["config"] and not _is_stock(entry))
 
 
-def _load_copy(path: Path, config: Entry, custom_objects: CustomObjects) -> keras.Model:
-    with tempfile.TemporaryDirectory() as folder:
-        if path.is_dir():
-            for member in filter(Path.exists, (path / name for name in _MEMBERS)):
-                copier = shutil.copytree if member.is_dir() else shutil.copy
-                copier(member, Path(folder, member.name))
-        else:
-            with open_zip(path) as archive:
-                archive.extractall(folder)
-        Path(folder, "config.json").write_text(json.dumps(config))
-        try:
-            return keras.saving.load_model(folder, custom_objects, safe_mode=True)
-        except (TypeError, ValueError) as error:
-            innermost: Any = error
-            while isinstance(innermost.__context__, (TypeError, ValueError)):
-                innermost = innermost.__context__
-            reason = objects.cause(innermost).partition(" Full object config")[0]
-            raise ValueError(f"Keras {keras.__version__} cannot load it. {reason}") from error
+def _load_copy(
+    config: Entry, members: dict[str, bytes] | None, custom_objects: CustomObjects
+) -> keras.Model:
+    """The copy is in memory, so that it needs no room on a disk. Without members it is unfilled."""
+    try:
+        if members is None:
+            return keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
+        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+            for name, member in (members | {"config.json": json.dumps(config)}).items():
+                archive.writestr(name, member)
+        read = internals.private("keras.src.saving.saving_lib", "load_model", "load_model")
+        return read(content, custom_objects, safe_mode=True)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        innermost: Any = error
+        while isinstance(innermost.__context__, (OSError, TypeError, ValueError)):
+            innermost = innermost.__context__
+        raise_if_of_the_machine(innermost)
+        reason = objects.cause(innermost).partition(" Full object config")[0]
+        raise ValueError(f"Keras {keras.__version__} cannot load it. {reason}") from error
 
 
 def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
@@ -81,7 +114,8 @@ def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
         if class_name(entry) in objects.RUN_STORED_CODE:  # Keras's safe mode can be turned off
             raise ValueError(
                 f"Layer {name!r} is a {class_name(entry)}, whose stored code is never run. If you "
-                "trust the file, use keras.models.load_model and then keras_rnn.accelerate."
+                "trust the file, use keras.models.load_model with safe_mode=False, and then "
+                "keras_rnn.accelerate."
             )
         code = [key for key, value in own.items() if _is_code(value) or _is_bare_code(key, value)]
         if not code and not (class_name(entry) == "Lambda" and name in given):

@@ -1,65 +1,76 @@
 """`load_model`: Keras 3's own loader where that gives the saved numbers, and otherwise ours."""
 
 import contextlib
-import itertools
+import functools
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
-from keras_rnn.files import replacing
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.swapping import accelerate
 from keras_rnn.layers.walk import all_layers
+from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
-from keras_rnn.upgrade import compiling, keras3_archives, objects, saved
-from keras_rnn.upgrade.filling import fill
+from keras_rnn.upgrade import compiling, filling, keras3_archives, objects, saved
 from keras_rnn.upgrade.graphs import Rebuilt
+from keras_rnn.upgrade.objects import CustomObjects
 from keras_rnn.upgrade.saved import Saved
 from keras_rnn.weights import registry
 from keras_rnn.weights.catalog import Hints
 from keras_rnn.weights.files import WeightFile, explained
 from keras_rnn.weights.keras_config import all_entries, layer_name
+from keras_rnn.weights.whole_model.assignment import assign_model
 
-_OPENERS = {
+_OPENERS: dict[Any, Any] = {
     registry.KERAS2: saved.open_hdf5,
     registry.KERAS: saved.open_archive,
     registry.KERAS_FOLDER: saved.open_archive,
     registry.SAVED_MODEL: saved.open_saved_model,
 }
+_ONLY_RECURRENT = registry.NPY, registry.NPZ, registry.ONNX, registry.TF1
+_OF_KERAS = *_OPENERS, registry.KERAS_WEIGHTS, registry.KERAS_SHARDS, registry.TF2
 _FIRST_TO_DROP_MASKS = (3, 16)
 _SPARE_NUMBERS = 2**26  # for what no file stores, such as the states of stateful layers
+_SERIALIZATION = "keras.src.saving.serialization_lib"
 _LIMITING = threading.RLock()
 
 
 def load_model(
-    path: str | os.PathLike[str], *, custom_objects: Mapping[str, Any] | None = None
+    path: str | os.PathLike[str],
+    *,
+    custom_objects: Mapping[str, Any] | None = None,
+    compile: bool = True,
+    weights: str | os.PathLike[str] | None = None,
 ) -> keras.Model:
     """Opens a whole model that any Keras saved, with our layers and the numbers that it gave then.
 
     It reads `.h5` files under any suffix, `.keras` files and Keras 2's SavedModel folders, without
-    tf-keras. A model that was compiled comes back compiled. From Keras 1 or 2, its optimizer has
-    the same settings and a fresh state. No code that is stored in the file is run.
+    tf-keras. A model that was compiled trains on where it stopped, with its optimizer's state.
+    Where it cannot, it comes back uncompiled, with a warning that says why. No code that is stored
+    in the file is run.
 
     Args:
         path: The file or folder. Its content tells the format.
         custom_objects: Your own layers, activations, losses and so on, by name, written for Keras
             3. A `Lambda` layer is replaced by the function or layer under that layer's name.
+        compile: `False` leaves the model uncompiled, and says nothing of what training needs.
+        weights: If `path` holds the text of `model.to_json()`, the file or checkpoint from
+            `save_weights`. Its layers are taken in their order, whatever their names.
 
     Returns:
         The model. `model.save("new.keras")` keeps it.
 
     Raises:
-        ValueError: If the file is damaged, holds no architecture, or needs something in
-            `custom_objects`. The message names what is missing.
+        ValueError: If the file is damaged, has NaN among its weights, holds no architecture, or
+            needs something in `custom_objects`. The message names what is missing.
         TypeError: If a class in `custom_objects` is written for Keras 2.
-        FileNotFoundError: If there is no such file.
+        OSError: If there is no such file, or the system cannot read it.
 
     Example:
         ```python
@@ -83,38 +94,75 @@ def load_model(
                 "from `keras.Layer` or its like, after `import keras`."
             )
     given = {name: objects.named(one, name) for name, one in (custom_objects or {}).items()}
-    file = WeightFile.identify(Path(path), Hints())
-    if file.format not in _OPENERS:
-        raise ValueError(
-            f"{path}: It holds weights ({file.format.title}), but no Keras architecture. "
-            f"{saved.NO_ARCHITECTURE}"
-        )
-    with explained(file.format.title, file.path), ExitStack() as resources, _plain_errors():
-        source = _OPENERS[file.format](resources, file.path)
+    with ExitStack() as resources:
+        title, path, open_file = _opener(Path(path), weights)
+        resources.enter_context(explained(title, path))
+        resources.enter_context(_plain_errors())
+        source = open_file(resources, path)
         resources.enter_context(keras.saving.custom_object_scope(given))
         resources.enter_context(without_warning("Layer '"))  # of masks that Keras 2 dropped too
-        with _allocating_at_most(2 * source.size + _SPARE_NUMBERS):
-            if source.version.number >= (3,) and file.format is not registry.KERAS2:
-                return _with_masks_of(source, keras3_archives.load(file.path, source, given))
-            rebuilt = Rebuilt(source.config, source.version, given)
-            _build(rebuilt.model, source)
-        fill(rebuilt, source)
-        model = _with_masks_of(source, rebuilt.model)
-        if source.training:
-            compiling.restore(model, source.training, source.version, given)
+        if safe_mode := internals.optional(_SERIALIZATION, "SafeModeScope", "Keras's safe mode"):
+            resources.enter_context(safe_mode(True))  # also for what a custom layer deserializes
+        model, lacks, filled = _model_of(source, given, compile, weights)
+        filling.require_numbers(model)
+        if compile and lacks:
+            compiling.warn_of_no_training(
+                f"It would train without {', '.join(lacks)}. Pass what it needs in custom_objects, "
+                "or compile=False if you only want to run it."
+            )
+        elif compile and source.training and not model.compiled:
+            compiling.restore(model, source, given, filled)
         return model
 
 
-def save_checked(model: keras.Model, path: Path) -> None:
-    """The file appears only once it has opened again with the same weights."""
-    with replacing(path, ".keras") as draft:
-        model.save(draft)
-        pairs = itertools.zip_longest(model.get_weights(), load_model(draft).get_weights())
-        if not all(np.array_equal(old, new, equal_nan=True) for old, new in pairs):
+def _opener(path: Path, weights: str | os.PathLike[str] | None) -> tuple[str, Path, Any]:
+    """The format's title, the path that names the whole, and the function that opens it."""
+    if weights is not None:
+        if path.is_dir() or not registry.is_architecture(path):
             raise ValueError(
-                "Nothing was written: the new file opens with other weights. Please report this "
-                "as a bug."
+                f"{path}: With `weights`, it must hold the text of Keras's `to_json`. Load a whole "
+                "model without `weights`, and give it others with keras_rnn.weights.assign_model."
             )
+        file = _identify(Path(weights), _OF_KERAS)
+        return "JSON", path, functools.partial(saved.open_json, weights=file)
+    file = _identify(path, _OPENERS)
+    return file.format.title, file.path, _OPENERS[file.format]
+
+
+def _identify(path: Path, formats: Container[Any]) -> WeightFile:
+    if (file := WeightFile.identify(path, Hints())).format in formats:
+        return file
+    advice = saved.ONLY_WEIGHTS if file.format in _OF_KERAS else saved.NO_ARCHITECTURE
+    raise ValueError(
+        f"{path}: It holds weights ({file.format.title}), but no Keras architecture. "
+        f"{saved.ONLY_RECURRENT if file.format in _ONLY_RECURRENT else advice}"
+    )
+
+
+def _model_of(
+    source: Saved, given: CustomObjects, compile: bool, weights: Any
+) -> tuple[keras.Model, list[str], filling.Filled | None]:
+    """The model with its weights, what its training would lack, and how it was filled."""
+    is_archive = source.members is not None or source.root is None
+    if source.version.number >= (3,) and is_archive:
+        # It may be built twice, and the first time with an optimizer whose state is not stored.
+        with _allocating_at_most(8 * source.size + _SPARE_NUMBERS):
+            model, lacks = keras3_archives.load(source, given, compile and source.root is not None)
+        if source.root is None:
+            assign_model(model, weights)
+        return _with_masks_of(source, model), lacks, None
+    with _allocating_at_most(2 * source.size + _SPARE_NUMBERS):
+        rebuilt = Rebuilt(source.config, source.version, given, source.root)
+        _build(model := rebuilt.model, source)
+    if source.root is None:
+        assign_model(model, weights)
+        filling.freeze(rebuilt)
+    filled = None if source.root is None else filling.fill(rebuilt, source, source.root)
+    # Only our optimizers know how to step weights that were scaled.
+    if not (compile and compiling.has_custom_optimizer(source, given)):
+        for key, scales in filling.use_keras3_hard_sigmoid(model).items():
+            (filled.conversions if filled else {}).setdefault(key, {})["scales"] = scales
+    return _with_masks_of(source, model), rebuilt.training_lacks, filled
 
 
 def _build(model: keras.Model, source: Saved) -> None:

@@ -6,15 +6,19 @@ import importlib
 import io
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keras_rnn.files import DamagedFile, check_swell, open_zip
-from keras_rnn.weights import guards, keras2, keras3, tf2, tf_paths
+import keras
+
+from keras_rnn.files import DamagedFile, check_swell, open_zip, raise_if_of_the_machine
+from keras_rnn.weights import guards, keras2, keras3, registry, tf2, tf_paths
 from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.core import Array
+from keras_rnn.weights.files import WeightFile, explained
 from keras_rnn.weights.keras_config import Entry, KerasVersion, all_entries, is_entry
 
 MAX_CONFIG_BYTES = 2**26
@@ -22,9 +26,18 @@ MAX_CALLS = 10_000  # of layers. The largest of Keras's applications has about 1
 MAX_AXIS = 2**24  # of an input
 MAX_BATCH = 2**16  # a stateful layer allocates a state for each row
 WEIGHTS = "model.weights.h5"
+_LEAVING = re.compile(r"[/\\]\.\.([/\\]|$)")  # Keras too skips a member with such a step
 NO_ARCHITECTURE = (
     "Build the model again in Keras 3, and fill it with keras_rnn.weights.assign_model(model, "
     "path)."
+)
+ONLY_WEIGHTS = (
+    f"{NO_ARCHITECTURE} If you have the text of `to_json`, load that file, with this one as "
+    "`weights` (--weights)."
+)
+ONLY_RECURRENT = (
+    "Read its recurrent layers with keras_rnn.weights.load, and give each to a layer with "
+    "keras_rnn.weights.assign."
 )
 
 
@@ -33,6 +46,8 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Array]
     attributes: Sequence[str] = ()  # under which its layer held it
+    key: str = ""  # in a SavedModel, where a name need not be unique
+    pieces: Sequence[str] = ()  # in Keras 1, the names of the gates' arrays that it joins
 
     @classmethod
     def of(cls, name: str, dataset: guards.Dataset) -> "Stored":
@@ -47,56 +62,109 @@ class Place:
     is_flat: bool = False  # `own` has the weights of the layers inside it too, as in an .h5
     by_attribute: dict[str, "Place"] = dataclasses.field(default_factory=dict)
     by_name: dict[str, "Place"] = dataclasses.field(default_factory=dict)  # a model's layers
-    vocabulary: Callable[[], list[Any] | None] = lambda: None
+    vocabulary: Callable[[], str | list[Any] | None] = lambda: None
+    states: list[Stored] = dataclasses.field(default_factory=list)  # of a stateful layer
 
 
 class Saved(NamedTuple):
     config: Entry
     version: KerasVersion
-    training: dict[str, Any] | None  # what `compile` was given
-    root: Place
+    training: Any  # what `compile` was given, or None, or why that cannot be read
+    root: Place | None  # None where `assign_model` is to read the weights
     size: int  # how many numbers it holds
     backend: str | None = "tensorflow"
+    optimizer: Callable[[], list[Stored]] = list  # its state as it listed it, or a ValueError
+    members: dict[str, bytes] | None = None  # of a `.keras` file, apart from the config
 
 
-def open_hdf5(resources: ExitStack, path: Path) -> Saved:
-    with guards.open_hdf5(path) as file:
-        config, training = (
-            _parse(guards.hdf5_text(file.attrs.get(key, "null")))
-            for key in ("model_config", "training_config")
-        )
+def open_hdf5(resources: ExitStack, path: Path, config: Entry | None = None) -> Saved:
+    file, training = resources.enter_context(guards.open_hdf5(path)), None
     if config is None:
-        raise ValueError(f"It holds weights, but no architecture. {NO_ARCHITECTURE}")
-    _check_limits(config)
-    contents, root = keras2.open_contents(resources, path), Place()
+        config = _parse(guards.hdf5_text(file.attrs.get("model_config", "null")))
+        if config is None:
+            raise ValueError(f"It holds weights, but no architecture. {ONLY_WEIGHTS}")
+        _check_limits(config)
+        training = _training_config(file)
+    contents, root = keras2.contents_of(file, damaged := list[str]()), Place()
     for group, datasets in contents.groups.items():
         if contents.version.number < (2,):
-            own = [Stored(one.path, one.shape, one.read) for one in keras2.keras1_weights(datasets)]
+            weights = keras2.keras1_weights(datasets)
+            own = [Stored(one.path, one.shape, one.read, pieces=one.pieces) for one in weights]
         else:
             own = [Stored.of(key, dataset) for key, dataset in datasets.items()]
         root.by_name[group] = Place(own, is_flat=True)
     root.own = root.by_name.pop(keras2.OWN_WEIGHTS, Place()).own
-    size = _size(contents.datasets, path.stat().st_size)
-    return Saved(config, contents.version, training, root, size, contents.backend)
+
+    def optimizer() -> list[Stored]:
+        _require_whole(damaged)
+        group = contents.members.get("optimizer_weights")
+        names = [] if group is None else keras2.names_in(group, "weight_names")
+        paths = [f"optimizer_weights/{name}" for name in names]
+        _require_whole([path for path in paths if path not in contents.members])
+        _require_whole([] if group is None or names else ["optimizer_weights"])
+        return [Stored.of(n, contents.members[path]) for n, path in zip(names, paths, strict=True)]
+
+    size = _size(contents.members, path.stat().st_size)
+    return Saved(config, contents.version, training, root, size, contents.backend, optimizer)
 
 
 def open_archive(resources: ExitStack, path: Path) -> Saved:
     """A `.keras` file, or a folder with its members."""
-    read = _member_reader(resources, path)
-    _check_limits(config := _parse(read("config.json")))
-    version = KerasVersion.parse(_parse(read("metadata.json")).get("keras_version", "3"))
-    if (content := read(WEIGHTS)) is None:
+    members = _members(path)
+    _check_limits(config := _parse(members.pop("config.json")))
+    return _of_members(resources, config, members)
+
+
+def open_json(resources: ExitStack, path: Path, weights: WeightFile) -> Saved:
+    """The text of `to_json`, with the weights of another file."""
+    _check_config_size(path.stat().st_size)
+    config = _parse(path.read_bytes())
+    if isinstance(config, str):  # `json.dump(model.to_json(), file)` encodes it twice
+        config = _parse(config)
+    _check_limits(config)
+    # Keras 3 leaves its version out, and so did the first releases of Keras 1.
+    release = config.get("keras_version") or (keras.__version__ if "module" in config else "1")
+    version = KerasVersion.parse(release)
+    with explained(weights.format.title, weights.path):
+        if weights.format is registry.KERAS_WEIGHTS:
+            members = {"metadata.json": json.dumps({"keras_version": release}).encode()}
+            return _of_members(resources, config, members | {WEIGHTS: weights.path.read_bytes()})
+        if weights.format is registry.KERAS2 and version.number < (3,):
+            return open_hdf5(resources, weights.path, config)._replace(version=version)
+        size = sum(file.stat().st_size for file in _files_of(weights))
+        return Saved(config, version, None, None, size)
+
+
+def _files_of(weights: WeightFile) -> list[Path]:
+    if weights.format.is_sharded:
+        return guards.shards(weights.path)
+    if weights.format is registry.TF2:
+        return tf_paths.data_files(weights.path)
+    return [weights.path, *weights.path.rglob("*")]
+
+
+def _of_members(resources: ExitStack, config: Entry, members: dict[str, bytes]) -> Saved:
+    version = KerasVersion.parse(_parse(members["metadata.json"]).get("keras_version", "3"))
+    if WEIGHTS not in members:
         raise ValueError(f"It has no {WEIGHTS}. Save it again with `model.save`.")
-    members = guards.hdf5_members(resources.enter_context(guards.open_hdf5(io.BytesIO(content))))
-    places = {"": Place()}
-    for key in sorted(members, key=natural_order):
+    file = resources.enter_context(guards.open_hdf5(io.BytesIO(members[WEIGHTS])))
+    inside, places = guards.hdf5_members(file, damaged := list[str]()), {"": Place()}
+    read = members.get
+    for key in sorted(inside, key=natural_order):
         owner, _, last = key.rpartition("/")
-        if guards.is_dataset(members[key]):
-            _place(places, owner.rpartition("/")[0], read).own.append(Stored.of(key, members[key]))
+        if guards.is_dataset(inside[key]):
+            _place(places, owner.rpartition("/")[0], read).own.append(Stored.of(key, inside[key]))
         elif last == "vars":
             _place(places, owner, read)
-    size = _size(list(filter(guards.is_dataset, members.values())), len(content))
-    return Saved(config, version, config.get("compile_config"), places[""], size)
+
+    def optimizer() -> list[Stored]:
+        _require_whole(damaged)
+        if "metrics" in places and "optimizer" not in places:  # which it has once it has run
+            raise ValueError("Keras 2 left the state of a legacy optimizer out of a .keras file.")
+        return places.get("optimizer", Place()).own
+
+    training, size = config.get("compile_config"), _size(inside, len(members[WEIGHTS]))
+    return Saved(config, version, training, places[""], size, "tensorflow", optimizer, members)
 
 
 def open_saved_model(_: ExitStack, folder: Path) -> Saved:
@@ -108,9 +176,11 @@ def open_saved_model(_: ExitStack, folder: Path) -> Saved:
     if "class_name" not in config and metadata.is_file():
         raise DamagedFile(f"{metadata.name} describes no model")
     if "class_name" not in config:
+        tf_paths.require_data(prefix := tf_paths.variables_prefix(folder))
+        advice = NO_ARCHITECTURE if tf_paths.is_object_based(prefix) else ONLY_RECURRENT
         raise ValueError(
             "It is a SavedModel without Keras's description of its layers, as `model.export` and "
-            f"`tf.saved_model.save` write them. {NO_ARCHITECTURE}"
+            f"`tf.saved_model.save` write them. {advice}"
         )
     if config["class_name"] in ("Functional", "Sequential") and "config" not in config:
         raise ValueError(
@@ -124,26 +194,47 @@ def open_saved_model(_: ExitStack, folder: Path) -> Saved:
     _check_limits(config)
     graph = tf2.ObjectGraph(tf_paths.variables_prefix(folder))
     size = sum(math.prod(graph.shape(key)) for key in graph.tensor_keys())
-    root = _SavedObjects(folder, graph, described).place(tf2.ROOT)
+    objects = _SavedObjects(folder, graph, described)
     version = KerasVersion.parse(model.get("keras_version", "2.4"))._replace(in_tensorflow=True)
-    return Saved(config, version, model.get("training_config"), root, size)
+    training, root = model.get("training_config"), objects.place(tf2.ROOT)
+    return Saved(config, version, training, root, size, optimizer=objects.optimizer)
 
 
-def _member_reader(resources: ExitStack, path: Path) -> Callable[[str], bytes | None]:
-    """For an archive or a folder."""
-    archive = None if path.is_dir() else resources.enter_context(open_zip(path))
+def _members(path: Path) -> dict[str, bytes]:
+    """Those that Keras reads, of an archive or a folder."""
 
-    def read(name: str) -> bytes | None:
-        if archive is None:
-            is_there = (path / name).is_file()
-            return guards.beside(path / "config.json", name).read_bytes() if is_there else None
-        if name not in archive.namelist():
-            return None
-        if name.endswith(".json"):
-            _check_config_size(archive.getinfo(name).file_size)
-        return archive.read(name)
+    def read(sizes: dict[str, int], read_one: Callable[[str], bytes]) -> dict[str, bytes]:
+        _check_config_size(max(sizes["config.json"], sizes["metadata.json"]))
+        return {name: read_one(name) for name in sizes}
 
-    return read
+    names = "config.json", "metadata.json", WEIGHTS
+    if path.is_dir():
+        config = path / "config.json"
+        files = {name: guards.beside(config, name) for name in names if (path / name).exists()}
+        files |= guards.files_under(config, "assets")
+        sizes = {name: file.stat().st_size for name, file in files.items()}
+        return read(sizes, lambda name: files[name].read_bytes())
+    with open_zip(path) as archive:
+        sizes = {
+            name: archive.getinfo(name).file_size
+            for name in archive.namelist()
+            if name in names or (name.startswith("assets/") and not _LEAVING.search(name))
+        }
+        return read(sizes, archive.read)
+
+
+def _training_config(file: Any) -> Any:
+    """Or the error of reading it, which is no reason to refuse the model."""
+    try:
+        return _parse(guards.hdf5_text(file.attrs.get("training_config", "null")))
+    except (OSError, RuntimeError, ValueError) as error:
+        raise_if_of_the_machine(error)
+        return error
+
+
+def _require_whole(damaged: list[str]) -> None:
+    if damaged:
+        raise ValueError(f"The optimizer's state is damaged: {damaged[0]} cannot be read.")
 
 
 def _parse(text: Any) -> Any:
@@ -180,15 +271,16 @@ def _check_config_size(size: int) -> None:
         )
 
 
-def _size(datasets: list[guards.Dataset], file_size: int) -> int:
+def _size(members: dict[str, Any], file_size: int) -> int:
+    datasets = list(filter(guards.is_dataset, members.values()))
     check_swell(sum(dataset.nbytes for dataset in datasets), file_size)
     return sum(dataset.size or 0 for dataset in datasets)
 
 
 def _place(places: dict[str, Place], path: str, read: Callable[[str], bytes | None]) -> Place:
-    def vocabulary() -> list[Any] | None:
+    def vocabulary() -> str | None:
         text = read(f"assets/{path}/vocabulary.txt")
-        return None if text is None else text.decode().replace("\r\n", "\n").split("\n")
+        return None if text is None else text.decode()
 
     if path not in places:
         owner, _, attribute = path.rpartition("/")
@@ -225,13 +317,40 @@ class _SavedObjects:
         # With save_traces=False there is no list, and only attributes hold the variables.
         listed = self._variables(node) if "variables" in children else children.values()
         for variable in dict.fromkeys(listed):
-            if variable not in inside and (key := self._graph.keys(variable).get("VARIABLE_VALUE")):
-                read = functools.partial(self._graph.read, key)
-                name = self._graph.variable_name(variable)
+            if variable not in inside and (stored := self._stored(variable)):
                 attributes = [one for one, child in children.items() if child == variable]
                 self._placed.append(variable)
-                place.own.append(Stored(name, self._graph.shape(key), read, attributes))
+                place.own.append(stored._replace(attributes=attributes))
+        if "states" in children:
+            place.states = self._stored_in(children["states"])
         return place
+
+    def optimizer(self) -> list[Stored]:
+        if (node := self._graph.children(tf2.ROOT).get("optimizer")) is None:
+            return []
+        children = self._graph.children(node)
+        if "_variables" in children:
+            return self._stored_in(children["_variables"])
+        counters = [children[name] for name in ("iter", "_iterations") if name in children]
+        found = [one for counter in counters for one in self._stored_in(counter)]
+        for weight, name, slot in self._graph.slots(node):
+            for owner, one in zip(self._stored_in(weight), self._stored_in(slot), strict=True):
+                found.append(one._replace(name=f"{owner.key}/{name}"))
+        return found
+
+    def _stored(self, node: int) -> Stored | None:
+        """None for anything but a variable."""
+        if not (key := self._graph.keys(node).get("VARIABLE_VALUE")):
+            return None
+        read = functools.partial(self._graph.read, key)
+        return Stored(self._graph.variable_name(node), self._graph.shape(key), read, key=key)
+
+    def _stored_in(self, node: int, depth: int = 0) -> list[Stored]:
+        """The variable itself, or those in a list, or in a list of lists."""
+        if stored := self._stored(node):
+            return [stored]
+        children = self._graph.children(node).values() if depth < 2 else []
+        return [one for child in children for one in self._stored_in(child, depth + 1)]
 
     def _layers(self, node: int, depth: int = 0) -> list[int]:
         """The node itself, or the layers in it if it is a list or a dictionary."""

@@ -9,9 +9,10 @@ import functools
 import io
 import json
 import sys
-import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -19,12 +20,15 @@ import keras
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
-from keras_rnn.upgrade.keras2_layers import WITH_MASKS
-from keras_rnn.weights import guards, keras2
+from keras_rnn.upgrade import adjusting
+from keras_rnn.weights import guards, keras2, keras3
 from keras_rnn.weights.keras_config import KerasVersion, SavedCell
 from keras_rnn.weights.keras_layers import without_cudnn_layout
+from keras_rnn.weights.whole_model import hdf5_source
+from keras_rnn.weights.whole_model.parts import Source
 
 _HDF5, _ARCHIVE = "keras.src.legacy.saving.legacy_h5_format", "keras.src.saving.saving_lib"
+_MAX_METADATA_BYTES = 2**16
 
 
 def install() -> None:
@@ -46,126 +50,87 @@ def _load_group(
 ) -> Any:
     attributes = {**group.attrs, **group.file.attrs}
     version = KerasVersion.parse(guards.hdf5_text(attributes.get("keras_version", "1")))
-    if version.number >= (3,) or not _cells(model):
+    if version.number >= (3,) or not _has_our_cells(model):
         return stock(group, model, *args, **kwargs)
-    config = guards.hdf5_text(attributes["model_config"]) if "model_config" in attributes else None
-    cudnn_cells = _cudnn_cells(group)
-    _warn_of_differences(model, version, config, [kind for kind, _ in cudnn_cells])
-    if not cudnn_cells:
-        return stock(group, model, *args, **kwargs)
-    with guards.open_hdf5(io.BytesIO(), "w") as memory:
-        group.copy(group, memory, "copy")
-        for kind, paths in cudnn_cells:
-            arrays = [guards.read_dataset(group[path]) for path in paths]
-            for path, array in zip(paths, without_cudnn_layout(kind, arrays), strict=True):
-                del memory["copy"][path]
-                memory["copy"][path] = array
-        return stock(memory["copy"], model, *args, **kwargs)
+    contents = keras2.contents_of(group.file if group.name == "/model_weights" else group, [])
+    with ExitStack() as resources:
+        if cudnn_arrays := dict(_cudnn_arrays(contents)):
+            memory = resources.enter_context(guards.open_hdf5(io.BytesIO(), "w"))
+            group.copy(group, memory, "copy")
+            group = memory["copy"]
+            for path, array in cudnn_arrays.items():
+                del group[path]
+                group[path] = array
+        with _adjusted(model, hdf5_source.of_keras2_contents(contents)):
+            return stock(group, model, *args, **kwargs)
 
 
 def _load_weights(
     stock: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    result = stock(model, filepath, *args, **kwargs)
-    _check_file(model, filepath)
-    return result
+    with ExitStack() as resources:
+        if source := _old_source(resources, model, filepath):
+            resources.enter_context(_adjusted(model, source))
+        return stock(model, filepath, *args, **kwargs)
 
 
 def _load_model(stock: Callable[..., Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
     model = stock(filepath, *args, **kwargs)
-    _check_file(model, filepath)
+    with ExitStack() as resources:
+        if source := _old_source(resources, model, filepath):
+            adjusting.adjust(model, source)
     return model
 
 
-def _check_file(model: Any, path: Any) -> None:
-    if not _cells(model):
-        return
-    with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile):  # a folder or an address
-        if str(path).endswith(".h5"):
-            with guards.open_hdf5(path) as file:
-                if "name" not in file["vars"].attrs and _has_hard_sigmoid(model):
-                    _warn([f"if Keras 2 wrote it, {_SLOPE}"])
-        elif str(path).endswith(".keras"):
-            with zipfile.ZipFile(path) as archive:
-                version = KerasVersion.parse(
-                    json.loads(archive.read("metadata.json"))["keras_version"]
-                )
-                if version.number < (3,):
-                    _warn_of_differences(model, version, archive.read("config.json").decode())
+@contextlib.contextmanager
+def _adjusted(model: Any, source: Source) -> Iterator[None]:
+    """Around Keras's loader. After a refusal the model has the weights that it had before."""
+    before = model.get_weights()
+    yield
+    try:
+        adjusting.adjust(model, source)
+    except ValueError:
+        model.set_weights(before)
+        raise
 
 
-_SLOPE = "its hard_sigmoid had the slope 0.2, and Keras 3's has 1/6"
-_CUDNN_GATES = "its cuDNN layers had sigmoid gates, and not all of this model's have"
+def _old_source(resources: ExitStack, model: Any, filepath: Any) -> Source | None:
+    """None where Keras 3 wrote the file, or it makes no difference which Keras did."""
+    if not _has_our_cells(model) or not (path := Path(str(filepath))).is_file():
+        return None
+    if path.name.endswith(".keras") and _is_keras2_archive(path):
+        contents = keras3.archive_contents(resources, path)
+    elif path.name.endswith(".h5") and adjusting.depends_on_the_release(model):
+        contents = keras3.weights_contents(resources, path)
+    else:
+        return None
+    is_old = contents.version.number < (3,) or not contents.version.is_certain
+    return hdf5_source.of_keras3_contents(contents) if is_old else None
 
 
-def _warn_of_differences(
-    model: Any, version: KerasVersion, config: str | None, cudnn_kinds: Sequence[str] = ()
-) -> None:
-    layers, reasons = all_layers(model), []
-    gated = [cell for cell in _cells(model) if hasattr(cell, "recurrent_activation")]
-    # A cuDNN layer has fixed equations, so the defaults of its release concern only the others.
-    for kind in cudnn_kinds:
-        alike = [cell for cell in gated if hasattr(cell, "reset_after") == (kind == "gru")]
-        if matching := list(filter(_has_cudnn_equations, alike)):
-            gated.remove(matching[0])
-        elif alike and _CUDNN_GATES not in reasons:
-            reasons.append(_CUDNN_GATES)
-    if '"hard_sigmoid"' in config if config else _has_hard_sigmoid(model):
-        reasons.append(_SLOPE)
-    elif not config and any(
-        version.default_gate(_reset_after(cell)) != "sigmoid" for cell in gated
-    ):
-        reasons.append("its Keras had gates of hard_sigmoid, with the slope 0.2, by default")
-    if config and '"reset_after"' not in config and any(map(_reset_after, gated)):
-        reasons.append("its GRU layers had reset_after=False")
-    has_masks = any(
-        isinstance(one, keras.layers.Masking) or getattr(one, "mask_zero", False) for one in layers
-    )
-    if has_masks and (names := [one.name for one in layers if type(one).__name__ in WITH_MASKS]):
-        reasons.append(f"Keras 3 treats masks otherwise in {', '.join(map(repr, names))}")
-    if reasons:
-        _warn(reasons)
+def _is_keras2_archive(path: Path) -> bool:
+    """Keras itself reports a file that it cannot open, and needs no metadata."""
+    with contextlib.suppress(KeyError, ValueError, zipfile.BadZipFile):
+        with zipfile.ZipFile(path) as archive, archive.open("metadata.json") as file:
+            metadata = json.loads(file.read(_MAX_METADATA_BYTES))
+        return KerasVersion.parse(metadata["keras_version"]).number < (3,)
+    return False
 
 
-def _warn(reasons: list[str]) -> None:
-    warnings.warn(
-        "This model may not give the numbers that it gave when the file was saved: "
-        f"{'; '.join(reasons)}. Open a whole model with keras_rnn.load_model, or fill this one "
-        "with keras_rnn.weights.assign_model.",
-        stacklevel=2,
-    )
-
-
-def _cells(model: Any) -> list[CellBase]:
+def _has_our_cells(model: Any) -> bool:
     try:
         layers = all_layers(model) if isinstance(model, keras.Layer) else []
     except internals.UnsupportedRelease:  # without a warning, since the model may be all stock
-        return []
-    return [layer for layer in layers if isinstance(layer, CellBase)]
+        return False
+    return any(isinstance(layer, CellBase) for layer in layers)
 
 
-def _reset_after(cell: CellBase) -> bool | None:
-    return getattr(cell, "reset_after", None)
-
-
-def _has_cudnn_equations(cell: CellBase) -> bool:
-    is_sigmoid = cell.recurrent_activation is keras.activations.sigmoid
-    return is_sigmoid and _reset_after(cell) is not False
-
-
-def _has_hard_sigmoid(model: Any) -> bool:
-    roles = "activation", "recurrent_activation"
-    functions = (getattr(layer, role, None) for layer in all_layers(model) for role in roles)
-    return any(function is keras.activations.hard_sigmoid for function in functions)
-
-
-def _cudnn_cells(group: Any) -> list[tuple[str, list[str]]]:
-    """The kind of each, and the paths of its three arrays."""
-    found = []
-    for name in keras2.names_in(group, "layer_names"):
-        paths = [f"{name}/{path}" for path in keras2.names_in(group[name], "weight_names")]
-        for start in range(len(paths) - 2):
-            cell = SavedCell.of([group[path] for path in paths[start : start + 3]])
+def _cudnn_arrays(contents: keras2.Contents) -> Iterator[tuple[str, Any]]:
+    """Those of each cuDNN layer by their paths, in the layout of a GRU or an LSTM."""
+    for name, datasets in contents.groups.items():
+        paths = list(datasets)
+        for own in (paths[start : start + 3] for start in range(len(paths) - 2)):
+            cell = SavedCell.of([datasets[path] for path in own])
             if cell.kind and cell.is_cudnn:
-                found.append((cell.kind, paths[start : start + 3]))
-    return found
+                arrays = without_cudnn_layout(cell.kind, cell.read())
+                yield from zip((f"{name}/{path}" for path in own), arrays, strict=True)

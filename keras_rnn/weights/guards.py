@@ -2,14 +2,17 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from keras_rnn.extras import require
+from keras_rnn.files import raise_if_of_the_machine
 from keras_rnn.weights.core import Array, from_storage
 
 MAX_ARRAY_BYTES = 2**31  # an LSTM of 8,192 units needs half of it for its recurrent matrix
+_MAX_EXPANSION = 1000  # of a dataset, beyond which it is refused even where nothing reads it
 _ELSEWHERE = "which Keras never writes and is not followed. Save the model again, in one file."
 
 Dataset = Any  # of h5py
@@ -27,9 +30,11 @@ def check_size(what: str, shape: Iterable[int], item_bytes: int) -> None:
 
 def beside(model: Path, reference: str) -> Path:
     """The file that `model` refers to, provided that it is in the model's folder."""
-    target = (model.parent / reference).resolve()
+    path, folder, origin = model.parent / reference, model.parent.resolve(), model.resolve().parent
+    target = Path(os.path.realpath(path))
     # Download caches link each file of a model into one other folder.
-    if not any(map(target.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+    is_cached = target.parent == origin and path.parent.resolve().is_relative_to(folder)
+    if not (target.is_relative_to(folder) or is_cached or target == origin / reference):
         raise ValueError(
             f"It refers to {reference!r}, which is outside the model's folder and is not followed. "
             "Save the model again, with all its files in one folder."
@@ -37,6 +42,16 @@ def beside(model: Path, reference: str) -> Path:
     if not target.is_file():
         raise ValueError(f"It refers to {reference!r}, which is missing. Put that file beside it.")
     return target
+
+
+def files_under(model: Path, folder: str) -> dict[str, Path]:
+    """Those in a folder beside `model`, by their paths from there. No link may lead outside."""
+    found = {}
+    for path in sorted((model.parent / folder).rglob("*")):  # which enters no link to a folder
+        if path.is_symlink() or not path.is_dir():
+            reference = path.relative_to(model.parent).as_posix()
+            found[reference] = beside(model, reference)
+    return found
 
 
 def shards(index: Path) -> list[Path]:
@@ -50,22 +65,40 @@ def open_hdf5(path_or_file: Any, mode: str = "r") -> Any:
     return require("h5py", "An HDF5 file").File(path_or_file, mode)
 
 
-def hdf5_members(file: Any) -> dict[str, Any]:
-    """Every group and dataset by its path. Look them up here, since HDF5 would follow links."""
+def hdf5_members(file: Any, damaged: list[str] | None = None) -> dict[str, Any]:
+    """Every group and dataset by its path. Look them up here, since HDF5 would follow links.
+
+    If `damaged` is given, it gets the paths of an optimizer's state that cannot be opened.
+    """
     import h5py
 
-    found, groups, seen = {}, [("", file)], {file.id}
-    while groups:
-        prefix, group = groups.pop()
-        for key in group:
-            if not isinstance(group.get(key, getlink=True), h5py.HardLink):
-                raise ValueError(f"{prefix}{key} is a link, {_ELSEWHERE}")
-            path = prefix + key.replace("\\", "/")  # Keras 2 on Windows joined paths that way
+    found, seen = {}, {file.id}
+    waiting = [("", file, key) for key in list(file)[::-1]]
+    while waiting:
+        prefix, group, key = waiting.pop()
+        path = prefix + key.replace("\\", "/")  # Keras 2 on Windows joined paths that way
+        try:
+            if not isinstance(link := group.get(key, getlink=True), h5py.HardLink):
+                raise ValueError(f"{path} is a link ({type(link).__name__}), {_ELSEWHERE}")
             member = found[path] = group[key]
-            if not is_dataset(member) and member.id not in seen:
+            if is_dataset(member):
+                _check_dataset(member)
+            elif member.id not in seen:
                 seen.add(member.id)
-                groups.append((f"{path}/", member))
+                waiting += [(f"{path}/", member, inner) for inner in list(member)[::-1]]
+        except (KeyError, OSError, RuntimeError) as error:
+            raise_if_of_the_machine(error)
+            if damaged is None or path.partition("/")[0] not in ("optimizer", "optimizer_weights"):
+                raise
+            damaged.append(path)
     return found
+
+
+def _check_dataset(dataset: Dataset) -> None:
+    if dataset.external or dataset.is_virtual:
+        raise ValueError(f"{dataset.name} is stored in another file, {_ELSEWHERE}")
+    if dataset.nbytes > _MAX_EXPANSION * dataset.id.get_storage_size():
+        check_size(dataset.name, dataset.shape, dataset.dtype.itemsize)
 
 
 def is_dataset(member: Any) -> bool:
@@ -73,8 +106,7 @@ def is_dataset(member: Any) -> bool:
 
 
 def read_dataset(dataset: Dataset) -> Array:
-    if dataset.external or dataset.is_virtual:
-        raise ValueError(f"{dataset.name} is stored in another file, {_ELSEWHERE}")
+    """One from `hdf5_members`."""
     check_size(dataset.name, dataset.shape, dataset.dtype.itemsize)
     return from_storage(dataset[()])
 

@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class Contents(NamedTuple):
     entries: dict[str, Entry]  # by layer; none in a file of weights alone
     version: KerasVersion
     backend: str | None
-    datasets: list[Dataset]  # the optimizer's too
+    members: dict[str, Any]  # every group and dataset by its path, the optimizer's too
 
 
 class Keras1Weight(NamedTuple):
@@ -39,6 +39,7 @@ class Keras1Weight(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Array]
     in_cell: str | None = None  # for a cell's, its path as Keras 2 would have it
+    pieces: Sequence[str] = ()  # the paths of the gates' arrays, in the order they are joined in
 
 
 class _FoundCell(NamedTuple):
@@ -53,8 +54,12 @@ def is_keras2(path: Path) -> bool:
 
 
 def open_contents(resources: ExitStack, path: Path) -> Contents:
-    file = resources.enter_context(guards.open_hdf5(path))
-    members = guards.hdf5_members(file)
+    return contents_of(resources.enter_context(guards.open_hdf5(path)))
+
+
+def contents_of(file: Any, damaged: list[str] | None = None) -> Contents:
+    """`damaged` is for `guards.hdf5_members`."""
+    members = guards.hdf5_members(file, damaged)
     prefix = "model_weights/" * ("model_weights" in members)
     root = members.get("model_weights", file)
     told = {**_told(file), **_told(root)}
@@ -64,18 +69,22 @@ def open_contents(resources: ExitStack, path: Path) -> Contents:
         # HDF5 sorts its members by name, so only `weight_names` has their order.
         paths = names_in(members[prefix + group], "weight_names")
         groups[group] = {path: members[f"{prefix}{group}/{path}"] for path in paths}
+    # Keras 1 did not record its backend, but only TensorFlow ends the names of variables so.
+    is_of_tensorflow = any(path.endswith(":0") for paths in groups.values() for path in paths)
     return Contents(
         groups,
         {layer_name(entry): entry for entry in keras_config.sublayers(model)} if model else {},
         KerasVersion.parse(told.get("keras_version", "1")),
-        told.get("backend"),
-        list(filter(guards.is_dataset, members.values())),
+        told.get("backend", "tensorflow" if is_of_tensorflow else None),
+        members,
     )
 
 
 def open_layers(resources: ExitStack, path: Path) -> Catalog:
     contents = open_contents(resources, path)
-    unread = {dataset.name: TRAINING_STATE for dataset in contents.datasets}
+    unread = {
+        one.name: TRAINING_STATE for one in contents.members.values() if guards.is_dataset(one)
+    }
     layers: list[SavedLayer] = []
     for group, datasets in contents.groups.items():
         unread |= {dataset.name: _label(group, path) for path, dataset in datasets.items()}
@@ -92,7 +101,10 @@ def keras1_weights(datasets: dict[str, Dataset]) -> Iterator[Keras1Weight]:
         elif (index := found.paths.index(path)) < len(CELL_ROLES):
             read = functools.partial(lambda cell, n: cell.read()[n], found.cell, index)
             in_cell = "/".join(["", *found.scope, CELL_ROLES[index]])
-            yield Keras1Weight(path, found.cell.shapes[index], read, in_cell)
+            pieces = [
+                found.paths[3 * gate + index] for gate in _KERAS1_GATES.get(len(found.paths), [0])
+            ]
+            yield Keras1Weight(path, found.cell.shapes[index], read, in_cell, pieces)
 
 
 def from_theano(kernel: Array) -> Array:

@@ -78,12 +78,21 @@ def write_weights(w: RNNWeights, path: Path) -> None:
 
 
 def _contents(resources: ExitStack, shards: Any, config: bytes, metadata: bytes) -> Contents:
-    variables, names = _variables([resources.enter_context(guards.open_hdf5(s)) for s in shards])
-    # Keras 2.13 to 2.15 wrote the same weight files as early Keras 3, without the layers' names.
-    version = KerasVersion((3,), is_certain=bool(names))
+    files = [resources.enter_context(guards.open_hdf5(shard)) for shard in shards]
+    variables, names = _variables(files)
+    version = KerasVersion((3,)) if names else _version_without_names(files[0], variables)
     if recorded := json.loads(metadata).get("keras_version"):
         version = KerasVersion.parse(recorded)
     return Contents(variables, names, _entries(json.loads(config), names), version)
+
+
+def _version_without_names(file: Any, variables: dict[str, list[Dataset]]) -> KerasVersion:
+    """Keras 2.13 and later wrote nearly the same weight files as Keras 3 did up to 3.5."""
+    if {"_layer_checkpoint_dependencies", "metrics"} & set(file):
+        return KerasVersion((2, 13), in_tensorflow=True)
+    # Only Keras 3 lists the learning rate, after the count of steps.
+    has_rate = [dataset.shape for dataset in variables.get("optimizer", [])[:2]] == [(), ()]
+    return KerasVersion((3,), is_certain=has_rate)
 
 
 def _find_layers(contents: Contents) -> Catalog:

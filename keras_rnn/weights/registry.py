@@ -29,6 +29,7 @@ _TORCH_LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # Protobuf has no signature, but a model begins with ir_version and another of its fields.
 _ONNX = re.compile(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]")
 _PT2_MEMBER = r"([^/]+/)?(archive_format|serialized_exported_program\.json)"
+_ARCHITECTURE = rb'\s*"?\{\s*\\?"(class_name|module|keras_version|backend|config)\\?"'
 _USE_THE_ORIGINAL = "Use the model, SavedModel or checkpoint that it was made from."
 _MISTAKES = {
     rb"(?s).{4}TFL3": (
@@ -45,9 +46,9 @@ _MISTAKES = {
         "the model's `variables` folder beside it."
     ),
     rb"\x89KRNN": "It is a frozen model. Open it with keras_rnn.load_frozen.",
-    rb'\s*\{\s*"(class_name|module|keras_version|backend)"': (
-        "It is an architecture from Keras's `to_json`, without weights. For load_model, copy its "
-        "text into the attribute `model_config` of the .h5 file that has the weights."
+    _ARCHITECTURE: (
+        "It is an architecture from Keras's `to_json`, without weights. Give load_model the file "
+        "that has them as `weights` (keras-rnn upgrade --weights), or convert that file."
     ),
     tf_paths.LFS_POINTER: "It is a Git LFS pointer, not the weights. Run `git lfs pull`.",
     rb"(?i)\s*<(!doctype )?html": "It is a web page, not the weights. Download the raw file.",
@@ -151,6 +152,11 @@ def detect(path: Path, hints: Hints) -> tuple[WeightFormat, Path]:
     return _of_file(path, hints), path
 
 
+def is_architecture(path: Path) -> bool:
+    """Whether the file holds the text of Keras's `to_json`."""
+    return re.match(_ARCHITECTURE, _head(path)) is not None
+
+
 def _of_file(path: Path, hints: Hints) -> WeightFormat:
     head = _head(path)
     if not head:
@@ -182,7 +188,8 @@ def _of_file(path: Path, hints: Hints) -> WeightFormat:
         return RAW
     raise ValueError(
         "It is not a Keras, PyTorch, safetensors, ONNX, TensorFlow or numpy file. If it is a raw "
-        "cuDNN buffer, give cell, input_size and hidden_size (--cell, --input-size, --hidden-size)."
+        "cuDNN buffer, give cell, input_size and hidden_size to `weights.load` (--cell, "
+        "--input-size and --hidden-size to `convert`)."
     )
 
 

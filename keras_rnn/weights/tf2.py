@@ -81,6 +81,11 @@ class ObjectGraph(Checkpoint):
         """Only an optimizer does."""
         return bool(self._nodes[node].slot_variables)
 
+    def slots(self, node: int) -> list[tuple[int, str, int]]:
+        """(weight, name, variable) for each moment of an optimizer from before Keras 2.11."""
+        listed = self._nodes[node].slot_variables
+        return [(s.original_variable_node_id, s.slot_name, s.slot_variable_node_id) for s in listed]
+
 
 def keras_metadata(folder: Path) -> dict[int, dict[str, Any]]:
     """For a SavedModel, what Keras 2 recorded of each of its objects, such as class and config."""

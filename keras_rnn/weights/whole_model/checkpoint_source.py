@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_rnn.weights import tf_paths
-from keras_rnn.weights.keras_config import layer_name
+from keras_rnn.weights.keras_config import layer_name, sublayers
 from keras_rnn.weights.tf2 import ROOT, ObjectGraph, keras_metadata
 from keras_rnn.weights.tf_layers import VARIABLE_LISTS, Objects
 from keras_rnn.weights.whole_model.keras_parts import (
@@ -118,7 +118,8 @@ def _of_objects(graph: ObjectGraph, metadata: dict[int, dict[str, Any]]) -> Sour
         layers[way[-1 - len(list(inside))]].append(part)
     for node, own in layers.items():
         describe(own, objects.entry(node))
-    return Source(told_apart(parts), objects.version())
+    entries = sublayers(root) if (root := objects.entry(ROOT)) else []
+    return Source(told_apart(parts), objects.version(), entries=entries)
 
 
 def _is_in_a_layer(objects: Objects, node: int) -> bool:

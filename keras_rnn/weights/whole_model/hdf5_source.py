@@ -35,7 +35,10 @@ _KERAS1_ROLE = re.compile(r"(.*)_(W|b|gamma|beta|running_mean|running_std|alphas
 
 
 def of_keras2_file(resources: ExitStack, path: Path) -> Source:
-    contents = keras2.open_contents(resources, path)
+    return of_keras2_contents(keras2.open_contents(resources, path))
+
+
+def of_keras2_contents(contents: keras2.Contents) -> Source:
     # In a subclassed model, the weights' names begin with the model's.
     is_subclassed = not contents.entries and any(
         group in path.split("/")[1:-1] and not path.startswith((group, "sequential"))
@@ -51,13 +54,14 @@ def of_keras2_file(resources: ExitStack, path: Path) -> Source:
         weights = weights or {path: _weight(dataset) for path, dataset in datasets.items()}
         steps = () if group == keras2.OWN_WEIGHTS else (step,)
         parts += by_scope(steps, weights.items(), entry)
-    return Source(told_apart(parts), contents.version, contents.backend)
+    entries = list(contents.entries.values())
+    return Source(told_apart(parts), contents.version, contents.backend, entries)
 
 
 def _as_in_keras2(datasets: dict[str, Dataset]) -> dict[str, Weight]:
     """Keras 1's weights, under paths that end in their roles."""
     weights = {}
-    for path, shape, read, in_cell in keras2.keras1_weights(datasets):
+    for path, shape, read, in_cell, _ in keras2.keras1_weights(datasets):
         if match := _KERAS1_ROLE.fullmatch(path.removesuffix(":0")):
             path = f"{match[1] or ''}/{match[2] or match[4]}"
         weights[in_cell or path] = Weight(shape, read)
@@ -123,7 +127,10 @@ def of_keras3_contents(contents: keras3.Contents) -> Source:
         cells[layer].append(part)
     for path, own in cells.items():
         describe(own, contents.entries.get(path))
-    return Source(told_apart(parts), contents.version)
+    entries = [
+        one for path, one in contents.entries.items() if path.count("/") == 1 and _is_listed(path)
+    ]
+    return Source(told_apart(parts), contents.version, entries=entries)
 
 
 def _is_listed(path: str) -> bool:

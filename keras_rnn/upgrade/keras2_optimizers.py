@@ -1,0 +1,200 @@
+"""Optimizers that take the steps which Keras 2 took. Saved models name these, so never rename one.
+
+A model gets one only where Keras 3's own would take other steps.
+"""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_rnn.ops import internals
+from keras_rnn.ops.recurrence import Tensor
+
+# How Keras 3 holds a weight otherwise than Keras 2 did. Each key may be missing.
+#   "scales": what each gate's columns have been multiplied by.
+#   "copies": how many equal weights it is the sum of.
+#   "is_lazy": whether a row that the batch does not use stays as it is.
+Conversion = dict[str, Any]
+
+# The state that each has for a weight, in its order. Keras 2.11 and later interleave each group.
+SLOTS = {
+    "Adadelta": [("accumulated_grad", "accumulated_delta_var")],
+    "Adafactor": [],
+    "Adagrad": [("accumulator",)],
+    "Adam": [("momentum", "velocity"), ("velocity_hat",)],
+    "AdamW": [("momentum", "velocity"), ("velocity_hat",)],
+    "Adamax": [("momentum", "norm")],
+    "Ftrl": [("accumulator", "linear")],
+    "Lion": [("momentum",)],
+    "Nadam": [("momentum", "velocity")],
+    "RMSprop": [("velocity",), ("momentum",), ("average_gradient",)],
+    "SGD": [("momentum",)],
+}
+_FEATURE = "the training steps of Keras 2"
+
+
+def slots(optimizer: keras.Optimizer, name: str) -> list[keras.Variable]:
+    """One for each weight, or none if its settings need none."""
+    return [one for one in optimizer.variables if one.name.endswith(f"_{name}")]
+
+
+def column_scales(conversion: Conversion, columns: int) -> np.ndarray:
+    scales = conversion.get("scales", [1.0])
+    return np.repeat(scales, columns // len(scales))
+
+
+def nadam_momentum(beta_1: float, decay: float, step: Any) -> Any:
+    return beta_1 * (1 - 0.5 * 0.96 ** (decay * step))
+
+
+class _Keras2Steps(keras.optimizers.Optimizer):
+    """Steps each weight as Keras 2 held it, so that its state too stays as that had it.
+
+    Args:
+        conversions: One for each weight, in the order in which `build` gets them.
+        is_legacy: Whether to use the formulas from before Keras 2.11.
+    """
+
+    def __init__(
+        self, conversions: list[Conversion] | None = None, is_legacy: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.conversions, self.is_legacy = list(conversions or []), is_legacy
+
+    def get_config(self) -> dict[str, Any]:
+        conversions = list(map(dict, self.conversions))
+        return super().get_config() | {"conversions": conversions, "is_legacy": self.is_legacy}
+
+    def build(self, variables: list[keras.Variable]) -> None:
+        if not self.built and len(variables) != len(self.conversions):  # they are other weights
+            self.conversions = [{} for _ in variables]
+        super().build(variables)
+
+    def apply(self, grads: list[Any], trainable_variables: Any = None) -> Any:
+        """The gradients are converted here, before they are clipped."""
+        conversions = self.conversions
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+            if not self.built:
+                self.build(trainable_variables)
+            conversions = [self.conversions[self._index(one)] for one in trainable_variables]
+        grads = [
+            one * ops.cast(column_scales(own, one.shape[-1]), one.dtype)
+            if one is not None and "scales" in own
+            else one
+            for one, own in zip(grads, conversions, strict=True)
+        ]
+        return super().apply(grads, trainable_variables)
+
+    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+        own = self.conversions[self._index(variable)]
+        if own.get("is_lazy"):
+            gradient = _dense(gradient, variable)
+            is_used = ops.any(ops.not_equal(gradient, 0), axis=-1, keepdims=True)
+            kept = [(one, ops.copy(one)) for one in self._lazy_state(variable)]
+            self._step(gradient, variable, learning_rate)
+            for one, before in kept:
+                self.assign(one, ops.where(is_used, one, before))
+        elif own:
+            factor = column_scales(own, variable.shape[-1]) * own.get("copies", 1)
+            factor = ops.cast(factor, variable.dtype)
+            self.assign(variable, ops.divide(variable, factor))
+            self._step(gradient, variable, learning_rate)
+            self.assign(variable, ops.multiply(variable, factor))
+        else:
+            self._step(gradient, variable, learning_rate)
+
+    def _step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+        if self.is_legacy:
+            gradient, rate = _dense(gradient, variable), ops.cast(learning_rate, variable.dtype)
+            self.assign_sub(variable, rate * self._legacy_direction(gradient, variable))
+        else:
+            super().update_step(gradient, variable, learning_rate)
+
+    def _legacy_direction(self, gradient: Tensor, variable: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _lazy_state(self, variable: Any) -> list[Any]:
+        names = (name for group in SLOTS[type(self).__name__] for name in group)
+        return [variable, *(self._slot(variable, name) for name in names if slots(self, name))]
+
+    def _index(self, variable: Any) -> int:
+        return internals.private(self, "_get_variable_index", _FEATURE)(variable)
+
+    def _slot(self, variable: Any, name: str) -> keras.Variable:
+        return slots(self, name)[self._index(variable)]
+
+    def _averaged(self, variable: Any, name: str, value: Tensor, decay: float) -> Tensor:
+        slot = self._slot(variable, name)
+        self.assign(slot, average := decay * slot + (1 - decay) * value)
+        return average
+
+
+def _dense(gradient: Tensor, variable: Any) -> Tensor:
+    """On TensorFlow, an embedding's gradient has only the rows that were used."""
+    return ops.add(ops.zeros_like(variable), ops.cast(gradient, variable.dtype))
+
+
+class RMSprop(_Keras2Steps, keras.optimizers.RMSprop):
+    def _legacy_direction(self, gradient: Tensor, variable: Any) -> Tensor:
+        """Without momentum, epsilon stood outside the root."""
+        square = self._averaged(variable, "velocity", gradient * gradient, self.rho)
+        if self.centered:
+            square -= self._averaged(variable, "average_gradient", gradient, self.rho) ** 2
+        return gradient / (ops.sqrt(square) + self.epsilon)
+
+
+class Adagrad(_Keras2Steps, keras.optimizers.Adagrad):
+    def _legacy_direction(self, gradient: Tensor, variable: Any) -> Tensor:
+        """Epsilon stood outside the root."""
+        self.assign_add(total := self._slot(variable, "accumulator"), gradient * gradient)
+        return gradient / (ops.sqrt(total) + self.epsilon)
+
+
+class Nadam(_Keras2Steps, keras.optimizers.Nadam):
+    def __init__(self, schedule_decay: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.schedule_decay = schedule_decay
+        # That of the momenta of all steps so far.
+        self.product = self.add_variable(
+            (), "ones", name="product", aggregation="only_first_replica"
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"schedule_decay": self.schedule_decay}
+
+    def apply(self, grads: list[Any], trainable_variables: Any = None) -> Any:
+        result = super().apply(grads, trainable_variables)
+        self.product.assign(self.product * self._momentum(0, self.product.dtype))
+        return result
+
+    def _legacy_direction(self, gradient: Tensor, variable: Any) -> Tensor:
+        """The momentum grew more slowly."""
+        now, following = (self._momentum(ahead, variable.dtype) for ahead in (1, 2))
+        product = ops.cast(self.product, variable.dtype) * now
+        mean = self._averaged(variable, "momentum", gradient, self.beta_1)
+        square = self._averaged(variable, "velocity", gradient * gradient, self.beta_2)
+        square /= 1 - self.beta_2 ** ops.cast(self.iterations + 1, variable.dtype)
+        mean = (1 - now) * gradient / (1 - product) + following * mean / (1 - product * following)
+        return mean / (ops.sqrt(square) + self.epsilon)
+
+    def _momentum(self, ahead: int, dtype: Any) -> Tensor:
+        step = ops.cast(self.iterations + ahead, dtype)
+        return nadam_momentum(self.beta_1, self.schedule_decay, step)
+
+    def _lazy_state(self, variable: Any) -> list[Any]:
+        return [variable]
+
+
+def _registered(name: str) -> Any:
+    """It keeps the name of the stock class."""
+    own = {cls.__name__: cls for cls in (Adagrad, Nadam, RMSprop)}.get(name)
+    bases = _Keras2Steps, getattr(keras.optimizers, name)
+    cls = own or type(name, bases, {"__module__": __name__})
+    return keras.saving.register_keras_serializable("keras_rnn", f"Keras2{name}")(cls)
+
+
+CLASSES = {getattr(keras.optimizers, name): _registered(name) for name in SLOTS}
+globals().update({cls.__name__: cls for cls in CLASSES.values()})  # where pickle looks for them
