@@ -17,6 +17,8 @@ XLA_GLUE = Path(__file__).with_name("libkeras_rnn_xla.so")
 
 _API_VERSION = 4  # of csrc/keras_rnn.h
 
+_openmp_cores: Any = None  # the function that counts them, if the kernel runs on OpenMP's threads
+
 
 @dataclass(frozen=True)
 class Library:
@@ -61,8 +63,11 @@ def frozen_module() -> Any:
 
 def use_openmp_of(module_file: str) -> None:
     """Has the kernel run on the OpenMP threads of a compiled module, if that links to any."""
+    global _openmp_cores
     if functions := load().functions:
-        functions.keras_rnn_use_openmp(getattr(ctypes.CDLL(module_file), "GOMP_parallel", None))
+        module = ctypes.CDLL(module_file)
+        functions.keras_rnn_use_openmp(getattr(module, "GOMP_parallel", None))
+        _openmp_cores = getattr(module, "omp_get_num_procs", None)
 
 
 def instruction_set() -> str:
@@ -78,8 +83,12 @@ def instruction_set() -> str:
 
 def threads(wanted: int = 0) -> int:
     """As many as are wanted (0 for all), but no more than this process can run at once."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    if _openmp_cores:  # OMP_PROC_BIND and its like tie the calling thread to one of them
+        cores = _openmp_cores()
+    elif hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
     return min(limit for limit in (wanted, cores, cpu_quota()) if limit > 0)
 
 

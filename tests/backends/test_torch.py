@@ -165,6 +165,33 @@ def test_the_kernel_takes_pytorchs_number_of_threads(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(library.threads() < 2, reason="needs two cores")
+def test_threads_that_openmp_has_bound_to_cores_all_count():
+    program = """
+        import torch, keras_rnn
+        torch.set_num_threads(2)
+        print(keras_rnn.explain(keras_rnn.GRU(1)))
+    """
+    assert "threads: 2" in run_python(program, OMP_PLACES="threads", OMP_PROC_BIND="spread")
+
+
+@pytest.mark.parametrize("offset", [1, 4])
+def test_saved_tensors_may_come_back_at_another_address(offset, passes):
+    def moved(tensor):
+        memory = tensor.new_empty(tensor.numel() + offset)
+        return memory[offset:].view(tensor.shape).copy_(tensor)
+
+    gradients = []
+    for layer in twins(lambda m: m.LSTM(4), X.shape):
+        x = torch.tensor(X, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, moved):
+            y = layer(x)
+        gradients.append(torch.autograd.grad(y.sum(), x))
+    assert_close(*gradients)
+    assert "backward" in passes
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(library.threads() < 2, reason="needs two cores")
 def test_the_kernel_runs_on_pytorchs_threads_but_not_after_a_fork():
     program = """
         import os, signal, keras, numpy as np, torch, keras_rnn
