@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import keras
 from keras import ops
 
+from keras_rnn.layers.walk import all_layers, cells_of
 from keras_rnn.ops import backends
 from keras_rnn.ops.recurrence import Cell, Form, Tensor, as_dtype
 
@@ -135,7 +136,16 @@ class CellBase(keras.Layer):
 
 
 def has_dropout(cell: Any) -> bool:
-    return cell.dropout > 0 or cell.recurrent_dropout > 0
+    return bool(getattr(cell, "dropout", 1) or getattr(cell, "recurrent_dropout", 1))
+
+
+def cells_with_dropout(layer: keras.layers.RNN) -> list[Any]:
+    """Returns the cells that keep dropout masks for a sequence, also inside a custom cell."""
+    cells = cells_of(layer)
+    if all(map(has_own_equations, cells)):
+        return [cell for cell in cells if has_dropout(cell)]
+    inside = [x for c in cells for x in (all_layers(c) if isinstance(c, keras.Layer) else [c])]
+    return [cell for cell in inside if hasattr(cell, "reset_dropout_mask") and has_dropout(cell)]
 
 
 def has_own_equations(cell: Any) -> bool:

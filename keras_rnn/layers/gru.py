@@ -7,11 +7,13 @@ import keras
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.stock_docs import with_stock_arguments
+from keras_rnn.ops.internals import unconverted
 from keras_rnn.ops.recurrence import Cell, States, Tensor, equations, split_gates
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
 @with_stock_arguments
+@unconverted
 class GRUCell(CellBase, keras.layers.GRUCell):
     """One time step of a GRU: `keras.layers.GRUCell`, with its arguments and weights.
 
@@ -73,6 +75,7 @@ class GRUCell(CellBase, keras.layers.GRUCell):
 
 @keras.saving.register_keras_serializable("keras_rnn")
 @with_stock_arguments
+@unconverted
 class GRU(keras.layers.GRU, RNN):
     """`keras.layers.GRU`, several times faster on a CPU, with the same arguments and weights.
 

@@ -7,11 +7,13 @@ import keras
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.stock_docs import with_stock_arguments
+from keras_rnn.ops.internals import unconverted
 from keras_rnn.ops.recurrence import Cell, States, Tensor, equations, split_gates
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
 @with_stock_arguments
+@unconverted
 class LSTMCell(CellBase, keras.layers.LSTMCell):
     """One time step of an LSTM: `keras.layers.LSTMCell`, with its arguments and weights.
 
@@ -63,6 +65,7 @@ class LSTMCell(CellBase, keras.layers.LSTMCell):
 
 @keras.saving.register_keras_serializable("keras_rnn")
 @with_stock_arguments
+@unconverted
 class LSTM(keras.layers.LSTM, RNN):
     """`keras.layers.LSTM`, several times faster on a CPU, with the same arguments and weights.
 

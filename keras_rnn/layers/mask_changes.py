@@ -1,6 +1,8 @@
-"""Finds where our handling of masks changes a stock model's results, and says so."""
+"""Finds where our handling of masks gives other results than stock Keras's."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -8,6 +10,7 @@ from keras import ops, tree
 
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change
+from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers
 from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
@@ -15,50 +18,97 @@ from keras_rnn.quiet import without_warning
 Changes = dict[keras.Layer, Change]
 
 
-def warn_of_changes(model: keras.Layer, dropped: dict[keras.Layer, bool]) -> None:
-    """`dropped` has the layers that were not ours, and whether each dropped its mask.
+def obey_masks(layer: keras.Layer) -> None:
+    """Does to one layer what `fix_masks=True` does."""
+    if isinstance(layer, MaskKeeper):
+        layer.fix_masks = layer.supports_masking = True
+    elif isinstance(layer, LOOPING_LAYERS):
+        mask_guard.adopt(layer)
 
-    A trace of the model shows which of them get a mask. One that gets none there, or all of them if
-    the model cannot be traced yet, warns at its first call with a mask instead.
+
+def tell_of_padding(model: keras.Layer, stock_layers: list[keras.Layer]) -> None:
+    """Says once if `fix_masks=True` would keep padding out of the model's results.
+
+    A trace of the model shows which of the layers get a mask. One that gets none there, or all of
+    them if the model cannot be traced yet, says it at its first call with a mask instead.
     """
-    candidates = [layer for layer in dropped if isinstance(layer, LOOPING_LAYERS)]
-    if not candidates:
+    dropped = {x: not x.supports_masking for x in stock_layers if isinstance(x, LOOPING_LAYERS)}
+    if not dropped:
         return
-    pairs = [layer for layer in candidates if isinstance(layer, keras.layers.Bidirectional)]
-    wrapped = {id(one) for pair in pairs for one in (pair.forward_layer, pair.backward_layer)}
-    kept = wrapped | {id(layer) for layer in candidates if not dropped[layer]}
-
-    def is_news(layer: keras.Layer, change: Change) -> bool:
-        return change is not Change.PASSES_ON or id(layer) not in kept
-
-    events, reaches_output = _trace(model)
-    is_read = reaches_output or any(change is Change.RECEIVES for _, change in events)
-    matters = {Change.OBEYS, Change.PADS, *([Change.PASSES_ON, Change.MAKES] if is_read else [])}
-    changes = {
-        layer: change
-        for layer, change in events
-        if layer in dropped and change in matters and is_news(layer, change)
-    }
+    with obeying_masks(list(dropped)):
+        changes, seen = find_changes(model, dropped) or ({}, set())
     if changes:
-        return _warn(changes, stacklevel=4)
+        return _tell(changes, stacklevel=4)
 
-    def warn_late(layer: keras.Layer, change: Change) -> None:
-        if change is not Change.RECEIVES and is_news(layer, change):
-            mask_guard.watchers.pop(layer, None)
-            _warn({layer: change}, stacklevel=1)
+    told: list[bool] = []
 
-    seen = {layer for layer, _ in events}
-    mask_guard.watchers.update({layer: warn_late for layer in candidates if layer not in seen})
+    def tell_late(layer: keras.Layer, change: Change) -> None:
+        mask_guard.watchers.pop(layer, None)
+        if not told:
+            told.append(True)
+            _tell({layer: change}, stacklevel=1)
+
+    unseen = [layer for layer in dropped if layer not in seen and isinstance(layer, MaskKeeper)]
+    mask_guard.watchers.update(dict.fromkeys(unseen, tell_late))
+
+
+@contextlib.contextmanager
+def obeying_masks(layers: list[keras.Layer]) -> Iterator[None]:
+    before = [
+        (x, x.supports_masking, getattr(x, "fix_masks", mask_guard.is_adopted(x))) for x in layers
+    ]
+    for layer in layers:
+        obey_masks(layer)
+    try:
+        yield
+    finally:
+        for layer, passed_on, obeyed in before:
+            layer.supports_masking = passed_on
+            if isinstance(layer, MaskKeeper):
+                layer.fix_masks = obeyed
+            elif not obeyed:
+                mask_guard.release(layer)
+
+
+def find_changes(
+    model: keras.Layer, dropped: dict[keras.Layer, bool], *, loss_reads_masks: bool = True
+) -> tuple[Changes, set[keras.Layer]] | None:
+    """Returns the layers whose way with masks changes the results, and all that met a mask.
+
+    `dropped` has the layers to look at, and whether each would drop its mask in stock Keras. The
+    result is None for a model that cannot be traced.
+    """
+    try:
+        events, reaches_output = _trace(model)
+    except Exception:  # users' code, on inputs whose dtypes are a guess
+        return None
+    pairs = [layer for layer in dropped if isinstance(layer, keras.layers.Bidirectional)]
+    wrapped = {one for pair in pairs for one in (pair.forward_layer, pair.backward_layer)}
+    is_received = any(change is Change.RECEIVES for _, change in events)
+    is_read = is_received or (reaches_output and loss_reads_masks)
+
+    def matters(layer: keras.Layer, change: Change) -> bool:
+        if change is Change.PASSES_ON:
+            return is_read and dropped[layer] and layer not in wrapped
+        return is_read if change is Change.MAKES else change is not Change.RECEIVES
+
+    changes = {layer: it for layer, it in events if layer in dropped and matters(layer, it)}
+    return changes, {layer for layer, _ in events}
+
+
+def in_words(changes: Changes) -> str:
+    return "; ".join(f"'{layer.name}' {change.value}" for layer, change in changes.items())
 
 
 def _trace(model: keras.Layer) -> tuple[list[tuple[keras.Layer, Change]], bool]:
-    """What a call without data reports, and whether its outputs have a mask for a loss to read."""
+    """What a call without data reports, and whether a mask of ours reaches the outputs."""
     events: list[tuple[keras.Layer, Change]] = []
-    output_masks: list[Any] = []
+    reached: list[bool] = []
 
     def call(inputs: Any) -> Any:
         outputs = model(**inputs) if is_by_name else model(inputs)
-        output_masks.extend(map(internals.get_keras_mask, tree.flatten(outputs)))
+        masks = map(internals.get_keras_mask, tree.flatten(outputs))
+        reached.extend(map(mask_guard.is_marked, masks))
         return ops.zeros(())
 
     layers = all_layers(model)
@@ -67,12 +117,10 @@ def _trace(model: keras.Layer) -> tuple[list[tuple[keras.Layer, Change]], bool]:
         with without_warning("Layer '"), without_warning("keras_rnn passed a padding mask on"):
             inputs, is_by_name = _inputs(model)
             _Probe(call).compute_output_spec(inputs)
-    except Exception:  # users' code, on inputs whose dtypes are a guess
-        return [], False
     finally:
         for layer in layers:
             del mask_guard.watchers[layer]
-    return events, any(mask is not None for mask in output_masks)
+    return events, any(reached)
 
 
 def _inputs(model: keras.Layer) -> tuple[Any, bool]:
@@ -98,11 +146,10 @@ class _Probe(keras.Layer):
         return self.function(inputs)
 
 
-def _warn(changes: Changes, stacklevel: int) -> None:
-    found = "; ".join(f"'{layer.name}' {change.value}" for layer, change in changes.items())
+def _tell(changes: Changes, stacklevel: int) -> None:
     warnings.warn(
-        "keras_rnn.accelerate changes this model's results on padded input, because unlike stock "
-        f"Keras, {found}. Pass fix_masks=False to keep the numbers that it was trained with, or "
-        "fix_masks=True to accept the change.",
+        "keras_rnn.accelerate keeps this model's numbers, which padding reaches, as in stock "
+        f"Keras. With fix_masks=True it would be kept out, since then {in_words(changes)}. Pass "
+        "that before training, or fix_masks=False to keep the numbers without this notice.",
         stacklevel=stacklevel,
     )

@@ -19,10 +19,10 @@ from typing import Any
 import keras
 from keras import layers, ops, tree
 
-from keras_rnn.layers.walk import all_layers, is_custom
+from keras_rnn.layers.walk import all_layers, has_stock, is_custom
 from keras_rnn.ops import internals
 from keras_rnn.ops.internals import get_keras_mask, set_keras_mask
-from keras_rnn.ops.recurrence import Tensor, known_sizes
+from keras_rnn.ops.recurrence import Tensor, known_sizes, zero_masked
 
 
 class Change(enum.Enum):
@@ -39,6 +39,7 @@ watchers: weakref.WeakKeyDictionary[keras.Layer, Callable[[keras.Layer, Change],
 watchers = weakref.WeakKeyDictionary()
 
 _marked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_origins: dict[int, str] = {}  # for a marked mask, the layer that stock Keras would drop it at
 _adopted: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
 _installing = threading.Lock()
 
@@ -50,19 +51,33 @@ _HEADS = layers.MultiHeadAttention, layers.GroupQueryAttention
 # These take one value of the mask for each vector along the last axis.
 _PER_VECTOR = *_MERGES, *_HEADS, layers.Attention, layers.BatchNormalization
 
+# Each of these is the mean, along the last axis, of a value for each element.
+_MEAN_ERRORS = [
+    getattr(keras.losses, name)
+    for name in (
+        *("mean_absolute_error", "mean_absolute_percentage_error", "mean_squared_error"),
+        *("mean_squared_logarithmic_error", "huber", "log_cosh", "poisson"),
+        *("binary_crossentropy", "binary_focal_crossentropy", "hinge", "squared_hinge"),
+    )
+]
+_NOTE = "keras_rnn gave this layer a padding mask"
+
 
 def report(layer: keras.Layer, change: Change) -> None:
     if watcher := watchers.get(layer):
         watcher(layer, change)
 
 
-def mark(mask: Tensor) -> Tensor:
+def mark(mask: Tensor, origin: str | None = None) -> Tensor:
     """The mask as a tensor of its own, since the one that came in may go to stock layers too."""
     _install()
     if not is_marked(mask):
         if not isinstance(mask, keras.KerasTensor):  # which has no values to get wrong
             mask = ops.logical_or(mask, mask)
         _marked[id(mask)] = mask
+        weakref.finalize(mask, _origins.pop, id(mask), None).atexit = False
+    if origin:
+        _origins[id(mask)] = origin
     return mask
 
 
@@ -71,6 +86,12 @@ def adopt(layer: keras.Layer) -> None:
     _install()
     layer.supports_masking = layer._marks_mask = True
     _adopted.add(layer)
+
+
+def release(layer: keras.Layer) -> None:
+    """Undoes the marking of `adopt`."""
+    vars(layer).pop("_marks_mask", None)
+    _adopted.discard(layer)
 
 
 def is_adopted(layer: keras.Layer) -> bool:
@@ -106,35 +127,34 @@ def _wrap(cls: type, name: str, guard: Callable[..., Any]) -> None:
             return guard(stock, self, *args, **kwargs)
         return stock(self, *args, **kwargs)
 
-    vars(guarded)["guard"] = guard
+    vars(guarded)["guard"] = internals.unconverted(guard)
     setattr(cls, name, guarded)
 
 
 def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     carriers = [x for x in tree.flatten((args, kwargs)) if is_marked(get_keras_mask(x))]
+    if (explicit := kwargs.get("mask")) is not None and not any(
+        mask is None or is_marked(mask) for mask in tree.flatten(explicit)
+    ):
+        carriers = [x for x in carriers if not args or x is not args[0]]  # its mask is overruled
     if not carriers and not is_adopted(layer):
         return stock(layer, *args, **kwargs)
 
     masks = [get_keras_mask(x) for x in carriers]
-
-    def call(given: list[Tensor | None]) -> Any:
-        # A Sequential model without an Input hands the mask over as an argument too.
-        swaps = {id(old): new for old, new in zip(masks, given, strict=True)}
-        arguments = {name: swaps.get(id(value), value) for name, value in kwargs.items()}
-        with replacing_masks(carriers, given):
-            return stock(layer, *args, **arguments)
-
-    given = [_readable(layer, x, mask) for x, mask in zip(carriers, masks, strict=True)]
+    origin = next(filter(None, map(_origins.get, map(id, masks))), None)
+    given = [readable(layer, x, mask) for x, mask in zip(carriers, masks, strict=True)]
+    is_given = any(mask is not None for mask in given)
+    # A Sequential model without an Input hands the mask over as an argument too.
+    swaps = {id(old): new for old, new in zip(masks, given, strict=True)}
+    arguments = {name: swaps.get(id(value), value) for name, value in kwargs.items()}
     try:
-        outputs = call(given)
+        with replacing_masks(carriers, given):
+            outputs = stock(layer, *args, **arguments)
     except Exception as error:
-        if all(mask is None for mask in given):
-            raise
-        # Stock Keras never gave the layer this mask, so its code for one may never have run.
-        given = [None] * len(masks)
-        outputs = call(given)
-        _warn_unused(f"Layer '{layer.name}' failed on it with a {type(error).__name__}")
-    if layer in watchers and any(mask is not None for mask in given) and _reads_masks(layer):
+        if is_given and (reads_masks(layer) or not has_stock(layer, "compute_mask")):
+            _note_the_mask(error, layer, origin)
+        raise
+    if is_given and layer in watchers and reads_masks(layer):
         report(layer, Change.RECEIVES)
 
     is_changed = carriers and args and args[0] is carriers[0] and given[0] is not masks[0]
@@ -145,11 +165,31 @@ def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: 
             continue
         if is_adopted(layer):
             report(layer, Change.PASSES_ON)
+            origin = layer.name
         source = next((x for x, old in zip(carriers, masks, strict=True) if old is mask), None)
         if source is not None and _may_reshape(layer):
             mask = _fitted(mask, y, source)
-        set_keras_mask(y, None if mask is None else mark(mask))
+        set_keras_mask(y, None if mask is None else mark(mask, _origins.get(id(mask), origin)))
     return outputs
+
+
+def _note_the_mask(error: Exception, layer: keras.Layer, origin: str | None) -> None:
+    """Stock Keras may never have given the layer a mask, so its code for one may never have run.
+
+    The note joins the message, since Keras keeps only that when it raises the error again.
+    """
+    if _NOTE in str(error):
+        return
+    source = f"layer '{origin}'" if origin else "an earlier layer"
+    note = (
+        f"{_NOTE}: {source} passed it on to '{layer.name}', where stock Keras may drop it. If the "
+        "mask causes this error, mend the layer's use of it, or build the model with stock layers "
+        "and call keras_rnn.accelerate(model), which keeps Keras's masks."
+    )
+    if isinstance(message := getattr(error, "_message", None), str):  # TensorFlow's errors
+        vars(error)["_message"] = f"{message}\n\n{note}"
+    else:
+        error.args = (f"{error.args[0] if error.args else ''}\n\n{note}", *error.args[1:])
 
 
 def _may_reshape(layer: keras.Layer) -> bool:
@@ -167,7 +207,7 @@ def _readers(layer: keras.Layer) -> list[keras.Layer]:
         return [layer.layer]
 
 
-def _reads_masks(layer: keras.Layer) -> bool:
+def reads_masks(layer: keras.Layer) -> bool:
     return any(
         isinstance(each, _MERGES)
         or any("mask" in p for p in inspect.signature(each.call).parameters)
@@ -176,9 +216,12 @@ def _reads_masks(layer: keras.Layer) -> bool:
     )
 
 
-def _readable(layer: keras.Layer, x: Tensor, mask: Tensor) -> Tensor | None:
-    """The mask of x as the layer can read it, or None where it would fail or misread it."""
-    is_symbolic = isinstance(mask, keras.KerasTensor)
+def readable(layer: keras.Layer, x: Tensor, mask: Tensor, *, in_graph: bool = False) -> Tensor:
+    """The mask of x as the layer can read it, or None where it would fail or misread it.
+
+    A symbolic mask is computed on only with `in_graph`, since the model would keep the operations.
+    """
+    is_symbolic = isinstance(mask, keras.KerasTensor) and not in_graph
     rank, spare_axes = len(mask.shape), len(x.shape) - len(mask.shape)
     own_rank = rank - isinstance(layer, layers.TimeDistributed)
     for each in _readers(layer):
@@ -208,22 +251,32 @@ def _call_loss(
     if not is_marked(mask):
         return stock(loss, y_true, y_pred, sample_weight)
 
+    function = getattr(loss, "fn", loss) if has_stock(loss, "call") else loss
+    has_steps_last = _has_steps_last(y_true, y_pred, mask)
+    by_step = has_steps_last and function in _MEAN_ERRORS
+    by_row = by_step and loss.reduction in (None, "none", "sum")
+    if by_step and not by_row and sample_weight is not None:
+        sample_weight = _spread(ops.convert_to_tensor(sample_weight), mask)
+
     def call(y_true: Any, converted: Any) -> Tensor:
         """Runs after Keras has looked for a mask on the predictions, and before it does on this."""
         set_keras_mask(y_pred, mask)
+        if by_step:
+            y_true, converted = _with_last_axis(y_true, mask), _with_last_axis(converted, mask)
         values = ops.convert_to_tensor(loss.call(y_true, converted))
         own = get_keras_mask(values)
         if (fitted := _fitted(mask, values, y_pred)) is None:
-            _warn_unused(f"The loss '{loss.name}' has no value for each step", y_pred, values)
+            _leave_unused("loss", loss.name, function, has_steps_last, y_pred, values)
             return values
+        if by_row:  # one value for each row, as without a mask
+            counts = ops.sum(ops.cast(fitted, values.dtype), axis=-1)
+            return ops.divide_no_nan(ops.sum(zero_masked(values, fitted), axis=-1), counts)
         fitted = _spread(fitted, values)
         set_keras_mask(values, fitted if own is None or own is mask else own & fitted)
         return values
 
-    twin = object.__new__(type(loss))  # other threads may be using the loss itself
-    vars(twin).update(vars(loss), call=call)
-    with replacing_masks([y_pred], [None]):
-        return stock(twin, y_true, y_pred, sample_weight)
+    with replacing_masks([y_pred], [None]):  # other threads may be using the loss itself
+        return stock(internals.stand_in(loss, call=call), y_true, y_pred, sample_weight)
 
 
 def _update_metric(
@@ -238,13 +291,34 @@ def _update_metric(
     if function is None or arguments is None:
         return stock(metric, y_true, y_pred, sample_weight)
 
+    if isinstance(function, keras.Loss):  # which applies the mask itself, and gives one number
+        values = function(y_true, y_pred, **arguments)
+        return keras.metrics.Mean.update_state(metric, values, sample_weight)
+
+    has_steps_last = _has_steps_last(y_true, y_pred, mask)
+    if has_steps_last and function in _MEAN_ERRORS:
+        y_true, y_pred = _with_last_axis(y_true, mask), _with_last_axis(y_pred, mask)
     values = ops.convert_to_tensor(function(y_true, y_pred, **arguments))  # for its shape
     if (fitted := _fitted(mask, values, y_pred)) is None:
-        _warn_unused(f"The metric '{metric.name}' has no value for each step", y_pred, values)
+        _leave_unused("metric", metric.name, function, has_steps_last, y_pred, values)
     elif sample_weight is not None and len(ops.shape(sample_weight)) < len(mask.shape):
         sample_weight = _spread(ops.convert_to_tensor(sample_weight), fitted)
     with replacing_masks([y_pred], [fitted]):
         return stock(metric, y_true, y_pred, sample_weight)
+
+
+def _has_steps_last(y_true: Any, y_pred: Tensor, mask: Tensor) -> bool:
+    """Whether each step has one number, and Keras would take the steps for the axis to average."""
+    if not hasattr(y_true, "shape"):
+        return False
+    rank, shapes = len(mask.shape), [tuple(y.shape) for y in (y_true, y_pred)]
+    return any(len(shape) == rank for shape in shapes) and all(
+        are_compatible(shape[:rank], mask.shape) and shape[rank:] in ((), (1,)) for shape in shapes
+    )
+
+
+def _with_last_axis(y: Tensor, mask: Tensor) -> Tensor:
+    return ops.expand_dims(y, -1) if len(y.shape) == len(mask.shape) else y
 
 
 def _fitted(mask: Tensor, values: Tensor, source: Tensor) -> Tensor | None:
@@ -290,12 +364,23 @@ def replacing_masks(tensors: list[Tensor], masks: list[Tensor | None]) -> Iterat
             set_keras_mask(x, old)
 
 
-def _warn_unused(cause: str, y_pred: Any = None, values: Any = None) -> None:
-    if y_pred is not None:
-        cause += f": predictions of shape {tuple(y_pred.shape)} give {tuple(values.shape)}"
-        if y_pred.shape[-1] == 1:
-            cause += "; give the targets a last axis of size 1 too"
+def _leave_unused(
+    kind: str, name: str, function: Any, has_steps_last: bool, y_pred: Tensor, values: Tensor
+) -> None:
+    """A function of whole sequences gives what it gives in stock Keras, and a warning.
+
+    One of the user's that only took the steps for the last axis is refused instead.
+    """
+    shapes = f"predictions of shape {tuple(y_pred.shape)} give {tuple(values.shape)}"
+    is_own = not getattr(function, "__module__", "").startswith("keras.")
+    if has_steps_last and is_own and len(values.shape):
+        raise ValueError(
+            f"The {kind} '{name}' averages over the time steps, so padding would count in it: "
+            f"{shapes}. Give the targets and the model's outputs a last axis of size 1, as in "
+            "y[..., None], or have the function return one value for each step."
+        )
     warnings.warn(
-        f"keras_rnn passed a padding mask on, which is left unused, as in stock Keras. {cause}.",
+        "keras_rnn passed a padding mask on, which is left unused, as in stock Keras. The "
+        f"{kind} '{name}' has no value for each step: {shapes}.",
         stacklevel=2,
     )

@@ -11,6 +11,7 @@ from keras_rnn.ops import backends, internals
 from keras_rnn.ops.recurrence import Tensor, leaves
 
 
+@internals.unconverted
 class MaskKeeper(keras.Layer):
     """Mixed into each of our layers. It adds no state until `keep_stock_masks` is called."""
 
@@ -34,10 +35,14 @@ class MaskKeeper(keras.Layer):
         return config
 
     def _sequences_and_mask(self, sequences: Any, mask: Any) -> tuple[Any, Tensor | None]:
-        dense, obeyed = pad_and_mask(sequences, mask, or_attached=self.fix_masks)
-        if obeyed is not None and first_mask(mask) is None and dense is sequences:
+        looks = self.fix_masks or self in mask_guard.watchers
+        dense, found = pad_and_mask(sequences, mask, or_attached=looks)
+        if found is not None and first_mask(mask) is None and dense is sequences:
             mask_guard.report(self, Change.OBEYS)
-        return dense, obeyed
+            return dense, found if self.fix_masks else None
+        if found is not None and self.return_sequences and not self.supports_masking:
+            mask_guard.report(self, Change.PASSES_ON)
+        return dense, found
 
     def _passed_on(self, mask: Any) -> Tensor | None:
         """The mask for an output sequence, from the one that came with the input."""
@@ -45,7 +50,7 @@ class MaskKeeper(keras.Layer):
         if mask is None or not self.fix_masks:
             return mask
         mask_guard.report(self, Change.PASSES_ON)
-        return mask_guard.mark(_without_last_one(mask))
+        return mask_guard.mark(_without_last_one(mask), self.name)
 
     def _attach_masks(self, outputs: Any, mask: Tensor | None) -> None:
         """Where Keras would not: for ragged input, or over a mask that is there already."""

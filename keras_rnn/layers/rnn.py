@@ -7,12 +7,13 @@ import keras
 from keras import ops, tree
 
 from keras_rnn.layers import custom, mask_guard, nested
-from keras_rnn.layers.cell import CellBase, has_dropout, has_own_equations, unrounded
+from keras_rnn.layers.cell import CellBase, cells_with_dropout, has_own_equations, unrounded
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.layers.walk import cells_of, is_custom
 from keras_rnn.ops import backends, paths, portable
+from keras_rnn.ops.internals import unconverted
 from keras_rnn.ops.recurrence import (
     Options,
     Tensor,
@@ -26,6 +27,7 @@ from keras_rnn.ops.recurrence import (
 
 @keras.saving.register_keras_serializable("keras_rnn")
 @with_stock_arguments
+@unconverted
 class RNN(MaskKeeper, keras.layers.RNN):
     """`keras.layers.RNN` on the fast CPU kernel, for the built-in cells and for custom cells.
 
@@ -165,11 +167,18 @@ class RNN(MaskKeeper, keras.layers.RNN):
         if bypasses_cells:
             self._check_sequences(sequences)
         elif mask is not None:
-            sequences = tree.map_structure(lambda x: zero_masked(x, mask), sequences)
-        if bypasses_cells or nested.is_needed(self, sequences, constants):
-            outputs = self._call_own_loop(sequences, initial_state, mask, training, constants)
-        else:
-            outputs = super().call(sequences, initial_state, mask, training)
+            sequences = tree.map_structure(lambda x: _with_finite_padding(x, mask), sequences)
+        try:
+            if bypasses_cells and self._keeps_stock_order(mask):
+                outputs = keras.layers.RNN.call(self, sequences, initial_state, mask, training)
+            elif bypasses_cells or nested.is_needed(self, sequences, constants):
+                outputs = self._call_own_loop(sequences, initial_state, mask, training, constants)
+            else:
+                outputs = super().call(sequences, initial_state, mask, training)
+        finally:
+            for cell in cells_with_dropout(self):
+                cell.reset_dropout_mask()
+                cell.reset_recurrent_dropout_mask()
         if is_ragged:
             self._attach_masks(outputs, mask)
         return outputs
@@ -183,7 +192,12 @@ class RNN(MaskKeeper, keras.layers.RNN):
         constants: Any = None,
     ) -> tuple[Tensor, Tensor, Any]:
         if constants is not None or not self._bypasses_cells(sequences):
+            if training and backends.current().loses_draws_in_loops and cells_with_dropout(self):
+                self._draw_dropout_masks(sequences, initial_state, constants)
             return custom.inner_loop(self, sequences, initial_state, mask, training, constants)
+
+        if self._keeps_stock_order(mask):
+            return keras.layers.LSTM.inner_loop(self, sequences, initial_state, mask, training)
 
         options = self._options(bool(training))
         padding = None if mask is None else self._stock_padding(options)
@@ -255,11 +269,17 @@ class RNN(MaskKeeper, keras.layers.RNN):
         cell = cells_of(self)[-1]
         may_use_cudnn = cell.bias is not None and not cell.recurrent_dropout
         padding = paths.stock_padding(cell._form(False), options, may_use_cudnn=may_use_cudnn)
-        if not self.fix_masks:
-            return padding
         if padding and (padding != "state" or self.stateful):
             mask_guard.report(self, Change.PADS)
-        return None
+        return None if self.fix_masks else padding
+
+    def _keeps_stock_order(self, mask: Tensor | None) -> bool:
+        """Whether to leave the call to Keras, whose cuDNN call on JAX reverses these outputs."""
+        if self.fix_masks or mask is not None or not (self.go_backwards and self.return_sequences):
+            return False
+        if not isinstance(self, keras.layers.LSTM):
+            return False
+        return paths.choose(self.cell._form(False), self._options(False)).path == "cuDNN"
 
     def _call_own_loop(
         self, sequences: Any, given: Any, mask: Tensor | None, training: bool, constants: Any
@@ -271,21 +291,13 @@ class RNN(MaskKeeper, keras.layers.RNN):
                 "Cannot unroll a RNN if the time dimension is undefined. Give the number of steps "
                 "in the model's Input, or pass unroll=False."
             )
-        try:
-            last_output, outputs, states = self.inner_loop(
-                sequences=sequences,
-                initial_state=self._starting_states(first, given),
-                mask=mask,
-                training=training,
-                **({} if constants is None else {"constants": constants}),
-            )
-        finally:
-            for cell in cells_of(self):
-                if has_own_equations(cell) and not has_dropout(cell):
-                    continue  # setting a layer's attribute takes about as long as a step
-                if hasattr(cell, "reset_dropout_mask"):
-                    cell.reset_dropout_mask()
-                    cell.reset_recurrent_dropout_mask()
+        last_output, outputs, states = self.inner_loop(
+            sequences=sequences,
+            initial_state=self._starting_states(first, given),
+            mask=mask,
+            training=training,
+            **({} if constants is None else {"constants": constants}),
+        )
         if self.stateful:
             stored = tree.flatten(self.states)
             pairs = zip(stored, tree.flatten(states), strict=True)
@@ -294,6 +306,16 @@ class RNN(MaskKeeper, keras.layers.RNN):
         results += states if self.return_state else []
         results = tree.map_structure(lambda y: as_dtype(y, self.compute_dtype), results)
         return tuple(results) if self.return_state else results[0]
+
+    def _draw_dropout_masks(self, sequences: Any, states: Any, constants: Any) -> None:
+        """Runs one step before the loop, since Keras does not look inside a custom cell."""
+        cells = cells_with_dropout(self)
+        if set(map(id, cells)) <= set(map(id, cells_of(self))):
+            return
+        first = tree.map_structure(lambda x: x[:, 0], sequences)
+        nested.step_of(self, True, constants)(first, states)
+        for cell in cells:
+            vars(cell).pop("_draw", None)  # the masks are for the whole loop, not for one trace
 
     def _check_sequences(self, sequences: Tensor) -> None:
         _, steps, features = sequences.shape
@@ -345,6 +367,17 @@ class RNN(MaskKeeper, keras.layers.RNN):
                 raise ValueError(f"{message} {sequences.shape[0]}")
             return sequences
         return backends.current().require_rows(sequences, rows, message)
+
+
+def _with_finite_padding(sequences: Tensor, mask: Tensor) -> Tensor:
+    """Keras's loop runs a cell on masked steps too, from where NaN would reach the gradients.
+
+    Other values stay as Keras has them, and NaN becomes 1, since a cell may divide by its input.
+    """
+    if not keras.backend.is_float_dtype(sequences.dtype):
+        return sequences
+    is_finite = ops.abs(sequences) < float("inf")  # LiteRT has no isfinite
+    return select(mask, sequences, ops.where(is_finite, sequences, ops.ones((), sequences.dtype)))
 
 
 def with_listed_states(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ import keras
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.stock_docs import with_stock_arguments
+from keras_rnn.ops.internals import unconverted
 from keras_rnn.ops.recurrence import Cell, States, Tensor, equations
 
 _STOCK_SIGNATURE = inspect.signature(keras.layers.SimpleRNN.__init__)
@@ -15,6 +16,7 @@ _STOCK_SIGNATURE = inspect.signature(keras.layers.SimpleRNN.__init__)
 
 @keras.saving.register_keras_serializable("keras_rnn")
 @with_stock_arguments
+@unconverted
 class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
     """One time step of a simple RNN: `keras.layers.SimpleRNNCell`, with its arguments and weights.
 
@@ -60,6 +62,7 @@ class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
 
 @keras.saving.register_keras_serializable("keras_rnn")
 @with_stock_arguments
+@unconverted
 class SimpleRNN(keras.layers.SimpleRNN, RNN):
     """`keras.layers.SimpleRNN`, several times faster on a CPU, with its arguments and weights.
 

@@ -8,9 +8,11 @@ from keras import ops
 
 from keras_rnn.layers.mask_guard import are_compatible
 from keras_rnn.layers.walk import recurrent_layers
+from keras_rnn.ops.internals import unconverted
 from keras_rnn.ops.recurrence import Tensor, zero_masked
 
 
+@unconverted
 def get_states(model: keras.Layer) -> list[Tensor]:
     """Returns copies of the states that the stateful layers of a model carry from batch to batch.
 
@@ -43,6 +45,7 @@ def get_states(model: keras.Layer) -> list[Tensor]:
     return [ops.copy(ops.convert_to_tensor(state.value)) for state in state_variables(model)]
 
 
+@unconverted
 def set_states(model: keras.Layer, states: Sequence[Any]) -> None:
     """Replaces the states of all stateful layers of a model. After an error, none has changed.
 
@@ -85,6 +88,7 @@ def set_states(model: keras.Layer, states: Sequence[Any]) -> None:
         variable.assign(value)
 
 
+@unconverted
 def reset_states(model: keras.Layer, *, rows: Any = None) -> None:
     """Sets the states of all stateful layers of a model to zero, for all sequences or for some.
 

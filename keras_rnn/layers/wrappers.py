@@ -26,6 +26,7 @@ MERGES = {
 
 @keras.saving.register_keras_serializable("keras_rnn")
 @with_stock_arguments
+@internals.unconverted
 class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
     """`keras.layers.Bidirectional` that passes the mask on, and accepts ragged input.
 
@@ -151,6 +152,7 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
 
 @keras.saving.register_keras_serializable("keras_rnn")
 @with_stock_arguments
+@internals.unconverted
 class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
     """`keras.layers.TimeDistributed` that passes the mask on, and takes sequences of any length.
 
@@ -201,11 +203,11 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
             arguments = [{**arguments[0], "mask": part} for part in split(mask)]
         results = [self.layer.call(x, **each) for x, each in zip(steps, arguments, strict=True)]
         outputs = join(results)
-        if mask is None and getattr(self, "fix_masks", False):
-            made = [internals.get_keras_mask(y) for y in results]  # by a layer inside the layer
-            if made[0] is not None:
-                mask_guard.report(self, Change.MAKES)
-                internals.set_keras_mask(outputs, mask_guard.mark(join(made)))
+        if mask is None and internals.get_keras_mask(results[0]) is not None:
+            mask_guard.report(self, Change.MAKES)  # a layer inside the layer has made it
+            if getattr(self, "fix_masks", False):
+                made = join([internals.get_keras_mask(y) for y in results])
+                internals.set_keras_mask(outputs, mask_guard.mark(made, self.name))
         return outputs
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -230,7 +232,7 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
         rank = len(mask.shape)
         if rank > 2 and made is None and not self._keeps_axes(inputs, rank):
             mask = ops.any(mask, axis=tuple(range(2, rank)))
-        return mask_guard.mark(mask)
+        return mask_guard.mark(mask, self.name)
 
     def _keeps_axes(self, inputs: Tensor, count: int) -> bool:
         given = known_sizes(inputs.shape)

@@ -6,12 +6,15 @@ Each is looked up when it is needed, so that a missing one costs one feature and
 import contextlib
 import functools
 import importlib
+import inspect
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
+
+Code = TypeVar("Code")
 
 _MASKING = "keras.src.backend.common.masking"
 _MASKS = "masks beside initial states and ragged input, nor keep them from what they do not fit,"
@@ -59,6 +62,25 @@ def optional(owner: Any, name: str, feature: str) -> Any:
     except UnsupportedRelease as error:
         error.warn_once()
         return None
+
+
+def stand_in(original: Any, **changes: Any) -> Any:
+    """Returns a shallow copy with some other attributes. `copy.copy` would save and load it."""
+    duplicate = object.__new__(type(original))
+    vars(duplicate).update(vars(original), **changes)
+    return duplicate
+
+
+def unconverted(code: Code) -> Code:
+    """Has AutoGraph call a function, or a class's objects and methods, as it calls Keras's own.
+
+    It would otherwise rewrite them and all that they call, and complain of syntax that it lacks.
+    This is the mark of `tf.autograph.experimental.do_not_convert`, which needs TensorFlow.
+    """
+    marked: list[Any] = [code, *filter(inspect.isfunction, vars(code).values())]
+    for each in marked:
+        each.autograph_info__ = None
+    return code
 
 
 def get_keras_mask(x: Any) -> Any:

@@ -6,7 +6,18 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import ROOT, assert_close, normal, only_tensorflow, randomize, to_numpy
+from support import (
+    ROOT,
+    assert_close,
+    normal,
+    only_tensorflow,
+    outputs_and_gradients,
+    randomize,
+    to_numpy,
+    to_tensor,
+    traced,
+    twins,
+)
 
 import keras_rnn
 
@@ -58,6 +69,58 @@ def test_eager_steps_by_hand_draw_the_masks_of_a_stock_cell(name):
 
 def test_steps_by_hand_in_fit():
     runpy.run_path(ROOT / "tests/ops/without_tensorflow.py")["fit_a_cell_by_hand"]()
+
+
+class Residual(keras.Layer):
+    state_size = 8
+
+    def __init__(self, cell):
+        super().__init__()
+        self.inner = cell
+
+    def build(self, shape):
+        self.inner.build(shape)
+
+    def call(self, x, states, training=False):
+        h, _ = self.inner(x, [keras.ops.zeros_like(x)], training=training)
+        return x + h, states
+
+
+@pytest.mark.parametrize("m", [keras_rnn, keras.layers], ids=["our cell", "stock cell"])
+@pytest.mark.parametrize("steps", [3, 16])
+def test_a_cell_inside_a_custom_one_has_one_dropout_mask_for_each_sequence(m, steps):
+    cell = Residual(m.GRUCell(8, dropout=0.5, seed=1))
+    layer = keras_rnn.RNN(cell, return_sequences=True)
+    x = np.ones((4, steps, 8), "float32")
+    layer.build(x.shape)
+    for call in (layer, traced(lambda x, training: layer(x, training=training))):
+        first, second, fewer = (to_numpy(call(each, training=True)) for each in (x, x, x[:3]))
+        assert np.abs(first - second).max() > 0.01
+        for y in (first, second, fewer):
+            assert_close(y, np.repeat(y[:, :1], steps, axis=1))
+
+
+class Logarithmic(keras.Layer):
+    """It is not defined at zero, and looks at the other rows of the batch."""
+
+    state_size = 3
+
+    def build(self, shape):
+        self.kernel = self.add_weight(shape=(3, 3))
+
+    def call(self, x, states):
+        x = keras.ops.log(x * x) - keras.ops.mean(x, axis=0)
+        h = keras.ops.tanh(keras.ops.matmul(x + states[0], self.kernel))
+        return h, [h]
+
+
+def test_a_custom_cell_sees_the_padding_that_stock_gives_it_but_no_nan():
+    ours, stock = twins(lambda m: m.RNN(Logarithmic()), (2, 5, 3))
+    x, mask = normal(2, 5, 3), to_tensor(MASK)
+    assert_close(*(outputs_and_gradients(layer, x, mask=mask) for layer in (ours, stock)))
+    x[~MASK] = np.nan
+    results = keras.tree.flatten(outputs_and_gradients(ours, x, mask=mask))
+    assert all(np.isfinite(to_numpy(each)).all() for each in results)
 
 
 def nested_cell(base):

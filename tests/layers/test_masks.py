@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import zipfile
 
 import keras
 import numpy as np
@@ -55,12 +56,11 @@ def no_word_of_masks():
     ("loss", "units", "shape"),
     [
         (keras.losses.CTC(), 6, (2,)),
-        (keras.losses.MeanSquaredError(), 1, (5,)),
         (keras.losses.Dice(axis=(1, 2)), 2, (5, 2)),
         (keras.losses.Tversky(reduction="sum"), 2, (5, 2)),
         (keras.losses.CosineSimilarity(axis=1), 2, (5, 2)),
     ],
-    ids=["ctc", "squeezed", "dice", "scalar", "over time"],
+    ids=["ctc", "dice", "scalar", "over time"],
 )
 def test_a_loss_without_a_value_for_each_step_is_unmasked(loss, units, shape, rows):
     prediction = tagger(layers.Dense(units))(np.resize(PADDED, (rows, 5)))
@@ -68,6 +68,36 @@ def test_a_loss_without_a_value_for_each_step_is_unmasked(loss, units, shape, ro
     with pytest.warns(UserWarning, match="left unused.*has no value for each step"):
         assert_close(loss(y, prediction, weights), loss(y, without_mask(prediction), weights))
     assert prediction._keras_mask is not None
+
+
+def valid_steps(y):
+    return to_numpy(y)[:, :3]
+
+
+@pytest.mark.parametrize("rows", [2, 5], ids=["rows differ from steps", "as many rows as steps"])
+@pytest.mark.parametrize("name", ["MeanSquaredError", "Huber", "BinaryCrossentropy", "Hinge"])
+def test_padding_does_not_count_for_targets_without_a_last_axis(name, rows):
+    prediction = tagger(layers.Dense(1, "sigmoid"))(np.resize(PADDED, (rows, 5)))
+    y, weights = (normal(rows, 5) > 0).astype("float32"), np.arange(1.0, rows + 1)
+    unpadded = valid_steps(y), valid_steps(prediction), weights
+    for reduction in ("sum_over_batch_size", "mean_with_sample_weight", "sum", None):
+        loss = getattr(keras.losses, name)(reduction=reduction)
+        assert_close(loss(y, prediction, weights), loss(*unpadded))
+    make = getattr(keras.metrics, name, lambda: keras.metrics.MeanMetricWrapper(keras.losses.huber))
+    expected = make()(valid_steps(y)[..., None], valid_steps(prediction), weights[:, None])
+    assert_close(make()(y, prediction, weights), expected)
+
+
+def test_an_own_loss_that_averages_the_steps_is_refused_with_advice_that_works():
+    def pinball(y, prediction):
+        return ops.mean(ops.maximum(0.9 * (y - prediction), 0.1 * (prediction - y)), axis=-1)
+
+    model, y = tagger(layers.Dense(1)), normal(2, 5)
+    model.compile(loss=pinball, run_eagerly=True)
+    with pytest.raises(ValueError, match=r"'pinball' averages over the time .*y\[\.\.\., None\]"):
+        model.test_on_batch(PADDED, y)
+    expected = ops.mean(pinball(ops.array(y[:, :3, None]), without_mask(model(TOKENS))))
+    assert_close(model.test_on_batch(PADDED, y[..., None]), expected)
 
 
 @only_tensorflow
@@ -96,6 +126,8 @@ def test_metrics_take_the_mask_where_it_fits():
     with pytest.warns(UserWarning, match="metric 'rows' has no value for each step"):
         other = keras.metrics.MeanMetricWrapper(for_each_row, "rows")(ops.array(y), prediction)
     assert_close(other, errors.mean())
+    of_loss = keras.metrics.MeanMetricWrapper(keras.losses.MeanAbsoluteError())
+    assert_close(of_loss(ops.array(y), prediction), errors[:, :3].mean())
 
 
 def test_softmax_does_not_take_steps_for_classes():
@@ -123,14 +155,32 @@ def test_a_mask_does_not_outlive_its_steps(traced):
     assert_close((call if traced else model)(PADDED), expected)
 
 
-def test_a_layer_that_fails_on_the_mask_runs_without():
-    model = tagger(OldAttention(name="old"), steps=5)
-    with pytest.warns(UserWarning, match="Layer 'old' failed on it with a AttributeError"):
-        y = model(PADDED)
-    assert_close(y, model.layers[2](without_mask(model.layers[1](model.layers[0](PADDED)))))
+@needs_dropping_stock
+@pytest.mark.parametrize("wrap", [lambda layer: layer, lambda layer: keras.Sequential([layer])])
+def test_a_layer_that_fails_on_the_mask_is_told_where_it_came_from(wrap):
+    def make(m):
+        return tagger(layers.Dense(4), wrap(OldAttention(name="old")), m=m, steps=5)
+
+    with pytest.raises(AttributeError, match="no attribute 'cast'") as caught:
+        make(keras_rnn)(PADDED)
+    assert str(caught.value).count("layer 'first' passed it on to 'old'") == 1
+    stock = make(layers)
+    assert_close(accelerate(stock, fix_masks=False)(PADDED), stock(PADDED))
 
 
-@pytest.mark.filterwarnings("ignore:The copy still passes")
+def test_a_failing_layer_is_called_once():
+    calls = []
+
+    class Broken(keras.Layer):
+        def call(self, x, mask=None):
+            calls.append(mask is not None)
+            return x + ops.ones(7)
+
+    with pytest.raises(Exception, match="padding mask: layer 'first'"):
+        Broken()(tagger()(PADDED))
+    assert calls == [True]
+
+
 def test_layers_that_are_not_ours_pass_on_a_guarded_mask_too():
     class Own(layers.GRU):
         pass
@@ -140,6 +190,34 @@ def test_layers_that_are_not_ours_pass_on_a_guarded_mask_too():
         y = model(PADDED)
         assert_close(ops.sum(y, axis=-1), np.ones((2, 5)))
         np.testing.assert_array_equal(y._keras_mask, PADDED > 0)
+
+
+@only_tensorflow
+def test_autograph_leaves_our_code_alone(monkeypatch):
+    from tensorflow.python.autograph.impl import api
+
+    converted, convert = [], api._convert_actual
+
+    def spy(function, context):
+        converted.append(function.__code__)
+        return convert(function, context)
+
+    monkeypatch.setattr(api, "_convert_actual", spy)
+    both = keras_rnn.Bidirectional(keras_rnn.LSTM(2, return_sequences=True))
+    model = tagger(both, keras_rnn.TimeDistributed(layers.Dense(1)))
+    metric = keras.metrics.MeanAbsoluteError()
+
+    def step(x):
+        y = model(x)
+        metric.update_state(y, y)
+        keras_rnn.reset_states(model)
+        return keras.losses.Huber()(y, y), both(tf.ones((2, 5, 4))), both.call(tf.ones((2, 5, 4)))
+
+    for function in (model, step):
+        tf.function(function).get_concrete_function(PADDED)
+    assert step.__code__ in converted
+    ours = {code.co_name for code in converted if keras_rnn.__path__[0] in code.co_filename}
+    assert ours <= {"guarded"}  # which stands in for Keras's own `__call__`
 
 
 @only_tensorflow
@@ -257,24 +335,76 @@ CHANGED = {
 
 
 @pytest.mark.parametrize("make", CHANGED.values(), ids=CHANGED)
-def test_accelerate_names_the_layers_whose_results_change(make, tmp_path, fused_calls):
+def test_accelerate_keeps_the_numbers_and_names_the_layers_that_let_padding_in(
+    make, tmp_path, fused_calls
+):
     model = make()
     expected = model(PADDED)
-    with pytest.warns(UserWarning, match=r"'(backward_)?first' .* fix_masks=False") as caught:
+    with pytest.warns(UserWarning, match=r"fix_masks=True .*'(backward_)?first' ") as caught:
         warned = accelerate(model)
-    assert not any("encoder" in str(each.message) for each in caught)
+    (notice,) = (str(each.message) for each in caught if "fix_masks" in str(each.message))
+    assert "encoder" not in notice
     with no_word_of_masks():
         fixed, kept = accelerate(model, fix_masks=True), accelerate(model, fix_masks=False)
-        assert_close(warned(PADDED), fixed(PADDED))
+        assert_close(warned(PADDED), expected)
         assert abs(to_numpy(fixed(PADDED) - expected)).max() > 1e-3
 
-        kept.save(tmp_path / "kept.keras")
+        warned.save(tmp_path / "kept.keras")
         loaded = keras.saving.load_model(tmp_path / "kept.keras")
         for each in (kept, loaded, accelerate(loaded), keras_rnn.to_stock(loaded)):
             assert_close(each(PADDED), expected)
         assert_close(accelerate(loaded, fix_masks=True)(PADDED), fixed(PADDED))
     assert "fused" in keras_rnn.explain(loaded)
     assert fused_calls
+
+
+def attending():
+    tokens = keras.Input((5,), dtype="int32")
+    x = tagger(steps=5).layers[1](layers.Embedding(6, 4, mask_zero=True)(tokens))
+    tags = keras_rnn.TimeDistributed(layers.Dense(2), name="tags")(x)
+    pooled = layers.GlobalAveragePooling1D(name="pooled")(x + layers.MultiHeadAttention(1, 2)(x, x))
+    return randomize(keras.Model(tokens, [tags, pooled]))
+
+
+def encoded():
+    encoder = tagger(keras_rnn.LSTM(3), steps=5)
+    return keras.Sequential([keras.Input((5,), dtype="int32"), encoder, layers.Softmax()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tagger(keras_rnn.Bidirectional(keras_rnn.LSTM(2)), steps=5),
+        lambda: tagger(layers.Dense(2), steps=5),
+        lambda: accelerate(seq2seq(), fix_masks=True),
+        attending,
+        encoded,
+    ],
+    ids=["stacked", "tagger", "initial state", "attention", "nested"],
+)
+@pytest.mark.sampled(3)
+def test_a_saved_stock_copy_keeps_padding_out(make, tmp_path):
+    model = make()
+    is_named = len(model.outputs) > 1
+    model.compile("sgd", {"tags": "mse", "pooled": "mae"} if is_named else "mse", run_eagerly=True)
+    x = np.vstack([PADDED, np.zeros((1, 5), int)])
+    y = keras.tree.map_structure(lambda each: normal(*each.shape), model(x))
+    keras_rnn.to_stock(model).save(tmp_path / "stock.keras")
+    with zipfile.ZipFile(tmp_path / "stock.keras") as archive:
+        assert b"keras_rnn" not in archive.read("config.json")
+    loaded = keras.saving.load_model(tmp_path / "stock.keras")
+    assert_close(loaded(x), model(x))
+    scores = [each.test_on_batch(x, y, return_dict=True) for each in (loaded, model)]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
+
+
+def test_a_mask_that_stock_layers_cannot_make_is_refused():
+    stock = documents()
+    model = accelerate(stock, fix_masks=True)
+    with pytest.raises(ValueError, match=r"'first' makes a mask.*to_stock\(model, fix_masks=False"):
+        keras_rnn.to_stock(model)
+    assert_close(keras_rnn.to_stock(model, fix_masks=False)(PADDED), stock(PADDED))
 
 
 def dropping_and_passing():
@@ -329,9 +459,10 @@ def test_a_model_that_cannot_be_traced_yet_warns_at_its_first_mask():
     with no_word_of_masks():
         model = accelerate(Subclassed(layers.GRU(4, return_sequences=True)), in_place=True)
     with pytest.warns(UserWarning, match="passes the mask on"):
-        model(PADDED)
+        y = model(PADDED)
     with no_word_of_masks():
-        model(PADDED)
+        assert_close(model(PADDED), y)
+    assert abs(to_numpy(y - model(TOKENS))).max() > 1e-4  # as with stock layers
 
 
 @pytest.mark.slow

@@ -19,6 +19,8 @@ from support import (
 
 import keras_rnn
 
+from .test_cells import Residual
+
 TOKENS = np.array([[3, 1, 4], [1, 5, 2]])
 PADDED = np.pad(TOKENS, [(0, 0), (0, 2)])
 MASK = np.array([[True, True, False]])
@@ -128,6 +130,12 @@ def by_hand(m):
     for rows in (4, 3):
         y, _ = tf.function(cell)(normal(rows, 3), [tf.zeros((rows, 2))], training=True)
     assert y.shape == (3, 2)
+
+
+@row("A cell with dropout inside a custom cell")
+def dropout_inside_a_custom_cell(m):
+    layer, x = m.RNN(Residual(m.GRUCell(8, dropout=0.5))), np.ones((4, 2, 8), "float32")
+    assert np.abs(layer(x, training=True) - layer(x, training=True)).max() > 0.01
 
 
 @row("`RNN` takes no nested inputs")

@@ -157,12 +157,8 @@ def test_masks_flow_in_both_copies():
     model = keras.Sequential(
         [*inputs, layers.GRU(4, return_sequences=True, name="first"), layers.GRU(2)]
     )
-    fast = accelerate(randomize(model))
-    if layers.GRU(1).supports_masking:
-        back = to_stock(fast)
-    else:
-        with pytest.warns(UserWarning, match="passes the mask on from first"):
-            back = to_stock(fast)
+    fast = accelerate(randomize(model), fix_masks=True)
+    back = to_stock(fast)
     for each in (fast, back):
         assert_close(each(np.array([[1, 2, 0, 0]])), each(np.array([[1, 2]])))
 

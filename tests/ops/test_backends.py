@@ -73,6 +73,8 @@ def test_cudnn_is_called_where_stock_calls_it(run):
             calls.clear()
             pairs[0][0](x, mask=np.ones((2, 5), bool))
             assert not calls
+        for _, stock in pairs:  # whichever order Keras's call returns the steps in
+            assert_close(keras_rnn.accelerate(stock)(x), stock(x))
     """
     keras = pytest.importorskip("keras")
     if not hasattr(keras.layers.Bidirectional, "_call_fused_lstm"):

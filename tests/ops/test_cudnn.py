@@ -171,14 +171,14 @@ def test_a_failed_call_falls_back(mask, cudnn_runs, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*destroy the mask")
 @pytest.mark.parametrize("flag", ["return_sequences", "zero_output_for_mask"])
-def test_stocks_zeros_at_padded_steps_are_kept_or_mentioned(flag, cudnn_runs):
+def test_stocks_zeros_at_padded_steps_are_kept(flag, cudnn_runs):
     layer = keras.layers.LSTM(6, name="rnn", **{flag: True})
     model = keras.Sequential([keras.Input((5, 4)), keras.layers.Masking(), layer])
     model.add(keras.layers.Flatten())
     x = X * MASKS["right"][..., None]
-    assert_close(keras_rnn.accelerate(model, fix_masks=False)(x), model(x))
     with pytest.warns(UserWarning, match="'rnn' fills masked steps otherwise"):
-        assert np.abs(keras_rnn.accelerate(model)(x) - model(x)).max() > 0.01
+        assert_close(keras_rnn.accelerate(model)(x), model(x))
+    assert np.abs(keras_rnn.accelerate(model, fix_masks=True)(x) - model(x)).max() > 0.01
 
 
 @pytest.mark.parametrize("make", [keras_rnn.GRU, keras_rnn.SimpleRNN])

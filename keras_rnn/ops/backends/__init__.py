@@ -34,6 +34,7 @@ class Backend:
     cudnn_kinds: ClassVar[tuple[str, ...]] = ()  # the cells that Keras calls cuDNN for
     cudnn_takes_masks: ClassVar[bool] = False
     cudnn_runs_pairs: ClassVar[bool] = True  # Keras has one call for both directions
+    loses_draws_in_loops: ClassVar[bool] = False  # a seed that advances inside one does not outside
 
     def activation_name(self, function: Any) -> str | None:
         # By identity, since a user's callable need not be hashable.

@@ -17,6 +17,7 @@ class JaxBackend(Backend):
         jax.nn.sigmoid: "sigmoid",
     }
     cudnn_kinds = ("lstm",)
+    loses_draws_in_loops = True
 
     def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
         return form.kind == "gru" and not (options.unroll or is_masked)
