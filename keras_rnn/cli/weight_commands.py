@@ -13,6 +13,7 @@ from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import printable, show_warning
 from keras_rnn.weights.catalog import (
     MERGE_MODES,
+    NEW_SLOPE,
     Hints,
     Unconvertible,
     flag,
@@ -20,7 +21,15 @@ from keras_rnn.weights.catalog import (
     left_behind,
     spelled,
 )
-from keras_rnn.weights.core import EQUATIONS, FLOATS, GATES, SIZES, RNNWeights, attributes
+from keras_rnn.weights.core import (
+    EQUATIONS,
+    FLOATS,
+    GATES,
+    SIZES,
+    RNNWeights,
+    attributes,
+    questions_of,
+)
 from keras_rnn.weights.cudnn import cudnn_obstacle
 from keras_rnn.weights.files import WeightFile, check_destination, write_checked
 from keras_rnn.weights.reference import ACTIVATIONS, SLOPE_RATIO
@@ -60,7 +69,7 @@ def inspect(arguments: Namespace) -> None:
     hints = Hints.among(vars(arguments))
     with _warnings_as_notes():
         file = _identify(arguments.file, hints)
-        layers = file.read_each(hints)
+        layers = file.read_each(hints, may_guess=True)
         if not any(isinstance(result, (RNNWeights, Unconvertible)) for result in layers.values()):
             raise ValueError(f"{file.path}: {next(iter(layers.values()))}")
     facts = [{"name": name, **_facts(result)} for name, result in layers.items()]
@@ -118,13 +127,13 @@ def convert(arguments: Namespace) -> None:
 
 def _declare_hints(add: Callable[..., object]) -> None:
     unknown, buffer = "if the file does not record it", "of a cuDNN buffer"
-    function = {"choices": ACTIVATIONS, "metavar": "NAME"}
+    function = {"choices": [*ACTIVATIONS, NEW_SLOPE], "metavar": "NAME"}
     add("--activation", **function, help=f"tanh, relu or another, {unknown}")
     add("--recurrent-activation", **function, help=f"that of the gates, {unknown}")
     add("--reset-after", action=BooleanOptionalAction, help=f"a GRU's form, {unknown}")
     add("--reverse", action=BooleanOptionalAction, help="whether it reads the last step first")
     add("--merge-mode", choices=MERGE_MODES, help=f"that of a Keras Bidirectional, {unknown}")
-    add("--cell", choices=GATES, help=buffer)
+    add("--cell", choices=GATES, help=f"{buffer}; or to take the plain cell of a custom layer")
     for name in ("--input-size", "--hidden-size", "--num-layers"):
         add(name, **COUNT, help=buffer)
     add("--bidirectional", action="store_true", default=None, help=buffer)
@@ -163,6 +172,7 @@ def _facts(result: RNNWeights | ValueError) -> dict[str, Any]:
         "dtype": result.dtype.name,
         "fits_cudnn": obstacle is None,
         "cudnn_obstacle": obstacle,
+        "questions": questions_of(result),
     }
 
 
@@ -180,6 +190,8 @@ def _notes(facts: dict[str, Any]) -> Iterator[str]:
         yield f"cuDNN cannot run it: {facts['cudnn_obstacle']}."
     if facts.get("assumed"):
         yield _assumptions(facts["assumed"])
+    for question in facts.get("questions", ()):
+        yield f"To convert it: {question}"
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -11,9 +11,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from keras_rnn.weights.core import EQUATIONS, SIZES, RNNWeights, float_dtype, stacked
+from keras_rnn.weights.core import EQUATIONS, SIZES, RNNWeights, float_dtype, questions_of, stacked
 
 MERGE_MODES = "concat", "sum", "mul", "ave", "none"
+NEW_SLOPE = "keras3_hard_sigmoid"  # as a hint, where "hard_sigmoid" could mean either
 TRAINING_STATE = "(training state)"  # in place of a name: an optimizer's slot, a metric, a counter
 # PyTorch's optimizers number their parameters, under whatever key a checkpoint gave them.
 _TRAINING_NAME = re.compile(r"(^|\.)(state\.\d+\.\w+$|param_groups\.)")
@@ -56,15 +57,25 @@ class Hints:
         *,
         known: Mapping[str, Any] | None = None,
         guessed: Mapping[str, Any] | None = None,
+        asked: Mapping[str, str] | None = None,
     ) -> RNNWeights:
-        """Weights with the `known` equations. A hint, or else the guess, fills each gap."""
-        given, guessed = self.given(), guessed or {}
+        """Weights with the `known` equations. A hint, or else the guess, fills each gap.
+
+        `asked` has a question for each hint that is too uncertain to be left to a guess.
+        """
+        given, guessed, asked = self.given(), guessed or {}, dict(asked or {})
+        if cell == "rnn" and "activation" in guessed:
+            asked["activation"] = question(
+                "a simple RNN's activation", "activation", "tanh", "relu"
+            )
         facts = {name: given.get(name, guess) for name, guess in guessed.items()}
+        facts |= {name: "hard_sigmoid" for name in facts if facts[name] == NEW_SLOPE}
         facts.update(known or {})
         if self.reverse is not None and len(layers[0]) == 1:
             facts["reverse"] = self.reverse  # the same weights serve either direction
         w = RNNWeights(cell, layers, **{name: facts[name] for name in EQUATIONS if name in facts})
         w.assumed = {name: guess for name, guess in guessed.items() if name not in given}
+        questions_of(w).extend(text for name, text in asked.items() if name not in given)
         return w
 
     def check(self, w: RNNWeights) -> None:
@@ -74,7 +85,7 @@ class Hints:
                 continue  # one direction was asked for, since the two are not concatenated
             found = "concat" if name == "merge_mode" else getattr(w, name)
             same = [float_dtype(hint)] if name == "dtype" else [hint, f"keras2_{hint}"]
-            if found not in same:
+            if found not in same and (hint, found) != (NEW_SLOPE, "hard_sigmoid"):
                 fact = f"a {w.cell} has no {name}" if found is None else f"its {name} is {found}"
                 raise ValueError(f"{name}={hint!r} was given, but {fact}. Leave that hint out.")
 
@@ -205,6 +216,30 @@ def read(layers: Catalog, name: str | Sequence[str] | None, hints: Hints) -> RNN
     names: Sequence[str | None] = [name] if isinstance(name, str) else name or [None]
     w = read_stack([_reader(layers, one) for one in names], hints)
     hints.check(w)
+    return w
+
+
+def question(what: str, hint: str, *answers: Any) -> str:
+    """Asks for a hint that has these common values."""
+
+    def as_flag(answer: Any) -> str:
+        if isinstance(answer, bool):
+            return flag(hint if answer else f"no_{hint}")
+        return f"{flag(hint)} {answer}"
+
+    choices = " or ".join(f"{hint}={answer!r} ({as_flag(answer)})" for answer in answers)
+    return f"It does not record {what}. Give {choices}, as in the code that made it."
+
+
+def plain_cell_question(problem: str, cell: str) -> str:
+    """Asks the user to confirm that the stock cell is all that counts."""
+    return f"{problem} To take the plain {cell} alone, give cell={cell!r} (--cell {cell})."
+
+
+def answered(w: RNNWeights) -> RNNWeights:
+    """Refuses weights for which a hint is still needed."""
+    if questions_of(w):
+        raise ValueError(" ".join(questions_of(w)))
     return w
 
 

@@ -64,7 +64,7 @@ class RNNWeights:
         recurrent_activation: The name of the gates' activation; None for "rnn".
         reset_after: Whether a GRU's reset gate follows the recurrent product; else None.
         reverse: Whether the only direction reads the last step first. Outputs keep their order.
-        assumed: {hint of `load`: value} for what neither the source nor a hint told.
+        assumed: {hint of `load`: its usual value} for what neither the source nor a hint told.
 
     Example:
         ```python
@@ -98,6 +98,7 @@ class RNNWeights:
         self.cell = cell
         self.reverse = reverse
         self.assumed: dict[str, Any] = {}
+        self._questions: list[str] = []
         self.activation = activation or "tanh"
         self.recurrent_activation = None if cell == "rnn" else recurrent_activation or "sigmoid"
         self.reset_after = None if cell != "gru" else reset_after is None or bool(reset_after)
@@ -344,6 +345,11 @@ def layers_of(w: RNNWeights) -> tuple[tuple[Canonical, ...], ...]:
     return w._layers
 
 
+def questions_of(w: RNNWeights) -> list[str]:
+    """The hints that a reader asks for, each in a sentence. The reader adds to this list."""
+    return w._questions
+
+
 def attributes(w: RNNWeights, names: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(w, name) for name in names}
 
@@ -366,6 +372,7 @@ def stacked(parts: Sequence[RNNWeights]) -> RNNWeights:
     layers = [layer for part in parts for layer in part._layers]
     w = RNNWeights(parts[0].cell, layers, **attributes(parts[0], EQUATIONS))
     w.assumed = {name: value for part in parts for name, value in part.assumed.items()}
+    w._questions = list(dict.fromkeys(text for part in parts for text in part._questions))
     return w
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_rnn.files import DamagedFile, replacing, require_writable
+from keras_rnn.files import DamagedFile, raise_if_of_the_machine, replacing, require_writable
 from keras_rnn.weights import catalog, guards, registry
 from keras_rnn.weights.catalog import Catalog, Hints
 from keras_rnn.weights.core import SIZES, Array, RNNWeights, attributes
@@ -35,18 +35,19 @@ class WeightFile(NamedTuple):
         with explained("a weight file", path):
             return cls(*registry.detect(path, hints))
 
-    def read_one(self, name: str | Sequence[str] | None, hints: Hints) -> RNNWeights:
+    def read_with_guesses(self, hints: Hints) -> RNNWeights:
         with self._open() as layers:
-            return catalog.read(layers, name, hints)
+            return catalog.read(layers, None, hints)
 
     def read_with_rest(
-        self, name: Sequence[str] | None, hints: Hints
+        self, name: str | Sequence[str] | None, hints: Hints
     ) -> tuple[RNNWeights, list[str]]:
-        """Also the names of the tensors that are no part of it."""
+        """The layer, and the names of the tensors that are no part of it."""
         with self._open() as layers:
-            return catalog.read(layers, name, hints), list(layers.unread.values())
+            w = catalog.answered(catalog.read(layers, name, hints))
+            return w, list(layers.unread.values())
 
-    def read_each(self, hints: Hints) -> dict[str, RNNWeights | ValueError]:
+    def read_each(self, hints: Hints, may_guess: bool) -> dict[str, RNNWeights | ValueError]:
         """Each layer, or why it cannot be read."""
         results: dict[str, RNNWeights | ValueError] = {}
         with self._open() as layers:
@@ -54,7 +55,8 @@ class WeightFile(NamedTuple):
             for name, reader in layers.items():
                 try:
                     with explained(self.format.title):
-                        results[name] = reader(hints)
+                        w = reader(hints)
+                        results[name] = w if may_guess else catalog.answered(w)
                 except ValueError as error:
                     results[name] = error
         return results
@@ -85,8 +87,9 @@ def load(
     """Reads a recurrent layer, (B, T, F) -> (B, T, D * H), from a file. Its content tells how.
 
     The keywords are hints, named like the attributes of `RNNWeights`, for what the file does not
-    record. What is left to a guess is named in a warning, and a hint that the file contradicts is
-    refused. Only `reverse` overrules the file. No code in a file is run.
+    record. Where several values are common, as for a simple RNN's activation, the hint is needed.
+    Otherwise the writer's default is taken, and named in a warning. A hint that the file
+    contradicts is refused. Only `reverse` overrules the file. No code in a file is run.
 
     Args:
         path: A Keras, PyTorch, safetensors, ONNX or numpy file, or a raw cuDNN buffer. For a
@@ -99,7 +102,8 @@ def load(
         reverse: Whether a single direction reads the last step first, as with `go_backwards`.
         merge_mode: That of a Keras `Bidirectional`: "concat", "sum", "mul", "ave" or "none".
             Unless it concatenates, load the directions as "name/forward" and "name/backward".
-        cell: "gru", "lstm" or "rnn". A cuDNN buffer needs it.
+        cell: "gru", "lstm" or "rnn". A cuDNN buffer needs it. For a layer that may do more than
+            the stock one, it says that you want the plain cell alone.
         input_size: F. A cuDNN buffer needs it.
         hidden_size: H. A cuDNN buffer needs it.
         num_layers: Of a cuDNN buffer; 1 if left out.
@@ -111,7 +115,7 @@ def load(
 
     Raises:
         ValueError: If the file is damaged or of another format, `name` picks no single layer, the
-            layer is no plain GRU, LSTM or simple RNN, or a hint is wrong.
+            layer is no plain GRU, LSTM or simple RNN, or a hint is missing or wrong.
         FileNotFoundError: If there is no such file.
         ImportError: If the format needs a package that is not installed.
 
@@ -128,7 +132,7 @@ def load(
         ```
     """
     hints = Hints.among(locals())
-    w = WeightFile.identify(Path(path), hints).read_one(name, hints)
+    w, _ = WeightFile.identify(Path(path), hints).read_with_rest(name, hints)
     catalog.warn_of_assumptions(w, str(path))
     return w
 
@@ -136,7 +140,7 @@ def load(
 def load_all(path: str | os.PathLike[str], **hints: Any) -> dict[str, RNNWeights]:
     """Reads every recurrent layer in a file, each (B, T, F) -> (B, T, D * H).
 
-    A layer that cannot be read is left out with a warning, unless none can.
+    A layer that cannot be read, or that needs a hint, is left out with a warning, unless all are.
 
     Args:
         path: Anything that `load` takes.
@@ -164,7 +168,7 @@ def load_all(path: str | os.PathLike[str], **hints: Any) -> dict[str, RNNWeights
         ```
     """
     told = Hints(**hints)
-    results = WeightFile.identify(Path(path), told).read_each(told)
+    results = WeightFile.identify(Path(path), told).read_each(told, may_guess=False)
     layers = {name: w for name, w in results.items() if isinstance(w, RNNWeights)}
     for name, result in results.items():
         if isinstance(result, RNNWeights):
@@ -246,11 +250,11 @@ def write_checked(w: RNNWeights, path: Path, target: WriteTarget) -> WriteReport
 
 def _read_back(w: RNNWeights, draft: WeightFile) -> tuple[RNNWeights, dict[str, Any]]:
     hints = attributes(w, (*SIZES, "dtype") if draft.format is registry.RAW else SIZES)
-    back = draft.read_one(None, Hints(**hints))
+    back = draft.read_with_guesses(Hints(**hints))
     facts = attributes(w, [name for name in back.assumed if name != "merge_mode"])
     unrecorded = {name: fact for name, fact in facts.items() if fact != back.assumed[name]}
     if unrecorded:
-        back = draft.read_one(None, Hints(**hints | unrecorded))
+        back = draft.read_with_guesses(Hints(**hints | unrecorded))
     return back, unrecorded
 
 
@@ -284,6 +288,7 @@ def explained(title: str, path: Path | None = None) -> Iterator[None]:
     except (ImportError, MemoryError, FileNotFoundError, PermissionError, Warning):
         raise
     except Exception as error:
+        raise_if_of_the_machine(error)
         if type(error) not in (ValueError, catalog.Unconvertible):
             cause = str(error) if type(error) is DamagedFile else f"{type(error).__name__}: {error}"
             raise ValueError(

@@ -6,14 +6,21 @@ Nothing in a config is instantiated. An entry is a layer's {"class_name": ..., "
 import dataclasses
 import functools
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keras_rnn.weights import catalog
-from keras_rnn.weights.catalog import Catalog, Hints, Reader, Unconvertible, Unlisted, Unread
-from keras_rnn.weights.core import FUNCTIONS, Array, Canonical, RNNWeights, cell_of
+from keras_rnn.weights.catalog import (
+    NEW_SLOPE,
+    Catalog,
+    Hints,
+    Reader,
+    Unconvertible,
+    Unlisted,
+    Unread,
+)
+from keras_rnn.weights.core import FUNCTIONS, Array, Canonical, RNNWeights, cell_of, questions_of
 from keras_rnn.weights.guards import Dataset, read_dataset
 from keras_rnn.weights.keras_layers import LAYER_CLASSES, from_cudnn_layer_arrays, from_keras_arrays
 from keras_rnn.weights.reference import ACTIVATIONS
@@ -45,6 +52,15 @@ class KerasVersion(NamedTuple):
         is_tensorflow_2 = self.has_tensorflow_2_defaults and reset_after is None
         is_sigmoid = reset_after or is_tensorflow_2 or self.number >= (2, 3)
         return self.activation("sigmoid" if is_sigmoid else "hard_sigmoid")
+
+    def has_two_default_gates(self, reset_after: bool | None) -> bool:
+        """TensorFlow 1.13 to 2.1 all wrote 2.2.4-tf, and a checkpoint has no version at all.
+
+        A GRU without `reset_after` may be from TensorFlow 1, whose default was hard_sigmoid.
+        """
+        if not self.in_tensorflow or reset_after:
+            return False
+        return self.number == (2, 2, 4) or (self.number == (2, 4) and reset_after is False)
 
     def activation(self, name: str) -> str:
         return f"keras2_{name}" if name == "hard_sigmoid" and self.number < (3,) else name
@@ -227,10 +243,11 @@ def _activations(entry: Entry | None) -> dict[str, str]:
     config = entry["config"] if entry else {}
     keys = {"activation": "activation", "inner_activation": "recurrent_activation"}  # Keras 1
     keys["recurrent_activation"] = "recurrent_activation"
-    return {name: _function_name(config[key]) for key, name in keys.items() if key in config}
+    return {name: recorded_function(config[key]) for key, name in keys.items() if key in config}
 
 
-def _function_name(value: Any) -> str:
+def recorded_function(value: Any) -> str:
+    """The name of an activation in a config."""
     if not isinstance(value, dict):
         return value or "linear"
     name = value["config"] if isinstance(value.get("config"), str) else value.get("class_name")
@@ -327,31 +344,43 @@ def _read(
             "reverse=False (--no-reverse) for the weights alone.",
             sizes,
         )
-    if layer.others and not hints.cell:  # a model around a cell is stored like a layer's subclass
-        warnings.warn(
-            f"Left out {', '.join(map(repr, layer.others))}. Without a config, the file does not "
-            "tell whether that is part of the recurrent layer. If it is not, give cell (--cell).",
-            stacklevel=2,
-        )
     stack = [[cell.arrays() for cell in sides] for sides in zip(*layer.cells, strict=True)]
-    hints = _as_that_keras_meant(hints, version)
     catalog.take(unread, (key for side in layer.cells for cell in side for key in cell.keys))
     if not direction:
         guessed["reverse"] = False
     elif len(layer.cells) == 2 and not layer.entry:
         guessed["merge_mode"] = "concat"
     known |= {name: bool(value) for name, value in direction.items()}
-    return hints.settle(kind, stack, known=known, guessed=guessed)
-
-
-def _as_that_keras_meant(hints: Hints, version: KerasVersion) -> Hints:
-    """A user copies "hard_sigmoid" from the code that made the file."""
+    # A user copies "hard_sigmoid" from the code that made the file.
     given = {name: hint for name, hint in hints.given().items() if name in FUNCTIONS}
-    if "hard_sigmoid" in given.values() and not version.is_certain:
-        warnings.warn(
-            "Assumed Keras 3's hard_sigmoid, since the file does not tell which Keras wrote it. "
-            "If that was Keras 2, give keras2_hard_sigmoid.",
-            stacklevel=2,
-        )
     meant: dict[str, Any] = {name: version.activation(hint) for name, hint in given.items()}
-    return dataclasses.replace(hints, **meant)
+    w = dataclasses.replace(hints, **meant).settle(
+        kind, stack, known=known, guessed=guessed, asked=dict(_questions(layer, version, guessed))
+    )
+    questions_of(w).extend(
+        catalog.question("which Keras wrote it", name, "keras2_hard_sigmoid", NEW_SLOPE)
+        for name, hint in given.items()
+        if hint == "hard_sigmoid" and name in guessed and not version.is_certain
+    )
+    return w
+
+
+def _questions(
+    layer: SavedLayer, version: KerasVersion, guessed: dict[str, Any]
+) -> Iterator[tuple[str, str]]:
+    """The hints for which no value is the usual one, each with its question."""
+    first, kind = layer.cells[0][0], str(layer.cells[0][0].kind)
+    if "reset_after" in guessed:
+        name, what = "reset_after", "the form of a GRU without biases"
+        yield name, catalog.question(what, name, True, False)
+    if "recurrent_activation" in guessed and version.has_two_default_gates(first.reset_after):
+        name, what = "recurrent_activation", "the gates, whose default changed with TensorFlow 2"
+        yield name, catalog.question(what, name, "sigmoid", "hard_sigmoid")
+    cells = (cell for side in layer.cells for cell in side)
+    if layer.others:  # a model around a cell is stored like a layer's subclass
+        others = ", ".join(map(repr, layer.others))
+        problem = f"Beside the cell it holds {others}, which may be part of the recurrence."
+        yield "cell", catalog.plain_cell_question(problem, kind)
+    elif custom := next((cell.entry for cell in cells if cell.is_custom), None):
+        problem = f"The layer is a {class_name(custom)}, whose code may compute anything."
+        yield "cell", catalog.plain_cell_question(problem, kind)

@@ -30,8 +30,9 @@ def from_keras(layer_or_layers: Any) -> RNNWeights:
         A copy of the weights, with their equations.
 
     Raises:
-        ValueError: If a layer is not built, has `go_backwards`, a `merge_mode` other than "concat"
-            or weights beyond the stock ones; or if the layers are unlike, or not one stack.
+        ValueError: If a layer is not built, has `go_backwards`, a `merge_mode` other than "concat",
+            a `call` of its own or weights beyond the stock ones; or if the layers are unlike, or
+            not one stack.
         TypeError: If it is given another kind of layer.
 
     Example:
@@ -47,6 +48,8 @@ def from_keras(layer_or_layers: Any) -> RNNWeights:
     """
     import keras
 
+    from keras_rnn.layers.walk import all_layers, has_stock
+
     layer_or_layers = keras.tree.map_structure(_as_stack, layer_or_layers)
     stack = list(_cells_by_direction(layer_or_layers))
     descriptions = [_describe(cell) for directions in stack for cell in directions]
@@ -60,6 +63,12 @@ def from_keras(layer_or_layers: Any) -> RNNWeights:
             )
     for layer in keras.tree.flatten(layer_or_layers):
         _require_no_other_weights(layer, [cell for cells in stack for cell in cells])
+        if custom := next((one for one in all_layers(layer) if not has_stock(one, "call")), None):
+            raise ValueError(
+                f"'{custom.name}' is a {type(custom).__name__}, whose `call` may compute anything. "
+                "For the plain equations, copy its weights to a stock layer with `set_weights`, "
+                "and pass that."
+            )
     hints = descriptions[0]
     kind, _ = hints.pop("cell"), hints.pop("units")
     layers = [[from_keras_arrays(kind, cell.get_weights()) for cell in cells] for cells in stack]

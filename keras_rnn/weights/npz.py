@@ -4,7 +4,6 @@ import functools
 import io
 import json
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from keras_rnn.files import DamagedFile, npy_header, open_zip, read_member, read_npy
 from keras_rnn.weights import core, torch
-from keras_rnn.weights.catalog import Catalog, Hints
+from keras_rnn.weights.catalog import Catalog, Hints, plain_cell_question
 from keras_rnn.weights.core import EQUATIONS, Array, Canonical, RNNWeights, attributes
 from keras_rnn.weights.cudnn import read_buffer, to_cudnn
 from keras_rnn.weights.guards import check_size
@@ -103,8 +102,6 @@ def _read_canonical(arrays: Mapping[str, Callable[[], Array]], hints: Hints) -> 
         (match[1], int(match[2] or 0), int(bool(match[3]))): match[0]
         for match in filter(None, map(_KEY.fullmatch, arrays))
     }
-    if others := sorted(arrays.keys() - keys.values() - _RECORDS):
-        warnings.warn(f"Left out {others}, which a recurrent layer has no use for.", stacklevel=2)
 
     def array(name: str, layer: int, direction: int) -> Any:
         key = keys.get((name, layer, direction))
@@ -114,10 +111,15 @@ def _read_canonical(arrays: Mapping[str, Callable[[], Array]], hints: Hints) -> 
 
     stack = torch.gathered(keys, Canonical._fields, array)
     cell = core.require_cell(stack[0][0].w_recur.shape)
+    asked = {}
+    if others := sorted(arrays.keys() - keys.values() - _RECORDS):
+        problem = f"It also holds {others}, which may be part of the recurrence."
+        asked["cell"] = plain_cell_question(problem, cell)
     if "equations" not in arrays:
         usual = attributes(RNNWeights(cell, stack), EQUATIONS[:3])
-        return hints.settle(cell, stack, guessed={k: v for k, v in usual.items() if v is not None})
-    w = hints.settle(cell, stack, known=json.loads(arrays["equations"]().item()))
+        guessed = {name: value for name, value in usual.items() if value is not None}
+        return hints.settle(cell, stack, guessed=guessed, asked=asked)
+    w = hints.settle(cell, stack, known=json.loads(arrays["equations"]().item()), asked=asked)
     if version == 1 and _named_arrays(w).keys() != set(keys.values()):  # as with a lone bias
         raise DamagedFile(f"{', '.join(keys.values())} are only part of what was saved")
     return w

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -52,7 +51,9 @@ _NO_WEIGHTS = 6, 7, 8, 9  # TensorProto's int32, int64, string and bool: shapes,
 _LONGEST_SHAPE = 64  # shape inference needs the values of shapes and axes, not of weights
 
 
-def from_onnx(model: Any, name: str | Sequence[str] | None = None) -> RNNWeights:
+def from_onnx(
+    model: Any, name: str | Sequence[str] | None = None, *, cell: str | None = None
+) -> RNNWeights:
     """Reads a GRU, RNN or LSTM node, with W (D, G * H, F), from an ONNX model.
 
     Nodes may be in subgraphs, and their weights computed from constants.
@@ -60,6 +61,7 @@ def from_onnx(model: Any, name: str | Sequence[str] | None = None) -> RNNWeights
     Args:
         model: An `onnx.ModelProto`. For a file, use `load`.
         name: The node's; needed where there are several. A list gives those nodes as one stack.
+        cell: "gru", "lstm" or "rnn", to take a node without the initial state that it stores.
 
     Returns:
         The node's weights and equations.
@@ -85,7 +87,7 @@ def from_onnx(model: Any, name: str | Sequence[str] | None = None) -> RNNWeights
         raise TypeError(
             f"Expected an onnx.ModelProto; for a file, use `load`. Received: {type(model).__name__}"
         )
-    return catalog.read(_find_layers(model, None), name, Hints())
+    return catalog.answered(catalog.read(_find_layers(model, None), name, Hints(cell=cell)))
 
 
 def to_onnx(w: RNNWeights) -> Any:
@@ -326,14 +328,15 @@ def _read_node(name: str, node: Any, values: _Constants, hints: Hints) -> RNNWei
     known["reverse"] = direction == "reverse"
     if cell == "gru":
         known["reset_after"] = bool(settings.get("linear_before_reset"))
+    asked = {}
     if any(_is_stored(values, inputs[role]) for role in inputs if role.startswith("initial")):
-        warnings.warn(
-            f"Node {name!r} starts from a stored state that is not zero. It is no part of the "
-            "converted weights: pass it as the initial state.",
-            stacklevel=2,
+        asked["cell"] = catalog.plain_cell_question(
+            f"Node {name!r} starts from a stored state that is not zero. The converted layer "
+            "starts from zero, unless you pass it that state.",
+            cell,
         )
     values.take([inputs[role] for role in "WRBP" if role in inputs])
-    return hints.settle(cell, [directions], known=known)
+    return hints.settle(cell, [directions], known=known, asked=asked)
 
 
 def _directions(cell: str, arrays: list[Array], count: int, units: int) -> list[Canonical]:

@@ -46,15 +46,15 @@ def from_torch(
         state_dict: A module; its state_dict, with tensors or arrays such as weight_ih_l0
             (G * H, F); or a checkpoint that holds state_dicts. For a file, use `load`.
         name: The prefix of the recurrent module, as "encoder.gru"; needed where there are several.
-        activation: The `nonlinearity` of an `nn.RNN`. A module tells it. For a state_dict, "tanh"
-            is assumed with a warning.
+        activation: The `nonlinearity` of an `nn.RNN`. A module tells it, and a state_dict needs
+            it.
 
     Returns:
         The module's weights and equations.
 
     Raises:
-        ValueError: If `name` picks no single module, `activation` is not the module's, or the
-            module has weights that a stock one lacks, such as a projection.
+        ValueError: If `name` picks no single module, `activation` is missing or not the
+            module's, or the module has weights that a stock one lacks, such as a projection.
         TypeError: If `state_dict` is neither a module nor a mapping.
 
     Example:
@@ -77,9 +77,8 @@ def from_torch(
             f"Expected a module or a mapping, such as `module.state_dict()`; for a file, use "
             f"`load`. Received: {type(state_dict).__name__}"
         )
-    w = catalog.read(find_layers(state_dict, activations), name, Hints(activation=activation))
-    catalog.warn_of_assumptions(w, "a state_dict")
-    return w
+    layers = find_layers(state_dict, activations)
+    return catalog.answered(catalog.read(layers, name, Hints(activation=activation)))
 
 
 def to_torch(w: RNNWeights) -> dict[str, Any]:

@@ -80,7 +80,8 @@ def test_a_tensorflow_1_checkpoint(left, tmp_path):
     cell = {"kernel": normal(5, 2), "bias": normal(2), "bias/Adam": normal(2)}
     arrays = {f"rnn/basic_rnn_cell/{key}": array for key, array in cell.items()}
     prefix = checkpoint(tmp_path, arrays | {"dense/kernel": normal(2, 2), "global_step": 7})
-    assert left(prefix).startswith("3 tensors: dense/kernel, 2 of training state")
+    found = left(prefix, "--activation", "tanh")
+    assert found.startswith("3 tensors: dense/kernel, 2 of training state")
 
 
 def test_onnx_weights_that_are_computed(left, tmp_path):
@@ -108,4 +109,4 @@ def test_the_commands_say_which_checkpoint_of_a_folder_they_read(cli, tmp_path):
     manager = tf.train.CheckpointManager(tf.train.Checkpoint(cell=cell), tmp_path, 2)
     latest = [manager.save() for _ in range(2)][-1]
     assert cli("inspect", tmp_path).startswith(f"{latest}: TensorFlow 2 checkpoint, 1 recurrent")
-    assert f"Read {latest}." in cli("convert", tmp_path, tmp_path / "w.npz")
+    assert f"Read {latest}." in cli("convert", tmp_path, tmp_path / "w.npz", "--activation", "tanh")

@@ -40,7 +40,8 @@ def test_inspect(cli):
     assert lines[2].split() == ["encoder", "gru", "3", "4", "2", "yes", "tanh", "float32", "yes"]
     assert lines[5].startswith("decoder: Assumed activation='tanh'")
     assert lines[4].split() == ["projected", "lstm", "3", "4", "1", "no", "-", "-", "no"]
-    assert "proj_size" in lines[6]
+    assert "--activation relu" in lines[6]
+    assert "proj_size" in lines[7]
 
     encoder, decoder, projected = json.loads(cli("inspect model.pt --json --activation relu"))[
         "layers"
@@ -120,12 +121,15 @@ def test_convert_reports_each_check(cli, name):
 
 
 def test_a_relu_rnn_through_a_raw_buffer(cli):
-    assert "Assumed activation='tanh'" in cli("convert model.pt w.bin --name decoder")
+    assert "--activation relu" in cli("convert model.pt w.bin --name decoder", status=1)
+    cli("convert model.pt w.bin --name decoder --activation tanh")
     assert "--overwrite" in cli("convert model.pt w.bin --name decoder", status=1)
     output = cli("convert model.pt w.bin --name decoder --activation relu --overwrite")
     assert "does not record activation='relu'" in output
     assert "--input-size" in cli("convert w.bin w.npz", status=1)
-    cli("convert w.bin w.npz --cell rnn --input-size 3 --hidden-size 4 --activation relu")
+    line = "convert w.bin w.npz --cell rnn --input-size 3 --hidden-size 4"
+    assert "--activation relu" in cli(line, status=1)
+    cli(f"{line} --activation relu")
     case = MODULES["decoder"]
     assert_close(weights.load("w.npz").run(case.x), torch_output(torch_module(case), case.x))
 
@@ -135,7 +139,10 @@ def test_a_relu_rnn_through_a_raw_buffer(cli):
     [
         ("convert model.pt w.npz", "among: 'encoder', 'decoder', 'projected'"),
         ("convert model.pt w.npz --name encoder --name decoder", "must be alike"),
-        ("convert model.pt w.h5 --name decoder", "no cuDNN layer for a simple RNN"),
+        (
+            "convert model.pt w.h5 --name decoder --activation tanh",
+            "no cuDNN layer for a simple RNN",
+        ),
         ("convert model.pt w.what --name encoder", "--to"),
         ("convert model.pt nowhere/w.npz --name encoder", "No such folder"),
         ("inspect missing.pt", "missing.pt: No such file"),

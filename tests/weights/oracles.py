@@ -34,6 +34,11 @@ class Case(NamedTuple):
         """What a file with cuDNN's equations may leave open."""
         return {"activation": self.kind} if self.cell == "rnn" else {}
 
+    @property
+    def hints_without_config(self):
+        """What Keras's weights alone need."""
+        return self.hints | ({"reset_after": True} if self.cell == "gru" and not self.bias else {})
+
 
 def cases(seed, kinds=KINDS):
     """Each kind in one direction and in two, with and without biases, alone and stacked."""

@@ -51,7 +51,7 @@ def test_stock_layers(case, framework, tmp_path):
         assert not w.assumed
         assert_close(w.run(case.x), expected)
     for path in weights_only(model, tmp_path):
-        assert_close(in_order(path, **case.hints).run(case.x), expected)
+        assert_close(in_order(path, **case.hints_without_config).run(case.x), expected)
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
@@ -63,8 +63,10 @@ def test_hard_sigmoid_is_that_of_the_keras_that_wrote_the_file(kind, framework, 
     found = [weights.load(path) for path in whole_models(model, tmp_path)]
     for path in weights_only(model, tmp_path):
         if framework is not keras and path.name == "model.weights.h5":  # it records no version
-            with pytest.warns(UserWarning, match="give keras2_hard_sigmoid"):
+            with pytest.raises(ValueError, match=r"'keras2_hard_sigmoid'.*'keras3_hard_sigmoid'"):
                 weights.load(path, **hints)
+            w = weights.load(path, recurrent_activation="keras3_hard_sigmoid")
+            assert w.recurrent_activation == "hard_sigmoid"
             found.append(weights.load(path, recurrent_activation="keras2_hard_sigmoid"))
         else:
             found.append(weights.load(path, **hints))
@@ -78,8 +80,10 @@ def test_what_weights_alone_do_not_tell(framework, tmp_path):
     hints = {"reset_after": False, "activation": "relu", "recurrent_activation": "sigmoid"}
     model = randomize(keras_model(framework, Case("gru", bias=False), **hints))
     for path in weights_only(model, tmp_path):
-        with pytest.warns(UserWarning, match="Assumed activation='tanh', .* reset_after=True"):
+        with pytest.raises(ValueError, match=r"reset_after=False \(--no-reset-after\)"):
             weights.load(path)
+        with pytest.warns(UserWarning, match="Assumed activation='tanh', recurrent_activation"):
+            weights.load(path, reset_after=False)
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             assert_close(weights.load(path, **hints, reverse=False).run(X), model(X))
@@ -107,9 +111,10 @@ def test_nested_models_and_wrappers(framework, tmp_path):
         for layer in (frozen, both, stack, last):
             assert_close(found[layer.name].run(X), layer(X))
     for path in weights_only(model, tmp_path):
-        shapes = sorted(
-            (w.cell, w.num_layers, w.bidirectional) for w in weights.load_all(path).values()
-        )
+        with pytest.warns(UserWarning, match="Left out layer .* simple RNN's activation"):
+            assert len(weights.load_all(path)) == 3
+        found = weights.load_all(path, activation="tanh")
+        shapes = sorted((w.cell, w.num_layers, w.bidirectional) for w in found.values())
         assert shapes == [
             ("gru", 1, False),
             ("gru", 2, False),
@@ -193,8 +198,9 @@ def test_custom_classes(framework, tmp_path):
     peeping = framework.layers.RNN(PeepholeCell(3), return_sequences=True, name="peeping")
     model = chain(framework, mine, peeping, framework.layers.GRU(2, "gelu", name="gelu"))
     for path in whole_models(model, tmp_path):
-        with pytest.warns(UserWarning, match="Assumed cell='gru'"):
-            assert_close(weights.load(path, "mine").run(X), mine(X))
+        with pytest.raises(ValueError, match=r"is a MyGRU.* give cell='gru'"):
+            weights.load(path, "mine")
+        assert_close(weights.load(path, "mine", cell="gru").run(X), mine(X))
         with pytest.raises(ValueError, match=r"PeepholeCell.* no plain"):
             weights.load(path, "peeping")
         with pytest.raises(ValueError, match="gelu"):
@@ -226,7 +232,7 @@ def test_a_layer_with_weights_beside_its_cell(where, framework, tmp_path):
         with pytest.raises(ValueError, match="Scaled also holds"):
             weights.load(path)
     for path in weights_only(model, tmp_path):
-        with pytest.warns(UserWarning, match="Left out .* give cell"):
+        with pytest.raises(ValueError, match=r"Beside the cell .* give cell"):
             weights.load(path)
 
 
@@ -258,6 +264,15 @@ def test_a_layer_that_steps_a_cell_among_other_things(framework, tmp_path):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Left out")
             assert_close(weights.load(path, cell="gru").run(X)[:, 0], model(X))
+
+
+def test_a_live_layer_with_a_call_of_its_own():
+    class Halved(keras.layers.GRUCell):
+        def call(self, inputs, states, training=False):
+            return super().call(inputs / 2, states, training)
+
+    with pytest.raises(ValueError, match="is a Halved, whose `call`"):
+        weights.from_keras(chain(keras, keras.layers.RNN(Halved(2))))
 
 
 def test_states_and_seeds_are_no_weights():
@@ -343,6 +358,20 @@ def write_old_file(path, arrays, **attributes):
         group.update(arrays)
 
 
+def test_tensorflow_1_and_2_wrote_one_version_with_two_default_gates(tmp_path):
+    shapes = {"kernel": (3, 16), "recurrent_kernel": (4, 16), "bias": (16,)}
+    arrays = {f"old/{name}:0": normal(*shape, seed=shape[0]) for name, shape in shapes.items()}
+    write_old_file(path := tmp_path / "w.h5", arrays, keras_version="2.2.4-tf")
+    hints = {"recurrent_activation": "hard_sigmoid"}
+    model = keras_model(pytest.importorskip("tf_keras"), Case("lstm"), **hints)
+    model.load_weights(str(path))
+    with pytest.raises(ValueError, match="--recurrent-activation hard_sigmoid"):
+        weights.load(path)
+    assert_close(weights.load(path, **hints).run(X), model(X))
+    with pytest.raises(ValueError, match="hard_sigmoid by default"):
+        weights.assign_model(keras_model(keras, Case("lstm")), path)
+
+
 @pytest.mark.parametrize("naming", ["{}_{}:0", "param_{2}"])
 @pytest.mark.parametrize(("kind", "gates"), [("gru", "zrh"), ("lstm", "icfo"), ("tanh", "h")])
 def test_keras_1_has_arrays_for_each_gate(kind, gates, naming, tmp_path):
@@ -357,7 +386,7 @@ def test_keras_1_has_arrays_for_each_gate(kind, gates, naming, tmp_path):
     defaults |= {"reset_after": False} if kind == "gru" else {}
     model = keras_model(pytest.importorskip("tf_keras"), Case(kind), **defaults)
     model.load_weights(str(tmp_path / "w.h5"))
-    assert_close(weights.load(tmp_path / "w.h5", "old").run(X), model(X))
+    assert_close(weights.load(tmp_path / "w.h5", "old", **Case(kind).hints).run(X), model(X))
 
 
 @pytest.mark.parametrize(("kind", "columns"), [("gru", 12), ("lstm", 16)])

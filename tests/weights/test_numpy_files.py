@@ -48,11 +48,13 @@ def test_an_archive_that_was_packed_again_without_some_members(name, lost, tmp_p
         weights.load(tmp_path / "w.npz")
 
 
-def test_other_arrays_are_mentioned(tmp_path):
+def test_other_arrays_need_a_hint(tmp_path):
     with np.load(DATA / "weights_format_2.npz") as file:
         np.savez(tmp_path / "w.npz", **file, peephole=normal(4))
-    with pytest.warns(UserWarning, match="Left out.*peephole"):
-        assert weights.load(tmp_path / "w.npz").num_layers == 2
+    with pytest.raises(ValueError, match=r"also holds .*peephole.* give cell='(\w+)'") as caught:
+        weights.load(tmp_path / "w.npz")
+    cell = re.findall(r"--cell (\w+)", str(caught.value))[0]
+    assert weights.load(tmp_path / "w.npz", cell=cell).num_layers == 2
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -167,10 +167,11 @@ def test_external_data(tmp_path):
             weights.load(path)
 
 
-def test_a_stored_initial_state_is_mentioned():
+def test_a_stored_initial_state_needs_a_hint():
     model = node_model(extra={"h": normal(1, 2, 2)}, inputs=("W", "R", "B", "", "h"))
-    with pytest.warns(UserWarning, match="stored state"):
-        w = weights.from_onnx(model)
+    with pytest.raises(ValueError, match=r"stored state.* give cell='gru'"):
+        weights.from_onnx(model)
+    w = weights.from_onnx(model, cell="gru")
     assert_close(w.run(X, normal(1, 2, 2)), node_output(model))
 
 

@@ -60,8 +60,9 @@ def test_stock_layers(case, tmp_path):
     model = with_slots(randomize(keras_model(tf_keras, case)), tf_keras.optimizers.Adam())
     expected, names = model(case.x), [layer.name for layer in model.layers]
     prefix, folder = checkpoint(model, tmp_path), saved_model(model, tmp_path)
-    assert list(weights.load_all(prefix)) == list(weights.load_all(folder)) == names
-    w = weights.load(prefix, names, **case.hints)
+    hints = case.hints_without_config
+    assert list(weights.load_all(prefix, **hints)) == list(weights.load_all(folder)) == names
+    w = weights.load(prefix, names, **hints)
     assert ("merge_mode" if case.bidirectional else "reverse") in w.assumed
     assert_close(w.run(case.x), expected)
     w = weights.load(folder, names)
@@ -198,7 +199,7 @@ def test_a_subclassed_model(traces, tmp_path):
         assert_close(weights.load(path, "reader").run(X), expected["encoder"])
         name = "net/cell" if path == whole else "cell"
         assert_close(weights.load(path, name, cell="lstm").run(X)[:, 0], step)
-    with pytest.warns(UserWarning, match="Left out .*'net/head/kernel'.* give cell"):
+    with pytest.raises(ValueError, match=r"'net/head/kernel'.* give cell"):
         weights.load(whole, "net/cell")
 
 
@@ -248,10 +249,11 @@ def test_cells_that_compute_something_else(tmp_path):
     for path in (prefix, folder):
         with pytest.raises(ValueError, match=r"also holds .*peephole"):
             weights.load(path, "peeping")
-        assert weights.load(path, "residual").assumed["cell"] == "gru"
+        with pytest.raises(ValueError, match="give cell='gru'"):
+            weights.load(path, "residual")
     with pytest.raises(ValueError, match="Scaled also holds"):
         weights.load(folder, "scaled")
-    with pytest.warns(UserWarning, match="Left out .*scale'"):
+    with pytest.raises(ValueError, match=r"scale'.* give cell"):
         weights.load(prefix, "scaled")
 
 
@@ -273,14 +275,15 @@ def test_what_keras_3_exports(tmp_path):
     model.compile("adam", "mse")
     model.optimizer.build(model.trainable_variables)
     prefix = tf.train.Checkpoint(model=model).write(str(tmp_path / "ckpt"))
-    assert sorted(weights.load_all(tmp_path / "saved")) == sorted(parts)
+    assert sorted(weights.load_all(tmp_path / "saved", activation="tanh")) == sorted(parts)
     for name, layer in parts.items():
         hints = {"recurrent_activation": "hard_sigmoid"} if name == "both" else {}
+        hints["activation"] = "tanh"
         expected = layer(X)
         # TensorFlow does not track the cells of a stack of Keras 3.
         for path in [tmp_path / "saved/saved_model.pb"] + [prefix] * (name != "stack"):
             with warnings.catch_warnings():
-                warnings.filterwarnings("error", "Left out|Assumed Keras 3")
+                warnings.filterwarnings("error", "Left out")
                 assert_close(weights.load(path, name, **hints).run(X), expected)
 
 

@@ -128,11 +128,10 @@ def test_shards(form, tmp_path):
     assert_close(weights.load(index).run(GRU.x), torch_output(module, GRU.x))
 
 
-def test_the_nonlinearity_is_assumed_aloud():
+def test_the_nonlinearity_is_asked_for():
     state_dict = torch_module(Case("relu")).state_dict()
-    with pytest.warns(UserWarning, match="Assumed activation='tanh'.*--activation") as caught:
-        assert weights.from_torch(state_dict).assumed == {"activation": "tanh"}
-    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match=r"activation='tanh' .* or activation='relu'"):
+        weights.from_torch(state_dict)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert weights.from_torch(state_dict, activation="relu").activation == "relu"
