@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import normal, only_tensorflow, shared, to_numpy
+from weights.test_assign_model_torch import advice_in, assert_refused
 
 import keras_rnn
 from keras_rnn.weights import assign_model
@@ -120,8 +121,7 @@ def test_a_saved_model_tells_names_and_settings(old, tmp_path):
     )
     assert assign_model(model, path) == {"a": "first", "b": "second"}
     assert_same(model, original)
-    with pytest.warns(UserWarning, match="has activation="):
-        assign_model(model, path, names={"a": "second"})
+    assert_refused(model, path, "has activation=", names={"a": "second"})
 
 
 @only_tensorflow
@@ -171,9 +171,10 @@ def subclassed(k):
 )
 def test_a_subclassed_model_of_tf_keras(old, form, tmp_path):
     original = randomized(subclassed(old))
-    lacks_attributes = pytest.warns(UserWarning, match="in the order of their definition")
-    with lacks_attributes if form == "weights.h5" else warnings.catch_warnings():
-        assign_model(model := subclassed(keras), save(original, form, tmp_path))
+    model, path, advice = subclassed(keras), save(original, form, tmp_path), {}
+    if form == "weights.h5":  # it lacks the attributes
+        advice = advice_in(assert_refused(model, path, "which is which"))
+    assign_model(model, path, **advice)
     assert_same(model, original)
 
 
@@ -195,10 +196,8 @@ def test_the_order_of_definition_is_not_that_of_a_graph(tmp_path):
 
     (original := Model())(X)
     model = sequential(keras, *map(keras.layers.Dense, (4, 4, 2)))
-    with pytest.warns(UserWarning, match="in the order of their definition"):
-        assign_model(model, save(original, "new.weights.h5", tmp_path))
-    with pytest.warns(UserWarning, match="in the order of their definition"):
-        assign_model(original, save(model, "other.weights.h5", tmp_path))
+    assert_refused(model, save(original, "new.weights.h5", tmp_path), "which is which")
+    assert_refused(original, save(model, "other.weights.h5", tmp_path), "which is which")
 
 
 @pytest.mark.parametrize("form", some_of(OLD_FORMS, "whole.h5", "weights"))
@@ -269,14 +268,16 @@ def test_the_hard_sigmoid_of_keras_3(form, tmp_path):
     assert_same(model, original)
 
 
-def test_a_slope_that_cannot_be_made_up_for_is_warned_of(old, tmp_path):
-    def build(k):
-        return sequential(k, k.layers.Dense(2), k.layers.Activation("hard_sigmoid", name="gate"))
+def test_a_slope_that_cannot_be_made_up_for_is_refused(old, tmp_path):
+    def build(k, gate="hard_sigmoid"):
+        return sequential(k, k.layers.Dense(2), k.layers.Activation(gate, name="gate"))
 
-    with pytest.warns(UserWarning, match="'gate' uses hard_sigmoid, and Keras 2 wrote"):
-        assign_model(build(keras), save(build(old), "weights.h5", tmp_path))
-    with pytest.warns(UserWarning, match="Keras 2 or 3"):
-        assign_model(build(keras), save(build(old), "old.weights.h5", tmp_path))
+    original = randomized(build(old))
+    for form in ("weights.h5", "old.weights.h5"):
+        path = save(original, form, tmp_path)
+        assert_refused(build(keras), path, "'gate' uses hard_sigmoid, and Keras 2")
+        assign_model(model := build(keras, old_slope), path)
+        assert_same(model, original)
 
 
 @pytest.mark.parametrize("form", ["whole.h5", "whole.keras"])
@@ -296,8 +297,7 @@ def test_a_config_is_compared(old, form, tmp_path):
         assign_model(build(reset_after=True), path)
     with pytest.raises(ValueError, match="has activation='relu'"):
         assign_model(build(activation="tanh"), path)
-    with pytest.warns(UserWarning, match="has merge_mode='sum'"):
-        assign_model(build("mul"), path)
+    assert_refused(build("mul"), path, "has merge_mode='sum'")
 
 
 def test_activations_by_other_names(old, tmp_path):
@@ -311,8 +311,7 @@ def test_activations_by_other_names(old, tmp_path):
     path = save(original := randomized(build(old, "swish", softer)), "whole.h5", tmp_path)
     assign_model(model := build(keras, "silu", lambda x: x / 2), path)
     assert_same(model, original)
-    with pytest.warns(UserWarning, match="has activation='.*softer'"):
-        assign_model(build(keras, "silu", "tanh"), path)
+    assert_refused(build(keras, "silu", "tanh"), path, "has activation='.*softer'")
 
 
 def write_h5(path, groups, **attributes):
@@ -356,13 +355,13 @@ def test_keras_1_as_tf_keras_loads_it(old, tmp_path):
     }
     path = write_h5(tmp_path / "old.h5", groups)
     (original := build(old)).load_weights(path)
-    with pytest.warns(UserWarning, match="If Keras 1 ran on Theano"):
-        assign_model(model := build(keras), path)
+    advice = advice_in(assert_refused(model := build(keras), path, "If that was Theano"))
+    assign_model(model, path, **advice)
     assert_same(model, original)
 
     path = write_h5(tmp_path / "theano.h5", groups, backend="theano")
-    with pytest.warns(UserWarning, match="had hard_sigmoid by default"):
-        assign_model(model := build(keras, "sigmoid"), path)
+    advice = advice_in(assert_refused(model := build(keras, "sigmoid"), path, "hard_sigmoid by"))
+    assign_model(model, path, **advice)
     assert np.array_equal(model.get_weights()[0], original.get_weights()[0][::-1])
 
 
@@ -402,7 +401,7 @@ def test_a_huge_array_is_not_read(tmp_path):
     with h5py.File(path, "a") as file:
         del file["dense/dense/kernel:0"]
         file.create_dataset("dense/dense/kernel:0", (10**6, 10**6), "float32")
-    with pytest.raises(ValueError, match=r"kernel \(1000000, 1000000\)"):
+    with pytest.raises(ValueError, match=r"\(1000000, 1000000\)"):
         assign_model(sequential(keras, keras.layers.Dense(2, use_bias=False)), path)
 
 

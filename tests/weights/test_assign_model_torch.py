@@ -1,7 +1,8 @@
 """Whole models from PyTorch, whose own outputs are the oracle."""
 
+import ast
 import json
-import warnings
+import re
 from collections import OrderedDict
 
 import keras
@@ -62,6 +63,12 @@ def assert_refused(model, source, match, **arguments):
         assign_model(model, source, **arguments)
     assert all(map(np.array_equal, before, model.get_weights()))
     return str(caught.value)
+
+
+def advice_in(message):
+    """The argument that a refusal ends with."""
+    name, value = re.findall(r"(names|as_built)=([{[].*[]}])\.$", message)[0]
+    return {name: ast.literal_eval(value)}
 
 
 def tagger(home=keras_rnn):
@@ -278,6 +285,10 @@ def test_batch_norm_makes_up_for_another_epsilon():
         assign_model(model, net.state_dict())
     assert_same(model, net)
 
+    net, model = conv_front(epsilon=1e-3, eps=1e-3)
+    assign_model(model, net.state_dict(), as_built=[model.layers[1].name])
+    assert_same(model, net)
+
     net, model = conv_front(epsilon=0.1, eps=0.1)
     assign_model(model, net.state_dict())
     assert_same(model, net)
@@ -288,7 +299,7 @@ def test_batch_norm_makes_up_for_another_epsilon():
     [
         (nn.LayerNorm(3).state_dict(), layers.LayerNormalization, "with epsilon=1e-05"),
         (nn.Conv1d(3, 4, 3, padding=1), lambda: layers.Conv1D(4, 3), "padding='valid'"),
-        (nn.Conv1d(3, 4, 3).state_dict(), lambda: layers.Conv1D(4, 3, 2, "same"), "one end"),
+        (nn.Conv1d(3, 4, 3).state_dict(), lambda: layers.Conv1D(4, 3, 2, "same"), "two ends"),
         (
             nn.Conv1d(3, 4, 3, 1, 1, padding_mode="reflect"),
             lambda: layers.Conv1D(4, 3, 1, "same"),
@@ -296,12 +307,12 @@ def test_batch_norm_makes_up_for_another_epsilon():
         ),
     ],
 )
-def test_a_warning_names_the_layer_and_comes_before_any_change(source, layer, message):
+def test_a_doubt_is_refused_and_names_the_layer(source, layer, message):
     model = sequential(layer())
     model.set_weights(before := [w + 2 for w in model.get_weights()])
-    with pytest.raises(UserWarning, match=f"{model.layers[0].name}.*{message}"):
-        assign_model(model, source)
-    assert all(map(np.array_equal, before, model.get_weights()))
+    advice = advice_in(assert_refused(model, source, f"{model.layers[0].name}.*{message}"))
+    assign_model(model, source, **advice)
+    assert not any(map(np.array_equal, before, model.get_weights()))
 
 
 def test_a_linear_after_flatten_gets_its_inputs_reordered():
@@ -313,7 +324,7 @@ def test_a_linear_after_flatten_gets_its_inputs_reordered():
     model = sequential(front, *head, x=x)
     assert "reordered" in str(assign_model(model, net))
     assert_same(model, net, x, channels_first=True)
-    with pytest.warns(UserWarning, match=f"'{head[2].name}' had its inputs reordered"):
+    with pytest.warns(UserWarning, match="had its inputs reordered"):
         assign_model(model, net.state_dict())
     assert_same(model, net, x, channels_first=True)
 
@@ -333,13 +344,12 @@ def test_flattened_frames_and_other_features_feed_a_recurrent_layer():
     for _ in range(2):
         y = layers.Bidirectional(layers.GRU(8, return_sequences=True))(y)
     model = keras.Model(x, y)
-    with pytest.warns(UserWarning, match="had its inputs reordered"):
-        assign_model(model, net)
+    assign_model(model, net)
     assert_same(model, net, normal(2, 4, 5, 3))
 
 
 @pytest.mark.parametrize(
-    ("flatten", "order", "warning"),
+    ("flatten", "order", "doubt"),
     [
         (lambda: [layers.Permute((2, 1)), layers.Flatten()], (0, 1, 2), None),
         (lambda: [layers.Flatten("channels_first")], (0, 1, 2), None),
@@ -347,16 +357,16 @@ def test_flattened_frames_and_other_features_feed_a_recurrent_layer():
         (lambda: [layers.Reshape((-1,))], (0, 2, 1), "merges a convolution's channels"),
     ],
 )
-def test_a_model_that_orders_the_features_itself_is_taken_as_written(flatten, order, warning):
+def test_a_model_that_orders_the_features_itself_is_taken_as_written(flatten, order, doubt):
     modules = {"conv": nn.Conv1d(3, 2, 2), "head": nn.Linear(14, 4)}
     net = Net(lambda m, x: m.head(m.conv(x.mT).permute(order).flatten(1)), **modules)
     model = sequential(layers.Conv1D(2, 2), *flatten(), layers.Dense(4))
-    with pytest.warns(UserWarning, match=warning) if warning else warnings.catch_warnings():
-        assign_model(model, net.state_dict())
+    advice = advice_in(assert_refused(model, net.state_dict(), doubt)) if doubt else {}
+    assign_model(model, net.state_dict(), **advice)
     assert_same(model, net)
 
 
-def test_a_flatten_in_a_subclassed_model_is_warned_of():
+def test_a_flatten_in_a_subclassed_model_is_refused():
     class Model(keras.Model):
         def __init__(self):
             super().__init__()
@@ -366,8 +376,8 @@ def test_a_flatten_in_a_subclassed_model_is_warned_of():
             return self.head(keras.ops.reshape(self.conv(x), (-1, 14)))
 
     (model := Model())(X)
-    with pytest.warns(UserWarning, match="'head' .* may take a flattened convolution"):
-        assign_model(model, chain(nn.Conv1d(3, 2, 2), nn.Flatten(), nn.Linear(14, 4)))
+    net = chain(nn.Conv1d(3, 2, 2), nn.Flatten(), nn.Linear(14, 4))
+    assert_refused(model, net, "'head' .* may take a flattened convolution")
 
 
 def linears(defined, called):
@@ -418,10 +428,12 @@ def test_numbers_tell_the_order_even_of_sorted_keys(tmp_path):
         assert_same(model, net)
 
 
-def test_the_order_of_definition_is_used_with_a_warning_that_names_silence():
+def test_the_order_of_definition_needs_names():
     net, model = linears(["mix", "gate"], ["mix", "gate"]), denses("a", "b")
-    with pytest.warns(UserWarning, match=r"names=\{'a': 'mix', 'b': 'gate'\}"):
-        assign_model(model, net.state_dict())
+    for source in (net, net.state_dict()):
+        advice = advice_in(assert_refused(model, source, "which is which"))
+        assert advice == {"names": {"a": "mix", "b": "gate"}}
+    assign_model(model, net.state_dict(), **advice)
     assert_same(model, net)
     net = linears(["mix", "gate"], ["gate", "mix"])
     assign_model(model, net.state_dict(), names={"a": "gate"})
@@ -431,8 +443,7 @@ def test_the_order_of_definition_is_used_with_a_warning_that_names_silence():
 def test_parallel_branches_have_no_order():
     x = keras.Input((3,))
     model = keras.Model(x, [layers.Dense(3)(x), layers.Dense(3)(x)])
-    with pytest.warns(UserWarning, match="in the order of their definition"):
-        assign_model(model, chain(nn.Linear(3, 3), nn.Linear(3, 3)))
+    assert_refused(model, chain(nn.Linear(3, 3), nn.Linear(3, 3)), "which is which")
 
 
 def test_sorted_keys_need_names(tmp_path):
@@ -473,7 +484,7 @@ def test_a_random_model_is_right_or_says_why_not(seed):
     model = sequential(*(chosen[n][1](name=o) for n, o in zip(names, own, strict=True)))
     try:
         assign_model(model, net.state_dict())
-    except UserWarning:
+    except ValueError:
         unnamed = [chosen[n] for n, o in zip(names, own, strict=True) if n != o]
         assert len(set(unnamed)) < len(unnamed)
         assign_model(model, net.state_dict(), names=dict(zip(own, names, strict=True)))
@@ -549,8 +560,7 @@ def test_a_custom_layer_gets_parameters_as_they_are():
     assign_model(model := sequential(Pooling()), net)
     assert_same(model, net)
     linear = Net(None, query=parameters["query"], fc=nn.Linear(3, 3))
-    with pytest.warns(UserWarning, match="It is square"):
-        assign_model(model, linear)
+    assert_refused(model, linear, "It is square")
 
 
 def test_what_is_left_over_is_listed_and_can_be_left_out():

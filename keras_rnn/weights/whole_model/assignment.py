@@ -41,6 +41,7 @@ class _Assignment(dict[str, str | None]):
 
     notes: Mapping[str, list[str]] = {}
     left_out: Sequence[str] = ()
+    difference: float | None = None
 
     def __str__(self) -> str:
         rows = [
@@ -54,20 +55,30 @@ class _Assignment(dict[str, str | None]):
             for ours, theirs in rows
         ]
         lines += [f"Left out of the source: {', '.join(self.left_out)}"] * bool(self.left_out)
+        if self.difference is not None:
+            lines.append(
+                f"On sample_data, the outputs differ by {self.difference:.0e} of the largest."
+            )
         return "\n".join(line.rstrip() for line in lines)
 
 
 def assign_model(
-    model: Any, source: Any, *, names: Mapping[Any, str | Sequence[str] | None] | None = None
+    model: Any,
+    source: Any,
+    *,
+    names: Mapping[Any, str | Sequence[str] | None] | None = None,
+    sample_data: Any = None,
+    as_built: Sequence[str] = (),
 ) -> dict[str, str | None]:
     """Fills all layers of a Keras model that you built again, from weights saved elsewhere.
 
     It converts the layouts of recurrent, dense, embedding, convolutional, normalization and
     attention layers. Layers are paired by kind and shape. Where several fit, equal names decide,
-    and then their order, with a warning if that need not be the order in which they run.
+    and then their order, if that is the order in which they run.
 
-    It assigns all or nothing. What has no weights, such as an activation or a pooling, is yours to
-    build as it was. No code in a file runs.
+    It assigns all or nothing, and refuses a layer whose arguments differ from those that the source
+    shows. What has no weights, such as a pooling, is yours to build as it was. No code in a file
+    runs. A live module may run on random input to settle a doubt, and is left as it was.
 
     Args:
         model: A built Keras 3 model or layer, of stock layers or ours.
@@ -78,6 +89,11 @@ def assign_model(
             of a layer, of a nested model or module, or of one weight. Several layers may name one
             PyTorch stack, and a value may be a list. `{name: None}` keeps a layer of the model as
             it is, and `{None: [name, ...]}` leaves out weights of the source.
+        sample_data: An input of the model, or a list or dict of them, if the source is a PyTorch
+            module. Both run on it, which shows the order of their layers, and their outputs must
+            agree. The module gets it with the channels or the time first where it needs that.
+        as_built: Names of layers that are right as you built them, although the source suggests
+            otherwise or cannot tell. A refusal gives the list, where this is a way to go on.
 
     Returns:
         `{name in the model: name in the source}` for each layer with weights, or None for one
@@ -85,8 +101,9 @@ def assign_model(
 
     Raises:
         ValueError: If a weight is left over on either side, or layers cannot be told apart, or a
-            layer would compute something else than the source's; if the model is not built; or if
-            the file is damaged or holds NaN. The model is then unchanged.
+            layer would compute something else than the source's; if the outputs on `sample_data`
+            differ; if the model is not built; or if the file is damaged or holds NaN. The model is
+            then unchanged.
         TypeError: If an argument is of another type than those above.
         FileNotFoundError: If there is no such file.
 
@@ -116,31 +133,30 @@ def assign_model(
         assert np.allclose(model.predict(tokens, verbose=0), expected, atol=1e-5)
         ```
     """
-    from keras_rnn.weights.whole_model import converting, targets  # they import Keras
+    from keras_rnn.weights.whole_model import choosing, targets  # they import Keras
 
     _require_built(model)
     told = naming.checked(names)
+    if not isinstance(as_built, (list, tuple, set)) or not all(
+        isinstance(n, str) for n in as_built
+    ):
+        raise TypeError(f"`as_built` must be a list of layers' names. Received: {as_built!r:.200}")
     with ExitStack() as resources:
         found = _opened(source, resources)
         parts = targets.parts_of(model, found)
         matching = Matching(parts, found, told)
-        updates, notes, doubts = converting.converted(model, found, matching.pairs)
-    if matching.guessed:
-        doubts.append(
-            "Layers of equal shapes were paired in the order of their definition, which need not "
-            "be that in which they run. To confirm or change that, pass "
-            f"names={as_names(matching.guessed)}."
-        )
-    for doubt in dict.fromkeys(doubts):  # first, since a filter may make it an error
-        warnings.warn(doubt, stacklevel=2)
+        done = choosing.chosen(model, found, matching, as_built, sample_data)
+    for assumption in dict.fromkeys(done.assumptions):  # first, since a filter may make it an error
+        warnings.warn(str(assumption), stacklevel=2)
 
-    for variable, value in updates:
+    for variable, value in done.updates:
         variable.assign(value)
-    for layer in {pair.target.layer for pair in matching.pairs}:
+    for layer in {pair.target.layer for pair in done.pairs}:
         if hasattr(layer, "finalize_state"):  # a Normalization computes with copies
             layer.finalize_state()
-    result = _Assignment(as_names(matching.pairs) | dict.fromkeys(p.name for p in matching.kept))
-    result.notes, result.left_out = notes, [part.name for part in matching.left_out]
+    result = _Assignment(as_names(done.pairs) | dict.fromkeys(p.name for p in matching.kept))
+    result.notes, result.left_out = done.notes, [part.name for part in matching.left_out]
+    result.difference = done.difference
     return result
 
 

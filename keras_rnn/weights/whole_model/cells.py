@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_rnn.weights import core, torch
 from keras_rnn.weights.core import FUNCTIONS
-from keras_rnn.weights.keras_config import SavedCell
+from keras_rnn.weights.keras_config import SavedCell, class_name
 from keras_rnn.weights.keras_layers import to_keras_arrays, with_keras3_activations
 from keras_rnn.weights.whole_model.transfer import (
     OLD_SLOPE,
@@ -31,7 +31,16 @@ def cell_values(transfer: Transfer, arrays: Values) -> Values:
     else:
         rescaled = []
     if version and not saved.is_cudnn:
-        _compare(transfer, ours, *saved.equations(version))
+        known, defaults = saved.equations(version)
+        if "recurrent_activation" in defaults and version.has_two_default_gates(saved.reset_after):
+            defaults["recurrent_activation"] = OLD_SLOPE
+        _compare(transfer, ours, known, defaults)
+        classes = [type(layer).__name__ for layer in target.settings["holders"]]
+        if entry and saved.is_custom and class_name(entry) not in classes:
+            transfer.doubt(
+                f"is a plain {kind}, but {transfer.other} is a {class_name(entry)}, whose code may "
+                "compute anything. Build it with that class."
+            )
         if not rescaled:
             return dict(zip(target.weights, values, strict=True))
     else:
@@ -52,7 +61,7 @@ def cell_values(transfer: Transfer, arrays: Values) -> Values:
 def _equations_of_cudnn(transfer: Transfer, activation: str) -> dict[str, Any]:
     """Those are PyTorch's. Whether a simple RNN has relu, a state_dict leaves to the model."""
     default = "relu" if (transfer.target.kind, activation) == ("rnn", "relu") else "tanh"
-    told = transfer.found.settings.get("activation", default)
+    told = getattr(transfer.found.module, "nonlinearity", default)
     return {"activation": told, "recurrent_activation": "sigmoid", "reset_after": True}
 
 
@@ -64,19 +73,19 @@ def _compare(
         if name in FUNCTIONS and name in known:
             if stock_name(theirs) is None:  # a custom function, of which only the name is known
                 if stock_name(getattr(getattr(transfer.target.layer, name), "__name__", None)):
-                    transfer.doubt(transfer.mismatch(name, value, theirs))
+                    transfer.differs(name, value, theirs)
                 continue
             theirs = stock_name(theirs)
         if value != theirs and (value, theirs) != ("hard_sigmoid", OLD_SLOPE):
-            raise transfer.refusal(name, value, "hard_sigmoid" if theirs == OLD_SLOPE else theirs)
+            transfer.require(name, value, "hard_sigmoid" if theirs == OLD_SLOPE else theirs)
     gates = ours.get("recurrent_activation"), defaults.get("recurrent_activation")
     if gates == ("sigmoid", OLD_SLOPE):
         transfer.doubt(
-            "has sigmoid gates, but the Keras that wrote the source had hard_sigmoid by default. "
+            "has sigmoid gates, but Keras had hard_sigmoid by default before 2.3 and TensorFlow 2. "
             'Unless the old code chose sigmoid, build it with recurrent_activation="hard_sigmoid".'
         )
-    if "reset_after" in defaults and defaults["reset_after"] != ours["reset_after"]:
+    if defaults.get("reset_after") is False and ours["reset_after"]:
         transfer.doubt(
-            f"has reset_after={ours['reset_after']}, which was not the default of the Keras that "
-            "wrote the source. Without biases, the file does not tell."
+            "has reset_after=True, which was not the default of the Keras that wrote the source. "
+            "Unless the old code chose it, build it with reset_after=False."
         )

@@ -1,5 +1,6 @@
 """The values for each part of the model, such that it computes what the source's part did."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import keras
@@ -10,27 +11,46 @@ from keras_rnn.weights import core
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras2 import from_theano
 from keras_rnn.weights.reference import SLOPE_RATIO
-from keras_rnn.weights.whole_model import settings, wiring
+from keras_rnn.weights.whole_model import (
+    keras_settings,
+    neighbours,
+    settings,
+    torch_settings,
+    wiring,
+)
 from keras_rnn.weights.whole_model.cells import cell_values
 from keras_rnn.weights.whole_model.fitting import Roles, is_depthwise
 from keras_rnn.weights.whole_model.matching import Pair, layer_names
 from keras_rnn.weights.whole_model.parts import CELLS, Source
-from keras_rnn.weights.whole_model.transfer import RESCALED, Transfer, Values
+from keras_rnn.weights.whole_model.transfer import RESCALED, Doubt, Transfer, Values
 
 
 class Conversion(NamedTuple):
+    pairs: list[Pair]
     updates: list[tuple[Any, Array]]  # each variable with its new value
     notes: dict[str, list[str]]  # by layer
-    doubts: list[str]
+    doubts: list[Doubt]
+    assumptions: list[Doubt]
+    difference: float | None = None  # of the outputs on the user's sample
 
 
-def converted(model: Any, source: Source, pairs: list[Pair]) -> Conversion:
+def converted(
+    model: Any, source: Source, pairs: list[Pair], as_built: Collection[str]
+) -> Conversion:
     layers = all_layers(model)
     flows = {} if source.keras else wiring.flows_into(model, layers)
-    transfers = [Transfer(pair.target, pair.found, source, layer_names(pair)) for pair in pairs]
-    result = Conversion([], {}, [])
+    calls = neighbours.in_model(layers)
+    transfers = [Transfer(*pair[:2], source, layer_names(pair), as_built) for pair in pairs]
+    if unknown := set(as_built) - {one.names[0] for one in transfers} - {x.name for x in layers}:
+        raise ValueError(
+            f"`as_built` has {sorted(unknown)}, but the layers to fill are "
+            f"{list(dict.fromkeys(one.names[0] for one in transfers))}."
+        )
+    compare = keras_settings.compare if source.keras else torch_settings.compare
+    result = Conversion(pairs, [], {}, [], [])
     for transfer, (target, _, roles) in zip(transfers, pairs, strict=True):
-        settings.compare(transfer, layers)
+        for around in calls.get(id(target.layer), [neighbours.Around()]):
+            compare(transfer, around)
         values = _values(transfer, roles)
         owner = target.settings.get("owner", target.layer)
         if not target.settings.get("is_behind_a_cell"):
@@ -44,7 +64,9 @@ def converted(model: Any, source: Source, pairs: list[Pair]) -> Conversion:
             result.updates.append((weight.variable, _cast(transfer, values[role], weight.variable)))
         result.notes.setdefault(transfer.names[0], []).extend(transfer.notes)
         result.doubts.extend(transfer.doubts)
-    result.doubts.extend(settings.doubts_of_slopes(source, layers, transfers))
+        result.assumptions.extend(transfer.assumptions)
+    slopes = settings.doubts_of_slopes(source, layers, transfers)
+    result.doubts.extend(doubt for doubt in slopes if doubt.layer not in as_built)
     return result
 
 
@@ -77,7 +99,10 @@ def _from_keras(transfer: Transfer, values: Values) -> Values:
             values["kernel"] = from_theano(values["kernel"])
             transfer.notes.append("flipped, since Theano convolves where the others correlate")
         elif backend is None and version and version.number < (2,):
-            transfer.doubt("gets its kernel as it is. If Keras 1 ran on Theano, flip it in space.")
+            transfer.doubt(
+                "comes from Keras 1, and the file does not tell its backend. If that was Theano, "
+                'whose kernels are flipped, set attrs["backend"] = "theano" in the file with h5py.'
+            )
     is_affine = is_conv or target.kind == "dense"
     function = getattr(target.layer, "activation", None)
     if not (is_affine and transfer.is_from_keras2 and function is keras.activations.hard_sigmoid):
@@ -93,10 +118,12 @@ def _from_torch(transfer: Transfer, role: str, their_role: str, value: Array) ->
         if is_square and their_role.startswith("weight") and role != their_role:
             transfer.doubt(
                 f"gets {transfer.found.name!r} as it is, since it is in a custom layer. It is "
-                "square: if PyTorch used it as a Linear does, transpose it."
+                "square: if PyTorch used it as a Linear does, hold it in a Dense layer."
             )
     elif role.endswith("kernel"):
         value = value.transpose(*range(2, value.ndim), 1, 0)
+    elif role == "embeddings":
+        value = settings.within_max_norm(transfer, value)
     elif role == "alpha" and value.size != np.prod(shape):
         value = np.broadcast_to(value, shape)
     return value.reshape(shape)
@@ -111,23 +138,28 @@ def _in_the_order_of_its_input(transfer: Transfer, values: Values, flow: wiring.
             "takes the output of a Reshape. If PyTorch had the channels first there, reshape to "
             "that shape, and then Permute."
         )
-    if flow.order is None or flow.doubt:
+    if flow.order is None or flow.doubt or transfer.is_as_built:
         return values
     is_grouped = getattr(transfer.target.layer, "groups", 1) != 1
     if kind in (None, "transposed conv") or is_grouped or is_depthwise(transfer.target, "kernel"):
-        transfer.doubt("takes a flattened convolution, but keeps PyTorch's order of features.")
+        transfer.doubt(
+            "takes a flattened convolution, but keeps PyTorch's order of features. Permute the "
+            "channels to the front before the Flatten."
+        )
         return values
     transfer.notes.append("inputs reordered, since PyTorch flattens channel by channel")
-    if "kernel" not in values:  # a bias is for an output, and a normalization's for an input
+    if "kernel" in values:
+        values = values | {"kernel": values["kernel"].take(flow.order, axis=-2)}
+    else:  # a normalization's weights are for its inputs, and a bias is for an output
         is_per_input = kind not in ("dense", "conv")
-        return {r: v.take(flow.order, axis=-1) if is_per_input else v for r, v in values.items()}
+        values = {r: v.take(flow.order, axis=-1) if is_per_input else v for r, v in values.items()}
     if not transfer.found.settings.get("follows_flatten"):
-        transfer.doubt(
-            "had its inputs reordered, assuming that PyTorch flattened the convolution's output as "
-            "(channels, positions). If the code moved the channels last first, use Reshape((-1,)) "
-            "in place of Flatten."
+        transfer.assume(
+            "had its inputs reordered, since PyTorch flattens a convolution's output as (channels, "
+            f"positions). If the code moved the channels last first, pass as_built="
+            f"{[transfer.names[0]]}."
         )
-    return values | {"kernel": values["kernel"].take(flow.order, axis=-2)}
+    return values
 
 
 def _cast(transfer: Transfer, value: Array, variable: Any) -> Array:

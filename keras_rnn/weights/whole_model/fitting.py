@@ -86,7 +86,7 @@ def _fit_torch(found: Part, target: Part) -> Roles | None:
 
 def torch_shape(target: Part, role: str) -> Shape:
     shape = target.weights[role].shape
-    if target.settings.get("is_projection"):  # Keras gives the heads an axis
+    if "attention" in target.settings:  # Keras gives the heads an axis
         if role == "bias":
             return (math.prod(shape),)
         inputs = 2 if target.layer.name == "attention_output" else 1

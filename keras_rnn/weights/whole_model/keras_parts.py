@@ -132,7 +132,7 @@ def describe(parts: list[Part], entry: Entry | None) -> None:
         return
     if not keras_config.is_recurrent(entry):
         if (kind := kind_of([class_name(entry)])) and len(parts) == 1:
-            parts[0].kind, parts[0].settings = kind, entry["config"]
+            parts[0].kind, parts[0].settings = kind, {"entry": entry}
         return
     sides = keras_config.directions(entry)
     for index, side in enumerate(sides):
@@ -141,7 +141,8 @@ def describe(parts: list[Part], entry: Entry | None) -> None:
             if len(sides) == 2 and (part.side == "backward") != index:
                 continue
             kind = SavedCell([weight.shape for weight in part.weights.values()], list).kind
-            if own := next((one for one in cells if kind_of([class_name(one)]) == kind), None):
+            fitting = (one for one in cells if kind_of([class_name(one)]) in (kind, None))
+            if own := next(fitting, None):  # a custom class has no kind
                 cells.remove(own)
                 if kind in CELLS:
                     part.kind = kind
@@ -155,7 +156,8 @@ def describe(parts: list[Part], entry: Entry | None) -> None:
 
 def layer_step(name: str, order: Order, entry: Entry | None, *others: str) -> Step:
     names = name, *others
-    return Step(names, tuple(one for one in names if is_chosen(one, entry)), order, place=name)
+    chosen = tuple(one for one in names if is_chosen(one, entry))
+    return Step(names, chosen, order, place=name, entry=entry)
 
 
 def is_chosen(name: str, entry: Entry | None) -> bool:

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.whole_model import naming
@@ -23,13 +23,14 @@ class Pair(NamedTuple):
 
 
 class Matching:
-    """All pairs, or a ValueError that says what is left over or ambiguous."""
+    """All pairs, or a ValueError that says what is left over."""
 
     def __init__(self, targets: list[Part], source: Source, names: naming.Names) -> None:
-        self._source = source
+        self._source, self._names = source, names
+        self.fits: Fits = {}
         self.pairs: list[Pair] = []
         self.guessed: list[Pair] = []  # by an order that need not be that of the calls
-        self._ambiguous: list[Pair] = []
+        self.by_order: list[list[Pair]] = []  # each group that an order paired, certain or not
         groups, self.kept, self.left_out = naming.grouped(targets, source.parts, names)
         left = [self._match(group) for group in groups]
         used = {one.identity for pair in self.pairs for one in pair.found.weights.values()} - {None}
@@ -41,14 +42,38 @@ class Matching:
         ]
         if unfilled or unused:
             raise ValueError(_leftovers(unfilled, unused, source))
-        if self._ambiguous:
-            raise ValueError(
-                "Nothing was assigned: several layers have the same shapes, and their names and "
-                "order do not tell which is which. Say it with `names`. If this is right, pass "
-                f"names={as_names(self._ambiguous)}."
-            )
         order = {id(w.variable): n for n, part in enumerate(targets) for w in part.weights.values()}
         self.pairs.sort(key=lambda p: order[id(next(iter(p.target.weights.values())).variable)])
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether numbers in the source's names, as in fc1 and fc2, stood for an order of calls."""
+        return any(
+            len({id(pair.found.module) for pair in group}) > 1
+            and not all("siblings" in pair.found.settings for pair in group)
+            for group in self.by_order
+        )
+
+    def is_a_chain(self, targets: list[Part]) -> bool:
+        return _order(targets) is Order.CERTAIN
+
+    def with_given(self, pairs: list[Pair]) -> dict[str | None, Any]:
+        """The user's `names`, extended by these pairs."""
+        given: dict[str | None, Any] = dict.fromkeys(self._names.kept)
+        given |= {key: list(v) if v[1:] else v[0] for key, v in self._names.pairs.items()}
+        given |= {None: self._names.left_out} if self._names.left_out else {}
+        given.update(as_names(pairs).items())
+        return given
+
+    def refusal(self, pairs: list[Pair]) -> ValueError:
+        advice = (
+            "Pass `sample_data` to find out, or say" if self._source.module is not None else "Say"
+        )
+        return ValueError(
+            "Nothing was assigned: several layers have the same shapes, and their names and order "
+            f"do not tell which is which. {advice} it with `names`. If this is right, pass "
+            f"names={self.with_given(pairs)}."
+        )
 
     def _match(self, group: Group) -> Group:
         """Returns what is left."""
@@ -74,6 +99,7 @@ class Matching:
             if (is_any_side or target.side == found.side)
             and (roles := fit(found, target, self._source)) is not None
         }
+        self.fits |= fits
         start = len(self.pairs)
         for rivals in _rivals(group, fits):
             self._settle(rivals, fits)
@@ -103,17 +129,16 @@ class Matching:
             return
         pairs = [Pair(*couple, fits[couple]) for couple in couples]
         self.pairs += pairs
+        if pairs[1:] and not rivals.is_in_order:
+            self.by_order.append(pairs)
+        is_certain = min(theirs, ours) is Order.CERTAIN
         if by_place and not rivals.is_in_order:
             # Equal places are Keras's own rule, unless only one side is a subclassed model.
             is_alike = _are_attributes(rivals.found) == _are_attributes(rivals.targets)
-            if couples != by_place:
-                self._ambiguous += pairs
-            elif not is_alike and min(theirs, ours) < Order.CERTAIN:
-                self.guessed += pairs
-        elif theirs is Order.UNKNOWN or not _respects_names(rivals, couples):
-            self._ambiguous += pairs
-        elif min(theirs, ours) is Order.LISTED:
-            self.guessed += pairs
+            is_certain = couples == by_place and (is_alike or is_certain)
+        else:
+            is_certain &= _respects_names(rivals, couples)
+        self.guessed += pairs * (not is_certain)
 
 
 def layer_names(pair: Pair) -> tuple[str, str]:
@@ -293,6 +318,13 @@ def _leftovers(unfilled: list[Part], unused: list[Part], source: Source) -> str:
         )
     if source.keras is None and all(any(p.kind == "conv" for p in ps) for ps in (unfilled, unused)):
         lines.append("Keras takes the channels last: give the Input as (time steps, channels).")
+    if any(
+        p.kind == "batch norm" and "weight" in p.weights and "running_mean" not in p.weights
+        for p in unused
+    ):
+        lines.append("No Keras layer computes a BatchNorm with track_running_stats=False.")
+    if any(part.name.endswith("bias_k") for part in unused):
+        lines.append("No Keras layer computes an attention with add_bias_kv=True.")
     if any("weight_hr" in part.weights for part in unused):
         lines.append("No Keras layer computes an LSTM with `proj_size`.")
     example: dict[str | None, object] = {part.name: None for part in unfilled[:1]}

@@ -7,11 +7,11 @@ import dataclasses
 import enum
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keras_rnn.weights.core import Array
-from keras_rnn.weights.keras_config import KerasVersion
+from keras_rnn.weights.keras_config import Entry, KerasVersion
 
 Shape = tuple[int, ...]
 
@@ -20,6 +20,7 @@ CELLS = "gru", "lstm", "rnn"
 # The classes of PyTorch and of any Keras, in lower case and without underscores.
 _KINDS = {
     "dense": r"dense|linear",
+    "bilinear": r"bilinear",
     "embedding": r"embedding(bag)?",
     "conv": r"(depthwise)?conv(olution)?\dd",
     "transposed conv": r"conv\ddtranspose|convtranspose\dd|deconvolution\dd",
@@ -54,6 +55,7 @@ class Step(NamedTuple):
     in_files: tuple[str, ...] = ()  # in a model, the places that Keras 3 may file it under
     upstream: frozenset[str] = frozenset()  # in a model, the siblings that feed it
     is_attribute: bool = False  # of a subclass, and so not a layer in a graph
+    entry: Entry | None = None  # in a source, the layer's config
 
     @property
     def is_container(self) -> bool:
@@ -78,6 +80,7 @@ class Part:
     is_optional: bool = False  # it may be a counter or a metric, and so be left over
     layer: Any = None  # in the model
     separator: str = "/"
+    module: Any = None  # in a source, the live module that uses these weights
 
     @property
     def name(self) -> str:
@@ -105,6 +108,8 @@ class Source(NamedTuple):
     parts: list[Part]  # in their order, as far as that is known
     keras: KerasVersion | None = None  # None for PyTorch
     backend: str | None = None
+    entries: Sequence[Entry] = ()  # of the model's layers in their order, also of weightless ones
+    module: Any = None  # if the whole source is one live module
 
 
 def attribute_step(*names: str, order: Order) -> Step:

@@ -65,13 +65,17 @@ def _is_in_a_dict(step: Step, before: Step | None) -> bool:
 
 
 def _parts(
-    layer: Any, steps: tuple[Step, ...], around: dict[str, Any], seen: set[int]
+    layer: Any,
+    steps: tuple[Step, ...],
+    around: dict[str, Any],
+    seen: set[int],
+    holders: tuple[Any, ...] = (),
 ) -> Iterator[Part]:
-    """`around` has the settings of the wrappers."""
+    """`around` has the settings of the wrappers, and `holders` the layers that this one is in."""
     if id(layer) in seen:
         return
     seen.add(id(layer))
-    children = _children(layer)
+    children, holders = _children(layer), (*holders, layer)
     inside = {id(weight) for child in children for weight in child.weights}
     # `weights` has neither states nor seeds nor metrics.
     own = [weight for weight in layer.weights if id(weight) not in inside]
@@ -80,23 +84,24 @@ def _parts(
     attributes = _attributes(layer)
     if own:
         weights = _by_role(own, attributes)
-        yield Part(steps, weights, _kind(layer, weights, around), around, layer=layer)
+        settings = around | {"holders": holders}
+        yield Part(steps, weights, _kind(layer, weights, around), settings, layer=layer)
 
     if isinstance(layer, keras.layers.RNN):
         around = around | {"go_backwards": layer.go_backwards, "owner": around.get("owner", layer)}
     elif isinstance(layer, keras.layers.Bidirectional):
         around = {"merge_mode": layer.merge_mode, "owner": layer}
     elif isinstance(layer, keras.layers.MultiHeadAttention):
-        around = {"is_projection": True}
+        around = {"attention": layer}
     elif not isinstance(layer, _WRAPPERS):
         around = {}
     for child, below in zip(children, _steps_to(layer, children, attributes), strict=True):
         if below:
-            yield from _parts(child, (*steps, *below), around, seen)
+            yield from _parts(child, (*steps, *below), around, seen, holders)
         else:
             names = steps[-1].names + (child.name,) * (not _is_cell(child))
             last = steps[-1]._replace(names=names, chosen=steps[-1].chosen + _chosen(child))
-            yield from _parts(child, (*steps[:-1], last), around, seen)
+            yield from _parts(child, (*steps[:-1], last), around, seen, holders)
         if isinstance(layer, keras.layers.StackedRNNCells):
             around = around | {"is_behind_a_cell": True}
 
@@ -194,7 +199,7 @@ def _by_role(variables: list[Any], attributes: dict[int, tuple[str, ...]]) -> di
 def _kind(layer: Any, weights: dict[str, Weight], around: dict[str, Any]) -> str | None:
     """None for a custom layer, and for a subclass or a quantized layer with other weights."""
     stock = (one.__name__ for one in type(layer).__mro__ if one.__module__.startswith("keras."))
-    kind = "dense" if around.get("is_projection") else kind_of(stock)
+    kind = "dense" if "attention" in around else kind_of(stock)
     return kind if kind and weights.keys() <= _ROLES[kind] else None
 
 

@@ -26,23 +26,22 @@ from keras_rnn.weights.whole_model.parts import (
 
 _KEY = re.compile(
     r"(?s)(?:(?P<module>.*?)\.)??(?:parametrizations\.)?"
-    r"(?P<role>(?:weight|bias)(?P<cell>_ih|_hh|_hr)?|running_mean|running_var|in_proj_(?:weight|bias))"
+    r"(?P<role>(?:weight|bias)(?P<cell>_ih|_hh|_hr)?|running_mean|running_var|in_proj_(?:weight|bias)"
+    r"|[qkv]_proj_weight)"
     r"(?(cell)(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?)"
     rf"{PIECE}"
 )
 _MAIN_PIECES = "", "_raw", "_orig", ".original", ".original1", "_v"  # they have the weight's shape
 _PROJECTIONS = "query", "key", "value"
-# Keras's name for each of these attributes of a module.
-_SETTINGS = {"eps": "epsilon", "stride": "strides", "dilation": "dilation_rate"}
-_SETTINGS |= {"groups": "groups", "num_groups": "groups", "nonlinearity": "activation"}
-_SETTINGS |= {"padding": "torch_padding", "padding_mode": "padding_mode", "max_norm": "max_norm"}
+_ATTENTION = {"in_proj_weight", "q_proj_weight"}
 
 _Pieces = dict[str, tuple[str, Any]]  # {suffix: (key, tensor)}
 
 
 def torch_source(checkpoint: Any) -> Source:
     """Takes a module, or anything that holds modules or state_dicts."""
-    return Source([part for found in _state_dicts(checkpoint) for part in _parts(*found)])
+    parts = [part for found in _state_dicts(checkpoint) for part in _parts(*found)]
+    return Source(parts, module=checkpoint if is_module(checkpoint) else None)
 
 
 def is_module(value: Any) -> bool:
@@ -79,6 +78,8 @@ def _parts(container: tuple[str, ...], state_dict: dict[str, Any], root: Any) ->
     def part(path: str, weights: dict[str, Weight], *below: Step, **fields: Any) -> Part:
         steps = [attribute_step(name, order=Order.UNKNOWN) for name in container]
         steps += [_step(name, order) for name in path.split(".") if name]
+        holder = path if path in modules else path.rpartition(".")[0]
+        fields |= {"settings": _settings(holder, modules), "module": modules.get(holder)}
         return Part((*steps, *below), weights, separator=".", **fields)
 
     groups = _grouped(tensors)
@@ -91,14 +92,20 @@ def _parts(container: tuple[str, ...], state_dict: dict[str, Any], root: Any) ->
             below = [fixed_step(f"l{layer}")] * (layer > 0 or (path, 1, False) in groups)
             below += [fixed_step(SIDES[is_reverse])] * ((path, layer, True) in groups)
             kind = core.cell_of(weights["weight_hh"].shape)
-            yield part(path, weights, *below, kind=kind, settings=_settings(path, modules))
-        elif "in_proj_weight" in weights and all(one.shape for one in weights.values()):
+            yield part(path, weights, *below, kind=kind)
+        elif weights.keys() & _ATTENTION and all(one.shape for one in weights.values()):
             for index, name in enumerate(_PROJECTIONS):
-                own = {r.removeprefix("in_proj_"): _third(w, index) for r, w in weights.items()}
+                # With kdim or vdim, each projection has its own matrix.
+                apart = weights.get(f"{name[0]}_proj_weight")
+                own = {"weight": apart} if apart else {}
+                shared = {r: w for r, w in weights.items() if r.startswith("in_proj_")}
+                own |= {r.removeprefix("in_proj_"): _third(w, index) for r, w in shared.items()}
                 yield part(path, own, attribute_step(name, order=Order.CERTAIN), kind="dense")
         else:
-            kind = kind_of(_stock_classes(modules.get(path)))
-            yield part(path, weights, kind=kind, settings=_settings(path, modules))
+            kind = kind_of(stock_classes(modules.get(path)))
+            if kind == "group norm" and getattr(modules[path], "track_running_stats", False):
+                kind = "batch norm"  # in eval(), such an InstanceNorm uses its running statistics
+            yield part(path, weights, kind=kind)
 
 
 def _is_as_defined(tensors: dict[str, Any]) -> bool:
@@ -164,21 +171,28 @@ def _third(weight: Weight, index: int) -> Weight:
     return Weight(shape, lambda: np.split(weight.read(), 3)[index], (weight.identity, index))
 
 
-def _stock_classes(module: Any) -> list[str]:
+def stock_classes(module: Any) -> list[str]:
     """Another library's "Conv1D" may be anything."""
     classes = type(module).__mro__
     return [one.__name__ for one in classes if one.__module__.startswith("torch.nn.modules.")]
 
 
 def _settings(path: str, modules: dict[str, Any]) -> dict[str, Any]:
-    if not _stock_classes(module := modules.get(path))[1:]:  # unknown, or a bare nn.Module
+    """What the module's place tells, and its epsilon."""
+    if (module := modules.get(path)) is None:
         return {}
-    found = {ours: getattr(module, theirs, None) for theirs, ours in _SETTINGS.items()}
-    owner = modules[path.rpartition(".")[0]]
-    if "Sequential" in _stock_classes(owner):
-        before = list(owner)[: list(owner).index(module)]
-        classes = [_stock_classes(one) for one in before]
+    owner: Any = modules[path.rpartition(".")[0]] if path else None
+    found = {"owner": owner}
+    if stock_classes(module)[1:] and hasattr(module, "eps"):
+        found["epsilon"] = module.eps
+        if module.eps is None:  # an RMSNorm then takes that of its dtype, and at most float32's
+            found["epsilon"] = 2.0 ** (-52 if module.weight.element_size() == 8 else -23)
+    if "Sequential" in stock_classes(owner):
+        index = list(owner).index(module)
+        before, after = list(owner)[:index], list(owner)[index + 1 :]
+        found["siblings"] = before, after
         # A custom module among them could move axes.
+        classes = [stock_classes(one) for one in before]
         is_plain = all(own[1:] for own in classes)
         found["follows_flatten"] = is_plain and any("Flatten" in own for own in classes)
-    return {name: value for name, value in found.items() if value is not None}
+    return found

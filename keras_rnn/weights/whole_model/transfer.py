@@ -1,7 +1,8 @@
 """One pair of parts while it is converted, and what the user is to be told of it."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -17,30 +18,59 @@ RESCALED = f"scaled by {SLOPE_RATIO} for Keras 2's steeper hard_sigmoid"
 _PROBE = np.linspace(-4, 4, 17, dtype=np.float32)
 
 
+class Doubt(NamedTuple):
+    layer: str
+    text: str
+    depends_on_input: bool = False  # so equal outputs on one sample do not remove it
+
+    def __str__(self) -> str:
+        return f"{self.layer!r} {self.text}"
+
+
 @dataclasses.dataclass
 class Transfer:
     target: Part
     found: Part
     source: Source
     names: tuple[str, str]  # of the two layers
+    as_built: Collection[str]  # the layers of which the user says that they are right
     notes: list[str] = dataclasses.field(default_factory=list)  # what was done beyond moving axes
-    doubts: list[str] = dataclasses.field(default_factory=list)  # for warnings
+    doubts: list[Doubt] = dataclasses.field(default_factory=list)  # for a refusal
+    assumptions: list[Doubt] = dataclasses.field(default_factory=list)  # of PyTorch's defaults
 
     @property
     def is_from_keras2(self) -> bool:
         return self.source.keras is not None and self.source.keras.number < (3,)
 
-    def doubt(self, text: str) -> None:
-        self.doubts.append(f"{self.names[0]!r} {text}")
+    @property
+    def is_as_built(self) -> bool:
+        return self.names[0] in self.as_built or self.target.layer.name in self.as_built
 
-    def mismatch(self, setting: str, ours: Any, theirs: Any) -> str:
-        other = f"{self.names[1]!r} in the source" if self.names[1] else "the source"
-        return f"has {setting}={ours!r}, but {other} has {setting}={theirs!r}."
+    @property
+    def other(self) -> str:
+        return f"{self.names[1]!r} in the source" if self.names[1] else "the source"
 
-    def refusal(self, setting: str, ours: Any, theirs: Any) -> ValueError:
-        return ValueError(
-            f"Nothing was assigned: {self.names[0]!r} {self.mismatch(setting, ours, theirs)} "
-            "Build the layer to match."
+    def doubt(self, text: str, depends_on_input: bool = False) -> None:
+        """Notes what is wrong, unless the model makes up for it in a way that cannot be seen."""
+        if not self.is_as_built:
+            self.doubts.append(Doubt(self.names[0], text, depends_on_input))
+
+    def assume(self, text: str) -> None:
+        self.assumptions.append(Doubt(self.names[0], text))
+
+    def differs(self, setting: str, ours: Any, theirs: Any) -> None:
+        self.doubt(self._mismatch(setting, ours, theirs))
+
+    def require(self, setting: str, ours: Any, theirs: Any, name: str = "") -> None:
+        """Refuses a difference that nothing else in the model can make up for."""
+        if ours != theirs:
+            mismatch = self._mismatch(setting, ours, theirs)
+            raise ValueError(f"Nothing was assigned: {name or self.names[0]!r} {mismatch}")
+
+    def _mismatch(self, setting: str, ours: Any, theirs: Any) -> str:
+        return (
+            f"has {setting}={ours!r}, but {self.other} has {setting}={theirs!r}. Build the layer "
+            "to match."
         )
 
 
@@ -53,6 +83,7 @@ def stock_name(recorded: Any) -> str | None:
 
 def function_name(function: Any) -> str:
     """A custom function is known by its values, if they are those of a stock one."""
+    function = function or keras.activations.linear
     name = getattr(function, "__name__", type(function).__name__)
     if getattr(keras.activations, name, None) is function or isinstance(function, keras.Layer):
         return name

@@ -14,7 +14,7 @@ from keras_rnn.layers.walk import all_layers, visible_nodes
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.whole_model.parts import kind_of
 
-_FEATURE = "the order of layers and features in `assign_model`"
+FEATURE = "the order of layers and features in `assign_model`"
 _MIXING = keras.layers.Dense, keras.layers.RNN, keras.layers.Bidirectional
 _NO_GRAPH = (
     "may take a flattened convolution, which a subclassed model does not show. If it does, move "
@@ -34,7 +34,7 @@ class Flow(NamedTuple):
 
 def upstream_names(model: Any) -> dict[str, frozenset[str]] | None:
     """For each layer of a functional model, those that its input has passed through."""
-    if isinstance(model, keras.Sequential) or (nodes := visible_nodes(model, _FEATURE)) is None:
+    if isinstance(model, keras.Sequential) or (nodes := visible_nodes(model, FEATURE)) is None:
         return None
     passed: dict[int, frozenset[str]] = {}
     upstream: dict[str, frozenset[str]] = {}
@@ -48,7 +48,7 @@ def upstream_names(model: Any) -> dict[str, frozenset[str]] | None:
 def flows_into(model: Any, layers: list[Any]) -> dict[int, Flow]:
     """By the id of a layer. `layers` are all those of the model."""
     flows: dict[int, Flow] = {}
-    if (nodes := visible_nodes(model, _FEATURE)) is not None:
+    if (nodes := visible_nodes(model, FEATURE)) is not None:
         _follow(model, nodes, [], flows)
     return dict.fromkeys(_suspects(layers, flows), Flow(doubt=_NO_GRAPH)) | flows
 
@@ -73,8 +73,8 @@ def _suspects(layers: list[Any], flows: dict[int, Flow]) -> Iterator[int]:
 
 def _merged_by(layer: Any) -> Flow:
     return Flow(
-        doubt=f"{layer.name!r} merges a convolution's channels with another axis. Check that it "
-        "does so as the PyTorch code did."
+        doubt=f"{layer.name!r} merges a convolution's channels with another axis. If PyTorch had "
+        "the channels first there, Permute them to the front before it."
     )
 
 
@@ -90,7 +90,7 @@ def _follow(model: Any, nodes: list[Any], given: list[Flow], flows: dict[int, Fl
                 _of_one_step(one, len(x.shape) - outer)
                 for one, x in zip(inputs, node.input_tensors, strict=True)
             ]
-        if (inner := visible_nodes(layer, _FEATURE)) is not None:
+        if (inner := visible_nodes(layer, FEATURE)) is not None:
             outputs = _follow(layer, inner, inputs, flows)
         else:
             flows.setdefault(id(layer), inputs[0])
