@@ -217,6 +217,30 @@ class Generator:
         model.compile("adam", self.keras.losses.Huber(0.5))
         return model, [self.sequences(4)]
 
+    def states(self):
+        """With what only Keras outside TensorFlow did with masked steps, stacks and pixels."""
+        layers, x, h = self.layers, self.layers.Input((STEPS, 2)), self.layers.Input((2,))
+        masked, shared = layers.Masking()(x), layers.Dense(2)
+        outputs = [
+            layers.GRU(2, return_sequences=True)(masked, initial_state=h),
+            layers.LSTM(2, go_backwards=True)(masked, initial_state=[h, layers.Dense(2)(h)]),
+            layers.TimeDistributed(shared)(layers.TimeDistributed(shared)(x)),
+            layers.Dense(2, activity_regularizer=self.keras.regularizers.l2(0.1))(h),
+        ]
+        if self.since((9,), (2, 2)):
+            cells = [[layers.SimpleRNNCell(2), layers.LSTMCell(2)] for _ in range(2)]
+            last, *states = layers.RNN(cells[0], return_state=True)(masked)
+            decoder = layers.RNN(cells[1], return_sequences=True)
+            outputs += [last, decoder(masked, initial_state=states), layers.Concatenate()(states)]
+        if self.since((9,), (2, 2)) and self.keras.__version__ != "2.2.2":
+            grown = layers.UpSampling2D((2, 3), interpolation="bilinear")
+            outputs.append(grown(layers.Reshape((STEPS, 2, 1))(x)))
+        model = self.keras.models.Model([x, h], outputs)
+        model.compile("sgd", "mse")
+        padded = self.sequences(2)
+        padded[0, 4:] = padded[1, :2] = padded[2] = 0
+        return model, [padded, self.sequences(2)[:, 0]]
+
     def keras1(self):
         layers, model = self.layers, self.keras.models.Sequential()
         mode, l2 = self.pick("cpu", "gpu", "mem"), self.keras.regularizers.l2(0.01)
@@ -274,7 +298,9 @@ def generate(keras, kind, seed):
 def save_all(keras, folder, seeds):
     probe = Generator(keras, 0)
     suffixes = [".h5"] + [".tf"] * probe.since((2, 1)) + [".keras"] * probe.since((2, 13))
-    kinds = KINDS if probe.since((1, 0), (2, 0)) else ["keras1"]
+    kinds = list(KINDS) if probe.since((1, 0), (2, 0)) else ["keras1"]
+    if not probe.is_tensorflow and probe.since((9,), (2, 0)):
+        kinds.append("states")
     if probe.since((9,), (3, 0)):
         kinds, suffixes = ["keras3"], [".keras"] + [".h5"] * probe.since((9,), (3, 3))
     for kind in kinds:

@@ -57,6 +57,7 @@ _KERAS1_EMBEDDING = {
     "W_regularizer": "embeddings_regularizer",
     "dropout": "input_length",  # which is dropped, as Keras 2 dropped this
 }
+_MARKS = "__bytes__", "__numpy__", "__tensor__", "__tuple__"
 _RECURRENT = (
     keras.layers.RNN,
     keras.layers.GRUCell,
@@ -68,6 +69,7 @@ _RECURRENT_IN_KERAS2 = {"enable_caching_device", "num_constants", "time_major"}
 _WITHOUT_EFFECT = re.compile(
     r"(batch_)?input_(shape|dtype|dim|length)|(query|key|value)_shape|.*init(ializer)?|.*robust_masking"
     r"|consume_less|dynamic|enable_caching_device|fused|has_input_vocabulary|implementation"
+    r"|aggregation|unconditional"
     r"|num_constants|renorm_momentum|rng_type|sparse|time_major|causal|vocabulary_(dtype|size)"
 )
 
@@ -105,6 +107,7 @@ def valid_name(name: str) -> str:
 def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
     """What `cls` takes. Nested objects, such as a regularizer, are still entries."""
     old, config = class_name(entry), base_arguments(entry["config"])
+    config = {key: _plain(value) for key, value in config.items()}
     if old == "Merge":
         config = _from_merge(config)
     elif version.number < (2,):
@@ -114,21 +117,70 @@ def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
         config.setdefault("reset_after", old == "CuDNNGRU")
     if cls.__name__ == "BatchNormalization" and isinstance(axes := config.get("axis"), list):
         if len(axes) > 1:
-            raise ValueError(f"Keras 3's BatchNormalization takes one axis, and not {axes}.")
+            raise ValueError(
+                f"Keras 3's BatchNormalization takes one axis, and not {axes}. {own_class(entry)}"
+            )
         config["axis"] = axes[0]
     if cls.__name__ == "Hashing" and config.get("output_mode", "int") == "int":
         config.pop("dtype", None)  # float32, though it gave integers
+    if cls.__name__ == "MultiHeadAttention":
+        config["attention_axes"] = attention_axes(entry, version.number)
     taken = parameters(cls)
+    if "vocabulary" in taken:
+        config = without_vocabulary_path(config)
+        # It shapes the outputs before the words are set, and tells whether all have been read.
+        taken |= set() if config.get("vocabulary") else {"vocabulary_size"}
     for key, value in config.items():
         is_off = not value or (key, value) == ("groups", 1)
         if key not in taken and not is_off and not _WITHOUT_EFFECT.fullmatch(key):
-            raise ValueError(f"Keras 3's {cls.__name__} has nothing for its {key}={value!r}.")
+            raise ValueError(
+                f"Keras 3's {cls.__name__} has nothing for its {key}={value!r}. {own_class(entry)}"
+            )
     own = inspect.signature(cls).parameters
     taken -= set() if "kwargs" in own else {"trainable"}
     kept = {k: v for k, v in config.items() if k in taken and (v is not None or k in own)}
     if cls.__name__.startswith(("GRU", "LSTM")) and "implementation" in config:
         kept["implementation"] = max(1, config["implementation"])  # it decides how dropout acts
     return kept
+
+
+def own_class(entry: Entry) -> str:
+    """Returns the advice for a layer that Keras 3's class cannot stand for."""
+    return f"Write it for Keras 3, and pass custom_objects={{{class_name(entry)!r}: your_class}}."
+
+
+def without_vocabulary_path(config: Config) -> Config:
+    """A path is one of another machine, and is never read. The file has the words too."""
+    words = _plain(config.get("vocabulary"))
+    is_list = isinstance(words, list) and all(isinstance(word, (int, str)) for word in words)
+    return config | {"vocabulary": words if is_list else None} if words is not None else config
+
+
+def _plain(value: Any) -> Any:
+    """Takes away the marks with which the releases wrote numpy values, tensors and tuples."""
+    if isinstance(value, dict) and value.keys() == {"type", "value"}:
+        return _plain(value["value"])
+    if isinstance(value, dict) and value.get("class_name") in _MARKS:
+        inner = value.get("config", value)
+        return _plain(inner["value"] if isinstance(inner, dict) else inner)
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
+def attention_axes(entry: Entry, release: tuple[int, ...]) -> Any:
+    """Before Keras 3.12, a negative one counted from the end of a shape with an axis for heads."""
+    config = entry["config"]
+    axes = _plain(config.get("attention_axes"))
+    axes = [axes] if isinstance(axes, int) else axes
+    if not axes or min(axes) >= 0 or release >= (3, 12):
+        return axes
+    shapes = config | (entry.get("build_config") or {}).get("shapes_dict", {})
+    if not (shape := _plain(shapes.get("query_shape"))):
+        raise ValueError(
+            f"The file does not tell what its attention_axes={axes} count from. Save the model as "
+            "a .keras file with the Keras that made it."
+        )
+    is_ignored = release >= (3, 7) and len(shape) == 3 and not config.get("dropout")
+    return axes if is_ignored else [axis % (len(shape) + 1) for axis in axes]
 
 
 def parameters(cls: type) -> set[str]:

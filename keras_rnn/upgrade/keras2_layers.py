@@ -1,16 +1,31 @@
 """What Keras 2 computed otherwise than Keras 3. Saved models name these, so never rename one."""
 
 import functools
+import re
 from typing import Any
 
 import keras
-from keras import ops
+from keras import ops, tree
 
+from keras_rnn.layers.gru import GRU
+from keras_rnn.layers.lstm import LSTM
 from keras_rnn.layers.mask_guard import replacing_masks
+from keras_rnn.layers.rnn import RNN
+from keras_rnn.layers.simple_rnn import SimpleRNN
+from keras_rnn.layers.walk import cells_of
+from keras_rnn.layers.wrappers import TimeDistributed
+from keras_rnn.ops import portable
 from keras_rnn.ops.internals import get_keras_mask, set_keras_mask
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, select
 
 _register = keras.saving.register_keras_serializable("keras_rnn")
+INSTALLED = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
+FIRST_TO_AVERAGE_ACTIVITY = (3, 14)  # among the releases of Keras 3
+
+
+def variant(mixin: type, base: type) -> type:
+    """Returns the registered class `Keras2<base>`, with the methods of `mixin`."""
+    return _register(type(f"Keras2{base.__name__}", (mixin, base), {"__module__": __name__}))
 
 
 @_register
@@ -88,29 +103,42 @@ class Keras2MultiHeadAttention(keras.layers.MultiHeadAttention):
     def call(self, query: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         inputs = [x for x in (query, value, kwargs.get("key")) if x is not None]
         masks = list(map(get_keras_mask, inputs))
-        results = super().call(query, value, *args, **kwargs)
+        # Unless it returns the scores, Keras 3 ignores `attention_axes` and `_masked_softmax`.
+        results = super().call(query, value, *args, **kwargs | {"return_attention_scores": True})
         for x, mask in zip(inputs, masks, strict=True):
             set_keras_mask(x, mask)  # Keras 3 takes them off, though other layers need them
-        if len(query.shape) != 3 or (mask := _attending_queries(kwargs)) is None:
-            return results
-        outputs, *scores = results if isinstance(results, tuple) else [results]
-        uniform = self.output_dense(ops.mean(self.value_dense(value), axis=1, keepdims=True))
-        outputs = ops.where(mask[:, :, None], outputs, uniform)
-        if not scores:
-            return outputs
-        share = 1 / ops.cast(ops.shape(value)[1], scores[0].dtype)
-        return outputs, ops.where(mask[:, None, :, None], scores[0], share)
+        return results if kwargs.get("return_attention_scores") else results[0]
+
+    def _masked_softmax(self, attention_scores: Tensor, attention_mask: Any = None) -> Tensor:
+        if attention_mask is not None:
+            while len(attention_mask.shape) < len(attention_scores.shape):
+                attention_mask = ops.expand_dims(attention_mask, -2 * len(self.attention_axes) - 1)
+        return super()._masked_softmax(_lowered(attention_scores, attention_mask))
 
 
-def _attending_queries(masks: dict[str, Any]) -> Tensor | None:
-    """Those that have a step to attend to, in a shape that broadcasts to (B, T)."""
-    parts = [masks.get("query_mask")]
-    if (steps := masks.get("value_mask")) is not None:
-        parts.append(ops.any(steps, axis=-1, keepdims=True))
-    if (pairs := masks.get("attention_mask")) is not None and len(pairs.shape) in (3, 4):
-        parts.append(ops.any(ops.cast(pairs, "bool"), axis=-1 if len(pairs.shape) == 3 else (1, 3)))
-    parts = [part for part in parts if part is not None]
-    return functools.reduce(ops.logical_and, parts) if parts else None
+class _Attention(keras.Layer):
+    """A query without any step to attend to takes all alike. From Keras 3.15 on it takes none."""
+
+    def _apply_scores(
+        self, scores: Tensor, value: Tensor, scores_mask: Any = None, training: bool = False
+    ) -> Any:
+        if scores_mask is not None and len(scores_mask.shape) < len(scores.shape):
+            scores_mask = ops.expand_dims(scores_mask, -2)
+        return super()._apply_scores(_lowered(scores, scores_mask), value, training=training)
+
+
+def _attention(base: type) -> type:
+    cls = variant(_Attention, base)
+    cls.__name__ = base.__name__  # a `.keras` file stores its weights under this name
+    return cls
+
+
+def _lowered(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Masks the input of a softmax as Keras 2 did, which left a wholly masked row even."""
+    if mask is None:
+        return scores
+    lowest = -3e4 if keras.backend.standardize_dtype(scores.dtype) == "float16" else -1e9
+    return scores + (1 - ops.cast(mask, scores.dtype)) * lowest
 
 
 @_register
@@ -129,25 +157,121 @@ class Keras2Softmax(keras.layers.Softmax):
             return super().call(inputs)
         if self.obeys == "a mask of its rank" and len(mask.shape) != len(inputs.shape):
             return super().call(inputs)
-        lowest = -3e4 if self.compute_dtype == "float16" else -1e9
-        return super().call(inputs + (1 - ops.cast(mask, inputs.dtype)) * lowest)
+        return super().call(_lowered(inputs, mask))
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"obeys": self.obeys}
 
 
+@_register
+class Keras2GaussianNoise(keras.layers.GaussianNoise):
+    """This layer takes a `stddev` above 1, which Keras 3's refuses."""
+
+    def __init__(self, stddev: float, **kwargs: Any) -> None:
+        super().__init__(1.0, **kwargs)
+        self.stddev = stddev
+
+
+@_register
+class Keras2TimeDistributed(TimeDistributed):
+    """This wrapper takes all steps as one batch, which batch statistics and penalties notice."""
+
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Any = None) -> Tensor:
+        batch, steps = ops.shape(inputs)[:2]
+
+        def regrouped(x: Tensor | None, *sizes: Any) -> Tensor | None:
+            return None if x is None else ops.reshape(x, (*sizes, *ops.shape(x)[2:]))
+
+        step = super().call(regrouped(inputs, -1, 1), training, regrouped(mask, -1, 1))
+        if (regularizer := self.layer.activity_regularizer) is not None:
+            penalty = regularizer(step[:, 0])  # Keras applies it only in `layer.__call__`
+            is_averaged = INSTALLED >= FIRST_TO_AVERAGE_ACTIVITY
+            self.add_loss(penalty / _rows(step, penalty) if is_averaged else penalty)
+        outputs = regrouped(step, batch, steps)
+        set_keras_mask(outputs, regrouped(get_keras_mask(step), batch, steps))
+        return outputs
+
+
+@_register
+class Keras2Activity(keras.Regularizer):
+    """This activity regularizer is divided by the batch size or not, whichever Keras applies it."""
+
+    def __init__(self, regularizer: Any, averages: bool) -> None:
+        self.regularizer, self.averages = keras.regularizers.get(regularizer), averages
+
+    def __call__(self, x: Tensor) -> Tensor:
+        penalty = self.regularizer(x)
+        return penalty * _rows(x, penalty) ** (
+            (INSTALLED >= FIRST_TO_AVERAGE_ACTIVITY) - self.averages
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        regularizer = keras.regularizers.serialize(self.regularizer)
+        return {"regularizer": regularizer, "averages": self.averages}
+
+
+def _rows(x: Tensor, like: Tensor) -> Tensor:
+    return ops.cast(ops.shape(x)[0], like.dtype)
+
+
+class _RepeatsState(keras.Layer):
+    """Up to Keras 2.2.4, the output at a masked step was the first state, and not the last output.
+
+    That of a stack was its first cell's, and up to Keras 2.2.2 its last cell's.
+    """
+
+    repeated_cell = 0
+
+    def __init__(self, *args: Any, repeated_cell: int = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.repeated_cell = repeated_cell
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"repeated_cell": self.repeated_cell}
+
+    def inner_loop(
+        self, sequences: Tensor, initial_state: Any, mask: Any, training: bool = False, **rest: Any
+    ) -> tuple[Tensor, Tensor, Any]:
+        last, outputs, states = super().inner_loop(sequences, initial_state, mask, training, **rest)
+        if mask is None:
+            return last, outputs, states
+        cells, index = cells_of(self), self.repeated_cell
+        first, final = (
+            tree.flatten(each[index] if cells[1:] else each) for each in (initial_state, states)
+        )
+        valid = ops.flip(mask, 1) if self.go_backwards else mask
+        if self.return_sequences:
+            kept = outputs
+            if cells[index] is not cells[-1]:
+                options = Options(return_sequences=True, go_backwards=self.go_backwards)
+                _, kept, _ = portable.run_nested(cells[0], sequences, first, mask, options)
+            kept = select(portable.has_begun(valid), kept, as_dtype(first[0], kept.dtype)[:, None])
+            outputs = select(valid, outputs, kept)
+        return select(valid[:, -1], last, as_dtype(final[0], last.dtype)), outputs, states
+
+
+# Export and freezing replace the loop of our own layers, which they know by its module.
+_RepeatsState.inner_loop.__module__ = "keras2"
+REPEATING_STATE = {cls: variant(_RepeatsState, cls) for cls in (GRU, LSTM, SimpleRNN, RNN)}
+
 # By the stock class that each replaces in a model with masks.
 WITH_MASKS: dict[str, type] = {
+    "AdditiveAttention": _attention(keras.layers.AdditiveAttention),
+    "Attention": _attention(keras.layers.Attention),
     "Concatenate": Keras2Concatenate,
     "MultiHeadAttention": Keras2MultiHeadAttention,
     "Softmax": Keras2Softmax,
 } | {
-    name: _register(
-        type(f"Keras2{name}", (_Merge, getattr(keras.layers, name)), {"__module__": __name__})
-    )
+    name: variant(_Merge, getattr(keras.layers, name))
     for name in ("Add", "Average", "Maximum", "Minimum", "Multiply", "Subtract")
 }
 _KEPT_UNTIL = {"MultiHeadAttention": (3, 10), "Softmax": (3, 10)}  # and the merges until 3.4
+_KEPT_UNTIL |= {"AdditiveAttention": (3, 15), "Attention": (3, 15)}
+
+
+def has_own_axes(release: tuple[int, ...], attention_axes: Any) -> bool:
+    """Whether they need `Keras2MultiHeadAttention`: from Keras 3.7 on, a sequence's are ignored."""
+    return release < (3, 7) and attention_axes not in (None, (1,))
 
 
 def with_masks_of(release: tuple[int, ...], name: str) -> tuple[type, dict[str, Any]] | None:

@@ -7,17 +7,22 @@ import contextlib
 import functools
 import json
 import re
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
 from keras_rnn.layers.swapping import OURS
+from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
-from keras_rnn.upgrade import arguments, keras2_layers, operators
+from keras_rnn.upgrade import arguments, keras2_images, keras2_layers, operators, vocabularies
+from keras_rnn.upgrade.added_terms import TERMS
+from keras_rnn.upgrade.sharing import ID
 from keras_rnn.weights.keras_config import (
     Entry,
     KerasVersion,
+    all_entries,
     class_name,
     directions,
     is_entry,
@@ -30,11 +35,14 @@ OPERATORS = "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer"
 INNER = "layer", "backward_layer", "cell", "cells"
 RUN_STORED_CODE = "TFSMLayer", "TorchModuleWrapper"
 _ACTIVATIONS = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax", "swish": "silu"}
+_TEXT_OPTIONS = {"character", "whitespace"}
+_TEXT_OPTIONS |= {"lower", "lower_and_strip_punctuation", "strip_punctuation"}
+_LISTS = "idf_weights", "mean", "variance", "vocabulary"  # any other list is a shape
 _FEATURE = "this model's operations"
 
 
 class Maker:
-    """`entries` are all that it may be asked for. `make_model` makes the models among them."""
+    """`entries` are all that a prediction needs. `make_model` makes the models among them."""
 
     def __init__(
         self,
@@ -46,14 +54,22 @@ class Maker:
         self.version, self.custom_objects, self._make_model = version, custom_objects, make_model
         self.has_masks = any(makes_mask(one) or self.custom(one) is not None for one in entries)
         self.frozen: list[keras.Layer] = []  # with the layers inside, which no constructor does
+        self.training_lacks: list[str] = []
+        # Up to Keras 2.2.2, the states of a stack went from its last cell to its first.
+        self.has_last_cell_first = not version.in_tensorflow and version.number < (2, 2, 3)
         self._shared: dict[int, Any] = {}
+        self.require(entries)
+
+    def require(self, entries: list[Entry]) -> None:
+        """Refuses those that need code which the user has not given."""
         if missing := dict.fromkeys(filter(None, map(self._lack, entries))):
             raise ValueError(explain_missing(list(missing)))
 
     def layer(self, entry: Entry) -> Any:
         """The same object for a layer that several models share."""
-        if (number := entry.get("shared_object_id")) in self._shared:
+        if (number := entry.get(ID)) in self._shared:
             return self._shared[number]
+        self.require([entry])
         if self.is_model(entry):
             layer = self._make_model(entry)
         else:
@@ -65,6 +81,17 @@ class Maker:
         if number is not None:
             self._shared[number] = layer
         return layer
+
+    def repeat_states(self, layer: Any) -> None:
+        """Gives masked steps their old outputs, in a layer whose states make those differ."""
+        first_without = (2, 2, 4) if self.version.in_tensorflow else (2, 2, 5)
+        if not self.has_masks or self.version.number >= first_without:
+            return
+        for one in all_layers(layer):
+            is_chosen = type(one) in self.custom_objects.values()  # the user wants today's rule
+            if type(one) in keras2_layers.REPEATING_STATE and not (one.unroll or is_chosen):
+                one.__class__ = keras2_layers.REPEATING_STATE[type(one)]
+                one.repeated_cell = -self.has_last_cell_first
 
     def is_model(self, entry: Entry) -> bool:
         """A subclass that only calls the functional constructor has a plain model's config."""
@@ -91,11 +118,15 @@ class Maker:
             return f"{own!r} (a Lambda, whose stored code is never run)"
         if name in OPERATORS:
             function = operators.function_name(name, entry["config"])
-            return None if operators.is_known(function) else f"{own!r} (TensorFlow's {function})"
+            return (
+                None if operators.is_known(name, function) else f"{own!r} (TensorFlow's {function})"
+            )
         return None if self._stock_class(entry) else f"{name!r} (the class of layer {own!r})"
 
     def _stock_class(self, entry: Entry) -> Any:
         name = arguments.stock_name(entry)
+        if name in TERMS:
+            return TERMS[name]
         if self.version.number >= (3,) and "trainable" not in entry["config"]:
             for module in ("numpy", "core", "nn", "math"):  # an operation, such as `+`
                 if cls := getattr(internals.private("keras.src.ops", module, _FEATURE), name, None):
@@ -110,7 +141,12 @@ class Maker:
             return _lambda(arguments.base_arguments(config), custom)
         if custom is not None and custom not in OURS.values():
             own = arguments.custom_arguments(config, custom)
-            layer = custom.from_config(self._for_custom_class(own))
+            if is_subclass(custom, vocabularies.LAYERS):
+                own = arguments.without_vocabulary_path(own)
+            shared: CustomObjects = {}
+            own = self._for_custom_class(own, "", shared)
+            with keras.saving.custom_object_scope(shared):
+                layer = custom.from_config(own)
             if "name" in entry and "name" not in own:
                 layer.name = arguments.valid_name(entry["name"])
             return layer
@@ -121,22 +157,63 @@ class Maker:
         if cls is keras.layers.Bidirectional and not given.get("backward_layer"):
             backward = directions(entry)[1]  # Keras 3 would not turn go_backwards=True around
             named = backward["config"] | {"name": f"backward_{layer_name(backward)}"}
-            given["backward_layer"] = backward | {"config": named, "shared_object_id": None}
-        if isinstance(given.get("vocabulary"), str):
-            given["vocabulary"] = None  # a path on another machine; the file has the words too
+            given["backward_layer"] = backward | {"config": named}
         given = {key: self._argument(key, value) for key, value in given.items()}
         given = {k: v for k, v in given.items() if v is not None or "initializer" not in k}
-        old = keras2_layers.with_masks_of(self.version.number, cls.__name__)
-        if old and self.has_masks:
-            cls, given = old[0], given | old[1]
         if cls is keras.layers.Bidirectional and self._repeats_masked_steps(given["layer"]):
             given["repeats_masked_steps"] = True
-        return OURS.get(cls, cls)(**given)
+        cls, given = self._as_it_was(cls, given)
+        try:
+            layer = OURS.get(cls, cls)(**given)
+        except ValueError as error:
+            raise ValueError(f"{cause(error)[:200]}. {arguments.own_class(entry)}") from error
+        is_stack = isinstance(given.get("cell"), keras.layers.StackedRNNCells)
+        if isinstance(layer, keras.layers.RNN) and (layer.stateful or is_stack):
+            self.repeat_states(layer)
+        return layer
+
+    def _as_it_was(self, cls: type, given: dict[str, Any]) -> tuple[type, dict[str, Any]]:
+        """Returns a class and arguments that do what the stock class did in the file's release."""
+        layers, release = keras.layers, self.version.number
+        if (
+            cls is layers.MultiHeadAttention
+            and release < (3,)
+            and given.pop("activity_regularizer", None)
+        ):
+            self.training_lacks.append(
+                f"the activity_regularizer of {given['name']!r} (Keras 3 would apply it four times)"
+            )
+        averages = release >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY or (
+            release < (3,) and not is_standalone(self.version)
+        )
+        if averages != (keras2_layers.INSTALLED >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY):
+            if cls is layers.ActivityRegularization:
+                penalty = keras.regularizers.L1L2(given.pop("l1", 0.0), given.pop("l2", 0.0))
+                cls, given = (
+                    layers.Activation,
+                    given | {"activation": None, "activity_regularizer": penalty},
+                )
+            if penalty := given.get("activity_regularizer"):
+                given["activity_regularizer"] = keras2_layers.Keras2Activity(penalty, averages)
+        old = keras2_layers.with_masks_of(release, cls.__name__)
+        has_own_axes = keras2_layers.has_own_axes(release, given.get("attention_axes"))
+        if old and (self.has_masks or has_own_axes):
+            return old[0], given | old[1]
+        if release >= (3,):
+            return cls, given
+        if cls is layers.TimeDistributed and any(map(_sees_batch, all_layers(given["layer"]))):
+            return keras2_layers.Keras2TimeDistributed, given
+        if cls is layers.GaussianNoise and given["stddev"] > 1:
+            return keras2_layers.Keras2GaussianNoise, given
+        is_bilinear = cls is layers.UpSampling2D and given.get("interpolation") == "bilinear"
+        if is_bilinear and (is_standalone(self.version) or release < (2, 2, 4)):
+            return keras2_images.BilinearUpSampling, given
+        return keras2_images.VARIANTS.get(cls, cls), given
 
     def _repeats_masked_steps(self, layer: Any) -> bool:
-        """Keras outside TensorFlow had no `zero_output_for_mask`."""
+        """Keras outside TensorFlow had no `zero_output_for_mask`, nor had TensorFlow 1.12."""
         is_affected = self.has_masks and getattr(layer, "return_sequences", False)
-        return is_affected and is_standalone(self.version)
+        return is_affected and (is_standalone(self.version) or self.version.number < (2, 2, 4))
 
     def _argument(self, key: str, value: Any) -> Any:
         if value is None:
@@ -146,14 +223,30 @@ class Maker:
         if key.endswith("activation"):
             return self._activation(value)
         if key.endswith("initializer"):
-            return _initializer(value)
+            return _initializer(value, self.custom_objects)
         if key.endswith(("regularizer", "constraint")):
-            module = keras.regularizers if key.endswith("regularizer") else keras.constraints
-            return make(value, module, self.custom_objects)
-        if isinstance(value, dict) and value.keys() == {"type", "value"}:  # a numpy number
-            return value["value"]
-        is_shape = isinstance(value, list) and key not in ("vocabulary", "mean", "variance")
+            return self._for_training(key, value)
+        if key in ("standardize", "split") and _function_name(value) not in _TEXT_OPTIONS:
+            name = _function_name(value)
+            if (function := find([name], self.custom_objects)) is None:
+                raise ValueError(explain_missing([f"{name!r} (its {key} function)"]))
+            return function
+        if any(all_entries(value)):
+            raise ValueError(f"Its {key} is an object, where Keras 3 takes plain values.")
+        is_shape = isinstance(value, list) and key not in _LISTS
         return keras.tree.lists_to_tuples(value) if is_shape else value
+
+    def _for_training(self, key: str, value: Any) -> Any:
+        """Returns a regularizer or a constraint, or None for one that cannot be made."""
+        kind = "regularizer" if key.endswith("regularizer") else "constraint"
+        try:
+            return make(value, getattr(keras, f"{kind}s"), self.custom_objects)
+        except (TypeError, ValueError):
+            is_class = is_entry(value) and value["class_name"] != "function"
+            name = value["class_name"] if is_class else _function_name(value)
+            if (lack := f"{name!r} (one of its {kind}s)") not in self.training_lacks:
+                self.training_lacks.append(lack)
+            return None
 
     def _activation(self, value: Any) -> Any:
         if is_entry(value) and value["class_name"] != "function":
@@ -165,19 +258,31 @@ class Maker:
             return keras2_layers.keras2_hard_sigmoid
         return make(_ACTIVATIONS.get(name, name), keras.activations, {})
 
-    def _for_custom_class(self, value: Any, key: str = "") -> Any:
-        """Its `from_config` expects Keras's own objects in the form that Keras 3 gives them."""
+    def _for_custom_class(self, value: Any, key: str, shared: CustomObjects) -> Any:
+        """Its `from_config` expects Keras's own objects in the form that Keras 3 gives them.
+
+        A shared layer must not be copied, so it goes into `shared` under the name of a class.
+        """
+        serialize = keras.saving.serialize_keras_object
+        if is_entry(value) and key.endswith(("regularizer", "constraint")):
+            return serialize(self._for_training(key, value))
+        if is_entry(value) and key.endswith("initializer"):
+            return serialize(_initializer(value, self.custom_objects) or keras.initializers.Zeros())
         if is_entry(value) and isinstance(value["config"], dict):
             if "trainable" in value["config"] or self.is_model(value):
-                return keras.saving.serialize_keras_object(self.layer(value))
+                layer = self.layer(value)
+                if ID not in value:
+                    return serialize(layer)
+                name = f"shared>{value[ID]}"
+                shared[name] = types.SimpleNamespace(from_config=lambda _: layer)
+                return {"module": None, "class_name": name, "registered_name": name, "config": {}}
             for module in (keras.initializers, keras.regularizers, keras.constraints):
                 if hasattr(module, class_name(value)):
-                    made = make(value, module, self.custom_objects)
-                    return keras.saving.serialize_keras_object(made)
+                    return serialize(make(value, module, self.custom_objects))
         if isinstance(value, dict):
-            return {name: self._for_custom_class(one, name) for name, one in value.items()}
+            return {name: self._for_custom_class(one, name, shared) for name, one in value.items()}
         if isinstance(value, list):
-            return list(map(self._for_custom_class, value))
+            return [self._for_custom_class(one, "", shared) for one in value]
         if key.endswith("activation") and value == "hard_sigmoid":
             return keras.activations.serialize(self._activation(value))
         return value
@@ -241,7 +346,14 @@ def makes_mask(entry: Entry) -> bool:
     return bool(is_source or is_given)
 
 
-def is_subclass(value: Any, base: type) -> bool:
+def _sees_batch(layer: keras.Layer) -> bool:
+    """Whether its training depends on which samples come in one batch."""
+    is_normalizing = isinstance(layer, keras.layers.BatchNormalization)
+    is_term = isinstance(layer, tuple(TERMS.values()))
+    return is_normalizing or is_term or layer.activity_regularizer is not None
+
+
+def is_subclass(value: Any, base: Any) -> bool:
     return isinstance(value, type) and issubclass(value, base)
 
 
@@ -256,7 +368,7 @@ def make(value: Any, module: Any, custom_objects: CustomObjects) -> Any:
     name = _function_name(value) if is_function else value["class_name"]
     names = [name, name.rpartition(">")[2], None if is_function else value.get("registered_name")]
     found = find(names, custom_objects) or getattr(module, name.removeprefix("Custom>"), None)
-    if not callable(found) or name in ("get", "serialize", "deserialize"):
+    if not callable(found) or re.fullmatch(r"(Custom>)?(get|serialize|deserialize|__.*)", name):
         kind = module.__name__.rpartition(".")[2]
         raise ValueError(explain_missing([f"{name!r} (one of its {kind})"]))
     if not isinstance(found, type):
@@ -268,10 +380,10 @@ def make(value: Any, module: Any, custom_objects: CustomObjects) -> Any:
     return found.from_config(config) if hasattr(found, "from_config") else found(**config)
 
 
-def _initializer(value: Any) -> Any:
+def _initializer(value: Any, custom_objects: CustomObjects) -> Any:
     """Or None for the default. The file's weights replace what it makes, so it never fails."""
     try:
-        initializer = make(value, keras.initializers, {})
+        initializer = make(value, keras.initializers, custom_objects)
     except (TypeError, ValueError):
         return None
     return None if isinstance(getattr(initializer, "value", 0), (list, dict)) else initializer

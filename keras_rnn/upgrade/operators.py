@@ -24,6 +24,15 @@ _ON_SIZES = {"getitem", "strided_slice", "stack", "concat", "add", "subtract", "
 _ON_SIZES |= {"floordiv", "floor_div", "reduce_prod"}
 _WITH_SIZES = {"broadcast_to", "getitem", "repeat", "reshape", "strided_slice", "tile"}
 _NOT_SYMBOLIC = {"batch_flatten", "fill", "ones", "sequence_mask", "shape", "zeros"}
+# Any other module, such as tf.sparse, tf.strings or tf.image, has other functions of these names.
+_MODULES = {"", "__operators__", "linalg", "math", "nn", "keras.activations", "keras.backend"}
+_MODULES |= {"compat.v1", "compat.v1.math", "compat.v1.nn"}
+_NAMESAKES = {"compat.v1.where", "linalg.transpose"}
+_NAMESAKES |= {f"keras.backend.{name}" for name in ("argmax", "repeat", "sqrt")}
+_ALIASES = dict.fromkeys(["dim", "dimension", "reduction_indices", "squeeze_dims"], "axis")
+_ALIASES["keep_dims"] = "keepdims"
+_OFF_AT_ZERO = "batch_dims", "exclusive", "off_value", "reverse", "threshold"
+_WITHOUT_EFFECT = "dtype_hint", "name", "optimize", "out_type"
 _DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
 
 
@@ -52,27 +61,28 @@ def function_name(class_name: str, config: dict[str, Any]) -> str:
     return config["node_def"]["op"] if class_name == "TensorFlowOpLayer" else config["function"]
 
 
-def is_known(function: str) -> bool:
-    return _short(function) in _FUNCTIONS or function in _NODES
+def is_known(class_name: str, function: str) -> bool:
+    return function in _NODES if class_name == "TensorFlowOpLayer" else bool(_short(function))
 
 
 def from_call(function: str, first: Any, arguments: dict[str, Any]) -> Operation:
     """What a TFOpLambda recorded. Arguments that we lack may only have been left off."""
     name = _short(function)
     taken = inspect.signature(_FUNCTIONS[name]).parameters
+    arguments = {_ALIASES.get(key, key): one for key, one in arguments.items() if one is not None}
     for key, value in arguments.items():
-        is_off = value is None or (isinstance(value, int) and not value)
-        if key not in (*taken, "name", "out_type", "optimize") and not is_off:
-            raise ValueError(f"tf.{function} is not supported with {key}={value!r}.")
-    kept = {key: value for key, value in arguments.items() if key in taken and value is not None}
+        is_off = value is False or (key in _OFF_AT_ZERO and isinstance(value, int) and not value)
+        if key not in (*taken, *_WITHOUT_EFFECT) and not is_off:
+            raise ValueError(
+                f"tf.{function} is not supported with {key}={value!r}. {_advice(function)}"
+            )
+    kept = {key: value for key, value in arguments.items() if key in taken}
     return {"function": name, "first": first, "arguments": kept}
 
 
 def from_node(config: dict[str, Any], inputs: list[Any]) -> Operation:
     """What a TensorFlowOpLayer recorded, up to TensorFlow 2.3: a node of the graph."""
-    node, operands = config["node_def"], list(inputs)
-    for place in sorted(config.get("constants") or {}, key=int):
-        operands.insert(int(place), config["constants"][place])
+    node, operands = config["node_def"], node_operands(config, inputs)
     function, *names = _NODES[node["op"]].split()
     if node["op"] in ("AddN", "ConcatV2", "Pack"):
         count = len(operands) - len(names)
@@ -85,8 +95,22 @@ def from_node(config: dict[str, Any], inputs: list[Any]) -> Operation:
         if (name := _ATTRIBUTES.get(key, key)) in taken and name not in arguments:
             arguments[name] = _attribute(attribute)
         elif key in ("batch_dims", "exclusive", "reverse") and _attribute(attribute):
-            raise ValueError(f"{node['op']} is not supported with {key}.")
+            raise ValueError(f"{node['op']} is not supported with {key}. {_advice(node['op'])}")
+        elif (key, attribute) == ("data_format", {"s": "TkNIVw=="}):  # "NCHW" in Base64
+            raise ValueError(f"{node['op']} is not supported with NCHW. {_advice(node['op'])}")
     return from_call(function, operands[0], arguments)
+
+
+def node_operands(config: dict[str, Any], inputs: list[Any]) -> list[Any]:
+    """Returns the inputs of a TensorFlowOpLayer, with its constants in their places."""
+    operands = list(inputs)
+    for place in sorted(config.get("constants") or {}, key=int):
+        operands.insert(int(place), config["constants"][place])
+    return operands
+
+
+def _advice(function: str) -> str:
+    return f"Write it with keras.ops, and pass custom_objects={{{function!r}: function}}."
 
 
 def is_size(operation: Operation) -> bool:
@@ -102,6 +126,8 @@ def is_size(operation: Operation) -> bool:
 def applied(operation: Operation) -> Any:
     """Its results for the symbolic tensors in it."""
     operands = _operands([operation["first"], operation["arguments"]])
+    if not operands and not is_size(operation):  # a config could have it fill any amount of memory
+        raise ValueError("It has no input.")
     takes_sizes = operation["function"] in _WITH_SIZES and _operands(operation["arguments"])
     is_plain = not any(map(_is_operation, operands)) and operation["function"] not in _NOT_SYMBOLIC
     is_shape = operation["function"] == "stack" and int in map(type, operation["first"])
@@ -122,6 +148,15 @@ def applied(operation: Operation) -> Any:
 def as_tensors(value: Any) -> Any:
     """For a layer, which cannot take an operation on sizes."""
     return tree.traverse(lambda part: applied(part) if _is_operation(part) else None, value)
+
+
+def constant(value: Tensor, beside: list[Any]) -> Any:
+    """Returns it as a symbolic tensor, if there is one beside it to lead to it in the graph."""
+    if not (operands := _operands(beside)):
+        return value
+    first, arguments = ops.convert_to_numpy(value).tolist(), {"dtype": _dtype(value)}
+    operation = {"function": "convert_to_tensor", "first": first, "arguments": arguments}
+    return Operator(json.dumps(operation))(operands[0])
 
 
 def _is_operation(value: Any) -> bool:
@@ -154,8 +189,10 @@ def _evaluate(value: Any, inputs: list[Tensor]) -> Any:
 
 
 def _short(function: str) -> str:
-    """TensorFlow 1's `where` chooses whole rows."""
-    return function if function == "compat.v1.where" else function.rpartition(".")[2]
+    """Returns its key in `_FUNCTIONS`, or "" unless it is the function that is meant there."""
+    module, _, name = function.rpartition(".")
+    is_same = module in _MODULES and function not in _NAMESAKES
+    return name if is_same and name in _FUNCTIONS else ""
 
 
 def _attribute(value: dict[str, Any]) -> Any:
@@ -177,8 +214,38 @@ def _tensor(value: Any, like: Any = None) -> Tensor:
         return ops.stack([_tensor(part) for part in value])
     if _is_tensor(value):
         return value
-    dtype = keras.backend.standardize_dtype(like.dtype) if _is_tensor(like) else None
-    return ops.convert_to_tensor(value, dtype)
+    return ops.convert_to_tensor(value, _dtype(like) if _is_tensor(like) else None)
+
+
+def _dtype(x: Tensor) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def _as(dtype: str, x: Tensor) -> Tensor:
+    return x if _dtype(x) == dtype else ops.cast(x, dtype)
+
+
+def _quotient(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """TensorFlow divides integers of 32 bits or more in float64."""
+
+    def divide(x: Tensor, y: Tensor) -> Tensor:
+        is_wide = _dtype(x).endswith(("int32", "int64"))
+        return function(*(_as("float64", one) if is_wide else one for one in (x, y)))
+
+    return divide
+
+
+def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """TensorFlow rounds the rounded quotient of floats down, and Keras the exact one."""
+    return ops.floor_divide(x, y) if "int" in _dtype(x) else ops.floor(x / y)
+
+
+def _mean(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    """That of integers is an integer in TensorFlow, which is rounded towards zero."""
+    if "int" not in _dtype(x):
+        return ops.mean(x, axis, keepdims)
+    total = ops.sum(_as("int64", x), axis, keepdims)
+    return ops.sign(total) * (ops.abs(total) // ops.sum(ops.ones_like(x, "int64"), axis, keepdims))
 
 
 def _alike(values: list[Any]) -> list[Tensor]:
@@ -200,7 +267,8 @@ def _binary(function: Callable[..., Tensor], on_integers: Any = None) -> Callabl
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
     def apply(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
-        return function(_tensor(x), axis=_axes(axis), keepdims=keepdims)
+        x = _tensor(x)  # whose dtype the result keeps, where Keras would widen a small one
+        return _as(_dtype(x), function(x, axis=_axes(axis), keepdims=keepdims))
 
     return apply
 
@@ -312,6 +380,12 @@ def _sequence_mask(lengths: Tensor, maxlen: Any = None, dtype: str = "bool") -> 
     return ops.cast(steps < ops.expand_dims(lengths, -1), dtype)
 
 
+def _converted(x: Any, dtype: str | None = None) -> Tensor:
+    is_constant = not any(map(_is_tensor, tree.flatten(x)))
+    x = ops.convert_to_tensor(x, dtype) if is_constant else _tensor(x)
+    return _as(dtype, x) if dtype else x
+
+
 def _filled(value: float) -> Callable[..., Any]:
     return lambda shape, dtype="float32": ops.full(_sizes(shape), value, dtype)
 
@@ -321,8 +395,7 @@ _SAME_UNARY = (
     "round rsqrt selu sigmoid sign silu sin softplus softsign sqrt square stop_gradient tanh"
 )
 _SAME_BINARY = (
-    "divide divide_no_nan equal greater greater_equal less less_equal logical_and logical_or "
-    "maximum minimum not_equal"
+    "equal greater greater_equal less less_equal logical_and logical_or maximum minimum not_equal"
 )
 _REDUCTIONS = "all any logsumexp max mean min prod std sum"
 # Each takes the arguments of TensorFlow's function, by their names there.
@@ -330,14 +403,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _unary(getattr(ops, name)) for name in _SAME_UNARY.split()},
     **{name: _binary(getattr(ops, name)) for name in _SAME_BINARY.split()},
     **{f"reduce_{name}": _reduction(getattr(ops, name)) for name in _REDUCTIONS.split()},
-    **dict.fromkeys(["floordiv", "floor_div"], _binary(ops.floor_divide, operator.floordiv)),
-    **dict.fromkeys(["truediv", "realdiv"], _binary(ops.divide)),
+    **dict.fromkeys(["floordiv", "floor_div"], _binary(_floor_divide, operator.floordiv)),
+    **dict.fromkeys(["divide", "truediv", "realdiv"], _binary(_quotient(ops.divide))),
+    "divide_no_nan": _binary(_quotient(ops.divide_no_nan)),
     "add": _binary(ops.add, operator.add),
     "subtract": _binary(ops.subtract, operator.sub),
     "multiply": _binary(ops.multiply, operator.mul),
     "floormod": _binary(ops.mod),
     "pow": _binary(ops.power),
     "squared_difference": _binary(lambda x, y: ops.square(x - y)),
+    "reduce_mean": _reduction(_mean),
     "reduce_prod": _product,
     "reduce_variance": _reduction(ops.var),
     "identity": _unary(ops.copy),
@@ -347,13 +422,19 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "norm": _norm,
     "argmax": lambda x, axis=0, output_type="int64": ops.cast(ops.argmax(x, axis), output_type),
     "bias_add": lambda x, bias: x + _tensor(bias, x),
+    "binary_crossentropy": lambda target, output, from_logits=False: ops.binary_crossentropy(
+        *_alike([target, output]), from_logits
+    ),
     "broadcast_to": lambda x, shape: ops.broadcast_to(_tensor(x), _sizes(shape)),
     "cast": lambda x, dtype: ops.cast(_tensor(x), dtype),
+    "categorical_crossentropy": lambda target, output, from_logits=False, axis=-1: (
+        ops.categorical_crossentropy(*_alike([target, output]), from_logits, axis)
+    ),
     "clip_by_value": lambda x, clip_value_min, clip_value_max: ops.minimum(
         ops.maximum(x, _tensor(clip_value_min, x)), _tensor(clip_value_max, x)
     ),
     "concat": _concat,
-    "convert_to_tensor": lambda x, dtype=None: ops.cast(x, dtype) if dtype else _tensor(x),
+    "convert_to_tensor": _converted,
     "cumsum": lambda x, axis=0: ops.cumsum(x, axis),
     "expand_dims": lambda x, axis: ops.expand_dims(_tensor(x), axis),
     "fill": lambda dims, value: ops.broadcast_to(_tensor(value), _sizes(dims)),
@@ -389,7 +470,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 # For each kind of graph node: its function, and the names of its inputs after the first.
 _NODES = {
-    **{name.title().replace("_", ""): name for name in _SAME_UNARY.split()},
+    **{name.title().replace("_", "").replace("1P", "1p"): name for name in _SAME_UNARY.split()},
     **{name.title().replace("_", ""): f"{name} y" for name in _SAME_BINARY.split()},
     **{name.title(): f"reduce_{name} axis" for name in _REDUCTIONS.split()},
     **dict.fromkeys(["Add", "AddV2", "BiasAdd"], "add y"),
@@ -400,7 +481,9 @@ _NODES = {
     "Cast": "cast",
     "ConcatV2": "concat axis",
     "Cumsum": "cumsum axis",
+    "DivNoNan": "divide_no_nan y",
     "ExpandDims": "expand_dims axis",
+    "FloorMod": "floormod y",
     "Fill": "fill value",
     "FloorDiv": "floordiv y",
     "GatherV2": "gather indices axis",

@@ -185,14 +185,6 @@ def test_softmax_passed_the_mask_on_and_the_relu_of_tf_keras_dropped_it(
     assert_loads(path, PADDED, expected)
 
 
-def test_layers_that_take_other_pixels_now_are_named(old, saved):
-    grown = old.layers.UpSampling2D(interpolation="bilinear", name="grown")
-    path = saved(chain(old, grown, old.layers.RandomCrop(2, 2, name="cut"), shape=(3, 3, 1)))
-    set_release(path, "2.3.1")
-    with pytest.warns(UserWarning, match="'grown' gives"), pytest.warns(match="'cut' gives"):
-        keras_rnn.load_model(path)
-
-
 def test_names_stay_and_never_clash(old, saved, assert_loads):
     layers, inputs, shared = old.layers, old.Input((3,)), old.layers.Dense(3)
     towers = [
@@ -416,18 +408,6 @@ def test_an_unknown_operation_is_named_and_replaced(old, saved, assert_loads):
     assert_loads(path, X, original(X), {"math.atan2": lambda y, x: keras.ops.arctan2(y, x)})
 
 
-@needs_keras_3_16
-def test_a_loss_that_was_added_to_the_model_is_reported(old, saved):
-    inputs, targets = old.Input((6, 3)), old.Input((2,))
-    outputs = old.layers.GRU(2)(inputs)
-    original = old.Model([inputs, targets], outputs)
-    original.add_loss(tf.reduce_sum(tf.math.lgamma(outputs - targets)))
-    with pytest.warns(UserWarning, match="Left out 'add_loss"):
-        model = keras_rnn.load_model(saved(original))
-    x = [X, X[:, 0, :2]]
-    np.testing.assert_allclose(model(x), original(x), atol=1e-5)
-
-
 @pytest.mark.parametrize(
     "suffix", [".h5", *(pytest.param(s, marks=pytest.mark.exhaustive) for s in (".keras", ".tf"))]
 )
@@ -498,59 +478,6 @@ def test_a_model_that_0_2_upgraded_still_opens():
         np.testing.assert_allclose(model(arrays["x"]), arrays["y"], atol=1e-5)
 
 
-@pytest.mark.parametrize("suffix", [".h5", ".keras"])
-def test_stock_loaders_warn_of_the_slope(old, saved, suffix):
-    path = saved(chain(old, old.layers.GRU(2, recurrent_activation="hard_sigmoid")), suffix)
-    for activation in ("hard_sigmoid", "sigmoid"):
-        layer = keras_rnn.GRU(2, recurrent_activation=activation)
-        with pytest.warns(UserWarning, match="slope 0.2.*keras_rnn.load_model"):
-            keras.Sequential([keras.Input((6, 3)), layer]).load_weights(path)
-    if suffix == ".h5":
-        with pytest.warns(UserWarning, match="slope 0.2"):
-            keras.models.load_model(path, {"GRU": keras_rnn.GRU})
-    with without_warnings():
-        keras.Sequential([keras.Input((6, 3)), keras.layers.GRU(2)]).load_weights(path)
-
-
-def test_stock_loaders_warn_beside_cudnn_layers(old, saved):
-    from tf_keras.src.layers.rnn.cudnn_gru import CuDNNGRU
-
-    def write(activation):
-        first = [CuDNNGRU(2, return_sequences=True), old.layers.SimpleRNN(2, return_sequences=True)]
-        path = saved(chain(old, *first, old.layers.LSTM(2), old.layers.Dense(2, activation)))
-        set_release(path, "2.2.4")
-        return path
-
-    def load(path, gates="sigmoid"):
-        gru = keras_rnn.GRU(2, return_sequences=True, recurrent_activation=gates)
-        rest = [keras_rnn.SimpleRNN(2, return_sequences=True), keras_rnn.LSTM(2)]
-        keras.Sequential([keras.Input((6, 3)), gru, *rest, keras.layers.Dense(2)]).load_weights(
-            path
-        )
-
-    path = write("relu")
-    with without_warnings():
-        load(path)
-    with pytest.warns(UserWarning, match="saved: its cuDNN layers had sigmoid gates"):
-        load(path, gates="hard_sigmoid")
-    path = write("hard_sigmoid")
-    with pytest.warns(UserWarning, match="saved: its hard_sigmoid had the slope 0.2"):
-        load(path)
-
-
-@pytest.mark.parametrize("name", ["old.h5", "old.weights.h5"])
-def test_stock_load_weights_of_weights_alone(old, tmp_path, name):
-    original = chain(old, old.layers.LSTM(2))
-    original.save_weights(tmp_path / name)
-    model = keras.Sequential([keras.Input((6, 3)), keras_rnn.LSTM(2)])
-    with without_warnings():
-        model.load_weights(tmp_path / name)
-    np.testing.assert_allclose(model(X), original(X), atol=1e-5)
-    layer = keras_rnn.LSTM(2, recurrent_activation="hard_sigmoid")
-    with pytest.warns(UserWarning, match="slope 0.2"):
-        keras.Sequential([keras.Input((6, 3)), layer]).load_weights(tmp_path / name)
-
-
 def test_stock_load_model_of_a_decoder_and_a_masked_merge(old, saved):
     layers, inputs = old.layers, old.Input((6, 3))
     _, *states = layers.Bidirectional(layers.LSTM(2, return_state=True))(inputs)
@@ -562,5 +489,6 @@ def test_stock_load_model_of_a_decoder_and_a_masked_merge(old, saved):
     )
 
     merged = layers.Add(name="sum")([inputs, layers.Masking()(inputs)])
-    with pytest.warns(UserWarning, match="masks otherwise in 'sum'"):
-        keras.models.load_model(saved(old.Model(inputs, layers.LSTM(2)(merged))), ours)
+    original = randomized(old.Model(inputs, layers.LSTM(2)(merged)))
+    model = keras.models.load_model(saved(original), ours)
+    np.testing.assert_allclose(model(PADDED), original(PADDED), atol=1e-5)

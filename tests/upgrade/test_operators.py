@@ -1,10 +1,12 @@
 """Each TensorFlow function that may stand between layers, as tf-keras records and runs it."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from support import normal
 
+import keras_rnn
 from keras_rnn.upgrade import operators
 
 UNARY = (
@@ -101,6 +103,47 @@ def test_a_group_of_functions(old, saved, assert_loads, group):
     assert_loads(saved(original), x, original(x))
 
 
-def test_an_argument_that_would_be_lost_is_refused():
-    with pytest.raises(ValueError, match="cumsum is not supported with reverse=True"):
-        operators.from_call("math.cumsum", None, {"axis": 1, "reverse": True})
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "float32"])
+def test_results_have_tensorflow_s_dtypes(old, saved, assert_loads, dtype):
+    x = np.array([[100, -7, -101], [5, 120, 126], [1, 2, 10]]).astype(dtype)
+    inputs = old.Input((3,), dtype=dtype)
+    outputs = [named(f"math.reduce_{name}")(inputs, 1) for name in ("mean", "sum", "prod")]
+    outputs += [(inputs * 101) / 2, inputs // (0.1 if dtype == "float32" else 3)]
+    outputs.append(tf.compat.v1.reduce_sum(inputs, reduction_indices=0))
+    original = old.Model(inputs, outputs)
+    model = assert_loads(saved(original), x, original(x))
+    assert [y.dtype for y in model(x)] == [y.dtype for y in original(x)]
+
+
+@pytest.mark.slow
+def test_a_function_of_another_module_is_not_taken_for_its_namesake(old, saved, assert_loads):
+    inputs, x = old.Input((2, 2, 2)), normal(2, 2, 2, 2)
+    original = old.Model(inputs, tf.image.transpose(inputs))
+    with pytest.raises(ValueError, match=r"TensorFlow's image\.transpose"):
+        keras_rnn.load_model(path := saved(original))
+    assert_loads(path, x, original(x), {"image.transpose": lambda x: keras.ops.swapaxes(x, 1, 2)})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *("strings.split", "sparse.softmax", "ragged.stack", "experimental.numpy.where"),
+        *("keras.backend.argmax", "keras.backend.sqrt", "compat.v1.where"),
+    ],
+)
+def test_other_namesakes_are_unknown(function):
+    assert not operators.is_known("TFOpLambda", function)
+
+
+@pytest.mark.parametrize(
+    ("function", "key", "value"),
+    [
+        ("math.cumsum", "reverse", True),
+        ("one_hot", "on_value", 0),
+        ("keras.backend.elu", "alpha", 0),
+    ],
+)
+def test_an_argument_that_would_be_lost_is_refused(function, key, value):
+    with pytest.raises(ValueError, match=f"not supported with {key}={value}.*custom_objects"):
+        operators.from_call(function, None, {key: value})

@@ -1,0 +1,221 @@
+"""Finds the layers that a config lists several times, though the model had them once.
+
+Keras marks those with an id, but not in every release, format and place. So layers of equal
+configs are compared by what the file stores for them.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_rnn.upgrade.saved import Place, Stored
+from keras_rnn.weights.catalog import natural_order
+from keras_rnn.weights.keras3 import snake_case
+from keras_rnn.weights.keras_config import (
+    Entry,
+    KerasVersion,
+    all_entries,
+    class_name,
+    is_entry,
+    layer_name,
+    sublayers,
+)
+
+ID = "shared_object_id"
+_FIRST_WITH_IDS = (2, 5)
+_BACKWARD = "backward_"  # a Bidirectional puts it before the name of the layer that it is given
+_MAX_TWINS = 64  # with which one layer is compared, so that the time stays linear
+
+
+@keras.saving.register_keras_serializable("keras_rnn")
+class ModelWithSharing(keras.Model):
+    """This functional model keeps a layer shared through saving, also from inside wrappers."""
+
+    def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(inputs, outputs, name=name, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        # Keras gives a layer its id at the second meeting, too late for the wrapper of the first.
+        super().get_config()
+        return super().get_config()
+
+
+class _Use(NamedTuple):
+    entry: Entry
+    owners: tuple[Entry, ...]  # from the whole model inwards
+    place: Place | None  # in an .h5, that of the outermost layer around it
+
+
+def mark(config: Entry, version: KerasVersion, root: Place | None) -> bool:
+    """Gives the entries of each shared layer one `ID`, and takes it from all others.
+
+    Returns whether any of them is inside a layer that is no model.
+    """
+    finder = _Finder(config, version)
+    finder.visit(config, (), root)
+    return finder.shares_in_wrappers
+
+
+class _Finder:
+    def __init__(self, config: Entry, version: KerasVersion) -> None:
+        entries = list(all_entries(config))
+        self._marked = {id(one) for one in entries if one.pop(ID, None) is not None}
+        self._has_ids = _FIRST_WITH_IDS <= version.number < (3,)
+        self._names = Counter(map(layer_name, entries))
+        self.shares_in_wrappers = False
+        self._uses: dict[str, list[_Use]] = defaultdict(list)
+        self._wrappers: dict[str, set[str]] = defaultdict(set)
+        for entry in entries:
+            for _, inner in () if sublayers(entry) else _parts(entry):
+                self._wrappers[layer_name(inner)].add(layer_name(entry))
+
+    def visit(self, entry: Entry, owners: tuple[Entry, ...], place: Place | None) -> None:
+        owners = (*owners, entry)
+        for inner, own in self._places(entry, place):
+            use = _Use(inner, owners, own)
+            twins = self._twins(inner)
+            if first := next((one for one in twins[:_MAX_TWINS] if self._are_one(one, use)), None):
+                inner[ID] = first.entry.setdefault(ID, id(first.entry))
+                self.shares_in_wrappers |= _is_in_wrapper(first, use)
+            else:
+                twins.append(use)
+                self.visit(inner, owners, own)
+
+    def _twins(self, entry: Entry) -> list[_Use]:
+        """The earlier layers of the same class, name and arguments."""
+        name = layer_name(entry).removeprefix(_BACKWARD)
+        is_repeated = name and self._names[name] + self._names[_BACKWARD + name] > 1
+        return self._uses[json.dumps(_essence(entry))] if is_repeated else []
+
+    def _places(self, entry: Entry, place: Place | None) -> Iterator[tuple[Entry, Place | None]]:
+        """For each layer directly inside it. The place is None where the file has none."""
+        for key, layers in _grouped(entry).items():
+            if place is None or place.is_flat:
+                yield from ((one, place) for one in layers)
+            elif key == "layers" and key not in place.by_attribute:
+                yield from zip(layers, _places_by_name(layers, place), strict=True)
+            elif is_entry(_arguments(entry).get(key)):
+                yield layers[0], place.by_attribute.get(key)
+            else:
+                yield from self._places_in_list(layers, place.by_attribute.get(key, Place()))
+
+    def _places_in_list(
+        self, layers: list[Entry], place: Place
+    ) -> Iterator[tuple[Entry, Place | None]]:
+        """A `.keras` file numbers them within each class, and leaves out what it has already."""
+        if "0" in place.by_attribute:  # a SavedModel
+            yield from ((one, place.by_attribute.get(str(n))) for n, one in enumerate(layers))
+            return
+        waiting = defaultdict(list)
+        for key in sorted(place.by_attribute, key=natural_order, reverse=True):
+            waiting[re.sub(r"_\d+$", "", key)].append(place.by_attribute[key])
+        left = Counter(snake_case(class_name(one)) for one in layers)
+        for one in layers:
+            kind = snake_case(class_name(one))
+            is_left_out = left[kind] > len(waiting[kind]) and self._twins(one)
+            left[kind] -= 1
+            yield one, None if is_left_out or not waiting[kind] else waiting[kind].pop()
+
+    def _are_one(self, first: _Use, second: _Use) -> bool:
+        is_marked = id(first.entry) in self._marked or id(second.entry) in self._marked
+        if first.place is None:
+            return is_marked
+        if not first.place.is_flat:
+            return second.place is None or second.place is first.place
+        if second.place is None:
+            return is_marked
+        # A copy that `clone_model` made has the same names, and may have the same weights.
+        owner, other = first.owners[-1], second.owners[-1]
+        if owner is not other and not sublayers(owner) and layer_name(owner) == layer_name(other):
+            return False
+        if self._has_ids and not is_marked and not _is_in_wrapper(first, second):
+            return False
+        stored, scopes = self._stored(first)
+        if not stored:  # it has no weights, or they are named as in another build of the model
+            return is_marked
+        if first.place is second.place:  # it lists each variable once
+            return max(map(len, scopes.values()), default=1) == 1
+        others = self._stored(second)[0]
+        pairs = [(one, others[name]) for name, one in stored.items() if name in others]
+        return bool(pairs) and all(np.array_equal(a.read(), b.read()) for a, b in pairs)
+
+    def _stored(self, use: _Use) -> tuple[dict[str, Stored], dict[str, set[str]]]:
+        """Its weights in an .h5 by their names, and the scopes in which each layer made them.
+
+        A weight is named after its layer, or after the wrapper that built that layer.
+        """
+        assert use.place is not None
+        if all(len(list(_parts(one))) == 1 for one in use.owners[1:]):
+            return {one.name: one for one in use.place.own}, {}
+        own = {layer_name(one) for one in all_entries(use.entry)}
+        stored, scopes = {}, defaultdict(set)
+        for names in (own, self._wrappers[layer_name(use.entry)]):
+            for one in use.place.own:
+                steps = one.name.split("/")[:-1]
+                for number, step in enumerate(steps):
+                    # TensorFlow 1 numbered a scope that was taken.
+                    name = step if step in self._names else re.sub(r"_\d+$", "", step)
+                    if name in names:
+                        stored[one.name] = one
+                        scopes[name if names is own else ""].add("/".join(steps[: number + 1]))
+            if stored:
+                break
+        return stored, scopes
+
+
+def _is_in_wrapper(*uses: _Use) -> bool:
+    return not all(sublayers(owner) for use in uses for owner in use.owners)
+
+
+def _essence(value: Any) -> Any:
+    """Leaves out what Keras writes beside a class and its config in some places only."""
+    if is_entry(value):
+        return [value["class_name"].rpartition(">")[2], _essence(value["config"])]
+    if isinstance(value, dict):
+        name = str(value.get("name")).removeprefix(_BACKWARD)
+        return {key: _essence(one) for key, one in value.items()} | {"name": name}
+    return list(map(_essence, value)) if isinstance(value, list) else value
+
+
+def _places_by_name(layers: list[Entry], place: Place) -> list[Place | None]:
+    """The weights of another build of the model have other names, and go by their order."""
+    names = [one.get("name") or layer_name(one) for one in layers]
+    groups = {name: one for name, one in place.by_name.items() if one.is_flat and one.own}
+    if [name for name in names if name in groups] == list(groups):
+        return list(map(place.by_name.get, names))
+    weighted = ['initializer": ' in json.dumps(one["config"]) for one in layers]
+    waiting = iter(groups.values() if sum(weighted) == len(groups) else ())
+    return [next(waiting, None) if has_weights else None for has_weights in weighted]
+
+
+def _arguments(entry: Entry) -> dict[str, Entry | list[Entry]]:
+    config = entry["config"]
+    return config if isinstance(config, dict) else {"layers": config}
+
+
+def _parts(entry: Entry) -> Iterator[tuple[str, Entry]]:
+    """The layers directly inside it, each with the argument that holds it."""
+    for key, value in _arguments(entry).items():
+        if key == "layer" and "merge_mode" in entry["config"]:
+            continue  # a Bidirectional makes two copies of it
+        for one in filter(is_entry, value if isinstance(value, list) else [value]):
+            config = one["config"]
+            is_layer = isinstance(config, dict) and ("trainable" in config or "cells" in config)
+            if class_name(one) != "InputLayer" and (key == "layers" or is_layer or _is_model(one)):
+                yield key, one
+
+
+def _is_model(entry: Entry) -> bool:
+    return isinstance(entry["config"], (dict, list)) and bool(sublayers(entry))
+
+
+def _grouped(entry: Entry) -> dict[str, list[Entry]]:
+    groups = defaultdict(list)
+    for key, one in _parts(entry):
+        groups[key].append(one)
+    return groups

@@ -1,0 +1,104 @@
+"""Each word keeps its number, and a config never leads to a file of this machine."""
+
+import json
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_rnn
+
+pytestmark = pytest.mark.slow
+BREAKS = ["a\x85b", "c\u2028", "\x0c", "d\r", "\n", "\x1c", "e f", "z"]
+WORDS = tf.constant([[*BREAKS, "unknown"]])
+
+
+def looking_up(module, words, **arguments):
+    (layer := module.layers.StringLookup(**arguments)).adapt(words)
+    return module.Sequential([module.Input((None,), dtype="string"), layer])
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".tf"])
+def test_words_with_line_breaks(old, saved, assert_loads, tmp_path, suffix):
+    original = looking_up(old, BREAKS)
+    assert_loads(saved(original, suffix), WORDS, original(WORDS))
+    assert np.array_equal(keras.models.load_model(tmp_path / "new.keras")(WORDS), original(WORDS))
+
+
+@pytest.mark.parametrize("mode", ["int", "tf_idf"])
+def test_words_with_line_breaks_in_a_file_of_keras_3(saved, assert_loads, mode):
+    layer = keras.layers.TextVectorization(standardize=None, split="character", output_mode=mode)
+    layer.adapt(texts := tf.constant(["aab\x85\n", "\x0cc\rc"]))
+    original = keras.Sequential([keras.Input((), dtype="string"), layer])
+    assert_loads(saved(original, ".keras"), texts, original(texts))
+
+
+@pytest.mark.parametrize(
+    ("word", "suffix", "reason"),
+    [
+        ("a\nb", ".keras", "line breaks inside"),
+        ("a\0", ".tf", "zero byte"),
+        (b"\xe9", ".tf", "UTF"),
+    ],
+)
+def test_words_that_cannot_be_kept_are_refused(old, saved, word, suffix, reason):
+    path = saved(looking_up(old, tf.constant([word, "c"])), suffix)
+    with pytest.raises(ValueError, match=f"vocabulary of layer.*{reason}.*assign_model"):
+        keras_rnn.load_model(path)
+
+
+def test_counts_are_floats_and_a_function_is_asked_for(old, saved, assert_loads):
+    def shout(text):
+        return tf.strings.upper(text)
+
+    layer = old.layers.TextVectorization(standardize=shout, output_mode="count")
+    layer.adapt(texts := tf.constant(["a b a", "A c"]))
+    inputs = old.Input((), dtype="string")
+    original = old.Model(inputs, tf.reduce_mean(layer(inputs) * 0.5, axis=1))
+    with pytest.raises(ValueError, match=r"'shout' \(its standardize function"):
+        keras_rnn.load_model(path := saved(original, ".keras"))
+    assert_loads(path, texts, original(texts), {"shout": shout})
+
+
+ENCODINGS = {
+    "text": lambda path: path,
+    "scalar": lambda path: {"type": "str_", "value": path},
+    "twice": lambda path: {"type": "ndarray", "value": {"type": "str_", "value": path}},
+    "numpy": lambda path: {"class_name": "__numpy__", "config": {"value": path, "dtype": "str"}},
+    "bytes": lambda path: {"class_name": "__bytes__", "config": {"value": path}},
+}
+
+
+def test_a_path_is_never_read(old, saved, tmp_path):
+    class Own(keras.layers.StringLookup):
+        pass
+
+    (private := tmp_path / "private.txt").write_text("secret\nsecret\n")  # a repeat would fail
+    original = looking_up(old, ["a", "b", "b"])
+    with zipfile.ZipFile(saved(original, ".keras")) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    for encode in ENCODINGS.values():
+        config = json.loads(members["config.json"])
+        config["config"]["layers"][1]["config"]["vocabulary"] = encode(str(private))
+        with zipfile.ZipFile(path := tmp_path / "edited.keras", "w") as archive:
+            for name, content in (members | {"config.json": json.dumps(config)}).items():
+                archive.writestr(name, content)
+        for custom_objects in (None, {"StringLookup": Own}):
+            model = keras_rnn.load_model(path, custom_objects=custom_objects)
+            assert model.layers[0].get_vocabulary() == ["[UNK]", "b", "a"]
+
+
+def test_an_argument_cannot_be_an_object(old, saved):
+    path = saved(old.Sequential([old.Input((2, 3)), old.layers.Masking()]), ".keras")
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    config = json.loads(members["config.json"])
+    lookup = keras.saving.serialize_keras_object(keras.layers.StringLookup())
+    config["config"]["layers"][1]["config"]["mask_value"] = lookup
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (members | {"config.json": json.dumps(config)}).items():
+            archive.writestr(name, content)
+    with pytest.raises(ValueError, match="mask_value is an object"):
+        keras_rnn.load_model(path)
