@@ -24,6 +24,7 @@ def small(cls=keras.Sequential):
 def assert_trains_alike(model, steps=2):
     fast = accelerate(model)
     before = fast.get_weights()
+    model.reset_metrics()  # which older Keras leaves to the caller
     expected = [model.train_on_batch(X, Y) for _ in range(steps)]
     assert_close(fast.get_weights(), before, tolerance=0)
     assert_close([fast.train_on_batch(X, Y) for _ in range(steps)], expected)

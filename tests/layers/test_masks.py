@@ -396,7 +396,8 @@ def test_a_saved_stock_copy_keeps_padding_out(make, tmp_path):
     loaded = keras.saving.load_model(tmp_path / "stock.keras")
     assert_close(loaded(x), model(x))
     scores = [each.test_on_batch(x, y, return_dict=True) for each in (loaded, model)]
-    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
+    assert list(scores[0]) == list(scores[1])
+    assert_close(*scores)
 
 
 def test_a_mask_that_stock_layers_cannot_make_is_refused():
