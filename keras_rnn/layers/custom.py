@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -62,7 +62,10 @@ def try_compiling(layer: Any) -> None:
         lambda x: x.zeros() if isinstance(x, _Spec) else x, specs
     )
     states = layer.get_initial_state(tree.flatten(sequences)[0].shape[0])
-    paths.compile_custom(_as_custom_cell(layer, sequences, True, constants), sequences, states)
+    cell = _as_custom_cell(layer, sequences, True, constants)
+    if constants is None and tree.flatten(specs[0])[0].shape[0] is None:
+        cell = replace(cell, takes_any_batch=True)
+    paths.compile_custom(cell, sequences, states)
 
 
 def needs_jit_off(layer: Any) -> bool:
@@ -96,5 +99,5 @@ def _as_custom_cell(layer: Any, sequences: Any, training: Any, constants: Any) -
         return layer.cell(inputs, tuple(states), **extras)
 
     if nested.is_needed(layer, sequences, constants):
-        return CustomCell(nested.step_of(layer, training, constants), owners)
-    return CustomCell(call_as_keras_does, owners)
+        return CustomCell(nested.step_of(layer, training, constants), owners, layer.unroll)
+    return CustomCell(call_as_keras_does, owners, layer.unroll)

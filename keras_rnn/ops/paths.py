@@ -71,7 +71,7 @@ def run(
         path = "portable"
     if path == "compiled":
         with contextlib.suppress(NotCompiled):
-            outputs, states = run_custom(_as_custom(cell), x, states, mask, options)
+            outputs, states = run_custom(_as_custom(cell, options.unroll), x, states, mask, options)
             return outputs if options.return_sequences else None, states
         path = "portable"
     runners = {"fused": fused.run, "cuDNN": cudnn.run, "portable": portable_path.run}
@@ -84,13 +84,13 @@ def try_compiling(cell: Cell, states: States) -> None:
     compile_custom(_as_custom(cell), x, states)
 
 
-def _as_custom(cell: Cell) -> CustomCell:
+def _as_custom(cell: Cell, is_unrolled: bool = False) -> CustomCell:
     def call(x: Tensor, states: States) -> tuple[Tensor, States]:
         fresh = replace(cell)  # what it caches belongs to one trace
         states = fresh.step(fresh.input_product(x), states)
         return states[0], states
 
-    return CustomCell(call)
+    return CustomCell(call, lambda: [cell.form.activation, cell.form.gate_activation], is_unrolled)
 
 
 def run_custom(
@@ -105,6 +105,8 @@ def run_custom(
     if mask is not None and tuple(mask.shape[2:]) not in ((), (1,)):
         raise NotCompiled("its mask has more axes than the batch and the steps")
     compiled = compile_custom(cell, sequences, states)
+    if mask is not None or compiled.is_stepwise:
+        compiled.require_zero_for_zero()
     # Keras's loop calls a cell once more than there are steps, unless it is unrolled.
     extra_steps = int(not options.unroll)
     if compiled.draws_masks:

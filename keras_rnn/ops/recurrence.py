@@ -99,6 +99,8 @@ class CustomCell:
 
     call: Callable[[Any, Any], tuple[Any, Any]]  # (inputs, states) -> (output, states)
     owners: Callable[[], list[Any]] = list  # the objects whose attributes a call might change
+    is_unrolled: bool = False
+    takes_any_batch: bool = False  # the tensors are samples, whose number of rows is made up
 
 
 class NotCompiled(Exception):

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from support import TOLERANCE, assert_close, normal, op_types, twins
 
@@ -31,6 +32,22 @@ class Wrapping(keras.Layer):
         mixing = normal(y.shape[1], self.state_size) / y.shape[1] ** 0.5
         h = tf.tanh(y @ tf.constant(mixing, a.dtype) + a @ self.matrix)
         return h, [h]
+
+
+class Formula(keras.Layer):
+    """A cell without weights: `function(x, h)` gives the output and the new state."""
+
+    def __init__(self, function, units=1, **kwargs):
+        super().__init__(**kwargs)
+        self.function, self.state_size = function, units
+
+    def call(self, x, states):
+        y, h = self.function(x, states[0])
+        return y, [h]
+
+
+def rarely(*case):
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
 
 
 def eager(layer, x, states=None, **arguments):

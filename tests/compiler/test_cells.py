@@ -123,6 +123,9 @@ def test_noise_is_that_of_stock_call_after_call(flags, program_calls):
     x = normal(3, EAGER_STEPS, 2)
     for training in (True, False, True):
         program_calls.clear()
+        # Stock Keras would keep the masks of a cell inside a cell for good.
+        stock.cell.inner.reset_dropout_mask()
+        stock.cell.inner.reset_recurrent_dropout_mask()
         assert_close(ours(x, training=training), stock(x, training=training))
         assert program_calls
     assert_close(ours.non_trainable_variables, stock.non_trainable_variables, 0)

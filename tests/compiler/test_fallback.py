@@ -11,6 +11,9 @@ from support import assert_close, normal, twins
 
 import keras_rnn
 from keras_rnn.ops.compiler import rules
+from keras_rnn.ops.compiler.lowering import Lowering
+from keras_rnn.ops.compiler.tracing import Trace
+from keras_rnn.ops.recurrence import NotCompiled
 
 X = normal(4, EAGER_STEPS, 3)
 
@@ -30,6 +33,7 @@ def slope(a):
         (lambda a, c: a + a[:1], "StridedSlice across the samples"),
         (lambda a, c: a @ (tf.transpose(a) @ a), "MatMul across the samples"),
         (lambda a, c: tf.reshape(tf.transpose(a), [-1, 6]), "Reshape across the samples"),
+        (lambda a, c: tf.roll(a, tf.shape(a)[0], 1), "a position from the batch size"),
         (lambda a, c: tf.cast(a, "float16"), "it rounds to float16 (Cast)"),
         (lambda a, c: tf.cast(a, "int32") * 3, "Mul on int32"),
         (lambda a, c: tf.cond(c.vector[0] > 0, lambda: a, lambda: -a), "If"),
@@ -45,6 +49,34 @@ def test_explain_names_what_is_in_the_way(function, reason):
     assert_close(actual, eager(stock, X[:, :2]), 2e-3 if "16" in reason else 1e-4)
     assert "Keras's loop" in keras_rnn.explain(ours)
     assert reason in keras_rnn.explain(ours)
+
+
+def rows(a):
+    return tf.shape(a)[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: tf.reduce_sum(a[:, : rows(a)], 1),
+        lambda a: tf.roll(a, tf.minimum(rows(a), 5), 1),
+        lambda a: tf.reduce_sum(a[:, -rows(a) :], 1),
+        lambda a: tf.reduce_sum(tf.slice(a, [0, 0], [-1, rows(a)]), 1),
+        lambda a: tf.gather(a, rows(a) % 6, axis=1),
+        lambda a: tf.roll(a, tf.size(a) // 5, 1),
+        lambda a: tf.roll(a, tf.reduce_sum(tf.ones_like(a[:, 0], "int32")), 1),
+        lambda a: tf.roll(a, rows(tf.zeros([rows(a), 2])), 1),
+        lambda a: tf.reduce_sum(tf.math.top_k(a, tf.minimum(rows(a), 6))[0], 1),
+        lambda a: tf.reduce_sum(tf.tile(a, [1, rows(a) % 3]), 1),
+    ],
+)
+def test_a_position_from_the_batch_size_is_not_compiled(function):
+    def call(inputs, states):
+        return [function(inputs[0])], []
+
+    trace = Trace(call, [tf.TensorSpec((None, 6))], [])
+    with pytest.raises(NotCompiled, match="a position from the batch size"):
+        Lowering(trace, rules.RULES)
 
 
 class Busy(keras.Layer):

@@ -21,6 +21,10 @@ def activation(name, a):
     return function(a, 0.2, 0.0) if name == "threshold" else function(3 * a)
 
 
+def len_of(a):
+    return tf.shape(a)[0]
+
+
 def groups(a):
     return tf.reshape(a, [-1, 2, 3])
 
@@ -105,7 +109,10 @@ FAMILIES = {
         tf.broadcast_to(a[:, None], [tf.shape(a)[0], 2, UNITS]) ** 2,
         tf.concat([a, tf.ones([tf.shape(a)[0], 2], a.dtype)], 1),
         tf.reshape(tf.nn.softmax(tf.reshape(a, [-1, 3])), [-1, UNITS]),
-        tf.ensure_shape(tf.identity(a), [None, UNITS]),
+        tf.ensure_shape(tf.identity(a), [None, UNITS]), tf.roll(a, (tf.shape(a) - 1)[1], 1),
+        tf.ensure_shape(a[: len_of(a), : tf.shape(a)[1] // 2], [None, 3]),
+        tf.slice(a, [0, 1], [len_of(a), 2]),
+        tf.ensure_shape(tf.reshape(a, [len_of(a), tf.size(a) // len_of(a)]), [None, UNITS]),
         tf.transpose(tf.reshape(tf.tile(a, [1, 5]) * np.arange(30.0), [-1, 5, 6]), [0, 2, 1]) ** 2,
     ],
     "products": lambda a, c: [

@@ -6,6 +6,10 @@
     fusion       fewer and larger operations
     assembly     instructions, their phases and their memory
 
+Beside `lowering`, `sizes` computes shapes and positions, and `integers` proves that floats hold
+the cell's integers. `attributes`, with `reach`, notices what the cell changes in Python, and
+`own_gradients` examines its custom gradients.
+
 `compilation` leads it through them, and checks the result. For a frozen model, `inference` takes
 the place of `lowering`, and has the `inference_rules` too.
 """

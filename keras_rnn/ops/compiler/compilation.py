@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -17,7 +18,9 @@ from keras_rnn.ops import internals
 from keras_rnn.ops.backends import tensorflow_program
 from keras_rnn.ops.backends.tensorflow_program import Arrays
 from keras_rnn.ops.compiler import attributes
+from keras_rnn.ops.compiler.derivatives import in_need_of_a_guard
 from keras_rnn.ops.compiler.lowering import Lowering
+from keras_rnn.ops.compiler.own_gradients import Response, response
 from keras_rnn.ops.compiler.rules import RULES
 from keras_rnn.ops.compiler.tracing import (
     FEATURE,
@@ -34,9 +37,12 @@ _UNROUNDED = dict.fromkeys(HALF_TYPES, tf.float32)
 _EXACT = dict.fromkeys((*HALF_TYPES, tf.float32), tf.float64)
 # In float64 and of the largest value. A wrong rule is off by far more, and rounding by far less.
 _PROBE_TOLERANCE = 1e-6
+_PROBE_STEPS = 3
+
+_Known = dict[Value, Tensor]
 
 _verdicts: dict[tuple[str, ...], str | None] = {}  # why a program failed its probe, if it did
-_last_constants: dict[str, list[bytes]] = {}
+_last_digests: dict[str, bytes] = {}
 
 
 class Compilation:
@@ -49,6 +55,8 @@ class Compilation:
         self._cell, self._sequences, self._states = cell, sequences, states
         self._settings = settings
         self._output: Any = None  # nested as the cell's outputs are
+        # Whether Keras would run the cell's Python at each step, and not trace it for a loop.
+        self.is_stepwise = cell.is_unrolled or tf.executing_eagerly()
         try:
             self._compile()
         except NotCompiled:
@@ -59,19 +67,23 @@ class Compilation:
 
     def _compile(self) -> None:
         if not all(getattr(owner, "built", True) for owner in self._cell.owners()):
-            built = [owner for owner in self._cell.owners() if getattr(owner, "built", True)]
             with keras.StatelessScope():  # in which Keras, too, builds a layer by calling it
-                self._trace(built)
+                self._trace(self._cell.owners())
         self._traced, changed = self._trace(self._owners())
         self.draws_masks = bool(changed & attributes.DROPOUT_MASKS)
         if changed & attributes.LOSSES:
             raise NotCompiled("it calls add_loss, or has an activity regularizer")
         if changed := changed - attributes.DROPOUT_MASKS:
-            raise NotCompiled(f"it changes its attribute `{min(changed)}` at each step")
+            name = min(changed)
+            what = f"its attribute `{name[1:]}`" if name.startswith(".") else f"`{name}`"
+            raise NotCompiled(f"it changes {what} at each step")
         self._lowered = Lowering(self._traced, RULES)
-        self._key = hashlib.sha256(self._lowered.step.description().encode()).hexdigest()[:32]
-        self.programs = tensorflow_program.register(self._key, self._lowered.step)
-        if tf.executing_eagerly():
+        self._examine_own_gradients()
+        step = self._lowered.step
+        step = replace(step, guarded=in_need_of_a_guard(step)) if self.is_stepwise else step
+        self._key = hashlib.sha256(step.description().encode()).hexdigest()[:32]
+        self.programs = tensorflow_program.register(self._key, step)
+        if self.is_stepwise:
             self._require_same_each_step()
         key = self._key, *(op.type for op in self._traced.ops)
         if key not in _verdicts:
@@ -103,7 +115,7 @@ class Compilation:
         sizes = {each.shape[0] for each in (*sequences, *states)} - {None}
         if len(sizes) > 1 or 0 in sizes:
             raise NotCompiled("its inputs and states have no rows, or not the same number")
-        batch = min(sizes, default=None)
+        batch = None if self._cell.takes_any_batch else min(sizes, default=None)
         snapshot = attributes.Snapshot(owners)
         try:
             trace = Trace(
@@ -115,21 +127,39 @@ class Compilation:
             changed = snapshot.restore()
         return trace, changed
 
+    def _examine_own_gradients(self) -> None:
+        found = {op: response(op, self._lowered.number) for op in self._traced.ops if op.gradient}
+        if any(op.outputs[0].kind != Kind.ROWS and found[op] < Response.LINEAR for op in found):
+            raise NotCompiled("it has a custom gradient on a weight, which is not linear")
+        self._responses = set(found.values())
+        if self._cell.is_unrolled:
+            self.require_zero_for_zero()
+
+    def require_zero_for_zero(self) -> None:
+        """With a mask, or step by step, Keras's loop differentiates other steps than a program."""
+        if Response.ANY in self._responses:
+            raise NotCompiled("its custom gradient may not be zero for a result that is not used")
+
     def _require_same_each_step(self) -> None:
-        """Eagerly, Keras runs the Python of each step, which may draw numbers or count globally."""
-        constants = self._traced.constants()
-        if _last_constants.get(self._key) != constants:
-            if self._trace(self._owners())[0].constants() != constants:
+        """The Python of a step may also ask what no snapshot holds, such as the clock."""
+        digest = self._traced.digest()
+        if _last_digests.get(self._key) != digest:
+            if self._trace(self._owners())[0].digest() != digest:
                 raise NotCompiled("its Python code gives other numbers at each step")
-            _last_constants[self._key] = constants
+            _last_digests[self._key] = digest
 
     def _probe(self) -> str | None:
-        """Runs a step on random numbers, as traced and as compiled, and compares all gradients."""
-        for lowest in (-1.0, 0.1):  # the second is for a cell that takes roots or logarithms
-            with tf.device("CPU"):
-                pairs = self._both_ways(np.random.default_rng(0), lowest)
-            if all(np.isfinite(expected).all() for expected, _ in pairs):
-                break
+        """Runs a few steps as traced and as compiled, and compares the results and all gradients.
+
+        It does so on random numbers, and on the zeros with which padding and training begin.
+        """
+        with tf.device("CPU"):
+            for lowest in (-1.0, 0.1):  # the second is for a cell that takes roots or logarithms
+                pairs = self._both_ways(lowest, has_zeros=False)
+                if all(np.isfinite(expected).all() for expected, _ in pairs):
+                    break
+            with contextlib.suppress(tf.errors.InvalidArgumentError):  # 0 / 0 may be a position
+                pairs += self._both_ways(lowest, has_zeros=True)
         for expected, actual in pairs:
             finite = np.isfinite(expected)
             limit = _PROBE_TOLERANCE * np.abs(expected[finite]).max(initial=1e-3)
@@ -137,25 +167,34 @@ class Compilation:
                 return "its step program gave other numbers than the cell itself, in a check"
         return None
 
-    def _both_ways(self, random: np.random.Generator, lowest: float) -> list[list[np.ndarray]]:
-        trace = self._traced
-        replay = Replay(trace.batch or 3, _EXACT)
-        leaves = [*trace.inputs, *trace.states, *trace.captures]
-        for value in leaves:
-            replay.known[value] = _probe_value(value, replay, random, lowest)
-        sources = [replay.known[value] for value in leaves]
+    def _both_ways(self, lowest: float, has_zeros: bool) -> list[list[np.ndarray]]:
+        """With `has_zeros`, the inputs, states and biases are zero, and there is only one step.
+
+        From zeros, a later step can meet a threshold exactly, where rounding decides the gradient.
+        """
+        trace, random = self._traced, np.random.default_rng(0)
+        shapes = Replay(trace.batch or 3, _EXACT)
+
+        def draw(values: list[Value], has_zeros: bool) -> dict[Value, Tensor]:
+            return {x: _probe_value(x, shapes, random, lowest, has_zeros) for x in values}
+
+        fixed, first = draw(trace.captures, has_zeros), draw(trace.states, has_zeros)
+        frames = [draw(trace.inputs, has_zeros) for _ in range(1 if has_zeros else _PROBE_STEPS)]
+        sources = [x for each in (fixed, first, *frames) for x in each.values()]
         sources = [x for x in sources if x.dtype.is_floating]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            traced = [tf.cast(replay(y), tf.float64) for y in (*trace.outputs, *trace.new_states)]
+            steps = self._replay_steps(shapes.batch, fixed, first, frames)
+            traced = [tf.stack([step(y) for step in steps], 1) for y in trace.outputs]
+            traced += map(steps[-1], trace.new_states)
 
-            def step_input(value: Value) -> Tensor:
-                return self._as_rows(replay(value), value, replay.batch)[:, None]
+            def sequence_of(x: Value) -> Tensor:
+                return tf.stack([self._as_rows(step(x), x, step.batch) for step in steps], 1)
 
-            arrays = self._arrays(replay, tf.float64, step_input, list(map(replay, trace.states)))
-            options = Options(return_sequences=False)
-            outputs, states = self.programs.run(arrays, options, self._settings | {"in_xla": False})
-            traced = [tf.reshape(y, [-1]) for y in traced]
+            arrays = self._arrays(steps[0], tf.float64, sequence_of, list(first.values()))
+            settings = self._settings | {"in_xla": False}
+            outputs, states = self.programs.run(arrays, Options(), settings)
+            traced = [tf.reshape(tf.cast(y, tf.float64), [-1]) for y in traced]
             compiled = [tf.reshape(y, [-1]) for y in (*outputs, *states)]
         directions = [tf.constant(random.uniform(-1, 1, y.shape)) for y in traced]
         expected, actual = (
@@ -164,6 +203,24 @@ class Compilation:
         )
         pairs = zip(expected, actual, strict=True)
         return [[np.asarray(tf.convert_to_tensor(x)) for x in pair] for pair in pairs]
+
+    def _replay_steps(
+        self, batch: int, fixed: _Known, states: _Known, frames: list[_Known]
+    ) -> list[Replay]:
+        """It ends early where a made-up count runs past the end of a table."""
+        trace = self._traced
+        steps: list[Replay] = []
+        for frame in frames:
+            step = Replay(batch, _EXACT, fixed | states | frame)
+            try:
+                results = list(map(step, (*trace.new_states, *trace.outputs)))
+            except tf.errors.InvalidArgumentError:
+                if steps:
+                    break
+                raise
+            steps.append(step)
+            states = dict(zip(trace.states, results, strict=False))
+        return steps
 
     def _as_rows(self, tensor: Tensor, value: Value, batch: Any) -> Tensor:
         """(B, width), also of a tensor that all rows share."""
@@ -255,7 +312,9 @@ class Compilation:
         return {value: stack.stack() for value, stack in zip(drawn, stacks, strict=True)}
 
 
-def _probe_value(value: Value, replay: Replay, random: np.random.Generator, lowest: float) -> Any:
+def _probe_value(
+    value: Value, replay: Replay, random: np.random.Generator, lowest: float, has_zeros: bool
+) -> Any:
     """What is no real number keeps its value, since it may be a size or a position."""
     captured = value.captured
     if captured is not None and not captured.dtype.is_floating:
@@ -264,6 +323,8 @@ def _probe_value(value: Value, replay: Replay, random: np.random.Generator, lowe
     is_variable = isinstance(captured, tf.Variable)
     shape = list(captured.shape) if is_variable else replay.shape_of(value)
     dtype = captured.dtype if is_variable else value.dtype
+    if has_zeros and (captured is None or len(shape) == 1):
+        return tf.zeros(shape, _EXACT.get(dtype, dtype))
     if not dtype.is_floating:
         return tf.cast(random.integers(0, 2, shape), dtype)
     fan_in = math.prod(shape[:-1]) if is_variable else 1

@@ -7,7 +7,12 @@ from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
-from keras_rnn.ops.compiler.expressions import Node, Step, ancestors, concatenate, rewrite
+from keras_rnn.ops.compiler.expressions import Level, Node, Step, ancestors, concatenate, rewrite
+
+_WITH_POLES = (
+    *("reciprocal", "sqrt", "rsqrt", "power", "log", "log1p", "modulo", "asin", "acos", "atan2"),
+)
+_WITH_FIXED_SLOPES = "add", "subtract", "negate", "select", "slice", "concatenate", "spread", "sum"
 
 
 class Gradient(NamedTuple):
@@ -27,7 +32,7 @@ def differentiate(step: Step) -> Gradient:
             parts[node].append((0, graph.leaf(name, index, node.width)))
 
     inputs: list[Node | None] = [None] * len(step.inputs)
-    sinks = []
+    sinks, guarded = [], set(step.guarded)
     for node in reversed(ancestors([*step.outputs, *step.new_states])):
         if not parts[node] or node.operation in ("state", "constant"):
             continue
@@ -45,17 +50,47 @@ def differentiate(step: Step) -> Gradient:
         else:
             if node.operation in ("product", "lookup"):
                 name = f"{node.operation}_gradient"
-                sinks.append(graph.make(name, node.width, *node.arguments, d, sizes=node.sizes))
+                x = _unless_zero(d, node.arguments[0]) if node in guarded else node.arguments[0]
+                sinks.append(graph.make(name, node.width, x, d, sizes=node.sizes))
             rule = _RULES.get(node.operation, lambda *_: ())
             for argument, share in zip(
                 node.arguments, rule(node, d, *node.arguments), strict=False
             ):
                 if share is not None:
+                    share = _unless_zero(d, share) if node in guarded else share
                     is_repeated = share.width > argument.width
                     total = share.along("sum", 1, share.width, 1) if is_repeated else share
                     parts[argument].append((0, total))
     sinks = [sink for sink in sinks if step.parameters[sink.sizes[0]].is_differentiable]
     return Gradient(inputs, [_total(state, parts[state]) for state in step.states], sinks)
+
+
+def in_need_of_a_guard(step: Step) -> tuple[Node, ...]:
+    """The nodes that may be infinite or NaN in a step whose result the loss does not use.
+
+    Unrolled or eager, Keras's loop takes no gradient of such a result. A program takes one of zero.
+    """
+    behind = [set(ancestors([y])) for y in step.outputs]
+    pairs = zip(step.states, step.new_states, strict=True)
+    carried = [new for old, new in pairs if any(old in each for each in behind)]
+    always_used = set(ancestors(carried)).intersection(*behind)
+    found: dict[Node, None] = {}
+    for node in ancestors([*step.outputs, *step.new_states]):
+        if node not in always_used and (_has_pole(node) or any(x in found for x in node.arguments)):
+            found[node] = None
+    return tuple(node for node in found if node.operation not in _WITH_FIXED_SLOPES)
+
+
+def _has_pole(node: Node) -> bool:
+    if node.operation != "divide":
+        return node.operation in _WITH_POLES
+    divisor = node.arguments[1]
+    is_of_softmax = divisor.operation == "sum" and divisor.arguments[0].operation == "exp"
+    return divisor.level > Level.PARAMETER and not is_of_softmax
+
+
+def _unless_zero(d: Node, x: Node) -> Node:
+    return d.apply("abs").along("sum", 1, d.width, 1).select(x, 0)
 
 
 def _total(node: Node, parts: list[tuple[int, Node]]) -> Node:
@@ -97,7 +132,13 @@ def _either(first_wins: Node, d: Node) -> list[Node]:
 _RULES: dict[str, Callable[..., Iterable[Node | None]]] = {
     "negate": lambda y, d, x: [-d],
     "abs": lambda y, d, x: [d * x.apply("sign")],
-    "sqrt": lambda y, d, x: [d * 0.5 / y],
+    # For these three alone, TensorFlow takes zero times an infinite slope for zero.
+    "sqrt": lambda y, d, x: [d.select(d * 0.5 / y, 0)],
+    "rsqrt": lambda y, d, x: [d.select(d * (y / x * -0.5), 0)],
+    "reciprocal": lambda y, d, x: [-d.select(d * y * y, 0)],
+    "asin": lambda y, d, x: [d / ((1 - x) * (x + 1)).apply("sqrt")],
+    "acos": lambda y, d, x: [-(d / ((1 - x) * (x + 1)).apply("sqrt"))],
+    "asinh": lambda y, d, x: [d / (x * x + 1).apply("sqrt")],
     "exp": lambda y, d, x: [d * y],
     "expm1": lambda y, d, x: [d * x.apply("exp")],
     "log": lambda y, d, x: [d / x],
@@ -112,6 +153,7 @@ _RULES: dict[str, Callable[..., Iterable[Node | None]]] = {
     "add": lambda y, d, a, b: [d, d],
     "subtract": lambda y, d, a, b: [d, -d],
     "multiply": lambda y, d, a, b: [d * b, d * a],
+    "multiply_no_nan": lambda y, d, a, b: [d.apply(y.operation, b), a.apply(y.operation, d)],
     "divide": lambda y, d, a, b: [d / b, -(d / b * y)],
     "maximum": lambda y, d, a, b: _either(a >= b, d),
     "minimum": lambda y, d, a, b: _either(a <= b, d),

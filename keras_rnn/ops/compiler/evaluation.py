@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_rnn.ops.compiler.expressions import Node, Step, ancestors
+from keras_rnn.ops.compiler.expressions import FORMULAS, Node, Step, ancestors
 from keras_rnn.ops.recurrence import States, Tensor
 
 _AS_IN_TENSORFLOW = (
@@ -19,7 +19,7 @@ def _comparison(name: str) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(tf.math, name) for name in _AS_IN_TENSORFLOW.split()},
+    **{name: getattr(tf.math, name) for name in (*_AS_IN_TENSORFLOW.split(), *FORMULAS)},
     **{name: _comparison(name) for name in ("less", "less_equal", "equal")},
     "negate": tf.negative,
     "power": tf.pow,

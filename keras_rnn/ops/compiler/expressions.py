@@ -28,13 +28,15 @@ _LEAVES = {
 }
 # They add to a parameter's gradient, so two that look alike are not the same.
 SINKS = "accumulate", "product_gradient", "lookup_gradient"
+# The kernel lacks these, but the gradient of a formula for one would be NaN where its own is not.
+FORMULAS = "reciprocal", "rsqrt", "asin", "acos", "asinh", "multiply_no_nan"
 
 Number: TypeAlias = "Node | float"
 
 
 @dataclass(eq=False)
 class Node:
-    """`width` numbers for each row. Besides the leaves and the kernel's operations, there are:
+    """`width` numbers for each row. Besides leaves, FORMULAS and the kernel's, there are:
 
     slice          `width` columns from sizes[0] on
     concatenate    its arguments side by side
@@ -199,7 +201,7 @@ class Graph:
 
     def remake(self, node: Node, arguments: list[Node]) -> Node:
         """The same operation on other arguments of the same widths."""
-        if node.operation in ELEMENTWISE:
+        if node.operation in (*ELEMENTWISE, *FORMULAS):
             return self.elementwise(node.operation, *arguments)
         if node.operation == "slice":
             return arguments[0].slice(node.sizes[0], node.width)
@@ -247,6 +249,8 @@ class Step:
     states: list[Node]
     outputs: list[Node]
     new_states: list[Node]
+    # These nodes pass on a gradient of zero as zero, even where their slope is not finite.
+    guarded: tuple[Node, ...] = ()
 
     @property
     def graph(self) -> Graph:
@@ -258,5 +262,6 @@ class Step:
             (node.operation, node.width, node.sizes, [a.number for a in node.arguments])
             for node in self.graph.nodes
         ]
-        results = [[node.number for node in each] for each in (self.outputs, self.new_states)]
+        groups = self.outputs, self.new_states, self.guarded
+        results = [[node.number for node in each] for each in groups]
         return repr((self.parameters, self.inputs, self.differentiable_inputs, nodes, results))

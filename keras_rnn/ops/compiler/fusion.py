@@ -1,7 +1,7 @@
 """Joins operations that the kernel can do in one pass, and chooses what training saves."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from keras_rnn.ops.compiler.expressions import Graph, Level, Node, ancestors, rewrite
 
@@ -15,15 +15,35 @@ _CHEAP = {
 _MOST_RECOMPUTED = 4
 
 
+def _asinh(x: Node) -> Node:
+    """The square of a large number would overflow, and that of its reciprocal does not."""
+    size = x.apply("abs")
+    small = 1 / size
+    rest = size / ((small * small + 1).apply("sqrt") + small)
+    return (size + rest).apply("log1p") * x.apply("sign")
+
+
+_SPELLED_OUT: dict[str, Callable[..., Node]] = {
+    "stop": lambda x: x,
+    "custom": lambda y, *_: y,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "asin": lambda x: x.apply("atan2", ((1 - x) * (x + 1)).apply("sqrt")),
+    "acos": lambda x: ((1 - x) * (x + 1)).apply("sqrt").apply("atan2", x),
+    "asinh": _asinh,
+    "multiply_no_nan": lambda a, b: b.select(a * b, 0),
+}
+
+
 def fuse(roots: list[Node]) -> list[Node]:
     """The same values in a new graph, in which a product may have a second argument to add."""
     plain_graph, graph = Graph(), Graph()
 
-    def without_markers(node: Node, arguments: list[Node]) -> Node:
-        is_marker = node.operation in ("stop", "custom")
-        return arguments[0] if is_marker else plain_graph.remake(node, arguments)
+    def spelled_out(node: Node, arguments: list[Node]) -> Node:
+        formula = _SPELLED_OUT.get(node.operation)
+        return formula(*arguments) if formula else plain_graph.remake(node, arguments)
 
-    plain = rewrite(roots, without_markers)
+    plain = rewrite(roots, spelled_out)
     roots = [plain[root] for root in roots]
     uses = Counter([*roots, *(a for node in ancestors(roots) for a in node.arguments)])
     new: dict[Node, Node] = {}

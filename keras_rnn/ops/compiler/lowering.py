@@ -3,8 +3,9 @@
 The rest stays with TensorFlow, which computes it once for the sequence and also differentiates it.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +14,25 @@ import tensorflow as tf
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Timing
 from keras_rnn.ops.compiler.expressions import Graph, Node, Step, Weights
+from keras_rnn.ops.compiler.integers import DOUBLE, IntegerProof, Integers
 from keras_rnn.ops.compiler.rows import Columns, Rows
-from keras_rnn.ops.compiler.tracing import MEASURES, Kind, Op, Replay, Trace, Value, ops_behind
+from keras_rnn.ops.compiler.sizes import Sizes
+from keras_rnn.ops.compiler.tracing import MOVES, Kind, Op, Trace, Value, ops_behind
 from keras_rnn.ops.recurrence import NotCompiled, Tensor
 
-# Stands for an unknown batch size in shapes. It is prime, so no other size is a multiple of it.
-_SOME_BATCH = 1_000_003
+DEPENDS_ON_BATCH = "it takes a shape or a position from the batch size"
 # Any other number is a parameter, so that a cell whose attributes change keeps its program.
 _LITERALS = 0, 1, -1, 0.5, 2
-# float32 holds integers up to 2^24, which these would soon leave.
-_INEXACT_ON_INTEGERS = "Mul", "Div", "Pow", "Square", "MatMul", "Prod", "Cumprod"
-# No integer overflows in these, however narrow, such as a 16-bit sample.
-_MOVES = "Identity", "ExpandDims", "Squeeze", "Reshape", "StridedSlice", "Transpose"
+# These would soon leave the integers that a float holds.
+_INEXACT_ON_INTEGERS = (
+    *("Mul", "Div", "Pow", "Square", "SquaredDifference", "Prod", "Cumprod", "Einsum"),
+    *("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"),
+)
+# The last digit of an operand can change their result altogether.
+_JUMPS = (
+    *("Floor", "Ceil", "Round", "Rint", "FloorDiv", "FloorMod", "Cast"),
+    *("Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"),
+)
 
 Rule = Callable[["Lowering", Op], "Rows | list[Rows]"]
 
@@ -37,14 +45,26 @@ class Source(NamedTuple):
 
 
 class Lowering:
-    """`step` is the result. `parameters` and `inputs` say what its leaves stand for."""
+    """`step` is the result. `parameters` and `inputs` say what its leaves stand for.
+
+    A step that is one of many may be `given` what the earlier ones have proved of its integer
+    inputs, and may leave it to the later ones whether its integer outputs need to be exact.
+    """
 
     is_for_inference = False  # which allows operations that have no gradient
 
-    def __init__(self, trace: Trace, rules: dict[str, Rule]) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        rules: dict[str, Rule],
+        given: Mapping[Value, Integers] | None = None,
+        has_exact_outputs: bool = True,
+    ) -> None:
         self.trace, self._rules = trace, rules
         self.graph, self.columns = Graph(), Columns(self.table, self.is_for_inference)
-        self.batch = trace.batch or _SOME_BATCH
+        self._sizes = Sizes(trace.batch)
+        self.batch = self._sizes.batch
+        self.integers = IntegerProof(self._constant_integers, given or {})
         self.parameters: list[Source] = []
         self.inputs: list[Value] = []
         self.dtype = tf.float32  # in which the program computes
@@ -52,7 +72,6 @@ class Lowering:
         self._numbers: dict[Hashable, int] = {}
         self._sequences: list[program.Sequence] = []
         self._rows: dict[Value, Rows] = {}
-        self._shapes = Replay(self.batch, {})
         floats = [x.dtype for x in (*trace.states, *trace.outputs) if x.dtype.is_floating]
         self._precision = min((dtype.size for dtype in floats), default=4)
 
@@ -65,6 +84,9 @@ class Lowering:
             self._define(value, self.wrap(states[-1], shape, 0))
         checked = [value for op in (*trace.writes, *trace.assertions) for value in op.inputs]
         self.lower([*trace.outputs, *trace.new_states, *checked])
+        for value in (*(trace.outputs if has_exact_outputs else ()), *trace.new_states):
+            if value.dtype.is_integer and not self.integers.make_exact(value):
+                self._check_at_run_time(value, f"it returns {value.dtype.name}")
         outputs, new_states = (
             [self._result(value) for value in values]
             for values in (trace.outputs, trace.new_states)
@@ -72,6 +94,8 @@ class Lowering:
         for old, new in zip(trace.states, trace.new_states, strict=True):
             if (self.whole(new).shape, new.dtype) != (self.whole(old).shape, old.dtype):
                 raise NotCompiled("it returns a state of another shape or dtype than it was given")
+        if self.integers.precision == DOUBLE and self.dtype != tf.float64:
+            self._turn_to_float64()
         differentiable = [
             x.dtype.is_floating and (x in trace.inputs or x.is_differentiable) for x in self.inputs
         ]
@@ -86,21 +110,75 @@ class Lowering:
                 self._define(first, self._as_input(first, Timing.INPUT, self._row_shape(first)))
             elif first.kind == Kind.ROWS and first not in self._rows:
                 self._check(op)
-                results = self._rules[op.type](self, op)
-                results = [results] if isinstance(results, Rows) else results
-                for value, rows in zip(op.outputs, results, strict=False):
-                    self._define(value, rows)
+                self._apply_rule(op)
+
+    def _apply_rule(self, op: Op) -> None:
+        cause = f"it uses {op.type} on {(op.operands or op.inputs)[0].dtype.name}"
+        is_proven = self.integers.follow(op)
+        if not is_proven:
+            for x in op.inputs:
+                if x.dtype.is_integer and not self.integers[x].is_exact:
+                    self._check_at_run_time(x, cause)
+            is_proven = self.integers.follow(op)
+        results = self._rules[op.type](self, op)
+        results = [results] if isinstance(results, Rows) else results
+        for value, rows in zip(op.outputs, results, strict=False):
+            if value in self.integers.overflowing:
+                rows = self.map(self._wrapped_to_int32, rows)
+            self._define(value, rows)
+            if not is_proven:
+                self._check_at_run_time(value, cause)
+
+    def _wrapped_to_int32(self, x: Node) -> Node:
+        span = self.scalar(2**32)
+        return x - (x / span + 0.5).apply("floor") * span
+
+    def _check_at_run_time(self, value: Value, cause: str) -> None:
+        """A frozen model has no loop to fall back to, so it raises an error for too large a number.
+
+        The number is picked from a position that is then out of range, which the kernel reports.
+        """
+        if not (self.is_for_inference and value.kind == Kind.ROWS and value.dtype.is_integer):
+            raise NotCompiled(
+                f"{cause}, where a number may be too large for a float, or a divisor 0"
+            )
+        bound, rows = self.scalar(self.integers.assume_exact(value)), self._rows[value]
+        x = self.node(rows)
+        positions = (x.apply("abs") < bound).select(self.table(np.arange(x.width)), -1)
+        checked = self.graph.make("pick", x.width, x, positions)
+        self._define(value, self.wrap(checked, rows.shape, rows.axis))
+
+    def _turn_to_float64(self) -> None:
+        """For the integers' sake. 0.7 / 0.1 is 7 in float32, but just below that in float64."""
+        self.dtype = tf.float64
+        for op in (x.op for x in self._rows if x.op and x.op.type in _JUMPS):
+            is_jump = op.type != "Cast" or op.outputs[0].dtype.is_integer
+            floats = [x for x in op.inputs if x.dtype.is_floating and is_jump]
+            behind = ops_behind(floats, lambda x: x.kind != Kind.ROWS or not x.dtype.is_floating)
+            if not self.is_for_inference and any(each.type not in MOVES for each in behind):
+                raise NotCompiled(
+                    f"its integers need float64, in which {op.type} would round in another way"
+                )
+
+    def _constant_integers(self, value: Value) -> np.ndarray | None:
+        if (number := self.number(value)) is not None:
+            return np.array(number)
+        with contextlib.suppress(NotCompiled):
+            return None if None in (value.shape or ()) else self.static(value)
+        return None
 
     def _check(self, op: Op) -> None:
         if op.type not in self._rules:
             raise NotCompiled(f"it uses {op.type}, which the kernel does not have")
         dtype, source = op.outputs[0].dtype, op.inputs[0].dtype
+        if source == tf.float64 and not dtype.is_floating:  # which rounding it first could change
+            self.dtype = tf.float64
         if dtype.is_floating:
             is_exact = op.type in ("Cast", "OneHot") and not source.is_floating
             if dtype.size < self._precision and not is_exact:
                 raise NotCompiled(f"it rounds to {dtype.name} ({op.type})")
             self.dtype = tf.float64 if dtype == tf.float64 else self.dtype
-        elif dtype.is_integer and op.type in _MOVES:
+        elif dtype.is_integer and op.type in MOVES:  # in which none overflows, however narrow
             return
         elif dtype not in (tf.bool, tf.int32, tf.int64) or op.type in _INEXACT_ON_INTEGERS:
             raise NotCompiled(f"it uses {op.type} on {dtype.name}")
@@ -135,28 +213,18 @@ class Lowering:
         return Rows(self.columns.of(node, tuple(shape)), axis)
 
     def static(self, value: Value) -> np.ndarray:
-        """A size, an axis or a position. Multiples of `batch` stand for those of the batch size."""
-        if value.op and value.op.constant is not None:
-            return value.op.constant
-        if value.kind != Kind.FIXED:
-            raise NotCompiled("it takes a shape or a position from a value that changes")
-        for op in ops_behind([value], lambda x: x in self._shapes.known or _is_measure(x)):
-            for each in (x for x in op.inputs if x not in self._shapes.known):
-                self._look_outside(each)
-        self._look_outside(value)
-        with tf.init_scope():
-            return np.asarray(self._shapes(value))
+        """A size, an axis or a position that is the same for every batch size."""
+        numbers, has_batch = self._sizes(value)
+        if has_batch.any():
+            raise NotCompiled(DEPENDS_ON_BATCH)
+        return numbers
 
-    def _look_outside(self, value: Value) -> None:
-        if value.op and _is_measure(value):
-            with tf.init_scope():
-                self._shapes.measure(value.op)
-        elif value.op is None:
-            number = None if value.dtype == tf.resource else tf.get_static_value(value.captured)
-            if number is None:
-                raise NotCompiled("it takes a shape or a position from a variable or a tensor")
-            with tf.init_scope():
-                self._shapes.known[value] = tf.constant(number)
+    def sizes(self, value: Value) -> np.ndarray:
+        """Like `static`, but multiples of `batch` may stand for those of the batch size."""
+        numbers, has_batch = self._sizes(value)
+        if (has_batch & ((numbers <= 0) | (numbers % np.int64(self.batch) != 0))).any():
+            raise NotCompiled(DEPENDS_ON_BATCH)
+        return numbers
 
     def known_shape(self, value: Value, batch_axis: int | None = None) -> tuple[int, ...]:
         """With a size of 1 for the batch."""
@@ -265,10 +333,6 @@ class Lowering:
         return self.wrap(
             self.graph.leaf("input", self.inputs.index(value), math.prod(shape)), shape, 0
         )
-
-
-def _is_measure(value: Value) -> bool:
-    return value.op is not None and value.op.type in MEASURES
 
 
 def _origin(value: Value) -> Hashable:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_rnn.kernel.program import padded
 from keras_rnn.ops.compiler.expressions import Level, Node, concatenate
-from keras_rnn.ops.compiler.lowering import Lowering, Rule
+from keras_rnn.ops.compiler.lowering import DEPENDS_ON_BATCH, Lowering, Rule
 from keras_rnn.ops.compiler.rows import Rows
 from keras_rnn.ops.compiler.tracing import Kind, Op, Value
 from keras_rnn.ops.recurrence import NotCompiled
@@ -57,11 +57,6 @@ def _divide_no_nan(a: Node, b: Node) -> Node:
     return b.select(a / b.select(b, 1), 0)
 
 
-def _asinh(x: Node) -> Node:
-    sign = (x < 0).select(-1, 1)
-    return (x * sign + x * x / ((x * x + 1).apply("sqrt") + 1)).apply("log1p") * sign
-
-
 def _named(operation: str) -> Callable[..., Node]:
     return lambda first, *others: first.apply(operation, *others)
 
@@ -70,10 +65,11 @@ _SAME = "Abs Sign Floor Round Sqrt Exp Expm1 Log Log1p Tanh Sigmoid Softplus Erf
 _FORMULAS: dict[str, Callable[..., Node]] = {
     **{name: _named(name.lower()) for name in _SAME.split()},
     **{name: _named(name.lower()) for name in ("Maximum", "Minimum", "Less", "Equal", "Atan2")},
+    **{name: _named(name.lower()) for name in ("Rsqrt", "Asin", "Acos", "Asinh")},
     **dict.fromkeys(("AddV2", "BiasAdd"), Node.__add__),
     **dict.fromkeys(("Mul", "LogicalAnd"), Node.__mul__),
     **dict.fromkeys(("RealDiv", "Div"), Node.__truediv__),
-    **dict.fromkeys(("Reciprocal", "Inv"), lambda x: 1 / x),
+    **dict.fromkeys(("Reciprocal", "Inv"), _named("reciprocal")),
     "Sub": Node.__sub__,
     "Neg": Node.__neg__,
     "LessEqual": Node.__le__,
@@ -92,11 +88,10 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "AddN": lambda *terms: functools.reduce(Node.__add__, terms),
     "Square": lambda x: x * x,
     "SquaredDifference": lambda a, b: (a - b) * (a - b),
-    "Rsqrt": lambda x: 1 / x.apply("sqrt"),
     "Ceil": lambda x: -(-x).apply("floor"),
     "FloorDiv": lambda a, b: (a / b).apply("floor"),
     "DivNoNan": _divide_no_nan,
-    "MulNoNan": lambda a, b: b.select(a, (a.apply("abs") < math.inf).select(a, 0)) * b,
+    "MulNoNan": _named("multiply_no_nan"),
     "ClipByValue": lambda x, low, high: x.apply("minimum", high).apply("maximum", low),
     "Relu": _relu,
     "Relu6": lambda x: x.graph.constant(6).apply("minimum", _relu(x)),
@@ -105,11 +100,8 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "Softsign": lambda x: x / (x.apply("abs") + 1),
     "Tan": lambda x: x.apply("sin") / x.apply("cos"),
     "Atan": lambda x: x.apply("atan2", 1),
-    "Asin": lambda x: x.apply("atan2", ((1 - x) * (x + 1)).apply("sqrt")),
-    "Acos": lambda x: ((1 - x) * (x + 1)).apply("sqrt").apply("atan2", x),
     "Sinh": lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5,
     "Cosh": lambda x: (x.apply("exp") + (-x).apply("exp")) * 0.5,
-    "Asinh": _asinh,
     "Atanh": lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5,
 }
 
@@ -155,6 +147,8 @@ def _cast(lowering: Lowering, op: Op) -> Rows:
         return lowering.map(lambda x: 1 - x.apply("equal", 0), rows)
     if source.is_floating and target.is_integer:
         return lowering.map(lambda x: x.apply("abs").apply("floor") * x.apply("sign"), rows)
+    if source.is_integer and target.is_floating:  # an integer has no negative zero
+        return lowering.map(lambda x: x.select(x, 0), rows)
     return rows
 
 
@@ -189,9 +183,9 @@ def _power(lowering: Lowering, op: Op) -> Rows:
             return x.apply("power", y)
         if exponent > 1 and exponent % 1:  # x * sqrt(x) would have a gradient of NaN at 0
             return x.apply("power", y)
-        factors = [x] * int(abs(exponent)) + [x.apply("sqrt")] * bool(exponent % 1)
-        result = functools.reduce(Node.__mul__, factors)
-        return result if exponent > 0 else 1 / result
+        whole, root = (x, "sqrt") if exponent > 0 else (x.apply("reciprocal"), "rsqrt")
+        factors = [whole] * int(abs(exponent)) + [x.apply(root)] * bool(exponent % 1)
+        return functools.reduce(Node.__mul__, factors)
 
     return lowering.map(power, *lowering.aligned(op.inputs))
 
@@ -225,7 +219,7 @@ def _reshaped(lowering: Lowering, op: Op, rows: Rows, shape: Sequence[int]) -> R
 
 @_rule("Reshape")
 def _reshape(lowering: Lowering, op: Op) -> Rows:
-    return _reshaped(lowering, op, lowering[op.inputs[0]], lowering.static(op.inputs[1]).tolist())
+    return _reshaped(lowering, op, lowering[op.inputs[0]], lowering.sizes(op.inputs[1]).tolist())
 
 
 def _with_new_axis(rows: Rows, axis: int) -> Rows:
@@ -267,9 +261,20 @@ def _indexed(lowering: Lowering, op: Op, rows: Rows, index: list[Any]) -> Rows:
     _keep_batch(op, isinstance(item, slice) and item.indices(size) == (0, size, 1))
     # A bound that is the batch size says so, where one that is merely large does not.
     _keep_batch(op, item.stop in (None, size) or lowering.trace.batch)
+    if not lowering.trace.batch:
+        ends = lowering.sizes(op.inputs[2])
+        if np.sum((ends > 0) & (ends % np.int64(lowering.batch) == 0)) > (item.stop is not None):
+            raise NotCompiled(DEPENDS_ON_BATCH)
     index[position] = slice(None)
     axis = sum(not isinstance(item, int) for item in index[:position])
     return Rows(rows.columns[tuple(index)], axis)
+
+
+def _bounds(lowering: Lowering, op: Op) -> Iterator[tuple[int, ...]]:
+    """Only the end of a slice may be the batch size."""
+    readers = lowering.static, lowering.sizes, lowering.static
+    pairs = zip(readers, op.inputs[1:], strict=False)
+    return zip(*(read(value).tolist() for read, value in pairs), strict=True)
 
 
 @_rule("StridedSlice")
@@ -277,7 +282,7 @@ def _strided_slice(lowering: Lowering, op: Op) -> Rows:
     rows = lowering[op.inputs[0]]
     names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
     masks = {name: op.attribute(f"{name}_mask") for name in names}
-    bounds = zip(*(lowering.static(value).tolist() for value in op.inputs[1:]), strict=True)
+    bounds = _bounds(lowering, op)
     index: list[Any] = []
     for position, (begin, end, stride) in enumerate(bounds):
         has = {name for name, mask in masks.items() if mask >> position & 1}
@@ -295,7 +300,7 @@ def _strided_slice(lowering: Lowering, op: Op) -> Rows:
 
 @_rule("Slice")
 def _slice(lowering: Lowering, op: Op) -> Rows:
-    bounds = zip(*(lowering.static(value).tolist() for value in op.inputs[1:]), strict=True)
+    bounds = _bounds(lowering, op)
     index = [slice(begin, None if size == -1 else begin + size) for begin, size in bounds]
     return _indexed(lowering, op, lowering[op.inputs[0]], index)
 
@@ -343,7 +348,7 @@ def _tile(lowering: Lowering, op: Op) -> Rows:
 
 @_rule("BroadcastTo")
 def _broadcast_to(lowering: Lowering, op: Op) -> Rows:
-    rows, shape = lowering[op.inputs[0]], lowering.static(op.inputs[1]).tolist()
+    rows, shape = lowering[op.inputs[0]], lowering.sizes(op.inputs[1]).tolist()
     axis = rows.axis + len(shape) - len(rows.shape)
     _keep_batch(op, shape[axis] == rows.shape[rows.axis] * lowering.batch)
     shape[axis] = rows.shape[rows.axis]
@@ -480,6 +485,7 @@ def _position_of_extreme(lowering: Lowering, op: Op) -> Rows:
     axis = _axis(lowering, op, op.inputs[1], rows)
     sizes = rows.around(axis, axis + 1)
     x = lowering.node(rows) if op.type == "ArgMax" else -lowering.node(rows)
+    x = x.apply("equal", x).select(x, -math.inf)  # TensorFlow passes over NaN
     is_smaller = x < x.along("max", *sizes).along("spread", *sizes)
     negated_positions = lowering.table(-np.indices(rows.shape)[axis].ravel())
     first = -is_smaller.select(-math.inf, negated_positions).along("max", *sizes)

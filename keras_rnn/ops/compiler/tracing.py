@@ -1,6 +1,7 @@
 """Records one step of a cell as TensorFlow's operations, and runs any of them again elsewhere."""
 
 import functools
+import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,12 @@ FEATURE = "the fused kernel for custom cells"
 HALF_TYPES = tf.float16, tf.bfloat16
 # They read a tensor's shape, and none of its numbers.
 MEASURES = "Shape", "Size", "Rank", "ZerosLike", "OnesLike"
+# They compute nothing: each number of a result is one of an operand.
+MOVES = (
+    *("Identity", "Snapshot", "EnsureShape", "ExpandDims", "Squeeze", "Reshape", "Transpose"),
+    *("StridedSlice", "Slice", "Split", "SplitV", "Unpack", "ConcatV2", "Pack", "GatherV2", "Tile"),
+    *("BroadcastTo", "ReverseV2", "Roll", "Pad", "PadV2", "MirrorPad"),
+)
 _READS = "ReadVariableOp", "ResourceGather", "VariableShape"
 WRITES = "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
 _CALLS = "PartitionedCall", "StatefulPartitionedCall"
@@ -58,6 +65,15 @@ class Op:
         return self.source.get_attr(name)
 
     @functools.cached_property
+    def operands(self) -> list[Value]:
+        """The inputs that it computes with, as against axes, sizes, positions and conditions."""
+        arguments = zip(
+            self.source.op_def.input_arg, _grouped(self, iter(self.inputs)), strict=True
+        )
+        kept = [given for argument, given in arguments if argument.type_attr in ("T", "Tparams")]
+        return [x for given in kept for x in (given if isinstance(given, list) else [given])]
+
+    @functools.cached_property
     def constant(self) -> np.ndarray | None:
         return tf.make_ndarray(self.attribute("value")) if self.type == "Const" else None
 
@@ -92,7 +108,12 @@ class Trace:
             given = [[_placeholder(spec) for spec in specs] for specs in (inputs, states)]
             results = [list(map(tf.convert_to_tensor, each)) for each in call(*given)]
             forward = graph.get_operations()
-            gradients = {op: _trace_gradient(op) for op in forward if _has_own_gradient(op)}
+            try:
+                gradients = {op: _trace_gradient(op) for op in forward if _has_own_gradient(op)}
+            finally:
+                _unregister_gradients(graph)
+            if any(op.type in WRITES for op in graph.get_operations()[len(forward) :]):
+                raise NotCompiled("it has a custom gradient that updates a variable")
 
         values: dict[Any, Value] = {}
         for tensor in (*given[0], *given[1], *(upstream for upstream, _ in gradients.values())):
@@ -149,8 +170,14 @@ class Trace:
                     value.kind = Kind.ROWS
                     self.draws.append(value)
 
-    def constants(self) -> list[bytes]:
-        return [op.constant.tobytes() for op in self.ops if op.constant is not None]
+    def digest(self) -> bytes:
+        """Equal for traces of the same operations on the same constants."""
+        digest = hashlib.sha256()
+        for op in self.ops:
+            digest.update(repr((op.type, [x.op and x.op.number for x in op.inputs])).encode())
+            if op.constant is not None and not op.constant.dtype.hasobject:  # as messages have
+                digest.update(op.constant.tobytes())
+        return digest.digest()
 
 
 def _placeholder(spec: Any) -> Tensor:
@@ -176,8 +203,20 @@ def _trace_gradient(op: tf.Operation) -> tuple[Tensor, list[Tensor | None]]:
     return upstream, [None if each is None else tf.convert_to_tensor(each) for each in gradients]
 
 
+def _unregister_gradients(graph: tf.Graph) -> None:
+    """TensorFlow would keep each custom gradient for good, and with it the graph's constants."""
+    for op in graph.get_operations():
+        name = op.get_attr("_gradient_op_type").decode() if _has_own_gradient(op) else ""
+        if name.startswith("CustomGradient-"):
+            feature = "the release of memory that a custom gradient holds"
+            module = "tensorflow.python.framework.ops"
+            registry = internals.optional(module, "_gradient_registry", feature)
+            entries = registry and internals.optional(registry, "_registry", feature)
+            (entries or {}).pop(name, None)
+
+
 def _refuse_side_effect(op: Op, kind: Kind) -> None:
-    if op.gradient is None and op.type == "IdentityN" and _has_own_gradient(op.source):
+    if op.gradient is None and _has_own_gradient(op.source):
         raise NotCompiled("it has a custom gradient inside a tf.function")
     if op.type in WRITES:
         if kind == Kind.ROWS or not op.inputs[1].dtype.is_integer:  # a seed or a count is no matter
