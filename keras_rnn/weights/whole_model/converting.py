@@ -65,7 +65,9 @@ def converted(
         result.notes.setdefault(transfer.names[0], []).extend(transfer.notes)
         result.doubts.extend(transfer.doubts)
         result.assumptions.extend(transfer.assumptions)
-    slopes = settings.doubts_of_slopes(source, layers, transfers)
+    slopes = settings.doubts_of_slopes(
+        source, [x for x in layers if x.name not in as_built], transfers
+    )
     result.doubts.extend(doubt for doubt in slopes if doubt.layer not in as_built)
     return result
 
