@@ -4,6 +4,7 @@ Keras may have skipped layers, so those that it filled are known by their values
 """
 
 import hashlib
+import inspect
 import json
 from collections import defaultdict
 from collections.abc import Iterator
@@ -54,21 +55,21 @@ def adjust(model: keras.Layer, source: Source) -> None:
     filled = list(_filled(layers, source.parts))
     if not filled:
         return
+    affected = [one for one in layers if not one.weights] + [layer for layer, _, _ in filled]
+    affected = list(filter(_hard_sigmoids, affected))
     if not version.is_certain:
-        if names := [layer.name for layer, _, _ in filled if _hard_sigmoids(layer)]:
+        if affected:
             raise _refusal(
-                f"the file does not tell which Keras wrote it, and the hard_sigmoid of "
-                f"{names[0]!r} was steeper in Keras 2. If it was Keras 2, use {_OLD_FUNCTION} in "
-                f"its place. If it was Keras 3, {_AS_THEY_ARE}"
+                "the file does not tell which Keras wrote it, and the hard_sigmoid of "
+                f"{affected[0].name!r} was steeper in Keras 2. If it was Keras 2, use "
+                f"{_OLD_FUNCTION} in its place. If it was Keras 3, {_AS_THEY_ARE}"
             )
         return
     for layer, part, _ in filled:
         _compare(layer, part, version)
     may_have_had_it = not source.entries or '"hard_sigmoid"' in json.dumps(list(source.entries))
-    for layer in layers if may_have_had_it else []:
-        is_wrapper = hasattr(layer, "cell")  # it shows its cell's functions
-        is_filled = not layer.weights or any(layer is one for one, _, _ in filled)
-        if _hard_sigmoids(layer) and is_filled and not is_wrapper and not _can_be_scaled(layer):
+    for layer in affected if may_have_had_it else []:
+        if not _can_be_scaled(layer):
             raise _refusal(
                 f"Keras 2's hard_sigmoid was steeper, and no weight of {layer.name!r} can make up "
                 f"for that. Use {_OLD_FUNCTION} in its place, or keras_rnn.load_model."
@@ -105,7 +106,7 @@ def _filled(
     for layer in layers:
         own = [(variable, holders[_digest(variable.numpy())]) for variable in own_weights(layer)]
         # A bias may equal a stored one by its initializer.
-        if part := next((some[0] for one, some in own if some and one.name != "bias"), None):
+        for part in [some[0] for one, some in own if some and one.name != "bias"][:1]:
             yield layer, part, [variable for variable, some in own if part in some]
 
 
@@ -193,7 +194,8 @@ def _use_old_masks(layers: list[keras.Layer], version: KerasVersion) -> None:
         if old := keras2_layers.with_masks_of(version.number, type(layer).__name__):
             cls, arguments = old
             layer.__class__ = MultiHeadAttention if issubclass(MultiHeadAttention, cls) else cls
-            for name, value in ((cls.__init__.__kwdefaults__ or {}) | arguments).items():
+            defaults = inspect.getfullargspec(cls).kwonlydefaults or {}
+            for name, value in (defaults | arguments).items():
                 vars(layer).setdefault(name, value)
     for model in layers if changing else []:
         if isinstance(model, keras.Model):  # these hold traces of the stock layers

@@ -14,7 +14,7 @@ from keras_rnn.upgrade.arguments import parameters, valid_name
 from keras_rnn.upgrade.filling import Filled
 from keras_rnn.upgrade.objects import CustomObjects, cause, find, is_standalone, make
 from keras_rnn.upgrade.optimizer_state import Generation
-from keras_rnn.upgrade.saved import Saved
+from keras_rnn.upgrade.saved import Place, Saved
 from keras_rnn.weights.keras_config import Entry, class_name, is_entry
 
 _RENAMED = {
@@ -37,18 +37,25 @@ def restore(
     try:
         if isinstance(training := saved.training, Exception):
             raise ValueError(f"What `compile` was given is damaged. {cause(training)}")
+        if not training.keys() & {"optimizer", "optimizer_config"}:
+            raise ValueError(
+                "Its `compile_from_config` fails, or builds no optimizer for the state."
+            )
         entry = _optimizer_entry(training)
         generation = _generation(entry, saved)
         optimizer = _optimizer(entry, generation, custom_objects)
-        if generation is not Generation.KERAS3:
-            assert filled is not None
+        if filled and generation is not Generation.KERAS3:
             optimizer = _with_keras2_steps(optimizer, entry, generation, filled)
-        elif model.dtype_policy.name == "mixed_float16" and _is_scaled(training):
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)  # whose state is stored too
-        optimizer.build(model.trainable_variables)
-        optimizer_state.restore(optimizer, generation, saved, filled)
+        # A .keras file leaves that out of its config where `compile` added it.
+        place = (saved.root or Place()).by_attribute.get("optimizer", Place())
+        is_scaled = _is_scaled(training) or "inner_optimizer" in place.by_attribute
+        outer = keras.optimizers.LossScaleOptimizer(optimizer) if is_scaled else optimizer
+        outer.build(model.trainable_variables)
+        # Only Keras 3 stored the scale with the rest.
+        stateful = outer if generation is Generation.KERAS3 else optimizer
+        optimizer_state.restore(stateful, generation, saved, filled)
         model.compile(
-            optimizer,
+            outer,
             _each(lambda loss: _loss(loss, custom_objects), training.get("loss")),
             loss_weights=_each(lambda weight: weight, training.get("loss_weights")),
             metrics=_metrics(model, training.get("metrics"), custom_objects),
@@ -72,10 +79,11 @@ def warn_of_no_training(reason: str) -> None:
 def has_custom_optimizer(saved: Saved, custom_objects: CustomObjects) -> bool:
     try:
         entry = _optimizer_entry(saved.training)
-    except (AttributeError, KeyError, TypeError):  # `restore` reports that
+        names = [entry["class_name"], class_name(entry), entry.get("registered_name")]
+    except (AttributeError, KeyError, TypeError, ValueError):  # `restore` reports that
         return False
-    names = [entry["class_name"], class_name(entry), entry.get("registered_name")]
-    return find(names, custom_objects) not in (None, *keras2_optimizers.CLASSES)
+    custom = find(names, custom_objects)
+    return custom is not None and not keras2_optimizers.is_known(custom)
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
@@ -161,7 +169,7 @@ def _is_scaled(training: dict[str, Any]) -> bool:
 
 
 def _optimizer_entry(training: dict[str, Any]) -> Entry:
-    """Without what scales the loss, which Keras 3 adds where it is needed."""
+    """Without what scales the loss."""
     entry = training.get("optimizer_config") or training["optimizer"]
     if isinstance(entry, str):  # in a .keras file, for a default one
         name = type(keras.optimizers.get(entry)).__name__
@@ -201,7 +209,7 @@ def _optimizer(entry: Entry, generation: Generation, custom_objects: CustomObjec
     config = {key: one for key, one in config.items() if one is not None}
     config = {key: one for key, one in config.items() if key not in _WITHOUT_EFFECT}
     optimizer = make(entry | {"config": config}, keras.optimizers, custom_objects)
-    if type(optimizer) in keras2_optimizers.CLASSES:
+    if keras2_optimizers.is_known(type(optimizer)):
         lost = [key for key in config.keys() - parameters(type(optimizer)) if config[key]]
         if lost or (is_old and name in _NEVER_LEGACY):
             raise ValueError(
@@ -215,7 +223,7 @@ def _with_keras2_steps(
 ) -> keras.Optimizer:
     """The stock one wherever that takes the same steps."""
     config, name, model = optimizer.get_config(), type(optimizer).__name__, filled.model
-    if type(optimizer) not in keras2_optimizers.CLASSES:
+    if not keras2_optimizers.is_known(type(optimizer)):
         return optimizer
     conversions = dict(filled.conversions)
     if generation is not Generation.LATE:
@@ -223,11 +231,12 @@ def _with_keras2_steps(
         if name == "Nadam":
             old = entry["config"]
             config["schedule_decay"] = old.get("schedule_decay", old.get("decay", 0.004))
-    is_lazy = name in ("Adadelta", "Adamax", "Ftrl", "Nadam") or config.get("momentum")
-    for layer in all_layers(model) if generation is Generation.LEGACY and is_lazy else []:
+    is_lazy = name in ("Adadelta", "Adamax", "Ftrl", "Nadam") or bool(config.get("momentum"))
+    is_lazy &= generation is Generation.LEGACY
+    for layer in all_layers(model) if is_lazy or name != "SGD" else []:
         if isinstance(layer, keras.layers.Embedding):
-            conversions[id(layer.embeddings)] = {"is_lazy": True}
+            conversions[id(layer.embeddings)] = {"is_lazy": is_lazy}
     config["conversions"] = [conversions.get(id(one), {}) for one in model.trainable_variables]
     if not config.get("is_legacy") and not any(config["conversions"]):
         return optimizer
-    return keras2_optimizers.CLASSES[type(optimizer)].from_config(config)
+    return keras2_optimizers.CLASSES[name].from_config(config)

@@ -52,7 +52,7 @@ class Filled(NamedTuple):
 
     def converted(self, arrays: dict[int, Array]) -> dict[int, Array]:
         """Arrays like the stored weights, in the layout of the model's."""
-        found = {}
+        found: dict[int, Array] = {}
         for layer in all_layers(self.model):
             if arrays.keys() & (own := list(map(id, own_weights(layer)))):
                 given = [arrays.get(key, np.zeros(self.stored[key].shape, "f")) for key in own]
@@ -356,7 +356,7 @@ def use_keras3_hard_sigmoid(model: keras.Model) -> dict[int, list[float]]:
 
     Not where a penalty or a constraint would notice. Gives the scales by the id of each variable.
     """
-    found = {}
+    found: dict[int, list[float]] = {}
     for cell in filter(has_own_equations, all_layers(model)):
         is_old = getattr(cell, "recurrent_activation", None) is keras2_hard_sigmoid
         if is_old and not any(one.regularizer or one.constraint for one in cell.weights):

@@ -15,11 +15,11 @@ from keras_rnn.ops.recurrence import Tensor
 # How Keras 3 holds a weight otherwise than Keras 2 did. Each key may be missing.
 #   "scales": what each gate's columns have been multiplied by.
 #   "copies": how many equal weights it is the sum of.
-#   "is_lazy": whether a row that the batch does not use stays as it is.
+#   "is_lazy": for an embedding, whether a row that the batch does not use stays as it is.
 Conversion = dict[str, Any]
 
 # The state that each has for a weight, in its order. Keras 2.11 and later interleave each group.
-SLOTS = {
+SLOTS: dict[str, list[tuple[str, ...]]] = {
     "Adadelta": [("accumulated_grad", "accumulated_delta_var")],
     "Adafactor": [],
     "Adagrad": [("accumulator",)],
@@ -35,14 +35,25 @@ SLOTS = {
 _FEATURE = "the training steps of Keras 2"
 
 
+def is_known(cls: Any) -> bool:
+    """Whether it is one of these or a stock one, of which PyTorch's backend has its own."""
+    is_stock = getattr(cls, "__module__", "").partition(".")[0] in ("keras", "keras_rnn")
+    return is_stock and cls.__name__ in SLOTS
+
+
 def slots(optimizer: keras.Optimizer, name: str) -> list[keras.Variable]:
     """One for each weight, or none if its settings need none."""
     return [one for one in optimizer.variables if one.name.endswith(f"_{name}")]
 
 
 def column_scales(conversion: Conversion, columns: int) -> np.ndarray:
-    scales = conversion.get("scales", [1.0])
-    return np.repeat(scales, columns // len(scales))
+    return np.repeat(conversion["scales"], columns // len(conversion["scales"]))
+
+
+def _scales(conversion: Conversion, like: Tensor) -> Any:
+    if "scales" not in conversion:
+        return 1.0
+    return ops.convert_to_tensor(column_scales(conversion, like.shape[-1]), like.dtype)
 
 
 def nadam_momentum(beta_1: float, decay: float, step: Any) -> Any:
@@ -80,26 +91,26 @@ class _Keras2Steps(keras.optimizers.Optimizer):
             if not self.built:
                 self.build(trainable_variables)
             conversions = [self.conversions[self._index(one)] for one in trainable_variables]
+        # Each is multiplied, since inside a `tf.cond` all must be tensors of one graph.
         grads = [
-            one * ops.cast(column_scales(own, one.shape[-1]), one.dtype)
-            if one is not None and "scales" in own
-            else one
+            None if one is None else ops.multiply(one, _scales(own, one))
             for one, own in zip(grads, conversions, strict=True)
         ]
         return super().apply(grads, trainable_variables)
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
-        own = self.conversions[self._index(variable)]
+        own, gradient = self.conversions[self._index(variable)], ops.cast(gradient, variable.dtype)
+        if "is_lazy" in own or self.is_legacy:
+            # On TensorFlow it may list a row once for each use, and Keras 3 squares those singly.
+            gradient = ops.add(ops.zeros(variable.shape, variable.dtype), gradient)
         if own.get("is_lazy"):
-            gradient = _dense(gradient, variable)
             is_used = ops.any(ops.not_equal(gradient, 0), axis=-1, keepdims=True)
-            kept = [(one, ops.copy(one)) for one in self._lazy_state(variable)]
+            kept = [(one, ops.multiply(one, 1.0)) for one in self._lazy_state(variable)]
             self._step(gradient, variable, learning_rate)
             for one, before in kept:
-                self.assign(one, ops.where(is_used, one, before))
-        elif own:
-            factor = column_scales(own, variable.shape[-1]) * own.get("copies", 1)
-            factor = ops.cast(factor, variable.dtype)
+                self.assign(one, ops.where(is_used, ops.convert_to_tensor(one), before))
+        elif "scales" in own or "copies" in own:
+            factor = _scales(own, variable) * own.get("copies", 1)
             self.assign(variable, ops.divide(variable, factor))
             self._step(gradient, variable, learning_rate)
             self.assign(variable, ops.multiply(variable, factor))
@@ -108,7 +119,7 @@ class _Keras2Steps(keras.optimizers.Optimizer):
 
     def _step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         if self.is_legacy:
-            gradient, rate = _dense(gradient, variable), ops.cast(learning_rate, variable.dtype)
+            rate = ops.cast(learning_rate, variable.dtype)
             self.assign_sub(variable, rate * self._legacy_direction(gradient, variable))
         else:
             super().update_step(gradient, variable, learning_rate)
@@ -130,11 +141,6 @@ class _Keras2Steps(keras.optimizers.Optimizer):
         slot = self._slot(variable, name)
         self.assign(slot, average := decay * slot + (1 - decay) * value)
         return average
-
-
-def _dense(gradient: Tensor, variable: Any) -> Tensor:
-    """On TensorFlow, an embedding's gradient has only the rows that were used."""
-    return ops.add(ops.zeros_like(variable), ops.cast(gradient, variable.dtype))
 
 
 class RMSprop(_Keras2Steps, keras.optimizers.RMSprop):
@@ -196,5 +202,5 @@ def _registered(name: str) -> Any:
     return keras.saving.register_keras_serializable("keras_rnn", f"Keras2{name}")(cls)
 
 
-CLASSES = {getattr(keras.optimizers, name): _registered(name) for name in SLOTS}
-globals().update({cls.__name__: cls for cls in CLASSES.values()})  # where pickle looks for them
+CLASSES = {name: _registered(name) for name in SLOTS}
+globals().update(CLASSES)  # where pickle looks for them

@@ -13,9 +13,10 @@ from keras_rnn.files import raise_if_of_the_machine
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
-from keras_rnn.upgrade import keras2_layers, objects, optimizer_state
+from keras_rnn.upgrade import arguments, keras2_layers, objects, optimizer_state, vocabularies
+from keras_rnn.upgrade.filling import own_weights
 from keras_rnn.upgrade.objects import CustomObjects
-from keras_rnn.upgrade.saved import Saved
+from keras_rnn.upgrade.saved import Place, Saved
 from keras_rnn.weights.keras_config import Entry, all_entries, class_name, is_entry, layer_name
 
 # Up to Keras 3.6. Later ones refuse these names, and so every recurrent layer of that time.
@@ -43,16 +44,36 @@ def _load(config: Entry, source: Saved, given: CustomObjects) -> keras.Model:
     has_masks = any(objects.makes_mask(one) or _is_custom_layer(one) for one in entries)
     for entry in filter(_is_stock, entries):
         name = entry["class_name"] = _RENAMED.get(entry["class_name"]) or class_name(entry)
+        if name == _ATTENTION.__name__:
+            entry["config"]["attention_axes"] = arguments.attention_axes(entry, release)
         old = keras2_layers.with_masks_of(release, name)
         if old and has_masks and entry["module"] == "keras.layers" and name != _ATTENTION.__name__:
             entry |= {"module": None, "registered_name": keras.saving.get_registered_name(old[0])}
             entry["config"] |= old[1]
     model = _load_copy(config, source.members, given | replacements)
-    if has_masks and (old := keras2_layers.with_masks_of(release, _ATTENTION.__name__)):
-        for layer in all_layers(model):
-            if type(layer) is _ATTENTION:  # only now, since its weights are stored by its class
+    vocabularies.unescape(model)
+    if source.root and _count(source.root) < sum(map(_stored_weights, all_layers(model))):
+        raise ValueError(
+            "It has fewer weights than its layers. Early Keras 3 did not save layers that a custom "
+            "layer kept in a list of lists. Save the model again with the latest Keras."
+        )
+    if old := keras2_layers.with_masks_of(release, _ATTENTION.__name__):
+        # Only now, since its weights are stored by its class.
+        for layer in (one for one in all_layers(model) if type(one) is _ATTENTION):
+            if has_masks or keras2_layers.has_own_axes(release, layer.attention_axes):
                 layer.__class__ = old[0]
     return model
+
+
+def _count(place: Place) -> int:
+    inner = (one for name, one in place.by_attribute.items() if name != "optimizer")
+    return len(place.own) + sum(map(_count, inner))
+
+
+def _stored_weights(layer: keras.Layer) -> int:
+    """Zero where a layer may store them in a way of its own."""
+    is_stock = type(layer).load_own_variables.__module__.startswith("keras.")
+    return len(own_weights(layer)) * (is_stock and not getattr(layer, "lora_enabled", False))
 
 
 def _drop_unknown_penalties(config: Entry, given: CustomObjects) -> list[str]:
@@ -88,7 +109,8 @@ def _load_copy(
         if members is None:
             return keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
         with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-            for name, member in (members | {"config.json": json.dumps(config)}).items():
+            edited = vocabularies.escape(members, config) | {"config.json": json.dumps(config)}
+            for name, member in (members | edited).items():
                 archive.writestr(name, member)
         read = internals.private("keras.src.saving.saving_lib", "load_model", "load_model")
         return read(content, custom_objects, safe_mode=True)

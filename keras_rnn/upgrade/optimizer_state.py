@@ -11,13 +11,13 @@ import numpy as np
 from keras_rnn.ops import internals
 from keras_rnn.upgrade import keras2_optimizers
 from keras_rnn.upgrade.filling import Filled
-from keras_rnn.upgrade.keras2_optimizers import CLASSES, SLOTS, slots
+from keras_rnn.upgrade.keras2_optimizers import SLOTS, slots
 from keras_rnn.upgrade.saved import Saved, Stored
 from keras_rnn.weights.core import Array
 
 _LAST_TO_SORT_BY_NAME = (2, 0, 5)
-_NEVER_NEGATIVE = "velocity", "velocity_hat", "norm", "accumulator"
-_NEVER_NEGATIVE += "accumulated_grad", "accumulated_delta_var"
+_NEVER_NEGATIVE = {"velocity", "velocity_hat", "norm", "accumulator"}
+_NEVER_NEGATIVE |= {"accumulated_grad", "accumulated_delta_var"}
 _NO_FIT = (
     "The optimizer's state in the file does not fit the model's trainable weights: it is damaged, "
     "or layers were frozen or unfrozen after it was trained."
@@ -42,16 +42,16 @@ def restore(
     """`optimizer` is built. `filled` is None where Keras itself has loaded the weights."""
     stored, name = saved.optimizer(), type(optimizer).__name__
     is_counted = bool(stored) and stored[0].shape == ()  # not by each one up to Keras 2.2
-    if not _is_used(stored) and not (is_counted and _steps(stored)):
+    if not _has_begun(stored):
         return
     if generation is Generation.KERAS3:
         return _restore_as_listed(optimizer.variables, stored)
     assert filled is not None
-    is_known = type(optimizer) in (*CLASSES, *CLASSES.values())
+    is_known = keras2_optimizers.is_known(type(optimizer))
     if is_known and SLOTS[name]:
         _restore_slots(optimizer, generation, stored, saved, filled)
     elif is_counted and filled.has_keras2_order:
-        _restore_as_listed([one for one in optimizer.variables if one.shape], stored[1:])
+        _restore_as_listed([one for one in optimizer.variables if one.ndim], stored[1:])
     else:
         raise ValueError(_NO_FIT)
     if is_counted:
@@ -64,13 +64,18 @@ def restore(
 
 def require_restored(model: keras.Model, saved: Saved) -> None:
     """After Keras 3's own loader, which only warns where the state does not fit."""
-    stored, optimizer = saved.optimizer(), getattr(model, "optimizer", None)
-    if optimizer is not None and (_is_used(stored) or (stored and _steps(stored))):
-        variables = optimizer.variables
-        if len(stored) != len(variables) or not all(
-            np.isfinite(v.numpy()).all() for v in variables
-        ):
-            raise ValueError(_NO_FIT)
+    places = saved.root.by_attribute if saved.root else {}
+    states = {name: place.own for name, place in places.items()} | {"optimizer": saved.optimizer()}
+    for name, stored in states.items():  # a custom model may have several
+        optimizer = getattr(model, name, None)
+        if isinstance(optimizer, keras.Optimizer) and _has_begun(stored):
+            values = [variable.numpy() for variable in optimizer.variables]
+            if len(values) != len(stored) or not all(np.isfinite(one).all() for one in values):
+                raise ValueError(_NO_FIT)
+
+
+def _has_begun(stored: list[Stored]) -> bool:
+    return _is_used(stored) or bool(stored and _steps(stored))
 
 
 def _steps(stored: list[Stored]) -> int:
@@ -94,7 +99,8 @@ def _restore_as_listed(variables: list[keras.Variable], stored: list[Stored]) ->
     """Keras 3's releases differ in where they list a single number, such as Nadam's product."""
     if len(variables) != len(stored):
         raise ValueError(_NO_FIT)
-    ours, theirs = (sorted(some, key=lambda one: bool(one.shape)) for some in (variables, stored))
+    ours = sorted(variables, key=lambda variable: variable.ndim > 0)
+    theirs = sorted(stored, key=lambda one: one.shape != ())
     for variable, one in zip(ours, theirs, strict=True):
         variable.assign(_checked(one, tuple(variable.shape)))
 
@@ -155,7 +161,7 @@ def _joined(by_piece: dict[Piece, Stored], filled: Filled, is_signed: bool) -> d
 
 def _columns(groups: list[tuple[str, ...]], stored: list[Stored]) -> Columns:
     """After the count of steps comes each group of slots, weight by weight."""
-    width, arrays, columns = sum(map(len, groups)), stored[1:], {}
+    width, arrays, columns = sum(map(len, groups)), stored[1:], dict[str, list[Stored]]()
     if groups == [("average",)] and len(arrays) % 2 == 0:  # SGD stores a momentum that it lacks
         width = 2
     count, rest = divmod(len(arrays), width)

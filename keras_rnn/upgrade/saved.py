@@ -321,8 +321,11 @@ class _SavedObjects:
                 attributes = [one for one, child in children.items() if child == variable]
                 self._placed.append(variable)
                 place.own.append(stored._replace(attributes=attributes))
-        if "states" in children:
-            place.states = self._stored_in(children["states"])
+        if "keras_api" in children:
+            states = self._graph.children(children["keras_api"]).get(
+                "states", children.get("states")
+            )
+            place.states = [] if states is None else self._stored_in(states)
         return place
 
     def optimizer(self) -> list[Stored]:

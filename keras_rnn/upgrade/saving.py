@@ -91,7 +91,7 @@ def _inputs(model: keras.Model, size: int, is_varied: bool) -> Any:
         # Keras 2 declared an embedding's tokens as floats.
         may_be_tokens = tokens > 2 and len(shape) <= 2
         if "float" in given.dtype and not may_be_tokens:
-            x = random.normal(size=shape) if is_varied else random.random(shape)
+            x: np.ndarray = random.normal(size=shape) if is_varied else random.random(shape)
         else:
             x = random.integers(0, tokens if is_varied else 1, shape)
         if len(shape) > 1:

@@ -32,9 +32,10 @@ def beside(model: Path, reference: str) -> Path:
     """The file that `model` refers to, provided that it is in the model's folder."""
     path, folder, origin = model.parent / reference, model.parent.resolve(), model.resolve().parent
     target = Path(os.path.realpath(path))
-    # Download caches link each file of a model into one other folder.
+    # Download caches link each file of a model into one other folder, and `ln -s` each entry.
     is_cached = target.parent == origin and path.parent.resolve().is_relative_to(folder)
-    if not (target.is_relative_to(folder) or is_cached or target == origin / reference):
+    is_mirrored = target.is_relative_to(origin) and target.relative_to(origin) == Path(reference)
+    if not (target.is_relative_to(folder) or is_cached or is_mirrored):
         raise ValueError(
             f"It refers to {reference!r}, which is outside the model's folder and is not followed. "
             "Save the model again, with all its files in one folder."

@@ -71,7 +71,6 @@ def released(tmp_path_factory):
     return folder
 
 
-@pytest.mark.filterwarnings("ignore:Assumed that the model was trained on TensorFlow")
 @pytest.mark.parametrize("name", [str(one) for one in (*RELEASED, *MORE) if ".npz" not in str(one)])
 @pytest.mark.slow
 def test_a_file_of_an_old_release(released, assert_loads, name):

@@ -3,6 +3,7 @@
 import json
 import zipfile
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -94,3 +95,20 @@ def test_a_missing_class_is_named_in_a_line(tmp_path):
         keras_rnn.load_model(tmp_path / "a.keras")
     assert len(str(caught.value)) < 600
     assert keras_rnn.load_model(tmp_path / "a.keras", custom_objects={"Mine": Mine}).built
+
+
+@pytest.mark.filterwarnings("ignore:Skipping nested container")
+def test_layers_that_early_keras_3_did_not_save(tmp_path):
+    class Grid(keras.Layer):
+        def build(self, shape):
+            self.rows = [[layers.Dense(2)]]
+            self.rows[0][0].build(shape)
+
+        def call(self, x):
+            return self.rows[0][0](x)
+
+    keras.Sequential([keras.Input((3,)), Grid()]).save(tmp_path / "a", zipped=False)
+    with h5py.File(tmp_path / "a/model.weights.h5", "r+") as file:
+        file["layers/grid"].pop("rows", None)
+    with pytest.raises(ValueError, match="fewer weights than its layers"):
+        keras_rnn.load_model(tmp_path / "a", custom_objects={"Grid": Grid})

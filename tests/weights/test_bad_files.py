@@ -130,7 +130,7 @@ def test_an_archive_that_swells(tmp_path, monkeypatch):
         assert_refused(path, "declares .* the limit")
 
 
-@pytest.mark.parametrize("way", ["link", "external", "virtual", "shard"])
+@pytest.mark.parametrize("way", ["link", "external", "virtual", "shard", "absolute shard"])
 def test_other_files_are_not_followed(way, tmp_path):
     (tmp_path / "model").mkdir()
     path, outside = tmp_path / "model/w.weights.h5", tmp_path / "outside.weights.h5"
@@ -147,8 +147,9 @@ def test_other_files_are_not_followed(way, tmp_path):
             layout = h5py.VirtualLayout((2, 6), "f4")
             layout[:] = h5py.VirtualSource(str(outside), key, (2, 6))
             file.create_virtual_dataset(key, layout)
-    if way == "shard":
-        path.write_text(json.dumps({"weight_map": {key: "../outside.weights.h5"}}))
+    if "shard" in way:
+        name = "../outside.weights.h5" if way == "shard" else str(outside)
+        path.write_text(json.dumps({"weight_map": {key: name}}))
     assert_refused(path, "not followed")
 
 
