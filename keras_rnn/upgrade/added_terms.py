@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import Tensor
 from keras_rnn.upgrade.sharing import ModelWithSharing
 
@@ -60,6 +61,8 @@ class ModelWithTerms(keras.Model):
     def __init__(self, with_terms: keras.Model) -> None:
         super().__init__(with_terms.input, with_terms.output[0], name=with_terms.name)
         self.with_terms = with_terms
+        if with_terms not in internals.sublayers(self):  # Keras 3.12 does not notice it
+            internals.private(self, "_layers", "added losses").append(with_terms)
 
     @property
     def layers(self) -> list[keras.Layer]:

@@ -86,7 +86,7 @@ class Rebuilt:
         if not entries:
             raise ValueError("Its config lists no layers.")
         for one in filter(_is_term, sublayers(entry)):
-            self._leave_out(one, "A Sequential model's file does not record what it was given.")
+            self._leave_out(one, "A Sequential model's file lacks its input: add it by hand.")
         layers, sequence = {}, [*filter(None, [_first_input(entry)])]
         for number, one in enumerate(entries):
             if not stored_name(one):  # a custom class need not have put it in its config
@@ -149,19 +149,23 @@ class Rebuilt:
 
         for call, node in wiring.calls(wiring.ends).items():
             results[call] = make(call, node)
-        for key, one in wiring.entries.items():
+        for term in filter(_is_term, wiring.entries.values()):
+            if class_name(term) == "AddMetric" and keras.backend.backend() == "jax":
+                self._leave_out(term, "On JAX, Keras does not report the metrics of layers.")
+                continue
             reason = "It depends on another term that was left out."
-            for call, node in wiring.calls([key, 0, 0], results).items() if _is_term(one) else ():
+            # All that can be built is, since an .h5 lists a nested model's weights in one row.
+            for call, node in wiring.calls([stored_name(term), 0, 0], results).items():
                 results[call] = None
-                if all(results[each] for each in wiring.used(node)):
-                    try:
+                try:
+                    if all(results[each] for each in wiring.used(node)):
                         results[call] = make(call, node)
-                    except ValueError as error:
-                        reason = cause(error)
-            if _is_term(one) and (outputs := results[key, 0]):
+                except ValueError as error:
+                    reason = cause(error)
+            if outputs := results[stored_name(term), 0]:
                 self._terms += outputs
-            elif _is_term(one):
-                self._leave_out(one, reason)
+            else:
+                self._leave_out(term, reason)
         with naming(entry):
             ends = operators.as_tensors(wiring.replaced(wiring.ends, tensor))
             inputs, outputs = map(_without_list_of_one, ends)
@@ -172,12 +176,14 @@ class Rebuilt:
     ) -> keras.Model:
         _make_names_unique(_operations(tree.flatten([self._terms, outputs, inputs]), layers))
         if self._terms:
-            return ModelWithTerms(sharing.ModelWithSharing(inputs, [outputs, *self._terms], name))
+            ends = [outputs, *self._terms]
+            return ModelWithTerms(sharing.ModelWithSharing(inputs, ends, name=name))
         cls = sharing.ModelWithSharing if entry is self._top else keras.Model
         return cls(inputs, outputs, name=name)
 
     def _leave_out(self, term: Entry, reason: str) -> None:
         if class_name(term) == "AddLoss":
+            reason = reason.partition(" Write ")[0].rstrip(".")  # the caller gives that advice
             self.training_lacks.append(f"the add_loss term {stored_name(term)!r} ({reason})")
         else:
             name = term["config"].get("metric_name")

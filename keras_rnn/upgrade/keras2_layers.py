@@ -15,7 +15,7 @@ from keras_rnn.layers.simple_rnn import SimpleRNN
 from keras_rnn.layers.walk import cells_of
 from keras_rnn.layers.wrappers import TimeDistributed
 from keras_rnn.ops import portable
-from keras_rnn.ops.internals import get_keras_mask, set_keras_mask
+from keras_rnn.ops.internals import get_keras_mask, set_keras_mask, stand_in
 from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, select
 
 _register = keras.saving.register_keras_serializable("keras_rnn")
@@ -161,6 +161,30 @@ class Keras2Softmax(keras.layers.Softmax):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"obeys": self.obeys}
+
+
+def l2_normalize(x: Tensor, axis: Any = None, epsilon: float = 1e-12) -> Tensor:
+    """TensorFlow's, which bounds the square of the length where Keras 3 bounds the length."""
+    squares = ops.sum(ops.square(x), tuple(axis) if isinstance(axis, list) else axis, keepdims=True)
+    return x * ops.rsqrt(ops.maximum(squares, epsilon))
+
+
+@_register
+class Keras2UnitNormalization(keras.layers.UnitNormalization):
+    """This layer leaves a vector short that is shorter than 1e-6."""
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return l2_normalize(ops.cast(inputs, self.compute_dtype), self.axis)
+
+
+@_register
+class Keras2Dot(keras.layers.Dot):
+    """This is `Dot` with `normalize=True`, as `Keras2UnitNormalization` normalizes."""
+
+    def call(self, inputs: list[Tensor]) -> Tensor:
+        axes = [self.axes] * 2 if isinstance(self.axes, int) else self.axes
+        plain = stand_in(self, normalize=False)
+        return keras.layers.Dot.call(plain, list(map(l2_normalize, inputs, axes)))
 
 
 @_register

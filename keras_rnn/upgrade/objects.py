@@ -203,6 +203,10 @@ class Maker:
             return cls, given
         if cls is layers.TimeDistributed and any(map(_sees_batch, all_layers(given["layer"]))):
             return keras2_layers.Keras2TimeDistributed, given
+        if cls is layers.UnitNormalization:
+            return keras2_layers.Keras2UnitNormalization, given
+        if cls is layers.Dot and given.get("normalize"):
+            return keras2_layers.Keras2Dot, given
         if cls is layers.GaussianNoise and given["stddev"] > 1:
             return keras2_layers.Keras2GaussianNoise, given
         is_bilinear = cls is layers.UpSampling2D and given.get("interpolation") == "bilinear"

@@ -17,6 +17,7 @@ import keras
 from keras import ops, tree
 
 from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.upgrade.keras2_layers import l2_normalize
 
 Operation = dict[str, Any]
 
@@ -357,11 +358,6 @@ def _matmul(
     return ops.matmul(*(ops.swapaxes(x, -1, -2) if swaps else x for x, swaps in pairs))
 
 
-def _l2_normalize(x: Tensor, axis: Any = None, epsilon: float = 1e-12) -> Tensor:
-    squares = ops.sum(ops.square(x), _axes(axis), keepdims=True)
-    return x * ops.rsqrt(ops.maximum(squares, epsilon))
-
-
 def _norm(x: Tensor, ord: Any = "euclidean", axis: Any = None, keepdims: bool = False) -> Tensor:
     if ord not in ("euclidean", 1, 2) or (ord != "euclidean" and isinstance(axis, list)):
         raise ValueError(f"tf.norm is not supported with ord={ord!r} and axis={axis!r}.")
@@ -441,7 +437,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gather": lambda x, indices, axis=0: ops.take(_tensor(x), _tensor(indices), axis),
     "gelu": lambda x, approximate=False: ops.gelu(x, approximate),
     "getitem": _getitem,
-    "l2_normalize": _l2_normalize,
+    "l2_normalize": l2_normalize,
     "leaky_relu": lambda x, alpha=0.2: ops.leaky_relu(x, alpha),
     "log_softmax": lambda x, axis=-1: ops.log_softmax(x, axis),
     "matmul": _matmul,

@@ -36,8 +36,8 @@ _MAX_TWINS = 64  # with which one layer is compared, so that the time stays line
 class ModelWithSharing(keras.Model):
     """This functional model keeps a layer shared through saving, also from inside wrappers."""
 
-    def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(inputs, outputs, name=name, **kwargs)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # Keras 3.12 saves the graph only with this signature
 
     def get_config(self) -> dict[str, Any]:
         # Keras gives a layer its id at the second meeting, too late for the wrapper of the first.

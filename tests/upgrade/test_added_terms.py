@@ -106,22 +106,35 @@ def test_a_sequential_model_does_not_record_its_terms(old, saved):
 
 
 def test_unknown_regularizers_constraints_and_initializers(old, saved):
-    def penalty(w):
-        return tf.reduce_sum(w**4)
+    def penalty_class(module):
+        class Quartic(module.regularizers.Regularizer):
+            def __call__(self, w):
+                return tf.reduce_sum(w**4)
 
-    def halved(w):
-        return w / 2
+            def get_config(self):
+                return {}
+
+        return Quartic
+
+    def constraint_class(module):
+        class Halved(module.constraints.Constraint):
+            def __call__(self, w):
+                return w / 2
+
+        return Halved
 
     def start(shape, dtype=None):
         return tf.fill(shape, 0.3)
 
+    penalty, halved = penalty_class(old)(), constraint_class(old)()
     layer = old.layers.GRU(
         1, kernel_regularizer=penalty, bias_constraint=halved, kernel_initializer=start
     )
     path = saved(original := compiled(old.Sequential([old.Input((5, 3)), layer])))
-    with pytest.warns(UserWarning, match="not compiled.*'penalty'.*'halved'"):
+    with pytest.warns(UserWarning, match="not compiled.*'Quartic'.*'Halved'"):
         model = keras_rnn.load_model(path)
     assert not model.compiled
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
-    model = keras_rnn.load_model(path, custom_objects={"penalty": penalty, "halved": halved})
+    given = {"Quartic": penalty_class(keras), "Halved": constraint_class(keras)}
+    model = keras_rnn.load_model(path, custom_objects=given)
     assert_trains_alike(model, original)

@@ -80,6 +80,14 @@ def test_a_random_crop_in_training_takes_any_window(old, saved):
     assert crops == {IMAGES[:, :, :5].tobytes(), IMAGES[:, :, 1:].tobytes()}
 
 
+def test_very_short_vectors(old, saved, assert_loads):
+    def normalize(x):
+        return old.layers.UnitNormalization()(x), old.layers.Dot((2, 2), normalize=True)([x, x + 1])
+
+    original = model_of(old, normalize, X)
+    assert_loads(saved(original), 1e-7 * X, original(1e-7 * X))
+
+
 def test_numpy_values_among_the_arguments(old, saved, assert_loads):
     original = model_of(old, old.layers.Rescaling(np.array([1.0, 2, 3]), np.float32(2)), X)
     assert_loads(saved(original, ".keras"), X, original(X))

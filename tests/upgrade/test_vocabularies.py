@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support import stock_drops_masks
 
 import keras_rnn
 
@@ -27,7 +28,9 @@ def test_words_with_line_breaks(old, saved, assert_loads, tmp_path, suffix):
     assert np.array_equal(keras.models.load_model(tmp_path / "new.keras")(WORDS), original(WORDS))
 
 
-@pytest.mark.parametrize("mode", ["int", "tf_idf"])
+@pytest.mark.parametrize(
+    "mode", ["int", "tf_idf"] if stock_drops_masks() else ["int"]
+)  # or Keras fails
 def test_words_with_line_breaks_in_a_file_of_keras_3(saved, assert_loads, mode):
     layer = keras.layers.TextVectorization(standardize=None, split="character", output_mode=mode)
     layer.adapt(texts := tf.constant(["aab\x85\n", "\x0cc\rc"]))
