@@ -45,7 +45,7 @@ def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
 
     As after writing in place, a link still points to the content, and the same people may read it.
     """
-    target = Path(os.path.realpath(path))
+    target = _followed(path)
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(errno.EINVAL, "It is not a file or a folder; give another path", str(path))
     with scratch(path, suffix) as partial:
@@ -60,6 +60,11 @@ def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
             _replace_folder(partial, target)
         else:
             partial.replace(target)
+
+
+def _followed(path: Path) -> Path:
+    """Other paths stay relative, since the user may have no right to the folders above."""
+    return Path(os.path.realpath(path)) if path.is_symlink() or path.is_dir() else path
 
 
 def _copy_access(old: Path, new: Path) -> None:
@@ -96,7 +101,7 @@ def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
     """
     # All of the name might exceed the longest that is allowed.
     name = f".partial-{threading.get_native_id()}.{path.name[-48:]}{suffix}"
-    partial = Path(os.path.realpath(path)).with_name(name)
+    partial = _followed(path).with_name(name)
     try:
         if path.is_dir():
             partial.mkdir(0o700, exist_ok=True)

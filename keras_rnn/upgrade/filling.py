@@ -128,7 +128,7 @@ _MISMATCH = "The file is damaged, or a class in custom_objects differs from the 
 
 class _Matcher:
     def __init__(self, rebuilt: Rebuilt) -> None:
-        self._members = rebuilt.members
+        self._members, self._frozen = rebuilt.members, rebuilt.frozen
         self._seen: set[int] = set()
         self.found: dict[int, Stored] = {}  # by the id of the variable
 
@@ -136,6 +136,8 @@ class _Matcher:
         if id(layer) in self._seen:
             return
         self._seen.add(id(layer))
+        if place.is_frozen and isinstance(layer, keras.Model):
+            self._frozen.append(layer)
         if getattr(layer, "stateful", False) and place.states:
             _restore_states(layer, place.states)
         if hasattr(layer, "set_vocabulary"):

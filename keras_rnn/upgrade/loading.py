@@ -155,7 +155,7 @@ def _model_of(
         rebuilt = Rebuilt(source.config, source.version, given, source.root)
         _build(model := rebuilt.model, source)
     if source.root is None:
-        assign_model(model, weights)
+        assign_model(model, weights, as_built=[layer.name for layer in all_layers(model)])
         filling.freeze(rebuilt)
     filled = None if source.root is None else filling.fill(rebuilt, source, source.root)
     # Only our optimizers know how to step weights that were scaled.

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
 from keras_rnn.upgrade import keras2_optimizers
 from keras_rnn.upgrade.filling import Filled
@@ -129,6 +130,7 @@ def _restore_slots(
     else:
         columns = (_legacy_columns if generation is Generation.LEGACY else _columns)(groups, stored)
         pieces = _named_pieces(next(iter(columns.values())), generation, filled) or pieces
+        _require_no_frozen_model(filled.model, {key for key, _ in pieces})
     for name, column in columns.items():
         if len(column) != len(pieces):
             raise ValueError(_NO_FIT)
@@ -144,6 +146,17 @@ def _restore_slots(
                 elif "scales" in own:
                     value = value * keras2_optimizers.column_scales(own, value.shape[-1])
                 slot.assign(value.astype(slot.dtype))
+
+
+def _require_no_frozen_model(model: keras.Model, trained: set[int]) -> None:
+    """An .h5 does not record that a nested model was frozen as a whole."""
+    for inner in all_layers(model):
+        own = set(map(id, inner.trainable_variables)) if isinstance(inner, keras.Model) else set()
+        if own and not own & trained:
+            raise ValueError(
+                f"The optimizer has no state for {inner.name!r}, so that was probably frozen. If "
+                "so, set its `trainable` to False first."
+            )
 
 
 def _joined(by_piece: dict[Piece, Stored], filled: Filled, is_signed: bool) -> dict[int, Array]:

@@ -63,6 +63,7 @@ class Place:
     by_attribute: dict[str, "Place"] = dataclasses.field(default_factory=dict)
     by_name: dict[str, "Place"] = dataclasses.field(default_factory=dict)  # a model's layers
     vocabulary: Callable[[], str | list[Any] | None] = lambda: None
+    is_frozen: bool = False  # which the config of a nested model leaves out
     states: list[Stored] = dataclasses.field(default_factory=list)  # of a stateful layer
 
 
@@ -302,6 +303,7 @@ class _SavedObjects:
         if node in self._places:
             return self._places[node]
         place = self._places[node] = Place(vocabulary=functools.partial(self._vocabulary, node))
+        place.is_frozen = self._described.get(node, {}).get("trainable") is False
         inside: set[int] = set()
         start = len(self._placed)
         for attribute, child in self._graph.children(node).items():

@@ -337,6 +337,15 @@ def test_damaged_bytes_of_the_optimizer_and_its_config(old, saved):
         assert_runs_uncompiled(path, original, "")
 
 
+@exhaustive
+def test_a_nested_model_that_was_frozen_as_a_whole(old, saved):
+    (inner := small(old)).trainable = False
+    inner.layers[1].trainable = True  # as every layer stayed up to Keras 2.3
+    original = trained(old.Sequential([old.Input((3, 2)), inner, old.layers.Dense(1)]), "adam")
+    assert_runs_uncompiled(saved(original), original, "probably frozen")
+    assert_trains_alike(keras_rnn.load_model(saved(original, ".tf")), original)
+
+
 def test_what_cannot_be_followed_leaves_it_uncompiled(old, saved):
     original = trained(small(old), old.optimizers.legacy.Adam(), [(X, Y)])
     assert_runs_uncompiled(saved(original, ".keras"), original, "legacy optimizer")
