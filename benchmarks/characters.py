@@ -67,7 +67,7 @@ def compare(task: str, file: Path, folder: Path, flags: list[str]) -> None:
     if task == "classic":
         nats = float(printed.rsplit(" per character", 1)[0].split()[-1])
     else:
-        result = in_fresh_process(command, "evaluate", run, test, "--json")
+        result = in_fresh_process(command, "evaluate", run, test, "--json", "--skip-unknown")
         nats = json.loads(result)["nats_per_char"]
     share = f"{logging / seconds:.1%} of it for TensorBoard"
     print(f"keras_rnn: {nats:.4f} nats per character in {seconds:.1f} s, {share}", flush=True)

@@ -111,12 +111,13 @@ class AttributeCopier:
         self.copy_attributes(source, target)
 
 
-def from_config(source: Any) -> Any:
+def from_config(source: Any, **layers: Any) -> Any:
+    """Rebuilds an object, with `layers` in place of those that its config describes."""
     try:
         config = copy.deepcopy(source.get_config())
         if inspect.isfunction(getattr(source, "activation", None)) and "activation" in config:
             config["activation"] = source.activation  # older Keras cannot read a lambda back
-        return type(source).from_config(config)
+        return type(source)(**config | layers) if layers else type(source).from_config(config)
     except (NotImplementedError, TypeError, ValueError) as error:
         raise cannot_copy(source, "its config does not rebuild it") from error
 

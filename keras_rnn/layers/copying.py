@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras import ops
+from keras import ops, tree
 
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.attributes import (
@@ -19,7 +19,7 @@ from keras_rnn.layers.attributes import (
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.states import get_states, set_states
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, has_stock
 from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
 
@@ -80,7 +80,7 @@ def _rebuild(layer: Any, copy_child: Callable[[Any], Any], adapt: Callable[[Any]
     elif type(layer) is keras.layers.Lambda:
         duplicate = _copy_lambda(layer)
     else:
-        duplicate = from_config(layer)
+        duplicate = from_config(layer, **tree.map_structure(copy_child, _wrapped(layer)))
         for source, target in zip(all_layers(layer), all_layers(duplicate), strict=False):
             if isinstance(source, type(target)) or isinstance(target, type(source)):
                 _copy_settings(source, target)
@@ -88,6 +88,18 @@ def _rebuild(layer: Any, copy_child: Callable[[Any], Any], adapt: Callable[[Any]
     if layer.built and not duplicate.built and (config := layer.get_build_config()):
         duplicate.build_from_config(config)
     return duplicate
+
+
+def _wrapped(layer: keras.Layer) -> dict[str, Any]:
+    """Returns the layers that a wrapper or RNN was given, since another one may share them."""
+    if not has_stock(layer, "__init__", "from_config"):
+        return {}
+    if isinstance(layer, keras.layers.StackedRNNCells):
+        given = {"cells": list(layer.cells)}
+    else:
+        names = inspect.signature(type(layer).__init__).parameters
+        given = {key: getattr(layer, key, None) for key in ("layer", "cell") if key in names}
+    return given if all(isinstance(x, keras.Layer) for x in tree.flatten(given)) else {}
 
 
 def _pairs(model: keras.Layer, duplicate: keras.Layer) -> list[tuple[keras.Layer, keras.Layer]]:
@@ -153,7 +165,7 @@ def _custom_objects(model: keras.Layer) -> dict[str, Any]:
     for layer in all_layers(model):
         found += [layer, *filter(callable, vars(layer).values())]
         if getattr(layer, "compiled", False):
-            found += keras.tree.flatten(internals.compile_arguments(layer, FEATURE))
+            found += tree.flatten(internals.compile_arguments(layer, FEATURE))
     objects = {}
     for value in found:
         named = value if inspect.isfunction(value) else type(value)

@@ -60,6 +60,7 @@ _MEAN_ERRORS = [
         *("binary_crossentropy", "binary_focal_crossentropy", "hinge", "squared_hinge"),
     )
 ]
+_OVERLAPS = keras.losses.dice, keras.losses.tversky  # to whose sums a step of zeros adds nothing
 _NOTE = "keras_rnn gave this layer a padding mask"
 
 
@@ -263,10 +264,13 @@ def _call_loss(
         set_keras_mask(y_pred, mask)
         if by_step:
             y_true, converted = _with_last_axis(y_true, mask), _with_last_axis(converted, mask)
+        if is_overlap := function in _OVERLAPS:
+            y_true, converted = zero_masked(y_true, mask), zero_masked(converted, mask)
         values = ops.convert_to_tensor(loss.call(y_true, converted))
         own = get_keras_mask(values)
         if (fitted := _fitted(mask, values, y_pred)) is None:
-            _leave_unused("loss", loss.name, function, has_steps_last, y_pred, values)
+            if not is_overlap:
+                _leave_unused("loss", loss.name, function, has_steps_last, y_pred, values)
             return values
         if by_row:  # one value for each row, as without a mask
             counts = ops.sum(ops.cast(fitted, values.dtype), axis=-1)

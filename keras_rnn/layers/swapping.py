@@ -5,7 +5,7 @@ inside wrappers, stacks and custom layers alike.
 """
 
 import itertools
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import keras
 
@@ -134,4 +134,8 @@ def to_stock(model: ModelT, *, fix_masks: bool = True) -> ModelT:
                 mask_guard.adopt(layer)  # for masks from outside the model
             layer.__class__ = _STOCK[type(layer)]
             vars(layer).pop("fix_masks", None)
+    optimizer: Any = getattr(stock, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if type(optimizer).__module__.startswith("keras_rnn."):  # that of an old model
+        optimizer.__class__ = type(optimizer).__bases__[-1]
     return stock

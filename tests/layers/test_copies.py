@@ -149,6 +149,15 @@ def test_a_subclass_keeps_its_own_steps(make):
     assert getattr(fast, "head", fast.layers[-1]) is fast.layers[-1]
 
 
+def test_layers_that_wrappers_share_stay_shared():
+    x, dense, cell = keras.Input((3, 2)), layers.Dense(2), layers.GRUCell(2)
+    y = layers.TimeDistributed(dense)(layers.TimeDistributed(dense)(x))
+    y = layers.RNN([cell, layers.GRUCell(1)])(layers.RNN(cell, return_sequences=True)(y))
+    model = keras.Model(x, y)
+    model.compile(keras.optimizers.SGD(0.1), "mse", **EAGER)
+    assert_trains_alike(model)
+
+
 class Head(layers.Dense):
     def penalized(self, y, prediction):
         return ops.mean(ops.square(y - prediction)) + ops.sum(ops.square(self.kernel))

@@ -22,7 +22,7 @@ from support import (
 import keras_rnn
 from keras_rnn import accelerate
 
-from .whole_models import EverySecondStep, OldAttention, for_each_row, for_each_value
+from .whole_models import EverySecondStep, OldAttention, for_each_row, for_each_value, for_the_batch
 
 TOKENS = np.array([[3, 1, 4], [1, 5, 2]])
 PADDED = np.pad(TOKENS, [(0, 0), (0, 2)])
@@ -56,11 +56,10 @@ def no_word_of_masks():
     ("loss", "units", "shape"),
     [
         (keras.losses.CTC(), 6, (2,)),
-        (keras.losses.Dice(axis=(1, 2)), 2, (5, 2)),
-        (keras.losses.Tversky(reduction="sum"), 2, (5, 2)),
+        (type("Whole", (keras.Loss,), {"call": staticmethod(for_the_batch)})(), 2, (5, 2)),
         (keras.losses.CosineSimilarity(axis=1), 2, (5, 2)),
     ],
-    ids=["ctc", "dice", "scalar", "over time"],
+    ids=["ctc", "scalar", "over time"],
 )
 def test_a_loss_without_a_value_for_each_step_is_unmasked(loss, units, shape, rows):
     prediction = tagger(layers.Dense(units))(np.resize(PADDED, (rows, 5)))
@@ -86,6 +85,12 @@ def test_padding_does_not_count_for_targets_without_a_last_axis(name, rows):
     make = getattr(keras.metrics, name, lambda: keras.metrics.MeanMetricWrapper(keras.losses.huber))
     expected = make()(valid_steps(y)[..., None], valid_steps(prediction), weights[:, None])
     assert_close(make()(y, prediction, weights), expected)
+
+
+@pytest.mark.parametrize("loss", [keras.losses.Dice(axis=(1, 2)), keras.losses.Tversky()])
+def test_padding_does_not_count_in_an_overlap(loss):
+    prediction, y = tagger(layers.Dense(2, "sigmoid"))(PADDED), normal(2, 5, 2) > 0
+    assert_close(loss(y, prediction), loss(y[:, :3], valid_steps(prediction)))
 
 
 def test_an_own_loss_that_averages_the_steps_is_refused_with_advice_that_works():
