@@ -271,7 +271,10 @@ class Maker:
         if is_entry(value) and key.endswith(("regularizer", "constraint")):
             return serialize(self._for_training(key, value))
         if is_entry(value) and key.endswith("initializer"):
-            return serialize(_initializer(value, self.custom_objects) or keras.initializers.Zeros())
+            try:
+                return serialize(make(value, keras.initializers, self.custom_objects))
+            except (TypeError, ValueError):
+                return "zeros"  # the file's weights replace what it makes
         if is_entry(value) and isinstance(value["config"], dict):
             if "trainable" in value["config"] or self.is_model(value):
                 layer = self.layer(value)

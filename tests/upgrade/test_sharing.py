@@ -65,7 +65,7 @@ def test_weights_of_another_build(old, tmp_path):
     (original := build()).save_weights(tmp_path / "weights.h5")
     model = keras_rnn.load_model(tmp_path / "model.json", weights=tmp_path / "weights.h5")
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
-    assert len(model.weights) == 2
+    assert len(model.weights) == len(keras_rnn.to_stock(model).weights) == 2
 
 
 def test_a_custom_wrapper(old, saved, assert_loads):
