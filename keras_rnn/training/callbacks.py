@@ -10,6 +10,8 @@ import numpy as np
 from keras import callbacks as stock
 
 from keras_rnn.files import replacing
+from keras_rnn.training.callback_state import OwnState
+from keras_rnn.training.own_code import is_own
 
 Logs = dict[str, Any]
 
@@ -29,6 +31,7 @@ class Callbacks:
     def __init__(self, given: Sequence[stock.Callback], model: keras.Model, **params: Any) -> None:
         self._given, self._model = list(given), model
         self._logs: Logs = {}
+        self._own: dict[str, OwnState] = {}
         keeper = stock.LambdaCallback(on_epoch_end=lambda _, logs: setattr(self, "_logs", logs))
         self.hooks = stock.CallbackList(
             [*given, keeper], add_history=bool(given), model=model if given else None, **params
@@ -54,11 +57,19 @@ class Callbacks:
         self.hooks.on_train_begin()
         for logger, append in zip(loggers, appends, strict=True):
             logger.append = append
+        own = [each for each in self._given if is_own(type(each))]
+        for index, each in enumerate(own):
+            alike = sum(type(other) is type(each) for other in own[:index])
+            self._own[f"own/{type(each).__name__}/{alike}"] = OwnState(each)
+        self.remember(memory or {}, weights)
 
+    def remember(self, memory: dict[str, Any], weights: list[np.ndarray]) -> None:
         remaining = iter(weights)
-        for key, saved in (memory or {}).items():
+        for key, saved in memory.items():
             best_weights = [next(remaining) for _ in range(saved["weights"])]
-            if callback := self._remembering().get(key):
+            if key in self._own:
+                self._own[key].restore(saved["changes"], best_weights)
+            elif callback := self._remembering().get(key):
                 vars(callback).update(saved["attributes"])
                 if best_weights:
                     callback.best_weights = best_weights
@@ -85,6 +96,10 @@ class Callbacks:
             attributes = {name: as_plain(getattr(callback, name, None)) for name in names}
             memory[key] = {"attributes": attributes, "weights": len(best_weights)}
             weights += best_weights
+        for key, own in self._own.items():
+            changes, arrays = own.changes()
+            memory[key] = {"changes": changes, "weights": len(arrays)}
+            weights += arrays
         return memory, weights
 
     def _remembering(self) -> dict[str, stock.Callback]:

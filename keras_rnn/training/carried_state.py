@@ -1,29 +1,33 @@
 """What a call of a model leaves for the next: recurrent states, seeds and moving statistics."""
 
-import collections
 import contextlib
-import contextvars
-import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.layers.masks import first_mask
 from keras_rnn.layers.states import reset_states, state_variables
-from keras_rnn.layers.walk import all_layers, recurrent_layers
-from keras_rnn.ops.internals import UnsupportedRelease, private
+from keras_rnn.layers.walk import all_layers, cells_of, has_stock, recurrent_layers
+from keras_rnn.layers.wrappers import TimeDistributed
+from keras_rnn.ops.internals import UnsupportedRelease
+from keras_rnn.training.interception import intercepting_calls, intercepting_loops, outside_loops
 
-# (layer, its loop, sequences, initial state, mask, training) -> (last output, outputs, states)
-LoopHandler = Callable[[keras.layers.RNN, Callable[..., Any], Any, Any, Any, bool], Any]
-
-# The replicas of a MirroredStrategy trace in threads that take turns, each with its own handlers.
-_handlers: contextvars.ContextVar[Any] = contextvars.ContextVar("handlers", default=())
-_users: collections.Counter[int] = collections.Counter()
-_users_lock = threading.Lock()
 _CARRYING = "`truncate` (without it, a model can take and return its state; pass `state`)"
+
+
+class CannotCarry(ValueError):
+    """`truncate` cannot give a layer what the piece before has left."""
+
+
+class Pieces(NamedTuple):
+    """All that one piece of a sequence leaves for the next."""
+
+    state: Any  # the caller's, or else `LayerStates`
+    pasts: list[Any]  # the last inputs of each causal convolution
 
 
 class LayerStates(NamedTuple):
@@ -36,16 +40,30 @@ class LayerStates(NamedTuple):
 def predict(model: keras.Model, x: Any, state: Any, training: bool) -> tuple[Any, Any]:
     """The model's outputs and its new state."""
     if state is None:
-        return model(x, training=training), None
+        return _call(model, x, training), None
+    if isinstance(state, Pieces):
+        return _predict_with_pasts(model, x, state, training)
     if isinstance(state, LayerStates):
         return _predict_from_layer_states(model, x, state, training)
-    outputs = model([x, state], training=training)
+    outputs = _call(model, [x, state], training)
     if not isinstance(outputs, (list, tuple)) or len(outputs) != 2:
         raise ValueError(
             "With `state`, the model is called as model([x, state]) and must return "
             "[outputs, new_state]. Give its recurrent layer return_state=True."
         )
     return outputs[0], outputs[1]
+
+
+def _call(model: keras.Model, x: Any, training: bool) -> Any:
+    """Our traces leave the length open, for which stock `TimeDistributed` gives the wrong steps."""
+
+    def distribute(layer: Any, call: Callable[..., Any], inputs: Any, **kwargs: Any) -> Any:
+        is_open = inputs.shape[1] is None
+        return TimeDistributed.call(layer, inputs, **kwargs) if is_open else call(inputs, **kwargs)
+
+    stock = [a for a in all_layers(model) if type(a).call is keras.layers.TimeDistributed.call]
+    with intercepting_calls(stock, distribute):
+        return model(x, training=training)
 
 
 class Carry:
@@ -57,8 +75,9 @@ class Carry:
         is_double = any(layer.compute_dtype == "float64" for layer in recurrent_layers(model))
         self._dtype = np.float64 if is_double else np.float32
         self.is_active = is_truncated or self._is_stateful or initial_state is not None
-        if backward := is_truncated and [r.name for r in recurrent_layers(model) if r.go_backwards]:
-            raise ValueError(
+        layers = outside_loops(model) if is_truncated else []
+        if backward := [layer.name for layer in layers if _runs_backwards(layer)]:
+            raise CannotCarry(
                 f"Layer '{backward[0]}' runs backwards, so its state cannot be carried forwards "
                 "in time. Leave out `truncate`."
             )
@@ -79,23 +98,92 @@ class Carry:
             )
         return tf.nest.map_structure(lambda leaf: leaf[:rows], state)
 
-    def initial(self, rows: int) -> Any:
-        if self._initial_state is not None:
-            return tf.nest.map_structure(self._widened, self._initial_state)
-        if not self._is_truncated:
-            return None
-        sizes = [keras.tree.flatten(layer.state_size) for layer in _stateless_layers(self._model)]
-        zeros = [[self._widened(np.zeros((rows, size))) for size in layer] for layer in sizes]
-        return LayerStates(np.zeros((rows, 1), np.float32), zeros)
+    def given(self, rows: int) -> Any:
+        """The caller's state alone, with which the model can be built."""
+        given = self._initial_state
+        return None if given is None else self.state_for(rows, self.widened(given), restarts=False)
 
-    def _widened(self, leaf: Any) -> np.ndarray:
+    def initial(self, rows: int) -> Any:
+        state = None if self._initial_state is None else self.widened(self._initial_state)
+        if not self._is_truncated:
+            return state
+        if state is None:
+            zeros = [_zero_states(layer, rows) for layer in _stateless_layers(self._model)]
+            state = LayerStates(np.zeros((rows, 1)), zeros)
+        layers = causal_convolutions(self._model)
+        shapes = [
+            (rows, _past_steps(layer), layer.kernel.shape[1] * layer.groups) for layer in layers
+        ]
+        return self.widened(Pieces(state, list(map(np.zeros, shapes))))
+
+    def widened(self, state: Any) -> Any:
         """A loop's variable has one dtype, so it must hold whatever the layers return."""
-        state = np.asarray(leaf)
-        return state.astype(self._dtype) if state.dtype.kind == "f" else state
+
+        def widen(leaf: Any) -> np.ndarray:
+            array = np.asarray(leaf)
+            return array if array.dtype.kind in "biu" else array.astype(self._dtype)
+
+        return tf.nest.map_structure(widen, state)
+
+
+def causal_convolutions(model: keras.Model) -> list[keras.Layer]:
+    """Those that have a past to keep."""
+    return [
+        layer
+        for layer in outside_loops(model)
+        if isinstance(layer, keras.layers.Conv1D) and layer.built and has_stock(layer, "call")
+        if (layer.padding, layer.data_format) == ("causal", "channels_last") and _past_steps(layer)
+    ]
+
+
+def _past_steps(layer: keras.Layer) -> int:
+    """A whole number of strides, so that the outputs keep their places."""
+    reach, stride = (layer.kernel_size[0] - 1) * layer.dilation_rate[0], layer.strides[0]
+    return math.ceil(reach / stride) * stride
+
+
+def _runs_backwards(layer: keras.Layer) -> bool:
+    is_reversed = isinstance(layer, keras.layers.RNN) and layer.go_backwards
+    return is_reversed or isinstance(layer, keras.layers.Bidirectional)
 
 
 def _stateless_layers(model: keras.Model) -> list[keras.layers.RNN]:
-    return [layer for layer in recurrent_layers(model) if not layer.stateful]
+    """A layer inside `TimeDistributed` runs within one time step, so it has nothing to carry."""
+    return [r for r in outside_loops(model) if isinstance(r, keras.layers.RNN) and not r.stateful]
+
+
+def _zero_states(layer: keras.layers.RNN, rows: int) -> list[np.ndarray]:
+    sizes = keras.tree.flatten(layer.state_size)
+    if sizes and min(sizes) < 0:  # as of a ConvLSTM, whose states have more axes
+        return [np.zeros(state.shape) for state in layer.get_initial_state(rows)]
+    return [np.zeros((rows, size)) for size in sizes]
+
+
+def _require_first_call(layer: keras.Layer, called: dict[int, Any]) -> None:
+    if id(layer) in called:
+        raise CannotCarry(
+            f"Layer '{layer.name}' is called more than once, so `truncate` cannot tell which "
+            "state to carry. Use a layer for each call, or leave out `truncate`. For a recurrent "
+            "layer, you can also make the model take and return its state, and pass `state`."
+        )
+
+
+def _predict_with_pasts(
+    model: keras.Model, x: Any, pieces: Pieces, training: bool
+) -> tuple[Any, Pieces]:
+    layers = causal_convolutions(model)
+    pasts = dict(zip(map(id, layers), pieces.pasts, strict=True))
+    latest: dict[int, tf.Tensor] = {}
+
+    def convolve(layer: keras.Layer, call: Callable[..., Any], inputs: tf.Tensor) -> tf.Tensor:
+        _require_first_call(layer, latest)
+        longer = tf.concat([tf.cast(pasts[id(layer)], inputs.dtype), inputs], 1)
+        latest[id(layer)] = longer[:, -_past_steps(layer) :]
+        return call(longer)[:, _past_steps(layer) // layer.strides[0] :]
+
+    with intercepting_calls(layers, convolve):
+        outputs, state = predict(model, x, pieces.state, training)
+    return outputs, Pieces(state, [latest.get(key, old) for key, old in pasts.items()])
 
 
 def _predict_from_layer_states(
@@ -107,24 +195,41 @@ def _predict_from_layer_states(
     final: dict[int, list[tf.Tensor]] = {}
 
     def run(layer: keras.Layer, loop: Callable[..., Any], x: Any, own: Any, *rest: Any) -> Any:
-        if id(layer) in final:
-            raise ValueError(
-                f"Layer '{layer.name}' is called more than once, so `truncate` cannot tell which "
-                "state to carry. Make the model take and return its state, and pass `state`."
-            )
+        _require_first_call(layer, final)
         pairs = zip(carried[id(layer)], keras.tree.flatten(own), strict=True)
-        start = [tf.where(has_begun, tf.cast(old, new.dtype), new) for old, new in pairs]
-        results = loop(x, keras.tree.pack_sequence_as(own, start), *rest)
-        final[id(layer)] = keras.tree.flatten(results[2])
-        return results
+        start = [
+            tf.where(
+                tf.reshape(has_begun, [-1] + [1] * (len(old.shape) - 1)),
+                tf.cast(old, new.dtype),
+                new,
+            )
+            for old, new in pairs
+        ]
+        last, outputs, states = loop(x, keras.tree.pack_sequence_as(own, start), *rest)
+        final[id(layer)] = keras.tree.flatten(states)
+        return last, _with_repeats(layer, outputs, first_mask(rest[0]), start, own), states
 
-    with intercepting(layers, run, _CARRYING):
-        outputs = model(x, training=training)
+    with intercepting_loops(layers, run, _CARRYING):
+        outputs = _call(model, x, training)
     for layer in layers:  # a layer that the model does not call has nothing to carry
         if layer.built and id(layer) not in final and not _can_be_intercepted(layer):
             raise UnsupportedRelease(_CARRYING, f"'{layer.name}' does not call its `inner_loop`")
     states = [final.get(key, old) for key, old in carried.items()]
     return outputs, LayerStates(tf.ones_like(state.has_begun), states)
+
+
+def _with_repeats(layer: keras.layers.RNN, outputs: Any, mask: Any, start: Any, own: Any) -> Any:
+    """A masked step repeats the output before it, which a piece's first steps have to be given."""
+    repeats = layer.return_sequences and not layer.zero_output_for_mask
+    if not (repeats and tf.is_tensor(outputs) and mask is not None and mask.shape.rank == 2):
+        return outputs
+    place = -len(keras.tree.flatten(cells_of(layer)[-1].state_size))  # of the last cell's output
+    h, initial = start[place], keras.tree.flatten(own)[place]
+    if h.shape[1:] != outputs.shape[2:] or h.shape.rank != 2:
+        return outputs
+    has_output = tf.reduce_any(h != initial, axis=1, keepdims=True)
+    is_repeat = has_output & (tf.cumsum(tf.cast(mask, tf.int32), axis=1) == 0)
+    return tf.where(is_repeat[..., None], tf.cast(h[:, None], outputs.dtype), outputs)
 
 
 def _can_be_intercepted(layer: keras.layers.RNN) -> bool:
@@ -134,50 +239,9 @@ def _can_be_intercepted(layer: keras.layers.RNN) -> bool:
         seen.append(layer)
         return own[0], x, own
 
-    with intercepting([layer], skip, _CARRYING), contextlib.suppress(Exception):
+    with intercepting_loops([layer], skip, _CARRYING), contextlib.suppress(Exception):
         tf.function(layer.call, autograph=False).get_concrete_function(tf.TensorSpec((1, 1, 1)))
     return bool(seen)
-
-
-@contextlib.contextmanager
-def intercepting(
-    layers: Sequence[keras.layers.RNN], handler: LoopHandler, feature: str
-) -> Iterator[None]:
-    """Steps in between each layer, stock or ours, and its loop over time, in this thread alone.
-
-    A model's `call` may reach its layers in any way, so no copy can stand in for them.
-    """
-    loops = [private(type(layer), "inner_loop", feature) for layer in layers]
-    token = _handlers.set((*_handlers.get(), (set(map(id, layers)), handler)))
-    with _users_lock:
-        for layer, loop in zip(layers, loops, strict=True):
-            _users[id(layer)] += 1
-            vars(layer)["inner_loop"] = functools.partial(_inner_loop, layer, loop)
-    try:
-        yield
-    finally:
-        _handlers.reset(token)
-        with _users_lock:
-            for layer in layers:
-                _users[id(layer)] -= 1
-                if not _users[id(layer)]:
-                    del vars(layer)["inner_loop"], _users[id(layer)]
-
-
-def _inner_loop(
-    layer: Any,
-    loop: Any,
-    sequences: Any,
-    initial_state: Any,
-    mask: Any,
-    training: Any = False,
-    **rest: Any,
-) -> Any:
-    loop = functools.partial(loop, layer, **rest)  # which may hold `constants`
-    for ids, handler in _handlers.get():  # the latest acts first, so a probe sees a carried state
-        if id(layer) in ids:
-            loop = functools.partial(handler, layer, loop)
-    return loop(sequences, initial_state, mask, training)
 
 
 def all_variables(model: keras.Layer) -> list[keras.Variable]:
@@ -209,6 +273,13 @@ def preserved(model: keras.Layer, *, seeds: bool = True) -> Iterator[None]:
 
 def is_stateful(model: keras.Layer) -> bool:
     return any(layer.stateful for layer in recurrent_layers(model))
+
+
+def fixed_batch_size(model: keras.Layer) -> int | None:
+    sizes = [x.shape[0] for x in keras.tree.flatten(getattr(model, "inputs", None) or [])]
+    if isinstance(model, keras.Sequential) and sizes == [1]:
+        sizes = []  # It takes its shape from its first call, and does not insist on it.
+    return next(filter(None, [*(state.shape[0] for state in state_variables(model)), *sizes]), None)
 
 
 def _distinct(variables: Iterable[keras.Variable]) -> list[keras.Variable]:

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import math
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -41,7 +40,7 @@ def source_of(data: Any, batch_size: int | None, order: Order | None) -> BatchSo
         return _Batches(data)
     if not isinstance(data, (tuple, list)):
         raise TypeError(
-            "The data must be a tuple of arrays (x, y) or (x, y, sample_weight), or a "
+            "The data must be arrays, as x, (x, y) or (x, y, sample_weight), or a "
             f"tf.data.Dataset or other iterable of such batches. Received: {type(data).__name__}"
         )
     return _Arrays(as_batch(data), batch_size or _DEFAULT_BATCH_SIZE, order)
@@ -109,7 +108,8 @@ def with_class_weights(batch: Batch, class_weight: Mapping[int, float], output: 
 def yields_batches(data: Any) -> bool:
     """As a dataset of any kind, a generator or a list of tuples does, and arrays do not."""
     if isinstance(data, list):
-        return all(isinstance(batch, tuple) for batch in data)
+        are_alike = all(isinstance(one, dict) and one.keys() == data[0].keys() for one in data)
+        return are_alike or all(isinstance(batch, tuple) for batch in data)
     is_arrays = isinstance(data, (str, tuple, dict)) or hasattr(data, "shape")
     return isinstance(data, (Iterable, keras.utils.PyDataset)) and not is_arrays
 
@@ -135,10 +135,26 @@ def probe_batch(data: Any, model: keras.Model, *, is_pair: bool = False) -> tupl
 
 
 def as_batch(data: Any) -> Batch:
-    if not isinstance(data, (tuple, list)) or len(data) not in (2, 3):
-        found = f"{len(data)} items" if isinstance(data, (tuple, list)) else type(data).__name__
-        raise ValueError(f"Expected (x, y) or (x, y, sample_weight). Received: {found}")
-    return tf.nest.map_structure(_as_array, (*map(as_tensors, data), None)[:3])
+    """As in Keras, whatever is no tuple or list is the inputs alone."""
+    data = data if isinstance(data, (tuple, list)) else (data,)
+    if len(data) not in (1, 2, 3):
+        raise ValueError(
+            f"Expected x, (x, y) or (x, y, sample_weight). Received: {len(data)} items"
+        )
+    return tf.nest.map_structure(_as_array, (*map(as_tensors, data), None, None)[:3])
+
+
+def holds_only_inputs(data: Any, model: keras.Model, state: Any, takes_targets: bool) -> bool:
+    """Whether arrays that were given without `y` are x, where they could also be (x, y)."""
+    if not isinstance(data, (tuple, list)):
+        return isinstance(data, Mapping) or hasattr(data, "shape")
+    if len(data) == 1 or yields_batches(data):
+        return False
+    if inputs := keras.tree.flatten(getattr(model, "inputs", None) or []):
+        states = [] if state is None else tf.nest.flatten(as_tensors(state))
+        if len(tf.nest.flatten(data)) + len(states) == len(inputs):
+            return True
+    return isinstance(data, list) and not takes_targets
 
 
 def as_tensors(value: Any) -> Any:
@@ -260,13 +276,12 @@ class Feed:
         self._last: _Piece | None = None
         while self._place < (batch, piece) and (upcoming := self.peek()):
             self._pass(upcoming)
-        if self.position().checksum != checksum:
-            warnings.warn(
-                "The data does not repeat what it held before the checkpoint, so this run will "
-                "differ from one that was never interrupted. Unless you changed the data, give "
-                "its shuffling and augmentation a seed.",
-                stacklevel=5,
-            )
+        self.repeats = self.position().checksum == checksum
+
+    def leave_batch(self) -> None:
+        """Skips the remaining pieces of a sequence, for which no state is at hand."""
+        while self._place[1] and (upcoming := self.peek()):
+            self._pass(upcoming)
 
     def position(self) -> FeedPosition:
         checksum = 0
@@ -307,6 +322,10 @@ class Feed:
         self._place, self._last, self._next = (self._place[0] + batches, index), piece, None
 
 
+def has_steps(leaf: Any, steps: int) -> bool:
+    return leaf is not None and tuple(leaf.shape[1:2]) == (steps,)
+
+
 def _cut(batch: Batch, truncate: int | None) -> list[Batch]:
     """Pieces of `truncate` steps. A tensor with no axis of time goes whole into each."""
     if truncate is None:
@@ -320,8 +339,7 @@ def _cut(batch: Batch, truncate: int | None) -> list[Batch]:
         )
 
     def cut(start: int, leaf: Any) -> Any:
-        has_time = leaf is not None and tuple(leaf.shape[1:2]) == (steps,)
-        return leaf[:, start : start + truncate] if has_time else leaf
+        return leaf[:, start : start + truncate] if has_steps(leaf, steps) else leaf
 
     starts = range(0, steps, truncate)
     return [tf.nest.map_structure(functools.partial(cut, start), batch) for start in starts]

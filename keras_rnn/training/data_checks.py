@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.layers.states import state_variables
+from keras_rnn.training.carried_state import fixed_batch_size
 from keras_rnn.training.data import select_rows
 from keras_rnn.training.probes import Visit
 
@@ -33,21 +33,18 @@ class Sample:
         leaves = [leaf for leaf in tf.nest.flatten(x) if leaf is not None]
         count = leaves[0].shape[0]
         steps = max([1, *(leaf.shape[1] or 1 for leaf in leaves if len(leaf.shape) > 1)])
-        fixed = [tensor.shape[0] for tensor in state_variables(model)]
-        fixed += [
-            tensor.shape[0] for tensor in keras.tree.flatten(getattr(model, "inputs", None) or [])
-        ]
-        most = next(filter(None, fixed), np.clip(_MAX_PROBE_STEPS // steps, 1, _MAX_PROBE_ROWS))
-        rows, (bad_row, bad_inputs) = np.arange(min(most, count)), _non_finite(x)
-        rows[-1] = max(rows[-1], bad_row)
-        return cls(x, y, rows, bad_inputs, _non_finite(y)[1])
+        most = fixed_batch_size(model) or np.clip(_MAX_PROBE_STEPS // steps, 1, _MAX_PROBE_ROWS)
+        rows = np.arange(min(most, count))
+        odd = [row for array in numeric((x, y)) for row in _odd_rows(array, len(rows))]
+        rows = np.sort(list(dict.fromkeys([*odd, *rows.tolist()]))[: len(rows)])
+        return cls(x, y, rows, _non_finite(x), _non_finite(y))
 
     def on_probe_rows(self, arrays: Any) -> Any:
         return select_rows(self.rows, arrays)
 
     def sequences(self, steps: int) -> Iterator[np.ndarray]:
         """The first rows of those inputs that may be what a layer over so many steps reads."""
-        for x in _numeric(self.x):
+        for x in numeric(self.x):
             if x.ndim > 1 and x.shape[1] >= steps:
                 yield x[: max(_MAX_NUMBERS // x[0].size, len(self.rows))]
 
@@ -59,7 +56,7 @@ class Padding(NamedTuple):
 
 def is_finite(arrays: Any) -> bool:
     leaves = tf.nest.flatten(arrays, expand_composites=True)
-    return all(np.isfinite(array).all() for array in _numeric(list(map(np.asarray, leaves))))
+    return all(np.isfinite(array).all() for array in numeric(list(map(np.asarray, leaves))))
 
 
 def padding_of(x: np.ndarray) -> Padding | None:
@@ -85,7 +82,7 @@ def has_learned(sample: Sample, outputs: Any) -> bool:
             error, chance = (np.mean(y != np.roll(predicted, shift, axis=0)) for shift in (0, 1))
         else:
             error, chance = (
-                np.mean((y - np.roll(predicted, shift, axis=0)) ** 2) for shift in (0, 1)
+                np.nanmean((y - np.roll(predicted, shift, axis=0)) ** 2) for shift in (0, 1)
             )
         verdicts.append(len(y) >= 8 and error < chance / 2)
     return any(verdicts)
@@ -94,7 +91,7 @@ def has_learned(sample: Sample, outputs: Any) -> bool:
 def oversized_targets(sample: Sample, outputs: Any) -> tuple[float, float] | None:
     """The root mean squares of some targets and of their outputs, if the first is far larger."""
     for pair in targets_and_outputs(sample, outputs):
-        wanted, found = (float(np.sqrt(np.mean(array**2))) for array in pair)
+        wanted, found = (float(np.sqrt(np.nanmean(array**2))) for array in pair)
         if pair[0].shape == pair[1].shape and wanted > 30 and wanted > 10 * found:
             return wanted, found
     return None
@@ -103,7 +100,7 @@ def oversized_targets(sample: Sample, outputs: Any) -> tuple[float, float] | Non
 def telling_steps(sample: Sample, visit: Visit, reach: int) -> tuple[bool, int | None]:
     """Whether the input at any step within reach goes with the targets, and how far back the step
     beyond it lies that does so most. Only a plain correlation is seen."""
-    steps, targets = visit.x.shape[1], _numeric(sample.y)
+    steps, targets = visit.x.shape[1], numeric(sample.y)
     x = next((x for x in sample.sequences(steps) if x.shape[1] == steps), None)
     if x is None or visit.mask is not None or len(targets) != 1 or len(x) < 16:
         return False, None
@@ -111,6 +108,7 @@ def telling_steps(sample: Sample, visit: Visit, reach: int) -> tuple[bool, int |
         x = _as_indicators(x[: max(len(x) // _TOKEN_BUCKETS, min(len(x), 256))])
     y = targets[0][: len(x)].reshape(len(x), -1)[:, :_TOKEN_BUCKETS]
     y = np.hstack([y, _as_indicators(y[:, 0])]) if y.dtype.kind in "iu" else y
+    x, y = (np.where(np.isfinite(array), array, 0) for array in (x, y))
     products = _standardized(x.reshape(len(x), -1)).T @ _standardized(y) / len(x)
     squares = (products**2).reshape(steps, -1).max(axis=1)[:: 1 if visit.layer.go_backwards else -1]
     # Chance gives so much once in a thousand data sets, for any of the pairs.
@@ -122,7 +120,7 @@ def telling_steps(sample: Sample, visit: Visit, reach: int) -> tuple[bool, int |
 
 def targets_and_outputs(sample: Sample, outputs: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Targets and outputs of one shape, or class numbers and the scores of the classes."""
-    for y in _numeric(sample.on_probe_rows(sample.y)):
+    for y in numeric(sample.on_probe_rows(sample.y)):
         for output in filter(lambda each: isinstance(each, tf.Tensor), tf.nest.flatten(outputs)):
             predicted = np.asarray(tf.cast(output, tf.float64))
             if y.size == predicted.size:
@@ -131,20 +129,29 @@ def targets_and_outputs(sample: Sample, outputs: Any) -> Iterator[tuple[np.ndarr
                 yield y.astype(np.float64), predicted
 
 
-def _numeric(arrays: Any) -> list[np.ndarray]:
+def numeric(arrays: Any) -> list[np.ndarray]:
     return [
         a for a in tf.nest.flatten(arrays) if isinstance(a, np.ndarray) and a.dtype.kind in "biuf"
     ]
 
 
-def _non_finite(arrays: Any) -> tuple[int, str | None]:
-    """The first row with such a value, and a description."""
-    for array in _numeric(arrays):
+def _non_finite(arrays: Any) -> str | None:
+    for array in numeric(arrays):
         if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
             place = tuple(map(int, np.unravel_index(finite.argmin(), array.shape)))
-            count = finite.size - finite.sum()
-            return place[0], f"{count} of {finite.size} values, the first at {place}"
-    return 0, None
+            return f"{finite.size - finite.sum()} of {finite.size} values, the first at {place}"
+    return None
+
+
+def _odd_rows(array: np.ndarray, usual: int) -> list[int]:
+    """The first with NaN or infinity in each feature, and with the least and greatest label."""
+    if len(array) <= usual or not array.size:
+        return []
+    features = array.reshape(len(array), -1, array.shape[-1] if array.ndim > 2 else 1)
+    kinds = [test(features).any(axis=1) for test in (np.isnan, np.isinf)]
+    if array.dtype.kind != "f" or (array[:usual] == array[:usual].round()).all():
+        kinds += [(features == end).any(axis=(1, 2))[:, None] for end in (array.min(), array.max())]
+    return [row for kind in kinds for row in kind.argmax(axis=0)[kind.any(axis=0)].tolist()]
 
 
 def _as_indicators(numbers: np.ndarray) -> np.ndarray:

@@ -14,19 +14,20 @@ import tensorflow as tf
 
 from keras_rnn.layers.explanation import describe_paths
 from keras_rnn.layers.walk import recurrent_layers, require_keras_3
-from keras_rnn.ops import internals
-from keras_rnn.training import findings, probes
-from keras_rnn.training.carried_state import predict, preserved
-from keras_rnn.training.data import into_tensorflow, probe_batch
+from keras_rnn.ops.internals import UnsupportedRelease
+from keras_rnn.training import findings, leaks, loss_checks, probes
+from keras_rnn.training.carried_state import preserved
+from keras_rnn.training.data import probe_batch
 from keras_rnn.training.data_checks import Sample
 from keras_rnn.training.findings import Finding
-from keras_rnn.training.losses import Losses
-from keras_rnn.training.step import global_norm, require_tensorflow
+from keras_rnn.training.losses import Losses, compiled_losses
+from keras_rnn.training.scoring import Score, score
+from keras_rnn.training.step import require_tensorflow
 
 _WIDTH = 100
 _NOT_CHECKED = (
     "If it still does not learn, try a higher learning rate and more epochs, and check that the "
-    "layers are trainable and that x and y are in the same order."
+    "right layers are trainable and that x and y are in the same order."
 )
 
 
@@ -107,11 +108,12 @@ class Report:
 def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
     """Finds out why a recurrent model does not learn, by running it on some of its data.
 
-    It looks for NaN, inputs and targets that are not normalized, a last activation that does not
-    fit the loss or the targets, a learning rate that is far too high, padding without a mask,
-    vanishing and exploding gradients, saturated and dead units, and layers that miss the fast
-    kernel. It takes Keras's own layers and custom cells too, and changes no weight or state. Its
-    rules are rules of thumb: a model without findings may still fail to learn.
+    It looks for a model or loss that cannot run, NaN, inputs and targets that are not normalized, a
+    loss that does not fit the last activation or the targets, targets that the model can read in
+    its input, a learning rate that is far too high, padding without a mask, vanishing and exploding
+    gradients, saturated and dead units, and layers that miss the fast kernel. It takes Keras's own
+    layers and custom cells too, and changes no weight or state. Its rules are rules of thumb: a
+    model without findings may still fail to learn.
 
     Args:
         model: A Keras model, new or trained.
@@ -151,25 +153,35 @@ def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
             f"`x` and `y` must have the same number of rows, 1 or more. Received: {sorted(rows)}"
         )
     sample = Sample.of(model, x, found_y)
-    if not model.built:
-        model(sample.on_probe_rows(x))
+    try:
+        if not model.built:
+            model(sample.on_probe_rows(x))
+        with preserved(model):
+            probes.record(model, sample.on_probe_rows(sample.x), None)
+    except UnsupportedRelease:
+        raise
+    except Exception as error:  # the user's layers may raise anything
+        return Report([findings.cannot_run(model, "The model", error)], {})
     if not recurrent_layers(model):
         raise ValueError(f"'{model.name}' has no recurrent layer to diagnose.")
     with preserved(model):
-        report = examine(model, sample, state=None)
-        if found_y is not None and getattr(model, "compiled", False):
-            report.figures |= _loss_figures(model, sample)
+        report = examine(model, sample, None, compiled_losses(model), with_loss=True)
     paths = describe_paths(model)
     report.findings += findings.slow_layers(paths)
     report._paths = "\n".join(path.line for path in paths)
     return report
 
 
-def examine(model: keras.Model, sample: Sample | None, state: Any) -> Report:
+def examine(
+    model: keras.Model, sample: Sample | None, state: Any, losses: Losses | None, *, with_loss: bool
+) -> Report:
     """Without a sample, there are only the figures of the weights."""
     figures = {f"spectral_radius/{name}": r for name, r in probes.spectral_radii(model).items()}
     if sample is None:
         return Report([], figures)
+    is_scored = with_loss or sample.bad_inputs or sample.bad_targets
+    scored = score(model, sample, state, losses) if is_scored else Score({})
+    figures |= scored.figures if with_loss else {}
     seen = probes.inspect(model, *sample.on_probe_rows((sample.x, state)))
     with np.errstate(all="ignore"):  # a broken model overflows
         for probe in seen.probes:
@@ -181,29 +193,13 @@ def examine(model: keras.Model, sample: Sample | None, state: Any) -> Report:
             figures |= {
                 f"{tag}/{d}_back": float(sizes[d]) for d in (1, 10, 100, 1000) if d < len(sizes)
             }
-        return Report(findings.find(model, sample, seen), figures, seen.probes)
-
-
-def _loss_figures(model: keras.Model, sample: Sample) -> dict[str, float]:
-    arguments = internals.compile_arguments(model, "the loss in `diagnose`")
-    if arguments["loss"] is None:  # a `train_step` of the model's own may work it out
-        return {}
-    losses = Losses(arguments["loss"], arguments["loss_weights"], model, is_compiled=False)
-    x, y = into_tensorflow(sample.on_probe_rows((sample.x, sample.y)))
-    with tf.GradientTape() as tape:
-        parts = losses.parts(
-            (x, y, None), predict(model, x, None, training=False)[0], training=False
-        )
-        loss = tf.add_n([tf.cast(part.term.loss, tf.float64) * part.weight for part in parts])
-    gradients = [
-        tf.convert_to_tensor(g)
-        for g in tape.gradient(loss, model.trainable_variables)
-        if g is not None
-    ]
-    return {
-        "loss": float(loss),
-        "gradient_norm": float(global_norm(gradients)) if gradients else 0.0,
-    }
+        if broken := [*findings.non_finite(model, sample, seen, scored)]:
+            return Report(broken, figures, seen.probes)  # every other figure is then NaN
+        of_task = [
+            *loss_checks.find(model, sample, seen, losses),
+            *leaks.find(model, sample, state),
+        ]
+        return Report(findings.find(model, sample, seen, scored, of_task), figures, seen.probes)
 
 
 def _wrapped(text: str) -> str:

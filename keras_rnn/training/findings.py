@@ -1,6 +1,7 @@
 """The rules that turn what a probe saw into sentences. docs/diagnosis.md lists their limits."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,19 +17,16 @@ from keras_rnn.ops.internals import get_keras_mask
 from keras_rnn.training import data_checks
 from keras_rnn.training.data_checks import Sample
 from keras_rnn.training.probes import WINDOW, Inspection, Probe, Visit, is_squashed
+from keras_rnn.training.refusals import Refusal
+from keras_rnn.training.scoring import Score
 
 _MEMORY_GATES = "update", "forget"
 _READ_MASKS = (
     *(keras.layers.RNN, keras.layers.Bidirectional, keras.layers.GlobalAveragePooling1D),
     *(keras.layers.Attention, keras.layers.MultiHeadAttention),
 )
+_SPOIL_GRADIENTS = "dead_units", "exploding_gradient", "saturated_units"
 _LARGE_INPUT = 10  # as a root mean square
-_RANGES = {
-    keras.activations.sigmoid: (0, 1),
-    keras.activations.softmax: (0, 1),
-    keras.activations.tanh: (-1, 1),
-    keras.activations.relu: (0, math.inf),
-}
 # These move each weight by about the learning rate in a step, however small its gradient is.
 _ADAPTIVE = keras.optimizers.Adam, keras.optimizers.Nadam, keras.optimizers.RMSprop
 _NORMALIZE = (
@@ -41,10 +39,11 @@ class Finding(NamedTuple):
     """One thing that keeps a model from learning well, in the `findings` of a `Report`.
 
     Attributes:
-        kind: One of `"non_finite_input"`, `"non_finite_target"`, `"non_finite_weights"`,
-            `"unscaled_input"`, `"unscaled_target"`, `"wrong_output"`, `"high_learning_rate"`,
-            `"unmasked_padding"`, `"dropped_mask"`, `"saturated_units"`, `"dead_units"`,
-            `"exploding_gradient"`, `"vanishing_gradient"` and `"slow_path"`.
+        kind: One of `"cannot_run"`, `"non_finite_input"`, `"non_finite_target"`,
+            `"non_finite_weights"`, `"non_finite_loss"`, `"unscaled_input"`, `"unscaled_target"`,
+            `"wrong_output"`, `"wrong_targets"`, `"target_leak"`, `"no_gradient"`,
+            `"high_learning_rate"`, `"unmasked_padding"`, `"dropped_mask"`, `"saturated_units"`,
+            `"dead_units"`, `"exploding_gradient"`, `"vanishing_gradient"` and `"slow_path"`.
         layer: The name of the layer, or that of the model for a fault of the targets, the loss or
             the optimizer.
         message: The evidence, and what to do. If an earlier finding is the likely cause, it names
@@ -70,16 +69,16 @@ class Finding(NamedTuple):
     message: str
 
 
-def find(model: keras.Model, sample: Sample, seen: Inspection) -> list[Finding]:
-    """Causes come before their effects."""
-    if broken := [*_non_finite(model, sample, seen)]:
-        return broken  # every other figure is then NaN
+def find(
+    model: keras.Model, sample: Sample, seen: Inspection, score: Score, of_task: list[Finding]
+) -> list[Finding]:
+    """Causes come before their effects. `of_task` are those of the loss and the targets."""
     # A model that has learned its task may saturate and forget as it likes.
     has_learned = data_checks.has_learned(sample, seen.outputs)
     optimizer = getattr(model, "optimizer", None)
     is_trained = optimizer is not None and int(optimizer.iterations.numpy()) > 0
     may_have_learned = is_trained and sample.y is None
-    found = [*_unscaled(model, sample, seen), *_wrong_output(model, sample, seen, has_learned)]
+    found = [*_unscaled(model, sample, seen), *of_task]
     found += _high_learning_rate(model, optimizer)
     found += [*_dropped_masks(seen)] or _unmasked_padding(sample, seen)
     # These harm a layer only through training.
@@ -94,7 +93,49 @@ def find(model: keras.Model, sample: Sample, seen: Inspection) -> list[Finding]:
                 )
     if not has_learned and not _first_of(found, "dead_units", "exploding_gradient"):
         found += [*_vanishing(model, sample, seen, may_have_learned, found)]
+    if not _first_of(found, "wrong_output", "wrong_targets"):
+        is_explained = score.error is None and _first_of(found, *_SPOIL_GRADIENTS)
+        found[:0] = [] if is_explained else _of_score(model, score, has_learned)
     return found
+
+
+def cannot_run(model: keras.Model, what: str, error: Exception) -> Finding:
+    """Keras wraps the cause in a line for each layer that it passed, and a list of arguments."""
+    text = re.sub(r"\x1b\[[\d;]*m|\{\{.*?\}\}|\[Op:.*", "", str(error))
+    text = " ".join(text.split("Arguments received by")[0].split())
+    layers = all_layers(model)[1:]
+    named = [a for a in layers if re.search(f"[\"']{re.escape(a.name)}[\"']", text)]
+    called = [a for a in layers if f"calling {type(a).__name__}.call" in text]
+    return Finding(
+        "cannot_run",
+        next((layer.name for layer in named + called), model.name),
+        f"{what} cannot run on this data. {type(error).__name__}: {text[:600]}",
+    )
+
+
+def _of_score(model: keras.Model, score: Score, has_learned: bool) -> Iterator[Finding]:
+    """What is wrong with the loss, where no other finding says why."""
+    if isinstance(score.error, Refusal):
+        yield Finding("dropped_mask", model.name, str(score.error))
+    elif score.error is not None:
+        yield cannot_run(model, "The loss", score.error)
+    elif score.figures and not score.is_finite:
+        yield Finding(
+            "non_finite_loss",
+            model.name,
+            "The loss or its gradient is NaN or infinite. Look for a logarithm, a square root or a "
+            "division in the loss or the model, and keep what goes into it above zero.",
+        )
+    elif score.figures.get("gradient_norm") == 0 and not has_learned:
+        if score.figures["loss"] == 0 and "hinge" in str(model.loss).lower():
+            return  # every sample is beyond the margin
+        yield Finding(
+            "no_gradient",
+            model.name,
+            "The gradient of every weight is zero, so training changes nothing. Look for layers "
+            "with trainable=False, a last relu that is always 0, and rounding or an argmax in the "
+            "model or the loss.",
+        )
 
 
 def _first_of(found: list[Finding], *kinds: str) -> str | None:
@@ -134,8 +175,10 @@ def slow_layers(paths: list[LayerPath]) -> list[Finding]:
     return found
 
 
-def _non_finite(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[Finding]:
-    found = [*_non_finite_data(model, sample, seen)]
+def non_finite(
+    model: keras.Model, sample: Sample, seen: Inspection, score: Score
+) -> Iterator[Finding]:
+    found = [*_non_finite_data(model, sample, seen, score)]
     yield from found
     for layer in all_layers(model)[::-1]:  # the innermost that holds the weight
         if spoiled := [w.path for w in layer.weights if not data_checks.is_finite(w.numpy())]:
@@ -156,10 +199,12 @@ def _non_finite(model: keras.Model, sample: Sample, seen: Inspection) -> Iterato
             return
 
 
-def _non_finite_data(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[Finding]:
+def _non_finite_data(
+    model: keras.Model, sample: Sample, seen: Inspection, score: Score
+) -> Iterator[Finding]:
     reached = [v.layer.name for v in seen.visits if not data_checks.is_finite(v.valid_inputs())]
-    # Masked steps may hold anything, so NaN in the data counts only if it has an effect.
-    if sample.bad_inputs and (reached or not data_checks.is_finite(seen.outputs)):
+    # A model may mask such values or fill them in, so they count only if they have an effect.
+    if sample.bad_inputs and not score.copes_with_inputs:
         name = next(iter(reached or [visit.layer.name for visit in seen.visits]), model.name)
         yield Finding(
             "non_finite_input",
@@ -168,7 +213,7 @@ def _non_finite_data(model: keras.Model, sample: Sample, seen: Inspection) -> It
             "value turns every weight into NaN. Fill those values in, or set their time steps to "
             "zero and put a Masking layer first.",
         )
-    if sample.bad_targets:
+    if sample.bad_targets and not score.is_finite:
         yield Finding(
             "non_finite_target",
             model.name,
@@ -179,7 +224,7 @@ def _non_finite_data(model: keras.Model, sample: Sample, seen: Inspection) -> It
 
 def _input_sizes(visit: Visit) -> np.ndarray:
     """The root mean square of each feature."""
-    values = visit.valid_inputs()
+    values = np.nan_to_num(visit.valid_inputs(), posinf=0, neginf=0)  # which a cell may fill in
     return np.sqrt(np.einsum("ij,ij->j", values, values, dtype=np.float64) / len(values))
 
 
@@ -211,59 +256,6 @@ def _unscaled(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[
         )
 
 
-def _wrong_output(
-    model: keras.Model, sample: Sample, seen: Inspection, has_learned: bool
-) -> Iterator[Finding]:
-    """For one output and one of Keras's losses, since a custom loss may mean anything."""
-    given = getattr(model, "loss", None)
-    if given is None or keras.tree.is_nested(given) or not tf.is_tensor(seen.outputs):
-        return
-    loss = keras.losses.get(given)
-    pair = next(data_checks.targets_and_outputs(sample, seen.outputs), None)
-    if pair is None or not getattr(loss, "__module__", "").startswith("keras."):
-        return
-    y, predicted = pair
-    config = loss.get_config() if isinstance(loss, keras.Loss) else {}
-    loss_name = getattr(loss, "__name__", type(loss).__name__)
-    if "crossentropy" in loss_name.lower() and not config.get("from_logits"):
-        low, high = predicted.min(), predicted.max()
-        if low < -1e-3 or high > 1 + 1e-3:
-            activation = "sigmoid" if "binary" in loss_name.lower() else "softmax"
-            yield Finding(
-                "wrong_output",
-                model.name,
-                f"The loss {loss_name} needs probabilities, but the outputs run from {low:.2g} to "
-                f"{high:.2g}. Give the last layer activation='{activation}', or give the loss "
-                "from_logits=True.",
-            )
-            return
-    if has_learned or y.shape != predicted.shape or "hinge" in loss_name.lower():
-        return
-    mask = get_keras_mask(seen.outputs)
-    if mask is not None and tuple(mask.shape) == y.shape[: mask.shape.rank]:
-        y = y[np.asarray(mask, bool)]
-    for layer in (call.layer for call in seen.calls if call.output is seen.outputs):
-        inner = layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
-        function = None if is_custom(inner) else getattr(inner, "activation", None)
-        if function is keras.activations.softmax and predicted.shape[-1] == 1:
-            message = (
-                f"The last layer, '{layer.name}', is a softmax over one unit, so its output is "
-                "always 1. Use activation='sigmoid'."
-            )
-            yield Finding("wrong_output", layer.name, message)
-            return
-        low, high = next((r for f, r in _RANGES.items() if f is function), (-math.inf, math.inf))
-        if (share := np.mean((y < low - 0.1) | (y > high + 0.1))) > 0.1:
-            yield Finding(
-                "wrong_output",
-                layer.name,
-                f"The activation of the last layer, '{layer.name}', gives values from {low} to "
-                f"{high}, but {share:.0%} of the targets lie outside that range. End the model in "
-                "a Dense layer without an activation, or bring the targets into that range.",
-            )
-            return
-
-
 def _high_learning_rate(model: keras.Model, optimizer: keras.Optimizer | None) -> Iterator[Finding]:
     if isinstance(optimizer, _ADAPTIVE) and (rate := float(optimizer.learning_rate)) > 0.2:
         yield Finding(
@@ -276,7 +268,7 @@ def _high_learning_rate(model: keras.Model, optimizer: keras.Optimizer | None) -
 
 def _dropped_masks(seen: Inspection) -> Iterator[Finding]:
     obeyed = {id(visit.layer) for visit in seen.visits if visit.mask is not None}
-    for index, (layer, mask, output) in enumerate(seen.calls):
+    for index, (layer, mask, _, output) in enumerate(seen.calls):
         if mask is None or not tf.is_tensor(output) or np.all(mask):
             continue
         padding = f"{1 - np.mean(mask):.0%} of the time steps are padding"
@@ -305,7 +297,8 @@ def _dropped_masks(seen: Inspection) -> Iterator[Finding]:
         else:
             continue
         remedy = (
-            "Use keras_rnn's layer, which keeps the mask: model = keras_rnn.accelerate(model)."
+            "Use keras_rnn's layer, which keeps the mask: "
+            "model = keras_rnn.accelerate(model, fix_masks=True)."
             if is_swappable
             else "If it keeps the number of time steps, set its `supports_masking = True` before "
             "you build the model; otherwise give the later layer a `mask=` of its own."

@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from keras_rnn.locks import locked
 from keras_rnn.training import checkpoints
 from keras_rnn.training.callbacks import Callbacks, as_plain
-from keras_rnn.training.carried_state import Carry, preserved
+from keras_rnn.training.carried_state import Carry, Pieces, preserved
 from keras_rnn.training.checkpoints import BEST, LAST, Checkpoint
 from keras_rnn.training.data import (
     Feed,
@@ -32,6 +32,7 @@ from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import History, Reports, Tally
 from keras_rnn.training.step import TrainingStep
 from keras_rnn.training.tensorboard import Dashboard
+from keras_rnn.training.truncation import TruncationCheck
 from keras_rnn.training.validation import Validation
 
 _CALL_SECONDS = 0.2  # long beside the cost of a call, and short for the bar and Ctrl-C
@@ -52,7 +53,8 @@ class FitLoop:
             step.compile()
         if options.uses_keras_arguments:
             step.follow_keras()
-        self._validation = Validation(options, step, self._carry)
+        self._check = TruncationCheck(step.model, self._carry, options.truncate)
+        self._validation = Validation(options, step, self._carry, self._check)
         tally.catch_up(step.optimizer)
         self._reports, self._first_step = Reports(options.patience), tally.steps
         self._state: Any = None
@@ -102,6 +104,12 @@ class FitLoop:
         options, last = self._options, None
         if self._folder and options.resume and (last := checkpoints.read_last(self._folder)):
             self._first_step = last.description["first_step"]
+            earlier = last.description.get("truncate", options.truncate)
+            if earlier != options.truncate and FeedPosition(*last.description["position"]).piece:
+                raise ValueError(
+                    f"The checkpoint stands in the middle of a sequence. Pass truncate={earlier}, "
+                    "as it was then."
+                )
         is_consecutive = self._carry.is_active and options.truncate is None
         shuffles = not is_consecutive if options.shuffle is None else options.shuffle
         order = seeded_order(options.seed or 0, self._first_step)
@@ -112,10 +120,21 @@ class FitLoop:
             raise ValueError("The data has no end, so `steps` is needed.")
         position = FeedPosition(*(last.description["position"] if last else ()))
         self._feed = Feed(self._source, options.truncate, position)
+        if not self._feed.repeats:
+            if not options.allow_other_data:
+                raise ValueError(
+                    "The data does not repeat what it held before the checkpoint, so the run "
+                    "cannot go on as it would have. Pass the same data and `batch_size`, with the "
+                    "same seed for any shuffling and augmentation. Or pass allow_other_data=True "
+                    "to go on with this data."
+                )
+            self._feed.leave_batch()
         batch, steps_per_epoch = self._feed.example()
         self._total = min(options.steps or math.inf, options.max_epochs * steps_per_epoch)
+        self._step.build(batch[0], self._carry.given(rows_of(batch)))
         state = self._carry.state_for(rows_of(batch), None, restarts=True)
-        self._step.build(batch[0], state)
+        if piece := self._feed.peek():
+            self._check(piece.whole)
         if self._step.metrics or options.class_weight is not None:
             self._step.prepare(batch, state)
         self._reset_metrics()
@@ -138,7 +157,15 @@ class FitLoop:
 
     def _resume(self, last: Checkpoint) -> None:
         template = self._carry.initial(rows=1)
-        if len(last.state) not in (0, 0 if template is None else len(tf.nest.flatten(template))):
+        leaves, state = [] if template is None else tf.nest.flatten(template), last.state
+        if (
+            state
+            and isinstance(template, Pieces)
+            and len(state) + len(template.pasts) == len(leaves)
+        ):
+            # Checkpoints of the first releases hold no pasts of convolutions.
+            state = [*state, *(past.repeat(len(state[0]), 0) for past in template.pasts)]
+        if len(state) not in (0, len(leaves)):
             raise ValueError("The checkpoint carries another state. Pass `state` as it was then.")
         self._reports.restore(last.description)
         if self._folder and (step := self._reports.result.best_step):
@@ -149,7 +176,7 @@ class FitLoop:
         metrics = self._step.metrics.variables if self._step.metrics and is_midway else None
         last.assign(self._model, self._optimizer, metrics)
         self._note_metrics()
-        self._state = tf.nest.pack_sequence_as(template, last.state) if last.state else None
+        self._state = tf.nest.pack_sequence_as(template, state) if state else None
         vars(self._tally).update(last.description["tally"])
 
     def _begin_callbacks(self, last: Checkpoint | None, steps: float) -> None:
@@ -164,10 +191,14 @@ class FitLoop:
         )
         if last is None:
             return self._callbacks.begin(self._epoch, None, [])
-        self._callbacks.begin(self._epoch, last.description.get("keras", {}), last.callbacks)
+        self._callbacks.begin(
+            self._epoch, memory := last.description.get("keras", {}), last.callbacks
+        )
         if self._done_since_report and options.callbacks:
             self._callbacks.begin_epoch(self._epoch)
-            last.assign(self._model, self._optimizer)  # a learning rate is not to be lowered twice
+            # Neither a learning rate nor a callback's counter is to be changed twice.
+            last.assign(self._model, self._optimizer)
+            self._callbacks.remember(memory, last.callbacks)
 
     def _train_to_the_end(self) -> None:
         options = self._options
@@ -178,7 +209,8 @@ class FitLoop:
         signals = checkpoints.holding_signals(self._folder is not None, self._save_to_stop)
         with signals as give_way, self._bar:
             while self._done < (options.steps or math.inf) and not self._is_stopped:
-                if self._feed.peek():
+                if piece := self._feed.peek():
+                    self._check(piece.whole)
                     self._train()
                 elif not self._end_epoch():
                     break
@@ -292,6 +324,7 @@ class FitLoop:
             return
         description = {"first_step": self._first_step, "position": self._feed.position()}
         description |= {"tally": asdict(self._tally), **self._reports.saved()}
+        description["truncate"] = self._options.truncate and int(self._options.truncate)
         state = [] if self._state is None else tf.nest.flatten(self._state)
         memory, weights = self._callbacks.memory()
         if self._step.follows_keras:

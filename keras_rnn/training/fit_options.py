@@ -1,7 +1,7 @@
 """The arguments of `Trainer.fit`, which documents them, and what follows from them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,12 +35,13 @@ class FitOptions(SimpleNamespace):
     steps: Any
     initial_epoch: Any
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, is_x: Callable[[Any], bool], **arguments: Any) -> None:
+        """`is_x` tells the inputs of a model without targets from (x, y)."""
         super().__init__(**arguments)
         for name in _COUNTS:
             require_count(name, arguments[name])
         self.uses_keras_arguments = any(arguments[name] is not None for name in _OF_KERAS)
-        self._gather_data()
+        self._gather_data(is_x)
         self._sort_callbacks()
         for name in ("patience", "restore_best"):
             if arguments[name] and self.validation_data is None:
@@ -59,7 +60,7 @@ class FitOptions(SimpleNamespace):
         )
         return self.validation_data is not None and is_due
 
-    def _gather_data(self) -> None:
+    def _gather_data(self, is_x: Callable[[Any], bool]) -> None:
         if (self.data is None) == (self.x is None):
             raise TypeError("Pass the training data once: as the first argument, or as `x`.")
         data = self.x if self.data is None else self.data
@@ -75,12 +76,12 @@ class FitOptions(SimpleNamespace):
                 )
         if self.y is not None:
             refuse_dataset_beside_y(data)
-        if self.y is not None or (
-            not is_batched and (self.x is not None or hasattr(data, "shape"))
-        ):
+        if self.y is not None or (not is_batched and (self.x is not None or is_x(data))):
             data = data, self.y, self.sample_weight
         elif self.sample_weight is not None:
             data = *as_batch(data)[:2], self.sample_weight
+        if is_x(self.validation_data):
+            self.validation_data = self.validation_data, None
         if self.validation_split and self.validation_data is None:
             data, self.validation_data = split_off_validation(as_batch(data), self.validation_split)
         self.data = data

@@ -7,6 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.training.refusals import plain_refusals
+
 Shape = tuple[int | None, ...]
 
 
@@ -25,6 +27,7 @@ class MultiStep:
         self._shapes: dict[Any, list[Shape]] = {}
         self._loops: dict[Any, Callable[..., Any]] = {}
 
+    @plain_refusals()
     def __call__(self, batches: Sequence[Any], state: Any) -> StepOutcome:
         columns = list(zip(*map(tf.nest.flatten, batches), strict=True))
         present = [column for column in columns if column[0] is not None]

@@ -1,7 +1,5 @@
 """Looks inside a model, stock or ours, while it runs on a probe batch."""
 
-import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,12 +12,13 @@ import tensorflow as tf
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.masks import first_mask
 from keras_rnn.layers.swapping import OURS
-from keras_rnn.layers.walk import all_layers, cells_of, inside_loops, recurrent_layers
+from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.ops import paths
 from keras_rnn.ops.internals import UnsupportedRelease, get_keras_mask
 from keras_rnn.ops.recurrence import Cell, Options, States, Tensor
-from keras_rnn.training.carried_state import intercepting, predict
+from keras_rnn.training.carried_state import predict
 from keras_rnn.training.data import into_tensorflow
+from keras_rnn.training.interception import intercepting_calls, intercepting_loops, visible_layers
 
 # These keep a probe's memory from growing with the length of the sequences.
 WINDOW = 1024  # the last valid steps of each row
@@ -67,6 +66,7 @@ class Call(NamedTuple):
 
     layer: keras.Layer
     mask: Tensor | None
+    inputs: Any  # the first
     output: Any  # the first
 
 
@@ -97,7 +97,7 @@ def spectral_radii(model: keras.Layer) -> dict[str, float]:
 
 
 def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
-    found, visits = Inspection(), {}
+    visits = {}
 
     def look(layer: keras.layers.RNN, loop: Callable[..., Any], x: Any, *rest: Any) -> Any:
         states, mask, _ = rest
@@ -113,13 +113,32 @@ def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
         visits[id(layer)] = Visit(layer, first, mask, probes)
         return results
 
-    x, state = into_tensorflow((x, state))
     layers = recurrent_layers(model)
-    with intercepting(layers, look, _PROBING), _recording_calls(model, found.calls):
-        found.outputs, _ = predict(model, x, state, training=False)
+    with intercepting_loops(layers, look, _PROBING):
+        found = record(model, x, state)
     if not visits and any(map(_twins, layers)):
         raise UnsupportedRelease(_PROBING, "no recurrent layer called its `inner_loop`")
     found.visits = list(visits.values())
+    return found
+
+
+def record(model: keras.Model, x: Any, state: Any) -> Inspection:
+    """The calls of the layers that do the work: no models, and nothing inside one that loops."""
+    found = Inspection()
+
+    def note(layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outputs = call(*args, **kwargs)
+        first, output = (
+            next(iter(keras.tree.flatten(each)), None)
+            for each in (args or list(kwargs.values()), outputs)
+        )
+        mask = first_mask([*keras.tree.flatten(kwargs.get("mask"))[:1], get_keras_mask(first)])
+        found.calls.append(Call(layer, mask, first, output))
+        return outputs
+
+    layers = [layer for layer in visible_layers(model) if not isinstance(layer, keras.Model)]
+    with intercepting_calls(layers, note):
+        found.outputs, _ = predict(model, into_tensorflow(x), into_tensorflow(state), False)
     return found
 
 
@@ -133,35 +152,6 @@ def saturation(gate: str, values: np.ndarray) -> dict[str, Any]:
 def is_squashed(values: np.ndarray) -> bool:
     """Whether they look like a tanh's, and not like a relu's."""
     return bool(np.abs(values).max() <= 1 and (values.min() < 0 or values.min() > 0.5))
-
-
-@contextlib.contextmanager
-def _recording_calls(model: keras.Layer, calls: list[Call]) -> Iterator[None]:
-    """Of the layers that do the work: no models, and nothing inside a layer that loops."""
-    inner, thread = set(map(id, inside_loops(model))), threading.get_ident()
-    layers = [
-        layer
-        for layer in all_layers(model)
-        if not (id(layer) in inner or isinstance(layer, keras.Model) or "call" in vars(layer))
-    ]
-
-    def record(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-        outputs = type(layer).call(layer, *args, **kwargs)
-        if threading.get_ident() == thread:
-            masks = keras.tree.flatten(kwargs.get("mask"))[:1]
-            masks += map(get_keras_mask, keras.tree.flatten(args or list(kwargs.values()))[:1])
-            calls.append(
-                Call(layer, first_mask(masks), next(iter(keras.tree.flatten(outputs)), None))
-            )
-        return outputs
-
-    for layer in layers:
-        vars(layer)["call"] = partial(record, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("call", None)
 
 
 def _twins(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:

@@ -11,15 +11,18 @@ import tensorflow as tf
 
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
-from keras_rnn.training.carried_state import changed_by_calling, predict
+from keras_rnn.training.carried_state import Pieces, changed_by_calling, predict
 from keras_rnn.training.data import into_tensorflow
 from keras_rnn.training.distribute import Portion, Replicas
-from keras_rnn.training.losses import Losses, LossTerm, Part
+from keras_rnn.training.losses import Losses, Part
 from keras_rnn.training.metrics import Metrics, with_masks
 from keras_rnn.training.multi_step import MultiStep, StepOutcome
+from keras_rnn.training.objective import LossTerm
+from keras_rnn.training.own_code import overrides
 from keras_rnn.training.tf_tuning import branch, cond_as_one_op
 
 OPTIMIZER_CLIPPING = "clipvalue", "clipnorm", "global_clipnorm"
+_CALLED = "compute_loss", "compute_metrics", "get_metrics_result"  # which need a compiled model
 _LossScaling = keras.optimizers.LossScaleOptimizer
 
 
@@ -45,6 +48,7 @@ class TrainingStep:
         clip_global_norm: float | None,
     ) -> None:
         """`compilation` holds arguments of `model.compile`, or is empty to take the model's."""
+        refuse_own(model, "train_step", "make_train_function")
         self.model, self.replicas = model, Replicas(model)
         self._compilation = arguments = compilation or _compilation_of(model)
         self.given_optimizer = self.optimizer = given = self.replicas.optimizer(
@@ -53,10 +57,10 @@ class TrainingStep:
         self._clip_value, self._clip_global_norm = clip_value, clip_global_norm
         limits = {"clip_value": clip_value, "clip_global_norm": clip_global_norm}
         _check_clipping(limits, given)
-        self._losses = Losses(
+        self.losses = Losses(
             arguments["loss"], arguments["loss_weights"], model, is_compiled=not compilation
         )
-        self.settings = {**limits, "loss_function": self._losses.name}
+        self.settings = {**limits, "loss_function": self.losses.name}
         is_scaled = isinstance(given, _LossScaling) or given.loss_scale_factor is not None
         is_mixed = any(layer.dtype_policy.name == "mixed_float16" for layer in all_layers(model))
         if is_mixed and not is_scaled:  # as `compile` does
@@ -68,10 +72,10 @@ class TrainingStep:
         self._is_prepared = False
         self._forget_traces()
         if not compilation:
-            self.metrics = Metrics(model, self.replicas)
-        elif arguments["metrics"] or arguments["weighted_metrics"]:
+            self.metrics = Metrics(model, self.replicas, arguments)
+        elif arguments["metrics"] or arguments["weighted_metrics"] or overrides(model, *_CALLED):
             self.compile()
-        self.follows_keras = bool(self.metrics) or self._losses.is_by_output
+        self.follows_keras = bool(self.metrics) or self.losses.is_by_output
 
     def compile(self) -> None:
         """Metrics live in the compiled model, and callbacks find them and the optimizer there."""
@@ -79,7 +83,8 @@ class TrainingStep:
             return
         with self.replicas.scope():
             keras.Model.compile(self.model, **self._compilation | {"optimizer": self.optimizer})
-        self.metrics, self._is_prepared = Metrics(self.model, self.replicas), False
+        self.metrics = Metrics(self.model, self.replicas, self._compilation)
+        self._is_prepared = False
         self._forget_traces()
 
     def follow_keras(self) -> None:
@@ -115,6 +120,8 @@ class TrainingStep:
         """Updates the model, unless the loss or a gradient is not finite."""
         self.build(batch[0], state)
         mutable = [variable.value for variable in changed_by_calling(self.model)]
+        if overrides(self.model, "compute_loss") and not self.replicas.is_distributed:
+            mutable += [variable.value for variable in self.model.metrics_variables]
         earlier = [variable.read_value() for variable in mutable]
         losses, found, results = self.replicas.combined(self._gradients, batch, state)
         (loss, of_outputs), (new_state, predictions) = losses, results
@@ -134,7 +141,7 @@ class TrainingStep:
             gradients = given if self.follows_keras and clipped is raw else clipped
             self.replicas.apply(self.optimizer, list(map(self._scaled, gradients)), reached)
             if self.metrics:
-                self.metrics.update(batch, predictions)
+                self.metrics.update(batch, predictions, loss, is_piece=isinstance(state, Pieces))
 
         def undo() -> None:
             for variable, value in zip(mutable, earlier, strict=True):
@@ -156,24 +163,24 @@ class TrainingStep:
     def _validate(self, batch: Any, state: Any) -> StepOutcome:
         """Each worker does all of it, and so all of them come to the same decisions."""
         parts, predictions, state = self._forward(batch, state, training=False)
-        if self.metrics:
-            self.metrics.update(batch, with_masks(predictions))
         terms = [LossTerm(_weighted(part.term.loss, part), part.term.count) for part in parts]
+        if self.metrics:
+            is_piece = isinstance(state, Pieces)
+            self.metrics.update(batch, with_masks(predictions), _total(parts), is_piece=is_piece)
         return StepOutcome((terms, {p.name: p.term.loss for p in parts if p.name}), state, [])
 
     def _forward(self, batch: Any, state: Any, training: bool) -> tuple[list[Part], Any, Any]:
         """The summands of the loss, the predictions and the new state."""
         predictions, state = predict(self.model, batch[0], state, training)
         self.output_shape = getattr(predictions, "shape", None)
-        return self._losses.parts(batch, predictions, training), predictions, state
+        return self.losses.parts(batch, predictions, training), predictions, state
 
     def _gradients(self, batch: Any, state: Any, portion: Portion) -> tuple[Any, list[Any], Any]:
         """The loss and those of the outputs, the gradients, and the new state and predictions."""
         with tf.GradientTape() as tape:
             parts, predictions, state = self._forward(batch, state, training=True)
             values = [portion(p.term.loss, None if p.is_sum else p.term.count) for p in parts]
-            first, *others = map(_weighted, values, parts)
-            loss = sum((tf.cast(other, first.dtype) for other in others), first)
+            loss = _total(parts, values)
             scaled_loss = self._scaled(loss)
         found = tape.gradient(scaled_loss, self.model.trainable_variables)
         if scaled_loss is not loss or self.replicas.is_distributed:
@@ -207,6 +214,20 @@ class TrainingStep:
 
 def _weighted(loss: tf.Tensor, part: Part) -> tf.Tensor:
     return loss if part.weight == 1 else loss * part.weight
+
+
+def _total(parts: list[Part], losses: list[tf.Tensor] | None = None) -> tf.Tensor:
+    first, *others = map(_weighted, losses or [part.term.loss for part in parts], parts)
+    return sum((tf.cast(other, first.dtype) for other in others), first)
+
+
+def refuse_own(model: keras.Model, *methods: str, or_else: str = "") -> None:
+    if own := [name for name in methods if overrides(model, name)]:
+        raise ValueError(
+            f"{type(model).__name__} has its own `{own[0]}`, which the Trainer does not call. Use "
+            f"model.fit{or_else}, or move what it adds into `compute_loss`, `compute_metrics` or "
+            "`add_loss` and remove it."
+        )
 
 
 def _compilation_of(model: keras.Model) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from keras_rnn.training.carried_state import preserved
 from keras_rnn.training.data_checks import Sample
 from keras_rnn.training.diagnosis import Report, examine
 from keras_rnn.training.findings import Finding
+from keras_rnn.training.losses import Losses, compiled_losses
 from keras_rnn.training.step import OPTIMIZER_CLIPPING, StepFigures
 
 Samples = Callable[[], str | Sequence[str]]
@@ -44,6 +45,7 @@ class Dashboard:
         """Diagnostics get that `share` of a run's time."""
         self.events = EventFile(log_dir)
         self._model, self._optimizer, self._share = model, optimizer, share
+        self.losses: Losses | None = None  # the Trainer's, in place of those of `compile`
         self.probe: tuple[Any, Any] | None = None  # (x, y), in place of the latest batch
         # It is given each report, and the findings in it that are new.
         self.on_report: Callable[[Report, list[Finding]], None] | None = None
@@ -152,7 +154,10 @@ class Dashboard:
         return float(keras.ops.convert_to_numpy(self._optimizer.learning_rate))
 
     def _diagnose_layers(self, step: int, batch: Any, state: Any) -> None:
-        report = examine(self._model, batch and Sample.of(self._model, *batch), state)
+        sample, losses = batch and Sample.of(self._model, *batch), self.losses
+        report = examine(
+            self._model, sample, state, losses or compiled_losses(self._model), with_loss=False
+        )
         for probe in report._probes:
             for gate, values in probe.activations.items():
                 self.events.histogram(step, f"values/{probe.name}/{gate}", values)

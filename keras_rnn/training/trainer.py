@@ -1,7 +1,6 @@
 """The Trainer."""
 
 import os
-import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +11,12 @@ import tensorflow as tf
 
 from keras_rnn.ops.backends.tensorflow import BACKEND
 from keras_rnn.training.checkpoints import Checkpoint
-from keras_rnn.training.data import as_tensors
+from keras_rnn.training.data import as_tensors, holds_only_inputs
 from keras_rnn.training.fit_loop import FitLoop
 from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import History, Tally
 from keras_rnn.training.losses import LossFunction
+from keras_rnn.training.refusals import plain_refusals
 from keras_rnn.training.step import StepFigures, TrainingStep, require_tensorflow
 from keras_rnn.training.tensorboard import Dashboard, Samples
 
@@ -59,15 +59,15 @@ class Trainer:
     protection from NaN: a training step whose loss or gradients are not finite changes nothing.
     If you need none of these, use `model.fit`. It needs Keras's TensorFlow backend.
 
-    `Trainer(model)` takes the optimizer, losses and metrics from `model.compile`. A model's own
-    `train_step` or `test_step` is not called, and gets a warning.
+    `Trainer(model)` takes the optimizer, losses and metrics from `model.compile`. It calls a
+    model's own `compute_loss` and `compute_metrics`, and refuses one with its own `train_step`.
 
     Args:
         model: Any Keras model. If it was built in the scope of a `tf.distribute` strategy, each
             batch is split among the replicas.
         optimizer: A Keras optimizer, or its name. For a `"mixed_float16"` model the loss is scaled.
         loss: A Keras loss, its name, or any function of `(y_true, y_pred)`. Or a list or dict with
-            one for each output.
+            one for each output. A model that has its loss from `add_loss` needs none.
         loss_weights: A list or dict with a factor for each output's loss.
         metrics: As in `model.compile`, which the Trainer then calls with these arguments.
         weighted_metrics: The same, for metrics that obey sample and class weights.
@@ -81,8 +81,8 @@ class Trainer:
         optimizer: Its Keras optimizer.
 
     Raises:
-        ValueError: If only one of `optimizer` and `loss` is given, or neither for a model that is
-            not compiled; or if clipping is not positive, or is set twice, here or on the optimizer.
+        ValueError: If there is no optimizer, here or from `compile`; if the model has its own
+            `train_step`; or if clipping is not positive, or is set twice, here or on the optimizer.
         RuntimeError: If Keras's backend is not TensorFlow.
 
     Example:
@@ -117,35 +117,32 @@ class Trainer:
         compilation |= {"metrics": metrics, "weighted_metrics": weighted_metrics}
         if all(value is None for value in compilation.values()):
             compilation = {}
-        elif optimizer is None or loss is None:
+        elif optimizer is None or (loss is None and getattr(model, "loss", None)):
             raise ValueError(
                 "Give the Trainer both `optimizer` and `loss`. To take them from `model.compile`, "
                 "leave out `metrics` and `loss_weights` too."
             )
-        for name in ("train_step", "test_step"):
-            if getattr(type(model), name, None) not in (None, getattr(keras.Model, name)):
-                warnings.warn(
-                    f"{type(model).__name__} has its own `{name}`, which the Trainer does not "
-                    "call. Move what it adds into `compute_loss` or `add_loss`, or use model.fit.",
-                    stacklevel=2,
-                )
         self._step = step = TrainingStep(model, compilation, clip_value, clip_global_norm)
         self.model, self.optimizer = model, step.given_optimizer
         self._tally, self._dashboard = Tally(), None
         if log_dir is not None and step.replicas.is_chief:
             self._dashboard = Dashboard(log_dir, model, step.optimizer, _DIAGNOSTICS_SHARE)
+            self._dashboard.losses = step.losses
 
     @property
     def skipped_steps(self) -> int:
         """How many training steps were skipped, because a loss or gradient was NaN or infinite."""
         return self._tally.skipped
 
-    def step(self, x: Any, y: Any, sample_weight: Any = None, *, state: Any = None) -> StepResult:
+    @plain_refusals()
+    def step(
+        self, x: Any, y: Any = None, sample_weight: Any = None, *, state: Any = None
+    ) -> StepResult:
         """Updates the model on one batch, for a training loop of your own.
 
         Args:
             x: The inputs of the batch.
-            y: Its targets.
+            y: Its targets, if the loss takes any.
             sample_weight: A weight for each sequence, or for each time step.
             state: A state to carry from batch to batch, such as `(batch, units)`. The model is then
                 called as `model([x, state])`, and must return `[outputs, new_state]`. Pass the
@@ -156,8 +153,8 @@ class Trainer:
 
         Raises:
             FloatingPointError: If the loss or a gradient was not finite 25 times in a row.
-            ValueError: If the loss depends on no trainable variable, or the model is given a
-                `state` and returns none.
+            ValueError: If the loss depends on no trainable variable, or leaves no way to apply a
+                mask or the weights; or if the model is given a `state` and returns none.
 
         Example:
             ```python
@@ -221,6 +218,7 @@ class Trainer:
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         resume: bool = False,
+        allow_other_data: bool = False,
         overwrite: bool = False,
         steps_per_call: int | None = None,
         log_every: int | None = None,
@@ -238,9 +236,9 @@ class Trainer:
         then counts as an epoch for callbacks, `validation_freq` and `patience`.
 
         Args:
-            data: The inputs, if `y` is given. Or a tuple of arrays, `(x, y)` or
-                `(x, y, sample_weight)`. Or a `tf.data.Dataset`, `keras.utils.PyDataset`, PyTorch
-                `DataLoader` or other iterable of such batches.
+            data: The inputs, if `y` is given or the model needs no targets. Or a tuple of arrays,
+                `(x, y)` or `(x, y, sample_weight)`. Or a `tf.data.Dataset`, PyTorch `DataLoader`,
+                `keras.utils.PyDataset` or other iterable of such batches.
             y: The targets.
             batch_size: The batch size for arrays; 32 by default.
             epochs: How many times to go through the data.
@@ -265,7 +263,8 @@ class Trainer:
                 like `fit(x, y)` shuffles as `model.fit` does.
             truncate: Truncated back-propagation through time. Cuts `x` and `y`, each
                 `(batch, time steps, ...)`, into pieces of this many time steps. Each piece is one
-                training step, and starts from the state that the piece before left.
+                training step, and starts from the state that the piece before left. A causal
+                `Conv1D` keeps its past too; any other layer that looks across time is refused.
             state: The initial state, such as `(batch, units)`, of a model that takes `[x, state]`
                 and returns `[outputs, new_state]`. Without `truncate` it is carried from batch to
                 batch through each epoch, as that of stateful layers is.
@@ -279,6 +278,9 @@ class Trainer:
                 epoch. By default there is one every 30 seconds.
             resume: Goes on from `last.npz`, if there is one. `epochs` and `steps` then include what
                 is already done.
+            allow_other_data: Resumes even if the data does not repeat what it held before the
+                checkpoint, as with shuffling that has no seed. The interrupted epoch may then see
+                some rows twice, and others not at all.
             overwrite: Starts again, and replaces the checkpoints in `checkpoint_dir`.
             steps_per_call: Training steps in one call of the traced function, like Keras's
                 `steps_per_execution`; by default as many as take 0.2 seconds. It changes no result.
@@ -296,8 +298,10 @@ class Trainer:
 
         Raises:
             ValueError: If an argument lacks another that it needs, as `patience` needs validation
-                data; if the data is empty, or runs out; if `truncate` meets a layer that runs
-                backwards; or if a checkpoint is damaged, or is that of another model.
+                data; if the data is empty, or runs out; if `truncate` meets a layer that looks
+                across time steps; if the loss leaves no way to apply a mask or the weights; if a
+                model with its own `test_step` is to be validated; or if a checkpoint is damaged,
+                or is that of another model or other data.
             TypeError: If the data or a callback is of an unknown kind.
             FileExistsError: If there are checkpoints, but neither `resume` nor `overwrite` is set.
             BlockingIOError: If another run is using `checkpoint_dir`.
@@ -326,12 +330,17 @@ class Trainer:
             print(result.history["val_loss"])
             ```
         """
-        options = FitOptions(**{name: value for name, value in locals().items() if name != "self"})
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        takes_targets = self._step.losses.takes_targets
+        options = FitOptions(
+            lambda given: holds_only_inputs(given, self.model, state, takes_targets), **arguments
+        )
         dashboard = self._dashboard
         if options.monitor and dashboard:
             raise ValueError("The Trainer has a `log_dir`, so leave out the Monitor, or the other.")
         if options.monitor and self._step.replicas.is_chief:
             dashboard = options.monitor._open_dashboard(self.model, self._step.optimizer)
+            dashboard.losses = self._step.losses
         return FitLoop(options, self._step, self._tally, dashboard).run()
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:

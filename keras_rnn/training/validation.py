@@ -10,16 +10,21 @@ from keras_rnn.training.carried_state import Carry, preserved
 from keras_rnn.training.data import Feed, FeedPosition, rows_of, source_of
 from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import Means
-from keras_rnn.training.step import TrainingStep
+from keras_rnn.training.step import TrainingStep, refuse_own
+from keras_rnn.training.truncation import TruncationCheck
 
 _BATCHES_PER_CALL = 64
 
 
 class Validation:
-    def __init__(self, options: FitOptions, step: TrainingStep, carry: Carry) -> None:
+    def __init__(
+        self, options: FitOptions, step: TrainingStep, carry: Carry, check: TruncationCheck
+    ) -> None:
         """A batch counts by its rows if the step `follows_keras`, and else by its valid steps."""
-        self._options, self._step, self._carry = options, step, carry
+        self._options, self._step, self._carry, self._check = options, step, carry, check
         if options.validation_data is not None:
+            methods = "test_step", "make_test_function", "evaluate"
+            refuse_own(step.model, *methods, or_else=", or leave out the validation data")
             batch_size = options.validation_batch_size or options.batch_size
             self._source = source_of(options.validation_data, batch_size, order=None)
             if self._source.length == math.inf and not options.validation_steps:
@@ -47,6 +52,7 @@ class Validation:
         # Under `model.fit`, validation moves a recurrent layer's dropout seeds on.
         with preserved(step.model, seeds=not step.follows_keras), np.errstate(invalid="ignore"):
             while done < limit and (piece := feed.peek()):
+                self._check(piece.whole)
                 state = carry.state_for(rows_of(piece.batch), state, restarts=feed.restarts())
                 most = 1 if callbacks.see_validation_batches else _BATCHES_PER_CALL
                 batches = feed.take(int(min(most, limit - done)), carry.is_active)

@@ -129,9 +129,13 @@ def test_a_full_disk_loses_no_checkpoint(folder):
     assert contents(folder) == before
 
 
-def test_other_data_is_noticed(folder):
-    with pytest.warns(UserWarning, match="does not repeat"):
-        make_trainer().fit(shuffled_dataset(seed=6), steps=8, checkpoint_dir=folder, resume=True)
+def test_other_data_is_refused_unless_it_is_allowed(folder):
+    before, options = contents(folder), {"steps": 9, "checkpoint_dir": folder, "resume": True}
+    with pytest.raises(ValueError, match=r"does not repeat.*allow_other_data=True"):
+        make_trainer().fit(shuffled_dataset(seed=6), **options)
+    assert contents(folder) == before
+    result = make_trainer().fit(shuffled_dataset(seed=6), allow_other_data=True, **options)
+    assert result.history["step"][-2:] == [8, 9]
 
 
 def test_another_model_is_refused_and_left_alone(folder):

@@ -162,7 +162,7 @@ def test_a_layer_off_the_fast_path_is_named_with_the_reason():
 def test_a_stock_layer_that_drops_the_mask_before_the_loss():
     gru = L.GRU(4, return_sequences=True, name="it")
     gru.supports_masking = False  # as in Keras 3.16, whichever is installed
-    model = over_tokens(gru, L.Dense(3))
+    model = over_tokens(gru, L.Dense(3, "softmax"))
     (finding,) = diagnose(model, TOKENS).findings
     assert (finding.kind, finding.layer) == ("dropped_mask", "it")
     assert f"{1 - VALID[:64].mean():.0%} of the time steps" in finding.message

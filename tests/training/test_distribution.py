@@ -47,6 +47,19 @@ for name, loss, targets, options in [
     results += [*model.get_weights(), *history.history.values(), history.skipped_steps]
 results += trainer.step(x, y).gradients
 
+for reduce in (tf.reduce_mean, tf.reduce_sum):
+    with strategy.scope():
+        model = randomize(keras.Sequential([keras.Input((8, 4)), keras_rnn.GRU(4)]))
+    try:
+        trainer = keras_rnn.Trainer(model, "sgd", lambda y, p: reduce((y - p) ** 2))
+        if reduce is tf.reduce_mean:
+            results += trainer.step(y, y[:, 0]).gradients
+        elif kind == "mirrored":
+            trainer.step(y, y[:, 0])
+            raise SystemExit("A sum was taken for a mean.")
+    except ValueError as error:
+        assert reduce is tf.reduce_sum and "is no mean" in str(error), error
+
 class Killer(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         if batch == 2:

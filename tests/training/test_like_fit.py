@@ -146,25 +146,77 @@ def test_a_callback_of_ones_own_sees_what_it_would_in_fit():
 
 
 @pytest.mark.slow
-def test_the_models_own_compute_loss_counts_and_its_train_step_is_warned_of():
+def test_the_models_own_compute_loss_and_metrics_count():
     class Penalised(keras.Sequential):
         def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
             return super().compute_loss(x, y, y_pred, sample_weight) + keras.ops.mean(y_pred**2)
 
-        def train_step(self, data):
-            return super().train_step(data)
+        def compute_metrics(self, x, y, y_pred, sample_weight=None):
+            results = super().compute_metrics(x, y, y_pred, sample_weight)
+            return results | {"perplexity": keras.ops.exp(results["loss"])}
 
     def make():
         keras.utils.set_random_seed(0)
-        model = Penalised([keras.Input((8, 3)), keras_rnn.GRU(2)])
-        model.compile("sgd", "mse")
-        return model
+        return Penalised([keras.Input((8, 3)), keras_rnn.GRU(2)])
 
-    with pytest.warns(UserWarning, match="Penalised has its own `train_step`"):
-        trainer = Trainer(make())
-    assert_same_history(
-        *(each.fit(X, X[:, 0, :2], epochs=2, verbose=0) for each in (trainer, make()))
-    )
+    def history(trainer):
+        y = X[:, 0, :2]
+        return trainer.fit(X, y, epochs=2, validation_data=(X, -y), shuffle=False, verbose=0)
+
+    (model := make()).compile("sgd", "mse")
+    assert_same_history(history(Trainer(make(), "sgd", "mse")), history(model))
+
+
+@pytest.mark.parametrize("method", ["train_step", "make_train_function", "test_step", "evaluate"])
+@pytest.mark.parametrize("where", ["class", "object"])
+def test_a_method_that_would_not_be_called_is_refused(method, where):
+    kind = type("Own", (keras.Sequential,), {method: lambda *_: {}} if where == "class" else {})
+    model = kind([keras.Input((8, 3)), L.Dense(1)])
+    if where == "object":
+        setattr(model, method, lambda *_: {})
+    with pytest.raises(ValueError, match=f"Own has its own `{method}`.*model.fit"):
+        Trainer(model, "sgd", "mse").fit(X, X[..., 0], validation_split=0.2)
+    if method == "test_step":  # which only validation would miss
+        assert Trainer(model, "sgd", "mse").fit(X, X[..., 0], verbose=0).history["step"] == [2]
+
+
+class Reconstruction(keras.Layer):
+    def call(self, original, rebuilt):
+        self.add_loss(keras.ops.mean((original - rebuilt) ** 2))
+        return rebuilt
+
+
+def autoencoder(pack):
+    keras.utils.set_random_seed(0)
+    a, b = keras.Input((8, 3), name="a"), keras.Input((8, 3), name="b")
+    inputs = pack(a, b)
+    first, last = (keras.tree.flatten(inputs)[place] for place in (0, -1))
+    return keras.Model(inputs, Reconstruction()(last, L.Dense(3)(first)))
+
+
+PACKS = {"array": lambda a, _: a, "list": lambda *x: list(x), "dict": lambda a, b: {"a": a, "b": b}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["arrays", "dataset", "generator"])
+@pytest.mark.parametrize("pack", PACKS)
+@pytest.mark.sampled(3)
+def test_a_model_without_targets_trains_as_in_fit(pack, form):
+    x = PACKS[pack](X, X[::-1].copy())
+    batch = (tuple(x),) if pack == "list" else x
+    data = {"arrays": x, "dataset": tf.data.Dataset.from_tensors(batch), "generator": iter([batch])}
+    (theirs := autoencoder(PACKS[pack])).compile("sgd")
+    expected = [theirs.train_on_batch(x), theirs.evaluate(x, batch_size=45, verbose=0)]
+    trainer, validation = Trainer(autoencoder(PACKS[pack]), "sgd"), data.get(form)
+    validation = x if form == "generator" else validation
+    found = trainer.fit(data[form], batch_size=45, validation_data=validation, verbose=0).history
+    assert_close([*found["loss"], *found["val_loss"]], expected)
+    assert_close(trainer.step(x).loss, expected[1])
+
+
+def test_targets_without_a_loss_are_refused():
+    with pytest.raises(ValueError, match="There is no loss"):
+        Trainer(autoencoder(PACKS["array"]), "sgd").step(X, X)
 
 
 @pytest.mark.slow
@@ -248,6 +300,34 @@ def test_a_run_with_metrics_and_callbacks_resumes_bit_for_bit(uninterrupted, tmp
         history, *rest = resumable_run(tmp_path, seed=1)
         assert history == uninterrupted[0]
         np.testing.assert_equal(rest, list(uninterrupted[1:]))
+
+
+class WarmUp(keras.callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.epochs, self.seen, self.random = 0, {}, np.random.default_rng(0)
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epochs += 1
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.seen[self.epochs, batch] = self.random.random(2)
+        self.model.optimizer.learning_rate = np.sum([*self.seen.values()]) / 500
+
+
+@pytest.mark.slow
+def test_a_callback_of_ones_own_goes_on_where_it_was(tmp_path):
+    def run(folder, *extra):
+        keras.utils.set_random_seed(0)
+        model, warm_up = keras.Sequential([keras.Input((8, 3)), L.Dense(1)]), WarmUp()
+        options = {"checkpoint_dir": tmp_path / folder, "checkpoint_every": 1, "resume": True}
+        options |= {"epochs": 3, "callbacks": [*extra, warm_up], "seed": 0, "verbose": 0}
+        Trainer(model, "sgd", "mse").fit(X, X[..., 0], **options)
+        return model.get_weights(), warm_up.seen
+
+    with pytest.raises(KeyboardInterrupt):
+        run("resumed", Killer("on_train_batch_begin", 4))
+    np.testing.assert_equal(run("resumed"), run("whole"))
 
 
 @pytest.mark.slow

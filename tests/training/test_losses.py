@@ -12,7 +12,7 @@ from support import assert_close, normal, randomize
 
 import keras_rnn
 from keras_rnn import Trainer
-from keras_rnn.training.losses import Objective
+from keras_rnn.training.objective import Objective
 
 N, T = 6, 5
 X = normal(N, T, 3)
@@ -73,6 +73,13 @@ def test_every_loss_with_every_usual_kind_of_labels(name):
             expected = model.compute_loss(None, *batch)
         except (ValueError, TypeError, AttributeError, tf.errors.OpError):
             continue
+        is_overlap = name.lower() in ("dice", "tversky")  # one number for the whole batch
+        if is_overlap and weights is not None:
+            with pytest.raises(ValueError, match="`sample_weight` cannot act"):
+                Objective(loss, model).terms(*batch)
+            continue
+        if has_mask and (is_overlap or shape[-1] == 1 or name.lower() in ("ctc", "circle")):
+            continue  # where Keras counts the padding, which test_padding.py covers
         (term,) = Objective(loss, model).terms(*batch)
         np.testing.assert_allclose(term.loss, expected, 1e-5, err_msg=f"{shape} and {y.shape}")
         compared += 1
@@ -93,10 +100,10 @@ def test_a_column_of_outputs_is_not_broadcast_against_labels():
     [
         ("huber", normal(N, T, 1, dtype="float64")),
         (lambda y, p: tf.square(2 * y - 1 - p), labels(N, T, dtype="uint8")),
-        (lambda y, p: tf.reduce_mean(tf.square(y - p)), labels(N, T, dtype=bool)),
+        ("mae", labels(N, T, dtype=bool)),
         (keras.losses.BinaryCrossentropy(reduction="sum"), labels(N, T, 1)),
     ],
-    ids=["name", "function", "scalar", "object"],
+    ids=["name", "function", "no last axis", "object"],
 )
 def test_masked_sequences(loss, y):
     assert_as_evaluate(model_of(1, sequences=True, masks=True), loss, y)
@@ -148,25 +155,6 @@ def test_a_function_may_take_all_outputs_at_once():
     assert_close(Trainer(model, "sgd", loss).step(X, y).loss, expected)
     with pytest.raises(ValueError, match="has 2 outputs"):
         Trainer(model, "sgd", "mse").step(X, y[0])
-
-
-def change(y, p):
-    return ops.mean(ops.square(p[:, 1:] - p[:, :-1]), axis=-1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "loss",
-    [keras.losses.CTC(), *(pytest.param(f, marks=pytest.mark.slow) for f in ("ctc", change))],
-    ids=["object", "name", "one step fewer"],
-)
-def test_a_mask_that_does_not_fit_the_loss_is_not_applied(loss):
-    model = model_of(4, sequences=True, masks=True)
-    x, y = X[:T], labels(T, 2, top=3) + 1  # as many rows as steps, which would broadcast
-    expected = np.mean(keras.losses.get(loss)(y, model(x).numpy()))
-    with pytest.warns(UserWarning, match="no value for each step"):
-        result = Trainer(model, "sgd", loss).fit((x, y), verbose=False)
-    assert_close(result.history["loss"], [expected])
 
 
 @pytest.mark.slow

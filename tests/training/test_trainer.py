@@ -160,7 +160,11 @@ def test_sample_weights_are_not_ignored():
         trainer.step(tokens(2, 5), tokens(2, 5), np.ones(2))
 
 
-def test_a_narrow_loss_warns():
-    model = keras.Sequential([keras.Input((3, 2)), keras_rnn.GRU(2, dtype="float64")])
-    with pytest.warns(UserWarning, match="dtype='float64'"):
-        Trainer(model, "sgd", keras.losses.MeanSquaredError())
+def test_a_stock_loss_keeps_the_digits_of_a_float64_model():
+    model = keras.Sequential(
+        [keras.Input((3,), dtype="float64"), keras.layers.Dense(1, dtype="float64")]
+    )
+    x = np.random.default_rng(0).random((4, 3))
+    expected = np.mean((model(x) - x[:, :1]) ** 2)
+    loss = Trainer(model, "sgd", keras.losses.MeanSquaredError()).step(x, x[:, :1]).loss
+    np.testing.assert_allclose(loss, expected, 1e-12)

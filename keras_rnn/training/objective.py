@@ -1,0 +1,351 @@
+"""One loss: the form of its arguments, and how masks and weights act on it."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.layers import mask_guard
+from keras_rnn.ops import internals
+from keras_rnn.training.own_code import is_own
+from keras_rnn.training.refusals import refusing
+
+
+class LossTerm(NamedTuple):
+    loss: Any  # a scalar
+    count: Any  # float64; in proportion to what it is a mean over, to combine unequal batches
+
+
+class Objective:
+    """One loss."""
+
+    def __init__(self, loss: Any, model: keras.Layer) -> None:
+        depends_on_shapes = isinstance(loss, str) and loss.lower() in ("ce", "crossentropy")
+        self._loss = loss = _crossentropy if depends_on_shapes else keras.losses.get(loss)
+        self._model, is_object = model, isinstance(loss, keras.Loss)
+        self.is_shared_out = False  # whether the step that is being traced runs on replicas
+        self.name = getattr(loss, "name", None) or getattr(loss, "__name__", None)
+        self.is_sum = is_object and loss.reduction == "sum"  # any other is taken to be a mean
+        self._is_own = is_own(getattr(loss, "fn", loss)) or is_own(loss)
+        dtypes = {model.variable_dtype, *(v.dtype for v in model.trainable_variables)}
+        if is_object and not self._is_own and "float64" in dtypes:  # or it would lose digits
+            self._loss = type(loss).from_config({"dtype": "float64", **loss.get_config()})
+        self._function = self._loss.call if isinstance(self._loss, keras.Loss) else loss
+
+    @property
+    def stock_loss(self) -> Any:
+        """Keras's function or object, or None for a loss of the user's own."""
+        return None if self._is_own else self._loss
+
+    def pairs_all_rows(self, y: Any, output: tf.Tensor) -> bool:
+        """Keras lines (N,) up with (N, 1) for a function, but not for a subclass of its `Loss`."""
+        is_subclass = isinstance(self._loss, keras.Loss) and not hasattr(self._loss, "fn")
+        if not (is_subclass and isinstance(y, np.ndarray) and y.dtype.kind in "biuf"):
+            return False
+        given = _as_floats(tf.constant(y), output)
+        sizes = (_largest_tensor(_trial(self._function, *f)) for f in (_of_one_rank(*given), given))
+        return next(sizes) < next(sizes) < math.inf
+
+    def require_no_targets(self, predictions: Any) -> None:
+        """The user's own loss may score the outputs alone."""
+        if not self._is_own or self._arguments(None, predictions) is None:
+            raise ValueError("The loss needs targets. Call fit(x, y), or give batches of (x, y).")
+
+    def terms(self, y: Any, predictions: Any, sample_weight: Any) -> list[LossTerm]:
+        """One for each output, unless the user's own loss takes them all at once."""
+        outputs, targets = (
+            tf.nest.flatten(predictions),
+            for_each_output(self._model, y, predictions),
+        )
+        if self._is_own and not (
+            tf.nest.is_nested(predictions)
+            and targets
+            and self._arguments(y, predictions) is None
+            and self._arguments(targets[0], outputs[0]) is not None
+        ):
+            return [self._term(y, predictions, sample_weight)]
+        weights = [sample_weight] * len(outputs)
+        if tf.nest.is_nested(sample_weight):
+            weights = for_each_output(self._model, sample_weight, predictions)
+        if not (targets and weights):
+            raise ValueError(
+                f"The model has {len(outputs)} outputs. Give y, and sample_weight unless they "
+                "share it, an array for each, in their order or under their names."
+            )
+        return list(map(self._term, targets, outputs, weights))
+
+    def _term(self, y: Any, predictions: Any, sample_weight: Any) -> LossTerm:
+        loss, first = self._loss, tf.nest.flatten(predictions)[0]
+        arguments = self._arguments(y, predictions) or (y, predictions)
+        mask = internals.get_keras_mask(first)
+        rank, fits_mask = self._rank_of_values(*arguments, mask)
+        if rank == 0:  # which may be that of several outputs
+            fits_mask = all(
+                internals.get_keras_mask(p) is None for p in tf.nest.flatten(predictions)
+            )
+        weight_rank = 0 if sample_weight is None else _rank_without_ones(sample_weight)
+
+        if rank == 1 and (weight_rank > 1 or not fits_mask) and self._is_mean_of_steps(*arguments):
+            value, rank = self._of_each_step(*arguments, mask, sample_weight), 2
+        elif rank is not None and rank < weight_rank:
+            raise ValueError(
+                f"`sample_weight` cannot act on the loss '{self.name}', nor can `class_weight`, "
+                f"because it has no value for each {'time step' if rank else 'sample'}. Use a loss "
+                "that returns those values, and not their mean, or leave the weights out."
+            )
+        elif not fits_mask:
+            value = self._without_mask(y, predictions, sample_weight)
+            mask = None if rank else mask
+        else:
+            if mask is not None:  # the guard then spreads it over any further axes
+                internals.set_keras_mask(first, mask_guard.mark(mask))
+            sample_weight = _on_first_axis(sample_weight, rank or 1)
+            if isinstance(loss, keras.Loss):
+                value = loss(y, predictions, sample_weight)
+            elif (value := self._function(*arguments)).shape.rank != 0:
+                value = _Reduction(value)((), predictions, sample_weight)
+        if value.shape.rank not in (0, None):
+            raise ValueError(f"The loss must be a scalar, not {value.shape}: give it a reduction.")
+
+        if (
+            getattr(loss, "reduction", "") == "mean_with_sample_weight"
+            and sample_weight is not None
+        ):
+            count = tf.cast(sample_weight, tf.float64)
+            if mask is not None:
+                count = tf.reshape(count, (tf.shape(mask)[0], -1)) * tf.cast(mask, tf.float64)
+        elif mask is not None and not self.is_sum:
+            count = mask
+        else:
+            is_by_row = self.is_sum or rank == 1
+            count = tf.reduce_prod(tf.shape(first)[: 1 if is_by_row else 2])
+        term = LossTerm(value, tf.reduce_sum(tf.cast(count, tf.float64)))
+        if rank == 0 and self.is_shared_out and not self.is_sum:
+            return self._as_a_mean(term, *arguments, mask)
+        return term
+
+    def _rank_of_values(self, y: Any, predictions: Any, mask: Any) -> tuple[int | None, bool]:
+        """And whether the mask fits them. CTC, for one, gives a value for each row."""
+        if trial := _trial(lambda y, p, mask: (self._function(y, p), mask), y, predictions, mask):
+            values, mask = trial.structured_outputs
+        else:  # as for a function that reads the mask itself
+            values = self._function(y, predictions)
+        if (rank := values.shape.rank) is None or mask is None:
+            return rank, True
+        return rank, mask.shape.is_compatible_with(values.shape[: mask.shape.rank])
+
+    def _as_a_mean(self, term: LossTerm, y: Any, predictions: Any, mask: Any) -> LossTerm:
+        """Replicas' losses are averaged. So with its first row twice, this must act as a mean."""
+
+        def loss_of(rows: tf.Tensor) -> tf.Tensor:
+            def select(leaf: Any) -> Any:
+                chosen = None if leaf is None else tf.gather(leaf, rows)
+                if (own := internals.get_keras_mask(leaf)) is not None:
+                    internals.set_keras_mask(chosen, tf.gather(own, rows))
+                return chosen
+
+            arguments = tf.nest.map_structure(select, (y, predictions))
+            return tf.cast(self._function(*arguments), tf.float64)
+
+        rows = tf.shape(tf.nest.flatten(predictions)[0])[0]
+        whole, first = tf.cast(term.loss, tf.float64), loss_of(tf.constant([0]))
+        share = 1 / tf.cast(rows, tf.float64)
+        if mask is not None:
+            share = tf.reduce_sum(tf.cast(mask[0], tf.float64)) / term.count
+        expected = (whole + share * first) / (1 + share)
+        error = loss_of(tf.concat([[0], tf.range(rows)], 0)) - expected
+        with refusing(
+            tf.abs(error) > 1e-4 * (tf.abs(whole) + tf.abs(first)) + 1e-6,
+            f"The loss '{self.name}' is no mean over the samples, so replicas cannot share it out. "
+            "Return a value for each sample or step; for their sum, do that in a keras.losses.Loss "
+            "with reduction='sum'. Or train on one device.",
+        ):
+            return LossTerm(tf.identity(term.loss), term.count)
+
+    def _reduced(self, values: tf.Tensor, mask: Any, sample_weight: Any) -> tf.Tensor:
+        values = tf.identity(values)  # a tensor of its own, to attach the mask to
+        internals.set_keras_mask(values, mask)
+        reduction = getattr(self._loss, "reduction", "sum_over_batch_size")
+        return _Reduction(values, reduction)((), (), sample_weight)
+
+    def _is_mean_of_steps(self, y: Any, predictions: Any) -> bool:
+        """Whether, for want of a last axis, it takes a mean over time as if over features."""
+        if not all(isinstance(t, tf.Tensor) and t.shape.rank == 2 for t in (y, predictions)):
+            return False
+        random = np.random.default_rng(0)
+        with tf.init_scope(), contextlib.suppress(Exception):
+            y, p = (tf.cast(random.uniform(0.1, 0.9, (3, 5)), t.dtype) for t in (y, predictions))
+            means, steps = self._function(y, p), self._function(y[..., None], p[..., None])
+            if (means.shape, steps.shape) == ((3,), (3, 5)):
+                return np.allclose(means, np.mean(steps, axis=1), 1e-4)
+        return False
+
+    def _of_each_step(self, y: Any, predictions: Any, mask: Any, sample_weight: Any) -> tf.Tensor:
+        if mask is not None:  # a loss that looks for padding itself would divide by zero there
+            y = tf.where(mask, y, tf.cast(tf.stop_gradient(predictions), y.dtype))
+        values = self._function(y[..., None], predictions[..., None])
+        if self.is_sum:  # of each row's mean, as without a mask
+            valid = tf.ones_like(values) if mask is None else tf.cast(mask, values.dtype)
+            values = tf.math.divide_no_nan(values, tf.reduce_sum(valid, axis=1, keepdims=True))
+        return self._reduced(values, mask, _on_first_axis(sample_weight, 2))
+
+    def _without_mask(self, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:
+        """A loss that has no value for each step must leave the padding out by itself."""
+
+        def values_of(y: Any, predictions: Any) -> tf.Tensor:
+            return self._function(*(self._arguments(y, predictions) or (y, predictions)))
+
+        function = getattr(self._loss, "fn", self._loss)
+        if function in (keras.losses.ctc, keras.losses.dice, keras.losses.tversky):
+            mask, padding = internals.get_keras_mask(predictions), tf.zeros((), predictions.dtype)
+            if function is keras.losses.ctc:  # a step that is surely blank changes no alignment
+                padding = tf.one_hot(0, tf.shape(predictions)[-1], padding, padding - 1e4)
+            else:
+                y = _filled(y, mask, tf.zeros_like(y))
+            values = values_of(y, _filled(predictions, mask, padding))
+            return self._reduced(values, None, sample_weight)
+        values = values_of(y, predictions)
+        others = values_of(y, tf.nest.map_structure(_with_other_padding, predictions))
+        counts_padding = tf.reduce_any(tf.abs(others - values) > 1e-6 * tf.abs(values))
+        with refusing(
+            counts_padding,
+            f"The loss '{self.name}' has no value for each step, so the mask cannot act on it and "
+            "padding would count. Use a loss that returns values of shape (batch, steps), or that "
+            "leaves the padding out by itself. To let padding count, end the model with "
+            "keras.layers.Lambda(keras.ops.copy), which drops the mask.",
+        ):
+            return self._reduced(values, None, sample_weight)
+
+    def _arguments(self, y: Any, predictions: Any) -> tuple[Any, Any] | None:
+        """As Keras gives them: floats, of one rank. None if the loss takes them in no form.
+
+        The user's own loss may want integers, or drop an axis of size 1 itself. So it gets the
+        first form that it takes without pairing each target with each prediction.
+        """
+        floats = _as_floats(y, predictions)
+        if not self._is_own:
+            return _of_one_rank(*floats)
+        forms = [_of_one_rank(*floats), floats, _of_one_rank(y, predictions), (y, predictions)]
+        forms = list({tuple(map(id, tf.nest.flatten(form))): form for form in forms}.values())
+        sizes = [_largest_tensor(_trial(self._function, *form)) for form in forms]
+        return None if min(sizes) == math.inf else forms[sizes.index(min(sizes))]
+
+
+class _Reduction(keras.Loss):
+    """Keras's own handling of masks and sample weights, for losses that are already computed."""
+
+    def __init__(self, values: tf.Tensor, reduction: Any = "sum_over_batch_size") -> None:
+        super().__init__(name="loss", reduction=reduction, dtype=values.dtype.name)
+        self._values = values
+
+    def call(self, y_true: Any, y_pred: Any) -> tf.Tensor:
+        return self._values
+
+
+def output_names(model: keras.Layer, predictions: Any) -> list[str | None]:
+    count = len(tf.nest.flatten(predictions))
+    if isinstance(predictions, dict) and len(predictions) == count:
+        return list(tf.nest.flatten({name: name for name in predictions}))
+    return [*(getattr(model, "output_names", None) or []), *[None] * count][:count]
+
+
+def for_each_output(
+    model: keras.Layer, given: Any, predictions: Any, needed: Any = None
+) -> list[Any]:
+    """Empty if they do not match. An output may be left out where `needed` has nothing for it."""
+    names = output_names(model, predictions)
+    places = [i for i in range(len(names)) if needed is None or (needed and needed[i])]
+    if isinstance(given, dict):
+        fits = {names[i] for i in places} <= set(given) <= set(names)
+        return [given.get(name) for name in names] if fits else []
+    flat = tf.nest.flatten(given)
+    if len(flat) == len(places):
+        return [dict(zip(places, flat, strict=True)).get(i) for i in range(len(names))]
+    return flat if len(flat) == len(names) else []
+
+
+def _crossentropy(y: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
+    if predictions.shape[-1] == 1 or y.shape.rank == predictions.shape.rank == 1:
+        return keras.losses.binary_crossentropy(y, predictions)
+    is_sparse = y.shape.rank < predictions.shape.rank or y.shape[-1] == 1
+    return keras.losses.get("sparse_" * is_sparse + "categorical_crossentropy")(y, predictions)
+
+
+def _as_floats(y: Any, predictions: Any) -> tuple[Any, Any]:
+    is_double = tf.nest.flatten(predictions)[0].dtype == tf.float64
+    dtype = tf.float64 if is_double else keras.config.floatx()
+
+    def cast(leaf: Any) -> Any:
+        is_real = isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string
+        return tf.cast(leaf, dtype) if is_real and not leaf.dtype.is_complex else leaf
+
+    return tf.nest.map_structure(cast, (y, predictions))
+
+
+def _of_one_rank(*pair: Any) -> tuple[Any, Any]:
+    """Beside (N, 1), (N,) gains an axis; beside (N, T), (N, T, 1) loses one."""
+    if all(isinstance(tensor, tf.Tensor) and tensor.shape.rank is not None for tensor in pair):
+        low, high = sorted(pair, key=lambda tensor: tensor.shape.rank)
+        if high.shape.rank == low.shape.rank + 1 and high.shape[-1] == 1:
+            old, new = (low, low[:, None]) if low.shape.rank == 1 else (high, tf.squeeze(high, -1))
+            pair = tuple(new if tensor is old else tensor for tensor in pair)
+    return pair[0], pair[1]
+
+
+def _trial(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A trace, with examples in place of open sizes so that all shapes show; None if it fails."""
+    dense = [t for t in tf.nest.flatten(arguments) if isinstance(t, tf.Tensor) and t.shape.rank]
+    known = {axis: n for t in dense for axis, n in enumerate(t.shape) if n not in (None, 1)}
+    taken = {n for t in dense for n in t.shape[1:]}
+    if known.get(0) in taken:  # which would broadcast against that axis, as 1 would
+        known.pop(0, None)
+    examples = [n for n in range(7, 99, 4) if n not in (*taken, known.get(0))]
+
+    def spec(leaf: Any) -> Any:
+        if not any(leaf is tensor for tensor in dense):
+            return leaf
+        sizes = enumerate([None, *leaf.shape[1:]])
+        return tf.TensorSpec([n or known.get(i, examples[i]) for i, n in sizes], leaf.dtype)
+
+    with contextlib.suppress(Exception):  # the real call raises it, if no other form is found
+        traced = tf.function(lambda *inputs: function(*inputs), autograph=False)
+        return traced.get_concrete_function(*tf.nest.map_structure(spec, arguments))
+    return None
+
+
+def _largest_tensor(trial: Any) -> float:
+    """Infinite too if TensorFlow, given a list of outputs for one, has stacked them unasked."""
+    operations = [] if trial is None else trial.graph.get_operations()
+    packs = [op for op in operations if op.type == "Pack" and not op.name.startswith("stack")]
+    if not operations or any({t.op.type for t in op.inputs} == {"Placeholder"} for op in packs):
+        return math.inf
+    return max(tensor.shape.num_elements() or 0 for op in operations for tensor in op.outputs)
+
+
+def _on_first_axis(weights: Any, rank: int) -> Any:
+    """Keras broadcasts from the last axis, and so would take the weights of rows for steps'."""
+    is_by_row = weights is not None and len(weights.shape) == 1
+    return tf.reshape(weights, [-1] + [1] * (rank - 1)) if is_by_row else weights
+
+
+def _rank_without_ones(weights: Any) -> int:
+    """Weights of shape (B, 1) are those of rows, and (B, T, 1) those of steps."""
+    shape = list(weights.shape)
+    return max((axis + 1 for axis, size in enumerate(shape) if size != 1), default=1)
+
+
+def _with_other_padding(output: Any) -> Any:
+    """Its masked steps hold other numbers, which are still probabilities if the old ones were."""
+    if (mask := internals.get_keras_mask(output)) is None:
+        return output
+    other = output / 2 + tf.random.stateless_uniform(tf.shape(output), (0, 0), 0, 0.5, output.dtype)
+    internals.set_keras_mask(changed := _filled(output, mask, other), mask)
+    return changed
+
+
+def _filled(values: tf.Tensor, mask: tf.Tensor, padding: tf.Tensor) -> tf.Tensor:
+    return tf.where(mask[(..., *[None] * (values.shape.rank - mask.shape.rank))], values, padding)

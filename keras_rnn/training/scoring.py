@@ -1,0 +1,80 @@
+"""The loss of a model on the probe rows, and whether it and its gradients are finite."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.ops.internals import UnsupportedRelease, get_keras_mask
+from keras_rnn.training.carried_state import predict, preserved
+from keras_rnn.training.data import into_tensorflow
+from keras_rnn.training.data_checks import Sample
+from keras_rnn.training.losses import Losses
+from keras_rnn.training.refusals import plain_refusals
+from keras_rnn.training.step import global_norm
+
+
+class Score(NamedTuple):
+    figures: dict[str, float]  # empty if the loss is not known
+    error: Exception | None = None  # that the loss raised
+    copes_with_inputs: bool = True  # NaN and infinity in them reach no output or gradient
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.figures and np.isfinite(list(self.figures.values())).all())
+
+
+def score(model: keras.Model, sample: Sample, state: Any, losses: Losses | None) -> Score:
+    x, y, state = into_tensorflow(sample.on_probe_rows((sample.x, sample.y, state)))
+
+    def measure(function: Callable[[Any], tf.Tensor]) -> dict[str, float]:
+        with preserved(model), tf.GradientTape() as tape:
+            loss = function(predict(model, x, state, training=False)[0])
+        found = tape.gradient(loss, model.trainable_variables)
+        gradients = [tf.convert_to_tensor(gradient) for gradient in found if gradient is not None]
+        return {"loss": float(loss), "gradient_norm": float(global_norm(gradients or [0 * loss]))}
+
+    def loss_of(outputs: Any) -> tf.Tensor:
+        parts = losses.parts((x, y, None), outputs, training=False) if losses else []
+        return tf.add_n([tf.cast(part.term.loss, tf.float64) * part.weight for part in parts])
+
+    def sum_of(outputs: Any) -> tf.Tensor:
+        return _sum_of_valid_steps([outputs, model.losses])
+
+    result = Score({})
+    if losses is not None and sample.y is not None:
+        try:
+            with plain_refusals(), _metrics_kept(model):
+                result = Score(measure(loss_of))
+        except UnsupportedRelease:
+            raise
+        except Exception as error:  # the user's loss may raise anything
+            result = Score({}, error)
+    if sample.bad_inputs and not result.is_finite:
+        return result._replace(copes_with_inputs=Score(measure(sum_of)).is_finite)
+    return result
+
+
+def _sum_of_valid_steps(outputs: Any) -> tf.Tensor:
+    total = tf.zeros((), tf.float64)
+    for output in tf.nest.flatten(outputs):
+        if tf.is_tensor(output) and output.dtype.is_floating:
+            mask = get_keras_mask(output)
+            is_masked = mask is not None and mask.shape == output.shape[: mask.shape.rank]
+            valid = tf.boolean_mask(output, mask) if is_masked else output
+            total += tf.reduce_sum(tf.cast(valid, tf.float64))
+    return total
+
+
+@contextlib.contextmanager
+def _metrics_kept(model: keras.Model) -> Iterator[None]:
+    """A model's own `compute_loss` may update them."""
+    values = {id(variable): variable.numpy() for variable in model.metrics_variables}
+    try:
+        yield
+    finally:
+        for variable in model.metrics_variables:
+            variable.assign(values.get(id(variable), np.zeros(variable.shape)))
