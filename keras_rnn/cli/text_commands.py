@@ -44,6 +44,7 @@ def declare(command: Command) -> None:
     add("run", type=Path, metavar="RUN", help="a run folder")
     add("file", type=Path, metavar="FILE", help="a list or a text, as the model was trained on")
     add("--encoding", type=train_command.encoding_name, metavar="NAME", help="default: a guess")
+    add("--skip-unknown", action="store_true", help="leave out characters the model never saw")
     add("--json", action="store_true", help="print one JSON object")
 
     add = command(export)
@@ -108,7 +109,13 @@ def evaluate(arguments: Namespace) -> None:
         raise ValueError(f"The model knows none of the characters in {arguments.file}.")
     if unknown := "".join(map(run.alphabet.unknown, corpus.chunks())):
         examples = "".join(sorted(set(unknown)))[:40]
-        _note(f"left out {len(unknown):,} characters that the model never saw: {examples!r}")
+        found = f"{len(unknown):,} characters that the model never saw: {examples!r}"
+        if not arguments.skip_unknown:
+            raise ValueError(
+                f"{arguments.file} has {found}. It cannot predict those. To score the rest, add "
+                "--skip-unknown."
+            )
+        _note(f"left out {found}")
     counts = {}
     if run.mode == "list":
         symbols = symbols[(symbols != END) | (np.roll(symbols, 1) != END)]  # no item is empty

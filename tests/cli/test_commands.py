@@ -92,14 +92,16 @@ def test_sample(cli, run):
 
 @pytest.mark.slow
 def test_evaluate(cli, run, tmp_path):
-    def evaluate(text):
+    def evaluate(text, *flags):
         (tmp_path / "list").write_text(text, encoding="utf-8")
-        return json.loads(cli("evaluate", run, tmp_path / "list", "--json"))
+        return json.loads(cli("evaluate", run, tmp_path / "list", "--json", *flags))
 
     clean = evaluate("anna\nmaria\n")
     assert clean["nats_per_char"] < evaluate("qxzq\n")["nats_per_char"] / 2
-    assert evaluate("anna!\nma-ria\n") == {**clean, "unknown_characters": 2}
-    assert f"{clean['nats_per_char']:.4f} nats" in cli("evaluate", run, tmp_path / "list")
+    assert evaluate("anna!\nma-ria\n", "--skip-unknown") == {**clean, "unknown_characters": 2}
+    command = "evaluate", run, tmp_path / "list"
+    assert f"{clean['nats_per_char']:.4f} nats" in cli(*command, "--skip-unknown")
+    assert "'!-'. It cannot predict those" in cli(*command, status=1)
 
 
 @pytest.mark.slow
@@ -122,7 +124,7 @@ def test_running_text(cli, tmp_path):
     assert cli("sample", run, *flags) == line * 2
     assert "--only-new is for lists" in cli("sample", run, "--only-new", status=1)
     (tmp_path / "other").write_text(line * 2 + "Q")
-    result = json.loads(cli("evaluate", run, tmp_path / "other", "--json"))
+    result = json.loads(cli("evaluate", run, tmp_path / "other", "--json", "--skip-unknown"))
     assert (result["characters"], result["unknown_characters"]) == (65, 1)
 
     flags = ["--mode", "list", "--validation", tmp_path / "other", "--overwrite", *TINY]
