@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_rnn.kernel.program import Program
+from keras_rnn.kernel.program import MAX_LINE, Program
 
 FORMAT_VERSION = 1
 DTYPES = "float32", "float64", "int32", "int64", "bool"  # in the order of keras_rnn_type
+ANY_INTEGER = MAX_LINE  # in place of the size of an input's vocabulary
 
 _SIGNATURE = b"\x89KRNN\r\n\x1a"
 _HEADER = struct.Struct("<8sIIQ")
@@ -54,6 +55,10 @@ class Loop(NamedTuple):
     is_layer_loop: bool = False
     go_backwards: bool = False
     zero_output_for_mask: bool = False
+
+
+# Outside a layer's loop, the last flag lets a slice of fixed size give fewer steps.
+SLICE = Loop(zero_output_for_mask=True)
 
 
 class Stage(NamedTuple):

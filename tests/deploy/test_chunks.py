@@ -1,7 +1,6 @@
 """Chunk after chunk gives what the whole sequence gives, or `export` names the layer at fault."""
 
 import re
-import warnings
 
 import keras
 import numpy as np
@@ -10,8 +9,8 @@ from keras import layers, ops
 from support import assert_close, normal
 
 import keras_rnn
+from keras_rnn.deploy.formats.chunks import require_chunks_add_up
 from keras_rnn.deploy.formats.reference import Reference
-from keras_rnn.deploy.formats.verify import warn_of_chunks
 
 from .causal_models import SEQUENCES, ready, whole
 from .runtimes import open_file, step_through
@@ -26,12 +25,17 @@ def stateful_around(middle, steps=None):
 
 
 def blamed(model):
-    """The layers that the warning names."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warn_of_chunks(Reference(model, None))
-    texts = [str(one.message) for one in caught if "chunk after chunk" in str(one.message)]
-    return re.findall(r"'(\w+)' \(", "".join(texts))
+    """The layers that the refusal names."""
+    try:
+        require_chunks_add_up(Reference(model, None))
+    except ValueError as error:
+        return re.findall(r"'(\w+)' \(", str(error))
+    return []
+
+
+def late(x):
+    """Silences the steps from 5,000 on, which no trial reaches."""
+    return x * ops.cast(ops.arange(ops.shape(x)[1]) < 5000, x.dtype)[:, None]
 
 
 def opaque(x):
@@ -62,6 +66,7 @@ class Block(layers.Layer):
         lambda x: layers.GlobalAveragePooling1D(**NAMED)(x),
         lambda x: layers.Attention(**NAMED)([x, x]),
         lambda x: layers.Lambda(lambda x: ops.cumsum(x, 1), **NAMED)(x),
+        lambda x: layers.Lambda(late, **NAMED)(x),
         lambda x: keras_rnn.GRU(2, stateful=True, go_backwards=True, **SEQUENCES, **NAMED)(x),
         lambda x: keras_rnn.Bidirectional(keras_rnn.GRU(2, stateful=True, **SEQUENCES), **NAMED)(x),
         lambda x: Block(layers.Conv1D(2, 3, padding="causal", **NAMED))(x),
@@ -71,23 +76,21 @@ def test_a_layer_that_forgets_between_chunks_is_named(middle):
     assert blamed(stateful_around(middle)) == ["culprit"]
 
 
-@pytest.mark.parametrize("kind", [layers.Flatten, layers.PReLU])
-def test_a_layer_that_needs_the_length_is_named(kind):
-    assert blamed(stateful_around(kind(**NAMED), steps=5)) == ["culprit"]
-
-
 @pytest.mark.parametrize(
     ("middle", "steps"),
     [
         (layers.Conv1D(2, 1, padding="causal"), None),
         (layers.Reshape((6, 2, 2)), 6),
         (opaque, None),
+        (layers.Lambda(lambda x: x[:, -1]), None),
+        (layers.Flatten(), 5),  # takes no longer sequence
+        (layers.PReLU(), 5),
         (lambda x: keras_rnn.GRU(2, stateful=True)(opaque(layers.Masking()(x))), None),
         (lambda x: layers.UpSampling1D()(layers.MaxPooling1D()(x)), 6),
         (lambda x: Block(layers.LayerNormalization())(x), None),
     ],
 )
-def test_there_is_no_warning_where_chunks_are_right(middle, steps):
+def test_there_is_no_refusal_where_chunks_are_right(middle, steps):
     assert blamed(stateful_around(middle, steps)) == []
 
 
@@ -96,9 +99,10 @@ def test_the_file_keeps_its_ends_and_the_advice_works(target):
     model = stateful_around(layers.Conv1D(2, 3, padding="causal", **NAMED))
     path, x = target(".onnx"), normal(2, 12, 3)
     (expected,) = whole(model, [x])
-    with pytest.warns(UserWarning, match=r"'culprit' \(Conv1D\).*streaming=True") as caught:
+    with pytest.raises(ValueError, match=r"'culprit' \(Conv1D\).*streaming=True.*allow_restarts"):
         keras_rnn.export(model, path)
-    assert caught[0].filename == __file__
+    assert not path.exists()
+    keras_rnn.export(model, path, allow_restarts=True)
     shapes, run = open_file(path)
     assert list(shapes) == ["input", "state_0"]
     state = np.zeros((2, 4), "float32")
@@ -108,7 +112,5 @@ def test_the_file_keeps_its_ends_and_the_advice_works(target):
         np.abs(run({"input": x[:, 6:], "state_0": state})["output"] - expected[:, 6:]).max() > 0.01
     )
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        keras_rnn.export(model, path, streaming=True, overwrite=True)
+    keras_rnn.export(model, path, streaming=True, overwrite=True)
     assert_close(step_through(path, x), expected)

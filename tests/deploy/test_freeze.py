@@ -233,11 +233,19 @@ def test_samples_of_16_bits():
     assert_close(keras_rnn.freeze(model).stream().run(x), model(x))
 
 
-def test_the_advice_for_a_lambda_across_time_works():
-    last = layers.Lambda(lambda x: x[:, -1] + ops.mean(x, axis=1))
-    with pytest.raises(ValueError, match=r"y = layer\.call\(x\)"):
-        keras_rnn.freeze(around(last))
-    assert_frozen_like(around(last.call))
+def test_the_advice_for_a_layer_across_time_works():
+    class Block(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.convolution = layers.Conv1D(2, 3)
+
+        def call(self, x):
+            return self.convolution(x)
+
+    with pytest.raises(ValueError, match=r"fixed length.*y = layer\.call\(x\)"):
+        keras_rnn.freeze(around(Block()))
+    assert_frozen_like(around(Block().call))
+    assert_frozen_like(around(Block(), (6, 4)), 6)
 
 
 def test_a_mean_over_many_steps_keeps_its_digits():
@@ -270,8 +278,7 @@ def test_it_copies_the_weights_and_leaves_the_model_alone():
     ("middle", "cause"),
     [
         (layers.Lambda(tf.math.lgamma, **NAMED), "Lgamma"),
-        (layers.Softmax(axis=1, **NAMED), "fixed length"),
-        (layers.Lambda(lambda x: x / tf.cast(tf.shape(x)[1], "float32"), **NAMED), "fixed length"),
+        (layers.Lambda(lambda x: ops.roll(x, 1, 1), **NAMED), "fixed length"),
         (layers.Lambda(lambda x: x + tf.random.normal((4,)), **NAMED), "RandomStandardNormal"),
         (lambda x: layers.Dropout(0.5, **NAMED)(x, training=True), "training=True"),
         (lambda x: layers.IntegerLookup(vocabulary=[3], **NAMED)(ops.cast(x, "int64")), "Lookup"),

@@ -66,15 +66,14 @@ def test_int8_is_small_and_close_on_new_data(target):
     assert not {"SHAPE", "WHILE"} & {one["op_name"] for one in operations}
 
 
-def test_int8_that_loses_the_signal_warns_and_then_fails(target):
+def test_int8_that_loses_the_signal_is_refused_unless_that_is_tolerated(target):
     model, path = sequential(layers.Dense(1, use_bias=False), shape=(None, 2)), target(".tflite")
     model.set_weights([np.array([[0.0], [1.0]])])  # the quiet feature is the one that counts
-    with pytest.raises(ValueError, match="nothing was written"):
-        keras_rnn.export(model, path, sample_data=normal(8, 50, 2) * [1000, 1], **INT8)
+    sample = normal(8, 50, 2) * [20, 1]
+    with pytest.raises(ValueError, match=r"off by 1.%.*nothing was written.*int8_tolerance"):
+        keras_rnn.export(model, path, sample_data=sample, **INT8)
     assert not path.exists()
-    with pytest.warns(UserWarning, match="off by 1.%") as caught:
-        keras_rnn.export(model, path, sample_data=normal(8, 50, 2) * [20, 1], **INT8)
-    assert caught[0].filename == __file__
+    keras_rnn.export(model, path, sample_data=sample, int8_tolerance=0.2, **INT8)
     assert path.exists()
 
 

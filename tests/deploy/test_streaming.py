@@ -1,5 +1,7 @@
 """A frame at a time gives what the whole sequence gives, or the layer at fault is named."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -172,6 +174,21 @@ def test_it_saves_and_loads(make, tmp_path):
     keras_rnn.streaming(model).save(tmp_path / "step.keras")
     step = keras.saving.load_model(tmp_path / "step.keras")
     assert_streams_like(model, [x.shape for x in step.inputs], step)
+
+
+@pytest.mark.exhaustive
+def test_a_new_process_takes_its_pickle(tmp_path):
+    squares = keras_rnn.TimeDistributed(layers.Lambda(lambda x: x * x, output_shape=(2,)))
+    stack = layers.Conv1D(2, 2, padding="causal"), squares, keras_rnn.GRU(1, **SEQUENCES)
+    model, x = sequential(*stack), normal(1, 1, 3)
+    given = [x[:, 0], np.zeros((1, 1, 3), "float32"), np.zeros((1, 1), "float32")]
+    (tmp_path / "step").write_bytes(pickle.dumps((keras_rnn.streaming(model), given)))
+    program = """
+        import pathlib, pickle, sys
+        step, given = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+        print(float(step(given)[0][0, 0]))
+    """
+    assert_close(np.float32(run_python(program, tmp_path / "step")), model(x)[0, 0, 0])
 
 
 def test_mixed_precision_streams_in_float32():

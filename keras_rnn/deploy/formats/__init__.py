@@ -4,6 +4,7 @@ This module loads whenever Keras does. Those beside it need TensorFlow, and load
 """
 
 import importlib
+import numbers
 import os
 import tempfile
 from collections.abc import Mapping
@@ -44,6 +45,8 @@ def export(
     quantize: str | None = None,
     sample_data: Any = None,
     overwrite: bool = False,
+    allow_restarts: bool = False,
+    int8_tolerance: float = 0.1,
 ) -> float:
     """Exports a model to ONNX, LiteRT (TensorFlow Lite), a SavedModel or a `.krnn` file.
 
@@ -51,8 +54,8 @@ def export(
 
     An ONNX, LiteRT or SavedModel file keeps no state of its own. It takes the model's inputs and
     then `state_0`, `state_1`, ..., and returns the model's outputs and then `next_state_0`,
-    `next_state_1`, ... Without `streaming` these are the states of the stateful layers, and a
-    warning names any other layer that would start afresh with each call.
+    `next_state_1`, ... Without `streaming` these are the states of the stateful layers, and the
+    model is refused if another layer that looks across time would start afresh with each call.
 
     A `.krnn` file is that of `keras_rnn.freeze(model).save(path)`. It takes whole sequences, frames
     and chunks alike, so there `streaming` and `chunk` only check that it can stream.
@@ -70,6 +73,10 @@ def export(
             random ones. `"int8"` needs them, and so does a model that takes strings, or a
             subclassed one that takes anything but one float32 array.
         overwrite: Replaces an earlier export.
+        allow_restarts: Without `streaming`, accepts a stateful model in which other layers, such
+            as a causal convolution, start afresh with each call, as they do in Keras.
+        int8_tolerance: The largest root mean square error of an int8 file on `sample_data`, as a
+            part of the output's.
 
     Returns:
         The largest difference between an output of the file and of the model, in that check.
@@ -101,6 +108,7 @@ def export(
         ```
     """
     options: Any = {"streaming": streaming, "quantize": quantize, "sample_data": sample_data}
+    options |= {"allow_restarts": allow_restarts, "int8_tolerance": int8_tolerance}
     return export_with_metadata(model, path, {}, chunk=chunk, overwrite=overwrite, **options)
 
 
@@ -114,6 +122,8 @@ def export_with_metadata(
     quantize: str | None = None,
     sample_data: Any = None,
     overwrite: bool = False,
+    allow_restarts: bool = False,
+    int8_tolerance: float = 0.1,
 ) -> float:
     """`export`, with texts stored in the file.
 
@@ -131,6 +141,10 @@ def export_with_metadata(
             f"chunk={chunk!r} is for streaming files. Pass streaming=True too, or leave `chunk` "
             "out for a file that takes whole sequences."
         )
+    if not (isinstance(int8_tolerance, numbers.Real) and int8_tolerance > 0):
+        raise ValueError(
+            f"`int8_tolerance` must be a positive number. Received: {int8_tolerance!r}"
+        )
     _check_request(model, format_, streaming, quantize, sample_data)
     _require_writable(path, format_, overwrite)
     if format_ is FROZEN:
@@ -143,11 +157,12 @@ def export_with_metadata(
         return difference
     with quiet.without_logs():
         write = _writer(format_)
-        from keras_rnn.deploy.formats import tracing, verify
+        from keras_rnn.deploy.formats import chunks, tracing, verify
         from keras_rnn.deploy.formats.reference import Reference
 
         # Neither ONNX Runtime's recurrent nodes nor LiteRT compute in float64.
-        model = in_float32(model, HALF if format_ is SAVED_MODEL else (*HALF, "float64"))
+        exact = in_float32(model, HALF)
+        model = exact if format_ is SAVED_MODEL else in_float32(exact, ["float64"])
         step = Step(model, chunk) if streaming else None
         plan = step.plan if step else None
         reference = Reference(model, sample_data, plan.chunk if plan else None)
@@ -157,8 +172,10 @@ def export_with_metadata(
             reference, step, for_litert=format_ is LITERT, unrolls=bool(quantize)
         )
         endpoint.check_operations(model.name, is_int8=bool(quantize))
-        if not streaming:
-            verify.warn_of_chunks(reference)
+        if model is not exact:
+            verify.require_float32_suffices(Reference(exact, sample_data), reference, format_.name)
+        if not (streaming or allow_restarts):
+            chunks.require_chunks_add_up(reference)
         options = {"int8": verify.calibration(reference, plan, endpoint)} if quantize else {}
 
         def blame() -> str:
@@ -178,7 +195,7 @@ def export_with_metadata(
                     f"Model '{model.name}' did not convert to a file that {format_.name} runs, so "
                     f"nothing was written. {blame()}\n{_summary(error)}"
                 ) from error
-            verify.judge(comparisons, format_.name, blame, is_int8=bool(quantize))
+            verify.judge(comparisons, format_.name, blame, int8_tolerance if quantize else None)
             _require_writable(path, format_, overwrite)  # again: the conversion took a while
     return max(comparison.largest_error for comparison in comparisons)
 

@@ -147,6 +147,7 @@ def lenient_twin(model: keras.Model) -> Any:
     for layer in all_layers(twin):
         if isinstance(layer, keras.Model):
             layer.input_spec = None
+        vars(layer).pop("with_terms", None)  # an old model's added losses are no prediction
         if not layer.supports_masking:  # it still drops a mask, but does not warn of it again
             vars(layer).update(compute_mask=lambda *_, **__: None)
             layer.supports_masking = True

@@ -1,27 +1,21 @@
 """Compares a written file, in its runtime, with the model, and finds the layer that is at fault."""
 
 import bisect
-import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from keras import tree
 
 from keras_rnn.deploy.formats.reference import Arrays, Reference, Sighting
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
-from keras_rnn.deploy.stream.graph import all_operations, label
+from keras_rnn.deploy.stream.graph import is_own_code, label
 from keras_rnn.deploy.stream.plan import FramePlan
-from keras_rnn.deploy.stream.windows import span_of
-from keras_rnn.layers.walk import has_stock
+from keras_rnn.layers.walk import all_layers
 
 # Of an output's largest value. Rounding gives about 1e-6, and a swapped gate about 1e-1.
 _TOLERANCE = 1e-3
-# The error's root mean square, as a part of the output's.
-_INT8_WARNING, _INT8_LIMIT = 0.1, 0.3
 _CHECKED_ROWS, _CHECKED_STEPS = 64, 1000
 
 
@@ -29,6 +23,7 @@ class Comparison(NamedTuple):
     name: str
     actual: np.ndarray
     expected: np.ndarray
+    tolerance: float = _TOLERANCE
 
     @property
     def largest_error(self) -> float:
@@ -40,7 +35,7 @@ class Comparison(NamedTuple):
 
     @property
     def is_exact(self) -> bool:
-        return self.largest_error <= _TOLERANCE * np.abs(self._numbers).max(initial=0) + 1e-7
+        return self.largest_error <= self.tolerance * np.abs(self._numbers).max(initial=0) + 1e-7
 
     @property
     def _numbers(self) -> np.ndarray:
@@ -80,7 +75,10 @@ def _compare_sequences(
     specs = dict(zip(reference.graph.inputs, endpoint.inputs, strict=False))
     has_free_length = all(specs[x].shape[1] is None for x in reference.sequences)
     length = reference.valid_length if has_free_length else reference.length or 0
-    for rows, steps in (3, length), (1, 2 * length if has_free_length else length):
+    sizes = [(3, length), (1, 2 * length if has_free_length else length)]
+    if has_free_length and reference.length and any(map(is_own_code, all_layers(reference.model))):
+        sizes.append((1, reference.length))  # its Python code may act on a length that it is told
+    for rows, steps in sizes:
         rows = endpoint.inputs[0].shape[0] or rows
         inputs = reference.probe(rows, steps)
         states = [random.uniform(-1, 1, (rows, *state.shape[1:])) for state in reference.variables]
@@ -147,9 +145,13 @@ def calibration(reference: Reference, plan: Any, endpoint: Endpoint) -> Callable
 
 
 def judge(
-    comparisons: list[Comparison], format_name: str, blame: Callable[[], str], *, is_int8: bool
+    comparisons: list[Comparison],
+    format_name: str,
+    blame: Callable[[], str],
+    int8_tolerance: float | None,
 ) -> None:
     """Raises a ValueError unless the file is good enough to keep."""
+    is_int8 = int8_tolerance is not None
     for one in comparisons:
         if one.expected.dtype.kind == "f" and not np.isfinite(one.expected).all():
             raise ValueError(
@@ -162,15 +164,15 @@ def judge(
                 f"{one.largest_error:.3g}, so nothing was written. A layer is random at "
                 f"inference, or the converter gets it wrong. {blame()}"
             )
-    if not is_int8:
+    if int8_tolerance is None:
         return
     worst = max(comparisons, key=lambda one: np.nan_to_num(one.relative_error, nan=np.inf))
-    finding = f"In int8, output '{worst.name}' is off by {worst.relative_error:.0%} (RMS)"
-    advice = "Scale the inputs to similar ranges, or export without `quantize`."
-    if not worst.relative_error <= _INT8_LIMIT:
-        raise ValueError(f"{finding} on `sample_data`, so nothing was written. {advice}")
-    if worst.relative_error > _INT8_WARNING:
-        warnings.warn(f"{finding} on `sample_data`. {advice}", stacklevel=4)
+    if not worst.relative_error <= int8_tolerance:
+        raise ValueError(
+            f"In int8, output '{worst.name}' is off by {worst.relative_error:.0%} (RMS) on "
+            "`sample_data`, so nothing was written. Scale the inputs to similar ranges, or export "
+            f"without `quantize`. To accept that error, raise int8_tolerance={int8_tolerance:g}."
+        )
 
 
 def blame(reference: Reference, endpoint: Endpoint, write: Callable[[Endpoint], Runner]) -> str:
@@ -200,69 +202,18 @@ def blame(reference: Reference, endpoint: Endpoint, write: Callable[[Endpoint], 
     return f"The fault is in {label(culprit)}: take that out, or choose another format."
 
 
-def warn_of_chunks(reference: Reference) -> None:
-    """A file has the states of the stateful layers only; any other layer forgets at each call."""
-    if not (reference.variables and reference.sequences):
-        return
-    try:
-        calls = [stage.call for stage in FramePlan(reference.model).stages if stage.states]
-    except Exception:  # it cannot be proved, so it is tried
-        culprits = _differing_in_chunks(reference)
-        advice = (
-            "Give the file each sequence in one piece. Or export with streaming=True, which "
-            "carries every history, after the changes that keras_rnn.streaming(model) asks for."
-        )
-    else:
-        culprits = [
-            call.operation
-            for call in calls
-            if not getattr(call.operation, "stateful", False)
-            or call.by_name.get("initial_state") is not None
-        ]
-        advice = "Export with streaming=True, which carries that history too."
-    if culprits:
-        warnings.warn(
-            f"Fed chunk after chunk, neither '{reference.model.name}' nor its file gives what the "
-            "whole sequence gives, since these look across time but start afresh with each chunk: "
-            f"{', '.join(map(label, culprits))}. {advice}",
-            stacklevel=4,
-        )
-
-
-def _differing_in_chunks(reference: Reference) -> list[Any]:
-    """The innermost layers that get the same inputs, in chunks as in one piece, but differ."""
-    odd = reference.valid_length + 1  # which shows strides and pooling
-    steps = reference.length or (odd if reference.takes(odd) else reference.valid_length)
-    spans = [span_of(one) for one in all_operations(reference.model) if has_stock(one, "call")]
-    count = 2 + max(spans, default=1) // steps
-    inputs = reference.probe(reference.batch, count * steps, masked=0)
-    chunks, states, whole = [list[Sighting]() for _ in range(count)], list[Any](), list[Sighting]()
-    results = []
-    for seen, part in zip(chunks, np.split(np.arange(count * steps), count), strict=True):
-        outputs, states = reference.call(reference.cut(inputs, part), states, seen)
-        results.append(tree.flatten(outputs))
-
-    def agrees(expected: list[Any], *pieces: list[Any]) -> bool:
-        """Whether each tensor is its pieces in a row, or the last piece, as a summary would be."""
-        for y, *parts in zip(expected, *pieces, strict=False):
-            sizes = enumerate(zip(y.shape, parts[0].shape, strict=False))
-            axes = [axis for axis, (a, b) in sizes if a != b and (b <= steps or len(y.shape) > 2)]
-            joined = np.concatenate(parts, axes[0]) if axes else np.asarray(parts[-1])
-            if not Comparison("", joined, np.asarray(y)).is_exact:
-                return False
-        return True
-
-    with contextlib.suppress(Exception):  # a layer that needs its length may fail in any way
-        if agrees(tree.flatten(reference.call(inputs, [], whole)[0]), *results):
-            return []
-    found: list[Any] = []
-    for sightings in zip(whole, *chunks, strict=False):
-        (operation, *_), taken, given = zip(*sightings, strict=True)
-        inside = all_operations(operation) if hasattr(operation, "built") else []
-        if agrees(*taken) and not agrees(*given) and not any(one in found for one in inside):
-            found.append(operation)
-    failed = [sighting.operation for sighting in chunks[0][len(whole) :]]
-    return found or failed[:1] or [reference.model]
+def require_float32_suffices(exact: Reference, rounded: Reference, format_name: str) -> None:
+    """The file is compared with a float32 copy of a float64 model, so that is compared too."""
+    inputs = exact.probe(exact.batch or 2, exact.valid_length)
+    results = rounded.run([x.astype("float32") if x.dtype == float else x for x in inputs], [])
+    for actual, expected in zip(results, exact.run(inputs, []), strict=True):
+        one = Comparison("", actual, expected)
+        if np.isfinite(one.largest_error) and not one.is_exact:
+            raise ValueError(
+                f"{format_name} computes in float32, in which model '{exact.model.name}' is off by "
+                f"{one.largest_error:.3g}, so nothing was written. Export it to a .krnn file or a "
+                "SavedModel, which keep float64."
+            )
 
 
 def _typed(arrays: Arrays, endpoint: Endpoint) -> Arrays:

@@ -1,8 +1,9 @@
 """Collects the stages of a pipeline, each compiled from a function of tensors, and numbers them."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from keras_rnn.ops.compiler.assembly import inference
 from keras_rnn.ops.compiler.expressions import Step
 from keras_rnn.ops.compiler.inference import InferenceLowering
 from keras_rnn.ops.compiler.inference_rules import INFERENCE_RULES
+from keras_rnn.ops.compiler.integers import Integers
 from keras_rnn.ops.compiler.tracing import Trace
 from keras_rnn.ops.recurrence import NotCompiled, Tensor
 from keras_rnn.runtime import file
@@ -52,6 +54,11 @@ class Array:
             self, frame=(self.length, *self.frame), has_time=False, length=None, mask=mask
         )
 
+    def autocast(self, operation: Any) -> "Array":
+        """With the dtype that a layer gives to floats."""
+        dtype = getattr(operation, "compute_dtype", self.dtype)
+        return replace(self, dtype=dtype) if "float" in self.dtype else self
+
     def clock(self, multiplier: int = 1, addend: int = 0, divisor: int = 1) -> Clock:
         return Clock(self.value, math.prod(self.frame), multiplier, addend, divisor)
 
@@ -85,7 +92,8 @@ class Draft:
 class Builder:
     def __init__(self) -> None:
         self.inputs: list[Port] = []
-        self.is_float64 = False
+        self.is_float64 = self.has_half = False
+        self._integers: dict[int, Integers] = {}  # what is proved of each value
         self._drafts: list[Draft] = []
         self._value_count = 0
 
@@ -104,26 +112,29 @@ class Builder:
         only_last: Iterable[bool] = (),
         loop: Loop | None = None,
         loop_reads: Sequence[Read] = (),
+        is_slice: bool = False,
+        has_exact_outputs: bool = False,
     ) -> Draft:
         """`function` maps the reads and then the states to the results and then the new states."""
-
-        def call(inputs: list[Tensor], old: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            with paths.portable():
-                given = list(function(*inputs, *old))
-            return given[: len(given) - len(old)], given[len(given) - len(old) :]
-
-        try:
-            trace = Trace(call, [read.spec for read in reads], list(states))
-            lowering = InferenceLowering(trace, INFERENCE_RULES)
-        except (NotCompiled, internals.UnsupportedRelease):
-            raise
-        except Exception as error:  # a layer that needs its length may fail in any way
-            raise NotCompiled.from_error(error) from error
+        trace = traced(function, [read.spec for read in reads], states)
+        given = {
+            x: self._integers[read.window.value]
+            for x, read in zip(trace.inputs, reads, strict=True)
+            if x.dtype.is_integer and read.window.value in self._integers
+        }
+        with as_refusal():
+            lowering = InferenceLowering(
+                trace, INFERENCE_RULES, given=given, has_exact_outputs=has_exact_outputs
+            )
+        self.has_half |= lowering.has_half
         self.is_float64 |= lowering.dtype == tf.float64
         results = [*trace.outputs, *(trace.states if loop else [])]
         arrays = [
             Array(self._new_value(), lowering.whole(y).shape[1:], y.dtype.name) for y in results
         ]
+        for array, y in zip(arrays, trace.outputs, strict=False):
+            if y.dtype.is_integer:
+                self._integers[array.value] = lowering.integers[y]
         only_last = [
             *itertools.islice(
                 itertools.chain(only_last, itertools.repeat(False)), len(trace.outputs)
@@ -143,7 +154,7 @@ class Builder:
                 lowering.arrays(),
                 clock,
                 windows,
-                loop or Loop(),
+                loop or (file.SLICE if is_slice else Loop()),
                 arrays,
                 only_last,
             )
@@ -185,6 +196,30 @@ class Builder:
     def _new_value(self) -> int:
         self._value_count += 1
         return self._value_count - 1
+
+
+@contextlib.contextmanager
+def as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except (NotCompiled, internals.UnsupportedRelease):
+        raise
+    except Exception as error:  # a layer that needs its length may fail in any way
+        raise NotCompiled.from_error(error) from error
+
+
+def traced(
+    function: Callable[..., Sequence[Tensor]],
+    inputs: list[tf.TensorSpec],
+    states: Sequence[tf.TensorSpec] = (),
+) -> Trace:
+    def call(inputs: list[Tensor], old: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        with paths.portable():
+            given = list(function(*inputs, *old))
+        return given[: len(given) - len(old)], given[len(given) - len(old) :]
+
+    with as_refusal():
+        return Trace(call, inputs, list(states))
 
 
 def _stage(draft: Draft, results: list[int]) -> file.Stage:

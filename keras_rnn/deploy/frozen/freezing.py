@@ -24,6 +24,9 @@ from keras_rnn.kernel import library
 from keras_rnn.runtime import file
 from keras_rnn.runtime.frozen import from_content
 
+_HALF_TOLERANCE = 5e-2  # where the model itself casts to 16 bits, which hold 2 or 3 digits
+_LONGEST_CHECK = 2**16
+
 
 class Freezing:
     def __init__(self, model: keras.Model, metadata: Mapping[str, str]) -> None:
@@ -55,6 +58,7 @@ class Freezing:
                 for nesting, (some, every) in zip(nestings, kept, strict=False)
             ]
         dtype = "float64" if any(pipeline.is_float64 for pipeline in pipelines) else "float32"
+        self._has_half = any(pipeline.has_half for pipeline in pipelines)
         description = {"nestings": nestings, "metadata": dict(metadata)}
         self.frozen = from_content(file.encode(dtype, description, pipelines[0].written, stream))
 
@@ -62,6 +66,8 @@ class Freezing:
         """Returns the largest difference, or raises a ValueError if it is more than rounding."""
         reference = Reference(self._model, sample_data, self._plan.period if self._plan else None)
         comparisons = [*self._compare_whole(reference), *self._compare_stream(reference)]
+        if self._has_half:
+            comparisons = [one._replace(tolerance=_HALF_TOLERANCE) for one in comparisons]
         for one in comparisons:
             if not one.is_exact:
                 raise ValueError(
@@ -72,8 +78,16 @@ class Freezing:
         return max(one.largest_error for one in comparisons)
 
     def _compare_whole(self, reference: Reference) -> Iterator[Comparison]:
-        inputs = reference.probe(3, reference.length or reference.valid_length)
-        actual = tree.flatten(self.frozen(inputs))
+        steps = reference.length or reference.valid_length
+        while True:
+            inputs = reference.probe(3, steps)
+            try:
+                actual = tree.flatten(self.frozen(inputs))
+                break
+            except ValueError as error:  # for Keras, a slice that leaves no step is merely empty
+                if reference.length or steps >= _LONGEST_CHECK or "too few" not in str(error):
+                    raise
+                steps *= 2
         for index, pair in enumerate(zip(actual, reference.run(inputs, []), strict=False)):
             yield _comparison(f"output {index}", *pair)
 

@@ -1,5 +1,6 @@
 """Gives each call of a model its stages, for whole sequences or for a stream."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,17 +8,24 @@ from typing import Any
 import tensorflow as tf
 from keras import layers, tree
 
+from keras_rnn.deploy.frozen import hidden_sizes
 from keras_rnn.deploy.frozen.along_time import AlongTime
-from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft
+from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft, as_refusal
 from keras_rnn.deploy.frozen.recurrent import Recurrent, given_mask, runs_its_cells
+from keras_rnn.deploy.frozen.steps import Steps
+from keras_rnn.deploy.frozen.timeline import needs_length
+from keras_rnn.deploy.frozen.unfolding import Unfolding
 from keras_rnn.deploy.stream import causality, stages
 from keras_rnn.deploy.stream.graph import Call, Graph, Value, label, values_in
 from keras_rnn.deploy.stream.plan import FramePlan
-from keras_rnn.layers import TimeDistributed, mask_guard
+from keras_rnn.deploy.stream.refusals import advice_if_old
+from keras_rnn.layers import mask_guard
 from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import NotCompiled, Tensor
 from keras_rnn.runtime import file
 from keras_rnn.runtime.file import Port
+
+Function = Callable[..., list[Tensor]]
 
 # In a refusal of a call that was traced with time for the batch, and an unknown length.
 _SIGNS_OF_TIME = "batch", "steps", "While", "TensorList", "shape", "tracing it raises"
@@ -38,18 +46,29 @@ class Pipeline:
             try:
                 results = self._results(call, plan.stages[index] if plan else None)
             except NotCompiled as cause:
-                raise ValueError(f"Cannot freeze {label(call.operation)}: {cause}.") from None
+                message = f"Cannot freeze {label(call.operation)}: {cause}.{advice_if_old(call)}"
+                raise ValueError(message) from None
             for y, array in zip(call.outputs, results, strict=True):
                 self._arrays[y] = replace(array, length=y.shape[1]) if array.has_time else array
         output_ports = [
-            _port(name, self._arrays[y]) for y, name in zip(outputs, names[1], strict=False)
+            _port(name, self._exact(y, name)) for y, name in zip(outputs, names[1], strict=False)
         ]
         states = []
         for state, name in zip(plan.states if plan else [], names[0][len(inputs) :], strict=False):
             draft, number = self._holders[state]
             states.append((draft, _port(name, Array(0, state.shape[1:], state.dtype), number)))
         self.written = self._builder.finish(plan.period if plan else 1, output_ports, states)
-        self.is_float64 = self._builder.is_float64
+        self.is_float64, self.has_half = self._builder.is_float64, self._builder.has_half
+
+    def _exact(self, output: Value, name: str) -> Array:
+        """Within the model a large integer may be rounded where that does no harm, but not here."""
+        y = self._arrays[output]
+        if "int" not in y.dtype:
+            return y
+        steps, clock = Steps(self._builder, f"'{name}'"), y.clock() if y.has_time else ONCE
+        return replace(
+            y, value=steps.add(tf.identity, [y.read()], clock, has_exact_outputs=True).value
+        )
 
     def _add_input(self, x: Value, name: str) -> None:
         has_time = self._plan.has_time(x) if self._plan else x in self._graph.inputs_with_steps()
@@ -64,7 +83,8 @@ class Pipeline:
         users = [call.operation for call in self._graph.calls if x in call.inputs]
         users = [one.layer if isinstance(one, layers.TimeDistributed) else one for one in users]
         vocabularies = [one.input_dim for one in users if type(one) is layers.Embedding]
-        port = _port(name, array, min(vocabularies, default=0))
+        is_wide = x.dtype in ("int32", "int64", "uint32", "uint64")
+        port = _port(name, array, min(vocabularies, default=file.ANY_INTEGER * is_wide))
         self._arrays[x] = replace(array, value=self._builder.add_input(port))
 
     def _results(self, call: Call, planned: stages.Stage | None) -> list[Array]:
@@ -87,7 +107,7 @@ class Pipeline:
             clock = frames[0] if planned else x.clock(0, operation.n)
             x = x.as_whole()
             draft = self._builder.add(label(operation), lambda x: [x], [x.read()], clock)
-            return [replace(draft.results[0], has_time=True)]
+            return [replace(draft.results[0], has_time=True).autocast(operation)]
         is_flatten = kind is layers.Flatten and operation.data_format == "channels_last"
         if is_flatten or kind is layers.Reshape or causality.reshaping_rate(call):
             has_time = x.has_time and (len(y.shape) > 2 or y.shape[1] is None or bool(planned))
@@ -100,9 +120,12 @@ class Pipeline:
         sequences = [value for value, one in arrays.items() if one.has_time]
         if not sequences:
             return self._traced(call, arrays, _run(call), time_axis=None)
-        if kind in (layers.TimeDistributed, TimeDistributed):
+        if causality.is_distributed(operation):
             arrays = {value: one.as_sequence() for value, one in arrays.items()}
             return self._traced(call, arrays, stages.distributed(call, 1).run, time_axis=1)
+        if kind is layers.CategoryEncoding and operation.output_mode == "one_hot" and not x.frame:
+            # It asks whether the last axis has a size of 1, and so must not find time there.
+            return self._traced(call, arrays, lambda t: operation(t[call.first][..., None]), 1)
         if causality.is_per_step(call, sequences):
             return self._traced(call, arrays, _run(call), time_axis=1)
         if x.has_time and len(values_in(call.by_name | {"mask": None})) == 1:
@@ -111,37 +134,78 @@ class Pipeline:
             if result := along.result(given_mask(call, self._arrays) or x.mask):
                 if planned and along.holder:
                     self._holders[planned.states[0]] = along.holder, 0
-                return [result]
+                return [result.autocast(operation)]
         return self._unknown(call, arrays)
 
     def _unknown(self, call: Call, arrays: dict[Value, Array]) -> list[Array]:
         """The compiler refuses what mixes rows, so with time for the batch it proves per-step."""
-        cause = "it combines a sequence with a value that has no steps"
         if all(one.has_time for one in arrays.values()):
-            try:
+            with contextlib.suppress(NotCompiled):
                 return self._traced(call, arrays, _run(call), time_axis=0)
-            except NotCompiled as error:
-                cause = str(error)
         if any(one.has_time and one.length is None for one in arrays.values()):
-            if not any(sign in cause for sign in _SIGNS_OF_TIME):
-                raise NotCompiled(cause)
+            try:
+                return self._unfolded(call, arrays)
+            except NotCompiled as cause:
+                if not any(sign in str(cause) for sign in _SIGNS_OF_TIME):
+                    raise
             raise NotCompiled(
-                "it works across time in a way that needs the number of steps. Give the model's "
-                "Input a fixed length. Or, if it only combines layers and keras.ops, let the model "
-                "see them: y = layer.call(x)"
+                f"{needs_length()}. Give the model's Input a fixed length. Or, if it only combines "
+                "layers and keras.ops, let the model see them: y = layer.call(x)"
             )
         lengths = {one.length for one in arrays.values()}
-        arrays = {value: one.as_whole() for value, one in arrays.items()}
-        results = self._traced(call, arrays, _run(call), time_axis=None)
+        wholes = {value: one.as_whole() for value, one in arrays.items()}
+        try:
+            results = self._traced(call, wholes, _run(call), time_axis=None)
+        except NotCompiled:  # as when the whole sequence is too large for one step
+            with contextlib.suppress(NotCompiled):
+                return self._unfolded(call, arrays)
+            raise
         return [y.as_sequence() if y.frame and y.frame[0] in lengths else y for y in results]
+
+    def _unfolded(self, call: Call, arrays: dict[Value, Array]) -> list[Array]:
+        def stages_of(function: Function, sources: list[Array]) -> list[Array]:
+            with as_refusal():
+                unfolding = Unfolding(self._builder, label(call.operation), function, sources)
+                hidden_sizes.require_none(function, sources)
+            return unfolding.results
+
+        return self._with_masks(call, arrays, _run(call), stages_of)
 
     def _traced(
         self, call: Call, arrays: dict[Value, Array], run: Callable[..., Any], time_axis: int | None
     ) -> list[Array]:
-        """One stage that runs the call itself, with masks attached as Keras would have them.
+        """One stage that runs the call itself.
 
         It is traced on one step of all rows (`time_axis` 1), all steps of one row (0), or all.
         """
+
+        def stages_of(function: Function, sources: list[Array]) -> list[Array]:
+            def step(*given: Tensor) -> list[Tensor]:
+                pairs = zip(given, sources, strict=True)
+                results = function(
+                    *(tf.expand_dims(x, time_axis) if one.has_time else x for x, one in pairs)
+                )
+                if time_axis == 0 and any(y.shape[:2].as_list() != [1, None] for y in results):
+                    raise NotCompiled("its results have no steps")
+                return results if time_axis is None else [tf.squeeze(y, time_axis) for y in results]
+
+            clock = next((one.clock() for one in sources if one.has_time), ONCE)
+            reads = [one.read() for one in sources]
+            draft = self._builder.add(label(call.operation), step, reads, clock)
+            if time_axis == 0:
+                hidden_sizes.require_none(function, sources)
+            return [replace(y, has_time=time_axis is not None) for y in draft.results]
+
+        return self._with_masks(call, arrays, run, stages_of)
+
+    def _with_masks(
+        self,
+        call: Call,
+        arrays: dict[Value, Array],
+        run: Callable[..., Any],
+        stages_of: Callable[[Function, list[Array]], list[Array]],
+    ) -> list[Array]:
+        """The results of the call, with masks attached before and after as Keras would."""
         for layer in call.layers:
             if isinstance(layer, layers.RNN):
                 vars(layer).update(unroll=True)
@@ -150,9 +214,7 @@ class Pipeline:
         # For each result, whether its mask is marked, and which source or further result it is.
         found: list[tuple[bool, Array | int | None]] = []
 
-        def function(*given: Tensor) -> list[Tensor]:
-            pairs = zip(given, sources, strict=True)
-            tensors = [tf.expand_dims(x, time_axis) if one.has_time else x for x, one in pairs]
+        def function(*tensors: Tensor) -> list[Tensor]:
             attached: dict[Any, Array | int] = {}
             pending = zip(tensors[len(arrays) :], masks, strict=True)
             for x, one in zip(tensors, arrays.values(), strict=False):
@@ -161,6 +223,7 @@ class Pipeline:
                     mask = mask_guard.mark(mask) if one.is_mask_marked else mask
                     internals.set_keras_mask(x, mask)
                     attached[mask.ref()] = source
+            found.clear()  # of an earlier trace
             results = tree.flatten(run(dict(zip(arrays, tensors, strict=False))))
             if not all(isinstance(y, tf.Tensor) for y in results):
                 raise NotCompiled("it gives a sparse or a ragged tensor")
@@ -169,15 +232,9 @@ class Pipeline:
                 origin = None if mask is None else attached.get(mask.ref(), len(results))
                 found.append((mask_guard.is_marked(mask), origin))
                 results += [mask] * is_new
-            if time_axis == 0 and any(y.shape[:2].as_list() != [1, None] for y in results):
-                raise NotCompiled("its results have no steps")
-            return results if time_axis is None else [tf.squeeze(y, time_axis) for y in results]
+            return results
 
-        clock = next((one.clock() for one in sources if one.has_time), ONCE)
-        draft = self._builder.add(
-            label(call.operation), function, [one.read() for one in sources], clock
-        )
-        made = [replace(y, has_time=time_axis is not None) for y in draft.results]
+        made = stages_of(function, sources)
         return [
             replace(y, mask=made[mask] if isinstance(mask, int) else mask, is_mask_marked=is_marked)
             for y, (is_marked, mask) in zip(made, found, strict=False)

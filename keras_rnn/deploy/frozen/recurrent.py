@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 from keras import layers, ops, tree
 
-from keras_rnn.deploy.frozen.along_time import REVERSED
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft
+from keras_rnn.deploy.frozen.steps import REVERSED
 from keras_rnn.deploy.stream import stages
 from keras_rnn.deploy.stream.graph import Call, Value, fill, label, values_in
 from keras_rnn.layers import mask_guard
@@ -75,7 +75,8 @@ class Recurrent:
         if isinstance(layer, layers.Bidirectional):
             forward, states = self._loop(layer.forward_layer, mask, given[: len(given) // 2])
             backward, others = self._loop(layer.backward_layer, mask, given[len(given) // 2 :])
-            outputs, states = self._merged(forward, backward), states + others
+            outputs = [y.autocast(layer) for y in self._merged(forward, backward)]
+            states += others
         else:
             outputs, states = self._loop(layer, mask, given)
         return [*map(self._as_output, outputs), *(states if layer.return_state else [])]

@@ -17,6 +17,7 @@ from keras import layers, tree
 
 from keras_rnn.deploy.stream.graph import AttachMask, Call, Value
 from keras_rnn.layers.feeding import IDLE_AT_INFERENCE
+from keras_rnn.layers.walk import has_stock
 from keras_rnn.upgrade import keras2_layers
 
 # Operations of `keras.ops` have no public classes, so they go by name.
@@ -45,6 +46,10 @@ def is_per_step(call: Call, sequences: Collection[Value]) -> bool:
 
 def is_operation(operation: Any, name: str) -> bool:
     return _key(operation) == name
+
+
+def is_distributed(operation: Any) -> bool:
+    return isinstance(operation, layers.TimeDistributed) and has_stock(operation, "call")
 
 
 def reshaping_rate(call: Call) -> Fraction | None:

@@ -136,6 +136,11 @@ def all_operations(root: keras.Layer) -> list[Any]:
     return list({id(one): one for one in found}.values())
 
 
+def is_own_code(operation: Any) -> bool:
+    """Whether calling it runs Python code of the user's."""
+    return isinstance(operation, keras.layers.Lambda) or not has_stock(operation, "call")
+
+
 def label(operation: Any) -> str:
     """How a message names a layer or an operation."""
     return f"'{getattr(operation, 'name', 'mask')}' ({type(operation).__name__})"

@@ -19,7 +19,6 @@ from keras_rnn.deploy.stream.graph import (
 )
 from keras_rnn.deploy.stream.refusals import HOW_TO_MAKE_FUNCTIONAL, refusal
 from keras_rnn.deploy.stream.stages import Role, Stage
-from keras_rnn.layers import TimeDistributed
 from keras_rnn.layers.walk import all_layers, has_stock
 from keras_rnn.ops.recurrence import Tensor
 
@@ -173,7 +172,7 @@ class FramePlan:
             return stages.as_it_is(call, Role.LATEST)
         if rate := causality.reshaping_rate(call):
             return stages.reshaped(call, frames, rate)
-        if type(operation) in (layers.TimeDistributed, TimeDistributed):
+        if causality.is_distributed(operation):
             return stages.distributed(call, frames)
         return windows.on_sequence(call, frames)
 

@@ -1,4 +1,4 @@
-"""The rules for frozen models alone, since they have no gradient: convolutions, pooling and bins.
+"""The rules for frozen models alone, which need no gradient: convolutions, pooling, bins and casts.
 
 Images are (N, H, W, C), where N is the batch and any axes that a reshape has folded into it.
 """
@@ -9,15 +9,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from keras_rnn.ops.compiler.expressions import Node
 from keras_rnn.ops.compiler.inference import InferenceLowering
+from keras_rnn.ops.compiler.integers import SINGLE
 from keras_rnn.ops.compiler.rows import Rows
 from keras_rnn.ops.compiler.rules import RULES, sliding_product
 from keras_rnn.ops.compiler.tracing import Op, Value
 from keras_rnn.ops.recurrence import NotCompiled
 
 INFERENCE_RULES: dict[str, Any] = dict(RULES)
+ELEMENTWISE = {"Cast", "LeakyRelu", "Pow", *(name for name in RULES if RULES[name] is RULES["Mul"])}
+POOLING = "MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"
+PRODUCTS = {"Einsum", *(name for name in RULES if RULES[name] is RULES["MatMul"])}
 
 
 def _rule(*types: str) -> Callable[[Any], Any]:
@@ -44,15 +49,15 @@ def _image(lowering: InferenceLowering, op: Op, value: Value) -> np.ndarray:
     rows = lowering[value]
     if rows.axis != 0:
         raise NotCompiled(f"it uses {op.type} across the samples of the batch")
-    if "data_format" in op.source.node_def.attr and op.attribute("data_format") != b"NHWC":
+    if "data_format" in op.source.node_def.attr and op.attribute("data_format")[-1:] != b"C":
         raise NotCompiled(f"it uses {op.type} with the channels first")
     return rows.columns
 
 
 def _axes(op: Op, sizes: Any, taps: Any) -> list[_Axis]:
-    dilations = op.attribute("dilations") if "Conv" in op.type else [1] * 4
+    dilations = op.attribute("dilations") if "Conv" in op.type else [1] * 5
     axes = []
-    for axis, size, width in zip((1, 2), sizes, taps, strict=True):
+    for axis, (size, width) in enumerate(zip(sizes, taps, strict=True), 1):
         stride, span = op.attribute("strides")[axis], (width - 1) * dilations[axis] + 1
         before = after = 0
         if op.attribute("padding") == b"SAME":
@@ -77,8 +82,8 @@ def _taps(
 ) -> Iterator[Rows]:
     """For each place in the window, the numbers that it meets."""
     x = _padded(lowering, x, [(axis.before, axis.after) for axis in axes], filler)
-    for down, across in np.ndindex(axes[0].taps, axes[1].taps):
-        yield Rows(x[:, axes[0].tap(down), axes[1].tap(across)], 0)
+    for place in np.ndindex(*(axis.taps for axis in axes)):
+        yield Rows(x[(slice(None), *map(_Axis.tap, axes, place))], 0)
 
 
 def _line(
@@ -145,7 +150,7 @@ def _channel_by_channel(
 def _transposed_convolution(lowering: InferenceLowering, op: Op) -> Rows:
     """Along W, it is a plain convolution that gives `stride` outputs at each place."""
     x, kernel = _image(lowering, op, op.inputs[2]), lowering.numbers(op.inputs[1])
-    _, height, width, filters = lowering.static(op.inputs[0]).tolist()
+    _, height, width, filters = lowering.sizes(op.inputs[0]).tolist()
     down, across = _axes(op, (height, width), kernel.shape[:2])
     stride, reach = across.stride, (across.taps - 1) * across.dilation // across.stride
     spread = np.zeros((down.taps, (reach + 1) * stride, *kernel.shape[2:]), kernel.dtype)
@@ -169,26 +174,25 @@ def _transposed_convolution(lowering: InferenceLowering, op: Op) -> Rows:
     return Rows(y, 0)
 
 
-@_rule("MaxPool", "AvgPool")
+@_rule(*POOLING)
 def _pooling(lowering: InferenceLowering, op: Op) -> Rows:
     x = _image(lowering, op, op.inputs[0])
-    if op.attribute("ksize")[3] != 1:
+    if op.attribute("ksize")[-1] != 1:
         raise NotCompiled(f"it uses {op.type} over the channels")
-    axes = _axes(op, x.shape[1:3], op.attribute("ksize")[1:3])
-    combine, filler = ("maximum", -np.inf) if op.type == "MaxPool" else ("add", 0)
+    axes = _axes(op, x.shape[1:-1], op.attribute("ksize")[1:-1])
+    combine, filler = ("maximum", -np.inf) if "Max" in op.type else ("add", 0)
     y = lowering.map(
         lambda *taps: functools.reduce(lambda a, b: a.apply(combine, b), taps),
         *_taps(lowering, x, axes, filler),
     )
-    if op.type == "MaxPool":
+    if "Max" in op.type:
         return y
-    down, across = (  # how many numbers of each window are no padding
+    counts = (  # how many numbers of each window are no padding
         sum(np.pad(np.ones(size), (a.before, a.after))[a.tap(k)] for k in range(a.taps))
-        for size, a in zip(x.shape[1:3], axes, strict=True)
+        for size, a in zip(x.shape[1:-1], axes, strict=True)
     )
-    return lowering.map(
-        Node.__truediv__, y, lowering.constant(np.outer(down, across)[..., None], y)
-    )
+    count = functools.reduce(np.multiply.outer, counts)
+    return lowering.map(Node.__truediv__, y, lowering.constant(count[..., None], y))
 
 
 # TensorFlow dilates by moving blocks into the batch and back. Between the two the order of the
@@ -238,3 +242,22 @@ def _bins(lowering: InferenceLowering, op: Op) -> Rows:
     is_below = lowering.node(repeated) < lowering.node(lowering.constant(np.array(edges), repeated))
     counts = (1 - is_below).along("sum", rows.columns.size, len(edges), 1)
     return lowering.wrap(counts, rows.shape, rows.axis)
+
+
+@_rule("Cast")
+def _cast(lowering: InferenceLowering, op: Op) -> Any:
+    """To and from float32, it rounds as that does, even if the model computes in float64."""
+    x, y = op.inputs[0], op.outputs[0]
+    is_large = x.dtype.is_integer and lowering.integers[x].size > SINGLE
+    if y.dtype == tf.float32 and (x.dtype == tf.float64 or is_large):
+        return lowering.map(lambda x: _as_float32(lowering, x.select(x, 0)), lowering[x])
+    if x.dtype == tf.float32 and y.dtype.is_integer:
+        rows = lowering.map(lambda x: _as_float32(lowering, x), lowering[x])
+        return lowering.map(lambda x: x.apply("abs").apply("floor") * x.apply("sign"), rows)
+    return RULES["Cast"](lowering, op)
+
+
+def _as_float32(lowering: InferenceLowering, x: Node) -> Node:
+    """Veltkamp's splitting. Its factor is 2^29 in float64, and 0 in float32, which loses 2^-29."""
+    scaled = x * ((lowering.scalar(2**-29) + 1 - 1) * lowering.scalar(2**58)) + x
+    return (x.apply("abs") < lowering.scalar(2**127)).select(scaled - (scaled - x), x)

@@ -43,16 +43,19 @@ template <class Real>
 void check_integers(const Port& port, const keras_rnn_buffer& buffer) {
   const bool is_integer = port.type == KERAS_RNN_INT32 || port.type == KERAS_RNN_INT64;
   if (!is_integer && !port.detail) return;
+  const bool is_any = port.detail == kAnyInteger, has_tokens = port.detail && !is_any;
   constexpr double kLargestExact = std::int64_t{1} << std::numeric_limits<Real>::digits;
-  const double lowest = port.detail ? 0 : 1 - kLargestExact;
-  const double end = port.detail ? port.detail : kLargestExact;
+  const double end = is_any       ? (port.type == KERAS_RNN_INT32 ? 0x1p31 : 0x1p63)
+                     : has_tokens ? port.detail
+                                  : kLargestExact;
+  const double lowest = has_tokens ? 0 : !is_any - end;
   with_data(buffer, [&](const auto* data) {
     for (Index i = 0; i < buffer.count; ++i) {
       const double value = data[i];
       if (value >= lowest && value < end && (!is_integer || value == std::int64_t(value))) continue;
       std::ostringstream message;
       message.precision(17);
-      message << "'" << port.name << "' must hold " << (port.detail ? "tokens" : "whole numbers")
+      message << "'" << port.name << "' must hold " << (has_tokens ? "tokens" : "whole numbers")
               << " from " << lowest << " to " << end - 1 << ". Received: " << value;
       throw std::invalid_argument(message.str());
     }

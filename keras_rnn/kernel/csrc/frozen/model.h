@@ -54,11 +54,18 @@ struct ModelStage {
   Index number;        // among all stages of the model
   Index first_result;  // values are numbered as they are made, the inputs first
 
+  // A slice of fixed size, as x[:, :k] or x[:, -k:], gives fewer steps of a short sequence. Its
+  // flag is one that only a layer's loop has another use for.
+  bool is_slice() const { return !is_layer_loop && zero_output_for_mask && windows.size() == 1; }
+
   Index result_width(std::size_t i) const {
     const std::size_t outputs = program.outputs.size();
     return i < outputs ? program.outputs[i].width : program.states[i - outputs].width;
   }
 };
+
+// In place of a vocabulary's size: the stages are proved right for every integer of the type.
+constexpr Index kAnyInteger = 1 << 24;
 
 struct Port {
   std::string name;

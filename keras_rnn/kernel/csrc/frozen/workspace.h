@@ -48,7 +48,7 @@ class Workspace {
     for (std::size_t i = 0; i < runs_.size(); ++i) {
       const ModelStage& stage = pipeline_.stages[i];
       const auto [value, frame, multiplier, addend, divisor] = stage.clock;
-      const Index steps = (sizes[value] / frame * multiplier + addend) / divisor;
+      const Index steps = (sizes[value] / frame * multiplier + addend - missing(stage)) / divisor;
       if (steps < 1) refuse(stage, "gets too few steps. Pass a longer sequence");
       count(moved, runs_[i].steps = steps);
       for (std::size_t k = 0; k < stage.windows.size(); ++k) {
@@ -128,7 +128,10 @@ class Workspace {
     for (std::size_t i = 0; i < runs_.size(); ++i) {
       const ModelStage& stage = pipeline_.stages[i];
       if (!engine.run(stage, runs_[i])) {
-        refuse(stage, "looks up an index that is out of range. Check the tokens that reach it");
+        refuse(stage,
+               "looks up an index that is out of range, or meets an integer that it cannot compute "
+               "with exactly: a divisor of 0, an overflow, or one beyond 2^52. Check the tokens "
+               "that reach it, or subtract an offset before the model");
       }
       for (std::size_t k = 0; k < stage.windows.size(); ++k) {
         if (stage.windows[k].history)
@@ -170,6 +173,16 @@ class Workspace {
     throw std::invalid_argument("Layer " + stage.label + " " + cause + ".");
   }
 
+  // How many of the frames that a slice asks for lie outside its sequence.
+  Index missing(const ModelStage& stage) const {
+    if (!stage.is_slice()) return 0;
+    const Window& window = stage.windows[0];
+    const Index length = sizes[window.value] / window.frame;
+    const Index end = window.start + stage.clock.addend - stage.clock.divisor + 1;
+    return std::max<Index>((window.anchor == Window::Anchor::kEnd ? -window.start : end) - length,
+                           0);
+  }
+
   void place_window(const ModelStage& stage, const Window& window, Index steps,
                     Frames<Real>& frames) const {
     const Index size = sizes[window.value], length = frames.length = size / window.frame;
@@ -189,7 +202,7 @@ class Workspace {
     const Index travel = (steps - 1) * window.stride,
                 span = (window.taps - 1) * window.dilation + 1;
     frames.start = window.start;
-    if (window.anchor == Window::Anchor::kEnd) frames.start += length;
+    if (window.anchor == Window::Anchor::kEnd) frames.start += length + missing(stage);
     if (window.anchor == Window::Anchor::kCentre) {
       frames.start -= std::max<Index>(travel + span - length, 0) / 2;
     }

@@ -1,0 +1,166 @@
+"""A call as it is traced on one row of unknown length, and where time is in its tensors."""
+
+import string
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.deploy.frozen.builder import Array, traced
+from keras_rnn.ops.compiler.growth import Growth
+from keras_rnn.ops.compiler.tracing import MEASURES, Kind, Op, Replay, Value, ops_behind
+from keras_rnn.ops.recurrence import NotCompiled
+
+_SOME_LENGTHS = 1024, 1536
+_MASKS = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
+
+
+def needs_length() -> NotCompiled:
+    return NotCompiled("it works across time in a way that needs the number of steps")
+
+
+class Timeline:
+    def __init__(self, function: Callable[..., Any], sources: list[Array]) -> None:
+        specs = [tf.TensorSpec((1, *[None] * x.has_time, *x.frame), x.dtype) for x in sources]
+        trace = traced(function, specs, [])
+        if trace.writes or trace.draws:
+            raise needs_length()
+        self.inputs, self.outputs, self.growth = trace.inputs, trace.outputs, Growth()
+        self._trials = [Replay(length, {}) for length in _SOME_LENGTHS]
+        for value in self.inputs:
+            self._add_to_trials(value)
+
+    def operations(self) -> list[Op]:
+        return ops_behind(self.outputs, lambda _: False)
+
+    def is_measure(self, op: Op) -> bool:
+        """It settles the shape that such an operation reads."""
+        if op.type in MEASURES and op.inputs[0].kind == Kind.ROWS:
+            self.shape(op.inputs[0])
+        return op.type in MEASURES
+
+    def is_constant(self, value: Value) -> bool:
+        return value.kind == Kind.FIXED and self.growth.is_constant(value)
+
+    def is_size(self, value: Value) -> bool:
+        """Whether it is a constant or a part of a shape. Any other value counts as rows."""
+        is_shape = value.dtype.is_integer and len(value.shape or ()) == 1 and value.shape != (None,)
+        is_size = is_shape or self.growth.is_constant(value) or self.growth.line(value) is not None
+        value.kind = Kind.FIXED if is_size else Kind.ROWS
+        return is_size
+
+    def add_result(self, value: Value, frame: Sequence[int], axis: int | None) -> None:
+        value.kind = Kind.ROWS
+        value.shape = tuple(None if i == axis else size for i, size in enumerate(frame))
+        self._add_to_trials(value)
+
+    def _add_to_trials(self, value: Value) -> None:
+        for trial in self._trials:
+            trial.known[value] = tf.zeros(trial.shape_of(value), value.dtype)
+
+    def shape(self, value: Value) -> tuple[Any, ...]:
+        """With None for time."""
+        if value.shape is None or value.shape.count(None) > 1:
+            value.shape = self.tried_shape(value)
+        return value.shape
+
+    def tried_shape(self, value: Value) -> tuple[Any, ...]:
+        """From two lengths. It only guides the unfolding: the compiler infers shapes for itself."""
+        sizes = zip(*(trial(value).shape for trial in self._trials), strict=True)
+        shape = tuple(a if a == b else None for a, b in sizes)
+        if shape.count(None) > 1:
+            raise needs_length()
+        return shape
+
+    def axis(self, value: Value) -> int | None:
+        return self.shape(value).index(None) if None in self.shape(value) else None
+
+    def numbers(self, value: Value) -> np.ndarray:
+        if not self.is_constant(value):
+            raise needs_length()
+        return np.asarray(self.growth.at_one(value))
+
+    def line(self, size: Value) -> tuple[Value, np.ndarray, np.ndarray]:
+        """The sequence, and the a and b, with which these sizes are a * its length + b."""
+        _, measured = self.sources(size, ())
+        line = self.growth.line(size) if size.kind == Kind.FIXED else None
+        if line is None or len(measured) != 1:
+            raise needs_length()
+        return measured[0], *line
+
+    def sources(self, value: Value, held: Collection[Value]) -> tuple[list[Value], list[Value]]:
+        """The held tensors whose numbers reach this value, and the sequences whose lengths do."""
+
+        def is_end(x: Value) -> bool:
+            is_held = x in held and x.kind == Kind.ROWS
+            return is_held or self.is_constant(x) or bool(x.op and x.op.type in MEASURES)
+
+        ends = [value, *(x for op in ops_behind([value], is_end) for x in op.inputs)]
+        ends = [x for x in dict.fromkeys(ends) if is_end(x) and not self.is_constant(x)]
+        taken = [x for x in ends if x in held and x.kind == Kind.ROWS]
+        measured = [x.op.inputs[0] for x in ends if x.op and x not in taken]
+        return taken, list(dict.fromkeys(measured))
+
+    def index(self, op: Op) -> tuple[list[Any], bool]:
+        """What a slice applies to each axis, and whether it counts from the length, as x[n - 2]."""
+        bounds = []  # each number as slope * 1j + offset
+        for bound in op.inputs[1:]:
+            is_constant = self.is_constant(bound)
+            _, slopes, offsets = (0, 0, self.numbers(bound)) if is_constant else self.line(bound)
+            bounds.append((slopes * 1j + offsets).tolist())
+        index: list[Any] = []
+        for position, (begin, end, *stride) in enumerate(zip(*bounds, strict=True)):
+            if op.type == "Slice":
+                index.append((begin, None if end == -1 else begin + end, 1))
+                continue
+            has = {name for name in _MASKS if op.attribute(f"{name}_mask") >> position & 1}
+            if has & set(_MASKS[2:]):
+                index.append(... if "ellipsis" in has else None if "new_axis" in has else begin)
+            else:
+                index.append(
+                    (None if "begin" in has else begin, None if "end" in has else end, *stride)
+                )
+        shape = self.shape(op.inputs[0])
+        missing = len(shape) - sum(item not in (None, ...) for item in index)
+        at = index.index(...) if ... in index else len(index)
+        index[at : at + 1] = [(None, None, 1)] * missing
+        items = [tf.nest.flatten(item) for item in index if item is not None]
+        counted = [any(x and x.imag for x in item) for item in items]
+        if any(
+            is_counted and size is not None for is_counted, size in zip(counted, shape, strict=True)
+        ):
+            raise needs_length()
+        return list(map(_plain_index, index)), any(counted)
+
+    def labels(self, op: Op) -> list[str]:
+        """Of each operand of a product and of its result, as `einsum` takes them."""
+        if op.type == "Einsum":
+            equation = op.attribute("equation").decode()
+        else:
+            flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+            a, b = (
+                t[:: -1 if op.attribute(f) else 1] for t, f in zip(("ik", "kj"), flags, strict=True)
+            )
+            equation = f"...{a},...{b}->...ij"
+        unused = "".join(c for c in string.ascii_letters if c not in equation)
+        texts = equation.replace("->", ",").split(",")
+        ranks = (len(self.shape(x)) for x in (*op.inputs, op.outputs[0]))
+        return [
+            text.replace("...", unused[: rank - len(text) + 3][::-1])
+            for text, rank in zip(texts, ranks, strict=True)
+        ]
+
+
+def _plain_index(item: Any) -> Any:
+    """With n - 2 as -2, and a stop of n as None."""
+    if isinstance(item, tuple):
+        start, stop, stride = item
+        if stride.imag:
+            raise needs_length()
+        return slice(
+            *map(_plain_index, (start, None if stop == 1j and stride.real > 0 else stop, stride))
+        )
+    if item is not None and item.imag and (item.imag != 1 or item.real >= 0):
+        raise needs_length()
+    return None if item is None else int(item.real)

@@ -1,0 +1,384 @@
+"""The stages of any other call across time, from the operations that it runs on one row.
+
+What treats each step alone is compiled in one piece with time for the batch, which proves that it
+does. Each slice, sum or window along time, and all that has no time, gets a stage of its own.
+"""
+
+import math
+import string
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
+from keras_rnn.deploy.frozen.steps import Steps, is_one_step, sliding
+from keras_rnn.deploy.frozen.timeline import Timeline, needs_length
+from keras_rnn.ops.compiler.inference_rules import ELEMENTWISE, POOLING, PRODUCTS
+from keras_rnn.ops.compiler.tracing import Kind, Op, Replay, Value
+from keras_rnn.ops.recurrence import Tensor
+
+_RENAMINGS = "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"
+
+
+class Held(NamedTuple):
+    """A tensor that a stage has made. The array's frame is its shape, with a size of 1 for time."""
+
+    array: Array
+    axis: int | None = None  # of time
+
+    def shaped(self, frame: Sequence[int], axis: int | None = None) -> "Held":
+        return Held(replace(self.array, frame=tuple(frame)), axis)
+
+
+class Unfolding:
+    """`results` are those of `function`, on tensors that are (B, T, *frame) or (B, *frame)."""
+
+    def __init__(
+        self, builder: Builder, label: str, function: Callable[..., Any], sources: list[Array]
+    ) -> None:
+        self._steps, self._time = Steps(builder, label), Timeline(function, sources)
+        self._held = {
+            value: Held(x).shaped((1, *[1] * x.has_time, *x.frame), 1 if x.has_time else None)
+            for value, x in zip(self._time.inputs, sources, strict=True)
+        }
+        self._pending: set[Value] = set()  # of the steps one by one, and still without a stage
+        for op in self._time.operations():
+            self._visit(op)
+        self.results = list(map(self._result, self._time.outputs))
+
+    def _result(self, value: Value) -> Array:
+        array, axis = self._hold(value)
+        if axis not in (None, 1) or array.frame[:1] != (1,):
+            raise needs_length()
+        return replace(array, frame=array.frame[1 + array.has_time :])
+
+    def _is_data(self, value: Value) -> bool:
+        return value in self._held or value in self._pending
+
+    def _visit(self, op: Op) -> None:
+        data, y = list(filter(self._is_data, op.inputs)), op.outputs[0]
+        if not data or self._time.is_measure(op):
+            self._time.growth.follow(op)
+            if self._time.is_size(y):
+                return
+        is_timeless = [None not in self._time.shape(x) for x in data]
+        has_counts = not all(self._is_data(x) or self._time.is_constant(x) for x in op.inputs)
+        results: Any = None
+        if op.type in ELEMENTWISE and (has_counts or any(is_timeless)):
+            results = self._elementwise(op)
+        elif data and all(is_timeless) and not has_counts:
+            results = self._without_time(op)
+        elif op.type in _HANDLERS:
+            results = _HANDLERS[op.type](self, op)
+        if results is None:
+            if any(is_timeless):
+                raise needs_length()
+            for value in op.outputs:
+                value.kind = Kind.ROWS
+                self._pending.add(value)
+            return
+        results = [results] if isinstance(results, Held) else results
+        for value, (array, axis) in zip(op.outputs, results, strict=True):
+            self._held[value] = Held(replace(array, dtype=value.dtype.name), axis)
+            self._time.add_result(value, array.frame, axis)
+
+    def _hold(self, value: Value) -> Held:
+        if value not in self._held:
+            is_pending = value in self._pending
+            self._held[value] = self._per_step(value) if is_pending else self._counted(value)
+        return self._held[value]
+
+    def _per_step(self, value: Value) -> Held:
+        """One stage for all pending operations that lead to this value."""
+        taken, measured = self._time.sources(value, self._held)
+        taken = taken or measured[:1]
+        sources, axis = list(map(self._hold, taken)), self._time.axis(value)
+        if axis is None or not sources:
+            raise needs_length()
+
+        def step(*frames: Tensor) -> Tensor:
+            given = map(_with_rows_for_time, frames, (x.axis for x in sources))
+            known = dict(zip(taken, given, strict=True))
+            y = Replay(tf.shape(frames[0])[0], {}, known)(value)
+            return tf.expand_dims(_moved(y, axis, 0, len(self._time.shape(value))), axis + 1)
+
+        reads = [x.array.read() for x in sources]
+        return Held(self._steps.add(step, reads, sources[0].array.clock()), axis)
+
+    def _ones(self, sequence: Array, shape: tuple[int, ...] = ()) -> Array:
+        def ones(frames: Tensor) -> Tensor:
+            return tf.ones((tf.shape(frames)[0], *shape))
+
+        return self._steps.add(ones, [sequence.read()], sequence.clock())
+
+    def _counted(self, size: Value) -> Held:
+        """Sizes that follow the length, as numbers."""
+        sequence, slope, offset = self._time.line(size)
+        count = Held(self._steps.reduced(self._ones(self._hold(sequence).array), "sum"))
+        y = self._map(lambda *x: x[0] * x[1] + x[2], count, *map(np.float32, (slope, offset)))
+        return Held(replace(y.array, dtype=size.dtype.name))
+
+    def _positions(self, sequence: Array, rank: int, axis: int) -> Held:
+        counts = self._steps.reduced(self._ones(sequence, (1,) * rank), "sum", is_running=True)
+        return self._map(lambda count: count - 1, Held(counts, axis))
+
+    def _operand(self, value: Value) -> Any:
+        is_constant = not self._is_data(value) and self._time.is_constant(value)
+        return self._time.numbers(value) if is_constant else self._hold(value)
+
+    def _map(self, function: Callable[..., Tensor], *operands: Any) -> Held:
+        """Number by number, on held tensors and arrays that are broadcast against each other."""
+        held = [x for x in operands if isinstance(x, Held)]
+        shapes = [x.array.frame if isinstance(x, Held) else np.shape(x) for x in operands]
+        shape = np.broadcast_shapes(*shapes)
+        axes = {x.axis + len(shape) - len(x.array.frame) for x in held if x.axis is not None}
+        if len(axes) > 1 or any(shape[axis] != 1 for axis in axes):
+            raise needs_length()
+
+        def step(*frames: Tensor) -> Tensor:
+            aligned = (
+                tf.reshape(x, (-1, *[1] * (len(shape) + 1 - x.shape.rank), *x.shape[1:]))
+                for x in frames
+            )
+            return function(*(next(aligned) if isinstance(x, Held) else x for x in operands))
+
+        clock = next((x.array.clock() for x in held if x.array.has_time), ONCE)
+        y = self._steps.add(step, [x.array.read() for x in held], clock)
+        return Held(y, next(iter(axes), None))
+
+    def _elementwise(self, op: Op) -> Held:
+        operands = map(self._operand, op.inputs)
+        return self._map(lambda *x: _run(op, dict(zip(op.inputs, x, strict=True)))[0], *operands)
+
+    def _without_time(self, op: Op) -> list[Held]:
+        data = list(filter(self._is_data, op.inputs))
+        if op.type in _RENAMINGS:
+            return [self._held[data[0]].shaped(self._time.tried_shape(op.outputs[0]))]
+        arrays = [self._held[x].array for x in data]
+        if any(x.frame[:1] != (1,) for x in arrays):
+            raise needs_length()
+        constants = {x: self._time.numbers(x) for x in op.inputs if x not in data}
+        reads = [x.read()._replace(spec=tf.TensorSpec(x.frame, x.dtype)) for x in arrays]
+
+        def result(index: int) -> Held:
+            def step(*given: Tensor) -> Tensor:
+                return _run(op, constants | dict(zip(data, given, strict=True)))[index]
+
+            y = self._steps.add(step, reads, ONCE)
+            return Held(y).shaped((1, *y.frame))
+
+        return list(map(result, range(len(op.outputs))))
+
+    def _axes(self, op: Op, axes: Any) -> list[int] | None:
+        """These axes of the first input, if time is among them."""
+        if isinstance(axes, Value):
+            axes = self._time.numbers(axes)
+        found = np.unique(np.mod(axes, len(self._time.shape(op.inputs[0])))).tolist()
+        return found if self._time.axis(op.inputs[0]) in found else None
+
+    def _reduced(self, x: Held, kind: str, axes: Sequence[int] = ()) -> Held:
+        """Over time and these other axes, which all keep a size of 1."""
+        y = self._steps.reduced(x.array, kind, [axis + 1 for axis in axes])
+        return Held(y).shaped([1 if i in axes else n for i, n in enumerate(x.array.frame)])
+
+    def _reduction(self, op: Op) -> Held | None:
+        if (axes := self._axes(op, op.inputs[1])) is None:
+            return None
+        y = self._reduced(self._hold(op.inputs[0]), op.type.lower(), axes)
+        if op.type == "Mean":  # which cuts an integer's fraction off
+            y = self._map(lambda mean: tf.cast(mean, op.outputs[0].dtype), y)
+        return y if op.attribute("keep_dims") else y.shaped(np.delete(y.array.frame, axes).tolist())
+
+    def _position_of_extreme(self, op: Op) -> Held | None:
+        if (axes := self._axes(op, op.inputs[1])) is None:
+            return None
+        x = self._hold(op.inputs[0])
+        extreme = self._reduced(x, op.type[3:].lower())
+        places = self._positions(x.array, len(x.array.frame), axes[0])
+
+        def place_if_extreme(x: Tensor, extreme: Tensor, place: Tensor) -> Tensor:
+            return tf.where(tf.cast(x, extreme.dtype) == extreme, place, math.inf)
+
+        first = self._reduced(self._map(place_if_extreme, x, extreme, places), "min")
+        return first.shaped(np.delete(first.array.frame, axes).tolist())
+
+    def _softmax(self, op: Op) -> Held | None:
+        if self._axes(op, -1) is None:
+            return None
+        x = self._hold(op.inputs[0])
+        x = self._map(tf.subtract, x, self._reduced(x, "max"))
+        total = self._reduced(self._map(tf.exp, x), "sum")
+        if op.type == "LogSoftmax":
+            return self._map(lambda x, total: x - tf.math.log(total), x, total)
+        return self._map(lambda x, total: tf.exp(x) / total, x, total)
+
+    def _cumulation(self, op: Op) -> Held | None:
+        if self._axes(op, op.inputs[1]) is None or op.attribute("exclusive"):
+            return None
+        x, axis = self._hold(op.inputs[0])
+        ordered = self._steps.reversed if op.attribute("reverse") else lambda x: x
+        return Held(ordered(self._steps.reduced(ordered(x), op.type[3:], is_running=True)), axis)
+
+    def _reversal(self, op: Op) -> Held | None:
+        if (axes := self._axes(op, op.inputs[1])) is None:
+            return None
+        x, axis = self._hold(op.inputs[0])
+        index = [slice(None, None, -1 if i in axes else 1) for i in range(len(x.frame))]
+        y = self._steps.indexed(x, slice(None, None, -1), index)
+        return y and Held(y, axis)
+
+    def _padding(self, op: Op) -> Held | None:
+        widths, axis = self._time.numbers(op.inputs[1]).tolist(), self._time.axis(op.inputs[0])
+        if axis is None or not any(widths[axis]) or any(map(self._time.numbers, op.inputs[2:])):
+            return None
+        time, widths[axis] = widths[axis], [0, 0]
+        return Held(self._steps.padded(self._hold(op.inputs[0]).array, [time, *widths]), axis)
+
+    def _slice(self, op: Op) -> Held | None:
+        if (axis := self._time.axis(op.inputs[0])) is None:
+            return None
+        index, has_length = self._time.index(op)
+        place = [i for i, item in enumerate(index) if item is not None][axis]
+        if (time := index[place]) in (slice(start, None, 1) for start in (None, 0)):
+            return None
+        if isinstance(time, slice) and is_one_step(time):
+            index[place] = slice(None)
+            y = self._steps.indexed(self._hold(op.inputs[0]).array, time.start or 0, index)
+            return y and Held(y)
+        index[place] = 0 if isinstance(time, int) else slice(None)
+        y = self._steps.indexed(self._hold(op.inputs[0]).array, time, index, not has_length)
+        before = sum(not isinstance(item, int) for item in index[:place])
+        return y and Held(y, before if y.has_time else None)
+
+    def _gather(self, op: Op) -> Held | None:
+        """As the sum of all steps but the wanted one, which may differ from row to row."""
+        if not self._is_data(op.inputs[0]):
+            return None
+        is_nd = op.type == "GatherNd"
+        if (axes := self._axes(op, 1 if is_nd else op.inputs[2])) is None:
+            return None
+        x, wanted, (axis,) = self._hold(op.inputs[0]), self._operand(op.inputs[1]), axes
+        shape = wanted.array.frame if isinstance(wanted, Held) else wanted.shape
+        if getattr(wanted, "axis", None) is not None or (is_nd and shape != (1, 2)):
+            raise needs_length()
+        if is_nd:  # of a row and a step
+            wanted, shape = self._map(lambda pair: pair[..., 1], wanted), (1,)
+        shared = 1 if is_nd else op.attribute("batch_dims")
+        before, new, after = x.array.frame[:axis], shape[shared:], x.array.frame[axis + 1 :]
+        shape = (*shape[:shared], *[1] * (axis - shared + 1), *new, *[1] * len(after))
+        wanted = wanted.shaped(shape) if isinstance(wanted, Held) else wanted.reshape(shape)
+        x = x.shaped((*before, 1, *[1] * len(new), *after), axis)
+
+        def if_wanted(x: Tensor, place: Tensor, wanted: Tensor) -> Tensor:
+            return tf.where(place == tf.cast(wanted, place.dtype), x, tf.zeros((), x.dtype))
+
+        places = self._positions(x.array, len(shape), axis)
+        y = self._reduced(self._map(if_wanted, x, places, wanted), "sum")
+        return y.shaped((*before, *new, *after))
+
+    def _range(self, op: Op) -> Held:
+        sequence, slope, offset = self._time.line(op.inputs[1])
+        start, stride = map(self._time.numbers, op.inputs[::2])
+        if (slope, offset, stride) != (1, start, 1):
+            raise needs_length()
+        places = self._positions(self._hold(sequence).array, 1, 0)
+        return self._map(tf.add, places, np.float32(start))
+
+    def _repetition(self, op: Op) -> Held | None:
+        """Of a tensor without time, for each step of a sequence."""
+        x, sizes = op.inputs
+        if x not in self._held or self._held[x].axis is not None:
+            return None
+        sequence, slopes, offsets = self._time.line(sizes)
+        axis, array, counts = int(slopes.argmax()), self._held[x].array, slopes + offsets
+        frame = (*[1] * (len(counts) - len(array.frame)), *array.frame)
+        if np.abs(slopes).sum() != 1 or offsets[axis] or frame[axis] != 1:
+            raise needs_length()
+        multiples = counts if op.type == "Tile" else counts // frame
+        read, clock = replace(array, frame=frame).read(), self._hold(sequence).array.clock()
+        return Held(self._steps.add(lambda x: tf.tile(x, [1, *multiples]), [read], clock), axis)
+
+    def _contraction(self, op: Op) -> Held | None:
+        """A product for each step, which is then summed if the result has no time."""
+        *labels, result = self._time.labels(op)
+        pairs = [(x, text) for x, text in zip(op.inputs, labels, strict=True) if self._is_data(x)]
+        times = [None if (axis := self._time.axis(x)) is None else text[axis] for x, text in pairs]
+        if len(set(times)) == 1 and times[0] and times[0] in result:
+            return None
+        time, *others = set(filter(None, times))
+        constants = [t for x, t in zip(op.inputs, labels, strict=True) if not self._is_data(x)]
+        if others or time in "".join(constants):
+            raise needs_length()
+        rows = next(c for c in string.ascii_letters if c not in "".join(labels))
+        operands = list(map(self._operand, op.inputs))
+        texts = [rows * isinstance(x, Held) + t for x, t in zip(operands, labels, strict=True)]
+        equation = f"{','.join(texts)}->{rows}{result}"
+
+        def step(*frames: Tensor) -> Tensor:
+            given = iter(frames)
+            return tf.einsum(
+                equation, *(next(given) if isinstance(x, Held) else x for x in operands)
+            )
+
+        arrays = [x.array for x in operands if isinstance(x, Held)]
+        clock = next(x.clock() for x in arrays if x.has_time)
+        y = self._steps.add(step, [x.read() for x in arrays], clock)
+        return Held(y, result.index(time)) if time in result else self._reduced(Held(y), "sum")
+
+    def _pooling(self, op: Op) -> Held | None:
+        """Along time first, and then within the frame."""
+        axis, is_max = self._time.axis(op.inputs[0]), "Max" in op.type
+        if not axis or op.attribute("data_format")[-1:] != b"C":
+            return None
+        x, padding = self._hold(op.inputs[0]).array, op.attribute("padding").decode()
+        if padding not in ("SAME", "VALID"):
+            raise needs_length()
+        sizes, strides = (list(op.attribute(name)) for name in ("ksize", "strides"))
+        window, clock = sliding(x, sizes[axis], strides[axis], padding.lower(), is_max=is_max)
+        sizes[axis] = strides[axis] = 1
+
+        def step(frames: Tensor, ones: Tensor) -> Tensor:
+            y = tf.reduce_max(frames, 1) if is_max else tf.reduce_sum(frames, 1)
+            y = y if is_max else y / tf.cast(tf.reduce_sum(ones, 1), y.dtype)
+            pool = tf.nn.max_pool if is_max else tf.nn.avg_pool
+            return pool(y[:, 0], sizes, strides, padding)[:, None]
+
+        reads = [one.read(**window) for one in (x, self._ones(x, (1,) * len(x.frame)))]
+        return Held(self._steps.add(step, reads, clock), axis)
+
+
+# Each gives None for an operation that leaves time alone.
+_HANDLERS: dict[str, Callable[[Unfolding, Op], Held | None]] = {
+    **dict.fromkeys(("Sum", "Mean", "Max", "Min", "Prod", "Any", "All"), Unfolding._reduction),
+    **dict.fromkeys(("ArgMax", "ArgMin"), Unfolding._position_of_extreme),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), Unfolding._softmax),
+    **dict.fromkeys(("Cumsum", "Cumprod"), Unfolding._cumulation),
+    **dict.fromkeys(("Pad", "PadV2"), Unfolding._padding),
+    **dict.fromkeys(("Slice", "StridedSlice"), Unfolding._slice),
+    **dict.fromkeys(("GatherV2", "GatherNd"), Unfolding._gather),
+    **dict.fromkeys(("Tile", "BroadcastTo"), Unfolding._repetition),
+    **dict.fromkeys(POOLING, Unfolding._pooling),
+    **dict.fromkeys(PRODUCTS, Unfolding._contraction),
+    "Range": Unfolding._range,
+    "ReverseV2": Unfolding._reversal,
+}
+
+
+def _run(op: Op, inputs: dict[Value, Any]) -> list[Tensor]:
+    replay = Replay(1, {}, {x: tf.convert_to_tensor(given) for x, given in inputs.items()})
+    replay.run(op)
+    return [replay.known[y] for y in op.outputs]
+
+
+def _with_rows_for_time(frames: Tensor, axis: int | None) -> Tensor:
+    assert axis is not None
+    return _moved(tf.squeeze(frames, axis + 1), 0, axis, frames.shape.rank - 1)
+
+
+def _moved(x: Tensor, source: int, destination: int, rank: int) -> Tensor:
+    order = [axis for axis in range(rank) if axis != source]
+    order.insert(destination, source)
+    return tf.transpose(x, order)
