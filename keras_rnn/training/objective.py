@@ -14,6 +14,13 @@ from keras_rnn.ops import internals
 from keras_rnn.training.own_code import is_own
 from keras_rnn.training.refusals import refusing
 
+# These score whole sequences, and `mask_guard` decides what padding means to them.
+_GUARDED = {
+    keras.losses.ctc: keras.losses.CTC,
+    keras.losses.dice: keras.losses.Dice,
+    keras.losses.tversky: keras.losses.Tversky,
+}
+
 
 class LossTerm(NamedTuple):
     loss: Any  # a scalar
@@ -97,6 +104,10 @@ class Objective:
                 f"because it has no value for each {'time step' if rank else 'sample'}. Use a loss "
                 "that returns those values, and not their mean, or leave the weights out."
             )
+        elif not fits_mask and (guarded := _GUARDED.get(getattr(loss, "fn", loss))):
+            internals.set_keras_mask(first, mask_guard.mark(mask))
+            whole = loss if isinstance(loss, keras.Loss) else guarded()
+            value, mask = whole(y, predictions, sample_weight), None
         elif not fits_mask:
             value = self._without_mask(y, predictions, sample_weight)
             mask = None if rank else mask
@@ -199,15 +210,6 @@ class Objective:
         def values_of(y: Any, predictions: Any) -> tf.Tensor:
             return self._function(*(self._arguments(y, predictions) or (y, predictions)))
 
-        function = getattr(self._loss, "fn", self._loss)
-        if function in (keras.losses.ctc, keras.losses.dice, keras.losses.tversky):
-            mask, padding = internals.get_keras_mask(predictions), tf.zeros((), predictions.dtype)
-            if function is keras.losses.ctc:  # a step that is surely blank changes no alignment
-                padding = tf.one_hot(0, tf.shape(predictions)[-1], padding, padding - 1e4)
-            else:
-                y = _filled(y, mask, tf.zeros_like(y))
-            values = values_of(y, _filled(predictions, mask, padding))
-            return self._reduced(values, None, sample_weight)
         values = values_of(y, predictions)
         others = values_of(y, tf.nest.map_structure(_with_other_padding, predictions))
         counts_padding = tf.reduce_any(tf.abs(others - values) > 1e-6 * tf.abs(values))
@@ -343,9 +345,6 @@ def _with_other_padding(output: Any) -> Any:
     if (mask := internals.get_keras_mask(output)) is None:
         return output
     other = output / 2 + tf.random.stateless_uniform(tf.shape(output), (0, 0), 0, 0.5, output.dtype)
-    internals.set_keras_mask(changed := _filled(output, mask, other), mask)
+    spread = mask[(..., *[None] * (output.shape.rank - mask.shape.rank))]
+    internals.set_keras_mask(changed := tf.where(spread, output, other), mask)
     return changed
-
-
-def _filled(values: tf.Tensor, mask: tf.Tensor, padding: tf.Tensor) -> tf.Tensor:
-    return tf.where(mask[(..., *[None] * (values.shape.rank - mask.shape.rank))], values, padding)

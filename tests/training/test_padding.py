@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import torch
 from keras import ops
 from support import assert_close, normal, randomize
 
@@ -89,15 +88,13 @@ def test_weights_that_cannot_act_are_refused(loss, shape):
         loss_of(loss, weights=tf.ones(shape), mask=None)
 
 
-def test_ctc_and_dice_take_the_valid_steps():
+@pytest.mark.filterwarnings("ignore:keras_rnn passed a padding mask")
+def test_ctc_learns_blanks_as_in_keras_and_dice_takes_the_valid_steps():
     logits, labels = normal(5, 5, 4), np.array([[1, 0], [2, 2], [3, 1], [1, 2], [3, 0]])
-    expected = torch.nn.functional.ctc_loss(
-        torch.tensor(logits).log_softmax(2).transpose(0, 1),
-        *map(torch.tensor, (labels, LENGTHS, np.count_nonzero(labels, axis=1))),
-        reduction="none",
-    )
-    assert_close(loss_of("ctc", labels, logits), expected.mean())
-    assert_close(loss_of("dice"), keras.losses.dice(Y[VALID], P[VALID][:, 0]))
+    for loss in ("ctc", keras.losses.CTC()):
+        assert_close(loss_of(loss, labels, logits), np.mean(keras.losses.ctc(labels, logits)))
+    for loss in ("dice", keras.losses.Dice()):
+        assert_close(loss_of(loss), keras.losses.dice(Y[VALID], P[VALID][:, 0]))
 
 
 def tagger(*end):
