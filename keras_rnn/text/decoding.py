@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,18 +13,6 @@ _ENCODINGS = (
 # By chardet's ranking alone, a fifth of short Western lists are misread, as 'Hélčne' for 'Hélène'.
 _HEAD_START = {"cp1252": 0.02, "cp1257": -0.015}
 _MIN_CONFIDENCE = 0.015  # below it, as for random bytes, the error is about UTF-8
-_CLOSE_CALL, _TIE = 0.05, 0.015  # as differences of confidence
-# The letters beyond ASCII of each language that those code pages serve.
-_LANGUAGES = (
-    "àâæçéèêëîïôœùûüÿ äöüßé áéíñóúü áâãàçéêíóôõú àèéìíòóùú àçèéíïòóúü æøåé åäöé áðéíóúýþæö "
-    "áčďéěíňóřšťúůýž áäčďéíĺľňóôŕšťúýž ąćęłńóśźż áéíóöőúüű čćđšž ăâîşţ âçğıİîöşûü ąčęėįšųūž "
-    "āčēģīķļņšūž äöõüšž"
-)
-_OTHER_SCRIPT = r"[\u0370-\u1cff\u3040-\uffff]"
-_MISREAD = re.compile(
-    r"[\x80-\x9f\ufffd]|[\xa2-\xa9\xac\xae-\xb3\xb5\xb6\xb8\xb9\xbc-\xbe]\w"
-    f"|[A-Za-z]{_OTHER_SCRIPT}|{_OTHER_SCRIPT}[A-Za-z]"
-)
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1b]")
 _ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
@@ -34,7 +21,7 @@ _ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
 def read_text(path: Path, encoding: str | None, tell: Callable[[str], None] | None = None) -> str:
     """`tell` is given a line that names the encoding, unless that is UTF-8."""
     data = path.read_bytes()
-    encoding, rivals = (encoding, []) if encoding else _detect(data)
+    encoding = encoding or _detect(data)
     name = re.sub("^CP(?=125)", "Windows-", codecs.lookup(encoding).name.upper())
     name = name.removesuffix("-SIG")
     try:
@@ -50,14 +37,6 @@ def read_text(path: Path, encoding: str | None, tell: Callable[[str], None] | No
             f"Line {line} of {path} holds the control character {found[0]!r}: the file is binary, "
             f"has terminal codes, is UTF-16 without a byte order mark, or is not {name}. {_ADVICE}"
         )
-    if rivals:
-        readings = (
-            f"{_word_of(data.decode(one), data.decode(other))!r} with --encoding {one}"
-            for one, other in [(encoding, rivals[0]), *((rival, encoding) for rival in rivals[:2])]
-        )
-        raise ValueError(
-            f"{path} does not tell its encoding: it has {', or '.join(readings)}. {_ADVICE}"
-        )
     if tell and name not in ("ASCII", "UTF-8"):
         word = re.search(r"[!-~]{0,20}[^\0-\x7f]\S{0,20}", text[: 2**16])
         example = f", as in {word[0]!r}" if word else ""
@@ -65,15 +44,7 @@ def read_text(path: Path, encoding: str | None, tell: Callable[[str], None] | No
     return text
 
 
-def _word_of(text: str, other: str) -> str:
-    """The first in which two readings differ."""
-    place = next((i for i, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), 0)
-    before, after = text[max(place - 20, 0) : place], text[place : place + 20]
-    return re.split(r"[ \t\r\n]", before)[-1] + re.split(r"[ \t\r\n]", after)[0]
-
-
-def _detect(data: bytes) -> tuple[str, list[str]]:
-    """The likeliest encoding, and those that give another text and are about as likely."""
+def _detect(data: bytes) -> str:
     import chardet
 
     guesses = chardet.detect_all(
@@ -90,26 +61,8 @@ def _detect(data: bytes) -> tuple[str, list[str]]:
         if (encoding := guess["encoding"])
     }
     scores.setdefault("utf-8", _MIN_CONFIDENCE)
-    best, *others = sorted(scores, key=scores.__getitem__, reverse=True)
-    if best.startswith(("ascii", "utf")):
-        return best, []
-    if _is_damaged_utf8(data):
-        return "utf-8", []
-    text = data.decode(best, "replace")
-    margin = _TIE if _is_one_language(text) else _CLOSE_CALL
-    close = (other for other in others if scores[best] - scores[other] < margin)
-    readings = ((other, data.decode(other, "replace")) for other in close)
-    return best, [name for name, other in readings if other != text and _is_one_language(other)]
-
-
-def _is_one_language(text: str) -> bool:
-    """The wrong code page mixes languages and scripts, and puts signs into words."""
-    letters = {letter for letter in set(text) if letter.isalpha() and not letter.isascii()}
-    if _MISREAD.search(text):
-        return False
-    if not any(unicodedata.name(letter, "").startswith("LATIN") for letter in letters):
-        return bool(letters)
-    return any(letters <= set(each + each.upper()) for each in _LANGUAGES.split())
+    best = max(scores, key=scores.__getitem__)
+    return "utf-8" if not best.startswith(("ascii", "utf")) and _is_damaged_utf8(data) else best
 
 
 def _is_damaged_utf8(data: bytes) -> bool:

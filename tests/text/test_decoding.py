@@ -49,27 +49,11 @@ def test_utf8_is_read_without_a_word(read, text, encoding):
 
 
 def test_short_western_lists_are_not_taken_for_eastern_ones(read):
-    choose, refusals = random.Random(0), []
+    choose = random.Random(0)
     for _ in range(150):
         items = choose.sample(WESTERN.split(), choose.randint(1, 4))
         text = "\n".join(items + choose.sample(ASCII.split(), choose.choice([3, 10, 100])))
-        try:
-            assert read(text.encode("cp1252"))[0] == text
-        except ValueError as error:
-            refusals.append(str(error))
-    assert len(refusals) < 15  # those whose few accents are also Czech or Polish ones
-    assert all("with --encoding cp1252" in refusal for refusal in refusals)
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"), [("Dvořák\nanna\nmaria\n", "cp1250"), ("Świdnica\nElbląg\n", "iso8859-2")]
-)
-def test_a_tie_is_refused_with_the_flag_that_reads_it_rightly(read, text, encoding):
-    with pytest.raises(
-        ValueError, match=f"does not tell.*'{text.split()[0]}' with --encoding {encoding}"
-    ):
-        read(text.encode(encoding))
-    assert read(text.encode(encoding), encoding)[0] == text
+        assert read(text.encode("cp1252"))[0] == text
 
 
 def test_a_close_call_shows_a_word_to_check(read):
