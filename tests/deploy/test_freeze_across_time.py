@@ -10,6 +10,7 @@ from support import assert_close, exhaustive_from, normal
 import keras_rnn
 
 from .causal_models import SEQUENCES, ready
+from .runtimes import open_file
 
 WEIGHTS = normal(4, 1)
 
@@ -65,6 +66,7 @@ def assert_frozen_like(model, *lengths):
             lambda x: [x[:, ::-2], x[:, -9::2, 1], x[:, 9::-1], x[:, -1:], x[:, None, -1]],
             lambda x: [ops.take(x, -1, 1), ops.take(x, [0, 0], 1), ops.flip(x, (1, 2))],
             lambda x: [ops.mean(x, 1), ops.min(x, (1, 2), True), ops.prod(ops.tanh(x), 1)],
+            lambda x: ops.concatenate([ops.zeros_like(x[:, :1]), x, ops.take(x, [0, -1], 1)], 1),
             lambda x: [ops.logsumexp(x, 1), ops.norm(x, axis=1), ops.argmax(x, 1)],
             lambda x: [ops.any(ops.minimum(x, 0), 1), ops.all(x, 1), ops.count_nonzero(x > 0, 1)],
             lambda x: [ops.cumsum(x, 1), ops.log_softmax(x, 1), ops.einsum("btf,btg->bfg", x, x)],
@@ -77,7 +79,9 @@ def test_slices_and_pooling_at_any_length(function, wrap):
 
 
 def test_a_slice_that_begins_beyond_the_check():
-    assert_frozen_like(around(lambda x: [x[:, 50:], Own(lambda x: x[:, 41:] - x[:, 40:-1])(x)]), 60)
+    assert_frozen_like(
+        around(lambda x: [x[:, 50:], Own(lambda x: x[:, 41:] - x[:, 40, None])(x)]), 60
+    )
 
 
 def last_valid(x, mask, _):
@@ -153,3 +157,28 @@ def test_any_other_use_of_the_length_is_refused_until_that_is_fixed(function):
 def test_a_use_of_the_batch_size_is_refused(layer):
     with pytest.raises(ValueError, match=r"how many rows|samples of the batch"):
         keras_rnn.freeze(around(layer))
+
+
+def test_the_length_of_one_sequence_does_not_stand_for_that_of_another():
+    def model_of(function):
+        pair = [keras.Input((None, 4)), keras.Input((None, 4))]
+        return keras.Model(pair, Own(lambda pair: function(*pair))(pair))
+
+    x = [normal(2, 9, 4), normal(2, 5, 4)]
+    scaled = model_of(lambda a, b: a * floats(steps_of(b)))
+    assert_close(keras_rnn.freeze(scaled)(x), scaled(x))
+    with pytest.raises(ValueError, match="lengths that agree"):
+        keras_rnn.freeze(model_of(lambda a, b: a[:, : steps_of(b)]))(x)
+    with pytest.raises(ValueError, match="fixed length"):
+        keras_rnn.freeze(model_of(lambda a, b: a[:, steps_of(b) - 1]))
+
+
+@pytest.mark.exhaustive
+def test_an_export_keeps_the_position_and_is_checked_at_the_length_of_the_input(target):
+    late = around(Own(lambda x: x * floats(ops.arange(steps_of(x)) < 500)[:, None]), 600)
+    keras_rnn.export(late, target(".onnx"))
+    x = normal(1, 700, 4)
+    assert_close(open_file(target(".onnx"))[1]({"input": x})["output"], late.layers[-1](x))
+    told = around(Own(lambda x: x * (2 if x.shape[1] and x.shape[1] > 500 else 1)), 600)
+    with pytest.raises(ValueError, match="differs from the model's"):
+        keras_rnn.export(told, target(""))

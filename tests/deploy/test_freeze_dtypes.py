@@ -92,3 +92,12 @@ def test_a_file_in_float32_is_refused_where_the_model_needs_float64(target):
     with pytest.raises(ValueError, match=r"computes in float32.*\.krnn"):
         keras_rnn.export(model, target(".onnx"), sample_data=STAMPS.astype("float64"))
     assert keras_rnn.export(model, target("").with_suffix(".krnn"), sample_data=STAMPS) == 0
+
+
+def test_tokens_and_counts_do_not_slow_a_model_down_to_float64(tmp_path):
+    def middle(x):
+        embedded = gru()(layers.Embedding(9, 2, mask_zero=True)(x[..., 0]))
+        return ops.argmax(embedded * layers.Rescaling(0.1)(x[..., 1:]), -1)
+
+    keras_rnn.freeze(around(middle, "int32")).save(tmp_path / "model.krnn")
+    assert (tmp_path / "model.krnn").read_bytes()[24] == 4  # the bytes of each number

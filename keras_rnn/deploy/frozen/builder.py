@@ -87,6 +87,7 @@ class Draft:
     loop: Loop
     results: list[Array]  # without time, whatever the stage makes of them
     keeps_only_last: list[bool]
+    compares_lengths: bool  # even of the sequences whose numbers it does not use
 
 
 class Builder:
@@ -114,6 +115,7 @@ class Builder:
         loop_reads: Sequence[Read] = (),
         is_slice: bool = False,
         has_exact_outputs: bool = False,
+        compares_lengths: bool = False,
     ) -> Draft:
         """`function` maps the reads and then the states to the results and then the new states."""
         trace = traced(function, [read.spec for read in reads], states)
@@ -142,7 +144,7 @@ class Builder:
         ]
         only_last += [True] * (len(results) - len(trace.outputs))
         windows = [read.window for read in (*reads, *loop_reads)]
-        for index, node in enumerate([] if loop else lowering.step.outputs):
+        for index, node in enumerate([] if loop or compares_lengths else lowering.step.outputs):
             if node.operation == "input" and not only_last[index]:
                 window = windows[node.sizes[0]]
                 if window.fit == Fit.EXACT and (window.stride or clock == ONCE):  # a mere copy
@@ -157,6 +159,7 @@ class Builder:
                 loop or (file.SLICE if is_slice else Loop()),
                 arrays,
                 only_last,
+                compares_lengths,
             )
         )
         return self._drafts[-1]
@@ -230,7 +233,7 @@ def _stage(draft: Draft, results: list[int]) -> file.Stage:
         timings = [Timing.INPUT if window.stride else Timing.ROW for window in windows]
         inputs = [program.Sequence(t, x.width) for t, x in zip(timings, code.inputs, strict=False)]
         code = replace(code, inputs=inputs)
-    else:
+    elif not draft.compares_lengths:
         code, windows = _without_idle_inputs(code, windows)
     only_last = [draft.keeps_only_last[index] for index in results]
     return file.Stage(draft.label, code, draft.arrays, draft.clock, draft.loop, windows, only_last)

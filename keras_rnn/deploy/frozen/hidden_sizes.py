@@ -19,8 +19,11 @@ from keras_rnn.ops.recurrence import NotCompiled
 _SHORT, _LONG = 32, 2**24  # a frozen model is compared with Keras at the first
 
 
-def require_none(function: Callable[..., Any], sources: list[Array]) -> None:
-    """Traces the call in the other ways, and refuses it if they show either."""
+def require_none(function: Callable[..., Any], sources: list[Array]) -> bool:
+    """Traces the call in the other ways, and refuses it if they show either.
+
+    Returns whether its operations read a length.
+    """
 
     def operations(rows: int | None, length: int | None) -> list[Op]:
         shapes = [(rows, *[length] * x.has_time, *x.frame) for x in sources]
@@ -31,7 +34,9 @@ def require_none(function: Callable[..., Any], sources: list[Array]) -> None:
 
     longest = max((x.length or _LONG for x in sources if x.has_time), default=_LONG)
     # A call that reads the length in its graph would have a known one as a constant.
-    if not any(op.type in MEASURES for op in operations(1, None)):
+    unknown = operations(1, None)
+    reads_length = any(op.type in MEASURES for op in unknown)
+    if unknown and not reads_length:
         short, long = (_outline(operations(1, length)) for length in (_SHORT, longest))
         if short and long and short != long:
             raise needs_length()
@@ -40,6 +45,7 @@ def require_none(function: Callable[..., Any], sources: list[Array]) -> None:
             "its result depends on how many rows it is given, or on a row's place among them. "
             "Take that out of the layer"
         )
+    return reads_length
 
 
 def _outline(ops: list[Op]) -> list[Any]:

@@ -143,8 +143,9 @@ class Pipeline:
             with contextlib.suppress(NotCompiled):
                 return self._traced(call, arrays, _run(call), time_axis=0)
         if any(one.has_time and one.length is None for one in arrays.values()):
+            known = {value: one.as_whole() for value, one in arrays.items() if one.length}
             try:
-                return self._unfolded(call, arrays)
+                return self._unfolded(call, arrays | known)
             except NotCompiled as cause:
                 if not any(sign in str(cause) for sign in _SIGNS_OF_TIME):
                     raise
@@ -165,9 +166,8 @@ class Pipeline:
     def _unfolded(self, call: Call, arrays: dict[Value, Array]) -> list[Array]:
         def stages_of(function: Function, sources: list[Array]) -> list[Array]:
             with as_refusal():
-                unfolding = Unfolding(self._builder, label(call.operation), function, sources)
                 hidden_sizes.require_none(function, sources)
-            return unfolding.results
+                return Unfolding(self._builder, label(call.operation), function, sources).results
 
         return self._with_masks(call, arrays, _run(call), stages_of)
 
@@ -191,9 +191,12 @@ class Pipeline:
 
             clock = next((one.clock() for one in sources if one.has_time), ONCE)
             reads = [one.read() for one in sources]
-            draft = self._builder.add(label(call.operation), step, reads, clock)
-            if time_axis == 0:
-                hidden_sizes.require_none(function, sources)
+            # With time for the batch, one sequence's length stands for that of all others.
+            reads_length = time_axis == 0 and hidden_sizes.require_none(function, sources)
+            compares = reads_length and len(arrays) > 1
+            draft = self._builder.add(
+                label(call.operation), step, reads, clock, compares_lengths=compares
+            )
             return [replace(y, has_time=time_axis is not None) for y in draft.results]
 
         return self._with_masks(call, arrays, run, stages_of)

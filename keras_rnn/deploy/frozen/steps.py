@@ -43,30 +43,46 @@ class Steps:
         clock = x.clock(addend=before + after)
         return self.add(lambda x: tf.pad(x, [[0, 0], *within_frame]), [read], clock)
 
+    def joined(self, head: Array, x: Array) -> Array:
+        """The steps of `head`, whose length is known, and then those of `x`."""
+        assert head.length is not None
+        reads = [head.read(fit=Fit.ZERO_PADDED), x.read(start=-head.length, fit=Fit.ZERO_PADDED)]
+        either = tf.logical_or if x.dtype == "bool" else tf.add
+        return self.add(either, reads, x.clock(addend=head.length))
+
     def indexed(
         self, x: Array, time: int | slice, within_frame: Sequence[Any], may_shrink: bool = True
     ) -> Array | None:
         """`x[:, time, *within_frame]`. Unless it `may_shrink`, a slice needs all of its steps."""
-        start, stride, clock, shrinks = time, 1, ONCE, False
-        if isinstance(time, slice) and is_one_step(time):
-            y = self.indexed(x, time.start or 0, within_frame)
-            return y and replace(y, frame=(1, *y.frame))
-        if isinstance(time, slice):
-            start, stop, stride = time.start, time.stop, time.step or 1
-            if stride < 0:
-                start, stop = (None if end is None else -1 - end for end in (start, stop))
-                x, stride = self.reversed(x), -stride
-            start = start or 0
-            if stop == 0 or start < 0 < (stop or 0):
-                return None
-            follows_length = start >= 0 and (stop is None or stop < 0)
-            clock = x.clock(int(follows_length), (stop or 0) - start + stride - 1, stride)
-            shrinks = may_shrink and not follows_length
-        assert isinstance(start, int)
+        if isinstance(time, int):
+            return self._taken(x, time, 1, ONCE, within_frame)
+        start, stop, stride = time.start, time.stop, time.step or 1
+        if is_one_step(time):
+            y = self._taken(x, start or 0, 1, ONCE, within_frame)
+            return replace(y, frame=(1, *y.frame))
+        if stride < 0:
+            start, stop = (None if end is None else -1 - end for end in (start, stop))
+            x, stride = self.reversed(x), -stride
+        start = start or 0
+        if stop == 0 or start < 0 < (stop or 0):
+            return None
+        follows_length = start >= 0 and (stop is None or stop < 0)
+        clock = x.clock(int(follows_length), (stop or 0) - start + stride - 1, stride)
+        y = self._taken(x, start, stride, clock, within_frame, may_shrink and not follows_length)
+        return replace(y, has_time=True)
+
+    def _taken(
+        self,
+        x: Array,
+        start: int,
+        stride: int,
+        clock: Clock,
+        within_frame: Sequence[Any],
+        shrinks: bool = False,
+    ) -> Array:
         anchor = Anchor.END if start < 0 else Anchor.FIRST
         read = x.read(start=start, stride=stride, anchor=anchor, fit=Fit.INSIDE)
-        y = self.add(lambda y: y[(slice(None), *within_frame)], [read], clock, is_slice=shrinks)
-        return replace(y, has_time=isinstance(time, slice))
+        return self.add(lambda y: y[(slice(None), *within_frame)], [read], clock, is_slice=shrinks)
 
     def reduced(
         self,
@@ -132,7 +148,7 @@ def _accumulate(
     kind: str, x: Tensor, weight: Any, total: Tensor, lost: Tensor, *counted: Tensor
 ) -> list[Tensor]:
     """The result so far, and the four states, which start as zeros."""
-    count, lost_count = _added(*counted, weight)
+    count, lost_count = _added(counted[0], counted[1], weight)
     if kind in _JOINS:
         total = tf.where(counted[0] > 0, _JOINS[kind](total, x), x)
     else:

@@ -93,8 +93,7 @@ class Unfolding:
 
     def _per_step(self, value: Value) -> Held:
         """One stage for all pending operations that lead to this value."""
-        taken, measured = self._time.sources(value, self._held)
-        taken = taken or measured[:1]
+        taken = self._roots(value)
         sources, axis = list(map(self._hold, taken)), self._time.axis(value)
         if axis is None or not sources:
             raise needs_length()
@@ -106,7 +105,13 @@ class Unfolding:
             return tf.expand_dims(_moved(y, axis, 0, len(self._time.shape(value))), axis + 1)
 
         reads = [x.array.read() for x in sources]
-        return Held(self._steps.add(step, reads, sources[0].array.clock()), axis)
+        clock = sources[0].array.clock()
+        return Held(self._steps.add(step, reads, clock, compares_lengths=len(reads) > 1), axis)
+
+    def _roots(self, value: Value) -> list[Value]:
+        """The held sequences from which pending operations take numbers or a length for it."""
+        taken, measured = self._time.sources(value, self._held)
+        return list(dict.fromkeys([*taken, *(root for x in measured for root in self._roots(x))]))
 
     def _ones(self, sequence: Array, shape: tuple[int, ...] = ()) -> Array:
         def ones(frames: Tensor) -> Tensor:
@@ -228,7 +233,7 @@ class Unfolding:
         x, axis = self._hold(op.inputs[0])
         index = [slice(None, None, -1 if i in axes else 1) for i in range(len(x.frame))]
         y = self._steps.indexed(x, slice(None, None, -1), index)
-        return y and Held(y, axis)
+        return None if y is None else Held(y, axis)
 
     def _padding(self, op: Op) -> Held | None:
         widths, axis = self._time.numbers(op.inputs[1]).tolist(), self._time.axis(op.inputs[0])
@@ -241,20 +246,44 @@ class Unfolding:
         if (axis := self._time.axis(op.inputs[0])) is None:
             return None
         index, has_length = self._time.index(op)
+        roots = self._roots(op.inputs[0])
+        if not all(root in roots for bound in op.inputs[1:] for root in self._roots(bound)):
+            raise needs_length()  # it is cut to the length of another sequence
         place = [i for i, item in enumerate(index) if item is not None][axis]
         if (time := index[place]) in (slice(start, None, 1) for start in (None, 0)):
             return None
         if isinstance(time, slice) and is_one_step(time):
             index[place] = slice(None)
             y = self._steps.indexed(self._hold(op.inputs[0]).array, time.start or 0, index)
-            return y and Held(y)
+            return None if y is None else Held(y)
         index[place] = 0 if isinstance(time, int) else slice(None)
         y = self._steps.indexed(self._hold(op.inputs[0]).array, time, index, not has_length)
         before = sum(not isinstance(item, int) for item in index[:place])
-        return y and Held(y, before if y.has_time else None)
+        return None if y is None else Held(y, before if y.has_time else None)
+
+    def _concatenation(self, op: Op) -> Held | None:
+        """Of one sequence with known numbers of steps before and after it."""
+        *parts, axis = op.inputs
+        places = [i for i, x in enumerate(parts) if self._time.axis(x) == 1]
+        if len(places) != 1 or self._time.numbers(axis) % len(self._time.shape(parts[0])) != 1:
+            return None
+        steps, y = self._steps, self._hold(parts[places[0]]).array
+
+        def as_steps(value: Value) -> Array:
+            part = self._operand(value)
+            if not isinstance(part, Held):
+                part = Held(steps.add(lambda _: tf.constant(part)[None], [y.read()], ONCE))
+            return replace(part.array, frame=y.frame, has_time=True, length=part.array.frame[1])
+
+        for head in map(as_steps, reversed(parts[: places[0]])):
+            y = steps.joined(head, y)
+        for tail in map(as_steps, parts[places[0] + 1 :]):
+            head = replace(steps.reversed(tail), length=tail.length)
+            y = steps.reversed(steps.joined(head, steps.reversed(y)))
+        return Held(y, 1)
 
     def _gather(self, op: Op) -> Held | None:
-        """As the sum of all steps but the wanted one, which may differ from row to row."""
+        """As a sum with zeros for all other steps, since the wanted one may differ by row."""
         if not self._is_data(op.inputs[0]):
             return None
         is_nd = op.type == "GatherNd"
@@ -362,6 +391,7 @@ _HANDLERS: dict[str, Callable[[Unfolding, Op], Held | None]] = {
     **dict.fromkeys(("Tile", "BroadcastTo"), Unfolding._repetition),
     **dict.fromkeys(POOLING, Unfolding._pooling),
     **dict.fromkeys(PRODUCTS, Unfolding._contraction),
+    "ConcatV2": Unfolding._concatenation,
     "Range": Unfolding._range,
     "ReverseV2": Unfolding._reversal,
 }

@@ -75,10 +75,10 @@ class InferenceLowering(Lowering):
         if op.type in ("ZerosLike", "OnesLike") and have_rows:
             return self[op.inputs[0]].axis
         if op.type in ("MatrixDiagV3", "MatrixSetDiagV3") and have_rows:  # as in `tf.eye`
-            axis, *others = {self[x].axis for x in have_rows}
-            is_stack = axis < len(self[have_rows[-1]].shape) - 1 and not others
+            shared, *others = {self[x].axis for x in have_rows}
+            is_stack = shared < len(self[have_rows[-1]].shape) - 1 and not others
             is_constant = self._repeated.issuperset(have_rows) and not self._sized_inputs(op)
-            return axis if is_stack and is_constant else None
+            return shared if is_stack and is_constant else None
         if have_rows or op.type not in ("Fill", "BroadcastTo", "Tile"):
             return None
         axis = self._axis_of_rows(op)

@@ -191,7 +191,7 @@ def _pooling(lowering: InferenceLowering, op: Op) -> Rows:
         sum(np.pad(np.ones(size), (a.before, a.after))[a.tap(k)] for k in range(a.taps))
         for size, a in zip(x.shape[1:-1], axes, strict=True)
     )
-    count = functools.reduce(np.multiply.outer, counts)
+    count = np.asarray(functools.reduce(np.multiply.outer, counts))
     return lowering.map(Node.__truediv__, y, lowering.constant(count[..., None], y))
 
 
