@@ -3,17 +3,21 @@
 import collections
 import itertools
 import random
+import sys
 import time
+import tracemalloc
 import types
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from absl import flags
 from compiler.cell_support import EAGER_STEPS, Formula, traced
 from support import assert_close, normal
 
 import keras_rnn
+from keras_rnn.ops.compiler.attributes import Snapshot
 
 STEPS = 0
 
@@ -108,6 +112,11 @@ def in_an_array():
     return lambda: np.add(count, 1, out=count)[0]
 
 
+def in_the_length_of_a_long_list():
+    seen = [0] * 20_000
+    return lambda: seen.append(0) or len(seen)
+
+
 def in_a_deque():
     phases = collections.deque(range(4))
     return lambda: phases.rotate() or phases[0]
@@ -190,3 +199,26 @@ def test_helpers_that_are_only_read_stay_compiled():
     ((y,), _), is_compiled = traced(keras_rnn.RNN(Formula(step), unroll=True), x)
     assert is_compiled
     assert_close(y, 0.75 * x.sum(1))
+
+
+def test_a_cell_that_reads_flags_and_prints_stays_compiled():
+    settings = flags.FlagValues()
+    flags.DEFINE_float("rate", 0.5, "", flag_values=settings)
+    settings.mark_as_parsed()
+
+    def step(x, h):
+        print(end="", file=sys.__stderr__)
+        return [h + x * settings.rate] * 2
+
+    assert traced(keras_rnn.RNN(Formula(step)), normal(1, 3, 1))[1]
+
+
+def test_a_data_set_that_a_cell_names_is_not_copied():
+    data = np.ones(10**7), [[0] for _ in range(10**5)], dict.fromkeys(range(10**5))
+    cell = Formula(lambda x, h: [x / len(data[0])] * 2)
+    tracemalloc.start()
+    changed = Snapshot([cell]).restore()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert not changed
+    assert peak < 500_000

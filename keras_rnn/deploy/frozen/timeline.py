@@ -13,7 +13,6 @@ from keras_rnn.ops.compiler.tracing import MEASURES, Kind, Op, Replay, Value, op
 from keras_rnn.ops.recurrence import NotCompiled
 
 _SOME_LENGTHS = 1024, 1536
-_MASKS = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
 
 
 def needs_length() -> NotCompiled:
@@ -111,23 +110,13 @@ class Timeline:
             is_constant = self.is_constant(bound)
             _, slopes, offsets = (0, 0, self.numbers(bound)) if is_constant else self.line(bound)
             bounds.append((slopes * 1j + offsets).tolist())
-        index: list[Any] = []
-        for position, (begin, end, *stride) in enumerate(zip(*bounds, strict=True)):
-            if op.type == "Slice":
-                index.append((begin, None if end == -1 else begin + end, 1))
-                continue
-            has = {name for name in _MASKS if op.attribute(f"{name}_mask") >> position & 1}
-            if has & set(_MASKS[2:]):
-                index.append(... if "ellipsis" in has else None if "new_axis" in has else begin)
-            else:
-                index.append(
-                    (None if "begin" in has else begin, None if "end" in has else end, *stride)
-                )
         shape = self.shape(op.inputs[0])
-        missing = len(shape) - sum(item not in (None, ...) for item in index)
-        at = index.index(...) if ... in index else len(index)
-        index[at : at + 1] = [(None, None, 1)] * missing
-        items = [tf.nest.flatten(item) for item in index if item is not None]
+        index = op.index(bounds, len(shape))
+        items = [
+            (x.start, x.stop, x.step) if isinstance(x, slice) else (x,)
+            for x in index
+            if x is not None
+        ]
         counted = [any(x and x.imag for x in item) for item in items]
         if any(
             is_counted and size is not None for is_counted, size in zip(counted, shape, strict=True)
@@ -156,8 +145,8 @@ class Timeline:
 
 def _plain_index(item: Any) -> Any:
     """With n - 2 as -2, and a stop of n as None."""
-    if isinstance(item, tuple):
-        start, stop, stride = item
+    if isinstance(item, slice):
+        start, stop, stride = item.start, item.stop, item.step
         if stride.imag:
             raise needs_length()
         return slice(

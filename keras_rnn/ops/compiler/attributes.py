@@ -2,6 +2,7 @@
 
 import array
 import functools
+import io
 import logging
 import pickle
 import random
@@ -20,6 +21,8 @@ DROPOUT_MASKS = {"._dropout_mask", "._recurrent_dropout_mask", "._draw"}
 LOSSES = {"._losses", "._loss_ids", ".losses"}
 
 _MISSING = None  # a layer that sets an attribute to None for the first time has changed nothing
+# A data set or a vocabulary is too large to copy at each eager call, so only its length is watched.
+_MOST_ITEMS = 2**14
 
 
 class _Content(NamedTuple):
@@ -38,6 +41,11 @@ def _refill_dict(container: Any, items: list[Any]) -> None:
     container.clear()
     for key, value in zip(items[::2], items[1::2], strict=True):
         container[key] = value
+
+
+def _shorten(container: Any, length: list[int]) -> None:
+    while len(container) > length[0]:
+        container.popitem() if isinstance(container, dict) else container.pop()
 
 
 def _pickled(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> _Content:
@@ -65,10 +73,12 @@ _CONTENTS: dict[Any, _Content] = {
 
 def _is_plain_array(x: Any) -> bool:
     y = np.asarray(x)
-    return y.flags.writeable and not (y.dtype.hasobject or isinstance(x, np.memmap))
+    return y.flags.writeable and y.size <= _MOST_ITEMS and not y.dtype.hasobject
 
 
 def _content_of(value: Any) -> _Content | None:
+    if isinstance(value, reach.CONTAINERS) and len(value) > _MOST_ITEMS:
+        return _Content(lambda x: [len(x)], _shorten)
     return next((each for kind, each in _CONTENTS.items() if isinstance(value, kind)), None)
 
 
@@ -107,7 +117,8 @@ class Snapshot:
         found = reach.reachable(owners)
         self._building = [value for _, value in found if reach.is_building(value)]
         for label, value in found:
-            if isinstance(value, Iterator):  # which cannot be turned back
+            # An iterator cannot be turned back. A file counts as one, but a step only prints to it.
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
                 raise NotCompiled(f"it uses the iterator `{label.lstrip('.')}`")
             if not (self._building and isinstance(value, random.Random)):  # the source of seeds
                 held[id(value)] = label, value

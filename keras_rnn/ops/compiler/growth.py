@@ -1,6 +1,7 @@
 """Follows the one size that a trace leaves open, n, through the arithmetic on shapes.
 
-Each number is proved from its operations to be constant or to be a * n + b, or else is unknown.
+It is the batch size of a cell, or the length of a sequence that is frozen. Each number is proved
+from its operations to be constant or to be a * n + b, or else is unknown.
 """
 
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.ops.compiler.tracing import MEASURES, Kind, Op, Replay, Value
+from keras_rnn.ops.compiler.tracing import MEASURES, Kind, Op, Replay, Value, ops_behind
+from keras_rnn.ops.recurrence import NotCompiled
 
 _CONSTANT, _LINEAR, _UNKNOWN = range(3)
 _ON_FIRST = "Cast ExpandDims GatherV2 Identity Reshape ReverseV2 Slice Squeeze StridedSlice Unpack"
@@ -22,22 +24,49 @@ _MOVED = {
 
 
 class Growth:
-    """It is shown, in their order, the operations that read none of the input's numbers."""
+    """It is shown, in their order, the operations that read none of the input's numbers.
 
-    def __init__(self) -> None:
-        self.at_one, self._at_two = Replay(1, {}), Replay(2, {})
+    With a `known` n, all that comes of it is constant.
+    """
+
+    def __init__(self, known: int | None = None) -> None:
+        self.at_one, self._at_two = Replay(known or 1, {}), Replay(known or 2, {})
+        self._followed: set[Value] = set()
         self._degrees: dict[Value, np.ndarray] = {}  # of each number, unless all are constant
         self._opaque: set[Value] = set()  # even their shapes may depend on n
 
     def follow(self, op: Op) -> None:
-        if op.type in MEASURES:
-            found = self._of_measure(op)
+        if op.type in MEASURES and op.inputs[0].kind == Kind.FIXED:
+            self._note(op, None if op.inputs[0] in self._opaque else [])
+        elif op.type in MEASURES:
+            self._note(op, self._of_measure(op))
         elif all(map(self.is_constant, op.inputs)):
-            return
+            self._note(op, [])
         elif self._opaque.isdisjoint(op.inputs) and op.outputs[0].dtype.is_integer:
-            found = self._of_arithmetic(op)
+            self._note(op, self._of_arithmetic(op))
         else:
-            found = None
+            self._note(op, None)
+
+    def follow_up_to(self, value: Value) -> None:
+        """Follows what is still missing for this value, without the numbers of any weight."""
+
+        def is_leaf(x: Value) -> bool:
+            return x in self._followed or x.op is None or x.op.type in MEASURES
+
+        ops = ops_behind([value], is_leaf)
+        for leaf in filter(is_leaf, (value, *(x for op in ops for x in op.inputs))):
+            if leaf.op is None:
+                number = None if leaf.dtype == tf.resource else tf.get_static_value(leaf.captured)
+                if number is None:
+                    raise NotCompiled("it takes a shape or a position from a variable or a tensor")
+                self.at_one.known[leaf] = self._at_two.known[leaf] = tf.constant(number)
+            elif leaf not in self._followed:
+                self._note(leaf.op, self._of_measure(leaf.op))
+        for op in ops:
+            self.follow(op)
+
+    def _note(self, op: Op, found: list[Any] | None) -> None:
+        self._followed.update(op.outputs)
         if found is None:
             self._opaque.update(op.outputs)
         for y, degrees in zip(op.outputs, found or [], strict=False):
@@ -71,10 +100,12 @@ class Growth:
 
     def _of_measure(self, op: Op) -> list[Any] | None:
         (x,) = op.inputs
-        if x.kind == Kind.FIXED:
-            return None if x in self._opaque else []
+        self.at_one.measure(op)
+        self._at_two.measure(op)
+        if self.at_one.shape_of(x) == self._at_two.shape_of(x):
+            return None if None in (x.shape or ()) else []  # a size that is open, but is not n
         if op.type in ("ZerosLike", "OnesLike"):
-            return None if self.at_one.shape_of(x) != self._at_two.shape_of(x) else []
+            return None
         return [_LINEAR * (self._slope(op.outputs[0]) != 0)]
 
     def _of_arithmetic(self, op: Op) -> list[Any] | None:
@@ -99,6 +130,8 @@ class Growth:
         (a, b), (slope_a, slope_b) = (
             [np.asarray(f(x)) for x in op.inputs] for f in (self.at_one, self._slope)
         )
+        if op.type == "FloorDiv" and np.all((a == slope_a) & (b == slope_b)):  # n cancels
+            return [_UNKNOWN * (np.maximum(*degrees) == _UNKNOWN)]
         if op.type.startswith("Floor"):
             is_linear = (degrees[1] == _CONSTANT) & (slope_a % np.where(b, b, 1) == 0)
         else:  # the lines do not cross from n = 1 on

@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.kernel.program import Timing
-from keras_rnn.ops.compiler.growth import Growth
 from keras_rnn.ops.compiler.lowering import Lowering, Source
 from keras_rnn.ops.compiler.rows import Rows
 from keras_rnn.ops.compiler.tracing import (
@@ -43,7 +42,6 @@ class InferenceLowering(Lowering):
     def __init__(self, trace: Trace, rules: dict[str, Any], **integers: Any) -> None:
         if trace.writes or trace.draws:
             raise NotCompiled("it draws random numbers, or changes a variable, even at inference")
-        self._growth = Growth()
         self._repeated: set[Value] = set()
         self.has_half = False  # whether the model rounds to 16 bits where this step does not
         super().__init__(trace, rules, **integers)

@@ -14,13 +14,15 @@ import tensorflow as tf
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Timing
 from keras_rnn.ops.compiler.expressions import Graph, Node, Step, Weights
+from keras_rnn.ops.compiler.growth import Growth
 from keras_rnn.ops.compiler.integers import DOUBLE, IntegerProof, Integers
 from keras_rnn.ops.compiler.rows import Columns, Rows
-from keras_rnn.ops.compiler.sizes import Sizes
 from keras_rnn.ops.compiler.tracing import MOVES, Kind, Op, Trace, Value, ops_behind
 from keras_rnn.ops.recurrence import NotCompiled, Tensor
 
 DEPENDS_ON_BATCH = "it takes a shape or a position from the batch size"
+# Stands for an unknown batch size in shapes. It is prime, so no other size is a multiple of it.
+_SOME_BATCH = 1_000_003
 # Any other number is a parameter, so that a cell whose attributes change keeps its program.
 _LITERALS = 0, 1, -1, 0.5, 2
 # These would soon leave the integers that a float holds.
@@ -62,8 +64,7 @@ class Lowering:
     ) -> None:
         self.trace, self._rules = trace, rules
         self.graph, self.columns = Graph(), Columns(self.table, self.is_for_inference)
-        self._sizes = Sizes(trace.batch)
-        self.batch = self._sizes.batch
+        self.batch, self._growth = trace.batch or _SOME_BATCH, Growth(trace.batch)
         self.integers = IntegerProof(self._constant_integers, given or {})
         self.parameters: list[Source] = []
         self.inputs: list[Value] = []
@@ -214,17 +215,23 @@ class Lowering:
 
     def static(self, value: Value) -> np.ndarray:
         """A size, an axis or a position that is the same for every batch size."""
-        numbers, has_batch = self._sizes(value)
-        if has_batch.any():
-            raise NotCompiled(DEPENDS_ON_BATCH)
-        return numbers
+        return self.sizes(value, may_grow=False)
 
-    def sizes(self, value: Value) -> np.ndarray:
+    def sizes(self, value: Value, may_grow: bool = True) -> np.ndarray:
         """Like `static`, but multiples of `batch` may stand for those of the batch size."""
-        numbers, has_batch = self._sizes(value)
-        if (has_batch & ((numbers <= 0) | (numbers % np.int64(self.batch) != 0))).any():
-            raise NotCompiled(DEPENDS_ON_BATCH)
-        return numbers
+        if value.op and value.op.constant is not None:
+            return value.op.constant
+        if value.kind != Kind.FIXED:
+            raise NotCompiled("it takes a shape or a position from a value that changes")
+        with tf.init_scope():
+            self._growth.follow_up_to(value)
+            if self._growth.is_constant(value):
+                return np.asarray(self._growth.at_one(value))
+            if may_grow and (line := self._growth.line(value)):
+                slopes, offsets = line
+                if np.all((slopes == 0) | ((slopes > 0) & (offsets == 0))):
+                    return slopes * np.int64(self.batch) + offsets
+        raise NotCompiled(DEPENDS_ON_BATCH)
 
     def known_shape(self, value: Value, batch_axis: int | None = None) -> tuple[int, ...]:
         """With a size of 1 for the batch."""

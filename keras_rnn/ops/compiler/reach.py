@@ -14,7 +14,12 @@ CONTAINERS = list, dict, set, deque, bytearray
 
 # Their code changes nothing of a cell's by itself, and their objects hold only their own affairs.
 _FRAMEWORKS = {"keras", "keras_rnn", "tensorflow", "tf_keras"}
-_LIBRARIES = {*_FRAMEWORKS, "numpy", "scipy", *sys.stdlib_module_names}
+_LIBRARIES = {
+    *_FRAMEWORKS,
+    *sys.stdlib_module_names,
+    *("absl", "einops", "h5py", "numpy", "pandas", "scipy", "sklearn", "tensorflow_probability"),
+}
+_MOST_PARTS = 256  # a longer container holds data, which would take too long to search
 _PLAIN = type(None), int, float, complex, str, bytes
 # The attributes through which a method, a property or a decorated function leads to its code.
 _LINKS = {
@@ -91,7 +96,7 @@ def _parts(label: str, value: Any, names: set[str]) -> Iterator[tuple[str, Any]]
     if isinstance(value, Globals):
         yield from attributes_of(value).items()
         return
-    if isinstance(value, (*CONTAINERS, tuple, frozenset)):
+    if isinstance(value, (*CONTAINERS, tuple, frozenset)) and len(value) <= _MOST_PARTS:
         items = value.values() if isinstance(value, Mapping) else value
         yield from ((label, item) for item in items if not isinstance(item, _PLAIN))
     for kinds, links in _LINKS.items():

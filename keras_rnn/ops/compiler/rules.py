@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -270,39 +270,12 @@ def _indexed(lowering: Lowering, op: Op, rows: Rows, index: list[Any]) -> Rows:
     return Rows(rows.columns[tuple(index)], axis)
 
 
-def _bounds(lowering: Lowering, op: Op) -> Iterator[tuple[int, ...]]:
-    """Only the end of a slice may be the batch size."""
-    readers = lowering.static, lowering.sizes, lowering.static
-    pairs = zip(readers, op.inputs[1:], strict=False)
-    return zip(*(read(value).tolist() for read, value in pairs), strict=True)
-
-
-@_rule("StridedSlice")
-def _strided_slice(lowering: Lowering, op: Op) -> Rows:
-    rows = lowering[op.inputs[0]]
-    names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
-    masks = {name: op.attribute(f"{name}_mask") for name in names}
-    bounds = _bounds(lowering, op)
-    index: list[Any] = []
-    for position, (begin, end, stride) in enumerate(bounds):
-        has = {name for name, mask in masks.items() if mask >> position & 1}
-        if has & {"ellipsis", "new_axis", "shrink_axis"}:
-            index.append(... if "ellipsis" in has else None if "new_axis" in has else begin)
-        else:
-            index.append(
-                slice(None if "begin" in has else begin, None if "end" in has else end, stride)
-            )
-    missing = len(rows.shape) - sum(item not in (None, ...) for item in index)
-    at = index.index(...) if ... in index else len(index)
-    index[at : at + 1] = [slice(None)] * missing
-    return _indexed(lowering, op, rows, index)
-
-
-@_rule("Slice")
+@_rule("Slice", "StridedSlice")
 def _slice(lowering: Lowering, op: Op) -> Rows:
-    bounds = _bounds(lowering, op)
-    index = [slice(begin, None if size == -1 else begin + size) for begin, size in bounds]
-    return _indexed(lowering, op, lowering[op.inputs[0]], index)
+    """Only the end of a slice may be the batch size."""
+    rows, readers = lowering[op.inputs[0]], (lowering.static, lowering.sizes, lowering.static)
+    bounds = [read(value).tolist() for read, value in zip(readers, op.inputs[1:], strict=False)]
+    return _indexed(lowering, op, rows, op.index(bounds, len(rows.shape)))
 
 
 @_rule("Split", "SplitV")

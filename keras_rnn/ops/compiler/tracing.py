@@ -64,6 +64,30 @@ class Op:
     def attribute(self, name: str) -> Any:
         return self.source.get_attr(name)
 
+    def index(self, bounds: list[list[Any]], rank: int) -> list[Any]:
+        """Returns a Slice or a StridedSlice as Python's index, given the numbers of its bounds.
+
+        The index has an item for each axis, and None for each new one.
+        """
+        if self.type == "Slice":
+            pairs = zip(*bounds, strict=True)
+            return [slice(begin, None if size == -1 else begin + size, 1) for begin, size in pairs]
+        names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
+        masks = {name: self.attribute(f"{name}_mask") for name in names}
+        index: list[Any] = []
+        for position, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):
+            has = {name for name, mask in masks.items() if mask >> position & 1}
+            if has & {"ellipsis", "new_axis", "shrink_axis"}:
+                index.append(... if "ellipsis" in has else None if "new_axis" in has else begin)
+            else:
+                index.append(
+                    slice(None if "begin" in has else begin, None if "end" in has else end, stride)
+                )
+        missing = rank - sum(item not in (None, ...) for item in index)
+        at = index.index(...) if ... in index else len(index)
+        index[at : at + 1] = [slice(None, None, 1)] * missing
+        return index
+
     @functools.cached_property
     def operands(self) -> list[Value]:
         """The inputs that it computes with, as against axes, sizes, positions and conditions."""
