@@ -41,6 +41,11 @@ def steps_of(x):
     return ops.shape(x)[1]
 
 
+def is_long(x):
+    """Asks in Python, which a trace of an unknown length does not show."""
+    return (x.shape[1] or 0) > 100
+
+
 def floats(x):
     return ops.cast(x, "float32")
 
@@ -137,7 +142,11 @@ def test_the_position_and_the_length_count_beyond_the_check(function):
         lambda x: (
             x * ops.concatenate([ops.ones((50,)), ops.zeros((steps_of(x),))])[: steps_of(x), None]
         ),
-        lambda x: x * (2 if x.shape[1] and x.shape[1] > 100 else 1),
+        lambda x: x * (2 if is_long(x) else 1),
+        lambda x: x[:, :100] if is_long(x) else x,
+        lambda x: tf.roll(x, int(is_long(x)), 2),
+        lambda x: (2 * x if is_long(x) else x) + tf.zeros_like(x),
+        lambda x: tf.tensordot(x, WEIGHTS, 1) * (2 if is_long(x) else 1),
     ],
 )
 def test_any_other_use_of_the_length_is_refused_until_that_is_fixed(function):

@@ -10,6 +10,7 @@ from keras import layers, ops
 from support import DATA, assert_close, exhaustive_from, normal, op_types, run_python
 
 import keras_rnn
+from keras_rnn.upgrade.keras2_layers import REPEATING_STATE
 
 from .causal_models import (
     CAUSAL,
@@ -318,3 +319,30 @@ def test_a_saved_streaming_model_of_0_1_opens_after_a_plain_import(imports):
     # All its weights are 0.1, so each gate gets 0.4 from the input and 0.1 from the state.
     gate = 1 / (1 + np.exp(-0.5))
     assert_close(np.float64(printed.split()), np.full(2, (1 - gate) * np.tanh(0.4 + 0.1 * gate)))
+
+
+@pytest.mark.parametrize("kind", exhaustive_from(1, ["given", "computed", "stack", "reversed"]))
+def test_masked_steps_of_early_keras_2_keep_giving_a_state(kind):
+    x, side = keras.Input((None, 3)), keras.Input((4,))
+    if kind in ("given", "computed"):
+        layer = REPEATING_STATE[keras_rnn.GRU](4, **SEQUENCES)
+        start = side if kind == "given" else layers.Dense(4)(side)
+    else:
+        cells = [layers.LSTMCell(4), layers.GRUCell(4)]
+        layer = REPEATING_STATE[keras_rnn.RNN](cells, repeated_cell=-(kind != "stack"), **SEQUENCES)
+        start = None
+    y = layer(layers.Masking()(x), initial_state=start)
+    model = ready(keras.Model([x] if start is None else [x, side], y))
+    arrays = [normal(2, 6, 3), normal(2, 4)][: len(model.inputs)]
+    arrays[0][0, :3] = arrays[0][1, 2:5] = 0
+    frozen, expected = keras_rnn.freeze(model), model(arrays)
+    assert_close(frozen(arrays), expected)
+    stream, step = frozen.stream(2), keras_rnn.streaming(model, chunk=2)
+    if kind == "given":
+        stream.states = arrays[1:]
+    others, states, pieces = arrays[1:] * (kind == "computed"), stream.states, []
+    assert_close(stream.run([arrays[0], *others] if others else arrays[0]), expected)
+    for chunk in np.split(arrays[0], 3, axis=1):
+        y, *states = step([chunk, *others, *states])
+        pieces.append(y)
+    assert_close(np.concatenate(pieces, 1), expected)

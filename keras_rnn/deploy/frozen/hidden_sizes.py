@@ -25,36 +25,51 @@ def require_none(function: Callable[..., Any], sources: list[Array]) -> bool:
     Returns whether its operations read a length.
     """
 
-    def operations(rows: int | None, length: int | None) -> list[Op]:
+    def operations(rows: int | None, length: int | None) -> list[Op] | None:
         shapes = [(rows, *[length] * x.has_time, *x.frame) for x in sources]
         specs = list(map(tf.TensorSpec, shapes, (x.dtype for x in sources)))
         with contextlib.suppress(NotCompiled):  # then Keras has no result for such an input
             return ops_behind(traced(function, specs).outputs, lambda _: False)
-        return []
+        return None
 
-    longest = max((x.length or _LONG for x in sources if x.has_time), default=_LONG)
-    # A call that reads the length in its graph would have a known one as a constant.
     unknown = operations(1, None)
-    reads_length = any(op.type in MEASURES for op in unknown)
-    if unknown and not reads_length:
-        short, long = (_outline(operations(1, length)) for length in (_SHORT, longest))
-        if short and long and short != long:
+    longest = max((x.length or _LONG for x in sources if x.has_time), default=_LONG)
+    if unknown is not None:
+        short, long = operations(1, _SHORT), operations(1, longest)
+        if short is not None and long is not None and _differ(unknown, short, long):
             raise needs_length()
-    if _counts_rows(operations(None, _SHORT)):
+    if _counts_rows(operations(None, _SHORT) or []):
         raise NotCompiled(
             "its result depends on how many rows it is given, or on a row's place among them. "
             "Take that out of the layer"
         )
-    return reads_length
+    return any(op.type in MEASURES for op in unknown or [])
 
 
-def _outline(ops: list[Op]) -> list[Any]:
-    """Without the integers, which may be sizes."""
-    return [
-        op.type if op.constant is None else op.constant.tobytes()
-        for op in ops
-        if op.outputs[0].dtype.is_floating
-    ]
+def _differ(unknown: list[Op], short: list[Op], long: list[Op]) -> bool:
+    """Whether a call does other things to a short sequence than to a long one."""
+    if _work(short) != _work(long):
+        return True
+    if any(op.type in MEASURES for op in unknown):  # of a known length, these become constants
+        return _factors(unknown) & _factors(short) != _factors(unknown) & _factors(long)
+    return _constants(short) != _constants(long)
+
+
+def _work(ops: list[Op]) -> list[str]:
+    on_rows = [op for op in ops if op.outputs[0].kind == Kind.ROWS]
+    return [op.type for op in on_rows if op.type not in ("Identity", "Reshape")]
+
+
+def _factors(ops: list[Op]) -> set[bytes]:
+    """Returns the constant floats that meet the input's numbers."""
+    given = [x for op in ops if op.outputs[0].kind == Kind.ROWS for x in op.inputs]
+    return set(_constants([x.op for x in given if x.op and x.dtype.is_floating]))
+
+
+def _constants(ops: list[Op]) -> list[bytes]:
+    shapes = [op.inputs[1].op for op in ops if op.type == "Reshape"]
+    found = [op.constant for op in ops if op not in shapes]
+    return [x.tobytes() for x in found if x is not None and not x.dtype.hasobject]
 
 
 def _counts_rows(ops: list[Op]) -> bool:

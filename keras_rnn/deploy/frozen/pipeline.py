@@ -18,7 +18,6 @@ from keras_rnn.deploy.frozen.unfolding import Unfolding
 from keras_rnn.deploy.stream import causality, stages
 from keras_rnn.deploy.stream.graph import Call, Graph, Value, label, values_in
 from keras_rnn.deploy.stream.plan import FramePlan
-from keras_rnn.deploy.stream.refusals import advice_if_old
 from keras_rnn.layers import mask_guard
 from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import NotCompiled, Tensor
@@ -46,8 +45,7 @@ class Pipeline:
             try:
                 results = self._results(call, plan.stages[index] if plan else None)
             except NotCompiled as cause:
-                message = f"Cannot freeze {label(call.operation)}: {cause}.{advice_if_old(call)}"
-                raise ValueError(message) from None
+                raise ValueError(f"Cannot freeze {label(call.operation)}: {cause}.") from None
             for y, array in zip(call.outputs, results, strict=True):
                 self._arrays[y] = replace(array, length=y.shape[1]) if array.has_time else array
         output_ports = [

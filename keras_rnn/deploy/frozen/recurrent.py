@@ -24,7 +24,7 @@ def runs_its_cells(layer: Any) -> bool:
     if isinstance(layer, layers.Bidirectional):
         halves = layer.forward_layer, layer.backward_layer
         return has_stock(layer, "call") and all(map(runs_its_cells, halves))
-    return isinstance(layer, layers.RNN) and has_stock(layer, "call", "inner_loop")
+    return isinstance(layer, layers.RNN) and stages.has_known_loop(layer)
 
 
 def given_mask(call: Call, arrays: dict[Value, Array]) -> Array | None:
@@ -108,6 +108,9 @@ class Recurrent:
             return [self._arrays[x].as_whole().read() for x in values_in(structure)]
 
         starts = self._builder.add(self._label, start, [xs[0].read(), *whole(given)], ONCE).results
+        masks = [mask.as_sequence().read()] if mask else []
+        # The engine's loop knows only today's rule for masked steps. The step applies an older one.
+        step_masks, loop_masks = (masks, []) if stages.repeats_state(layer) else ([], masks)
 
         def step(*tensors: Tensor) -> list[Tensor]:
             frames = [
@@ -116,17 +119,20 @@ class Recurrent:
             ]
             known = dict(zip(values_in(constants), tensors[len(xs) :], strict=False))
             x, states = tree.pack_sequence_as(sequences, frames), list(tensors[-len(starts) :])
-            return tree.flatten(stages.step_cell(layer, x, states, fill(constants, known)))
+            results = stages.step_cell(layer, x, states, fill(constants, known))
+            if step_masks:
+                results = stages.masked_step(layer, tensors[-len(starts) - 1], *results, states)
+            return tree.flatten(results)
 
         results = self._builder.add(
             self._label,
             step,
-            [*(x.read() for x in xs), *whole(constants)],
+            [*(x.read() for x in xs), *whole(constants), *step_masks],
             xs[0].clock(),
             states=[state.read().spec for state in starts],
             only_last=itertools.repeat(not layer.return_sequences),
             loop=Loop(True, layer.go_backwards, layer.zero_output_for_mask),
-            loop_reads=[x.read() for x in (*starts, *([mask.as_sequence()] if mask else []))],
+            loop_reads=[*(x.read() for x in starts), *loop_masks],
         ).results
         outputs = [replace(y, has_time=layer.return_sequences) for y in results[: -len(starts)]]
         return outputs, results[-len(starts) :]

@@ -19,7 +19,7 @@ from keras_rnn.deploy.stream.graph import (
 )
 from keras_rnn.deploy.stream.refusals import HOW_TO_MAKE_FUNCTIONAL, refusal
 from keras_rnn.deploy.stream.stages import Role, Stage
-from keras_rnn.layers.walk import all_layers, has_stock
+from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops.recurrence import Tensor
 
 _LONGER = {Role.WINDOW, Role.OVERHANG}
@@ -189,7 +189,7 @@ class FramePlan:
         layer, start = call.operation, call.by_name.get("initial_state")
         if layer.go_backwards:
             raise refusal(call, "go_backwards=True looks ahead. Train a forward layer")
-        if not has_stock(layer, "call", "inner_loop"):
+        if not stages.has_known_loop(layer):
             raise refusal(call, "it has its own time loop. Use RNN(cell)")
         sizes = getattr(layer.cell, "output_size", None)
         if any(map(tree.is_nested, (call.by_name["sequences"], sizes))):

@@ -14,17 +14,7 @@ HOW_TO_MAKE_FUNCTIONAL = (
 
 
 def refusal(call: Call, reason: str) -> ValueError:
-    return ValueError(f"Cannot stream {label(call.operation)}: {reason}.{advice_if_old(call)}")
-
-
-def advice_if_old(call: Call) -> str:
-    """A layer of Keras 2.2.4 or older may have a time loop of its own, for its masked steps."""
-    if not any(hasattr(layer, "repeated_cell") for layer in call.layers):
-        return ""
-    return (
-        " To give zeros before the first valid step instead, load it with "
-        "custom_objects={'GRU': keras_rnn.GRU}, or the like for its class."
-    )
+    return ValueError(f"Cannot stream {label(call.operation)}: {reason}.")
 
 
 def unproven(call: Call) -> ValueError:

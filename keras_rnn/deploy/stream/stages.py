@@ -16,9 +16,10 @@ from keras_rnn.deploy.copies import twin_of, without_dropout
 from keras_rnn.deploy.stream.graph import Call, Value, fill, label
 from keras_rnn.layers import mask_guard, nested
 from keras_rnn.layers.masks import pad_and_mask
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, cells_of, has_stock
 from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import Tensor, zero_masked
+from keras_rnn.upgrade.keras2_layers import REPEATING_STATE
 
 Tensors = dict[Value, Tensor]
 
@@ -174,11 +175,12 @@ def recurrent(call: Call, frames: int, state_inputs: list[Value]) -> Stage:
         valid = obeyed_mask(layer, x, mask, given)
         y, new = (_run_cell if frames == 1 else _run_loop)(layer, x, current, valid, constants)
         flags = [ops.maximum(tensors[flag], 1) for flag in started]
-        if started and valid is not None:  # the output is zero until the first valid frame
+        if started and valid is not None:
             begun = ops.maximum(tensors[started[0]], _valid_so_far(valid, started[0].dtype))
             flags = [begun if frames == 1 else begun[:, -1:]]
-            shown = begun if layer.return_sequences else flags[0]
-            y = _select(shown > 0, y, ops.zeros((), y.dtype))
+            if not repeats_state(layer):  # the output is zero until the first valid frame
+                shown = begun if layer.return_sequences else flags[0]
+                y = _select(shown > 0, y, ops.zeros((), y.dtype))
         _pass_mask(layer, x, mask, y)
         return y, new if layer.return_state else [], new, flags
 
@@ -192,14 +194,30 @@ def _run_cell(
     """Returns the layer's output for a sequence that ends with this frame, and the new states."""
     y, new_states = step_cell(layer, drop_time(x), states, constants)
     if mask is not None:
-        valid = drop_time(mask)
-        kept = [_select(valid, new, old) for new, old in zip(new_states, states, strict=True)]
-        if layer.zero_output_for_mask:
-            y = zero_masked(y, valid)
-        else:
-            y = kept[_output_state(layer, y, new_states)]
-        new_states = kept
+        y, new_states = masked_step(layer, drop_time(mask), y, new_states, states)
     return add_time(y) if layer.return_sequences else y, new_states
+
+
+def masked_step(
+    layer: Any, valid: Tensor, y: Tensor, new_states: list[Tensor], states: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Returns a cell's results in the `valid` rows, and those of a masked step in the others."""
+    kept = [_select(valid, new, old) for new, old in zip(new_states, states, strict=True)]
+    if layer.zero_output_for_mask:
+        return zero_masked(y, valid), kept
+    if repeats_state(layer):
+        repeated = tree.flatten(nest_states(layer, states)[layer.repeated_cell])[0]
+        return _select(valid, y, repeated if len(cells_of(layer)) > 1 else states[0]), kept
+    return kept[_output_state(layer, y, new_states)], kept
+
+
+def repeats_state(layer: Any) -> bool:
+    """Whether its output at a masked step is a state, as it was up to Keras 2.2.4."""
+    return type(layer) in REPEATING_STATE.values() and not layer.zero_output_for_mask
+
+
+def has_known_loop(layer: Any) -> bool:
+    return has_stock(layer, "call", "inner_loop") or repeats_state(layer)
 
 
 def _run_loop(
@@ -214,7 +232,7 @@ def _run_loop(
     start = nest_states(layer, states)
     y, *final = twin.call(x, initial_state=start, mask=mask, training=False, **extra)
     final = tree.flatten(final)
-    if mask is None or layer.zero_output_for_mask:
+    if mask is None or layer.zero_output_for_mask or repeats_state(layer):
         return y, final
     # The loop knows no output from before the chunk, which its first masked frames must repeat.
     index = _output_state(layer, *step_cell(layer, x[:, 0], states, constants))
