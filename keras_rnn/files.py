@@ -24,6 +24,8 @@ _OF_THE_MACHINE += " EBUSY ENODEV ENOTCONN ESTALE ETIMEDOUT"
 _END_RECORD = b"PK\x05\x06"
 _END_RECORD_BYTES = 22  # a comment of less than 64 KiB may follow
 
+_removed: dict[str, os.stat_result] = {}  # by real path, for the files that take their places
+
 
 class DamagedFile(ValueError):
     """The bytes contradict their own format. Whoever catches it adds the path and the remedy."""
@@ -54,12 +56,18 @@ def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
             if part.is_file():
                 with part.open("rb+") as file:
                     os.fsync(file.fileno())  # some disks report being full only now
-            if (old := target / part.relative_to(partial)).exists():
-                _copy_access(old, part)
+            _copy_access(target / part.relative_to(partial), part)
         if partial.is_dir() and target.is_dir():
             _replace_folder(partial, target)
         else:
             partial.replace(target)
+
+
+def remove(path: Path) -> None:
+    """Deletes a file's content now. `replacing` later writes there as if it still existed."""
+    with contextlib.suppress(FileNotFoundError):
+        _removed[os.path.realpath(path)] = path.stat()
+        (_followed(path) if path.is_file() else path).unlink()
 
 
 def _followed(path: Path) -> Path:
@@ -69,14 +77,18 @@ def _followed(path: Path) -> Path:
 
 def _copy_access(old: Path, new: Path) -> None:
     """Gives `new` the owner, permissions and access lists of `old`, as far as the system allows."""
-    before = old.stat()
+    before = _removed.pop(os.path.realpath(old), None)
+    if (before := old.stat() if old.exists() else before) is None:
+        return
     if hasattr(os, "chown"):
         for owner in ((-1, before.st_gid), (before.st_uid, -1)):
             with contextlib.suppress(OSError):
                 os.chown(new, *owner)
     with contextlib.suppress(OSError):  # some disks have no permissions
-        shutil.copystat(old, new)
-        os.utime(new)
+        new.chmod(before.st_mode)
+        if old.exists():
+            shutil.copystat(old, new)
+            os.utime(new)
         if new.stat().st_gid != before.st_gid:  # the group's rights would go to another group
             new.chmod(before.st_mode & ~stat.S_IRWXG)
 
@@ -105,7 +117,7 @@ def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
     try:
         if path.is_dir():
             partial.mkdir(0o700, exist_ok=True)
-        elif path.exists():
+        elif path.exists() or os.path.realpath(path) in _removed:
             partial.touch(0o600)
         yield partial
     except OSError as error:

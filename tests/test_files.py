@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from keras_rnn.files import replacing
+from keras_rnn.files import remove, replacing
 
 
 def mode(path):
@@ -22,6 +22,20 @@ def test_a_file_keeps_its_permissions(tmp_path, permissions):
         assert mode(partial) == 0o600
     assert (path.read_text(), mode(path)) == ("new", permissions)
     assert path.stat().st_mtime > 0
+
+
+@pytest.mark.parametrize("is_begun", [False, True])
+def test_a_file_that_was_removed_for_a_new_start_keeps_its_link_and_permissions(tmp_path, is_begun):
+    (target := tmp_path / "target").write_text("old")
+    target.chmod(0o640)
+    (link := tmp_path / "link").symlink_to("target")
+    if not is_begun:
+        remove(link)
+    with replacing(link) as partial:
+        partial.write_text("new")
+        remove(link)
+        assert (link.exists(), mode(partial)) == (False, 0o600)
+    assert (link.is_symlink(), target.read_text(), mode(target)) == (True, "new", 0o640)
 
 
 def test_a_new_file_gets_the_usual_permissions(tmp_path):

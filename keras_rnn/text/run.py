@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_rnn.files import DamagedFile, read_npz, replacing
+from keras_rnn.files import DamagedFile, read_npz, remove, replacing
 from keras_rnn.text import weights_file
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import Corpus
@@ -135,7 +135,9 @@ class Run:
             for path, content in [*contents, (self.folder / _DESCRIPTION, self._description())]:
                 renames.enter_context(replacing(path)).write_bytes(content)
             for path in replaced:
-                path.unlink(missing_ok=True)
+                remove(path)
+            for path in self.folder.glob("events.out.tfevents.*"):
+                path.unlink()
 
     def describe(self) -> None:
         write(self.folder / _DESCRIPTION, self._description())
@@ -309,4 +311,4 @@ def _files_to_replace(folder: Path, overwrite: bool) -> list[Path]:
             f"{folder} already holds a run. Choose another --out, add --overwrite to replace it, "
             "or --resume to go on with it."
         )
-    return [old.frozen_path, *old.results, old.part_paths[0], *folder.glob("events.out.tfevents.*")]
+    return [old.frozen_path, *old.results, old.part_paths[0]]

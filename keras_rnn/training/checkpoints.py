@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_rnn.files import read_npz, replacing
+from keras_rnn.files import read_npz, remove, replacing
 from keras_rnn.training.carried_state import all_variables
 
 FORMAT_VERSION = 2
@@ -135,8 +135,10 @@ def prepare_folder(folder: Path, resume: bool, overwrite: bool) -> None:
             f"{existing[-1]} exists. Pass resume=True to go on with that run, overwrite=True to "
             "start again, or another checkpoint_dir."
         )
-    for path in [*folder.glob(".partial-*.npz"), *(existing if overwrite else [])]:
+    for path in folder.glob(".partial-*.npz"):
         path.unlink()
+    for path in existing if overwrite else []:
+        remove(path)
 
 
 @contextlib.contextmanager

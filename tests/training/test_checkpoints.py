@@ -107,8 +107,10 @@ def test_nothing_is_overwritten_unasked(folder):
     with pytest.raises(FileExistsError, match=r"resume=True.*overwrite=True"):
         make_trainer().fit((X, Y), checkpoint_dir=folder)
     assert contents(folder) == before
+    (folder / "last.npz").chmod(0o640)
     make_trainer().fit((X, Y), checkpoint_dir=folder, overwrite=True, verbose=False)
     assert contents(folder).keys() == {"last.npz"}
+    assert (folder / "last.npz").stat().st_mode & 0o777 == 0o640
 
 
 @pytest.mark.slow
