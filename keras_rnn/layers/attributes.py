@@ -3,14 +3,14 @@
 import collections
 import contextlib
 import copy
+import gc
 import inspect
 from collections.abc import Iterator
-from types import CodeType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import keras
 
-from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
 
 FEATURE = "a copy of this model"
@@ -21,8 +21,7 @@ _MADE_ANEW = {
     *("predict_function", "test_function", "train_function"),
 }
 _PRIVATE_SETTINGS = {"_exclude_from_weight_decay_pattern", "_fn", "_learning_rate", "_trainable"}
-_PARTS = keras.Layer, keras.Variable
-_STATE = *_PARTS, keras.KerasTensor, keras.Metric, keras.random.SeedGenerator
+_STATE = keras.Layer, keras.Variable, keras.KerasTensor, keras.Metric, keras.random.SeedGenerator
 _LIBRARIES = "builtins", "keras", "keras_rnn", "tensorflow", "torch"
 
 
@@ -32,38 +31,41 @@ class AttributeCopier:
     def __init__(self, pairs: list[tuple[Any, Any]]) -> None:
         """`pairs` has each layer and variable of the model, with its counterpart."""
         self._copies = {id(source): target for source, target in pairs}
+        self._parts = {id(source) for source, target in pairs if source is not target}
         self._variables = [pair for pair in pairs if isinstance(pair[0], keras.Variable)]
         self._optimizers: list[tuple[Any, Any]] = []
 
     def copy_attributes(self, source: Any, target: Any) -> None:
         """Copies the public attributes, and the private ones that the user's class mentions."""
-        private = _PRIVATE_SETTINGS | _names_in(type(source))
+        private = _PRIVATE_SETTINGS | _own_names(type(source))
         for name, value in list(vars(source).items()):
             if name in _MADE_ANEW or (name.startswith("_") and name not in private):
                 continue
-            present = vars(target).get(name)
-            if is_own_closure(present, value):
-                continue
-            is_added = present is None and isinstance(source, keras.Layer)
+            is_added = vars(target).get(name) is None and isinstance(source, keras.Layer)
             if is_added or not any(map(_is_state, _leaves(value))):
                 with _open_for_metrics(target):
                     setattr(target, name, self.copy(value))
 
     def copy_compilation(self, source: keras.Model, target: keras.Model) -> None:
-        """Uses Keras's `compile`: what a subclass's own adds is among the attributes."""
+        """Compiles the copy with Keras's method, since what a subclass adds are attributes."""
         arguments = internals.compile_arguments(source, FEATURE)
         for name in ("optimizer", "run_eagerly", "steps_per_execution", "jit_compile"):
             arguments[name] = getattr(source, name)  # they may have been set since
         keras.Model.compile(target, **self.copy(arguments), auto_scale_loss=False)
 
-    def copy_optimizer_states(self) -> None:
-        """Comes last, since an optimizer takes its settings only before it is built."""
+    def copy_optimizer_states(self, order: list[keras.Variable] | None = None) -> None:
+        """Builds and fills the optimizers. This comes last, since a built one takes no settings.
+
+        `order` has the copy's variables, if it lists them otherwise. A saved file goes by that.
+        """
+        places = {id(variable): place for place, variable in enumerate(order or ())}
         for source, target in self._optimizers:
             if source.built and not target.built:
-                variables = internals.private(source, "_trainable_variables", FEATURE)
-                target.build(self.copy(list(variables)))
-        for source, target in self._optimizers:
-            for old, new in zip(source.variables, target.variables, strict=True):
+                variables = self.copy(internals.private(source, "_trainable_variables", FEATURE))
+                target.build(sorted(variables, key=lambda v: places.get(id(v), 0)))
+        for pair in self._optimizers:
+            both = [sorted(x.variables, key=lambda v: v.name if order else "") for x in pair]
+            for old, new in zip(*both, strict=True):
                 new.assign(keras.ops.copy(old.value))
 
     def copy(self, value: Any) -> Any:
@@ -79,7 +81,12 @@ class AttributeCopier:
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
-        if isinstance(value, keras.Optimizer):
+        if inspect.isfunction(value):
+            return self._copy_function(value) if self._refers_to_model(value, set()) else value
+        if hasattr(type(value), "python_function"):  # a tf.function, whose traces read the original
+            function, signature = self.copy(value.python_function), value.input_signature
+            duplicate = type(value)(function, value.name, input_signature=signature)
+        elif isinstance(value, keras.Optimizer):
             duplicate = from_config(_with_plain_schedule(value))
             self._copy_optimizer(value, duplicate)
         elif isinstance(value, keras.Metric):
@@ -89,6 +96,8 @@ class AttributeCopier:
         elif _is_state(value):
             return value
         else:
+            for function in filter(inspect.isfunction, _leaves(gc.get_referents(value))):
+                self.copy(function)  # which `deepcopy` would share
             copies: Any = collections.ChainMap({}, self._copies)  # a failure leaves half-made ones
             try:
                 duplicate = copy.deepcopy(value, copies)
@@ -98,6 +107,41 @@ class AttributeCopier:
             return duplicate
         self._copies[id(value)] = duplicate
         return duplicate
+
+    def _refers_to_model(self, value: Any, seen: set[int]) -> bool:
+        """Returns whether a value is a part of the model, or a function or list that uses one."""
+        if id(value) in self._parts or id(value) in seen:
+            return id(value) in self._parts
+        seen.add(id(value))
+        if inspect.isfunction(value):
+            held = gc.get_referents(*value.__closure__ or ())  # the contents of the bound cells
+            held += [*_globals_of(value).values(), *(value.__defaults__ or ())]
+        elif inspect.ismethod(value):
+            held = [value.__self__]
+        else:
+            held = _leaves(value) if _is_container(value) else []
+        return any(self._refers_to_model(each, seen) for each in held)
+
+    def _copy_function(self, source: Any) -> Any:
+        """Returns the same code with the copy's layers and variables in place of the model's."""
+
+        def swapped(value: Any) -> Any:
+            return self.copy(value) if self._refers_to_model(value, set()) else value
+
+        names = [k for k, v in _globals_of(source).items() if self._refers_to_model(v, set())]
+        scope = dict(source.__globals__) if names else source.__globals__
+        old = source.__closure__ or ()
+        new = [CellType() if self._refers_to_model(gc.get_referents(c), set()) else c for c in old]
+        target = FunctionType(source.__code__, scope, source.__name__, None, tuple(new))
+        self._copies[id(source)] = target  # first, since a function may refer to itself
+        scope.update({name: self.copy(scope[name]) for name in names})
+        for old_cell, cell in zip(old, new, strict=True):
+            if cell is not old_cell:
+                cell.cell_contents = self.copy(old_cell.cell_contents)
+        target.__defaults__ = source.__defaults__ and tuple(map(swapped, source.__defaults__))
+        target.__kwdefaults__ = source.__kwdefaults__
+        vars(target).update(vars(source))
+        return target
 
     def _copy_optimizer(self, source: Any, target: Any) -> None:
         self._optimizers.append((source, target))
@@ -129,63 +173,37 @@ def cannot_copy(source: Any, reason: str) -> ValueError:
     )
 
 
-def is_own_closure(function: Any, original: Any) -> bool:
-    """Whether the copy's constructor made this function around the copy's own layers."""
-    if not (inspect.isfunction(function) and inspect.isfunction(original)):
-        return False
-    return function.__code__ is original.__code__ and any(
-        isinstance(value, _PARTS) for value in _values_in(original)
-    )
+def _globals_of(function: Any) -> dict[str, Any]:
+    """Returns the global values that a function of the user's may read."""
+    scope = function.__globals__
+    if str(scope.get("__name__")).split(".")[0] in _LIBRARIES:
+        return {}
+    return {name: scope[name] for name in _names_in(function.__code__) if name in scope}
 
 
-def require_independent(model: keras.Layer, duplicate: keras.Layer) -> None:
-    """Refuses a copy with a function that reads the model's weights, which it cannot train."""
-    weights = set(map(id, model.weights))
-    for layer in all_layers(duplicate):
-        values = [value for name, value in vars(layer).items() if name not in _MADE_ANEW]
-        values.append(getattr(layer, "loss", None))
-        for function in filter(inspect.isfunction, _leaves(values)):
-            parts = [value for value in _values_in(function) if isinstance(value, _PARTS)]
-            if any(id(w) in weights for part in parts for w in getattr(part, "weights", [part])):
-                raise ValueError(
-                    f"Cannot copy '{layer.name}': its function {function.__name__} refers to "
-                    "weights of the model, so the copy would read the original's instead of its "
-                    "own. Call `accelerate(model, in_place=True)`."
-                )
+def _names_in(code: Any) -> set[str]:
+    """Returns the names of the attributes and global values that a piece of code mentions."""
+    if not isinstance(code, CodeType):
+        return set()
+    return set(code.co_names).union(*map(_names_in, code.co_consts))
 
 
-def _values_in(function: Any) -> list[Any]:
-    """Returns what a function takes from the scopes around it."""
-    try:
-        scopes = inspect.getclosurevars(function)
-    except ValueError:  # one of its names is not bound yet
-        return []
-    values = [*scopes.nonlocals.values(), *scopes.globals.values(), function.__defaults__]
-    return _leaves(values)
-
-
-def _names_in(cls: type) -> set[str]:
+def _own_names(cls: type) -> set[str]:
     """Returns the attribute names in the methods that the user wrote, without Keras's own."""
-
-    def names(code: Any) -> set[str]:
-        if not isinstance(code, CodeType):
-            return set()
-        return set(code.co_names).union(*map(names, code.co_consts))
-
     own = [base for base in cls.__mro__ if base.__module__.split(".")[0] not in _LIBRARIES]
     methods = [getattr(member, "fget", member) for base in own for member in vars(base).values()]
-    found = [names(getattr(inspect.unwrap(method), "__code__", None)) for method in methods]
+    found = [_names_in(getattr(inspect.unwrap(method), "__code__", None)) for method in methods]
     return set().union(*found) - set(vars(keras.Model(name="blank"))) if own else set()
 
 
 def _is_container(value: Any) -> bool:
-    """Whether it is a plain one, or the wrapper in which Keras tracks a plain one."""
+    """Returns whether a value is a plain container, or the wrapper in which Keras tracks one."""
     is_special = hasattr(value, "_fields") or isinstance(value, collections.defaultdict)
     return isinstance(value, (dict, list, tuple, set)) and not is_special
 
 
 def _leaves(value: Any) -> list[Any]:
-    """Keras's `flatten` would sort the keys of a dict, which may be of any type here."""
+    """Flattens containers. Keras's `flatten` would sort a dict's keys, which may be of any type."""
     if not _is_container(value):
         return [value]
     items = value.values() if isinstance(value, dict) else value
@@ -193,7 +211,7 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _is_state(value: Any) -> bool:
-    """Whether it holds state that is copied otherwise, as a lookup table or a PyTorch module."""
+    """Returns whether a value holds state that is copied elsewhere, as a lookup table does."""
     return isinstance(value, _STATE) or any(
         hasattr(type(value), name) for name in ("resource_handle", "state_dict")
     )
@@ -224,7 +242,7 @@ def _with_plain_schedule(optimizer: Any) -> Any:
 
 @contextlib.contextmanager
 def _open_for_metrics(layer: Any) -> Iterator[None]:
-    """A built layer takes no new metric, but the original may have got its own before that."""
+    """Lets a built layer take a metric, which the original may have got before it was built."""
     tracker: Any = vars(layer).get("_tracker")
     if is_locked := getattr(tracker, "locked", False):
         tracker.unlock()

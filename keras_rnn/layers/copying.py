@@ -9,17 +9,11 @@ import keras
 from keras import ops, tree
 
 from keras_rnn.layers import mask_guard
-from keras_rnn.layers.attributes import (
-    FEATURE,
-    AttributeCopier,
-    cannot_copy,
-    from_config,
-    is_own_closure,
-)
+from keras_rnn.layers.attributes import FEATURE, AttributeCopier, cannot_copy, from_config
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.states import get_states, set_states
-from keras_rnn.layers.walk import all_layers, has_stock
+from keras_rnn.layers.walk import all_layers, has_stock, nodes_in
 from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
 
@@ -82,8 +76,10 @@ def _rebuild(layer: Any, copy_child: Callable[[Any], Any], adapt: Callable[[Any]
     else:
         duplicate = from_config(layer, **tree.map_structure(copy_child, _wrapped(layer)))
         for source, target in zip(all_layers(layer), all_layers(duplicate), strict=False):
-            if isinstance(source, type(target)) or isinstance(target, type(source)):
+            if _are_alike(source, target):
                 _copy_settings(source, target)
+            if has_stock(layer, "get_config") and _operations(source) != _operations(target):
+                raise cannot_copy(layer, "its config rebuilds it with other operations")
         adapt(duplicate)
     if layer.built and not duplicate.built and (config := layer.get_build_config()):
         duplicate.build_from_config(config)
@@ -105,9 +101,25 @@ def _wrapped(layer: keras.Layer) -> dict[str, Any]:
 def _pairs(model: keras.Layer, duplicate: keras.Layer) -> list[tuple[keras.Layer, keras.Layer]]:
     sources, targets = all_layers(model), all_layers(duplicate)
     shapes = [[variable.shape for variable in each.variables] for each in (model, duplicate)]
-    if len(sources) != len(targets) or shapes[0] != shapes[1]:
+    is_alike = len(sources) == len(targets) and all(map(_are_alike, sources, targets))
+    if not is_alike or shapes[0] != shapes[1]:
         raise cannot_copy(model, "its config rebuilds it with other layers or weights")
     return list(zip(sources, targets, strict=True))
+
+
+def _are_alike(source: keras.Layer, target: keras.Layer) -> bool:
+    """One class may be ours and the other stock, or a function may have defined it anew."""
+    return type(source).__name__ == type(target).__name__ or isinstance(source, type(target))
+
+
+def _operations(layer: keras.Layer) -> list[Any]:
+    """Lists a graph's operations, such as `* 2`, which a constructor's argument may decide."""
+    nodes = nodes_in(layer, FEATURE) if isinstance(layer, keras.Function) else []
+    return [
+        (type(node.operation), [x for x in node.arguments.args if isinstance(x, (int, float))])
+        for node in nodes
+        if not isinstance(node.operation, keras.Layer)
+    ]
 
 
 def _copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
@@ -135,8 +147,8 @@ def _copy_settings(source: keras.Layer, target: keras.Layer) -> None:
         target.dtype_policy = source.dtype_policy
     # A config holds a function's name, or a lambda's bytecode without its globals.
     for name in inspect.signature(type(source).__init__).parameters:
-        function = vars(source).get(name)
-        if inspect.isfunction(function) and not is_own_closure(vars(target).get(name), function):
+        function, code = vars(source).get(name), getattr(vars(target).get(name), "__code__", None)
+        if inspect.isfunction(function) and function.__code__ is not code:
             setattr(target, name, function)
 
 

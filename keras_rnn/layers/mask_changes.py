@@ -101,7 +101,7 @@ def in_words(changes: Changes) -> str:
 
 
 def _trace(model: keras.Layer) -> tuple[list[tuple[keras.Layer, Change]], bool]:
-    """What a call without data reports, and whether a mask of ours reaches the outputs."""
+    """Returns what a call without data reports, and whether a mask of ours reaches the outputs."""
     events: list[tuple[keras.Layer, Change]] = []
     reached: list[bool] = []
 
@@ -124,7 +124,7 @@ def _trace(model: keras.Layer) -> tuple[list[tuple[keras.Layer, Change]], bool]:
 
 
 def _inputs(model: keras.Layer) -> tuple[Any, bool]:
-    """Symbolic inputs, and whether they are keyword arguments. Fails for an unbuilt model."""
+    """Returns symbolic inputs for a built model, and whether they are keyword arguments."""
     if isinstance(model, keras.Function) or getattr(model, "inputs", None):
         structure = model.input if isinstance(model, keras.Function) else model.inputs[0]
         return tree.map_structure(lambda x: keras.KerasTensor(x.shape, x.dtype), structure), False

@@ -175,7 +175,7 @@ def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: 
 
 
 def _note_the_mask(error: Exception, layer: keras.Layer, origin: str | None) -> None:
-    """Stock Keras may never have given the layer a mask, so its code for one may never have run.
+    """Adds to an error where the mask came from, since in stock Keras the layer may get none.
 
     The note joins the message, since Keras keeps only that when it raises the error again.
     """
@@ -312,7 +312,7 @@ def _update_metric(
 
 
 def _has_steps_last(y_true: Any, y_pred: Tensor, mask: Tensor) -> bool:
-    """Whether each step has one number, and Keras would take the steps for the axis to average."""
+    """Returns whether each step has one number, so that Keras would average over the steps."""
     if not hasattr(y_true, "shape"):
         return False
     rank, shapes = len(mask.shape), [tuple(y.shape) for y in (y_true, y_pred)]
@@ -347,7 +347,7 @@ def _fitted(mask: Tensor, values: Tensor, source: Tensor) -> Tensor | None:
 
 
 def _spread(leading: Tensor, over: Tensor) -> Tensor:
-    """Keras broadcasts from the last axis, and a mask or a weight stands for the first ones."""
+    """Broadcasts a mask or a weight from the first axes, where Keras starts from the last."""
     if len(leading.shape) == len(over.shape):
         return leading
     for _ in range(len(over.shape) - len(leading.shape)):

@@ -19,7 +19,7 @@ from keras_rnn.quiet import without_warning
 
 
 def _stock_drops_masks() -> bool:
-    """Keras 3.16 does, and earlier releases do not."""
+    """Returns whether stock recurrent layers drop masks, as those of Keras 3.16 do."""
     return not keras.layers.SimpleRNN(1, name="probe").supports_masking
 
 
@@ -60,7 +60,7 @@ def with_explicit_masks(model: Any) -> Any:
     copier.copy_attributes(model, wired)
     if model.compiled:
         copier.copy_compilation(model, wired)
-    copier.copy_optimizer_states()
+    copier.copy_optimizer_states(order=wired.variables)
     return wired
 
 

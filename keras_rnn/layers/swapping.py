@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import keras
 
 from keras_rnn.layers import mask_guard, pickling
-from keras_rnn.layers.attributes import require_independent
 from keras_rnn.layers.copying import copy_model
 from keras_rnn.layers.gru import GRU, GRUCell
 from keras_rnn.layers.lstm import LSTM, LSTMCell
@@ -50,8 +49,7 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
 
     Raises:
         TypeError: If `model` is not a Keras model or layer, or `fix_masks` is not a bool or `None`.
-        ValueError: If the model cannot be copied, because a layer's config does not rebuild it, or
-            a function in it refers to the model's weights.
+        ValueError: If the model cannot be copied, because a layer's config does not rebuild it.
 
     Example:
         ```python
@@ -87,7 +85,6 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
                 each.train_function = each.test_function = each.predict_function = None
     else:
         fast = copy_model(model, adapt=swap)
-        require_independent(model, fast)
     pickling.register(type(fast))
     if fix_masks is None:
         tell_of_padding(fast, list(itertools.compress(all_layers(fast), was_stock)))

@@ -1,5 +1,6 @@
 """The copy that `accelerate` makes predicts and trains as the stock model that it was made from."""
 
+import functools
 import pickle
 import threading
 import types
@@ -169,12 +170,69 @@ def test_a_loss_that_is_a_method_of_a_layer():
     assert_trains_alike(model)
 
 
-def test_a_function_that_reads_the_models_weights_is_refused():
+def test_functions_that_read_the_models_weights_read_the_copys(monkeypatch):
     dense = layers.Dense(2)
     tied = layers.Lambda(lambda x: ops.matmul(x, ops.transpose(dense.kernel)), output_shape=(2,))
     model = keras.Sequential([keras.Input((3, 2)), dense, layers.GRU(2), tied])
+    monkeypatch.setitem(globals(), "PENALIZED", [model])
+    model.compile(keras.optimizers.SGD(0.1), lambda y, p: (y - p) ** 2 + penalty(), **EAGER)
+    assert_trains_alike(model)
+
+
+PENALIZED = []
+
+
+def penalty():
+    return sum(ops.sum(ops.square(w)) for model in PENALIZED for w in model.weights)
+
+
+class Pooling(keras.Model):
+    """Keras gives a model without `get_config` the default arguments for a config."""
+
+    def __init__(self, takes_maximum=False, **kwargs):
+        super().__init__(**kwargs)
+        self.gru, self.dense = layers.GRU(2, return_sequences=True), layers.Dense(2)
+        self.pool = (layers.GlobalMaxPool1D if takes_maximum else layers.GlobalAvgPool1D)()
+        self.steps = [lambda x: self.gru(x), functools.partial(lambda k, x: k * self.dense(x), 2)]
+
+    def call(self, x):
+        for step in self.steps:
+            x = step(x)
+        return self.pool(x)
+
+
+@pytest.mark.filterwarnings("ignore:`build.*` was called")
+@pytest.mark.parametrize("is_traced", [False, pytest.param(True, marks=only_tensorflow)])
+def test_functions_in_attributes_call_the_copys_layers(is_traced):
+    model = Pooling()
+    model(X)
+    if is_traced:
+        import tensorflow as tf
+
+        model.steps[1] = tf.function(model.steps[1])
+    model.compile(keras.optimizers.SGD(0.1), "mse", **EAGER)
+    model.train_on_batch(X, Y)
+    assert_trains_alike(model)
+
+
+class Scaling(keras.Model):
+    def __init__(self, factor=1.0, **kwargs):
+        super().__init__(**kwargs)
+        x = keras.Input((3, 2))
+        self.graph = keras.Model(x, layers.GRU(2)(x) * factor)
+
+    def call(self, x):
+        return self.graph(x)
+
+
+@pytest.mark.filterwarnings("ignore:`build.*` was called")
+@pytest.mark.parametrize(("cls", "argument"), [(Pooling, True), (Scaling, 3.0)])
+def test_a_config_that_gives_another_model_with_the_same_weights_is_refused(cls, argument):
+    usual, model = cls(), cls(argument)
+    expected = usual(X)
+    assert_close(accelerate(usual)(X), expected)
     expected = model(X)
-    with pytest.raises(ValueError, match=r"refers to weights of the model.*in_place=True"):
+    with pytest.raises(ValueError, match=r"rebuilds it with other.*in_place=True"):
         accelerate(model)
     assert_close(accelerate(model, in_place=True)(X), expected)
 

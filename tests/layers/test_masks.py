@@ -405,6 +405,21 @@ def test_a_saved_stock_copy_keeps_padding_out(make, tmp_path):
     assert_close(*scores)
 
 
+@pytest.mark.slow
+def test_a_saved_stock_copy_trains_on_though_its_weights_have_another_order(tmp_path):
+    tokens = keras.Input((5,), dtype="int32")
+    x = tagger(steps=5).layers[1](layers.Embedding(6, 4, mask_zero=True)(tokens))
+    model = keras.Model(tokens, [layers.Dense(1)(keras_rnn.GRU(2)(x)), layers.Dense(2)(x)])
+    model.compile(keras.optimizers.Adam(0.1), "mse", run_eagerly=True)
+    y = [normal(2, 1), normal(2, 5, 2)]
+    model.train_on_batch(PADDED, y)
+    keras_rnn.to_stock(model).save(tmp_path / "stock.keras")
+    loaded = keras.saving.load_model(tmp_path / "stock.keras")
+    for each in (model, loaded):
+        each.train_on_batch(PADDED, y)
+    assert_close(loaded(PADDED), model(PADDED))
+
+
 def test_a_mask_that_stock_layers_cannot_make_is_refused():
     stock = documents()
     model = accelerate(stock, fix_masks=True)
