@@ -14,7 +14,10 @@ _VARIABLES = keras.Variable, tf.Variable
 
 
 class OwnState:
-    """An attribute that starts with another value than it did then keeps that: it is a setting."""
+    """The attributes that a callback has changed since training began.
+
+    One that starts a resumed run with another value than the first run is a setting, and stays.
+    """
 
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self._callback = callback
@@ -37,7 +40,7 @@ class OwnState:
 
 
 def _checksum(value: Any) -> int | None:
-    """None for what is no plain data, such as a model or a file."""
+    """Returns a checksum of plain data, and None for anything else, such as a model or a file."""
     arrays: list[np.ndarray] = []
     try:
         text = json.dumps(_encoded(value, arrays))

@@ -127,7 +127,7 @@ class Carry:
 
 
 def causal_convolutions(model: keras.Model) -> list[keras.Layer]:
-    """Those that have a past to keep."""
+    """Returns the causal convolutions that have a past to keep."""
     return [
         layer
         for layer in outside_loops(model)
@@ -137,7 +137,7 @@ def causal_convolutions(model: keras.Model) -> list[keras.Layer]:
 
 
 def _past_steps(layer: keras.Layer) -> int:
-    """A whole number of strides, so that the outputs keep their places."""
+    """Returns how many inputs to keep, in whole strides so that the outputs keep their places."""
     reach, stride = (layer.kernel_size[0] - 1) * layer.dilation_rate[0], layer.strides[0]
     return math.ceil(reach / stride) * stride
 

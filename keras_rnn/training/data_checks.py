@@ -144,7 +144,7 @@ def _non_finite(arrays: Any) -> str | None:
 
 
 def _odd_rows(array: np.ndarray, usual: int) -> list[int]:
-    """The first with NaN or infinity in each feature, and with the least and greatest label."""
+    """Returns the first rows with NaN or infinity in each feature, and with the extreme labels."""
     if len(array) <= usual or not array.size:
         return []
     features = array.reshape(len(array), -1, array.shape[-1] if array.ndim > 2 else 1)

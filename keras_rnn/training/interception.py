@@ -50,7 +50,7 @@ def outside_loops(model: keras.Layer) -> list[keras.Layer]:
 
 
 def visible_layers(model: keras.Layer) -> list[keras.Layer]:
-    """Those that the user has put together, without the inner parts of Keras's own layers."""
+    """Returns the layers that the user has put together, without the inner parts of Keras's."""
     layers = outside_loops(model)
     closed = [a for a in layers if not (is_custom(a) or isinstance(a, keras.Model))]
     parts = {id(part) for layer in closed for part in all_layers(layer)[1:]}

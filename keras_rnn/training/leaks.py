@@ -48,7 +48,8 @@ def _shift(x: np.ndarray, y: np.ndarray) -> int | None:
     def unexplained(shift: int) -> np.ndarray:
         """For each target, the least share of its variance that one input leaves."""
         valid = is_valid[:, shift:] & has_target[:, : steps - shift]
-        if valid.sum() < _MIN_PAIRS:
+        # A reversed sequence, as an autoencoder's target, matches at one step for each shift.
+        if valid.sum() < _MIN_PAIRS or valid.any(axis=0).sum() < min(shift, 2):
             return np.ones(targets.shape[2])
         a, b = (
             v - v.mean(axis=0)
@@ -68,7 +69,7 @@ def _shift(x: np.ndarray, y: np.ndarray) -> int | None:
 
 
 def _columns(sequences: np.ndarray) -> np.ndarray:
-    """(B, T, some), with class numbers in place of one-hot vectors."""
+    """Returns the first features of each step, with class numbers for one-hot vectors."""
     flat = sequences[:, :_MAX_STEPS].reshape(len(sequences), -1, sequences[0, 0].size)
     if flat.shape[2] > 1 and np.isin(flat, (0, 1)).all() and flat.sum(axis=2).max() == 1:
         flat = flat.argmax(axis=2)[..., None]
@@ -76,7 +77,7 @@ def _columns(sequences: np.ndarray) -> np.ndarray:
 
 
 def _padding(x: np.ndarray) -> np.ndarray:
-    """Runs of one value at either end of each row."""
+    """Marks the runs of one value at either end of each row."""
     ends = np.cumprod((x == x[:, -1:]).all(axis=2)[:, ::-1], axis=1, dtype=bool)[:, ::-1]
     return ends | np.cumprod((x == x[:, :1]).all(axis=2), axis=1, dtype=bool)
 

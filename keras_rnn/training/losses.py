@@ -46,7 +46,7 @@ class Losses:
         return any(tf.nest.flatten(self._objectives))
 
     def of_outputs(self, y: Any, predictions: Any) -> list[tuple[Objective, Any, Any]]:
-        """Each loss with its targets and its output; none if the model's own code applies them."""
+        """Lists each loss with its targets and output, unless the model's own code applies them."""
         outputs = tf.nest.flatten(predictions)
         if self._is_models_own or not self.takes_targets:
             return []
@@ -130,7 +130,7 @@ class Losses:
 
 
 def compiled_losses(model: keras.Model) -> Losses | None:
-    """None if the model is not compiled, or if its own `train_step` may work the loss out."""
+    """Returns a compiled model's losses, unless its own `train_step` may work them out."""
     if not getattr(model, "compiled", False) or overrides(model, "train_step"):
         return None
     arguments = internals.compile_arguments(model, "the loss in `diagnose`")

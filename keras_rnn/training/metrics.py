@@ -121,7 +121,7 @@ class Metrics:
 
 
 def _obeys_masks(metric: Any) -> bool:
-    """Keras's means do. Those that count cases, such as precision or the AUC, do not."""
+    """Returns whether Keras masks a metric, as it does means, but not precision or the AUC."""
     if isinstance(metric, str) and metric.lower() not in ("acc", "accuracy", "ce", "crossentropy"):
         metric = keras.metrics.get(metric)
     is_object = isinstance(metric, keras.Metric)

@@ -28,7 +28,7 @@ class LossTerm(NamedTuple):
 
 
 class Objective:
-    """One loss."""
+    """A loss function or object, which this applies to one output with its mask and weights."""
 
     def __init__(self, loss: Any, model: keras.Layer) -> None:
         depends_on_shapes = isinstance(loss, str) and loss.lower() in ("ce", "crossentropy")
@@ -45,11 +45,11 @@ class Objective:
 
     @property
     def stock_loss(self) -> Any:
-        """Keras's function or object, or None for a loss of the user's own."""
+        """Returns Keras's function or object, or None for a loss of the user's own."""
         return None if self._is_own else self._loss
 
     def pairs_all_rows(self, y: Any, output: tf.Tensor) -> bool:
-        """Keras lines (N,) up with (N, 1) for a function, but not for a subclass of its `Loss`."""
+        """Returns whether (N,) broadcasts against (N, 1), as Keras lets it in a `Loss` subclass."""
         is_subclass = isinstance(self._loss, keras.Loss) and not hasattr(self._loss, "fn")
         if not (is_subclass and isinstance(y, np.ndarray) and y.dtype.kind in "biuf"):
             return False
@@ -58,12 +58,12 @@ class Objective:
         return next(sizes) < next(sizes) < math.inf
 
     def require_no_targets(self, predictions: Any) -> None:
-        """The user's own loss may score the outputs alone."""
+        """Refuses unless this is a loss of the user's own that scores the outputs alone."""
         if not self._is_own or self._arguments(None, predictions) is None:
             raise ValueError("The loss needs targets. Call fit(x, y), or give batches of (x, y).")
 
     def terms(self, y: Any, predictions: Any, sample_weight: Any) -> list[LossTerm]:
-        """One for each output, unless the user's own loss takes them all at once."""
+        """Returns a term for each output, unless the user's own loss takes them all at once."""
         outputs, targets = (
             tf.nest.flatten(predictions),
             for_each_output(self._model, y, predictions),
@@ -140,7 +140,7 @@ class Objective:
         return term
 
     def _rank_of_values(self, y: Any, predictions: Any, mask: Any) -> tuple[int | None, bool]:
-        """And whether the mask fits them. CTC, for one, gives a value for each row."""
+        """Returns the rank of the unreduced loss, and whether the mask fits that."""
         if trial := _trial(lambda y, p, mask: (self._function(y, p), mask), y, predictions, mask):
             values, mask = trial.structured_outputs
         else:  # as for a function that reads the mask itself
@@ -150,7 +150,7 @@ class Objective:
         return rank, mask.shape.is_compatible_with(values.shape[: mask.shape.rank])
 
     def _as_a_mean(self, term: LossTerm, y: Any, predictions: Any, mask: Any) -> LossTerm:
-        """Replicas' losses are averaged. So with its first row twice, this must act as a mean."""
+        """Refuses a scalar loss that does not act as a mean when its first row comes twice."""
 
         def loss_of(rows: tf.Tensor) -> tf.Tensor:
             def select(leaf: Any) -> Any:
@@ -184,7 +184,7 @@ class Objective:
         return _Reduction(values, reduction)((), (), sample_weight)
 
     def _is_mean_of_steps(self, y: Any, predictions: Any) -> bool:
-        """Whether, for want of a last axis, it takes a mean over time as if over features."""
+        """Returns whether the loss, for want of a last axis, takes its mean over the steps."""
         if not all(isinstance(t, tf.Tensor) and t.shape.rank == 2 for t in (y, predictions)):
             return False
         random = np.random.default_rng(0)
@@ -223,7 +223,7 @@ class Objective:
             return self._reduced(values, None, sample_weight)
 
     def _arguments(self, y: Any, predictions: Any) -> tuple[Any, Any] | None:
-        """As Keras gives them: floats, of one rank. None if the loss takes them in no form.
+        """Returns the targets and outputs as floats of one rank, or None if the loss takes no form.
 
         The user's own loss may want integers, or drop an axis of size 1 itself. So it gets the
         first form that it takes without pairing each target with each prediction.
@@ -258,7 +258,10 @@ def output_names(model: keras.Layer, predictions: Any) -> list[str | None]:
 def for_each_output(
     model: keras.Layer, given: Any, predictions: Any, needed: Any = None
 ) -> list[Any]:
-    """Empty if they do not match. An output may be left out where `needed` has nothing for it."""
+    """Returns the entries of `given` in the order of the outputs, or [] if they do not match.
+
+    An output may be left out where `needed` has nothing for it.
+    """
     names = output_names(model, predictions)
     places = [i for i in range(len(names)) if needed is None or (needed and needed[i])]
     if isinstance(given, dict):
@@ -299,7 +302,7 @@ def _of_one_rank(*pair: Any) -> tuple[Any, Any]:
 
 
 def _trial(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A trace, with examples in place of open sizes so that all shapes show; None if it fails."""
+    """Traces with examples in place of open sizes, so that all shapes show, or returns None."""
     dense = [t for t in tf.nest.flatten(arguments) if isinstance(t, tf.Tensor) and t.shape.rank]
     known = {axis: n for t in dense for axis, n in enumerate(t.shape) if n not in (None, 1)}
     taken = {n for t in dense for n in t.shape[1:]}
@@ -320,7 +323,10 @@ def _trial(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _largest_tensor(trial: Any) -> float:
-    """Infinite too if TensorFlow, given a list of outputs for one, has stacked them unasked."""
+    """Returns the size of the largest tensor in a trace.
+
+    It is infinite if the trace failed, or if TensorFlow has stacked a list of outputs unasked.
+    """
     operations = [] if trial is None else trial.graph.get_operations()
     packs = [op for op in operations if op.type == "Pack" and not op.name.startswith("stack")]
     if not operations or any({t.op.type for t in op.inputs} == {"Placeholder"} for op in packs):
@@ -341,7 +347,7 @@ def _rank_without_ones(weights: Any) -> int:
 
 
 def _with_other_padding(output: Any) -> Any:
-    """Its masked steps hold other numbers, which are still probabilities if the old ones were."""
+    """Puts other numbers at the masked steps, which are probabilities if the old ones were."""
     if (mask := internals.get_keras_mask(output)) is None:
         return output
     other = output / 2 + tf.random.stateless_uniform(tf.shape(output), (0, 0), 0, 0.5, output.dtype)

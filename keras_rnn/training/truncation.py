@@ -194,7 +194,7 @@ def _differ(whole: Any, repeated: Any, parts: list[np.ndarray], precision: float
 
 
 def _mixed_steps(x: Any, rows: int, length: int) -> Any:
-    """Sequences of the batch's distinct steps, since padding or a constant would show nothing."""
+    """Makes sequences of the batch's distinct steps, since padding would show nothing."""
     random, first = np.random.default_rng(0), tf.nest.flatten(x)[0]
     steps = first.shape[1]
     places = random.integers(first.shape[:2], size=(4 * _SHORT_TRIAL_STEPS, 2))
@@ -212,7 +212,7 @@ def _mixed_steps(x: Any, rows: int, length: int) -> Any:
 
 
 def _changing_variables(model: keras.Model, seed: int) -> list[tuple[keras.Variable, np.ndarray]]:
-    """Those that a call may assign, with their values at the start of a sequence."""
+    """Returns the variables that a call may assign, with their values as a sequence starts."""
     weights, states = (set(map(id, each)) for each in (model.weights, state_variables(model)))
     seeds = [v for v in all_variables(model) if id(v) not in weights | states]
     moving = [(v, np.asarray(v.numpy() * (id(v) not in states))) for v in changed_by_calling(model)]
@@ -220,7 +220,7 @@ def _changing_variables(model: keras.Model, seed: int) -> list[tuple[keras.Varia
 
 
 def _telling_weights(model: keras.Model) -> list[tuple[keras.Variable, np.ndarray]]:
-    """Weights that start at zero would hide a layer, and a chaotic cell would enlarge rounding."""
+    """Returns weights for the trial: zeros would hide a layer, and chaos would enlarge rounding."""
     random, changed = np.random.default_rng(0), []
     recurrent = {id(weight) for layer in recurrent_layers(model) for weight in layer.weights}
     for weight in model.trainable_weights:

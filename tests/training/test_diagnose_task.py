@@ -243,6 +243,11 @@ HEALTHY = {
     "imputing layer": (lambda: [L.Lambda(fill), *head(1)], "mse", VALUES, HOLES),
     "denoiser": (lambda: [both_ways(), L.Dense(1)], "mse", WAVES, WAVES + normal(80, 41, 1) / 20),
     "autoencoder": (lambda: [both_ways(), L.Dense(1)], "mse", WAVES, WAVES),
+    "reversing autoencoder": (
+        lambda: [K.GRU(4), L.RepeatVector(10), K.GRU(4, **SEQUENCE), L.Dense(3)],
+        "mse",
+        X[:, ::-1],
+    ),
     "causal convolution": (lambda: convolving("causal"), "mse", *next_steps(WAVES)),
     "too short to see": (lambda: convolving("same"), "mse", *next_steps(WAVES, 4)),
     "causal attention": (lambda: attending(True), SPARSE, *next_steps(TEXT)),
