@@ -77,7 +77,7 @@ class Port(NamedTuple):
     has_time: bool
     shape: list[int]
     place: int = 0
-    detail: int = 0
+    detail: int = 0  # the size of an input's vocabulary, or the number of a state in its stage
 
 
 class Pipeline(NamedTuple):

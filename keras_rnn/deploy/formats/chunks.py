@@ -51,7 +51,7 @@ def require_chunks_add_up(reference: Reference) -> None:
 
 
 def _differing_in_chunks(reference: Reference) -> list[Any]:
-    """The innermost layers that get the same inputs, in chunks as in one piece, but differ."""
+    """Returns the innermost layers that get the same inputs in chunks as whole, but differ."""
     odd = reference.valid_length + 1  # which shows strides and pooling
     steps = reference.length or (odd if reference.takes(odd) else reference.valid_length)
     spans = [span_of(one) for one in all_operations(reference.model) if has_stock(one, "call")]

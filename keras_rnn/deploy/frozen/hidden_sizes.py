@@ -20,7 +20,7 @@ _SHORT, _LONG = 32, 2**24  # a frozen model is compared with Keras at the first
 
 
 def require_none(function: Callable[..., Any], sources: list[Array]) -> bool:
-    """Traces the call in the other ways, and refuses it if they show either.
+    """Traces the call with unknown rows and with known lengths, and refuses it if those matter.
 
     Returns whether its operations read a length.
     """

@@ -19,7 +19,7 @@ _JOINS |= {"prod": tf.multiply}
 
 
 class Steps:
-    """Adds stages, all under one label."""
+    """This helper adds stages to a builder, all under one label."""
 
     def __init__(self, builder: Builder, label: str) -> None:
         self._builder, self._label = builder, label
@@ -37,14 +37,14 @@ class Steps:
         return self.add(tf.identity, [x.read(**REVERSED)], x.clock())
 
     def padded(self, x: Array, widths: list[list[int]], history: int = 0) -> Array:
-        """With zeros before and after time, and then each axis of a frame."""
+        """Adds zeros before and after time, and then each axis of a frame."""
         (before, after), *within_frame = widths
         read = x.read(start=-before, fit=Fit.ZERO_PADDED, history=history)
         clock = x.clock(addend=before + after)
         return self.add(lambda x: tf.pad(x, [[0, 0], *within_frame]), [read], clock)
 
     def joined(self, head: Array, x: Array) -> Array:
-        """The steps of `head`, whose length is known, and then those of `x`."""
+        """Returns the steps of `head`, whose length is known, and then those of `x`."""
         assert head.length is not None
         reads = [head.read(fit=Fit.ZERO_PADDED), x.read(start=-head.length, fit=Fit.ZERO_PADDED)]
         either = tf.logical_or if x.dtype == "bool" else tf.add
@@ -53,7 +53,7 @@ class Steps:
     def indexed(
         self, x: Array, time: int | slice, within_frame: Sequence[Any], may_shrink: bool = True
     ) -> Array | None:
-        """`x[:, time, *within_frame]`. Unless it `may_shrink`, a slice needs all of its steps."""
+        """Returns `x[:, time, *within_frame]`. Unless it `may_shrink`, all steps must exist."""
         if isinstance(time, int):
             return self._taken(x, time, 1, ONCE, within_frame)
         start, stop, stride = time.start, time.stop, time.step or 1
@@ -93,7 +93,7 @@ class Steps:
         *,
         is_running: bool = False,
     ) -> Array:
-        """Over time and these axes of a (B, *frame), or up to each step if it `is_running`."""
+        """Reduces over time and these axes of a (B, *frame), up to each step if `is_running`."""
         is_logical = kind in ("any", "all")
         is_wide = not is_logical and (x.dtype == "float64" or "int" in x.dtype)
         dtype = "float64" if is_wide else "float32"
@@ -131,7 +131,7 @@ def is_one_step(time: slice) -> bool:
 def sliding(
     x: Array, taps: int, stride: int, padding: str, dilation: int = 1, *, is_max: bool = False
 ) -> tuple[dict[str, Any], Clock]:
-    """The window and the clock of a convolution or pooling along time."""
+    """Returns the window and the clock of a convolution or pooling along time."""
     span, is_valid = dilation * (taps - 1) + 1, padding == "valid"
     window = {
         "taps": taps,
@@ -147,7 +147,7 @@ def sliding(
 def _accumulate(
     kind: str, x: Tensor, weight: Any, total: Tensor, lost: Tensor, *counted: Tensor
 ) -> list[Tensor]:
-    """The result so far, and the four states, which start as zeros."""
+    """Returns the result so far, and the four states, which start as zeros."""
     count, lost_count = _added(counted[0], counted[1], weight)
     if kind in _JOINS:
         total = tf.where(counted[0] > 0, _JOINS[kind](total, x), x)

@@ -20,6 +20,8 @@ def needs_length() -> NotCompiled:
 
 
 class Timeline:
+    """A timeline knows the axis of time in each tensor of a call, and the sizes that follow it."""
+
     def __init__(self, function: Callable[..., Any], sources: list[Array]) -> None:
         specs = [tf.TensorSpec((1, *[None] * x.has_time, *x.frame), x.dtype) for x in sources]
         trace = traced(function, specs, [])
@@ -34,7 +36,7 @@ class Timeline:
         return ops_behind(self.outputs, lambda _: False)
 
     def is_measure(self, op: Op) -> bool:
-        """It settles the shape that such an operation reads."""
+        """Returns whether the operation reads only a shape, and then settles that shape."""
         if op.type in MEASURES and op.inputs[0].kind == Kind.ROWS:
             self.shape(op.inputs[0])
         return op.type in MEASURES
@@ -61,13 +63,13 @@ class Timeline:
             trial.known[value] = tf.zeros(trial.shape_of(value), value.dtype)
 
     def shape(self, value: Value) -> tuple[Any, ...]:
-        """With None for time."""
+        """Returns the shape, with None for time."""
         if value.shape is None or value.shape.count(None) > 1:
             value.shape = self.tried_shape(value)
         return value.shape
 
     def tried_shape(self, value: Value) -> tuple[Any, ...]:
-        """From two lengths. It only guides the unfolding: the compiler infers shapes for itself."""
+        """Compares the shapes at two lengths. This is only a guide: the compiler infers its own."""
         sizes = zip(*(trial(value).shape for trial in self._trials), strict=True)
         shape = tuple(a if a == b else None for a, b in sizes)
         if shape.count(None) > 1:
@@ -83,7 +85,7 @@ class Timeline:
         return np.asarray(self.growth.at_one(value))
 
     def line(self, size: Value) -> tuple[Value, np.ndarray, np.ndarray]:
-        """The sequence, and the a and b, with which these sizes are a * its length + b."""
+        """Returns the sequence, and the a and b, with which these sizes are a * its length + b."""
         _, measured = self.sources(size, ())
         line = self.growth.line(size) if size.kind == Kind.FIXED else None
         if line is None or len(measured) != 1:
@@ -91,7 +93,7 @@ class Timeline:
         return measured[0], *line
 
     def sources(self, value: Value, held: Collection[Value]) -> tuple[list[Value], list[Value]]:
-        """The held tensors whose numbers reach this value, and the sequences whose lengths do."""
+        """Returns the held tensors whose numbers reach a value, and those whose lengths do."""
 
         def is_end(x: Value) -> bool:
             is_held = x in held and x.kind == Kind.ROWS
@@ -104,8 +106,8 @@ class Timeline:
         return taken, list(dict.fromkeys(measured))
 
     def index(self, op: Op) -> tuple[list[Any], bool]:
-        """What a slice applies to each axis, and whether it counts from the length, as x[n - 2]."""
-        bounds = []  # each number as slope * 1j + offset
+        """Returns a slice as Python's index, and whether it counts from the length, as x[n - 2]."""
+        bounds = []  # a complex number holds a * n + b as a * 1j + b
         for bound in op.inputs[1:]:
             is_constant = self.is_constant(bound)
             _, slopes, offsets = (0, 0, self.numbers(bound)) if is_constant else self.line(bound)
@@ -125,7 +127,7 @@ class Timeline:
         return list(map(_plain_index, index)), any(counted)
 
     def labels(self, op: Op) -> list[str]:
-        """Of each operand of a product and of its result, as `einsum` takes them."""
+        """Returns the `einsum` labels of each operand of a product, and of its result."""
         if op.type == "Einsum":
             equation = op.attribute("equation").decode()
         else:
@@ -144,7 +146,7 @@ class Timeline:
 
 
 def _plain_index(item: Any) -> Any:
-    """With n - 2 as -2, and a stop of n as None."""
+    """Returns an item of an index with -2 for n - 2, and with None for a stop of n."""
     if isinstance(item, slice):
         start, stop, stride = item.start, item.stop, item.step
         if stride.imag:

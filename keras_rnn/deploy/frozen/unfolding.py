@@ -34,7 +34,7 @@ class Held(NamedTuple):
 
 
 class Unfolding:
-    """`results` are those of `function`, on tensors that are (B, T, *frame) or (B, *frame)."""
+    """An unfolding adds the stages of `function`, whose tensors are (B, T, ...) or (B, ...)."""
 
     def __init__(
         self, builder: Builder, label: str, function: Callable[..., Any], sources: list[Array]
@@ -44,7 +44,7 @@ class Unfolding:
             value: Held(x).shaped((1, *[1] * x.has_time, *x.frame), 1 if x.has_time else None)
             for value, x in zip(self._time.inputs, sources, strict=True)
         }
-        self._pending: set[Value] = set()  # of the steps one by one, and still without a stage
+        self._pending: set[Value] = set()  # computed step by step, and still without a stage
         for op in self._time.operations():
             self._visit(op)
         self.results = list(map(self._result, self._time.outputs))
@@ -92,7 +92,7 @@ class Unfolding:
         return self._held[value]
 
     def _per_step(self, value: Value) -> Held:
-        """One stage for all pending operations that lead to this value."""
+        """Adds one stage for all pending operations that lead to this value."""
         taken = self._roots(value)
         sources, axis = list(map(self._hold, taken)), self._time.axis(value)
         if axis is None or not sources:
@@ -109,7 +109,7 @@ class Unfolding:
         return Held(self._steps.add(step, reads, clock, compares_lengths=len(reads) > 1), axis)
 
     def _roots(self, value: Value) -> list[Value]:
-        """The held sequences from which pending operations take numbers or a length for it."""
+        """Returns the held sequences from which a value takes its numbers or its length."""
         taken, measured = self._time.sources(value, self._held)
         return list(dict.fromkeys([*taken, *(root for x in measured for root in self._roots(x))]))
 
@@ -120,7 +120,7 @@ class Unfolding:
         return self._steps.add(ones, [sequence.read()], sequence.clock())
 
     def _counted(self, size: Value) -> Held:
-        """Sizes that follow the length, as numbers."""
+        """Computes sizes that follow the length, by counting the steps."""
         sequence, slope, offset = self._time.line(size)
         count = Held(self._steps.reduced(self._ones(self._hold(sequence).array), "sum"))
         y = self._map(lambda *x: x[0] * x[1] + x[2], count, *map(np.float32, (slope, offset)))
@@ -135,7 +135,7 @@ class Unfolding:
         return self._time.numbers(value) if is_constant else self._hold(value)
 
     def _map(self, function: Callable[..., Tensor], *operands: Any) -> Held:
-        """Number by number, on held tensors and arrays that are broadcast against each other."""
+        """Applies a function number by number, to held tensors and arrays that it broadcasts."""
         held = [x for x in operands if isinstance(x, Held)]
         shapes = [x.array.frame if isinstance(x, Held) else np.shape(x) for x in operands]
         shape = np.broadcast_shapes(*shapes)
@@ -178,14 +178,14 @@ class Unfolding:
         return list(map(result, range(len(op.outputs))))
 
     def _axes(self, op: Op, axes: Any) -> list[int] | None:
-        """These axes of the first input, if time is among them."""
+        """Returns these axes of the first input, if time is among them."""
         if isinstance(axes, Value):
             axes = self._time.numbers(axes)
         found = np.unique(np.mod(axes, len(self._time.shape(op.inputs[0])))).tolist()
         return found if self._time.axis(op.inputs[0]) in found else None
 
     def _reduced(self, x: Held, kind: str, axes: Sequence[int] = ()) -> Held:
-        """Over time and these other axes, which all keep a size of 1."""
+        """Reduces over time and these other axes, which all keep a size of 1."""
         y = self._steps.reduced(x.array, kind, [axis + 1 for axis in axes])
         return Held(y).shaped([1 if i in axes else n for i, n in enumerate(x.array.frame)])
 
@@ -262,7 +262,7 @@ class Unfolding:
         return None if y is None else Held(y, before if y.has_time else None)
 
     def _concatenation(self, op: Op) -> Held | None:
-        """Of one sequence with known numbers of steps before and after it."""
+        """Joins one sequence with known numbers of steps before and after it."""
         *parts, axis = op.inputs
         places = [i for i, x in enumerate(parts) if self._time.axis(x) == 1]
         if len(places) != 1 or self._time.numbers(axis) % len(self._time.shape(parts[0])) != 1:
@@ -283,7 +283,7 @@ class Unfolding:
         return Held(y, 1)
 
     def _gather(self, op: Op) -> Held | None:
-        """As a sum with zeros for all other steps, since the wanted one may differ by row."""
+        """Picks a step as a sum with zeros for all others, since its place may differ by row."""
         if not self._is_data(op.inputs[0]):
             return None
         is_nd = op.type == "GatherNd"
@@ -317,7 +317,7 @@ class Unfolding:
         return self._map(tf.add, places, np.float32(start))
 
     def _repetition(self, op: Op) -> Held | None:
-        """Of a tensor without time, for each step of a sequence."""
+        """Repeats a tensor without time, for each step of a sequence."""
         x, sizes = op.inputs
         if x not in self._held or self._held[x].axis is not None:
             return None
@@ -331,7 +331,7 @@ class Unfolding:
         return Held(self._steps.add(lambda x: tf.tile(x, [1, *multiples]), [read], clock), axis)
 
     def _contraction(self, op: Op) -> Held | None:
-        """A product for each step, which is then summed if the result has no time."""
+        """Multiplies at each step, and then sums the steps if the result has no time."""
         *labels, result = self._time.labels(op)
         pairs = [(x, text) for x, text in zip(op.inputs, labels, strict=True) if self._is_data(x)]
         times = [None if (axis := self._time.axis(x)) is None else text[axis] for x, text in pairs]
@@ -358,7 +358,7 @@ class Unfolding:
         return Held(y, result.index(time)) if time in result else self._reduced(Held(y), "sum")
 
     def _pooling(self, op: Op) -> Held | None:
-        """Along time first, and then within the frame."""
+        """Pools along time first, and then within the frame."""
         axis, is_max = self._time.axis(op.inputs[0]), "Max" in op.type
         if not axis or op.attribute("data_format")[-1:] != b"C":
             return None

@@ -6,7 +6,7 @@
     fusion       fewer and larger operations
     assembly     instructions, their phases and their memory
 
-Beside `lowering`, `sizes` computes shapes and positions, and `integers` proves that floats hold
+Beside `lowering`, `growth` computes shapes and positions, and `integers` proves that floats hold
 the cell's integers. `attributes`, with `reach`, notices what the cell changes in Python, and
 `own_gradients` examines its custom gradients.
 

@@ -26,7 +26,7 @@ _MOST_ITEMS = 2**14
 
 
 class _Content(NamedTuple):
-    """What an object holds besides its attributes, as a list that can be compared."""
+    """These functions read and restore what an object holds besides its attributes, as a list."""
 
     read: Callable[[Any], list[Any]]
     write: Callable[[Any, list[Any]], Any]
@@ -109,7 +109,7 @@ def _has_attributes_to_watch(value: Any) -> bool:
 
 
 class Snapshot:
-    """Of the owners, and of all that their code can reach. Raises `NotCompiled` for an iterator."""
+    """A snapshot records the owners and all that their code can reach. It refuses an iterator."""
 
     def __init__(self, owners: list[Any]) -> None:
         self._owners: list[tuple[str, Any, dict[str, Any]]] = []

@@ -24,9 +24,9 @@ _MOVED = {
 
 
 class Growth:
-    """It is shown, in their order, the operations that read none of the input's numbers.
+    """This proof follows, in their order, the operations that read none of the input's numbers.
 
-    With a `known` n, all that comes of it is constant.
+    If n is `known`, all sizes are constant. `at_one` computes the numbers for n = 1, or for that n.
     """
 
     def __init__(self, known: int | None = None) -> None:
@@ -66,6 +66,7 @@ class Growth:
             self.follow(op)
 
     def _note(self, op: Op, found: list[Any] | None) -> None:
+        """`found` has the degrees of each output, or is None if not even their shapes are known."""
         self._followed.update(op.outputs)
         if found is None:
             self._opaque.update(op.outputs)
@@ -77,14 +78,14 @@ class Growth:
         return value not in self._degrees and value not in self._opaque
 
     def line(self, value: Value) -> tuple[np.ndarray, np.ndarray] | None:
-        """The a and b of its numbers, if all are proved to be a * n + b."""
+        """Returns the a and b of a value's numbers, if all are proved to be a * n + b."""
         if value in self._opaque or np.any(self._degrees.get(value, 0) == _UNKNOWN):
             return None
         slope = self._slope(value)
         return slope, np.asarray(self.at_one(value)) - slope
 
     def axis_of_multiple(self, shape: Value) -> int | None:
-        """The place in a shape of its only size that is not constant, if that is a * n."""
+        """Returns the axis of a shape's only size that is not constant, if that size is a * n."""
         if line := self.line(shape):
             slopes, offsets = map(np.ravel, line)
             axes = np.flatnonzero(slopes)
@@ -95,7 +96,7 @@ class Growth:
     def _slope(self, value: Value) -> np.ndarray:
         return np.asarray(self._at_two(value)) - np.asarray(self.at_one(value))
 
-    def _of(self, value: Value) -> np.ndarray:
+    def _degrees_of(self, value: Value) -> np.ndarray:
         return self._degrees.get(value, np.zeros(np.shape(self.at_one(value)), int))
 
     def _of_measure(self, op: Op) -> list[Any] | None:
@@ -114,10 +115,12 @@ class Growth:
             if not all(x in moved or self.is_constant(x) for x in op.inputs):
                 return None
             known = {x: self.at_one(x) for x in op.inputs}
-            replay = Replay(1, {}, known | {x: tf.constant(self._of(x), x.dtype) for x in moved})
+            replay = Replay(
+                1, {}, known | {x: tf.constant(self._degrees_of(x), x.dtype) for x in moved}
+            )
             replay.run(op)
             return [np.asarray(replay.known[y]) for y in op.outputs]
-        degrees = list(map(self._of, op.inputs))
+        degrees = list(map(self._degrees_of, op.inputs))
         if op.type in ("Add", "AddV2", "Sub"):
             return [np.maximum(*degrees)]
         if op.type in ("Mul", "Neg"):

@@ -31,7 +31,7 @@ _SHAPE_INPUTS = {
 
 
 class InferenceLowering(Lowering):
-    """Its only inputs are those of the trace, so it proves that the number of rows is no matter.
+    """This lowering also proves that no result depends on the number of rows.
 
     That number may only stand in a shape, for the axis of the rows. A constant that is repeated
     for each row counts as rows too, so the rules refuse what would tell its rows apart.
@@ -62,13 +62,13 @@ class InferenceLowering(Lowering):
         return [i for i, x in enumerate(op.inputs) if not self._growth.is_constant(x)]
 
     def _axis_of_rows(self, op: Op) -> int | None:
-        """Where its shape has the number of rows, if it has that nowhere else."""
+        """Returns the axis at which an operation takes the number of rows, if only a shape does."""
         sized = self._sized_inputs(op)
         is_shape = sized == [_SHAPE_INPUTS.get(op.type)]
         return self._growth.axis_of_multiple(op.inputs[sized[0]]) if is_shape else None
 
     def _axis_of_repeats(self, op: Op) -> int | None:
-        """The axis of the rows, if the operation gives all of them the same constant."""
+        """Returns the axis of the rows, if the operation gives all of them the same constant."""
         have_rows = [x for x in op.inputs if x.kind == Kind.ROWS]
         if op.type in ("ZerosLike", "OnesLike") and have_rows:
             return self[op.inputs[0]].axis
