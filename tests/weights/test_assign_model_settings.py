@@ -160,6 +160,11 @@ def norm(layer, *arguments, **keywords):
         ),
         (nn.RNNCell(3, 4, nonlinearity="relu"), lambda: layers.SimpleRNN(4), "activation='relu'"),
         (nn.Sequential(nn.Linear(3, 4), nn.Tanh()), lambda: layers.Dense(4, "relu"), "in 'tanh'"),
+        (
+            nn.Sequential(nn.Linear(3, 4), nn.LeakyReLU()),
+            lambda: layers.Dense(4, "leaky_relu"),
+            "slope 0.01",
+        ),
         (nn.EmbeddingBag(9, 4), lambda: layers.Embedding(9, 4), "mode='mean'"),
         (
             nn.Embedding(9, 4, padding_idx=8),

@@ -56,6 +56,9 @@ class Around(NamedTuple):
         if name in ("ReLU", "Relu"):
             is_plain = not any(map(arguments.get, ("max_value", "negative_slope", "threshold")))
             return "relu" if is_plain else None
+        if name == "LeakyReLU":  # each framework, and Keras's function, has another default
+            slope = round(float(arguments.get("negative_slope", arguments.get("alpha"))), 6)
+            return "leaky_relu" if slope == 0.2 else f"leaky_relu with the slope {slope}"
         if name == "Softmax" and arguments.get("axis", -1) == -1:
             return "softmax"
         return "linear" if kind_of([name]) in ("dense", "conv") else None
@@ -121,6 +124,8 @@ def _module(module: Any) -> Neighbour:
     is_default = all(getattr(module, key, usual) == usual for key, usual in _TORCH_DEFAULTS.items())
     if name.lower() in _TORCH_ACTIVATIONS and is_default:
         return Neighbour("Activation", {"activation": name.lower()})
+    if name == "LeakyReLU":
+        return Neighbour(name, vars(module))
     if name[:-2].endswith("Pad"):  # it lists the last axis first
         pairs = list(zip(module.padding[::2], module.padding[1::2], strict=True))[::-1]
         mode = "constant" if name.startswith("Zero") else _TORCH_PADS.get(name[:-2], name)
