@@ -295,6 +295,35 @@ def generate(keras, kind, seed):
     return made
 
 
+def save_in_mid_training(keras, folder):
+    """Saves a model for each optimizer, with its targets and its outputs after two more steps.
+
+    Outside TensorFlow, a step may read weights and the count of steps after it has changed them.
+    With small steps late in training, that hardly matters.
+    """
+    layers, generator = keras.layers, Generator(keras, 0)
+    x, targets = generator.words(), generator.sequences()[:, :2]
+    for name in ("Adadelta", "Adagrad", "Adam", "Adamax", "Nadam", "RMSprop", "SGD"):
+        arguments = {"momentum": 0.9} if name == "SGD" else {}
+        if name in ("Adam", "SGD") and generator.since((2, 1), (2, 0)):
+            arguments["clipnorm"] = 0.01
+        model = keras.models.Sequential()
+        model.add(layers.Embedding(WORDS, 3, input_length=STEPS))
+        model.add(layers.LSTM(2))
+        model.add(layers.Dense(2))
+        rate = 0.05 if name in ("Adadelta", "SGD") else 0.001
+        model.compile(getattr(keras.optimizers, name)(rate, **arguments), "mse")
+        for _ in range(100):
+            model.train_on_batch(x, targets)
+        path = os.path.join(folder, f"trained_{name}")
+        model.save(path + ".h5")
+        before = model.predict(x, verbose=0)
+        for _ in range(2):
+            model.train_on_batch(x, targets)
+        np.savez(path + ".npz", x, y0=before, targets=targets, later=model.predict(x, verbose=0))
+        keras.backend.clear_session()
+
+
 def save_all(keras, folder, seeds):
     probe = Generator(keras, 0)
     suffixes = [".h5"] + [".tf"] * probe.since((2, 1)) + [".keras"] * probe.since((2, 13))
@@ -321,6 +350,8 @@ def save_all(keras, folder, seeds):
                 is_traced = suffix != ".tf" or not probe.since((2, 4)) or seed == 1
                 model.save(path + suffix, **({} if is_traced else {"save_traces": False}))
             keras.backend.clear_session()
+    if kinds != ["keras3"]:
+        save_in_mid_training(keras, folder)
 
 
 if __name__ == "__main__":

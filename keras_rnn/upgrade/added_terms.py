@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import Tensor
-from keras_rnn.upgrade.sharing import ModelWithSharing
+from keras_rnn.upgrade.keras2_layers import Keras2Model
 
 _register = keras.saving.register_keras_serializable("keras_rnn")
 
@@ -79,7 +79,7 @@ class ModelWithTerms(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ModelWithTerms":
-        return cls(ModelWithSharing.from_config(config, custom_objects))
+        return cls(Keras2Model.from_config(config, custom_objects))
 
 
 TERMS = {cls.__name__: cls for cls in (AddLoss, AddMetric)}

@@ -102,7 +102,7 @@ def _filled(
         if shapes & {weight.shape for weight in part.weights.values()}:
             for array in _arrays(part):
                 for dtype in dtypes:
-                    holders[_digest(array.astype(dtype))].append(part)
+                    holders[_digest(array.astype(dtype, copy=False))].append(part)
     for layer in layers:
         own = [(variable, holders[_digest(variable.numpy())]) for variable in own_weights(layer)]
         # A bias may equal a stored one by its initializer.
@@ -121,7 +121,7 @@ def _cell(part: Part) -> SavedCell:
 
 
 def _digest(array: Array) -> tuple[tuple[int, ...], bytes]:
-    return array.shape, hashlib.sha256(array.tobytes()).digest()
+    return array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
 
 
 def _compare(layer: Any, part: Part, version: KerasVersion) -> None:

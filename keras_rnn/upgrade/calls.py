@@ -1,6 +1,7 @@
 """The calls of layers that a functional model's config records, and their arguments."""
 
 import graphlib
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Container
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 from keras import ops, tree
 
 from keras_rnn.layers.walk import is_custom
-from keras_rnn.upgrade.objects import stored_name
-from keras_rnn.weights.keras_config import Entry, is_entry, sublayers
+from keras_rnn.upgrade.keras2_layers import INSTALLED
+from keras_rnn.upgrade.objects import CustomObjects, find, is_subclass, stored_name
+from keras_rnn.weights.keras_config import Entry, KerasVersion, all_entries, is_entry, sublayers
 
 Call = tuple[str, int]  # a layer's name, and which of its calls
 
+FIRST_TO_KEEP_TRAINING = (3, 16)  # earlier releases override the argument of a layer's call
 _KERAS3_CONSTANTS = "__slice__", "__ellipsis__", "__numpy__", "__tensor__"
 # The arguments of Keras's layers that are tensors. Any other list may have been a list.
 _TENSORS = {"attention_mask", "key", "mask", "value"}
@@ -101,6 +104,33 @@ class Wiring:
         found: list[Call] = []
         self.replaced(data, lambda call, _: found.append(call))
         return found
+
+
+def free_training(config: Entry, version: KerasVersion, given: CustomObjects) -> list[str]:
+    """Removes `training` from the calls of a Keras that recorded it for each and then overrode it.
+
+    A later Keras would obey it, and never apply dropout. Returns what training would still lack.
+    """
+    if not (3,) <= version.number < FIRST_TO_KEEP_TRAINING <= INSTALLED:
+        return []
+    lacks = []
+    for entry in list(all_entries(config)):
+        nodes = [node for node in entry.get("inbound_nodes") or () if isinstance(node, dict)]
+        for kwargs in (node["kwargs"] for node in nodes if "training" in node["kwargs"]):
+            cls = find([entry.get("registered_name"), entry["class_name"]], given)
+            if not _needs_training(cls):
+                del kwargs["training"]
+                continue
+            edit = f"give `training` a default in {cls.__name__}.call"
+            if kwargs["training"]:
+                raise ValueError(f"Layer {stored_name(entry)!r} would always train: {edit}.")
+            lacks.append(f"training=True in layer {stored_name(entry)!r} ({edit})")
+    return lacks
+
+
+def _needs_training(cls: Any) -> bool:
+    parameters = inspect.signature(cls.call).parameters if is_subclass(cls, keras.Layer) else {}
+    return "training" in parameters and parameters["training"].default is inspect.Parameter.empty
 
 
 def _is_reference(data: Any) -> bool:

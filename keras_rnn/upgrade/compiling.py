@@ -233,9 +233,11 @@ def _with_keras2_steps(
             config["schedule_decay"] = old.get("schedule_decay", old.get("decay", 0.004))
     is_lazy = name in ("Adadelta", "Adamax", "Ftrl", "Nadam") or bool(config.get("momentum"))
     is_lazy &= generation is Generation.LEGACY
-    for layer in all_layers(model) if is_lazy or name != "SGD" else []:
+    is_clipped = bool(config["global_clipnorm"] or config["clipvalue"])
+    is_summed = is_clipped and generation is Generation.STANDALONE
+    for layer in all_layers(model) if is_lazy or is_summed or name != "SGD" else []:
         if isinstance(layer, keras.layers.Embedding):
-            conversions[id(layer.embeddings)] = {"is_lazy": is_lazy}
+            conversions[id(layer.embeddings)] = {"is_lazy": is_lazy, "is_summed": is_summed}
     config["conversions"] = [conversions.get(id(one), {}) for one in model.trainable_variables]
     if not config.get("is_legacy") and not any(config["conversions"]):
         return optimizer

@@ -19,7 +19,6 @@ from keras_rnn.upgrade.keras2_layers import keras2_hard_sigmoid
 from keras_rnn.upgrade.keras2_optimizers import Conversion
 from keras_rnn.upgrade.objects import stored_name
 from keras_rnn.upgrade.saved import Place, Saved, Stored
-from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras2 import from_theano
 from keras_rnn.weights.keras3 import snake_case
@@ -78,7 +77,7 @@ def fill(rebuilt: Rebuilt, saved: Saved, root: Place) -> Filled:
                     f"Its config gives {variable.path} the shape {tuple(variable.shape)}, but the "
                     f"stored {one.name} has {one.shape}. {_MISMATCH}"
                 )
-            variable.assign(array.astype(variable.dtype))
+            variable.assign(array.astype(variable.dtype, copy=False))
             if math.prod(one.shape) > array.size:  # the two biases of a CuDNNLSTM
                 conversions[id(variable)] = {"copies": 2}
         if isinstance(layer, keras.layers.Normalization):
@@ -96,7 +95,7 @@ def freeze(rebuilt: Rebuilt) -> None:
 
 
 def require_numbers(model: keras.Model) -> None:
-    """A bias of minus infinity rules a class out, and a custom layer may keep a mask so."""
+    """Refuses NaN, and infinity except where it may be a mask, as in a bias or a custom layer."""
     for layer in all_layers(model):
         is_stock = type(layer).__module__.partition(".")[0] in ("keras", "keras_rnn")
         is_cell = hasattr(layer, "recurrent_kernel")
@@ -157,7 +156,15 @@ class _Matcher:
                 self.visit(inner, one)
         # A layer that is reachable in two ways is stored under the one that comes first here.
         for attribute, inner in sorted(place.by_attribute.items(), reverse=True):
-            self._visit_attribute(getattr(layer, attribute, None), attribute, inner, layer)
+            self._visit_attribute(self._held(layer, attribute), attribute, inner, layer)
+
+    def _held(self, layer: Any, attribute: str) -> Any:
+        """Keras 2's Bidirectional also held the layer that it had copied, which may be in use."""
+        if attribute == "layer" and isinstance(layer, keras.layers.Bidirectional):
+            name = layer.forward_layer.name.removeprefix("forward_")
+            members = (pair for some in self._members.values() for pair in some)
+            return next((inner for entry, inner in members if stored_name(entry) == name), None)
+        return getattr(layer, attribute, None)
 
     def _visit_attribute(self, value: Any, attribute: str, place: Place, owner: Any) -> None:
         if isinstance(value, keras.Layer):
@@ -181,9 +188,8 @@ class _Matcher:
             classes = [(class_name(entry), layer) for entry, layer in members]
             return self._visit_by_class(classes, place.by_attribute["layers"])
         names = [stored_name(entry) for entry, _ in members]
-        weighted = {name: one for name, one in place.by_name.items() if one.is_flat and one.own}
-        if [name for name in names if name in weighted] != list(weighted):
-            return self._visit_in_turn([layer for _, layer in members], list(weighted.values()))
+        if (places := place.in_turn(names)) is not None:
+            return self._visit_in_turn([layer for _, layer in members], places)
         unclaimed = (one for name, one in place.by_name.items() if name not in names)
         for name, (entry, layer) in zip(names, members, strict=True):
             if layer is not None:
@@ -192,7 +198,7 @@ class _Matcher:
                 self.visit(layer, inner or Place(is_flat=True))
 
     def _visit_in_turn(self, layers: list[Any], places: list[Place]) -> None:
-        """As Keras 2 read any .h5. The names differ if the config is of another build of it."""
+        """Pairs them by their order, as Keras 2 did for any .h5."""
         layers = [one for one in layers if isinstance(one, keras.Layer)]
         if (count := sum(bool(one.weights) for one in layers)) != len(places):
             raise ValueError(
@@ -204,10 +210,7 @@ class _Matcher:
             self.visit(layer, next(waiting) if layer.weights else Place(is_flat=True))
 
     def _visit_by_class(self, layers: list[tuple[str, Any]], place: Place) -> None:
-        """A `.keras` file numbers them within each class, in some releases with gaps."""
-        waiting = defaultdict(list)
-        for key in sorted(place.by_attribute, key=natural_order, reverse=True):
-            waiting[re.sub(r"_\d+$", "", key)].append(place.by_attribute[key])
+        waiting = place.by_class()
         for name, layer in layers:
             if id(layer) not in self._seen and (places := waiting[snake_case(name)]):
                 inner = places.pop()
@@ -336,6 +339,10 @@ def _in_keras3_layout(layer: keras.Layer, arrays: list[Array], saved: Saved) -> 
     cell = SavedCell([one.shape for one in arrays], lambda: arrays)
     if has_own_equations(layer) and cell.kind and cell.is_cudnn:
         return without_cudnn_layout(cell.kind, arrays)
+    if isinstance(layer, keras.layers.LayerNormalization) and arrays:
+        # Keras 2 listed the axes as they were given, and then read the numbers as if sorted.
+        shape = layer.weights[0].shape
+        return [one.reshape(shape) if sorted(one.shape) == sorted(shape) else one for one in arrays]
     if isinstance(layer, _CONVOLUTIONS):
         kernel, rank = arrays[0], len(layer.kernel_size)
         if saved.backend is None and saved.version.number < (2,) and max(layer.kernel_size) > 1:
@@ -354,9 +361,10 @@ def _in_keras3_layout(layer: keras.Layer, arrays: list[Array], saved: Saved) -> 
 
 
 def use_keras3_hard_sigmoid(model: keras.Model) -> dict[int, list[float]]:
-    """Which the fused kernel has. Keras 2's at x is Keras 3's at 1.2 x, so scale the gates.
+    """Gives each cell Keras 3's hard_sigmoid, which the fused kernel has, and scales its gates.
 
-    Not where a penalty or a constraint would notice. Gives the scales by the id of each variable.
+    Keras 2's at x is Keras 3's at 1.2 x. A cell with a penalty or a constraint would notice, and
+    stays as it is. Returns the scales by the id of each variable.
     """
     found: dict[int, list[float]] = {}
     for cell in filter(has_own_equations, all_layers(model)):

@@ -1,6 +1,8 @@
 """Connects the layers of a config into models: Keras 1's and 2's, and those in Keras 3's `.h5`."""
 
 import itertools
+import json
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +15,7 @@ from keras_rnn.ops import internals
 from keras_rnn.upgrade import keras2_layers, operators, sharing
 from keras_rnn.upgrade.added_terms import TERMS, ModelWithTerms
 from keras_rnn.upgrade.arguments import parameters, valid_name
-from keras_rnn.upgrade.calls import Call, Wiring
+from keras_rnn.upgrade.calls import FIRST_TO_KEEP_TRAINING, Call, Wiring
 from keras_rnn.upgrade.objects import (
     INNER,
     OPERATORS,
@@ -38,11 +40,11 @@ from keras_rnn.weights.keras_config import (
 
 _FEATURE = "load_model for functional models"
 _MAX_DEPTH = 32
+_FIXED = re.compile(r'"training": (true|false|\d)')  # among the arguments of a call
 # The release from which each layer took notice of masks. Keras 3's all do.
 _MASKS_SINCE = dict.fromkeys(["Identity", "Normalization", "Rescaling"], (3, 0))
 _MASKS_SINCE |= {"MultiHeadAttention": (2, 10), "ReLU": (2, 5)}  # the last in tf.keras alone
 _MASKS_SINCE["Reshape"] = (3, 0)  # on JAX, one that changes nothing lets the mask through
-_FIRST_TO_KEEP_TRAINING = (3, 16)  # earlier releases override the argument of a layer's call
 
 
 class Rebuilt:
@@ -177,8 +179,9 @@ class Rebuilt:
         _make_names_unique(_operations(tree.flatten([self._terms, outputs, inputs]), layers))
         if self._terms:
             ends = [outputs, *self._terms]
-            return ModelWithTerms(sharing.ModelWithSharing(inputs, ends, name=name))
-        cls = sharing.ModelWithSharing if entry is self._top else keras.Model
+            return ModelWithTerms(keras2_layers.Keras2Model(inputs, ends, name=name))
+        is_fixed = self._maker.version.number < (3,) and _FIXED.search(json.dumps(entry["config"]))
+        cls = keras2_layers.Keras2Model if is_fixed or entry is self._top else keras.Model
         return cls(inputs, outputs, name=name)
 
     def _leave_out(self, term: Entry, reason: str) -> None:
@@ -210,13 +213,13 @@ class Rebuilt:
         is_list = isinstance(layer, keras.layers.Concatenate)
         x = args[0] if is_list else _without_list_of_one(args[0])
         kwargs = {key: value for key, value in kwargs.items() if value is not None}
-        if "training" in kwargs and keras2_layers.INSTALLED < _FIRST_TO_KEEP_TRAINING:
+        if "training" in kwargs and keras2_layers.INSTALLED < FIRST_TO_KEEP_TRAINING:
             self._without_own_training(entry, kwargs["training"])
         if isinstance(layer, (keras.layers.RNN, keras.layers.Bidirectional)):
             return self._call_recurrent(entry, layer, x, kwargs)
         if isinstance(x, list):  # a merge layer takes no constants
             x = [operators.constant(one, x) if ops.is_tensor(one) else one for one in x]
-        if self._is_inlined(layer):
+        if self._is_inlined(layer) and "training" not in kwargs:  # which would be lost
             return self._inlined(layer, x, **kwargs)
         if isinstance(layer, keras.layers.Attention) and entry["config"].get("causal"):
             kwargs["use_causal_mask"] = True

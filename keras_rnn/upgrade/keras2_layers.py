@@ -2,6 +2,7 @@
 
 import functools
 import re
+import types
 from typing import Any
 
 import keras
@@ -15,12 +16,13 @@ from keras_rnn.layers.simple_rnn import SimpleRNN
 from keras_rnn.layers.walk import cells_of
 from keras_rnn.layers.wrappers import TimeDistributed
 from keras_rnn.ops import portable
-from keras_rnn.ops.internals import get_keras_mask, set_keras_mask, stand_in
+from keras_rnn.ops.internals import get_keras_mask, private, set_keras_mask, stand_in
 from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, select
 
 _register = keras.saving.register_keras_serializable("keras_rnn")
 INSTALLED = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
 FIRST_TO_AVERAGE_ACTIVITY = (3, 14)  # among the releases of Keras 3
+_FEATURE = "old models that share layers or fix `training`"
 
 
 def variant(mixin: type, base: type) -> type:
@@ -32,6 +34,35 @@ def variant(mixin: type, base: type) -> type:
 def keras2_hard_sigmoid(x: Tensor) -> Tensor:
     """Keras 3's has the slope 1/6."""
     return ops.clip(0.2 * x + 0.5, 0.0, 1.0)
+
+
+@_register
+class Keras2Model(keras.Model):
+    """This functional model keeps a call's `training` to that call, and shared layers shared."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # Keras 3.12 saves the graph only with this signature
+
+    def get_config(self) -> dict[str, Any]:
+        # Keras gives a layer its id at the second meeting, too late for the wrapper of the first.
+        super().get_config()
+        return super().get_config()
+
+    def _run_through_graph(
+        self, inputs: Any, operation_fn: Any = lambda operation: operation, **kwargs: Any
+    ) -> Any:
+        """Keras 3.16 would pass the `training` of one call on to all later layers."""
+        get = private("keras.src.backend.common.global_state", "get_global_attribute", _FEATURE)
+        context = get("current_call_ctx") or types.SimpleNamespace()
+        training = getattr(context, "training", None)
+
+        def as_the_model(operation: Any) -> Any:
+            context.training = training
+            return operation_fn(operation)
+
+        outputs = super()._run_through_graph(inputs, as_the_model, **kwargs)
+        context.training = training
+        return outputs
 
 
 @_register

@@ -16,6 +16,7 @@ from keras_rnn.ops.recurrence import Tensor
 #   "scales": what each gate's columns have been multiplied by.
 #   "copies": how many equal weights it is the sum of.
 #   "is_lazy": for an embedding, whether a row that the batch does not use stays as it is.
+#   "is_summed": for an embedding, whether a repeated row's gradients are added before clipping.
 Conversion = dict[str, Any]
 
 # The state that each has for a weight, in its order. Keras 2.11 and later interleave each group.
@@ -56,6 +57,13 @@ def _scales(conversion: Conversion, like: Tensor) -> Any:
     return ops.convert_to_tensor(column_scales(conversion, like.shape[-1]), like.dtype)
 
 
+def _converted(gradient: Tensor, conversion: Conversion) -> Tensor:
+    if conversion.get("is_summed"):
+        return ops.add(gradient, 0.0)  # which makes a sparse gradient dense
+    # Each is multiplied, since inside a `tf.cond` all must be tensors of one graph.
+    return ops.multiply(gradient, _scales(conversion, gradient))
+
+
 def nadam_momentum(beta_1: float, decay: float, step: Any) -> Any:
     return beta_1 * (1 - 0.5 * 0.96 ** (decay * step))
 
@@ -91,9 +99,8 @@ class _Keras2Steps(keras.optimizers.Optimizer):
             if not self.built:
                 self.build(trainable_variables)
             conversions = [self.conversions[self._index(one)] for one in trainable_variables]
-        # Each is multiplied, since inside a `tf.cond` all must be tensors of one graph.
         grads = [
-            None if one is None else ops.multiply(one, _scales(own, one))
+            None if one is None else _converted(one, own)
             for one, own in zip(grads, conversions, strict=True)
         ]
         return super().apply(grads, trainable_variables)

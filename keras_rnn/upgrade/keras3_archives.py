@@ -4,7 +4,10 @@ import contextlib
 import copy
 import io
 import json
+import tempfile
 import zipfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -104,16 +107,14 @@ def _is_custom_layer(entry: Entry) -> bool:
 def _load_copy(
     config: Entry, members: dict[str, bytes] | None, custom_objects: CustomObjects
 ) -> keras.Model:
-    """The copy is in memory, so that it needs no room on a disk. Without members it is unfilled."""
+    """Has Keras load the members under this config. Without members the model is unfilled."""
     try:
         if members is None:
             return keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
-        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-            edited = vocabularies.escape(members, config) | {"config.json": json.dumps(config)}
-            for name, member in (members | edited).items():
-                archive.writestr(name, member)
+        edited = vocabularies.escape(members, config) | {"config.json": json.dumps(config).encode()}
         read = internals.private("keras.src.saving.saving_lib", "load_model", "load_model")
-        return read(content, custom_objects, safe_mode=True)
+        with _written(members | edited) as written:
+            return read(written, custom_objects, safe_mode=True)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         innermost: Any = error
         while isinstance(innermost.__context__, (OSError, TypeError, ValueError)):
@@ -121,6 +122,24 @@ def _load_copy(
         raise_if_of_the_machine(innermost)
         reason = objects.cause(innermost).partition(" Full object config")[0]
         raise ValueError(f"Keras {keras.__version__} cannot load it. {reason}") from error
+
+
+@contextlib.contextmanager
+def _written(members: dict[str, bytes]) -> Iterator[str | io.BytesIO]:
+    """Yields a temporary folder. With a full disk it yields an archive, which takes more memory."""
+    with contextlib.ExitStack() as resources:
+        try:
+            written: str | io.BytesIO
+            written = folder = resources.enter_context(tempfile.TemporaryDirectory())
+            for name, member in members.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(member)
+        except OSError:
+            resources.close()
+            with zipfile.ZipFile(written := io.BytesIO(), "w") as archive:
+                for name, member in members.items():
+                    archive.writestr(name, member)
+        yield written
 
 
 def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:

@@ -17,7 +17,7 @@ from keras_rnn.layers.swapping import accelerate
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
-from keras_rnn.upgrade import compiling, filling, keras3_archives, objects, saved
+from keras_rnn.upgrade import calls, compiling, filling, keras3_archives, objects, saved
 from keras_rnn.upgrade.graphs import Rebuilt
 from keras_rnn.upgrade.objects import CustomObjects
 from keras_rnn.upgrade.saved import Saved
@@ -103,7 +103,9 @@ def load_model(
         resources.enter_context(without_warning("Layer '"))  # of masks that Keras 2 dropped too
         if safe_mode := internals.optional(_SERIALIZATION, "SafeModeScope", "Keras's safe mode"):
             resources.enter_context(safe_mode(True))  # also for what a custom layer deserializes
-        model, lacks, filled = _model_of(source, given, compile, weights)
+        lacks = calls.free_training(source.config, source.version, given)
+        model, more, filled = _model_of(source, given, compile and not lacks, weights)
+        lacks += more
         filling.require_numbers(model)
         if compile and lacks:
             compiling.warn_of_no_training(

@@ -70,8 +70,8 @@ def require_restored(model: keras.Model, saved: Saved) -> None:
     for name, stored in states.items():  # a custom model may have several
         optimizer = getattr(model, name, None)
         if isinstance(optimizer, keras.Optimizer) and _has_begun(stored):
-            values = [variable.numpy() for variable in optimizer.variables]
-            if len(values) != len(stored) or not all(np.isfinite(one).all() for one in values):
+            are_finite = (np.isfinite(variable.numpy()).all() for variable in optimizer.variables)
+            if len(optimizer.variables) != len(stored) or not all(are_finite):
                 raise ValueError(_NO_FIT)
 
 
@@ -141,11 +141,12 @@ def _restore_slots(
         ):
             if (value := values.get(id(variable))) is not None:
                 own = filled.conversions.get(id(variable), {})
-                if name != "average":  # which is of the weight as we hold it, unlike the rest
-                    value = value / own.get("copies", 1)
-                elif "scales" in own:
+                # The average is of the weight as we hold it, and the rest as Keras 2 held it.
+                if name != "average" and "copies" in own:
+                    value = value / own["copies"]
+                elif name == "average" and "scales" in own:
                     value = value * keras2_optimizers.column_scales(own, value.shape[-1])
-                slot.assign(value.astype(slot.dtype))
+                slot.assign(value.astype(slot.dtype, copy=False))
 
 
 def _require_no_frozen_model(model: keras.Model, trained: set[int]) -> None:

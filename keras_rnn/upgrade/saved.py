@@ -7,6 +7,7 @@ import io
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,7 +27,7 @@ MAX_CALLS = 10_000  # of layers. The largest of Keras's applications has about 1
 MAX_AXIS = 2**24  # of an input
 MAX_BATCH = 2**16  # a stateful layer allocates a state for each row
 WEIGHTS = "model.weights.h5"
-_LEAVING = re.compile(r"[/\\]\.\.([/\\]|$)")  # Keras too skips a member with such a step
+_SKIPPED = re.compile(r"[/\\]\.\.([/\\]|$)|/$")  # folders, and paths that lead out, as in Keras
 NO_ARCHITECTURE = (
     "Build the model again in Keras 3, and fill it with keras_rnn.weights.assign_model(model, "
     "path)."
@@ -65,6 +66,21 @@ class Place:
     vocabulary: Callable[[], str | list[Any] | None] = lambda: None
     is_frozen: bool = False  # which the config of a nested model leaves out
     states: list[Stored] = dataclasses.field(default_factory=list)  # of a stateful layer
+
+    def by_class(self) -> dict[str, list["Place"]]:
+        """Returns each class's places, the last first. A `.keras` file numbers them, with gaps."""
+        places = defaultdict(list)
+        for key in sorted(self.by_attribute, key=natural_order, reverse=True):
+            places[re.sub(r"_\d+$", "", key)].append(self.by_attribute[key])
+        return places
+
+    def in_turn(self, names: list[str]) -> list["Place"] | None:
+        """Returns the places with weights, unless they have these names, in this order.
+
+        The weights in an .h5 of another build of the model have other names.
+        """
+        groups = {name: one for name, one in self.by_name.items() if one.is_flat and one.own}
+        return None if [n for n in names if n in groups] == list(groups) else list(groups.values())
 
 
 class Saved(NamedTuple):
@@ -202,7 +218,7 @@ def open_saved_model(_: ExitStack, folder: Path) -> Saved:
 
 
 def _members(path: Path) -> dict[str, bytes]:
-    """Those that Keras reads, of an archive or a folder."""
+    """Returns the members that Keras reads, from an archive or a folder."""
 
     def read(sizes: dict[str, int], read_one: Callable[[str], bytes]) -> dict[str, bytes]:
         _check_config_size(max(sizes["config.json"], sizes["metadata.json"]))
@@ -219,13 +235,13 @@ def _members(path: Path) -> dict[str, bytes]:
         sizes = {
             name: archive.getinfo(name).file_size
             for name in archive.namelist()
-            if name in names or (name.startswith("assets/") and not _LEAVING.search(name))
+            if name in names or (name.startswith("assets/") and not _SKIPPED.search(name))
         }
         return read(sizes, archive.read)
 
 
 def _training_config(file: Any) -> Any:
-    """Or the error of reading it, which is no reason to refuse the model."""
+    """Returns it, or the error of reading it, which is no reason to refuse the model."""
     try:
         return _parse(guards.hdf5_text(file.attrs.get("training_config", "null")))
     except (OSError, RuntimeError, ValueError) as error:

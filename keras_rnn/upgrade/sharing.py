@@ -10,11 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from keras_rnn.upgrade.saved import Place, Stored
-from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.keras3 import snake_case
 from keras_rnn.weights.keras_config import (
     Entry,
@@ -30,19 +28,6 @@ ID = "shared_object_id"
 _FIRST_WITH_IDS = (2, 5)
 _BACKWARD = "backward_"  # a Bidirectional puts it before the name of the layer that it is given
 _MAX_TWINS = 64  # with which one layer is compared, so that the time stays linear
-
-
-@keras.saving.register_keras_serializable("keras_rnn")
-class ModelWithSharing(keras.Model):
-    """This functional model keeps a layer shared through saving, also from inside wrappers."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # Keras 3.12 saves the graph only with this signature
-
-    def get_config(self) -> dict[str, Any]:
-        # Keras gives a layer its id at the second meeting, too late for the wrapper of the first.
-        super().get_config()
-        return super().get_config()
 
 
 class _Use(NamedTuple):
@@ -111,9 +96,7 @@ class _Finder:
         if "0" in place.by_attribute:  # a SavedModel
             yield from ((one, place.by_attribute.get(str(n))) for n, one in enumerate(layers))
             return
-        waiting = defaultdict(list)
-        for key in sorted(place.by_attribute, key=natural_order, reverse=True):
-            waiting[re.sub(r"_\d+$", "", key)].append(place.by_attribute[key])
+        waiting = place.by_class()
         left = Counter(snake_case(class_name(one)) for one in layers)
         for one in layers:
             kind = snake_case(class_name(one))
@@ -183,13 +166,12 @@ def _essence(value: Any) -> Any:
 
 
 def _places_by_name(layers: list[Entry], place: Place) -> list[Place | None]:
-    """The weights of another build of the model have other names, and go by their order."""
+    """Returns the place of each layer of a model, or None where the file has none."""
     names = [one.get("name") or layer_name(one) for one in layers]
-    groups = {name: one for name, one in place.by_name.items() if one.is_flat and one.own}
-    if [name for name in names if name in groups] == list(groups):
+    if (groups := place.in_turn(names)) is None:
         return list(map(place.by_name.get, names))
     weighted = ['initializer": ' in json.dumps(one["config"]) for one in layers]
-    waiting = iter(groups.values() if sum(weighted) == len(groups) else ())
+    waiting = iter(groups if sum(weighted) == len(groups) else ())
     return [next(waiting, None) if has_weights else None for has_weights in weighted]
 
 

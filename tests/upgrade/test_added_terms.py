@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import normal, stock_drops_masks
+from support import normal, only_tensorflow, stock_drops_masks
 
 import keras_rnn
 
@@ -32,6 +32,7 @@ def assert_trains_alike(model, original):
         assert model.train_on_batch(X, Y, return_dict=True) == pytest.approx(expected, rel=1e-4)
 
 
+@only_tensorflow
 @pytest.mark.parametrize(
     "suffix", [".h5", *(pytest.param(s, marks=pytest.mark.exhaustive) for s in (".keras", ".tf"))]
 )
@@ -105,6 +106,7 @@ def test_a_sequential_model_does_not_record_its_terms(old, saved):
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
 
 
+@only_tensorflow
 def test_unknown_regularizers_constraints_and_initializers(old, saved):
     def penalty_class(module):
         class Quartic(module.regularizers.Regularizer):

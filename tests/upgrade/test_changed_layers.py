@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import DATA, normal
+from support import DATA, normal, stock_drops_masks
 
 import keras_rnn
 
@@ -80,12 +80,32 @@ def test_a_random_crop_in_training_takes_any_window(old, saved):
     assert crops == {IMAGES[:, :, :5].tobytes(), IMAGES[:, :, 1:].tobytes()}
 
 
+@pytest.mark.skipif(not stock_drops_masks(), reason="earlier Keras overrides `training`")
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_fixed_training_reaches_no_later_layer(old, saved, tmp_path, fixed):
+    def outputs(x):
+        inner = old.Sequential([old.layers.BatchNormalization()])
+        return old.layers.BatchNormalization(epsilon=1)(inner(x, training=fixed))
+
+    original = model_of(old, outputs, X)
+    original.set_weights(list(map(np.abs, original.get_weights())))
+    (model := keras_rnn.load_model(saved(original))).save(tmp_path / "new.keras")
+    expected = original(X, training=not fixed)
+    for one in (model, keras.models.load_model(tmp_path / "new.keras")):
+        np.testing.assert_allclose(one(X, training=not fixed), expected, atol=1e-4)
+
+
 def test_very_short_vectors(old, saved, assert_loads):
     def normalize(x):
         return old.layers.UnitNormalization()(x), old.layers.Dot((2, 2), normalize=True)([x, x + 1])
 
     original = model_of(old, normalize, X)
     assert_loads(saved(original), 1e-7 * X, original(1e-7 * X))
+
+
+def test_a_normalization_with_unsorted_axes(old, saved, assert_loads):
+    original = model_of(old, old.layers.LayerNormalization([2, 1]), X)
+    assert_loads(saved(original), X, original(X))
 
 
 def test_numpy_values_among_the_arguments(old, saved, assert_loads):

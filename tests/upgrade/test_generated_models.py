@@ -9,8 +9,9 @@ import keras
 import numpy as np
 import pytest
 from old_models import KINDS, generate
-from support import DATA, shared
+from support import BACKEND, DATA, shared
 
+import keras_rnn
 from keras_rnn.layers.walk import recurrent_layers
 
 SUFFIXES = ".h5", ".keras", ".tf"
@@ -76,7 +77,31 @@ def released(tmp_path_factory):
 def test_a_file_of_an_old_release(released, assert_loads, name):
     with np.load((released / name).with_suffix(".npz")) as arrays:
         x, y = ([arrays[key] for key in arrays if key[0] == letter] for letter in "ay")
-    assert assert_loads(released / name, one_or_all(x), y).compiled
+        targets, later = arrays.get("targets"), arrays.get("later")
+    model = assert_loads(released / name, one_or_all(x), y)
+    assert model.compiled
+    if later is not None:
+        model.run_eagerly = True
+        for _ in range(2):
+            model.train_on_batch(x[0], targets)
+        # Outside TensorFlow, the operations of one step raced each other.
+        assert np.abs(model(x[0]) - later).max() < 0.03 * np.abs(later - y[0]).max() + 2e-7
+
+
+@pytest.mark.parametrize("name", ["upgraded", "early"])
+@pytest.mark.slow
+def test_the_classes_that_0_3_stored_still_open(name):
+    """The outputs are those of tf-keras, and for "early" those of Keras 2.2.4."""
+    model = keras_rnn.load_model(DATA / f"model_0.3_{name}.keras")
+    with np.load(DATA / f"model_0.3_{name}.npz") as arrays:
+        x, y, targets = ([arrays[key] for key in arrays if key[0] == letter] for letter in "ayt")
+        later = arrays.get("later")
+    for actual, expected in zip(model(x), y, strict=True):
+        np.testing.assert_allclose(keras.ops.convert_to_numpy(actual), expected, atol=1e-5)
+    if targets and BACKEND == "tensorflow":  # JAX reports no metric of a layer
+        model.run_eagerly = True
+        assert "code" in model.train_on_batch(x, targets, return_dict=True)
+        np.testing.assert_allclose(model(x)[0], later, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["circuit-keras2-gru/gru_model.h5", "traffic-keras2-gru/gru.h5"])

@@ -41,6 +41,45 @@ def test_the_numbers_stay_those_of_stock(tmp_path, assert_loads, name):
     )
 
 
+def as_of_keras_3_12(model, path):
+    model.save(path)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, member in (members | {"metadata.json": '{"keras_version": "3.12.0"}'}).items():
+            archive.writestr(name, member)
+    return path
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_recorded_training_argument_is_overridden_as_it_was(tmp_path, recorded):
+    """Before Keras 3.16, each call recorded the default of its layer."""
+    inputs, x = keras.Input((64,)), np.ones((1, 64))
+    original = keras.Model(inputs, layers.Dropout(0.5)(inputs, training=recorded))
+    model = keras_rnn.load_model(as_of_keras_3_12(original, tmp_path / "a.keras"))
+    assert keras.ops.all(model(x, training=False))
+    assert not keras.ops.all(model(x, training=True))
+
+
+@pytest.mark.skipif(not stock_drops_masks(), reason="earlier Keras overrides `training` itself")
+def test_a_layer_that_cannot_be_called_without_training(tmp_path):
+    class Block(keras.Layer):
+        def call(self, x, training):
+            return x + float(training)
+
+    def load(recorded):
+        original = keras.Model(inputs := keras.Input((1,)), Block()(inputs, training=recorded))
+        path = as_of_keras_3_12(original, tmp_path / "a.keras")
+        return keras_rnn.load_model(path, custom_objects={"Block": Block})
+
+    with pytest.warns(UserWarning, match="not compiled.*a default in Block.call"):
+        load(False)
+    with pytest.raises(ValueError, match=r"a default in Block\.call"):
+        load(True)
+    Block.call.__defaults__ = (False,)
+    assert load(True)(np.zeros((1, 1)), training=False) == 0
+
+
 @pytest.mark.skipif(not stock_drops_masks(), reason="needs a Keras that drops masks")
 def test_masks_travel_as_in_the_release_that_saved_it(tmp_path, assert_loads):
     stack = [layers.GRU(2, return_sequences=True), layers.GRU(2)]

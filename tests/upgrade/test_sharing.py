@@ -55,6 +55,14 @@ def test_it_has_as_many_weights_also_after_saving(
     assert len(model.weights) == len(again.weights) == len(original.weights)
 
 
+@pytest.mark.exhaustive
+def test_a_layer_that_a_bidirectional_copied_before_its_own_call(old, saved, assert_loads):
+    layers, inputs = old.layers, old.Input((5, 3))
+    gru = layers.GRU(3, return_sequences=True)
+    original = old.Model(inputs, layers.GRU(3)(gru(layers.Bidirectional(gru, "sum")(inputs))))
+    assert_loads(saved(original, ".keras"), X, original(X))
+
+
 def test_weights_of_another_build(old, tmp_path):
     def build():
         dense = old.layers.Dense(3)

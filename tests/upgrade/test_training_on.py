@@ -187,6 +187,16 @@ def test_adam_outside_tensorflow(old, saved, release):
     assert_trains_alike(keras_rnn.load_model(path), original)
 
 
+def test_outside_tensorflow_an_embeddings_gradient_was_summed_before_clipping(old, saved):
+    original = old.Sequential([old.Input((3,)), old.layers.Embedding(2, 1)])
+    original.compile(old.optimizers.legacy.SGD(), "mse")
+    with h5py.File(path := saved(original), "r+") as file:
+        file.require_group("optimizer_weights")
+    as_standalone(path, "2.2.4", [np.int64(0)], clipnorm=0.1)
+    (model := keras_rnn.load_model(path)).train_on_batch(np.zeros((4, 3)), np.ones((4, 3, 1)))
+    assert (model.get_weights()[0] - original.get_weights()[0])[0, 0] == pytest.approx(0.005, 1e-3)
+
+
 def test_rmsprop_outside_tensorflow_has_no_count_of_steps(old, saved):
     original = trained(small(old), rmsprop := old.optimizers.legacy.RMSprop(0.05))
     as_standalone(path := saved(original), "2.1.4", arrays := rmsprop.get_weights()[1:], decay=0.1)
