@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.kernel.program import Timing
+from keras_rnn.ops.compiler.integers import applies_mask
 from keras_rnn.ops.compiler.lowering import Lowering, Source
 from keras_rnn.ops.compiler.rows import Rows
 from keras_rnn.ops.compiler.tracing import (
@@ -111,7 +112,7 @@ class InferenceLowering(Lowering):
             is_safe = not source.is_integer or np.can_cast(source.name, dtype.name)
         else:
             is_safe = op.type in (*MOVES, "SelectV2", "Max", "Min", "Maximum", "Minimum")
-        if not is_safe:
+        if not (is_safe or applies_mask(op)):
             raise NotCompiled(f"it uses {op.type} on {dtype.name}. Cast to int32 before it")
         self.dtype = tf.float64 if source == tf.float64 else self.dtype
         return None

@@ -181,8 +181,8 @@ class IntegerProof:
         _require(bool(operands))
         first, last = operands[0], operands[-1]
         lows, highs, limits, _ = zip(*operands, strict=True)
-        if op.type in (*MOVES, *_CHOICES, "OneHot"):
-            filler = [0] * (op.type == "Pad")
+        if op.type in (*MOVES, *_CHOICES, "OneHot") or applies_mask(op):
+            filler = [0] * (op.type in ("Pad", "Mul"))
             return Integers(min([*lows, *filler]), max([*highs, *filler]), min(limits))
         if bound := _MONOTONE.get(op.type):
             return Integers(bound(*lows), bound(*highs), min(limits))
@@ -229,6 +229,12 @@ class IntegerProof:
             return total
         self.overflowing.add(result)
         return self._anything(result.dtype)
+
+
+def applies_mask(op: Op) -> bool:
+    """Whether it multiplies by booleans, which cannot overflow. Masking does in Keras 3.12."""
+    casts = [x.op for x in op.inputs if x.op and x.op.type == "Cast"]
+    return op.type == "Mul" and any(cast.inputs[0].dtype.is_bool for cast in casts)
 
 
 def _largest_axis(value: Value, unknown: int) -> int:
