@@ -12,7 +12,6 @@ import numpy as np
 
 from keras_rnn.kernel import library
 
-_ALIGNMENT = 64  # bytes, of what the forward pass saves
 _SMALLEST_REUSED = 32 << 10  # bytes; as in csrc/buffer.cc
 _OUT_OF_MEMORY = 2
 
@@ -88,7 +87,7 @@ def backward(
     )
     arrays = _Gradients(
         _array(results.outputs, dtype),
-        _array(_aligned(results.saved)),
+        _array(results.saved),
         _array(d_outputs, dtype),
         _arrays(d_final_states, dtype),
         _array(gradients.x),
@@ -202,15 +201,6 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if count < _SMALLEST_REUSED:
         return np.empty(shape, dtype)
     return _allocate(count).view(dtype).reshape(shape)
-
-
-def _aligned(saved: np.ndarray | None) -> np.ndarray | None:
-    """The saved bytes may have been moved, as PyTorch's hooks for saved tensors do."""
-    if saved is None or (saved.flags.c_contiguous and saved.ctypes.data % _ALIGNMENT == 0):
-        return saved
-    moved = _allocate(saved.size)
-    moved[:] = saved
-    return moved
 
 
 def _allocate(count: int) -> np.ndarray:

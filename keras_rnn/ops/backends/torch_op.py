@@ -11,6 +11,7 @@ from keras_rnn.ops.backends import fused
 from keras_rnn.ops.backends.fused import ABSENT, Inputs, Settings, or_none
 from keras_rnn.ops.recurrence import States, Tensor
 
+_ALIGNMENT = 64  # bytes; the kernel needs it of what it saved, and PyTorch gives it to new tensors
 _ARGUMENTS = ", ".join(f"{kind.__name__} {name}" for name, kind in Settings.__annotations__.items())
 
 
@@ -46,6 +47,8 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients of `Inputs.differentiable`."""
     inputs, (outputs, saved, d_outputs, *d_states) = Inputs.split(tensors, states)
+    if saved.data_ptr() % _ALIGNMENT or not saved.is_contiguous():  # a hook has moved it
+        saved = saved.clone(memory_format=torch.contiguous_format)
     found = api.backward(
         _problem(inputs, Settings(*settings)),
         api.Results(_array(outputs), [], _array(saved)),
