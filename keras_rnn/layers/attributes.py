@@ -41,7 +41,10 @@ class AttributeCopier:
         for name, value in list(vars(source).items()):
             if name in _MADE_ANEW or (name.startswith("_") and name not in private):
                 continue
-            is_added = vars(target).get(name) is None and isinstance(source, keras.Layer)
+            present = vars(target).get(name)
+            if hasattr(value, "__wrapped__") and self._is_decorated_anew(value, present):
+                continue
+            is_added = present is None and isinstance(source, keras.Layer)
             if is_added or not any(map(_is_state, _leaves(value))):
                 with _open_for_metrics(target):
                     setattr(target, name, self.copy(value))
@@ -85,6 +88,8 @@ class AttributeCopier:
             return self._copy_function(value) if self._refers_to_model(value, set()) else value
         if hasattr(type(value), "python_function"):  # a tf.function, whose traces read the original
             function, signature = self.copy(value.python_function), value.input_signature
+            if function is value.python_function:
+                return value
             duplicate = type(value)(function, value.name, input_signature=signature)
         elif isinstance(value, keras.Optimizer):
             duplicate = from_config(_with_plain_schedule(value))
@@ -107,6 +112,13 @@ class AttributeCopier:
             return duplicate
         self._copies[id(value)] = duplicate
         return duplicate
+
+    def _is_decorated_anew(self, function: Any, present: Any) -> bool:
+        """Returns whether the constructor has made a function that a decorator hides from us."""
+        if self._refers_to_model(getattr(function, "python_function", None), set()):
+            return False
+        old, new = (getattr(inspect.unwrap(x), "__code__", None) for x in (function, present))
+        return old is not None and old is new
 
     def _refers_to_model(self, value: Any, seen: set[int]) -> bool:
         """Returns whether a value is a part of the model, or a function or list that uses one."""

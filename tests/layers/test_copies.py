@@ -194,11 +194,12 @@ class Pooling(keras.Model):
         self.gru, self.dense = layers.GRU(2, return_sequences=True), layers.Dense(2)
         self.pool = (layers.GlobalMaxPool1D if takes_maximum else layers.GlobalAvgPool1D)()
         self.steps = [lambda x: self.gru(x), functools.partial(lambda k, x: k * self.dense(x), 2)]
+        self.last_step = keras.remat(self.dense.__call__) if BACKEND == "tensorflow" else ops.copy
 
     def call(self, x):
         for step in self.steps:
             x = step(x)
-        return self.pool(x)
+        return self.pool(self.last_step(x))
 
 
 @pytest.mark.filterwarnings("ignore:`build.*` was called")
