@@ -91,7 +91,7 @@ def _wrapped(layer: keras.Layer) -> dict[str, Any]:
     if not has_stock(layer, "__init__", "from_config"):
         return {}
     if isinstance(layer, keras.layers.StackedRNNCells):
-        given = {"cells": list(layer.cells)}
+        given: dict[str, Any] = {"cells": list(layer.cells)}
     else:
         names = inspect.signature(type(layer).__init__).parameters
         given = {key: getattr(layer, key, None) for key in ("layer", "cell") if key in names}
