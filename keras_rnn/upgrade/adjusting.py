@@ -44,7 +44,7 @@ class MultiHeadAttention(keras2_layers.Keras2MultiHeadAttention):
 
 
 def depends_on_the_release(model: keras.Layer) -> bool:
-    """For a file without a config, whose Keras had today's defaults."""
+    """Returns whether the same weights give other numbers in this model than in Keras 2."""
     layers = all_layers(model)
     return any(map(_hard_sigmoids, layers)) or bool(_with_other_masks(layers))
 
@@ -93,7 +93,7 @@ def _refusal(reason: str) -> ValueError:
 def _filled(
     layers: list[keras.Layer], parts: list[Part]
 ) -> Iterator[tuple[Any, Part, list[keras.Variable]]]:
-    """Each layer with an activation whose kernel is from the file, and which weights of it are."""
+    """Yields each layer with an activation that Keras filled, its part, and the filled weights."""
     layers = [layer for layer in layers if hasattr(layer, "activation")]
     dtypes = {variable.dtype for layer in layers for variable in layer.weights}
     shapes = {tuple(variable.shape) for layer in layers for variable in layer.weights}
@@ -125,7 +125,7 @@ def _digest(array: Array) -> tuple[tuple[int, ...], bytes]:
 
 
 def _compare(layer: Any, part: Part, version: KerasVersion) -> None:
-    """Only what has changed between the releases. Other differences are the user's choice."""
+    """Refuses an argument whose meaning or default has changed. Others are the user's choice."""
     cell, known, defaults = _cell(part), dict[str, Any](), dict[str, Any]()
     if cell.kind and cell.is_cudnn:
         known = {_GATE: "sigmoid", "reset_after": True}
@@ -168,7 +168,7 @@ def _hard_sigmoids(layer: Any) -> set[str]:
 
 
 def _blocks(layer: Any) -> list[str | None]:
-    """Empty for a class with equations of its own."""
+    """Returns its row of `_BLOCKS`, or nothing for a class with equations of its own."""
     owner = next(cls for cls in type(layer).__mro__ if "call" in vars(cls))
     if owner.__module__.partition(".")[0] not in ("keras", "keras_rnn"):
         return []

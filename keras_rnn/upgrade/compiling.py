@@ -33,7 +33,7 @@ _NEVER_LEGACY = "Adafactor", "AdamW", "Lion"  # TensorFlow Addons had those, wit
 def restore(
     model: keras.Model, saved: Saved, custom_objects: CustomObjects, filled: Filled | None = None
 ) -> None:
-    """What is missing costs a warning and not the model, which many only want to run."""
+    """Compiles the model, or warns why it cannot, since many only want to run it."""
     try:
         if isinstance(training := saved.training, Exception):
             raise ValueError(f"What `compile` was given is damaged. {cause(training)}")
@@ -169,7 +169,7 @@ def _is_scaled(training: dict[str, Any]) -> bool:
 
 
 def _optimizer_entry(training: dict[str, Any]) -> Entry:
-    """Without what scales the loss."""
+    """Returns the optimizer's config, without the wrapper that scales the loss."""
     entry = training.get("optimizer_config") or training["optimizer"]
     if isinstance(entry, str):  # in a .keras file, for a default one
         name = type(keras.optimizers.get(entry)).__name__
@@ -189,7 +189,7 @@ def _generation(entry: Entry, saved: Saved) -> Generation:
 
 
 def _optimizer(entry: Entry, generation: Generation, custom_objects: CustomObjects) -> Any:
-    """With the file's settings, under the names that Keras 3 has for them."""
+    """Makes it with the file's settings, under the names that Keras 3 has for them."""
     config, name = dict(entry["config"]), class_name(entry)
     is_old = generation in (Generation.STANDALONE, Generation.LEGACY)
     config.pop("schedule_decay", None)
@@ -221,7 +221,7 @@ def _optimizer(entry: Entry, generation: Generation, custom_objects: CustomObjec
 def _with_keras2_steps(
     optimizer: keras.Optimizer, entry: Entry, generation: Generation, filled: Filled
 ) -> keras.Optimizer:
-    """The stock one wherever that takes the same steps."""
+    """Returns an optimizer with the old steps, which is the stock one wherever that takes them."""
     config, name, model = optimizer.get_config(), type(optimizer).__name__, filled.model
     if not keras2_optimizers.is_known(type(optimizer)):
         return optimizer

@@ -43,7 +43,7 @@ def is_known(cls: Any) -> bool:
 
 
 def slots(optimizer: keras.Optimizer, name: str) -> list[keras.Variable]:
-    """One for each weight, or none if its settings need none."""
+    """Returns its variable of that name for each weight, or none if its settings need none."""
     return [one for one in optimizer.variables if one.name.endswith(f"_{name}")]
 
 
@@ -170,7 +170,7 @@ class Nadam(_Keras2Steps, keras.optimizers.Nadam):
     def __init__(self, schedule_decay: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.schedule_decay = schedule_decay
-        # That of the momenta of all steps so far.
+        # This is the product of the momenta of all steps so far.
         self.product = self.add_variable(
             (), "ones", name="product", aggregation="only_first_replica"
         )
@@ -202,7 +202,7 @@ class Nadam(_Keras2Steps, keras.optimizers.Nadam):
 
 
 def _registered(name: str) -> Any:
-    """It keeps the name of the stock class."""
+    """Returns the registered subclass of a stock optimizer, which keeps the stock name."""
     own = {cls.__name__: cls for cls in (Adagrad, Nadam, RMSprop)}.get(name)
     bases = _Keras2Steps, getattr(keras.optimizers, name)
     cls = own or type(name, bases, {"__module__": __name__})

@@ -29,7 +29,7 @@ _FOR_TRAINING = "regularizer", "constraint", "initializer"
 
 
 def load(source: Saved, given: CustomObjects, compile: bool) -> tuple[keras.Model, list[str]]:
-    """The model, compiled if Keras can do all of that, and what its training would lack."""
+    """Returns the model, compiled if Keras can do that, and what its training would lack."""
     lacks = _drop_unknown_penalties(source.config, given)
     if compile and not lacks and '"compile_config": {"' in json.dumps(source.config):
         with contextlib.suppress(ValueError), without_warning("Skipping variable loading"):
@@ -74,13 +74,13 @@ def _count(place: Place) -> int:
 
 
 def _stored_weights(layer: keras.Layer) -> int:
-    """Zero where a layer may store them in a way of its own."""
+    """Counts its own weights, or none where it may store them in a way of its own."""
     is_stock = type(layer).load_own_variables.__module__.startswith("keras.")
     return len(own_weights(layer)) * (is_stock and not getattr(layer, "lora_enabled", False))
 
 
 def _drop_unknown_penalties(config: Entry, given: CustomObjects) -> list[str]:
-    """Names each regularizer and constraint. No result depends on an initializer."""
+    """Removes unknown initializers, regularizers and constraints, and names the last two kinds."""
     lacks = []
     for entry in list(all_entries(config)):
         for key, value in list(entry["config"].items()):

@@ -144,7 +144,7 @@ def _identify(path: Path, formats: Container[Any]) -> WeightFile:
 def _model_of(
     source: Saved, given: CustomObjects, compile: bool, weights: Any
 ) -> tuple[keras.Model, list[str], filling.Filled | None]:
-    """The model with its weights, what its training would lack, and how it was filled."""
+    """Returns the model with its weights, what its training would lack, and how it was filled."""
     is_archive = source.members is not None or source.root is None
     if source.version.number >= (3,) and is_archive:
         # It may be built twice, and the first time with an optimizer whose state is not stored.
@@ -177,7 +177,7 @@ def _build(model: keras.Model, source: Saved) -> None:
 
 
 def _with_masks_of(source: Saved, model: keras.Model) -> keras.Model:
-    """With our layers throughout, which treat masks as the Keras that saved it did."""
+    """Gives the model our layers throughout, which treat masks as the Keras that saved it did."""
     if source.version.number < (3,):
         return accelerate(model, fix_masks=True, in_place=True)
     from_file = {layer_name(one) for one in all_entries(source.config) if _is_ours(one)}

@@ -64,7 +64,7 @@ def restore(
 
 
 def require_restored(model: keras.Model, saved: Saved) -> None:
-    """After Keras 3's own loader, which only warns where the state does not fit."""
+    """Refuses a state that does not fit, of which Keras 3's own loader only warns."""
     places = saved.root.by_attribute if saved.root else {}
     states = {name: place.own for name, place in places.items()} | {"optimizer": saved.optimizer()}
     for name, stored in states.items():  # a custom model may have several
@@ -161,7 +161,7 @@ def _require_no_frozen_model(model: keras.Model, trained: set[int]) -> None:
 
 
 def _joined(by_piece: dict[Piece, Stored], filled: Filled, is_signed: bool) -> dict[int, Array]:
-    """By the id of each variable, in the shape of its stored weight."""
+    """Returns an array for the id of each variable, in the shape of its stored weight."""
     arrays = {}
     for key in {key for key, _ in by_piece}:
         weight = filled.stored[key]
@@ -210,7 +210,7 @@ def _standalone_columns(names: list[str], stored: list[Stored], pieces: list[Pie
 
 
 def _named_pieces(column: list[Stored], generation: Generation, filled: Filled) -> list[Piece]:
-    """The weight that each array is for, if all their names tell. Some weights may have none."""
+    """Returns the weight of each array, if all their names tell. Some weights may have none."""
     names = [
         (name.removesuffix(":0"), key)
         for key, one in filled.stored.items()
@@ -229,7 +229,7 @@ def _named_pieces(column: list[Stored], generation: Generation, filled: Filled) 
 
 
 def _restore_nadam_product(optimizer: Any, generation: Generation, steps: int, count: int) -> None:
-    """Few files hold it, but it follows from the count of steps, and is zero after a thousand."""
+    """Computes the product of the momenta, which few files hold. It is zero after 1,000 steps."""
     decay = getattr(optimizer, "schedule_decay", 1.0)
     so_far = np.arange(1, min(steps, 1000) + 1)
     product = np.prod(keras2_optimizers.nadam_momentum(optimizer.beta_1, decay, so_far))

@@ -47,7 +47,7 @@ def _are_equal(old: list[Any], new: list[Any]) -> bool:
 
 
 def _predict_alike(model: keras.Model, again: keras.Model) -> bool:
-    """True also where the model takes none of the inputs that can be made up for it."""
+    """Compares them on made-up inputs, and returns True if the model takes none of those."""
     for is_varied, size in itertools.product((True, False), _FREE_SIZES):
         try:
             x = _inputs(model, size, is_varied)

@@ -84,7 +84,7 @@ def _load_model(stock: Callable[..., Any], filepath: Any, *args: Any, **kwargs: 
 
 @contextlib.contextmanager
 def _adjusted(model: Any, source: Source) -> Iterator[None]:
-    """Around Keras's loader. After a refusal the model has the weights that it had before."""
+    """Adjusts what Keras loads inside the block, or restores the model's weights and raises."""
     before = model.get_weights()
     yield
     try:
@@ -95,7 +95,7 @@ def _adjusted(model: Any, source: Source) -> Iterator[None]:
 
 
 def _old_source(resources: ExitStack, model: Any, filepath: Any) -> Source | None:
-    """None where Keras 3 wrote the file, or it makes no difference which Keras did."""
+    """Opens the file, unless Keras 3 wrote it or it makes no difference which Keras did."""
     if not _has_our_cells(model) or not (path := Path(str(filepath))).is_file():
         return None
     if path.name.endswith(".keras") and _is_keras2_archive(path):
@@ -126,7 +126,7 @@ def _has_our_cells(model: Any) -> bool:
 
 
 def _cudnn_arrays(contents: keras2.Contents) -> Iterator[tuple[str, Any]]:
-    """Those of each cuDNN layer by their paths, in the layout of a GRU or an LSTM."""
+    """Yields each cuDNN weight's path, with its array in the layout of a GRU or an LSTM."""
     for name, datasets in contents.groups.items():
         paths = list(datasets)
         for own in (paths[start : start + 3] for start in range(len(paths) - 2)):

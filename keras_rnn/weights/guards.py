@@ -46,7 +46,7 @@ def beside(model: Path, reference: str) -> Path:
 
 
 def files_under(model: Path, folder: str) -> dict[str, Path]:
-    """Those in a folder beside `model`, by their paths from there. No link may lead outside."""
+    """Returns the files in a folder beside `model`, by their paths. No link may lead outside."""
     found = {}
     for path in sorted((model.parent / folder).rglob("*")):  # which enters no link to a folder
         if path.is_symlink() or not path.is_dir():
@@ -107,7 +107,7 @@ def is_dataset(member: Any) -> bool:
 
 
 def read_dataset(dataset: Dataset) -> Array:
-    """One from `hdf5_members`."""
+    """Reads a dataset that `hdf5_members` has found, and so has checked."""
     check_size(dataset.name, dataset.shape, dataset.dtype.itemsize)
     return from_storage(dataset[()])
 

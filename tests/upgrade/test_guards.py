@@ -33,8 +33,8 @@ def assert_all_refuse(tmp_path, capsys):
         for read in readers:
             with pytest.raises(ValueError, match=message):
                 read(path)
-        if path.is_file():
-            with pytest.raises(ValueError, match=f"{message}|Not allowed"):
+        if path.suffix == ".h5":  # with a Keras 3 file, `load_weights` is all Keras's own
+            with pytest.raises(ValueError, match=message):
                 build(keras_rnn).load_weights(path)
         for command in ("upgrade", "convert"):
             assert main([command, str(path), str(tmp_path / "out.keras")]) == 1

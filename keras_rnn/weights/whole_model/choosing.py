@@ -17,7 +17,7 @@ _MOST_ORDERS = 24
 def chosen(
     model: Any, source: Source, matching: Matching, as_built: Collection[str], sample: Any
 ) -> Conversion:
-    """A conversion of which no doubt is left."""
+    """Returns a conversion of which no doubt is left, or refuses."""
     if sample is None:
         result = _without_a_sample(model, source, matching, as_built)
     elif source.module is None:
@@ -119,7 +119,7 @@ def _best(
 
 
 def _orders(matching: Matching, trial: Trial) -> Iterator[list[Pair]]:
-    """First the order of calls. Others follow for parallel branches, and for calls not seen."""
+    """Yields pairs by the order of calls, then others for parallel branches or unseen calls."""
     choices = []
     for group in matching.by_order:
         targets = sorted((pair.target for pair in group), key=trial.time_in_model)

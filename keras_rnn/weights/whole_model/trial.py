@@ -59,11 +59,11 @@ class Trial:
         self._expected = _results("The module", self._tried_in_torch, self._x, self._layouts)
 
     def time_in_model(self, part: Part) -> float:
-        """When it is first used; infinity for never."""
+        """Returns when the part is first used, or infinity if it never is."""
         return min(self._reads.get(id(w.variable), math.inf) for w in part.weights.values())
 
     def time_in_source(self, part: Part) -> float:
-        """When it is first used; infinity for never."""
+        """Returns when the part is first used, or infinity if it never is."""
         owner = part.settings.get("owner")  # an attention uses its out_proj without calling it
         users = [part.module, *[owner] * (getattr(owner, "out_proj", None) is part.module)]
         return min(self._calls.get(id(user), math.inf) for user in users)
@@ -84,7 +84,7 @@ class Trial:
         return any(np.ptp(y, axis=0).max() > 10 * self.tolerance * np.abs(y).max() for y in outputs)
 
     def difference(self, values: Sequence[tuple[Any, Array]]) -> float:
-        """The largest with these values of the variables, as a share of the largest output."""
+        """Returns how far the outputs differ with these weights, as a share of the largest."""
         outputs, _ = self._run_keras(self._x, values)
         return min(self._difference(outputs, expected) for expected in self._expected)
 
@@ -157,7 +157,7 @@ class Trial:
 
 
 def random_trial(model: Any, module: Any) -> Trial | None:
-    """One on random input of the model's shape, or None if that tells nothing."""
+    """Returns a trial on random input of the model's shape, or None if that tells nothing."""
     random = np.random.default_rng(0)
     embeddings = [one for one in all_layers(model) if isinstance(one, keras.layers.Embedding)]
 
@@ -178,7 +178,7 @@ def random_trial(model: Any, module: Any) -> Trial | None:
 def _results(
     who: str, run: Callable[[Any, Layout], Any], sample: Any, layouts: list[Layout]
 ) -> list[Any]:
-    """Those of the layouts in which it runs."""
+    """Returns a result for each layout in which it runs, and raises if there is none."""
     results, errors = [], []
     for layout in layouts:
         try:
@@ -196,7 +196,7 @@ def _results(
 
 @contextlib.contextmanager
 def _left_as_it_was(module: Any) -> Iterator[None]:
-    """In `eval()`. Even there `forward` may keep a state, and `max_norm` changes weights."""
+    """Puts the module in `eval()`, and afterwards undoes what `forward` or `max_norm` changed."""
     import torch
 
     held = [
@@ -246,7 +246,7 @@ def _leaves(outputs: Any) -> list[Array]:
 
 
 def _distance(ours: Array, theirs: Array) -> float:
-    """Infinity for NaN or another shape. Axes of length one do not count."""
+    """Returns the relative gap, or infinity for NaN or another shape, apart from axes of one."""
     if np.squeeze(ours).shape != np.squeeze(theirs).shape or not ours.size:
         return math.inf
     with np.errstate(all="ignore"):
