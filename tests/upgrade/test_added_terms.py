@@ -54,6 +54,7 @@ def test_a_term_of_a_nested_model_with_a_value_for_each_sample(old, saved):
     assert_trains_alike(keras_rnn.load_model(saved(original)), original)
 
 
+@only_tensorflow
 def test_terms_stay_in_a_copy_and_out_of_a_prediction(old, saved, tmp_path):
     original, code = coder(old)
     original.add_loss(tf.reduce_mean(code**2))

@@ -79,9 +79,9 @@ def test_a_file_that_predicts_otherwise_is_not_written(tmp_path, monkeypatch):
     y = keras_rnn.GRU(2)(embedded)
     model = keras.Model(words, [y, keras.layers.Dropout(0.5)(y, training=True)])
     saving.save_checked(model, tmp_path / "good.keras")
-    stock = keras.layers.Embedding.get_config
+    stock = keras_rnn.GRU.get_config
     monkeypatch.setattr(
-        keras.layers.Embedding, "get_config", lambda layer: stock(layer) | {"mask_zero": False}
+        keras_rnn.GRU, "get_config", lambda layer: stock(layer) | {"go_backwards": True}
     )
     with pytest.raises(ValueError, match="differs in its predictions"):
         saving.save_checked(model, tmp_path / "bad.keras")

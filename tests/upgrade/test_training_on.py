@@ -384,10 +384,13 @@ def test_keras_3_predicts_without_what_only_training_needs(saved):
     with pytest.warns(UserWarning, match="Left out a metric.*'odd'"):
         assert keras_rnn.load_model(saved(original, ".keras")).compiled
 
-    original = small(keras, kernel_regularizer=odd)
+    class Odd(keras.regularizers.L2):
+        pass
+
+    original = small(keras, kernel_regularizer=Odd())
     original.compile("sgd", "mse")
-    assert_runs_uncompiled(path := saved(original, ".keras"), original, "'odd' .the kernel_reg")
-    assert keras_rnn.load_model(path, custom_objects={"odd": odd}).compiled
+    assert_runs_uncompiled(path := saved(original, ".keras"), original, "'Odd' .the kernel_reg")
+    assert keras_rnn.load_model(path, custom_objects={"Odd": Odd}).compiled
 
 
 @exhaustive

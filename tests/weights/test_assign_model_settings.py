@@ -328,6 +328,8 @@ def test_an_argument_in_a_config_is_compared(setting, form, tmp_path):
     rank, saved, other = MISMATCHES[setting]
     original, model = (graph(saved(), shape=(4,) * rank) for _ in range(2))
     path = from_keras.save(original, form, tmp_path)
+    if setting == "output_padding" and setting not in other().get_config():
+        pytest.skip("this Keras does not record it")
     assert_refused(graph(other(), shape=(4,) * rank), path, setting.replace("custom", "old_slope"))
     model.set_weights([0 * value for value in model.get_weights()])
     assign_model(model, path)

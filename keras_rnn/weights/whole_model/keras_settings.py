@@ -63,7 +63,8 @@ def _compare_stock_layer(transfer: Transfer, around: Around, entry: Entry) -> No
             transfer.require(name, getattr(layer, name), per_axis)
         if ours is None:
             transfer.require("groups", getattr(layer, "groups", 1), told.get("groups", 1))
-        extra = told.get("output_padding")
+        # Keras 3.12 does not record it.
+        extra = told.get("output_padding", getattr(layer, "output_padding", None))
         theirs = told.get("padding", layer.padding), tuple(extra) if type(extra) is list else extra
         if theirs != (layer.padding, getattr(layer, "output_padding", None)):
             beside = neighbours.in_config(entry, transfer.source.entries)
