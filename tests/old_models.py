@@ -305,8 +305,8 @@ def save_in_mid_training(keras, folder):
     x, targets = generator.words(), generator.sequences()[:, :2]
     for name in ("Adadelta", "Adagrad", "Adam", "Adamax", "Nadam", "RMSprop", "SGD"):
         arguments = {"momentum": 0.9} if name == "SGD" else {}
-        if name in ("Adam", "SGD") and generator.since((2, 1), (2, 0)):
-            arguments["clipnorm"] = 0.01
+        if name in ("Adam", "SGD") and generator.since((2, 3), (2, 0)):
+            arguments["clipnorm"] = 0.01  # which fails in Keras 1, and TensorFlow 2.1 ignored
         model = keras.models.Sequential()
         model.add(layers.Embedding(WORDS, 3, input_length=STEPS))
         model.add(layers.LSTM(2))
