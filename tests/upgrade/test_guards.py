@@ -220,7 +220,8 @@ def test_a_failing_machine_is_not_blamed_on_the_file(saved, monkeypatch, suffix,
 @pytest.mark.filterwarnings("ignore:Assumed")
 @pytest.mark.parametrize("name", ["w.onnx", "w.npz", "w.pt", "w.safetensors", "w.weights.h5"])
 def test_the_advice_for_a_file_of_weights_works(tmp_path, name):
-    pytest.importorskip({"w.onnx": "onnx", "w.safetensors": "safetensors"}.get(name, "numpy"))
+    packages = {"w.onnx": "onnx", "w.pt": "torch", "w.safetensors": "safetensors"}
+    pytest.importorskip(packages.get(name, "numpy"))
     original, model = (
         keras.Sequential([keras.Input((3, 2)), keras.layers.GRU(2)]) for _ in range(2)
     )
