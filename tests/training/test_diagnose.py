@@ -413,6 +413,7 @@ def test_it_prints_and_shows_names_as_text():
     page = report._repr_html_()
     assert "&lt;b&gt;$_$" in page
     assert "<b>$_$" not in page
+    pytest.importorskip("matplotlib")
     assert "data:image/png" in page
 
 
