@@ -19,8 +19,14 @@ MAX_SWELL = 2**31  # bytes by which an archive's content may exceed the archive
 # Keras's limit, on the members that unpack to more than so many times their size, all together.
 MAX_RATIO, MAX_OVERCOMPRESSED = 100, 2**26
 # A damaged offset gives EINVAL or EOVERFLOW, and a damaged name ENOENT, so those are not here.
-_OF_THE_MACHINE = "EACCES EAGAIN EDQUOT EFBIG EIO EMFILE ENFILE ENOLCK ENOMEM ENOSPC EPERM EROFS"
-_OF_THE_MACHINE += " EBUSY ENODEV ENOTCONN ESTALE ETIMEDOUT"
+_OF_THE_MACHINE = [
+    getattr(errno, name)
+    for name in (
+        *("EACCES", "EAGAIN", "EDQUOT", "EFBIG", "EIO", "EMFILE", "ENFILE", "ENOLCK", "ENOMEM"),
+        *("ENOSPC", "EPERM", "EROFS", "EBUSY", "ENODEV", "ENOTCONN", "ESTALE", "ETIMEDOUT"),
+    )
+    if hasattr(errno, name)
+]
 _END_RECORD = b"PK\x05\x06"
 _END_RECORD_BYTES = 22  # a comment of less than 64 KiB may follow
 
@@ -233,11 +239,10 @@ def as_damage() -> Iterator[None]:
 def raise_if_of_the_machine(error: BaseException | None) -> None:
     """Raises the OSError behind `error` if no file's content can cause it, as with a full disk."""
     while error is not None:
-        number = error.errno if isinstance(error, OSError) else None
-        if errno.errorcode.get(number or 0) in _OF_THE_MACHINE.split():
+        if isinstance(error, OSError) and error.errno in _OF_THE_MACHINE:
             raise error from None
         # Libraries with a core in C++ or Rust pass on only the system's words for it.
-        for number in (getattr(errno, name, 0) for name in _OF_THE_MACHINE.split()):
-            if number and type(error) is not ValueError and os.strerror(number) in str(error):
+        for number in _OF_THE_MACHINE:
+            if type(error) is not ValueError and os.strerror(number) in str(error):
                 raise OSError(number, os.strerror(number)) from error
         error = error.__cause__

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import keras
 from keras import ops
 
-from keras_rnn.layers.walk import all_layers, cells_of
+from keras_rnn.layers.walk import cells_of, parts_of_cells
 from keras_rnn.ops import backends
 from keras_rnn.ops.recurrence import Cell, Form, Tensor, as_dtype
 
@@ -144,7 +144,7 @@ def cells_with_dropout(layer: keras.layers.RNN) -> list[Any]:
     cells = cells_of(layer)
     if all(map(has_own_equations, cells)):
         return [cell for cell in cells if has_dropout(cell)]
-    inside = [x for c in cells for x in (all_layers(c) if isinstance(c, keras.Layer) else [c])]
+    inside = parts_of_cells(cells)
     return [cell for cell in inside if hasattr(cell, "reset_dropout_mask") and has_dropout(cell)]
 
 

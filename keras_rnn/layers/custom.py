@@ -9,7 +9,7 @@ import keras
 from keras import ops, tree
 
 from keras_rnn.layers import nested
-from keras_rnn.layers.walk import accepted_arguments, all_layers, cells_of
+from keras_rnn.layers.walk import accepted_arguments, cells_of, parts_of_cells
 from keras_rnn.ops import backends, paths, portable
 from keras_rnn.ops.recurrence import CustomCell, NotCompiled, Tensor
 
@@ -90,8 +90,7 @@ def _built_for(layer: Any) -> Any:
 
 def _as_custom_cell(layer: Any, sequences: Any, training: Any, constants: Any) -> CustomCell:
     def owners() -> list[Any]:
-        cells = [layer.cell, *cells_of(layer)]
-        return [x for c in cells for x in (all_layers(c) if isinstance(c, keras.Layer) else [c])]
+        return parts_of_cells([layer.cell, *cells_of(layer)])
 
     def call_as_keras_does(inputs: Any, states: Any) -> tuple[Any, Any]:
         is_layer = isinstance(layer.cell, keras.Layer)

@@ -192,7 +192,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         constants: Any = None,
     ) -> tuple[Tensor, Tensor, Any]:
         if constants is not None or not self._bypasses_cells(sequences):
-            if training and backends.current().loses_draws_in_loops and cells_with_dropout(self):
+            if training and backends.current().loses_draws_in_loops:
                 self._draw_dropout_masks(sequences, initial_state, constants)
             return custom.inner_loop(self, sequences, initial_state, mask, training, constants)
 

@@ -18,7 +18,7 @@ from keras_rnn.layers.mask_wiring import take_stock_masks, with_explicit_masks
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.simple_rnn import SimpleRNN, SimpleRNNCell
-from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers
+from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers, forget_traces
 from keras_rnn.layers.wrappers import Bidirectional, TimeDistributed
 
 ModelT = TypeVar("ModelT", bound=keras.Layer)
@@ -80,9 +80,7 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
 
     if in_place:
         swap(fast := model)
-        for each in all_layers(model):
-            if isinstance(each, keras.Model):  # these hold traces of the stock layers
-                each.train_function = each.test_function = each.predict_function = None
+        forget_traces(all_layers(model))
     else:
         fast = copy_model(model, adapt=swap)
     pickling.register(type(fast))

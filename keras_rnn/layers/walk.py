@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -81,6 +81,18 @@ def cells_of(layer: keras.layers.RNN) -> list[Any]:
     """Those of its stack, or its one cell. A subclass of the stack may do anything, so is one."""
     is_stack = type(layer.cell) is keras.layers.StackedRNNCells
     return list(layer.cell.cells) if is_stack else [layer.cell]
+
+
+def parts_of_cells(cells: list[Any]) -> list[Any]:
+    """Returns the cells and the layers inside them. A cell need not be a layer itself."""
+    return [x for c in cells for x in (all_layers(c) if isinstance(c, keras.Layer) else [c])]
+
+
+def forget_traces(layers: Iterable[keras.Layer]) -> None:
+    """Makes the models among the layers trace anew, as they must after a layer changed class."""
+    for model in layers:
+        if isinstance(model, keras.Model):
+            model.train_function = model.test_function = model.predict_function = None
 
 
 def is_custom(layer: keras.Layer) -> bool:

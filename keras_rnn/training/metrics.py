@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_rnn.layers import mask_guard
 from keras_rnn.ops import internals
 from keras_rnn.training.distribute import Replicas
-from keras_rnn.training.objective import for_each_output
+from keras_rnn.training.objective import for_each_output, weights_of_outputs
 from keras_rnn.training.own_code import is_own, overrides
 
 
@@ -52,11 +52,8 @@ class Metrics:
     def _scored(self, y: Any, predictions: Any, sample_weight: Any, is_piece: bool) -> Any:
         """The valid steps as rows, where Keras would count padding or weigh steps unequally."""
         outputs = tf.nest.flatten(predictions)
-        targets, weights = for_each_output(self._model, y, predictions), [sample_weight]
-        if tf.nest.is_nested(sample_weight):
-            weights = for_each_output(self._model, sample_weight, predictions)
-        else:
-            weights *= len(outputs)
+        targets = for_each_output(self._model, y, predictions)
+        weights = weights_of_outputs(self._model, sample_weight, predictions)
         if not (self._are_stock and targets and weights):
             return y, predictions, sample_weight
 

@@ -75,9 +75,7 @@ class Objective:
             and self._arguments(targets[0], outputs[0]) is not None
         ):
             return [self._term(y, predictions, sample_weight)]
-        weights = [sample_weight] * len(outputs)
-        if tf.nest.is_nested(sample_weight):
-            weights = for_each_output(self._model, sample_weight, predictions)
+        weights = weights_of_outputs(self._model, sample_weight, predictions)
         if not (targets and weights):
             raise ValueError(
                 f"The model has {len(outputs)} outputs. Give y, and sample_weight unless they "
@@ -271,6 +269,13 @@ def for_each_output(
     if len(flat) == len(places):
         return [dict(zip(places, flat, strict=True)).get(i) for i in range(len(names))]
     return flat if len(flat) == len(names) else []
+
+
+def weights_of_outputs(model: keras.Layer, sample_weight: Any, predictions: Any) -> list[Any]:
+    """Like `for_each_output`, but all outputs share a single array of weights, or None."""
+    if tf.nest.is_nested(sample_weight):
+        return for_each_output(model, sample_weight, predictions)
+    return [sample_weight] * len(tf.nest.flatten(predictions))
 
 
 def _crossentropy(y: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:

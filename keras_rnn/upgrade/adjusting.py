@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, forget_traces
 from keras_rnn.upgrade import keras2_layers
 from keras_rnn.upgrade.filling import own_weights
 from keras_rnn.weights.core import FUNCTIONS, Array
@@ -197,6 +197,5 @@ def _use_old_masks(layers: list[keras.Layer], version: KerasVersion) -> None:
             defaults = inspect.getfullargspec(cls).kwonlydefaults or {}
             for name, value in (defaults | arguments).items():
                 vars(layer).setdefault(name, value)
-    for model in layers if changing else []:
-        if isinstance(model, keras.Model):  # these hold traces of the stock layers
-            model.train_function = model.test_function = model.predict_function = None
+    if changing:
+        forget_traces(layers)

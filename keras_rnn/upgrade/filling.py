@@ -11,7 +11,7 @@ import numpy as np
 from keras import tree
 
 from keras_rnn.layers.cell import has_own_equations
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, is_custom
 from keras_rnn.ops import internals
 from keras_rnn.upgrade import vocabularies
 from keras_rnn.upgrade.graphs import Rebuilt
@@ -97,13 +97,12 @@ def freeze(rebuilt: Rebuilt) -> None:
 def require_numbers(model: keras.Model) -> None:
     """Refuses NaN, and infinity except where it may be a mask, as in a bias or a custom layer."""
     for layer in all_layers(model):
-        is_stock = type(layer).__module__.partition(".")[0] in ("keras", "keras_rnn")
         is_cell = hasattr(layer, "recurrent_kernel")
         for variable in own_weights(layer):
             if "float" not in variable.dtype:
                 continue
             array = keras.ops.convert_to_numpy(variable)
-            is_mask = not is_cell and (not is_stock or variable is getattr(layer, "bias", None))
+            is_mask = not is_cell and (is_custom(layer) or variable is getattr(layer, "bias", None))
             is_mask |= isinstance(layer, keras.layers.Discretization)
             if np.isnan(array).any() if is_mask else not np.isfinite(array).all():
                 raise ValueError(
