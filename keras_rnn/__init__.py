@@ -21,6 +21,10 @@ _HOMES = {
     "RNN": "layers",
     "Bidirectional": "layers",
     "TimeDistributed": "layers",
+    "Model": "layers",
+    "Sequential": "layers",
+    "CTC": "layers",
+    "timeseries_dataset_from_array": "windows",
     "accelerate": "layers",
     "to_stock": "layers",
     "explain": "layers",
@@ -51,6 +55,7 @@ if _typing.TYPE_CHECKING:
     from keras_rnn.training import Trainer as Trainer
     from keras_rnn.training import diagnose as diagnose
     from keras_rnn.upgrade import load_model as load_model
+    from keras_rnn.windows import timeseries_dataset_from_array as timeseries_dataset_from_array
 
 
 def __getattr__(name: str) -> _typing.Any:

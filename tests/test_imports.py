@@ -14,13 +14,15 @@ MAY_IMPORT = {
     "kernel": set(),
     "runtime": {"files", "kernel"},
     "ops": {"kernel"},
-    "layers": {"kernel", "ops", "quiet"},
+    "windows": set(),
+    "loop": {"ops"},
+    "layers": {"kernel", "loop", "ops", "quiet"},
     "weights": {"extras", "files", "layers"},
-    "training": {"files", "layers", "locks", "ops"},
+    "training": {"files", "layers", "locks", "loop", "ops"},
     "deploy": {"extras", "files", "kernel", "layers", "ops", "quiet", "runtime", "upgrade"}
     | {"weights"},
     "upgrade": {"files", "layers", "ops", "quiet", "weights"},
-    "text": {"files", "layers", "locks", "runtime", "training", "deploy"},
+    "text": {"files", "layers", "locks", "loop", "runtime", "training", "deploy"},
     "cli": {"files", "kernel", "locks", "ops", "text", "upgrade", "weights"},
     "__main__": {"cli"},
 }

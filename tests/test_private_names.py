@@ -49,7 +49,7 @@ def tagger(m):
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Embedding(6, 3, mask_zero=True), m.GRU(2, return_sequences=True)]
     layers[1].supports_masking = True
-    model = keras.Sequential([keras.Input((4,), dtype="int32"), *layers])
+    model = getattr(m, "Sequential", keras.Sequential)([keras.Input((4,), dtype="int32"), *layers])
     model.compile(keras.optimizers.SGD(0.5), "mse", metrics=["mae"])
     return model
 
@@ -70,7 +70,7 @@ def test_no_private_module_is_imported():
     modules += [a.name for node in NODES if isinstance(node, ast.Import) for a in node.names]
     assert "keras" in modules
     assert [name for name in modules if name.startswith(("keras.src", "tensorflow.python"))] == []
-    assert {"get_keras_mask", "_flatten_layers", "_nodes_by_depth", "_momentums"} <= set(NAMES)
+    assert {"get_keras_mask", "_flatten_layers", "_nodes_by_depth", "EpochIterator"} <= set(NAMES)
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
-"""Keras's recurrent layers under their own class names. They decide nothing about speed."""
+"""Keras's recurrent layers, models and CTC loss, under their own class names."""
 
+from keras_rnn.layers.ctc import CTC
 from keras_rnn.layers.explanation import explain
 from keras_rnn.layers.gru import GRU, GRUCell
 from keras_rnn.layers.lstm import LSTM, LSTMCell
+from keras_rnn.layers.models import Model, Sequential
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.simple_rnn import SimpleRNN, SimpleRNNCell
 from keras_rnn.layers.states import get_states, reset_states, set_states
@@ -10,12 +12,15 @@ from keras_rnn.layers.swapping import accelerate, to_stock
 from keras_rnn.layers.wrappers import Bidirectional, TimeDistributed
 
 __all__ = [
+    "CTC",
     "GRU",
     "LSTM",
     "RNN",
     "Bidirectional",
     "GRUCell",
     "LSTMCell",
+    "Model",
+    "Sequential",
     "SimpleRNN",
     "SimpleRNNCell",
     "TimeDistributed",

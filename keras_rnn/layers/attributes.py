@@ -51,9 +51,7 @@ class AttributeCopier:
 
     def copy_compilation(self, source: keras.Model, target: keras.Model) -> None:
         """Compiles the copy with Keras's method, since what a subclass adds are attributes."""
-        arguments = internals.compile_arguments(source, FEATURE)
-        for name in ("optimizer", "run_eagerly", "steps_per_execution", "jit_compile"):
-            arguments[name] = getattr(source, name)  # they may have been set since
+        arguments = internals.current_compile_arguments(source, FEATURE)
         keras.Model.compile(target, **self.copy(arguments), auto_scale_loss=False)
 
     def copy_optimizer_states(self, order: list[keras.Variable] | None = None) -> None:

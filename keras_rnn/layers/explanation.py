@@ -1,4 +1,4 @@
-"""Says which path each recurrent layer takes."""
+"""Says which path each recurrent layer takes, and which loop a model has."""
 
 import re
 from typing import NamedTuple
@@ -9,9 +9,11 @@ from keras import ops
 from keras_rnn.kernel import library
 from keras_rnn.layers import custom
 from keras_rnn.layers.cell import CellBase, has_own_equations
+from keras_rnn.layers.models import Model
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import cells_of, recurrent_layers
+from keras_rnn.loop.choice import reason_for_keras_loop
 from keras_rnn.ops import backends, paths
 from keras_rnn.ops.recurrence import NotCompiled
 
@@ -53,7 +55,8 @@ def explain(model: keras.Layer) -> str:
         model: A Keras model or layer. Build it first if it has a custom cell.
 
     Returns:
-        Text with one line for each recurrent layer.
+        Text with one line for each recurrent layer. For a model, a last line says whether `fit`,
+        `evaluate` and `predict` run in our loop or in Keras's own, and why.
 
     Raises:
         TypeError: If `model` is not a Keras model or layer.
@@ -70,7 +73,23 @@ def explain(model: keras.Layer) -> str:
         ```
     """
     lines = [path.line for path in describe_paths(model)]
-    return "\n".join(lines) or f"'{model.name}' has no recurrent layers."
+    lines = lines or [f"'{model.name}' has no recurrent layers."]
+    return "\n".join([*lines, _describe_loop(model)] if isinstance(model, keras.Model) else lines)
+
+
+def _describe_loop(model: keras.Model) -> str:
+    methods = "fit", "evaluate", "predict"
+    reason = "it is not a keras_rnn model; model = keras_rnn.accelerate(model) makes it one"
+    reasons = {
+        name: reason_for_keras_loop(model, name) if isinstance(model, Model) else reason
+        for name in methods
+    }
+    texts = [
+        ", ".join(name for name in methods if reasons[name] == each)
+        + (f": Keras's own loop, because {each}" if each else ": keras_rnn's loop")
+        for each in dict.fromkeys(reasons.values())
+    ]
+    return "; ".join(texts)
 
 
 def describe_paths(model: keras.Layer) -> list[LayerPath]:

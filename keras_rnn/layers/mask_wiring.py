@@ -12,6 +12,7 @@ from keras_rnn.layers.attributes import FEATURE, AttributeCopier
 from keras_rnn.layers.copying import clone_graph
 from keras_rnn.layers.mask_changes import Changes, find_changes, in_words, obeying_masks
 from keras_rnn.layers.masks import MaskKeeper
+from keras_rnn.layers.models import Sequential
 from keras_rnn.layers.walk import accepted_arguments, all_layers, graph_in, recurrent_layers
 from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import Tensor
@@ -75,7 +76,7 @@ def take_stock_masks(layer: keras.Layer) -> None:
 def _wire(model: Any, *, masks_outputs: bool = False) -> Any:
     """Calls the layers of a graph again, with masks as arguments. Returns None without a graph."""
     graph = graph_in(model, FEATURE)
-    if graph is None or (graph is not model and type(model) is not keras.Sequential):
+    if graph is None or (graph is not model and type(model) not in (keras.Sequential, Sequential)):
         return None
     clone = clone_graph(graph, clone_function=_wire_nested, call_function=_call_with_masks)
     arguments = internals.compile_arguments(model, FEATURE) if model.compiled else {}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_rnn.layers import mask_guard, pickling
+from keras_rnn.layers import mask_guard, models, pickling
 from keras_rnn.layers.copying import copy_model
 from keras_rnn.layers.gru import GRU, GRUCell
 from keras_rnn.layers.lstm import LSTM, LSTMCell
@@ -75,6 +75,8 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
                 layer.__class__ = OURS[type(layer)]
                 if isinstance(layer, MaskKeeper):
                     layer.keep_stock_masks(passes_on=layer.supports_masking)
+            elif type(layer) in models.OURS:
+                layer.__class__ = models.OURS[type(layer)]
             if fix_masks:
                 obey_masks(layer)
 
@@ -83,6 +85,8 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
         forget_traces(all_layers(model))
     else:
         fast = copy_model(model, adapt=swap)
+    if isinstance(fast, keras.Model):
+        models.make_ours(fast)
     pickling.register(type(fast))
     if fix_masks is None:
         tell_of_padding(fast, list(itertools.compress(all_layers(fast), was_stock)))
@@ -129,6 +133,8 @@ def to_stock(model: ModelT, *, fix_masks: bool = True) -> ModelT:
                 mask_guard.adopt(layer)  # for masks from outside the model
             layer.__class__ = _STOCK[type(layer)]
             vars(layer).pop("fix_masks", None)
+        elif isinstance(layer, models.Model):
+            models.make_stock(layer)
     optimizer: Any = getattr(stock, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if type(optimizer).__module__.startswith("keras_rnn."):  # that of an old model

@@ -104,6 +104,12 @@ def compile_arguments(model: keras.Model, feature: str) -> dict[str, Any]:
     return dict(private(model, "_compile_config", feature).config)
 
 
+def current_compile_arguments(model: keras.Model, feature: str) -> dict[str, Any]:
+    """Returns `compile_arguments` with those that can be set later as they are now."""
+    names = "optimizer", "run_eagerly", "steps_per_execution", "jit_compile"
+    return compile_arguments(model, feature) | {name: getattr(model, name) for name in names}
+
+
 @contextlib.contextmanager
 def outside_strategy() -> Iterator[None]:
     """A scope in which code on a replica takes itself to be the only one."""

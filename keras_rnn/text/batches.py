@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from keras_rnn.text.alphabet import END, Symbols
-from keras_rnn.training.data import Batch, BatchSource
+from keras_rnn.training.data import Batch, BatchSource, rows_of
 
 
 class Items:
@@ -80,6 +80,20 @@ class LongAndShort(BatchSource):
             yield (x[:cut], short), y[x[:-1] > 0][None], None
 
 
+class ByCharacter(BatchSource):
+    """Weighs the batches so that their mean loss, which Keras takes by rows, is by characters."""
+
+    def __init__(self, batches: BatchSource) -> None:
+        self._batches = batches
+        self._rows, self._characters = np.sum(list(map(_size, batches.epoch(0, 0))), axis=0)
+
+    def epoch(self, number: int, start: int) -> Iterator[Batch]:
+        for x, y, _ in self._batches.epoch(number, start):
+            rows, characters = _size((x, y, None))
+            weight = (characters / self._characters) / (rows / self._rows)
+            yield x, y, np.full(len(y), weight, np.float32)
+
+
 class SingleItems(BatchSource):
     """The classic recipe: shuffled once, and then one item after another without end."""
 
@@ -141,6 +155,12 @@ class Stretches(BatchSource):
             lengths = np.minimum(bounds[1:] - starts, size)
             before = np.where(starts > 0, self._symbols[starts - 1], END)
             yield _padded(self._symbols, starts, lengths, before)
+
+
+def _size(batch: Batch) -> tuple[int, int]:
+    """Returns the rows and the characters of a batch."""
+    inputs = batch[0] if isinstance(batch[0], tuple) else [batch[0]]
+    return rows_of(batch), sum(map(np.count_nonzero, inputs))
 
 
 def _padded(symbols: Symbols, starts: Symbols, lengths: Symbols, before: Symbols | int) -> Batch:

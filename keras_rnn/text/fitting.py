@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_rnn.loop.serial import serially
 from keras_rnn.text import batches, sampling
 from keras_rnn.text.alphabet import Symbols
 from keras_rnn.text.model import CharacterModel
@@ -16,7 +17,6 @@ from keras_rnn.text.settings import Recipe
 from keras_rnn.training import Trainer
 from keras_rnn.training.data import BatchSource
 from keras_rnn.training.history import History
-from keras_rnn.training.tf_tuning import serially
 
 _PATIENCE = 5  # of the 20 reports in a run
 _WINDOWS_PER_PASSAGE = 16  # then the state starts from zeros, as it does in sampling
@@ -47,6 +47,8 @@ class Fitting:
         if isinstance(data, batches.ShuffledItems) and data.max_steps > self.model.max_steps:
             network, data = self.model.network_for_long_and_short(), batches.LongAndShort(data)
             validation = validation and batches.LongAndShort(validation)
+        if validation and recipe.window is None:
+            validation = batches.ByCharacter(validation)
         return Trainer(network, optimizer, loss, clip_global_norm=1, log_dir=logs).fit(
             data,
             truncate=recipe.window,

@@ -1,7 +1,7 @@
 """Keras's callbacks in `Trainer.fit`, and what a checkpoint holds of them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,9 @@ import numpy as np
 from keras import callbacks as stock
 
 from keras_rnn.files import replacing
+from keras_rnn.loop.epochs import Logs
 from keras_rnn.training.callback_state import OwnState
 from keras_rnn.training.own_code import is_own
-
-Logs = dict[str, Any]
 
 # All that these remember from one epoch to the next, beside EarlyStopping's best weights.
 _MEMORY = {
@@ -21,8 +20,6 @@ _MEMORY = {
     stock.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
     stock.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
 }
-_TRAINING_HOOKS = "on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"
-_VALIDATION_HOOKS = "on_test_batch_begin", "on_test_batch_end"
 
 
 class Callbacks:
@@ -36,9 +33,6 @@ class Callbacks:
         self.hooks = stock.CallbackList(
             [*given, keeper], add_history=bool(given), model=model if given else None, **params
         )
-        # Only these make a call of the graph end after each batch.
-        self.see_batches = any(_uses(each, _TRAINING_HOOKS) for each in given)
-        self.see_validation_batches = any(_uses(each, _VALIDATION_HOOKS) for each in given)
         self._is_in_epoch = False
 
     @property
@@ -114,16 +108,6 @@ class Callbacks:
 def as_plain(value: Any) -> Any:
     """A number or a list of them, which JSON can hold."""
     return np.asarray(value).tolist()
-
-
-def _uses(callback: stock.Callback, hooks: Sequence[str]) -> bool:
-    if type(callback) is stock.ModelCheckpoint and callback.save_freq == "epoch":
-        return False
-
-    def function(owner: Any, hook: str) -> Callable[..., Any]:
-        return getattr(getattr(owner, hook), "__func__", getattr(owner, hook))
-
-    return any(function(callback, hook) is not function(stock.Callback, hook) for hook in hooks)
 
 
 def _forget_row(logger: stock.CSVLogger, epoch: int) -> None:

@@ -13,13 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.loop.batches import keras_orders
 from keras_rnn.ops import internals
 
 Batch = tuple[Any, Any, Any]
 Order = Callable[[int, int], np.ndarray]  # (rows, epoch) -> a permutation
 _DEFAULT_BATCH_SIZE = 32  # as in `model.fit`
 _GROUP_BYTES = 2**24
-_ADAPTERS = "keras.src.trainers.data_adapters"
 
 
 class BatchSource(abc.ABC):
@@ -52,19 +52,15 @@ def seeded_order(*seed: int) -> Order:
 
 def keras_order(otherwise: Order) -> Order:
     """That of `model.fit`, unless it is random anew each time, and so would not serve a resume."""
-    make = internals.optional(_ADAPTERS, "get_data_adapter", "the shuffling of `model.fit`")
-
-    def draws(rows: int) -> Iterator[np.ndarray]:
-        adapter = make(np.arange(rows), batch_size=rows, shuffle=True)
-        dataset = adapter.get_tf_dataset()
-        while True:
-            yield next(iter(dataset)).numpy().ravel()
-            adapter.on_epoch_end()
 
     @functools.cache
     def numbered(rows: int) -> Iterator[tuple[int, np.ndarray]] | None:
-        repeats = make is not None and np.array_equal(next(draws(rows)), next(draws(rows)))
-        return enumerate(draws(rows)) if repeats else None
+        try:
+            repeats = np.array_equal(next(keras_orders(rows)), next(keras_orders(rows)))
+        except internals.UnsupportedRelease as error:
+            error.warn_once()
+            return None
+        return enumerate(keras_orders(rows)) if repeats else None
 
     def order(rows: int, epoch: int) -> np.ndarray:
         if (epochs := numbered(rows)) is None:

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_rnn.loop.updates import compiled_updates
 from keras_rnn.training.carried_state import is_stateful
-from keras_rnn.training.tf_tuning import fused
 
 # (a replica's loss, what that is a mean over or None for a sum) -> its part of the batch's loss
 Portion = Callable[[tf.Tensor, tf.Tensor | None], tf.Tensor]
@@ -89,7 +89,8 @@ class Replicas:
         self, optimizer: keras.Optimizer, gradients: list[tf.Tensor], variables: list[Any]
     ) -> None:
         if not self.is_distributed:
-            fused(optimizer).apply(gradients, variables)
+            with compiled_updates(optimizer):
+                optimizer.apply(gradients, variables)
         else:  # the optimizer sums over the replicas again
             self.strategy.run(
                 lambda: optimizer.apply([g / self.count for g in gradients], variables)

@@ -1,9 +1,10 @@
-"""The loop of `Trainer.fit`."""
+"""What `Trainer.fit` adds to the loop of `model.fit`: reports, carried states and checkpoints."""
 
 import contextlib
 import math
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from keras_rnn.locks import locked
+from keras_rnn.loop.epochs import Logs, Loop, Steps
 from keras_rnn.training import checkpoints
 from keras_rnn.training.callbacks import Callbacks, as_plain
 from keras_rnn.training.carried_state import Carry, Pieces, preserved
@@ -35,24 +37,26 @@ from keras_rnn.training.tensorboard import Dashboard
 from keras_rnn.training.truncation import TruncationCheck
 from keras_rnn.training.validation import Validation
 
-_CALL_SECONDS = 0.2  # long beside the cost of a call, and short for the bar and Ctrl-C
-_MAX_STEPS_PER_CALL = 1000
 _CHECKPOINT_SECONDS = 30
 
 
-class FitLoop:
+class FitLoop(Loop, Steps):
+    """A report ends an epoch of the loop, which need not be one of the data."""
+
     def __init__(
         self, options: FitOptions, step: TrainingStep, tally: Tally, dashboard: Dashboard | None
     ) -> None:
+        # Workers that grouped their steps differently would wait for each other for ever.
+        super().__init__(
+            "train", options.steps_per_call or (1 if step.replicas.count > 1 else None)
+        )
         self._options, self._step, self._tally, self._dashboard = options, step, tally, dashboard
-        self._model, self._optimizer = step.model, step.optimizer
+        self.model, self.optimizer = step.model, step.optimizer
         self._folder = None if options.checkpoint_dir is None else Path(options.checkpoint_dir)
         self._own_folder = self._folder if step.replicas.is_chief else None  # the others only read
         self._carry = Carry(step.model, as_tensors(options.state), options.truncate is not None)
         if options.callbacks:
             step.compile()
-        if options.uses_keras_arguments:
-            step.follow_keras()
         self._check = TruncationCheck(step.model, self._carry, options.truncate)
         self._validation = Validation(options, step, self._carry, self._check)
         tally.catch_up(step.optimizer)
@@ -60,26 +64,23 @@ class FitLoop:
         self._state: Any = None
         self._best: Checkpoint | None = None
         self._latest: tuple[Any, Any, Any] | None = None  # gradients, (x, y) and state, to diagnose
-        self._steps_per_call = options.steps_per_call or 1
         self._saved_at = time.monotonic()
         self._metric_values: list[np.ndarray] = []
-        self._logs: dict[str, Any] | None = None  # of the last report
+        self._seed = options.seed
+        self._training = contextlib.ExitStack()  # It holds the bar and the signals.
 
-    def run(self) -> History:
+    def fit(self) -> History:
         with locked(self._own_folder) if self._own_folder else contextlib.nullcontext():
             self._open()
             try:
-                self._train_to_the_end()
-                if self._dashboard and self._latest:
-                    self._dashboard.diagnose(self._tally.steps, *self._latest)
+                self.run_epochs()
             finally:
+                self._training.close()
                 if self._dashboard:
                     self._dashboard.flush(self._tally.steps)
-        self._optimizer.finalize_variable_values(self._model.trainable_variables)
-        self._callbacks.hooks.on_train_end(self._logs)
-        self._reports.result.stopped_early = self._is_stopped
+        self._reports.result.stopped_early = self.is_stopped
         if self._options.restore_best and self._best is not None:
-            self._best.assign(self._model)
+            self._best.assign(self.model)
         return self._reports.result
 
     @property
@@ -96,7 +97,7 @@ class FitLoop:
         return self._done - max(self._reports.result.history["step"], default=0)
 
     @property
-    def _is_stopped(self) -> bool:
+    def is_stopped(self) -> bool:
         return self._reports.result.stopped_early or self._callbacks.want_to_stop
 
     def _open(self) -> None:
@@ -104,6 +105,10 @@ class FitLoop:
         options, last = self._options, None
         if self._folder and options.resume and (last := checkpoints.read_last(self._folder)):
             self._first_step = last.description["first_step"]
+            if self._seed is None:  # Checkpoints that do not mention Keras were shuffled from 0.
+                self._seed = last.description.get(
+                    "seed", None if "keras" in last.description else 0
+                )
             earlier = last.description.get("truncate", options.truncate)
             if earlier != options.truncate and FeedPosition(*last.description["position"]).piece:
                 raise ValueError(
@@ -112,8 +117,8 @@ class FitLoop:
                 )
         is_consecutive = self._carry.is_active and options.truncate is None
         shuffles = not is_consecutive if options.shuffle is None else options.shuffle
-        order = seeded_order(options.seed or 0, self._first_step)
-        if self._step.follows_keras and options.seed is None:
+        order = seeded_order(self._seed or 0, self._first_step)
+        if self._seed is None:
             order = keras_order(otherwise=order)
         self._source = source_of(options.data, options.batch_size, order if shuffles else None)
         if self._source.length == math.inf and options.steps is None:
@@ -140,7 +145,7 @@ class FitLoop:
         self._reset_metrics()
 
         if last is not None:
-            self._resume(last)
+            self._resume(last, rows_of(batch))
         if self._own_folder:
             checkpoints.prepare_folder(self._own_folder, options.resume, options.overwrite)
         self._begin_callbacks(last, options.steps_per_report or steps_per_epoch)
@@ -155,7 +160,7 @@ class FitLoop:
                 own |= {"batch_size": rows_of(batch), **(options.hparams or {})}
                 dashboard.settings(self._tally.steps, self._step.settings | own)
 
-    def _resume(self, last: Checkpoint) -> None:
+    def _resume(self, last: Checkpoint, rows: int) -> None:
         template = self._carry.initial(rows=1)
         leaves, state = [] if template is None else tf.nest.flatten(template), last.state
         if (
@@ -167,14 +172,15 @@ class FitLoop:
             state = [*state, *(past.repeat(len(state[0]), 0) for past in template.pasts)]
         if len(state) not in (0, len(leaves)):
             raise ValueError("The checkpoint carries another state. Pass `state` as it was then.")
-        self._reports.restore(last.description)
+        # Those that do not mention Keras counted each step once, and not by its rows.
+        self._reports.restore(last.description, 1 if "keras" in last.description else rows)
         if self._folder and (step := self._reports.result.best_step):
             is_needed = self._options.restore_best
             self._best = checkpoints.read_best(self._folder, step, is_needed=is_needed)
         # At a report the metrics are empty, so there a run may go on with others.
         is_midway = self._step.metrics and self._reports.means.sums["loss"][1]
         metrics = self._step.metrics.variables if self._step.metrics and is_midway else None
-        last.assign(self._model, self._optimizer, metrics)
+        last.assign(self.model, self.optimizer, metrics)
         self._note_metrics()
         self._state = tf.nest.pack_sequence_as(template, state) if state else None
         vars(self._tally).update(last.description["tally"])
@@ -184,11 +190,12 @@ class FitLoop:
         reports = self._total / steps if self._total < math.inf else options.max_epochs
         self._callbacks = Callbacks(
             options.callbacks,
-            self._model,
+            self.model,
             verbose=options.verbose,
             epochs=options.initial_epoch + math.ceil(reports),
             steps=None if steps == math.inf else int(steps),
         )
+        self.hooks = self._callbacks.hooks
         if last is None:
             return self._callbacks.begin(self._epoch, None, [])
         self._callbacks.begin(
@@ -197,114 +204,122 @@ class FitLoop:
         if self._done_since_report and options.callbacks:
             self._callbacks.begin_epoch(self._epoch)
             # Neither a learning rate nor a callback's counter is to be changed twice.
-            last.assign(self._model, self._optimizer)
+            last.assign(self.model, self.optimizer)
             self._callbacks.remember(memory, last.callbacks)
 
-    def _train_to_the_end(self) -> None:
+    def epochs(self) -> Iterator[int]:
         options = self._options
         is_visible = bool(options.verbose) and self._step.replicas.is_chief
-        self._bar = ProgressBar(
-            self._total, self._done, is_visible, only_lines=options.verbose == 2
-        )
         signals = checkpoints.holding_signals(self._folder is not None, self._save_to_stop)
-        with signals as give_way, self._bar:
-            while self._done < (options.steps or math.inf) and not self._is_stopped:
-                if piece := self._feed.peek():
-                    self._check(piece.whole)
-                    self._train()
-                elif not self._end_epoch():
-                    break
-                give_way()
-            self._report()
-            give_way()
+        self._give_way = self._training.enter_context(signals)
+        bar = ProgressBar(self._total, self._done, is_visible, only_lines=options.verbose == 2)
+        self._bar = self._training.enter_context(bar)
+        # A resumed run may have only its report left to do.
+        while self._done_since_report or (not self.is_stopped and self._has_step(goes_round=True)):
+            yield self._epoch
 
-    def _steps_until_due(self) -> int:
+    def begin_epoch(self, epoch: int) -> None:
+        self._callbacks.begin_epoch(epoch)
+
+    def train(self) -> Logs:
+        if not (self._done_since_report and self.is_stopped):
+            self.run(self.hooks)
+        return self.logs()
+
+    def validate(self, epoch: int) -> Logs:
+        return self._validation.score(self.hooks) if self._options.validates_after(epoch) else {}
+
+    def end_epoch(self, epoch: int, logs: Logs) -> Logs:
+        reports, loss = self._reports, logs["loss"]
+        if self._dashboard:
+            self._dashboard.epoch(self._tally.steps, {n: v for n, v in logs.items() if n != "loss"})
+        logs = self._callbacks.end_epoch(epoch, logs)
+        self._reset_metrics()
+        reports.add_report(self._done, {name: as_plain(value) for name, value in logs.items()})
+        self._bar.update(self._done, reports.describe(loss), is_report=True)
+        if self._options.callback is not None:
+            with preserved(self.model):
+                self._options.callback(reports.result)
+        # The best comes first: a run that is killed in between does this report again.
+        self._save(*([BEST] if reports.result.best_step == self._done else []), LAST)
+        self._give_way()
+        return logs
+
+    def finish(self) -> None:
+        self._training.close()
+        if self._dashboard and self._latest:
+            self._dashboard.diagnose(self._tally.steps, *self._latest)
+        super().finish()
+
+    def next_step(self) -> int | None:
+        goes_round = self._options.steps_per_report is not None
+        if self._is_report_due or not self._has_step(goes_round=goes_round):
+            return None
+        return self._done_since_report
+
+    def run_group(self, limit: int) -> int:
+        options, restarts = self._options, self._feed.restarts()
+        batches = self._feed.take(min([limit, *self._steps_until_due()]), self._carry.is_active)
+        if (weights := options.class_weight) is not None:
+            batches = [with_class_weights(b, weights, self._step.output_shape) for b in batches]
+        state = self._carry.state_for(rows_of(batches[0]), self._state, restarts=restarts)
+        (figures, of_outputs), self._state, gradients = self._step.train(batches, state)
+        self._latest = gradients, batches[-1][:2], self._state
+        rows = np.array(list(map(rows_of, batches)))
+        self._losses = self._reports.add_steps(figures, of_outputs, rows)
+        if self._dashboard:
+            self._dashboard.steps(self._tally.steps, figures, int(rows.sum()))
+        self._tally.add(figures, scales_loss=self._step.scales_loss)
+        if self._dashboard and self._dashboard.is_due(self._tally.steps):
+            self._dashboard.diagnose(self._tally.steps, *self._latest)
+        return len(batches)
+
+    def after_group(self) -> None:
+        self._note_metrics()
+        if len(self._losses):
+            self._bar.update(self._done, self._reports.describe(self._losses.mean()))
+        if not self._is_report_due:  # which saves anyway
+            every, waited = self._options.checkpoint_every, time.monotonic() - self._saved_at
+            if self._done % every == 0 if every else waited >= _CHECKPOINT_SECONDS:
+                self._save(LAST)
+            self._give_way()
+
+    @property
+    def _is_report_due(self) -> bool:
+        period = self._options.steps_per_report
+        return bool(period and self._done_since_report and self._done % period == 0)
+
+    def _has_step(self, *, goes_round: bool) -> bool:
+        """Returns whether the run has another step, for which it may begin the data again."""
+        options = self._options
+        if self._done >= (options.steps or math.inf):
+            return False
+        if (piece := self._feed.peek()) is None:
+            if not goes_round or self._feed.epoch + 1 >= options.max_epochs:
+                return False
+            self._feed = Feed(self._source, options.truncate, FeedPosition(self._feed.epoch + 1))
+            if (piece := self._feed.peek()) is None:
+                raise ValueError(
+                    f"The data ran out after {self._done} steps, and cannot be read again. Pass a "
+                    "tf.data.Dataset or a list, or a generator that goes on for long enough."
+                )
+        self._check(piece.whole)
+        return True
+
+    def _steps_until_due(self) -> list[int]:
         """A call ends where something else is due."""
         options = self._options
         periods = [options.steps, options.steps_per_report, options.checkpoint_every]
         limits = [period - self._done % period for period in periods if period]
         if options.log_every:
             limits.append(options.log_every - self._tally.steps % options.log_every)
-        return 1 if self._callbacks.see_batches else min([self._steps_per_call, *limits])
-
-    def _train(self) -> None:
-        options, restarts = self._options, self._feed.restarts()
-        batches = self._feed.take(self._steps_until_due(), self._carry.is_active)
-        if (weights := options.class_weight) is not None:
-            batches = [with_class_weights(b, weights, self._step.output_shape) for b in batches]
-        self._callbacks.begin_epoch(self._epoch)
-        hooks, number = self._callbacks.hooks, self._done_since_report
-        if self._callbacks.see_batches:
-            hooks.on_train_batch_begin(number)
-        start = time.monotonic()
-        state = self._carry.state_for(rows_of(batches[0]), self._state, restarts=restarts)
-        (figures, of_outputs), self._state, gradients = self._step.train(batches, state)
-        # Workers that grouped their steps differently would wait for each other for ever.
-        if options.steps_per_call is None and self._step.replicas.count == 1:
-            fitting = _CALL_SECONDS * len(batches) / max(time.monotonic() - start, 1e-6)
-            self._steps_per_call = math.ceil(min(fitting, _MAX_STEPS_PER_CALL))
-        self._latest = gradients, batches[-1][:2], self._state
-        rows = np.array(list(map(rows_of, batches)))
-        losses = self._reports.add_steps(
-            figures, of_outputs, rows if self._step.follows_keras else np.ones_like(rows)
-        )
-        if self._dashboard:
-            self._dashboard.steps(self._tally.steps, figures, int(rows.sum()))
-        self._tally.add(figures, scales_loss=self._step.scales_loss)
-        if self._dashboard and self._dashboard.is_due(self._tally.steps):
-            self._dashboard.diagnose(self._tally.steps, *self._latest)
-        if self._callbacks.see_batches:
-            hooks.on_train_batch_end(number, self._training_logs())
-        self._note_metrics()
-        if len(losses):
-            self._bar.update(self._done, self._reports.describe(losses.mean()))
-        every, is_late = options.checkpoint_every, start - self._saved_at >= _CHECKPOINT_SECONDS
-        if options.steps_per_report and self._done % options.steps_per_report == 0:
-            self._report()
-        elif self._done % every == 0 if every else is_late:
-            self._save(LAST)
+        return limits
 
     def _save_to_stop(self) -> str:
         self._save(LAST)
         return f"Saved step {self._done} in {self._folder}. To go on, call fit with resume=True."
 
-    def _end_epoch(self) -> bool:
-        """Whether there is another."""
-        if self._options.steps_per_report is None:
-            self._report()
-        if self._feed.epoch + 1 >= self._options.max_epochs or self._is_stopped:
-            return False
-        self._feed = Feed(self._source, self._options.truncate, FeedPosition(self._feed.epoch + 1))
-        if self._feed.peek() is None:
-            raise ValueError(
-                f"The data ran out after {self._done} steps, and cannot be read again. Pass a "
-                "tf.data.Dataset or a list, or a generator that goes on for long enough."
-            )
-        return True
-
-    def _report(self) -> None:
-        options, reports = self._options, self._reports
-        if not self._done_since_report:
-            return
-        logs = self._training_logs()
-        if options.validates_after(self._epoch):
-            logs |= {
-                f"val_{name}": value
-                for name, value in self._validation.run(self._callbacks).items()
-            }
-        if self._dashboard:
-            self._dashboard.epoch(self._tally.steps, {n: v for n, v in logs.items() if n != "loss"})
-        self._logs = self._callbacks.end_epoch(self._epoch, logs)
-        self._reset_metrics()
-        reports.add_report(self._done, {name: as_plain(v) for name, v in self._logs.items()})
-        self._bar.update(self._done, reports.describe(logs["loss"]), is_report=True)
-        if options.callback is not None:
-            with preserved(self._model):
-                options.callback(reports.result)
-        # The best comes first: a run that is killed in between does this report again.
-        self._save(*([BEST] if reports.result.best_step == self._done else []), LAST)
-
-    def _training_logs(self) -> dict[str, Any]:
+    def logs(self) -> Logs:
         metrics = self._step.metrics
         return (metrics.results() if metrics else {}) | self._reports.means.results()
 
@@ -314,7 +329,7 @@ class FitLoop:
         self._note_metrics()
 
     def _note_metrics(self) -> None:
-        """Not when they are saved, which only the chief does, and at a time of its own."""
+        """All workers must read the metrics together, but only the chief saves, in its own time."""
         if self._step.metrics and self._folder:
             self._metric_values = self._step.metrics.values()
 
@@ -326,11 +341,10 @@ class FitLoop:
         description |= {"tally": asdict(self._tally), **self._reports.saved()}
         description["truncate"] = self._options.truncate and int(self._options.truncate)
         state = [] if self._state is None else tf.nest.flatten(self._state)
-        memory, weights = self._callbacks.memory()
-        if self._step.follows_keras:
-            description["keras"] = memory
+        description["seed"] = self._seed and int(self._seed)
+        description["keras"], weights = self._callbacks.memory()
         others = state, self._metric_values, weights
-        checkpoint = Checkpoint.of(description, self._model, self._optimizer, *others)
+        checkpoint = Checkpoint.of(description, self.model, self.optimizer, *others)
         if keeps:
             self._best = checkpoint
         if self._own_folder:

@@ -22,10 +22,6 @@ _COUNTS = (
     *("steps_per_call", "log_every", "steps_per_epoch"),
     *("validation_batch_size", "validation_steps"),
 )
-_OF_KERAS = (
-    *("x", "y", "sample_weight", "class_weight", "callbacks", "steps_per_epoch", "initial_epoch"),
-    *("validation_split", "validation_batch_size", "validation_steps", "validation_freq"),
-)
 
 
 class FitOptions(SimpleNamespace):
@@ -40,7 +36,6 @@ class FitOptions(SimpleNamespace):
         super().__init__(**arguments)
         for name in _COUNTS:
             require_count(name, arguments[name])
-        self.uses_keras_arguments = any(arguments[name] is not None for name in _OF_KERAS)
         self._gather_data(is_x)
         self._sort_callbacks()
         for name in ("patience", "restore_best"):

@@ -126,9 +126,11 @@ class Reports:
         losses = others.pop("loss", [0.0, 0])
         return {"history": asdict(self.result), "losses": losses, "output_losses": others}
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: dict[str, Any], factor: int) -> None:
+        """`factor` turns the counts of the running means into rows."""
         self.result = History(**saved["history"])
-        self.means = Means({"loss": saved["losses"], **saved.get("output_losses", {})})
+        sums = {"loss": saved["losses"], **saved.get("output_losses", {})}
+        self.means = Means({name: [factor * x for x in pair] for name, pair in sums.items()})
         self._check_patience()  # which may be another than it was
 
     def _check_patience(self) -> None:

@@ -38,7 +38,6 @@ class Losses:
             )
         elif loss is not None:
             self._objectives = Objective(loss, model)
-        self.is_by_output = tf.nest.is_nested(self._objectives) or weights is not None
         self.name = ", ".join(str(each.name) for each in tf.nest.flatten(self._objectives) if each)
 
     @property

@@ -1,5 +1,6 @@
 """The Trainer's TensorBoard diagnostics, for `model.fit`."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -15,6 +16,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.loop.batches import Cursor
+from keras_rnn.loop.model_methods import ModelSteps
+from keras_rnn.loop.serial import cond_as_one_op
 from keras_rnn.ops.internals import UnsupportedRelease, private
 from keras_rnn.training.data import probe_batch
 from keras_rnn.training.diagnosis import Report
@@ -27,7 +31,6 @@ from keras_rnn.training.step import (
     require_tensorflow,
 )
 from keras_rnn.training.tensorboard import Dashboard, Samples
-from keras_rnn.training.tf_tuning import cond_as_one_op, variant_of
 
 _DRAIN_SECONDS = 0.5
 _DRAIN_CALLS = 256
@@ -101,7 +104,10 @@ class Monitor(keras.callbacks.Callback):
         self._calls, self._drained_at = 0, time.monotonic()
         self._recorder, self._plain_function = Recorder(model), model.train_function
         # Not `on_train_batch_end`: Keras would then convert the logs of every batch for us.
-        model.train_function = partial(self._train, self._recorder.make_train_function())
+        function = self._recorder.make_train_function()
+        watched: Any = partial(self._train, function)
+        watched.watch_group = partial(self._train_group, function)
+        model.train_function = watched
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._drain()
@@ -116,27 +122,46 @@ class Monitor(keras.callbacks.Callback):
         self._dashboard.flush(self._step)
 
     def _train(self, function: Callable[[Any], Any], iterator: Any) -> Any:
-        try:
-            if self._dashboard.probe is None and self._step == self._first_step and not self._calls:
-                iterator = self._take_probe(iterator)
-            steps = self._step + (self._calls + 1) * self.model.steps_per_execution
-            if is_due := self._dashboard.is_due(steps):
-                self._recorder.wants_samples.assign(True)
-            logs = function(iterator)
-            if self._step == self._first_step and not self._calls:
-                self._recorder.check()
+        """Keras's loop calls this for each of the model's `steps_per_execution`."""
+        with self._watching():
+            logs = function(self._take_probe(iterator))
             self._calls += 1
+        return logs
+
+    def _train_group(self, function: Callable[[Any], Any], steps: ModelSteps, wanted: int) -> int:
+        """Our loop calls this, and is told how many executions have run."""
+        with self._watching() as most:
+            steps.iterator = self._take_probe(steps.iterator)
+            self._calls += (count := steps.execute(function, min(wanted, most)))
+        return count
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[int]:
+        """Yields how many executions may run before the next look at them."""
+        try:
+            stride, is_first = self.model.steps_per_execution, self._is_first_call
+            done, most = self._step + self._calls * stride, _DRAIN_CALLS - self._calls
+            if is_due := self._dashboard.is_due(done + stride):
+                self._recorder.wants_samples.assign(True)
+            elif self._every:
+                most = min(most, (self._every - done % self._every - 1) // stride)
+            yield 1 if is_due or is_first else max(most, 1)
+            if is_first:
+                self._recorder.check()
             is_late = time.monotonic() - self._drained_at > _DRAIN_SECONDS
             if is_due or is_late or self._calls >= _DRAIN_CALLS:
                 self._drain()
             if is_due:
                 self._dashboard.diagnose(self._step, self._recorder.take_samples(), None)
-            return logs
         except StopIteration:  # the end of an epoch
             raise
         except BaseException:  # after which Keras calls no callback
             self.model.train_function = self._plain_function
             raise
+
+    @property
+    def _is_first_call(self) -> bool:
+        return self._step == self._first_step and not self._calls
 
     def _drain(self) -> None:
         figures, rows = self._recorder.drain()
@@ -167,7 +192,11 @@ class Monitor(keras.callbacks.Callback):
             )
 
     def _take_probe(self, iterator: Any) -> Any:
-        """Reads the batches of one call, and returns an iterator of the same type that has them."""
+        """Keeps the first batch for the diagnosis, and returns an iterator that still has it."""
+        if self._dashboard.probe is not None or not self._is_first_call:
+            return iterator
+        if isinstance(iterator, Cursor):
+            self._dashboard.probe = keras.utils.unpack_x_y_sample_weight(iterator.peek())[:2]
         if not isinstance(iterator, tf.data.Iterator):  # a distributed one cannot be made anew
             return iterator
         batches = list(itertools.islice(iterator, self.model.steps_per_execution))
@@ -218,8 +247,8 @@ class Recorder:
             return optimizer.apply(gradients, trainable_variables)
 
         names = [name for name, value in vars(self._model).items() if value is optimizer]
-        recording = variant_of(optimizer, scale_loss=scale_loss, apply=apply)
-        variant = variant_of(self._model, **dict.fromkeys(["optimizer", *names], recording))
+        recording = _variant_of(optimizer, scale_loss=scale_loss, apply=apply)
+        variant = _variant_of(self._model, **dict.fromkeys(["optimizer", *names], recording))
         variant.make_train_function(force=True)
         return variant.train_function
 
@@ -278,6 +307,14 @@ class Recorder:
 
         if rows:
             cond_as_one_op(self.wants_samples, keep, lambda: None)
+
+
+def _variant_of(target: Any, **attributes: Any) -> Any:
+    """Returns an object that shares all of `target`'s state, but alone has these attributes."""
+    own = {name: property(partial(lambda v, _: v, value)) for name, value in attributes.items()}
+    variant: Any = object.__new__(type(type(target).__name__, (type(target),), own))
+    object.__setattr__(variant, "__dict__", vars(target))
+    return variant
 
 
 def _plain_variable(value: Any) -> tf.Variable:

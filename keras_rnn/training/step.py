@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -10,16 +11,17 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.layers.walk import all_layers
+from keras_rnn.loop.multi_step import Listed, MultiStep, Outcome, Shapes
+from keras_rnn.loop.serial import branch, cond_as_one_op
 from keras_rnn.ops import internals
 from keras_rnn.training.carried_state import Pieces, changed_by_calling, predict
 from keras_rnn.training.data import into_tensorflow
 from keras_rnn.training.distribute import Portion, Replicas
 from keras_rnn.training.losses import Losses, Part
 from keras_rnn.training.metrics import Metrics, with_masks
-from keras_rnn.training.multi_step import MultiStep, StepOutcome
 from keras_rnn.training.objective import LossTerm
 from keras_rnn.training.own_code import overrides
-from keras_rnn.training.tf_tuning import branch, cond_as_one_op
+from keras_rnn.training.refusals import plain_refusals
 
 OPTIMIZER_CLIPPING = "clipvalue", "clipnorm", "global_clipnorm"
 _CALLED = "compute_loss", "compute_metrics", "get_metrics_result"  # which need a compiled model
@@ -35,6 +37,56 @@ class StepFigures(NamedTuple):
 
     def are_finite(self) -> Any:
         return np.isfinite([figure for figure in self if figure is not None]).all(axis=0)
+
+
+class StepOutcome(NamedTuple):
+    figures: Any  # named scalars; after several steps, each is an array with an element for each
+    state: Any
+    gradients: list[tf.Tensor | None]  # of the last step
+
+
+class _Repeated:
+    """Runs a step on a list of batches, and returns the figures of each."""
+
+    def __init__(self, step: Callable[[Any, Any], StepOutcome], model: keras.Model) -> None:
+        self._step, self._model, self._steps = step, model, MultiStep(self._with_one_row)
+        self.once = tf.function(step, reduce_retracing=True, autograph=False)
+
+    @plain_refusals()
+    def __call__(self, batches: Sequence[Any], state: Any) -> StepOutcome:
+        if all(x is None or isinstance(x, np.ndarray) for x in tf.nest.flatten(batches[0])):
+            group = Listed(batches)
+            widen = functools.partial(self._as_open_as_the_input, len(group.shapes))
+            rows, state, gradients = self._steps(group, state, widen)
+        else:  # ragged or sparse
+            rows = []
+            for batch in batches:
+                figures, state, gradients = self.once(batch, state)
+                rows.append(self._as_one_row(figures))
+        columns = list(np.concatenate(rows).T)
+        return StepOutcome(tf.nest.pack_sequence_as(self._names, columns), state, gradients)
+
+    def _with_one_row(self, batch: Any, state: Any) -> Outcome:
+        figures, state, gradients = self._step(batch, state)
+        return Outcome(self._as_one_row(figures), state, gradients)
+
+    def _as_one_row(self, figures: Any) -> tf.Tensor:
+        """One tensor is quicker to keep for each step than one for each figure."""
+        self._names = tf.nest.map_structure(lambda _: 0, figures)
+        return tf.stack([tf.cast(figure, tf.float64) for figure in tf.nest.flatten(figures)])[None]
+
+    def _as_open_as_the_input(self, of_batch: int, shapes: Shapes) -> Shapes:
+        """Opens the rows and time steps that the model's Input does, which saves a second trace."""
+        inputs = keras.tree.flatten(getattr(self._model, "inputs", None) or [])
+        declared = inputs[0].shape[:2] if inputs else ()
+        sizes = {axis: shapes[0][axis] for axis, size in enumerate(declared) if size is None}
+        return [
+            tuple(
+                None if sizes.get(axis) == size and (axis == 0 or index < of_batch) else size
+                for axis, size in enumerate(shape)
+            )
+            for index, shape in enumerate(shapes)
+        ]
 
 
 class TrainingStep:
@@ -75,7 +127,6 @@ class TrainingStep:
             self.metrics = Metrics(model, self.replicas, arguments)
         elif arguments["metrics"] or arguments["weighted_metrics"] or overrides(model, *_CALLED):
             self.compile()
-        self.follows_keras = bool(self.metrics) or self.losses.is_by_output
 
     def compile(self) -> None:
         """Metrics live in the compiled model, and callbacks find them and the optimizer there."""
@@ -87,15 +138,9 @@ class TrainingStep:
         self._is_prepared = False
         self._forget_traces()
 
-    def follow_keras(self) -> None:
-        """From now on, the numbers are those of `model.fit`, even where ours would be better."""
-        if not self.follows_keras:
-            self.follows_keras = True
-            self._forget_traces()
-
     def _forget_traces(self) -> None:
-        self.train = MultiStep(self._train, self.model)
-        self.validate = MultiStep(self._validate, self.model)
+        self.train = _Repeated(self._train, self.model)
+        self.validate = _Repeated(self._validate, self.model)
 
     def prepare(self, batch: Any, state: Any) -> None:
         """Traces a step of validation, which builds the metrics and finds the output's shape."""
@@ -138,7 +183,7 @@ class TrainingStep:
 
         def update() -> None:
             # Keras's optimizers take other steps for an Embedding's rows than for their sum.
-            gradients = given if self.follows_keras and clipped is raw else clipped
+            gradients = given if clipped is raw else clipped
             self.replicas.apply(self.optimizer, list(map(self._scaled, gradients)), reached)
             if self.metrics:
                 self.metrics.update(batch, predictions, loss, is_piece=isinstance(state, Pieces))

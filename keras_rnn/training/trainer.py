@@ -259,8 +259,8 @@ class Trainer:
                 its own arguments.
             shuffle: Whether to shuffle arrays. By default they are shuffled, unless a state is
                 carried from batch to batch.
-            seed: A seed for shuffling, which gives a new order in each epoch. Without it, a call
-                like `fit(x, y)` shuffles as `model.fit` does.
+            seed: A seed for shuffling, which gives a new order in each epoch. Without it, arrays
+                are shuffled as `model.fit` shuffles them.
             truncate: Truncated back-propagation through time. Cuts `x` and `y`, each
                 `(batch, time steps, ...)`, into pieces of this many time steps. Each piece is one
                 training step, and starts from the state that the piece before left. A causal
@@ -283,7 +283,7 @@ class Trainer:
                 some rows twice, and others not at all.
             overwrite: Starts again, and replaces the checkpoints in `checkpoint_dir`.
             steps_per_call: Training steps in one call of the traced function, like Keras's
-                `steps_per_execution`; by default as many as take 0.2 seconds. It changes no result.
+                `steps_per_execution`; by default as many as take 0.1 seconds. It changes no result.
             log_every: Training steps between TensorBoard's histograms and gradient charts. By
                 default they get 1.5% of the time.
             samples: A function without arguments that returns a string or a list of strings, such
@@ -341,7 +341,7 @@ class Trainer:
         if options.monitor and self._step.replicas.is_chief:
             dashboard = options.monitor._open_dashboard(self.model, self._step.optimizer)
             dashboard.losses = self._step.losses
-        return FitLoop(options, self._step, self._tally, dashboard).run()
+        return FitLoop(options, self._step, self._tally, dashboard).fit()
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Loads the weights and the optimizer's state from a checkpoint that `fit` wrote.

@@ -1,11 +1,11 @@
 """Scores the validation data of `Trainer.fit`."""
 
 import math
-from typing import Any
 
 import numpy as np
+from keras.callbacks import CallbackList
 
-from keras_rnn.training.callbacks import Callbacks
+from keras_rnn.loop.epochs import Logs, Steps
 from keras_rnn.training.carried_state import Carry, preserved
 from keras_rnn.training.data import Feed, FeedPosition, rows_of, source_of
 from keras_rnn.training.fit_options import FitOptions
@@ -16,11 +16,11 @@ from keras_rnn.training.truncation import TruncationCheck
 _BATCHES_PER_CALL = 64
 
 
-class Validation:
+class Validation(Steps):
     def __init__(
         self, options: FitOptions, step: TrainingStep, carry: Carry, check: TruncationCheck
     ) -> None:
-        """A batch counts by its rows if the step `follows_keras`, and else by its valid steps."""
+        super().__init__("test", _BATCHES_PER_CALL)
         self._options, self._step, self._carry, self._check = options, step, carry, check
         if options.validation_data is not None:
             methods = "test_step", "make_test_function", "evaluate"
@@ -32,44 +32,54 @@ class Validation:
                     "validation_data has no end. Pass `validation_steps`, or limit it."
                 )
 
-    def run(self, callbacks: Callbacks) -> dict[str, Any]:
-        step, carry, hooks = self._step, self._carry, callbacks.hooks
-        feed = Feed(self._source, self._options.truncate, FeedPosition())
-        means, state, done, limit = Means(), None, 0, self._options.validation_steps or math.inf
-        sums, counts = np.zeros(1), np.zeros(1)
-
-        def logs() -> dict[str, Any]:
-            found = (step.metrics.results() if step.metrics else {}) | means.results()
-            exact = float(np.sum(sums / np.where(counts, counts, 1)))
-            if not step.follows_keras:
-                return {"loss": exact}
-            # Pieces of a sequence may be short or all padding, and Keras has no rule for them.
-            return found if self._options.truncate is None else found | {"loss": exact}
-
+    def score(self, hooks: CallbackList) -> Logs:
+        step = self._step
+        self._feed = Feed(self._source, self._options.truncate, FeedPosition())
+        self._means, self._state, self._done = Means(), None, 0
+        self._sums, self._counts = np.zeros(1), np.zeros(1)
+        if self._options.callbacks:
+            step.model.stop_evaluating = False
         hooks.on_test_begin()
         if step.metrics:
             step.metrics.reset()
-        # Under `model.fit`, validation moves a recurrent layer's dropout seeds on.
-        with preserved(step.model, seeds=not step.follows_keras), np.errstate(invalid="ignore"):
-            while done < limit and (piece := feed.peek()):
-                self._check(piece.whole)
-                state = carry.state_for(rows_of(piece.batch), state, restarts=feed.restarts())
-                most = 1 if callbacks.see_validation_batches else _BATCHES_PER_CALL
-                batches = feed.take(int(min(most, limit - done)), carry.is_active)
-                if callbacks.see_validation_batches:
-                    hooks.on_test_batch_begin(done)
-                (terms, of_outputs), state, _ = step.validate(batches, state)
-                sums = sums + np.array([term.loss @ term.count for term in terms])
-                counts = counts + np.array([term.count.sum() for term in terms])
-                rows = np.array(list(map(rows_of, batches)))
-                means.add(np.sum([term.loss for term in terms], axis=0), of_outputs, rows)
-                if callbacks.see_validation_batches:
-                    hooks.on_test_batch_end(done, logs())
-                done += len(batches)
-        if not counts.any():
+        # As under `model.fit`, validation moves a recurrent layer's dropout seeds on.
+        with preserved(step.model, seeds=False), np.errstate(invalid="ignore"):
+            self.run(hooks)
+        if not self._counts.any():
             raise ValueError(
                 "validation_data holds nothing to score. A generator can be read only once: pass "
                 "arrays, a list or a tf.data.Dataset."
             )
-        hooks.on_test_end(found := logs())
+        hooks.on_test_end(found := self.logs())
+        return found
+
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self._options.callbacks and self._step.model.stop_evaluating)
+
+    def next_step(self) -> int | None:
+        if self._done == self._options.validation_steps or not (piece := self._feed.peek()):
+            return None
+        self._check(piece.whole)
+        rows, restarts = rows_of(piece.batch), self._feed.restarts()
+        self._state = self._carry.state_for(rows, self._state, restarts=restarts)
+        return self._done
+
+    def run_group(self, limit: int) -> int:
+        left = (self._options.validation_steps or math.inf) - self._done
+        batches = self._feed.take(int(min(limit, left)), self._carry.is_active)
+        (terms, of_outputs), self._state, _ = self._step.validate(batches, self._state)
+        self._sums = self._sums + np.array([term.loss @ term.count for term in terms])
+        self._counts = self._counts + np.array([term.count.sum() for term in terms])
+        rows = np.array(list(map(rows_of, batches)))
+        self._means.add(np.sum([term.loss for term in terms], axis=0), of_outputs, rows)
+        self._done += len(batches)
+        return len(batches)
+
+    def logs(self) -> Logs:
+        metrics = self._step.metrics
+        found = (metrics.results() if metrics else {}) | self._means.results()
+        if self._options.truncate is not None:
+            # Pieces of a sequence may be short or all padding, and Keras has no rule for them.
+            found["loss"] = float(np.sum(self._sums / np.where(self._counts, self._counts, 1)))
         return found

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_rnn.layers.models import Model
 from keras_rnn.ops import internals
 from keras_rnn.ops.recurrence import Tensor
 from keras_rnn.upgrade.keras2_layers import Keras2Model
@@ -51,7 +52,7 @@ class AddMetric(_Term):
 
 
 @_register
-class ModelWithTerms(keras.Model):
+class ModelWithTerms(Model):
     """This functional model also runs layers on which none of its outputs depends.
 
     `with_terms` is a model whose first output is all that this one returns. The graph of this one

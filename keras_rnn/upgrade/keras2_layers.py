@@ -11,6 +11,7 @@ from keras import ops, tree
 from keras_rnn.layers.gru import GRU
 from keras_rnn.layers.lstm import LSTM
 from keras_rnn.layers.mask_guard import replacing_masks
+from keras_rnn.layers.models import Model
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.simple_rnn import SimpleRNN
 from keras_rnn.layers.walk import cells_of
@@ -37,7 +38,7 @@ def keras2_hard_sigmoid(x: Tensor) -> Tensor:
 
 
 @_register
-class Keras2Model(keras.Model):
+class Keras2Model(Model):
     """This functional model keeps a call's `training` to that call, and shared layers shared."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -300,6 +300,10 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     shutil.copy(DATA / "checkpoint_format_1.npz", tmp_path / "last.npz")
     options = {"steps": 10, "batch_size": 4, "truncate": 2, "report_every": 7, "verbose": False}
     whole, resumed = make_trainer(), make_trainer(seed=1)
-    whole.fit((X, Y), **options)
-    resumed.fit((X, Y), checkpoint_dir=tmp_path, resume=True, **options)
+    history = whole.fit((X, Y), seed=0, **options).history  # which is how that run shuffled
+    arguments = {"checkpoint_dir": tmp_path, "resume": True} | options
+    resumed.fit((X, Y), **arguments | {"steps": 8})
+    found = make_trainer(seed=2).fit((X, Y), **arguments).history  # from one of today's format
+    assert_close(found["loss"][0], history["loss"][0])
+    resumed.load_checkpoint(tmp_path / "last.npz")
     assert_close(resumed.model.get_weights(), whole.model.get_weights())

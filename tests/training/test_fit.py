@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from support import assert_close, normal, op_types, randomize
+from support import assert_close, normal, randomize
 
 import keras_rnn
 from keras_rnn import Trainer, weights
-from keras_rnn.training import tf_tuning
+from keras_rnn.loop import updates
 from keras_rnn.training.history import Reports
 
 SGD = keras.optimizers.SGD
@@ -57,13 +57,12 @@ def test_fit_matches_keras(form):
     options = {"epochs": 2, "batch_size": 4, "shuffle": False}
     result = fit(ours, data, optimizer, validation_data=data, **options)
     theirs.compile(their_optimizer, "mse")
-    theirs.fit(*arrays[:2], sample_weight=arrays[2], verbose=0, **options)
+    options |= {"sample_weight": arrays[2], "validation_data": arrays}
+    history = theirs.fit(*arrays[:2], verbose=0, **options).history
 
     assert_close(ours.get_weights(), theirs.get_weights())
-    assert result.history["step"] == [3, 6]
-    # Over the valid steps of all the data, which a mean of the batches' means is not.
-    whole = theirs.evaluate(*arrays[:2], sample_weight=arrays[2], batch_size=10, verbose=0)
-    assert_close(result.history["val_loss"][-1], whole)
+    assert result.history.pop("step") == [3, 6]
+    assert_close(result.history, history)
 
 
 @pytest.mark.parametrize("kind", ["plain", "stock", "stateful", "explicit", "consecutive"])
@@ -101,15 +100,18 @@ def test_truncation_matches_pytorch(kind):
     actual = weights.to_canonical(weights.from_keras(model.layers[-1]))
     assert_close(list(actual), [parameter.detach() for parameter in gru.parameters()])
     whole = gru(torch.tensor(X[:5]), torch.tensor(first)[None])[0].detach().numpy()
-    assert_close(result.history["val_loss"][-1], np.mean((whole - Y[:5]) ** 2))
+    errors = (whole - Y[:5]) ** 2
+    by_batch = np.mean([errors[:, piece].mean() for piece in pieces])  # as in Keras
+    expected = by_batch if kind == "consecutive" else errors.mean()
+    assert_close(result.history["val_loss"][-1], expected)
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"beta_1": 0.5, "epsilon": 0.01, "gradient_accumulation_steps": 2}], ids=str
 )
 @pytest.mark.slow
-def test_the_fused_adam_is_keras_s(options, monkeypatch):
-    monkeypatch.setattr(tf_tuning, "_SMALLEST_FOR_ONE_OP", 40)  # one variable of the three
+def test_the_compiled_update_is_keras_s(options, monkeypatch):
+    monkeypatch.setattr(updates, "_FEWEST_WEIGHTS", 40)
 
     def make():
         rate = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
@@ -123,7 +125,8 @@ def test_the_fused_adam_is_keras_s(options, monkeypatch):
         theirs.train_on_batch(X, Y)
     assert_close([ours.weights, optimizer.variables], [theirs.weights, their_optimizer.variables])
     traced = trainer._step.train.once.get_concrete_function((X, Y, None), None)
-    assert "ResourceApplyAdam" in op_types(traced)
+    functions = traced.graph.as_graph_def().library.function
+    assert any("_XlaMustCompile" in function.attr for function in functions)
 
 
 @pytest.mark.slow
@@ -137,7 +140,7 @@ def test_steps_per_call_and_lengths_change_nothing():
     for steps_per_call in (1, 4):
         model = plain_model()
         result = fit(model, iter(batches), steps_per_call=steps_per_call)
-        assert_close(result.history["loss"], [np.mean(losses)])
+        assert_close(result.history["loss"], [np.average(losses, weights=sizes[:, 0])])
         assert_close(model.get_weights(), by_hand.model.get_weights())
         results.append(model.get_weights())
     assert_close(*results, tolerance=0)
@@ -158,7 +161,7 @@ def test_an_unbuilt_model_with_ragged_and_named_inputs():
     assert losses[-1] < losses[0] / 2
 
 
-def test_shuffling_shows_each_row_once_and_in_a_new_order():
+def test_a_seed_shows_each_row_once_and_in_a_new_order():
     seen = []
 
     def loss(y, predictions):
@@ -168,10 +171,30 @@ def test_shuffling_shows_each_row_once_and_in_a_new_order():
     rows = np.broadcast_to(np.arange(10.0)[:, None, None], Y.shape)
     trainer = Trainer(plain_model(), "sgd", loss)
     for epochs in (2, 1):
-        trainer.fit((X, rows), epochs=epochs, batch_size=3, verbose=False)
+        trainer.fit((X, rows), epochs=epochs, batch_size=3, seed=0, verbose=False)
     epochs = np.reshape(seen, (3, 10))
     assert (np.sort(epochs) == np.arange(10)).all()
     assert len({tuple(order) for order in epochs}) == 3
+
+
+@pytest.mark.slow
+def test_a_tuple_trains_as_x_and_y_do_and_as_in_keras():
+    """With shuffling, a short last batch, padding, and tokens that repeat under Adam."""
+
+    def make():
+        layers = [keras.layers.Embedding(5, 3, mask_zero=True), keras_rnn.GRU(4, dropout=0.3)]
+        return randomize(keras.Sequential([keras.Input((None,), dtype="int32"), *layers]))
+
+    data = np.random.default_rng(0).integers(0, 5, (10, 12)), Y[:, 0]
+    options = {"epochs": 2, "batch_size": 4, "validation_data": data, "verbose": 0}
+    keras.utils.set_random_seed(0)
+    (theirs := make()).compile("adam", "mse")
+    history = theirs.fit(*data, **options).history
+    for arguments in (data, [data]):
+        keras.utils.set_random_seed(0)
+        found = Trainer(ours := make(), "adam", "mse").fit(*arguments, **options).history
+        assert_close([found["loss"], found["val_loss"]], [history["loss"], history["val_loss"]])
+        assert_close(ours.get_weights(), theirs.get_weights())
 
 
 @pytest.mark.parametrize("bad", ["loss", "gradient"])

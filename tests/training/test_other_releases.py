@@ -9,7 +9,7 @@ from support import assert_close, logged_scalars, normal, randomize
 
 from keras_rnn import Monitor, Trainer
 from keras_rnn.ops import internals
-from keras_rnn.training import monitor, tf_tuning
+from keras_rnn.training import monitor
 
 X, Y = normal(4, 6, 3), normal(4, 6, 2, seed=2)
 VERSIONS = f"keras {keras.__version__} and tensorflow {tf.__version__}"
@@ -31,21 +31,14 @@ def remove(monkeypatch, module, missing):
     monkeypatch.setattr(module, "private", private)
 
 
-@pytest.mark.parametrize("change", ["a name", "the equations"])
 @pytest.mark.slow
-def test_another_adam_is_used_as_it_is(change, monkeypatch):
-    if change == "a name":
-        remove(monkeypatch, tf_tuning, "_velocities")
-    else:
-        plain = keras.optimizers.Adam.update_step
-        monkeypatch.setattr(
-            keras.optimizers.Adam,
-            "update_step",
-            lambda self, g, v, rate: plain(self, g, v, rate / 2),
-        )
+def test_another_adam_is_used_as_it_is(monkeypatch):
+    plain = keras.optimizers.Adam.update_step
+    monkeypatch.setattr(
+        keras.optimizers.Adam, "update_step", lambda self, g, v, rate: plain(self, g, v, rate / 2)
+    )
     ours, theirs = dense_model(), dense_model()
-    with pytest.warns(UserWarning, match=f"Adam .* with {VERSIONS}"):
-        Trainer(ours, keras.optimizers.Adam(0.1), "mse").step(X, Y)
+    Trainer(ours, keras.optimizers.Adam(0.1), "mse").step(X, Y)
     theirs.compile(keras.optimizers.Adam(0.1), "mse")
     theirs.train_on_batch(X, Y)
     assert_close(ours.get_weights(), theirs.get_weights())

@@ -124,6 +124,16 @@ def _has_data_dependent_size(op: tf.Operation) -> bool:
     return False
 
 
+def rounded_up(size: tf.Tensor, at_least: int) -> tf.Tensor:
+    """Returns the first of `at_least` and its doubles that is not below `size`.
+
+    XLA compiles anew for each shape, so a tensor whose size varies is padded to this.
+    """
+    sizes = [max(at_least, 1) << shift for shift in range(31)]
+    choices = tf.constant([each for each in sizes if each < 2**31])
+    return tf.gather(choices, tf.reduce_sum(tf.cast(choices < size, tf.int32)))
+
+
 def call(
     name: str,
     inputs: list[Tensor],

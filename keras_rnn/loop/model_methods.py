@@ -1,0 +1,304 @@
+"""`fit`, `evaluate` and `predict` of our models, with the arguments and results of Keras's.
+
+The step is Keras's own traced function, so a model's `train_step` and `jit_compile` hold as ever.
+"""
+
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.callbacks import CallbackList
+
+from keras_rnn.loop.batches import Batches, as_declared, can_group, groups
+from keras_rnn.loop.choice import FEATURE, is_stock
+from keras_rnn.loop.epochs import Logs, Loop, Steps
+from keras_rnn.loop.multi_step import MultiStep, Outcome
+from keras_rnn.loop.updates import compiled_updates
+from keras_rnn.ops.internals import private
+
+_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+_TRACES_DECLARED_SHAPES = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+_TRAINER = "keras.src.backend.tensorflow.trainer"
+
+
+class _KerasParts:
+    """The private parts of Keras's loop that ours calls. A method takes the model first."""
+
+    def __init__(self) -> None:
+        slicing, model = "keras.src.trainers.data_adapters.array_slicing", keras.Model
+        self.split = private(slicing, "train_validation_split", FEATURE)
+        self.as_numbers = private("keras.src.utils.python_utils", "pythonify_logs", FEATURE)
+        self.join = private(_TRAINER, "potentially_ragged_concat", FEATURE)
+        self.to_numpy = private(_TRAINER, "convert_to_np_if_not_ragged", FEATURE)
+        self.require_compiled = private(model, "_assert_compile_called", FEATURE)
+        self.is_validation_due = private(model, "_should_eval", FEATURE)
+        self.final_logs = private(model, "_get_metrics_result_or_logs", FEATURE)
+        self.in_order = private(model, "_flatten_metrics_in_order", FEATURE)
+
+
+_parts = functools.cache(_KerasParts)
+
+
+def look_up_private_names() -> None:
+    """Raises `UnsupportedRelease` if this Keras lacks one that the loop needs."""
+    _parts()
+    batches = Batches(x=np.zeros(1))
+    private(type(batches.epochs), "_get_iterator", FEATURE)
+    batches.executions()
+
+
+def fit(
+    model: keras.Model,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: Any = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: Any = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: Any = 1,
+) -> keras.callbacks.History:
+    _parts().require_compiled(model, "fit")
+    if (most := keras.config.max_epochs()) and most < epochs:
+        warnings.warn(f"Limiting epochs to {most}", stacklevel=3)
+        epochs = most
+    data = x, y, sample_weight
+    if validation_split and validation_data is None:
+        data, validation_data = _parts().split(data, validation_split)
+    validation = None
+    if validation_data is not None:
+        validation = _named(keras.utils.unpack_x_y_sample_weight(validation_data))
+        validation |= {"batch_size": validation_batch_size or batch_size, "steps": validation_steps}
+    options = {"batch_size": batch_size, "shuffle": shuffle, "class_weight": class_weight}
+    steps = ModelSteps(model, "train", steps_per_epoch, **_named(data), **options)
+    hooks = steps.begin(callbacks, verbose, epochs=epochs, add_history=True)
+    first = vars(model).get("_initial_epoch") or initial_epoch  # BackupAndRestore sets it.
+    _ModelLoop(steps, hooks, range(first, epochs), validation, validation_freq).run_epochs()
+    return model.history
+
+
+def evaluate(
+    model: keras.Model,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    verbose: Any = "auto",
+    sample_weight: Any = None,
+    steps: int | None = None,
+    callbacks: Any = None,
+    return_dict: bool = False,
+    **kwargs: Any,
+) -> Any:
+    _parts().require_compiled(model, "evaluate")
+    if kwargs:
+        raise ValueError(f"Arguments not recognized: {kwargs}")
+    data = _named((x, y, sample_weight))
+    logs = ModelSteps(model, "test", steps, **data, batch_size=batch_size).score(callbacks, verbose)
+    return logs if return_dict else _parts().in_order(model, logs)
+
+
+def predict(
+    model: keras.Model,
+    x: Any,
+    batch_size: int | None = None,
+    verbose: Any = "auto",
+    steps: int | None = None,
+    callbacks: Any = None,
+) -> Any:
+    run = ModelSteps(model, "predict", steps, x=x, batch_size=batch_size)
+    run.run(hooks := run.begin(callbacks, verbose))
+    hooks.on_predict_end()
+    if not run.outputs:
+        raise ValueError("There is nothing to predict on, because `x` holds no batch.")
+    return keras.tree.map_structure(_parts().to_numpy, _joined(run.outputs))
+
+
+def _joined(outputs: list[Any]) -> Any:
+    if len(outputs) == 1:
+        return outputs[0]
+    return keras.tree.map_structure(lambda *parts: _parts().join(list(parts)), *outputs)
+
+
+def _named(data: Any) -> dict[str, Any]:
+    return dict(zip(("x", "y", "sample_weight"), data, strict=True))
+
+
+class ModelSteps(Steps):
+    """Runs a model's `train_function`, `test_function` or `predict_function` over some data."""
+
+    def __init__(self, model: keras.Model, kind: str, steps: int | None, **data: Any) -> None:
+        super().__init__(kind)
+        self.model, self._stride = model, model.steps_per_execution
+        self._batches = Batches(steps_per_epoch=steps, steps_per_execution=self._stride, **data)
+        self.outputs: list[Any] = []  # These are the predictions of each call.
+        self._logs: Any = {}
+
+    def begin(self, callbacks: Any, verbose: Any, epochs: int = 1, **options: Any) -> CallbackList:
+        """Rewinds the data, and returns the callbacks once they have been told."""
+        model = self.model
+        if self.kind != "predict":
+            self._batches.epochs.reset()
+            self._logs = {}
+        if not isinstance(callbacks, CallbackList):
+            options |= {"verbose": verbose, "epochs": epochs, "steps": self.length}
+            callbacks = CallbackList(callbacks, add_progbar=verbose != 0, model=model, **options)
+        getattr(model, f"make_{self.kind}_function")()
+        if vars(model).get(_FLAGS[self.kind]) is not False:  # Keras tracks each assignment, slowly.
+            setattr(model, _FLAGS[self.kind], False)
+        getattr(callbacks, f"on_{self.kind}_begin")()
+        return callbacks
+
+    def run(self, hooks: CallbackList) -> None:
+        self._executions = self._batches.executions()
+        with self._batches.epochs.catch_stop_iteration():
+            super().run(hooks)
+
+    def results(self, hooks: CallbackList) -> Logs:
+        """Runs one pass, and returns its metrics."""
+        self.run(hooks)
+        return _parts().final_logs(self.model, self._logs)
+
+    def score(self, callbacks: Any, verbose: Any) -> Logs:
+        """Runs a whole evaluation, and returns its metrics."""
+        hooks = self.begin(callbacks, verbose)
+        self.model.reset_metrics()
+        logs = _parts().as_numbers(self.results(hooks))
+        hooks.on_test_end(logs)
+        return logs
+
+    @property
+    def length(self) -> int | None:
+        return self._batches.epochs.num_batches
+
+    @property
+    def is_stopped(self) -> bool:
+        return getattr(self.model, _FLAGS[self.kind])
+
+    def next_step(self) -> int | None:
+        self._first, _, self.iterator = next(self._executions, (None, None, None))
+        return self._first
+
+    def run_group(self, limit: int) -> int:
+        function, left = getattr(self.model, f"{self.kind}_function"), self.length or math.inf
+        wanted = math.ceil(min(limit, left - self._first) / self._stride)
+        self._earlier_outputs = len(self.outputs)
+        try:
+            # A Monitor puts itself around the function, and shortens the groups.
+            watch = getattr(function, "watch_group", None)
+            executions = watch(self, wanted) if watch else self.execute(function, wanted)
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
+        for _ in itertools.islice(self._executions, executions - 1):
+            pass
+        return executions * self._stride
+
+    def execute(self, function: Callable[..., Any], wanted: int) -> int:
+        """Runs up to so many of the model's `steps_per_execution`, and returns how many it ran."""
+        if not (is_stock(function) and can_group(self.iterator)):
+            self._call_once(function)
+            return 1
+        step = vars(function).get("multi_step")
+        if step is None:  # It lasts as long as the function, which `compile` discards.
+            step = vars(function)["multi_step"] = MultiStep(self._step_of(function))
+        widen = functools.partial(as_declared, self.iterator) if self._is_traced_wide() else list
+        done = 0
+        for group in groups(self.iterator, wanted * self._stride):
+            outcome = step(group, widen=widen)
+            done += group.count
+            if self.kind == "predict":
+                self.outputs += outcome.each
+            self._logs = outcome.last
+        if not done:
+            raise StopIteration
+        return math.ceil(done / self._stride)
+
+    def logs(self) -> Logs:
+        if self.kind == "predict":
+            return {"outputs": _joined(self.outputs[self._earlier_outputs :])}
+        return self._logs
+
+    def _is_traced_wide(self) -> bool:
+        """Returns whether to trace for the shapes that the data declares, and not for a batch's."""
+        if self.kind != "predict" and (self._stride > 1 or _TRACES_DECLARED_SHAPES):
+            return True  # Keras does so too.
+        # A smaller last batch would need a second trace, which with one output changes no number.
+        return self._batches.has_last_batch and len(getattr(self.model, "outputs", None) or ()) == 1
+
+    def _call_once(self, function: Callable[..., Any]) -> None:
+        if self.kind != "predict":
+            self._logs = function(self.iterator)
+        elif batches := list(itertools.islice(self.iterator, self._stride)):
+            self.outputs.append(function(batches))
+        else:
+            raise StopIteration
+
+    def _step_of(self, function: Callable[..., Any]) -> Callable[[Any, Any], Outcome]:
+        model = self.model
+
+        def train(batch: Any, _: Any) -> Outcome:
+            with compiled_updates(model.optimizer):
+                return Outcome(last=function(iter([batch])))
+
+        return {
+            "train": train,
+            "test": lambda batch, _: Outcome(last=function(iter([batch]))),
+            "predict": lambda batch, _: Outcome(each=function([batch])),
+        }[self.kind]
+
+
+class _ModelLoop(Loop):
+    def __init__(
+        self,
+        steps: ModelSteps,
+        hooks: CallbackList,
+        epochs: range,
+        validation: dict[str, Any] | None,
+        validation_freq: Any,
+    ) -> None:
+        self.model, self.hooks, self._steps, self._epochs = steps.model, hooks, steps, epochs
+        self._validation, self._validation_freq = validation, validation_freq
+        self._validation_steps: ModelSteps | None = None
+
+    def finish(self) -> None:
+        self.optimizer = self.model.optimizer  # A callback may have replaced it.
+        if self._epochs.stop > 0:
+            super().finish()
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.model.stop_training
+
+    def epochs(self) -> Iterator[int]:
+        return iter(self._epochs)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.model.reset_metrics()
+        self.hooks.on_epoch_begin(epoch)
+
+    def train(self) -> Logs:
+        return dict(self._steps.results(self.hooks))
+
+    def validate(self, epoch: int) -> Logs:
+        model, data = self.model, self._validation
+        if data is None or not _parts().is_validation_due(model, epoch, self._validation_freq):
+            return {}
+        self._validation_steps = self._validation_steps or ModelSteps(model, "test", **data)
+        return self._validation_steps.score(self.hooks, verbose=0)
+
+    def end_epoch(self, epoch: int, logs: Logs) -> Logs:
+        self.hooks.on_epoch_end(epoch, logs)
+        return logs
