@@ -55,6 +55,11 @@ def peak_megabytes() -> float:
     return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
+def on_backend(name: str) -> ProcessPoolExecutor:
+    """Returns a new process, in which Keras will have this backend."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _choose_backend, (name,))
+
+
 def _choose_backend(name: str) -> None:
     os.environ["KERAS_BACKEND"] = name
 
@@ -129,12 +134,7 @@ class Arena:
 
     def _call(self, name: str, function: Any, *arguments: Any) -> Any:
         if name not in self._processes:
-            self._processes[name] = ProcessPoolExecutor(
-                1,
-                multiprocessing.get_context("spawn"),
-                _choose_backend,
-                (CONTENDERS[name].keras_backend or self._backend,),
-            )
+            self._processes[name] = on_backend(CONTENDERS[name].keras_backend or self._backend)
         return self._processes[name].submit(function, *arguments).result()
 
 

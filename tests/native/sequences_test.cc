@@ -60,6 +60,13 @@ oracle::Case draw_case(std::mt19937& random, Cell cell, Sizes sizes, bool is_smo
   if (random() % 3 == 0) {  // the kernel has a shortcut for this
     for (Index i = 0; i < batch * units; ++i) c.initial_states[i].value = 0;
   }
+  if (random() % 3 == 0) {  // and for inputs that are mostly zeros, in some chunks or in all
+    const Index dense_row = random() % (2 * batch * steps + 1);
+    for (Index i = 0; i < batch * steps * features; ++i) {
+      const Index row = i / features;
+      if (row != dense_row && (i + 7 * row) % 13 != 0) c.x[i].value = 0;
+    }
+  }
   return c;
 }
 

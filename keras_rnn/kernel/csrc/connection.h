@@ -33,18 +33,19 @@ class alignas(kCacheLine) Connection {
                                 const PackedWeights<Real>& weights, Rows<const Real> addend,
                                 Rows<Real> slots) {
     reversed_ = !reversed_;
+    const bool skips_zeros = side_.is_input && is_sparse(operand, span.rows, side_.depth);
     const bool is_adjacent = weights.is_in_slot_order() && units.count() == side_.vectors();
     for_runs(span, /*one_by_one=*/!is_adjacent, [&](int gate, int gates) {
       const Rows<const Real> a = drop(span, gate, operand);
       const Index column = side_.slots[gate] * side_.width() + units.begin * kLanes<Real>;
-      multiply<Real>({span.rows,
-                      side_.depth,
-                      gates * units.count(),
-                      {a.data, a.stride, 1},
-                      weights.from_gate(gate).from(0, units.begin),
-                      as_vectors(addend.from(0, column)),
-                      as_vectors(slots.from(0, column))},
-                     team_, reversed_);
+      const Product<Real> product{span.rows,
+                                  side_.depth,
+                                  gates * units.count(),
+                                  {a.data, a.stride, 1},
+                                  weights.from_gate(gate).from(0, units.begin),
+                                  as_vectors(addend.from(0, column)),
+                                  as_vectors(slots.from(0, column))};
+      skips_zeros ? multiply_sparse(product) : multiply(product, team_, reversed_);
     });
   }
 
@@ -77,17 +78,18 @@ class alignas(kCacheLine) Connection {
   // d_weights = operand^T * d_slots, added to what is there if `add`
   void weight_gradient(const Span& span, Rows<const Real> operand, Rows<const Real> d_slots,
                        Vectors<Real> d_weights, bool add) {
+    const bool skips_zeros = side_.is_input && is_sparse(operand, span.rows, side_.depth);
     for_runs(span, /*one_by_one=*/false, [&](int gate, int gates) {
       const Rows<const Real> a = drop(span, gate, operand);
       const Vectors<Real> c = d_weights.from(0, side_.place(gate) * side_.vectors());
-      multiply<Real>({side_.depth,
-                      span.rows,
-                      gates * side_.vectors(),
-                      {a.data, 1, a.stride},
-                      as_vectors(d_slots.from(0, side_.slots[gate] * side_.width())),
-                      add ? c.read_only() : zeros<Real>(),
-                      c},
-                     team_);
+      const Product<Real> product{side_.depth,
+                                  span.rows,
+                                  gates * side_.vectors(),
+                                  {a.data, 1, a.stride},
+                                  as_vectors(d_slots.from(0, side_.slots[gate] * side_.width())),
+                                  add ? c.read_only() : zeros<Real>(),
+                                  c};
+      skips_zeros ? multiply_sparse(product) : multiply(product, team_);
     });
   }
 

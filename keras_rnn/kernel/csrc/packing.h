@@ -18,6 +18,7 @@ struct Side {
   const int* slots;
   Dropout<Real> dropout;
   Index batch;
+  bool is_input = false;
 
   Index width() const { return padded<Real>(units); }
   Index vectors() const { return width() / kLanes<Real>; }
@@ -28,7 +29,7 @@ struct Side {
 template <class Real>
 Side<Real> input_side(const Layout& layout, const Problem<Real>& p) {
   return {p.kernel,           p.features,      p.units, layout.gates,
-          layout.input_slots, p.input_dropout, p.batch};
+          layout.input_slots, p.input_dropout, p.batch, /*is_input=*/true};
 }
 
 template <class Real>

@@ -210,4 +210,30 @@ KERAS_RNN_INLINE void multiply(const Product<Real>& p, Team* team, bool reversed
                    [&](Index begin, Index end) { multiply_columns(p, begin, end, reversed); });
 }
 
+// Whether every row is mostly zeros, as one-hot vectors are. A dense first row ends the search.
+template <class Real>
+bool is_sparse(Rows<const Real> a, Index rows, Index columns) {
+  // With more nonzeros than this share, the tiles' speed makes up for the zeros that they multiply.
+  const Index most = columns / 10;
+  for (Index i = 0; i < rows && most > 0; ++i) {
+    if (std::count_if(a[i], a[i] + columns, [](Real x) { return x != 0; }) > most) return false;
+  }
+  return most > 0;
+}
+
+// The same product as `multiply`, without the terms in which a is zero.
+template <class Real>
+void multiply_sparse(const Product<Real>& p) {
+  for (Index i = 0; i < p.rows; ++i) {
+    for (Index v = 0; v < p.vectors && p.addend.data != p.c.data; ++v) {
+      vector_at(p.c.at(i, v)) = vector_at(p.addend.at(i, v));
+    }
+    for (Index k = 0; k < p.depth; ++k) {
+      const Real a = p.a.data[i * p.a.row_stride + k * p.a.column_stride];
+      if (a == 0) continue;
+      for (Index v = 0; v < p.vectors; ++v) vector_at(p.c.at(i, v)) += a * vector_at(p.b.at(k, v));
+    }
+  }
+}
+
 }  // namespace keras_rnn::KERAS_RNN_TARGET
