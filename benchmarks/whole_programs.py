@@ -155,7 +155,7 @@ def render(table: str, what: str, names: list[str], seconds: dict[Any, float]) -
 
 
 def memory(is_ours: bool, factor: int) -> float:
-    """Returns the process's peak in MB, after an epoch and a prediction on so many times the rows."""
+    """Returns the peak in MB, after an epoch and a prediction on so many times the rows."""
     model, arguments = build("characters", Contender(is_ours))
     x, y = (np.concatenate([arguments[name]] * factor) for name in "xy")
     fit(model, arguments | {"x": x, "y": y}, epochs=1)

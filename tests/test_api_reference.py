@@ -28,11 +28,12 @@ RETURNED = [
 ]
 LAYERS = [name for name in keras_rnn.__all__ if inspect.isclass(getattr(keras.layers, name, None))]
 OBJECTS = {name: pkgutil.resolve_name(name) for name in EXPORTED + RETURNED}
-# The methods of a layer or a callback are Keras's to call, and to document.
+# The methods of a layer, a loss or a callback are Keras's to call, and to document.
+KERAS_CLASSES = keras.Layer, keras.Loss, keras.callbacks.Callback
 MEMBERS = {
     f"{name}.{member}": getattr(cls, member)
     for name, cls in OBJECTS.items()
-    if inspect.isclass(cls) and not issubclass(cls, (keras.Layer, keras.callbacks.Callback))
+    if inspect.isclass(cls) and not issubclass(cls, KERAS_CLASSES)
     for member, value in vars(cls).items()
     if isinstance(value, property | classmethod | staticmethod) or inspect.isfunction(value)
     if member == "__call__" or not member.startswith("_")

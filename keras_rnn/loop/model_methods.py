@@ -19,7 +19,7 @@ from keras_rnn.loop.batches import Batches, as_declared, can_group, groups
 from keras_rnn.loop.choice import FEATURE, is_stock
 from keras_rnn.loop.epochs import Logs, Loop, Steps
 from keras_rnn.loop.multi_step import MultiStep, Outcome
-from keras_rnn.loop.updates import compiled_updates
+from keras_rnn.loop.updates import quicker_updates
 from keras_rnn.ops.internals import private
 
 _FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
@@ -250,7 +250,7 @@ class ModelSteps(Steps):
         model = self.model
 
         def train(batch: Any, _: Any) -> Outcome:
-            with compiled_updates(model.optimizer):
+            with quicker_updates(model.optimizer):
                 return Outcome(last=function(iter([batch])))
 
         return {

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -189,7 +190,7 @@ class MultiStep:
         """`widen` opens sizes beforehand, in the shapes of a batch's and a state's tensors."""
         states = list(map(tf.convert_to_tensor, leaves_of(state)))
         seen = widen([*group.shapes, *(tuple(each.shape) for each in states)])
-        structure = repr(tf.nest.map_structure(_kind_of, (group.example, state)))
+        structure = repr(keras.tree.map_structure(_kind_of, (group.example, state)))
         widths = self._widths.setdefault(structure, [seen])
         if (wider := merged(widths[-1], seen)) != widths[-1]:
             widths.append(wider)
@@ -266,6 +267,8 @@ def leaves_of(structure: Any) -> list[Any]:
 
 def _packed(structure: Any, leaves: Sequence[Any]) -> Any:
     """Puts leaves back into a structure, as the reverse of `leaves_of`."""
+    if not leaves:
+        return structure
     remaining = iter(leaves)
     old = tf.nest.flatten(structure, expand_composites=True)
     flat = [x if x is None else next(remaining) for x in old]
@@ -277,7 +280,7 @@ def _kind_of(leaf: Any) -> Any:
 
 
 def _as_argument(value: Any) -> Any:
-    return tf.convert_to_tensor(value) if isinstance(value, np.ndarray) else value
+    return tf.constant(value) if isinstance(value, np.ndarray) else value
 
 
 def merged(first: Shapes, second: Shapes) -> Shapes:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnn.loop.updates import compiled_updates
+from keras_rnn.loop.updates import quicker_updates
 from keras_rnn.training.carried_state import is_stateful
 
 # (a replica's loss, what that is a mean over or None for a sum) -> its part of the batch's loss
@@ -89,7 +89,7 @@ class Replicas:
         self, optimizer: keras.Optimizer, gradients: list[tf.Tensor], variables: list[Any]
     ) -> None:
         if not self.is_distributed:
-            with compiled_updates(optimizer):
+            with quicker_updates(optimizer):
                 optimizer.apply(gradients, variables)
         else:  # the optimizer sums over the replicas again
             self.strategy.run(
