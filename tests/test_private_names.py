@@ -11,6 +11,7 @@ import tensorflow as tf
 from support import assert_close, op_types, run_python
 
 import keras_rnn
+from keras_rnn.loop import choice, model_methods
 from keras_rnn.ops import internals
 
 NODES = [
@@ -41,8 +42,12 @@ def remove(monkeypatch):
 
         monkeypatch.setattr(internals, "getattr", look_up, raising=False)
 
-    internals.warn_once.cache_clear()
-    return remove
+    caches = internals.warn_once, choice._missing_from_keras, model_methods._parts
+    for cache in caches:
+        cache.cache_clear()
+    yield remove
+    for cache in caches:
+        cache.cache_clear()
 
 
 def tagger(m):

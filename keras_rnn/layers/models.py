@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from keras_rnn.layers import ctc
+from keras_rnn.layers.stock_docs import ConstructorSignature
 from keras_rnn.loop.choice import reason_for_keras_loop
 from keras_rnn.ops import internals
 
@@ -79,8 +80,10 @@ class Model(keras.Model):
     predict = _on_our_loop("predict")
 
     @functools.wraps(keras.Model.compile)
-    def compile(self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kw: Any) -> None:
-        super().compile(optimizer, ctc.swapped(loss, to_ours=True), *args, **kw)
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        given, swap = list(args), functools.partial(ctc.swapped, to_ours=True)
+        given[1:2] = map(swap, given[1:2])  # The loss is the second argument.
+        super().compile(*given, **{k: swap(v) if k == "loss" else v for k, v in kwargs.items()})
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Compiles a loaded model, which Keras would refuse because we override `compile`."""
@@ -124,6 +127,8 @@ class Sequential(keras.Sequential, Model):
         ```
     """
 
+    __signature__ = ConstructorSignature()
+
 
 OURS = {keras.Sequential: Sequential, _KerasFunctional: Functional, keras.Model: Model}
 _STOCK = {ours: stock for stock, ours in OURS.items()}
@@ -132,11 +137,12 @@ _STOCK = {ours: stock for stock, ours in OURS.items()}
 def make_ours(model: keras.Model) -> None:
     """Gives any model our loop and our CTC loss. A user's class gets a subclass of its own name."""
     if not isinstance(model, Model):
-        model.__class__ = OURS.get(type(model)) or _with_our_loop(type(model))
+        cls: Any = type(model)
+        model.__class__ = OURS.get(cls) or _with_our_loop(cls)
     ctc.swap_in(model, to_ours=True)
 
 
-def make_stock(model: Model) -> None:
+def make_stock(model: keras.Model) -> None:
     """Undoes `make_ours`. A class that the user has derived from ours stays what it is."""
     model.__class__ = _STOCK.get(type(model)) or vars(type(model)).get("users_class", type(model))
     ctc.swap_in(model, to_ours=False)

@@ -13,7 +13,7 @@ _SECTIONS = re.compile(r"^(?:Args|Call arguments):\n(?: .*\n|\n)+", re.MULTILINE
 
 def with_stock_arguments(cls: LayerT) -> LayerT:
     """Puts Keras's description of the arguments before the `Raises:` or `Example:` of a class."""
-    cls.__signature__ = _ConstructorSignature()  # type: ignore[attr-defined]
+    cls.__signature__ = ConstructorSignature()  # type: ignore[attr-defined]
     stock = getattr(keras.layers, cls.__name__)
     if cls.__doc__ and stock.__doc__:  # `python -OO` has neither
         sections = "".join(_SECTIONS.findall(inspect.cleandoc(stock.__doc__) + "\n")).rstrip()
@@ -23,7 +23,7 @@ def with_stock_arguments(cls: LayerT) -> LayerT:
     return cls
 
 
-class _ConstructorSignature:
+class ConstructorSignature:
     """Python 3.10 would show that of `Layer.__new__`, which is `(*args, **kwargs)`.
 
     A plain attribute would also be taken for the signature of subclasses and of a layer's call.

@@ -1,4 +1,4 @@
-"""Swaps the stock layers of a model for ours, or the other way round.
+"""Swaps the stock classes in a model for ours, or the other way round.
 
 Our classes add no state to the stock ones, so the swap is a change of class. That reaches layers
 inside wrappers, stacks and custom layers alike.
@@ -32,8 +32,9 @@ _STOCK = {ours: stock for stock, ours in OURS.items()}
 def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool = False) -> ModelT:
     """Speeds up an existing model, by swapping its recurrent layers for those of `keras_rnn`.
 
-    It reaches into nested models, wrappers, stacks of cells and custom layers. `ConvLSTM` and your
-    own subclasses of recurrent layers keep their class and their speed.
+    The model also gets the faster loop of `keras_rnn.Model`, and `keras_rnn.CTC` for Keras's. It
+    reaches into nested models, wrappers, stacks of cells and custom layers. `ConvLSTM` and your own
+    subclasses of recurrent layers keep their class and their speed.
 
     Args:
         model: A Keras model or layer. Unless `in_place=True`, it is left as it is.
@@ -94,7 +95,7 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
 
 
 def to_stock(model: ModelT, *, fix_masks: bool = True) -> ModelT:
-    """Swaps `keras_rnn` layers for Keras's own, so that the saved model opens without this package.
+    """Swaps our layers, models and loss for Keras's, so that a saved file opens without keras_rnn.
 
     Args:
         model: A Keras model or layer. It is left as it is.
@@ -133,7 +134,7 @@ def to_stock(model: ModelT, *, fix_masks: bool = True) -> ModelT:
                 mask_guard.adopt(layer)  # for masks from outside the model
             layer.__class__ = _STOCK[type(layer)]
             vars(layer).pop("fix_masks", None)
-        elif isinstance(layer, models.Model):
+        elif isinstance(layer, keras.Model):
             models.make_stock(layer)
     optimizer: Any = getattr(stock, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)

@@ -48,7 +48,7 @@ _parts = functools.cache(_KerasParts)
 def look_up_private_names() -> None:
     """Raises `UnsupportedRelease` if this Keras lacks one that the loop needs."""
     _parts()
-    batches = Batches(x=np.zeros(1))
+    batches = Batches(x=np.zeros(1), shuffle=True)
     private(type(batches.epochs), "_get_iterator", FEATURE)
     batches.executions()
 
@@ -146,6 +146,8 @@ class ModelSteps(Steps):
         self._batches = Batches(steps_per_epoch=steps, steps_per_execution=self._stride, **data)
         self.outputs: list[Any] = []  # These are the predictions of each call.
         self._logs: Any = {}
+        self._first: Any = None  # This is the number of the step at which the next group begins.
+        self.iterator: Any = None
 
     def begin(self, callbacks: Any, verbose: Any, epochs: int = 1, **options: Any) -> CallbackList:
         """Rewinds the data, and returns the callbacks once they have been told."""

@@ -64,7 +64,7 @@ def load_model(
             `save_weights`. Its layers are taken in their order, whatever their names.
 
     Returns:
-        The model. `model.save("new.keras")` keeps it.
+        The model, as a `keras_rnn.Model`. `model.save("new.keras")` keeps it.
 
     Raises:
         ValueError: If the file is damaged, has NaN among its weights, holds no architecture, or

@@ -146,7 +146,8 @@ def test_a_subclass_keeps_its_own_steps(make):
     model = make()
     model.compile(sign=-1.0)
     fast = assert_trains_alike(model)
-    assert type(fast) is type(model)
+    assert type(fast).__bases__[0] is type(model)
+    assert type(keras_rnn.to_stock(fast)) is type(model)
     assert getattr(fast, "head", fast.layers[-1]) is fast.layers[-1]
 
 

@@ -187,7 +187,7 @@ def test_explain():
             keras_rnn.RNN([keras_rnn.LSTMCell(2), keras_rnn.GRUCell(2, "gelu")], name="e"),
         ]
     )
-    forward, backward, custom, stock, other, stack = explain(model).splitlines()
+    forward, backward, custom, stock, other, stack, loop = explain(model).splitlines()
     assert forward.startswith("forward_a (GRU): fused")
     assert backward.startswith("backward_a (GRU): fused")
     path = "fused (" if BACKEND == "tensorflow" else "portable"
@@ -195,6 +195,7 @@ def test_explain():
     assert "because the kernel's own cells have no activation 'gelu'" in custom
     assert ("compiled only on TensorFlow" in other) == (BACKEND != "tensorflow")
     assert "accelerate" in stock
+    assert "accelerate" in loop
     assert "LSTMCell" in other
     assert stack.startswith("e (RNN): cell 0 fused")
     assert f"cell 1 {path}" in stack

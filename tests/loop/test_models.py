@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import assert_close, logged_scalars, normal, randomize, run_python
+from support import DATA, assert_close, logged_scalars, normal, randomize, run_python
 
 import keras_rnn
 from keras_rnn.loop import multi_step
@@ -133,6 +133,16 @@ def test_a_pickle_opens_in_a_process_that_has_imported_nothing(tmp_path):
     assert run_python(program, tmp_path / "model").startswith("keras_rnn")
 
 
+@pytest.mark.parametrize("suffix", ["keras", "pickle"])
+def test_the_stored_classes_open(suffix):
+    """Keras 3.12 saved these: a functional model around a Sequential one, with the CTC loss."""
+    path = DATA / f"model_0.3_classes.{suffix}"
+    model = keras.saving.load_model(path) if suffix == "keras" else pickle.loads(path.read_bytes())
+    assert (loop_of(model), int(model.optimizer.iterations)) == (OURS, 2)
+    assert (type(model.layers[1]), type(model.loss)) == (keras_rnn.Sequential, keras_rnn.CTC)
+    assert_close(model.predict(X[:2], verbose=0), np.load(DATA / "model_0.3_classes.npz")["y"])
+
+
 def test_a_subclass_with_a_graph_changes_no_other_subclass():
     class Base(keras_rnn.Model):
         pass
@@ -217,14 +227,17 @@ def test_ragged_sparse_and_text_data_are_treated_as_in_keras():
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_fit_and_the_model_trains_on():
+def test_ctrl_c_ends_fit_and_the_model_trains_on(request):
+    # A job in the background starts with the signal ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     model = sequential()
     endless = tf.data.Dataset.from_tensors((X, Y)).repeat()
     timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT])
     start = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: epoch or timer.start())
     model.fit(endless, steps_per_epoch=3, shuffle=False, verbose=0)
     with pytest.raises(KeyboardInterrupt):
-        model.fit(endless, steps_per_epoch=10**9, shuffle=False, verbose=0, callbacks=[start])
+        model.fit(endless, steps_per_epoch=10**5, shuffle=False, verbose=0, callbacks=[start])
     done = int(model.optimizer.iterations)
     model.fit(X, Y, 40, verbose=0)
     assert int(model.optimizer.iterations) == done + 1 > 4
