@@ -44,7 +44,7 @@ docs: .venv/docs.installed
 	@echo "To read and search it: $(BIN)/python -m http.server -b 127.0.0.1 -d build/site"
 
 benchmark: .venv/benchmarks.installed
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/whole_programs.py
 
 # For C and C++ programs; it needs no Python. The flags and their reasons are those of setup.py.
 SOURCES := keras_rnn/kernel/csrc

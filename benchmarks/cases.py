@@ -114,19 +114,3 @@ def cell_cases(names: list[str], shapes: list[Shape], training: bool = True) -> 
         for shape in shapes
         for name in names
     ]
-
-
-@dataclass(frozen=True)
-class FitCase:
-    """An epoch of `model.fit`."""
-
-    name: str
-    batches: int
-    jit_compile: bool | str = "auto"
-
-    def __str__(self) -> str:
-        return f"{self.name}, {self.batches} batches"
-
-
-FIT_CASES = [FitCase("forecaster", 40), FitCase("text classifier", 20)]
-ARRAY_MODELS = ["stacked LSTM forecaster", "GRU classifier", "masked bidirectional text model"]

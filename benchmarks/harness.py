@@ -23,7 +23,7 @@ PAUSE_SECONDS = 0.06  # thread pools spin for a while after their work, and woul
 class Contender:
     function: str
     packages: tuple[str, ...] = ()
-    keras_backend: str | None = None  # whatever the others run on
+    keras_backend: str = "tensorflow"
 
     def missing(self) -> list[str]:
         return [name for name in self.packages if importlib.util.find_spec(name) is None]
@@ -97,18 +97,12 @@ class Arena:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ["CI"] = "true"  # or importing OpenVINO sends usage data
         self._rounds = rounds
-        self._backend = "tensorflow"
         self._processes: dict[str, ProcessPoolExecutor] = {}
 
     def close(self) -> None:
         for process in self._processes.values():
             process.shutdown()
         self._processes.clear()
-
-    def use_backend(self, name: str) -> None:
-        if name != self._backend:
-            self.close()
-        self._backend = name
 
     def measure(self, cases: list[Any], names: list[str]) -> list[dict[str, float]]:
         """For each case, each installed contender's median seconds per call. Ours comes first.
@@ -134,7 +128,7 @@ class Arena:
 
     def _call(self, name: str, function: Any, *arguments: Any) -> Any:
         if name not in self._processes:
-            self._processes[name] = on_backend(CONTENDERS[name].keras_backend or self._backend)
+            self._processes[name] = on_backend(CONTENDERS[name].keras_backend)
         return self._processes[name].submit(function, *arguments).result()
 
 

@@ -8,15 +8,12 @@ from statistics import geometric_mean
 from typing import Any
 
 from cases import (
-    ARRAY_MODELS,
     CELL_SHAPES,
-    FIT_CASES,
     FIVE_CELLS,
     OTHER_CELLS,
     OTHER_SHAPES,
     SEVEN_SHAPES,
     Case,
-    FitCase,
     Shape,
     cell_cases,
     option_cases,
@@ -37,7 +34,6 @@ class Table:
     cases: list[Any]
     peers: list[str]
     beside: list[Any] = field(default_factory=list)  # timed in the same run, and in no mean
-    backend: str = "tensorflow"
 
 
 def tables(given: list[Shape]) -> dict[str, Table]:
@@ -45,10 +41,6 @@ def tables(given: list[Shape]) -> dict[str, Table]:
 
     def cases(shapes: list[Shape], **fields: Any) -> list[Case]:
         return [Case(shape, **{"training": True, **fields}) for shape in shapes]
-
-    def on_arrays(mode: str, backend: str, jit_compile: bool | str = "auto") -> Table:
-        fits = [FitCase(name, 30, jit_compile) for name in ARRAY_MODELS]
-        return Table(f"An epoch of model.fit on arrays, {mode}", fits, ["Keras"], backend=backend)
 
     return {
         "training": Table("GRU, forward and backward", cases(shapes), TRAINERS),
@@ -61,11 +53,6 @@ def tables(given: list[Shape]) -> dict[str, Table]:
         "float64": Table(
             "float64 GRU, forward and backward", cases(shapes, dtype="float64"), STOCK
         ),
-        "fit": Table("An epoch of model.fit", FIT_CASES, ["Keras"]),
-        "fit-graph": on_arrays("TensorFlow", "tensorflow"),
-        "fit-xla": on_arrays("TensorFlow with jit_compile=True", "tensorflow", True),
-        "fit-jax": on_arrays("JAX", "jax"),
-        "fit-torch": on_arrays("PyTorch", "torch"),
         "options": Table(
             "Options at 32, 100, 64, 128, forward and backward", option_cases(), STOCK
         ),
@@ -146,7 +133,6 @@ def main(argv: list[str] | None = None) -> None:
     try:
         for name in chosen:
             table = available[name]
-            arena.use_backend(table.backend)
             results = arena.measure([*table.cases, *table.beside], [OURS, *table.peers])
             print(render(table, results), flush=True)
             record[name] = dict(zip(map(str, [*table.cases, *table.beside]), results, strict=True))

@@ -4,6 +4,7 @@ import harness
 import numpy as np
 import pytest
 import run
+import whole_programs
 from support import ROOT, run_python
 
 
@@ -30,6 +31,15 @@ def test_all_contenders_agree_and_a_missing_one_is_skipped(monkeypatch, capsys):
     rows = [line for line in printed.splitlines() if line.startswith("| 3, 4, 2, 5")]
     assert [row.split(" | ")[3] for row in rows] == ["skipped"] * 4
     assert "Keras XLA was skipped: `pip install absent`" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_whole_program_is_timed_beside_keras(capsys):
+    pytest.importorskip("jax")
+    whole_programs.main(["--programs", "first_forecast", "--rounds", "1"])
+    rows = [line for line in capsys.readouterr().out.splitlines() if "first_forecast" in line]
+    assert [row.count("x |") for row in rows] == [2] * len(whole_programs.MEASURES)
 
 
 @pytest.mark.parametrize("theirs", [[1.0, 2.1], [1.0, np.nan], [1.0]])
