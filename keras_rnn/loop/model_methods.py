@@ -195,7 +195,8 @@ class ModelSteps(Steps):
         return self._first
 
     def run_group(self, limit: int) -> int:
-        function, left = getattr(self.model, f"{self.kind}_function"), self.length or math.inf
+        function, length = getattr(self.model, f"{self.kind}_function"), self.length
+        left = length if length and length > 0 else math.inf  # With -1, the data decides.
         wanted = math.ceil(min(limit, left - self._first) / self._stride)
         self._earlier_outputs = len(self.outputs)
         try:

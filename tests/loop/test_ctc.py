@@ -100,3 +100,8 @@ def test_accelerate_swaps_it_and_to_stock_swaps_it_back(tmp_path):
     assert type(plain.loss[0]) is keras.losses.CTC
     assert plain.loss[0].get_config() == stock.loss[0].get_config()
     assert int(plain.optimizer.iterations) == 7
+
+
+def test_the_logits_of_one_sequence_do_not_serve_the_labels_of_two():
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        keras_rnn.CTC()(np.ones((2, 3), "int32"), np.zeros((1, 6, 4), "float32"))

@@ -183,6 +183,16 @@ def test_steps_are_grouped_unless_a_callback_wants_each(form, calls, tmp_path):
 
 
 @pytest.mark.slow
+def test_minus_one_steps_run_until_the_data_ends():
+    def results(model):
+        steps = {"steps_per_epoch": -1, "validation_steps": -1}
+        history = model.fit(X, Y, 8, epochs=2, verbose=0, validation_data=(X, Y), **steps).history
+        return history, model.predict(X, 8, verbose=0, steps=-1)
+
+    assert_close(results(sequential()), results(sequential(keras)))
+
+
+@pytest.mark.slow
 def test_arrays_never_become_a_dataset(monkeypatch):
     monkeypatch.delattr(tf.data.Dataset, "__iter__")
     shuffle = keras.__version__ >= "3.16"  # An earlier Keras has its order only in a dataset.

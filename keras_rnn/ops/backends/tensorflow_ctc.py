@@ -20,8 +20,9 @@ _FEWEST_STEPS, _FEWEST_STATES = 64, 32
 
 
 def takes(labels: object, logits: object) -> bool:
-    """Returns whether they are dense and of the right ranks. Keras answers for all others."""
-    return [x.shape.rank for x in (labels, logits) if isinstance(x, tf.Tensor)] == [2, 3]
+    """Returns whether they are dense and of fitting shapes. Keras answers for all others."""
+    shapes = [x.shape for x in (labels, logits) if isinstance(x, tf.Tensor)]
+    return [s.rank for s in shapes] == [2, 3] and shapes[0][:1].is_compatible_with(shapes[1][:1])
 
 
 def losses(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
