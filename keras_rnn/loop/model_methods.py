@@ -238,6 +238,8 @@ class ModelSteps(Steps):
         """Returns whether to trace for the shapes that the data declares, and not for a batch's."""
         if self.kind != "predict" and (self._stride > 1 or _TRACES_DECLARED_SHAPES):
             return True  # Keras does so too.
+        if not isinstance(self.model, (keras.Function, keras.Sequential)):
+            return False  # Its `outputs`, if it has any, are something of the user's.
         # A smaller last batch would need a second trace, which with one output changes no number.
         return self._batches.has_last_batch and len(getattr(self.model, "outputs", None) or ()) == 1
 

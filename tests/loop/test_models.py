@@ -162,6 +162,19 @@ def test_a_subclass_with_a_graph_changes_no_other_subclass():
     assert_close(Plain().predict(X, verbose=0), 2 * X)
 
 
+def test_a_subclass_may_call_a_layer_outputs():
+    class Named(keras_rnn.Model):
+        def __init__(self):
+            super().__init__()
+            self.outputs = layers.Dense(1)
+
+        def call(self, x):
+            return self.outputs(x)
+
+    model = Named()
+    assert_close(model.predict(X, verbose=0), model(X))
+
+
 def test_the_methods_have_keras_s_signatures():
     for name in ("fit", "evaluate", "predict", "compile"):
         ours, stock = (getattr(each.Sequential, name) for each in (keras_rnn, keras))
