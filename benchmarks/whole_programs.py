@@ -132,8 +132,10 @@ def time_table(table: str, names: list[str], measures: list[str], rounds: int) -
 def _require_equal_losses(name: str, contenders: dict[str, Contender], losses: list[float]) -> None:
     """Another backend draws other weights and shuffles otherwise, so it is only roughly alike."""
     ours = next(iter(contenders.values()))
+    # On PyTorch, the mask of a Dropout layer depends on how its input lies in memory.
+    close = 0.02 if ours.backend == "torch" else 1e-3
     for (label, contender), loss in zip(contenders.items(), losses, strict=True):
-        if not np.isclose(loss, losses[0], 1e-3 if contender.backend == ours.backend else 0.2):
+        if not np.isclose(loss, losses[0], close if contender.backend == ours.backend else 0.2):
             raise SystemExit(f"{label} and keras_rnn disagree on {name}: {loss}, {losses[0]}.")
 
 

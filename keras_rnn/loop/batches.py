@@ -16,6 +16,7 @@ from keras_rnn.loop.choice import FEATURE
 from keras_rnn.loop.multi_step import Fetched, Group, Rows, Shapes, Single, leaves_of
 from keras_rnn.ops import internals
 
+_LARGE_BYTES = 2**20
 _ADAPTERS = "keras.src.trainers.data_adapters"
 
 
@@ -140,4 +141,14 @@ def _dense_arrays(adapter: Any) -> Any:
     leaves = [leaf for leaf in tf.nest.flatten(arrays) if leaf is not None]
     if not all(isinstance(leaf, (np.ndarray, tf.Tensor)) for leaf in leaves) or not len(leaves[0]):
         return None
-    return tf.nest.map_structure(lambda x: x if x is None else tf.convert_to_tensor(x), arrays)
+    return tf.nest.map_structure(_copied, arrays)
+
+
+def _copied(array: Any) -> Any:
+    """Returns a tensor that later changes to the array do not reach, as in Keras."""
+    if isinstance(array, np.ndarray) and array.nbytes > _LARGE_BYTES and array.dtype.kind in "biuf":
+        # `convert_to_tensor` copies twice. An op copies once, unless the array is aligned for it.
+        tensor = tf.raw_ops.Identity(input=array)
+        if not np.may_share_memory(memoryview(tensor), array):
+            return tensor
+    return None if array is None else tf.convert_to_tensor(array)

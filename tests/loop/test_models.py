@@ -225,6 +225,24 @@ def test_predict_uses_the_current_weights_and_keeps_no_data():
         assert held() is None
 
 
+@pytest.mark.parametrize("offset", [0, 4])
+@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8"])
+def test_a_callback_that_changes_a_large_array_changes_nothing(offset, dtype):
+    room = np.zeros(2**22, "uint8")
+    start = -room.ctypes.data % 64 + offset * np.dtype(dtype).itemsize
+    x = room[start : start + 2**21].view(dtype).reshape(8, -1)
+    x[:] = 3
+    spoil = keras.callbacks.LambdaCallback()
+    spoil.on_predict_begin = lambda *_: x.fill(0)
+
+    class Copying(keras_rnn.Model):
+        def predict_step(self, data):
+            return data
+
+    found = Copying().predict(x, 4, verbose=0, callbacks=[spoil])
+    assert (found.dtype, found.min(), x.max()) == (dtype, 3, 0)
+
+
 @pytest.mark.slow
 def test_ragged_sparse_and_text_data_are_treated_as_in_keras():
     ragged = tf.RaggedTensor.from_tensor(X, lengths=np.arange(40) % 5 + 1)
