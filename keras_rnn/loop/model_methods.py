@@ -23,7 +23,7 @@ from keras_rnn.loop.updates import quicker_updates
 from keras_rnn.ops.internals import private
 
 _FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
-_TRACES_DECLARED_SHAPES = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+_KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 _TRAINER = "keras.src.backend.tensorflow.trainer"
 
 
@@ -178,7 +178,9 @@ class ModelSteps(Steps):
         """Runs a whole evaluation, and returns its metrics."""
         hooks = self.begin(callbacks, verbose)
         self.model.reset_metrics()
-        logs = _parts().as_numbers(self.results(hooks))
+        logs = self.results(hooks)
+        if _KERAS >= (3, 14):  # Earlier ones return the tensors of a model's own `test_step`.
+            logs = _parts().as_numbers(logs)
         hooks.on_test_end(logs)
         return logs
 
@@ -236,7 +238,7 @@ class ModelSteps(Steps):
 
     def _is_traced_wide(self) -> bool:
         """Returns whether to trace for the shapes that the data declares, and not for a batch's."""
-        if self.kind != "predict" and (self._stride > 1 or _TRACES_DECLARED_SHAPES):
+        if self.kind != "predict" and (self._stride > 1 or _KERAS < (3, 16)):
             return True  # Keras does so too.
         if not isinstance(self.model, (keras.Function, keras.Sequential)):
             return False  # Its `outputs`, if it has any, are something of the user's.

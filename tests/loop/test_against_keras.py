@@ -34,6 +34,8 @@ def plain(value):
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_a_program_gives_what_it_gives_in_keras(seed, capsys, monkeypatch):
     program = Program(seed)
+    if keras.__version__ < "3.16" and program.form in ("unknown length", "no shapes", "lengths"):
+        pytest.skip("this Keras runs a part of one more step when the data runs out")
     expected, *expected_texts = observed(program, keras, capsys)
     monkeypatch.delattr("keras.src.backend.tensorflow.trainer.TFEpochIterator")  # of Keras's loop
     found, *texts = observed(program, keras_rnn, capsys)

@@ -196,9 +196,10 @@ def test_steps_are_grouped_unless_a_callback_wants_each(form, calls, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(keras.__version__ < "3.16", reason="Keras then runs a part of one more step")
 def test_minus_one_steps_run_until_the_data_ends():
     def results(model):
-        steps = {"steps_per_epoch": -1, "validation_steps": -1}
+        steps = {"steps_per_epoch": -1, "validation_steps": -1, "shuffle": False}
         history = model.fit(X, Y, 8, epochs=2, verbose=0, validation_data=(X, Y), **steps).history
         return history, model.predict(X, 8, verbose=0, steps=-1)
 
@@ -394,7 +395,7 @@ def test_the_compiled_update_of_an_embedding_is_keras_s(name, monkeypatch):
         model = randomize(m.Sequential([keras.Input((None,), dtype="int32"), *body]))
         rate = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
         model.compile(getattr(keras.optimizers, name)(rate), "mse")
-        model.fit((batch for batch in batches), shuffle=False, verbose=0)
+        model.fit((batch for batch in batches), steps_per_epoch=4, shuffle=False, verbose=0)
         return model.weights, model.optimizer.variables
 
     assert_close(variables(keras_rnn), variables(keras), floor=1e-3)
