@@ -109,7 +109,7 @@ def test_a_stored_model_trains_on(make, how, tmp_path):
         "deepcopy": lambda: copy.deepcopy(model),
     }[how]()
     assert type(again) is (Subclassed if (make, how) == (subclassed, "Keras") else type(model))
-    assert_close(*(each.fit(X, Y, verbose=0).history for each in (again, model)))
+    assert_close(*(each.fit(X, Y, shuffle=False, verbose=0).history for each in (again, model)))
 
 
 @pytest.mark.parametrize("make", [sequential, functional])
