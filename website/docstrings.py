@@ -15,10 +15,11 @@ _CALL_ARGUMENTS = re.compile(r"^Call arguments:\n(?: .*\n)+", re.MULTILINE)
 
 
 class KerasArguments(griffe.Extension):
-    """Gives the layers the arguments that they take from Keras only when they are imported."""
+    """Gives our classes the arguments that they take from Keras only when they are imported."""
 
     def on_class_members(self, *, cls: griffe.Class, **_: Any) -> None:
-        if not (cls.name in keras_rnn.__all__ and hasattr(keras.layers, cls.name)):
+        is_of_keras = any(hasattr(each, cls.name) for each in (keras, keras.layers, keras.losses))
+        if not (cls.name in keras_rnn.__all__ and is_of_keras):
             return
         layer = getattr(keras_rnn, cls.name)
         parameters = griffe.Parameters(
