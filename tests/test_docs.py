@@ -39,7 +39,7 @@ OPTIONAL_PACKAGES = {
 CLAIMS = {
     "change_one_import": """
 assert gaps.max() < 1e-4 and our_losses[-10:].mean() < our_losses[0] / 20
-paths = [line.split()[2].strip(",") for line in keras_rnn.explain(mixed).splitlines()]
+paths = [line.split()[2].strip(",") for line in keras_rnn.explain(mixed).splitlines()[:-1]]
 assert paths == ["fused", "fused", "stock"]
 assert type(accelerated.layers[0]) is keras_rnn.GRU and type(restored.layers[0]) is keras.layers.GRU
 assert np.allclose(accelerated(x), stock(x), atol=1e-5) and np.array_equal(restored(x), stock(x))
