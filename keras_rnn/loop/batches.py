@@ -42,7 +42,7 @@ class Cursor:
         return batch
 
     def groups(self, count: int) -> Iterator[Group]:
-        if self._orders is None and self._place == 0 and 0 < self._rows <= self._batch_size:
+        if self._orders is None and self._place == 0 and self._rows <= self._batch_size:
             self._place = self._rows
             yield Single(self._arrays)
         elif self._place < self._rows:

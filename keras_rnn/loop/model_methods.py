@@ -20,10 +20,9 @@ from keras_rnn.loop.choice import FEATURE, is_stock
 from keras_rnn.loop.epochs import Logs, Loop, Steps
 from keras_rnn.loop.multi_step import MultiStep, Outcome
 from keras_rnn.loop.updates import quicker_updates
-from keras_rnn.ops.internals import private
+from keras_rnn.ops.internals import KERAS_RELEASE, private
 
 _FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
-_KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 _TRAINER = "keras.src.backend.tensorflow.trainer"
 
 
@@ -179,7 +178,8 @@ class ModelSteps(Steps):
         hooks = self.begin(callbacks, verbose)
         self.model.reset_metrics()
         logs = self.results(hooks)
-        if _KERAS >= (3, 14):  # Earlier ones return the tensors of a model's own `test_step`.
+        # Earlier releases return the tensors of a model's own `test_step`.
+        if KERAS_RELEASE >= (3, 14):
             logs = _parts().as_numbers(logs)
         hooks.on_test_end(logs)
         return logs
@@ -238,7 +238,7 @@ class ModelSteps(Steps):
 
     def _is_traced_wide(self) -> bool:
         """Returns whether to trace for the shapes that the data declares, and not for a batch's."""
-        if self.kind != "predict" and (self._stride > 1 or _KERAS < (3, 16)):
+        if self.kind != "predict" and (self._stride > 1 or KERAS_RELEASE < (3, 16)):
             return True  # Keras does so too.
         if not isinstance(self.model, (keras.Function, keras.Sequential)):
             return False  # Its `outputs`, if it has any, are something of the user's.

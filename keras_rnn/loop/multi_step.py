@@ -77,7 +77,7 @@ class Rows(Group):
 
     def __init__(self, arrays: Any, rows: np.ndarray) -> None:
         leaves = leaves_of(arrays)
-        self.example, self.count, self.arguments = arrays, len(rows), [rows, *leaves]
+        self.example, self.count, self.arguments = arrays, len(rows), [tf.constant(rows), *leaves]
         self.shapes = [(rows.shape[1], *leaf.shape[1:]) for leaf in leaves]
 
     @staticmethod
@@ -137,7 +137,8 @@ class Fetched(Group):
     """
 
     def __init__(self, first: tf.experimental.Optional, iterator: Any, limit: int) -> None:
-        self.example, self.arguments = first.get_value(), [first, iterator, np.array(limit, "i4")]
+        self.example = first.get_value()
+        self.arguments = [first, iterator, tf.constant(limit, tf.int32)]
         self.shapes = [tuple(leaf.shape) for leaf in leaves_of(self.example)]
         self.key = repr(iterator.element_spec)
 
@@ -182,7 +183,7 @@ class MultiStep:
 
     def __init__(self, step: Callable[[Any, Any], Outcome]) -> None:
         """`step` takes a batch and a state."""
-        self._step, self.once = step, tf.function(step, autograph=False)
+        self._step, self._once = step, tf.function(step, autograph=False)
         self._widths: dict[str, list[Shapes]] = {}
         self._loops: dict[Any, Callable[..., Outcome]] = {}
 
@@ -192,9 +193,9 @@ class MultiStep:
         seen = widen([*group.shapes, *(tuple(each.shape) for each in states)])
         structure = repr(keras.tree.map_structure(_kind_of, (group.example, state)))
         widths = self._widths.setdefault(structure, [seen])
-        if (wider := merged(widths[-1], seen)) != widths[-1]:
+        if (wider := _merged(widths[-1], seen)) != widths[-1]:
             widths.append(wider)
-        index = next(i for i, shapes in enumerate(widths) if merged(shapes, seen) == shapes)
+        index = next(i for i, shapes in enumerate(widths) if _merged(shapes, seen) == shapes)
         if (key := (structure, index, type(group), group.key)) not in self._loops:
             narrower = widths[index - 1] if index and seen == group.shapes else None
             self._loops[key] = self._traced(group, state, widths[index], narrower)
@@ -208,7 +209,7 @@ class MultiStep:
         specs = list(map(tf.TensorSpec, shapes, dtypes))
         example = _packed((group.example, state), specs)  # A trace must not hold on to the data.
         # This comes first and by itself, since it may make variables and tells what a step returns.
-        step = self.once.get_concrete_function(*example)
+        step = self._once.get_concrete_function(*example)
         returned, signature = step.structured_outputs, group.signature(shapes[:count])
         step = self._step if is_serial() else step  # The serial executor cannot call a function.
         joins = all(map(_is_joinable, tf.nest.flatten(returned.each)))
@@ -241,7 +242,7 @@ class MultiStep:
 
 
 def _run(graph: Any, like: Outcome, joins: bool, group: Group, states: list[Any]) -> Outcome:
-    kept, states, last, notes = graph(*map(_as_argument, group.arguments), *states)
+    kept, states, last, notes = graph(*group.arguments, *states)
     group.take_note(*notes)
     each = [kept]
     if not joins:
@@ -279,11 +280,7 @@ def _kind_of(leaf: Any) -> Any:
     return None if leaf is None else f"{leaf.dtype.name}{len(leaf.shape)}"
 
 
-def _as_argument(value: Any) -> Any:
-    return tf.constant(value) if isinstance(value, np.ndarray) else value
-
-
-def merged(first: Shapes, second: Shapes) -> Shapes:
+def _merged(first: Shapes, second: Shapes) -> Shapes:
     """Returns the narrowest shapes that both fit."""
     return [
         tuple(a if a == b else None for a, b in zip(*pair, strict=True))

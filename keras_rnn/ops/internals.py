@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from typing import Any, TypeVar
 import keras
 
 Code = TypeVar("Code")
+
+KERAS_RELEASE = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
 
 _MASKING = "keras.src.backend.common.masking"
 _MASKS = "masks beside initial states and ragged input, nor keep them from what they do not fit,"

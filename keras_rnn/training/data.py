@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.loop.batches import keras_orders
+from keras_rnn.loop.multi_step import leaves_of
 from keras_rnn.ops import internals
 
 Batch = tuple[Any, Any, Any]
@@ -342,5 +343,4 @@ def _cut(batch: Batch, truncate: int | None) -> list[Batch]:
 
 
 def _arrays(batch: Batch | None) -> list[np.ndarray]:
-    leaves = tf.nest.flatten(batch, expand_composites=True)
-    return [np.asarray(leaf) for leaf in leaves if leaf is not None]
+    return list(map(np.asarray, leaves_of(batch)))

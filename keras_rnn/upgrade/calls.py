@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_rnn.layers.walk import is_custom
-from keras_rnn.upgrade.keras2_layers import INSTALLED
+from keras_rnn.ops.internals import KERAS_RELEASE
 from keras_rnn.upgrade.objects import CustomObjects, find, is_subclass, stored_name
 from keras_rnn.weights.keras_config import Entry, KerasVersion, all_entries, is_entry, sublayers
 
@@ -111,7 +111,7 @@ def free_training(config: Entry, version: KerasVersion, given: CustomObjects) ->
 
     A later Keras would obey it, and never apply dropout. Returns what training would still lack.
     """
-    if not (3,) <= version.number < FIRST_TO_KEEP_TRAINING <= INSTALLED:
+    if not (3,) <= version.number < FIRST_TO_KEEP_TRAINING <= KERAS_RELEASE:
         return []
     lacks = []
     for entry in list(all_entries(config)):

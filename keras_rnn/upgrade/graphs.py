@@ -12,6 +12,7 @@ from keras import ops, tree
 
 from keras_rnn.layers.walk import LOOPING_LAYERS
 from keras_rnn.ops import internals
+from keras_rnn.ops.internals import KERAS_RELEASE
 from keras_rnn.upgrade import keras2_layers, operators, sharing
 from keras_rnn.upgrade.added_terms import TERMS, ModelWithTerms
 from keras_rnn.upgrade.arguments import parameters, valid_name
@@ -213,7 +214,7 @@ class Rebuilt:
         is_list = isinstance(layer, keras.layers.Concatenate)
         x = args[0] if is_list else _without_list_of_one(args[0])
         kwargs = {key: value for key, value in kwargs.items() if value is not None}
-        if "training" in kwargs and keras2_layers.INSTALLED < FIRST_TO_KEEP_TRAINING:
+        if "training" in kwargs and KERAS_RELEASE < FIRST_TO_KEEP_TRAINING:
             self._without_own_training(entry, kwargs["training"])
         if isinstance(layer, (keras.layers.RNN, keras.layers.Bidirectional)):
             return self._call_recurrent(entry, layer, x, kwargs)

@@ -1,7 +1,6 @@
 """What Keras 2 computed otherwise than Keras 3. Saved models name these, so never rename one."""
 
 import functools
-import re
 import types
 from typing import Any
 
@@ -17,11 +16,10 @@ from keras_rnn.layers.simple_rnn import SimpleRNN
 from keras_rnn.layers.walk import cells_of
 from keras_rnn.layers.wrappers import TimeDistributed
 from keras_rnn.ops import portable
-from keras_rnn.ops.internals import get_keras_mask, private, set_keras_mask, stand_in
+from keras_rnn.ops.internals import KERAS_RELEASE, get_keras_mask, private, set_keras_mask, stand_in
 from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, select
 
 _register = keras.saving.register_keras_serializable("keras_rnn")
-INSTALLED = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
 FIRST_TO_AVERAGE_ACTIVITY = (3, 14)  # among the releases of Keras 3
 _FEATURE = "old models that share layers or fix `training`"
 
@@ -241,7 +239,7 @@ class Keras2TimeDistributed(TimeDistributed):
         step = super().call(regrouped(inputs, -1, 1), training, regrouped(mask, -1, 1))
         if (regularizer := self.layer.activity_regularizer) is not None:
             penalty = regularizer(step[:, 0])  # Keras applies it only in `layer.__call__`
-            is_averaged = INSTALLED >= FIRST_TO_AVERAGE_ACTIVITY
+            is_averaged = KERAS_RELEASE >= FIRST_TO_AVERAGE_ACTIVITY
             self.add_loss(penalty / _rows(step, penalty) if is_averaged else penalty)
         outputs = regrouped(step, batch, steps)
         set_keras_mask(outputs, regrouped(get_keras_mask(step), batch, steps))
@@ -258,7 +256,7 @@ class Keras2Activity(keras.Regularizer):
     def __call__(self, x: Tensor) -> Tensor:
         penalty = self.regularizer(x)
         return penalty * _rows(x, penalty) ** (
-            (INSTALLED >= FIRST_TO_AVERAGE_ACTIVITY) - self.averages
+            (KERAS_RELEASE >= FIRST_TO_AVERAGE_ACTIVITY) - self.averages
         )
 
     def get_config(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import keras
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
+from keras_rnn.ops.internals import KERAS_RELEASE
 from keras_rnn.upgrade import arguments, keras2_images, keras2_layers, operators, vocabularies
 from keras_rnn.upgrade.added_terms import TERMS
 from keras_rnn.upgrade.sharing import ID
@@ -186,7 +187,7 @@ class Maker:
         averages = release >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY or (
             release < (3,) and not is_standalone(self.version)
         )
-        if averages != (keras2_layers.INSTALLED >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY):
+        if averages != (KERAS_RELEASE >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY):
             if cls is layers.ActivityRegularization:
                 penalty = keras.regularizers.L1L2(given.pop("l1", 0.0), given.pop("l2", 0.0))
                 cls, given = (

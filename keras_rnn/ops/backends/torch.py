@@ -10,17 +10,17 @@ from keras_rnn.kernel import library
 from keras_rnn.ops import internals
 from keras_rnn.ops.backends import Backend, LoopBody, LoopResult, torch_op, unrolled
 from keras_rnn.ops.backends.fused import ABSENT, Inputs, Settings
+from keras_rnn.ops.internals import KERAS_RELEASE
 from keras_rnn.ops.recurrence import Form, Options, States, Tensor
 
 _NATIVE: dict[str | None, Any] = {"tanh": torch.tanh, "sigmoid": torch.sigmoid, "relu": torch.relu}
 _FEATURE = "the fused kernel on PyTorch"
-_KERAS_RELEASE = tuple(map(int, keras.__version__.split(".")[:2]))
 
 
 class TorchBackend(Backend):
     activations: ClassVar = Backend.activations | {torch.tanh: "tanh", torch.sigmoid: "sigmoid"}
     # Earlier releases copy the weights into a module of their own, so that they get no gradient.
-    cudnn_kinds = ("gru", "lstm") if _KERAS_RELEASE >= (3, 14) else ()
+    cudnn_kinds = ("gru", "lstm") if KERAS_RELEASE >= (3, 14) else ()
     fewest_steps = 3  # of an eager call on the kernel
 
     def for_loop(self, form: Form) -> Form:
