@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import character_peers
-from harness import in_fresh_process, peak_megabytes
+from harness import in_fresh_process
+from peak_memory import peak_megabytes
 
 
 def command(*arguments: Any) -> str:

@@ -86,7 +86,8 @@ Call = Callable[[], np.ndarray]
 FIRST_RESULT = """
 import sys, numpy, keras_rnn
 keras_rnn.load_frozen(sys.argv[1]).stream()(numpy.zeros((1, 257)))
-print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+from peak_memory import peak_megabytes
+print(peak_megabytes())
 """
 
 
@@ -180,7 +181,8 @@ def print_start(folder: Path) -> None:
     name, path = "GRU 256, denoiser", folder / "model.krnn"
     keras_rnn.export(build(name)[0], path)
     start = time.perf_counter()
-    peak = int(subprocess.check_output([sys.executable, "-c", FIRST_RESULT, path])) / 1e3
+    call = [sys.executable, "-c", FIRST_RESULT, path.absolute()]
+    peak = float(subprocess.check_output(call, cwd=Path(__file__).parent))
     print(f"\nA new process takes {time.perf_counter() - start:.2f} s and {peak:.0f} MB: {name}")
 
 

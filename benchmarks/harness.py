@@ -8,7 +8,6 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,12 +46,6 @@ _calls: dict[int, Any] = {}  # in a contender's process
 def in_fresh_process(function: Any, *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
-
-
-def peak_megabytes() -> float:
-    """The most resident memory that this process has had. Linux only."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 def on_backend(name: str) -> ProcessPoolExecutor:

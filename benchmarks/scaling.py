@@ -1,10 +1,12 @@
 """Checks that cost grows as the work does: time against size, memory, and vanishing gradients."""
 
-import resource
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 from cases import FIVE_CELLS, Case, cell_cases
-from harness import OURS, Arena, in_fresh_process, peak_megabytes
+from harness import OURS, Arena, in_fresh_process
+from peak_memory import peak_megabytes
 
 MEMORY_CASES = [
     Case((32, 10_000, 64, 128), training=True, label="GRU at 32 rows of 10,000 steps"),
@@ -13,19 +15,18 @@ MEMORY_CASES = [
 
 
 def added_megabytes(contender: str, case: Case) -> float:
-    """How far training raises the peak resident memory of a fresh process. Linux only."""
+    """How far training raises the peak resident memory of a fresh process."""
     import keras_contenders
 
     prepare = getattr(keras_contenders, contender)
     prepare(replace(case, shape=(2, 2, 64, 128)))()
     step = prepare(case)
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")  # resets the peak
-    with open("/proc/self/statm") as file:
-        before = int(file.read().split()[1]) * resource.getpagesize()
+    if sys.platform == "linux":  # Elsewhere, an earlier peak hides a part of what is added.
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak_megabytes()
     for _ in range(2):
         step()
-    return peak_megabytes() - before / 1e6
+    return peak_megabytes() - before
 
 
 def measure_time() -> None:

@@ -14,7 +14,8 @@ from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 import numpy as np
-from harness import PAUSE_SECONDS, in_fresh_process, on_backend, peak_megabytes
+from harness import PAUSE_SECONDS, in_fresh_process, on_backend
+from peak_memory import peak_megabytes
 from run import milliseconds
 
 SIX = ["first_forecast", "prices", "reviews", "addition", "translation", "speech"]
