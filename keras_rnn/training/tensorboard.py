@@ -7,6 +7,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -186,8 +187,11 @@ class EventFile:
         name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.{next(_serial_numbers)}"
         self._path = os.path.join(folder, name)
         try:
-            tf.io.gfile.makedirs(os.fspath(folder))
-        except tf.errors.OpError as error:
+            if "://" in os.fspath(folder):
+                tf.io.gfile.makedirs(os.fspath(folder))
+            else:  # On Windows, TensorFlow makes none in a folder whose path is not ASCII.
+                Path(folder).mkdir(parents=True, exist_ok=True)
+        except (OSError, tf.errors.OpError) as error:
             raise OSError(f"Cannot write TensorBoard's files in {folder}: {error}") from None
         if os.path.isdir(folder) and not os.access(folder, os.W_OK):
             raise PermissionError(f"Cannot write TensorBoard's files in {folder}: it is read-only.")

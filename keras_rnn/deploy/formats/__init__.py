@@ -180,7 +180,7 @@ def export_with_metadata(
 
         def blame() -> str:
             whole = tracing.endpoint_of(reference, None, for_litert=format_ is LITERT)
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 trial = Path(folder, f"trial{path.suffix}")
                 return verify.blame(reference, whole, lambda part: write(part, trial, {}))
 

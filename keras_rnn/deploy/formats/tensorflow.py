@@ -1,11 +1,10 @@
 """TensorFlow's own formats: SavedModel folders, and LiteRT files of built-in operations."""
 
+import contextlib
 import copy
-import errno
 import json
-import os
-import tempfile
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,12 @@ _SIGNATURE = "serving_default"
 
 
 def write_saved_model(endpoint: Endpoint, path: Path, metadata: Mapping[str, str]) -> Runner:
-    _save(endpoint, path)
+    with _saved(endpoint) as root:
+        for folder, _, names in tf.io.gfile.walk(root):
+            (copied := path / folder.removeprefix(root).lstrip("/")).mkdir(exist_ok=True)
+            for name in names:
+                with tf.io.gfile.GFile(f"{folder}/{name}", "rb") as file:
+                    (copied / name).write_bytes(file.read())
     if metadata:
         (path / "assets.extra").mkdir()  # the folder that the format sets aside for such files
         (path / "assets.extra/metadata.json").write_text(json.dumps(dict(metadata)))
@@ -36,7 +40,10 @@ def write_saved_model(endpoint: Endpoint, path: Path, metadata: Mapping[str, str
     return run
 
 
-def _save(endpoint: Endpoint, path: Path) -> None:
+@contextlib.contextmanager
+def _saved(endpoint: Endpoint) -> Iterator[str]:
+    """Yields a SavedModel in memory. TensorFlow for Windows writes only to ASCII paths."""
+
     def serve(*inputs: Any) -> dict[str, Any]:
         return dict(zip(endpoint.output_names, endpoint.run(list(inputs)), strict=True))
 
@@ -48,13 +55,12 @@ def _save(endpoint: Endpoint, path: Path) -> None:
     holder.held = _tensorflow_objects(list(map(vars, all_layers(endpoint.model))))
     archive.track(holder)  # for lookup tables
     archive.add_endpoint("serve", serve, input_signature=endpoint.inputs)
+    tf.io.gfile.makedirs(folder := f"ram://{uuid.uuid4().hex}")
     try:
-        archive.write_out(str(path), verbose=False)
-    except tf.errors.OpError as error:  # of a failed write it keeps only the system's words
-        codes = [code for code in errno.errorcode if f"; {os.strerror(code)}" in error.message]
-        if not codes:
-            raise
-        raise OSError(codes[0], os.strerror(codes[0]), str(path)) from error
+        archive.write_out(folder, verbose=False)
+        yield folder
+    finally:
+        tf.io.gfile.rmtree(folder)
 
 
 def _tensorflow_objects(value: Any) -> list[Any]:
@@ -91,8 +97,7 @@ def write_litert(
 
 
 def _convert(endpoint: Endpoint, int8: Any) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        _save(endpoint, Path(folder))
+    with _saved(endpoint) as folder:
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=[_SIGNATURE])
         feature = "fast loops in LiteRT"  # or a loop copies its whole output at every step
         internals.optional(converter, "_experimental_enable_dynamic_update_slice", feature)
