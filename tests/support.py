@@ -1,9 +1,7 @@
 """Helpers that several test files share."""
 
-import contextlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import textwrap
@@ -167,7 +165,7 @@ def op_types(function):
 
 
 def reference(name):
-    return json.loads((DATA / f"{name}.json").read_text())
+    return json.loads((DATA / f"{name}.json").read_bytes())
 
 
 def shared(relative_path):
@@ -175,17 +173,6 @@ def shared(relative_path):
     if not path.exists():
         pytest.skip(f"needs {relative_path}, a third-party file that is not in this repository")
     return path
-
-
-@contextlib.contextmanager
-def files_of_at_most(size):
-    """Stands for a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def stock_drops_masks():
@@ -197,8 +184,8 @@ def run_python(code, *arguments, **environment):
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
         capture_output=True,
-        text=True,
-        env={**os.environ, **environment},
+        encoding="utf-8",
+        env={**os.environ, "PYTHONIOENCODING": "utf-8", **environment},
         timeout=300,
     )
     assert result.returncode == 0, result.stderr[-3000:]

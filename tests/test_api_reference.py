@@ -53,7 +53,9 @@ def entries(documented, title):
 
 
 def test_the_reference_lists_each_public_name_once():
-    listed = re.findall(r"^\| `(keras_rnn[\w.]+)` \|", (ROOT / "docs/api.md").read_text(), re.M)
+    listed = re.findall(
+        r"^\| `(keras_rnn[\w.]+)` \|", (ROOT / "docs/api.md").read_text("utf-8"), re.M
+    )
     assert sorted(listed) == sorted(OBJECTS)
 
 

@@ -3,6 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from system import IS_WINDOWS
 
 from keras_rnn.locks import LOCK_NAME, locked
 
@@ -23,7 +24,10 @@ def enter(folder):
 def test_a_held_folder_is_refused_by_any_name_and_then_left_clean(tmp_path):
     folder, link = tmp_path / "new/run", tmp_path / "link"
     with locked(folder), ThreadPoolExecutor(1) as thread:
-        link.symlink_to(folder)
+        if IS_WINDOWS:  # where a link needs a privilege, and capitals give another name
+            link = tmp_path / "NEW/run"
+        else:
+            link.symlink_to(folder)
         for attempt in (lambda: enter(link), thread.submit(enter, folder).result):
             with pytest.raises(
                 BlockingIOError, match=r"Another run is using this folder.*(link|run)"

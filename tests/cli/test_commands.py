@@ -13,13 +13,13 @@ from support import DATA, logged_scalars, run_python, shared
 import keras_rnn
 from keras_rnn.text.corpus import BUNDLED_NAMES
 
-NAMES = set(BUNDLED_NAMES.read_text().split())
+NAMES = set(BUNDLED_NAMES.read_text("utf-8").split())
 TINY = ["--units", "8", "--steps", "2"]
 
 
 def command(*arguments, cwd=None):
     call = [sys.executable, "-m", "keras_rnn", *map(str, arguments)]
-    return subprocess.run(call, capture_output=True, text=True, cwd=cwd, timeout=300)
+    return subprocess.run(call, capture_output=True, encoding="utf-8", cwd=cwd, timeout=300)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def test_what_train_prints(training):
     _, result = training
     assert "model-written" in result.stdout
     assert "fused" in result.stdout
-    assert "tensorboard --logdir logs/names" in result.stdout
+    assert f"tensorboard --logdir {Path('logs/names')}" in result.stdout
     new = result.stdout.split("New items:")[1].split("More of them")[0].split()
     assert len(set(new) - NAMES) == 10
     assert all(line.startswith("step ") for line in result.stderr.splitlines())
@@ -159,7 +159,7 @@ def test_nothing_is_overwritten_unasked(cli, run, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "logs/names").mkdir(parents=True)
-    assert "logs/names-2" in cli("train", *TINY)
+    assert str(Path("logs/names-2")) in cli("train", *TINY)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import DATA, ROOT, assert_close, normal, run_python
+from system import IS_WINDOWS
 from weights.oracles import Case, torch_module, torch_output
 
 from keras_rnn import weights
@@ -71,6 +72,8 @@ def test_a_cell_with_extra_parameters_is_listed_but_not_converted(cli, tmp_path)
 
 def test_unprintable_characters_stay_text(cli, capsys, monkeypatch):
     name, shown = "é\x1b[2J\x07\x08\x7f\x9b\u202e\u200b", r"é\x1b[2J\x07\x08\x7f\x9b\u202e\u200b"
+    if IS_WINDOWS:  # where a file's name holds no character below the space
+        name, shown = "é\x7f\x9b\u202e\u200b", r"é\x7f\x9b\u202e\u200b"
     state_dict = {f"{name}\r\n.{k}": v for k, v in torch_module(Case("tanh")).state_dict().items()}
     torch.save(state_dict, f"{name}.pt")
     torch.save({f"{name}.weight_ih": torch.ones(2, 2, dtype=int)}, "whole_numbers.pt")

@@ -1,14 +1,14 @@
 """A conversion that fails names the layer, and a write that fails names the file."""
 
 import errno
-import os
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import files_of_at_most, normal
+from support import normal
+from system import IS_ROOT, files_of_at_most, needs_limits, needs_permissions
 
 import keras_rnn
 
@@ -83,6 +83,7 @@ def earlier_export(path):
     return contents(path.parent)
 
 
+@needs_limits
 @pytest.mark.parametrize(("suffix", "size"), [(".onnx", 99), (".tflite", 99), ("", 99), ("", 3000)])
 def test_a_full_disk_names_the_target_and_keeps_the_old_export(suffix, size, target):
     path, model = target(suffix), sequential(layers.Dense(2))
@@ -93,7 +94,8 @@ def test_a_full_disk_names_the_target_and_keeps_the_old_export(suffix, size, tar
     assert contents(path.parent) == before
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write to any folder")
+@needs_permissions
+@pytest.mark.skipif(IS_ROOT, reason="root may write to any folder")
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite", ""])
 def test_a_read_only_folder_names_the_target(suffix, target):
     path = target(suffix)

@@ -170,7 +170,7 @@ def test_a_row(check, m):
 
 
 def test_every_row_has_its_check():
-    page = (ROOT / "docs/layers.md").read_text()
+    page = (ROOT / "docs/layers.md").read_text("utf-8")
     table = page[page.index("| In stock Keras |") :].split("\n\n")[0]
     faults = re.findall(r"^\| (.*?) \|", table, re.MULTILINE)[1:]
     assert len(faults) == len(ROWS)

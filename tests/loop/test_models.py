@@ -4,7 +4,6 @@ import copy
 import functools
 import gc
 import inspect
-import os
 import pickle
 import signal
 import threading
@@ -275,7 +274,7 @@ def test_ctrl_c_ends_fit_and_the_model_trains_on(request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     model = sequential()
     endless = tf.data.Dataset.from_tensors((X, Y)).repeat()
-    timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT])
+    timer = threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
     start = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: epoch or timer.start())
     model.fit(endless, steps_per_epoch=3, shuffle=False, verbose=0)
     with pytest.raises(KeyboardInterrupt):

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import resource
 import struct
 import subprocess
 import sys
@@ -12,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import DATA, assert_close, files_of_at_most, normal
+from peak_memory import peak_megabytes
+from support import DATA, assert_close, normal
+from system import AWKWARD_NAME, IS_WINDOWS, files_of_at_most
 
 import keras_rnn
 from keras_rnn.kernel import library
@@ -157,12 +158,13 @@ def test_a_long_call_lets_other_threads_run_but_not_into_its_stream():
 
 
 def test_saving_overwrites_only_when_asked_and_loses_nothing(tmp_path):
-    path, content = tmp_path / "mödel.krnn", (DATA / f"{AUDIO}.krnn").read_bytes()
+    path, content = tmp_path / f"{AWKWARD_NAME}.krnn", (DATA / f"{AUDIO}.krnn").read_bytes()
     load().save(path)
     with pytest.raises(FileExistsError, match="overwrite=True"):
         load(TEXT).save(path)
-    with files_of_at_most(100), pytest.raises(OSError, match="mödel"):
-        load(TEXT).save(path, overwrite=True)
+    if not IS_WINDOWS:  # which has no such limit
+        with files_of_at_most(100), pytest.raises(OSError, match=AWKWARD_NAME):
+            load(TEXT).save(path, overwrite=True)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [content]
     assert (
         repr(keras_rnn.load_frozen(str(path)))
@@ -223,10 +225,10 @@ def test_a_small_file_cannot_ask_for_much_memory(greed, tmp_path):
 
     content = file.encode("float32", {}, pipeline(0), pipeline(most * (greed == "history")))
     (tmp_path / "greedy.krnn").write_bytes(content)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_megabytes()
     with pytest.raises(ValueError, match="more memory"):
         keras_rnn.load_frozen(tmp_path / "greedy.krnn")
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 10_000
+    assert peak_megabytes() - before < 10
 
 
 def test_it_is_not_saved_under_the_suffix_of_another_format(tmp_path):

@@ -6,7 +6,7 @@ from keras_rnn.text.corpus import BUNDLED_NAMES
 from keras_rnn.text.decoding import read_text
 
 POLISH = "Łódź\nGdańsk\nWrocław\nPoznań\nWarszawa\n"
-ASCII = BUNDLED_NAMES.read_text()
+ASCII = BUNDLED_NAMES.read_text("utf-8")
 WESTERN = "Zoë José Søren Núñez João Inês Hélène Agnès Anaïs Noël Niccolò Þór Åsa it’s 5€"
 
 

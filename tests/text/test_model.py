@@ -1,9 +1,10 @@
 import itertools
+import os
 
 import numpy as np
 import pytest
 import torch
-from support import DATA, assert_close, randomize, run_python
+from support import DATA, ROOT, assert_close, randomize, run_python
 
 from keras_rnn import weights
 from keras_rnn.text import batches, sampling
@@ -119,8 +120,9 @@ def test_one_long_item_with_a_large_alphabet_costs_no_gigabytes(tmp_path):
     (tmp_path / "a").write_text("\n".join(items), "utf-8")
     (tmp_path / "b").write_text("\n".join([*letters, letters[:500]]), "utf-8")
     program = """
-        import os, resource, sys
+        import os, sys
         import keras
+        from peak_memory import peak_megabytes
         from keras_rnn.cli import main
         from keras_rnn.text import sampling
 
@@ -128,12 +130,13 @@ def test_one_long_item_with_a_large_alphabet_costs_no_gigabytes(tmp_path):
             assert main(command.split()) == 0
 
         os.chdir(sys.argv[1])
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak_megabytes()
         sample_like, sampling.sample_like = sampling.sample_like, lambda *_, **__: []  # it is slow
         run("train a --validation b --out run --steps 1 --units 8 --layers 1")
         run("evaluate run a")
         sampling.sample_like = sample_like
         run(f"sample run --length 502 --prefix {sys.argv[2]}")
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+        print(peak_megabytes() - before)
     """
-    assert int(run_python(program, tmp_path, letters[:500]).split()[-1]) < 700
+    folders = os.pathsep.join(map(str, [ROOT, ROOT / "benchmarks"]))
+    assert float(run_python(program, tmp_path, letters[:500], PYTHONPATH=folders).split()[-1]) < 700

@@ -11,7 +11,8 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from support import files_of_at_most, normal
+from support import normal
+from system import files_of_at_most, make_link, needs_limits
 
 import keras_rnn
 from keras_rnn import weights
@@ -128,17 +129,17 @@ def test_assets_that_link_outside(lookup, depth):
     (vocabulary,) = lookup.rglob("vocabulary.txt")
     link = [vocabulary, *vocabulary.parents][depth]
     link.unlink() if link.is_file() else shutil.rmtree(link)
-    link.symlink_to(lookup.parent / "private" / link.relative_to(lookup))
+    make_link(link, lookup.parent / "private" / link.relative_to(lookup))
     with pytest.raises(ValueError, match="outside the model's folder"):
         keras_rnn.load_model(lookup)
 
 
 def test_a_linked_config_opens_no_other_folder(lookup):
     (lookup / "config.json").rename(lookup.parent / "config.json")
-    (lookup / "config.json").symlink_to(lookup.parent / "config.json")
+    make_link(lookup / "config.json", lookup.parent / "config.json")
     (vocabulary,) = lookup.rglob("vocabulary.txt")
     vocabulary.unlink()
-    vocabulary.symlink_to(lookup.parent / "private" / vocabulary.relative_to(lookup))
+    make_link(vocabulary, lookup.parent / "private" / vocabulary.relative_to(lookup))
     with pytest.raises(ValueError, match="outside the model's folder"):
         keras_rnn.load_model(lookup)
 
@@ -146,7 +147,7 @@ def test_a_linked_config_opens_no_other_folder(lookup):
 def test_the_links_of_a_download_cache_are_followed(lookup):
     (blobs := lookup.parent / "blobs").mkdir()
     for number, file in enumerate([one for one in lookup.rglob("*") if one.is_file()]):
-        file.symlink_to(file.rename(blobs / str(number)))
+        make_link(file, file.rename(blobs / str(number)))
     assert sorted(keras_rnn.load_model(lookup).layers[1].get_vocabulary()) == ["[UNK]", "a", "b"]
 
 
@@ -193,6 +194,7 @@ def test_weights_that_are_rightly_infinite(saved, assert_loads):
     assert_loads(saved(model, ".keras"), X, model(X), {"Forbid": Forbid})
 
 
+@needs_limits
 def test_a_full_disk(lookup, saved):
     path = saved(original := build(), ".keras")
     with files_of_at_most(100):

@@ -1,6 +1,7 @@
 """Whole models from what Keras and tf-keras saved. The model that was saved is the oracle."""
 
 import functools
+import re
 import warnings
 
 import h5py
@@ -390,7 +391,7 @@ def test_a_damaged_file_changes_nothing(old, form, tmp_path):
     for file in sorted(set(tmp_path.iterdir()) - {tmp_path / "checkpoint"}):
         content = file.read_bytes()
         file.write_bytes(content[: len(content) // 2])
-        with pytest.raises(ValueError, match=f"{tmp_path}.*damaged"):
+        with pytest.raises(ValueError, match=f"{re.escape(str(tmp_path))}.*damaged"):
             assign_model(model, path)
         file.write_bytes(content)
     assert all(map(np.array_equal, before, model.get_weights()))

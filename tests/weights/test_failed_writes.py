@@ -3,21 +3,26 @@
 import errno
 import json
 import os
+import sys
 import tempfile
 
 import pytest
 from support import ROOT, normal, run_python
+from system import AWKWARD_NAME, needs_limits, needs_named_pipes
 
 from keras_rnn import weights
 from keras_rnn.weights.registry import TARGETS
 
 NAMES = [f"out{target.suffixes[0]}" for target in TARGETS.values()]
+# Only Linux has names that are not Unicode.
+FOREIGN_NAME = os.fsdecode(b"caf\xe9") if sys.platform == "linux" else AWKWARD_NAME
 
 
 def gru():
     return weights.from_cudnn(normal(330), "gru", 3, 5, num_layers=2)
 
 
+@needs_limits
 @pytest.mark.slow
 def test_a_full_disk_and_a_read_only_folder(tmp_path):
     """In a process of its own, which a writer may crash."""
@@ -75,18 +80,25 @@ def test_a_temporary_folder_that_cannot_be_written(name, tmp_path, monkeypatch):
 def test_something_else_in_the_way(tmp_path):
     (tmp_path / "folder.npz").mkdir()
     (tmp_path / "file").write_text("old")
-    os.mkfifo(tmp_path / "pipe.npz")
-    for name in ("folder.npz", "pipe.npz", "file/w.npz", "missing/w.npz"):
+    for name in ("folder.npz", "file/w.npz", "missing/w.npz"):
         with pytest.raises(OSError, match=name.split("/")[-1]):
             weights.save(gru(), tmp_path / name, overwrite=True)
-    assert sorted(os.listdir(tmp_path)) == ["file", "folder.npz", "pipe.npz"]
+    assert sorted(os.listdir(tmp_path)) == ["file", "folder.npz"]
+
+
+@needs_named_pipes
+def test_a_pipe_in_the_way(tmp_path):
+    os.mkfifo(tmp_path / "pipe.npz")
+    with pytest.raises(OSError, match=r"pipe\.npz"):
+        weights.save(gru(), tmp_path / "pipe.npz", overwrite=True)
+    assert os.listdir(tmp_path) == ["pipe.npz"]
     assert (tmp_path / "pipe.npz").is_fifo()
 
 
 @pytest.mark.filterwarnings("ignore:Assumed")
 @pytest.mark.parametrize("name", NAMES)
-def test_a_folder_whose_name_is_not_utf_8(name, tmp_path):
+def test_a_folder_whose_name_is_in_another_encoding(name, tmp_path):
     pytest.importorskip(name[4:] if name[4:] in ("onnx", "safetensors") else "numpy")
-    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    (folder := tmp_path / FOREIGN_NAME).mkdir()
     weights.save(gru(), folder / name)
     assert os.listdir(folder) == [name]

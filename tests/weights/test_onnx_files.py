@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 from support import assert_close, normal, randomize
+from system import make_link
 from weights.oracles import (
     Case,
     for_cases,
@@ -159,8 +160,9 @@ def test_external_data(tmp_path):
     outside = path.with_name("data").rename(tmp_path / "data")
     with pytest.raises(ValueError, match="'data', which is missing"):
         weights.load(path)
-    path.with_name("link").symlink_to(outside)
     for location in ("../data", str(outside), "link"):
+        if location == "link":
+            make_link(path.with_name("link"), outside)
         model.graph.initializer[0].external_data[0].value = location
         path.write_bytes(model.SerializeToString())
         with pytest.raises(ValueError, match="outside the model's folder"):

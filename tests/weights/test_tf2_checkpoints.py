@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 import torch
 from support import assert_close, exhaustive_from, normal, only_tensorflow, randomize
+from system import AWKWARD_NAME, IS_WINDOWS
 from weights.oracles import Case, cases, keras_model
 from weights.test_bad_files import assert_refused
 
@@ -86,11 +87,12 @@ def test_any_file_names_the_whole(tmp_path, monkeypatch):
 
 def test_a_managers_folder_gives_its_latest(tmp_path):
     model, outputs = chain(gru()), []
-    manager = tf.train.CheckpointManager(tf.train.Checkpoint(net=model), tmp_path / "é", 3)
+    first = tmp_path / ("e" if IS_WINDOWS else "é")  # There TensorFlow writes only to ASCII paths.
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(net=model), first, 3)
     for number in (9, 10, 2):
         outputs.append(randomize(model, seed=number)(X))
         manager.save(number)
-    folder = (tmp_path / "é").rename(tmp_path / "moved")
+    folder = first.rename(tmp_path / "moved")
     assert_close(weights.load(folder / "ckpt-9").run(X), outputs[0])
     for path in (folder, folder / "checkpoint"):
         assert_close(weights.load(path).run(X), outputs[2])
@@ -100,6 +102,7 @@ def test_a_managers_folder_gives_its_latest(tmp_path):
     assert_refused(folder, "names 'ckpt-10' as the latest")
     model.save_weights(str(folder / "décodeur"))
     assert_refused(folder, "3 checkpoints. Name one")
+    folder = folder.rename(tmp_path / AWKWARD_NAME)
     assert_close(weights.load(folder / "checkpoint").run(X), outputs[2])
 
 
