@@ -6,6 +6,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 _silenced = threading.local()
@@ -44,6 +45,16 @@ def without_logs() -> Iterator[None]:
         tensorflow.removeFilter(stand_in.is_heard)
         logging.root.removeHandler(stand_in)
         _silenced.is_on = False
+
+
+def hide_false_deprecations() -> None:
+    """TensorFlow for Windows answers a use of `tf.compat.v1` with the advice to use just that."""
+    logging.getLogger("tensorflow").addFilter(_is_not_about_our_names)
+
+
+def _is_not_about_our_names(record: logging.LogRecord) -> bool:
+    is_about_a_name = str(record.msg).startswith("From %s: The name %s is deprecated")
+    return not (is_about_a_name and str(Path(__file__).parent) in record.getMessage())
 
 
 @contextlib.contextmanager

@@ -5,6 +5,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_rnn.quiet import hide_false_deprecations
+
+hide_false_deprecations()
+
 
 def timeseries_dataset_from_array(
     data: Any,

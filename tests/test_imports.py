@@ -14,10 +14,10 @@ MAY_IMPORT = {
     "kernel": set(),
     "runtime": {"files", "kernel"},
     "ops": {"kernel"},
-    "windows": set(),
+    "windows": {"quiet"},
     "loop": {"ops"},
     "layers": {"kernel", "loop", "ops", "quiet"},
-    "weights": {"extras", "files", "layers"},
+    "weights": {"extras", "files", "layers", "quiet"},
     "training": {"files", "layers", "locks", "loop", "ops"},
     "deploy": {"extras", "files", "kernel", "layers", "ops", "quiet", "runtime", "upgrade"}
     | {"weights"},

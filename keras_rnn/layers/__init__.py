@@ -10,6 +10,9 @@ from keras_rnn.layers.simple_rnn import SimpleRNN, SimpleRNNCell
 from keras_rnn.layers.states import get_states, reset_states, set_states
 from keras_rnn.layers.swapping import accelerate, to_stock
 from keras_rnn.layers.wrappers import Bidirectional, TimeDistributed
+from keras_rnn.quiet import hide_false_deprecations
+
+hide_false_deprecations()
 
 __all__ = [
     "CTC",

@@ -17,6 +17,8 @@ from keras_rnn.layers.walk import all_layers, has_stock, nodes_in
 from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
 
+_LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup, keras.layers.TextVectorization
+
 
 def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> keras.Layer:
     """`adapt` is given each new layer before the copy's graph is traced through it.
@@ -158,10 +160,22 @@ def _copy_own_state(source: keras.Layer, target: keras.Layer) -> None:
         store: dict[str, Any] = {}
         source.save_own_variables(store)
         target.load_own_variables({key: ops.convert_to_numpy(x) for key, x in store.items()})
-    if hasattr(source, "save_assets"):
-        with tempfile.TemporaryDirectory() as folder:
+    if isinstance(source, _LOOKUPS) and has_stock(source, "save_assets", "load_assets"):
+        _copy_vocabulary(source, target)
+    elif hasattr(source, "save_assets"):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             source.save_assets(folder)
             target.load_assets(folder)
+
+
+def _copy_vocabulary(source: Any, target: Any) -> None:
+    """Keras's file of words would break at line ends, and on Windows hold one code page."""
+    if isinstance(source, keras.layers.TextVectorization):
+        return  # Its words are those of the lookup layer inside it.
+    if source.input_vocabulary is None:
+        is_weighted = source.output_mode == "tf_idf"
+        weights = source.idf_weights_const.numpy() if is_weighted else None
+        target.set_vocabulary(source.get_vocabulary(), idf_weights=weights)
 
 
 def _copy_variable(source: keras.Variable, target: keras.Variable) -> None:

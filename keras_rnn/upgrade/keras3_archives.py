@@ -130,7 +130,8 @@ def _written(members: dict[str, bytes]) -> Iterator[str | io.BytesIO]:
     with contextlib.ExitStack() as resources:
         try:
             written: str | io.BytesIO
-            written = folder = resources.enter_context(tempfile.TemporaryDirectory())
+            temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            written = folder = resources.enter_context(temporary)
             for name, member in members.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(member)

@@ -5,6 +5,7 @@ import functools
 import importlib
 import io
 import json
+import locale
 import math
 import re
 from collections import defaultdict
@@ -184,7 +185,7 @@ def _of_members(resources: ExitStack, config: Entry, members: dict[str, bytes]) 
     return Saved(config, version, training, places[""], size, "tensorflow", optimizer, members)
 
 
-def open_saved_model(_: ExitStack, folder: Path) -> Saved:
+def open_saved_model(resources: ExitStack, folder: Path) -> Saved:
     if (metadata := folder / "keras_metadata.pb").is_file():
         _check_config_size(metadata.stat().st_size // 4)  # it has each layer several times
     described = tf2.keras_metadata(folder)
@@ -209,7 +210,7 @@ def open_saved_model(_: ExitStack, folder: Path) -> Saved:
         "build_config": {"input_shape": model.get("build_input_shape")},
     } | config
     _check_limits(config)
-    graph = tf2.ObjectGraph(tf_paths.variables_prefix(folder))
+    graph = tf2.ObjectGraph(resources, tf_paths.variables_prefix(folder))
     size = sum(math.prod(graph.shape(key)) for key in graph.tensor_keys())
     objects = _SavedObjects(folder, graph, described)
     version = KerasVersion.parse(model.get("keras_version", "2.4"))._replace(in_tensorflow=True)
@@ -294,10 +295,18 @@ def _size(members: dict[str, Any], file_size: int) -> int:
     return sum(dataset.size or 0 for dataset in datasets)
 
 
+def vocabulary_text(content: bytes) -> str:
+    """Keras writes in the locale's encoding: UTF-8, or on Windows a code page."""
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content.decode(locale.getpreferredencoding(False))
+
+
 def _place(places: dict[str, Place], path: str, read: Callable[[str], bytes | None]) -> Place:
     def vocabulary() -> str | None:
         text = read(f"assets/{path}/vocabulary.txt")
-        return None if text is None else text.decode()
+        return None if text is None else vocabulary_text(text)
 
     if path not in places:
         owner, _, attribute = path.rpartition("/")

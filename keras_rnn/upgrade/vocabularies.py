@@ -2,8 +2,11 @@
 
 A `.keras` file has them one to a line, and Keras reads those with `splitlines`, which also breaks
 at form feeds, U+0085 and more. So a layer with such a word keeps its vocabulary in its config.
+So does one with a word that this system would not write in UTF-8, since Keras uses the locale's
+encoding, which on Windows is a code page.
 """
 
+import locale
 import os
 from collections.abc import Collection
 from typing import Any
@@ -12,7 +15,7 @@ import keras
 
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.ops import internals
-from keras_rnn.upgrade.saved import NO_ARCHITECTURE, Place
+from keras_rnn.upgrade.saved import NO_ARCHITECTURE, Place, vocabulary_text
 from keras_rnn.weights.keras_config import Entry, all_entries
 
 _LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup
@@ -43,7 +46,7 @@ def escape(members: dict[str, bytes], config: Entry) -> dict[str, bytes]:
     rewritten = {}
     for name, content in members.items():
         if name.endswith("/vocabulary.txt") and any(sizes):
-            words = _split(content.decode(), sizes, name.split("/")[-2])
+            words = _split(vocabulary_text(content), sizes, name.split("/")[-2])
             if _are_awkward(words):
                 last = _escaped(words[-1]) or _ESCAPE  # Keras would drop an empty last line
                 rewritten[name] = "\n".join([*map(_escaped, words[:-1]), last]).encode()
@@ -101,7 +104,8 @@ def _set_words(layer: Any, words: list[Any]) -> None:
 
 
 def _breaks(word: str) -> bool:
-    return "".join(word.splitlines()) != word
+    as_keras_writes = word.encode(locale.getpreferredencoding(False), "replace")
+    return "".join(word.splitlines()) != word or as_keras_writes != word.encode(errors="replace")
 
 
 def _are_awkward(words: list[Any]) -> bool:

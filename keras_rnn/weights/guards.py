@@ -31,7 +31,8 @@ def check_size(what: str, shape: Iterable[int], item_bytes: int) -> None:
 def beside(model: Path, reference: str) -> Path:
     """The file that `model` refers to, provided that it is in the model's folder."""
     path, folder, origin = model.parent / reference, model.parent.resolve(), model.resolve().parent
-    target = Path(os.path.realpath(path))
+    # Windows would log in to the server of a network path just to resolve it.
+    target = Path(os.path.realpath(path)) if path.drive in (model.drive, folder.drive) else path
     # Download caches link each file of a model into one other folder, and `ln -s` each entry.
     is_cached = target.parent == origin and path.parent.resolve().is_relative_to(folder)
     is_mirrored = target.is_relative_to(origin) and target.relative_to(origin) == Path(reference)

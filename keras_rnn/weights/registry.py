@@ -82,8 +82,10 @@ def _open_saved_model(resources: ExitStack, folder: Path) -> Catalog:
             "It is a SavedModel without variables/variables.index. If it has a `variables` folder, "
             f"copy that too. If not, its weights are frozen into the graph. {_USE_THE_ORIGINAL}"
         )
-    is_tf2 = tf_paths.is_object_based(prefix)
-    layers = tf_layers.open_objects(folder) if is_tf2 else tf1.open_layers(resources, prefix)
+    if tf_paths.is_object_based(prefix):
+        layers = tf_layers.open_objects(resources, folder)
+    else:
+        layers = tf1.open_layers(resources, prefix)
     if not layers:
         raise ValueError(
             "Found no GRU, LSTM or simple RNN among the variables of this SavedModel. Some "

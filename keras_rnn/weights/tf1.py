@@ -55,8 +55,8 @@ class _Variables:
         return [key for key in self.shapes if key.startswith(f"{prefix}/") and key in self.unread]
 
 
-def open_layers(_: ExitStack, prefix: Path) -> Catalog:
-    variables = _Variables(checkpoint := Checkpoint(prefix))
+def open_layers(resources: ExitStack, prefix: Path) -> Catalog:
+    variables = _Variables(checkpoint := Checkpoint(resources, prefix))
     of_keras = tf_layers.layers_by_name(checkpoint, variables.weights)
     readers = keras_config.saved_readers(of_keras, _KERAS, variables.unread)
     return catalog_of([*_readers(variables), *readers], variables.unread)

@@ -2,11 +2,13 @@
 
 import importlib
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from keras_rnn.extras import require
 from keras_rnn.files import DamagedFile, as_damage
+from keras_rnn.quiet import hide_false_deprecations
 from keras_rnn.weights import tf_paths
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.guards import check_size
@@ -19,11 +21,13 @@ _NODE_ID, _METADATA = 2, 5  # the numbers of these fields in keras_metadata.pb
 class Checkpoint:
     """The tensors of a checkpoint of any TensorFlow, by key. Each has a checksum."""
 
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, resources: ExitStack, prefix: Path) -> None:
         tf = require("tensorflow", "A TensorFlow checkpoint")
+        hide_false_deprecations()
         tf_paths.require_data(prefix)
         with as_damage():
             self._reader = tf.compat.v1.train.NewCheckpointReader(tf_paths.spelled(prefix))
+            resources.callback(delattr, self, "_reader")  # Nothing else closes its files.
             self._shapes = self._reader.get_variable_to_shape_map()
             self._dtypes = self._reader.get_variable_to_dtype_map()
 
@@ -48,8 +52,8 @@ class Checkpoint:
 class ObjectGraph(Checkpoint):
     """Objects are numbered, and may refer to each other in circles."""
 
-    def __init__(self, prefix: Path) -> None:
-        super().__init__(prefix)
+    def __init__(self, resources: ExitStack, prefix: Path) -> None:
+        super().__init__(resources, prefix)
         messages = importlib.import_module("tensorflow.core.protobuf.trackable_object_graph_pb2")
         with as_damage():
             content = self._reader.get_tensor(OBJECT_GRAPH)

@@ -42,13 +42,14 @@ class Variable(NamedTuple):
     key: str
 
 
-def open_checkpoint(_: ExitStack, prefix: Path) -> Catalog:
-    return _catalog(ObjectGraph(prefix), {})
+def open_checkpoint(resources: ExitStack, prefix: Path) -> Catalog:
+    return _catalog(ObjectGraph(resources, prefix), {})
 
 
-def open_objects(folder: Path) -> Catalog:
+def open_objects(resources: ExitStack, folder: Path) -> Catalog:
     """Of a SavedModel that TensorFlow 2 wrote."""
-    return _catalog(ObjectGraph(tf_paths.variables_prefix(folder)), keras_metadata(folder))
+    graph = ObjectGraph(resources, tf_paths.variables_prefix(folder))
+    return _catalog(graph, keras_metadata(folder))
 
 
 def _catalog(graph: ObjectGraph, metadata: dict[int, dict[str, Any]]) -> Catalog:

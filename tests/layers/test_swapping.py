@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from support import BACKEND, assert_close, normal, only_tensorflow, randomize
+from system import IS_WINDOWS
 
 import keras_rnn
 from keras_rnn import accelerate, explain, get_states, to_stock
@@ -125,6 +126,15 @@ def test_the_copy_keeps_adapted_statistics_and_vocabularies():
     assert_close(accelerate(words)(tf.constant(["a d b"])), words(tf.constant(["a d b"])))
 
 
+@only_tensorflow
+@pytest.mark.parametrize("mode", ["int", "count", "tf_idf"])
+def test_the_copy_keeps_words_of_any_script_and_line_ends(mode):
+    vectorization = layers.TextVectorization(standardize=None, split="character", output_mode=mode)
+    vectorization.adapt(texts := tf.constant(["éé語🙂\n", "Łé\rab"]))
+    model = keras.Sequential([keras.Input((), dtype="string"), vectorization])
+    assert_close(accelerate(model)(texts), model(texts), 0)
+
+
 @pytest.mark.slow
 def test_the_copy_keeps_lambdas_and_unregistered_functions():
     def bias(y, prediction):
@@ -201,8 +211,8 @@ def test_explain():
     assert f"cell 1 {path}" in stack
     model.compile(jit_compile=True)
     compiled = explain(model).splitlines()[0]
-    if tf.__version__.startswith("2.16."):
-        assert "portable, because the XLA of TensorFlow 2.16" in compiled
+    if tf.__version__.startswith("2.16.") or (IS_WINDOWS and BACKEND == "tensorflow"):
+        assert f"portable, because the XLA of TensorFlow {tf.__version__}" in compiled
     else:
         assert compiled == forward
     assert "no recurrent layers" in explain(layers.Dense(1))

@@ -1,6 +1,7 @@
 """Each word keeps its number, and a config never leads to a file of this machine."""
 
 import json
+import locale
 import zipfile
 
 import keras
@@ -36,6 +37,23 @@ def test_words_with_line_breaks_in_a_file_of_keras_3(saved, assert_loads, mode):
     layer.adapt(texts := tf.constant(["aab\x85\n", "\x0cc\rc"]))
     original = keras.Sequential([keras.Input((), dtype="string"), layer])
     assert_loads(saved(original, ".keras"), texts, original(texts))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("encoding", sorted({"utf-8", locale.getpreferredencoding(False).lower()}))
+def test_words_from_this_system_or_another(old, saved, assert_loads, tmp_path, version, encoding):
+    """Keras writes and reads them in the locale's encoding, which on Windows is not UTF-8."""
+    word = "é語🙂".encode(encoding, "ignore").decode(encoding)
+    with zipfile.ZipFile(
+        saved(looking_up(old if version == 2 else keras, ["Q"]), ".keras")
+    ) as file:
+        members = {name: file.read(name) for name in file.namelist()}
+    with zipfile.ZipFile(path := tmp_path / "edited.keras", "w") as archive:
+        for name, content in members.items():
+            is_words = name.endswith("vocabulary.txt")
+            archive.writestr(name, f"[UNK]\n{word}".encode(encoding) if is_words else content)
+    assert_loads(path, words := tf.constant([[word, "Q"]]), [np.array([[1, 0]])])
+    assert np.array_equal(keras.models.load_model(tmp_path / "new.keras")(words), [[1, 0]])
 
 
 @pytest.mark.parametrize(

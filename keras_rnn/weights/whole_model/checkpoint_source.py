@@ -38,11 +38,11 @@ _POSITION = re.compile(r"layer(_with_weights)?-\d+")
 _MODEL_INSIDES = "_functional", "_operations", "_layers"
 
 
-def of_checkpoint(_: ExitStack, prefix: Path) -> Source:
-    return _of_objects(ObjectGraph(prefix), {})
+def of_checkpoint(resources: ExitStack, prefix: Path) -> Source:
+    return _of_objects(ObjectGraph(resources, prefix), {})
 
 
-def of_saved_model(_: ExitStack, folder: Path) -> Source:
+def of_saved_model(resources: ExitStack, folder: Path) -> Source:
     prefix = tf_paths.variables_prefix(folder)
     tf_paths.require_data(prefix)
     if not tf_paths.is_object_based(prefix):
@@ -50,7 +50,7 @@ def of_saved_model(_: ExitStack, folder: Path) -> Source:
             "TensorFlow 1 wrote this SavedModel, so it has no layers. Read its recurrent weights "
             "with `load`, and give them to `assign`."
         )
-    return _of_objects(ObjectGraph(prefix), keras_metadata(folder))
+    return _of_objects(ObjectGraph(resources, prefix), keras_metadata(folder))
 
 
 def _of_objects(graph: ObjectGraph, metadata: dict[int, dict[str, Any]]) -> Source:
