@@ -1,33 +1,47 @@
-"""Builds the kernel. Everything else about the package is in setup.cfg."""
+"""Has CMake build the kernel. Everything else about the package is in setup.cfg.
 
+CXX names the compiler, and CXX=zig the one from PyPI, which is also taken where there is no other.
+KERAS_RNN_TARGET_PYTHON is a folder with the headers of another platform's Python and numpy, for
+which toolchain/dist.py builds.
+"""
+
+import configparser
+import functools
+import importlib.util
 import os
-import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("keras_rnn/kernel/csrc")
-CORE = [
-    file for part in ("", "program", "frozen") for file in sorted((SOURCES / part).glob("*.cc"))
-]
-# The Makefile repeats these flags, for the C library.
-FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno"]
-FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread"]
-X86_TARGETS = {
-    "avx2": ["-mavx2", "-mfma"],
-    "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"],
+ROOT = Path(__file__).parent.absolute()
+PLATFORM = sysconfig.get_platform()
+IS_WINDOWS = PLATFORM.startswith("win")
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+
+# What zig calls each platform, with the oldest system that the kernel should run on.
+ZIG_TARGETS = {
+    "linux-x86_64": "x86_64-linux-gnu.2.17",
+    "linux-aarch64": "aarch64-linux-gnu.2.17",
+    "macosx-.*-arm64": "aarch64-macos.12.0",
+    "macosx-.*-x86_64": "x86_64-macos.12.0",
+    "win-amd64": "x86_64-windows-gnu",
+    "win-arm64": "aarch64-windows-gnu",
 }
+ZIG, CMAKE, NINJA = "ziglang>=0.16,<0.18", "cmake>=3.21", "ninja"
+
 # keras_rnn/kernel/library.py knows these names, and tells the user why there is no kernel.
-TENSORFLOW_GLUE = "libkeras_rnn_tensorflow.so"
-XLA_GLUE = "libkeras_rnn_xla.so"
-PYTHON_GLUE = "_frozen.abi3.so"
+SUFFIX = ".dll" if IS_WINDOWS else ".dylib" if PLATFORM.startswith("macosx") else ".so"
+LIBRARIES = [f"libkeras_rnn{part}{SUFFIX}" for part in ("", "_tensorflow", "_xla")]
+STABLE_MODULE = "_frozen.pyd" if IS_WINDOWS else "_frozen.abi3.so"
+MODULE = "_frozen" + sysconfig.get_config_var("EXT_SUFFIX") if IS_FREE_THREADED else STABLE_MODULE
 FAILURE_NOTE = "build_failure.txt"
 
 
@@ -35,87 +49,141 @@ class BuildError(Exception):
     pass
 
 
-def find_compiler() -> list[str]:
-    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
-    for candidate in candidates:
-        command = shlex.split(candidate)
-        if shutil.which(command[0]):
-            return command
-    raise BuildError(f"no C++ compiler was found (tried {', '.join(candidates)})")
+def output_of(*command: str, **options: object) -> str | None:
+    """None if the command fails, or does not exist."""
+    try:
+        return subprocess.run(
+            command, capture_output=True, check=True, errors="replace", **options
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
 
 
-def run(command: list[str]) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        print(shlex.join(command), result.stderr, sep="\n", file=sys.stderr)
-        errors = [line for line in result.stderr.splitlines() if "error" in line]
-        detail = errors[0] if errors else f"exit status {result.returncode}"
-        raise BuildError(f"{command[0]} failed: {detail}")
+@functools.cache
+def own_compiler() -> list[str] | None:
+    """The user's compiler. Those that Windows machines have cannot build the kernel."""
+    if named := os.environ.get("CXX"):
+        words = [named] if shutil.which(named) else shlex.split(named, posix=os.name == "posix")
+        return None if named == "zig" else words
+    trial = "-std=c++17", "-fsyntax-only", "-x", "c++", "-"
+    for name in () if IS_WINDOWS else ("c++", "g++", "clang++"):
+        # It may be too old, or be the stub of a Mac without Xcode's tools.
+        if output_of(name, *trial, input="#include <variant>\nstd::variant<int> v;") is not None:
+            return [name]
+    return None
 
 
-def translation_units() -> dict[str, list[str]]:
-    """Object name -> compiler arguments, in link order.
-
-    The linker keeps the first copy of an inline function from the standard library, so code that
-    every processor runs must come before code built for wider vectors.
-    """
-    is_x86 = platform.machine() == "x86_64"
-    define = ["-DKERAS_RNN_X86_TARGETS"] if is_x86 else []
-    units = {
-        "_".join(source.relative_to(SOURCES).parts): [*define, str(source)]
-        for source in CORE
-        if source.stem != "target"
-    }
-    for name, flags in {"baseline": [], **(X86_TARGETS if is_x86 else {})}.items():
-        units[name] = [f"-DKERAS_RNN_TARGET={name}", *flags, str(SOURCES / "target.cc")]
-    return units
-
-
-def link_flags(library: Path, scratch: Path, exported: str = "keras_rnn_*") -> list[str]:
-    """Exports only our own functions, so that no other library binds to code for wider vectors."""
-    if sys.platform == "darwin":
-        flags = ["-dynamiclib", "-undefined", "dynamic_lookup"]
-        flags += [f"-Wl,-exported_symbol,_{exported}"]
-        flags += [f"-Wl,-install_name,@loader_path/{library.name}"]
-    else:
-        script = scratch / "exports.map"
-        script.write_text(f"{{ global: {exported}; local: *; }};\n")
-        flags = ["-shared", f"-Wl,--version-script={script}"]
-        flags += [f"-Wl,-soname,{library.name}", "-Wl,-rpath,$ORIGIN"]
-    libraries = ["-ldl"] if sys.platform == "linux" else []
-    return [*flags, *libraries, *shlex.split(os.environ.get("LDFLAGS", "")), "-o", str(library)]
-
-
-def build_kernel(library: Path, scratch: Path) -> None:
-    """TensorFlow takes ops only from a library that it loads itself, so its glue stands apart."""
-    if sys.platform == "win32":
-        raise BuildError("the kernel has no Windows build")
-    compiler = [*find_compiler(), *FLAGS]
-    units = {str(scratch / f"{name}.o"): unit for name, unit in translation_units().items()}
-    glue_sources = {TENSORFLOW_GLUE: "tensorflow/tf_ops.cc", XLA_GLUE: "xla/xla_handlers.cc"}
-    glue = {str(scratch / f"{name}.o"): [str(SOURCES / cc)] for name, cc in glue_sources.items()}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        commands = [[*compiler, "-c", *unit, "-o", o] for o, unit in (units | glue).items()]
-        list(pool.map(run, commands))
-    run([*compiler, *units, *link_flags(library, scratch)])
-    for name, unit in zip(glue_sources, glue, strict=True):
-        run([*compiler, unit, str(library), *link_flags(library.with_name(name), scratch)])
-
-
-def build_python_glue(library: Path, scratch: Path) -> None:
-    """Last, since only frozen models need it, and only it needs Python's and numpy's headers."""
-    import numpy
-
-    includes = sysconfig.get_path("include"), sysconfig.get_path("platinclude"), numpy.get_include()
-    flags = [*FLAGS, *(f"-I{folder}" for folder in includes)]
-    flags += [str(SOURCES / "python/frozen_module.cc"), str(library)]
-    run(
-        [*find_compiler(), *flags, *link_flags(library.with_name(PYTHON_GLUE), scratch, "PyInit_*")]
+def zig_target() -> str | None:
+    # Python from python.org calls both kinds of Mac by one name.
+    platform = (
+        PLATFORM.replace("universal2", os.uname().machine) if os.name == "posix" else PLATFORM
     )
+    return next((zig for name, zig in ZIG_TARGETS.items() if re.fullmatch(name, platform)), None)
+
+
+def missing_tools() -> list[str]:
+    version = re.search(r"(\d+)\.(\d+)", output_of("cmake", "--version") or "0.0")
+    is_missing = {
+        CMAKE: tuple(map(int, version.groups())) < (3, 21),
+        NINJA: not output_of("ninja", "--version"),
+        ZIG: not own_compiler() and not importlib.util.find_spec("ziglang"),
+    }
+    return [tool for tool, missing in is_missing.items() if missing]
+
+
+def tools_to_install() -> list[str]:
+    """pip ends the install if it cannot get a build requirement, so it is asked first."""
+    tools = missing_tools()
+    if not tools or (ZIG in tools and not zig_target()):
+        return []
+    pip = sys.executable, "-m", "pip"
+    outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    outside.pop("PYTHONNOUSERSITE", None)  # with these two, pip hides itself from a build
+    if not output_of(*pip, "--version", env=outside):
+        return tools
+    with tempfile.TemporaryDirectory() as folder:
+        options = "--no-deps", "--only-binary=:all:", "--retries=1", "--dest", folder
+        return (
+            tools if output_of(*pip, "download", *options, *tools, env=outside) is not None else []
+        )
+
+
+def compiler_settings() -> dict[str, object]:
+    if compiler := own_compiler():
+        if not shutil.which(compiler[0]):
+            raise BuildError(f"CXX names {compiler[0]}, which was not found")
+        return {"CMAKE_CXX_COMPILER": [Path(shutil.which(compiler[0])), *compiler[1:]]}
+    if not zig_target():
+        raise BuildError(f"no C++ compiler was found, and PyPI has none for {PLATFORM}")
+    return {
+        "CMAKE_TOOLCHAIN_FILE": ROOT / "toolchain/zig.cmake",
+        "ZIG": Path(
+            shutil.which("zig", path=Path(importlib.util.find_spec("ziglang").origin).parent)
+        ),
+        "ZIG_TARGET": zig_target(),
+    }
+
+
+def python_settings() -> dict[str, object]:
+    if other := os.environ.get("KERAS_RNN_TARGET_PYTHON"):
+        home = Path(other)
+        includes = [next(home.glob("include/**/Python.h")).parent, home / "numpy/_core/include"]
+    else:
+        home = Path(sys.base_prefix)
+        includes = [Path(sysconfig.get_path(name)) for name in ("include", "platinclude")]
+        if numpy := importlib.util.find_spec("numpy"):
+            includes += Path(numpy.origin).parent.glob("*core/include")
+    version = "3" + f"{sys.version_info.minor}t" * IS_FREE_THREADED
+    return {
+        "KERAS_RNN_PYTHON_MODULE": MODULE,
+        "KERAS_RNN_PYTHON_INCLUDES": includes,
+        "KERAS_RNN_PYTHON_LIBRARY": home / f"libs/python{version}.lib",
+        "KERAS_RNN_FREE_THREADED": IS_FREE_THREADED,
+    }
+
+
+def as_cmake(value: object) -> str:
+    if isinstance(value, list):
+        return ";".join(map(as_cmake, value))
+    return value.as_posix() if isinstance(value, Path) else str(value)
+
+
+def cmake(*arguments: object) -> None:
+    command = ["cmake", *map(as_cmake, arguments)]
+    environment = {name: value for name, value in os.environ.items() if name != "CXX"}
+    result = subprocess.run(command, capture_output=True, errors="replace", env=environment)
+    if result.returncode:
+        output = result.stdout + result.stderr
+        print(shlex.join(command), output, sep="\n", file=sys.stderr)
+        cause = re.search(r"CMake Error.*\s+.*|.*\berror\b.*", output)
+        detail = " ".join(cause[0].split()) if cause else f"exit status {result.returncode}"
+        raise BuildError(f"its build failed: {detail}")
+
+
+def build(destination: Path, scratch: Path) -> None:
+    if (tools := missing_tools()) and (ZIG not in tools or zig_target()):
+        cause = "no C++ compiler was found, and " * (ZIG in tools)
+        raise BuildError(f"{cause}pip did not provide {' and '.join(tools)}")
+    settings = compiler_settings() | python_settings()
+    cmake(
+        "-S",
+        ROOT,
+        "-B",
+        scratch,
+        "-G",
+        "Ninja",
+        *(f"-D{k}={as_cmake(v)}" for k, v in settings.items()),
+    )
+    # The module comes last: only frozen models need it, and only it needs Python's headers.
+    for target, files in (("all", LIBRARIES), ("keras_rnn_python", [MODULE])):
+        cmake("--build", scratch, "--target", target)
+        for name in files:
+            shutil.copy(scratch / name, destination)
 
 
 def is_up_to_date(built: list[Path]) -> bool:
-    changed = max(source.stat().st_mtime for source in (Path(__file__), *SOURCES.rglob("*")))
+    sources = [*ROOT.glob("keras_rnn/kernel/csrc/**/*"), ROOT / "CMakeLists.txt", Path(__file__)]
+    changed = max(source.stat().st_mtime for source in sources)
     return all(file.exists() and file.stat().st_mtime > changed for file in built)
 
 
@@ -123,29 +191,44 @@ class BuildKernel(build_ext):
     """Leaves either the libraries or a note of why not; the install succeeds both ways."""
 
     def get_ext_filename(self, fullname: str) -> str:
-        return os.path.join(*fullname.split(".")) + ".so"
+        return os.path.join(*fullname.split(".")) + SUFFIX
 
     def run(self) -> None:
-        library = Path(self.get_ext_fullpath(self.extensions[0].name))
-        note = library.with_name(FAILURE_NOTE)
-        for folder in (library.parent, Path(self.build_temp)):
-            folder.mkdir(parents=True, exist_ok=True)
-        built = [library, *map(library.with_name, (TENSORFLOW_GLUE, XLA_GLUE, PYTHON_GLUE))]
+        folder = Path(self.get_ext_fullpath(self.extensions[0].name)).parent
+        folder.mkdir(parents=True, exist_ok=True)
+        built, note = [folder / name for name in (*LIBRARIES, MODULE)], folder / FAILURE_NOTE
         if self.editable_mode and is_up_to_date(built):  # each extra installs the package again
             return
         for old in (*built, note):
             old.unlink(missing_ok=True)
         try:
-            build_kernel(library, Path(self.build_temp))
-            build_python_glue(library, Path(self.build_temp))
-        except (BuildError, ImportError, OSError) as error:
+            # A fresh folder, since CMake would remember the tools of pip's last build.
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                build(folder, Path(scratch))
+        except (BuildError, OSError) as error:
             note.write_text(str(error), encoding="utf-8")
-            missing = "frozen models" if library.exists() else "its fast kernel"
+            missing = "frozen models" if built[0].exists() else "its fast kernel"
             self.warn(f"keras_rnn is installed without {missing}: {error}")
 
 
+def free_threaded_requirements() -> list[str]:
+    """TensorFlow has no such build, and no marker in setup.cfg can tell that Python apart."""
+    (config := configparser.ConfigParser()).read(ROOT / "setup.cfg", encoding="utf-8")
+    lines = config["options"]["install_requires"].split("\n")
+    return [
+        line for line in lines if line and not line.startswith(("tensorflow", "tensorboard", "#"))
+    ]
+
+
+if IS_FREE_THREADED:
+    for_this_python = {"install_requires": free_threaded_requirements()}
+else:  # one wheel serves every other Python
+    for_this_python = {"options": {"bdist_wheel": {"py_limited_api": "cp310"}}}
+
 setup(
-    ext_modules=[Extension("keras_rnn.kernel.libkeras_rnn", list(map(str, CORE)))],
+    ext_modules=[Extension("keras_rnn.kernel.libkeras_rnn", [])],
     cmdclass={"build_ext": BuildKernel},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},  # one wheel serves every Python
+    # pip runs egg_info to learn the build's requirements.
+    setup_requires=tools_to_install() if "egg_info" in sys.argv else [],
+    **for_this_python,
 )

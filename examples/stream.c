@@ -2,8 +2,15 @@
 #include <keras_rnn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 int main(int argc, char** argv) {
+#ifdef _WIN32 /* Its streams would change the bytes that look like line ends. */
+  _setmode(_fileno(stdin), _O_BINARY), _setmode(_fileno(stdout), _O_BINARY);
+#endif
   keras_rnn_model* model;
   keras_rnn_stream* stream;
   if (keras_rnn_model_open(argv[argc - 1], NULL, &model) ||

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rnn.kernel import library
+from keras_rnn.kernel.program import Program
 
 _SMALLEST_REUSED = 32 << 10  # bytes; as in csrc/buffer.cc
 _OUT_OF_MEMORY = 2
@@ -98,6 +99,22 @@ def backward(
     return gradients
 
 
+def run_program(program: Program, x: np.ndarray, instruction_set: str) -> list[np.ndarray]:
+    """The outputs of a step program that has one input, and no parameters or states."""
+    code, handle = program.encode(), ctypes.c_void_p()
+    functions = library.unchecked().functions
+    _check(
+        functions.keras_rnn_program_create(code, ctypes.c_size_t(len(code)), ctypes.byref(handle))
+    )
+    outputs = [np.empty((*x.shape[:2], output.width), x.dtype) for output in program.outputs]
+    run = _Pass(instruction_set.encode(), x.itemsize, threads=1, batch=len(x), steps=x.shape[1])
+    run.inputs, run.outputs = _List(_arrays([x]), 1), _List(_arrays(outputs), len(outputs))
+    status = functions.keras_rnn_program_run(handle, ctypes.byref(run))
+    functions.keras_rnn_program_destroy(handle)
+    _check(status)
+    return outputs
+
+
 @functools.cache
 def saved_width(
     cell: str, instruction_set: str, dtype: str, states: int, units: int, columns: int
@@ -156,8 +173,24 @@ class _Gradients(ctypes.Structure):
     )
 
 
+class _List(ctypes.Structure):
+    _fields_ = ("items", _States), ("count", ctypes.c_int64)
+
+
+class _Pass(ctypes.Structure):
+    _fields_ = (
+        ("instruction_set", ctypes.c_char_p),
+        *_fields(ctypes.c_int32, "number_bytes go_backwards zero_output_for_mask threads"),
+        ("only_last_output", ctypes.c_int32),
+        *_fields(ctypes.c_int64, "batch steps"),
+        ("mask", _Array),
+        *_fields(_List, "parameters inputs initial_states outputs final_states gradients"),
+        ("saved", _Array),
+    )
+
+
 def _pack(problem: Problem) -> _Problem:
-    if failure := library.load().failure:
+    if failure := library.unchecked().failure:
         raise RuntimeError(f"keras_rnn has no kernel, because {failure}. Install it again.")
     dtype = problem.x.dtype
     if dtype not in (np.float32, np.float64):
@@ -205,7 +238,7 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def _allocate(count: int) -> np.ndarray:
     """Aligned bytes that the kernel reuses, where numpy would fault in fresh pages each time."""
-    functions, data = library.load().functions, ctypes.c_void_p()
+    functions, data = library.unchecked().functions, ctypes.c_void_p()
     handle = functions.keras_rnn_allocate(ctypes.c_size_t(count), ctypes.byref(data))
     if not (handle and data.value):
         raise MemoryError("keras_rnn ran out of memory. Use fewer rows or steps per batch.")
@@ -215,7 +248,10 @@ def _allocate(count: int) -> np.ndarray:
 
 
 def _call(name: str, *structures: ctypes.Structure) -> None:
-    functions = library.load().functions
-    if status := getattr(functions, name)(*map(ctypes.byref, structures)):
+    _check(getattr(library.unchecked().functions, name)(*map(ctypes.byref, structures)))
+
+
+def _check(status: int) -> None:
+    if status:
         error = MemoryError if status == _OUT_OF_MEMORY else ValueError
-        raise error(functions.keras_rnn_error().decode(errors="replace"))
+        raise error(library.unchecked().functions.keras_rnn_error().decode(errors="replace"))

@@ -3,17 +3,20 @@
 import ctypes
 import functools
 import importlib
-import math
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from keras_rnn.kernel import cores
+
 # All of these are written by setup.py.
-_LIBRARY = Path(__file__).with_name("libkeras_rnn.so")
+_SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+_LIBRARY = Path(__file__).with_name(f"libkeras_rnn{_SUFFIX}")
 _FAILURE_NOTE = Path(__file__).with_name("build_failure.txt")
-TENSORFLOW_GLUE = Path(__file__).with_name("libkeras_rnn_tensorflow.so")
-XLA_GLUE = Path(__file__).with_name("libkeras_rnn_xla.so")
+TENSORFLOW_GLUE = _LIBRARY.with_stem("libkeras_rnn_tensorflow")
+XLA_GLUE = _LIBRARY.with_stem("libkeras_rnn_xla")
 
 _API_VERSION = 4  # of csrc/keras_rnn.h
 
@@ -29,6 +32,21 @@ class Library:
 
 @functools.cache
 def load() -> Library:
+    """The kernel, once it has passed its check with the instruction set that is chosen."""
+    from keras_rnn.kernel import self_check  # which calls `unchecked`
+
+    library = unchecked()
+    if library.failure:
+        return library
+    chosen = os.environ.get("KERAS_RNN_INSTRUCTION_SET", "")
+    fault = self_check.fault(
+        chosen if chosen in library.instruction_sets else library.instruction_sets[0]
+    )
+    return Library(failure=f"it fails its self-check ({fault})") if fault else library
+
+
+@functools.cache
+def unchecked() -> Library:
     if not _LIBRARY.exists():
         if _FAILURE_NOTE.exists():
             return Library(failure=f"at install time, {_FAILURE_NOTE.read_text(encoding='utf-8')}")
@@ -57,7 +75,7 @@ def frozen_module() -> Any:
             failure = _FAILURE_NOTE.read_text(encoding="utf-8") if has_note else str(error)
     raise RuntimeError(
         f"Frozen models need the compiled kernel, which is not loaded: {failure}. Install a wheel "
-        "of keras_rnn, or a C++17 compiler and Python's headers (python3-dev) and then keras_rnn."
+        "of keras_rnn, or Python's headers (python3-dev) and then keras_rnn again."
     )
 
 
@@ -82,47 +100,7 @@ def instruction_set() -> str:
 
 
 def threads(wanted: int = 0) -> int:
-    """As many as are wanted (0 for all), but no more than this process can run at once."""
-    if _openmp_cores:  # OMP_PROC_BIND and its like tie the calling thread to one of them
-        cores = _openmp_cores()
-    elif hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    else:
-        cores = os.cpu_count() or 1
-    return min(limit for limit in (wanted, cores, cpu_quota()) if limit > 0)
-
-
-@functools.cache
-def cpu_quota(root: Path = Path("/")) -> int:
-    """The cores' worth of time that this process's control groups allow; 0 if unlimited.
-
-    A quota on any group above the process's own counts too. A container sees only its own part of
-    the tree, where the longer paths do not exist.
-    """
-    mount = root / "sys/fs/cgroup"
-    version_1, version_2 = Path(), Path()
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            version_2 = Path(group.lstrip("/"))
-        elif "cpu" in controllers.split(","):
-            version_1 = Path(group.lstrip("/"))
-    limits = [_read(mount / group / "cpu.max") for group in (version_2, *version_2.parents)]
-    limits += [
-        " ".join(_read(mount / name / group / f"cpu.cfs_{x}_us") for x in ("quota", "period"))
-        for name in ("cpu", "cpu,cpuacct")
-        for group in (version_1, *version_1.parents)
-    ]
-    quotas = [
-        math.ceil(int(limit[0]) / int(limit[1]))
-        for limit in map(str.split, limits)
-        if len(limit) == 2 and limit[0].isdecimal()  # "max" and "-1" mean none
-    ]
-    return min(quotas, default=0)
-
-
-def _read(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
+    """As many as are wanted (0 for all that help), but no more than can run at once."""
+    # OMP_PROC_BIND and its like tie the calling thread to one core.
+    count = _openmp_cores() if _openmp_cores else cores.allowed()
+    return min(wanted or cores.worth_using(count), count, cores.quota() or count)

@@ -201,7 +201,7 @@ def _reason_against_kernel() -> str | None:
     if failure:
         internals.warn_once(
             f"keras_rnn has no fused kernel, because {failure}. Results are the same, but training "
-            "is several times slower. Reinstall keras_rnn with a C++17 compiler on the PATH."
+            "is several times slower. Install keras_rnn again, from a wheel or with CXX set to zig."
         )
     return failure and f"there is no fused kernel: {failure}"
 

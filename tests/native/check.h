@@ -14,6 +14,8 @@
     }                                                                     \
   } while (false)
 
+inline thread_local long allocations = 0;
+
 void test_activations();
 void test_api();
 void test_frozen_models();

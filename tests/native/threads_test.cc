@@ -1,8 +1,10 @@
 // The pool: many callers, nesting, failure, denormals, borrowed threads and fork.
 #include "threads.h"
 
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -175,6 +177,7 @@ void check_no_loan_for_one_thread_or_after_a_delay() {
 }
 
 void check_fork() {
+#ifndef _WIN32
   std::fflush(stdout);
   borrow_threads_from([](void (*)(void*), void*, unsigned, unsigned) { _exit(1); });
   const Turn of_the_parent(2, 2, 1);
@@ -189,6 +192,7 @@ void check_fork() {
   }
   int status = 0;
   CHECK(waitpid(child, &status, 0) == child && status == 0, "the child's status is %d", status);
+#endif
 }
 
 }  // namespace

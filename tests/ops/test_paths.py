@@ -1,6 +1,5 @@
 """Which path is chosen, and what the user is told."""
 
-import os
 import warnings
 
 import keras
@@ -10,7 +9,7 @@ from support import assert_close, normal, op_types, outputs_and_gradients, run_p
 
 import keras_rnn
 from keras_rnn.kernel import library
-from keras_rnn.ops import backends, internals
+from keras_rnn.ops import internals
 from keras_rnn.ops.backends import tensorflow_op
 
 X = normal(2, 5, 3)
@@ -58,7 +57,8 @@ def test_a_function_traced_before_xla_needs_portable():
 def test_without_a_kernel_the_user_is_told_once(damaged, monkeypatch, tmp_path):
     monkeypatch.setattr(library, "_LIBRARY", tmp_path / "kernel.so")
     monkeypatch.setattr(library, "_FAILURE_NOTE", tmp_path / "note.txt")
-    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    for name in "load", "unchecked":
+        monkeypatch.setattr(library, name, getattr(library, name).__wrapped__)
     monkeypatch.setattr(tensorflow_op, "load", tensorflow_op.load.__wrapped__)
     (library._LIBRARY if damaged else library._FAILURE_NOTE).write_text("no C++ compiler was found")
     internals.warn_once.cache_clear()
@@ -75,53 +75,6 @@ def test_an_instruction_set_that_the_machine_lacks(monkeypatch):
     monkeypatch.setenv("KERAS_RNN_INSTRUCTION_SET", "altivec")
     with pytest.raises(ValueError, match="this machine has only"):
         keras_rnn.GRU(4)(X)
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 0),
-        ({"cpu.max": "max 100000"}, 0),
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"a/cpu.max": "100000 100000", "a/b/cpu.max": "400000 100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 0),
-        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
-    ],
-)
-def test_container_quotas(files, expected, tmp_path):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/self/cgroup": "0::/a/b\n", **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert library.cpu_quota(tmp_path) == expected
-
-
-@pytest.mark.parametrize("mount", ["cpu", "cpu,cpuacct"])
-@pytest.mark.parametrize("limited", ["", "slurm", "slurm/job 7"])
-def test_nested_version_1_quotas(mount, limited, tmp_path):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    groups = "5:cpuset:/other\n4:cpu,cpuacct:/slurm/job 7\n0::/\n"
-    (tmp_path / "proc/self/cgroup").write_text(groups)
-    for group in ("", "slurm", "slurm/job 7", "other"):
-        folder = tmp_path / "sys/fs/cgroup" / mount / group
-        folder.mkdir(parents=True)
-        quota = {limited: 300000, "other": 100000}.get(group, -1)
-        (folder / "cpu.cfs_quota_us").write_text(f"{quota}\n")
-        (folder / "cpu.cfs_period_us").write_text("100000\n")
-    assert library.cpu_quota(tmp_path) == 3
-
-
-def test_threads_are_the_least_of_all_limits(monkeypatch):
-    monkeypatch.delenv("TF_NUM_INTRAOP_THREADS", raising=False)
-    monkeypatch.setattr(library, "cpu_quota", lambda: 0)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert backends.current().threads() == 8
-    monkeypatch.setattr(library, "cpu_quota", lambda: 6)
-    assert backends.current().threads() == 6
-    monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "4")
-    assert backends.current().threads() == 4
-    monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 3)
-    assert backends.current().threads() == 3
 
 
 @pytest.mark.exhaustive

@@ -14,6 +14,11 @@ MODEL = DATA / "frozen_format_1.krnn"
 RECORDED = np.load(DATA / "frozen_format_1_expected.npz")
 X, EXPECTED = (RECORDED[f"frozen_format_1/{name}_0"][0] for name in ("input", "output"))
 
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not (ROOT / "keras_rnn/kernel/csrc").exists(),
+    reason="builds the sources with the manual's commands for Linux",
+)
+
 
 def commands(word):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/freeze.md").read_text("utf-8"), re.DOTALL)
@@ -27,10 +32,11 @@ def clone(tmp_path, monkeypatch):
     compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
-    unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
+    unbuilt = shutil.ignore_patterns("*.so", "*.dylib", "*.dll", "*.pyd", "__pycache__")
     for name in "keras_rnn", "examples":
         shutil.copytree(ROOT / name, tmp_path / "clone" / name, ignore=unbuilt)
     for name in [
+        "CMakeLists.txt",
         "LICENSE",
         "MANIFEST.in",
         "Makefile",
@@ -81,3 +87,30 @@ def test_the_c_example(clone):
     assert_close(np.fromfile(clone / "outputs.f32", "float32").reshape(-1, 2), EXPECTED)
     failed = subprocess.run([clone / "stream", clone / "Makefile"], capture_output=True, text=True)
     assert (failed.returncode, "no frozen model" in failed.stderr) == (1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-DKERAS_RNN_INFERENCE_ONLY=ON", "-DBUILD_SHARED_LIBS=OFF"],
+        pytest.param(["-DKERAS_RNN_INFERENCE_ONLY=ON"], marks=pytest.mark.exhaustive),
+        pytest.param(["-DBUILD_SHARED_LIBS=OFF"], marks=pytest.mark.exhaustive),
+        pytest.param([], marks=pytest.mark.exhaustive),
+    ],
+    ids=" ".join,
+)
+def test_an_application_finds_the_installed_library(options, clone, tmp_path):
+    built, installed, application = (tmp_path / name for name in ("built", "installed", "own"))
+    run(["cmake", "-S", clone, "-B", built, *options])
+    run(["cmake", "--build", built])
+    run(["cmake", "--install", built, "--prefix", installed])
+    shutil.rmtree(built), shutil.rmtree(clone)
+    consumer = ROOT / "tests/native/consumer"
+    run(["cmake", "-S", consumer, "-B", application, f"-DCMAKE_PREFIX_PATH={installed}"])
+    run(["cmake", "--build", application])
+    written = run([application / "stream", MODEL], input=X.tobytes())
+    assert_close(np.frombuffer(written, "float32").reshape(-1, 2), EXPECTED)
+    needed = run(["nm", "--undefined-only", "--demangle", *installed.glob("lib*/libkeras_rnn.*")])
+    uses_threads = bool(re.search(rb"pthread_|std::thread|condition_variable", needed))
+    assert uses_threads == ("-DKERAS_RNN_INFERENCE_ONLY=ON" not in options)

@@ -1,13 +1,9 @@
 // The C API of the built-in cells. Every shape is checked here, before the kernel touches memory.
-#include <cstdio>
-
 #include "checks.h"
 #include "threads.h"
 
 namespace keras_rnn {
 namespace {
-
-thread_local char last_error[1024];
 
 Activation parse_activation(const std::string& name) {
   if (name == "tanh") return Activation::kTanh;
@@ -184,26 +180,9 @@ keras_rnn_status with_checked(const keras_rnn_problem* problem, const void* othe
 }
 
 }  // namespace
-
-keras_rnn_status fail(keras_rnn_status status, const char* message) {
-  std::snprintf(last_error, sizeof last_error, "%s", message);
-  return status;
-}
-
 }  // namespace keras_rnn
 
 using keras_rnn::with_checked;
-
-int32_t keras_rnn_api_version() { return KERAS_RNN_API_VERSION; }
-
-const char* keras_rnn_instruction_sets() {
-  static const std::string list = [] {
-    std::string names;
-    for (std::string_view name : keras_rnn::instruction_sets()) names.append(name).append(" ");
-    return names;
-  }();
-  return list.c_str();
-}
 
 keras_rnn_status keras_rnn_measure(const keras_rnn_problem* problem, keras_rnn_sizes* sizes) {
   return with_checked(problem, sizes, false, [&](const auto& p) { *sizes = p.sizes(); });
@@ -219,12 +198,9 @@ keras_rnn_status keras_rnn_backward(const keras_rnn_problem* problem,
   return with_checked(problem, gradients, true, [&](const auto& p) { p.backward(*gradients); });
 }
 
-const char* keras_rnn_error() { return keras_rnn::last_error; }
-
 void keras_rnn_use_openmp(keras_rnn::Lender parallel) { keras_rnn::borrow_threads_from(parallel); }
 
 void* keras_rnn_allocate(size_t bytes, void** data) {
-  if (bytes > PTRDIFF_MAX) return nullptr;  // rounding it up to whole pages would overflow
   try {
     auto* buffer = new keras_rnn::Buffer(bytes);
     *data = buffer->as<void>();

@@ -1,34 +1,48 @@
 #include "buffer.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cstdlib>
-#include <mutex>
 #include <new>
+
+#include "platform.h"
+
+#ifndef KERAS_RNN_INFERENCE_ONLY
+#include <mutex>
+#endif
 
 namespace keras_rnn {
 namespace {
 
 using Block = Buffer::Block;
 
-constexpr std::size_t kSmallestKept = 32 << 10;  // malloc reuses smaller blocks well
-constexpr std::size_t kMostKept = 256 << 20;
-constexpr std::size_t kHugePage = 2 << 20;
+std::size_t alignment_of(std::size_t bytes) {
+  return platform::kHugePage && bytes >= platform::kHugePage ? platform::kHugePage : kCacheLine;
+}
 
 Block allocate(std::size_t bytes) {
-  const bool huge = bytes >= kHugePage;
-  if (huge) bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
-  void* data = nullptr;
-  if (posix_memalign(&data, huge ? kHugePage : kCacheLine, std::max<std::size_t>(bytes, 1)) != 0) {
-    throw std::bad_alloc();
-  }
-#ifdef MADV_HUGEPAGE
-  if (huge) madvise(data, bytes, MADV_HUGEPAGE);  // only a hint
-#endif
+  const std::size_t alignment = alignment_of(bytes);
+  const bool is_huge = alignment == platform::kHugePage;
+  if (is_huge) bytes = (bytes + alignment - 1) / alignment * alignment;
+  // On macOS this may be the system's `new`, whose exception our own C++ library would not know.
+  void* const data = operator new(bytes, std::align_val_t{alignment}, std::nothrow);
+  if (!data) throw std::bad_alloc();
+  if (is_huge) platform::prefer_huge_pages(data, bytes);
   return {data, bytes};
 }
+
+void release(Block block) {
+  operator delete(block.data, std::align_val_t{alignment_of(block.bytes)});
+}
+
+// Keeping blocks takes a lock, and a reused one would hide an overrun from the sanitizer.
+#if defined(KERAS_RNN_INFERENCE_ONLY) || defined(__SANITIZE_ADDRESS__)
+
+Block take(std::size_t bytes) { return allocate(bytes); }
+void give_back(Block block) { release(block); }
+
+#else
+
+constexpr std::size_t kSmallestKept = 32 << 10;  // malloc reuses smaller blocks well
+constexpr std::size_t kMostKept = 256 << 20;
 
 // Free blocks, oldest first.
 class Shelf {
@@ -38,7 +52,7 @@ class Shelf {
     static Shelf* const shelf = [] {
       auto* created = new Shelf;
       const auto unlock = [] { instance().mutex_.unlock(); };
-      pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+      platform::at_fork([] { instance().mutex_.lock(); }, unlock, unlock);
       return created;
     }();
     return *shelf;
@@ -55,7 +69,7 @@ class Shelf {
 
   void put(Block block) {
     const std::lock_guard lock(mutex_);
-    while (count_ == kCapacity || bytes_ + block.bytes > kMostKept) std::free(remove(0).data);
+    while (count_ == kCapacity || bytes_ + block.bytes > kMostKept) release(remove(0));
     blocks_[count_++] = block;
     bytes_ += block.bytes;
   }
@@ -77,26 +91,27 @@ class Shelf {
   std::size_t bytes_ = 0;
 };
 
-bool is_kept(std::size_t bytes) {
-#ifdef __SANITIZE_ADDRESS__
-  return false;  // a reused block would hide an overrun
-#endif
-  return bytes >= kSmallestKept && bytes <= kMostKept;
+bool is_kept(std::size_t bytes) { return bytes >= kSmallestKept && bytes <= kMostKept; }
+
+Block take(std::size_t bytes) {
+  const Block kept = is_kept(bytes) ? Shelf::instance().take(bytes) : Block{};
+  return kept.data ? kept : allocate(bytes);
 }
+
+void give_back(Block block) {
+  is_kept(block.bytes) ? Shelf::instance().put(block) : release(block);
+}
+
+#endif
 
 }  // namespace
 
-Buffer::Buffer(std::size_t bytes) : block_{nullptr, 0} {
-  if (is_kept(bytes)) block_ = Shelf::instance().take(bytes);
-  if (!block_.data) block_ = allocate(bytes);
+Buffer::Buffer(std::uint64_t bytes) {
+  // Rounding it up to whole pages must not overflow, and size_t may have 32 bits.
+  if (bytes > PTRDIFF_MAX) throw std::bad_alloc();
+  block_ = take(bytes);
 }
 
-Buffer::~Buffer() {
-  if (is_kept(block_.bytes)) {
-    Shelf::instance().put(block_);
-  } else {
-    std::free(block_.data);
-  }
-}
+Buffer::~Buffer() { give_back(block_); }
 
 }  // namespace keras_rnn

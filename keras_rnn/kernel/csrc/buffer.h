@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace keras_rnn {
 
@@ -11,7 +12,7 @@ constexpr std::size_t kCacheLine = 64;
 // Uninitialised, aligned to a cache line. Throws std::bad_alloc.
 class Buffer {
  public:
-  explicit Buffer(std::size_t bytes);
+  explicit Buffer(std::uint64_t bytes);
   ~Buffer();
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;

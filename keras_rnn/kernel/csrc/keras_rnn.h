@@ -13,7 +13,14 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-#pragma GCC visibility push(default)
+
+#if !defined(KERAS_RNN_EXPORTS)
+#define KERAS_RNN_API
+#elif defined(_WIN32)
+#define KERAS_RNN_API __declspec(dllexport)
+#else
+#define KERAS_RNN_API __attribute__((visibility("default")))
+#endif
 
 /* Raised whenever a struct or a signature below changes. */
 #define KERAS_RNN_API_VERSION 4
@@ -26,7 +33,12 @@ typedef enum {
 } keras_rnn_status;
 
 /* Why the last call on this thread that failed did so. Valid until the next one fails. */
-const char* keras_rnn_error(void);
+KERAS_RNN_API const char* keras_rnn_error(void);
+
+KERAS_RNN_API int32_t keras_rnn_api_version(void);
+
+/* Those that this build holds and this processor runs: fastest first, each followed by a space. */
+KERAS_RNN_API const char* keras_rnn_instruction_sets(void);
 
 /* ---- Frozen models ---- */
 
@@ -74,40 +86,48 @@ typedef struct {
   size_t content_bytes;
 } keras_rnn_model_info;
 
-/* From a file, or from a copy of its bytes. A null `instruction_set` is the fastest. */
-keras_rnn_status keras_rnn_model_open(const char* path, const char* instruction_set,
-                                      keras_rnn_model** model);
-keras_rnn_status keras_rnn_model_read(const void* content, size_t bytes,
-                                      const char* instruction_set, keras_rnn_model** model);
+/* From a file, or from a copy of its bytes. A null `instruction_set` is the fastest. On Windows the
+ * path is in UTF-8. */
+KERAS_RNN_API keras_rnn_status keras_rnn_model_open(const char* path, const char* instruction_set,
+                                                    keras_rnn_model** model);
+KERAS_RNN_API keras_rnn_status keras_rnn_model_read(const void* content, size_t bytes,
+                                                    const char* instruction_set,
+                                                    keras_rnn_model** model);
 /* Its streams go on working. */
-void keras_rnn_model_close(keras_rnn_model* model);
-const keras_rnn_model_info* keras_rnn_model_describe(const keras_rnn_model* model);
+KERAS_RNN_API void keras_rnn_model_close(keras_rnn_model* model);
+KERAS_RNN_API const keras_rnn_model_info* keras_rnn_model_describe(const keras_rnn_model* model);
 
 /* The T of each output from that of each input. It is 1 for a port without time. */
-keras_rnn_status keras_rnn_model_measure(const keras_rnn_model* model, const int64_t* input_steps,
-                                         int64_t* output_steps);
+KERAS_RNN_API keras_rnn_status keras_rnn_model_measure(const keras_rnn_model* model,
+                                                       const int64_t* input_steps,
+                                                       int64_t* output_steps);
 /* Whole sequences, on the calling thread. */
-keras_rnn_status keras_rnn_model_run(const keras_rnn_model* model, int64_t batch,
-                                     const int64_t* input_steps, const keras_rnn_buffer* inputs,
-                                     int64_t input_count, const keras_rnn_buffer* outputs,
-                                     int64_t output_count);
+KERAS_RNN_API keras_rnn_status keras_rnn_model_run(const keras_rnn_model* model, int64_t batch,
+                                                   const int64_t* input_steps,
+                                                   const keras_rnn_buffer* inputs,
+                                                   int64_t input_count,
+                                                   const keras_rnn_buffer* outputs,
+                                                   int64_t output_count);
 
 /* Its states start as zeros. */
-keras_rnn_status keras_rnn_stream_create(const keras_rnn_model* model, int64_t batch,
-                                         keras_rnn_stream** stream);
-void keras_rnn_stream_destroy(keras_rnn_stream* stream);
+KERAS_RNN_API keras_rnn_status keras_rnn_stream_create(const keras_rnn_model* model, int64_t batch,
+                                                       keras_rnn_stream** stream);
+KERAS_RNN_API void keras_rnn_stream_destroy(keras_rnn_stream* stream);
 
 /* Unless they fail, these four allocate nothing, take no lock and make no system call. */
-keras_rnn_status keras_rnn_stream_run(keras_rnn_stream* stream, int64_t frames,
-                                      const keras_rnn_buffer* inputs, int64_t input_count,
-                                      const keras_rnn_buffer* outputs, int64_t output_count);
-void keras_rnn_stream_reset(keras_rnn_stream* stream);
-keras_rnn_status keras_rnn_stream_get_state(const keras_rnn_stream* stream, int64_t number,
-                                            const keras_rnn_buffer* state);
-keras_rnn_status keras_rnn_stream_set_state(keras_rnn_stream* stream, int64_t number,
-                                            const keras_rnn_buffer* state);
+KERAS_RNN_API keras_rnn_status keras_rnn_stream_run(keras_rnn_stream* stream, int64_t frames,
+                                                    const keras_rnn_buffer* inputs,
+                                                    int64_t input_count,
+                                                    const keras_rnn_buffer* outputs,
+                                                    int64_t output_count);
+KERAS_RNN_API void keras_rnn_stream_reset(keras_rnn_stream* stream);
+KERAS_RNN_API keras_rnn_status keras_rnn_stream_get_state(const keras_rnn_stream* stream,
+                                                          int64_t number,
+                                                          const keras_rnn_buffer* state);
+KERAS_RNN_API keras_rnn_status keras_rnn_stream_set_state(keras_rnn_stream* stream, int64_t number,
+                                                          const keras_rnn_buffer* state);
 
-/* ---- Cells ---- */
+/* ---- Cells, which a build for inference alone leaves out ---- */
 
 /* Row-major, without gaps, and overlapping no array that is written. All zeros leave it out. */
 typedef struct {
@@ -159,19 +179,15 @@ typedef struct {
   keras_rnn_array d_kernel, d_recurrent_kernel, d_bias; /* optional together */
 } keras_rnn_gradients;
 
-int32_t keras_rnn_api_version(void);
-
-/* Those that this build holds and this processor runs: fastest first, each followed by a space. */
-const char* keras_rnn_instruction_sets(void);
-
 /* Checks a problem's shapes and reads none of its data, which may be null while tracing. */
-keras_rnn_status keras_rnn_measure(const keras_rnn_problem* problem, keras_rnn_sizes* sizes);
+KERAS_RNN_API keras_rnn_status keras_rnn_measure(const keras_rnn_problem* problem,
+                                                 keras_rnn_sizes* sizes);
 
-keras_rnn_status keras_rnn_forward(const keras_rnn_problem* problem,
-                                   const keras_rnn_results* results);
+KERAS_RNN_API keras_rnn_status keras_rnn_forward(const keras_rnn_problem* problem,
+                                                 const keras_rnn_results* results);
 
-keras_rnn_status keras_rnn_backward(const keras_rnn_problem* problem,
-                                    const keras_rnn_gradients* gradients);
+KERAS_RNN_API keras_rnn_status keras_rnn_backward(const keras_rnn_problem* problem,
+                                                  const keras_rnn_gradients* gradients);
 
 /* Any other cell, as a step program; program/program.h describes those. It never changes once it is
  * made, so any number of threads may run it at once. */
@@ -207,25 +223,26 @@ typedef struct {
 } keras_rnn_program_results;
 
 /* Refuses a program that could touch memory outside its own. */
-keras_rnn_status keras_rnn_program_create(const void* code, size_t bytes,
-                                          keras_rnn_program** program);
-void keras_rnn_program_destroy(keras_rnn_program* program);
-keras_rnn_program_results keras_rnn_program_describe(const keras_rnn_program* program);
-keras_rnn_status keras_rnn_program_run(const keras_rnn_program* program,
-                                       const keras_rnn_pass* pass);
+KERAS_RNN_API keras_rnn_status keras_rnn_program_create(const void* code, size_t bytes,
+                                                        keras_rnn_program** program);
+KERAS_RNN_API void keras_rnn_program_destroy(keras_rnn_program* program);
+KERAS_RNN_API keras_rnn_program_results
+keras_rnn_program_describe(const keras_rnn_program* program);
+KERAS_RNN_API keras_rnn_status keras_rnn_program_run(const keras_rnn_program* program,
+                                                     const keras_rnn_pass* pass);
 
 /* From now on, the built-in cells run on the threads of the caller's OpenMP, whose GOMP_parallel
  * this is, or again on the kernel's own if it is null. An idle OpenMP thread spins for
  * milliseconds, and would halve the speed of any other on its core. The results stay the same to
  * the bit. */
-void keras_rnn_use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned));
+KERAS_RNN_API void keras_rnn_use_openmp(void (*parallel)(void (*)(void*), void*, unsigned,
+                                                         unsigned));
 
 /* Memory for results, aligned to 64 bytes. Large blocks are reused, which spares their page faults.
  * Returns the handle to release, or null if there is no memory. */
-void* keras_rnn_allocate(size_t bytes, void** data);
-void keras_rnn_release(void* handle);
+KERAS_RNN_API void* keras_rnn_allocate(size_t bytes, void** data);
+KERAS_RNN_API void keras_rnn_release(void* handle);
 
-#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

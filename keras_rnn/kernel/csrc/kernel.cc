@@ -2,6 +2,7 @@
 #include "kernel.h"
 
 #include "frozen/model.h"
+#include "platform.h"
 
 namespace keras_rnn {
 
@@ -19,28 +20,23 @@ struct Target {
   EngineMaker<Real> make_engine;
 };
 
+#ifdef KERAS_RNN_INFERENCE_ONLY
+#define KERAS_RNN_TARGET_ROW(name, space) {name, nullptr, nullptr, space::make_engine<Real>}
+#else
 #define KERAS_RNN_TARGET_ROW(name, space) \
   {name, space::find_cell<Real>, space::interpret<Real>, space::make_engine<Real>}
+#endif
 
 template <class Real>
 std::vector<Target<Real>> available_targets() {
   std::vector<Target<Real>> targets;
 #ifdef KERAS_RNN_X86_TARGETS
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
-      targets.push_back(KERAS_RNN_TARGET_ROW("avx512", avx512));
-    }
-    targets.push_back(KERAS_RNN_TARGET_ROW("avx2", avx2));
-  }
+  // Once, since a virtual machine takes microseconds to answer.
+  static const platform::WiderVectors has = platform::wider_vectors();
+  if (has.avx512) targets.push_back(KERAS_RNN_TARGET_ROW("avx512", avx512));
+  if (has.avx2) targets.push_back(KERAS_RNN_TARGET_ROW("avx2", avx2));
 #endif
-#if defined(__x86_64__)
-  targets.push_back(KERAS_RNN_TARGET_ROW("sse2", baseline));
-#elif defined(__aarch64__)
-  targets.push_back(KERAS_RNN_TARGET_ROW("neon", baseline));
-#else
-  targets.push_back(KERAS_RNN_TARGET_ROW("generic", baseline));
-#endif
+  targets.push_back(KERAS_RNN_TARGET_ROW(platform::kBaseline, baseline));
   return targets;
 }
 

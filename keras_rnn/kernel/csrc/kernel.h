@@ -6,12 +6,14 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
 #include <vector>
 
 namespace keras_rnn {
 
-using Index = std::ptrdiff_t;
+// As wide on a 32-bit processor, so that the same checks keep sizes from overflowing there.
+using Index = std::int64_t;
 
 // A cell's states, each (B, H). The first is h: the output, and the recurrent product's operand.
 constexpr int kMaxStates = 2;

@@ -10,6 +10,11 @@
 
 namespace keras_rnn::KERAS_RNN_TARGET {
 
+template std::unique_ptr<Engine<float>> make_engine(const ModelFile&);
+template std::unique_ptr<Engine<double>> make_engine(const ModelFile&);
+
+#ifndef KERAS_RNN_INFERENCE_ONLY
+
 template <class Cell, class Real>
 constexpr Kernel<Real> kKernel = {
     Cell::kLayout.states,
@@ -32,7 +37,7 @@ template const Kernel<float>* find_cell(std::string_view);
 template const Kernel<double>* find_cell(std::string_view);
 template bool interpret(const Program&, const Pass<float>&);
 template bool interpret(const Program&, const Pass<double>&);
-template std::unique_ptr<Engine<float>> make_engine(const ModelFile&);
-template std::unique_ptr<Engine<double>> make_engine(const ModelFile&);
+
+#endif
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

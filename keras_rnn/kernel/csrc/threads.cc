@@ -1,8 +1,5 @@
 #include "threads.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -15,34 +12,10 @@
 #include <vector>
 
 #include "buffer.h"
-
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
+#include "platform.h"
 
 namespace keras_rnn {
 namespace {
-
-#if defined(__x86_64__)
-constexpr std::uint64_t kFlushBits = 0x8040;  // FTZ and DAZ
-std::uint64_t float_mode() { return _mm_getcsr(); }
-void set_float_mode(std::uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
-void relax() { _mm_pause(); }
-#elif defined(__aarch64__)
-constexpr std::uint64_t kFlushBits = 1 << 24;  // FZ
-std::uint64_t float_mode() {
-  std::uint64_t mode;
-  asm volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-void set_float_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
-void relax() { asm volatile("yield"); }
-#else
-constexpr std::uint64_t kFlushBits = 0;
-std::uint64_t float_mode() { return 0; }
-void set_float_mode(std::uint64_t) {}
-void relax() {}
-#endif
 
 using Clock = std::chrono::steady_clock;
 
@@ -62,32 +35,6 @@ thread_local Worker* borrowed_workers = nullptr;  // if any, they stand in for t
 std::atomic<Lender> lender{nullptr};
 std::atomic<Clock::time_point> earliest_loan{Clock::time_point{}};
 std::atomic<Index> hires{0}, barriers{0};
-
-// When the other cores look busy for a moment, as they do while TensorFlow's threads spin, Linux
-// wakes a thread on its waker's core, and the two then take turns there. So a sleeping worker is
-// barred from that core until it runs. The calls are only hints, and may fail.
-class Placement {
- public:
-#ifdef __linux__
-  void avoid_this_core(pthread_t worker) {
-    if (sched_getaffinity(0, sizeof allowed_, &allowed_) != 0) return;
-    cpu_set_t others = allowed_;
-    CPU_CLR(sched_getcpu(), &others);
-    is_barred_ = pthread_setaffinity_np(worker, sizeof others, &others) == 0;
-  }
-
-  void allow_all_cores() {
-    if (std::exchange(is_barred_, false)) sched_setaffinity(0, sizeof allowed_, &allowed_);
-  }
-
- private:
-  cpu_set_t allowed_;
-  bool is_barred_ = false;
-#else
-  void avoid_this_core(pthread_t) {}
-  void allow_all_cores() {}
-#endif
-};
 
 // A share, and the workers that are to take the shares after it.
 struct Task {
@@ -145,7 +92,7 @@ class alignas(kCacheLine) Worker {
 
   void post(const Task& task) {
     task_ = task;
-    if (started_ && sleepers_ > 0) placement_.avoid_this_core(thread_);
+    if (started_ && sleepers_ > 0) placement_.avoid_this_core();
     announce(kPosted);
   }
 
@@ -170,7 +117,7 @@ class alignas(kCacheLine) Worker {
   bool start(bool is_first) noexcept {
     try {
       std::thread thread([this, is_first] { serve(is_first); });
-      thread_ = thread.native_handle();
+      placement_.follow(thread);
       thread.detach();
       started_ = true;
     } catch (const std::exception&) {
@@ -215,7 +162,7 @@ class alignas(kCacheLine) Worker {
     do {
       for (int i = 0; i < 64; ++i) {
         if (state_ == state) return;
-        relax();
+        platform::relax();
       }
       std::this_thread::yield();  // the awaited thread may be queued on this very core
     } while (Clock::now() < deadline);
@@ -229,8 +176,7 @@ class alignas(kCacheLine) Worker {
   std::atomic<int> sleepers_{0};
   Task task_ = {};
   bool started_ = false;
-  pthread_t thread_{};
-  Placement placement_;
+  platform::Placement placement_;
   std::mutex mutex_;
   std::condition_variable changed_;
 };
@@ -258,7 +204,7 @@ void Task::perform() const {
 Worker* pool() {
   static Worker* const workers = [] {
     auto* created = new Worker[kMaxWorkers];
-    pthread_atfork(nullptr, nullptr, [] {
+    platform::at_fork(nullptr, nullptr, [] {
       for (Index i = 0; i < kMaxWorkers; ++i) new (pool() + i) Worker;
     });
     return created;
@@ -332,12 +278,6 @@ void Team::dismiss() {
 
 Tally tally() { return {hires, barriers}; }
 
-FlushDenormals::FlushDenormals() : float_mode_(float_mode()) {
-  set_float_mode(float_mode_ | kFlushBits);
-}
-
-FlushDenormals::~FlushDenormals() { set_float_mode(float_mode_); }
-
 ThreadScope::ThreadScope(int threads, Worker* borrowed)
     : worker_limit_(std::exchange(worker_limit, std::min<Index>(threads - 1, kMaxWorkers))),
       borrowed_(std::exchange(borrowed_workers, borrowed)) {}
@@ -346,8 +286,8 @@ ThreadScope::~ThreadScope() { worker_limit = worker_limit_, borrowed_workers = b
 
 void borrow_threads_from(Lender new_lender) {
   // GNU OpenMP would wait for ever for the parent's threads.
-  [[maybe_unused]] static const int once =
-      pthread_atfork(nullptr, nullptr, [] { lender = nullptr; });
+  [[maybe_unused]] static const bool once =
+      (platform::at_fork(nullptr, nullptr, [] { lender = nullptr; }), true);
   lender = new_lender;
   earliest_loan = Clock::time_point{};
 }

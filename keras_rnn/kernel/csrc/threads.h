@@ -1,9 +1,9 @@
 // A persistent pool of threads. It survives fork, and serves any number of callers at once.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 
+#include "denormals.h"
 #include "kernel.h"
 
 namespace keras_rnn {
@@ -65,19 +65,6 @@ struct Tally {
   Index hires, barriers;
 };
 Tally tally();
-
-// While it lives, denormal numbers count as zero, as they do in TensorFlow. Vanishing gradients and
-// fading states pass through them, and many processors take a hundred times as long there.
-class FlushDenormals {
- public:
-  FlushDenormals();
-  ~FlushDenormals();
-  FlushDenormals(const FlushDenormals&) = delete;
-  FlushDenormals& operator=(const FlushDenormals&) = delete;
-
- private:
-  std::uint64_t float_mode_;
-};
 
 // While it lives, work from this thread also uses at most `threads` threads, this one included.
 class ThreadScope : FlushDenormals {

@@ -1,10 +1,10 @@
 #include "turn.h"
 
-#include <pthread.h>
-
 #include <condition_variable>
 #include <mutex>
 #include <new>
+
+#include "platform.h"
 
 namespace keras_rnn {
 namespace {
@@ -19,7 +19,7 @@ struct Queue {
 Queue& queue() {
   static Queue* const instance = [] {
     auto* created = new Queue;
-    pthread_atfork(nullptr, nullptr, [] { new (&queue()) Queue; });
+    platform::at_fork(nullptr, nullptr, [] { new (&queue()) Queue; });
     return created;
   }();
   return *instance;

@@ -2,10 +2,9 @@
 
 import ctypes
 import functools
-import sys
+import platform
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -62,11 +61,10 @@ def failure() -> str | None:
 
 
 def _register() -> str | None:
-    name = "libtensorflow_framework" + (".2.dylib" if sys.platform == "darwin" else ".so.2")
-    framework = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), name)))
-    if not hasattr(framework, "XLA_FFI_GetApi"):
-        return "it has no foreign function interface"
-    interface = ctypes.c_void_p(ctypes.CFUNCTYPE(ctypes.c_void_p)(("XLA_FFI_GetApi", framework))())
+    find = ctypes.CDLL(str(library.TENSORFLOW_GLUE)).keras_rnn_tensorflow_xla
+    find.restype = ctypes.c_void_p
+    if not (interface := ctypes.c_void_p(find())):
+        return f"this build for {platform.system()} exports no foreign function interface"
     glue = ctypes.CDLL(str(library.XLA_GLUE))
     glue.keras_rnn_xla_register.restype = ctypes.c_char_p
     for target in (f"keras_rnn_xla_{op}" for op in ("forward", "backward", "program")):

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cmath>
+#include <cstdio>
 #include <limits>
-#include <sstream>
 
 #include "../checks.h"
 #include "model.h"
@@ -53,11 +53,11 @@ void check_integers(const Port& port, const keras_rnn_buffer& buffer) {
     for (Index i = 0; i < buffer.count; ++i) {
       const double value = data[i];
       if (value >= lowest && value < end && (!is_integer || value == std::int64_t(value))) continue;
-      std::ostringstream message;
-      message.precision(17);
-      message << "'" << port.name << "' must hold " << (has_tokens ? "tokens" : "whole numbers")
-              << " from " << lowest << " to " << end - 1 << ". Received: " << value;
-      throw std::invalid_argument(message.str());
+      char range[128];
+      std::snprintf(range, sizeof range, " from %.17g to %.17g. Received: %.17g", lowest, end - 1,
+                    value);
+      throw std::invalid_argument("'" + port.name + "' must hold " +
+                                  (has_tokens ? "tokens" : "whole numbers") + range);
     }
   });
 }

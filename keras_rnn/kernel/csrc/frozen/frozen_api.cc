@@ -1,11 +1,10 @@
 // The C API of frozen models and their streams.
-#include <sys/stat.h>
-
 #include <cerrno>
 #include <cstdio>
 #include <system_error>
 #include <variant>
 
+#include "../platform.h"
 #include "../threads.h"
 #include "buffers.h"
 #include "workspace.h"
@@ -86,7 +85,8 @@ Index measure_whole(const Pipeline& pipeline, Workspace<Real>& space, const std:
   for (std::size_t i = 0; i < pipeline.inputs.size(); ++i) {
     const Port& port = pipeline.inputs[i];
     if (port.has_time && (steps[i] < 1 || steps[i] > kMaxValueSize)) {
-      throw std::invalid_argument("'" + port.name + "' needs at least one step, and under 2^36.");
+      throw std::invalid_argument("'" + port.name + "' needs at least one step, and at most 2^" +
+                                  std::to_string(kMaxValueBits) + ".");
     }
     space.sizes[i] = port.size * (port.has_time ? steps[i] : 1);
   }
@@ -266,15 +266,16 @@ std::shared_ptr<const Loaded> load_file(const char* path, const char* instructio
   const auto require = [&](bool has_worked) {
     if (!has_worked) throw std::system_error(errno ? errno : EIO, std::generic_category(), path);
   };
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path, "rb"), std::fclose);
-  struct stat status = {};
-  require(file && fstat(fileno(file.get()), &status) == 0);
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(platform::open_to_read(path), std::fclose);
+  const std::int64_t size = file ? platform::file_bytes(file.get()) : -1;
+  require(size >= 0);
+  if (size > PTRDIFF_MAX) throw std::bad_alloc();
   const auto read_start = [&](void* to, std::size_t bytes) {
     std::rewind(file.get());
     errno = 0;
     require(std::fread(to, 1, bytes, file.get()) == bytes);
   };
-  const std::size_t bytes = status.st_size;
+  const std::size_t bytes = size;
   char header[ModelFile::kHeaderBytes];
   read_start(header, std::min(bytes, sizeof header));
   ModelFile::check_header(header, bytes);

@@ -10,8 +10,9 @@
 
 namespace keras_rnn {
 
-// Products of this and any size from a file do not overflow.
-constexpr Index kMaxValueSize = Index{1} << 36;
+// Products of this and any size from a file do not overflow, and so many doubles have addresses.
+constexpr int kMaxValueBits = sizeof(void*) == 8 ? 36 : 27;
+constexpr Index kMaxValueSize = Index{1} << kMaxValueBits;
 
 template <class Real>
 class Workspace {

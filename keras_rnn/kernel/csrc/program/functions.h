@@ -73,7 +73,8 @@ KERAS_RNN_INLINE Vec<Real> log(Vec<Real> x) {
   using Limits = std::numeric_limits<Real>;
   constexpr int bits = ExpConstants<Real>::kMantissaBits;
   constexpr Real whole = 1LL << bits, ln2 = 0.693147180559945309417232121458176568L;
-  const Bits<Real> one = (Bits<Real>)splat(Real{1}), root_half = (Bits<Real>)splat(Real(M_SQRT1_2));
+  const Bits<Real> one = (Bits<Real>)splat(Real{1}),
+                   root_half = (Bits<Real>)splat(Real(0.70710678118654752440));
   // x = 2^n * m, with m between the roots of 1/2 and 2.
   const Bits<Real> exponent = ((Bits<Real>)x + (one - root_half)) >> bits;
   const Vec<Real> m = (Vec<Real>)((Bits<Real>)x - (exponent << bits) + one);

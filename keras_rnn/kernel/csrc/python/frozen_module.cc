@@ -2,13 +2,13 @@
 //
 // It takes only arrays that need no conversion. runtime/frozen.py converts the others, and says
 // what is wrong with them.
-#define Py_LIMITED_API 0x030A0000
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <new>
@@ -23,12 +23,8 @@ constexpr int kNumpyTypes[] = {NPY_FLOAT32, NPY_FLOAT64, NPY_INT32, NPY_INT64, N
 constexpr double kLongCallWork = 2e6;
 constexpr char kModelName[] = "keras_rnn_model";
 
-// At exit, Python ends a daemon thread that asks for the GIL by unwinding its stack. That thread
-// holds no GIL, so it must leave every object alone.
 struct Release {
-  void operator()(PyObject* object) const {
-    if (Py_IsInitialized()) Py_DECREF(object);
-  }
+  void operator()(PyObject* object) const { Py_DECREF(object); }
 };
 using Owned = std::unique_ptr<PyObject, Release>;
 
@@ -217,20 +213,19 @@ class Stream {
 
   ~Stream() { keras_rnn_stream_destroy(stream_); }
 
-  // The GIL guards this flag, and the flag all else.
+  // One thread at a time holds this, and with it the whole stream.
   class Turn {
    public:
     explicit Turn(Stream& stream) : is_busy_(stream.is_busy_) {
-      if (is_busy_) {
+      if (is_busy_.exchange(true, std::memory_order_acquire)) {
         raise(PyExc_RuntimeError,
               "Another thread is using this stream. Give each thread its own frozen.stream().");
       }
-      is_busy_ = true;
     }
-    ~Turn() { is_busy_ = false; }
+    ~Turn() { is_busy_.store(false, std::memory_order_release); }
 
    private:
-    bool& is_busy_;
+    std::atomic<bool>& is_busy_;
   };
 
   Owned advance(PyObject* self, PyObject* given, bool is_block) {
@@ -324,7 +319,8 @@ class Stream {
   const keras_rnn_model_info& info_;
   const npy_intp batch_;
   const bool takes_flat_, gives_flat_;  // one array or a list of them, and nothing nested
-  bool takes_frames_, is_busy_ = false;
+  bool takes_frames_;
+  std::atomic<bool> is_busy_ = false;
   std::vector<keras_rnn_buffer> inputs_, outputs_;
   keras_rnn_stream* stream_ = nullptr;
 };
@@ -423,6 +419,9 @@ PyMODINIT_FUNC PyInit__frozen() {
     if (PyModule_AddObjectRef(module.get(), "Stream", own(PyType_FromSpec(&stream_spec)).get())) {
       throw Raised();
     }
+#ifdef Py_GIL_DISABLED
+    PyUnstable_Module_SetGIL(module.get(), Py_MOD_GIL_NOT_USED);
+#endif
     return module;
   });
 }

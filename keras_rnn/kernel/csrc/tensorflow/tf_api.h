@@ -2,12 +2,12 @@
 // The build thus needs no TensorFlow, and one binary serves every release; the C++ API would not.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+
+#include "../platform.h"
 
 namespace keras_rnn::tf {
 
@@ -23,16 +23,6 @@ enum DataType { kFloat = 1, kDouble = 2, kUint8 = 4 };
 enum Code { kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8 };
 
 class Api {
-  static void* open_library() {
-    // macOS knows a loaded library by its install name, which starts with @rpath.
-    for (const char* name :
-         {"libtensorflow_framework.so.2", "@rpath/libtensorflow_framework.2.dylib",
-          "libtensorflow_framework.2.dylib"}) {
-      if (void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD)) return library;
-    }
-    throw std::runtime_error("libtensorflow_framework is not loaded");
-  }
-
   struct Symbol {
     void* address;
     template <class Function>
@@ -41,12 +31,10 @@ class Api {
     }
   };
 
-  Symbol find(const char* name) const {
-    if (void* address = dlsym(library_, name)) return {address};
+  static Symbol find(const char* name) {
+    if (void* address = platform::find_in_tensorflow(name)) return {address};
     throw std::runtime_error(std::string("this TensorFlow does not export ") + name);
   }
-
-  void* const library_ = open_library();
 
  public:
   // clang-format off

@@ -99,8 +99,12 @@ const std::string registration_error = []() -> std::string {
 }  // namespace
 }  // namespace keras_rnn
 
-#pragma GCC visibility push(default)
-extern "C" const char* keras_rnn_registration_error() {
+extern "C" KERAS_RNN_API const char* keras_rnn_registration_error() {
   return keras_rnn::registration_error.c_str();
 }
-#pragma GCC visibility pop
+
+// XLA's foreign function interface, or null if this TensorFlow does not export it.
+extern "C" KERAS_RNN_API const void* keras_rnn_tensorflow_xla() {
+  void* const get = keras_rnn::platform::find_in_tensorflow("XLA_FFI_GetApi");
+  return get ? reinterpret_cast<const void* (*)()>(get)() : nullptr;
+}

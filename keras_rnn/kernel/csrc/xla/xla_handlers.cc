@@ -169,21 +169,24 @@ std::string add_handler(const Api& api, std::string_view name, Handler* handler)
 
 using namespace keras_rnn;
 
-#pragma GCC visibility push(default)
 extern "C" {
 
-xla::Error* keras_rnn_xla_forward(xla::Frame* frame) { return xla::handle<glue::ForwardOp>(frame); }
-xla::Error* keras_rnn_xla_backward(xla::Frame* frame) {
+KERAS_RNN_API xla::Error* keras_rnn_xla_forward(xla::Frame* frame) {
+  return xla::handle<glue::ForwardOp>(frame);
+}
+KERAS_RNN_API xla::Error* keras_rnn_xla_backward(xla::Frame* frame) {
   return xla::handle<glue::BackwardOp>(frame);
 }
-xla::Error* keras_rnn_xla_program(xla::Frame* frame) { return xla::handle<glue::ProgramOp>(frame); }
+KERAS_RNN_API xla::Error* keras_rnn_xla_program(xla::Frame* frame) {
+  return xla::handle<glue::ProgramOp>(frame);
+}
 
 // For a framework that has no Python function to do it. Returns why it failed, or "".
-const char* keras_rnn_xla_register(const xla::Api* api, const char* name, xla::Handler* handler) {
+KERAS_RNN_API const char* keras_rnn_xla_register(const xla::Api* api, const char* name,
+                                                 xla::Handler* handler) {
   thread_local std::string failure;
   failure = xla::is_known(*api) ? xla::add_handler(*api, name, handler)
                                 : "its foreign function interface is of an unknown version";
   return failure.c_str();
 }
 }
-#pragma GCC visibility pop
