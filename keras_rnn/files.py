@@ -7,9 +7,12 @@ import math
 import os
 import shutil
 import stat
+import sys
 import threading
+import time
+import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -29,12 +32,20 @@ _OF_THE_MACHINE = [
 ]
 _END_RECORD = b"PK\x05\x06"
 _END_RECORD_BYTES = 22  # a comment of less than 64 KiB may follow
+_PATIENCE_SECONDS = 2.0
+_IN_USE = "Another program has it open, or it is read-only"
+# On Windows a mode of 0o700 would give a folder other access lists than its parent's, for good.
+_PRIVATE_FOLDER = 0o777 if sys.platform == "win32" else 0o700
 
 _removed: dict[str, os.stat_result] = {}  # by real path, for the files that take their places
 
 
 class DamagedFile(ValueError):
     """The bytes contradict their own format. Whoever catches it adds the path and the remedy."""
+
+
+class FileInUse(PermissionError):
+    """Windows moves and deletes no file that a program has open, nor a folder that holds one."""
 
 
 def require_writable(path: Path, overwrite: bool) -> None:
@@ -52,6 +63,7 @@ def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
     """Yields a `scratch` path for a file or a folder, which replaces `path` once it is whole.
 
     As after writing in place, a link still points to the content, and the same people may read it.
+    If the old content is in use, the new waits beside it, and `FileInUse` says where.
     """
     target = _followed(path)
     if target.exists() and not (target.is_file() or target.is_dir()):
@@ -63,17 +75,61 @@ def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
                 with part.open("rb+") as file:
                     os.fsync(file.fileno())  # some disks report being full only now
             _copy_access(target / part.relative_to(partial), part)
-        if partial.is_dir() and target.is_dir():
-            _replace_folder(partial, target)
-        else:
-            partial.replace(target)
+        try:
+            _move(partial, target)
+        except FileInUse as error:
+            _move(partial, waiting := _waiting(path))
+            reason = f"{_IN_USE}; close that program. The new content waits in {waiting.name}"
+            raise FileInUse(errno.EACCES, reason, str(path)) from error
+        _discard(_waiting(path))
+
+
+@contextlib.contextmanager
+def warning_if_in_use() -> Iterator[None]:
+    """Around a write that a long run can go on without, since it will `catch_up`."""
+    try:
+        yield
+    except FileInUse as error:
+        warnings.warn(f"{error.filename}: {error.strerror}.", stacklevel=3)
+
+
+def catch_up(path: Path) -> None:
+    """Gives `path` the content that had to wait for it, if there is some and it is free now."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        _waiting(path).replace(_followed(path))
 
 
 def remove(path: Path) -> None:
     """Deletes a file's content now. `replacing` later writes there as if it still existed."""
     with contextlib.suppress(FileNotFoundError):
         _removed[os.path.realpath(path)] = path.stat()
-        (_followed(path) if path.is_file() else path).unlink()
+        _patiently((_followed(path) if path.is_file() else path).unlink, path)
+    _discard(_waiting(path))
+
+
+def _waiting(path: Path) -> Path:
+    return _followed(path).with_name(f"keras_rnn-new.{path.name[-200:]}")
+
+
+def _patiently(change: Callable[[], object], path: Path) -> None:
+    """A virus scanner opens each new file for a moment, and so does a reader of checkpoints."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if error.errno != errno.EACCES:
+                raise
+            if time.monotonic() > deadline:
+                reason = f"{_IN_USE}; close that program, and try again"
+                raise FileInUse(errno.EACCES, reason, str(path)) from error
+        time.sleep(0.02)
+
+
+def _discard(path: Path) -> None:
+    with contextlib.suppress(OSError):  # it is gone, or could not be made
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _followed(path: Path) -> Path:
@@ -86,10 +142,11 @@ def _copy_access(old: Path, new: Path) -> None:
     before = _removed.pop(os.path.realpath(old), None)
     if (before := old.stat() if old.exists() else before) is None:
         return
-    if hasattr(os, "chown"):
-        for owner in ((-1, before.st_gid), (before.st_uid, -1)):
-            with contextlib.suppress(OSError):
-                os.chown(new, *owner)
+    if sys.platform == "win32":  # There a file gets those of its folder.
+        return
+    for owner in ((-1, before.st_gid), (before.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.chown(new, *owner)
     with contextlib.suppress(OSError):  # some disks have no permissions
         new.chmod(before.st_mode)
         if old.exists():
@@ -99,15 +156,17 @@ def _copy_access(old: Path, new: Path) -> None:
             new.chmod(before.st_mode & ~stat.S_IRWXG)
 
 
-def _replace_folder(new: Path, path: Path) -> None:
-    """No system renames a folder onto a full one, so the old one steps aside first."""
+def _move(new: Path, path: Path) -> None:
+    if not (new.is_dir() and path.is_dir()):
+        return _patiently(lambda: new.replace(path), path)
+    # No system renames a folder onto a full one, so the old one steps aside first.
     with scratch(path, ".old") as aside:
         try:
-            path.rename(aside / "old")
-            new.rename(path)
+            _move(path, aside / "old")
+            _move(new, path)
         finally:
             if not path.exists():
-                (aside / "old").rename(path)
+                _move(aside / "old", path)
 
 
 @contextlib.contextmanager
@@ -122,10 +181,12 @@ def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
     partial = _followed(path).with_name(name)
     try:
         if path.is_dir():
-            partial.mkdir(0o700, exist_ok=True)
+            partial.mkdir(_PRIVATE_FOLDER, exist_ok=True)
         elif path.exists() or os.path.realpath(path) in _removed:
             partial.touch(0o600)
         yield partial
+    except FileInUse:
+        raise
     except OSError as error:
         is_own = error.errno and str(error.filename or path) in (str(partial), str(path))
         if not is_own and isinstance(error.__cause__, OSError):
@@ -133,8 +194,7 @@ def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
         reason = error.strerror if is_own else f"It could not be written ({error})"
         raise OSError(error.errno, reason, str(path)) from error
     finally:
-        with contextlib.suppress(OSError):  # it is gone, or could not be made
-            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+        _discard(partial)
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:

@@ -9,7 +9,12 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CI"] = "true"  # or importing OpenVINO sends usage data
 
 import pytest
-from system import IS_WINE
+from system import IS_WINDOWS, IS_WINE
+
+if IS_WINE:  # Wine 8 aborts at this function, and shutil can do without it.
+    vars(sys.modules["_winapi"]).pop("CopyFile2", None)
+if IS_WINDOWS:  # numpy's OpenBLAS 0.3.34 can crash in `np.ones((256, 24)).T @ np.ones((256, 2))`.
+    os.environ.setdefault("OPENBLAS_CORETYPE", "Sandybridge")
 
 # A GPU machine may have only numpy, pytest and PyTorch, and not even this package installed.
 sys.path.append(str(Path(__file__).parents[1]))
@@ -22,8 +27,6 @@ IS_DEFAULT = os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow" and n
 os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")  # or JAX and PyTorch round float64
 if IS_JAX or IS_XLA:  # these tests spend their time compiling
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-if IS_WINE:  # Wine 8 aborts at this function, and shutil can do without it.
-    vars(sys.modules["_winapi"]).pop("CopyFile2", None)
 
 
 def pytest_addoption(parser):

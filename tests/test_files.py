@@ -2,16 +2,20 @@
 
 import os
 import stat
+import threading
+from pathlib import Path
 
 import pytest
+from system import IS_ROOT, in_use, make_link, needs_named_pipes, needs_permissions
 
-from keras_rnn.files import remove, replacing
+from keras_rnn.files import catch_up, remove, replacing
 
 
 def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
+@needs_permissions
 @pytest.mark.parametrize("permissions", [0o600, 0o640, 0o444, 0o666, 0o755])
 def test_a_file_keeps_its_permissions(tmp_path, permissions):
     (path := tmp_path / "w.npz").write_text("old")
@@ -24,6 +28,7 @@ def test_a_file_keeps_its_permissions(tmp_path, permissions):
     assert path.stat().st_mtime > 0
 
 
+@needs_permissions
 @pytest.mark.parametrize("is_begun", [False, True])
 def test_a_file_that_was_removed_for_a_new_start_keeps_its_link_and_permissions(tmp_path, is_begun):
     (target := tmp_path / "target").write_text("old")
@@ -45,7 +50,7 @@ def test_a_new_file_gets_the_usual_permissions(tmp_path):
     assert mode(tmp_path / "new") == mode(plain)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root gives files away")
+@pytest.mark.skipif(not IS_ROOT, reason="only root gives files away")
 def test_a_file_keeps_its_owner(tmp_path):
     (path := tmp_path / "w.npz").write_text("old")
     os.chown(path, 1234, 5678)
@@ -54,6 +59,7 @@ def test_a_file_keeps_its_owner(tmp_path):
     assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
 
 
+@needs_permissions
 def test_a_folder_and_its_files_keep_their_permissions(tmp_path):
     (folder := tmp_path / "model").mkdir(0o750)
     for name in ("variables", "stale"):
@@ -71,7 +77,7 @@ def test_a_link_stays_and_its_target_is_replaced(tmp_path, target_exists):
     (store := tmp_path / "store").mkdir()
     if target_exists:
         (store / "blob").write_text("old")
-    (link := tmp_path / "latest.npz").symlink_to("store/blob")
+    link = make_link(tmp_path / "latest.npz", Path("store/blob"))
     with replacing(link) as partial:
         assert (partial.parent, partial.suffix) == (store, ".npz")
         partial.write_text("new")
@@ -79,9 +85,69 @@ def test_a_link_stays_and_its_target_is_replaced(tmp_path, target_exists):
     assert {path.name: path.read_text() for path in store.iterdir()} == {"blob": "new"}
 
 
+@needs_named_pipes
 def test_a_link_to_something_that_is_no_file_is_refused(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     (link := tmp_path / "w.npz").symlink_to(pipe)
     with pytest.raises(OSError, match="not a file or a folder"), replacing(link):
         pass
     assert pipe.is_fifo()
+
+
+def contents(folder):
+    return {path.name: path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def write(path, text):
+    with replacing(path) as partial:
+        partial.write_text(text)
+
+
+def test_a_file_that_is_open_for_a_moment_is_waited_for(tmp_path):
+    write(path := tmp_path / "w.npz", "old")
+    timer = threading.Timer(0.1, path.open().close)
+    timer.start()
+    write(path, "new")
+    timer.join()
+    assert contents(tmp_path) == {"w.npz": "new"}
+
+
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        (catch_up, {"w.npz": "newer"}),
+        (lambda path: write(path, "newest"), {"w.npz": "newest"}),
+        (remove, {}),
+    ],
+    ids=["catch up", "write", "remove"],
+)
+def test_new_content_waits_beside_a_file_that_stays_open(tmp_path, then, expected):
+    write(path := tmp_path / "w.npz", "old")
+    with in_use(path):
+        for text in ("new", "newer"):
+            with pytest.raises(PermissionError, match=r"close that.*keras_rnn-new\.w") as caught:
+                write(path, text)
+            assert caught.value.filename == str(path)
+        with pytest.raises(PermissionError, match="Another program has it open"):
+            remove(path)
+        catch_up(path)
+    assert contents(tmp_path) == {"w.npz": "old", "keras_rnn-new.w.npz": "newer"}
+    then(path)
+    assert contents(tmp_path) == expected
+
+
+def test_a_new_folder_waits_beside_one_that_is_in_use(tmp_path):
+    def write_folder(name):
+        with replacing(folder) as partial:
+            (partial / name).write_text(name)
+
+    (folder := tmp_path / "model").mkdir()
+    write_folder("old")
+    with in_use(folder / "old"):
+        for name in ("new", "newer"):
+            with pytest.raises(PermissionError, match=r"keras_rnn-new\.model"):
+                write_folder(name)
+    found = {path.name: os.listdir(path) for path in tmp_path.iterdir()}
+    assert found == {"model": ["old"], "keras_rnn-new.model": ["newer"]}
+    write_folder("newest")
+    assert contents(tmp_path) == {"newest": "newest"}

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_rnn.files import catch_up
 from keras_rnn.loop.serial import serially
 from keras_rnn.text import batches, sampling
 from keras_rnn.text.alphabet import Symbols
@@ -34,7 +35,10 @@ class Fitting:
     def fit(self, show: Callable[..., None]) -> History:
         """Saves the best model so far as it goes. The classic recipe prints lines by `show`."""
         self._run.remove_leftovers()
-        return self._fit_classic(show) if self.model.is_classic else self._fit_default()
+        try:
+            return self._fit_classic(show) if self.model.is_classic else self._fit_default()
+        finally:
+            catch_up(self._run.weights_path)
 
     def _fit_default(self) -> History:
         recipe, network, logs = self.recipe, self.model.network, self._run.folder

@@ -2,14 +2,13 @@
 
 import itertools
 import json
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from keras_rnn.files import DamagedFile, read_npz
-from keras_rnn.text import weights_file
+from keras_rnn.files import DamagedFile, catch_up, read_npz
+from keras_rnn.text import shell, weights_file
 from keras_rnn.text.run import START_AGAIN, Parts, Run, weights_in, write
 
 Tell = Callable[[str], None]
@@ -28,7 +27,7 @@ def require_checkpoint(run: Run) -> None:
             f"or {START_AGAIN}."
         )
     if _sound(best):
-        copy = shlex.join(["cp", str(best), str(last)])
+        copy = f"{shell.COPY} {shell.quoted(best)} {shell.quoted(last)}"
         advice = f"go on from the best checkpoint, after `{copy}`"
     elif run.results == [last]:
         advice = "remove it: the run has no model yet, and then resumes from step 0"
@@ -57,6 +56,7 @@ def restore_parts(run: Run, parts: Parts, tell: Tell) -> bool:
 
 def restore_weights(run: Run, tell: Tell) -> None:
     """From a checkpoint, since a run that is finished or past its best would not save again."""
+    catch_up(run.weights_path)
     try:
         run.read_weights()
         return

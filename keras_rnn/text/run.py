@@ -15,7 +15,6 @@ A folder of any format may also hold `sampling.krnn`, a frozen model that only s
 import contextlib
 import itertools
 import json
-import shlex
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -23,8 +22,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_rnn.files import DamagedFile, read_npz, remove, replacing
-from keras_rnn.text import weights_file
+from keras_rnn.files import DamagedFile, read_npz, remove, replacing, warning_if_in_use
+from keras_rnn.text import shell, weights_file
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import Corpus
 from keras_rnn.text.decoding import CONTROL_CHARACTER
@@ -134,10 +133,8 @@ class Run:
         with contextlib.ExitStack() as renames:  # the last comes first
             for path, content in [*contents, (self.folder / _DESCRIPTION, self._description())]:
                 renames.enter_context(replacing(path)).write_bytes(content)
-            for path in replaced:
+            for path in [*self.folder.glob("events.out.tfevents.*"), *replaced]:
                 remove(path)
-            for path in self.folder.glob("events.out.tfevents.*"):
-                path.unlink()
 
     def describe(self) -> None:
         write(self.folder / _DESCRIPTION, self._description())
@@ -200,7 +197,8 @@ class Run:
         return bool(held_out.utf8) and (not is_list or training.could_be_split_from(held_out))
 
     def save_weights(self, arrays: list[np.ndarray]) -> None:
-        write(self.weights_path, weights_file.encode(arrays, self.alphabet, self.architecture))
+        with warning_if_in_use():
+            write(self.weights_path, weights_file.encode(arrays, self.alphabet, self.architecture))
 
     def read_weights(self) -> list[np.ndarray]:
         """Raises FileNotFoundError or DamagedFile, without advice."""
@@ -235,8 +233,8 @@ class Run:
         return model
 
     def resume_command(self, *arguments: str) -> str:
-        words = "keras-rnn", "train", *arguments, "--resume", "--out", str(self.folder)
-        return f"`{shlex.join(words)}`"
+        words = "keras-rnn", "train", *arguments, "--resume", "--out", shell.quoted(self.folder)
+        return f"`{' '.join(words)}`"
 
     def remove_leftovers(self) -> None:
         """Of a process that was killed while it wrote."""

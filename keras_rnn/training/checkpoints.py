@@ -19,11 +19,12 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_rnn.files import read_npz, remove, replacing
+from keras_rnn.files import catch_up, read_npz, remove, replacing, warning_if_in_use
 from keras_rnn.training.carried_state import all_variables
 
 FORMAT_VERSION = 2
 LAST, BEST = "last.npz", "best.npz"
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
 _GROUPS = "model", "optimizer", "state", "metrics", "callbacks"
 
 
@@ -62,7 +63,7 @@ class Checkpoint(NamedTuple):
         arrays = {f"{g}/{i}": array for g in _GROUPS for i, array in enumerate(getattr(self, g))}
         version = FORMAT_VERSION if "keras" in self.description else 1
         description = json.dumps({**self.description, "format_version": version}, default=str)
-        with replacing(path) as partial:
+        with warning_if_in_use(), replacing(path) as partial:
             np.savez(partial, description=description, **arrays)
 
     def assign(
@@ -128,6 +129,11 @@ def read_best(folder: Path, step: int, *, is_needed: bool) -> Checkpoint | None:
         return None
 
 
+def catch_up_in(folder: Path) -> None:
+    for name in (BEST, LAST):
+        catch_up(folder / name)
+
+
 def prepare_folder(folder: Path, resume: bool, overwrite: bool) -> None:
     existing = [folder / name for name in (BEST, LAST) if (folder / name).exists()]
     if existing and not (resume or overwrite):
@@ -143,12 +149,13 @@ def prepare_folder(folder: Path, resume: bool, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def holding_signals(is_enabled: bool, save: Callable[[], str]) -> Iterator[Callable[[], None]]:
-    """Holds Ctrl-C and SIGTERM back until the yielded function is called; a second acts at once.
+    """Holds Ctrl-C, Ctrl-Break and SIGTERM back until the yielded function is called.
 
-    That function then calls `save`, which says what it did, and gives the signal its effect.
+    That function then calls `save`, which says what it did, and gives the signal its effect. A
+    second signal acts at once.
     """
     is_possible = is_enabled and threading.current_thread() is threading.main_thread()
-    found = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_possible}
+    found = {n: signal.getsignal(n) for n in _SIGNALS if is_possible}
     handlers = {n: handler for n, handler in found.items() if handler not in (signal.SIG_IGN, None)}
     received: list[Any] = []
 

@@ -71,6 +71,7 @@ class FitLoop(Loop, Steps):
 
     def fit(self) -> History:
         with locked(self._own_folder) if self._own_folder else contextlib.nullcontext():
+            self._catch_up()
             self._open()
             try:
                 self.run_epochs()
@@ -78,6 +79,7 @@ class FitLoop(Loop, Steps):
                 self._training.close()
                 if self._dashboard:
                     self._dashboard.flush(self._tally.steps)
+                self._catch_up()
         self._reports.result.stopped_early = self.is_stopped
         if self._options.restore_best and self._best is not None:
             self._best.assign(self.model)
@@ -350,8 +352,13 @@ class FitLoop(Loop, Steps):
         if self._own_folder:
             if self._dashboard:  # a resumed run never writes the earlier steps again
                 self._dashboard.flush(self._tally.steps)
+            self._catch_up()
             for name in names:
                 checkpoint.write(self._own_folder / name)
+
+    def _catch_up(self) -> None:
+        if self._own_folder:
+            checkpoints.catch_up_in(self._own_folder)
 
 
 class ProgressBar(contextlib.ExitStack):

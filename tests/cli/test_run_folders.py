@@ -3,14 +3,14 @@
 import itertools
 import os
 import re
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA, files_of_at_most
+from support import DATA
+from system import files_of_at_most, needs_limits, shell_words
 
 from keras_rnn.cli import main, train_command
 from keras_rnn.locks import locked
@@ -55,7 +55,7 @@ def no_training(monkeypatch):
 
 def contents(folder):
     paths = (path for path in folder.rglob("*.*") if not path.name.startswith("events"))
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def spoil(path, how):
@@ -73,7 +73,12 @@ def spoil(path, how):
 
 
 def advised(message):
-    return shlex.split(re.search("`(.*?)`", message)[1])
+    return shell_words(re.search("`(.*?)`", message)[1])
+
+
+def follow_in_a_shell(message):
+    environment = os.environ | {"COPYCMD": "/Y"}  # or cmd.exe asks before it replaces a file
+    subprocess.run(re.search("`(.*?)`", message)[1], shell=True, check=True, env=environment)
 
 
 @pytest.mark.slow
@@ -130,7 +135,7 @@ def test_a_lost_last_checkpoint_gives_way_to_the_best(cli, any_run, how, no_trai
     spoiled = contents(any_run)
     message = cli("train", "--resume", "--out", any_run, "--steps", 1, status=1)
     assert contents(any_run) == spoiled
-    subprocess.run(advised(message), check=True)
+    follow_in_a_shell(message)
     assert "Resuming" in cli("train", "--resume", "--out", any_run)
     assert contents(any_run) == spoiled | {LAST: spoiled[BEST]}
 
@@ -142,7 +147,7 @@ def test_a_lost_last_checkpoint_gives_way_to_the_best(cli, any_run, how, no_trai
 def test_training_goes_on_with_one_checkpoint(cli, any_run, name):
     spoil(any_run / name, "cut")
     if name == LAST:
-        subprocess.run(advised(cli("train", "--resume", "--out", any_run, status=1)), check=True)
+        follow_in_a_shell(cli("train", "--resume", "--out", any_run, status=1))
     assert "Reached step 22" in cli("train", "--resume", "--out", any_run, "--steps", 22)
 
 
@@ -204,6 +209,7 @@ def test_sampling_writes_nothing_and_so_needs_no_right_to(cli, run):
     assert {path.stat().st_mtime for path in (run, *run.rglob("*"))} == {1}
 
 
+@needs_limits
 @pytest.mark.parametrize(
     ("size", "flags", "target"),
     [
@@ -220,6 +226,7 @@ def test_a_failed_write_names_its_file_and_costs_nothing(cli, run, file, size, f
     assert contents(run) == before
 
 
+@needs_limits
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Cannot write")  # TensorBoard's file
 def test_a_failed_write_of_the_weights_leaves_the_old_ones(cli, tmp_path, capsys):

@@ -1,6 +1,5 @@
+import contextlib
 import json
-import os
-import resource
 import shutil
 import signal
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import DATA, assert_close, logged_scalars, normal, randomize
+from system import IS_WINDOWS, files_of_at_most, in_use, needs_limits
 
 import keras_rnn
 from keras_rnn import Trainer
@@ -45,7 +45,7 @@ def _ctrl_c_raises():
 
 
 def interrupting(at_step, number=signal.SIGINT):
-    return lambda so_far: so_far.history["step"][-1] == at_step and os.kill(os.getpid(), number)
+    return lambda so_far: so_far.history["step"][-1] == at_step and signal.raise_signal(number)
 
 
 @pytest.mark.parametrize(
@@ -110,25 +110,42 @@ def test_nothing_is_overwritten_unasked(folder):
     (folder / "last.npz").chmod(0o640)
     make_trainer().fit((X, Y), checkpoint_dir=folder, overwrite=True, verbose=False)
     assert contents(folder).keys() == {"last.npz"}
-    assert (folder / "last.npz").stat().st_mode & 0o777 == 0o640
+    assert IS_WINDOWS or (folder / "last.npz").stat().st_mode & 0o777 == 0o640
 
 
+@needs_limits
 @pytest.mark.slow
 def test_a_full_disk_loses_no_checkpoint(folder):
-    before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before, limits = contents(folder), contextlib.ExitStack()
     trainer = make_trainer()
     trainer.step(X, Y)  # the first trace writes files of its own
 
     def fill_the_disk(_):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+        limits.enter_context(files_of_at_most(2000))
 
     options = {"steps": 9, "resume": True, "verbose": False, "callback": fill_the_disk}
-    try:
-        with pytest.raises(OSError, match=r"last\.npz"):
-            trainer.fit(shuffled_dataset(), checkpoint_dir=folder, **options)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with limits, pytest.raises(OSError, match=r"last\.npz"):
+        trainer.fit(shuffled_dataset(), checkpoint_dir=folder, **options)
     assert contents(folder) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["best.npz", "last.npz"])
+def test_a_run_goes_on_while_a_checkpoint_is_open_and_loses_nothing(name, tmp_path):
+    options = {"checkpoint_dir": tmp_path, "resume": True, "report_every": 1, "verbose": False}
+    trainer = make_trainer()
+    trainer.fit((X, Y), steps=1, **options, validation_data=(X, Y))
+    options |= {"validation_data": (X, Y), "steps": 3, "restore_best": True}
+    before = contents(tmp_path)
+    with in_use(tmp_path / name), pytest.warns(UserWarning, match=f"{name}: Another program"):
+        assert trainer.fit((X, Y), **options).best_step == 3
+    assert contents(tmp_path)[name] == before[name]
+
+    reports, expected = [], trainer.model.get_weights()
+    trainer.model.set_weights([0 * array for array in expected])
+    assert trainer.fit((X, Y), callback=reports.append, **options).best_step == 3
+    assert (reports, contents(tmp_path).keys()) == ([], {"best.npz", "last.npz"})
+    assert_close(trainer.model.get_weights(), expected, 0)
 
 
 def test_other_data_is_refused_unless_it_is_allowed(folder):
@@ -258,23 +275,22 @@ def test_a_second_run_is_refused_before_it_touches_anything(tmp_path):
     assert contents(tmp_path).keys() == {"last.npz"}
 
 
+@needs_limits
 @pytest.mark.slow
 def test_a_failed_event_file_is_named_and_costs_no_run(tmp_path):
-    trainer, limits = make_trainer(log_dir=tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    trainer, limits = make_trainer(log_dir=tmp_path), contextlib.ExitStack()
 
     def fill_the_disk(_):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+        limits.enter_context(files_of_at_most(10))
 
-    try:
-        with pytest.warns(UserWarning, match=f"Cannot write {tmp_path}/events"):
-            result = trainer.fit((X, Y), epochs=2, callback=fill_the_disk, verbose=False)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with limits, pytest.warns(UserWarning, match=f"Cannot write {tmp_path}/events"):
+        result = trainer.fit((X, Y), epochs=2, callback=fill_the_disk, verbose=False)
     assert result.history["step"] == [1, 2]
 
 
 @pytest.mark.slow
-def test_sigterm_saves_and_tensorboard_shows_each_step_once(tmp_path):
+@pytest.mark.parametrize("name", ["SIGTERM", *["SIGBREAK"] * IS_WINDOWS])
+def test_a_signal_saves_and_tensorboard_shows_each_step_once(tmp_path, name):
     class Terminated(Exception):
         pass
 
@@ -285,12 +301,13 @@ def test_sigterm_saves_and_tensorboard_shows_each_step_once(tmp_path):
         options |= {"steps": 9, "report_every": 2, "checkpoint_dir": tmp_path, "resume": True}
         make_trainer(log_dir=tmp_path).fit((X, Y), verbose=False, **options)
 
-    earlier = signal.signal(signal.SIGTERM, terminate)
+    earlier = signal.signal(number := getattr(signal, name), terminate)
     try:
         with pytest.raises(Terminated):
-            fit(callback=interrupting(4, signal.SIGTERM))
+            fit(callback=interrupting(4, number))
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        signal.signal(number, earlier)
+    assert Checkpoint.read(tmp_path / "last.npz").description["tally"]["steps"] == 4
     fit()
     assert list(logged_scalars(tmp_path)["loss"]) == list(range(9))
 
