@@ -1,6 +1,5 @@
 """The `keras-rnn` command: argument parsing and printing only."""
 
-import io
 import os
 import sys
 import warnings
@@ -8,14 +7,13 @@ from collections.abc import Sequence
 
 from keras_rnn.cli import info_command, text_commands, upgrade_command, weight_commands
 from keras_rnn.cli.arguments import build_parser
-from keras_rnn.cli.terminal import one_line, show_warning
+from keras_rnn.cli.terminal import is_closed_pipe, one_line, set_encodings, show_warning
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     groups = text_commands, upgrade_command, weight_commands, info_command
+    set_encodings()
     arguments = build_parser(group.declare for group in groups).parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an item's letters
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
@@ -23,11 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         return _fail(f"interrupted. {interrupt}", status=130)
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except OSError as error:
+        if is_closed_pipe(error):
+            # The reader, such as `head`, has had enough. Python would complain again when it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
     except (ValueError, ImportError, FloatingPointError) as error:
         return _fail(str(error))

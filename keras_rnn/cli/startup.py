@@ -27,8 +27,11 @@ def _without_stderr() -> Iterator[None]:
     try:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
-        yield
+        # The stream of a Windows console can write to nothing else. Loggers keep this plain one.
+        plain = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        with contextlib.redirect_stderr(plain):
+            yield
+        plain.flush()
     finally:
-        sys.stderr.flush()
         os.dup2(original, 2)
         os.close(original)

@@ -1,7 +1,23 @@
-"""Keeps what comes from a file from acting on the terminal."""
+"""Gets text whole to a terminal, a file or a pipe, and keeps it from acting on a terminal."""
 
+import errno
+import io
+import os
 import sys
 import unicodedata
+
+
+def set_encodings() -> None:
+    """On Windows, Python would write to a file or a pipe in a code page that lacks most letters."""
+    is_utf8 = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8" if is_utf8 else None, errors="backslashreplace")
+
+
+def is_closed_pipe(error: OSError) -> bool:
+    is_of_windows = sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename
+    return is_of_windows or isinstance(error, BrokenPipeError)
 
 
 def printable(text: str) -> str:

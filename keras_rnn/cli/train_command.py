@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 import shutil
 import sys
 import time
@@ -16,7 +15,7 @@ from keras_rnn.cli.arguments import COUNT, SEED, Command
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import printable
 from keras_rnn.files import DamagedFile
-from keras_rnn.text import recovery, sampling, settings
+from keras_rnn.text import recovery, sampling, settings, shell
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import BUNDLED_NAMES, MODES, Corpus
 from keras_rnn.text.folders import claim_folder, latest_folder
@@ -168,7 +167,7 @@ def _parts(corpus: Corpus, validation: Corpus | None, is_classic: bool, seed: in
 
 
 def _fit(run: Run) -> None:
-    quoted = _quoted(run.folder)
+    quoted = shell.quoted(run.folder)
     try:
         _fit_and_report(run)
     except KeyboardInterrupt as interrupt:
@@ -177,7 +176,8 @@ def _fit(run: Run) -> None:
         raise KeyboardInterrupt(f"{saved}To go on: {how}") from None
     only_new = " --only-new" if run.mode == "list" else ""
     _say("", f"More of them:  {_command('keras-rnn')} sample {quoted}{only_new}")
-    _say(f"The curves:    {_command('tensorboard')} --logdir {quoted}")
+    logs = shell.quoted(shell.for_tensorboard(run.folder))
+    _say(f"The curves:    {_command('tensorboard')} --logdir {logs}")
 
 
 def _fit_and_report(run: Run) -> None:
@@ -215,16 +215,8 @@ def _say(*lines: str) -> None:
     print(*map(shown, lines), sep="\n", flush=True)
 
 
-def _quoted(path: Path) -> str:
-    """For a shell, which reads `$'\\033'` as the character that must not be printed."""
-    if str(path).isprintable():
-        return shlex.quote(str(path))
-    plain = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\{b:03o}" for b in bytes(path))
-    return f"$'{''.join(plain)}'"
-
-
 def _command(name: str) -> str:
     """With its path, if it is beside this command in an environment that is not activated."""
-    beside = Path(sys.argv[0]).with_name(name)
-    is_on_path = (found := shutil.which(name)) and beside.exists() and beside.samefile(found)
-    return _quoted(beside) if beside.is_file() and not is_on_path else name
+    beside, found = shutil.which(name, path=Path(sys.argv[0]).parent), shutil.which(name)
+    is_on_path = beside and found and Path(beside).samefile(found)
+    return shell.quoted(Path(beside)) if beside and not is_on_path else name

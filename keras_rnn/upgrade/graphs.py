@@ -254,7 +254,7 @@ class Rebuilt:
         return [swap(y) if is_time_major and len(y.shape) > 2 else y for y in outputs]
 
     def _without_own_training(self, entry: Entry, training: Any) -> None:
-        needs = f"Keras {keras.__version__} overrides it: pip install 'keras>=3.16'"
+        needs = f'Keras {keras.__version__} overrides it: pip install "keras>=3.16"'
         if training:
             raise ValueError(f"It is called with training=True, and {needs}.")
         self.training_lacks.append(f"the training=False of layer {stored_name(entry)!r} ({needs})")

@@ -131,7 +131,7 @@ def _load(file: IO[bytes], names: set[str]) -> Any:
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):  # CVE-2026-24747
         raise ImportError(
             f"PyTorch {torch.__version__} can run code from a file despite weights_only=True. "
-            "Upgrade it with `pip install 'torch>=2.10'`."
+            'Upgrade it with `pip install "torch>=2.10"`.'
         )
     stand_ins: list[Any] = [(lambda *_: [], "collections.deque")]  # it may hold state_dicts
     stand_ins += [(_Ignored, name) for name in filter(_BOOKKEEPING.fullmatch, names)]

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from support import DATA
+from system import IS_WINDOWS
 
 from keras_rnn.cli import main, train_command
 from keras_rnn.text import sampling
@@ -47,13 +48,20 @@ def test_evaluate_names_the_encoding_beside_its_json(tmp_path, capsys):
 @pytest.mark.parametrize("flags", [["--mode", "text"], ["--preset", "classic"]], ids=str)
 def test_train_prints_no_control_character(cli, flags, tmp_path):
     file, run = tmp_path / "a\x1b[2J\n.txt", tmp_path / "it's\x1b]0;title\x07"
+    if IS_WINDOWS:  # where a name holds no character below the space
+        file, run = tmp_path / "a\x9b2J\x85.txt", tmp_path / "it's & more"
     file.write_text("\x9b\x7f\x9d\n\x7f\x9b\n", encoding="utf-8")
     printed = cli("train", file, "--out", run, "--units", 2, "--layers", 1, "--steps", 1, *flags)
     assert not CONTROL.search(printed)
-    assert "a\\x1b[2J\\n.txt" in printed
+    assert ("a\\x9b2J\\x85.txt" if IS_WINDOWS else "a\\x1b[2J\\n.txt") in printed
     assert "\\x9b" in printed
     word = printed.split("--logdir ")[1]
-    assert subprocess.check_output(["bash", "-c", f"printf %s {word}"]) == os.fsencode(run)
+    if IS_WINDOWS:
+        assert (
+            subprocess.check_output(f"if exist {word.strip()} echo yes", shell=True) == b"yes\r\n"
+        )
+    else:
+        assert subprocess.check_output(["bash", "-c", f"printf %s {word}"]) == os.fsencode(run)
 
 
 @pytest.mark.parametrize(
