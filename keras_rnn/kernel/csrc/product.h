@@ -69,10 +69,20 @@ KERAS_RNN_INLINE Value hidden(Value value) {
   return value;
 }
 
+// Has the sums be finished in the order of these calls. In another, which clang may choose, the
+// full tile needs one more register than there is, and takes twice as long.
+template <class V>
+KERAS_RNN_INLINE void keep_order([[maybe_unused]] V& sum) {
+#if defined(__clang__) && defined(__x86_64__) && !defined(KERAS_RNN_EMULATE_AVX512)
+  asm volatile("" : "+v"(sum));
+#endif
+}
+
 // One that `fetches` asks early for its addend, and for the column of b `ahead` vectors on.
 template <class Real, int height, int width, bool fetches = false>
 KERAS_RNN_INLINE void multiply_tile(const Product<Real>& p, Index row, Index vector,
                                     Index ahead = 0) {
+#pragma GCC unroll 24
   for (int i = 0; fetches && i < height * width; ++i) {
     __builtin_prefetch(p.addend.at(row + i / width, vector + i % width));
   }
@@ -81,22 +91,35 @@ KERAS_RNN_INLINE void multiply_tile(const Product<Real>& p, Index row, Index vec
   const Index b_vector = p.b.vector_stride, b_step = p.b.row_stride;
   const Real* a = p.a.data + row * a_row;
   const Real* b = p.b.data + vector * b_vector;
-  for (Index k = p.depth; k > 0; --k, a += a_step, b += b_step) {
+  // Left to itself, clang would add the strides up again at each step.
+  Index a_at[height] = {}, b_at[width] = {};
+#pragma GCC unroll 8
+  for (int i = 1; i < height; ++i) a_at[i] = hidden(i * a_row);
+#pragma GCC unroll 8
+  for (int j = 1; j < width; ++j) b_at[j] = hidden(j * b_vector);
+  for (Index k = p.depth; k > 0; --k, a = hidden(a + a_step), b = hidden(b + b_step)) {
     if constexpr (fetches) __builtin_prefetch(b + ahead * b_vector, 0, /*to L2*/ 2);
     // The operands of the shorter side stay in registers while those of the longer side pass.
     if constexpr (height < width) {
 #pragma GCC unroll 8
       for (int j = 0; j < width; ++j) {
-        const Vec<Real> b_j = vector_at(b + j * b_vector);
+        const Vec<Real> b_j = vector_at(b + b_at[j]);
 #pragma GCC unroll 8
-        for (int i = 0; i < height; ++i) sums[i][j] += splat(a[i * a_row]) * b_j;
+        for (int i = 0; i < height; ++i) sums[i][j] += splat(a[a_at[i]]) * b_j;
       }
     } else {
+      Vec<Real> b_row[width];
+#pragma GCC unroll 8
+      for (int j = 0; j < width; ++j) b_row[j] = vector_at(b + b_at[j]);
 #pragma GCC unroll 8
       for (int i = 0; i < height; ++i) {
-        const Vec<Real> a_i = splat(a[i * a_row]);
+        const Vec<Real> a_i = splat(a[a_at[i]]);
 #pragma GCC unroll 8
-        for (int j = 0; j < width; ++j) sums[i][j] += a_i * vector_at(b + j * b_vector);
+        for (int j = 0; j < width; ++j) {
+          sums[i][j] += a_i * b_row[j];
+          if constexpr (height == kTileRows && height * width == kAccumulators)
+            keep_order(sums[i][j]);
+        }
       }
     }
   }
