@@ -9,12 +9,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CI"] = "true"  # or importing OpenVINO sends usage data
 
 import pytest
-from system import IS_WINDOWS, IS_WINE
+from system import IS_WINE
 
 if IS_WINE:  # Wine 8 aborts at this function, and shutil can do without it.
     vars(sys.modules["_winapi"]).pop("CopyFile2", None)
-if IS_WINDOWS:  # numpy's OpenBLAS 0.3.34 can crash in `np.ones((256, 24)).T @ np.ones((256, 2))`.
-    os.environ.setdefault("OPENBLAS_CORETYPE", "Sandybridge")
 
 # A GPU machine may have only numpy, pytest and PyTorch, and not even this package installed.
 sys.path.append(str(Path(__file__).parents[1]))
