@@ -61,12 +61,14 @@ def output_of(*command: str, **options: object) -> str | None:
 
 @functools.cache
 def own_compiler() -> list[str] | None:
-    """The user's compiler. Those that Windows machines have cannot build the kernel."""
-    if named := os.environ.get("CXX"):
-        words = [named] if shutil.which(named) else shlex.split(named, posix=os.name == "posix")
-        return None if named == "zig" else words
+    """The user's compiler. On Windows only clang will do, though conda sets CXX to MSVC."""
+    named = os.environ.get("CXX", "")
+    if named == "zig" or (IS_WINDOWS and "clang++" not in named):
+        return None
+    if named:
+        return [named] if shutil.which(named) else shlex.split(named, posix=os.name == "posix")
     trial = "-std=c++17", "-fsyntax-only", "-x", "c++", "-"
-    for name in () if IS_WINDOWS else ("c++", "g++", "clang++"):
+    for name in "c++", "g++", "clang++":
         # It may be too old, or be the stub of a Mac without Xcode's tools.
         if output_of(name, *trial, input="#include <variant>\nstd::variant<int> v;") is not None:
             return [name]

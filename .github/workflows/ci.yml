@@ -67,7 +67,6 @@ jobs:
       run:
         shell: bash
     steps:
-      - run: git config --global core.autocrlf false
       - uses: actions/checkout@v6
         with:
           persist-credentials: false

@@ -190,8 +190,6 @@ class _Pass(ctypes.Structure):
 
 
 def _pack(problem: Problem) -> _Problem:
-    if failure := library.unchecked().failure:
-        raise RuntimeError(f"keras_rnn has no kernel, because {failure}. Install it again.")
     dtype = problem.x.dtype
     if dtype not in (np.float32, np.float64):
         raise ValueError(f"`x` must be float32 or float64. Received: {dtype}")

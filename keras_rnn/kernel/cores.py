@@ -74,8 +74,7 @@ def _of_macos(sysctlbyname: Callable[..., int]) -> FastCores | None:
 
 def _processor_records() -> bytes:
     """One SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each core."""
-    assert sys.platform == "win32"
-    ask, size = ctypes.WinDLL("kernel32").GetLogicalProcessorInformationEx, ctypes.c_uint32()
+    ask, size = ctypes.CDLL("kernel32").GetLogicalProcessorInformationEx, ctypes.c_uint32()
     ask(0, None, ctypes.byref(size))
     records = ctypes.create_string_buffer(size.value)
     return records.raw if ask(0, records, ctypes.byref(size)) else b""

@@ -89,6 +89,8 @@ def use_openmp_of(module_file: str) -> None:
 
 
 def instruction_set() -> str:
+    if failure := load().failure:
+        raise RuntimeError(f"keras_rnn has no kernel, because {failure}. Install it again.")
     available = load().instruction_sets
     chosen = os.environ.get("KERAS_RNN_INSTRUCTION_SET") or available[0]
     if chosen not in available:

@@ -34,14 +34,16 @@ STORED = {
 TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
 
 # Those operations of a step program that have arithmetic of their own.
-_OPERATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    **{name: getattr(np, name) for name in ("floor", "round", "exp", "expm1", "tanh", "sin")},
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "softplus": lambda x: np.log1p(np.exp(x)),
-    "erf": np.vectorize(math.erf),
-    "erfc": np.vectorize(math.erfc),
+_OPERATIONS: dict[str, Callable[[float], float]] = {
+    **{
+        name: getattr(math, name)
+        for name in ("floor", "exp", "expm1", "tanh", "erf", "erfc", "sin")
+    },
+    "round": round,
+    "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
+    "softplus": lambda x: math.log1p(math.exp(x)),
 }
-_OF_POSITIVE_NUMBERS = {name: getattr(np, name) for name in ("sqrt", "log", "log1p")}
+_OF_POSITIVE_NUMBERS = {name: getattr(math, name) for name in ("sqrt", "log", "log1p")}
 
 
 def fault(instruction_set: str) -> str | None:
@@ -99,7 +101,7 @@ def _errors(instruction_set: str, dtype: str) -> Iterator[tuple[str, float]]:
     for operations, inputs in (_OPERATIONS, x), (_OF_POSITIVE_NUMBERS, abs(x) + 1 / 64):
         outputs = api.run_program(_each_of(operations), inputs.astype(dtype), instruction_set)
         for (name, function), output in zip(operations.items(), outputs, strict=True):
-            yield name, np.abs(output - function(inputs)).max()
+            yield name, np.abs(output - [*map(function, inputs.ravel().tolist())]).max()
 
 
 def _each_of(operations: dict) -> Program:
