@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_FILES := $(shell find keras_rnn/kernel/csrc -type f)
-CXX_FILES := $(KERNEL_FILES) $(wildcard tests/native/*.h tests/native/*.cc examples/*.c)
+CXX_FILES := $(KERNEL_FILES) $(wildcard tests/native/*.h tests/native/*.cc examples/*.c .ci/*.c)
 RELEASE ?= $(CURDIR)/.venv-release
 
 .PHONY: demo quick test backends lint docs benchmark dist library

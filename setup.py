@@ -76,10 +76,9 @@ def own_compiler() -> list[str] | None:
 
 
 def zig_target() -> str | None:
-    # Python from python.org calls both kinds of Mac by one name.
-    platform = (
-        PLATFORM.replace("universal2", os.uname().machine) if os.name == "posix" else PLATFORM
-    )
+    platform = PLATFORM
+    if platform.endswith("universal2"):  # Python from python.org, on either kind of Mac
+        platform = platform.replace("universal2", os.uname().machine)
     return next((zig for name, zig in ZIG_TARGETS.items() if re.fullmatch(name, platform)), None)
 
 
@@ -105,9 +104,8 @@ def tools_to_install() -> list[str]:
         return tools
     with tempfile.TemporaryDirectory() as folder:
         options = "--no-deps", "--only-binary=:all:", "--retries=1", "--dest", folder
-        return (
-            tools if output_of(*pip, "download", *options, *tools, env=outside) is not None else []
-        )
+        is_available = output_of(*pip, "download", *options, *tools, env=outside) is not None
+    return tools if is_available else []
 
 
 def compiler_settings() -> dict[str, object]:
@@ -117,13 +115,9 @@ def compiler_settings() -> dict[str, object]:
         return {"CMAKE_CXX_COMPILER": [Path(shutil.which(compiler[0])), *compiler[1:]]}
     if not zig_target():
         raise BuildError(f"no C++ compiler was found, and PyPI has none for {PLATFORM}")
-    return {
-        "CMAKE_TOOLCHAIN_FILE": ROOT / "toolchain/zig.cmake",
-        "ZIG": Path(
-            shutil.which("zig", path=Path(importlib.util.find_spec("ziglang").origin).parent)
-        ),
-        "ZIG_TARGET": zig_target(),
-    }
+    package = Path(importlib.util.find_spec("ziglang").origin).parent
+    zig = {"ZIG": package / ("zig.exe" if os.name == "nt" else "zig"), "ZIG_TARGET": zig_target()}
+    return zig | {"CMAKE_TOOLCHAIN_FILE": ROOT / "toolchain/zig.cmake"}
 
 
 def python_settings() -> dict[str, object]:
@@ -157,8 +151,8 @@ def cmake(*arguments: object) -> None:
     if result.returncode:
         output = result.stdout + result.stderr
         print(shlex.join(command), output, sep="\n", file=sys.stderr)
-        cause = re.search(r"CMake Error.*\s+.*|.*\berror\b.*", output)
-        detail = " ".join(cause[0].split()) if cause else f"exit status {result.returncode}"
+        causes = re.findall(r".*\berror: .*", output) + re.findall(r"CMake Error.*\s+(.*)", output)
+        detail = causes[0].strip() if causes else f"exit status {result.returncode}"
         raise BuildError(f"its build failed: {detail}")
 
 
@@ -167,15 +161,8 @@ def build(destination: Path, scratch: Path) -> None:
         cause = "no C++ compiler was found, and " * (ZIG in tools)
         raise BuildError(f"{cause}pip did not provide {' and '.join(tools)}")
     settings = compiler_settings() | python_settings()
-    cmake(
-        "-S",
-        ROOT,
-        "-B",
-        scratch,
-        "-G",
-        "Ninja",
-        *(f"-D{k}={as_cmake(v)}" for k, v in settings.items()),
-    )
+    definitions = [f"-D{name}={as_cmake(value)}" for name, value in settings.items()]
+    cmake("-S", ROOT, "-B", scratch, "-G", "Ninja", *definitions)
     # The module comes last: only frozen models need it, and only it needs Python's headers.
     for target, files in (("all", LIBRARIES), ("keras_rnn_python", [MODULE])):
         cmake("--build", scratch, "--target", target)

@@ -25,6 +25,7 @@ set(CMAKE_INSTALL_NAME_TOOL ${zig})
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
 set(CMAKE_CXX_COMPILER_ID_FLAGS_ALWAYS -c)
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)  # its linker has no such option
+set(CMAKE_CXX_STANDARD_LIBRARIES "" CACHE STRING "")  # it adds those of Windows itself
 # Unlike other compilers, it writes debugging information unless it is told not to.
 set(CMAKE_CXX_FLAGS_RELEASE_INIT -g0)
 set(CMAKE_SHARED_LINKER_FLAGS_RELEASE_INIT -s)
