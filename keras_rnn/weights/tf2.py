@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -45,8 +46,15 @@ class Checkpoint:
 
     def read(self, key: str) -> Array:
         check_size(key, self.shape(key), self._dtypes[key].size)
+        return self._tensor(key)
+
+    def _tensor(self, key: str) -> Any:
         with as_damage():
-            return self._reader.get_tensor(key)
+            try:
+                return self._reader.get_tensor(key)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They would keep its files open.
+                raise
 
 
 class ObjectGraph(Checkpoint):
@@ -56,7 +64,7 @@ class ObjectGraph(Checkpoint):
         super().__init__(resources, prefix)
         messages = importlib.import_module("tensorflow.core.protobuf.trackable_object_graph_pb2")
         with as_damage():
-            content = self._reader.get_tensor(OBJECT_GRAPH)
+            content = self._tensor(OBJECT_GRAPH)
             self._nodes = messages.TrackableObjectGraph.FromString(content).nodes
         children = {child.node_id for node in self._nodes for child in node.children}
         if not children | {ROOT} <= set(range(len(self))):
