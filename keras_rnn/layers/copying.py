@@ -156,26 +156,21 @@ def _copy_settings(source: keras.Layer, target: keras.Layer) -> None:
 
 def _copy_own_state(source: keras.Layer, target: keras.Layer) -> None:
     """Does as saving and loading would, which restores vocabularies and adapted statistics."""
+    is_lookup = isinstance(source, _LOOKUPS) and has_stock(source, "save_assets", "load_assets")
+    if is_lookup and isinstance(source, keras.layers.TextVectorization):
+        return  # Its state is that of the lookup layer inside it.
+    if is_lookup and source.input_vocabulary is None and source.lookup_table.size():
+        # Keras's file of words would break at line ends, and on Windows hold one code page.
+        weights = source.idf_weights_const.numpy() if source.output_mode == "tf_idf" else None
+        target.set_vocabulary(source.get_vocabulary(), idf_weights=weights)
     if source.built:
         store: dict[str, Any] = {}
         source.save_own_variables(store)
         target.load_own_variables({key: ops.convert_to_numpy(x) for key, x in store.items()})
-    if isinstance(source, _LOOKUPS) and has_stock(source, "save_assets", "load_assets"):
-        _copy_vocabulary(source, target)
-    elif hasattr(source, "save_assets"):
+    if hasattr(source, "save_assets") and not is_lookup:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             source.save_assets(folder)
             target.load_assets(folder)
-
-
-def _copy_vocabulary(source: Any, target: Any) -> None:
-    """Keras's file of words would break at line ends, and on Windows hold one code page."""
-    if isinstance(source, keras.layers.TextVectorization):
-        return  # Its words are those of the lookup layer inside it.
-    if source.input_vocabulary is None:
-        is_weighted = source.output_mode == "tf_idf"
-        weights = source.idf_weights_const.numpy() if is_weighted else None
-        target.set_vocabulary(source.get_vocabulary(), idf_weights=weights)
 
 
 def _copy_variable(source: keras.Variable, target: keras.Variable) -> None:

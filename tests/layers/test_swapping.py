@@ -135,6 +135,14 @@ def test_the_copy_keeps_words_of_any_script_and_line_ends(mode):
     assert_close(accelerate(model)(texts), model(texts), 0)
 
 
+@only_tensorflow
+def test_a_layer_without_words_is_copied_and_adapts_later():
+    model = keras.Sequential([keras.Input((), dtype="string"), layers.TextVectorization()])
+    (copied,) = accelerate(model).layers
+    copied.adapt(["a b b"])
+    assert copied.get_vocabulary() == ["", "[UNK]", "b", "a"]
+
+
 @pytest.mark.slow
 def test_the_copy_keeps_lambdas_and_unregistered_functions():
     def bias(y, prediction):
