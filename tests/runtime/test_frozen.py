@@ -201,7 +201,7 @@ def test_a_damaged_file(spoil, cause, tmp_path):
 def test_what_is_no_file(tmp_path):
     with pytest.raises(FileNotFoundError, match="missing"):
         keras_rnn.load_frozen(tmp_path / "missing")
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(PermissionError if IS_WINDOWS else IsADirectoryError):  # as `open` does
         keras_rnn.load_frozen(tmp_path)
 
 

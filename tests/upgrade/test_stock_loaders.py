@@ -1,5 +1,6 @@
 """Keras's own loaders give a model with our layers the numbers of Keras 2, or raise."""
 
+import posixpath
 import warnings
 
 import h5py
@@ -7,12 +8,19 @@ import keras
 import numpy as np
 import pytest
 from support import exhaustive_from, normal, randomize
+from system import IS_WINDOWS
 
 import keras_rnn
 
 pytestmark = pytest.mark.slow
 X = 3 * normal(4, 5, 2)
 HARD = {"recurrent_activation": "hard_sigmoid"}
+
+
+@pytest.fixture(autouse=IS_WINDOWS)
+def _slashes_in_files(monkeypatch):
+    """Keras 2 on Windows puts backslashes into a file's names, which Keras 3 then cannot find."""
+    monkeypatch.setattr("tensorflow.compat.v2.io.gfile.join", posixpath.join)
 
 
 def chain(k, *layers):

@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import stock_drops_masks
+from system import IS_WINDOWS
 
 import keras_rnn
 
 pytestmark = pytest.mark.slow
-BREAKS = ["a\x85b", "c\u2028", "\x0c", "d\r", "\n", "\x1c", "e f", "z"]
+# On Windows, Keras can write only the letters of a code page.
+NEXT_LINE, SEPARATOR = "\x1d\x1e" if IS_WINDOWS else "\x85\u2028"
+BREAKS = [f"a{NEXT_LINE}b", f"c{SEPARATOR}", "\x0c", "d\r", "\n", "\x1c", "e f", "z"]
 WORDS = tf.constant([[*BREAKS, "unknown"]])
 
 
@@ -34,7 +37,7 @@ def test_words_with_line_breaks(old, saved, assert_loads, tmp_path, suffix):
 )  # or Keras fails
 def test_words_with_line_breaks_in_a_file_of_keras_3(saved, assert_loads, mode):
     layer = keras.layers.TextVectorization(standardize=None, split="character", output_mode=mode)
-    layer.adapt(texts := tf.constant(["aab\x85\n", "\x0cc\rc"]))
+    layer.adapt(texts := tf.constant([f"aab{NEXT_LINE}\n", "\x0cc\rc"]))
     original = keras.Sequential([keras.Input((), dtype="string"), layer])
     assert_loads(saved(original, ".keras"), texts, original(texts))
 
