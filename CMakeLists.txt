@@ -122,6 +122,8 @@ else()
 endif()
 if(WIN32)
   target_link_libraries(keras_rnn_python PRIVATE ${KERAS_RNN_PYTHON_LIBRARY})
+  # Older Pythons define this only for MSVC, and would take pointers to have 32 bits.
+  target_compile_definitions(keras_rnn_python PRIVATE MS_WIN64=)
 elseif(APPLE)
   target_link_options(keras_rnn_python PRIVATE LINKER:-undefined,dynamic_lookup)
 else()

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import keras_rnn
 from keras_rnn.cli.arguments import COUNT, SEED, Command
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import printable
@@ -182,11 +181,12 @@ def _fit(run: Run) -> None:
 
 def _fit_and_report(run: Run) -> None:
     start_tensorflow(one_thread=run.architecture.is_tiny)
+    from keras_rnn.layers.explanation import describe_paths
     from keras_rnn.text.exporting import freeze_for_sampling
     from keras_rnn.text.fitting import Fitting
 
     fitting = Fitting(run)
-    print(keras_rnn.explain(fitting.model.network), flush=True)
+    print(*(path.line for path in describe_paths(fitting.model.network)), sep="\n", flush=True)
     start = time.perf_counter()
     result = fitting.fit(show=_say)
     steps, seconds = result.history["step"][-1], time.perf_counter() - start

@@ -41,6 +41,7 @@ def test_what_train_prints(training):
     _, result = training
     assert "model-written" in result.stdout
     assert "fused" in result.stdout
+    assert "accelerate" not in result.stdout  # which is advice for a Python program
     assert f"tensorboard --logdir {Path('logs/names')}" in result.stdout
     new = result.stdout.split("New items:")[1].split("More of them")[0].split()
     assert len(set(new) - NAMES) == 10
