@@ -34,7 +34,10 @@ Bytes fixture(const char* name) {
 Model read(const Bytes& bytes) {
   keras_rnn_model* model = nullptr;
   const auto status = keras_rnn_model_read(bytes.data(), bytes.size(), nullptr, &model);
-  CHECK(status == (model ? KERAS_RNN_OK : KERAS_RNN_INVALID_ARGUMENT), "%s", keras_rnn_error());
+  // With 32 bits, what a file may ask for can be more than there are addresses for.
+  const bool is_too_large = sizeof(void*) == 4 && !model && status == KERAS_RNN_OUT_OF_MEMORY;
+  CHECK(status == (model ? KERAS_RNN_OK : KERAS_RNN_INVALID_ARGUMENT) || is_too_large, "%s",
+        keras_rnn_error());
   return {model, keras_rnn_model_close};
 }
 
