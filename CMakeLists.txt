@@ -105,12 +105,11 @@ add_library(keras_rnn_tensorflow SHARED ${csrc}/tensorflow/tf_ops.cc)
 add_library(keras_rnn_xla SHARED ${csrc}/xla/xla_handlers.cc)
 add_library(keras_rnn_python SHARED ${csrc}/python/frozen_module.cc)
 foreach(glue keras_rnn_tensorflow keras_rnn_xla keras_rnn_python)
-  target_link_libraries(${glue} PRIVATE keras_rnn keras_rnn_flags)
+  target_link_libraries(${glue} PRIVATE keras_rnn keras_rnn_flags ${CMAKE_DL_LIBS})
 endforeach()
 export_only(keras_rnn_tensorflow "keras_rnn_*")
 export_only(keras_rnn_xla "keras_rnn_*")
 export_only(keras_rnn_python "PyInit_*")
-target_link_libraries(keras_rnn_tensorflow PRIVATE ${CMAKE_DL_LIBS})
 
 set_target_properties(keras_rnn_python PROPERTIES
   PREFIX "" OUTPUT_NAME ${KERAS_RNN_PYTHON_MODULE} SUFFIX "" EXCLUDE_FROM_ALL ON)

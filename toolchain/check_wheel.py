@@ -32,8 +32,10 @@ SYSTEMS = {
 }
 ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 HEADER = Path(__file__).absolute().parents[1] / "keras_rnn/kernel/csrc/keras_rnn.h"
-TENSORFLOW_FUNCTIONS = {"keras_rnn_registration_error", "keras_rnn_tensorflow_xla"}
-XLA_FUNCTIONS = {f"keras_rnn_xla_{name}" for name in ("forward", "backward", "program", "register")}
+XLA_FUNCTIONS = {
+    f"keras_rnn_xla_{name}"
+    for name in ("forward", "backward", "program", "register", "of_tensorflow")
+}
 # zig's linker for macOS takes no list of exports. It adds two markers, and C++'s `new` and
 # `delete`, of which the loader gives the whole process one copy, as it does for any library.
 NEW_AND_DELETE = "_Z(n[wa]m|d[la]Pv)"
@@ -67,7 +69,7 @@ def check(wheel: Path) -> None:
     architecture = next(kind for end, kind in ARCHITECTURES.items() if tag.endswith(end))
     functions = {
         core: set(re.findall(r"\b(keras_rnn_\w+)\((?!\))", HEADER.read_text("utf-8"))),
-        f"libkeras_rnn_tensorflow{system.suffix}": TENSORFLOW_FUNCTIONS,
+        f"libkeras_rnn_tensorflow{system.suffix}": {"keras_rnn_registration_error"},
         f"libkeras_rnn_xla{system.suffix}": XLA_FUNCTIONS,
         system.module: {"PyInit__frozen"},
     }

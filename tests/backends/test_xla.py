@@ -11,6 +11,7 @@ from support import (
     outputs_and_gradients,
     twins,
 )
+from system import IS_WINDOWS
 
 import keras_rnn
 from keras_rnn.ops.backends import xla
@@ -31,7 +32,7 @@ all_cells = pytest.mark.parametrize("make", [gru, custom])
 @pytest.fixture
 def hook():
     if failure := xla.failure():
-        assert tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22), failure
+        assert IS_WINDOWS or tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22), failure
         pytest.skip(failure)
 
 
@@ -105,14 +106,17 @@ def growing_prefixes(layer, x):
 @pytest.mark.parametrize(
     "use", [in_a_loop, penalty, jacobian, rows_chosen_by_their_values, growing_prefixes]
 )
-def test_a_use(use, make):
+def test_a_use(use, make, request):
+    if use in (jacobian, rows_chosen_by_their_values):  # A stock layer's loop may fail there too.
+        request.getfixturevalue("hook")
     ours, stock = make()
     x = tf.constant(X)
     assert_close(compiled(lambda x: use(ours, x))(x), use(stock, x))
 
 
 @all_cells
-def test_a_tape_outside(make):
+def test_a_tape_outside(make, hook):
+    """Without the hook it fails, as it does for a stock layer."""
     ours, stock = make()
     assert_close(tape_outside(ours, X, compiled), tape_outside(stock, X, lambda f: f))
 

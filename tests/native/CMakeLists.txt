@@ -22,4 +22,5 @@ target_compile_definitions(native_tests PRIVATE
   KERAS_RNN_TARGET=${target} TEST_DATA="${PROJECT_SOURCE_DIR}/../data")
 target_compile_options(native_tests PRIVATE -Wall -Wextra -Werror ${FLAGS})
 target_link_options(native_tests PRIVATE ${FLAGS})
-target_link_libraries(native_tests PRIVATE keras_rnn_flags $<$<NOT:$<PLATFORM_ID:Windows>>:-pthread>)
+target_link_libraries(native_tests PRIVATE
+  keras_rnn_flags ${CMAKE_DL_LIBS} $<$<NOT:$<PLATFORM_ID:Windows>>:-pthread>)

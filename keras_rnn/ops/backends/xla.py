@@ -61,11 +61,10 @@ def failure() -> str | None:
 
 
 def _register() -> str | None:
-    find = ctypes.CDLL(str(library.TENSORFLOW_GLUE)).keras_rnn_tensorflow_xla
-    find.restype = ctypes.c_void_p
-    if not (interface := ctypes.c_void_p(find())):
-        return f"this build for {platform.system()} exports no foreign function interface"
     glue = ctypes.CDLL(str(library.XLA_GLUE))
+    glue.keras_rnn_xla_of_tensorflow.restype = ctypes.c_void_p
+    if not (interface := ctypes.c_void_p(glue.keras_rnn_xla_of_tensorflow())):
+        return f"this build for {platform.system()} exports no foreign function interface"
     glue.keras_rnn_xla_register.restype = ctypes.c_char_p
     for target in (f"keras_rnn_xla_{op}" for op in ("forward", "backward", "program")):
         if message := glue.keras_rnn_xla_register(interface, target.encode(), glue[target]):

@@ -102,9 +102,3 @@ const std::string registration_error = []() -> std::string {
 extern "C" KERAS_RNN_API const char* keras_rnn_registration_error() {
   return keras_rnn::registration_error.c_str();
 }
-
-// XLA's foreign function interface, or null if this TensorFlow does not export it.
-extern "C" KERAS_RNN_API const void* keras_rnn_tensorflow_xla() {
-  void* const get = keras_rnn::platform::find_in_tensorflow("XLA_FFI_GetApi");
-  return get ? reinterpret_cast<const void* (*)()>(get)() : nullptr;
-}

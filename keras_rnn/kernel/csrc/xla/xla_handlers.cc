@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "../framework_ops.h"
+#include "../platform.h"
 #include "xla_api.h"
 
 namespace keras_rnn::xla {
@@ -179,6 +180,12 @@ KERAS_RNN_API xla::Error* keras_rnn_xla_backward(xla::Frame* frame) {
 }
 KERAS_RNN_API xla::Error* keras_rnn_xla_program(xla::Frame* frame) {
   return xla::handle<glue::ProgramOp>(frame);
+}
+
+// The interface of TensorFlow's XLA, or null if this TensorFlow does not export it.
+KERAS_RNN_API const xla::Api* keras_rnn_xla_of_tensorflow() {
+  void* const get = platform::find_in_tensorflow("XLA_FFI_GetApi");
+  return get ? reinterpret_cast<const xla::Api* (*)()>(get)() : nullptr;
 }
 
 // For a framework that has no Python function to do it. Returns why it failed, or "".
