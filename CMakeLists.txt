@@ -125,7 +125,7 @@ if(WIN32)
   target_compile_definitions(keras_rnn_python PRIVATE MS_WIN64=)
 elseif(APPLE)
   target_link_options(keras_rnn_python PRIVATE LINKER:-undefined,dynamic_lookup)
-else()
+elseif(CMAKE_SIZEOF_VOID_P EQUAL 8)  # 32-bit Arm unwinds in another way, and zig is not used there
   target_sources(keras_rnn_python PRIVATE ${csrc}/python/thread_exit.cc)
   target_link_options(keras_rnn_python PRIVATE LINKER:--wrap=__gxx_personality_v0)
 endif()

@@ -69,7 +69,7 @@ KERAS_RNN_INLINE Value hidden(Value value) {
   return value;
 }
 
-// Has the sums be finished in the order of these calls. In another, which clang may choose, the
+// Each sum is finished before the next of these calls. In the order that clang would choose, the
 // full tile needs one more register than there is, and takes twice as long.
 template <class V>
 KERAS_RNN_INLINE void keep_order([[maybe_unused]] V& sum) {

@@ -23,8 +23,12 @@ constexpr int kNumpyTypes[] = {NPY_FLOAT32, NPY_FLOAT64, NPY_INT32, NPY_INT64, N
 constexpr double kLongCallWork = 2e6;
 constexpr char kModelName[] = "keras_rnn_model";
 
+// At exit, Python ends a daemon thread that asks for the GIL by unwinding its stack. That thread
+// holds no GIL, so it must leave every object alone.
 struct Release {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
+  void operator()(PyObject* object) const {
+    if (Py_IsInitialized()) Py_DECREF(object);
+  }
 };
 using Owned = std::unique_ptr<PyObject, Release>;
 

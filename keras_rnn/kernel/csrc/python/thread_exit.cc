@@ -1,8 +1,7 @@
 // At exit, Python on Linux ends a daemon thread that asks for the GIL by unwinding its stack.
 //
-// That thread holds no GIL, so no destructor of ours may run. And the unwinder is the system's,
-// whose state would crash the one that zig links in. So the linker sends the function that C++
-// calls for each of our frames here, which passes over them.
+// It does so with the system's unwinder, whose state would crash the one that zig links in. So the
+// linker sends the function that C++ calls for each of our frames here, which passes over them.
 #include <cstdint>
 
 extern "C" {
