@@ -1,5 +1,7 @@
 """What PyTorch can do with a stock layer, it can do with ours. Run with KERAS_BACKEND=torch."""
 
+import sys
+
 import keras
 import pytest
 from support import BACKEND, assert_close, exhaustive_from, normal, run_python, twins
@@ -192,6 +194,7 @@ def test_saved_tensors_may_come_back_at_another_address(offset, passes):
 
 @pytest.mark.slow
 @pytest.mark.skipif(library.threads() < 2, reason="needs two cores")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and Linux's /proc")
 def test_the_kernel_runs_on_pytorchs_threads_but_not_after_a_fork():
     program = """
         import os, signal, keras, numpy as np, torch, keras_rnn
