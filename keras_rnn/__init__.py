@@ -31,7 +31,7 @@ _HOMES = {
     "get_states": "layers",
     "set_states": "layers",
     "reset_states": "layers",
-    "portable": "ops.paths",
+    "portable": "backends.paths",
     "Trainer": "training",
     "Monitor": "training",
     "diagnose": "training",
@@ -45,11 +45,11 @@ __all__ = [*_HOMES, "weights"]
 
 if _typing.TYPE_CHECKING:
     from keras_rnn import weights as weights
+    from keras_rnn.backends.paths import portable as portable
     from keras_rnn.deploy import export as export
     from keras_rnn.deploy import freeze as freeze
     from keras_rnn.deploy import streaming as streaming
     from keras_rnn.layers import *  # noqa: F403
-    from keras_rnn.ops.paths import portable as portable
     from keras_rnn.runtime import load_frozen as load_frozen
     from keras_rnn.training import Monitor as Monitor
     from keras_rnn.training import Trainer as Trainer

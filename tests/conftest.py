@@ -85,9 +85,9 @@ def path(request, monkeypatch, fused_calls):
 @pytest.fixture
 def fused_calls(monkeypatch):
     """The settings of each forward pass that is handed to the kernel."""
-    from keras_rnn.ops import backends
+    from keras_rnn.backends import framework
 
-    backend = backends.current()
+    backend = framework.current()
     assert not backend.kernel_failure(), (
         f"The tests need the kernel, but {backend.kernel_failure()}"
     )

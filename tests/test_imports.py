@@ -13,17 +13,18 @@ MAY_IMPORT = {
     "quiet": set(),
     "kernel": set(),
     "runtime": {"files", "kernel"},
-    "ops": {"kernel"},
+    "compiler": {"backends", "kernel"},
+    "backends": {"compiler", "kernel"},
     "windows": {"quiet"},
-    "loop": {"ops"},
-    "layers": {"kernel", "loop", "ops", "quiet"},
+    "loop": {"backends"},
+    "layers": {"kernel", "loop", "backends", "quiet"},
     "weights": {"extras", "files", "layers", "quiet"},
-    "training": {"files", "layers", "locks", "loop", "ops"},
-    "deploy": {"extras", "files", "kernel", "layers", "ops", "quiet", "runtime", "upgrade"}
-    | {"weights"},
-    "upgrade": {"files", "layers", "ops", "quiet", "weights"},
+    "training": {"files", "layers", "locks", "loop", "backends"},
+    "deploy": {"extras", "files", "kernel", "layers", "backends", "quiet", "runtime", "upgrade"}
+    | {"compiler", "weights"},
+    "upgrade": {"files", "layers", "backends", "quiet", "weights"},
     "text": {"files", "layers", "locks", "loop", "runtime", "training", "deploy"},
-    "cli": {"files", "kernel", "locks", "ops", "text", "upgrade", "weights"},
+    "cli": {"files", "kernel", "layers", "locks", "backends", "text", "upgrade", "weights"},
     "__main__": {"cli"},
 }
 MODULES = {
@@ -50,7 +51,7 @@ def test_each_package_imports_only_those_below_it():
         for name, tree in MODULES.items()
         for other in imported(ast.walk(tree))
     }
-    assert ("layers", "ops") in found
+    assert ("layers", "backends") in found
     assert {(a, b) for a, b in found if b not in {a, *MAY_IMPORT[a]}} == set()
 
 
@@ -60,4 +61,4 @@ def test_no_modules_import_each_other_when_they_load():
         for name, tree in MODULES.items()
     }
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("ops.recurrence") < order.index("layers.gru")
+    assert order.index("backends.recurrence") < order.index("layers.gru")

@@ -11,8 +11,8 @@ import tensorflow as tf
 from support import assert_close, op_types, run_python
 
 import keras_rnn
+from keras_rnn.backends import internals
 from keras_rnn.loop import choice, model_methods
-from keras_rnn.ops import internals
 
 NODES = [
     node
@@ -121,7 +121,7 @@ def test_importing_keras_looks_none_up():
             raise SystemExit(f"{name} was looked up")
 
         hook = lambda module: setattr(module, "getattr", refuse)
-        wrapt.register_post_import_hook(hook, "keras_rnn.ops.internals")
+        wrapt.register_post_import_hook(hook, "keras_rnn.backends.internals")
         import keras_rnn, keras
         print(keras.saving.get_registered_object("keras_rnn>GRU") is keras_rnn.GRU)
     """

@@ -19,10 +19,10 @@ def info(_: Namespace) -> None:
     import numpy
     import tensorflow as tf
 
+    from keras_rnn.backends import framework
     from keras_rnn.kernel import library
-    from keras_rnn.ops import backends
 
-    backend = backends.current()
+    backend = framework.current()
     failure = backend.kernel_failure()
     facts = {module.__name__: module.__version__ for module in (keras_rnn, keras, tf, numpy)}
     facts["python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"

@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from keras_rnn.ops import internals
+from keras_rnn.backends import internals
 
 FEATURE = "a copy of this model"
 

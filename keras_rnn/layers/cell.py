@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import keras
 from keras import ops
 
+from keras_rnn.backends import framework
+from keras_rnn.backends.recurrence import Cell, Form, Tensor, as_dtype
 from keras_rnn.layers.walk import cells_of, parts_of_cells
-from keras_rnn.ops import backends
-from keras_rnn.ops.recurrence import Cell, Form, Tensor, as_dtype
 
 
 class _Draw(NamedTuple):
@@ -106,7 +106,7 @@ class CellBase(keras.Layer):
         draw = vars(self).get("_draw")
         if draw is None or any(map(operator.is_not, draw.masks, self._kept_masks())):
             return
-        if draw.rows != h.shape[0] or not backends.current().sees_tensors_of(draw.trace):
+        if draw.rows != h.shape[0] or not framework.current().sees_tensors_of(draw.trace):
             self.reset_dropout_mask()
             self.reset_recurrent_dropout_mask()
 
@@ -129,7 +129,7 @@ class CellBase(keras.Layer):
         before = self._kept_masks()
         cell = self._bind(states[0], training, draws=draws)
         if any(map(operator.is_not, before, after := self._kept_masks())):
-            self.__dict__["_draw"] = _Draw(after, backends.current().trace(), states[0].shape[0])
+            self.__dict__["_draw"] = _Draw(after, framework.current().trace(), states[0].shape[0])
         states = cell.step(cell.input_product(self._widen(x)), states)
         states = [as_dtype(state, self.compute_dtype) for state in states]
         return states[0], states if is_list else states[0]

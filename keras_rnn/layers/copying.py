@@ -8,13 +8,13 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_rnn.backends import internals
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.attributes import FEATURE, AttributeCopier, cannot_copy, from_config
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.states import get_states, set_states
 from keras_rnn.layers.walk import all_layers, has_stock, nodes_in
-from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
 
 _LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup, keras.layers.TextVectorization

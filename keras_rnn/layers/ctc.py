@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_rnn.ops import internals
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.backends import internals
+from keras_rnn.backends.recurrence import Tensor
 
 _FEATURE = "the swap of a compiled model's CTC loss"
 
@@ -37,7 +37,7 @@ class CTC(keras.losses.CTC):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         if keras.backend.backend() == "tensorflow":
-            from keras_rnn.ops.backends import tensorflow_ctc
+            from keras_rnn.backends.tensorflow import ctc as tensorflow_ctc
 
             if tensorflow_ctc.takes(y_true, y_pred):
                 return tensorflow_ctc.losses(y_true, y_pred)

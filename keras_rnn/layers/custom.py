@@ -8,10 +8,10 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_rnn.backends import framework, paths, portable
+from keras_rnn.backends.recurrence import CustomCell, NotCompiled, Tensor
 from keras_rnn.layers import nested
 from keras_rnn.layers.walk import accepted_arguments, cells_of, parts_of_cells
-from keras_rnn.ops import backends, paths, portable
-from keras_rnn.ops.recurrence import CustomCell, NotCompiled, Tensor
 
 _SAMPLE_ROWS = 2
 
@@ -37,7 +37,7 @@ def inner_loop(
     cell = _as_custom_cell(layer, sequences, training, constants)
     # Unrolled and backwards, Keras's loop zeroes other steps than the masked ones.
     is_mirrored = options.unroll and options.go_backwards and options.zero_output_for_mask
-    if not backends.current().compiler_obstacle():
+    if not framework.current().compiler_obstacle():
         _last_calls[layer] = (
             tree.map_structure(lambda x: _Spec((x.shape[0], 1, *x.shape[2:]), x.dtype), sequences),
             tree.map_structure(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import keras
 from keras import ops
 
+from keras_rnn.backends import framework, paths
+from keras_rnn.backends.recurrence import NotCompiled
 from keras_rnn.kernel import library
 from keras_rnn.layers import custom
 from keras_rnn.layers.cell import CellBase, has_own_equations
@@ -14,8 +16,6 @@ from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.loop.choice import reason_for_keras_loop
-from keras_rnn.ops import backends, paths
-from keras_rnn.ops.recurrence import NotCompiled
 
 _SLOW = re.compile(r"(^|cell \d+ )(stock|portable|Keras's loop)")
 _CONV_LSTMS = keras.layers.ConvLSTM1D, keras.layers.ConvLSTM2D, keras.layers.ConvLSTM3D
@@ -147,4 +147,4 @@ def _describe_cell(cell: CellBase, layer: RNN, jit_compile: bool) -> str:
 
 
 def _kernel() -> str:
-    return f"fused ({library.instruction_set()}, threads: {backends.current().threads()})"
+    return f"fused ({library.instruction_set()}, threads: {framework.current().threads()})"

@@ -4,11 +4,11 @@ from typing import Any
 
 import keras
 
+from keras_rnn.backends.internals import unconverted
+from keras_rnn.backends.recurrence import Cell, States, Tensor, equations, split_gates
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.stock_docs import with_stock_arguments
-from keras_rnn.ops.internals import unconverted
-from keras_rnn.ops.recurrence import Cell, States, Tensor, equations, split_gates
 
 
 @keras.saving.register_keras_serializable("keras_rnn")

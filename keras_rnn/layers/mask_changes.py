@@ -8,11 +8,11 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_rnn.backends import internals
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers
-from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
 
 Changes = dict[keras.Layer, Change]

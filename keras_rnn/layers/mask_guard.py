@@ -19,10 +19,10 @@ from typing import Any
 import keras
 from keras import layers, ops, tree
 
+from keras_rnn.backends import internals
+from keras_rnn.backends.internals import get_keras_mask, set_keras_mask
+from keras_rnn.backends.recurrence import Tensor, known_sizes, zero_masked
 from keras_rnn.layers.walk import all_layers, has_stock, is_custom
-from keras_rnn.ops import internals
-from keras_rnn.ops.internals import get_keras_mask, set_keras_mask
-from keras_rnn.ops.recurrence import Tensor, known_sizes, zero_masked
 
 
 class Change(enum.Enum):

@@ -7,6 +7,8 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from keras_rnn.backends import internals
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.attributes import FEATURE, AttributeCopier
 from keras_rnn.layers.copying import clone_graph
@@ -14,8 +16,6 @@ from keras_rnn.layers.mask_changes import Changes, find_changes, in_words, obeyi
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.models import Sequential
 from keras_rnn.layers.walk import accepted_arguments, all_layers, graph_in, recurrent_layers
-from keras_rnn.ops import internals
-from keras_rnn.ops.recurrence import Tensor
 from keras_rnn.quiet import without_warning
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_rnn.backends import framework, internals
+from keras_rnn.backends.recurrence import Tensor, leaves
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change, are_compatible
-from keras_rnn.ops import backends, internals
-from keras_rnn.ops.recurrence import Tensor, leaves
 
 
 @internals.unconverted
@@ -67,7 +67,7 @@ def pad_and_mask(
     Keras hands a mask over only if the sequences are the call's one tensor argument. `or_attached`
     takes it from the sequences themselves otherwise.
     """
-    mask, backend = first_mask(mask), backends.current()
+    mask, backend = first_mask(mask), framework.current()
     if backend.is_ragged(mask):
         mask, _ = backend.pad(mask)
     if backend.is_ragged(sequences):

@@ -10,10 +10,10 @@ from typing import Any
 
 import keras
 
+from keras_rnn.backends import internals
 from keras_rnn.layers import ctc
 from keras_rnn.layers.stock_docs import ConstructorSignature
 from keras_rnn.loop.choice import reason_for_keras_loop
-from keras_rnn.ops import internals
 
 # Keras has no public name for the class of functional models.
 _KerasFunctional: Any = {cls.__name__: cls for cls in keras.Function.__subclasses__()}["Functional"]

@@ -6,15 +6,9 @@ from typing import Any, ClassVar
 import keras
 from keras import ops, tree
 
-from keras_rnn.layers import custom, mask_guard, nested
-from keras_rnn.layers.cell import CellBase, cells_with_dropout, has_own_equations, unrounded
-from keras_rnn.layers.mask_guard import Change, are_compatible
-from keras_rnn.layers.masks import MaskKeeper
-from keras_rnn.layers.stock_docs import with_stock_arguments
-from keras_rnn.layers.walk import cells_of, is_custom
-from keras_rnn.ops import backends, paths, portable
-from keras_rnn.ops.internals import unconverted
-from keras_rnn.ops.recurrence import (
+from keras_rnn.backends import framework, paths, portable
+from keras_rnn.backends.internals import unconverted
+from keras_rnn.backends.recurrence import (
     Options,
     Tensor,
     as_dtype,
@@ -23,6 +17,12 @@ from keras_rnn.ops.recurrence import (
     select,
     zero_masked,
 )
+from keras_rnn.layers import custom, mask_guard, nested
+from keras_rnn.layers.cell import CellBase, cells_with_dropout, has_own_equations, unrounded
+from keras_rnn.layers.mask_guard import Change, are_compatible
+from keras_rnn.layers.masks import MaskKeeper
+from keras_rnn.layers.stock_docs import with_stock_arguments
+from keras_rnn.layers.walk import cells_of, is_custom
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
@@ -159,7 +159,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         constants: Any = None,
     ) -> Any:
         """`constants` are tensors that the cell's `call` is given at every step, as in Keras 2."""
-        is_ragged = backends.current().is_ragged(sequences)
+        is_ragged = framework.current().is_ragged(sequences)
         sequences, mask = self._sequences_and_mask(sequences, mask)
         if self.stateful:
             sequences = tree.map_structure(self._require_state_rows, sequences)
@@ -192,7 +192,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         constants: Any = None,
     ) -> tuple[Tensor, Tensor, Any]:
         if constants is not None or not self._bypasses_cells(sequences):
-            if training and backends.current().loses_draws_in_loops:
+            if training and framework.current().loses_draws_in_loops:
                 self._draw_dropout_masks(sequences, initial_state, constants)
             return custom.inner_loop(self, sequences, initial_state, mask, training, constants)
 
@@ -225,7 +225,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         if mask is not None and padding not in ("zeros", "state"):
             if self.zero_output_for_mask:
                 last_output = zero_masked(last_output, mask[:, -1])
-            elif not backends.current().is_constant_zero(given[0]):
+            elif not framework.current().is_constant_zero(given[0]):
                 # A row without a valid step has no output, but still its initial state.
                 last_output = zero_masked(last_output, ops.any(mask, axis=1))
         if outputs is None:
@@ -366,7 +366,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
             if sequences.shape[0] != rows:
                 raise ValueError(f"{message} {sequences.shape[0]}")
             return sequences
-        return backends.current().require_rows(sequences, rows, message)
+        return framework.current().require_rows(sequences, rows, message)
 
 
 def _with_finite_padding(sequences: Tensor, mask: Tensor) -> Tensor:

@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 
+from keras_rnn.backends.internals import unconverted
+from keras_rnn.backends.recurrence import Cell, States, Tensor, equations
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.stock_docs import with_stock_arguments
-from keras_rnn.ops.internals import unconverted
-from keras_rnn.ops.recurrence import Cell, States, Tensor, equations
 
 _STOCK_SIGNATURE = inspect.signature(keras.layers.SimpleRNN.__init__)
 

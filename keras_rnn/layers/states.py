@@ -6,10 +6,10 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_rnn.backends.internals import unconverted
+from keras_rnn.backends.recurrence import Tensor, zero_masked
 from keras_rnn.layers.mask_guard import are_compatible
 from keras_rnn.layers.walk import recurrent_layers
-from keras_rnn.ops.internals import unconverted
-from keras_rnn.ops.recurrence import Tensor, zero_masked
 
 
 @unconverted

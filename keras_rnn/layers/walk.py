@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_rnn.ops import internals
+from keras_rnn.backends import internals
 
 # Those that go over the steps of a sequence. Keras 3.16's own drop the mask.
 LOOPING_LAYERS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed

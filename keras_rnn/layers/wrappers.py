@@ -7,14 +7,14 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_rnn.backends import framework, internals
+from keras_rnn.backends.recurrence import Tensor, as_dtype, known_sizes
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN, with_listed_states
 from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.layers.walk import accepted_arguments, is_custom
-from keras_rnn.ops import backends, internals
-from keras_rnn.ops.recurrence import Tensor, as_dtype, known_sizes
 
 MERGES = {
     "concat": lambda a, b: ops.concatenate([a, b], axis=-1),
@@ -93,7 +93,7 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
         training: bool | None = None,
         constants: Any = None,
     ) -> Any:
-        is_ragged = backends.current().is_ragged(sequences)
+        is_ragged = framework.current().is_ragged(sequences)
         sequences, mask = self._sequences_and_mask(sequences, mask)
         directions = self.forward_layer, self.backward_layer
         if mask is None and all(

@@ -12,9 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends import internals
 from keras_rnn.loop.choice import FEATURE
 from keras_rnn.loop.multi_step import Fetched, Group, Rows, Shapes, Single, leaves_of
-from keras_rnn.ops import internals
 
 _LARGE_BYTES = 2**20
 _ADAPTERS = "keras.src.trainers.data_adapters"

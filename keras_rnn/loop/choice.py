@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_rnn.ops import internals
+from keras_rnn.backends import internals
 
 FEATURE = "its own loop for `fit`, `evaluate` and `predict` (Keras's runs instead)"
 # Our loop calls these in its own way, so a model must have Keras's.

@@ -15,12 +15,12 @@ import numpy as np
 import tensorflow as tf
 from keras.callbacks import CallbackList
 
+from keras_rnn.backends.internals import KERAS_RELEASE, private
 from keras_rnn.loop.batches import Batches, as_declared, can_group, groups
 from keras_rnn.loop.choice import FEATURE, is_stock
 from keras_rnn.loop.epochs import Logs, Loop, Steps
 from keras_rnn.loop.multi_step import MultiStep, Outcome
 from keras_rnn.loop.updates import quicker_updates
-from keras_rnn.ops.internals import KERAS_RELEASE, private
 
 _FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 _TRAINER = "keras.src.backend.tensorflow.trainer"

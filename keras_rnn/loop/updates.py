@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnn.ops import internals
-from keras_rnn.ops.backends import xla
-from keras_rnn.ops.backends.tensorflow import BACKEND
+from keras_rnn.backends import internals
+from keras_rnn.backends.tensorflow import xla
+from keras_rnn.backends.tensorflow.backend import BACKEND
 
 # Below this, a call into XLA takes longer than the operations that it saves.
 _FEWEST_WEIGHTS = 100_000

@@ -9,11 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends.internals import UnsupportedRelease
 from keras_rnn.layers.masks import first_mask
 from keras_rnn.layers.states import reset_states, state_variables
 from keras_rnn.layers.walk import all_layers, cells_of, has_stock, recurrent_layers
 from keras_rnn.layers.wrappers import TimeDistributed
-from keras_rnn.ops.internals import UnsupportedRelease
 from keras_rnn.training.interception import intercepting_calls, intercepting_loops, outside_loops
 
 _CARRYING = "`truncate` (without it, a model can take and return its state; pass `state`)"

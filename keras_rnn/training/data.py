@@ -13,9 +13,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends import internals
 from keras_rnn.loop.batches import keras_orders
 from keras_rnn.loop.multi_step import leaves_of
-from keras_rnn.ops import internals
 
 Batch = tuple[Any, Any, Any]
 Order = Callable[[int, int], np.ndarray]  # (rows, epoch) -> a permutation

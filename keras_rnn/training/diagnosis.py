@@ -12,9 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends.internals import UnsupportedRelease
 from keras_rnn.layers.explanation import describe_paths
 from keras_rnn.layers.walk import recurrent_layers, require_keras_3
-from keras_rnn.ops.internals import UnsupportedRelease
 from keras_rnn.training import findings, leaks, loss_checks, probes
 from keras_rnn.training.carried_state import preserved
 from keras_rnn.training.data import probe_batch

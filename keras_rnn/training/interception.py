@@ -14,8 +14,8 @@ from typing import Any
 
 import keras
 
+from keras_rnn.backends.internals import private
 from keras_rnn.layers.walk import all_layers, inside_loops, is_custom
-from keras_rnn.ops.internals import private
 
 # It is given the layer, the bound method, and the method's arguments.
 Handler = Callable[..., Any]

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from keras_rnn.backends.internals import get_keras_mask
 from keras_rnn.layers.walk import is_custom
-from keras_rnn.ops.internals import get_keras_mask
 from keras_rnn.training.data_checks import Sample
 from keras_rnn.training.findings import Finding
 from keras_rnn.training.losses import Losses

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_rnn.ops import internals
+from keras_rnn.backends import internals
 from keras_rnn.training.objective import LossTerm, Objective, for_each_output, output_names
 from keras_rnn.training.own_code import overrides
 

@@ -16,10 +16,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends.internals import UnsupportedRelease, private
 from keras_rnn.loop.batches import Cursor
 from keras_rnn.loop.model_methods import ModelSteps
 from keras_rnn.loop.serial import cond_as_one_op
-from keras_rnn.ops.internals import UnsupportedRelease, private
 from keras_rnn.training.data import probe_batch
 from keras_rnn.training.diagnosis import Report
 from keras_rnn.training.findings import Finding

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends import internals
 from keras_rnn.layers import mask_guard
-from keras_rnn.ops import internals
 from keras_rnn.training.own_code import is_own
 from keras_rnn.training.refusals import refusing
 

@@ -9,13 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends import paths
+from keras_rnn.backends.internals import UnsupportedRelease, get_keras_mask
+from keras_rnn.backends.recurrence import Cell, Options, States, Tensor
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.masks import first_mask
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import cells_of, recurrent_layers
-from keras_rnn.ops import paths
-from keras_rnn.ops.internals import UnsupportedRelease, get_keras_mask
-from keras_rnn.ops.recurrence import Cell, Options, States, Tensor
 from keras_rnn.training.carried_state import predict
 from keras_rnn.training.data import into_tensorflow
 from keras_rnn.training.interception import intercepting_calls, intercepting_loops, visible_layers

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.ops.internals import UnsupportedRelease, get_keras_mask
+from keras_rnn.backends.internals import UnsupportedRelease, get_keras_mask
 from keras_rnn.training.carried_state import predict, preserved
 from keras_rnn.training.data import into_tensorflow
 from keras_rnn.training.data_checks import Sample

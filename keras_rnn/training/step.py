@@ -10,10 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends import internals
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.loop.multi_step import Listed, MultiStep, Outcome, Shapes
 from keras_rnn.loop.serial import branch, cond_as_one_op
-from keras_rnn.ops import internals
 from keras_rnn.training.carried_state import Pieces, changed_by_calling, predict
 from keras_rnn.training.data import into_tensorflow
 from keras_rnn.training.distribute import Portion, Replicas

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.ops.backends.tensorflow import BACKEND
+from keras_rnn.backends.tensorflow.backend import BACKEND
 from keras_rnn.training.checkpoints import Checkpoint
 from keras_rnn.training.data import as_tensors, holds_only_inputs
 from keras_rnn.training.fit_loop import FitLoop

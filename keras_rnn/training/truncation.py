@@ -12,9 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends.internals import UnsupportedRelease, get_keras_mask
 from keras_rnn.layers.states import state_variables
 from keras_rnn.layers.walk import all_layers, recurrent_layers
-from keras_rnn.ops.internals import UnsupportedRelease, get_keras_mask
 from keras_rnn.training.carried_state import (
     CannotCarry,
     Carry,

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_rnn.backends import internals
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.layers.models import Model
-from keras_rnn.ops import internals
-from keras_rnn.ops.recurrence import Tensor
 from keras_rnn.upgrade.keras2_layers import Keras2Model
 
 _register = keras.saving.register_keras_serializable("keras_rnn")

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from keras_rnn.backends.internals import KERAS_RELEASE
 from keras_rnn.layers.walk import is_custom
-from keras_rnn.ops.internals import KERAS_RELEASE
 from keras_rnn.upgrade.objects import CustomObjects, find, is_subclass, stored_name
 from keras_rnn.weights.keras_config import Entry, KerasVersion, all_entries, is_entry, sublayers
 

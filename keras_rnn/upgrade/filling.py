@@ -10,9 +10,9 @@ import keras
 import numpy as np
 from keras import tree
 
+from keras_rnn.backends import internals
 from keras_rnn.layers.cell import has_own_equations
 from keras_rnn.layers.walk import all_layers, is_custom
-from keras_rnn.ops import internals
 from keras_rnn.upgrade import vocabularies
 from keras_rnn.upgrade.graphs import Rebuilt
 from keras_rnn.upgrade.keras2_layers import keras2_hard_sigmoid

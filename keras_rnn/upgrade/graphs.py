@@ -10,9 +10,9 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_rnn.backends import internals
+from keras_rnn.backends.internals import KERAS_RELEASE
 from keras_rnn.layers.walk import LOOPING_LAYERS
-from keras_rnn.ops import internals
-from keras_rnn.ops.internals import KERAS_RELEASE
 from keras_rnn.upgrade import keras2_layers, operators, sharing
 from keras_rnn.upgrade.added_terms import TERMS, ModelWithTerms
 from keras_rnn.upgrade.arguments import parameters, valid_name

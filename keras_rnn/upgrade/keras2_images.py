@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.upgrade.keras2_layers import variant
 
 

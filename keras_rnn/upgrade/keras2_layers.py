@@ -7,6 +7,15 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_rnn.backends import portable
+from keras_rnn.backends.internals import (
+    KERAS_RELEASE,
+    get_keras_mask,
+    private,
+    set_keras_mask,
+    stand_in,
+)
+from keras_rnn.backends.recurrence import Options, Tensor, as_dtype, select
 from keras_rnn.layers.gru import GRU
 from keras_rnn.layers.lstm import LSTM
 from keras_rnn.layers.mask_guard import replacing_masks
@@ -15,9 +24,6 @@ from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.simple_rnn import SimpleRNN
 from keras_rnn.layers.walk import cells_of
 from keras_rnn.layers.wrappers import TimeDistributed
-from keras_rnn.ops import portable
-from keras_rnn.ops.internals import KERAS_RELEASE, get_keras_mask, private, set_keras_mask, stand_in
-from keras_rnn.ops.recurrence import Options, Tensor, as_dtype, select
 
 _register = keras.saving.register_keras_serializable("keras_rnn")
 FIRST_TO_AVERAGE_ACTIVITY = (3, 14)  # among the releases of Keras 3

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_rnn.ops import internals
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.backends import internals
+from keras_rnn.backends.recurrence import Tensor
 
 # How Keras 3 holds a weight otherwise than Keras 2 did. Each key may be missing.
 #   "scales": what each gate's columns have been multiplied by.

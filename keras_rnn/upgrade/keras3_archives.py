@@ -12,9 +12,9 @@ from typing import Any
 
 import keras
 
+from keras_rnn.backends import internals
 from keras_rnn.files import raise_if_of_the_machine
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
 from keras_rnn.upgrade import arguments, keras2_layers, objects, optimizer_state, vocabularies
 from keras_rnn.upgrade.filling import own_weights

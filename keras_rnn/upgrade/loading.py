@@ -12,10 +12,10 @@ from typing import Any
 
 import keras
 
+from keras_rnn.backends import internals
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.swapping import accelerate
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops import internals
 from keras_rnn.quiet import without_warning
 from keras_rnn.upgrade import calls, compiling, filling, keras3_archives, objects, saved
 from keras_rnn.upgrade.graphs import Rebuilt

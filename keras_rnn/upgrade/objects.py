@@ -13,10 +13,10 @@ from typing import Any
 
 import keras
 
+from keras_rnn.backends import internals
+from keras_rnn.backends.internals import KERAS_RELEASE
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops import internals
-from keras_rnn.ops.internals import KERAS_RELEASE
 from keras_rnn.upgrade import arguments, keras2_images, keras2_layers, operators, vocabularies
 from keras_rnn.upgrade.added_terms import TERMS
 from keras_rnn.upgrade.sharing import ID

@@ -16,7 +16,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_rnn.ops.recurrence import Tensor
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.upgrade.keras2_layers import l2_normalize
 
 Operation = dict[str, Any]

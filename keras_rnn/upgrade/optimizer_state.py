@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_rnn.backends import internals
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops import internals
 from keras_rnn.upgrade import keras2_optimizers
 from keras_rnn.upgrade.filling import Filled
 from keras_rnn.upgrade.keras2_optimizers import SLOTS, slots

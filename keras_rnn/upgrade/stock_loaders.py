@@ -17,9 +17,9 @@ from typing import Any
 
 import keras
 
+from keras_rnn.backends import internals
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops import internals
 from keras_rnn.upgrade import adjusting
 from keras_rnn.weights import guards, keras2, keras3
 from keras_rnn.weights.keras_config import KerasVersion, SavedCell

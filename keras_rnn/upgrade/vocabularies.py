@@ -13,8 +13,8 @@ from typing import Any
 
 import keras
 
+from keras_rnn.backends import internals
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops import internals
 from keras_rnn.upgrade.saved import NO_ARCHITECTURE, Place, vocabulary_text
 from keras_rnn.weights.keras_config import Entry, all_entries
 

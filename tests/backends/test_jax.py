@@ -16,7 +16,7 @@ if BACKEND != "jax":
 import jax
 import jax.numpy as jnp
 
-from keras_rnn.ops.backends import jax as backend
+from keras_rnn.backends.jax import backend
 
 MANY = normal(2, *X.shape, seed=3)
 

@@ -14,7 +14,7 @@ from support import (
 from system import IS_WINDOWS
 
 import keras_rnn
-from keras_rnn.ops.backends import xla
+from keras_rnn.backends.tensorflow import xla
 
 from .pairs import MASK, X, both_cells, gru
 

@@ -4,7 +4,8 @@ import pytest
 @pytest.fixture
 def program_calls(monkeypatch):
     """The attributes of each call of the op that runs a step program."""
-    from keras_rnn.ops.backends import tensorflow_op, xla  # `pytest -m gpu` has no TensorFlow
+    from keras_rnn.backends.tensorflow import op as tensorflow_op
+    from keras_rnn.backends.tensorflow import xla  # `pytest -m gpu` has no TensorFlow
 
     ops = tensorflow_op.load().ops
     calls, run = [], ops.keras_rnn_program

@@ -10,10 +10,10 @@ from keras import ops
 from support import assert_close, normal, twins
 
 import keras_rnn
-from keras_rnn.ops.compiler import rules
-from keras_rnn.ops.compiler.lowering import Lowering
-from keras_rnn.ops.compiler.tracing import Trace
-from keras_rnn.ops.recurrence import NotCompiled
+from keras_rnn.backends.recurrence import NotCompiled
+from keras_rnn.backends.tensorflow.tracing import Trace
+from keras_rnn.compiler import rules
+from keras_rnn.compiler.lowering import Lowering
 
 X = normal(4, EAGER_STEPS, 3)
 
@@ -193,7 +193,7 @@ def test_a_stateless_call_gets_its_losses_and_updates_once():
 )
 def test_a_wrong_program_is_caught_before_it_is_used(wrong, monkeypatch):
     monkeypatch.setitem(rules._FORMULAS, "Sin", wrong)
-    monkeypatch.setattr("keras_rnn.ops.internals.warn_once", (warned := []).append)
+    monkeypatch.setattr("keras_rnn.backends.internals.warn_once", (warned := []).append)
     ours, stock = twins(lambda m: m.RNN(Wrapping(lambda a, c: tf.sin(a))), X.shape)
     assert_close(ours(X), stock(X))
     assert "other numbers than the cell itself" in warned[0]

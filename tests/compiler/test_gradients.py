@@ -13,7 +13,8 @@ from keras import ops
 from support import assert_close, normal, twins
 
 import keras_rnn
-from keras_rnn.ops.compiler import derivatives, tracing
+from keras_rnn.backends.tensorflow import tracing
+from keras_rnn.compiler import derivatives
 
 EDGES = 0.0, 1.0, -1.0, 6.0, 1e25, np.inf
 
@@ -87,7 +88,7 @@ def test_an_unrolled_layer_takes_no_gradient_of_outputs_that_it_drops(unused):
 
 def test_the_check_before_first_use_sees_zeros(monkeypatch):
     monkeypatch.setitem(derivatives._RULES, "sqrt", lambda y, d, x: [d * 0.5 / y])
-    monkeypatch.setattr("keras_rnn.ops.internals.warn_once", lambda message: None)
+    monkeypatch.setattr("keras_rnn.backends.internals.warn_once", lambda message: None)
     layer = keras_rnn.RNN(Wrapping(lambda a, c: tf.maximum(tf.sqrt(a * a), 0.37), 2))
     layer.build((None, 4, 3))
     assert "other numbers than the cell itself" in keras_rnn.explain(layer)

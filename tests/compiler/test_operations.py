@@ -8,7 +8,7 @@ from compiler.cell_support import UNITS, Wrapping, check
 from keras import ops
 from support import ROOT
 
-from keras_rnn.ops.compiler.rules import RULES
+from keras_rnn.compiler.rules import RULES
 
 ACTIVATIONS = sorted(
     name for name in dir(keras.activations) if name[0] != "_" and "serialize" not in name

@@ -17,7 +17,7 @@ from compiler.cell_support import EAGER_STEPS, Formula, traced
 from support import assert_close, normal
 
 import keras_rnn
-from keras_rnn.ops.compiler.attributes import Snapshot
+from keras_rnn.backends.attributes import Snapshot
 
 STEPS = 0
 

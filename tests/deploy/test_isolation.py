@@ -17,9 +17,9 @@ from keras import layers
 from support import assert_close, exhaustive_from, normal, run_python
 
 import keras_rnn
+from keras_rnn.backends import internals
 from keras_rnn.deploy.copies import twin_of
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops import internals
 
 from .causal_models import SEQUENCES, sequential
 from .runtimes import open_file, step_through

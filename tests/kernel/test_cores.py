@@ -6,8 +6,8 @@ import struct
 import pytest
 import tensorflow as tf
 
+from keras_rnn.backends import framework
 from keras_rnn.kernel import cores, library
-from keras_rnn.ops import backends
 
 
 @pytest.mark.parametrize(
@@ -49,13 +49,13 @@ def test_threads_are_the_least_of_all_limits(monkeypatch):
     monkeypatch.setattr(cores, "quota", lambda: 0)
     monkeypatch.setattr(cores, "fast_cores", lambda: None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert backends.current().threads() == 8
+    assert framework.current().threads() == 8
     monkeypatch.setattr(cores, "quota", lambda: 6)
-    assert backends.current().threads() == 6
+    assert framework.current().threads() == 6
     monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "4")
-    assert backends.current().threads() == 4
+    assert framework.current().threads() == 4
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 3)
-    assert backends.current().threads() == 3
+    assert framework.current().threads() == 3
 
 
 def as_linux_tells(folder, fast, each, slow, capacity):

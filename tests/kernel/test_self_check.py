@@ -9,9 +9,9 @@ import tensorflow as tf
 from support import DATA, assert_close, normal, twins
 
 import keras_rnn
+from keras_rnn.backends import internals
+from keras_rnn.backends.tensorflow import op as tensorflow_op
 from keras_rnn.kernel import api, library, self_check
-from keras_rnn.ops import internals
-from keras_rnn.ops.backends import tensorflow_op
 
 
 def from_stock_keras(cell):

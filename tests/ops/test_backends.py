@@ -57,7 +57,7 @@ def test_cudnn_is_called_where_stock_calls_it(run):
 
         if is_torch:
             import torch
-            from keras_rnn.ops.backends.torch import BACKEND
+            from keras_rnn.backends.torch.backend import BACKEND
             mock.patch.object(rnn, "_is_cuda_cudnn_available", lambda: True).start()
             ours = pairs[0][0]
             with spy("lstm"):  # a machine with a GPU, and Keras told to use the CPU

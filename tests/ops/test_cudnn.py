@@ -10,7 +10,7 @@ import tensorflow as tf
 from support import assert_close, normal, twins
 
 import keras_rnn
-from keras_rnn.ops.backends import xla
+from keras_rnn.backends.tensorflow import xla
 
 torch = pytest.importorskip("torch", reason="needs PyTorch, which stands in for cuDNN")
 

@@ -8,9 +8,9 @@ import tensorflow as tf
 from support import assert_close, normal, op_types, outputs_and_gradients, run_python, twins
 
 import keras_rnn
+from keras_rnn.backends import internals
+from keras_rnn.backends.tensorflow import op as tensorflow_op
 from keras_rnn.kernel import library
-from keras_rnn.ops import internals
-from keras_rnn.ops.backends import tensorflow_op
 
 X = normal(2, 5, 3)
 
@@ -79,7 +79,7 @@ def test_an_instruction_set_that_the_machine_lacks(monkeypatch):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "first", ["keras_rnn.ops.backends.tensorflow_op", "keras_rnn.training", "keras_rnn.layers.gru"]
+    "first", ["keras_rnn.backends.tensorflow.op", "keras_rnn.training", "keras_rnn.layers.gru"]
 )
 def test_any_module_can_be_imported_first(first):
     program = f"import {first}, keras; print(keras.saving.get_registered_object('keras_rnn>GRU'))"

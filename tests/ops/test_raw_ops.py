@@ -8,8 +8,8 @@ import tensorflow as tf
 from support import normal, run_python
 
 import keras_rnn
+from keras_rnn.backends.tensorflow import op as tensorflow_op
 from keras_rnn.kernel import library
-from keras_rnn.ops.backends import tensorflow_op
 
 GRADIENT_FLAGS = {"input_gradient": True, "weight_gradients": True}
 STATES_AND_GATES = {"gru": (1, 3), "lstm": (2, 4)}

@@ -8,7 +8,7 @@ import tensorflow as tf
 from support import assert_close, logged_scalars, normal, randomize
 
 from keras_rnn import Monitor, Trainer
-from keras_rnn.ops import internals
+from keras_rnn.backends import internals
 from keras_rnn.training import monitor
 
 X, Y = normal(4, 6, 3), normal(4, 6, 2, seed=2)

@@ -7,6 +7,8 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_rnn.backends.recurrence import NotCompiled
+from keras_rnn.compiler.inference import COUNTS_ROWS
 from keras_rnn.deploy.formats.reference import Reference, Sighting
 from keras_rnn.deploy.formats.verify import Comparison
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
@@ -14,8 +16,6 @@ from keras_rnn.deploy.stream.graph import all_operations, is_own_code, label
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.deploy.stream.windows import span_of
 from keras_rnn.layers.walk import has_stock, recurrent_layers
-from keras_rnn.ops.compiler.inference import COUNTS_ROWS
-from keras_rnn.ops.recurrence import NotCompiled
 
 
 def require_chunks_add_up(reference: Reference) -> None:

@@ -14,11 +14,11 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_rnn.backends.recurrence import Tensor, zero_masked
 from keras_rnn.deploy.copies import twin_of
 from keras_rnn.deploy.stream.stages import nest_states, obeyed_mask, reshape
 from keras_rnn.layers.walk import all_layers, cells_of, has_stock
 from keras_rnn.layers.wrappers import MERGES
-from keras_rnn.ops.recurrence import Tensor, zero_masked
 from keras_rnn.weights import from_keras, to_canonical
 from keras_rnn.weights import onnx as layout
 

@@ -13,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn import quiet
+from keras_rnn.backends import internals
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops import internals
 
 _SIGNATURE = "serving_default"
 

@@ -11,6 +11,8 @@ import tensorflow as tf
 from keras import tree
 
 import keras_rnn
+from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.backends.tensorflow.tracing import WRITES
 from keras_rnn.deploy.copies import twin_of, without_dropout
 from keras_rnn.deploy.formats.reference import (
     Reference,
@@ -25,8 +27,6 @@ from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.deploy.stream.stages import nest_states
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops.compiler.tracing import WRITES
-from keras_rnn.ops.recurrence import Tensor
 
 # For layers of a model, by their ids: what takes the layer and its arguments instead of `call`.
 Substitutes = Callable[[keras.Model], dict[int, Callable[..., Any]]]

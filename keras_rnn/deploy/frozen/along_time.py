@@ -10,12 +10,12 @@ from typing import Any
 import tensorflow as tf
 from keras import layers, ops, tree
 
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.copies import twin_of
 from keras_rnn.deploy.frozen.builder import Array, Builder
 from keras_rnn.deploy.frozen.steps import Steps, sliding
 from keras_rnn.deploy.stream import causality, windows
 from keras_rnn.deploy.stream.graph import Call, label
-from keras_rnn.ops.recurrence import Tensor
 from keras_rnn.runtime.file import Fit
 
 _AVERAGE_POOLING = layers.AveragePooling1D, layers.AveragePooling2D

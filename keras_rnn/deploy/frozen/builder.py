@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends import internals, paths
+from keras_rnn.backends.recurrence import NotCompiled, Tensor
+from keras_rnn.backends.tensorflow.tracing import Trace
+from keras_rnn.compiler.assembly import inference
+from keras_rnn.compiler.expressions import Step
+from keras_rnn.compiler.inference import InferenceLowering
+from keras_rnn.compiler.inference_rules import INFERENCE_RULES
+from keras_rnn.compiler.integers import Integers
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Program, Timing
-from keras_rnn.ops import internals, paths
-from keras_rnn.ops.compiler.assembly import inference
-from keras_rnn.ops.compiler.expressions import Step
-from keras_rnn.ops.compiler.inference import InferenceLowering
-from keras_rnn.ops.compiler.inference_rules import INFERENCE_RULES
-from keras_rnn.ops.compiler.integers import Integers
-from keras_rnn.ops.compiler.tracing import Trace
-from keras_rnn.ops.recurrence import NotCompiled, Tensor
 from keras_rnn.runtime import file
 from keras_rnn.runtime.file import Clock, Fit, Loop, Port, Window
 

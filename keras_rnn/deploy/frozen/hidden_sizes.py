@@ -9,12 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_rnn.backends.recurrence import NotCompiled
+from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, ops_behind
+from keras_rnn.compiler.growth import Growth
+from keras_rnn.compiler.inference_rules import ELEMENTWISE
 from keras_rnn.deploy.frozen.builder import Array, traced
 from keras_rnn.deploy.frozen.timeline import needs_length
-from keras_rnn.ops.compiler.growth import Growth
-from keras_rnn.ops.compiler.inference_rules import ELEMENTWISE
-from keras_rnn.ops.compiler.tracing import MEASURES, Kind, Op, ops_behind
-from keras_rnn.ops.recurrence import NotCompiled
 
 _SHORT, _LONG = 32, 2**24  # a frozen model is compared with Keras at the first
 

@@ -8,6 +8,8 @@ from typing import Any
 import tensorflow as tf
 from keras import layers, tree
 
+from keras_rnn.backends import internals
+from keras_rnn.backends.recurrence import NotCompiled, Tensor
 from keras_rnn.deploy.frozen import hidden_sizes
 from keras_rnn.deploy.frozen.along_time import AlongTime
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft, as_refusal
@@ -19,8 +21,6 @@ from keras_rnn.deploy.stream import causality, stages
 from keras_rnn.deploy.stream.graph import Call, Graph, Value, label, values_in
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.layers import mask_guard
-from keras_rnn.ops import internals
-from keras_rnn.ops.recurrence import NotCompiled, Tensor
 from keras_rnn.runtime import file
 from keras_rnn.runtime.file import Port
 

@@ -7,6 +7,8 @@ from typing import Any
 import tensorflow as tf
 from keras import layers, ops, tree
 
+from keras_rnn.backends import internals
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft
 from keras_rnn.deploy.frozen.steps import REVERSED
 from keras_rnn.deploy.stream import stages
@@ -14,8 +16,6 @@ from keras_rnn.deploy.stream.graph import Call, Value, fill, label, values_in
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.walk import has_stock
 from keras_rnn.layers.wrappers import MERGES
-from keras_rnn.ops import internals
-from keras_rnn.ops.recurrence import Tensor
 from keras_rnn.runtime.file import Loop
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft, Read
-from keras_rnn.ops.recurrence import Tensor
 from keras_rnn.runtime.file import Anchor, Clock, Fit
 
 REVERSED: dict[str, Any] = {"stride": -1, "start": -1, "anchor": Anchor.END, "fit": Fit.INSIDE}

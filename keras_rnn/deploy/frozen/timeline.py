@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends.recurrence import NotCompiled
+from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, Replay, Value, ops_behind
+from keras_rnn.compiler.growth import Growth
 from keras_rnn.deploy.frozen.builder import Array, traced
-from keras_rnn.ops.compiler.growth import Growth
-from keras_rnn.ops.compiler.tracing import MEASURES, Kind, Op, Replay, Value, ops_behind
-from keras_rnn.ops.recurrence import NotCompiled
 
 _SOME_LENGTHS = 1024, 1536
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.backends.tensorflow.tracing import Kind, Op, Replay, Value
+from keras_rnn.compiler.inference_rules import ELEMENTWISE, POOLING, PRODUCTS
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.frozen.steps import Steps, is_one_step, sliding
 from keras_rnn.deploy.frozen.timeline import Timeline, needs_length
-from keras_rnn.ops.compiler.inference_rules import ELEMENTWISE, POOLING, PRODUCTS
-from keras_rnn.ops.compiler.tracing import Kind, Op, Replay, Value
-from keras_rnn.ops.recurrence import Tensor
 
 _RENAMINGS = "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"
 

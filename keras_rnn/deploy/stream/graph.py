@@ -13,8 +13,8 @@ import keras
 import numpy as np
 from keras import tree
 
+from keras_rnn.backends import internals
 from keras_rnn.layers.walk import all_layers, graph_in, has_stock, nodes_in, require_keras_3
-from keras_rnn.ops import internals
 
 _FEATURE = "streaming and export"
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 import keras
 from keras import layers, ops, tree
 
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.stream import causality, stages, windows
 from keras_rnn.deploy.stream.graph import (
     Call,
@@ -20,7 +21,6 @@ from keras_rnn.deploy.stream.graph import (
 from keras_rnn.deploy.stream.refusals import HOW_TO_MAKE_FUNCTIONAL, refusal
 from keras_rnn.deploy.stream.stages import Role, Stage
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.ops.recurrence import Tensor
 
 _LONGER = {Role.WINDOW, Role.OVERHANG}
 _SPREADS_A_SUMMARY = "it looks ahead, by giving each step a summary of the whole sequence"

@@ -1,0 +1,186 @@
+"""Notices what a step changes in Python, and takes it back. A compiled step would not repeat it."""
+
+import array
+import functools
+import io
+import logging
+import pickle
+import random
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_rnn.backends import reach
+from keras_rnn.backends.recurrence import NotCompiled
+
+# A cell draws these at its first step, and keeps them.
+DROPOUT_MASKS = {"._dropout_mask", "._recurrent_dropout_mask", "._draw"}
+LOSSES = {"._losses", "._loss_ids", ".losses"}
+
+_MISSING = None  # a layer that sets an attribute to None for the first time has changed nothing
+# A data set or a vocabulary is too large to copy at each eager call, so only its length is watched.
+_MOST_ITEMS = 2**14
+
+
+class _Content(NamedTuple):
+    """These functions read and restore what an object holds besides its attributes, as a list."""
+
+    read: Callable[[Any], list[Any]]
+    write: Callable[[Any, list[Any]], Any]
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _refill_dict(container: Any, items: list[Any]) -> None:
+    container.clear()
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        container[key] = value
+
+
+def _shorten(container: Any, length: list[int]) -> None:
+    while len(container) > length[0]:
+        container.popitem() if isinstance(container, dict) else container.pop()
+
+
+def _pickled(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> _Content:
+    return _Content(lambda x: [pickle.dumps(get(x))], lambda x, old: put(x, pickle.loads(old[0])))
+
+
+_CONTENTS: dict[Any, _Content] = {
+    dict: _Content(lambda x: [item for pair in x.items() for item in pair], _refill_dict),
+    reach.CONTAINERS: _Content(list, _refill),
+    types.CellType: _Content(
+        lambda x: [x.cell_contents] if x != types.CellType() else [_MISSING],
+        lambda x, old: setattr(x, "cell_contents", old[0]),
+    ),
+    (np.ndarray, array.array): _Content(
+        lambda x: [x.tobytes()] if _is_plain_array(x) else [],
+        lambda x, old: np.copyto(y := np.asarray(x), np.ndarray(y.shape, y.dtype, old[0])),
+    ),
+    np.random.Generator: _pickled(
+        lambda x: x.bit_generator.state, lambda x, old: setattr(x.bit_generator, "state", old)
+    ),
+    np.random.RandomState: _pickled(lambda x: x.get_state(False), lambda x, old: x.set_state(old)),
+    random.Random: _pickled(random.Random.getstate, random.Random.setstate),
+}
+
+
+def _is_plain_array(x: Any) -> bool:
+    y = np.asarray(x)
+    return y.flags.writeable and y.size <= _MOST_ITEMS and not y.dtype.hasobject
+
+
+def _content_of(value: Any) -> _Content | None:
+    if isinstance(value, reach.CONTAINERS) and len(value) > _MOST_ITEMS:
+        return _Content(lambda x: [len(x)], _shorten)
+    return next((each for kind, each in _CONTENTS.items() if isinstance(value, kind)), None)
+
+
+@functools.cache
+def _bookkeeping() -> frozenset[str]:
+    """What Keras notes in every layer."""
+    return frozenset(name for name in vars(keras.Layer(name="blank")) if f".{name}" not in LOSSES)
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    ignored = _bookkeeping() if isinstance(owner, keras.Layer) else ()
+    given = reach.attributes_of(owner).items()
+    return {k: v for k, v in given if k not in ignored and not k.startswith(("_self_", "__"))}
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if old is not new and type(old) is type(new) and isinstance(old, (int, float, str, bytes)):
+        return old == new
+    return old is new
+
+
+def _has_attributes_to_watch(value: Any) -> bool:
+    if isinstance(value, (type, types.ModuleType, types.FunctionType)):
+        return reach.is_users(value)
+    if isinstance(value, logging.Logger):  # which caches its levels
+        return False
+    return isinstance(value, (keras.Layer, reach.Globals)) or not reach.is_frameworks(value)
+
+
+class Snapshot:
+    """A snapshot records the owners and all that their code can reach. It refuses an iterator."""
+
+    def __init__(self, owners: list[Any]) -> None:
+        self._owners: list[tuple[str, Any, dict[str, Any]]] = []
+        held: dict[int, tuple[str, Any]] = {}
+        found = reach.reachable(owners)
+        self._building = [value for _, value in found if reach.is_building(value)]
+        for label, value in found:
+            # An iterator cannot be turned back. A file counts as one, but a step only prints to it.
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                raise NotCompiled(f"it uses the iterator `{label.lstrip('.')}`")
+            if not (self._building and isinstance(value, random.Random)):  # the source of seeds
+                held[id(value)] = label, value
+            if any(value is owner for owner in owners) or _has_attributes_to_watch(value):
+                label = "" if isinstance(value, keras.Layer) else label
+                self._owners.append((label, value, attributes := _attributes(value)))
+                for name, part in attributes.items():
+                    if isinstance(part, reach.CONTAINERS) and self._takes_back(value, name):
+                        held.setdefault(id(part), (_joined(label, value, name), part))
+        self._contents = [
+            (label, value, content, content.read(value))
+            for label, value in held.values()
+            if (content := _content_of(value))
+        ]
+        self._waiting = [
+            x for x in self._building if reach.is_users(type(x).call) and "call" not in vars(x)
+        ]
+        self._later: list[Snapshot] = []
+        for layer in self._waiting:
+            vars(layer)["call"] = functools.partial(self._call_when_built, layer)
+
+    def _call_when_built(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        """The effects of a layer's `build` stay, so its snapshot is taken only after that."""
+        del vars(layer)["call"]
+        self._later.append(Snapshot([layer]))
+        return layer.call(*args, **kwargs)
+
+    def _takes_back(self, owner: Any, name: str) -> bool:
+        is_building = any(owner is layer for layer in self._building)
+        return not is_building or f".{name}" in DROPOUT_MASKS | LOSSES
+
+    def restore(self) -> set[str]:
+        """Returns the names of what had changed, as `reach` gives them."""
+        for layer in self._waiting:
+            vars(layer).pop("call", None)
+        changed = {name for later in reversed(self._later) for name in later.restore()}
+        for label, owner, before in self._owners:
+            now = _attributes(owner)
+            for name in before.keys() | now.keys():
+                is_same = _is_same(before.get(name, _MISSING), now.get(name, _MISSING))
+                if self._takes_back(owner, name) and not (is_same and name in before):
+                    changed |= set() if is_same else {_joined(label, owner, name)}
+                    _put_back(owner, name, before)
+        for label, value, content, items in self._contents:
+            held = content.read(value)
+            if len(held) != len(items) or not all(map(_is_same, items, held)):
+                changed.add(label)
+                content.write(value, items)
+        return changed
+
+
+def _joined(label: str, owner: Any, name: str) -> str:
+    return name if isinstance(owner, reach.Globals) else f"{label}.{name}"
+
+
+def _put_back(owner: Any, name: str, before: dict[str, Any]) -> None:
+    """It goes past `__setattr__` where it can, in which a layer tracks what it is given."""
+    space = owner.space if isinstance(owner, reach.Globals) else getattr(owner, "__dict__", None)
+    is_slot = isinstance(getattr(type(owner), name, None), types.MemberDescriptorType)
+    if isinstance(space, dict) and not is_slot:
+        space.update({name: before[name]}) if name in before else space.pop(name)
+    elif name in before:
+        setattr(owner, name, before[name])
+    else:
+        delattr(owner, name)

@@ -1,0 +1,177 @@
+"""The seam for frameworks: each says what it cannot run, and runs the rest."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import keras
+from keras import ops
+
+from keras_rnn.backends import internals
+from keras_rnn.backends.recurrence import CustomCell, Form, Options, States, Tensor
+from keras_rnn.kernel import library
+
+# (what is carried, the slices of one step) -> what is carried on
+LoopBody = Callable[[States, list[Tensor]], States]
+# The first `keep` of the carried tensors after every step, each (T, B, ...), and all at the end.
+LoopResult = tuple[list[Tensor], States]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_loaded: dict[str, "Backend"] = {}
+
+
+class Backend:
+    """What serves on any backend of Keras. The modules beside this one know more of theirs."""
+
+    # The activations that the kernel or cuDNN has, under each function that computes them.
+    activations: ClassVar[dict[Any, str]] = {
+        **{getattr(keras.ops, name): name for name in ("tanh", "sigmoid", "relu")},
+        **{
+            keras.activations.get(name): name
+            for name in ("tanh", "sigmoid", "hard_sigmoid", "relu", "linear")
+        },
+    }
+    cudnn_kinds: ClassVar[tuple[str, ...]] = ()  # the cells that Keras calls cuDNN for
+    cudnn_takes_masks: ClassVar[bool] = False
+    cudnn_runs_pairs: ClassVar[bool] = True  # Keras has one call for both directions
+    loses_draws_in_loops: ClassVar[bool] = False  # a seed that advances inside one does not outside
+
+    def activation_name(self, function: Any) -> str | None:
+        # By identity, since a user's callable need not be hashable.
+        return next((name for known, name in self.activations.items() if known is function), None)
+
+    def for_loop(self, form: Form) -> Form:
+        """The same form, with the activations that are cheapest to call at every step."""
+        return form
+
+    def reason_for_plain_operations(self, jit_compile: bool = False) -> str | None:
+        """Why the code that is being traced can hold neither our op nor cuDNN's."""
+        return None
+
+    def is_on_gpu(self) -> bool:
+        if not self.cudnn_kinds:
+            return False
+        module = f"keras.src.backend.{keras.backend.backend()}.rnn"
+        is_ok = internals.optional(module, "cudnn_ok", "cuDNN")
+        return bool(is_ok and is_ok(keras.activations.tanh, keras.activations.sigmoid, False, True))
+
+    def compiles_by_default_on_cpu(self) -> bool:
+        """Whether jit_compile="auto" chooses XLA for a model that runs on a CPU."""
+        return False
+
+    def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
+        """Whether a layer with use_cudnn=True runs where there is no cuDNN, as a stock one does."""
+        return False
+
+    def stock_padding(self, options: Options) -> str | None:
+        """How Keras's loop fills masked steps otherwise than we do; see `paths.stock_padding`."""
+        zeroes = options.return_sequences and options.zero_output_for_mask
+        return "mirrored" if zeroes and options.unroll and options.go_backwards else None
+
+    def reason_against_kernel(self) -> str | None:
+        """Why no cell can run on the kernel here, though no GPU is in the way."""
+        return f"the kernel does not serve the {keras.backend.backend()} backend"
+
+    def reason_against_tensors(self, tensors: list[Tensor | None]) -> str | None:
+        """Why the kernel cannot serve this one call, of which the first tensor is the sequence."""
+        return None
+
+    def is_constant_zero(self, tensor: Tensor) -> bool:
+        """No is never wrong. Where a compiler fuses small operations, yes would gain nothing."""
+        return False
+
+    def is_too_short(self, x: Tensor) -> bool:
+        """Whether handing this sequence to the kernel would take longer than plain operations."""
+        return False
+
+    def kernel_failure(self) -> str | None:
+        """Why a kernel that should be there is not."""
+        return library.load().failure
+
+    def threads(self) -> int:
+        return library.threads()
+
+    def absent(self, like: Tensor, is_mask: bool = False) -> Tensor:
+        """What the kernel is given for a tensor that is left out."""
+        return ops.zeros((0,), "bool" if is_mask else like.dtype)
+
+    def run_kernel(
+        self, inputs: Any, settings: Any, options: Options
+    ) -> tuple[Tensor | None, States]:
+        """With the `Inputs` and `Settings` of `fused.py`."""
+        raise NotImplementedError
+
+    def compiler_obstacle(self) -> str | None:
+        return (
+            f"cells are compiled only on TensorFlow, and the backend is {keras.backend.backend()}"
+        )
+
+    def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Any:
+        """A `Compilation` for these tensors. Raises `NotCompiled`."""
+        raise NotImplementedError
+
+    def is_worth_compiling(self, steps: int | None) -> bool:
+        return False
+
+    def loop(
+        self, body: LoopBody, carried: States, per_step: list[Tensor], keep: int
+    ) -> LoopResult:
+        def scanned(carried: States, slices: list[Tensor]) -> tuple[States, list[Tensor]]:
+            carried = body(carried, slices)
+            return carried, carried[: keep or 1]
+
+        carried, histories = ops.scan(scanned, carried, per_step)
+        return histories[:keep], carried
+
+    def trace(self) -> Any:
+        """Stands for the function that is being traced, if any."""
+        return None
+
+    def sees_tensors_of(self, trace: Any) -> bool:
+        return trace == self.trace()
+
+    def is_ragged(self, value: Any) -> bool:
+        return False
+
+    def pad(self, ragged: Any) -> tuple[Tensor, Tensor]:
+        """A ragged tensor as a dense one, and the (B, T) mask of its steps."""
+        raise NotImplementedError
+
+    def require_rows(self, sequences: Tensor, rows: int, message: str) -> Tensor:
+        """For a batch size that is not known while tracing."""
+        return sequences
+
+
+def unrolled(
+    body: LoopBody, carried: States, per_step: list[Tensor], keep: int, stack: Any = ops.stack
+) -> LoopResult:
+    history = []
+    for slices in zip(*(ops.unstack(tensor) for tensor in per_step), strict=True):
+        carried = body(carried, list(slices))
+        history.append(carried[:keep])
+    return [stack(list(steps)) for steps in zip(*history, strict=True)], carried
+
+
+def asked_while_tracing(function: Function) -> Function:
+    """Has torch.compile call a function, where it would try to compile ctypes and the like."""
+    if keras.backend.backend() != "torch":
+        return function
+    return importlib.import_module("torch").compiler.assume_constant_result(function)
+
+
+def current() -> Backend:
+    name = _load()
+    return _loaded[name]
+
+
+@asked_while_tracing
+def _load() -> str:
+    name = keras.backend.backend()
+    if name not in _loaded:
+        is_known = name in ("tensorflow", "jax", "torch")
+        _loaded[name] = (
+            importlib.import_module(f"{__package__}.{name}.backend").BACKEND
+            if is_known
+            else Backend()
+        )
+    return name

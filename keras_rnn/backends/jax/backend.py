@@ -1,0 +1,71 @@
+"""JAX: the kernel on a CPU, and Keras's cuDNN call for an LSTM on a GPU."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+
+from keras_rnn.backends import internals
+from keras_rnn.backends.framework import Backend
+from keras_rnn.backends.fused import ABSENT, Inputs, Settings
+from keras_rnn.backends.recurrence import Form, Options, States, Tensor
+
+
+class JaxBackend(Backend):
+    activations: ClassVar = Backend.activations | {
+        jax.numpy.tanh: "tanh",
+        jax.nn.sigmoid: "sigmoid",
+    }
+    cudnn_kinds = ("lstm",)
+    loses_draws_in_loops = True
+
+    def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
+        return form.kind == "gru" and not (options.unroll or is_masked)
+
+    def reason_against_kernel(self) -> str | None:
+        device = jax.config.jax_default_device or jax.default_backend()
+        if (platform := getattr(device, "platform", device)) != "cpu":
+            return f"it runs on a {platform.upper()}"
+        if self.kernel_failure():
+            return None  # which has a warning of its own
+        if failure := _load_failure():
+            return failure
+        # XLA would run the whole batch on each device.
+        if jax.device_count("cpu") > 1 or not jax.sharding.get_abstract_mesh().empty:
+            return "JAX has several CPU devices or a mesh, and the kernel cannot be sharded"
+        return None
+
+    def absent(self, like: Tensor, is_mask: bool = False) -> Tensor:
+        # Not numpy's: JAX would take its float64 for float32, unless x64 is on for everything.
+        return jax.numpy.zeros(ABSENT, bool if is_mask else like.dtype)
+
+    def run_kernel(
+        self, inputs: Inputs, settings: Settings, options: Options
+    ) -> tuple[Tensor | None, States]:
+        from keras_rnn.backends.jax import op as jax_op
+
+        return jax_op.run(inputs, settings, options.return_sequences)
+
+    def stock_padding(self, options: Options) -> str | None:
+        return None if options.zero_output_for_mask else "state"
+
+    def trace(self) -> Any:
+        feature = "dropout in a cell that is stepped by hand"
+        state = internals.optional("jax.extend.core", "get_opaque_trace_state", feature)
+        return state and state()
+
+
+@functools.cache
+def _load_failure() -> str | None:
+    """The interfaces are young, so any of them may be missing, or differ."""
+    try:
+        from keras_rnn.backends.jax import op as jax_op
+
+        jax_op.register()
+        jax.sharding.get_abstract_mesh()
+    except Exception as error:
+        return f"JAX {jax.__version__} cannot call the kernel ({internals.in_short(error)})"
+    return None
+
+
+BACKEND = JaxBackend()

@@ -1,0 +1,1 @@
+"""The kernel on TensorFlow, and its importer for the compiler."""

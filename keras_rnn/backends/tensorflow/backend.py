@@ -1,0 +1,226 @@
+"""TensorFlow: our op on a CPU, also under XLA, cuDNN on a GPU, and a while loop for export."""
+
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, ClassVar
+
+import keras
+import tensorflow as tf
+
+from keras_rnn.backends import internals
+from keras_rnn.backends.framework import Backend, LoopBody, LoopResult
+from keras_rnn.backends.fused import Inputs, Settings
+from keras_rnn.backends.recurrence import CustomCell, Form, Options, States, Tensor
+from keras_rnn.backends.tensorflow import op as tensorflow_op
+from keras_rnn.backends.tensorflow import xla
+from keras_rnn.backends.tensorflow.compilation import Compilation
+from keras_rnn.backends.tensorflow.tracing import StepGraph
+from keras_rnn.kernel import library
+
+_KERNEL_IN_GRAPHS = "the fused kernel inside tf.function"
+# An eager call traces its cell anew, since any Python value may have changed. That takes as long as
+# Keras's loop does for 5 to 10 steps.
+_EAGER_STEPS_TO_COMPILE = 16
+
+
+class TensorFlowBackend(Backend):
+    activations: ClassVar = Backend.activations | {
+        tf.tanh: "tanh",
+        tf.sigmoid: "sigmoid",
+        tf.nn.relu: "relu",
+    }
+    cudnn_kinds = "gru", "lstm"
+    cudnn_takes_masks = True
+    cudnn_runs_pairs = False
+
+    def reason_for_plain_operations(self, jit_compile: bool = False) -> str | None:
+        try:
+            if _is_tracing_for_export():
+                return "it is being exported, and the file must run without keras_rnn"
+            if not (jit_compile or _is_tracing_for_xla()):
+                return None
+            if _is_tracing_a_signature():
+                return "it is a concrete function for XLA, which a SavedModel would keep as it is"
+        except internals.UnsupportedRelease as error:
+            error.warn_once()
+            return "this TensorFlow does not say what a function is traced for"
+        # XLA compiles a function for one device, whatever scopes are inside it.
+        if others := {device.device_type for device in tf.config.get_visible_devices()} - {"CPU"}:
+            return f"XLA compiles it (jit_compile=True), on a machine with a {min(others)}"
+        return None if self.kernel_failure() else xla.failure()
+
+    def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
+        return _is_tracing_for_xla()
+
+    def keeps_side_effects(self) -> bool:
+        """XLA and the converters drop assertions, and cannot call Python."""
+        return not (self.reason_for_plain_operations() or _is_tracing_for_xla())
+
+    def is_on_gpu(self) -> bool:
+        if not tf.config.get_visible_devices("GPU"):
+            return False
+        # A function's graph knows only the device scopes inside it, and runs in the one around it.
+        requested = "" if tf.executing_eagerly() else tf.identity(0.0).device
+        if not tf.DeviceSpec.from_string(requested).device_type:
+            requested = _eager_device_scope()
+        return tf.DeviceSpec.from_string(requested).device_type != "CPU"
+
+    def compiles_by_default_on_cpu(self) -> bool:
+        """Keras looks at the machine's GPUs, whether or not they are visible."""
+        devices = {device.device_type for device in tf.config.list_physical_devices()}
+        return devices - {"CPU"} == {"GPU"}
+
+    def reason_against_kernel(self) -> str | None:
+        return None
+
+    def reason_against_tensors(self, tensors: list[Tensor | None]) -> str | None:
+        return xla.reason_against(tensors[0]) if _is_tracing_for_xla() else None
+
+    def kernel_failure(self) -> str | None:
+        return tensorflow_op.load().failure
+
+    def threads(self) -> int:
+        variable = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+        wanted = tf.config.threading.get_intra_op_parallelism_threads()
+        return library.threads(wanted or (int(variable) if variable.isdecimal() else 0))
+
+    def is_constant_zero(self, tensor: Tensor) -> bool:
+        """Not if a tape watches it, since a constant can have a gradient too."""
+        if not tf.is_symbolic_tensor(tensor) or tensorflow_op.is_watched([tensor]):
+            return False
+        source = tensor.op.inputs[1] if tensor.op.type == "Fill" else tensor
+        return source.op.type == "Const" and not tf.get_static_value(source).any()
+
+    def absent(self, like: Tensor, is_mask: bool = False) -> Tensor:
+        return tensorflow_op.or_absent(None, tf.bool if is_mask else like.dtype)
+
+    def run_kernel(
+        self, inputs: Inputs, settings: Settings, options: Options
+    ) -> tuple[Tensor | None, States]:
+        return tensorflow_op.run(
+            inputs, settings._asdict() | {"in_xla": _is_tracing_for_xla()}, options
+        )
+
+    def compiler_obstacle(self) -> str | None:
+        return None
+
+    def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Compilation:
+        settings = {"instruction_set": library.instruction_set(), "threads": self.threads()}
+        return Compilation(cell, sequences, states, settings | {"in_xla": _is_tracing_for_xla()})
+
+    def is_worth_compiling(self, steps: int | None) -> bool:
+        if tf.executing_eagerly():
+            return (steps or 0) >= _EAGER_STEPS_TO_COMPILE
+        module = "keras.src.backend.common.symbolic_scope"  # in which Keras only finds shapes
+        is_symbolic = internals.optional(module, "in_symbolic_scope", "quick shape inference")
+        return steps != 0 and not (is_symbolic and is_symbolic())
+
+    def loop(
+        self, body: LoopBody, carried: States, per_step: list[Tensor], keep: int
+    ) -> LoopResult:
+        """Keras's `scan` needs a static length here, and XLA cannot differentiate it."""
+        static_steps = per_step[0].shape[0]
+        steps = tf.shape(per_step[0])[0] if static_steps is None else static_steps
+        arrays = [tf.TensorArray(tensor.dtype, steps).unstack(tensor) for tensor in per_step]
+        kept = [tf.TensorArray(h.dtype, steps, element_shape=h.shape) for h in carried[:keep]]
+
+        def step(t: Tensor, old: States, kept: list[Tensor]) -> tuple[Tensor, States, list[Tensor]]:
+            new = body(old, [array.read(t) for array in arrays])
+            for after, before in zip(new, old, strict=True):
+                after.set_shape(before.shape)
+            return t + 1, new, [array.write(t, h) for array, h in zip(kept, new, strict=False)]
+
+        _, final, kept = tf.while_loop(
+            lambda t, *_: t < steps, step, (tf.constant(0), carried, kept), maximum_iterations=steps
+        )
+        histories = [array.stack() for array in kept]
+        for history, h in zip(histories, carried, strict=False):
+            history.set_shape([static_steps, *h.shape])
+        return histories, final
+
+    def trace(self) -> Any:
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        return graph.trace_around if isinstance(graph, StepGraph) else graph
+
+    def sees_tensors_of(self, trace: Any) -> bool:
+        """An eager tensor does not count inside a function, which would hold it as a constant."""
+        graph = self.trace()
+        while graph is not trace and hasattr(graph, "outer_graph"):
+            graph = graph.outer_graph
+        return graph is trace
+
+    def is_ragged(self, value: Any) -> bool:
+        return isinstance(value, tf.RaggedTensor)
+
+    def pad(self, ragged: Any) -> tuple[Tensor, Tensor]:
+        dense = ragged.to_tensor()
+        return dense, tf.sequence_mask(ragged.row_lengths(), tf.shape(dense)[1])
+
+    def require_rows(self, sequences: Tensor, rows: int, message: str) -> Tensor:
+        if not self.keeps_side_effects():
+            return tf.ensure_shape(sequences, [rows, *sequences.shape[1:]])
+        actual = tf.shape(sequences)[0]
+        with tf.control_dependencies([tf.debugging.Assert(actual == rows, [message, actual])]):
+            # This makes the batch size static. From a reshape or ensure_shape, the graph optimizer
+            # would infer that the assertion holds, and remove it.
+            return tf.gather(sequences, tf.range(rows))
+
+
+def _eager_device_scope() -> str:
+    feature = "the fused kernel under tf.device on a machine with a GPU"
+    context = internals.optional("tensorflow.python.eager.context", "context", feature)
+    return (context and internals.optional(context(), "device_name", feature)) or ""
+
+
+def _is_tracing_for_xla() -> bool:
+    if tf.executing_eagerly():
+        return False
+    is_in_xla = internals.private(
+        "tensorflow.python.ops.control_flow_util", "GraphOrParentsInXlaContext", _KERNEL_IN_GRAPHS
+    )
+    return is_in_xla(tf.compat.v1.get_default_graph())
+
+
+def _is_tracing_for_export() -> bool:
+    if tf.executing_eagerly():
+        return False
+    module = "tensorflow.python.saved_model.save_context"
+    if internals.private(module, "in_save_context", _KERNEL_IN_GRAPHS)():
+        return True
+    # The converters trace a model themselves, outside any SavedModel. Their packages are found from
+    # public classes, so that a move within Keras or TensorFlow cannot hide them.
+    keras_export, lite = (
+        cls.__module__.rpartition(".")[0]
+        for cls in (keras.export.ExportArchive, tf.lite.TFLiteConverter)
+    )
+    for frame, module in _callers():
+        if module.startswith((f"{keras_export}.", f"{lite}.", "tf2onnx.", "openvino.")):
+            return True
+        if frame.f_code is getattr(keras.Model.export, "__code__", None):
+            return True
+    return False
+
+
+def _is_tracing_a_signature() -> bool:
+    """Whether the user asked for a concrete function that takes no gradient."""
+    module = "tensorflow.python.eager.record"
+    if internals.private(module, "could_possibly_record", _KERNEL_IN_GRAPHS)():
+        return False
+    return any(
+        frame.f_code.co_name == "get_concrete_function"
+        and not caller.startswith(("tensorflow.", "keras."))
+        for (frame, _), (_, caller) in itertools.pairwise(_callers())
+    )
+
+
+def _callers() -> Iterator[tuple[FrameType, str]]:
+    """Each with the name of its module, and a dot."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        yield frame, f"{frame.f_globals.get('__name__')}."
+
+
+BACKEND = TensorFlowBackend()

@@ -1,0 +1,1 @@
+"""The kernel on PyTorch."""

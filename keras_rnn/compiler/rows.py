@@ -1,0 +1,103 @@
+"""Tensors with a batch axis, as arrays that say where each number of a row is found.
+
+So slicing, joining, transposing and broadcasting are numpy's, and free until a value is used.
+"""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_rnn.compiler.expressions import Node, concatenate
+
+# With more pieces than this, and short ones, picking single numbers is faster than copying.
+_MANY_PIECES = 8
+
+
+class Rows(NamedTuple):
+    """Its `axis` stands for the batch, and has size 1 unless a reshape folded others in."""
+
+    columns: np.ndarray
+    axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.columns.shape
+
+    def around(self, first: int, end: int) -> tuple[int, int, int]:
+        """(outer, count, inner) for the axes [first, end)."""
+        shape = self.shape
+        return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+
+
+class Columns:
+    """Numbers the columns of all nodes. `table` makes a node of constant numbers."""
+
+    def __init__(self, table: Callable[[np.ndarray], Node], may_copy_runs: bool) -> None:
+        self._table, self._may_copy_runs = table, may_copy_runs
+        self._first: dict[Node, int] = {}
+        self._nodes: list[Node] = []
+        self._starts = [0]
+
+    def of(self, node: Node, shape: tuple[int, ...]) -> np.ndarray:
+        if node not in self._first:
+            self._first[node] = self._starts[-1]
+            self._nodes.append(node)
+            self._starts.append(self._starts[-1] + node.width + 1)  # the gap ends a run
+        columns = np.arange(self._first[node], self._first[node] + node.width)
+        return np.broadcast_to(columns[0], shape) if node.width == 1 else columns.reshape(shape)
+
+    def node(self, columns: np.ndarray) -> Node:
+        """The columns side by side, in row-major order."""
+        flat = columns.ravel()
+        if (np.diff(flat) == 1).all():
+            return self._run(flat[0], flat.size)
+        for axis in (axis for axis, size in enumerate(columns.shape) if size > 1):
+            once = columns.take([0], axis)
+            if (columns == once).all():
+                return self.node(once).along("spread", *Rows(columns, 0).around(axis, axis + 1))
+        most = max(_MANY_PIECES, flat.size // 16) + 1
+        series = list(islice(self._series(flat), most + 1))
+        if len(series) > most:
+            return self._pick(flat)
+        pieces = []
+        for first, width, count, stride in series:
+            source = self._run(first, (count - 1) * stride + width)
+            if stride:
+                sizes = width, 0, 0, stride
+                pieces.append(source.graph.make("copy_runs", count * width, source, sizes=sizes))
+            else:
+                pieces.append(source.along("spread", 1, count, width))
+        return concatenate(pieces)
+
+    def _series(self, flat: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+        """Runs of one width in one node, evenly spaced: (first column, width, count, stride)."""
+        starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
+        (first, width), *runs = zip(
+            flat[starts].tolist(), np.diff(starts, append=flat.size).tolist(), strict=True
+        )
+        count, stride = 1, 0
+        for column, size in runs:
+            step = column - first if count == 1 else stride
+            is_next = size == width and column == first + count * step
+            end = self._starts[bisect.bisect(self._starts, first)]
+            if is_next and (step == 0 or (self._may_copy_runs and first < column < end)):
+                count, stride = count + 1, step
+            else:
+                yield first, width, count, stride
+                first, width, count, stride = column, size, 1, 0
+        yield first, width, count, stride
+
+    def _run(self, first: int, width: int) -> Node:
+        index = bisect.bisect(self._starts, first) - 1
+        return self._nodes[index].slice(int(first) - self._starts[index], int(width))
+
+    def _pick(self, flat: np.ndarray) -> Node:
+        owners = np.unique(np.searchsorted(self._starts, flat, side="right") - 1)
+        nodes = [self._nodes[index] for index in owners]
+        available = np.concatenate([self.of(node, (node.width,)) for node in nodes])
+        indices = self._table(np.searchsorted(available, flat))
+        return indices.graph.make("pick", flat.size, concatenate(nodes), indices)
