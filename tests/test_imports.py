@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "backends": {"compiler", "kernel"},
     "windows": {"quiet"},
     "loop": {"backends"},
-    "layers": {"kernel", "loop", "backends", "quiet"},
+    "layers": {"compiler", "kernel", "loop", "backends", "quiet"},
     "weights": {"extras", "files", "layers", "quiet"},
     "training": {"files", "layers", "locks", "loop", "backends"},
     "deploy": {"extras", "files", "kernel", "layers", "backends", "quiet", "runtime", "upgrade"}

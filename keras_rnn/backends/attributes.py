@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from keras_rnn.backends import reach
-from keras_rnn.backends.recurrence import NotCompiled
+from keras_rnn.compiler.refusal import NotCompiled
 
 # A cell draws these at its first step, and keeps them.
 DROPOUT_MASKS = {"._dropout_mask", "._recurrent_dropout_mask", "._draw"}

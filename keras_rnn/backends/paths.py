@@ -15,11 +15,11 @@ from keras_rnn.backends.recurrence import (
     Cell,
     CustomCell,
     Form,
-    NotCompiled,
     Options,
     States,
     Tensor,
 )
+from keras_rnn.compiler.refusal import NotCompiled
 
 _KERNEL_PATHS = "fused", "compiled"
 _portable_only = contextvars.ContextVar("portable_only", default=False)

@@ -103,17 +103,6 @@ class CustomCell:
     takes_any_batch: bool = False  # the tensors are samples, whose number of rows is made up
 
 
-class NotCompiled(Exception):
-    """Why a cell has to be called at each step, in words that can follow "because"."""
-
-    @classmethod
-    def from_error(cls, error: Exception) -> "NotCompiled":
-        lines = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").strip().splitlines()
-        causes = (line for line in lines if line and not line.startswith("Exception encount"))
-        cause = next(causes, "").partition(" You can attempt")[0]  # advice on AutoGraph follows
-        return cls(f"tracing it raises {type(error).__name__}: {cause}")
-
-
 def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) -> Tensor:
     if dropout is None:
         return restore_dtype(operand, kernel) @ kernel

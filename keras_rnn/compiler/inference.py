@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.backends.recurrence import NotCompiled
 from keras_rnn.backends.tensorflow.tracing import (
     HALF_TYPES,
     MEASURES,
@@ -19,6 +18,7 @@ from keras_rnn.backends.tensorflow.tracing import (
 )
 from keras_rnn.compiler.integers import applies_mask
 from keras_rnn.compiler.lowering import Lowering, Source
+from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.compiler.rows import Rows
 from keras_rnn.kernel.program import Timing
 
@@ -57,7 +57,7 @@ class InferenceLowering(Lowering):
             else:
                 self._lower_rows(op)
         if not all(map(self._growth.is_constant, (*self.trace.outputs, *self.trace.new_states))):
-            raise NotCompiled(COUNTS_ROWS)
+            raise NotCompiled(COUNTS_ROWS, Reason.MIXES_ROWS)
 
     def _sized_inputs(self, op: Op) -> list[int]:
         return [i for i, x in enumerate(op.inputs) if not self._growth.is_constant(x)]
@@ -95,7 +95,7 @@ class InferenceLowering(Lowering):
 
     def _lower_rows(self, op: Op) -> None:
         if self._sized_inputs(op) and self._axis_of_rows(op) is None:
-            raise NotCompiled(COUNTS_ROWS)
+            raise NotCompiled(COUNTS_ROWS, Reason.MIXES_ROWS)
         for y in op.outputs:
             y.kind = Kind.ROWS
         super().lower(op.outputs[:1])
@@ -139,5 +139,5 @@ class InferenceLowering(Lowering):
         if value in self.trace.inputs:
             return super()._as_input(value, timing, shape)
         if (numbers := self.numbers(value)).shape != shape:
-            raise NotCompiled(COUNTS_ROWS)
+            raise NotCompiled(COUNTS_ROWS, Reason.MIXES_ROWS)
         return self.wrap(self.table(numbers), shape, 0)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.backends.recurrence import NotCompiled
 from keras_rnn.backends.tensorflow.tracing import Op, Value
 from keras_rnn.compiler.expressions import Node
 from keras_rnn.compiler.inference import InferenceLowering
 from keras_rnn.compiler.integers import SINGLE
+from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.compiler.rows import Rows
 from keras_rnn.compiler.rules import RULES, sliding_product
 
@@ -48,7 +48,7 @@ class _Axis(NamedTuple):
 def _image(lowering: InferenceLowering, op: Op, value: Value) -> np.ndarray:
     rows = lowering[value]
     if rows.axis != 0:
-        raise NotCompiled(f"it uses {op.type} across the samples of the batch")
+        raise NotCompiled(f"it uses {op.type} across the samples of the batch", Reason.MIXES_ROWS)
     if "data_format" in op.source.node_def.attr and op.attribute("data_format")[-1:] != b"C":
         raise NotCompiled(f"it uses {op.type} with the channels first")
     return rows.columns

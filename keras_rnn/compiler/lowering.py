@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.backends.recurrence import NotCompiled, Tensor
+from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.backends.tensorflow.growth import Growth
 from keras_rnn.backends.tensorflow.tracing import MOVES, Kind, Op, Trace, Value, ops_behind
 from keras_rnn.compiler.expressions import Graph, Node, Step, Weights
-from keras_rnn.compiler.growth import Growth
 from keras_rnn.compiler.integers import DOUBLE, IntegerProof, Integers
+from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.compiler.rows import Columns, Rows
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Timing
@@ -94,7 +95,9 @@ class Lowering:
         )
         for old, new in zip(trace.states, trace.new_states, strict=True):
             if (self.whole(new).shape, new.dtype) != (self.whole(old).shape, old.dtype):
-                raise NotCompiled("it returns a state of another shape or dtype than it was given")
+                raise NotCompiled(
+                    "it returns a state of another shape or dtype than it was given", Reason.SHAPE
+                )
         if self.integers.precision == DOUBLE and self.dtype != tf.float64:
             self._turn_to_float64()
         differentiable = [
@@ -170,7 +173,12 @@ class Lowering:
 
     def _check(self, op: Op) -> None:
         if op.type not in self._rules:
-            raise NotCompiled(f"it uses {op.type}, which the kernel does not have")
+            raise NotCompiled(
+                f"it uses {op.type}, which the kernel does not have",
+                Reason.LOOP
+                if "While" in op.type or "TensorList" in op.type
+                else Reason.UNSUPPORTED,
+            )
         dtype, source = op.outputs[0].dtype, op.inputs[0].dtype
         if source == tf.float64 and not dtype.is_floating:  # which rounding it first could change
             self.dtype = tf.float64
@@ -196,13 +204,17 @@ class Lowering:
     def _result(self, value: Value) -> Node:
         rows = self.whole(value)
         if rows.axis != 0 or rows.shape[0] != 1:
-            raise NotCompiled("it returns a tensor whose first axis is not the batch")
+            raise NotCompiled(
+                "it returns a tensor whose first axis is not the batch", Reason.MIXES_ROWS
+            )
         self.dtype = tf.float64 if value.dtype == tf.float64 else self.dtype
         return self.node(rows)
 
     def __getitem__(self, value: Value) -> Rows:
         if value.kind != Kind.ROWS:
-            raise NotCompiled("it takes a shape or a position from the input or a state")
+            raise NotCompiled(
+                "it takes a shape or a position from the input or a state", Reason.SHAPE
+            )
         return self._rows[value]
 
     def node(self, rows: Rows) -> Node:
@@ -222,7 +234,9 @@ class Lowering:
         if value.op and value.op.constant is not None:
             return value.op.constant
         if value.kind != Kind.FIXED:
-            raise NotCompiled("it takes a shape or a position from a value that changes")
+            raise NotCompiled(
+                "it takes a shape or a position from a value that changes", Reason.SHAPE
+            )
         with tf.init_scope():
             self._growth.follow_up_to(value)
             if self._growth.is_constant(value):
@@ -231,13 +245,13 @@ class Lowering:
                 slopes, offsets = line
                 if np.all((slopes == 0) | ((slopes > 0) & (offsets == 0))):
                     return slopes * np.int64(self.batch) + offsets
-        raise NotCompiled(DEPENDS_ON_BATCH)
+        raise NotCompiled(DEPENDS_ON_BATCH, Reason.SHAPE)
 
     def known_shape(self, value: Value, batch_axis: int | None = None) -> tuple[int, ...]:
         """With a size of 1 for the batch."""
         sizes = [1 if axis == batch_axis else n for axis, n in enumerate(value.shape or ())]
         if value.shape is None or None in sizes:
-            raise NotCompiled("it has a tensor whose shape is not known")
+            raise NotCompiled("it has a tensor whose shape is not known", Reason.SHAPE)
         return tuple(size or 0 for size in sizes)
 
     def _row_shape(self, value: Value) -> tuple[int, ...]:
@@ -255,7 +269,7 @@ class Lowering:
         rows = [self._rows[value] for value in values if value.kind == Kind.ROWS]
         batches = {(each.axis + rank - len(each.shape), each.shape[each.axis]) for each in rows}
         if len(batches) > 1:
-            raise NotCompiled("it broadcasts the batch against another axis")
+            raise NotCompiled("it broadcasts the batch against another axis", Reason.MIXES_ROWS)
         ((axis, _),) = batches
         others = [value for value in values if value.kind != Kind.ROWS]
         shapes = [self.known_shape(x, axis + len(x.shape or ()) - rank) for x in others]
@@ -273,7 +287,7 @@ class Lowering:
         elif has_rows or value.kind == Kind.DRAWN:
             fits = own_axis == 0 and (value.shape or ())[0] in (None, self.trace.batch)
             if has_rows and not (fits and shape[axis] == 1):
-                raise NotCompiled("it broadcasts the batch against another axis")
+                raise NotCompiled("it broadcasts the batch against another axis", Reason.MIXES_ROWS)
             timing = Timing.INPUT if value.kind == Kind.DRAWN else Timing.ROW
             columns = self._as_input(value, timing, own_shape).columns
             return Rows(np.broadcast_to(columns, shape), axis)

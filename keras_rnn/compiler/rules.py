@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_rnn.backends.recurrence import NotCompiled
 from keras_rnn.backends.tensorflow.tracing import Kind, Op, Value
 from keras_rnn.compiler.expressions import Level, Node, concatenate
 from keras_rnn.compiler.lowering import DEPENDS_ON_BATCH, Lowering, Rule
+from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.compiler.rows import Rows
 from keras_rnn.kernel.program import padded
 
@@ -33,7 +33,7 @@ def _rule(*types: str) -> Callable[[Rule], Rule]:
 
 def _keep_batch(op: Op, is_kept: Any) -> None:
     if not is_kept:
-        raise NotCompiled(f"it uses {op.type} across the samples of the batch")
+        raise NotCompiled(f"it uses {op.type} across the samples of the batch", Reason.MIXES_ROWS)
 
 
 def _axis(lowering: Lowering, op: Op, axis: Value | int, rows: Rows) -> int:
@@ -214,7 +214,7 @@ def _reshaped(lowering: Lowering, op: Op, rows: Rows, shape: Sequence[int]) -> R
         if is_same_start and size % lowering.batch == 0:
             sizes[axis] //= lowering.batch
             return Rows(rows.columns.reshape(sizes), axis)
-    raise NotCompiled(f"it uses {op.type} across the samples of the batch")
+    raise NotCompiled(f"it uses {op.type} across the samples of the batch", Reason.MIXES_ROWS)
 
 
 @_rule("Reshape")
@@ -264,7 +264,7 @@ def _indexed(lowering: Lowering, op: Op, rows: Rows, index: list[Any]) -> Rows:
     if not lowering.trace.batch:
         ends = lowering.sizes(op.inputs[2])
         if np.sum((ends > 0) & (ends % np.int64(lowering.batch) == 0)) > (item.stop is not None):
-            raise NotCompiled(DEPENDS_ON_BATCH)
+            raise NotCompiled(DEPENDS_ON_BATCH, Reason.SHAPE)
     index[position] = slice(None)
     axis = sum(not isinstance(item, int) for item in index[:position])
     return Rows(rows.columns[tuple(index)], axis)

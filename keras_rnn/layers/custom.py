@@ -9,7 +9,8 @@ import keras
 from keras import ops, tree
 
 from keras_rnn.backends import framework, paths, portable
-from keras_rnn.backends.recurrence import CustomCell, NotCompiled, Tensor
+from keras_rnn.backends.recurrence import CustomCell, Tensor
+from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.layers import nested
 from keras_rnn.layers.walk import accepted_arguments, cells_of, parts_of_cells
 
@@ -82,7 +83,7 @@ def _built_for(layer: Any) -> Any:
     config = layer.get_build_config() or {}
     shapes = config.get("input_shape") or config.get("shapes_dict", {}).get("sequences_shape")
     if shapes is None:
-        raise NotCompiled("the shape of its input is not known before its first call")
+        raise NotCompiled("the shape of its input is not known before its first call", Reason.SHAPE)
     return tree.map_shape_structure(
         lambda shape: _Spec((shape[0], 1, *shape[2:]), layer.compute_dtype), shapes
     )

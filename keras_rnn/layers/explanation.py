@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_rnn.backends import framework, paths
-from keras_rnn.backends.recurrence import NotCompiled
+from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.kernel import library
 from keras_rnn.layers import custom
 from keras_rnn.layers.cell import CellBase, has_own_equations
@@ -19,12 +19,6 @@ from keras_rnn.loop.choice import reason_for_keras_loop
 
 _SLOW = re.compile(r"(^|cell \d+ )(stock|portable|Keras's loop)")
 _CONV_LSTMS = keras.layers.ConvLSTM1D, keras.layers.ConvLSTM2D, keras.layers.ConvLSTM3D
-# By a few words of the reason, which for these is TensorFlow's.
-_CELL_ADVICE = {
-    "as a Python `bool`": "Use keras.ops.where in place of `if`.",
-    "to a numpy array": "Use keras.ops in place of numpy.",
-    "Iterating over a symbolic": "Check that `call` returns a pair, (output, [new states]).",
-}
 
 
 class LayerPath(NamedTuple):
@@ -127,8 +121,7 @@ def _describe_custom(layer: RNN, jit_compile: bool) -> str:
             return f"not known before it is built, since its cell ({names}) has to be traced"
         custom.try_compiling(layer)
     except NotCompiled as obstacle:
-        advice = "".join(f" {text}" for sign, text in _CELL_ADVICE.items() if sign in str(obstacle))
-        return f"Keras's loop over its cell ({names}), because {obstacle}{advice}"
+        return f"Keras's loop over its cell ({names}), because {obstacle}{obstacle.advice}"
     return f"{_kernel()}, because its cell ({names}) is compiled"
 
 

@@ -10,10 +10,10 @@ from keras import ops
 from support import assert_close, normal, twins
 
 import keras_rnn
-from keras_rnn.backends.recurrence import NotCompiled
 from keras_rnn.backends.tensorflow.tracing import Trace
 from keras_rnn.compiler import rules
 from keras_rnn.compiler.lowering import Lowering
+from keras_rnn.compiler.refusal import NotCompiled
 
 X = normal(4, EAGER_STEPS, 3)
 

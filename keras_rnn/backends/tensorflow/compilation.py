@@ -14,8 +14,9 @@ import tensorflow as tf
 from keras import tree
 
 from keras_rnn.backends import attributes, internals
-from keras_rnn.backends.recurrence import CustomCell, NotCompiled, Options, Tensor
+from keras_rnn.backends.recurrence import CustomCell, Options, Tensor
 from keras_rnn.backends.tensorflow import programs as tensorflow_program
+from keras_rnn.backends.tensorflow.own_gradients import Response, response
 from keras_rnn.backends.tensorflow.programs import Arrays
 from keras_rnn.backends.tensorflow.tracing import (
     FEATURE,
@@ -28,7 +29,7 @@ from keras_rnn.backends.tensorflow.tracing import (
 )
 from keras_rnn.compiler.derivatives import in_need_of_a_guard
 from keras_rnn.compiler.lowering import Lowering
-from keras_rnn.compiler.own_gradients import Response, response
+from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.compiler.rules import RULES
 from keras_rnn.kernel.program import Timing
 

@@ -10,10 +10,10 @@ import tensorflow as tf
 from keras_rnn.backends import portable
 from keras_rnn.backends.fused import or_none
 from keras_rnn.backends.recurrence import Options, States, Tensor
+from keras_rnn.backends.tensorflow import evaluation, xla
 from keras_rnn.backends.tensorflow import op as tensorflow_op
-from keras_rnn.backends.tensorflow import xla
 from keras_rnn.backends.tensorflow.op import attributes_of, is_watched, or_absent
-from keras_rnn.compiler import assembly, evaluation
+from keras_rnn.compiler import assembly
 from keras_rnn.compiler.expressions import Step
 from keras_rnn.kernel.program import Program, Timing
 

@@ -13,7 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import internals
-from keras_rnn.backends.recurrence import NotCompiled, Tensor
+from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.compiler.refusal import NotCompiled, Reason
 
 FEATURE = "the fused kernel for custom cells"
 HALF_TYPES = tf.float16, tf.bfloat16
@@ -314,7 +315,7 @@ class Replay:
 
     def shape_of(self, value: Value) -> list[Any]:
         if value.shape is None or value.shape.count(None) > 1:
-            raise NotCompiled("it has a tensor whose shape is not known")
+            raise NotCompiled("it has a tensor whose shape is not known", Reason.SHAPE)
         return [
             self.batch if size is None else size * self.batch if axis == value.batch_axis else size
             for axis, size in enumerate(value.shape)

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_rnn.backends.recurrence import NotCompiled
 from keras_rnn.compiler.inference import COUNTS_ROWS
+from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.deploy.formats.reference import Reference, Sighting
 from keras_rnn.deploy.formats.verify import Comparison
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder

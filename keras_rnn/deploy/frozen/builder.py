@@ -11,13 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import internals, paths
-from keras_rnn.backends.recurrence import NotCompiled, Tensor
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.backends.tensorflow.tracing import Trace
 from keras_rnn.compiler.assembly import inference
 from keras_rnn.compiler.expressions import Step
 from keras_rnn.compiler.inference import InferenceLowering
 from keras_rnn.compiler.inference_rules import INFERENCE_RULES
 from keras_rnn.compiler.integers import Integers
+from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Program, Timing
 from keras_rnn.runtime import file

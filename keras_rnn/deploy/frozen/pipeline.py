@@ -9,7 +9,8 @@ import tensorflow as tf
 from keras import layers, tree
 
 from keras_rnn.backends import internals
-from keras_rnn.backends.recurrence import NotCompiled, Tensor
+from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.deploy.frozen import hidden_sizes
 from keras_rnn.deploy.frozen.along_time import AlongTime
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft, as_refusal

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.backends.recurrence import NotCompiled
 from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, Replay, Value, ops_behind
+from keras_rnn.compiler.refusal import NotCompiled, Reason
 
 _CONSTANT, _LINEAR, _UNKNOWN = range(3)
 _ON_FIRST = "Cast ExpandDims GatherV2 Identity Reshape ReverseV2 Slice Squeeze StridedSlice Unpack"
@@ -58,7 +58,9 @@ class Growth:
             if leaf.op is None:
                 number = None if leaf.dtype == tf.resource else tf.get_static_value(leaf.captured)
                 if number is None:
-                    raise NotCompiled("it takes a shape or a position from a variable or a tensor")
+                    raise NotCompiled(
+                        "it takes a shape or a position from a variable or a tensor", Reason.SHAPE
+                    )
                 self.at_one.known[leaf] = self._at_two.known[leaf] = tf.constant(number)
             elif leaf not in self._followed:
                 self._note(leaf.op, self._of_measure(leaf.op))
