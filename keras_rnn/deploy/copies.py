@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 from keras_rnn.backends import internals
-from keras_rnn.deploy.stream.graph import all_operations
 from keras_rnn.layers.cell import has_dropout
 from keras_rnn.layers.copying import copy_model
+from keras_rnn.layers.graph import all_operations
 from keras_rnn.layers.walk import all_layers
 
 HALF = "float16", "bfloat16"

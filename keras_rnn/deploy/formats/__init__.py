@@ -17,9 +17,9 @@ from keras_rnn import files, quiet
 from keras_rnn.backends import internals
 from keras_rnn.deploy.copies import HALF, in_float32
 from keras_rnn.deploy.frozen import freeze_checked
-from keras_rnn.deploy.stream.graph import require_exportable
 from keras_rnn.deploy.stream.model import Step
 from keras_rnn.extras import require
+from keras_rnn.layers.graph import require_exportable
 
 
 class FileFormat(NamedTuple):

@@ -12,9 +12,9 @@ from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.deploy.formats.reference import Reference, Sighting
 from keras_rnn.deploy.formats.verify import Comparison
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
-from keras_rnn.deploy.stream.graph import all_operations, is_own_code, label
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.deploy.stream.windows import span_of
+from keras_rnn.layers.graph import all_operations, is_own_code, label
 from keras_rnn.layers.walk import has_stock, recurrent_layers
 
 

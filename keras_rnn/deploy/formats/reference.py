@@ -8,7 +8,8 @@ import tensorflow as tf
 from keras import tree
 
 from keras_rnn.deploy.copies import twin_of
-from keras_rnn.deploy.stream.graph import (
+from keras_rnn.deploy.stream.model import Step
+from keras_rnn.layers.graph import (
     Call,
     Graph,
     Value,
@@ -17,7 +18,6 @@ from keras_rnn.deploy.stream.graph import (
     functional_of,
     graph_of,
 )
-from keras_rnn.deploy.stream.model import Step
 from keras_rnn.layers.walk import all_layers, inside_loops, recurrent_layers
 
 Arrays = list[np.ndarray]

@@ -21,10 +21,10 @@ from keras_rnn.deploy.formats.reference import (
     stateful_layers,
     watched,
 )
-from keras_rnn.deploy.stream.graph import end_names
 from keras_rnn.deploy.stream.model import Step
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.deploy.stream.stages import nest_states
+from keras_rnn.layers.graph import end_names
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from keras_rnn.deploy.formats.reference import Arrays, Reference, Sighting
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
-from keras_rnn.deploy.stream.graph import is_own_code, label
 from keras_rnn.deploy.stream.plan import FramePlan
+from keras_rnn.layers.graph import is_own_code, label
 from keras_rnn.layers.walk import all_layers
 
 # Of an output's largest value. Rounding gives about 1e-6, and a swapped gate about 1e-1.

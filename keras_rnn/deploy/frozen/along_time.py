@@ -15,7 +15,7 @@ from keras_rnn.deploy.copies import twin_of
 from keras_rnn.deploy.frozen.builder import Array, Builder
 from keras_rnn.deploy.frozen.steps import Steps, sliding
 from keras_rnn.deploy.stream import causality, windows
-from keras_rnn.deploy.stream.graph import Call, label
+from keras_rnn.layers.graph import Call, label
 from keras_rnn.runtime.file import Fit
 
 _AVERAGE_POOLING = layers.AveragePooling1D, layers.AveragePooling2D

@@ -19,9 +19,9 @@ from keras_rnn.deploy.frozen.steps import Steps
 from keras_rnn.deploy.frozen.timeline import needs_length
 from keras_rnn.deploy.frozen.unfolding import Unfolding
 from keras_rnn.deploy.stream import causality, stages
-from keras_rnn.deploy.stream.graph import Call, Graph, Value, label, values_in
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.layers import mask_guard
+from keras_rnn.layers.graph import Call, Graph, Value, label, values_in
 from keras_rnn.runtime import file
 from keras_rnn.runtime.file import Port
 

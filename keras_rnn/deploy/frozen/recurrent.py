@@ -12,8 +12,8 @@ from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft
 from keras_rnn.deploy.frozen.steps import REVERSED
 from keras_rnn.deploy.stream import stages
-from keras_rnn.deploy.stream.graph import Call, Value, fill, label, values_in
 from keras_rnn.layers import mask_guard
+from keras_rnn.layers.graph import Call, Value, fill, label, values_in
 from keras_rnn.layers.walk import has_stock
 from keras_rnn.layers.wrappers import MERGES
 from keras_rnn.runtime.file import Loop

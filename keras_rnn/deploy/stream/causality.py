@@ -15,8 +15,8 @@ import keras
 import numpy as np
 from keras import layers, tree
 
-from keras_rnn.deploy.stream.graph import AttachMask, Call, Value
 from keras_rnn.layers.feeding import IDLE_AT_INFERENCE
+from keras_rnn.layers.graph import AttachMask, Call, Value
 from keras_rnn.layers.walk import has_stock
 from keras_rnn.upgrade import keras2_layers
 

@@ -8,7 +8,9 @@ from keras import layers, ops, tree
 
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.stream import causality, stages, windows
-from keras_rnn.deploy.stream.graph import (
+from keras_rnn.deploy.stream.refusals import HOW_TO_MAKE_FUNCTIONAL, refusal
+from keras_rnn.deploy.stream.stages import Role, Stage
+from keras_rnn.layers.graph import (
     Call,
     Value,
     chosen_names,
@@ -18,8 +20,6 @@ from keras_rnn.deploy.stream.graph import (
     label,
     values_in,
 )
-from keras_rnn.deploy.stream.refusals import HOW_TO_MAKE_FUNCTIONAL, refusal
-from keras_rnn.deploy.stream.stages import Role, Stage
 from keras_rnn.layers.walk import all_layers
 
 _LONGER = {Role.WINDOW, Role.OVERHANG}

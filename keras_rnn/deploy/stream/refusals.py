@@ -3,7 +3,7 @@
 import keras
 
 from keras_rnn.deploy.stream import causality
-from keras_rnn.deploy.stream.graph import Call, label, values_in
+from keras_rnn.layers.graph import Call, label, values_in
 from keras_rnn.layers.walk import has_stock
 
 HOW_TO_MAKE_FUNCTIONAL = (

@@ -15,8 +15,8 @@ from keras import backend, ops, tree
 from keras_rnn.backends import internals
 from keras_rnn.backends.recurrence import Tensor, zero_masked
 from keras_rnn.deploy.copies import twin_of, without_dropout
-from keras_rnn.deploy.stream.graph import Call, Value, fill, label
 from keras_rnn.layers import mask_guard, nested
+from keras_rnn.layers.graph import Call, Value, fill, label
 from keras_rnn.layers.masks import pad_and_mask
 from keras_rnn.layers.walk import all_layers, cells_of, has_stock
 from keras_rnn.upgrade.keras2_layers import REPEATING_STATE

@@ -12,9 +12,9 @@ import numpy as np
 from keras import layers, tree
 
 from keras_rnn.deploy.stream import causality, stages
-from keras_rnn.deploy.stream.graph import Call
 from keras_rnn.deploy.stream.refusals import refusal, unproven
 from keras_rnn.deploy.stream.stages import Role, Stage
+from keras_rnn.layers.graph import Call
 
 SLIDING = (
     layers.AveragePooling1D,
