@@ -34,7 +34,7 @@ _HOMES = {
     "portable": "backends.paths",
     "Trainer": "training",
     "Monitor": "training",
-    "diagnose": "training",
+    "diagnose": "diagnosis.report",
     "streaming": "deploy",
     "export": "deploy",
     "freeze": "deploy",
@@ -49,11 +49,11 @@ if _typing.TYPE_CHECKING:
     from keras_rnn.deploy import export as export
     from keras_rnn.deploy import freeze as freeze
     from keras_rnn.deploy import streaming as streaming
+    from keras_rnn.diagnosis.report import diagnose as diagnose
     from keras_rnn.layers import *  # noqa: F403
     from keras_rnn.runtime import load_frozen as load_frozen
     from keras_rnn.training import Monitor as Monitor
     from keras_rnn.training import Trainer as Trainer
-    from keras_rnn.training import diagnose as diagnose
     from keras_rnn.upgrade import load_model as load_model
     from keras_rnn.windows import timeseries_dataset_from_array as timeseries_dataset_from_array
 

@@ -21,8 +21,8 @@ EXPORTED = [
 RETURNED = [
     "keras_rnn.runtime.frozen.Frozen",
     "keras_rnn.runtime.frozen.Stream",
-    "keras_rnn.training.diagnosis.Report",
-    "keras_rnn.training.findings.Finding",
+    "keras_rnn.diagnosis.report.Report",
+    "keras_rnn.diagnosis.findings.Finding",
     "keras_rnn.training.history.History",
     "keras_rnn.training.trainer.StepResult",
 ]

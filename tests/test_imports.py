@@ -19,7 +19,8 @@ MAY_IMPORT = {
     "loop": {"backends"},
     "layers": {"compiler", "kernel", "loop", "backends", "quiet"},
     "weights": {"extras", "files", "layers", "quiet"},
-    "training": {"files", "layers", "locks", "loop", "backends"},
+    "diagnosis": {"backends", "layers", "training"},
+    "training": {"backends", "diagnosis", "files", "layers", "locks", "loop"},
     "deploy": {"extras", "files", "kernel", "layers", "backends", "quiet", "runtime", "upgrade"}
     | {"compiler", "weights"},
     "upgrade": {"files", "layers", "backends", "quiet", "weights"},

@@ -10,8 +10,7 @@ if importlib.util.find_spec("tensorflow") is None:
         name="tensorflow",
     )
 
-from keras_rnn.training.diagnosis import diagnose
 from keras_rnn.training.monitor import Monitor
 from keras_rnn.training.trainer import Trainer
 
-__all__ = ["Monitor", "Trainer", "diagnose"]
+__all__ = ["Monitor", "Trainer"]

@@ -17,12 +17,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.internals import UnsupportedRelease, private
+from keras_rnn.diagnosis.findings import Finding
+from keras_rnn.diagnosis.report import Report
 from keras_rnn.loop.batches import Cursor
 from keras_rnn.loop.model_methods import ModelSteps
 from keras_rnn.loop.serial import cond_as_one_op
 from keras_rnn.training.data import probe_batch
-from keras_rnn.training.diagnosis import Report
-from keras_rnn.training.findings import Finding
 from keras_rnn.training.step import (
     OPTIMIZER_CLIPPING,
     StepFigures,

@@ -21,13 +21,13 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.util.tensor_util import make_tensor_proto
 
+from keras_rnn.diagnosis import findings
+from keras_rnn.diagnosis.data_checks import Sample
+from keras_rnn.diagnosis.findings import Finding
+from keras_rnn.diagnosis.report import Report, examine
 from keras_rnn.layers.explanation import describe_paths
 from keras_rnn.layers.walk import recurrent_layers
-from keras_rnn.training import findings
 from keras_rnn.training.carried_state import preserved
-from keras_rnn.training.data_checks import Sample
-from keras_rnn.training.diagnosis import Report, examine
-from keras_rnn.training.findings import Finding
 from keras_rnn.training.losses import Losses, compiled_losses
 from keras_rnn.training.step import OPTIMIZER_CLIPPING, StepFigures
 

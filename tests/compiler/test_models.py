@@ -8,7 +8,7 @@ from custom_cells import LayerNormGRU, MinGRU, PeepholeProjectedLSTM
 from support import ROOT, assert_close, normal, op_types, randomize, run_python
 
 import keras_rnn
-from keras_rnn.training import probes
+from keras_rnn.diagnosis import probes
 
 X, Y = normal(8, 6, 3), normal(8, 6, 2, seed=2)
 

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.internals import UnsupportedRelease, get_keras_mask
+from keras_rnn.diagnosis.data_checks import Sample
 from keras_rnn.training.carried_state import predict, preserved
 from keras_rnn.training.data import into_tensorflow
-from keras_rnn.training.data_checks import Sample
 from keras_rnn.training.losses import Losses
 from keras_rnn.training.refusals import plain_refusals
 from keras_rnn.training.step import global_norm

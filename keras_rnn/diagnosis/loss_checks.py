@@ -11,11 +11,11 @@ import tensorflow as tf
 from keras import layers
 
 from keras_rnn.backends.internals import get_keras_mask
+from keras_rnn.diagnosis.data_checks import Sample
+from keras_rnn.diagnosis.findings import Finding
+from keras_rnn.diagnosis.probes import Call, Inspection
 from keras_rnn.layers.walk import is_custom
-from keras_rnn.training.data_checks import Sample
-from keras_rnn.training.findings import Finding
 from keras_rnn.training.losses import Losses
-from keras_rnn.training.probes import Call, Inspection
 
 _RANGES = {
     **dict.fromkeys(("sigmoid", "hard_sigmoid", "softmax"), (0, 1)),

@@ -399,7 +399,7 @@ def test_the_window_of_a_long_masked_sequence_is_its_last_valid_steps(cell, monk
     model = net(L.Masking(), K.RNN(cell(), go_backwards=True, name="it"))
     x = PADDED[LENGTHS > 12][:8]
     whole = diagnose(model, x).figures
-    monkeypatch.setattr(keras_rnn.training.probes, "WINDOW", 12)
+    monkeypatch.setattr(keras_rnn.diagnosis.probes, "WINDOW", 12)
     tags = [f"gradient_through_time/it/{distance}_back" for distance in (1, 10)]
     assert_close(
         *([figures[tag] for tag in tags] for figures in (diagnose(model, x).figures, whole))
