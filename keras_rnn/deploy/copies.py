@@ -3,18 +3,13 @@
 import functools
 import types
 from collections import OrderedDict
-from collections.abc import Collection
 from typing import Any
 
 import keras
 
-from keras_rnn.backends import internals
 from keras_rnn.layers.cell import has_dropout
-from keras_rnn.layers.copying import copy_model
 from keras_rnn.layers.graph import all_operations
 from keras_rnn.layers.walk import all_layers
-
-HALF = "float16", "bfloat16"
 
 _ALWAYS_SHARED = str, type, types.ModuleType, keras.Operation, keras.KerasTensor, keras.Variable
 _DEEPEST_REFERENCE = 8  # from one layer to another, through containers, objects and functions
@@ -101,24 +96,3 @@ def without_dropout(root: Any) -> Any:
     for cell in dropping(twin):
         vars(cell).update(dropout=0.0, recurrent_dropout=0.0)
     return twin
-
-
-def in_float32(model: keras.Model, dtypes: Collection[str]) -> keras.Model:
-    """The model itself or, if a layer computes in one of `dtypes`, a copy in which none does."""
-
-    def affected(root: keras.Layer) -> list[keras.Layer]:
-        return [layer for layer in all_layers(root) if _dtype(layer) in dtypes]
-
-    def convert(root: keras.Layer) -> None:
-        for layer in affected(root):
-            layer.dtype_policy = "float32"
-            if isinstance(layer, keras.layers.InputLayer):  # copies keep it, and it has no setter
-                for holder in layer, layer.output:
-                    internals.private(holder, "_dtype", "a float32 copy of a model")
-                    holder._dtype = "float32"
-
-    return copy_model(model, adapt=convert) if affected(model) else model
-
-
-def _dtype(layer: keras.Layer) -> str:
-    return layer.dtype if isinstance(layer, keras.layers.InputLayer) else layer.compute_dtype

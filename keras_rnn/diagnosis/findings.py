@@ -268,7 +268,8 @@ def _high_learning_rate(model: keras.Model, optimizer: keras.Optimizer | None) -
 
 def _dropped_masks(seen: Inspection) -> Iterator[Finding]:
     obeyed = {id(visit.layer) for visit in seen.visits if visit.mask is not None}
-    for index, (layer, mask, _, output) in enumerate(seen.calls):
+    for index, call in enumerate(seen.calls):
+        layer, mask, output = call.layer, call.mask, call.output
         if mask is None or not tf.is_tensor(output) or np.all(mask):
             continue
         padding = f"{1 - np.mean(mask):.0%} of the time steps are padding"

@@ -13,7 +13,8 @@ from keras import layers
 from keras_rnn.backends.internals import get_keras_mask
 from keras_rnn.diagnosis.data_checks import Sample
 from keras_rnn.diagnosis.findings import Finding
-from keras_rnn.diagnosis.probes import Call, Inspection
+from keras_rnn.diagnosis.probes import Inspection
+from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import is_custom
 from keras_rnn.training.losses import Losses
 
@@ -134,7 +135,7 @@ def _lined_up(y: np.ndarray, outputs: np.ndarray) -> np.ndarray | None:
     return y if y.ndim == outputs.ndim and y.shape[1:-1] == outputs.shape[1:-1] else None
 
 
-def _ending_of(tensor: Any, calls: list[Call], model: keras.Model) -> _Ending:
+def _ending_of(tensor: Any, calls: list[Record], model: keras.Model) -> _Ending:
     # A layer that does nothing returns its input, so the first call that gave the tensor made it.
     if call := next((call for call in calls if call.output is tensor), None):
         layer = call.layer
@@ -146,10 +147,10 @@ def _ending_of(tensor: Any, calls: list[Call], model: keras.Model) -> _Ending:
                 layer = layer.layers[-1]
         name = _activation_of(layer)
         passes = type(layer) in _KEEP_VALUES or (name, type(layer)) == ("linear", layers.Activation)
-        if passes and call.inputs is not tensor:
-            return _ending_of(call.inputs, calls, model)
+        if passes and call.input is not tensor:
+            return _ending_of(call.input, calls, model)
         if name is not None:
-            return _Ending(name, call.layer.name, call.inputs)
+            return _Ending(name, call.layer.name, call.input)
     # The model's own code may have applied a function to what a layer gave.
     owner = call.layer.name if call else model.name
     for earlier in reversed(calls):
@@ -183,7 +184,7 @@ def _comes_from(result: Any, source: Any, *functions: str) -> bool:
     return bool(np.abs(values - _numbers(result)).max() < bound)
 
 
-def _squashed_twice(output: tf.Tensor, ending: _Ending, calls: list[Call]) -> str | None:
+def _squashed_twice(output: tf.Tensor, ending: _Ending, calls: list[Record]) -> str | None:
     pair = None
     if ending.name in _SQUASHING and ending.inputs is not None:
         first = _ending_of(ending.inputs, calls, calls[0].layer)

@@ -10,15 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import paths
-from keras_rnn.backends.internals import UnsupportedRelease, get_keras_mask
+from keras_rnn.backends.internals import UnsupportedRelease
 from keras_rnn.backends.recurrence import Cell, Options, States, Tensor
 from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.interception import Record, intercepting_loops, recording
 from keras_rnn.layers.masks import first_mask
-from keras_rnn.layers.swapping import OURS
-from keras_rnn.layers.walk import cells_of, recurrent_layers
+from keras_rnn.layers.swapping import OURS, view_as_ours
+from keras_rnn.layers.walk import cells_of, recurrent_layers, visible_layers
 from keras_rnn.training.carried_state import predict
 from keras_rnn.training.data import into_tensorflow
-from keras_rnn.training.interception import intercepting_calls, intercepting_loops, visible_layers
 
 # These keep a probe's memory from growing with the length of the sequences.
 WINDOW = 1024  # the last valid steps of each row
@@ -61,21 +61,12 @@ class Visit(NamedTuple):
         return flat.reshape(-1, flat.shape[2]) if self.mask is None else flat[self.mask]
 
 
-class Call(NamedTuple):
-    """Of any layer, with the mask of its first input."""
-
-    layer: keras.Layer
-    mask: Tensor | None
-    inputs: Any  # the first
-    output: Any  # the first
-
-
 @dataclass
 class Inspection:
     """Both lists are in the order in which the layers ran."""
 
     visits: list[Visit] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Record] = field(default_factory=list)
     outputs: Any = None
 
     @property
@@ -87,7 +78,7 @@ def spectral_radii(model: keras.Layer) -> dict[str, float]:
     """For each square block of each recurrent matrix, the size of its largest eigenvalue."""
     radii = {}
     for layer in recurrent_layers(model):
-        for name, cell in _twins(layer):
+        for name, cell in _known_cells(layer):
             blocks = cell._gate_names
             matrix = np.asarray(cell._widen(cell.recurrent_kernel))
             for block, square in zip(blocks, np.split(matrix, len(blocks), 1), strict=True):
@@ -106,7 +97,7 @@ def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
         if mask is not None:
             mask = np.asarray(np.reshape(mask, (*first.shape[:2], -1)).any(axis=2))
         valid, probes = np.ones(first.shape[:2], bool) if mask is None else mask, []
-        if _twins(layer):
+        if _known_cells(layer):
             probes = list(_probe_known_cells(layer, x, states, valid))
         elif tf.is_tensor(x) and x.dtype.is_floating and x.shape.rank == 3 and valid.any():
             probes = [_probe_custom_cell(layer, loop, x, states, valid)]
@@ -116,7 +107,7 @@ def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
     layers = recurrent_layers(model)
     with intercepting_loops(layers, look, _PROBING):
         found = record(model, x, state)
-    if not visits and any(map(_twins, layers)):
+    if not visits and any(map(_known_cells, layers)):
         raise UnsupportedRelease(_PROBING, "no recurrent layer called its `inner_loop`")
     found.visits = list(visits.values())
     return found
@@ -125,19 +116,8 @@ def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
 def record(model: keras.Model, x: Any, state: Any) -> Inspection:
     """The calls of the layers that do the work: no models, and nothing inside one that loops."""
     found = Inspection()
-
-    def note(layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        outputs = call(*args, **kwargs)
-        first, output = (
-            next(iter(keras.tree.flatten(each)), None)
-            for each in (args or list(kwargs.values()), outputs)
-        )
-        mask = first_mask([*keras.tree.flatten(kwargs.get("mask"))[:1], get_keras_mask(first)])
-        found.calls.append(Call(layer, mask, first, output))
-        return outputs
-
     layers = [layer for layer in visible_layers(model) if not isinstance(layer, keras.Model)]
-    with intercepting_calls(layers, note):
+    with recording(layers, found.calls.append):
         found.outputs, _ = predict(model, into_tensorflow(x), into_tensorflow(state), False)
     return found
 
@@ -154,16 +134,13 @@ def is_squashed(values: np.ndarray) -> bool:
     return bool(np.abs(values).max() <= 1 and (values.min() < 0 or values.min() > 0.5))
 
 
-def _twins(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
+def _known_cells(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
     """The layer's cells as ours, with their names; none if the equations of any are unknown."""
     stack = cells_of(layer)
     if not all(cell.built and type(cell) in (*OURS, *OURS.values()) for cell in stack):
         return []
-    twins: list[Any] = [object.__new__(OURS.get(type(cell), type(cell))) for cell in stack]
-    for twin, cell in zip(twins, stack, strict=True):
-        vars(twin).update(vars(cell))
     names = [layer.name] if len(stack) == 1 else [f"{layer.name}_{i}" for i in range(len(stack))]
-    return list(zip(names, twins, strict=True))
+    return list(zip(names, map(view_as_ours, stack), strict=True))
 
 
 def _probe_known_cells(
@@ -174,8 +151,8 @@ def _probe_known_cells(
         return
     if layer.go_backwards:
         x, valid = x[:, ::-1], valid[:, ::-1]
-    remaining, twins = iter(keras.tree.flatten(states)), _twins(layer)
-    for name, cell in twins:
+    remaining, cells = iter(keras.tree.flatten(states)), _known_cells(layer)
+    for name, cell in cells:
         x = cell._widen(x)
         states = [cell._widen(next(remaining)[:_MAX_ROWS]) for _ in cell._state_names]
         bound = cell._bind(states[0], training=False)
@@ -190,7 +167,7 @@ def _probe_known_cells(
         last = _last_steps(run, x, states, valid)
         outputs, sizes, largest = _gradient_through_time(run, *last)
         yield Probe(name, _activations(cell, bound, *last, np.asarray(outputs)), sizes, largest)
-        if cell is not twins[-1][1]:
+        if cell is not cells[-1][1]:
             x = outputs if last[0] is x else run(x, states, valid, True)[0]
 
 
@@ -246,7 +223,7 @@ def _gradient_through_time(
 
 
 def _activations(
-    twin: CellBase, cell: Cell, x: Tensor, states: States, valid: np.ndarray, outputs: np.ndarray
+    layer: CellBase, cell: Cell, x: Tensor, states: States, valid: np.ndarray, outputs: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Runs many steps at once through the cell's own equations, and watches its activations."""
     rows, steps = np.nonzero(valid)
@@ -269,7 +246,7 @@ def _activations(
     watched.step(
         cell.input_product(tf.constant(np.asarray(x)[rows, steps])), [previous] * len(states)
     )
-    return dict(zip(twin._gate_names, map(np.asarray, seen), strict=False))
+    return dict(zip(layer._gate_names, map(np.asarray, seen), strict=False))
 
 
 def _as_numbers(tensor: Tensor) -> np.ndarray:

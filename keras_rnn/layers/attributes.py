@@ -5,13 +5,14 @@ import contextlib
 import copy
 import gc
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import keras
 
 from keras_rnn.backends import internals
+from keras_rnn.layers.interception import own_attributes
 
 FEATURE = "a copy of this model"
 
@@ -38,14 +39,14 @@ class AttributeCopier:
     def copy_attributes(self, source: Any, target: Any) -> None:
         """Copies the public attributes, and the private ones that the user's class mentions."""
         private = _PRIVATE_SETTINGS | _own_names(type(source))
-        for name, value in list(vars(source).items()):
+        for name, value in own_attributes(source).items():
             if name in _MADE_ANEW or (name.startswith("_") and name not in private):
                 continue
             present = vars(target).get(name)
             if hasattr(value, "__wrapped__") and self._is_decorated_anew(value, present):
                 continue
             is_added = present is None and isinstance(source, keras.Layer)
-            if is_added or not any(map(_is_state, _leaves(value))):
+            if is_added or not any(map(_is_state, leaves_of(value))):
                 with _open_for_metrics(target):
                     setattr(target, name, self.copy(value))
 
@@ -70,12 +71,7 @@ class AttributeCopier:
                 new.assign(keras.ops.copy(old.value))
 
     def copy(self, value: Any) -> Any:
-        if not _is_container(value):
-            return self._copy_leaf(value)
-        if isinstance(value, dict):
-            return {self.copy(key): self.copy(item) for key, item in value.items()}
-        kind = next(kind for kind in (list, tuple, set) if isinstance(value, kind))
-        return kind(map(self.copy, value))
+        return map_leaves(self._copy_leaf, value)
 
     def _copy_leaf(self, value: Any) -> Any:
         if value is None or isinstance(value, (str, int, float)):
@@ -99,7 +95,7 @@ class AttributeCopier:
         elif _is_state(value):
             return value
         else:
-            for function in filter(inspect.isfunction, _leaves(gc.get_referents(value))):
+            for function in filter(inspect.isfunction, leaves_of(gc.get_referents(value))):
                 self.copy(function)  # which `deepcopy` would share
             copies: Any = collections.ChainMap({}, self._copies)  # a failure leaves half-made ones
             try:
@@ -129,7 +125,7 @@ class AttributeCopier:
         elif inspect.ismethod(value):
             held = [value.__self__]
         else:
-            held = _leaves(value) if _is_container(value) else []
+            held = leaves_of(value) if _is_container(value) else []
         return any(self._refers_to_model(each, seen) for each in held)
 
     def _copy_function(self, source: Any) -> Any:
@@ -212,12 +208,22 @@ def _is_container(value: Any) -> bool:
     return isinstance(value, (dict, list, tuple, set)) and not is_special
 
 
-def _leaves(value: Any) -> list[Any]:
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Rebuilds containers as plain ones, with `function` applied to their keys and items."""
+    if not _is_container(value):
+        return function(value)
+    if isinstance(value, dict):
+        return dict(map_leaves(function, list(value.items())))
+    kind = next(kind for kind in (list, tuple, set) if isinstance(value, kind))
+    return kind(map_leaves(function, item) for item in list(value))
+
+
+def leaves_of(value: Any) -> list[Any]:
     """Flattens containers. Keras's `flatten` would sort a dict's keys, which may be of any type."""
     if not _is_container(value):
         return [value]
     items = value.values() if isinstance(value, dict) else value
-    return [leaf for item in items for leaf in _leaves(item)]
+    return [leaf for item in items for leaf in leaves_of(item)]
 
 
 def _is_state(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
@@ -16,6 +16,8 @@ from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.states import get_states, set_states
 from keras_rnn.layers.walk import all_layers, has_stock, nodes_in
 from keras_rnn.quiet import without_warning
+
+HALF = "float16", "bfloat16"
 
 _LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup, keras.layers.TextVectorization
 
@@ -57,6 +59,23 @@ def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> kera
     return duplicate
 
 
+def in_float32(model: keras.Model, dtypes: Collection[str]) -> keras.Model:
+    """The model itself or, if a layer computes in one of `dtypes`, a copy in which none does."""
+
+    def affected(root: keras.Layer) -> list[keras.Layer]:
+        return [layer for layer in all_layers(root) if _dtype(layer) in dtypes]
+
+    def convert(root: keras.Layer) -> None:
+        for layer in affected(root):
+            layer.dtype_policy = "float32"
+            if isinstance(layer, keras.layers.InputLayer):  # copies keep it, and it has no setter
+                for holder in layer, layer.output:
+                    internals.private(holder, "_dtype", "a float32 copy of a model")
+                    holder._dtype = "float32"
+
+    return copy_model(model, adapt=convert) if affected(model) else model
+
+
 def clone_graph(model: Any, **functions: Any) -> Any:
     """Calls `clone_model`, which would also compile the clone from a config, and lose its class."""
     duplicate = keras.models.clone_model(internals.stand_in(model, compiled=False), **functions)
@@ -64,6 +83,10 @@ def clone_graph(model: Any, **functions: Any) -> Any:
         duplicate.__class__ = type(model)
         vars(duplicate)["_auto_config"] = vars(model).get("_auto_config")
     return duplicate
+
+
+def _dtype(layer: keras.Layer) -> str:
+    return layer.dtype if isinstance(layer, keras.layers.InputLayer) else layer.compute_dtype
 
 
 def _rebuild(layer: Any, copy_child: Callable[[Any], Any], adapt: Callable[[Any], None]) -> Any:

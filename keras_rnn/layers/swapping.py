@@ -18,6 +18,7 @@ from keras_rnn.layers.mask_wiring import take_stock_masks, with_explicit_masks
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.simple_rnn import SimpleRNN, SimpleRNNCell
+from keras_rnn.layers.views import view_of
 from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers, forget_traces
 from keras_rnn.layers.wrappers import Bidirectional, TimeDistributed
 
@@ -92,6 +93,14 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
     if fix_masks is None:
         tell_of_padding(fast, list(itertools.compress(all_layers(fast), was_stock)))
     return fast
+
+
+def view_as_ours(layer: keras.Layer) -> Any:
+    """Returns a view of a layer or cell, in which each stock class that we have is ours."""
+    view = view_of(layer)
+    for part in all_layers(view):
+        part.__class__ = OURS.get(type(part), type(part))
+    return view
 
 
 def to_stock(model: ModelT, *, fix_masks: bool = True) -> ModelT:

@@ -52,6 +52,20 @@ def inside_loops(root: keras.Layer) -> list[keras.Layer]:
     return [inner for layer in looping for inner in all_layers(layer)[1:]]
 
 
+def outside_loops(model: keras.Layer) -> list[keras.Layer]:
+    """Returns the model and its layers, without those that a looping layer calls."""
+    inner = set(map(id, inside_loops(model)))
+    return [layer for layer in all_layers(model) if id(layer) not in inner]
+
+
+def visible_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Returns the layers that the user has put together, without the inner parts of Keras's."""
+    layers = outside_loops(model)
+    closed = [a for a in layers if not (is_custom(a) or isinstance(a, keras.Model))]
+    parts = {id(part) for layer in closed for part in all_layers(layer)[1:]}
+    return [layer for layer in layers if id(layer) not in parts]
+
+
 def graph_in(model: Any, feature: str) -> keras.Function | None:
     """That of a functional model, or of a Sequential one that has an input."""
     if isinstance(model, keras.Sequential):

@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.internals import UnsupportedRelease
+from keras_rnn.layers.interception import intercepting, intercepting_loops
 from keras_rnn.layers.masks import first_mask
 from keras_rnn.layers.states import reset_states, state_variables
-from keras_rnn.layers.walk import all_layers, cells_of, has_stock, recurrent_layers
+from keras_rnn.layers.walk import all_layers, cells_of, has_stock, outside_loops, recurrent_layers
 from keras_rnn.layers.wrappers import TimeDistributed
-from keras_rnn.training.interception import intercepting_calls, intercepting_loops, outside_loops
 
 _CARRYING = "`truncate` (without it, a model can take and return its state; pass `state`)"
 
@@ -62,7 +62,7 @@ def _call(model: keras.Model, x: Any, training: bool) -> Any:
         return TimeDistributed.call(layer, inputs, **kwargs) if is_open else call(inputs, **kwargs)
 
     stock = [a for a in all_layers(model) if type(a).call is keras.layers.TimeDistributed.call]
-    with intercepting_calls(stock, distribute):
+    with intercepting(stock, distribute):
         return model(x, training=training)
 
 
@@ -181,7 +181,7 @@ def _predict_with_pasts(
         latest[id(layer)] = longer[:, -_past_steps(layer) :]
         return call(longer)[:, _past_steps(layer) // layer.strides[0] :]
 
-    with intercepting_calls(layers, convolve):
+    with intercepting(layers, convolve):
         outputs, state = predict(model, x, pieces.state, training)
     return outputs, Pieces(state, [latest.get(key, old) for key, old in pasts.items()])
 

@@ -13,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.internals import UnsupportedRelease, get_keras_mask
+from keras_rnn.layers.interception import intercepting
 from keras_rnn.layers.states import state_variables
-from keras_rnn.layers.walk import all_layers, recurrent_layers
+from keras_rnn.layers.walk import all_layers, recurrent_layers, visible_layers
 from keras_rnn.training.carried_state import (
     CannotCarry,
     Carry,
@@ -25,7 +26,6 @@ from keras_rnn.training.carried_state import (
     predict,
 )
 from keras_rnn.training.data import Batch, has_steps, into_tensorflow, rows_of
-from keras_rnn.training.interception import intercepting_calls, visible_layers
 
 _SHORT_TRIAL_STEPS = 256  # which refuses attention before its memory grows with the square
 _LONG_TRIAL_NUMBERS = 2**24  # that all layers together take and give
@@ -150,7 +150,7 @@ def _watch(model: keras.Model, names: list[str], x: Any, state: Any) -> tuple[li
     carried = set(map(id, causal_convolutions(model)))  # which would be seen with their past
     layers = [layer for layer in visible_layers(model)[1:] if id(layer) not in carried]
     # In this scope the model itself is never changed.
-    with intercepting_calls(layers, look), keras.StatelessScope(mapping) as scope:
+    with intercepting(layers, look), keras.StatelessScope(mapping) as scope:
         outputs, state = predict(model, x, state[0], training=False)
     state = state, [tf.convert_to_tensor(scope.get_current_value(v)) for v in changing]
     ending = f"the code at the end of '{model.name}' ({type(model).__name__})"

@@ -71,8 +71,6 @@ class ModelWithTerms(Model):
         return self.with_terms.layers if "with_terms" in vars(self) else super().layers
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        if "with_terms" not in vars(self):  # export takes it from its copy
-            return super().call(inputs, training=training, mask=mask)
         return self.with_terms.call(inputs, training=training, mask=mask)[0]
 
     def get_config(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from support import assert_close, exhaustive_from, normal, run_python
 
 import keras_rnn
 from keras_rnn.backends import internals
-from keras_rnn.deploy.copies import twin_of
+from keras_rnn.layers.views import view_of
 from keras_rnn.layers.walk import all_layers
 
 from .causal_models import SEQUENCES, sequential
@@ -164,16 +164,83 @@ class Tangled(keras.Model):
         return self.traced(self.method(self.partial(x)))
 
 
-def test_a_twin_calls_its_own_layers_on_the_same_variables():
+def test_a_view_calls_its_own_layers_on_the_same_variables():
     model, x = Tangled(lambda: layers.Dense(3)), normal(2, 3)
-    expected, twin, called = model(x), twin_of(model), []
-    for layer in twin.all:
+    expected, view, called = model(x), view_of(model), []
+    for layer in view.all:
         layer.activation = lambda y, name=layer.name: called.append(name) or y
-    assert_close(twin(x), expected, 0)
+    assert_close(view(x), expected, 0)
     assert called == [layer.name for layer in model.all]
     assert_close(model(x), expected, 0)
     assert len(called) == 6
-    assert list(map(id, twin.weights)) == list(map(id, model.weights))
+    assert list(map(id, view.weights)) == list(map(id, model.weights))
+
+
+def test_a_view_of_a_view_calls_its_own_layers():
+    model, x, called = Tangled(lambda: layers.Dense(3)), normal(2, 3), []
+    expected, view = model(x), view_of(view_of(model))
+    for layer in view.all:
+        layer.activation = lambda y, name=layer.name: called.append(name) or y
+    assert_close(view(x), expected, 0)
+    assert called == [layer.name for layer in model.all]
+
+
+def test_a_view_leaves_no_trace_in_a_function_of_the_users():
+    class Hidden(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = dense = layers.Dense(3)
+            self.holder = types.SimpleNamespace(traced=tf.function(lambda x: dense(x)))
+
+        def call(self, x):
+            return self.holder.traced(x)
+
+    model, x = Hidden(), normal(2, 3)
+    model(x[:1])
+    view = view_of(model)
+    view.dense.activation = tf.zeros_like
+    view(x)
+    assert_close(model(x), x @ model.dense.kernel.numpy())
+
+
+def test_a_view_keeps_side_effects_and_needs_no_hook_in_layers_that_are_attributes():
+    class Plain(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.parts, self.seen = [layers.Dense(3, activity_regularizer="l2")], []
+
+        def call(self, x):
+            self.seen.append("call" in vars(self))
+            return self.parts[0](x)
+
+    model, x = Plain(), normal(2, 3)
+    model(x)
+    before, losses, view = (snapshot(model), list(model.seen)), model.losses, view_of(model)
+    view(2 * x)
+    assert view.seen == [*model.seen, False]
+    assert (snapshot(model), model.seen) == before
+    assert_close(model.losses, losses, 0)
+
+
+@pytest.mark.slow
+def test_a_stateful_layer_behind_a_closure_exports(target):
+    class Closed(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.recurrent = gru = layers.GRU(4, stateful=True, dropout=0.5, **SEQUENCES)
+            self.steps = [lambda x: gru(x)]
+
+        def call(self, x):
+            return self.steps[0](x)
+
+    model, x = Closed(), normal(2, 5, 3)
+    model(x)
+    (state,), before = keras_rnn.get_states(model), snapshot(model)
+    keras_rnn.export(model, target(".onnx"), sample_data=x)
+    assert snapshot(model) == before
+    outputs = open_file(target(".onnx"))[1]({"input": x, "state_0": np.asarray(state)})
+    assert_close(outputs["output"], model(x))
+    assert_close(outputs["next_state_0"], keras_rnn.get_states(model)[0])
 
 
 @pytest.mark.slow

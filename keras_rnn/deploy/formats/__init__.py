@@ -15,10 +15,10 @@ import keras
 
 from keras_rnn import files, quiet
 from keras_rnn.backends import internals
-from keras_rnn.deploy.copies import HALF, in_float32
 from keras_rnn.deploy.frozen import freeze_checked
 from keras_rnn.deploy.stream.model import Step
 from keras_rnn.extras import require
+from keras_rnn.layers.copying import HALF, in_float32
 from keras_rnn.layers.graph import require_exportable
 
 

@@ -9,12 +9,13 @@ from keras import tree
 
 from keras_rnn.compiler.inference import COUNTS_ROWS
 from keras_rnn.compiler.refusal import NotCompiled
-from keras_rnn.deploy.formats.reference import Reference, Sighting
+from keras_rnn.deploy.formats.reference import Reference
 from keras_rnn.deploy.formats.verify import Comparison
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.deploy.stream.windows import span_of
 from keras_rnn.layers.graph import all_operations, is_own_code, label
+from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import has_stock, recurrent_layers
 
 
@@ -57,7 +58,7 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
     spans = [span_of(one) for one in all_operations(reference.model) if has_stock(one, "call")]
     count = 2 + max(spans, default=1) // steps
     inputs = reference.probe(reference.batch, count * steps, masked=0)
-    chunks, states, whole = [list[Sighting]() for _ in range(count)], list[Any](), list[Sighting]()
+    chunks, states, whole = [list[Record]() for _ in range(count)], list[Any](), list[Record]()
     results = []
     for seen, part in zip(chunks, np.split(np.arange(count * steps), count), strict=True):
         outputs, states = reference.call(reference.cut(inputs, part), states, seen)
@@ -78,10 +79,10 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
         outputs, _ = reference.call(inputs, [], whole)
     if outputs is not None and agrees(tree.flatten(outputs), *results):
         pairs = zip(whole, chunks[0], strict=False)
-        return [one.operation for one, part in pairs if _looks_further(one, part, count)]
+        return [one.layer for one, part in pairs if _looks_further(one, part, count)]
     found: list[Any] = []
-    for sightings in zip(whole, *chunks, strict=False):
-        (operation, *_), taken, given = zip(*sightings, strict=True)
+    for records in zip(whole, *chunks, strict=False):
+        (operation, *_), taken, given, _ = zip(*records, strict=True)
         if outputs is None and all(len(y.shape) < 3 for y in given[0]):
             continue  # as a Flatten, which only prepares the failure
         inside = all_operations(operation) if hasattr(operation, "built") else []
@@ -91,12 +92,12 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
     return found or [reference.model] * (outputs is not None)
 
 
-def _looks_further(whole: Sighting, chunk: Sighting, count: int) -> bool:
+def _looks_further(whole: Record, chunk: Record, count: int) -> bool:
     """Whether a user's layer uses a position or other steps, which a few chunks may not show.
 
     It is compiled with time for the batch, and the compiler refuses just that.
     """
-    layer, (x, *_) = whole.operation, whole.inputs or [None]
+    layer, (x, *_) = whole.layer, whole.inputs or [None]
     if x is None or not is_own_code(layer) or recurrent_layers(layer):
         return False
     ends = zip((x, *whole.outputs), (chunk.inputs[0], *chunk.outputs), strict=False)

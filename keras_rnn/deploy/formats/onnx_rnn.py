@@ -15,8 +15,8 @@ import tensorflow as tf
 from keras import tree
 
 from keras_rnn.backends.recurrence import Tensor, zero_masked
-from keras_rnn.deploy.copies import twin_of
 from keras_rnn.deploy.stream.stages import nest_states, obeyed_mask, reshape
+from keras_rnn.layers.views import view_of
 from keras_rnn.layers.walk import all_layers, cells_of, has_stock
 from keras_rnn.layers.wrappers import MERGES
 from keras_rnn.weights import from_keras, to_canonical
@@ -55,11 +55,11 @@ def substitutes(model: keras.Model) -> dict[int, Callable[..., Any]]:
 def _native(cell: Any) -> NativeCell | None:
     if not (hasattr(cell, "recurrent_kernel") and has_stock(cell, "call")):
         return None
-    twin, slope = twin_of(cell), _leaky_slope(getattr(cell, "activation", None))
-    if slope is not None:  # the converter has no leaky relu, so another with one alpha stands in
-        vars(twin).update(activation=keras.activations.elu)
+    slope = _leaky_slope(getattr(cell, "activation", None))
+    if slope is not None:  # The converter has no leaky relu, so another with one alpha stands in.
+        cell = view_of(cell, activation=keras.activations.elu)
     try:
-        w = from_keras(twin)
+        w = from_keras(cell)
     except (TypeError, ValueError):  # another kind of cell, or an unknown activation
         return None
     attributes = {"operator": layout.OPERATORS[w.cell], **layout.node_attributes(w)}

@@ -1,14 +1,16 @@
 """The model that is being exported, as the reference for its file: its inputs and its results."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_rnn.deploy.copies import twin_of
 from keras_rnn.deploy.stream.model import Step
+from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.layers.graph import (
     Call,
     Graph,
@@ -18,6 +20,9 @@ from keras_rnn.layers.graph import (
     functional_of,
     graph_of,
 )
+from keras_rnn.layers.interception import Record, recording
+from keras_rnn.layers.models import Functional
+from keras_rnn.layers.views import set_call, view_of
 from keras_rnn.layers.walk import all_layers, inside_loops, recurrent_layers
 
 Arrays = list[np.ndarray]
@@ -25,18 +30,10 @@ Arrays = list[np.ndarray]
 _FREE_SIZE = 32  # of an axis that may have any; a power of two suits pooling and upsampling
 
 
-class Sighting(NamedTuple):
-    """A finished call of a layer or operation, with the dense tensors that it took and gave."""
-
-    operation: Any
-    inputs: list[Any]
-    outputs: list[Any]
-
-
 class Reference:
     def __init__(self, model: keras.Model, sample_data: Any, chunk: int | None = None) -> None:
         self.chunk = chunk or 1  # of a streaming file, which is checked on whole chunks
-        self.model = lenient_twin(model)
+        self.model = predicting_view(model)
         functional = functional_of(model)
         self.graph = graph_of(functional) if functional else _opaque_graph(model, sample_data)
         self.sequences = self.graph.sequence_inputs()
@@ -101,15 +98,15 @@ class Reference:
         return [np.concatenate(parts)[:rows] for parts in zip(*batches, strict=True)]
 
     def call(
-        self, inputs: Arrays, states: Arrays, seen: list[Sighting] | None = None
+        self, inputs: Arrays, states: Arrays, seen: list[Record] | None = None
     ) -> tuple[Any, list[Any]]:
         """The outputs and the stored states, which start from `states` or from zeros."""
-        model = self.model if seen is None else watched(twin_of(self.model), seen.append)
         states = states or [np.zeros(variable.shape) for variable in self.variables]
         # The scope is this thread's, and keeps the states and seeds, which are the user's, whole.
-        with keras.StatelessScope(list(zip(self.variables, states, strict=True))) as scope:
-            tensors = list(map(keras.ops.convert_to_tensor, inputs))
-            outputs = model(tree.pack_sequence_as(self.graph.structure, tensors), training=False)
+        scope = keras.StatelessScope(list(zip(self.variables, states, strict=True)))
+        with scope, nullcontext() if seen is None else watching(self.model, seen.append):
+            x = tree.pack_sequence_as(self.graph.structure, inputs)
+            outputs = self.model(tree.map_structure(keras.ops.convert_to_tensor, x), training=False)
         return outputs, [scope.get_current_value(variable) for variable in self.variables]
 
     def takes(self, steps: int) -> bool:
@@ -141,38 +138,34 @@ class Reference:
         return arrays
 
 
-def lenient_twin(model: keras.Model) -> Any:
-    """It takes other lengths than its `Input` has, though each layer still checks its own."""
-    twin = twin_of(model)
-    for layer in all_layers(twin):
+def predicting_view(model: keras.Model) -> Any:
+    """Returns a view that only predicts, and takes other lengths than its `Input` has."""
+    view = view_of(model)
+    for layer in all_layers(view):
         if isinstance(layer, keras.Model):
             layer.input_spec = None
-        vars(layer).pop("with_terms", None)  # an old model's added losses are no prediction
-        if not layer.supports_masking:  # it still drops a mask, but does not warn of it again
+        if functional_of(layer) is layer:  # An old model would also compute its added losses.
+            set_call(layer, Functional.call)
+        if not layer.supports_masking:  # It still drops a mask, but does not warn of that again.
             vars(layer).update(compute_mask=lambda *_, **__: None)
             layer.supports_masking = True
-    return twin
+    for step in [layer for layer in all_layers(view) if isinstance(layer, Step)]:
+        step.plan = FramePlan(step.layer, step.plan.chunk)  # The old plan calls the originals.
+    return view
 
 
-def watched(twin: Any, notify: Any) -> Any:
-    """Reports a `Sighting` of each call in the twin, except of those within a loop."""
-    hidden, graph = set(map(id, [twin, *inside_loops(twin)])), tf.compat.v1.get_default_graph()
+def watching(view: keras.Model, notify: Callable[[Record], None]) -> AbstractContextManager:
+    """Records the dense tensors of each call in a view, except of those within a loop."""
+    hidden, graph = set(map(id, [view, *inside_loops(view)])), tf.compat.v1.get_default_graph()
 
-    def watch(operation: Any, call: Any) -> None:
-        def reporting(*args: Any, **kwargs: Any) -> Any:
-            result = call(*args, **kwargs)
-            if tf.compat.v1.get_default_graph() is graph:
-                ends = tree.flatten([args, kwargs]), tree.flatten(result)
-                dense = ([x for x in end if isinstance(x, tf.Tensor)] for end in ends)
-                notify(Sighting(operation, *dense))
-            return result
+    def note(record: Record) -> None:
+        if tf.compat.v1.get_default_graph() is graph:
+            ends = record.inputs, record.outputs
+            inputs, outputs = ([x for x in end if isinstance(x, tf.Tensor)] for end in ends)
+            notify(record._replace(inputs=inputs, outputs=outputs))
 
-        vars(operation).update(call=reporting)
-
-    for operation in all_operations(twin):
-        if id(operation) not in hidden and not functional_of(operation):
-            watch(operation, operation.call)
-    return twin
+    shown = [x for x in all_operations(view) if id(x) not in hidden and not functional_of(x)]
+    return recording(shown, note)
 
 
 def stateful_layers(model: keras.Model) -> list[keras.layers.RNN]:

@@ -15,6 +15,7 @@ import tensorflow as tf
 from keras_rnn import quiet
 from keras_rnn.backends import internals
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
+from keras_rnn.layers.attributes import leaves_of
 from keras_rnn.layers.walk import all_layers
 
 _SIGNATURE = "serving_default"
@@ -52,7 +53,8 @@ def _saved(endpoint: Endpoint) -> Iterator[str]:
     for name in "variables", "trainable_variables", "non_trainable_variables":
         archive.add_variable_collection(name, [v.value for v in getattr(endpoint.model, name)])
     holder = tf.Module()
-    holder.held = _tensorflow_objects(list(map(vars, all_layers(endpoint.model))))
+    attributes = leaves_of(list(map(vars, all_layers(endpoint.model))))
+    holder.held = list(filter(_is_tensorflows, attributes))
     archive.track(holder)  # for lookup tables
     archive.add_endpoint("serve", serve, input_signature=endpoint.inputs)
     tf.io.gfile.makedirs(folder := f"ram://{uuid.uuid4().hex}")
@@ -63,12 +65,8 @@ def _saved(endpoint: Endpoint) -> Iterator[str]:
         tf.io.gfile.rmtree(folder)
 
 
-def _tensorflow_objects(value: Any) -> list[Any]:
-    if isinstance(value, (list, tuple, dict)):  # not `tree`, which sorts keys, and some are layers
-        parts = value.values() if isinstance(value, dict) else value
-        return [found for part in parts for found in _tensorflow_objects(part)]
-    is_theirs = type(value).__module__.startswith("tensorflow.") or isinstance(value, tf.Module)
-    return [value] if is_theirs else []
+def _is_tensorflows(value: Any) -> bool:
+    return type(value).__module__.startswith("tensorflow.") or isinstance(value, tf.Module)
 
 
 def write_litert(

@@ -13,19 +13,18 @@ from keras import tree
 import keras_rnn
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.backends.tensorflow.tracing import WRITES
-from keras_rnn.deploy.copies import twin_of, without_dropout
 from keras_rnn.deploy.formats.reference import (
     Reference,
-    Sighting,
-    lenient_twin,
+    predicting_view,
     stateful_layers,
-    watched,
+    watching,
 )
 from keras_rnn.deploy.stream.model import Step
-from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.deploy.stream.stages import nest_states
 from keras_rnn.layers.graph import end_names
-from keras_rnn.layers.swapping import OURS
+from keras_rnn.layers.interception import Record
+from keras_rnn.layers.swapping import OURS, view_as_ours
+from keras_rnn.layers.views import set_call, view_of, without_dropout
 from keras_rnn.layers.walk import all_layers
 
 # For layers of a model, by their ids: what takes the layer and its arguments instead of `call`.
@@ -58,22 +57,22 @@ class Endpoint:
         count, seen = len(tree.flatten(self.structure)), []
         given = iter(inputs[count:])
         with tf.init_scope():
-            twin = lenient_twin(without_dropout(self.model))
+            view = predicting_view(without_dropout(self.model))
             states = {
                 id(layer): [next(given) for _ in tree.flatten(layer.states)]
-                for layer in stateful_layers(twin)
+                for layer in stateful_layers(view)
             }
-            _adapt(twin, substitutes(twin), states, self.unrolls)
+            _adapt(view, substitutes(view), states, self.unrolls)
 
-        def notify(sighting: Sighting) -> None:
-            seen.append(sighting.outputs)
+        def note(record: Record) -> None:
+            seen.append(record.outputs)
             if len(seen) == self.calls:
                 raise _Finished
 
-        model = watched(twin, notify) if self.calls else twin
+        watched = watching(view, note) if self.calls else contextlib.nullcontext()
         try:
-            with keras_rnn.portable():
-                y = model(tree.pack_sequence_as(self.structure, inputs[:count]), training=False)
+            with keras_rnn.portable(), watched:
+                y = view(tree.pack_sequence_as(self.structure, inputs[:count]), training=False)
         except _Finished:
             return tree.flatten(seen)
         return tree.flatten([y, list(states.values())])
@@ -146,23 +145,22 @@ def _for_sequences(reference: Reference, frees_length: bool) -> Endpoint:
 
 
 def _adapt(
-    twin: keras.Model, substitutes: dict[int, Any], states: dict[int, list[Tensor]], unrolls: bool
+    view: keras.Model, substitutes: dict[int, Any], states: dict[int, list[Tensor]], unrolls: bool
 ) -> None:
-    for layer in all_layers(twin):  # parents come first, so a plan is made of unchanged layers
-        changes, call = vars(layer), substitutes.get(id(layer))
+    for layer in all_layers(view):
+        call = substitutes.get(id(layer))
         if isinstance(layer, Step):
-            changes.update(plan=FramePlan(layer.layer, layer.plan.chunk))
             for stage in layer.plan.stages:
                 if unrolls and stage.states and isinstance(stage.call.operation, keras.layers.RNN):
                     vars(stage.call.operation).update(unroll=True)
         if hasattr(layer, "use_cudnn"):
-            changes.update(use_cudnn=False)
+            vars(layer).update(use_cudnn=False)
         if type(layer) is keras.layers.TimeDistributed:
             call = _distributed
         if isinstance(layer, keras.layers.RNN):
             call = functools.partial(_recurrent, call or _as_ours, states.get(id(layer), []))
         if call:
-            changes.update(call=functools.partial(call, layer))
+            set_call(layer, call)
 
 
 def _distributed(layer: Any, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
@@ -175,26 +173,23 @@ def _recurrent(
     call: Any, states: list[Tensor], layer: Any, sequences: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """A stateful layer starts from `states`, and leaves its last ones there."""
-    twin = twin_of(layer)
     has_length = tree.flatten(sequences)[0].shape[1] is not None
-    vars(twin).update(stateful=False, unroll=layer.unroll and has_length)
+    view = view_of(layer, stateful=False, unroll=layer.unroll and has_length)
     if not states:
-        return call(twin, sequences, *args, **kwargs)
+        return call(view, sequences, *args, **kwargs)
 
     kwargs.update(zip(("initial_state", "mask", "training"), args, strict=False))
     if kwargs.get("initial_state") is None:
         kwargs["initial_state"] = nest_states(layer, list(states))
-    vars(twin).update(return_state=True)
-    output, *final = call(twin, sequences, **kwargs)
+    vars(view).update(return_state=True)
+    output, *final = call(view, sequences, **kwargs)
     states[:] = tree.flatten(final)
     return (output, *final) if layer.return_state else output
 
 
-def _as_ours(twin: Any, sequences: Any, *args: Any, **kwargs: Any) -> Any:
+def _as_ours(layer: Any, sequences: Any, *args: Any, **kwargs: Any) -> Any:
     """Gives a stock layer our loop, which has the input product outside it and so runs faster."""
-    if type(twin) not in OURS or args or tree.is_nested(sequences):
-        return type(twin).call(twin, sequences, *args, **kwargs)
-    for part in all_layers(twin):
-        part.__class__ = OURS.get(type(part), type(part))
-    vars(twin).update(fix_masks=False)
-    return type(twin).call(twin, sequences, **kwargs)
+    if type(layer) in OURS and not args and not tree.is_nested(sequences):
+        layer = view_as_ours(layer)
+        vars(layer).update(fix_masks=False)
+    return type(layer).call(layer, sequences, *args, **kwargs)

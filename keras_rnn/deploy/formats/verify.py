@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.deploy.formats.reference import Arrays, Reference, Sighting
+from keras_rnn.deploy.formats.reference import Arrays, Reference
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.layers.graph import is_own_code, label
+from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import all_layers
 
 # Of an output's largest value. Rounding gives about 1e-6, and a swapped gate about 1e-1.
@@ -177,14 +178,14 @@ def judge(
 
 def blame(reference: Reference, endpoint: Endpoint, write: Callable[[Endpoint], Runner]) -> str:
     """Converts ever longer beginnings of the model, since converters seldom tell what failed."""
-    rows, seen = reference.batch or 1, list[Sighting]()
+    rows, seen = reference.batch or 1, list[Record]()
     shapes = dict(zip(reference.graph.inputs, (x.shape for x in endpoint.inputs), strict=False))
     steps = next((shapes[x][1] for x in reference.sequences), None) or reference.valid_length
     inputs, states = reference.probe(rows, steps), [np.zeros(v.shape) for v in reference.variables]
     reference.call(inputs, states, seen)
 
     def fails(calls: int) -> bool:
-        expected = [np.asarray(y) for sighting in seen[:calls] for y in sighting.outputs]
+        expected = [np.asarray(y) for record in seen[:calls] for y in record.outputs]
         if not expected:  # all are ragged so far
             return False
         names = [f"value_{index}" for index in range(len(expected))]
@@ -198,7 +199,7 @@ def blame(reference: Reference, endpoint: Endpoint, write: Callable[[Endpoint], 
         return not all(one.is_exact for one in map(Comparison, names, actual, expected))
 
     index = bisect.bisect_left(range(1, len(seen) + 1), True, key=fails)
-    culprit = seen[index].operation if index < len(seen) else reference.model
+    culprit = seen[index].layer if index < len(seen) else reference.model
     return f"The fault is in {label(culprit)}: take that out, or choose another format."
 
 

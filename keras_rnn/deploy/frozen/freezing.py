@@ -7,13 +7,14 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_rnn.deploy.copies import HALF, in_float32, twin_of, without_dropout
+from keras_rnn.deploy.copies import twin_of, without_dropout
 from keras_rnn.deploy.formats.reference import Reference
 from keras_rnn.deploy.formats.verify import Comparison
 from keras_rnn.deploy.frozen.pipeline import Pipeline
 from keras_rnn.deploy.stream.plan import FramePlan
 from keras_rnn.deploy.stream.refusals import HOW_TO_MAKE_FUNCTIONAL
 from keras_rnn.kernel import library
+from keras_rnn.layers.copying import HALF, in_float32
 from keras_rnn.layers.graph import (
     chosen_names,
     end_names,

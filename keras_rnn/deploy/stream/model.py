@@ -7,8 +7,8 @@ import numpy as np
 from keras import ops
 
 from keras_rnn.backends.recurrence import Tensor
-from keras_rnn.deploy.copies import HALF, in_float32
 from keras_rnn.deploy.stream.plan import FramePlan
+from keras_rnn.layers.copying import HALF, in_float32
 from keras_rnn.layers.graph import require_built_model
 from keras_rnn.layers.walk import all_layers
 
