@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "quiet": set(),
     "kernel": set(),
     "runtime": {"files", "kernel"},
-    "compiler": {"backends", "kernel"},
+    "compiler": {"kernel"},
     "backends": {"compiler", "kernel"},
     "windows": {"quiet"},
     "loop": {"backends"},

@@ -1,15 +1,12 @@
-"""From one step of a cell to step programs. A cell passes through the modules in this order:
+"""Compiles one time step into programs for the kernel. It needs numpy alone.
 
-    tracing      one call of the cell, as TensorFlow's operations
-    lowering     those that depend on the input or a state, as `expressions`, by the `rules`
-    derivatives  the expressions of the gradient
-    fusion       fewer and larger operations
-    assembly     instructions, their phases and their memory
+An importer writes the step in `primitives`, with the help of the `functions` and of `images`. From
+there the step passes through these modules in order:
 
-Beside `lowering`, `growth` computes shapes and positions, and `integers` proves that floats hold
-the cell's integers. `attributes`, with `reach`, notices what the cell changes in Python, and
-`own_gradients` examines its custom gradients.
+    lowering     flattens each row into `expressions`, with `rows`, `products` and `integers`
+    derivatives  adds the expressions of the gradient
+    fusion       joins them into fewer and larger operations
+    assembly     writes the instructions, and gives them their phases and their memory
 
-`compilation` leads it through them, and checks the result. For a frozen model, `inference` takes
-the place of `lowering`, and has the `inference_rules` too.
+`evaluation` computes the primitives in numpy, and so defines what each one means.
 """

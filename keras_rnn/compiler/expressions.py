@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from keras_rnn.compiler.primitives import Term
 from keras_rnn.kernel.program import ELEMENTWISE, Sequence
 
 
@@ -32,6 +33,7 @@ SINKS = "accumulate", "product_gradient", "lookup_gradient"
 FORMULAS = "reciprocal", "rsqrt", "asin", "acos", "asinh", "multiply_no_nan"
 
 Number: TypeAlias = "Node | float"
+Item = TypeVar("Item", "Node", Term)
 
 
 @dataclass(eq=False)
@@ -210,8 +212,8 @@ class Graph:
         return self.make(node.operation, node.width, *arguments, sizes=node.sizes)
 
 
-def ancestors(roots: Iterable[Node], stop_at: Collection[Node] = ()) -> list[Node]:
-    """The roots and all that they are computed from, arguments first."""
+def ancestors(roots: Iterable[Item], stop_at: Collection[Item] = ()) -> list[Item]:
+    """Returns the roots and all that they are computed from, arguments first."""
     found = set(roots)
     pending = list(found)
     while pending:

@@ -1,366 +1,339 @@
-"""Sorts a trace's values. Those that depend on the input or a state become expressions.
+"""Flattens a computation's terms into expressions over the numbers of one row, all in one float."""
 
-The rest stays with TensorFlow, which computes it once for the sequence and also differentiates it.
-"""
-
-import contextlib
+import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from keras_rnn.backends.recurrence import Tensor
-from keras_rnn.backends.tensorflow.growth import Growth
-from keras_rnn.backends.tensorflow.tracing import MOVES, Kind, Op, Trace, Value, ops_behind
-from keras_rnn.compiler.expressions import Graph, Node, Step, Weights
-from keras_rnn.compiler.integers import DOUBLE, IntegerProof, Integers
+from keras_rnn.compiler import products
+from keras_rnn.compiler.evaluation import move
+from keras_rnn.compiler.expressions import Graph, Node, Step, Weights, ancestors
+from keras_rnn.compiler.integers import DOUBLE, SINGLE, IntegerProof, Integers, require_supported
+from keras_rnn.compiler.primitives import (
+    COMPARISONS,
+    ELEMENTWISE,
+    MOVES,
+    Computation,
+    Shape,
+    Term,
+    is_float,
+    is_integer,
+    with_rows,
+)
 from keras_rnn.compiler.refusal import NotCompiled, Reason
-from keras_rnn.compiler.rows import Columns, Rows
+from keras_rnn.compiler.rows import Columns, Rows, around
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Timing
 
-DEPENDS_ON_BATCH = "it takes a shape or a position from the batch size"
-# Stands for an unknown batch size in shapes. It is prime, so no other size is a multiple of it.
-_SOME_BATCH = 1_000_003
-# Any other number is a parameter, so that a cell whose attributes change keeps its program.
+# Any other number of a cell is a parameter, so that it keeps its program when an attribute changes.
 _LITERALS = 0, 1, -1, 0.5, 2
-# These would soon leave the integers that a float holds.
-_INEXACT_ON_INTEGERS = (
-    *("Mul", "Div", "Pow", "Square", "SquaredDifference", "Prod", "Cumprod", "Einsum"),
-    *("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"),
-)
 # The last digit of an operand can change their result altogether.
-_JUMPS = (
-    *("Floor", "Ceil", "Round", "Rint", "FloorDiv", "FloorMod", "Cast"),
-    *("Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"),
-)
-
-Rule = Callable[["Lowering", Op], "Rows | list[Rows]"]
+_JUMPS = "floor", "round", "floor_divide", "modulo", "cast", *COMPARISONS
 
 
 class Source(NamedTuple):
-    """Where a parameter comes from: a value and what to do with it, or numbers."""
+    """A parameter comes from a leaf or from numbers, and may be transposed or broadcast."""
 
-    value: Value | None
-    arrange: Callable[[Any], Tensor]
+    given: Term | np.ndarray
+    order: list[int] | None = None
+    shape: Shape | None = None
 
 
 class Lowering:
-    """`step` is the result. `parameters` and `inputs` say what its leaves stand for.
+    """`step` is the result, and it computes in `dtype`. Its inputs stand for the leaves `inputs`.
 
     A step that is one of many may be `given` what the earlier ones have proved of its integer
     inputs, and may leave it to the later ones whether its integer outputs need to be exact.
     """
 
-    is_for_inference = False  # which allows operations that have no gradient
-
     def __init__(
         self,
-        trace: Trace,
-        rules: dict[str, Rule],
-        given: Mapping[Value, Integers] | None = None,
+        computation: Computation,
+        is_for_inference: bool = False,
+        given: Mapping[Term, Integers] | None = None,
         has_exact_outputs: bool = True,
     ) -> None:
-        self.trace, self._rules = trace, rules
-        self.graph, self.columns = Graph(), Columns(self.table, self.is_for_inference)
-        self.batch, self._growth = trace.batch or _SOME_BATCH, Growth(trace.batch)
-        self.integers = IntegerProof(self._constant_integers, given or {})
-        self.parameters: list[Source] = []
-        self.inputs: list[Value] = []
-        self.dtype = tf.float32  # in which the program computes
+        self.is_for_inference = is_for_inference  # This allows operations without a gradient.
+        self.graph, self.columns = Graph(), Columns(self._table, is_for_inference)
+        self.integers = IntegerProof(given or {})
+        self.inputs: list[Term] = []
+        self.dtype = "float32"
+        self.has_half = False  # This says that the framework rounds to 16 bits where we do not.
+        self._sources: list[Source] = []
         self._weights: list[Weights] = []
         self._numbers: dict[Hashable, int] = {}
         self._sequences: list[program.Sequence] = []
-        self._rows: dict[Value, Rows] = {}
-        floats = [x.dtype for x in (*trace.states, *trace.outputs) if x.dtype.is_floating]
-        self._precision = min((dtype.size for dtype in floats), default=4)
+        self._rows: dict[Term, Rows] = {}
+        self.outputs, new_states = (
+            list(map(with_rows, terms)) for terms in (computation.outputs, computation.new_states)
+        )
+        floats = [x.dtype for x in (*computation.states, *self.outputs) if is_float(x.dtype)]
+        self._fewest_bits = 0 if is_for_inference else min(map(_bits, floats), default=32)
 
-        for value in trace.inputs:
-            self._define(value, self._as_input(value, Timing.INPUT, self._row_shape(value)))
+        for x in computation.inputs:
+            self._rows[x] = self._as_input(x, Timing.INPUT, x.row_shape)
         states = []
-        for index, value in enumerate(trace.states):
-            shape = self._row_shape(value)
-            states.append(self.graph.leaf("state", index, math.prod(shape)))
-            self._define(value, self.wrap(states[-1], shape, 0))
-        checked = [value for op in (*trace.writes, *trace.assertions) for value in op.inputs]
-        self.lower([*trace.outputs, *trace.new_states, *checked])
-        for value in (*(trace.outputs if has_exact_outputs else ()), *trace.new_states):
-            if value.dtype.is_integer and not self.integers.make_exact(value):
-                self._check_at_run_time(value, f"it returns {value.dtype.name}")
-        outputs, new_states = (
-            [self._result(value) for value in values]
-            for values in (trace.outputs, trace.new_states)
-        )
-        for old, new in zip(trace.states, trace.new_states, strict=True):
-            if (self.whole(new).shape, new.dtype) != (self.whole(old).shape, old.dtype):
-                raise NotCompiled(
-                    "it returns a state of another shape or dtype than it was given", Reason.SHAPE
-                )
-        if self.integers.precision == DOUBLE and self.dtype != tf.float64:
-            self._turn_to_float64()
-        differentiable = [
-            x.dtype.is_floating and (x in trace.inputs or x.is_differentiable) for x in self.inputs
-        ]
-        self.step = Step(
-            self._weights, self._sequences, differentiable, states, outputs, new_states
-        )
+        for index, h in enumerate(computation.states):
+            states.append(self.graph.leaf("state", index, math.prod(h.row_shape)))
+            self._rows[h] = self.columns.of(states[-1], h.row_shape)
+        self._lower([*self.outputs, *new_states])
+        for y in (*(self.outputs if has_exact_outputs else ()), *new_states):
+            if is_integer(y.dtype) and not self.integers.make_exact(y):
+                self._check_at_run_time(y, f"it returns {y.dtype}")
+        results = [list(map(self._result, terms)) for terms in (self.outputs, new_states)]
+        for old, new in zip(computation.states, new_states, strict=True):
+            if (new.shape, new.dtype) != (old.shape, old.dtype):
+                text = "it returns a state of another shape or dtype than it was given"
+                raise NotCompiled(text, Reason.SHAPE)
+        if self.integers.precision == DOUBLE and self.dtype != "float64":
+            self._widen_for_integers()
+        differentiable = [x.is_differentiable for x in self.inputs]
+        self.step = Step(self._weights, self._sequences, differentiable, states, *results)
 
-    def lower(self, values: Sequence[Value]) -> None:
-        for op in ops_behind(values, self._rows.__contains__):
-            first = op.outputs[0]
-            if first in self.trace.draws:
-                self._define(first, self._as_input(first, Timing.INPUT, self._row_shape(first)))
-            elif first.kind == Kind.ROWS and first not in self._rows:
-                self._check(op)
-                self._apply_rule(op)
+    def parameters(self, read: Callable[[Any], Any], module: Any = np) -> list[Any]:
+        """Returns the step's parameters. `read` gives the tensor of a leaf's `source`.
 
-    def _apply_rule(self, op: Op) -> None:
-        cause = f"it uses {op.type} on {(op.operands or op.inputs)[0].dtype.name}"
-        is_proven = self.integers.follow(op)
+        `module` is the framework of those tensors, so that it can differentiate their arrangement.
+        """
+        found = []
+        for given, order, shape in self._sources:
+            x = read(given.source) if isinstance(given, Term) else given
+            x = module.transpose(x, order) if order else x
+            found.append(module.broadcast_to(x, shape) if shape else x)
+        return found
+
+    def __getitem__(self, term: Term) -> Rows:
+        return self._rows[term]
+
+    def node(self, rows: Rows) -> Node:
+        if not 0 < rows.size <= program.MAX_LINE // 16:
+            text = f"it has a tensor of {rows.size} numbers for each row"
+            raise NotCompiled(text, Reason.TOO_LARGE)
+        return self.columns.node(rows)
+
+    def map(self, function: Callable[..., Node], *operands: Rows) -> Rows:
+        """Applies a function number by number, to operands of one shape."""
+        return self.columns.of(function(*map(self.node, operands)), operands[0].shape)
+
+    def reduced(self, rows: Rows, axes: Iterable[int], operation: str) -> Rows:
+        """The axes stay, with a size of 1. Adjacent ones take a single operation."""
+        for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0]):
+            adjacent = [axis for _, axis in run]
+            node = self.node(rows).along(operation, *around(rows, adjacent[0], adjacent[-1] + 1))
+            shape = tuple(1 if axis in adjacent else size for axis, size in enumerate(rows.shape))
+            rows = self.columns.of(node, shape)
+        return rows
+
+    def matrix(self, leaf: Term, order: list[int], rows: int, columns: int) -> int:
+        """Returns the number of the parameter that is this leaf with its axes in `order`."""
+        if leaf.primitive != "fixed":
+            raise NotCompiled("it multiplies by a matrix that is drawn anew at each step")
+        if not (0 < rows <= program.MAX_LINE and 0 < columns <= program.MAX_LINE):
+            raise NotCompiled(f"it has a matrix of {rows} by {columns}", Reason.TOO_LARGE)
+        if leaf.source is None and leaf.numbers is not None:
+            return self.known_matrix(leaf.numbers.transpose(order).reshape(rows, columns))
+        source = Source(leaf, None if order == sorted(order) else order)
+        return self._parameter((leaf, *order, rows), rows, columns, True, source)
+
+    def known_matrix(self, numbers: np.ndarray) -> int:
+        rows, columns = numbers.shape
+        return self._parameter((numbers.tobytes(), rows), rows, columns, True, Source(numbers))
+
+    def _lower(self, terms: Sequence[Term]) -> None:
+        for term in ancestors(terms, stop_at=self._rows):
+            if term.primitive == "upstream" and term not in self._rows:
+                node = self.graph.leaf("upstream", term.number, math.prod(term.row_shape))
+                self._rows[term] = self.columns.of(node, term.row_shape)
+            elif term.arguments and term not in self._rows:
+                self._check_dtypes(term)
+                self._lower_with_proof(term)
+
+    def _check_dtypes(self, term: Term) -> None:
+        dtype, source = term.dtype, term.arguments[0].dtype
+        # Rounding a float64 first could change a comparison or an integer.
+        if dtype == "float64" or (source == "float64" and not is_float(dtype)):
+            self.dtype = "float64"
+        if not is_float(dtype):
+            return require_supported(term, self.is_for_inference)
+        self.has_half |= _bits(dtype) == 16
+        is_exact = term.primitive == "broadcast" or (
+            term.primitive in ("cast", "select")
+            and all(not is_float(x.dtype) or x.uniform is not None for x in term.arguments)
+        )
+        if _bits(dtype) < self._fewest_bits and not is_exact:
+            raise NotCompiled(f"it rounds to {dtype} ({term.origin})", Reason.INEXACT)
+        return None
+
+    def _lower_with_proof(self, term: Term) -> None:
+        integers = [x for x in (*term.arguments, term) if is_integer(x.dtype)]
+        cause = f"it uses {term.origin} on {integers[0].dtype}" if integers else ""
+        is_proven = not integers or self.integers.follow(term)
         if not is_proven:
-            for x in op.inputs:
-                if x.dtype.is_integer and not self.integers[x].is_exact:
+            for x in integers:
+                if x is not term and not self.integers[x].is_exact:
                     self._check_at_run_time(x, cause)
-            is_proven = self.integers.follow(op)
-        results = self._rules[op.type](self, op)
-        results = [results] if isinstance(results, Rows) else results
-        for value, rows in zip(op.outputs, results, strict=False):
-            if value in self.integers.overflowing:
-                rows = self.map(self._wrapped_to_int32, rows)
-            self._define(value, rows)
-            if not is_proven:
-                self._check_at_run_time(value, cause)
+            is_proven = self.integers.follow(term)
+        self._rows[term] = rows = _RULES[term.primitive](self, term)
+        if term in self.integers.overflowing:
+            span = self._scalar(2**32)
+            self._rows[term] = self.map(lambda x: x - (x / span + 0.5).apply("floor") * span, rows)
+        if not is_proven:
+            self._check_at_run_time(term, cause)
 
-    def _wrapped_to_int32(self, x: Node) -> Node:
-        span = self.scalar(2**32)
-        return x - (x / span + 0.5).apply("floor") * span
-
-    def _check_at_run_time(self, value: Value, cause: str) -> None:
+    def _check_at_run_time(self, term: Term, cause: str) -> None:
         """A frozen model has no loop to fall back to, so it raises an error for too large a number.
 
         The number is picked from a position that is then out of range, which the kernel reports.
         """
-        if not (self.is_for_inference and value.kind == Kind.ROWS and value.dtype.is_integer):
-            raise NotCompiled(
-                f"{cause}, where a number may be too large for a float, or a divisor 0"
-            )
-        bound, rows = self.scalar(self.integers.assume_exact(value)), self._rows[value]
-        x = self.node(rows)
-        positions = (x.apply("abs") < bound).select(self.table(np.arange(x.width)), -1)
+        if not (
+            self.is_for_inference and term.before_broadcast.has_rows and is_integer(term.dtype)
+        ):
+            text = f"{cause}, where a number may be too large for a float, or a divisor 0"
+            raise NotCompiled(text, Reason.INEXACT)
+        bound, x = self._scalar(self.integers.assume_exact(term)), self.node(self[term])
+        positions = (x.apply("abs") < bound).select(self._table(np.arange(x.width)), -1)
         checked = self.graph.make("pick", x.width, x, positions)
-        self._define(value, self.wrap(checked, rows.shape, rows.axis))
+        self._rows[term] = self.columns.of(checked, term.row_shape)
 
-    def _turn_to_float64(self) -> None:
-        """For the integers' sake. 0.7 / 0.1 is 7 in float32, but just below that in float64."""
-        self.dtype = tf.float64
-        for op in (x.op for x in self._rows if x.op and x.op.type in _JUMPS):
-            is_jump = op.type != "Cast" or op.outputs[0].dtype.is_integer
-            floats = [x for x in op.inputs if x.dtype.is_floating and is_jump]
-            behind = ops_behind(floats, lambda x: x.kind != Kind.ROWS or not x.dtype.is_floating)
-            if not self.is_for_inference and any(each.type not in MOVES for each in behind):
-                raise NotCompiled(
-                    f"its integers need float64, in which {op.type} would round in another way"
-                )
+    def _widen_for_integers(self) -> None:
+        """Floats can change too: 0.7 / 0.1 is 7 in float32, but just below that in float64."""
+        self.dtype = "float64"
+        jumps = [x for x in self._rows if x.primitive in _JUMPS and x.settings[0]]
+        for term in [] if self.is_for_inference else jumps:
+            pending = list(term.arguments) * (term.primitive != "cast" or is_integer(term.dtype))
+            while pending := [x for x in set(pending) if is_float(x.dtype) and x.arguments]:
+                if any(x.primitive not in MOVES for x in pending):
+                    text = f"its integers need float64, in which {term.origin} would round"
+                    raise NotCompiled(f"{text} in another way", Reason.INEXACT)
+                pending = [argument for x in pending for argument in x.arguments]
 
-    def _constant_integers(self, value: Value) -> np.ndarray | None:
-        if (number := self.number(value)) is not None:
-            return np.array(number)
-        with contextlib.suppress(NotCompiled):
-            return None if None in (value.shape or ()) else self.static(value)
-        return None
+    def _result(self, term: Term) -> Node:
+        if term.batch_axis != 0 or term.row_shape[0] != 1:
+            text = "it returns a tensor whose first axis is not the batch"
+            raise NotCompiled(text, Reason.MIXES_ROWS)
+        self.dtype = "float64" if term.dtype == "float64" else self.dtype
+        return self.node(self[term])
 
-    def _check(self, op: Op) -> None:
-        if op.type not in self._rules:
-            raise NotCompiled(
-                f"it uses {op.type}, which the kernel does not have",
-                Reason.LOOP
-                if "While" in op.type or "TensorList" in op.type
-                else Reason.UNSUPPORTED,
-            )
-        dtype, source = op.outputs[0].dtype, op.inputs[0].dtype
-        if source == tf.float64 and not dtype.is_floating:  # which rounding it first could change
-            self.dtype = tf.float64
-        if dtype.is_floating:
-            is_exact = op.type in ("Cast", "OneHot") and not source.is_floating
-            if dtype.size < self._precision and not is_exact:
-                raise NotCompiled(f"it rounds to {dtype.name} ({op.type})")
-            self.dtype = tf.float64 if dtype == tf.float64 else self.dtype
-        elif dtype.is_integer and op.type in MOVES:  # in which none overflows, however narrow
-            return
-        elif dtype not in (tf.bool, tf.int32, tf.int64) or op.type in _INEXACT_ON_INTEGERS:
-            raise NotCompiled(f"it uses {op.type} on {dtype.name}")
+    def _elementwise(self, term: Term) -> Rows:
+        first, *others = (self.node(self[x]) for x in term.arguments)
+        if term.primitive == "floor_divide":
+            return self.columns.of((first / others[0]).apply("floor"), term.row_shape)
+        y = first.stop() if term.primitive == "stop" else first.apply(term.primitive, *others)
+        return self.columns.of(y, term.row_shape)
 
-    def _define(self, value: Value, rows: Rows) -> None:
-        self._rows[value] = rows
-        value.shape, value.batch_axis = rows.shape, rows.axis
+    def _cast(self, term: Term) -> Rows:
+        (x,), rows = term.arguments, self[term.arguments[0]]
+        if term.dtype == "bool":
+            return self.map(lambda x: 1 - x.apply("equal", 0), rows)
+        is_large = x.dtype == "float64" or (is_integer(x.dtype) and self.integers[x].size > SINGLE)
+        narrows = self.is_for_inference and term.dtype == "float32" and is_large
+        if narrows or (is_integer(x.dtype) and is_float(term.dtype)):
+            rows = self.map(lambda x: x.select(x, 0), rows)  # An integer has no negative zero.
+        truncates = is_float(x.dtype) and is_integer(term.dtype)
+        if narrows or (self.is_for_inference and truncates and x.dtype == "float32"):
+            rows = self.map(self._as_float32, rows)
+        if truncates:
+            rows = self.map(lambda x: x.apply("abs").apply("floor") * x.apply("sign"), rows)
+        return rows
 
-    def define_upstream(self, value: Value, like: Rows) -> Node:
-        node = self.graph.leaf("upstream", len(self.graph.nodes), like.columns.size)
-        self._define(value, self.wrap(node, like.shape, like.axis))
-        return node
+    def _as_float32(self, x: Node) -> Node:
+        """Rounds to float32, even if a frozen model computes in float64, by Veltkamp's splitting.
 
-    def _result(self, value: Value) -> Node:
-        rows = self.whole(value)
-        if rows.axis != 0 or rows.shape[0] != 1:
-            raise NotCompiled(
-                "it returns a tensor whose first axis is not the batch", Reason.MIXES_ROWS
-            )
-        self.dtype = tf.float64 if value.dtype == tf.float64 else self.dtype
-        return self.node(rows)
+        Its factor is 2^29 in float64, and 0 in float32, which loses the 2^-29.
+        """
+        scaled = x * ((self._scalar(2**-29) + 1 - 1) * self._scalar(2**58)) + x
+        return (x.apply("abs") < self._scalar(2**127)).select(scaled - (scaled - x), x)
 
-    def __getitem__(self, value: Value) -> Rows:
-        if value.kind != Kind.ROWS:
-            raise NotCompiled(
-                "it takes a shape or a position from the input or a state", Reason.SHAPE
-            )
-        return self._rows[value]
+    def _custom_gradient(self, term: Term) -> Rows:
+        self._lower(term.settings)
+        numbers = tuple(self.node(self[x]).number for x in term.settings)
+        y, *sources = (self.node(self[x]) for x in term.arguments)
+        node = self.graph.make("custom", y.width, y, *sources, sizes=numbers)
+        return self.columns.of(node, term.row_shape)
 
-    def node(self, rows: Rows) -> Node:
-        if not 0 < rows.columns.size <= program.MAX_LINE // 16:
-            raise NotCompiled(f"it has a tensor of {rows.columns.size} numbers for each row")
-        return self.columns.node(rows.columns)
-
-    def wrap(self, node: Node, shape: Sequence[int], axis: int) -> Rows:
-        return Rows(self.columns.of(node, tuple(shape)), axis)
-
-    def static(self, value: Value) -> np.ndarray:
-        """A size, an axis or a position that is the same for every batch size."""
-        return self.sizes(value, may_grow=False)
-
-    def sizes(self, value: Value, may_grow: bool = True) -> np.ndarray:
-        """Like `static`, but multiples of `batch` may stand for those of the batch size."""
-        if value.op and value.op.constant is not None:
-            return value.op.constant
-        if value.kind != Kind.FIXED:
-            raise NotCompiled(
-                "it takes a shape or a position from a value that changes", Reason.SHAPE
-            )
-        with tf.init_scope():
-            self._growth.follow_up_to(value)
-            if self._growth.is_constant(value):
-                return np.asarray(self._growth.at_one(value))
-            if may_grow and (line := self._growth.line(value)):
-                slopes, offsets = line
-                if np.all((slopes == 0) | ((slopes > 0) & (offsets == 0))):
-                    return slopes * np.int64(self.batch) + offsets
-        raise NotCompiled(DEPENDS_ON_BATCH, Reason.SHAPE)
-
-    def known_shape(self, value: Value, batch_axis: int | None = None) -> tuple[int, ...]:
-        """With a size of 1 for the batch."""
-        sizes = [1 if axis == batch_axis else n for axis, n in enumerate(value.shape or ())]
-        if value.shape is None or None in sizes:
-            raise NotCompiled("it has a tensor whose shape is not known", Reason.SHAPE)
-        return tuple(size or 0 for size in sizes)
-
-    def _row_shape(self, value: Value) -> tuple[int, ...]:
-        return self.known_shape(value, batch_axis=0)
-
-    def whole(self, value: Value, axis: int = 0) -> Rows:
-        """Any value that has the batch as this axis."""
-        if value.kind == Kind.ROWS:
-            return self._rows[value]
-        return self.broadcast(value, self.known_shape(value, axis), axis)
-
-    def aligned(self, values: Sequence[Value]) -> list[Rows]:
-        """Broadcast against each other."""
-        rank = max(len(value.shape or ()) for value in values)
-        rows = [self._rows[value] for value in values if value.kind == Kind.ROWS]
-        batches = {(each.axis + rank - len(each.shape), each.shape[each.axis]) for each in rows}
-        if len(batches) > 1:
-            raise NotCompiled("it broadcasts the batch against another axis", Reason.MIXES_ROWS)
-        ((axis, _),) = batches
-        others = [value for value in values if value.kind != Kind.ROWS]
-        shapes = [self.known_shape(x, axis + len(x.shape or ()) - rank) for x in others]
-        shape = np.broadcast_shapes(*shapes, *(each.shape for each in rows))
-        return [self.broadcast(value, shape, axis) for value in values]
-
-    def broadcast(self, value: Value, shape: tuple[int, ...], axis: int) -> Rows:
-        if value.kind == Kind.ROWS:
-            return Rows(np.broadcast_to(self._rows[value].columns, shape), axis)
-        own_axis = axis + len(value.shape or ()) - len(shape)
-        own_shape = self.known_shape(value, own_axis)
-        has_rows = own_axis >= 0 and (value.shape or ())[own_axis] != 1
-        if (number := self.number(value)) is not None:
-            node = self.scalar(number)
-        elif has_rows or value.kind == Kind.DRAWN:
-            fits = own_axis == 0 and (value.shape or ())[0] in (None, self.trace.batch)
-            if has_rows and not (fits and shape[axis] == 1):
-                raise NotCompiled("it broadcasts the batch against another axis", Reason.MIXES_ROWS)
-            timing = Timing.INPUT if value.kind == Kind.DRAWN else Timing.ROW
-            columns = self._as_input(value, timing, own_shape).columns
-            return Rows(np.broadcast_to(columns, shape), axis)
-        elif math.prod(own_shape) in (1, math.prod(shape)):
-            node = self._vector(value, math.prod(own_shape), Source(value, lambda x: x))
+    def _move(self, term: Term) -> Rows:
+        if term.arguments[0].has_rows:
+            return move(term, term.row_shape, [self[x] for x in term.arguments])
+        (leaf,), shape = term.arguments, term.row_shape
+        own_axis = (term.batch_axis or 0) + len(leaf.shape) - len(shape)
+        differs_by_row = own_axis == 0 and leaf.shape[0] != 1
+        if leaf.uniform is not None:
+            is_literal = leaf.source is None
+            node = self.graph.constant(leaf.uniform) if is_literal else self._scalar(leaf.uniform)
+        elif differs_by_row or leaf.primitive == "drawn":
+            timing = Timing.INPUT if leaf.primitive == "drawn" else Timing.ROW
+            own_shape = (1, *leaf.shape[1:]) if differs_by_row else leaf.shape
+            return np.broadcast_to(self._as_input(leaf, timing, own_shape), shape)
+        elif leaf.source is None and leaf.numbers is not None:
+            node = self._table(np.broadcast_to(leaf.numbers, shape))
+        elif math.prod(leaf.shape) in (1, math.prod(shape)):
+            node = self._vector(leaf, math.prod(leaf.shape), Source(leaf))
         else:
-            source = Source(value, lambda x: tf.broadcast_to(x, shape))
-            node = self._vector((value, shape), math.prod(shape), source)
-        return self.wrap(node, shape, axis)
+            node = self._vector((leaf, shape), math.prod(shape), Source(leaf, shape=shape))
+        return self.columns.of(node, shape)
 
-    def number(self, value: Value) -> float | None:
-        """The one number that a constant holds throughout, if it is such a constant."""
-        op = value.op
-        while op and op.type in ("Identity", "Fill", "BroadcastTo"):
-            op = op.inputs[op.type == "Fill"].op
-        if op and op.type in ("ZerosLike", "OnesLike"):
-            return float(op.type == "OnesLike")
-        if op is None or op.constant is None or op.constant.size == 0:
-            return None
-        first = op.constant.flat[0]
-        return float(first) if (op.constant == first).all() else None
+    def _reduction(self, term: Term) -> Rows:
+        rows, (axes,) = self[term.arguments[0]], term.settings
+        if term.primitive != "min":
+            return self.reduced(rows, axes, term.primitive)
+        return self.map(Node.__neg__, self.reduced(self.map(Node.__neg__, rows), axes, "max"))
 
-    def scalar(self, number: float) -> Node:
-        if number in _LITERALS:
-            return self.graph.constant(number)
-        return self.table(np.array([number]))
+    def _along_axis(self, term: Term) -> Rows:
+        rows, axis = self[term.arguments[0]], term.settings[0]
+        name = "reverse_cumsum" if term.settings[1:] == (True,) else term.primitive
+        return self.map(lambda x: x.along(name, *around(rows, axis, axis + 1)), rows)
 
-    def table(self, numbers: np.ndarray) -> Node:
+    def _take_along(self, term: Term) -> Rows:
+        x, positions = (self.node(self[x]) for x in term.arguments)
+        starts = self._table(np.arange(x.width) // term.shape[-1] * term.shape[-1])
+        picked = self.graph.make("pick", x.width, x, positions + starts)
+        return self.columns.of(picked, term.row_shape)
+
+    def _scalar(self, number: float) -> Node:
+        return (
+            self.graph.constant(number) if number in _LITERALS else self._table(np.array([number]))
+        )
+
+    def _table(self, numbers: np.ndarray) -> Node:
         numbers = numbers.astype(np.float64)
-        return self._vector(numbers.tobytes(), numbers.size, Source(None, lambda _: numbers))
-
-    def map(self, function: Callable[..., Node], *operands: Rows) -> Rows:
-        """Number by number, on operands of one shape."""
-        return self.wrap(function(*map(self.node, operands)), operands[0].shape, operands[0].axis)
+        return self._vector(numbers.tobytes(), numbers.size, Source(numbers))
 
     def _vector(self, key: Hashable, width: int, source: Source) -> Node:
         return self.graph.leaf("parameter", self._parameter(key, 1, width, False, source), width)
 
-    def matrix(self, value: Value, order: list[int], rows: int, columns: int) -> int:
-        """The number of the parameter that is this value with its axes in `order`."""
-        if value.kind != Kind.FIXED:
-            raise NotCompiled("it multiplies by a matrix that is drawn anew at each step")
-        if not (0 < rows <= program.MAX_LINE and 0 < columns <= program.MAX_LINE):
-            raise NotCompiled(f"it has a matrix of {rows} by {columns}")
-        is_in_order = order == sorted(order)
-        source = Source(value, lambda x: x if is_in_order else tf.transpose(x, order))
-        return self._parameter((_origin(value), *order, rows), rows, columns, True, source)
-
     def _parameter(
         self, key: Hashable, rows: int, columns: int, is_matrix: bool, source: Source
     ) -> int:
-        key = _origin(key) if isinstance(key, Value) else key, is_matrix
-        if key not in self._numbers:
-            self._numbers[key] = len(self.parameters)
-            self.parameters.append(source)
-            is_differentiable = bool(source.value and source.value.is_differentiable)
+        if (key, is_matrix) not in self._numbers:
+            self._numbers[key, is_matrix] = len(self._sources)
+            self._sources.append(source)
+            is_differentiable = isinstance(source.given, Term) and source.given.is_differentiable
             self._weights.append(Weights(rows, columns, is_matrix, is_differentiable))
-        return self._numbers[key]
+        return self._numbers[key, is_matrix]
 
-    def _as_input(self, value: Value, timing: Timing, shape: tuple[int, ...]) -> Rows:
-        if value not in self.inputs:
-            self.inputs.append(value)
+    def _as_input(self, leaf: Term, timing: Timing, shape: Shape) -> Rows:
+        if leaf not in self.inputs:
+            self.inputs.append(leaf)
             self._sequences.append(program.Sequence(timing, math.prod(shape)))
-        return self.wrap(
-            self.graph.leaf("input", self.inputs.index(value), math.prod(shape)), shape, 0
-        )
+        node = self.graph.leaf("input", self.inputs.index(leaf), math.prod(shape))
+        return self.columns.of(node, shape)
 
 
-def _origin(value: Value) -> Hashable:
-    """Equal for the same expression of the same variables, which each use reads anew."""
-    op = value.op
-    if op is None or op.gradient or len(ops_behind([value], lambda _: False)) > 8:
-        return value
-    attributes = sorted(op.source.node_def.attr.items())
-    settings = [(name, each.SerializeToString(deterministic=True)) for name, each in attributes]
-    return op.type, op.outputs.index(value), *settings, *map(_origin, op.inputs)
+def _bits(dtype: str) -> int:
+    return int(dtype.partition("float")[2].partition("_")[0])
+
+
+_RULES: dict[str, Callable[[Lowering, Term], Rows]] = {
+    **dict.fromkeys(ELEMENTWISE, Lowering._elementwise),
+    **dict.fromkeys(MOVES, Lowering._move),
+    **dict.fromkeys(("sum", "max", "min"), Lowering._reduction),
+    **dict.fromkeys(("cumsum", "argsort"), Lowering._along_axis),
+    "cast": Lowering._cast,
+    "custom_gradient": Lowering._custom_gradient,
+    "take_along": Lowering._take_along,
+    "lookup": products.lookup,
+    "contract": products.contract,
+    "convolve": products.convolve,
+}

@@ -1,4 +1,4 @@
-"""Tensors with a batch axis, as arrays that say where each number of a row is found.
+"""Holds each term as an array that says where each number of a row is found.
 
 So slicing, joining, transposing and broadcasting are numpy's, and free until a value is used.
 """
@@ -7,7 +7,7 @@ import bisect
 import math
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,20 +17,14 @@ from keras_rnn.compiler.expressions import Node, concatenate
 _MANY_PIECES = 8
 
 
-class Rows(NamedTuple):
-    """Its `axis` stands for the batch, and has size 1 unless a reshape folded others in."""
+# For each number of a term's `row_shape`, this array holds its column.
+Rows: TypeAlias = np.ndarray
 
-    columns: np.ndarray
-    axis: int
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.columns.shape
-
-    def around(self, first: int, end: int) -> tuple[int, int, int]:
-        """(outer, count, inner) for the axes [first, end)."""
-        shape = self.shape
-        return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+def around(rows: Rows, first: int, end: int) -> tuple[int, int, int]:
+    """Returns the sizes before, of and after the axes [first, end)."""
+    shape = rows.shape
+    return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
 
 class Columns:
@@ -46,19 +40,19 @@ class Columns:
         if node not in self._first:
             self._first[node] = self._starts[-1]
             self._nodes.append(node)
-            self._starts.append(self._starts[-1] + node.width + 1)  # the gap ends a run
+            self._starts.append(self._starts[-1] + node.width + 1)  # The gap ends a run.
         columns = np.arange(self._first[node], self._first[node] + node.width)
         return np.broadcast_to(columns[0], shape) if node.width == 1 else columns.reshape(shape)
 
     def node(self, columns: np.ndarray) -> Node:
-        """The columns side by side, in row-major order."""
+        """Returns a node that has the columns side by side, in row-major order."""
         flat = columns.ravel()
         if (np.diff(flat) == 1).all():
             return self._run(flat[0], flat.size)
         for axis in (axis for axis, size in enumerate(columns.shape) if size > 1):
             once = columns.take([0], axis)
             if (columns == once).all():
-                return self.node(once).along("spread", *Rows(columns, 0).around(axis, axis + 1))
+                return self.node(once).along("spread", *around(columns, axis, axis + 1))
         most = max(_MANY_PIECES, flat.size // 16) + 1
         series = list(islice(self._series(flat), most + 1))
         if len(series) > most:
@@ -74,7 +68,7 @@ class Columns:
         return concatenate(pieces)
 
     def _series(self, flat: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
-        """Runs of one width in one node, evenly spaced: (first column, width, count, stride)."""
+        """Yields evenly spaced runs of one width in one node: (first, width, count, stride)."""
         starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
         (first, width), *runs = zip(
             flat[starts].tolist(), np.diff(starts, append=flat.size).tolist(), strict=True

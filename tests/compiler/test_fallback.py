@@ -10,9 +10,10 @@ from keras import ops
 from support import assert_close, normal, twins
 
 import keras_rnn
+from keras_rnn.backends.tensorflow.importer import Importer
 from keras_rnn.backends.tensorflow.tracing import Trace
-from keras_rnn.compiler import rules
-from keras_rnn.compiler.lowering import Lowering
+from keras_rnn.compiler import functions
+from keras_rnn.compiler.primitives import apply
 from keras_rnn.compiler.refusal import NotCompiled
 
 X = normal(4, EAGER_STEPS, 3)
@@ -76,7 +77,7 @@ def test_a_position_from_the_batch_size_is_not_compiled(function):
 
     trace = Trace(call, [tf.TensorSpec((None, 6))], [])
     with pytest.raises(NotCompiled, match="a position from the batch size"):
-        Lowering(trace, rules.RULES)
+        Importer(trace)
 
 
 class Busy(keras.Layer):
@@ -189,10 +190,12 @@ def test_a_stateless_call_gets_its_losses_and_updates_once():
 
 
 @pytest.mark.parametrize(
-    "wrong", [lambda x: x.apply("cos"), lambda x: x.apply("sin").stop()], ids=["value", "gradient"]
+    "wrong",
+    [lambda x: apply("cos", x), lambda x: apply("stop", apply("sin", x))],
+    ids=["value", "gradient"],
 )
 def test_a_wrong_program_is_caught_before_it_is_used(wrong, monkeypatch):
-    monkeypatch.setitem(rules._FORMULAS, "Sin", wrong)
+    monkeypatch.setitem(functions.ELEMENTWISE, "sin", wrong)
     monkeypatch.setattr("keras_rnn.backends.internals.warn_once", (warned := []).append)
     ours, stock = twins(lambda m: m.RNN(Wrapping(lambda a, c: tf.sin(a))), X.shape)
     assert_close(ours(X), stock(X))

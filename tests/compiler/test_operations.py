@@ -8,7 +8,7 @@ from compiler.cell_support import UNITS, Wrapping, check
 from keras import ops
 from support import ROOT
 
-from keras_rnn.compiler.rules import RULES
+from keras_rnn.backends.tensorflow.rules import FOR_CELLS
 
 ACTIVATIONS = sorted(
     name for name in dir(keras.activations) if name[0] != "_" and "serialize" not in name
@@ -174,4 +174,4 @@ def test_operations_match_stock_in_float32_with_a_batch_size_like_other_sizes(fa
 
 def test_the_manual_lists_every_operation():
     page = (ROOT / "docs/custom-cells.md").read_text("utf-8")
-    assert [name for name in RULES if f"`{name}`" not in page] == []
+    assert [name for name in FOR_CELLS if f"`{name}`" not in page] == []

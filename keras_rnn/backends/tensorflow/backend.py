@@ -17,8 +17,6 @@ from keras_rnn.backends.fused import Inputs, Settings
 from keras_rnn.backends.recurrence import CustomCell, Form, Options, States, Tensor
 from keras_rnn.backends.tensorflow import op as tensorflow_op
 from keras_rnn.backends.tensorflow import xla
-from keras_rnn.backends.tensorflow.compilation import Compilation
-from keras_rnn.backends.tensorflow.tracing import StepGraph
 from keras_rnn.kernel import library
 
 _KERNEL_IN_GRAPHS = "the fused kernel inside tf.function"
@@ -108,7 +106,9 @@ class TensorFlowBackend(Backend):
     def compiler_obstacle(self) -> str | None:
         return None
 
-    def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Compilation:
+    def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Any:
+        from keras_rnn.backends.tensorflow.compilation import Compilation
+
         settings = {"instruction_set": library.instruction_set(), "threads": self.threads()}
         return Compilation(cell, sequences, states, settings | {"in_xla": _is_tracing_for_xla()})
 
@@ -144,7 +144,7 @@ class TensorFlowBackend(Backend):
 
     def trace(self) -> Any:
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        return graph.trace_around if isinstance(graph, StepGraph) else graph
+        return getattr(graph, "trace_around", graph)  # A `tracing.StepGraph` has that.
 
     def sees_tensors_of(self, trace: Any) -> bool:
         """An eager tensor does not count inside a function, which would hold it as a constant."""

@@ -16,6 +16,7 @@ from keras import tree
 from keras_rnn.backends import attributes, internals
 from keras_rnn.backends.recurrence import CustomCell, Options, Tensor
 from keras_rnn.backends.tensorflow import programs as tensorflow_program
+from keras_rnn.backends.tensorflow.importer import Importer
 from keras_rnn.backends.tensorflow.own_gradients import Response, response
 from keras_rnn.backends.tensorflow.programs import Arrays
 from keras_rnn.backends.tensorflow.tracing import (
@@ -30,7 +31,6 @@ from keras_rnn.backends.tensorflow.tracing import (
 from keras_rnn.compiler.derivatives import in_need_of_a_guard
 from keras_rnn.compiler.lowering import Lowering
 from keras_rnn.compiler.refusal import NotCompiled
-from keras_rnn.compiler.rules import RULES
 from keras_rnn.kernel.program import Timing
 
 _UNROUNDED = dict.fromkeys(HALF_TYPES, tf.float32)
@@ -77,7 +77,8 @@ class Compilation:
             name = min(changed)
             what = f"its attribute `{name[1:]}`" if name.startswith(".") else f"`{name}`"
             raise NotCompiled(f"it changes {what} at each step")
-        self._lowered = Lowering(self._traced, RULES)
+        self._lowered = Lowering(Importer(self._traced).computation)
+        self._inputs: list[Value] = [leaf.source for leaf in self._lowered.inputs]
         self._examine_own_gradients()
         step = self._lowered.step
         step = replace(step, guarded=in_need_of_a_guard(step)) if self.is_stepwise else step
@@ -128,7 +129,7 @@ class Compilation:
         return trace, changed
 
     def _examine_own_gradients(self) -> None:
-        found = {op: response(op, self._lowered.number) for op in self._traced.ops if op.gradient}
+        found = {op: response(op) for op in self._traced.ops if op.gradient}
         if any(op.outputs[0].kind != Kind.ROWS and found[op] < Response.LINEAR for op in found):
             raise NotCompiled("it has a custom gradient on a weight, which is not linear")
         self._responses = set(found.values())
@@ -224,7 +225,7 @@ class Compilation:
 
     def _as_rows(self, tensor: Tensor, value: Value, batch: Any) -> Tensor:
         """(B, width), also of a tensor that all rows share."""
-        width = self._lowered.step.inputs[self._lowered.inputs.index(value)].width
+        width = self._lowered.step.inputs[self._inputs.index(value)].width
         return tf.broadcast_to(tf.reshape(tensor, [-1, width]), [batch, width])
 
     def _arrays(
@@ -239,12 +240,12 @@ class Compilation:
             return tf.cast(x, dtype) if tf.is_tensor(x) else tf.constant(x, dtype)
 
         lowered = self._lowered
-        parameters = [arrange(x and convert(replay(x))) for x, arrange in lowered.parameters]
+        parameters = lowered.parameters(lambda x: convert(replay(x)), tf)
         inputs = [
             self._as_rows(replay(x), x, replay.batch)
             if each.timing == Timing.ROW
             else sequence_of(x)
-            for x, each in zip(lowered.inputs, lowered.step.inputs, strict=True)
+            for x, each in zip(self._inputs, lowered.step.inputs, strict=True)
         ]
         inputs, parameters, states = ([*map(convert, xs)] for xs in (inputs, parameters, states))
         return Arrays(inputs, parameters, states, mask)
@@ -267,12 +268,14 @@ class Compilation:
             mask = tf.cast(mask[..., 0] if len(mask.shape) == 3 else mask, tf.bool)
             mask = tf.broadcast_to(mask, [batch, steps]) if mask.shape[0] == 1 else mask
         states = tree.flatten(self._states)
-        arrays = self._arrays(replay, self._lowered.dtype, known.__getitem__, states, mask)
+        arrays = self._arrays(
+            replay, tf.as_dtype(self._lowered.dtype), known.__getitem__, states, mask
+        )
         outputs, states = self.programs.run(arrays, options, self._settings)
 
         leading = [batch, steps] if options.return_sequences else [batch]
         for index, value in enumerate(trace.outputs):
-            shape = self._lowered.whole(value).shape[1:]
+            shape = self._lowered.outputs[index].shape[1:]
             y = (
                 outputs[index]
                 if len(shape) == 1
@@ -288,7 +291,7 @@ class Compilation:
     def _draw(self, fixed: Replay, count: Any) -> dict[Value, Tensor]:
         """Each step's noise, (count, B, width), from a loop that holds nothing else."""
         trace = self._traced
-        drawn = [x for x in self._lowered.inputs if x.kind == Kind.DRAWN or x in trace.draws]
+        drawn = [x for x in self._inputs if x.kind == Kind.DRAWN or x in trace.draws]
         if not drawn and not trace.writes:
             return {}
         written = [value for op in trace.writes for value in op.inputs]

@@ -5,7 +5,6 @@ steps, which is the same only if it is linear. And a compiled cell skips masked 
 same only if it gives zero for zero.
 """
 
-from collections.abc import Callable
 from enum import IntEnum
 
 from keras_rnn.backends.tensorflow.tracing import MEASURES, MOVES, Kind, Op, Value, ops_behind
@@ -26,8 +25,8 @@ class Response(IntEnum):
     LINEAR = 2
 
 
-def response(op: Op, number: Callable[[Value], float | None]) -> Response:
-    """Returns what is proved of all its gradients. `number` gives the value of a constant."""
+def response(op: Op) -> Response:
+    """Returns what is proved of all its gradients."""
     assert op.gradient
     upstream, shares = op.gradient
     pairs = zip(op.inputs, shares, strict=True)
@@ -35,7 +34,7 @@ def response(op: Op, number: Callable[[Value], float | None]) -> Response:
     found = {upstream: Response.LINEAR}  # of the values that depend on it
 
     def of(value: Value) -> Response:
-        return found.get(value, Response.LINEAR if number(value) == 0 else Response.ANY)
+        return found.get(value, Response.LINEAR if value.uniform == 0 else Response.ANY)
 
     for each in ops_behind(wanted, lambda _: False):
         dependent = [x for x in each.inputs if x in found]
@@ -49,7 +48,7 @@ def response(op: Op, number: Callable[[Value], float | None]) -> Response:
             result = max(map(of, operands[:1] if each.type in _QUOTIENTS else dependent))
             is_linear = len(dependent) == 1
         elif each.type in ("Maximum", "Minimum"):  # as in clipping
-            sign, bound = 1 if each.type == "Minimum" else -1, number(operands[1])
+            sign, bound = 1 if each.type == "Minimum" else -1, operands[1].uniform
             is_beyond = bound is not None and sign * bound >= 0
             result, is_linear = min(map(of, operands[:1] if is_beyond else operands)), False
         else:

@@ -48,6 +48,19 @@ class Value:
     # For a value of kind ROWS, `shape` is that of one row, with this axis for the batch.
     batch_axis: int | None = None
 
+    @functools.cached_property
+    def uniform(self) -> Any:
+        """Returns the one number that fills the value, if it is such a constant."""
+        op = self.op
+        while op and op.type in ("Identity", "Fill", "BroadcastTo"):
+            op = op.inputs[op.type == "Fill"].op
+        if op and op.type in ("ZerosLike", "OnesLike"):
+            return int(op.type == "OnesLike")
+        if op is None or op.constant is None or op.constant.size == 0:
+            return None
+        first = op.constant.item(0)
+        return first if (op.constant == op.constant.flat[0]).all() else None
+
 
 @dataclass(eq=False)
 class Op:
@@ -88,6 +101,15 @@ class Op:
         at = index.index(...) if ... in index else len(index)
         index[at : at + 1] = [slice(None, None, 1)] * missing
         return index
+
+    @property
+    def equation(self) -> str:
+        """Returns a product's equation for `einsum`."""
+        if self.type == "Einsum":
+            return self.attribute("equation").decode()
+        flags = ("transpose_a", "transpose_b") if self.type == "MatMul" else ("adj_x", "adj_y")
+        is_a_flipped, is_b_flipped = map(self.attribute, flags)
+        return f"...{'ki' if is_a_flipped else 'ik'},...{'jk' if is_b_flipped else 'kj'}->...ij"
 
     @functools.cached_property
     def operands(self) -> list[Value]:

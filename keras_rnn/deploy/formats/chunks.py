@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_rnn.compiler.inference import COUNTS_ROWS
-from keras_rnn.compiler.refusal import NotCompiled
+from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.deploy.formats.reference import Reference
 from keras_rnn.deploy.formats.verify import Comparison
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
@@ -110,5 +109,5 @@ def _looks_further(whole: Record, chunk: Record, count: int) -> bool:
     try:
         Builder().add("", step, [Array(0, tuple(x.shape[2:]), x.dtype.name, True).read()], ONCE)
     except NotCompiled as cause:
-        return str(cause) == COUNTS_ROWS or "across the samples" in str(cause)
+        return cause.reason is Reason.MIXES_ROWS
     return False

@@ -12,12 +12,13 @@ import tensorflow as tf
 
 from keras_rnn.backends import internals, paths
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.backends.tensorflow.importer import InferenceImporter
 from keras_rnn.backends.tensorflow.tracing import Trace
 from keras_rnn.compiler.assembly import inference
 from keras_rnn.compiler.expressions import Step
-from keras_rnn.compiler.inference import InferenceLowering
-from keras_rnn.compiler.inference_rules import INFERENCE_RULES
 from keras_rnn.compiler.integers import Integers
+from keras_rnn.compiler.lowering import Lowering
+from keras_rnn.compiler.primitives import is_integer
 from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Program, Timing
@@ -120,23 +121,21 @@ class Builder:
     ) -> Draft:
         """`function` maps the reads and then the states to the results and then the new states."""
         trace = traced(function, [read.spec for read in reads], states)
-        given = {
-            x: self._integers[read.window.value]
-            for x, read in zip(trace.inputs, reads, strict=True)
-            if x.dtype.is_integer and read.window.value in self._integers
-        }
         with as_refusal():
-            lowering = InferenceLowering(
-                trace, INFERENCE_RULES, given=given, has_exact_outputs=has_exact_outputs
-            )
+            importer = InferenceImporter(trace)
+            computation = importer.computation
+            given = {
+                x: self._integers[read.window.value]
+                for x, read in zip(computation.inputs, reads, strict=True)
+                if is_integer(x.dtype) and read.window.value in self._integers
+            }
+            lowering = Lowering(computation, True, given, has_exact_outputs)
         self.has_half |= lowering.has_half
-        self.is_float64 |= lowering.dtype == tf.float64
-        results = [*trace.outputs, *(trace.states if loop else [])]
-        arrays = [
-            Array(self._new_value(), lowering.whole(y).shape[1:], y.dtype.name) for y in results
-        ]
-        for array, y in zip(arrays, trace.outputs, strict=False):
-            if y.dtype.is_integer:
+        self.is_float64 |= lowering.dtype == "float64"
+        results = [*lowering.outputs, *(computation.states if loop else [])]
+        arrays = [Array(self._new_value(), y.shape[1:], y.dtype) for y in results]
+        for array, y in zip(arrays, lowering.outputs, strict=False):
+            if is_integer(y.dtype):
                 self._integers[array.value] = lowering.integers[y]
         only_last = [
             *itertools.islice(
@@ -154,7 +153,7 @@ class Builder:
             Draft(
                 label,
                 lowering.step,
-                lowering.arrays(),
+                lowering.parameters(importer.numbers),
                 clock,
                 windows,
                 loop or (file.SLICE if is_slice else Loop()),

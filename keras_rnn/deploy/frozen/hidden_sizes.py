@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_rnn.backends.tensorflow.growth import Growth
+from keras_rnn.backends.tensorflow.rules import ELEMENTWISE
 from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, ops_behind
-from keras_rnn.compiler.inference_rules import ELEMENTWISE
 from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.deploy.frozen.builder import Array, traced
 from keras_rnn.deploy.frozen.timeline import needs_length

@@ -1,6 +1,5 @@
 """A call as it is traced on one row of unknown length, and where time is in its tensors."""
 
-import string
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import tensorflow as tf
 
 from keras_rnn.backends.tensorflow.growth import Growth
 from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, Replay, Value, ops_behind
+from keras_rnn.compiler.functions import spell_out
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.deploy.frozen.builder import Array, traced
 
@@ -128,21 +128,7 @@ class Timeline:
 
     def labels(self, op: Op) -> list[str]:
         """Returns the `einsum` labels of each operand of a product, and of its result."""
-        if op.type == "Einsum":
-            equation = op.attribute("equation").decode()
-        else:
-            flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
-            a, b = (
-                t[:: -1 if op.attribute(f) else 1] for t, f in zip(("ik", "kj"), flags, strict=True)
-            )
-            equation = f"...{a},...{b}->...ij"
-        unused = "".join(c for c in string.ascii_letters if c not in equation)
-        texts = equation.replace("->", ",").split(",")
-        ranks = (len(self.shape(x)) for x in (*op.inputs, op.outputs[0]))
-        return [
-            text.replace("...", unused[: rank - len(text) + 3][::-1])
-            for text, rank in zip(texts, ranks, strict=True)
-        ]
+        return spell_out(op.equation, [len(self.shape(x)) for x in op.inputs])
 
 
 def _plain_index(item: Any) -> Any:

@@ -14,8 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.backends.tensorflow.rules import ELEMENTWISE, POOLING, PRODUCTS
 from keras_rnn.backends.tensorflow.tracing import Kind, Op, Replay, Value
-from keras_rnn.compiler.inference_rules import ELEMENTWISE, POOLING, PRODUCTS
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.frozen.steps import Steps, is_one_step, sliding
 from keras_rnn.deploy.frozen.timeline import Timeline, needs_length

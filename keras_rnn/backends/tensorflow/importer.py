@@ -1,0 +1,220 @@
+"""Writes a trace in the compiler's primitives, by the `rules`.
+
+Only what depends on the input or a state is translated. The rest stays with TensorFlow, which
+computes it once for the sequence and also differentiates it.
+"""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from keras_rnn.backends.tensorflow import rules
+from keras_rnn.backends.tensorflow.growth import Growth
+from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, Trace, Value, ops_behind
+from keras_rnn.compiler import primitives
+from keras_rnn.compiler.primitives import ANY_BATCH, Computation, Shape, Term
+from keras_rnn.compiler.refusal import NotCompiled, Reason
+
+# This input of each of these operations may hold the number of rows, as a size.
+_SHAPE_INPUTS = {
+    **dict.fromkeys(("Fill", "Conv2DBackpropInput"), 0),
+    **dict.fromkeys(("BroadcastTo", "Reshape", "Tile"), 1),
+    **dict.fromkeys(("Slice", "StridedSlice"), 2),
+}
+
+
+class Importer:
+    """`computation` is the result. The `source` of each of its leaves is a value of the trace."""
+
+    _rules = rules.FOR_CELLS
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._growth = trace, Growth(trace.batch)
+        self.computation = computation = Computation(trace.batch or ANY_BATCH)
+        self._terms: dict[Value, Term] = {}
+        self._leaves: dict[Hashable, Term] = {}
+        for x in trace.inputs:
+            self.define(x, computation.input(self._shape(x, 1)[1:], x.dtype.name, x))
+        for h in trace.states:
+            self.define(h, computation.state(self._shape(h, 1)[1:], h.dtype.name))
+        checked = [x for op in (*trace.writes, *trace.assertions) for x in op.inputs]
+        self.translate([*trace.outputs, *trace.new_states, *checked])
+        computation.outputs = [self[y] for y in trace.outputs]
+        computation.new_states = [self[h] for h in trace.new_states]
+
+    def translate(self, values: Sequence[Value]) -> None:
+        for op in ops_behind(values, self._terms.__contains__):
+            if (y := op.outputs[0]) in self._trace.draws:
+                shape = self._shape(y, 1)[1:]
+                noise = self.computation.drawn((self.computation.batch, *shape), y.dtype.name, y)
+                self.define(y, primitives.with_rows(noise))
+            elif y.kind == Kind.ROWS and y not in self._terms:
+                self._apply_rule(op)
+
+    def _apply_rule(self, op: Op) -> None:
+        if op.type not in self._rules:
+            is_loop = "While" in op.type or op.type.startswith("TensorList")
+            text = f"it uses {op.type}, which the kernel does not have"
+            raise NotCompiled(text, Reason.LOOP if is_loop else Reason.UNSUPPORTED)
+        self.computation.origin = op.type
+        results = self._rules[op.type](self, op)
+        for y, term in zip(
+            op.outputs, [results] if isinstance(results, Term) else results, strict=False
+        ):
+            self.define(y, term)
+
+    def define(self, value: Value, term: Term) -> None:
+        """The trace learns the shape too, which TensorFlow cannot always infer."""
+        self._terms[value] = term
+        value.shape, value.batch_axis = term.row_shape, term.batch_axis
+
+    def __getitem__(self, value: Value) -> Term:
+        if value.kind == Kind.ROWS:
+            return self._terms[value]
+        is_unique = value.kind == Kind.DRAWN or value.uniform is not None
+        key = value if is_unique else _expression(value)
+        if key not in self._leaves:
+            self._leaves[key] = self._leaf(value)
+        return self._leaves[key]
+
+    def rows(self, value: Value) -> Term:
+        """Returns the term of an operation's main operand, which must be the one with rows."""
+        if value.kind != Kind.ROWS:
+            text = "it takes a shape or a position from the input or a state"
+            raise NotCompiled(text, Reason.SHAPE)
+        return self._terms[value]
+
+    def _leaf(self, value: Value) -> Term:
+        described = value.captured if value.dtype == tf.resource else value
+        shape, dtype = self._shape(described, len(described.shape or ())), described.dtype.name
+        if value.kind == Kind.DRAWN:
+            return self.computation.drawn(shape, dtype, value, value.is_differentiable)
+        numbers = None if value.uniform is None else np.array(value.uniform)
+        if numbers is None and value.dtype.is_integer and ANY_BATCH not in shape:
+            with contextlib.suppress(NotCompiled):
+                numbers = self.static(value)
+        return self.computation.fixed(
+            shape, dtype, value, numbers=numbers, is_differentiable=value.is_differentiable
+        )
+
+    def _shape(self, value: Value, open_axes: int) -> Shape:
+        """An unknown size stands for the batch, and only the first `open_axes` may have one."""
+        if value.shape is None or None in tuple(value.shape)[open_axes:]:
+            raise NotCompiled("it has a tensor whose shape is not known", Reason.SHAPE)
+        unknown = self.computation.batch, *[ANY_BATCH] * len(value.shape)
+        return tuple(
+            size if n is None else n for n, size in zip(value.shape, unknown, strict=False)
+        )
+
+    def static(self, value: Value) -> np.ndarray:
+        """Returns a size, an axis or a position that is the same for every batch size."""
+        return self.sizes(value, may_grow=False)
+
+    def sizes(self, value: Value, may_grow: bool = True) -> np.ndarray:
+        """Returns numbers that are the same for every batch size, or are multiples of it."""
+        if value.op and value.op.constant is not None:
+            return value.op.constant
+        if value.kind != Kind.FIXED:
+            text = "it takes a shape or a position from a value that changes"
+            raise NotCompiled(text, Reason.SHAPE)
+        with tf.init_scope():
+            self._growth.follow_up_to(value)
+            if self._growth.is_constant(value):
+                return np.asarray(self._growth.at_one(value))
+            if may_grow and (line := self._growth.line(value)):
+                slopes, offsets = line
+                if np.all((slopes == 0) | ((slopes > 0) & (offsets == 0))):
+                    return slopes * np.int64(self.computation.batch) + offsets
+        raise rules.depends_on_batch()
+
+
+class InferenceImporter(Importer):
+    """This importer, for frozen models, also proves that no result depends on the number of rows.
+
+    That number may only stand in a shape, for the axis of the rows. A constant that is repeated
+    for each row counts as rows too, so the primitives refuse what would tell its rows apart.
+    """
+
+    _rules = rules.FOR_INFERENCE
+
+    def __init__(self, trace: Trace) -> None:
+        if trace.writes or trace.draws:
+            raise NotCompiled("it draws random numbers, or changes a variable, even at inference")
+        self._repeated: set[Value] = set()
+        super().__init__(trace)
+
+    def translate(self, values: Sequence[Value]) -> None:
+        for op in ops_behind(values, self._terms.__contains__):
+            if (axis := self._axis_of_repeats(op)) is not None:
+                self._repeat(op.outputs[0], axis)
+            elif op.type in MEASURES or all(x.kind == Kind.FIXED for x in op.inputs):
+                self._growth.follow(op)
+            else:
+                if self._sized_inputs(op) and self._axis_of_rows(op) is None:
+                    raise _counts_rows()
+                for y in op.outputs:
+                    y.kind = Kind.ROWS
+                self._apply_rule(op)
+        if not all(map(self._growth.is_constant, (*self._trace.outputs, *self._trace.new_states))):
+            raise _counts_rows()
+
+    def numbers(self, value: Value) -> np.ndarray:
+        """Computes an expression of the weights."""
+        if value.kind != Kind.FIXED:
+            raise NotCompiled("it takes its weights from the input")
+        return np.asarray(self._growth.at_one(value))
+
+    def _leaf(self, value: Value) -> Term:
+        if value.shape is None or None in value.shape:
+            value.shape = self.numbers(value).shape
+        return super()._leaf(value)
+
+    def _sized_inputs(self, op: Op) -> list[int]:
+        return [i for i, x in enumerate(op.inputs) if not self._growth.is_constant(x)]
+
+    def _axis_of_rows(self, op: Op) -> int | None:
+        """Returns the axis at which an operation takes the number of rows, if only a shape does."""
+        sized = self._sized_inputs(op)
+        is_shape = sized == [_SHAPE_INPUTS.get(op.type)]
+        return self._growth.axis_of_multiple(op.inputs[sized[0]]) if is_shape else None
+
+    def _axis_of_repeats(self, op: Op) -> int | None:
+        """Returns the axis of the rows, if the operation gives all of them the same constant."""
+        have_rows = [x for x in op.inputs if x.kind == Kind.ROWS]
+        if op.type in ("ZerosLike", "OnesLike") and have_rows:
+            return self[op.inputs[0]].batch_axis
+        if op.type in ("MatrixDiagV3", "MatrixSetDiagV3") and have_rows:  # `tf.eye` uses these.
+            shared, *others = {self[x].batch_axis or 0 for x in have_rows}
+            is_stack = shared < len(self[have_rows[-1]].shape) - 1 and not others
+            is_constant = self._repeated.issuperset(have_rows) and not self._sized_inputs(op)
+            return shared if is_stack and is_constant else None
+        if have_rows or op.type not in ("Fill", "BroadcastTo", "Tile"):
+            return None
+        axis = self._axis_of_rows(op)
+        if op.type == "Tile" and axis is not None and self.numbers(op.inputs[0]).shape[axis] != 1:
+            return None
+        return axis
+
+    def _repeat(self, value: Value, axis: int) -> None:
+        numbers = np.asarray(self._growth.at_one(value))
+        once = self.computation.constant(numbers.take([0], axis), value.dtype.name)
+        value.kind = Kind.ROWS
+        self._repeated.add(value)
+        size = numbers.shape[axis] * self.computation.batch
+        self.define(value, primitives.with_rows(once, axis, size))
+
+
+def _counts_rows() -> NotCompiled:
+    return NotCompiled("it counts or numbers the samples of the batch", Reason.MIXES_ROWS)
+
+
+def _expression(value: Value) -> Hashable:
+    """Returns the same for the same expression of the same variables, which each use reads anew."""
+    op = value.op
+    if op is None or op.gradient or len(ops_behind([value], lambda _: False)) > 8:
+        return value
+    attributes = sorted(op.source.node_def.attr.items())
+    settings = [(name, each.SerializeToString(deterministic=True)) for name, each in attributes]
+    return op.type, op.outputs.index(value), *settings, *map(_expression, op.inputs)

@@ -1,0 +1,137 @@
+"""Lowers the primitives that multiply by a matrix, or look up in one."""
+
+import functools
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from keras_rnn.compiler.expressions import Level, Node, concatenate
+from keras_rnn.compiler.primitives import Term
+from keras_rnn.compiler.refusal import NotCompiled, Reason
+from keras_rnn.compiler.rows import Rows
+from keras_rnn.kernel.program import padded
+
+if TYPE_CHECKING:
+    from keras_rnn.compiler.lowering import Lowering
+
+_MOST_PRODUCTS = 256
+
+
+def lookup(lowering: "Lowering", term: Term) -> Rows:
+    table, positions = term.arguments
+    count, width = table.shape[0], math.prod(table.shape[1:])
+    sizes = lowering.matrix(table, [*range(len(table.shape))], count, width), 0, count
+    keys = [lowering.node(column) for column in lowering[positions].reshape(-1, 1)]
+    found = [lowering.graph.make("lookup", width, key, sizes=sizes) for key in keys]
+    return lowering.columns.of(concatenate(found), term.row_shape)
+
+
+def contract(lowering: "Lowering", term: Term) -> Rows:
+    labels, result = term.settings
+    if not term.arguments[-1].has_rows:
+        return _times_matrix(lowering, term)
+    every = result + "".join(dict.fromkeys(c for c in "".join(labels) if c not in result))
+    pairs = zip(term.arguments, labels, strict=True)
+    arrays = [_arranged(lowering[x], text, every) for x, text in pairs]
+    factors = np.broadcast_arrays(*arrays)
+    if factors[0].size > 8 * max(*(x.size for x in arrays), math.prod(term.row_shape), 512):
+        text = f"it uses {term.origin} on two large matrices of each row"
+        raise NotCompiled(text, Reason.TOO_LARGE)
+    terms = lowering.map(Node.__mul__, *factors) if len(factors) > 1 else factors[0]
+    return lowering.reduced(terms, range(len(result), len(every)), "sum").reshape(term.row_shape)
+
+
+def _arranged(rows: Rows, labels: str, wanted: str) -> Rows:
+    """Gives the array an axis for each wanted label, of size 1 where it has none."""
+    rows = rows.transpose([labels.index(c) for c in wanted if c in labels])
+    return np.expand_dims(rows, [i for i, c in enumerate(wanted) if c not in labels])
+
+
+def _times_matrix(lowering: "Lowering", term: Term) -> Rows:
+    (x, matrix), ((own, labels), result) = term.arguments, term.settings
+    sizes = dict(zip(own, x.row_shape, strict=True))
+    theirs = dict(zip(labels, matrix.shape, strict=True))
+    # A matrix's axis of size 1 is broadcast, and so as good as absent.
+    kept = [c for c in labels if theirs[c] > 1 or c not in own]
+    groups = [c for c in kept if c in own and c in result]
+    summed = [c for c in kept if c in own and c not in result]
+    new = [c for c in kept if c not in own]
+    summed += [c for c in own if c not in result and c not in summed and sizes[c] == 1]
+    free = [c for c in own if c in result and c not in groups]
+    if len(groups + summed + free) < len(own) or set(new) - set(result):
+        raise NotCompiled(f"it uses {term.origin} with a sum over an axis that only one side has")
+    sizes |= {c: theirs[c] for c in kept}
+    counts = [math.prod(sizes[c] for c in each) for each in (free, groups, summed, new)]
+    repeats, group_count, depth, width = counts
+    slides = lowering.is_for_inference and group_count == 1 and repeats > 1
+    if not slides and repeats * group_count > _MOST_PRODUCTS:
+        text = f"it uses {term.origin} on more than {_MOST_PRODUCTS} vectors of each row"
+        raise NotCompiled(text, Reason.TOO_LARGE)
+
+    order = [
+        labels.index(c) for c in dict.fromkeys([*groups, *summed, *new, *labels]) if c in labels
+    ]
+    number = lowering.matrix(matrix, order, group_count * depth, width)
+    arranged = "".join(free + groups + summed)
+    vectors = np.broadcast_to(_arranged(lowering[x], own, arranged), [sizes[c] for c in arranged])
+    if slides:
+        node = _sliding_product(lowering.node(vectors), (number, 0, depth, depth), repeats, width)
+    else:
+        node = concatenate(
+            [
+                _product(lowering.node(vector), number, i % group_count * depth, width)
+                for i, vector in enumerate(vectors.reshape(-1, depth))
+            ]
+        )
+    found = "".join(free + groups + new)
+    rows = lowering.columns.of(node, (repeats, node.width // repeats))[:, : group_count * width]
+    return _arranged(rows.reshape([sizes[c] for c in found]), found, result)
+
+
+def convolve(lowering: "Lowering", term: Term) -> Rows:
+    """Each line of the result is a sum of products that slide along lines of the image."""
+    if not lowering.is_for_inference:
+        raise NotCompiled(f"it uses {term.origin}, whose gradient the kernel does not have")
+    kernel, (down, stride), (gap_down, gap) = term.settings
+    (_, height, places, filters), channels = term.row_shape, kernel.shape[2]
+    # Without a dilation, the numbers that a line of the kernel meets lie side by side.
+    parts = kernel.reshape(len(kernel), 1 if gap == 1 else kernel.shape[1], -1, filters)
+    depth = parts.shape[2]
+    matrices = {place: lowering.known_matrix(parts[place]) for place in np.ndindex(parts.shape[:2])}
+
+    def line(image: Rows, h: int) -> Rows:
+        terms = []
+        for (k, tap), matrix in matrices.items():
+            x, first = lowering.node(image[h * down + k * gap_down]), tap * gap * channels
+            sizes = matrix, 0, depth, stride * channels
+            terms.append(_sliding_product(x.slice(first, x.width - first), sizes, places, filters))
+        total = functools.reduce(Node.__add__, terms)
+        return lowering.columns.of(total, (places, total.width // places))[:, :filters]
+
+    lines = itertools.product(lowering[term.arguments[0]], range(height))
+    return np.reshape(list(itertools.starmap(line, lines)), term.row_shape)
+
+
+def _sliding_product(x: Node, sizes: tuple[int, int, int, int], count: int, width: int) -> Node:
+    """`sizes` are the matrix, its first row, its rows, and the stride along x.
+
+    Unless there is only one, each of the `count` results is padded to whole vectors.
+    """
+    matrix, first_row, depth, stride = sizes
+    x = x.slice(0, (count - 1) * stride + depth)
+    if count == 1:
+        return _product(x, matrix, first_row, width)
+    return x.graph.make("sliding_product", count * padded(width), x, sizes=sizes)
+
+
+def _product(x: Node, matrix: int, first_row: int, width: int) -> Node:
+    """`concatenate([x, h]) @ w` is two products, of which only one has to wait for the state."""
+    terms = []
+    for _, run in itertools.groupby(x.pieces(), lambda pair: pair[1].level == Level.STATE):
+        offsets, pieces = zip(*run, strict=True)
+        operand = concatenate(list(pieces))
+        sizes = matrix, first_row + offsets[0], operand.width
+        terms.append(x.graph.make("product", width, operand, sizes=sizes))
+    return functools.reduce(Node.__add__, terms)
