@@ -4,8 +4,6 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any, ClassVar
 
 import keras
@@ -37,12 +35,9 @@ class TensorFlowBackend(Backend):
 
     def reason_for_plain_operations(self, jit_compile: bool = False) -> str | None:
         try:
-            if _is_tracing_for_export():
-                return "it is being exported, and the file must run without keras_rnn"
-            if not (jit_compile or _is_tracing_for_xla()):
-                return None
-            if _is_tracing_a_signature():
-                return "it is a concrete function for XLA, which a SavedModel would keep as it is"
+            is_for_xla = jit_compile or _is_tracing_for_xla()
+            if (reason := _reason_to_be_saved(is_for_xla)) or not is_for_xla:
+                return reason
         except internals.UnsupportedRelease as error:
             error.warn_once()
             return "this TensorFlow does not say what a function is traced for"
@@ -185,42 +180,34 @@ def _is_tracing_for_xla() -> bool:
     return is_in_xla(tf.compat.v1.get_default_graph())
 
 
-def _is_tracing_for_export() -> bool:
+def _reason_to_be_saved(is_for_xla: bool) -> str | None:
+    """Says why the trace may end up in a SavedModel, which must run without keras_rnn.
+
+    TensorFlow says so itself only during `tf.saved_model.save`. `model.export` and a user who makes
+    a signature trace before that, so here alone the callers decide the path.
+    """
     if tf.executing_eagerly():
-        return False
+        return None
     module = "tensorflow.python.saved_model.save_context"
-    if internals.private(module, "in_save_context", _KERNEL_IN_GRAPHS)():
-        return True
-    # The converters trace a model themselves, outside any SavedModel. Their packages are found from
-    # public classes, so that a move within Keras or TensorFlow cannot hide them.
-    keras_export, lite = (
-        cls.__module__.rpartition(".")[0]
-        for cls in (keras.export.ExportArchive, tf.lite.TFLiteConverter)
+    callers = [
+        (frame.f_globals.get("__name__") or "", frame.f_code)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    ]
+    # A public class gives the package, so that a move within Keras cannot hide it.
+    package = keras.export.ExportArchive.__module__.rpartition(".")[0]
+    export = getattr(keras.Model.export, "__code__", None)
+    if internals.private(module, "in_save_context", _KERNEL_IN_GRAPHS)() or any(
+        name.startswith(f"{package}.") or code is export for name, code in callers
+    ):
+        return "it is being exported, and the file must run without keras_rnn"
+    is_signature = is_for_xla and any(
+        code.co_name == "get_concrete_function" and not name.startswith(("tensorflow.", "keras."))
+        for (_, code), (name, _) in itertools.pairwise(callers)
     )
-    for frame, module in _callers():
-        if module.startswith((f"{keras_export}.", f"{lite}.", "tf2onnx.", "openvino.")):
-            return True
-        if frame.f_code is getattr(keras.Model.export, "__code__", None):
-            return True
-    return False
-
-
-def _is_tracing_a_signature() -> bool:
-    """Whether the user asked for a concrete function that takes no gradient."""
     module = "tensorflow.python.eager.record"
-    if internals.private(module, "could_possibly_record", _KERNEL_IN_GRAPHS)():
-        return False
-    return any(
-        frame.f_code.co_name == "get_concrete_function"
-        and not caller.startswith(("tensorflow.", "keras."))
-        for (frame, _), (_, caller) in itertools.pairwise(_callers())
-    )
-
-
-def _callers() -> Iterator[tuple[FrameType, str]]:
-    """Each with the name of its module, and a dot."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        yield frame, f"{frame.f_globals.get('__name__')}."
+    if is_signature and not internals.private(module, "could_possibly_record", _KERNEL_IN_GRAPHS)():
+        return "it is a concrete function for XLA, which a SavedModel would keep as it is"
+    return None
 
 
 BACKEND = TensorFlowBackend()
