@@ -225,7 +225,7 @@ bool run_somehow(const Model& model, std::mt19937& random) {
 }
 
 // As whoever forges a file would, so that the damage gets past the header.
-void seal(Bytes& bytes) {
+void add_checksum(Bytes& bytes) {
   static const auto table = [] {
     std::vector<uint32_t> made;
     for (uint32_t byte = 0; byte < 256; ++byte) {
@@ -299,7 +299,7 @@ void test_damage(const Bytes& good, long rounds) {
   for (long round = 0; round < rounds; ++round) {
     Bytes bytes = good;
     for (int left = 1 + random() % 3; left > 0; --left) mutate(bytes, random);
-    seal(bytes);
+    add_checksum(bytes);
     const Model model = read(bytes);
     model ? ran += run_somehow(model, random) : ++refused;
   }

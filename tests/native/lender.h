@@ -8,11 +8,11 @@
 #include "check.h"
 
 inline thread_local bool is_lent = false;
-inline std::atomic<int> loans{0};
+inline std::atomic<int> borrowings{0};
 
 template <int kThreads>
 void lend(void (*function)(void*), void* data, unsigned, unsigned) {
-  ++loans;
+  ++borrowings;
   std::vector<std::thread> others;
   for (int i = 1; i < kThreads; ++i) {
     others.emplace_back([=] {

@@ -227,10 +227,10 @@ void check_borrowed_threads(int seed, Cell cell, Sizes sizes) {
   const Passes<float> expected = run_passes<float>(c, random);
   const Lender lenders[] = {lend<2>, lend<4>, lend<7>};
   borrow_threads_from(lenders[seed % 3]);
-  const int before = loans;
+  const int before = borrowings;
   const Passes<float> actual = run_passes<float>(c, random);
   borrow_threads_from(nullptr);
-  CHECK(loans > before, "seed %d", seed);
+  CHECK(borrowings > before, "seed %d", seed);
   CHECK(actual.outputs == expected.outputs, "seed %d", seed);
   for (int source = 0; source < 5; ++source) {
     CHECK(actual.gradients[source] == expected.gradients[source], "seed %d, %d", seed, source);
@@ -252,7 +252,7 @@ void test_sequences() {
     const Sizes sizes{below(11), below(7), below(20), 1 + below(i % 5 ? 20 : 70)};
     check_cells(sizes, /*is_smooth=*/false);
   }
-  // Several bands, several chunks, threads by rows, by columns, by both and by overlap, deep
+  // Several groups, several chunks, threads by rows, by columns, by both and by overlap, deep
   // products.
   const Sizes large[] = {{110, 9, 9, 33},  {1, 900, 20, 40},  {2, 2, 4200, 9},  {5, 150, 20, 40},
                          {1, 12, 30, 330}, {13, 3, 530, 290}, {1, 700, 24, 48}, {1, 1500, 8, 33}};

@@ -16,7 +16,7 @@
 #include "buffer.h"
 #include "check.h"
 #include "lender.h"
-#include "turn.h"
+#include "reservation.h"
 
 namespace {
 
@@ -100,18 +100,18 @@ void check_a_team_hires_a_worker_that_comes_free() {
   });
 }
 
-void check_calls_take_turns_unless_they_fit_or_are_short() {
+void check_calls_queue_unless_they_fit_or_are_short() {
   std::atomic<bool> began{false};
   std::thread waiting;
   {
-    const Turn first(6, /*cores=*/8, /*work=*/100);
+    const CoreReservation first(6, /*cores=*/8, /*work=*/100);
     std::thread([] {
-      Turn(2, 8, 100);
-      Turn(1, 1, 100);
-      Turn(8, 8, 10);
+      CoreReservation(2, 8, 100);
+      CoreReservation(1, 1, 100);
+      CoreReservation(8, 8, 10);
     }).join();
     waiting = std::thread([&] {
-      const Turn second(6, 8, 100);
+      const CoreReservation second(6, 8, 100);
       began = true;
     });
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
@@ -163,28 +163,28 @@ void check_a_lender_may_send_nobody_and_passes_failure_on() {
   }
 }
 
-void check_no_loan_for_one_thread_or_after_a_delay() {
+void check_no_borrowing_for_one_thread_or_after_a_delay() {
   borrow_threads_from([](void (*function)(void*), void* data, unsigned, unsigned) {
     lend<2>(function, data, 0, 0);
     std::this_thread::sleep_for(std::chrono::milliseconds(200));
   });
-  const int before = loans;
+  const int before = borrowings;
   with_threads(1, 1, [] {});
-  CHECK(loans == before, "one thread took a loan");
+  CHECK(borrowings == before, "one thread borrowed threads");
   with_threads(2, 2, [] {});
   with_threads(2, 2, [] {});
-  CHECK(loans == before + 1, "%d loans", loans - before);
+  CHECK(borrowings == before + 1, "%d borrowings", borrowings - before);
 }
 
 void check_fork() {
 #ifndef _WIN32
   std::fflush(stdout);
   borrow_threads_from([](void (*)(void*), void*, unsigned, unsigned) { _exit(1); });
-  const Turn of_the_parent(2, 2, 1);
+  const CoreReservation of_the_parent(2, 2, 1);
   const pid_t child = fork();
   if (child == 0) {
     alarm(60);
-    Turn(2, 2, 1);
+    CoreReservation(2, 2, 1);
     with_threads(2, 2, [] {});
     check_a_worker_helps_and_flushes_denormals();
     check_each_share_runs_once();
@@ -203,12 +203,12 @@ void test_threads() {
   for (auto& caller : callers) caller.join();
   check_a_large_team_keeps_its_workers_and_their_shares();
   check_a_team_hires_a_worker_that_comes_free();
-  check_calls_take_turns_unless_they_fit_or_are_short();
+  check_calls_queue_unless_they_fit_or_are_short();
   check_failure_reaches_the_caller();
   check_a_worker_helps_and_flushes_denormals();
   check_borrowed_threads_serve_nested_teams();
   check_a_lender_may_send_nobody_and_passes_failure_on();
-  check_no_loan_for_one_thread_or_after_a_delay();
+  check_no_borrowing_for_one_thread_or_after_a_delay();
   // Sanitizers and qemu cannot start a thread in the child of a threaded process.
   if (!std::getenv("SKIP_FORK")) check_fork();
   borrow_threads_from(nullptr);

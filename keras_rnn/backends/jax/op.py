@@ -2,7 +2,7 @@
 
 `forward` runs a sequence. Its derivative is `tangent`, which is linear and whose transpose is
 `backward`. So a gradient runs only `forward` and `backward`, on the kernel. Everything else
-(forward mode, higher derivatives, another device, export) gets the same primitive's portable twin.
+(forward mode, higher derivatives, another device, export) gets the same primitive's portable version.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ _FEATURE = "the fused kernel on JAX"
 Shape = tuple[Any, ...]
 
 
-class Call(NamedTuple):
+class Request(NamedTuple):
     """The static argument of each primitive."""
 
     settings: Settings
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 class Operations(NamedTuple):
     """Each takes `Inputs.flat` first. The others then take the `outputs` and `saved` of `forward`.
 
-    Those two follow from the inputs, so the twins and the derivatives ignore them.
+    Those two follow from the inputs, so the portable versions and the derivatives ignore them.
     """
 
     forward: Any  # -> outputs, final states, saved
@@ -52,8 +52,8 @@ class Operations(NamedTuple):
 
 
 def run(inputs: Inputs, settings: Settings, return_sequences: bool) -> tuple[Tensor | None, States]:
-    call = Call(settings, len(inputs.initial_states), return_sequences)
-    outputs, *final_states, _ = operations().forward.bind(*inputs.flat, call=call)
+    request = Request(settings, len(inputs.initial_states), return_sequences)
+    outputs, *final_states, _ = operations().forward.bind(*inputs.flat, request=request)
     return outputs if return_sequences else None, final_states
 
 
@@ -85,12 +85,15 @@ def operations() -> Operations:
     tangent = _define("keras_rnn_tangent", _tangent_shapes, _portable_tangent)
     backward = _define("keras_rnn_backward", _backward_shapes, _portable_backward)
 
-    def forward_flags(call: Call) -> dict[str, bool]:
-        return {"return_sequences": call.return_sequences, "save": any(call.moving)}
+    def forward_flags(request: Request) -> dict[str, bool]:
+        return {"return_sequences": request.return_sequences, "save": any(request.moving)}
 
     _lower_to_kernel(forward, "keras_rnn_xla_forward", forward_flags, _portable_forward)
     _lower_to_kernel(
-        backward, "keras_rnn_xla_backward", lambda call: call.gradient_flags, _portable_backward
+        backward,
+        "keras_rnn_xla_backward",
+        lambda request: request.gradient_flags,
+        _portable_backward,
     )
     ad.primitive_jvps[forward] = _forward_jvp
     ad.primitive_transposes[tangent] = _transpose_tangent
@@ -99,41 +102,41 @@ def operations() -> Operations:
     return Operations(forward, tangent, backward)
 
 
-def _define(name: str, shapes: Callable[..., list[Any]], twin: Callable[..., list[Any]]) -> Any:
-    """A primitive that is its portable twin in every respect, until a rule is replaced."""
+def _define(name: str, shapes: Callable[..., list[Any]], plain: Callable[..., list[Any]]) -> Any:
+    """A primitive that is its portable version in every respect, until a rule is replaced."""
     primitive = Primitive(name)
     primitive.multiple_results = True
 
-    def compiled(*arrays: Tensor, call: Call) -> list[Tensor]:
+    def compiled(*arrays: Tensor, request: Request) -> list[Tensor]:
         with jax.disable_jit(False):
-            return bound(*arrays, call=call)
+            return bound(*arrays, request=request)
 
-    def jvp(primals: list[Tensor], tangents: list[Any], call: Call) -> tuple[Any, Any]:
-        return _jvp(functools.partial(twin, call=call), primals, tangents)
+    def jvp(primals: list[Tensor], tangents: list[Any], request: Request) -> tuple[Any, Any]:
+        return _jvp(functools.partial(plain, request=request), primals, tangents)
 
-    def batch(arrays: list[Tensor], axes: list[int | None], call: Call) -> tuple[Any, Any]:
-        results = jax.vmap(functools.partial(twin, call=call), tuple(axes))(*arrays)
+    def batch(arrays: list[Tensor], axes: list[int | None], request: Request) -> tuple[Any, Any]:
+        results = jax.vmap(functools.partial(plain, request=request), tuple(axes))(*arrays)
         return results, [0] * len(results)
 
     bound = jax.jit(
-        lambda *arrays, call: primitive.bind(*arrays, call=call), static_argnames="call"
+        lambda *arrays, request: primitive.bind(*arrays, request=request), static_argnames="request"
     )
     primitive.def_impl(compiled)
     primitive.def_abstract_eval(shapes)
-    mlir.register_lowering(primitive, mlir.lower_fun(twin))
+    mlir.register_lowering(primitive, mlir.lower_fun(plain))
     ad.primitive_jvps[primitive] = jvp
     batching.primitive_batchers[primitive] = batch
     return primitive
 
 
 def _lower_to_kernel(
-    primitive: Any, target: str, flags: Callable[[Call], dict[str, bool]], twin: Any
+    primitive: Any, target: str, flags: Callable[[Request], dict[str, bool]], plain: Any
 ) -> None:
-    def lower(context: Any, *operands: Any, call: Call) -> Any:
+    def lower(context: Any, *operands: Any, request: Request) -> Any:
         parameters = internals.private(context.module_context, "lowering_parameters", _FEATURE)
         if internals.private(parameters, "for_export", _FEATURE):
-            return mlir.lower_fun(twin)(context, *operands, call=call)
-        attributes = {**call.settings._asdict(), **flags(call), "states": call.states}
+            return mlir.lower_fun(plain)(context, *operands, request=request)
+        attributes = {**request.settings._asdict(), **flags(request), "states": request.states}
         return jax.ffi.ffi_lowering(target)(context, *operands, **attributes)
 
     mlir.register_lowering(primitive, lower, platform="cpu")
@@ -143,51 +146,51 @@ def _like(x: Any, shape: Shape, dtype: Any = None) -> Any:
     return jax.core.ShapedArray(shape, dtype or x.dtype)
 
 
-def _forward_shapes(*arrays: Any, call: Call) -> list[Any]:
-    inputs, _ = Inputs.split(arrays, call.states)
-    x, units, saves = inputs.x, inputs.recurrent_kernel.shape[0], any(call.moving)
-    saved = (*x.shape[:2], fused.saved_width(inputs, call.settings)) if saves else ABSENT
+def _forward_shapes(*arrays: Any, request: Request) -> list[Any]:
+    inputs, _ = Inputs.split(arrays, request.states)
+    x, units, saves = inputs.x, inputs.recurrent_kernel.shape[0], any(request.moving)
+    saved = (*x.shape[:2], fused.saved_width(inputs, request.settings)) if saves else ABSENT
     return [
-        _like(x, (*x.shape[:2], units) if call.return_sequences or saves else ABSENT),
-        *[_like(x, (x.shape[0], units))] * call.states,
+        _like(x, (*x.shape[:2], units) if request.return_sequences or saves else ABSENT),
+        *[_like(x, (x.shape[0], units))] * request.states,
         _like(x, saved, np.uint8),
     ]
 
 
-def _tangent_shapes(*arrays: Any, call: Call) -> list[Any]:
-    return _forward_shapes(*arrays, call=call._replace(moving=()))[:-1]
+def _tangent_shapes(*arrays: Any, request: Request) -> list[Any]:
+    return _forward_shapes(*arrays, request=request._replace(moving=()))[:-1]
 
 
-def _backward_shapes(*arrays: Any, call: Call) -> list[Any]:
-    inputs, _ = Inputs.split(arrays, call.states)
-    pairs = zip(inputs.differentiable, inputs.which_computed(**call.gradient_flags), strict=True)
+def _backward_shapes(*arrays: Any, request: Request) -> list[Any]:
+    inputs, _ = Inputs.split(arrays, request.states)
+    pairs = zip(inputs.differentiable, inputs.which_computed(**request.gradient_flags), strict=True)
     return [_like(x, x.shape if is_computed else ABSENT) for x, is_computed in pairs]
 
 
-def _portably(inputs: Inputs, call: Call, *differentiable: Tensor) -> list[Tensor]:
+def _portably(inputs: Inputs, request: Request, *differentiable: Tensor) -> list[Tensor]:
     inputs = inputs.with_differentiable(differentiable)
-    outputs, *final_states = fused.run_portably(inputs, call.settings, call.return_sequences)
+    outputs, *final_states = fused.run_portably(inputs, request.settings, request.return_sequences)
     return [jnp.zeros(ABSENT, inputs.x.dtype) if outputs is None else outputs, *final_states]
 
 
-def _portable_forward(*arrays: Tensor, call: Call) -> list[Tensor]:
-    inputs, _ = Inputs.split(arrays, call.states)
-    whole = call._replace(return_sequences=call.return_sequences or any(call.moving))
-    saved = _forward_shapes(*arrays, call=call)[-1]
+def _portable_forward(*arrays: Tensor, request: Request) -> list[Tensor]:
+    inputs, _ = Inputs.split(arrays, request.states)
+    whole = request._replace(return_sequences=request.return_sequences or any(request.moving))
+    saved = _forward_shapes(*arrays, request=request)[-1]
     return [*_portably(inputs, whole, *inputs.differentiable), jnp.zeros(saved.shape, saved.dtype)]
 
 
-def _portable_tangent(*arrays: Tensor, call: Call) -> list[Tensor]:
-    inputs, (_, _, *given) = Inputs.split(arrays, call.states)
-    tangents = [given.pop(0) if is_moving else None for is_moving in call.moving]
-    return _jvp(functools.partial(_portably, inputs, call), inputs.differentiable, tangents)[1]
+def _portable_tangent(*arrays: Tensor, request: Request) -> list[Tensor]:
+    inputs, (_, _, *given) = Inputs.split(arrays, request.states)
+    tangents = [given.pop(0) if is_moving else None for is_moving in request.moving]
+    return _jvp(functools.partial(_portably, inputs, request), inputs.differentiable, tangents)[1]
 
 
-def _portable_backward(*arrays: Tensor, call: Call) -> list[Tensor]:
-    inputs, (_, _, *upstream) = Inputs.split(arrays, call.states)
-    call = call._replace(return_sequences=or_none(upstream[0]) is not None)
-    _, pull_back = jax.vjp(functools.partial(_portably, inputs, call), *inputs.differentiable)
-    pairs = zip(pull_back(upstream), inputs.which_computed(**call.gradient_flags), strict=True)
+def _portable_backward(*arrays: Tensor, request: Request) -> list[Tensor]:
+    inputs, (_, _, *upstream) = Inputs.split(arrays, request.states)
+    request = request._replace(return_sequences=or_none(upstream[0]) is not None)
+    _, pull_back = jax.vjp(functools.partial(_portably, inputs, request), *inputs.differentiable)
+    pairs = zip(pull_back(upstream), inputs.which_computed(**request.gradient_flags), strict=True)
     return [d if is_computed else jnp.zeros(ABSENT, d.dtype) for d, is_computed in pairs]
 
 
@@ -205,52 +208,61 @@ def _jvp(function: Any, primals: Sequence[Tensor], tangents: Sequence[Any]) -> t
     return jax.jvp(of_moving, (moving,), ({index: tangents[index] for index in moving},))
 
 
-def _forward_jvp(primals: list[Tensor], tangents: list[Any], call: Call) -> tuple[Any, Any]:
-    given, _ = Inputs.split(tangents, call.states)
+def _forward_jvp(primals: list[Tensor], tangents: list[Any], request: Request) -> tuple[Any, Any]:
+    given, _ = Inputs.split(tangents, request.states)
     moving = tuple(map(_moves, given.differentiable))
     # If it saves already, this is a second derivative, and the first may yet read `saved`.
-    if any(call.moving) or any(map(_moves, given.masks)) or not any(moving):
-        _, d_results = _jvp(functools.partial(_portable_forward, call=call), primals, tangents)
-        return operations().forward.bind(*primals, call=call), d_results
-    call = call._replace(moving=moving)
-    outputs, *final_states, saved = operations().forward.bind(*primals, call=call)
+    if any(request.moving) or any(map(_moves, given.masks)) or not any(moving):
+        _, d_results = _jvp(
+            functools.partial(_portable_forward, request=request), primals, tangents
+        )
+        return operations().forward.bind(*primals, request=request), d_results
+    request = request._replace(moving=moving)
+    outputs, *final_states, saved = operations().forward.bind(*primals, request=request)
     moves = filter(_moves, given.differentiable)
-    d_results = operations().tangent.bind(*primals, outputs, saved, *moves, call=call)
-    if not call.return_sequences:
+    d_results = operations().tangent.bind(*primals, outputs, saved, *moves, request=request)
+    if not request.return_sequences:
         outputs = jnp.zeros(ABSENT, outputs.dtype)
     nothing = ad.Zero(jax.core.ShapedArray(ABSENT, jax.dtypes.float0))
     return [outputs, *final_states, jnp.zeros(ABSENT, np.uint8)], [*d_results, nothing]
 
 
-def _transpose_tangent(upstream: list[Any], *arrays: Any, call: Call) -> list[Any]:
-    inputs, (outputs, saved, *tangents) = Inputs.split(arrays, call.states)
+def _transpose_tangent(upstream: list[Any], *arrays: Any, request: Request) -> list[Any]:
+    inputs, (outputs, saved, *tangents) = Inputs.split(arrays, request.states)
     d_outputs = upstream[0] if _moves(upstream[0]) else jnp.zeros(ABSENT, outputs.dtype)
     d_states = map(ad.instantiate_zeros, upstream[1:])
     known = [*inputs.flat, outputs, saved]
-    gradients = operations().backward.bind(*known, d_outputs, *d_states, call=call)
-    wanted = (d for d, is_moving in zip(gradients, call.moving, strict=True) if is_moving)
+    gradients = operations().backward.bind(*known, d_outputs, *d_states, request=request)
+    wanted = (d for d, is_moving in zip(gradients, request.moving, strict=True) if is_moving)
     pairs = zip(wanted, tangents, strict=True)
     return [*[None] * len(known), *(d if ad.is_undefined_primal(x) else None for d, x in pairs)]
 
 
 def _one_by_one(
-    primitive: Any, arrays: list[Tensor], axes: list[int | None], call: Call
+    primitive: Any, arrays: list[Tensor], axes: list[int | None], request: Request
 ) -> tuple[Any, Any]:
     pairs = enumerate(zip(arrays, axes, strict=True))
     mapped = {index: jnp.moveaxis(x, axis, 0) for index, (x, axis) in pairs if axis is not None}
 
     def one(slices: dict[int, Tensor]) -> list[Tensor]:
-        return primitive.bind(*(slices.get(index, x) for index, x in enumerate(arrays)), call=call)
+        return primitive.bind(
+            *(slices.get(index, x) for index, x in enumerate(arrays)), request=request
+        )
 
     results = jax.lax.map(one, mapped)
     return results, [0] * len(results)
 
 
-def _batch_forward(arrays: list[Tensor], axes: list[int | None], call: Call) -> tuple[Any, Any]:
+def _batch_forward(
+    arrays: list[Tensor], axes: list[int | None], request: Request
+) -> tuple[Any, Any]:
     """With the same weights for all, the mapped axis joins the batch."""
-    (inputs, _), (mapped, _) = Inputs.split(arrays, call.states), Inputs.split(axes, call.states)
-    if any(call.moving) or any(axis is not None for axis in mapped.weights):
-        return _one_by_one(operations().forward, arrays, axes, call)
+    (inputs, _), (mapped, _) = (
+        Inputs.split(arrays, request.states),
+        Inputs.split(axes, request.states),
+    )
+    if any(request.moving) or any(axis is not None for axis in mapped.weights):
+        return _one_by_one(operations().forward, arrays, axes, request)
     count = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
 
     def join(x: Tensor, axis: int | None, rows: int = 0) -> Tensor:
@@ -264,7 +276,7 @@ def _batch_forward(arrays: list[Tensor], axes: list[int | None], call: Call) -> 
         input_dropout=join(inputs.input_dropout, mapped.input_dropout, rows=1),
         recurrent_dropout=join(inputs.recurrent_dropout, mapped.recurrent_dropout, rows=1),
     )
-    results = operations().forward.bind(*joined.flat, call=call)
+    results = operations().forward.bind(*joined.flat, request=request)
     batch = inputs.initial_states[0].shape[0 if mapped.initial_states[0] != 0 else 1]
     return (
         [y if y.ndim == 1 else y.reshape(count, batch, *y.shape[1:]) for y in results],

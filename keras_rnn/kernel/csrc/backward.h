@@ -30,7 +30,7 @@ class alignas(kCacheLine) BackwardPart {
         overlaps_(plan.overlaps()),
         team_(plan.schedule.division().threads - overlaps_),
         members_(plan.make_members()),
-        d_states_(plan.schedule.widest_band(), plan.states * plan.width),
+        d_states_(plan.schedule.widest_group(), plan.states * plan.width),
         traces_{{plan, capacity}, {plan, overlaps_ ? capacity : 0}},
         collector_(kLayout, plan, capacity, team_, weights.input ? &*weights.input : nullptr,
                    gradients) {}
@@ -45,8 +45,8 @@ class alignas(kCacheLine) BackwardPart {
   }
 
   void run(const Chunk& chunk) {
-    const Band& band = *chunk.band;
-    if (chunk.is_last()) plan_.gather_states(band, gradients_.d_final_states, d_states_);
+    const RowGroup& group = *chunk.group;
+    if (chunk.is_last()) plan_.gather_states(group, gradients_.d_final_states, d_states_);
     Trace<Real>& trace = traces_[current_];
     const Trace<Real>& earlier = traces_[!current_];
     pair_.run(overlaps_ && !chunk.is_last() ? 2 : 1, [&](Index share) {
@@ -55,8 +55,8 @@ class alignas(kCacheLine) BackwardPart {
     current_ ^= overlaps_;
     if (!overlaps_ || chunk.is_first()) collector_.collect(trace);
     if (!chunk.is_first()) return;
-    plan_.scatter_states(band, d_states_.read_only(), gradients_.d_initial_states);
-    for (Index row : band.rows) collector_.clear_masked_inputs(row);
+    plan_.scatter_states(group, d_states_.read_only(), gradients_.d_initial_states);
+    for (Index row : group.rows) collector_.clear_masked_inputs(row);
   }
 
  private:
@@ -66,35 +66,37 @@ class alignas(kCacheLine) BackwardPart {
     plan_.schedule.list_entries(chunk, trace.entries);
     trace.slots = Rows<const Real>{gradients_.saved, plan_.line}.from(chunk.first_entry());
     const bool has_zero_h = plan_.starts_from_zero && chunk.is_first() && chunk.end > 0;
-    trace.zero_h_entries = has_zero_h ? chunk.band->running(0) : 0;
+    trace.zero_h_entries = has_zero_h ? chunk.group->running(0) : 0;
     // A product needs all members' gate gradients, but only the member's own units need its result.
-    // So one barrier is enough for a stage: between the cell and the product.
-    const Index members = plan_.members(), stages = kLayout.stage_count;
-    const Index begin = chunk.begin * stages, end = chunk.end * stages;
+    // So one barrier is enough for a substep: between the cell and the product.
+    const Index members = plan_.members(), substeps = kLayout.substep_count;
+    const Index begin = chunk.begin * substeps, end = chunk.end * substeps;
     for (Index at = end; at >= begin && begin < end; --at) {
       team_.run(members, [&](Index i) {
-        if (at < end) run_product(members_[i], chunk, trace, at / stages, at % stages);
-        if (at > begin) run_cell(members_[i], chunk, trace, (at - 1) / stages, (at - 1) % stages);
+        if (at < end) run_product(members_[i], chunk, trace, at / substeps, at % substeps);
+        if (at > begin)
+          run_cell(members_[i], chunk, trace, (at - 1) / substeps, (at - 1) % substeps);
       });
     }
   }
 
   KERAS_RNN_INLINE void run_product(Member<Real>& member, const Chunk& chunk,
                                     const Trace<Real>& trace, Index step, int number) const {
-    const Stage& stage = kLayout.stages[number];
+    const Substep& substep = kLayout.substeps[number];
     const Index offset = chunk.offset(step);
     const Rows<Real> d_slots = trace.d_slots.from(offset);
-    const bool to_h = stage.operand == kH;
+    const bool to_h = substep.operand == kH;
     member.recurrent.backward(
-        {&trace.entries[offset], chunk.band->running(step), stage.first_gate, stage.gates},
+        {&trace.entries[offset], chunk.group->running(step), substep.first_gate, substep.gates},
         member.columns, d_slots.read_only(), weights_.recurrent,
-        to_h ? d_states_.from(0) : d_slots.from(0, stage.operand * plan_.width), /*add=*/to_h);
+        to_h ? d_states_.from(0) : d_slots.from(0, substep.operand * plan_.width), /*add=*/to_h);
   }
 
   KERAS_RNN_INLINE void run_cell(const Member<Real>& member, const Chunk& chunk,
                                  const Trace<Real>& trace, Index step, int number) const {
-    const Index offset = chunk.offset(step), rows = chunk.band->running(step), first = member.first;
-    if (number == kLayout.stage_count - 1) {
+    const Index offset = chunk.offset(step), rows = chunk.group->running(step),
+                first = member.first;
+    if (number == kLayout.substep_count - 1) {
       const Entry* entries = &trace.entries[offset];
       gather_previous_h(member, entries, rows, trace.previous_h.from(offset, first));
       if (gradients_.d_outputs) add_output_gradients(member, entries, rows);
@@ -169,7 +171,7 @@ class alignas(kCacheLine) BackwardPart {
 template <class Cell, class Real>
 void backward(const Problem<Real>& problem, const Gradients<Real>& gradients) {
   const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/true);
-  const Turn turn = plan.schedule.wait_for_turn();
+  const CoreReservation reservation = plan.schedule.reserve_cores();
   with_threads(plan.schedule.threads(), problem.options.threads, [&] {
     const BackwardWeights<Real> weights(plan, /*with_input=*/gradients.d_x != nullptr,
                                         Team(plan.schedule.threads()));

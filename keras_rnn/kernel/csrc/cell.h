@@ -6,31 +6,31 @@
 // and the previous h, so any other state that it needs goes into a slot. A cell is a type with
 //
 //   static constexpr Layout kLayout;
-//   static void forward(int stage, const Step<Real>&);
-//   static void backward(int stage, const StepGradient<Real>&);
+//   static void forward(int substep, const StepArrays<Real>&);
+//   static void backward(int substep, const StepGradient<Real>&);
 #pragma once
 
 #include "activations.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
 
-constexpr int kMaxGates = 4, kMaxStages = 2;
+constexpr int kMaxGates = 4, kMaxSubsteps = 2;
 constexpr int kH = -1;
 
 // One recurrent product, followed by one call of the cell.
-struct Stage {
+struct Substep {
   int first_gate, gates;
-  int operand;  // kH, or the slot that an earlier stage filled
+  int operand;  // kH, or the slot that an earlier substep filled
 };
 
 struct Layout {
   int states, gates, slots;
   // Where each gate's products land, in Keras's gate order. The input slots come first, and the
-  // recurrent slots of a stage are adjacent, so that one product fills them all. Slots that no
+  // recurrent slots of a substep are adjacent, so that one product fills them all. Slots that no
   // product lands in come last.
   int input_slots[kMaxGates], recurrent_slots[kMaxGates];
-  int stage_count;
-  Stage stages[kMaxStages];
+  int substep_count;
+  Substep substeps[kMaxSubsteps];
 
   constexpr int product_slots() const {
     return std::max(gates, *std::max_element(recurrent_slots, recurrent_slots + gates) + 1);
@@ -38,7 +38,7 @@ struct Layout {
 };
 
 template <class Real>
-struct Step {
+struct StepArrays {
   const Options& options;
   Index rows, units;         // those that this thread computes, in whole vectors
   Index width;               // H, padded
@@ -50,7 +50,7 @@ struct Step {
     Index width;
     Vec<Real>& h;  // state(0)
 
-    // The previous one, which the last stage replaces.
+    // The previous one, which the last substep replaces.
     Vec<Real>& state(int index) const { return vector_at(states + index * width); }
     Vec<Real>& operator[](int slot) const { return vector_at(line + slot * width); }
   };
@@ -72,8 +72,8 @@ struct Step {
   }
 };
 
-// Stages run in reverse. After each, the time loop takes the gradients of the stage's slots back
-// through the recurrent product: it adds them to d_h, or writes them to the operand's slot.
+// Substeps run in reverse. After each, the time loop takes the gradients of the substep's slots
+// back through the recurrent product: it adds them to d_h, or writes them to the operand's slot.
 template <class Real>
 struct StepGradient {
   const Options& options;

@@ -84,15 +84,15 @@ class alignas(kCacheLine) Collector {
                     bias},
                    &team_);
 
-    for (int s = 0; s < layout_.stage_count; ++s) {
-      const Stage& stage = layout_.stages[s];
-      const Rows<const Real> operand = stage.operand == kH
+    for (int s = 0; s < layout_.substep_count; ++s) {
+      const Substep& substep = layout_.substeps[s];
+      const Rows<const Real> operand = substep.operand == kH
                                            ? trace.previous_h.read_only()
-                                           : trace.slots.from(0, stage.operand * plan_.width);
-      const Index first = stage.operand == kH ? trace.zero_h_entries : 0;
+                                           : trace.slots.from(0, substep.operand * plan_.width);
+      const Index first = substep.operand == kH ? trace.zero_h_entries : 0;
       if (first == span.rows && add) continue;
       recurrent_.weight_gradient(
-          {span.entries + first, span.rows - first, stage.first_gate, stage.gates},
+          {span.entries + first, span.rows - first, substep.first_gate, substep.gates},
           operand.from(first), d_slots.from(first), totals_->recurrent, add);
     }
     plan_.gather_inputs(trace.entries, x_, team_);

@@ -24,8 +24,8 @@ constexpr double kLeastGain = 1.02;
 
 double estimate_time(double rows, double entries, const Cost& cost, Division division) {
   const auto [parts, threads, members] = division;
-  const double part_rows = std::ceil(rows / parts), bands = std::ceil(part_rows / kMaxBandRows);
-  const double band_rows = part_rows / bands;
+  const double part_rows = std::ceil(rows / parts), groups = std::ceil(part_rows / kMaxGroupRows);
+  const double group_rows = part_rows / groups;
   const double share = std::ceil(1.0 * cost.most_members / members) / cost.most_members;
 
   const auto time_to_load = [&, all = parts * threads](double bytes) {
@@ -34,21 +34,22 @@ double estimate_time(double rows, double entries, const Cost& cost, Division div
   };
   const double recurrent_work = share * cost.recurrent_work;
   double step =
-      std::max(band_rows * recurrent_work, time_to_load(recurrent_work * cost.vector_bytes));
-  step += band_rows * (share * cost.cell_work + cost.serial_work);
+      std::max(group_rows * recurrent_work, time_to_load(recurrent_work * cost.vector_bytes));
+  step += group_rows * (share * cost.cell_work + cost.serial_work);
   // The mean of the two passes. Backward, each chunk adds to the gradient of all the weights.
   const double gradient_bytes = cost.trains ? cost.weight_bytes : 0;
-  const double bulk = band_rows * (cost.input_work + (cost.trains ? cost.recurrent_work / 2.0 : 0));
-  step += time_to_load(share * gradient_bytes) * band_rows / kChunkEntries / 2;
+  const double bulk =
+      group_rows * (cost.input_work + (cost.trains ? cost.recurrent_work / 2.0 : 0));
+  step += time_to_load(share * gradient_bytes) * group_rows / kChunkEntries / 2;
   if (members > 1) {
-    step += kBarrierTime * tree_levels(members) + band_rows * cost.state_bytes / kForeignBytes;
+    step += kBarrierTime * tree_levels(members) + group_rows * cost.state_bytes / kForeignBytes;
     step += share * bulk;
   } else if (threads > 1) {
-    step = std::max(step, bulk / (threads - 1)) + band_rows * cost.entry_bytes / kForeignBytes;
+    step = std::max(step, bulk / (threads - 1)) + group_rows * cost.entry_bytes / kForeignBytes;
   } else {
     step += bulk;
   }
-  return entries / rows * bands * step + gradient_bytes / kForeignBytes / threads;
+  return entries / rows * groups * step + gradient_bytes / kForeignBytes / threads;
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 namespace keras_rnn {
 
 // More rows at once would push a step's gates out of the cache, and gain nothing.
-constexpr Index kMaxBandRows = 48;
+constexpr Index kMaxGroupRows = 48;
 // Products that need not wait for the previous step (the input product, and the gradients of the
 // input and the weights) take this many entries at once: enough to pay for reading the weights, and
 // few enough to stay in the cache. No gate gradient outlives its chunk.

@@ -46,9 +46,9 @@ class alignas(kCacheLine) ForwardPart {
         team_(plan.schedule.division().threads - overlaps_),
         members_(plan.make_members()),
         x_(capacity, plan.problem.features),
-        states_(plan.schedule.widest_band(), plan.states * plan.width),
-        shared_h_{{plan.members() > 1 ? plan.schedule.widest_band() : 0, plan.width},
-                  {plan.members() > 1 ? plan.schedule.widest_band() : 0, plan.width}},
+        states_(plan.schedule.widest_group(), plan.states * plan.width),
+        shared_h_{{plan.members() > 1 ? plan.schedule.widest_group() : 0, plan.width},
+                  {plan.members() > 1 ? plan.schedule.widest_group() : 0, plan.width}},
         projections_{{plan, results.saved ? 0 : capacity},
                      {plan, results.saved || !overlaps_ ? 0 : capacity}} {
     for (Index i = 0; i < plan.members(); ++i) {
@@ -64,10 +64,10 @@ class alignas(kCacheLine) ForwardPart {
   }
 
   void run(const Chunk& chunk) {
-    const Band& band = *chunk.band;
+    const RowGroup& group = *chunk.group;
     if (chunk.is_first()) {
-      plan_.gather_states(band, plan_.problem.initial_states, states_);
-      if (plan_.members() > 1) share_h(band.rows.size(), 0, plan_.width, /*step=*/0);
+      plan_.gather_states(group, plan_.problem.initial_states, states_);
+      if (plan_.members() > 1) share_h(group.rows.size(), 0, plan_.width, /*step=*/0);
     }
     Projection<Real>& projection = projections_[current_];
     const Projection<Real>& earlier = projections_[!current_];
@@ -79,9 +79,9 @@ class alignas(kCacheLine) ForwardPart {
     current_ ^= overlaps_;
     if (!overlaps_ || chunk.is_last()) run_steps(projection);
     if (!chunk.is_last()) return;
-    plan_.scatter_states(band, states_.read_only(), results_.final_states);
+    plan_.scatter_states(group, states_.read_only(), results_.final_states);
     if (results_.outputs && plan_.problem.mask) {
-      for (Index row : band.rows) fill_masked_outputs(row);
+      for (Index row : group.rows) fill_masked_outputs(row);
     }
   }
 
@@ -115,29 +115,29 @@ class alignas(kCacheLine) ForwardPart {
     const Chunk& chunk = projection.chunk;
     const Index members = plan_.members();
     for (Index step = chunk.begin; step < chunk.end; ++step) {
-      for (int stage = 0; stage < kLayout.stage_count; ++stage) {
-        team_.run(members, [&](Index i) { run_stage(members_[i], projection, step, stage); });
+      for (int substep = 0; substep < kLayout.substep_count; ++substep) {
+        team_.run(members, [&](Index i) { run_substep(members_[i], projection, step, substep); });
       }
     }
   }
 
-  KERAS_RNN_INLINE void run_stage(Member<Real>& member, const Projection<Real>& projection,
-                                  Index step, int number) {
-    const Stage& stage = kLayout.stages[number];
+  KERAS_RNN_INLINE void run_substep(Member<Real>& member, const Projection<Real>& projection,
+                                    Index step, int number) {
+    const Substep& substep = kLayout.substeps[number];
     const Index offset = projection.chunk.offset(step), width = plan_.width;
-    const Index rows = projection.chunk.band->running(step), first = member.first;
+    const Index rows = projection.chunk.group->running(step), first = member.first;
     const Entry* entries = &projection.entries[offset];
     const Rows<Real> slots = projection.slots.from(offset);
     const bool is_shared = plan_.members() > 1;
-    if (stage.operand != kH || step > 0 || !plan_.starts_from_zero) {
+    if (substep.operand != kH || step > 0 || !plan_.starts_from_zero) {
       const Rows<Real> h = is_shared ? shared_h_[step % 2].from(0) : states_.from(0);
-      const Rows<Real> operand = stage.operand == kH ? h : slots.from(0, stage.operand * width);
-      member.recurrent.forward({entries, rows, stage.first_gate, stage.gates}, member.columns,
+      const Rows<Real> operand = substep.operand == kH ? h : slots.from(0, substep.operand * width);
+      member.recurrent.forward({entries, rows, substep.first_gate, substep.gates}, member.columns,
                                operand.read_only(), weights_.recurrent, slots.read_only(), slots);
     }
-    Cell::forward(number, Step<Real>{plan_.problem.options, rows, member.padded_count, width,
-                                     slots.from(0, first), states_.from(0, first)});
-    if (number < kLayout.stage_count - 1) return;
+    Cell::forward(number, StepArrays<Real>{plan_.problem.options, rows, member.padded_count, width,
+                                           slots.from(0, first), states_.from(0, first)});
+    if (number < kLayout.substep_count - 1) return;
     if (is_shared) share_h(rows, first, member.padded_count, step + 1);
     for (Index i = 0; results_.outputs && i < rows; ++i) {
       const Index output = plan_.output_offset(entries[i].row, entries[i].position);
@@ -181,7 +181,7 @@ class alignas(kCacheLine) ForwardPart {
 template <class Cell, class Real>
 void forward(const Problem<Real>& problem, const Results<Real>& results) {
   const Plan<Real> plan(Cell::kLayout, problem, /*trains=*/results.saved != nullptr);
-  const Turn turn = plan.schedule.wait_for_turn();
+  const CoreReservation reservation = plan.schedule.reserve_cores();
   with_threads(plan.schedule.threads(), problem.options.threads, [&] {
     const ForwardWeights<Real> weights(Cell::kLayout, plan, Team(plan.schedule.threads()));
     plan.template run<ForwardPart<Cell, Real>>(/*reversed=*/false, weights, results);

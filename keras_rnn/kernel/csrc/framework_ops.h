@@ -1,6 +1,6 @@
 // The three ops that a framework gets: from its attributes and tensors to the C API.
 //
-// A `Call` is one run of an op. Its inputs are read, and its outputs made, in order. An optional
+// An `OpRun` is one run of an op. Its inputs are read, and its outputs made, in order. An optional
 // tensor that is left out has shape (0,).
 #pragma once
 
@@ -33,11 +33,11 @@ constexpr const char* kOutOfMemory =
     "keras_rnn ran out of memory. Use fewer rows or steps per batch.";
 
 // What the calls of every framework share.
-template <class Call>
-class CallBase {
+template <class OpRun>
+class OpRunBase {
  public:
   keras_rnn_array optional_input(Holds holds = Holds::kNumbers) {
-    const keras_rnn_array array = static_cast<Call*>(this)->input(holds);
+    const keras_rnn_array array = static_cast<OpRun*>(this)->input(holds);
     return array.rank == 1 && array.shape[0] == 0 ? keras_rnn_array{} : array;
   }
 
@@ -67,10 +67,10 @@ class CallBase {
 };
 
 // The attributes and the first inputs, which the forward and the backward op share.
-template <class Call>
+template <class OpRun>
 class SequenceOp {
  protected:
-  SequenceOp(const typename Call::Attributes& attributes, int number_bytes)
+  SequenceOp(const typename OpRun::Attributes& attributes, int number_bytes)
       : cell_(attributes.word("cell")),
         activation_(attributes.word("activation")),
         gate_activation_(attributes.word("gate_activation")),
@@ -87,7 +87,7 @@ class SequenceOp {
   }
 
   // The problem points into `states`.
-  keras_rnn_problem read_problem(Call& call, Arrays& states, keras_rnn_sizes& sizes) const {
+  keras_rnn_problem read_problem(OpRun& call, Arrays& states, keras_rnn_sizes& sizes) const {
     keras_rnn_problem problem = settings_;
     problem.x = call.input();
     states = read_states(call);
@@ -102,13 +102,13 @@ class SequenceOp {
     return problem;
   }
 
-  Arrays read_states(Call& call) const {
+  Arrays read_states(OpRun& call) const {
     Arrays states(settings_.state_count);
     for (keras_rnn_array& state : states) state = call.input();
     return states;
   }
 
-  Arrays make_states(Call& call, const keras_rnn_sizes& sizes) const {
+  Arrays make_states(OpRun& call, const keras_rnn_sizes& sizes) const {
     Arrays states(settings_.state_count);
     for (keras_rnn_array& state : states) state = call.output({sizes.batch, sizes.units});
     return states;
@@ -119,15 +119,15 @@ class SequenceOp {
   keras_rnn_problem settings_ = {};
 };
 
-template <class Call>
-class ForwardOp : public SequenceOp<Call> {
+template <class OpRun>
+class ForwardOp : public SequenceOp<OpRun> {
  public:
-  ForwardOp(const typename Call::Attributes& attributes, int number_bytes)
-      : SequenceOp<Call>(attributes, number_bytes),
+  ForwardOp(const typename OpRun::Attributes& attributes, int number_bytes)
+      : SequenceOp<OpRun>(attributes, number_bytes),
         return_sequences_(attributes.flag("return_sequences")),
         save_(attributes.flag("save")) {}
 
-  void compute(Call& call) const {
+  void compute(OpRun& call) const {
     Arrays initial_states;
     keras_rnn_sizes sizes;
     const keras_rnn_problem problem = this->read_problem(call, initial_states, sizes);
@@ -145,15 +145,15 @@ class ForwardOp : public SequenceOp<Call> {
   const bool return_sequences_, save_;
 };
 
-template <class Call>
-class BackwardOp : public SequenceOp<Call> {
+template <class OpRun>
+class BackwardOp : public SequenceOp<OpRun> {
  public:
-  BackwardOp(const typename Call::Attributes& attributes, int number_bytes)
-      : SequenceOp<Call>(attributes, number_bytes),
+  BackwardOp(const typename OpRun::Attributes& attributes, int number_bytes)
+      : SequenceOp<OpRun>(attributes, number_bytes),
         input_gradient_(attributes.flag("input_gradient")),
         weight_gradients_(attributes.flag("weight_gradients")) {}
 
-  void compute(Call& call) const {
+  void compute(OpRun& call) const {
     Arrays initial_states;
     keras_rnn_sizes sizes;
     const keras_rnn_problem p = this->read_problem(call, initial_states, sizes);
@@ -178,10 +178,10 @@ class BackwardOp : public SequenceOp<Call> {
 };
 
 // Runs a step program, forward or backward. Its first input gives the batch size and the steps.
-template <class Call>
+template <class OpRun>
 class ProgramOp {
  public:
-  ProgramOp(const typename Call::Attributes& attributes, int number_bytes)
+  ProgramOp(const typename OpRun::Attributes& attributes, int number_bytes)
       : instruction_set_(attributes.word("instruction_set")) {
     const std::string code = attributes.word("code");
     keras_rnn_program* program = nullptr;
@@ -203,7 +203,7 @@ class ProgramOp {
     settings_.initial_states.count = attributes.number("state_count");
   }
 
-  void compute(Call& call) const {
+  void compute(OpRun& call) const {
     keras_rnn_pass pass = settings_;
     pass.mask = call.optional_input(Holds::kMask);
     const Arrays inputs = read(call, pass.inputs), parameters = read(call, pass.parameters),
@@ -237,7 +237,7 @@ class ProgramOp {
 
  private:
   // The list points into the result.
-  static Arrays read(Call& call, keras_rnn_list& list) {
+  static Arrays read(OpRun& call, keras_rnn_list& list) {
     Arrays arrays(list.count);
     for (keras_rnn_array& array : arrays) array = call.input();
     list.items = arrays.data();

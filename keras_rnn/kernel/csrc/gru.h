@@ -20,7 +20,7 @@ struct GruUpdate {
   }
 
   template <class Real>
-  static KERAS_RNN_INLINE void update(const Step<Real>& step) {
+  static KERAS_RNN_INLINE void update(const StepArrays<Real>& step) {
     step.for_each(step.options.activation, [](auto u, auto activation) {
       const auto z = u[kZ], n = activation(u[kN]);
       u.h = z * u.h + (1 - z) * n;
@@ -46,12 +46,12 @@ struct Gru : GruUpdate {
       4,              // slots
       {kZ, kR, kN},   // input slots
       {kZ, kR, kBn},  // recurrent slots
-      1,              // stage count
-      {{0, 3, kH}},   // stages
+      1,              // substep count
+      {{0, 3, kH}},   // substeps
   };
 
   template <class Real>
-  static void forward(int, const Step<Real>& step) {
+  static void forward(int, const StepArrays<Real>& step) {
     step.for_each(step.options.gate_activation, [](auto u, auto gate) {
       const auto r = open_gates(u, gate);
       u[kN] += r * u[kBn];
@@ -79,20 +79,20 @@ struct GruResetBefore : GruUpdate {
       4,                          // slots
       {kZ, kR, kN},               // input slots
       {kZ, kR, kN},               // recurrent slots
-      2,                          // stage count
-      {{0, 2, kH}, {2, 1, kRh}},  // stages
+      2,                          // substep count
+      {{0, 2, kH}, {2, 1, kRh}},  // substeps
   };
 
   template <class Real>
-  static void forward(int stage, const Step<Real>& step) {
-    if (stage == 1) return update(step);
+  static void forward(int substep, const StepArrays<Real>& step) {
+    if (substep == 1) return update(step);
     step.for_each(step.options.gate_activation,
                   [](auto u, auto gate) { u[kRh] = open_gates(u, gate) * u.h; });
   }
 
   template <class Real>
-  static void backward(int stage, const StepGradient<Real>& step) {
-    if (stage == 1) return step.for_each([](auto u) { update_gradient(u); });
+  static void backward(int substep, const StepGradient<Real>& step) {
+    if (substep == 1) return step.for_each([](auto u) { update_gradient(u); });
     step.for_each([](auto u) {
       u.through_gate(kR, u.d(kRh) * u.h);
       u.d_h += u.d(kRh) * u[kR];

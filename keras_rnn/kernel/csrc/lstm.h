@@ -17,12 +17,12 @@ struct Lstm {
       6,                 // slots
       {kI, kF, kG, kO},  // input slots
       {kI, kF, kG, kO},  // recurrent slots
-      1,                 // stage count
-      {{0, 4, kH}},      // stages
+      1,                 // substep count
+      {{0, 4, kH}},      // substeps
   };
 
   template <class Real>
-  static void forward(int, const Step<Real>& step) {
+  static void forward(int, const StepArrays<Real>& step) {
     step.for_each(step.options.gate_activation, [](auto u, auto gate) {
       const auto i = gate(u[kI]), f = gate(u[kF]), o = gate(u[kO]);
       u[kI] = i, u[kF] = f, u[kO] = o;

@@ -1,9 +1,9 @@
-// Takes the place of threads.cc, relay.cc and turn.cc in a build for inference alone.
+// Takes the place of threads.cc, chains.cc and reservation.cc in a build for inference alone.
 #ifdef KERAS_RNN_INFERENCE_ONLY
 
-#include "relay.h"
+#include "chains.h"
+#include "reservation.h"
 #include "threads.h"
-#include "turn.h"
 
 namespace keras_rnn {
 
@@ -15,8 +15,9 @@ void Team::dismiss() {}
 ThreadScope::ThreadScope(int, Worker*) {}
 ThreadScope::~ThreadScope() {}
 
-Turn::Turn(Index threads, Index, double work) : threads_(threads), work_(work) {}
-Turn::~Turn() {}
+CoreReservation::CoreReservation(Index threads, Index, double work)
+    : threads_(threads), work_(work) {}
+CoreReservation::~CoreReservation() {}
 
 void run_chains(const std::vector<Index>& lengths,
                 const std::function<void(Index, Index)>& run_link) {

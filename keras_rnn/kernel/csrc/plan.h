@@ -3,13 +3,13 @@
 
 #include <deque>
 
+#include "chains.h"
 #include "connection.h"
-#include "relay.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
 
 inline Index chunk_capacity(const Schedule& schedule, Index wanted) {
-  return std::max(schedule.widest_band(), std::min(wanted, schedule.longest_band()));
+  return std::max(schedule.widest_group(), std::min(wanted, schedule.longest_group()));
 }
 
 // Packing costs about as much as four passes of a tile over unpacked weights. A step or two of a
@@ -109,7 +109,7 @@ struct Plan {
     };
     std::deque<Member<Real>> made;
     for (Index i = 0; i < members(); ++i) {
-      made.emplace_back(recurrent, schedule.widest_band(), Columns{border(i), border(i + 1)});
+      made.emplace_back(recurrent, schedule.widest_group(), Columns{border(i), border(i + 1)});
     }
     return made;
   }
@@ -136,21 +136,21 @@ struct Plan {
     });
   }
 
-  // Each state of a band's rows, to and from its place in a row that holds them side by side.
-  void gather_states(const Band& band, const States<const Real>& from, Rows<Real> to) const {
-    for_states(band, [&](int state, Index i, Index row) {
+  // Each state of a group's rows, to and from its place in a row that holds them side by side.
+  void gather_states(const RowGroup& group, const States<const Real>& from, Rows<Real> to) const {
+    for_states(group, [&](int state, Index i, Index row) {
       copy_row(from[state] + row * problem.units, problem.units, to[i] + state * width);
     });
   }
-  void scatter_states(const Band& band, Rows<const Real> from, const States<Real>& to) const {
-    for_states(band, [&](int state, Index i, Index row) {
+  void scatter_states(const RowGroup& group, Rows<const Real> from, const States<Real>& to) const {
+    for_states(group, [&](int state, Index i, Index row) {
       copy_row(from[i] + state * width, problem.units, to[state] + row * problem.units);
     });
   }
   template <class Function>
-  void for_states(const Band& band, Function function) const {
+  void for_states(const RowGroup& group, Function function) const {
     for (int state = 0; state < states; ++state) {
-      for (std::size_t i = 0; i < band.rows.size(); ++i) function(state, i, band.rows[i]);
+      for (std::size_t i = 0; i < group.rows.size(); ++i) function(state, i, group.rows[i]);
     }
   }
 

@@ -40,28 +40,28 @@ void Schedule::deal_rows(Index part_count) {
   // Dealing back and forth gives every part about the same number of steps.
   std::vector<std::vector<Index>> hands(part_count);
   for (Index i = 0; i < static_cast<Index>(order.size()); ++i) {
-    const Index turn = i % (2 * part_count);
-    hands[std::min(turn, 2 * part_count - 1 - turn)].push_back(order[i]);
+    const Index place = i % (2 * part_count);
+    hands[std::min(place, 2 * part_count - 1 - place)].push_back(order[i]);
   }
 
   Index first_entry = 0;
   for (const auto& hand : hands) {
-    auto& bands = parts_.emplace_back();
+    auto& groups = parts_.emplace_back();
     const Index size = hand.size();
-    const Index count = (size + kMaxBandRows - 1) / kMaxBandRows;
+    const Index count = (size + kMaxGroupRows - 1) / kMaxGroupRows;
     for (Index i = 0; i < count; ++i) {
-      Band band =
-          make_band({hand.begin() + size * i / count, hand.begin() + size * (i + 1) / count});
-      band.first_entry = first_entry;
-      first_entry += band.starts.back();
-      widest_band_ = std::max<Index>(widest_band_, band.rows.size());
-      longest_band_ = std::max(longest_band_, band.starts.back());
-      bands.push_back(std::move(band));
+      RowGroup group =
+          make_group({hand.begin() + size * i / count, hand.begin() + size * (i + 1) / count});
+      group.first_entry = first_entry;
+      first_entry += group.starts.back();
+      widest_group_ = std::max<Index>(widest_group_, group.rows.size());
+      longest_group_ = std::max(longest_group_, group.starts.back());
+      groups.push_back(std::move(group));
     }
   }
 }
 
-Band Schedule::make_band(std::vector<Index> rows) const {
+RowGroup Schedule::make_group(std::vector<Index> rows) const {
   std::vector<Index> starts(lengths_[rows.front()] + 1);
   Index running = rows.size();
   for (Index step = 0; step < lengths_[rows.front()]; ++step) {
@@ -73,8 +73,8 @@ Band Schedule::make_band(std::vector<Index> rows) const {
 
 std::vector<Chunk> Schedule::chunks(Index part, Index capacity) const {
   std::vector<Chunk> chunks;
-  for (const Band& band : parts_[part]) {
-    Chunk chunk{&band, 0, 0};
+  for (const RowGroup& group : parts_[part]) {
+    Chunk chunk{&group, 0, 0};
     do {
       chunk.begin = chunk.end;
       while (!chunk.is_last() && chunk.offset(chunk.end + 1) <= capacity) ++chunk.end;
@@ -85,12 +85,12 @@ std::vector<Chunk> Schedule::chunks(Index part, Index capacity) const {
 }
 
 void Schedule::list_entries(const Chunk& chunk, std::vector<Entry>& entries) const {
-  const Band& band = *chunk.band;
+  const RowGroup& group = *chunk.group;
   entries.resize(chunk.offset(chunk.end));
   Entry* entry = entries.data();
   for (Index step = chunk.begin; step < chunk.end; ++step) {
-    for (Index i = 0, running = band.running(step); i < running; ++i) {
-      const Index row = band.rows[i];
+    for (Index i = 0, running = group.running(step); i < running; ++i) {
+      const Index row = group.rows[i];
       if (mask_) {
         const Index* position = &positions_[row * steps_ + step];
         *entry++ = {row, step > 0 ? position[-1] : -1, position[0],

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "division.h"
-#include "turn.h"
+#include "reservation.h"
 
 namespace keras_rnn {
 
@@ -20,25 +20,25 @@ struct Entry {
 };
 
 // Rows that advance together, longest first, so that those still running are always a prefix.
-struct Band {
+struct RowGroup {
   std::vector<Index> rows;
   std::vector<Index> starts;  // entries before each step, and their total
-  Index first_entry = 0;      // entries in earlier bands
+  Index first_entry = 0;      // entries in earlier groups
 
   Index steps() const { return static_cast<Index>(starts.size()) - 1; }
   Index running(Index step) const { return starts[step + 1] - starts[step]; }
 };
 
-// The steps [begin, end) of a band. A band without valid steps has one empty chunk.
+// The steps [begin, end) of a group. A group without valid steps has one empty chunk.
 struct Chunk {
-  const Band* band;
+  const RowGroup* group;
   Index begin, end;
 
   bool is_first() const { return begin == 0; }
-  bool is_last() const { return end == band->steps(); }
+  bool is_last() const { return end == group->steps(); }
   // The number of entries before a step: in this chunk, and in the whole schedule.
-  Index offset(Index step) const { return band->starts[step] - band->starts[begin]; }
-  Index first_entry() const { return band->first_entry + band->starts[begin]; }
+  Index offset(Index step) const { return group->starts[step] - group->starts[begin]; }
+  Index first_entry() const { return group->first_entry + group->starts[begin]; }
 };
 
 class Schedule {
@@ -46,16 +46,16 @@ class Schedule {
   Schedule(Index batch, Index steps, const unsigned char* mask, const Options& options,
            const Cost& cost);
 
-  // A part is the bands of one thread, or one team, that works on rows of its own.
+  // A part is the groups of one thread, or one team, that works on rows of its own.
   const Division& division() const { return division_; }
   Index threads() const { return division_.parts * division_.threads; }
-  Index widest_band() const { return widest_band_; }    // in rows
-  Index longest_band() const { return longest_band_; }  // in entries
+  Index widest_group() const { return widest_group_; }    // in rows
+  Index longest_group() const { return longest_group_; }  // in entries
 
   // A pass holds this while it runs.
-  Turn wait_for_turn() const { return {threads(), cores_, work_}; }
+  CoreReservation reserve_cores() const { return {threads(), cores_, work_}; }
 
-  // In order, each of at most `capacity` entries, which must be at least widest_band().
+  // In order, each of at most `capacity` entries, which must be at least widest_group().
   std::vector<Chunk> chunks(Index part, Index capacity) const;
 
   // Step by step.
@@ -72,7 +72,7 @@ class Schedule {
  private:
   void find_valid_steps();
   void deal_rows(Index part_count);
-  Band make_band(std::vector<Index> rows) const;
+  RowGroup make_group(std::vector<Index> rows) const;
 
   Index steps_;
   const unsigned char* mask_;
@@ -80,10 +80,10 @@ class Schedule {
   Index cores_;
   double work_ = 0;
   Division division_;
-  Index widest_band_ = 0, longest_band_ = 0;
+  Index widest_group_ = 0, longest_group_ = 0;
   std::vector<Index> lengths_;
   std::vector<Index> positions_;  // (B, T): the valid ones of each row; only with a mask
-  std::vector<std::vector<Band>> parts_;
+  std::vector<std::vector<RowGroup>> parts_;
 };
 
 }  // namespace keras_rnn

@@ -13,12 +13,12 @@ struct SimpleRnn {
       1,             // slots
       {kSum},        // input slots
       {kSum},        // recurrent slots
-      1,             // stage count
-      {{0, 1, kH}},  // stages
+      1,             // substep count
+      {{0, 1, kH}},  // substeps
   };
 
   template <class Real>
-  static void forward(int, const Step<Real>& step) {
+  static void forward(int, const StepArrays<Real>& step) {
     step.for_each(step.options.activation,
                   [](auto u, auto activation) { u.h = u[kSum] = activation(u[kSum]); });
   }

@@ -33,7 +33,7 @@ constexpr Index kMaxWorkers = kMaxThreads - 1;
 thread_local Index worker_limit = 0;
 thread_local Worker* borrowed_workers = nullptr;  // if any, they stand in for the pool
 std::atomic<Lender> lender{nullptr};
-std::atomic<Clock::time_point> earliest_loan{Clock::time_point{}};
+std::atomic<Clock::time_point> earliest_borrowing{Clock::time_point{}};
 std::atomic<Index> hires{0}, barriers{0};
 
 // A share, and the workers that are to take the shares after it.
@@ -213,7 +213,7 @@ Worker* pool() {
 }
 
 // One pass on borrowed threads. If fewer come than were hoped for, their tasks are taken back.
-struct Loan {
+struct Borrowing {
   const std::function<void()>& pass;
   std::vector<Worker> workers;
   const std::thread::id caller = std::this_thread::get_id();
@@ -289,23 +289,24 @@ void borrow_threads_from(Lender new_lender) {
   [[maybe_unused]] static const bool once =
       (platform::at_fork(nullptr, nullptr, [] { lender = nullptr; }), true);
   lender = new_lender;
-  earliest_loan = Clock::time_point{};
+  earliest_borrowing = Clock::time_point{};
 }
 
 void with_threads(Index threads, int limit, const std::function<void()>& pass) {
   const Lender lend = lender;
   const auto began = Clock::now();
-  if (!lend || threads == 1 || began < earliest_loan.load()) {
+  if (!lend || threads == 1 || began < earliest_borrowing.load()) {
     const ThreadScope scope(limit);
     return pass();
   }
-  Loan loan{pass, std::vector<Worker>(threads - 1)};
+  Borrowing borrowing{pass, std::vector<Worker>(threads - 1)};
   // All of its threads, since it would end those that a smaller team leaves out.
-  lend([](void* each) { static_cast<Loan*>(each)->enter(); }, &loan, /*threads=*/0, /*flags=*/0);
+  lend([](void* each) { static_cast<Borrowing*>(each)->enter(); }, &borrowing, /*threads=*/0,
+       /*flags=*/0);
   const auto ended = Clock::now();
-  const Clock::duration delay = ended - began - loan.pass_time;
-  if (delay > kLongDelay) earliest_loan = ended + kPausePerDelay * delay;
-  if (loan.failure) std::rethrow_exception(loan.failure);
+  const Clock::duration delay = ended - began - borrowing.pass_time;
+  if (delay > kLongDelay) earliest_borrowing = ended + kPausePerDelay * delay;
+  if (borrowing.failure) std::rethrow_exception(borrowing.failure);
 }
 
 }  // namespace keras_rnn

@@ -28,12 +28,12 @@ KERAS_RNN_INLINE void load_window(const Window& window, const Frames<Real>& fram
   }
 }
 
-// Takes a band of rows through a chunk of steps at a time, as the interpreter does, but with no
+// Takes a group of rows through a chunk of steps at a time, as the interpreter does, but with no
 // mask, no threads and no memory of its own.
 template <class Real>
 class StageRunner {
  public:
-  StageRunner(const ModelStage& stage, const BoundParameters<Real>& parameters, StageRun<Real>& run)
+  StageRunner(const Stage& stage, const BoundParameters<Real>& parameters, StageRun<Real>& run)
       : stage_(stage), run_(run), processor_{stage.program, parameters, nullptr, run.reversed} {}
 
   bool run() {
@@ -42,9 +42,9 @@ class StageRunner {
       run_chunk(0, run_.rows, 0, run_.steps);
     } else {
       const bool has_states = !stage_.program.states.empty();
-      const Index band = std::clamp<Index>(entries / (has_states ? 1 : run_.steps), 1, run_.rows);
-      for (Index row = 0; row < run_.rows; row += band) {
-        const Index rows = std::min(band, run_.rows - row), most = entries / rows;
+      const Index group = std::clamp<Index>(entries / (has_states ? 1 : run_.steps), 1, run_.rows);
+      for (Index row = 0; row < run_.rows; row += group) {
+        const Index rows = std::min(group, run_.rows - row), most = entries / rows;
         for (Index step = 0; step < run_.steps; step += most) {
           run_chunk(row, rows, step, std::min(most, run_.steps - step));
         }
@@ -100,13 +100,13 @@ class StageRunner {
     }
   }
 
-  const ModelStage& stage_;
+  const Stage& stage_;
   StageRun<Real>& run_;
   Processor<Real> processor_;
 };
 
 template <class Real>
-bool run_layer_loop(const ModelStage& stage, const BoundParameters<Real>& parameters,
+bool run_layer_loop(const Stage& stage, const BoundParameters<Real>& parameters,
                     const StageRun<Real>& run) {
   const Program& program = stage.program;
   Pass<Real> pass;
@@ -133,7 +133,7 @@ class PackedModel final : public Engine<Real> {
  public:
   explicit PackedModel(const ModelFile& file) {
     for (const Pipeline* pipeline : {&file.whole, &file.stream}) {
-      for (const ModelStage& stage : pipeline->stages) {
+      for (const Stage& stage : pipeline->stages) {
         std::vector<const Real*> arrays;
         for (Index i : stage.arrays) arrays.push_back(static_cast<const Real*>(file.arrays[i]));
         parameters_.push_back(
@@ -142,7 +142,7 @@ class PackedModel final : public Engine<Real> {
     }
   }
 
-  bool run(const ModelStage& stage, StageRun<Real>& run) const override {
+  bool run(const Stage& stage, StageRun<Real>& run) const override {
     const BoundParameters<Real>& parameters = *parameters_[stage.number];
     if (stage.is_layer_loop) return run_layer_loop(stage, parameters, run);
     return StageRunner<Real>(stage, parameters, run).run();

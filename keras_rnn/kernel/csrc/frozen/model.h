@@ -34,7 +34,7 @@ struct Window {
   Index history;  // in a stream, so many frames before the first come from earlier calls
 };
 
-struct ModelStage {
+struct Stage {
   // A stage takes (frames of `value` * multiplier + addend) / divisor steps.
   struct Clock {
     Index value, frame, multiplier, addend, divisor;
@@ -82,7 +82,7 @@ struct Port {
 struct Pipeline {
   Index period;  // a stream takes a multiple of so many frames
   std::vector<Port> inputs, outputs, states;
-  std::vector<ModelStage> stages;
+  std::vector<Stage> stages;
   Index value_count;
 };
 
@@ -130,7 +130,7 @@ class Engine {
  public:
   virtual ~Engine() = default;
   // Returns false if an index was out of range. It allocates only for a layer's loop.
-  virtual bool run(const ModelStage&, StageRun<Real>&) const = 0;
+  virtual bool run(const Stage&, StageRun<Real>&) const = 0;
 };
 
 template <class Real>

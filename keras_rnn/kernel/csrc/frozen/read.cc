@@ -109,15 +109,15 @@ class Reader : WordReader {
     return made;
   }
 
-  static Index state_size(const ModelStage& stage, std::size_t number) {
+  static Index state_size(const Stage& stage, std::size_t number) {
     if (number < stage.program.states.size()) return stage.program.states[number].width;
     number -= stage.program.states.size();
     if (number >= stage.windows.size()) return 0;
     return stage.windows[number].history * stage.windows[number].frame;
   }
 
-  ModelStage stage(Index& values, bool is_stream) {
-    ModelStage made = {};
+  Stage stage(Index& values, bool is_stream) {
+    Stage made = {};
     made.number = stage_count_++;
     made.label = text();
     const Index words = within(1, INT32_MAX);
@@ -153,7 +153,7 @@ class Reader : WordReader {
     return made;
   }
 
-  void check_program(const ModelStage& stage) {
+  void check_program(const Stage& stage) {
     const Program& program = stage.program;
     require(!program.is_backward && !program.lines[kSaved], "a program is for training");
     require(stage.arrays.size() == program.parameters.size(), "a program lacks its weights");
@@ -174,7 +174,7 @@ class Reader : WordReader {
     }
   }
 
-  void check_ends(const ModelStage& stage) const {
+  void check_ends(const Stage& stage) const {
     const Program& program = stage.program;
     const char* const misfit = "a stage does not fit its program";
     std::vector<Program::Sequence> taken = program.inputs;

@@ -24,7 +24,7 @@ class Workspace {
         values_(pipeline.value_count),
         runs_(pipeline.stages.size()) {
     for (std::size_t i = 0; i < runs_.size(); ++i) {
-      const ModelStage& stage = pipeline.stages[i];
+      const Stage& stage = pipeline.stages[i];
       runs_[i].windows.resize(stage.windows.size());
       runs_[i].results.resize(stage.keeps_only_last.size());
       state_size_ += stage.program.stride(kStep);
@@ -47,7 +47,7 @@ class Workspace {
       count(total, sizes[i]);
     }
     for (std::size_t i = 0; i < runs_.size(); ++i) {
-      const ModelStage& stage = pipeline_.stages[i];
+      const Stage& stage = pipeline_.stages[i];
       const auto [value, frame, multiplier, addend, divisor] = stage.clock;
       const Index steps = (sizes[value] / frame * multiplier + addend - missing(stage)) / divisor;
       if (steps < 1) refuse(stage, "gets too few steps. Pass a longer sequence");
@@ -112,7 +112,7 @@ class Workspace {
       if ((used += rows * sizes[i]) > value_room_) throw std::bad_alloc();
     }
     for (std::size_t i = 0; i < runs_.size(); ++i) {
-      const ModelStage& stage = pipeline_.stages[i];
+      const Stage& stage = pipeline_.stages[i];
       runs_[i].rows = rows;
       for (std::size_t k = 0; k < stage.windows.size(); ++k) {
         runs_[i].windows[k].data = values_[stage.windows[k].value];
@@ -127,7 +127,7 @@ class Workspace {
 
   void run(const Engine<Real>& engine) {
     for (std::size_t i = 0; i < runs_.size(); ++i) {
-      const ModelStage& stage = pipeline_.stages[i];
+      const Stage& stage = pipeline_.stages[i];
       if (!engine.run(stage, runs_[i])) {
         refuse(stage,
                "looks up an index that is out of range, or meets an integer that it cannot compute "
@@ -144,7 +144,7 @@ class Workspace {
   // Calls use(numbers, their count, their place in the state as a (rows, size) array).
   template <class Use>
   void for_state(const Port& state, Index rows, Use use) const {
-    const ModelStage& stage = pipeline_.stages[state.place];
+    const Stage& stage = pipeline_.stages[state.place];
     const StageRun<Real>& run = runs_[state.place];
     const Index window = state.detail - static_cast<Index>(stage.program.states.size());
     for (Index row = 0; row < rows; ++row) {
@@ -170,12 +170,12 @@ class Workspace {
   }
 
  private:
-  [[noreturn]] static void refuse(const ModelStage& stage, const std::string& cause) {
+  [[noreturn]] static void refuse(const Stage& stage, const std::string& cause) {
     throw std::invalid_argument("Layer " + stage.label + " " + cause + ".");
   }
 
   // How many of the frames that a slice asks for lie outside its sequence.
-  Index missing(const ModelStage& stage) const {
+  Index missing(const Stage& stage) const {
     if (!stage.is_slice()) return 0;
     const Window& window = stage.windows[0];
     const Index length = sizes[window.value] / window.frame;
@@ -184,7 +184,7 @@ class Workspace {
                            0);
   }
 
-  void place_window(const ModelStage& stage, const Window& window, Index steps,
+  void place_window(const Stage& stage, const Window& window, Index steps,
                     Frames<Real>& frames) const {
     const Index size = sizes[window.value], length = frames.length = size / window.frame;
     if (window.fit == Window::Fit::kExact && window.stride == 0 && size != window.frame) {

@@ -112,7 +112,7 @@ class alignas(kCacheLine) ProgramPart {
         transfers_(program, pass, schedule),
         saved_{pass.saved, program.stride(kSaved)},
         chunk_(capacity, program.stride(kChunk)),
-        step_(schedule.widest_band(), program.stride(kStep)) {
+        step_(schedule.widest_group(), program.stride(kStep)) {
     for (std::size_t i = 0; i < program.parameters.size(); ++i) {
       const auto [rows, columns, place, has_gradient] = program.parameters[i];
       if (!has_gradient || place >= 0) continue;
@@ -133,23 +133,23 @@ class alignas(kCacheLine) ProgramPart {
   void end() { team.dismiss(); }
 
   void run(const Chunk& chunk) {
-    const Band& band = *chunk.band;
+    const RowGroup& group = *chunk.group;
     const bool is_backward = program_.is_backward;
-    const Index rows = band.rows.size(), steps = chunk.end - chunk.begin;
+    const Index rows = group.rows.size(), steps = chunk.end - chunk.begin;
     if (is_backward ? chunk.is_last() : chunk.is_first()) {
-      for (Index i = 0; i < rows; ++i) transfers_.begin_row(band.rows[i], step_[i]);
+      for (Index i = 0; i < rows; ++i) transfers_.begin_row(group.rows[i], step_[i]);
     }
     if (steps > 0) {
       schedule_.list_entries(chunk, entries_);
       run_phase(kBeforeLoop, chunk, 0, entries_.size());
       for (Index i = 0; i < steps; ++i) {
         const Index step = is_backward ? chunk.end - 1 - i : chunk.begin + i;
-        run_phase(kInLoop, chunk, chunk.offset(step), band.running(step));
+        run_phase(kInLoop, chunk, chunk.offset(step), group.running(step));
       }
       run_phase(kAfterLoop, chunk, 0, entries_.size());
     }
     if (is_backward ? chunk.is_first() : chunk.is_last()) {
-      for (Index i = 0; i < rows; ++i) transfers_.end_row(band.rows[i], step_[i]);
+      for (Index i = 0; i < rows; ++i) transfers_.end_row(group.rows[i], step_[i]);
     }
   }
 
@@ -282,7 +282,7 @@ template <class Real>
 bool interpret(const Program& program, const Pass<Real>& pass) {
   const ThreadScope scope(pass.options.threads);
   const Schedule schedule = schedule_of(program, pass);
-  const Turn turn = schedule.wait_for_turn();
+  const CoreReservation reservation = schedule.reserve_cores();
   PackedMatrices<Real> matrices(schedule.threads(), is_worth_packing(pass.batch, pass.steps));
   return interpret_bound<Real>(program, pass, schedule, {program, pass.parameters, matrices});
 }

@@ -218,15 +218,15 @@ class Stream {
   ~Stream() { keras_rnn_stream_destroy(stream_); }
 
   // One thread at a time holds this, and with it the whole stream.
-  class Turn {
+  class BusyGuard {
    public:
-    explicit Turn(Stream& stream) : is_busy_(stream.is_busy_) {
+    explicit BusyGuard(Stream& stream) : is_busy_(stream.is_busy_) {
       if (is_busy_.exchange(true, std::memory_order_acquire)) {
         raise(PyExc_RuntimeError,
               "Another thread is using this stream. Give each thread its own frozen.stream().");
       }
     }
-    ~Turn() { is_busy_.store(false, std::memory_order_release); }
+    ~BusyGuard() { is_busy_.store(false, std::memory_order_release); }
 
    private:
     std::atomic<bool>& is_busy_;
@@ -340,7 +340,7 @@ template <class Use>
 PyObject* with_stream(PyObject* self, Use use) {
   return guarded([&] {
     if (!stream_of(self)) raise(PyExc_TypeError, "Make a stream with frozen.stream().");
-    const Stream::Turn turn(*stream_of(self));
+    const Stream::BusyGuard guard(*stream_of(self));
     return use(*stream_of(self));
   });
 }

@@ -72,11 +72,11 @@ class Attributes {
   OwnedStatus status_;
 };
 
-class Call : public glue::CallBase<Call> {
+class OpRun : public glue::OpRunBase<OpRun> {
  public:
   using Attributes = tf::Attributes;
 
-  Call(Context* context, DataType numbers) : context_(context), numbers_(numbers) {}
+  OpRun(Context* context, DataType numbers) : context_(context), numbers_(numbers) {}
 
   // TensorFlow has checked its type.
   keras_rnn_array input(Holds = Holds::kNumbers) {

@@ -16,13 +16,14 @@ template <class Op, tf::DataType kType>
 void register_kernel(const char* name) {
   const auto create = [](tf::Construction* construction) -> void* {
     Op* op = nullptr;
-    tf::report_errors(construction, api().OpKernelConstruction_Failure,
-                      [&] { op = new Op(tf::Call::Attributes(construction), tf::size_of(kType)); });
+    tf::report_errors(construction, api().OpKernelConstruction_Failure, [&] {
+      op = new Op(tf::OpRun::Attributes(construction), tf::size_of(kType));
+    });
     return op;
   };
   const auto compute = [](void* op, tf::Context* context) {
     tf::report_errors(context, api().OpKernelContext_Failure, [&] {
-      tf::Call call(context, kType);
+      tf::OpRun call(context, kType);
       static_cast<const Op*>(op)->compute(call);
     });
   };
@@ -51,8 +52,8 @@ void register_op(const char* name, const Specs& attributes, const Specs& inputs,
   const tf::OwnedStatus status;
   api().RegisterOpDefinition(builder, status);
   status.check();
-  register_kernel<Op<tf::Call>, tf::kFloat>(name);
-  register_kernel<Op<tf::Call>, tf::kDouble>(name);
+  register_kernel<Op<tf::OpRun>, tf::kFloat>(name);
+  register_kernel<Op<tf::OpRun>, tf::kDouble>(name);
 }
 
 // tf.load_op_library collects the ops that a library registers while it loads.

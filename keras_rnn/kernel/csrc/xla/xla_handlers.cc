@@ -48,11 +48,11 @@ class Attributes {
 };
 
 // XLA has made the outputs already, so they are checked instead.
-class Call : public glue::CallBase<Call> {
+class OpRun : public glue::OpRunBase<OpRun> {
  public:
   using Attributes = xla::Attributes;
 
-  explicit Call(const Frame& frame) : frame_(frame) {}
+  explicit OpRun(const Frame& frame) : frame_(frame) {}
 
   // The first output of every op holds numbers.
   int number_bytes() const { return at(frame_.outputs, 0).type == kDouble ? 8 : 4; }
@@ -137,8 +137,8 @@ Error* handle(Frame* frame) {
     return frame->api->create_error(&error);
   };
   try {
-    Call call(*frame);
-    Op<Call>(Attributes(frame->attributes), call.number_bytes()).compute(call);
+    OpRun call(*frame);
+    Op<OpRun>(Attributes(frame->attributes), call.number_bytes()).compute(call);
     call.finish();
     return nullptr;
   } catch (const std::bad_alloc&) {

@@ -1,4 +1,4 @@
-#include "turn.h"
+#include "reservation.h"
 
 #include <condition_variable>
 #include <mutex>
@@ -12,7 +12,7 @@ namespace {
 struct Queue {
   std::mutex mutex;
   std::condition_variable shortened;
-  Turn* last = nullptr;
+  CoreReservation* last = nullptr;
 };
 
 // Never destroyed, since calls may outlive main. A forked child has no calls, and starts anew.
@@ -27,24 +27,25 @@ Queue& queue() {
 
 }  // namespace
 
-Turn::Turn(Index threads, Index cores, double work) : threads_(threads), work_(work) {
+CoreReservation::CoreReservation(Index threads, Index cores, double work)
+    : threads_(threads), work_(work) {
   if (threads == 1) return;
   std::unique_lock lock(queue().mutex);
   earlier_ = queue().last;
   queue().last = this;
   queue().shortened.wait(lock, [&] {
     Index taken = 0;
-    for (const Turn* other = earlier_; other; other = other->earlier_) {
+    for (const CoreReservation* other = earlier_; other; other = other->earlier_) {
       if (other->work_ <= 2 * work) taken += other->threads_;
     }
     return taken == 0 || taken + threads <= cores;
   });
 }
 
-Turn::~Turn() {
+CoreReservation::~CoreReservation() {
   if (threads_ == 1) return;
   const std::lock_guard lock(queue().mutex);
-  Turn** link = &queue().last;
+  CoreReservation** link = &queue().last;
   while (*link != this) link = &(*link)->earlier_;
   *link = earlier_;
   queue().shortened.notify_all();

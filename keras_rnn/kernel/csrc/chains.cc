@@ -1,4 +1,4 @@
-#include "relay.h"
+#include "chains.h"
 
 #include <atomic>
 #include <chrono>
@@ -24,9 +24,10 @@ struct alignas(kCacheLine) Chain {
   bool change(Index from, Index to) { return offer.compare_exchange_strong(from, to); }
 };
 
-class Relay {
+class ChainRunner {
  public:
-  explicit Relay(const std::vector<Index>& lengths) : lengths_(lengths), chains_(lengths.size()) {
+  explicit ChainRunner(const std::vector<Index>& lengths)
+      : lengths_(lengths), chains_(lengths.size()) {
     for (std::size_t i = 0; i < lengths.size(); ++i) chains_[i].left = lengths[i];
   }
 
@@ -81,9 +82,9 @@ void run_chains(const std::vector<Index>& lengths,
     for (Index link = 0; link < lengths[0]; ++link) run_link(0, link);
     return;
   }
-  Relay relay(lengths);
+  ChainRunner runner(lengths);
   Team team(lengths.size());
-  team.run(team.size(), [&](Index chain) { relay.run(chain, run_link); });
+  team.run(team.size(), [&](Index chain) { runner.run(chain, run_link); });
 }
 
 }  // namespace keras_rnn

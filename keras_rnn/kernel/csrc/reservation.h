@@ -10,17 +10,17 @@ namespace keras_rnn {
 
 // Waits until `threads` of the `cores` are free of earlier calls. Calls with more than twice the
 // `work` do not count, so that a short one never queues behind a long one.
-class Turn {
+class CoreReservation {
  public:
-  Turn(Index threads, Index cores, double work);
-  ~Turn();
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
+  CoreReservation(Index threads, Index cores, double work);
+  ~CoreReservation();
+  CoreReservation(const CoreReservation&) = delete;
+  CoreReservation& operator=(const CoreReservation&) = delete;
 
  private:
   const Index threads_;
   const double work_;
-  Turn* earlier_ = nullptr;
+  CoreReservation* earlier_ = nullptr;
 };
 
 }  // namespace keras_rnn
