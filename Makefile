@@ -24,7 +24,7 @@ backends: .venv/test.installed
 	KERAS_BACKEND=torch $(ON_BACKEND) tests/backends/test_torch.py
 	KERAS_BACKEND=jax $(ON_BACKEND) tests/backends/test_jax.py
 	for part in $(XLA_PARTS); do \
-		KERAS_RNN_TEST_XLA=1 $(ON_BACKEND) tests/compiler/test_cells.py --part $$part || exit; \
+		KERAS_RNN_TEST_XLA=1 $(ON_BACKEND) tests/cells/test_cells.py --part $$part || exit; \
 	done
 
 lint: .venv/lint.installed

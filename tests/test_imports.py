@@ -3,7 +3,7 @@
 import ast
 import graphlib
 
-from support import ROOT
+from support import ROOT, only_tensorflow, run_python
 
 PACKAGE = ROOT / "keras_rnn"
 MAY_IMPORT = {
@@ -63,3 +63,25 @@ def test_no_modules_import_each_other_when_they_load():
     }
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("backends.recurrence") < order.index("layers.gru")
+
+
+def test_the_compiler_passes_its_tests_without_any_framework():
+    program = """
+        import sys, pytest
+        sys.modules.update(dict.fromkeys(["tensorflow", "keras", "tf_keras", "jax", "torch"]))
+        sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1]]))
+    """
+    run_python(program, ROOT / "tests/compiler")
+
+
+@only_tensorflow
+def test_the_importer_is_loaded_only_when_a_cell_is_compiled():
+    run_python("""
+        import sys, keras, keras_rnn, numpy as np
+        x = np.ones((2, 16, 3))
+        keras_rnn.GRU(2)(x)
+        names = [f"keras_rnn.backends.tensorflow.{name}" for name in ("tracing", "importer")]
+        assert not any(map(sys.modules.get, names))
+        keras_rnn.GRU(2, activation="elu")(x)
+        assert all(map(sys.modules.get, names))
+    """)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rnn.kernel import library
-from keras_rnn.kernel.program import Program
+from keras_rnn.kernel.program import Program, Timing
 
 _SMALLEST_REUSED = 32 << 10  # bytes; as in csrc/buffer.cc
 _OUT_OF_MEMORY = 2
@@ -50,6 +50,13 @@ class Gradients(NamedTuple):
     kernel: np.ndarray | None
     recurrent_kernel: np.ndarray | None
     bias: np.ndarray | None
+
+
+class ProgramResults(NamedTuple):
+    outputs: list[np.ndarray]
+    final_states: list[np.ndarray]
+    gradients: list[np.ndarray]
+    saved: np.ndarray | None
 
 
 def forward(problem: Problem, *, return_sequences: bool = True, save: bool = False) -> Results:
@@ -99,20 +106,45 @@ def backward(
     return gradients
 
 
-def run_program(program: Program, x: np.ndarray, instruction_set: str) -> list[np.ndarray]:
-    """The outputs of a step program that has one input, and no parameters or states."""
+def run_program(
+    program: Program,
+    inputs: Sequence[np.ndarray],
+    parameters: Sequence[np.ndarray] = (),
+    states: Sequence[np.ndarray] = (),
+    *,
+    saved: np.ndarray | None = None,
+    instruction_set: str | None = None,
+) -> ProgramResults:
+    """Runs a step program on one thread, in the dtype of the first input, which is (B, T, ...).
+
+    A backward program takes what its forward program `saved`, and gradients in place of `states`.
+    """
+    dtype, (batch, steps) = inputs[0].dtype, inputs[0].shape[:2]
+    if saved is None:
+        count = program.saved_width * dtype.itemsize
+        saved = _allocate(batch * steps * count).reshape(batch, steps, count) if count else None
+    leading = {timing: (batch,) if timing == Timing.ROW else (batch, steps) for timing in Timing}
+    results = ProgramResults(
+        [np.empty((*leading[timing], width), dtype) for timing, width in program.outputs],
+        [np.empty(h.shape, dtype) for h in states],
+        [np.empty(each[:2], dtype) for each in program.parameters if each.has_gradient],
+        saved,
+    )
+    name = (instruction_set or library.instruction_set()).encode()
+    run = _Pass(name, dtype.itemsize, threads=1, batch=batch, steps=steps, saved=_array(saved))
+    lists = [_List(_arrays(x, dtype), len(x)) for x in (parameters, inputs, states, *results[:3])]
+    run.parameters, run.inputs, run.initial_states, run.outputs, run.final_states, run.gradients = (
+        lists
+    )
     code, handle = program.encode(), ctypes.c_void_p()
     functions = library.unchecked().functions
     _check(
         functions.keras_rnn_program_create(code, ctypes.c_size_t(len(code)), ctypes.byref(handle))
     )
-    outputs = [np.empty((*x.shape[:2], output.width), x.dtype) for output in program.outputs]
-    run = _Pass(instruction_set.encode(), x.itemsize, threads=1, batch=len(x), steps=x.shape[1])
-    run.inputs, run.outputs = _List(_arrays([x]), 1), _List(_arrays(outputs), len(outputs))
     status = functions.keras_rnn_program_run(handle, ctypes.byref(run))
     functions.keras_rnn_program_destroy(handle)
     _check(status)
-    return outputs
+    return results
 
 
 @functools.cache

@@ -99,7 +99,8 @@ def _errors(instruction_set: str, dtype: str) -> Iterator[tuple[str, float]]:
         yield f"the gradient of '{cell}'", abs(found - of_gradients) / 10
     x = 3 * numbers(1, 1, UNITS)
     for operations, inputs in (_OPERATIONS, x), (_OF_POSITIVE_NUMBERS, abs(x) + 1 / 64):
-        outputs = api.run_program(_each_of(operations), inputs.astype(dtype), instruction_set)
+        program, given = _each_of(operations), [inputs.astype(dtype)]
+        outputs = api.run_program(program, given, instruction_set=instruction_set).outputs
         for (name, function), output in zip(operations.items(), outputs, strict=True):
             yield name, np.abs(output - [*map(function, inputs.ravel().tolist())]).max()
 

@@ -74,7 +74,7 @@ def spoil(monkeypatch, function, pick, dtype="float32", change=0.002):
         ("backward", lambda d: d.kernel, "the gradient of 'gru'"),
         ("backward", lambda d: d.recurrent_kernel, "the gradient of 'gru'"),
         ("backward", lambda d: d.bias, "the gradient of 'gru'"),
-        ("run_program", lambda outputs: outputs[1], "exp"),
+        ("run_program", lambda results: results.outputs[1], "exp"),
     ],
 )
 def test_one_wrong_number_is_found(function, pick, named, dtype, change, monkeypatch):

@@ -2,7 +2,7 @@
 
 `forward` runs a sequence. Its derivative is `tangent`, which is linear and whose transpose is
 `backward`. So a gradient runs only `forward` and `backward`, on the kernel. Everything else
-(forward mode, higher derivatives, another device, export) gets the same primitive's portable version.
+(forward mode, higher derivatives, another device, export) gets the primitive's portable version.
 """
 
 import ctypes

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from compiler.cell_support import Formula, rarely
+from cells.cell_support import Formula, rarely
 from keras import ops
 from support import normal
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from absl import flags
-from compiler.cell_support import EAGER_STEPS, Formula, traced
+from cells.cell_support import EAGER_STEPS, Formula, traced
 from support import assert_close, normal
 
 import keras_rnn

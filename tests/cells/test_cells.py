@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from compiler.cell_support import EAGER_STEPS, check, eager, traced
-from compiler.random_cells import RandomCell
+from cells.cell_support import EAGER_STEPS, check, eager, traced
+from cells.random_cells import RandomCell
 from custom_cells import CELLS, DecayGRU, LayerNormGRU, MinGRU, PeepholeProjectedLSTM, PlainGRU
 from keras import ops
 from support import (

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from compiler.cell_support import EAGER_STEPS, Wrapping, eager, traced
+from cells.cell_support import EAGER_STEPS, Wrapping, eager, traced
 from custom_cells import MinGRU
 from keras import ops
 from support import assert_close, normal, twins

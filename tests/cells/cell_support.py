@@ -1,4 +1,4 @@
-"""What the compiler's tests share."""
+"""What the tests of compiled cells share."""
 
 import keras
 import numpy as np

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from compiler.cell_support import EAGER_STEPS, Formula, Wrapping, eager, rarely, traced
+from cells.cell_support import EAGER_STEPS, Formula, Wrapping, eager, rarely, traced
 from keras import ops
 from support import assert_close, normal, twins
 

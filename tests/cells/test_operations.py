@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from compiler.cell_support import UNITS, Wrapping, check
+from cells.cell_support import UNITS, Wrapping, check
 from keras import ops
 from support import ROOT
 
