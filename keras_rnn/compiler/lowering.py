@@ -82,7 +82,7 @@ class Lowering:
         for y in (*(self.outputs if has_exact_outputs else ()), *new_states):
             if is_integer(y.dtype) and not self.integers.make_exact(y):
                 self._check_at_run_time(y, f"it returns {y.dtype}")
-        results = [list(map(self._result, terms)) for terms in (self.outputs, new_states)]
+        results = [*map(self._result, self.outputs)], [*map(self._result, new_states)]
         for old, new in zip(computation.states, new_states, strict=True):
             if (new.shape, new.dtype) != (old.shape, old.dtype):
                 text = "it returns a state of another shape or dtype than it was given"

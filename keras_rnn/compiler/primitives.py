@@ -133,7 +133,7 @@ class Computation:
         """Adds a leaf that is the same at each step, with `numbers` or `is_differentiable`."""
         return self.term("fixed", (), (), shape, dtype, None, source=source, **known)
 
-    def drawn(self, shape: Shape, dtype: str, source: Any, is_differentiable: bool = False) -> Term:
+    def drawn(self, shape: Shape, dtype: str, source: Any, is_differentiable: bool) -> Term:
         """Adds a leaf that is new at each step but known before the first, as noise is."""
         fields = "drawn", (), (), shape, dtype, None
         return self.term(*fields, source=source, is_differentiable=is_differentiable)
@@ -168,7 +168,8 @@ def _require_known(shape: Sequence[int]) -> None:
 def _derived(primitive: str, arguments: Sequence[Term], *settings: Any, **changes: Any) -> Term:
     """The result has the shape, dtype and batch axis of the first argument, but for `changes`."""
     x = arguments[0]
-    shape, axis = tuple(changes.get("shape", x.shape)), changes.get("batch_axis", x.batch_axis)
+    shape = tuple(changes.get("shape", x.shape))
+    axis: Any = changes.get("batch_axis", x.batch_axis)
     _require_known(resized(shape, axis, 1))
     dtype = changes.get("dtype", x.dtype)
     return x.computation.term(primitive, tuple(arguments), settings, shape, dtype, axis)

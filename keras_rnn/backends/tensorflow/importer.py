@@ -47,8 +47,8 @@ class Importer:
     def translate(self, values: Sequence[Value]) -> None:
         for op in ops_behind(values, self._terms.__contains__):
             if (y := op.outputs[0]) in self._trace.draws:
-                shape = self._shape(y, 1)[1:]
-                noise = self.computation.drawn((self.computation.batch, *shape), y.dtype.name, y)
+                shape = self._shape(y, 1)
+                noise = self.computation.drawn(shape, y.dtype.name, y, y.is_differentiable)
                 self.define(y, primitives.with_rows(noise))
             elif y.kind == Kind.ROWS and y not in self._terms:
                 self._apply_rule(op)
