@@ -12,9 +12,10 @@ from keras_rnn.backends import internals
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.attributes import FEATURE, AttributeCopier, cannot_copy, from_config
 from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.graph import outer_graph
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.states import get_states, set_states
-from keras_rnn.layers.walk import all_layers, has_stock, nodes_in
+from keras_rnn.layers.walk import all_layers, has_stock, is_custom
 from keras_rnn.quiet import without_warning
 
 HALF = "float16", "bfloat16"
@@ -139,11 +140,11 @@ def _are_alike(source: keras.Layer, target: keras.Layer) -> bool:
 
 def _operations(layer: keras.Layer) -> list[Any]:
     """Lists a graph's operations, such as `* 2`, which a constructor's argument may decide."""
-    nodes = nodes_in(layer, FEATURE) if isinstance(layer, keras.Function) else []
+    graph = outer_graph(layer) if isinstance(layer, keras.Function) else None
     return [
-        (type(node.operation), [x for x in node.arguments.args if isinstance(x, (int, float))])
-        for node in nodes
-        if not isinstance(node.operation, keras.Layer)
+        (type(call.operation), [x for x in call.arguments[0] if isinstance(x, (int, float))])
+        for call in (graph.calls if graph else [])
+        if not isinstance(call.operation, keras.Layer)
     ]
 
 
@@ -213,6 +214,6 @@ def _custom_objects(model: keras.Layer) -> dict[str, Any]:
     objects = {}
     for value in found:
         named = value if inspect.isfunction(value) else type(value)
-        if named.__module__.split(".")[0] not in ("keras", "keras_rnn", "builtins"):
+        if is_custom(named) and named.__module__ != "builtins":
             objects[named.__name__] = named
     return objects

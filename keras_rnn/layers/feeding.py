@@ -1,11 +1,21 @@
-"""Which layer hands each recurrent layer of a model its sequences."""
+"""Finds the layer that hands each recurrent layer of a model its sequences."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import keras
 from keras import layers
 
-from keras_rnn.layers.walk import has_stock, nodes_in
+from keras_rnn.layers.graph import (
+    AttachMask,
+    Call,
+    Graph,
+    Value,
+    functional_of,
+    graph_of,
+    written_out,
+)
+from keras_rnn.layers.walk import has_stock
 
 IDLE_AT_INFERENCE = (
     layers.ActivityRegularization,
@@ -21,45 +31,39 @@ IDLE_AT_INFERENCE = (
 
 class RecurrentCall(NamedTuple):
     layer: Any
-    feeder: Any  # an earlier RecurrentCall, another layer or operation, or None for an input
+    feeder: Any  # It is an earlier RecurrentCall, another operation, or None for an input.
 
 
 def recurrent_calls(model: keras.Model) -> list[RecurrentCall]:
-    """In the order of the computation, through nested models and layers that change nothing.
+    """Lists them in the order of running, and looks through layers that change nothing.
 
     It cannot see into a layer or model whose own `call` decides what runs.
     """
-    calls: list[RecurrentCall] = []
-    _follow(model, [], calls)
-    return calls
+    found: list[RecurrentCall] = []
+    feeders: dict[Value, Any] = {}
+    for call in _calls(model):
+        operation, feeder = call.operation, feeders.get(call.first)
+        is_idle = isinstance(operation, (AttachMask, *IDLE_AT_INFERENCE))
+        feeders |= dict.fromkeys(call.outputs, operation)
+        if isinstance(operation, (layers.RNN, layers.Bidirectional)):
+            found.append(RecurrentCall(operation, feeder))
+            feeders[call.outputs[0]] = found[-1]
+        elif is_idle and has_stock(operation, "call") and not call.by_name.get("training"):
+            feeders[call.outputs[0]] = feeder
+    return found
 
 
-def _follow(operation: Any, feeders: list[Any], calls: list[RecurrentCall]) -> list[Any]:
-    """What stands behind the first outputs, given that for each input. The rest are its own."""
-    first = next(iter(feeders), None)
-    if isinstance(operation, (layers.RNN, layers.Bidirectional)):
-        calls.append(RecurrentCall(operation, first))
-        return calls[-1:]
-    if not has_stock(operation, "call"):
-        return [operation]
-    if isinstance(operation, keras.Sequential):
-        for layer in operation.layers:
-            feeders = _follow(layer, feeders, calls)
-        return feeders
-    if isinstance(operation, keras.Function):
-        return _follow_graph(operation, feeders, calls)
-    return [first if isinstance(operation, IDLE_AT_INFERENCE) else operation]
+def _calls(model: keras.Model) -> list[Call]:
+    if functional := functional_of(model):
+        return graph_of(functional).calls
+    chain = _chain(model)
+    values = [Value((), "") for _ in range(len(chain) + 1)]
+    links = zip(chain, itertools.pairwise(values), strict=True)
+    calls = [Call(layer, ((x,), {}), [y]) for layer, (x, y) in links]
+    return written_out(Graph(values[0], calls, [])).calls
 
 
-def _follow_graph(graph: Any, feeders: list[Any], calls: list[RecurrentCall]) -> list[Any]:
-    feeder_of = dict.fromkeys(map(id, graph.inputs))
-    feeder_of.update(zip(map(id, graph.inputs), feeders, strict=False))
-    for node in nodes_in(graph, "reading a stack from a model"):
-        keywords = node.arguments.kwargs
-        inputs = keras.tree.flatten(keywords.get("sequences", node.input_tensors))
-        results = _follow(node.operation, [feeder_of.get(id(x)) for x in inputs], calls)
-        if isinstance(node.operation, IDLE_AT_INFERENCE) and keywords.get("training"):
-            results = []
-        feeder_of |= dict.fromkeys(map(id, node.outputs), node.operation)
-        feeder_of.update(zip(map(id, node.outputs), results, strict=False))
-    return [feeder_of[id(y)] for y in graph.outputs]
+def _chain(layer: Any) -> list[Any]:
+    """Returns the layers of a Sequential model, which has no graph until it has an input."""
+    is_chain = isinstance(layer, keras.Sequential) and has_stock(layer, "call")
+    return [inner for one in layer.layers for inner in _chain(one)] if is_chain else [layer]

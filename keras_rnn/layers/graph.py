@@ -1,12 +1,9 @@
-"""A model as a flat list of calls, with nested models written out, and the names of its ends.
-
-Deployed code depends on those names, so they must never change.
-"""
+"""A graph lists the calls that a functional or Sequential model makes, in the order of running."""
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -14,23 +11,25 @@ import numpy as np
 from keras import tree
 
 from keras_rnn.backends import internals
-from keras_rnn.layers.walk import all_layers, graph_in, has_stock, nodes_in, require_keras_3
+from keras_rnn.layers.walk import all_layers, has_stock, require_keras_3
 
-_FEATURE = "streaming and export"
+_FEATURE = "anything that follows the graph of a model"
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor of the graph. A nested model that is called twice gets new ones each time."""
+    """A value is a tensor of the graph. A nested model gets new ones in each of its calls."""
 
-    shape: tuple[Any, ...]  # None for a size that is not fixed
+    shape: tuple[Any, ...]  # A size that is not fixed is None.
     dtype: str
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """A call applies a layer, or an operation of `keras.ops`, to arguments that hold values."""
+
     operation: Any
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword, holding values
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # These are its args and kwargs.
     outputs: list[Value]
 
     @property
@@ -39,7 +38,7 @@ class Call:
 
     @property
     def by_name(self) -> dict[str, Any]:
-        """The arguments, under the names of the parameters of `call`."""
+        """Returns the arguments, under the names of the parameters of `call`."""
         args, kwargs = self.arguments
         return (
             dict(zip(inspect.signature(self.operation.call).parameters, args, strict=False))
@@ -48,7 +47,16 @@ class Call:
 
     @property
     def first(self) -> Value:
+        """Returns the main input, which for a recurrent layer is its sequences."""
         return values_in(self.by_name.get("sequences", self.inputs))[0]
+
+    @property
+    def unwrapped(self) -> tuple[Any, int]:
+        """Returns the operation inside any `TimeDistributed`, and how many axes are its batch."""
+        operation, axes = self.operation, 1
+        while isinstance(operation, keras.layers.TimeDistributed):
+            operation, axes = operation.layer, axes + 1
+        return operation, axes
 
     @property
     def layers(self) -> list[keras.Layer]:
@@ -57,7 +65,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Graph:
-    structure: Any  # the inputs, nested as the model takes them
+    structure: Any  # It holds the inputs, nested as the model takes them.
     calls: list[Call]
     outputs: list[Value]
 
@@ -66,13 +74,13 @@ class Graph:
         return tree.flatten(self.structure)
 
     def state_inputs(self, argument: str = "initial_state") -> list[Value]:
-        """The inputs that serve as this argument of one call, and as nothing else."""
+        """Returns the inputs that serve as this argument of one call, and as nothing else."""
         uses = [*self.outputs, *(value for call in self.calls for value in call.inputs)]
         states = values_in([call.by_name.get(argument) for call in self.calls])
         return [value for value in self.inputs if value in states and uses.count(value) == 1]
 
     def vocabulary_sizes(self) -> dict[Value, int]:
-        """For each value from which an `Embedding` is reached, the smallest such vocabulary."""
+        """Maps each value that leads to an `Embedding` to the size of the smallest such one."""
         sizes: dict[Value, int] = {}
         for call in reversed(self.calls):
             found = [
@@ -84,7 +92,7 @@ class Graph:
         return sizes
 
     def inputs_with_steps(self) -> list[Value]:
-        """Those that may well have time as axis 1, though not all of the same length."""
+        """Returns the inputs that may well have time as axis 1, whatever their lengths."""
         tokens = self.vocabulary_sizes()
         return [
             x
@@ -97,7 +105,7 @@ class Graph:
         return [x for x in self.inputs if len(x.shape) > 1 and x not in states]
 
     def sequence_inputs(self) -> list[Value]:
-        """The inputs whose axis 1 is time. The others hold for a whole sequence, or are states."""
+        """Returns the inputs whose axis 1 is time. The others are fixed values, or states."""
         likely = self.inputs_with_steps() or self._inputs_with_axes()
         seen = [c.first.shape[1] for c in self.calls if isinstance(c.operation, keras.layers.RNN)]
         lengths = [x.shape[1] for x in likely]
@@ -106,7 +114,7 @@ class Graph:
 
 
 class AttachMask:
-    """What a nested model does with its `mask` argument."""
+    """This operation does what a nested model does with its `mask` argument."""
 
     def call(self, x: Any, mask: Any) -> Any:
         internals.set_keras_mask(x, mask)
@@ -120,29 +128,37 @@ def values_in(structure: Any) -> list[Value]:
 
 
 def fill(structure: Any, tensors: Mapping[Value, Any]) -> Any:
+    """Returns the structure with its tensor in place of each value."""
     return tree.map_structure(lambda x: tensors[x] if isinstance(x, Value) else x, structure)
 
 
+def function_in(model: Any) -> Any:
+    """Returns the `keras.Function` that holds a model's graph, or None if it has no graph."""
+    if isinstance(model, keras.Sequential):
+        return internals.private(model, "_functional", _FEATURE)
+    return model if isinstance(model, keras.Function) else None
+
+
 def functional_of(model: Any) -> Any:
-    """The model's graph of layers, or None if Python code of its own decides what it calls."""
-    return graph_in(model, _FEATURE) if has_stock(model, "call") else None
+    """Returns `function_in(model)`, or None if the user's own `call` decides what runs."""
+    return function_in(model) if has_stock(model, "call") else None
 
 
 def all_operations(root: keras.Layer) -> list[Any]:
-    """`all_layers`, with the graphs of its models and the `keras.ops` that those call."""
+    """Returns `all_layers`, with the graphs of its models and the `keras.ops` that those call."""
     found = all_layers(root)
-    graphs = [graph for layer in found if (graph := graph_in(layer, _FEATURE)) is not None]
+    graphs = [graph for layer in found if (graph := function_in(layer)) is not None]
     found += graphs + [operation for graph in graphs for operation in graph.operations]
     return list({id(one): one for one in found}.values())
 
 
 def is_own_code(operation: Any) -> bool:
-    """Whether calling it runs Python code of the user's."""
+    """Returns whether a call of the operation runs Python code of the user's."""
     return isinstance(operation, keras.layers.Lambda) or not has_stock(operation, "call")
 
 
 def label(operation: Any) -> str:
-    """How a message names a layer or an operation."""
+    """Returns the words by which a message names a layer or an operation."""
     return f"'{getattr(operation, 'name', 'mask')}' ({type(operation).__name__})"
 
 
@@ -172,37 +188,52 @@ def require_exportable(model: Any, purpose: str) -> None:
 
 
 def graph_of(functional: Any) -> Graph:
-    structure = tree.map_structure(_value_like, functional.input)
+    """Returns the graph of a functional model, with the calls of nested models written out."""
+    graph = written_out(_outer_graph(functional))
+    return replace(graph, structure=tree.pack_sequence_as(functional.input, graph.inputs))
+
+
+def outer_graph(model: Any) -> Graph | None:
+    """Returns a graph in which a nested model is one call, or None if the model shows none."""
+    try:
+        function = function_in(model)
+        return None if function is None else _outer_graph(function)
+    except internals.UnsupportedRelease as error:
+        error.warn_once()
+        return None
+
+
+def _outer_graph(function: Any) -> Graph:
+    values = {id(x): Value(tuple(x.shape), x.dtype) for x in function.inputs}
+    by_depth, calls = internals.private(function, "_nodes_by_depth", _FEATURE), []
+    for node in (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]):
+        if not all(id(y) in values for y in node.outputs):  # An input's node makes nothing new.
+            outputs = [Value(tuple(y.shape), y.dtype) for y in node.outputs]
+            calls.append(Call(node.operation, node.arguments.fill_in(values), outputs))
+            values.update(zip(map(id, node.outputs), outputs, strict=True))
+    inputs, outputs = ([values[id(x)] for x in end] for end in (function.inputs, function.outputs))
+    return Graph(inputs, calls, outputs)
+
+
+def written_out(graph: Graph, inputs: Sequence[Value] = ()) -> Graph:
+    """Replaces each call of a nested model by its own calls, and the inputs by `inputs`.
+
+    A nested model stays one call if it has a `call` of its own, or is called with training=True.
+    """
+    values = {x: x for x in graph.inputs} | dict(zip(graph.inputs, inputs, strict=False))
     calls: list[Call] = []
-    outputs = _inline(functional, tree.flatten(structure), calls)
-    return Graph(structure, calls, outputs)
+    for own in graph.calls:
+        call = replace(own, arguments=fill(own.arguments, values))
+        inner = Graph(call.inputs, [call], call.outputs)
+        if (nested := functional_of(call.operation)) and not call.by_name.get("training"):
+            inner = written_out(_outer_graph(nested), _masked_inputs(call, calls))
+        calls += inner.calls
+        values.update(zip(own.outputs, inner.outputs, strict=False))
+    return Graph(fill(graph.structure, values), calls, [values[y] for y in graph.outputs])
 
 
-def _value_like(tensor: keras.KerasTensor) -> Value:
-    return Value(tuple(tensor.shape), tensor.dtype)
-
-
-def _inline(functional: Any, inputs: list[Value], calls: list[Call]) -> list[Value]:
-    values = {id(x): value for x, value in zip(functional.inputs, inputs, strict=True)}
-    for node in nodes_in(functional, _FEATURE):
-        call = Call(
-            node.operation, node.arguments.fill_in(values), list(map(_value_like, node.outputs))
-        )
-        if nested := functional_of(node.operation):
-            outputs = _inline(nested, _nested_inputs(call, calls), calls)
-        else:
-            calls.append(call)
-            outputs = call.outputs
-        values.update(zip(map(id, node.outputs), outputs, strict=True))
-    return [values[id(y)] for y in functional.outputs]
-
-
-def _nested_inputs(call: Call, calls: list[Call]) -> list[Value]:
-    if call.by_name.get("training"):
-        raise ValueError(
-            f"Model '{call.operation.name}' is called with training=True, so its results depend "
-            "on more than its input. Call it without that argument."
-        )
+def _masked_inputs(call: Call, calls: list[Call]) -> list[Value]:
+    """Returns the inputs of a nested model, and appends the calls that attach their masks."""
     inputs = values_in(call.by_name["inputs"])
     for index, mask in enumerate(tree.flatten(call.by_name.get("mask"))):
         if mask is not None:

@@ -12,10 +12,11 @@ from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.attributes import FEATURE, AttributeCopier
 from keras_rnn.layers.copying import clone_graph
+from keras_rnn.layers.graph import function_in
 from keras_rnn.layers.mask_changes import Changes, find_changes, in_words, obeying_masks
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.models import Sequential
-from keras_rnn.layers.walk import accepted_arguments, all_layers, graph_in, recurrent_layers
+from keras_rnn.layers.walk import accepted_arguments, all_layers, recurrent_layers
 from keras_rnn.quiet import without_warning
 
 
@@ -75,7 +76,7 @@ def take_stock_masks(layer: keras.Layer) -> None:
 
 def _wire(model: Any, *, masks_outputs: bool = False) -> Any:
     """Calls the layers of a graph again, with masks as arguments. Returns None without a graph."""
-    graph = graph_in(model, FEATURE)
+    graph = function_in(model)
     if graph is None or (graph is not model and type(model) not in (keras.Sequential, Sequential)):
         return None
     clone = clone_graph(graph, clone_function=_wire_nested, call_function=_call_with_masks)

@@ -1,4 +1,4 @@
-"""Finds layers at any depth, what they take, and the calls in a model's graph."""
+"""Finds the layers of a model at any depth, and tells whose code they run."""
 
 import inspect
 import os
@@ -9,7 +9,7 @@ import keras
 
 from keras_rnn.backends import internals
 
-# Those that go over the steps of a sequence. Keras 3.16's own drop the mask.
+# These layers go over the steps of a sequence. In Keras 3.16 the stock ones drop the mask.
 LOOPING_LAYERS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
 
 _parameters: dict[Callable[..., Any], tuple[str, ...]] = {}
@@ -33,7 +33,7 @@ def require_keras_3(model: Any) -> None:
 
 
 def all_layers(root: keras.Layer) -> list[keras.Layer]:
-    """`root` and everything inside it, in layer order, parents first; a shared layer comes once."""
+    """Returns `root` and all layers inside it, parents first. A shared layer comes once."""
     require_keras_3(root)
     found = {id(root): root}
     for child in internals.sublayers(root):
@@ -47,7 +47,7 @@ def recurrent_layers(root: keras.Layer) -> list[keras.layers.RNN]:
 
 
 def inside_loops(root: keras.Layer) -> list[keras.Layer]:
-    """What a looping layer calls for its steps or directions, at any depth."""
+    """Returns the layers that a looping layer calls for its steps or directions, at any depth."""
     looping = [layer for layer in all_layers(root) if isinstance(layer, LOOPING_LAYERS)]
     return [inner for layer in looping for inner in all_layers(layer)[1:]]
 
@@ -66,33 +66,8 @@ def visible_layers(model: keras.Layer) -> list[keras.Layer]:
     return [layer for layer in layers if id(layer) not in parts]
 
 
-def graph_in(model: Any, feature: str) -> keras.Function | None:
-    """That of a functional model, or of a Sequential one that has an input."""
-    if isinstance(model, keras.Sequential):
-        return internals.private(model, "_functional", feature)
-    return model if isinstance(model, keras.Function) else None
-
-
-def nodes_in(graph: keras.Function, feature: str) -> list[Any]:
-    """One for each call, after those that feed it. An input has none."""
-    by_depth = internals.private(graph, "_nodes_by_depth", feature)
-    inputs = set(map(id, graph.inputs))
-    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
-    return [node for node in nodes if not inputs.issuperset(map(id, node.outputs))]
-
-
-def visible_nodes(model: Any, feature: str) -> list[Any] | None:
-    """None without a graph, and after a warning if this Keras does not show it."""
-    try:
-        graph = graph_in(model, feature)
-        return None if graph is None else nodes_in(graph, feature)
-    except internals.UnsupportedRelease as error:
-        error.warn_once()
-        return None
-
-
 def cells_of(layer: keras.layers.RNN) -> list[Any]:
-    """Those of its stack, or its one cell. A subclass of the stack may do anything, so is one."""
+    """Returns the cells of a stack, or the one cell. A subclass of the stack counts as one."""
     is_stack = type(layer.cell) is keras.layers.StackedRNNCells
     return list(layer.cell.cells) if is_stack else [layer.cell]
 
@@ -109,20 +84,19 @@ def forget_traces(layers: Iterable[keras.Layer]) -> None:
             model.train_function = model.test_function = model.predict_function = None
 
 
-def is_custom(layer: keras.Layer) -> bool:
-    """Whether its class is neither Keras's nor ours."""
-    return type(layer).__module__.split(".")[0] not in ("keras", "keras_rnn")
+def is_custom(code: Any) -> bool:
+    """Returns whether a function, a class or an object's class is neither Keras's nor ours."""
+    return str(getattr(code, "__module__", "")).split(".")[0] not in ("keras", "keras_rnn")
 
 
-def has_stock(layer: Any, *methods: str) -> bool:
-    """Whether these methods are Keras's or ours, and not those of a user's subclass."""
-    modules = [getattr(type(layer), name).__module__ for name in methods]
-    return all(module.startswith(("keras.", "keras_rnn.")) for module in modules)
+def has_stock(owner: Any, *methods: str) -> bool:
+    """Returns whether the user has replaced none of these methods, in a subclass or the object."""
+    return not any(is_custom(getattr(owner, name)) for name in methods if hasattr(owner, name))
 
 
 def accepted_arguments(layer: Any, **arguments: Any) -> dict[str, Any]:
-    """Those that the layer's `call` names."""
+    """Returns those of the arguments that the layer's `call` has a parameter for."""
     call = type(layer).call
-    if call not in _parameters:  # torch.compile warns of functools' caches
+    if call not in _parameters:  # torch.compile would warn of a cache from functools.
         _parameters[call] = tuple(inspect.signature(call).parameters)
     return {name: value for name, value in arguments.items() if name in _parameters[call]}

@@ -1,4 +1,4 @@
-"""The layers right before and after a layer, which may do part of its work, such as padding.
+"""Finds the layers right before and after a layer, which may do part of its work, as by padding.
 
 Those of the model, of a Keras config and of an `nn.Sequential` are all described in Keras's terms.
 """
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_rnn.layers.walk import visible_nodes
+from keras_rnn.layers.graph import Call, Value, outer_graph
 from keras_rnn.weights.keras_config import (
     Entry,
     class_name,
@@ -20,9 +20,8 @@ from keras_rnn.weights.keras_config import (
 )
 from keras_rnn.weights.whole_model.parts import kind_of
 from keras_rnn.weights.whole_model.transfer import function_name, stock_name
-from keras_rnn.weights.whole_model.wiring import FEATURE
 
-# PyTorch's activations that are Keras's of the same name, if they have these default arguments.
+# These activations of PyTorch equal Keras's of the same name, if they have the default arguments.
 _TORCH_ACTIVATIONS = {"relu", "relu6", "tanh", "sigmoid", "silu", "gelu", "elu", "selu", "mish"}
 _TORCH_DEFAULTS = {"approximate": "none", "alpha": 1.0}
 _TORCH_PADS = {"ConstantPad": "constant", "ReflectionPad": "reflect"}
@@ -34,11 +33,11 @@ class Neighbour(NamedTuple):
 
 
 class Around(NamedTuple):
-    """One call of a layer. It is empty where code hides the graph."""
+    """This holds the neighbours of one call of a layer. It is empty where code hides the graph."""
 
     before: Neighbour = Neighbour()
     after: Sequence[Neighbour] = ()
-    shape: tuple[int | None, ...] = ()  # of its input
+    shape: tuple[int | None, ...] = ()  # The shape is that of the input.
 
     @property
     def follower(self) -> Neighbour:
@@ -46,7 +45,7 @@ class Around(NamedTuple):
 
     @property
     def activation(self) -> str | None:
-        """The one that follows; "linear" if the next weights do, and None if it is not known."""
+        """Returns the next activation, "linear" if weights come next, or None if not known."""
         name, arguments = self.follower
         if name == "Activation":
             function = arguments["activation"]
@@ -56,7 +55,7 @@ class Around(NamedTuple):
         if name in ("ReLU", "Relu"):
             is_plain = not any(map(arguments.get, ("max_value", "negative_slope", "threshold")))
             return "relu" if is_plain else None
-        if name == "LeakyReLU":  # each framework, and Keras's function, has another default
+        if name == "LeakyReLU":  # Each framework, and Keras's function, has another default.
             slope = round(float(arguments.get("negative_slope", arguments.get("alpha"))), 6)
             return "leaky_relu" if slope == 0.2 else f"leaky_relu with the slope {slope}"
         if name == "Softmax" and arguments.get("axis", -1) == -1:
@@ -65,29 +64,24 @@ class Around(NamedTuple):
 
 
 def in_model(layers: list[Any]) -> dict[int, list[Around]]:
-    """Each call in the graphs of these layers, by the id of the layer that is called."""
-    calls = defaultdict(list)
-    for nodes in filter(None, (visible_nodes(layer, FEATURE) for layer in layers)):
-        makers = {id(y): node for node in nodes for y in node.outputs}
-        takers = defaultdict(list)
-        for node in nodes:
-            for x in node.input_tensors:
-                takers[id(x)].append(_live(node))
-        for node in nodes:
-            x, y = node.input_tensors[0], node.outputs[0]
-            before = _live(makers[id(x)]) if id(x) in makers else Neighbour()
-            layer, shape = node.operation, x.shape
-            while isinstance(layer, keras.layers.TimeDistributed):
-                layer, shape = layer.layer, (shape[0], *shape[2:])
-            calls[id(layer)].append(Around(before, takers[id(y)], shape))
-    return dict(calls)
+    """Maps the id of each layer to its calls in the graphs of these layers."""
+    found = defaultdict(list)
+    for graph in filter(None, map(outer_graph, layers)):
+        makers, takers = dict[Value, Neighbour](), defaultdict(list)
+        for call in graph.calls:
+            makers |= dict.fromkeys(call.outputs, neighbour := _live(call))
+            for x in call.inputs:
+                takers[x].append(neighbour)
+            (layer, axes), x = call.unwrapped, call.inputs[0]
+            before, shape = makers.get(x, Neighbour()), (*x.shape[:1], *x.shape[axes:])
+            after = takers[call.outputs[0]]  # Later calls add themselves to this list.
+            found[id(layer)].append(Around(before, after, shape))
+    return dict(found)
 
 
-def _live(node: Any) -> Neighbour:
-    layer = node.operation
-    while isinstance(layer, keras.layers.TimeDistributed):
-        layer = layer.layer
-    return Neighbour(type(layer).__name__, {**vars(layer), **node.arguments.kwargs})
+def _live(call: Call) -> Neighbour:
+    layer, _ = call.unwrapped
+    return Neighbour(type(layer).__name__, {**vars(layer), **call.arguments[1]})
 
 
 def in_config(entry: Entry, entries: Sequence[Entry]) -> Around:
@@ -115,7 +109,7 @@ def _saved(entry: Entry) -> Neighbour:
 
 
 def in_sequential(before: list[Any], after: list[Any]) -> Around:
-    """From the modules on either side in an `nn.Sequential`."""
+    """Returns the neighbours among the modules on either side in an `nn.Sequential`."""
     return Around(_module(before[-1]) if before else Neighbour(), list(map(_module, after[:1])))
 
 
@@ -126,7 +120,7 @@ def _module(module: Any) -> Neighbour:
         return Neighbour("Activation", {"activation": name.lower()})
     if name == "LeakyReLU":
         return Neighbour(name, vars(module))
-    if name[:-2].endswith("Pad"):  # it lists the last axis first
+    if name[:-2].endswith("Pad"):  # It lists the last axis first.
         pairs = list(zip(module.padding[::2], module.padding[1::2], strict=True))[::-1]
         mode = "constant" if name.startswith("Zero") else _TORCH_PADS.get(name[:-2], name)
         value = getattr(module, "value", 0)

@@ -1,4 +1,4 @@
-"""What a functional or Sequential model's graph tells: what feeds what, and what is flattened.
+"""Reads from a model's graph which layer feeds which, and what has been flattened.
 
 PyTorch flattens a convolution's output channel by channel, and Keras position by position.
 """
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_rnn.layers.walk import all_layers, visible_nodes
+from keras_rnn.layers.graph import Graph, Value, outer_graph
+from keras_rnn.layers.walk import all_layers
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.whole_model.parts import kind_of
 
-FEATURE = "the order of layers and features in `assign_model`"
 _MIXING = keras.layers.Dense, keras.layers.RNN, keras.layers.Bidirectional
 _NO_GRAPH = (
     "may take a flattened convolution, which a subclassed model does not show. If it does, move "
@@ -23,38 +23,38 @@ _NO_GRAPH = (
 
 
 class Flow(NamedTuple):
-    """How a tensor's features lie, beside those that the same layers give in PyTorch."""
+    """A flow says how a tensor's features lie, beside those that PyTorch's layers give."""
 
-    axes: tuple[int, ...] = ()  # PyTorch's axis for each but the batch's; 0 is the channels
-    is_moved: bool = False  # the model moved those axes itself
-    order: Array | None = None  # once flattened, PyTorch's index for each feature
-    doubt: str | None = None  # why there is no telling
-    is_split: bool = False  # a Reshape made its axes out of one
+    axes: tuple[int, ...] = ()  # These are PyTorch's, without the batch. 0 is the channels.
+    is_moved: bool = False  # The model moved those axes itself.
+    order: Array | None = None  # Once flattened, each feature has this index in PyTorch.
+    doubt: str | None = None  # This says why the order cannot be known.
+    is_split: bool = False  # A Reshape made its axes out of one.
 
 
 def upstream_names(model: Any) -> dict[str, frozenset[str]] | None:
-    """For each layer of a functional model, those that its input has passed through."""
-    if isinstance(model, keras.Sequential) or (nodes := visible_nodes(model, FEATURE)) is None:
+    """Maps each layer of a functional model to those that its input has passed through."""
+    if isinstance(model, keras.Sequential) or (graph := outer_graph(model)) is None:
         return None
-    passed: dict[int, frozenset[str]] = {}
+    passed: dict[Value, frozenset[str]] = {}
     upstream: dict[str, frozenset[str]] = {}
-    for node in nodes:
-        before = frozenset().union(*(passed.get(id(x), ()) for x in node.input_tensors))
-        upstream.setdefault(node.operation.name, before)
-        passed |= {id(y): before | {node.operation.name} for y in node.outputs}
+    for call in graph.calls:
+        before = frozenset().union(*(passed.get(x, ()) for x in call.inputs))
+        upstream.setdefault(call.operation.name, before)
+        passed |= dict.fromkeys(call.outputs, before | {call.operation.name})
     return upstream
 
 
 def flows_into(model: Any, layers: list[Any]) -> dict[int, Flow]:
-    """By the id of a layer. `layers` are all those of the model."""
+    """Maps the id of each layer to the flow of its input. `layers` are all those of the model."""
     flows: dict[int, Flow] = {}
-    if (nodes := visible_nodes(model, FEATURE)) is not None:
-        _follow(model, nodes, [], flows)
+    if graph := outer_graph(model):
+        _follow(graph, [], flows)
     return dict.fromkeys(_suspects(layers, flows), Flow(doubt=_NO_GRAPH)) | flows
 
 
 def _suspects(layers: list[Any], flows: dict[int, Flow]) -> Iterator[int]:
-    """Where subclassed code hides the graph, those whose sizes suggest a flattened convolution."""
+    """Yields the ids of layers outside any graph whose sizes suggest a flattened convolution."""
     hidden = [layer for layer in layers if id(layer) not in flows]
     filters = [layer.filters for layer in layers if getattr(layer, "filters", None)]
     units = [getattr(layer, "units", 0) for layer in layers]
@@ -67,7 +67,7 @@ def _suspects(layers: list[Any], flows: dict[int, Flow]) -> Iterator[int]:
             inside.update(map(id, all_layers(layer)))
             width = layer.weights[0].shape[0]
             if width not in explained and any(width > n > 1 and width % n == 0 for n in filters):
-                explained.add(width)  # only the first of that width
+                explained.add(width)  # Only the first layer of that width is a suspect.
                 yield id(layer)
 
 
@@ -78,26 +78,22 @@ def _merged_by(layer: Any) -> Flow:
     )
 
 
-def _follow(model: Any, nodes: list[Any], given: list[Flow], flows: dict[int, Flow]) -> list[Flow]:
-    made = dict(zip(map(id, model.inputs), given, strict=False))
-    for node in nodes:
-        inputs = [made.get(id(x), Flow()) for x in node.input_tensors]
-        layer, outer = node.operation, 1
-        while isinstance(layer, keras.layers.TimeDistributed):
-            layer, outer = layer.layer, outer + 1
-        if outer > 1:  # the steps' axis comes before all that the layer sees
-            inputs = [
-                _of_one_step(one, len(x.shape) - outer)
-                for one, x in zip(inputs, node.input_tensors, strict=True)
-            ]
-        if (inner := visible_nodes(layer, FEATURE)) is not None:
-            outputs = _follow(layer, inner, inputs, flows)
+def _follow(graph: Graph, given: list[Flow], flows: dict[int, Flow]) -> list[Flow]:
+    """Adds the flow into each layer of a graph to `flows`, and returns those of its outputs."""
+    made = dict(zip(graph.inputs, given, strict=False))
+    for call in graph.calls:
+        layer, outer = call.unwrapped
+        inputs = [made.get(x, Flow()) for x in call.inputs]
+        shapes = [x.shape[outer:] for x in call.inputs]
+        if outer > 1:
+            inputs = list(map(_of_one_step, inputs, map(len, shapes)))
+        if inner := outer_graph(layer):
+            outputs = _follow(inner, inputs, flows)
         else:
             flows.setdefault(id(layer), inputs[0])
-            shapes = [tuple(x.shape[outer:]) for x in node.input_tensors]
-            outputs = [_after(layer, inputs, shapes, tuple(y.shape[outer:])) for y in node.outputs]
-        made.update(zip(map(id, node.outputs), outputs, strict=False))
-    return [made.get(id(y), Flow()) for y in model.outputs]
+            outputs = [_after(layer, inputs, shapes, y.shape[outer:]) for y in call.outputs]
+        made.update(zip(call.outputs, outputs, strict=False))
+    return [made.get(y, Flow()) for y in graph.outputs]
 
 
 def _of_one_step(flow: Flow, rank: int) -> Flow:
@@ -130,7 +126,7 @@ def _after(layer: Any, inputs: list[Flow], shapes: list[Any], output: tuple[Any,
     flow = next((one for one in inputs if one.axes or _is_any_flat([one])), flow)
     if flow.order is not None and output[-1:] != flow.order.shape:
         return _merged_by(layer)
-    if flow.axes and len(output) != len(shape):  # global pooling, or a flattening of its own
+    if flow.axes and len(output) != len(shape):  # It pools globally, or flattens by itself.
         is_flat = len(output) == 1 and None not in shape and output[0] == math.prod(shape)
         return _merged_by(layer) if is_flat and max(shape) < output[0] else Flow()
     return flow
@@ -171,7 +167,7 @@ def _is_as_in_torch(axes: Any, shape: Any) -> bool:
 def _reshaped(layer: Any, flow: Flow, shape: tuple[Any, ...], output: tuple[Any, ...]) -> Flow:
     """A Reshape is taken as it is written."""
     before, after = ([size for size in one if size != 1] for one in (shape, output))
-    if before == after:  # only axes of length one come or go
+    if before == after:  # Only axes of length one come or go.
         if flow.axes and output[-1:] == shape[-1:] and flow.axes[-1] == 0 and not flow.is_moved:
             return Flow((*range(1, len(output)), 0))
         return flow._replace(axes=())
