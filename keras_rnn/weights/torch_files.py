@@ -11,7 +11,6 @@ import pickletools
 import re
 import threading
 import warnings
-import zipfile
 from collections import OrderedDict
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,15 +34,6 @@ _BOOKKEEPING = re.compile(
 )
 _MAPPINGS = re.compile(r"collections\.defaultdict|easydict\.EasyDict|.*lightning.*\.AttributeDict")
 _PYTHON_2_NAMES = {"long": "int", "unicode": "str", "xrange": "range"}  # protocol 2 has them
-# What stands for newer operations in protocol 2. No weight is kept in a set, or as bytes.
-_IN_PROTOCOL_2 = {
-    "PROTO": pickle.PROTO + b"\2",
-    "EMPTY_SET": pickle.EMPTY_LIST,
-    "ADDITEMS": pickle.APPENDS,
-    "FROZENSET": pickle.TUPLE,
-    **dict.fromkeys(["SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"], pickle.EMPTY_TUPLE),
-}
-_LONGEST_NAME = 200
 _FOLDER = 0x10  # for a member with this attribute, PyTorch returns memory that it never filled
 _SAVE_A_STATE_DICT = "Where you trust it, load it there and save `model.state_dict()` alone."
 _LOADING = threading.Lock()  # PyTorch has one list of stand-ins for the whole process
@@ -121,9 +111,9 @@ def _array(file: Any, key: str) -> Array:
 
 def _checkpoint(path: Path) -> Any:
     with path.open("rb") as file:  # given a path, torch.load would choose the format by its suffix
-        names, rewritten = _of_archive(path) if file.read(2) == b"PK" else _of_legacy_file(file)
-        (content := rewritten or file).seek(0)
-        return _load(content, names)
+        names = _survey_archive(path) if file.read(2) == b"PK" else _survey_legacy_file(file)
+        file.seek(0)
+        return _load(file, names)
 
 
 def _load(file: IO[bytes], names: set[str]) -> Any:
@@ -149,8 +139,8 @@ def _load(file: IO[bytes], names: set[str]) -> Any:
         ) from error
 
 
-def _of_archive(path: Path) -> tuple[set[str], IO[bytes] | None]:
-    """The classes that its pickle names, and a copy if that is not in protocol 2."""
+def _survey_archive(path: Path) -> set[str]:
+    """Checks the members of an archive, and returns the classes that its pickle names."""
     with open_zip(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise ValueError(f"It is a TorchScript program, which is code. {_SAVE_A_STATE_DICT}")
@@ -162,70 +152,37 @@ def _of_archive(path: Path) -> tuple[set[str], IO[bytes] | None]:
                     raise DamagedFile(f"{member.filename} is marked as a folder")
             if damaged := archive.testzip():
                 raise DamagedFile(f"Bad CRC-32 for {damaged}")
-            name = archive.namelist()[0].partition("/")[0] + "/data.pkl"
-            data = _in_protocol_2(io.BytesIO(original := archive.read(name)))
-            names, _ = _survey([data])
-        if data == original:
-            return names, None
-        with zipfile.ZipFile(rewritten := io.BytesIO(), "w") as copy:
-            for other in archive.namelist():
-                copy.writestr(other, data if other == name else archive.read(other))
-        return names, rewritten
+            data = archive.read(archive.namelist()[0].partition("/")[0] + "/data.pkl")
+    return _survey(io.BytesIO(data), pickles=1)[0]
 
 
-def _of_legacy_file(file: IO[bytes]) -> tuple[set[str], IO[bytes] | None]:
-    """The magic number, version, system, object and storage keys; the storages follow them."""
-    with as_damage(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        pickles = [_in_protocol_2(content) for _ in range(5)]
-        names, longest_storage = _survey(pickles)
+def _survey_legacy_file(file: IO[bytes]) -> set[str]:
+    """Returns the classes named in the five pickles that come before the file's storages."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        names, longest_storage = _survey(content, pickles=5)
         check_swell(longest_storage, len(content))  # PyTorch allocates it before it reads
-        is_same = (head := b"".join(pickles)) == content[: content.tell()]
-        return names, None if is_same else io.BytesIO(head + content.read())
+        return names
 
 
-def _in_protocol_2(file: Any) -> bytes:
-    """The next pickle of `file`, in the only protocol that `weights_only` reads. None of it runs.
-
-    From protocol 4 on, a class is named by two strings on the stack. Protocol 2 has them in the
-    operation itself, so short strings are written out each time instead of being memoized.
-    """
-    pieces: list[bytes | str] = []
-    memo: dict[int, str | None] = {}
-    for operation, argument, start in pickletools.genops(file):
-        name, end = operation.name, file.tell()
-        if name == "MEMOIZE":
-            last = pieces[-1]
-            text = last if isinstance(last, str) and len(last) <= _LONGEST_NAME else None
-            if text is None:
-                pieces.append(pickle.LONG_BINPUT + len(memo).to_bytes(4, "little"))
-            memo[len(memo)] = text
-        elif name.endswith("BINGET") and (text := memo.get(cast(int, argument))) is not None:
-            pieces.append(text)
-        elif "BINUNICODE" in name:
-            pieces.append(str(argument))
-        elif name == "STACK_GLOBAL":
-            pieces[-2:] = [pickle.GLOBAL + "".join(f"{part!s}\n" for part in pieces[-2:]).encode()]
-        elif name != "FRAME":
-            file.seek(start)
-            unchanged = file.read(end - start)
-            pieces.append(_IN_PROTOCOL_2.get(name, unchanged))
-    return b"".join(_pickled(piece) if isinstance(piece, str) else piece for piece in pieces)
-
-
-def _pickled(text: str) -> bytes:
-    encoded = text.encode(errors="surrogatepass")
-    return pickle.BINUNICODE + len(encoded).to_bytes(4, "little") + encoded
-
-
-def _survey(pickles: list[bytes]) -> tuple[set[str], int]:
-    """The classes and functions that they name, and the length of their longest storage."""
-    names, longest, last_integer = set(), 0, 0
-    for operation, argument, _ in (op for data in pickles for op in pickletools.genops(data)):
-        if operation.name == "GLOBAL":
-            module, _, name = str(argument).replace("__builtin__", "builtins").partition(" ")
-            names.add(f"{module}.{_PYTHON_2_NAMES.get(name, name)}")
-        elif operation.name.startswith(("BININT", "LONG1")):
-            last_integer = cast(int, argument)
-        elif operation.name == "BINPERSID":  # ("storage", type, key, device, length, None)
-            longest = max(longest, last_integer)
+def _survey(file: Any, pickles: int) -> tuple[set[str], int]:
+    """Returns the classes that the next pickles name, and the length of their longest storage."""
+    names, longest, last_integer, protocol = set(), 0, 0, 2
+    with as_damage():
+        for operation, argument, _ in (x for _ in range(pickles) for x in pickletools.genops(file)):
+            protocol = max(protocol, operation.proto)
+            if operation.name == "GLOBAL":
+                module, _space, name = (
+                    str(argument).replace("__builtin__", "builtins").partition(" ")
+                )
+                names.add(f"{module}.{_PYTHON_2_NAMES.get(name, name)}")
+            elif operation.name.startswith(("BININT", "LONG1")):
+                last_integer = cast(int, argument)
+            elif operation.name == "BINPERSID":  # ("storage", type, key, device, length, None)
+                longest = max(longest, last_integer)
+    if protocol > 2:
+        raise ValueError(
+            "It was saved with a pickle_protocol above 2, which PyTorch reads only in a way that "
+            "could run code. Where you trust it, save its state_dict again without that argument: "
+            "`torch.save(torch.load(path, weights_only=False), new_path)`."
+        )
     return names, longest

@@ -185,6 +185,7 @@ def test_no_code_runs(is_zip, protocol, tmp_path):
             pickle_protocol=protocol,
             _use_new_zipfile_serialization=is_zip,
         )
+        message = message if protocol == 2 else "pickle_protocol above 2"
         with pytest.raises(ValueError, match=f"{message}.*could run code.*state_dict"):
             weights.load(tmp_path / "w.pt")
     assert not (tmp_path / "ran").exists()
@@ -288,6 +289,16 @@ def test_settings_beside_a_module_without_a_prefix(tmp_path):
         assert_close(w.run(GRU.x), torch_output(module, GRU.x))
 
 
+def in_protocol_2(path, protocol):
+    """Follows the advice of the refusal that a later protocol gets."""
+    if protocol > 2:
+        with pytest.raises(ValueError, match="pickle_protocol above 2") as refusal:
+            weights.load(path)
+        advice = str(refusal.value).split("`")[1]
+        eval(advice, {"torch": torch, "path": path, "new_path": path})
+    return path
+
+
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_ordinary_things_in_a_checkpoint(is_zip, protocol, tmp_path):
@@ -308,6 +319,7 @@ def test_ordinary_things_in_a_checkpoint(is_zip, protocol, tmp_path):
     checkpoint = {"things": things, "recent": collections.deque([module.state_dict()])}
     path = tmp_path / "w.pt"
     torch.save(checkpoint, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    in_protocol_2(path, protocol)
     assert_close(weights.load(path, "recent.0").run(GRU.x), torch_output(module, GRU.x))
 
 
@@ -329,6 +341,7 @@ def test_a_file_saved_without_checksums(protocol, tmp_path):
         torch.save(module.state_dict(), tmp_path / "w.pt", pickle_protocol=protocol)
     finally:
         torch.serialization.set_crc32_options(True)
+    in_protocol_2(tmp_path / "w.pt", protocol)
     assert_close(weights.load(tmp_path / "w.pt").run(GRU.x), torch_output(module, GRU.x))
 
 
