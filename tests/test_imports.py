@@ -26,6 +26,7 @@ MAY_IMPORT = {
     "upgrade": {"files", "layers", "backends", "quiet", "weights"},
     "text": {"files", "layers", "locks", "loop", "runtime", "training", "deploy"},
     "cli": {"files", "kernel", "layers", "locks", "backends", "text", "upgrade", "weights"},
+    "registered": {"deploy", "layers", "upgrade"},
     "__main__": {"cli"},
 }
 MODULES = {

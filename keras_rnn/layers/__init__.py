@@ -1,5 +1,7 @@
 """Keras's recurrent layers, models and CTC loss, under their own class names."""
 
+import keras  # noqa: F401 (it must load before any module here; see `keras_rnn/__init__.py`)
+
 from keras_rnn.layers.ctc import CTC
 from keras_rnn.layers.explanation import explain
 from keras_rnn.layers.gru import GRU, GRUCell

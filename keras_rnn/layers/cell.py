@@ -11,6 +11,14 @@ from keras_rnn.backends import framework
 from keras_rnn.backends.recurrence import Cell, Form, Tensor, as_dtype
 from keras_rnn.layers.walk import cells_of, parts_of_cells
 
+LISTENERS: list[Callable[[], None]] = []  # `keras_rnn.registered` adds to it
+
+
+def announce_cell() -> None:
+    """Tells the listeners that one of our cells exists, so that Keras's loaders get wrapped."""
+    for listener in LISTENERS:
+        listener()
+
 
 class _Draw(NamedTuple):
     """The dropout masks that a step by hand drew, and for what."""
@@ -47,6 +55,10 @@ class CellBase(keras.Layer):
     # The kernel's blocks, in the order in which the equations also activate them.
     _gate_names: ClassVar[tuple[str, ...]]
     _steps_draw_at_inference: ClassVar[bool] = False  # as the stock cell's do
+
+    def build(self, input_shape: Any) -> None:
+        announce_cell()
+        super().build(input_shape)
 
     @property
     def _kind(self) -> str:

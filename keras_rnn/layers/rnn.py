@@ -18,7 +18,13 @@ from keras_rnn.backends.recurrence import (
     zero_masked,
 )
 from keras_rnn.layers import custom, mask_guard, nested
-from keras_rnn.layers.cell import CellBase, cells_with_dropout, has_own_equations, unrounded
+from keras_rnn.layers.cell import (
+    CellBase,
+    announce_cell,
+    cells_with_dropout,
+    has_own_equations,
+    unrounded,
+)
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.stock_docs import with_stock_arguments
@@ -98,6 +104,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
             # The stock constructor made this cell. Making another would draw more random seeds, and
             # a seeded program would get other initial weights than with the stock layer.
             cell.__class__ = self._cell_class
+            announce_cell()
         flags = return_sequences, return_state, go_backwards, stateful, unroll, zero_output_for_mask
         super().__init__(cell, *flags, **kwargs)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import keras
 
 from keras_rnn.layers import mask_guard, models, pickling
+from keras_rnn.layers.cell import announce_cell
 from keras_rnn.layers.copying import copy_model
 from keras_rnn.layers.gru import GRU, GRUCell
 from keras_rnn.layers.lstm import LSTM, LSTMCell
@@ -75,6 +76,7 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
         for layer in all_layers(root):
             if type(layer) in OURS:
                 layer.__class__ = OURS[type(layer)]
+                announce_cell()
                 if isinstance(layer, MaskKeeper):
                     layer.keep_stock_masks(passes_on=layer.supports_masking)
             elif type(layer) in models.OURS:

@@ -1,8 +1,3 @@
-"""Whole models from the files of any Keras. Importing this registers the layers that they need."""
+"""`load_model` for the files of any Keras, and the layers that keep an old model's numbers."""
 
-from keras_rnn.upgrade import stock_loaders
-from keras_rnn.upgrade.loading import load_model
-
-__all__ = ["load_model"]
-
-stock_loaders.install()
+import keras  # noqa: F401 (it must load before any module here; see `keras_rnn/__init__.py`)

@@ -38,11 +38,6 @@ _BLOCKS: dict[Any, list[str | None]] = {
 }
 
 
-@keras.saving.register_keras_serializable("keras_rnn", "Keras2AttentionInPlace")
-class MultiHeadAttention(keras2_layers.Keras2MultiHeadAttention):
-    """It has the stock name, by which a file of weights finds the layer. Never rename it."""
-
-
 def depends_on_the_release(model: keras.Layer) -> bool:
     """Returns whether the same weights give other numbers in this model than in Keras 2."""
     layers = all_layers(model)
@@ -193,7 +188,8 @@ def _use_old_masks(layers: list[keras.Layer], version: KerasVersion) -> None:
     for layer in (changing := _with_other_masks(layers)):
         if old := keras2_layers.with_masks_of(version.number, type(layer).__name__):
             cls, arguments = old
-            layer.__class__ = MultiHeadAttention if issubclass(MultiHeadAttention, cls) else cls
+            in_place = keras2_layers.MultiHeadAttention
+            layer.__class__ = in_place if issubclass(in_place, cls) else cls
             defaults = inspect.getfullargspec(cls).kwonlydefaults or {}
             for name, value in (defaults | arguments).items():
                 vars(layer).setdefault(name, value)

@@ -152,6 +152,11 @@ class Keras2MultiHeadAttention(keras.layers.MultiHeadAttention):
         return super()._masked_softmax(_lowered(attention_scores, attention_mask))
 
 
+@keras.saving.register_keras_serializable("keras_rnn", "Keras2AttentionInPlace")
+class MultiHeadAttention(Keras2MultiHeadAttention):
+    """This subclass has the stock name, by which a file of weights finds the layer."""
+
+
 class _Attention(keras.Layer):
     """A query without any step to attend to takes all alike. From Keras 3.15 on it takes none."""
 

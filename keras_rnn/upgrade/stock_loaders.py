@@ -31,8 +31,9 @@ _HDF5, _ARCHIVE = "keras.src.legacy.saving.legacy_h5_format", "keras.src.saving.
 _MAX_METADATA_BYTES = 2**16
 
 
+@functools.cache
 def install() -> None:
-    """A release without one of these functions loads as it would anyway."""
+    """Wraps Keras's loaders, once. A function that this release of Keras lacks is passed over."""
     for module, name, guard in (
         (_HDF5, "load_weights_from_hdf5_group", _load_group),
         (_HDF5, "load_weights_from_hdf5_group_by_name", _load_group),
