@@ -20,7 +20,7 @@ from keras_rnn.compiler.refusal import NotCompiled
 DROPOUT_MASKS = {"._dropout_mask", "._recurrent_dropout_mask", "._draw"}
 LOSSES = {"._losses", "._loss_ids", ".losses"}
 
-_MISSING = None  # a layer that sets an attribute to None for the first time has changed nothing
+_MISSING = None  # A layer that sets an attribute to None for the first time has changed nothing.
 # A data set or a vocabulary is too large to copy at each eager call, so only its length is watched.
 _MOST_ITEMS = 2**14
 
@@ -84,7 +84,7 @@ def _content_of(value: Any) -> _Content | None:
 
 @functools.cache
 def _bookkeeping() -> frozenset[str]:
-    """What Keras notes in every layer."""
+    """Returns the names of the attributes that Keras keeps in every layer."""
     return frozenset(name for name in vars(keras.Layer(name="blank")) if f".{name}" not in LOSSES)
 
 
@@ -103,7 +103,7 @@ def _is_same(old: Any, new: Any) -> bool:
 def _has_attributes_to_watch(value: Any) -> bool:
     if isinstance(value, (type, types.ModuleType, types.FunctionType)):
         return reach.is_users(value)
-    if isinstance(value, logging.Logger):  # which caches its levels
+    if isinstance(value, logging.Logger):  # It only caches its levels.
         return False
     return isinstance(value, (keras.Layer, reach.Globals)) or not reach.is_frameworks(value)
 
@@ -120,7 +120,8 @@ class Snapshot:
             # An iterator cannot be turned back. A file counts as one, but a step only prints to it.
             if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
                 raise NotCompiled(f"it uses the iterator `{label.lstrip('.')}`")
-            if not (self._building and isinstance(value, random.Random)):  # the source of seeds
+            # A layer that is being built draws its seeds from a `Random`, which must not repeat.
+            if not (self._building and isinstance(value, random.Random)):
                 held[id(value)] = label, value
             if any(value is owner for owner in owners) or _has_attributes_to_watch(value):
                 label = "" if isinstance(value, keras.Layer) else label
@@ -151,7 +152,7 @@ class Snapshot:
         return not is_building or f".{name}" in DROPOUT_MASKS | LOSSES
 
     def restore(self) -> set[str]:
-        """Returns the names of what had changed, as `reach` gives them."""
+        """Takes every change back, and returns the names of what had changed, as in `reach`."""
         for layer in self._waiting:
             vars(layer).pop("call", None)
         changed = {name for later in reversed(self._later) for name in later.restore()}
@@ -175,7 +176,7 @@ def _joined(label: str, owner: Any, name: str) -> str:
 
 
 def _put_back(owner: Any, name: str, before: dict[str, Any]) -> None:
-    """It goes past `__setattr__` where it can, in which a layer tracks what it is given."""
+    """Restores an attribute, if possible without `__setattr__`, in which a layer tracks values."""
     space = owner.space if isinstance(owner, reach.Globals) else getattr(owner, "__dict__", None)
     is_slot = isinstance(getattr(type(owner), name, None), types.MemberDescriptorType)
     if isinstance(space, dict) and not is_slot:

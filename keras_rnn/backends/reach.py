@@ -1,4 +1,4 @@
-"""Finds the Python objects that a cell's code can get at, by the names that the code uses."""
+"""Finds the Python objects that a layer's code can get at, by the names that the code uses."""
 
 import dis
 import functools
@@ -17,11 +17,12 @@ _FRAMEWORKS = {"keras", "keras_rnn", "tensorflow", "tf_keras"}
 _LIBRARIES = {
     *_FRAMEWORKS,
     *sys.stdlib_module_names,
-    *("absl", "einops", "h5py", "numpy", "pandas", "scipy", "sklearn", "tensorflow_probability"),
+    *("absl", "einops", "h5py", "jax", "numpy", "pandas", "scipy", "sklearn", "torch"),
+    "tensorflow_probability",
 }
-_MOST_PARTS = 256  # a longer container holds data, which would take too long to search
+_MOST_PARTS = 256  # A longer container holds data, which would take too long to search.
 _PLAIN = type(None), int, float, complex, str, bytes
-# The attributes through which a method, a property or a decorated function leads to its code.
+# Through these attributes, a method, a property or a decorated function leads to its code.
 _LINKS = {
     (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType): ("__self__", "__func__"),
     (staticmethod, classmethod): ("__func__",),
@@ -32,7 +33,7 @@ _CONSTRUCTORS = "__init__", "__new__", "__init_subclass__", "__post_init__"
 
 
 class Globals(NamedTuple):
-    """The global names of one function."""
+    """This stands for the global values that one function names."""
 
     space: dict[str, Any]
     names: set[str]
@@ -42,7 +43,7 @@ def reachable(owners: list[Any]) -> list[tuple[str, Any]]:
     """Returns each object with a name, which starts with a dot for an owner's attribute."""
     found: dict[int, tuple[str, Any]] = {}
     names = {"call", "__wrapped__"}
-    unvisited: list[tuple[str, dict[str, Any]]] = []  # attributes that no code has named so far
+    unvisited: list[tuple[str, dict[str, Any]]] = []  # No code has named these attributes so far.
     pending = deque(("", owner) for owner in owners)
     while pending:
         label, value = pending.popleft()
@@ -69,7 +70,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def is_users(value: Any) -> bool:
-    """Whether a function, a class or a module is not a library's."""
+    """Returns whether a function, a class or a module belongs to no known library."""
     return _package(value) not in _LIBRARIES
 
 
@@ -78,7 +79,7 @@ def is_frameworks(value: Any) -> bool:
 
 
 def is_building(value: Any) -> bool:
-    """Whether it is a layer whose next call runs its `build`, the effects of which must stay."""
+    """Returns whether it is a layer whose next call runs its `build`, whose effects must stay."""
     is_unbuilt = isinstance(value, keras.Layer) and not value.built
     return is_unbuilt and type(value).build is not keras.Layer.build
 
@@ -102,10 +103,10 @@ def _parts(label: str, value: Any, names: set[str]) -> Iterator[tuple[str, Any]]
     for kinds, links in _LINKS.items():
         if isinstance(value, kinds):
             yield from ((label, getattr(value, link, None)) for link in links)
-    if isinstance(value, keras.Layer):  # such as the activation that a stock layer calls
+    if isinstance(value, keras.Layer):  # A stock layer may call any of these, as its activation.
         yield from ((f".{k}", v) for k, v in vars(value).items() if callable(v) and k != "build")
     if isinstance(value, types.FunctionType) and is_users(value):
-        own = set(_names_in(value.__code__))
+        own = set(names_in(value.__code__))
         names |= own
         yield "", Globals(value.__globals__, own)
         if dis.opmap["IMPORT_NAME"] in value.__code__.co_code[::2]:
@@ -121,10 +122,11 @@ def _parts(label: str, value: Any, names: set[str]) -> Iterator[tuple[str, Any]]
     yield from ((cls.__name__, cls) for cls in classes if is_users(cls))
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """Yields the names of the attributes and global values that a piece of code may use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str):  # as `getattr` takes
+            yield from names_in(constant)
+        elif isinstance(constant, str):  # It may be a name for `getattr`.
             yield constant

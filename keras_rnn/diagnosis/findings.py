@@ -160,7 +160,7 @@ def slow_layers(paths: list[LayerPath]) -> list[Finding]:
     if not any(isinstance(path.layer, RNN) for path in paths):
         return []
     found = []
-    for layer, text in (path for path in paths if not path.is_fast):
+    for layer, text, _ in (path for path in paths if not path.is_fast):
         if isinstance(layer, RNN):
             remedy = "Remove that cause, and `keras_rnn.explain(model)` will say 'fused'."
         elif type(layer) in OURS:

@@ -21,30 +21,31 @@ from keras_rnn.training.carried_state import predict
 from keras_rnn.training.data import into_tensorflow
 
 # These keep a probe's memory from growing with the length of the sequences.
-WINDOW = 1024  # the last valid steps of each row
+WINDOW = 1024  # A probe sees so many of the last valid steps of each row.
 _MAX_ROWS, _MAX_GATE_VALUES = 16, 4096
 _PROBING = "charts of the gates and of the gradient through time"
 
-# (x, states, valid steps, whether all outputs are wanted) -> (outputs, states), in processing order
+# A run maps x, the states, the valid steps and whether all outputs are wanted to the outputs and
+# the final states. The steps are in the order of processing.
 _Run = Callable[[Tensor, Any, np.ndarray, bool], tuple[Any, Any]]
 
 
 class Probe(NamedTuple):
-    """What one cell did with the probe batch."""
+    """A probe holds what one cell did with the batch."""
 
     name: str
-    activations: dict[str, np.ndarray]  # of each gate and the candidate: (valid steps, units)
-    gradient_by_distance: np.ndarray  # relative to the last step, which is at distance 0
-    largest_gradient: float  # the most that a unit of the final state moves for a step's input
+    activations: dict[str, np.ndarray]  # Each gate and the candidate has (valid steps, units).
+    gradient_by_distance: np.ndarray  # It is relative to the last step, at distance 0.
+    largest_gradient: float  # One step's input moves a unit of the final state at most so much.
 
     @property
     def reach(self) -> int:
-        """The furthest step back with at least 1% of the last step's gradient."""
+        """Returns the furthest step back with at least 1% of the last step's gradient."""
         return int(np.flatnonzero(~(self.gradient_by_distance < 0.01)).max(initial=0))
 
 
 class Visit(NamedTuple):
-    """What a recurrent layer was given, and what its cells did."""
+    """A visit holds what a recurrent layer was given, and what its cells did."""
 
     layer: keras.layers.RNN
     x: np.ndarray  # (B, T, ...)
@@ -53,7 +54,7 @@ class Visit(NamedTuple):
 
     @property
     def length(self) -> float:
-        """The mean number of valid steps."""
+        """Returns the mean number of valid steps."""
         return self.x.shape[1] if self.mask is None else float(self.mask.sum(axis=1).mean())
 
     def valid_inputs(self) -> np.ndarray:
@@ -63,7 +64,7 @@ class Visit(NamedTuple):
 
 @dataclass
 class Inspection:
-    """Both lists are in the order in which the layers ran."""
+    """An inspection holds what one run of a model showed, in the order in which its layers ran."""
 
     visits: list[Visit] = field(default_factory=list)
     calls: list[Record] = field(default_factory=list)
@@ -75,7 +76,7 @@ class Inspection:
 
 
 def spectral_radii(model: keras.Layer) -> dict[str, float]:
-    """For each square block of each recurrent matrix, the size of its largest eigenvalue."""
+    """Returns the size of the largest eigenvalue of each square block of each recurrent matrix."""
     radii = {}
     for layer in recurrent_layers(model):
         for name, cell in _known_cells(layer):
@@ -88,6 +89,7 @@ def spectral_radii(model: keras.Layer) -> dict[str, float]:
 
 
 def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
+    """Runs the model as `record` does, and also probes each recurrent layer."""
     visits = {}
 
     def look(layer: keras.layers.RNN, loop: Callable[..., Any], x: Any, *rest: Any) -> Any:
@@ -114,7 +116,7 @@ def inspect(model: keras.Model, x: Any, state: Any) -> Inspection:
 
 
 def record(model: keras.Model, x: Any, state: Any) -> Inspection:
-    """The calls of the layers that do the work: no models, and nothing inside one that loops."""
+    """Runs the model, and records the calls of its layers, except of those inside a loop."""
     found = Inspection()
     layers = [layer for layer in visible_layers(model) if not isinstance(layer, keras.Model)]
     with recording(layers, found.calls.append):
@@ -123,19 +125,19 @@ def record(model: keras.Model, x: Any, state: Any) -> Inspection:
 
 
 def saturation(gate: str, values: np.ndarray) -> dict[str, Any]:
-    """Beyond these bounds a sigmoid or tanh has under a fifth of its slope, and a relu none."""
+    """Returns the shares of values at which an activation has under a fifth of its full slope."""
     if gate in ("candidate", "state"):
         return {"": np.mean(np.abs(values) > 0.9 if is_squashed(values) else values == 0)}
     return {"_near_0": np.mean(values < 0.05), "_near_1": np.mean(values > 0.95)}
 
 
 def is_squashed(values: np.ndarray) -> bool:
-    """Whether they look like a tanh's, and not like a relu's."""
+    """Returns whether the values look like those of a tanh, and not of a relu."""
     return bool(np.abs(values).max() <= 1 and (values.min() < 0 or values.min() > 0.5))
 
 
 def _known_cells(layer: keras.layers.RNN) -> list[tuple[str, CellBase]]:
-    """The layer's cells as ours, with their names; none if the equations of any are unknown."""
+    """Returns the names and views of a layer's cells as ours, or none if any cell is custom."""
     stack = cells_of(layer)
     if not all(cell.built and type(cell) in (*OURS, *OURS.values()) for cell in stack):
         return []
@@ -174,7 +176,7 @@ def _probe_known_cells(
 def _probe_custom_cell(
     layer: keras.layers.RNN, loop: Callable[..., Any], x: Tensor, states: Any, valid: np.ndarray
 ) -> Probe:
-    """Its gates have no names, but its outputs and its gradient are as telling."""
+    """Probes the outputs and the gradient of a cell whose gates are not known."""
     order = np.s_[:, :: -1 if layer.go_backwards else 1]
 
     def run(x: Tensor, states: Any, valid: np.ndarray, _: bool) -> Any:
@@ -192,7 +194,7 @@ def _probe_custom_cell(
 def _last_steps(
     run: _Run, x: Tensor, states: Any, valid: np.ndarray
 ) -> tuple[Tensor, Any, np.ndarray]:
-    """The window of each row, and the states at its start."""
+    """Returns the last `WINDOW` steps of each row, the states before them, and which are valid."""
     if valid.shape[1] <= WINDOW:
         return x, states, valid
     places, earlier = np.argsort(valid, axis=1, kind="stable")[:, -WINDOW:], valid.copy()
@@ -204,7 +206,7 @@ def _last_steps(
 def _gradient_through_time(
     run: _Run, x: Tensor, states: Any, valid: np.ndarray
 ) -> tuple[Any, np.ndarray, float]:
-    """The outputs, and the last two fields of a `Probe`."""
+    """Returns the outputs, and the `gradient_by_distance` and `largest_gradient` of a probe."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(x)
         outputs, states = run(x, states, valid, True)
@@ -250,5 +252,5 @@ def _activations(
 
 
 def _as_numbers(tensor: Tensor) -> np.ndarray:
-    """Numpy has no bfloat16, and its squares of float16 overflow."""
+    """Returns an array, widening 16 bits: numpy has no bfloat16, and float16 squares overflow."""
     return np.asarray(tensor if tensor.dtype.size >= 4 else tf.cast(tensor, tf.float32))

@@ -1,4 +1,4 @@
-"""Keras's recurrent layers, models and CTC loss, under their own class names."""
+"""This package has Keras's recurrent layers, models and CTC loss, under their own names."""
 
 import keras  # noqa: F401 (it must load before any module here; see `keras_rnn/__init__.py`)
 

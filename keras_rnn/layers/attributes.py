@@ -6,12 +6,12 @@ import copy
 import gc
 import inspect
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import keras
 
-from keras_rnn.backends import internals
+from keras_rnn.backends import internals, reach
 from keras_rnn.layers.interception import own_attributes
 
 FEATURE = "a copy of this model"
@@ -23,7 +23,6 @@ _MADE_ANEW = {
 }
 _PRIVATE_SETTINGS = {"_exclude_from_weight_decay_pattern", "_fn", "_learning_rate", "_trainable"}
 _STATE = keras.Layer, keras.Variable, keras.KerasTensor, keras.Metric, keras.random.SeedGenerator
-_LIBRARIES = "builtins", "keras", "keras_rnn", "tensorflow", "torch"
 
 
 class AttributeCopier:
@@ -71,6 +70,7 @@ class AttributeCopier:
                 new.assign(keras.ops.copy(old.value))
 
     def copy(self, value: Any) -> Any:
+        """Returns a deep copy, in which the parts of the model are replaced by their copies."""
         return map_leaves(self._copy_leaf, value)
 
     def _copy_leaf(self, value: Any) -> Any:
@@ -80,7 +80,7 @@ class AttributeCopier:
             return self._copies[id(value)]
         if inspect.isfunction(value):
             return self._copy_function(value) if self._refers_to_model(value, set()) else value
-        if hasattr(type(value), "python_function"):  # a tf.function, whose traces read the original
+        if hasattr(type(value), "python_function"):  # A tf.function's traces read the original.
             function, signature = self.copy(value.python_function), value.input_signature
             if function is value.python_function:
                 return value
@@ -96,11 +96,11 @@ class AttributeCopier:
             return value
         else:
             for function in filter(inspect.isfunction, leaves_of(gc.get_referents(value))):
-                self.copy(function)  # which `deepcopy` would share
-            copies: Any = collections.ChainMap({}, self._copies)  # a failure leaves half-made ones
+                self.copy(function)  # `deepcopy` would share it.
+            copies: Any = collections.ChainMap({}, self._copies)  # A failure leaves half-made ones.
             try:
                 duplicate = copy.deepcopy(value, copies)
-            except Exception:  # it holds a lock, an open file or the like, so both must share it
+            except Exception:  # It holds a lock, an open file or the like, so both must share it.
                 return value
             self._copies.update(copies.maps[0])
             return duplicate
@@ -120,7 +120,7 @@ class AttributeCopier:
             return id(value) in self._parts
         seen.add(id(value))
         if inspect.isfunction(value):
-            held = gc.get_referents(*value.__closure__ or ())  # the contents of the bound cells
+            held = gc.get_referents(*value.__closure__ or ())  # These are the cells' contents.
             held += [*_globals_of(value).values(), *(value.__defaults__ or ())]
         elif inspect.ismethod(value):
             held = [value.__self__]
@@ -139,7 +139,7 @@ class AttributeCopier:
         old = source.__closure__ or ()
         new = [CellType() if self._refers_to_model(gc.get_referents(c), set()) else c for c in old]
         target = FunctionType(source.__code__, scope, source.__name__, None, tuple(new))
-        self._copies[id(source)] = target  # first, since a function may refer to itself
+        self._copies[id(source)] = target  # This comes first, since a function may refer to itself.
         scope.update({name: self.copy(scope[name]) for name in names})
         for old_cell, cell in zip(old, new, strict=True):
             if cell is not old_cell:
@@ -166,7 +166,7 @@ def from_config(source: Any, **layers: Any) -> Any:
     try:
         config = copy.deepcopy(source.get_config())
         if inspect.isfunction(getattr(source, "activation", None)) and "activation" in config:
-            config["activation"] = source.activation  # older Keras cannot read a lambda back
+            config["activation"] = source.activation  # Older Keras cannot read a lambda back.
         return type(source)(**config | layers) if layers else type(source).from_config(config)
     except (NotImplementedError, TypeError, ValueError) as error:
         raise cannot_copy(source, "its config does not rebuild it") from error
@@ -181,25 +181,16 @@ def cannot_copy(source: Any, reason: str) -> ValueError:
 
 def _globals_of(function: Any) -> dict[str, Any]:
     """Returns the global values that a function of the user's may read."""
-    scope = function.__globals__
-    if str(scope.get("__name__")).split(".")[0] in _LIBRARIES:
-        return {}
-    return {name: scope[name] for name in _names_in(function.__code__) if name in scope}
-
-
-def _names_in(code: Any) -> set[str]:
-    """Returns the names of the attributes and global values that a piece of code mentions."""
-    if not isinstance(code, CodeType):
-        return set()
-    return set(code.co_names).union(*map(_names_in, code.co_consts))
+    names = set(reach.names_in(function.__code__) if reach.is_users(function) else ())
+    return reach.attributes_of(reach.Globals(function.__globals__, names))
 
 
 def _own_names(cls: type) -> set[str]:
     """Returns the attribute names in the methods that the user wrote, without Keras's own."""
-    own = [base for base in cls.__mro__ if base.__module__.split(".")[0] not in _LIBRARIES]
-    methods = [getattr(member, "fget", member) for base in own for member in vars(base).values()]
-    found = [_names_in(getattr(inspect.unwrap(method), "__code__", None)) for method in methods]
-    return set().union(*found) - set(vars(keras.Model(name="blank"))) if own else set()
+    members = [x for base in filter(reach.is_users, cls.__mro__) for x in vars(base).values()]
+    codes = [getattr(inspect.unwrap(getattr(x, "fget", x)), "__code__", None) for x in members]
+    names = {name for code in filter(inspect.iscode, codes) for name in reach.names_in(code)}
+    return names and names - set(vars(keras.Model(name="blank")))
 
 
 def _is_container(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What our cells share: handing their weights and dropout masks to the equations."""
+"""The base of our cells hands their weights and dropout masks to the equations."""
 
 import operator
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def announce_cell() -> None:
 
 
 class _Draw(NamedTuple):
-    """The dropout masks that a step by hand drew, and for what."""
+    """This holds the dropout masks that a direct call of a cell drew, with its trace and rows."""
 
     masks: list[Any]
     trace: Any
@@ -40,7 +40,7 @@ class _WithoutAutocast(keras.Layer):
 
 
 def unrounded(layer: keras.Layer, variable: keras.Variable, function: Callable[[], Any]) -> Any:
-    """`function()`, in which variables of the layer like this one are read and set unrounded."""
+    """Calls `function` so that mixed precision does not round variables like this one."""
     if variable.dtype == layer.variable_dtype:
         return function()
     results: list[Any] = []
@@ -49,12 +49,12 @@ def unrounded(layer: keras.Layer, variable: keras.Variable, function: Callable[[
 
 
 class CellBase(keras.Layer):
-    """Mixed into a stock cell. It adds no state, so a change of class makes a stock cell ours."""
+    """This base adds no state to a stock cell, so a change of class makes such a cell ours."""
 
     _state_names: ClassVar[tuple[str, ...]] = ("h",)
-    # The kernel's blocks, in the order in which the equations also activate them.
+    # These name the kernel's blocks, in the order in which the equations also activate them.
     _gate_names: ClassVar[tuple[str, ...]]
-    _steps_draw_at_inference: ClassVar[bool] = False  # as the stock cell's do
+    _steps_draw_at_inference: ClassVar[bool] = False  # This follows the stock cell.
 
     def build(self, input_shape: Any) -> None:
         announce_cell()
@@ -62,7 +62,7 @@ class CellBase(keras.Layer):
 
     @property
     def _kind(self) -> str:
-        """The name of the cell's equations, in Python and in the kernel."""
+        """Returns the name of the cell's equations, in Python and in the kernel."""
         raise NotImplementedError
 
     def _form(self, training: bool) -> Form:
@@ -75,25 +75,25 @@ class CellBase(keras.Layer):
         )
 
     def _drops(self, rate: float) -> bool:
-        return 0 < rate < 1  # the gated stock cells ignore a rate of 1
+        return 0 < rate < 1  # The gated stock cells ignore a rate of 1.
 
     @property
     def _working_dtype(self) -> str:
-        """Never half precision: a slow unit's update is below its resolution, and would be lost."""
+        """Returns at least float32, since half precision would lose a slow unit's update."""
         return "float64" if self.compute_dtype == "float64" else "float32"
 
     def _widen(self, value: Any) -> Tensor:
         return as_dtype(ops.convert_to_tensor(value), self._working_dtype)
 
     def _weights(self) -> list[Tensor | None]:
-        """The kernel, the recurrent kernel and the bias, in the working dtype."""
+        """Returns the kernel, the recurrent kernel and the bias, in the working dtype."""
         weights = self.kernel, self.recurrent_kernel, self.bias
         return unrounded(
             self, self.kernel, lambda: [None if w is None else self._widen(w) for w in weights]
         )
 
     def _bind(self, h: Tensor, training: bool, *, draws: bool = True) -> Cell:
-        """The tensors for one call with state `h`.
+        """Returns the weights and dropout masks for one call with state `h`.
 
         As in a stock layer, masks are drawn even at inference, which keeps seeded layers in step.
         """
@@ -114,7 +114,7 @@ class CellBase(keras.Layer):
         return [vars(self).get(name) for name in ("_dropout_mask", "_recurrent_dropout_mask")]
 
     def _forget_stale_masks(self, h: Tensor) -> None:
-        """Nothing resets a cell that is stepped by hand, so masks outlive their trace or batch."""
+        """Drops masks of another trace or batch size, which a directly called cell would keep."""
         draw = vars(self).get("_draw")
         if draw is None or any(map(operator.is_not, draw.masks, self._kept_masks())):
             return
@@ -161,7 +161,7 @@ def cells_with_dropout(layer: keras.layers.RNN) -> list[Any]:
 
 
 def has_own_equations(cell: Any) -> bool:
-    """Whether a whole sequence may bypass `cell.call`; not if a subclass has replaced it."""
+    """Returns whether `cell.call` is ours, so that a whole sequence may bypass it."""
     if not isinstance(cell, CellBase) or cell.activity_regularizer is not None:
         return False
     ours: Any = next(cls for cls in type(cell).__mro__ if CellBase in cls.__bases__)

@@ -1,4 +1,4 @@
-"""A faithful copy of a model. `clone_model` alone loses all that a config cannot hold."""
+"""Copies a model with its weights, and with all that `clone_model` loses for lack of a config."""
 
 import inspect
 import tempfile
@@ -24,9 +24,10 @@ _LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup, keras.layers.T
 
 
 def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> keras.Layer:
-    """`adapt` is given each new layer before the copy's graph is traced through it.
+    """Returns a copy that shares nothing with the model, and predicts and trains as that does.
 
-    At the end it is given the whole copy, for layers that a custom layer makes only when built.
+    `adapt` is given each new layer before the copy's graph is traced through it. At the end it is
+    given the whole copy, for layers that a custom layer makes only when it is built.
     """
     copies: dict[int, Any] = {}
 
@@ -61,7 +62,7 @@ def copy_model(model: keras.Layer, adapt: Callable[[keras.Layer], None]) -> kera
 
 
 def in_float32(model: keras.Model, dtypes: Collection[str]) -> keras.Model:
-    """The model itself or, if a layer computes in one of `dtypes`, a copy in which none does."""
+    """Returns the model or, if a layer computes in one of `dtypes`, a copy in which none does."""
 
     def affected(root: keras.Layer) -> list[keras.Layer]:
         return [layer for layer in all_layers(root) if _dtype(layer) in dtypes]
@@ -69,7 +70,7 @@ def in_float32(model: keras.Model, dtypes: Collection[str]) -> keras.Model:
     def convert(root: keras.Layer) -> None:
         for layer in affected(root):
             layer.dtype_policy = "float32"
-            if isinstance(layer, keras.layers.InputLayer):  # copies keep it, and it has no setter
+            if isinstance(layer, keras.layers.InputLayer):  # Its dtype has no setter.
                 for holder in layer, layer.output:
                     internals.private(holder, "_dtype", "a float32 copy of a model")
                     holder._dtype = "float32"
@@ -78,7 +79,7 @@ def in_float32(model: keras.Model, dtypes: Collection[str]) -> keras.Model:
 
 
 def clone_graph(model: Any, **functions: Any) -> Any:
-    """Calls `clone_model`, which would also compile the clone from a config, and lose its class."""
+    """Calls `clone_model`, but keeps the model's class, and leaves the clone uncompiled."""
     duplicate = keras.models.clone_model(internals.stand_in(model, compiled=False), **functions)
     if type(duplicate) is not type(model):
         duplicate.__class__ = type(model)
@@ -92,8 +93,8 @@ def _dtype(layer: keras.Layer) -> str:
 
 def _rebuild(layer: Any, copy_child: Callable[[Any], Any], adapt: Callable[[Any], None]) -> Any:
     if not isinstance(layer, keras.Layer):
-        return from_config(layer)  # an operation of a functional model, such as `+`
-    if hasattr(layer, "with_terms"):  # an old model, whose own graph lacks its added losses
+        return from_config(layer)  # It is an operation of a functional model, such as `+`.
+    if hasattr(layer, "with_terms"):  # It is an old model, whose own graph lacks its added losses.
         return type(layer)(copy_child(layer.with_terms))
     if isinstance(layer, (keras.Sequential, keras.Function)):
         duplicate = clone_graph(layer, clone_function=copy_child)
@@ -134,7 +135,7 @@ def _pairs(model: keras.Layer, duplicate: keras.Layer) -> list[tuple[keras.Layer
 
 
 def _are_alike(source: keras.Layer, target: keras.Layer) -> bool:
-    """One class may be ours and the other stock, or a function may have defined it anew."""
+    """Compares the classes loosely, since one may be ours, or have been defined anew."""
     return type(source).__name__ == type(target).__name__ or isinstance(source, type(target))
 
 
@@ -163,7 +164,7 @@ def _copy_lambda(layer: keras.layers.Lambda) -> keras.layers.Lambda:
 def _copy_settings(source: keras.Layer, target: keras.Layer) -> None:
     """Copies what a config leaves out, and tracing the copy's graph needs already."""
     if isinstance(source, MaskKeeper | CellBase) != isinstance(target, MaskKeeper | CellBase):
-        target.__class__ = type(source)  # a custom layer's source names the class it had at first
+        target.__class__ = type(source)  # A custom layer's code names the class from before a swap.
     target.supports_masking = source.supports_masking
     if isinstance(source, MaskKeeper):
         target.fix_masks = source.fix_masks
@@ -198,14 +199,14 @@ def _copy_own_state(source: keras.Layer, target: keras.Layer) -> None:
 
 
 def _copy_variable(source: keras.Variable, target: keras.Variable) -> None:
-    target.assign(ops.copy(source.value))  # JAX would share it, and training deletes it
+    target.assign(ops.copy(source.value))  # JAX would share it, and training deletes it.
     for name in ("trainable", "regularizer", "constraint", "overwrite_with_gradient"):
         setattr(target, name, getattr(source, name))
-    vars(target)["_path"] = source.path  # by which some optimizers choose what to do with it
+    vars(target)["_path"] = source.path  # Some optimizers choose by the path what to do.
 
 
 def _custom_objects(model: keras.Layer) -> dict[str, Any]:
-    """Configs name these without their code, and the user need not have registered them."""
+    """Returns the user's classes and functions, which configs name, but may not be registered."""
     found = []
     for layer in all_layers(model):
         found += [layer, *filter(callable, vars(layer).values())]

@@ -1,4 +1,4 @@
-"""Keras's CTC loss on a faster computation, and the swap between the two in a compiled model."""
+"""Computes Keras's CTC loss faster, and swaps the two classes in a compiled model."""
 
 from typing import Any
 

@@ -26,7 +26,7 @@ class _Spec:
         return ops.zeros([_SAMPLE_ROWS if n is None else n for n in self.shape], self.dtype)
 
 
-# The sequences and constants of each layer's last call. Our layers hold no state of their own.
+# This has the sequences and constants of each layer's last call, since our layers add no state.
 _last_calls: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -57,7 +57,7 @@ def inner_loop(
 
 
 def try_compiling(layer: Any) -> None:
-    """For training, on inputs like those of its last call or its build. Raises `NotCompiled`."""
+    """Compiles the cell for training on inputs like its last ones, or raises `NotCompiled`."""
     specs = _last_calls.get(layer) or (_built_for(layer), None)
     sequences, constants = tree.map_structure(
         lambda x: x.zeros() if isinstance(x, _Spec) else x, specs
@@ -70,7 +70,7 @@ def try_compiling(layer: Any) -> None:
 
 
 def needs_jit_off(layer: Any) -> bool:
-    """Whether jit_compile="auto" would choose XLA, and so take the kernel from this cell."""
+    """Returns whether jit_compile="auto" would choose XLA, and so cost this cell the kernel."""
     if layer.built and paths.default_loses_kernel():
         with contextlib.suppress(NotCompiled):
             paths.require_compiler()

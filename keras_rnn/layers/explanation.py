@@ -1,6 +1,5 @@
 """Says which path each recurrent layer takes, and which loop a model has."""
 
-import re
 from typing import NamedTuple
 
 import keras
@@ -17,17 +16,15 @@ from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.loop.choice import reason_for_keras_loop
 
-_SLOW = re.compile(r"(^|cell \d+ )(stock|portable|Keras's loop)")
 _CONV_LSTMS = keras.layers.ConvLSTM1D, keras.layers.ConvLSTM2D, keras.layers.ConvLSTM3D
 
 
 class LayerPath(NamedTuple):
+    """This says how a recurrent layer runs, and why."""
+
     layer: keras.layers.RNN
     text: str
-
-    @property
-    def is_fast(self) -> bool:
-        return not _SLOW.search(self.text)
+    is_fast: bool  # It also holds for a layer whose path is not known yet.
 
     @property
     def line(self) -> str:
@@ -87,20 +84,21 @@ def _describe_loop(model: keras.Model) -> str:
 
 
 def describe_paths(model: keras.Layer) -> list[LayerPath]:
-    """Of each recurrent layer. It takes a trace of each custom cell."""
+    """Returns the path of each recurrent layer, for which it traces each custom cell."""
     jit_compile = getattr(model, "compiled", False) and model.jit_compile is True
-    return [LayerPath(layer, _describe(layer, jit_compile)) for layer in recurrent_layers(model)]
+    return [_describe(layer, jit_compile) for layer in recurrent_layers(model)]
 
 
-def _describe(layer: keras.layers.RNN, jit_compile: bool) -> str:
+def _describe(layer: keras.layers.RNN, jit_compile: bool) -> LayerPath:
     if not isinstance(layer, RNN):
-        return f"stock, because {_why_stock(layer)}"
+        return LayerPath(layer, f"stock, because {_why_stock(layer)}", False)
     if not all(map(has_own_equations, cells_of(layer))):
-        return _describe_custom(layer, jit_compile)
-    texts = [_describe_cell(cell, layer, jit_compile) for cell in cells_of(layer)]
-    if len(set(texts)) == 1:
-        return texts[0]
-    return "; ".join(f"cell {index} {text}" for index, text in enumerate(texts))
+        return LayerPath(layer, *_describe_custom(layer, jit_compile))
+    cells = [_describe_cell(cell, layer, jit_compile) for cell in cells_of(layer)]
+    if len(set(cells)) == 1:
+        return LayerPath(layer, *cells[0])
+    text = "; ".join(f"cell {index} {text}" for index, (text, _) in enumerate(cells))
+    return LayerPath(layer, text, all(is_fast for _, is_fast in cells))
 
 
 def _why_stock(layer: keras.layers.RNN) -> str:
@@ -113,19 +111,19 @@ def _why_stock(layer: keras.layers.RNN) -> str:
     return f"accelerate leaves a subclass of keras.layers.{base} alone; {advice} keras_rnn.{base}"
 
 
-def _describe_custom(layer: RNN, jit_compile: bool) -> str:
+def _describe_custom(layer: RNN, jit_compile: bool) -> tuple[str, bool]:
     names = ", ".join(type(cell).__name__ for cell in cells_of(layer))
     try:
         paths.require_compiler(jit_compile)
         if not layer.built:
-            return f"not known before it is built, since its cell ({names}) has to be traced"
+            return f"not known before it is built, since its cell ({names}) has to be traced", True
         custom.try_compiling(layer)
     except NotCompiled as obstacle:
-        return f"Keras's loop over its cell ({names}), because {obstacle}{obstacle.advice}"
-    return f"{_kernel()}, because its cell ({names}) is compiled"
+        return f"Keras's loop over its cell ({names}), because {obstacle}{obstacle.advice}", False
+    return f"{_kernel()}, because its cell ({names}) is compiled", True
 
 
-def _describe_cell(cell: CellBase, layer: RNN, jit_compile: bool) -> str:
+def _describe_cell(cell: CellBase, layer: RNN, jit_compile: bool) -> tuple[str, bool]:
     form, options = cell._form(training=True), layer._options(training=True)
     path, reason = paths.choose(form, options, jit_compile=jit_compile)
     if path == "compiled" and cell.built:
@@ -133,10 +131,10 @@ def _describe_cell(cell: CellBase, layer: RNN, jit_compile: bool) -> str:
         try:
             paths.try_compiling(cell._bind(states[0], training=False, draws=False), states)
         except NotCompiled as obstacle:
-            return f"portable, because {reason}, and {obstacle}"
+            return f"portable, because {reason}, and {obstacle}", False
     if path == "compiled":
-        return f"{_kernel()}, compiled because {reason}"
-    return f"{_kernel() if path == 'fused' else path}, because {reason}"
+        return f"{_kernel()}, compiled because {reason}", True
+    return f"{_kernel() if path == 'fused' else path}, because {reason}", path != "portable"
 
 
 def _kernel() -> str:

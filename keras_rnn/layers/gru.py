@@ -1,4 +1,4 @@
-"""The gated recurrent unit."""
+"""Defines the gated recurrent unit, as a cell and as a layer."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ class GRUCell(CellBase, keras.layers.GRUCell):
     @staticmethod
     @equations("gru")
     def _reset_after(cell: Cell, a: Tensor, states: States) -> States:
-        """cuDNN's form, with a = x @ kernel + bias[0] and b = h @ recurrent_kernel + bias[1]."""
+        """In cuDNN's form, a = x @ kernel + bias[0] and b = h @ recurrent_kernel + bias[1]."""
         (h,) = states
         a_z, a_r, a_n = split_gates(a, 3)
         b_z, b_r, b_n = split_gates(cell.recurrent_product(h), 3)
@@ -59,7 +59,7 @@ class GRUCell(CellBase, keras.layers.GRUCell):
     @staticmethod
     @equations("gru_reset_before")
     def _reset_before(cell: Cell, a: Tensor, states: States) -> States:
-        """The original form: one bias, and r acts on the state before its product."""
+        """The original form has one bias, and r acts on the state before its product."""
         (h,) = states
         a_z, a_r, a_n = split_gates(a, 3)
         b_z, b_r = split_gates(cell.recurrent_product(h, gates=slice(0, 2)), 2)
@@ -104,4 +104,4 @@ class GRU(keras.layers.GRU, RNN):
     """
 
     _cell_class = GRUCell
-    inner_loop = RNN.inner_loop  # the stock one would try cuDNN with any mask
+    inner_loop = RNN.inner_loop  # The stock one would try cuDNN with any mask.

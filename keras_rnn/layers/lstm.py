@@ -1,4 +1,4 @@
-"""Long short-term memory."""
+"""Defines long short-term memory, as a cell and as a layer."""
 
 from typing import Any
 
@@ -52,7 +52,7 @@ class LSTMCell(CellBase, keras.layers.LSTMCell):
     @staticmethod
     @equations("lstm")
     def _equations(cell: Cell, a: Tensor, states: States) -> States:
-        """With a = x @ kernel + bias; g is the candidate."""
+        """Takes one step from a = x @ kernel + bias. The candidate is g."""
         h, c = states
         a_i, a_f, a_g, a_o = split_gates(a + cell.recurrent_product(h), 4)
         i = cell.form.gate_activation(a_i)
@@ -92,4 +92,4 @@ class LSTM(keras.layers.LSTM, RNN):
     """
 
     _cell_class = LSTMCell
-    inner_loop = RNN.inner_loop  # the stock one would try cuDNN with any mask
+    inner_loop = RNN.inner_loop  # The stock one would try cuDNN with any mask.

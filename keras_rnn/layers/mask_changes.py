@@ -54,6 +54,7 @@ def tell_of_padding(model: keras.Layer, stock_layers: list[keras.Layer]) -> None
 
 @contextlib.contextmanager
 def obeying_masks(layers: list[keras.Layer]) -> Iterator[None]:
+    """Applies `obey_masks` to the layers for the time of the block."""
     before = [
         (x, x.supports_masking, getattr(x, "fix_masks", mask_guard.is_adopted(x))) for x in layers
     ]
@@ -80,7 +81,7 @@ def find_changes(
     """
     try:
         events, reaches_output = _trace(model)
-    except Exception:  # users' code, on inputs whose dtypes are a guess
+    except Exception:  # The user's code runs on inputs whose dtypes are a guess.
         return None
     pairs = [layer for layer in dropped if isinstance(layer, keras.layers.Bidirectional)]
     wrapped = {one for pair in pairs for one in (pair.forward_layer, pair.backward_layer)}

@@ -26,7 +26,7 @@ from keras_rnn.layers.walk import all_layers, has_stock, is_custom
 
 
 class Change(enum.Enum):
-    """How a call differs from stock Keras's."""
+    """A change says how a layer's call differs from that of a stock layer."""
 
     PASSES_ON = "passes the mask on"
     MAKES = "makes a mask"
@@ -35,11 +35,12 @@ class Change(enum.Enum):
     RECEIVES = "reads a mask that came from one of the above"
 
 
+# While a layer has a function in here, it reports its changes to that.
 watchers: weakref.WeakKeyDictionary[keras.Layer, Callable[[keras.Layer, Change], None]]
 watchers = weakref.WeakKeyDictionary()
 
 _marked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-_origins: dict[int, str] = {}  # for a marked mask, the layer that stock Keras would drop it at
+_origins: dict[int, str] = {}  # It names the layer at which stock Keras would drop a marked mask.
 _adopted: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
 _installing = threading.Lock()
 
@@ -60,7 +61,7 @@ _MEAN_ERRORS = [
         *("binary_crossentropy", "binary_focal_crossentropy", "hinge", "squared_hinge"),
     )
 ]
-_OVERLAPS = keras.losses.dice, keras.losses.tversky  # to whose sums a step of zeros adds nothing
+_OVERLAPS = keras.losses.dice, keras.losses.tversky  # A step of zeros adds nothing to their sums.
 _NOTE = "keras_rnn gave this layer a padding mask"
 
 
@@ -70,10 +71,10 @@ def report(layer: keras.Layer, change: Change) -> None:
 
 
 def mark(mask: Tensor, origin: str | None = None) -> Tensor:
-    """The mask as a tensor of its own, since the one that came in may go to stock layers too."""
+    """Returns a marked copy of the mask, since the one that came in may go to stock layers too."""
     _install()
     if not is_marked(mask):
-        if not isinstance(mask, keras.KerasTensor):  # which has no values to get wrong
+        if not isinstance(mask, keras.KerasTensor):  # A symbolic one has no values to get wrong.
             mask = ops.logical_or(mask, mask)
         _marked[id(mask)] = mask
         weakref.finalize(mask, _origins.pop, id(mask), None).atexit = False
@@ -100,7 +101,7 @@ def is_adopted(layer: keras.Layer) -> bool:
 
 
 def are_compatible(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
-    """Whether two shapes agree wherever both are known."""
+    """Returns whether two shapes agree wherever both are known."""
     pairs = zip(known_sizes(first), known_sizes(second), strict=False)
     return len(first) == len(second) and all(None in (a, b) or a == b for a, b in pairs)
 
@@ -137,7 +138,7 @@ def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: 
     if (explicit := kwargs.get("mask")) is not None and not any(
         mask is None or is_marked(mask) for mask in tree.flatten(explicit)
     ):
-        carriers = [x for x in carriers if not args or x is not args[0]]  # its mask is overruled
+        carriers = [x for x in carriers if not args or x is not args[0]]  # Its mask is overruled.
     if not carriers and not is_adopted(layer):
         return stock(layer, *args, **kwargs)
 
@@ -194,12 +195,12 @@ def _note_the_mask(error: Exception, layer: keras.Layer, origin: str | None) -> 
 
 
 def _may_reshape(layer: keras.Layer) -> bool:
-    """Whether its output may have other steps than its input, and yet the input's mask."""
+    """Returns whether a layer may change the steps, and yet pass its input's mask on."""
     return is_custom(layer) or type(layer) in (layers.Lambda, layers.TimeDistributed)
 
 
 def _readers(layer: keras.Layer) -> list[keras.Layer]:
-    """`TimeDistributed` gives slices of the mask, which have no mark, to all that is inside it."""
+    """Returns the layer, or those inside a `TimeDistributed`, which get unmarked slices."""
     if not isinstance(layer, layers.TimeDistributed):
         return [layer]
     try:
@@ -218,7 +219,7 @@ def reads_masks(layer: keras.Layer) -> bool:
 
 
 def readable(layer: keras.Layer, x: Tensor, mask: Tensor, *, in_graph: bool = False) -> Tensor:
-    """The mask of x as the layer can read it, or None where it would fail or misread it.
+    """Returns the mask of x as the layer can read it, or None where it would fail or misread it.
 
     A symbolic mask is computed on only with `in_graph`, since the model would keep the operations.
     """
@@ -240,7 +241,7 @@ def readable(layer: keras.Layer, x: Tensor, mask: Tensor, *, in_graph: bool = Fa
         if isinstance(each, layers.GlobalAveragePooling1D):
             if spare_axes != 1 or own_rank < 2 or each.data_format != "channels_last":
                 return None
-            if not is_symbolic:  # it would divide by zero for a row that is all padding
+            if not is_symbolic:  # It would divide by zero for a row that is all padding.
                 mask = ops.logical_or(mask, ops.logical_not(ops.any(mask, -1, keepdims=True)))
     return mask
 
@@ -272,14 +273,14 @@ def _call_loss(
             if not is_overlap:
                 _leave_unused("loss", loss.name, function, has_steps_last, y_pred, values)
             return values
-        if by_row:  # one value for each row, as without a mask
+        if by_row:  # Each row gets one value, as it does without a mask.
             counts = ops.sum(ops.cast(fitted, values.dtype), axis=-1)
             return ops.divide_no_nan(ops.sum(zero_masked(values, fitted), axis=-1), counts)
         fitted = _spread(fitted, values)
         set_keras_mask(values, fitted if own is None or own is mask else own & fitted)
         return values
 
-    with replacing_masks([y_pred], [None]):  # other threads may be using the loss itself
+    with replacing_masks([y_pred], [None]):  # Other threads may be using the loss itself.
         return stock(internals.stand_in(loss, call=call), y_true, y_pred, sample_weight)
 
 
@@ -295,14 +296,14 @@ def _update_metric(
     if function is None or arguments is None:
         return stock(metric, y_true, y_pred, sample_weight)
 
-    if isinstance(function, keras.Loss):  # which applies the mask itself, and gives one number
+    if isinstance(function, keras.Loss):  # It applies the mask itself, and gives one number.
         values = function(y_true, y_pred, **arguments)
         return keras.metrics.Mean.update_state(metric, values, sample_weight)
 
     has_steps_last = _has_steps_last(y_true, y_pred, mask)
     if has_steps_last and function in _MEAN_ERRORS:
         y_true, y_pred = _with_last_axis(y_true, mask), _with_last_axis(y_pred, mask)
-    values = ops.convert_to_tensor(function(y_true, y_pred, **arguments))  # for its shape
+    values = ops.convert_to_tensor(function(y_true, y_pred, **arguments))  # Only its shape counts.
     if (fitted := _fitted(mask, values, y_pred)) is None:
         _leave_unused("metric", metric.name, function, has_steps_last, y_pred, values)
     elif sample_weight is not None and len(ops.shape(sample_weight)) < len(mask.shape):
@@ -326,7 +327,7 @@ def _with_last_axis(y: Tensor, mask: Tensor) -> Tensor:
 
 
 def _fitted(mask: Tensor, values: Tensor, source: Tensor) -> Tensor | None:
-    """The mask of `source`, if the values that were made from it still have its steps."""
+    """Returns the mask of `source`, if the values that were made from it still have its steps."""
     rank = len(mask.shape)
     if not are_compatible(mask.shape, values.shape[:rank]):
         return None
@@ -371,9 +372,9 @@ def replacing_masks(tensors: list[Tensor], masks: list[Tensor | None]) -> Iterat
 def _leave_unused(
     kind: str, name: str, function: Any, has_steps_last: bool, y_pred: Tensor, values: Tensor
 ) -> None:
-    """A function of whole sequences gives what it gives in stock Keras, and a warning.
+    """Warns that a loss or metric of whole sequences goes without the mask, as in stock Keras.
 
-    One of the user's that only took the steps for the last axis is refused instead.
+    A function of the user's that only mistook the steps for the last axis is refused instead.
     """
     shapes = f"predictions of shape {tuple(y_pred.shape)} give {tuple(values.shape)}"
     is_own = not getattr(function, "__module__", "").startswith("keras.")

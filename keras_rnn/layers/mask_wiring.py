@@ -12,10 +12,11 @@ from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.attributes import FEATURE, AttributeCopier
 from keras_rnn.layers.copying import clone_graph
-from keras_rnn.layers.graph import function_in
+from keras_rnn.layers.graph import function_in, graph_of
 from keras_rnn.layers.mask_changes import Changes, find_changes, in_words, obeying_masks
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.models import Sequential
+from keras_rnn.layers.samples import padded_sample
 from keras_rnn.layers.walk import accepted_arguments, all_layers, recurrent_layers
 from keras_rnn.quiet import without_warning
 
@@ -88,7 +89,7 @@ def _wire(model: Any, *, masks_outputs: bool = False) -> Any:
         name, mask = next(names), internals.get_keras_mask(y)
         if not (masks_outputs and mask_guard.is_marked(mask)):
             return y
-        if is_by_name:  # losses, metrics and targets go by the name of the last layer
+        if is_by_name:  # Losses, metrics and targets go by the name of the last layer.
             clone.get_layer(name).name = f"{name}_values"
         return _with_mask(y, mask, name if is_by_name else None)
 
@@ -120,12 +121,12 @@ def _call_with_masks(layer: Any, *args: Any, **kwargs: Any) -> Any:
             return x
         y = _with_mask(x, mask)
         if isinstance(layer, keras.layers.MultiHeadAttention):
-            internals.set_keras_mask(x, None)  # when it runs, it takes the masks off its inputs
+            internals.set_keras_mask(x, None)  # When it runs, it takes the masks off its inputs.
         return y
 
     takes_mask = args and not tree.is_nested(args[0]) and accepted_arguments(layer, mask=None)
     if not takes_mask or (args[1:] and not is_recurrent):
-        # Each tensor once, since the query is often the value too.
+        # Each tensor is masked once, since the query is often the value too.
         tensors = {id(x): x for x in tree.flatten((args, kwargs))}
         masked = {key: with_own_mask(x) for key, x in tensors.items()}
         args, kwargs = tree.map_structure(lambda x: masked[id(x)], (args, kwargs))
@@ -137,42 +138,29 @@ def _call_with_masks(layer: Any, *args: Any, **kwargs: Any) -> Any:
 def _with_mask(x: Tensor, mask: Tensor, name: str | None = None) -> Tensor:
     """Passes x through a stock layer that only puts the mask on it."""
     y = keras.Sequential([keras.layers.Identity()], name=name)(x, mask=mask)
-    internals.set_keras_mask(y, internals.get_keras_mask(x))  # a symbolic call loses it
+    internals.set_keras_mask(y, internals.get_keras_mask(x))  # A symbolic call loses it.
     return y
 
 
 def _agrees_with_stock_masks(wired: Any, model: Any, obeying: list[Any], with_masks: bool) -> bool:
     """Switches the layers to stock masks, and compares the results on a padded sample."""
-    fillers = [x.mask_value for x in all_layers(model) if isinstance(x, keras.layers.Masking)]
-    sample = tree.map_structure(lambda x: _padded_sample(x, next(iter(fillers), 0)), wired.input)
 
     def results(candidate: Any) -> list[Any]:
         with keras.StatelessScope(), without_warning("Layer '"):
-            outputs = tree.flatten(candidate(sample))
+            outputs = tree.flatten(candidate(padded_sample(graph_of(wired), 8)))
         masks = [internals.get_keras_mask(y) for y in outputs if with_masks]
         return [
             ops.convert_to_numpy(ops.cast(y, "float32")) for y in outputs + masks if y is not None
         ]
 
     expected = found = None
-    with contextlib.suppress(Exception):  # the sample may not suit the user's layers
+    with contextlib.suppress(Exception):  # The sample may not suit the user's layers.
         expected = results(model)
     for layer in obeying:
         take_stock_masks(layer)
-    with contextlib.suppress(Exception):  # Keras hands a mask to layers that it does not fit
+    with contextlib.suppress(Exception):  # Keras hands a mask to layers that it does not fit.
         found = results(wired)
     if expected is None or found is None or len(found) != len(expected):
         return expected is None
     pairs = zip(found, expected, strict=True)
     return all(np.allclose(a, b, rtol=1e-3, atol=1e-5, equal_nan=True) for a, b in pairs)
-
-
-def _padded_sample(spec: Any, filler: float) -> Any:
-    shape = [size or 8 for size in spec.shape]
-    if spec.dtype == "string":
-        return ops.convert_to_tensor(np.full(shape, "a", object), "string")
-    is_float = keras.backend.is_float_dtype(spec.dtype)
-    values = np.random.default_rng(0).normal(size=shape) if is_float else np.ones(shape)
-    if len(shape) > 1:
-        values[0, (shape[1] + 1) // 2 :] = filler if is_float else 0
-    return ops.convert_to_tensor(values, spec.dtype)

@@ -1,4 +1,4 @@
-"""How our layers take masks and ragged input, and pass masks on."""
+"""Lets our layers take masks and ragged input, and pass masks on."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from keras_rnn.layers.mask_guard import Change, are_compatible
 
 @internals.unconverted
 class MaskKeeper(keras.Layer):
-    """Mixed into each of our layers. It adds no state until `keep_stock_masks` is called."""
+    """This base of all our layers handles masks. It has no state until `keep_stock_masks`."""
 
     fix_masks = True
 
@@ -25,7 +25,7 @@ class MaskKeeper(keras.Layer):
             self.keep_stock_masks(passes_on=stock_masks == "passed on")
 
     def keep_stock_masks(self, *, passes_on: bool) -> None:
-        """Whether a stock layer passes the mask on depends on its release, so a file records it."""
+        """Treats masks as the stock layer did. Only some releases of Keras pass them on."""
         self.fix_masks, self.supports_masking = False, passes_on
 
     def get_config(self) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class MaskKeeper(keras.Layer):
         return dense, found
 
     def _passed_on(self, mask: Any) -> Tensor | None:
-        """The mask for an output sequence, from the one that came with the input."""
+        """Returns the mask for an output sequence, from the one that came with the input."""
         mask = first_mask(mask)
         if mask is None or not self.fix_masks:
             return mask
@@ -53,7 +53,7 @@ class MaskKeeper(keras.Layer):
         return mask_guard.mark(_without_last_one(mask), self.name)
 
     def _attach_masks(self, outputs: Any, mask: Tensor | None) -> None:
-        """Where Keras would not: for ragged input, or over a mask that is there already."""
+        """Sets the outputs' masks where Keras would not: for ragged input, or over another mask."""
         masks = leaves(self.compute_mask(None, mask))
         for output, output_mask in zip(leaves(outputs), masks, strict=False):
             internals.set_keras_mask(output, output_mask)

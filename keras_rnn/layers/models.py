@@ -1,4 +1,4 @@
-"""Keras's model classes, with our loop behind `fit`, `evaluate` and `predict`.
+"""These model classes are Keras's, with our loop behind `fit`, `evaluate` and `predict`.
 
 Our `Model` stands just before Keras's among the bases of a class. So whatever a subclass, a
 Sequential or a functional model overrides still comes first.

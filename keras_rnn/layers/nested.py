@@ -1,4 +1,4 @@
-"""Cells as Keras 2 ran them: with nested inputs or outputs, states of any rank, and constants."""
+"""Runs cells as Keras 2 did: with nested inputs or outputs, states of any rank, and constants."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +16,10 @@ def is_needed(layer: keras.layers.RNN, sequences: Any, constants: Any) -> bool:
 
 
 def has_nested_sizes(layer: keras.layers.RNN) -> bool:
-    """Whether the cell has several outputs, or gives a size as a TensorShape."""
+    """Returns whether the cell has several outputs, or gives a size as a TensorShape."""
     output = getattr(layer.cell, "output_size", None)
     if all(isinstance(size, int) for size in (output, *layer.state_size)):
-        return False  # as for nearly all cells, and asked several times in each call
+        return False  # This quick answer serves nearly all cells, several times in each call.
     sizes = tree.flatten([output, layer.state_size])
     return tree.is_nested(output) or any(hasattr(size, "as_list") for size in sizes)
 
@@ -59,7 +59,7 @@ def zero_states(layer: keras.layers.RNN, batch: Any) -> list[Any]:
 def step_of(
     layer: keras.layers.RNN, training: bool | None, constants: Any
 ) -> Callable[[Any, Any], tuple[Any, Any]]:
-    """`(inputs, states) -> (output, states)`. Each cell that takes constants gets them."""
+    """Returns `(inputs, states) -> (output, states)`. Each cell that takes constants gets them."""
     cells = cells_of(layer)
     extras: dict[str, Any] = {"training": training}
     if constants is not None:

@@ -25,7 +25,7 @@ def load(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 def _reduce(layer: Any) -> Any:
     reduced = layer.__reduce__()
-    with without_warning("The object being serialized includes a `lambda`"):  # Keras has said it
+    with without_warning("The object being serialized includes a `lambda`"):  # Keras has warned.
         is_ours = "keras_rnn>" in str(keras.saving.serialize_keras_object(layer))
     return (load, reduced[:2], *reduced[2:]) if is_ours else reduced
 

@@ -1,4 +1,4 @@
-"""The layer that runs cells over a sequence. GRU, LSTM and SimpleRNN inherit from it."""
+"""`RNN` runs cells over a sequence. GRU, LSTM and SimpleRNN inherit from it."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -137,7 +137,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
                 f"Layer '{self.name}' needs a fixed number of features, but its input has shape "
                 f"{tuple(sequences_shape)}. A ragged tensor must be made with ragged_rank=1."
             )
-        # Not super(): Keras binds `build` at construction, and `to_stock` changes the class later.
+        # super() would fail: Keras binds `build` at once, and `to_stock` changes the class later.
         keras.layers.RNN.build(self, sequences_shape, initial_state_shape)
 
     def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
@@ -224,7 +224,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
                 options if is_last else replace(options, return_sequences=True),
             )
             final_states += states
-            if options.go_backwards:  # from here on, everything is in processing order
+            if options.go_backwards:  # From here on, everything is in processing order.
                 options = replace(options, go_backwards=False)
                 mask = None if mask is None else ops.flip(mask, axis=1)
 
@@ -241,12 +241,12 @@ class RNN(MaskKeeper, keras.layers.RNN):
             outputs = select(portable.has_begun(mask), outputs, given[0][:, None])
         elif padding:
             outputs = zero_masked(outputs, mask if padding == "zeros" else ops.flip(mask, axis=1))
-        if self.cell is not cells[0]:  # the states of a stack are nested
+        if self.cell is not cells[0]:  # The states of a stack are nested.
             final_states = tree.pack_sequence_as(initial_state, final_states)
         return last_output, outputs, final_states
 
     def reset_state(self) -> None:
-        for state in tree.flatten(self.states or []):  # the states of a stack are nested
+        for state in tree.flatten(self.states or []):  # The states of a stack are nested.
             state.assign(ops.zeros(state.shape, state.dtype))
 
     def _options(self, training: bool) -> Options:
@@ -270,7 +270,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         return paths.runs_in_pairs(self.cell._form(training=True), self._options(training=True))
 
     def _stock_padding(self, options: Options) -> str | None:
-        """How to fill masked steps to get stock's numbers, if those are wanted and not ours."""
+        """Returns how stock Keras fills masked steps, if that differs and is wanted."""
         if self.fix_masks and self not in mask_guard.watchers:
             return None
         cell = cells_of(self)[-1]
@@ -281,7 +281,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         return None if self.fix_masks else padding
 
     def _keeps_stock_order(self, mask: Tensor | None) -> bool:
-        """Whether to leave the call to Keras, whose cuDNN call on JAX reverses these outputs."""
+        """Returns whether Keras must make the call, since its cuDNN on JAX reverses the outputs."""
         if self.fix_masks or mask is not None or not (self.go_backwards and self.return_sequences):
             return False
         if not isinstance(self, keras.layers.LSTM):
@@ -291,7 +291,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
     def _call_own_loop(
         self, sequences: Any, given: Any, mask: Tensor | None, training: bool, constants: Any
     ) -> Any:
-        """The stock `call` takes nothing nested, and would round our state to half precision."""
+        """Replaces the stock `call`, which takes nothing nested, and rounds states to 16 bits."""
         first = leaves(sequences)[0]
         if self.unroll and known_sizes(first.shape)[1] is None:
             raise ValueError(
@@ -322,7 +322,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         first = tree.map_structure(lambda x: x[:, 0], sequences)
         nested.step_of(self, True, constants)(first, states)
         for cell in cells:
-            vars(cell).pop("_draw", None)  # the masks are for the whole loop, not for one trace
+            vars(cell).pop("_draw", None)  # The masks are for the whole loop, not for one trace.
 
     def _check_sequences(self, sequences: Tensor) -> None:
         _, steps, features = sequences.shape
@@ -341,7 +341,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         if given is None and self.stateful:
 
             def stored() -> list[Any]:
-                # A copy, because PyTorch overwrites the variable in place while autograd needs it.
+                # It copies, since PyTorch overwrites the variable in place while autograd needs it.
                 return tree.map_structure(lambda state: ops.copy(state.value), list(self.states))
 
             return unrounded(self, tree.flatten(self.states)[0], stored) if is_ours else stored()
@@ -362,7 +362,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         return given
 
     def _require_state_rows(self, sequences: Tensor) -> Tensor:
-        """Stock Keras checks only a static batch size, and otherwise broadcasts a single row."""
+        """Checks the batch size, also an unknown one, for which Keras broadcasts a single row."""
         rows = tree.flatten(self.states)[0].shape[0]
         message = (
             f"Layer '{self.name}' is stateful and keeps one state for each of {rows} sequences, "
@@ -377,22 +377,22 @@ class RNN(MaskKeeper, keras.layers.RNN):
 
 
 def _with_finite_padding(sequences: Tensor, mask: Tensor) -> Tensor:
-    """Keras's loop runs a cell on masked steps too, from where NaN would reach the gradients.
+    """Removes NaN from masked steps, from where Keras's loop would take it to the gradients.
 
     Other values stay as Keras has them, and NaN becomes 1, since a cell may divide by its input.
     """
     if not keras.backend.is_float_dtype(sequences.dtype):
         return sequences
-    is_finite = ops.abs(sequences) < float("inf")  # LiteRT has no isfinite
+    is_finite = ops.abs(sequences) < float("inf")  # LiteRT has no isfinite.
     return select(mask, sequences, ops.where(is_finite, sequences, ops.ones((), sequences.dtype)))
 
 
 def with_listed_states(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Keras 2 took `[x, h, c]` for `x, initial_state=[h, c]`, and its files record calls so."""
+    """Turns the arguments `[x, h, c]`, which Keras 2 took, into `x, initial_state=[h, c]`."""
     if not args or not isinstance(args[0], list) or not isinstance(layer, keras.layers.RNN):
         return args, kwargs
     if any(map(is_custom, cells_of(layer))):
-        return args, kwargs  # a custom cell may take several sequences
+        return args, kwargs  # A custom cell may take several sequences.
     ranks = [len(getattr(x, "shape", ())) for x in args[0]]
     is_listed = len(ranks) > 1 and ranks == [3] + [2] * (len(ranks) - 1)
     if not is_listed or args[1:] or kwargs.get("initial_state") is not None:

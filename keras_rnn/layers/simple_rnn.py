@@ -1,4 +1,4 @@
-"""The fully connected recurrent layer."""
+"""Defines the fully connected recurrent network, as a cell and as a layer."""
 
 import inspect
 from typing import Any
@@ -52,12 +52,12 @@ class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
     @staticmethod
     @equations("rnn")
     def _equation(cell: Cell, a: Tensor, states: States) -> States:
-        """With a = x @ kernel + bias."""
+        """Takes one step from a = x @ kernel + bias."""
         (h,) = states
         return [cell.form.activation(a + cell.recurrent_product(h))]
 
     def _drops(self, rate: float) -> bool:
-        return rate > 0  # this stock cell obeys a rate of 1
+        return rate > 0  # This stock cell obeys a rate of 1.
 
 
 @keras.saving.register_keras_serializable("keras_rnn")

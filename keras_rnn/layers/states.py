@@ -1,4 +1,4 @@
-"""The stored states of all stateful layers of a model, stock or ours."""
+"""Reads and sets the stored states of all stateful layers of a model, stock or ours."""
 
 from collections.abc import Sequence
 from typing import Any

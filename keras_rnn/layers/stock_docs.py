@@ -15,7 +15,7 @@ def with_stock_arguments(cls: LayerT) -> LayerT:
     """Puts Keras's description of the arguments before the `Raises:` or `Example:` of a class."""
     cls.__signature__ = ConstructorSignature()  # type: ignore[attr-defined]
     stock = getattr(keras.layers, cls.__name__)
-    if cls.__doc__ and stock.__doc__:  # `python -OO` has neither
+    if cls.__doc__ and stock.__doc__:  # `python -OO` has neither.
         sections = "".join(_SECTIONS.findall(inspect.cleandoc(stock.__doc__) + "\n")).rstrip()
         credit = f"The arguments are described in the words of Keras {keras.__version__}."
         prose, rest = re.split(r"\n(?=Raises:|Example:)", inspect.cleandoc(cls.__doc__), maxsplit=1)
@@ -24,7 +24,7 @@ def with_stock_arguments(cls: LayerT) -> LayerT:
 
 
 class ConstructorSignature:
-    """Python 3.10 would show that of `Layer.__new__`, which is `(*args, **kwargs)`.
+    """Gives a class the signature of its `__init__`, where Python 3.10 shows `Layer.__new__`'s.
 
     A plain attribute would also be taken for the signature of subclasses and of a layer's call.
     """

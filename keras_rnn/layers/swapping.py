@@ -69,7 +69,7 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
     """
     if fix_masks is not None and not isinstance(fix_masks, bool):
         raise TypeError(f"`fix_masks` must be True, False or None. Received: {fix_masks!r}")
-    # By position, since a copy has the same layers in the same order.
+    # This list also fits a copy, which has the same layers in the same order.
     was_stock = [not isinstance(each, MaskKeeper) for each in all_layers(model)]
 
     def swap(root: keras.Layer) -> None:
@@ -142,13 +142,13 @@ def to_stock(model: ModelT, *, fix_masks: bool = True) -> ModelT:
             take_stock_masks(layer)
         if type(layer) in _STOCK:
             if getattr(layer, "fix_masks", False):
-                mask_guard.adopt(layer)  # for masks from outside the model
+                mask_guard.adopt(layer)  # It may get masks from outside the model.
             layer.__class__ = _STOCK[type(layer)]
             vars(layer).pop("fix_masks", None)
         elif isinstance(layer, keras.Model):
             models.make_stock(layer)
     optimizer: Any = getattr(stock, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if type(optimizer).__module__.startswith("keras_rnn."):  # that of an old model
+    if type(optimizer).__module__.startswith("keras_rnn."):  # It is an old model's optimizer.
         optimizer.__class__ = type(optimizer).__bases__[-1]
     return stock

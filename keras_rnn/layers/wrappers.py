@@ -1,4 +1,4 @@
-"""Keras's wrappers, with the mask passed on to the next layer."""
+"""These wrappers are Keras's, but pass the mask on to the next layer."""
 
 import copy
 import functools
@@ -57,7 +57,7 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
         backward_layer: keras.Layer | None = None,
         **kwargs: Any,
     ) -> None:
-        repeats_masked_steps = kwargs.pop("repeats_masked_steps", False)  # as Keras 2.3 did
+        repeats_masked_steps = kwargs.pop("repeats_masked_steps", False)  # Keras 2.3 did that.
         super().__init__(layer, merge_mode, weights, backward_layer, **kwargs)
         if repeats_masked_steps:
             self.forward_layer.zero_output_for_mask = False
@@ -78,7 +78,7 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Bidirectional":
-        """Keras 2 recorded time_major=False, which a stock layer in here would refuse."""
+        """Drops the time_major=False of Keras 2, which a stock layer in here would refuse."""
         config = copy.deepcopy(config)
         for entry in filter(None, map(config.get, ("layer", "backward_layer"))):
             if entry["config"].get("time_major") is False:
@@ -119,11 +119,11 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
         merged = self._merge(*(result[0] if self.return_state else result for result in results))
         outputs = (*merged, *final_states) if len(merged) > 1 or self.return_state else merged[0]
         if is_ragged or (self.fix_masks and self.merge_mode is None):
-            self._attach_masks(outputs, mask)  # in place of the forward layer's own
+            self._attach_masks(outputs, mask)  # They replace the forward layer's own.
         return outputs
 
     def compute_mask(self, _: Any, mask: Any) -> Any:
-        """The stock method fails for a stateful layer that returns its states."""
+        """Replaces the stock method, which fails for a stateful layer that returns its states."""
         masks = [self._passed_on(mask) if self.return_sequences else None]
         masks *= 1 if self.merge_mode else 2
         if self.return_state:
@@ -204,7 +204,7 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
         results = [self.layer.call(x, **each) for x, each in zip(steps, arguments, strict=True)]
         outputs = join(results)
         if mask is None and internals.get_keras_mask(results[0]) is not None:
-            mask_guard.report(self, Change.MAKES)  # a layer inside the layer has made it
+            mask_guard.report(self, Change.MAKES)  # A layer inside the layer has made it.
             if getattr(self, "fix_masks", False):
                 made = join([internals.get_keras_mask(y) for y in results])
                 internals.set_keras_mask(outputs, mask_guard.mark(made, self.name))
@@ -213,7 +213,7 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
     def compute_output_shape(self, input_shape: Any) -> Any:
         try:
             return keras.layers.TimeDistributed.compute_output_shape(self, input_shape)
-        except NotImplementedError:  # a user's layer need not say
+        except NotImplementedError:  # A user's layer need not have that method.
             step = keras.KerasTensor((input_shape[0], *input_shape[2:]), self.layer.input_dtype)
             return (*input_shape[:2], *self.layer.compute_output_spec(step).shape[1:])
 
@@ -240,11 +240,11 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
         return len(shape) >= min(count + 1, len(given)) and shape[2:count] == given[2:count]
 
     def _mask_of_layer(self, inputs: Tensor, mask: Tensor | None) -> Tensor | None:
-        """The mask that the wrapped layer makes by itself, as an Embedding or Masking does."""
+        """Returns the mask that the wrapped layer makes, as an Embedding or Masking does."""
         if isinstance(inputs, keras.KerasTensor):
-            return None  # older Keras would wire it into the model's graph, past the guard
+            return None  # Older Keras would wire it into the model's graph, past the guard.
         if isinstance(self.layer, (keras.layers.Embedding, keras.layers.Masking)):
-            return self.layer.compute_mask(inputs)  # they treat all leading axes alike
+            return self.layer.compute_mask(inputs)  # They treat all leading axes alike.
         if is_custom(self.layer) and self.layer.supports_masking and mask is None:
             made = self.layer.compute_mask(_fold(inputs), None)
             return None if made is None else _unfold(made, like=inputs)
