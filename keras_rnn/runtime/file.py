@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -11,8 +12,8 @@ import numpy as np
 from keras_rnn.kernel.program import MAX_LINE, Program
 
 FORMAT_VERSION = 1
-DTYPES = "float32", "float64", "int32", "int64", "bool"  # in the order of keras_rnn_type
-ANY_INTEGER = MAX_LINE  # in place of the size of an input's vocabulary
+DTYPES = "float32", "float64", "int32", "int64", "bool"  # This is the order of keras_rnn_type.
+ANY_INTEGER = MAX_LINE  # This stands in place of the size of an input's vocabulary.
 
 _SIGNATURE = b"\x89KRNN\r\n\x1a"
 _HEADER = struct.Struct("<8sIIQ")
@@ -75,9 +76,9 @@ class Port(NamedTuple):
     name: str
     type: int
     has_time: bool
-    shape: list[int]
+    shape: Sequence[int]  # It is that of a frame. Only a list is written with its length.
     place: int = 0
-    detail: int = 0  # the size of an input's vocabulary, or the number of a state in its stage
+    detail: int = 0  # It is the size of an input's vocabulary, or a state's number in its stage.
 
 
 class Pipeline(NamedTuple):
@@ -89,9 +90,9 @@ class Pipeline(NamedTuple):
 
 
 def encode(dtype: str, description: Any, whole: Pipeline, stream: Pipeline | str) -> bytes:
-    """`stream` is a text if there are no streams, and says why."""
+    """Returns the content of a file. If the model cannot stream, `stream` is the reason."""
     number_type = np.dtype(dtype).newbyteorder("<")
-    arrays: dict[bytes, int] = {}  # equal weights are stored once
+    arrays: dict[bytes, int] = {}  # Equal weights are stored once.
 
     def words(item: Any) -> bytes:
         if isinstance(item, str):
@@ -111,11 +112,11 @@ def encode(dtype: str, description: Any, whole: Pipeline, stream: Pipeline | str
     parts = [words((number_type.itemsize, len(arrays)))]
     for array in arrays:
         parts += [words((len(array) // number_type.itemsize, 0)), array, bytes(-len(array) % 8)]
-    return _sealed(b"".join([*parts, rest]))
+    return _with_header(b"".join([*parts, rest]))
 
 
 def with_description(content: bytes, description: Any) -> bytes:
-    """A file that the kernel has read, with another description."""
+    """Returns the content of a valid file with another description."""
     number_bytes, arrays = struct.unpack_from("<ii", content, _HEADER.size)
     start = _HEADER.size + 8
     for _ in range(arrays):
@@ -123,7 +124,12 @@ def with_description(content: bytes, description: Any) -> bytes:
         start += 8 + size + -size % 8
     (size,) = struct.unpack_from("<i", content, start)
     rest = content[start + 4 + size + -size % 4 :]
-    return _sealed(content[_HEADER.size : start] + _text(json.dumps(description)) + rest)
+    return _with_header(content[_HEADER.size : start] + _text(json.dumps(description)) + rest)
+
+
+def is_of_known_version(start: bytes) -> bool:
+    """Returns whether a file begins as one that this release reads."""
+    return start[:8] == _SIGNATURE and int.from_bytes(start[8:12], "little") <= FORMAT_VERSION
 
 
 def _text(text: str) -> bytes:
@@ -131,7 +137,7 @@ def _text(text: str) -> bytes:
     return struct.pack("<i", len(encoded)) + encoded + bytes(-len(encoded) % 4)
 
 
-def _sealed(body: bytes) -> bytes:
+def _with_header(body: bytes) -> bytes:
     return (
         _HEADER.pack(_SIGNATURE, FORMAT_VERSION, zlib.crc32(body), _HEADER.size + len(body)) + body
     )

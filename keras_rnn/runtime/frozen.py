@@ -1,4 +1,4 @@
-"""A frozen model and its streams. The work is done by csrc/python/frozen_module.cc."""
+"""Defines a frozen model and its streams, whose work csrc/python/frozen_module.cc does."""
 
 import json
 import operator
@@ -12,14 +12,14 @@ import numpy as np
 from keras_rnn import files
 from keras_rnn.kernel import library
 from keras_rnn.runtime import file
-from keras_rnn.runtime.ports import Port, Ports, checked_arrays
+from keras_rnn.runtime.ports import Ports, checked_arrays
 
 if TYPE_CHECKING:
     _NativeStream = Any
 else:
     try:
         _NativeStream = library.frozen_module().Stream
-    except RuntimeError:  # `import *` must work without the kernel; loading a model raises it
+    except RuntimeError:  # `import *` must work without the kernel; loading a model raises it.
         _NativeStream = object
 
 
@@ -57,7 +57,9 @@ def load_frozen(path: str | os.PathLike[str]) -> "Frozen":
     try:
         return Frozen(native.load(True, os.fsencode(path), instruction_set))
     except ValueError as error:
-        advice = " Copy it again, or freeze the model again." if "damaged" in str(error) else ""
+        with Path(path).open("rb") as opened:
+            is_damaged = file.is_of_known_version(opened.read(12))
+        advice = " Copy it again, or freeze the model again." if is_damaged else ""
         raise ValueError(f"Cannot load {os.fspath(path)}. {error}{advice}") from None
 
 
@@ -73,7 +75,7 @@ def _survives_json(value: Any) -> bool:
 
 
 class Frozen:
-    """A model that is compiled for inference, from `keras_rnn.freeze` or `keras_rnn.load_frozen`.
+    """Runs a model that is compiled for inference. `keras_rnn.freeze` and `load_frozen` make one.
 
     Its weights never change, so any number of threads may call it and make streams of it. It can
     be pickled.
@@ -104,7 +106,7 @@ class Frozen:
             )
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"The file is damaged: {error}.") from None
-        self._states = [Port(*port) for port in ports[4]]
+        self._states = [file.Port(*port) for port in ports[4]]
 
     def __call__(self, inputs: Any) -> Any:
         """Predicts on whole sequences, as `model(inputs, training=False)` does.
@@ -204,7 +206,7 @@ class Frozen:
         return from_content, (self._content(),)
 
     def _content(self) -> bytes:
-        """The file, with the metadata as it is now."""
+        """Returns the content of the file, with the metadata as it is now."""
         metadata = dict(self.metadata)
         for key, value in metadata.items():
             if not _survives_json({key: value}):
@@ -260,7 +262,7 @@ class Stream(_NativeStream):
         self._inputs, self._outputs = frozen._of_streams
         self._open(frozen._handle, batch_size, self._inputs.is_flat, self._outputs.is_flat)
 
-    if TYPE_CHECKING:  # at run time it is inherited, since Python code would double its cost
+    if TYPE_CHECKING:  # At run time it is inherited, since Python code would double its cost.
 
         def __call__(self, frame: Any, /) -> Any: ...
 
@@ -314,7 +316,7 @@ class Stream(_NativeStream):
 
     @property
     def states(self) -> list[np.ndarray]:
-        """Copies of the states, in the order and shapes of `keras_rnn.streaming`.
+        """Returns copies of the states, in the order and shapes of `keras_rnn.streaming`.
 
         Assign a list of arrays to change them.
 
@@ -336,10 +338,11 @@ class Stream(_NativeStream):
         self._assign(checked_arrays(ports, states, self._batch_size, with_time=False))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that `copy.copy` forks a stream, as a beam search needs."""
+        """Lets `copy.copy` fork a stream, as a beam search needs."""
         return Stream, (self._frozen, self._batch_size), (None, {"states": self.states})
 
     def _prepared(self, given: Any, is_block: int) -> tuple[np.ndarray, ...]:
+        """The C++ base class calls this for any input that it cannot take as it is."""
         ports, arrays = self._inputs.items, self._inputs.flatten(given, bool(is_block))
         arrays = checked_arrays(ports, arrays, self._batch_size, with_time=bool(is_block))
         counts = {

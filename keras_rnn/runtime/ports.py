@@ -1,21 +1,14 @@
-"""A frozen model's inputs and outputs, nested as the Keras model's were, and checks of arrays.
+"""Nests a frozen model's inputs and outputs as the Keras model's were, and checks the arrays.
 
 A nesting is JSON: a port's number, or {"list": [...]}, {"tuple": [...]} or {"dict": [[key, ...]]}.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from keras_rnn.runtime.file import DTYPES
-
-
-class Port(NamedTuple):
-    name: str
-    type: int
-    has_time: bool
-    shape: tuple[int, ...]  # of a frame
+from keras_rnn.runtime.file import DTYPES, Port
 
 
 class Ports:
@@ -24,14 +17,14 @@ class Ports:
         count = len(self.items)
         if sorted(self._leaves(nesting, self.nest(range(count)))) != [(i, i) for i in range(count)]:
             raise ValueError("its description does not fit its inputs and outputs")
-        # One array, or a list of several.
+        # The nesting is flat if it is one array, or a list of several.
         self.is_flat = nesting == (0 if count == 1 else {"list": list(range(count))})
 
     def nest(self, arrays: Sequence[Any]) -> Any:
         return _nested(self._nesting, arrays)
 
     def flatten(self, given: Any, with_time: bool) -> tuple[Any, ...]:
-        """Like Keras, it also takes a dict by the inputs' names, and a flat list."""
+        """Returns an array for each port. Like Keras, it takes a dict by name or a flat list."""
         count = len(self.items)
         if count == 1 and hasattr(given, "shape"):
             return (given,)
@@ -80,7 +73,7 @@ def _nested(part: Any, arrays: Sequence[Any]) -> Any:
 def checked_arrays(
     ports: list[Port], arrays: Sequence[Any], batch: int | None, *, with_time: bool
 ) -> tuple[np.ndarray, ...]:
-    """As the kernel takes them. Without a `batch`, the first array decides it."""
+    """Returns the arrays as the kernel takes them. Without a `batch`, the first one decides it."""
     plain = []
     for port, given in zip(ports, arrays, strict=True):
         x = np.asarray(given)

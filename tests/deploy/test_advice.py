@@ -11,14 +11,19 @@ import keras_rnn
 from .causal_models import SEQUENCES, assert_streams_like, ready
 
 
+def opaque(x):
+    """Treats each number alone, with an operation that the compiler cannot follow."""
+    return ops.erfinv(ops.tanh(x) / 2)
+
+
 class Centre(layers.Layer):
     def call(self, x):
-        return x - ops.mean(x, axis=-1, keepdims=True)
+        return opaque(x) - ops.mean(x, axis=-1, keepdims=True)
 
 
 class Gate(layers.Layer):
     def call(self, pair):
-        return pair[0] * ops.sigmoid(pair[1])
+        return pair[0] * opaque(pair[1])
 
 
 class Residual(layers.Layer):
@@ -74,12 +79,8 @@ def padded(before, layer):
     return lambda x: layer(layers.ZeroPadding1D((before, 0))(x))
 
 
-def cube(x):
-    return x**3
-
-
-def cubed(x):
-    return keras_rnn.TimeDistributed(layers.Activation(cube))(x)
+def activated(x):
+    return keras_rnn.TimeDistributed(layers.Activation(opaque))(x)
 
 
 def twice(layer):
@@ -89,11 +90,11 @@ def twice(layer):
 # The refused model, what the refusal must advise, and the model that follows that advice.
 ADVICE = {
     "own layer": (Centre(), "wrap it in keras_rnn.TimeD", keras_rnn.TimeDistributed(Centre())),
-    "lambda": (layers.Lambda(cube), "wrap it in keras_rnn.TimeD", each_frame(cube)),
+    "lambda": (layers.Lambda(opaque), "wrap it in keras_rnn.TimeD", each_frame(opaque)),
     "operation": (
-        lambda x: ops.sort(x),
+        opaque,
         r"for one frame, in keras_rnn.TimeDistributed\(Lambda",
-        each_frame(ops.sort),
+        each_frame(opaque),
     ),
     "several inputs": (
         lambda x: Gate()([x, -x]),
@@ -103,19 +104,19 @@ ADVICE = {
         ),
     ),
     "no features": (
-        lambda x: layers.Lambda(cube)(x[:, :, 0]),
+        lambda x: layers.Lambda(opaque)(x[:, :, 0]),
         "last axis of size 1, and wrap it",
-        lambda x: each_frame(cube)(ops.expand_dims(x[:, :, 0], -1)),
+        lambda x: each_frame(opaque)(ops.expand_dims(x[:, :, 0], -1)),
     ),
     "activation": (
-        layers.Conv1D(2, 3, padding="causal", activation=cube),
+        layers.Conv1D(2, 3, padding="causal", activation=opaque),
         r"afterwards, as keras_rnn.TimeDistributed\(Activation",
-        lambda x: cubed(layers.Conv1D(2, 3, padding="causal")(x)),
+        lambda x: activated(layers.Conv1D(2, 3, padding="causal")(x)),
     ),
     "activation after padding": (
-        padded(2, layers.Conv1D(2, 3, activation=cube)),
+        padded(2, layers.Conv1D(2, 3, activation=opaque)),
         r"afterwards, as keras_rnn.TimeDistributed\(Activation",
-        lambda x: cubed(padded(2, layers.Conv1D(2, 3))(x)),
+        lambda x: activated(padded(2, layers.Conv1D(2, 3))(x)),
     ),
     "block": (Residual(), r"layer.call\(x\)", Residual().call),
     "stateful block": (

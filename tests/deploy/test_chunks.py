@@ -40,7 +40,7 @@ def late(x):
 
 def opaque(x):
     """Changes nothing, but leaves no way to prove it."""
-    return layers.Lambda(lambda x: x * 1)(x)
+    return layers.Lambda(lambda x: x + 0 * ops.erfinv(ops.tanh(x) / 2))(x)
 
 
 class Block(layers.Layer):
@@ -82,6 +82,7 @@ def test_a_layer_that_forgets_between_chunks_is_named(middle):
         (layers.Conv1D(2, 1, padding="causal"), None),
         (layers.Reshape((6, 2, 2)), 6),
         (opaque, None),
+        (layers.Lambda(lambda x: x * 1), None),
         (layers.Lambda(lambda x: x[:, -1]), None),
         (layers.Flatten(), 5),  # takes no longer sequence
         (layers.PReLU(), 5),

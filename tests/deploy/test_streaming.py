@@ -111,8 +111,9 @@ def test_an_accelerated_model_streams_with_its_own_masks(fix_masks):
 
 
 @pytest.mark.slow
-def test_it_needs_no_tensorflow(tmp_path):
-    pytest.importorskip("jax")
+@pytest.mark.parametrize("backend", exhaustive_from(1, ["jax", "torch"]))
+def test_it_needs_no_tensorflow(backend, tmp_path):
+    pytest.importorskip(backend)
     program = """
         import sys
         sys.modules["tensorflow"] = None
@@ -123,25 +124,38 @@ def test_it_needs_no_tensorflow(tmp_path):
         model = keras.Sequential([
             keras.Input((None, 3)),
             layers.Conv1D(4, 3, padding="causal", activation="relu", use_bias=False),
+            layers.Conv1DTranspose(4, 3, use_bias=False),
+            layers.Cropping1D((0, 2)),
+            layers.ZeroPadding1D((1, 0)),
+            layers.AveragePooling1D(2, 1),
             layers.Masking(),
             keras_rnn.GRU(4, dropout=0.5, return_sequences=True),
             layers.LSTM(2, return_sequences=True),
         ])
         keras_rnn.streaming(model).save(f"{sys.argv[2]}/step.keras")
         step = keras.saving.load_model(f"{sys.argv[2]}/step.keras")
-        x = np.random.default_rng(0).normal(size=(2, 8, 3)).astype("float32")
-        x[0, 2:6] = 0
+        x = np.random.default_rng(0).normal(size=(2, 12, 3)).astype("float32")
+        x[0, 2:10] = 0
         states = [np.zeros((2, *state.shape[1:]), "float32") for state in step.inputs[1:]]
-        for t, expected in enumerate(np.swapaxes(model(x), 0, 1)):
+        numbers = keras.ops.convert_to_numpy
+        for t, expected in enumerate(np.swapaxes(numbers(model(x)), 0, 1)):
             y, *states = (step if t % 2 else step.predict_on_batch)([x[:, t], *states])
-            np.testing.assert_allclose(y, expected, atol=1e-6)
+            np.testing.assert_allclose(numbers(y), expected, atol=1e-6)
+        try:
+            keras_rnn.streaming(keras.Sequential([model.inputs[0], layers.Lambda(lambda x: x * x)]))
+        except ValueError as error:
+            print(error)
         try:
             keras_rnn.export(model, f"{sys.argv[2]}/model")
         except RuntimeError as error:
             print(error)
     """
-    printed = run_python(program, DATA / "model_0.1_streaming.keras", tmp_path, KERAS_BACKEND="jax")
-    assert "needs the tensorflow backend, not jax" in printed
+    printed = run_python(
+        program, DATA / "model_0.1_streaming.keras", tmp_path, KERAS_BACKEND=backend
+    )
+    assert f"needs the tensorflow backend, not {backend}" in printed
+    assert "only the TensorFlow backend can follow" in printed
+    assert "wrap it in keras_rnn.TimeDistributed" in printed
 
 
 def test_states_with_more_axes():
@@ -235,7 +249,7 @@ NAMED = {"name": "culprit"}
         layers.PReLU(**NAMED),
         layers.Permute((2, 1), **NAMED),
         layers.Reshape((2, 8), **NAMED),
-        layers.Lambda(lambda x: x * 2, **NAMED),
+        layers.Lambda(lambda x: x * x[:, :1], **NAMED),
         layers.Dense(2, lambda x: ops.softmax(x, axis=1), **NAMED),
         Reversing(2, **NAMED),
         keras.Sequential([layers.Dense(2), layers.Cropping1D(**NAMED)]),

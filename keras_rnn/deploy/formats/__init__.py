@@ -16,7 +16,7 @@ import keras
 from keras_rnn import files, quiet
 from keras_rnn.backends import internals
 from keras_rnn.deploy.frozen import freeze_checked
-from keras_rnn.deploy.stream.model import Step
+from keras_rnn.deploy.stream.model import StreamingLayer
 from keras_rnn.extras import require
 from keras_rnn.layers.copying import HALF, in_float32
 from keras_rnn.layers.graph import require_exportable
@@ -149,7 +149,7 @@ def export_with_metadata(
     _require_writable(path, format_, overwrite)
     if format_ is FROZEN:
         if streaming:
-            Step(model, chunk)  # for its refusals
+            StreamingLayer(model, chunk)  # for its refusals
         frozen, difference = freeze_checked(model, metadata, sample_data)
         if streaming:
             frozen.stream()
@@ -163,7 +163,7 @@ def export_with_metadata(
         # Neither ONNX Runtime's recurrent nodes nor LiteRT compute in float64.
         exact = in_float32(model, HALF)
         model = exact if format_ is SAVED_MODEL else in_float32(exact, ["float64"])
-        step = Step(model, chunk) if streaming else None
+        step = StreamingLayer(model, chunk) if streaming else None
         plan = step.plan if step else None
         reference = Reference(model, sample_data, plan.chunk if plan else None)
         if plan:

@@ -4,16 +4,15 @@ import contextlib
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from keras import tree
 
-from keras_rnn.compiler.refusal import NotCompiled, Reason
+from keras_rnn.compiler.refusal import Reason
 from keras_rnn.deploy.formats.reference import Reference
 from keras_rnn.deploy.formats.verify import Comparison
-from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
-from keras_rnn.deploy.stream.plan import FramePlan
-from keras_rnn.deploy.stream.windows import span_of
-from keras_rnn.layers.graph import all_operations, is_own_code, label
+from keras_rnn.deploy.plan.per_step import Proof
+from keras_rnn.deploy.plan.planning import Plan
+from keras_rnn.deploy.plan.sliding import span_of
+from keras_rnn.layers.graph import Call, Graph, Value, all_operations, is_own_code, label
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import has_stock, recurrent_layers
 
@@ -23,7 +22,8 @@ def require_chunks_add_up(reference: Reference) -> None:
     if not (reference.variables and reference.sequences):
         return
     try:
-        calls = [stage.call for stage in FramePlan(reference.model).stages if stage.states]
+        plan = Plan(reference.model)
+        plan.require_whole_frames()
     except Exception:  # it cannot be proved, so it is tried
         culprits = _differing_in_chunks(reference)
         advice = (
@@ -31,6 +31,7 @@ def require_chunks_add_up(reference: Reference) -> None:
             "keras_rnn.streaming(model) asks for"
         )
     else:
+        calls = [action.call for action in plan.actions if action.states]
         culprits = [
             call.operation
             for call in calls
@@ -92,22 +93,13 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
 
 
 def _looks_further(whole: Record, chunk: Record, count: int) -> bool:
-    """Whether a user's layer uses a position or other steps, which a few chunks may not show.
-
-    It is compiled with time for the batch, and the compiler refuses just that.
-    """
+    """Whether a user's layer uses a position or other steps, which a few chunks may not show."""
     layer, (x, *_) = whole.layer, whole.inputs or [None]
     if x is None or not is_own_code(layer) or recurrent_layers(layer):
         return False
     ends = zip((x, *whole.outputs), (chunk.inputs[0], *chunk.outputs), strict=False)
     if not all(len(a.shape) > 1 and a.shape[1] == count * b.shape[1] for a, b in ends):
         return False
-
-    def step(frames: tf.Tensor) -> list[tf.Tensor]:
-        return [y[0] for y in tree.flatten(layer(frames[None]))]
-
-    try:
-        Builder().add("", step, [Array(0, tuple(x.shape[2:]), x.dtype.name, True).read()], ONCE)
-    except NotCompiled as cause:
-        return cause.reason is Reason.MIXES_ROWS
-    return False
+    given = Value((None, None, *x.shape[2:]), x.dtype.name)
+    doubt = Proof(Graph([given], [], [])).doubt(Call(layer, ((given,), {}), []), [given])
+    return doubt is not None and doubt.reason is Reason.MIXES_ROWS

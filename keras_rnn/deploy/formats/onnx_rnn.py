@@ -15,7 +15,8 @@ import tensorflow as tf
 from keras import tree
 
 from keras_rnn.backends.recurrence import Tensor, zero_masked
-from keras_rnn.deploy.stream.stages import nest_states, obeyed_mask, reshape
+from keras_rnn.deploy.plan.frames import reshape
+from keras_rnn.deploy.plan.recurrent import nest_states, obeyed_mask
 from keras_rnn.layers.views import view_of
 from keras_rnn.layers.walk import all_layers, cells_of, has_stock
 from keras_rnn.layers.wrappers import MERGES

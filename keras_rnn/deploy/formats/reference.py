@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_rnn.deploy.stream.model import Step
-from keras_rnn.deploy.stream.plan import FramePlan
+from keras_rnn.deploy.plan.planning import Plan
+from keras_rnn.deploy.stream.model import StreamingLayer
 from keras_rnn.layers.graph import (
     Call,
     Graph,
@@ -149,8 +149,8 @@ def predicting_view(model: keras.Model) -> Any:
         if not layer.supports_masking:  # It still drops a mask, but does not warn of that again.
             vars(layer).update(compute_mask=lambda *_, **__: None)
             layer.supports_masking = True
-    for step in [layer for layer in all_layers(view) if isinstance(layer, Step)]:
-        step.plan = FramePlan(step.layer, step.plan.chunk)  # The old plan calls the originals.
+    for step in [layer for layer in all_layers(view) if isinstance(layer, StreamingLayer)]:
+        step.plan = Plan(step.layer, step.plan.chunk)  # The old plan calls the originals.
     return view
 
 
@@ -169,8 +169,8 @@ def watching(view: keras.Model, notify: Callable[[Record], None]) -> AbstractCon
 
 
 def stateful_layers(model: keras.Model) -> list[keras.layers.RNN]:
-    """Those inside a `Step` do not count: it runs only their cells."""
-    steps = [layer for layer in all_layers(model) if isinstance(layer, Step)]
+    """Those inside a `StreamingLayer` do not count: it runs only their cells."""
+    steps = [layer for layer in all_layers(model) if isinstance(layer, StreamingLayer)]
     unused = [layer for step in steps for layer in recurrent_layers(step)]
     return [layer for layer in recurrent_layers(model) if layer.stateful and layer not in unused]
 

@@ -19,8 +19,8 @@ from keras_rnn.deploy.formats.reference import (
     stateful_layers,
     watching,
 )
-from keras_rnn.deploy.stream.model import Step
-from keras_rnn.deploy.stream.stages import nest_states
+from keras_rnn.deploy.plan.recurrent import nest_states
+from keras_rnn.deploy.stream.model import StreamingLayer
 from keras_rnn.layers.graph import end_names
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.swapping import OURS, view_as_ours
@@ -100,7 +100,7 @@ class Endpoint:
 
 
 def endpoint_of(
-    reference: Reference, step: Step | None, *, for_litert: bool, unrolls: bool = False
+    reference: Reference, step: StreamingLayer | None, *, for_litert: bool, unrolls: bool = False
 ) -> Endpoint:
     """Chooses the shapes, dtypes and names that a file takes: frames, or else whole sequences."""
     if step:
@@ -149,10 +149,11 @@ def _adapt(
 ) -> None:
     for layer in all_layers(view):
         call = substitutes.get(id(layer))
-        if isinstance(layer, Step):
-            for stage in layer.plan.stages:
-                if unrolls and stage.states and isinstance(stage.call.operation, keras.layers.RNN):
-                    vars(stage.call.operation).update(unroll=True)
+        if isinstance(layer, StreamingLayer):
+            for action in layer.plan.actions:
+                operation = action.call.operation
+                if unrolls and action.states and isinstance(operation, keras.layers.RNN):
+                    vars(operation).update(unroll=True)
         if hasattr(layer, "use_cudnn"):
             vars(layer).update(use_cudnn=False)
         if type(layer) is keras.layers.TimeDistributed:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_rnn.deploy.formats.reference import Arrays, Reference
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
-from keras_rnn.deploy.stream.plan import FramePlan
+from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.layers.graph import is_own_code, label
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import all_layers
@@ -51,7 +51,7 @@ class Comparison(NamedTuple):
         return self.actual - self._numbers
 
 
-def require_checkable(reference: Reference, plan: FramePlan) -> None:
+def require_checkable(reference: Reference, plan: Plan) -> None:
     """A model of a fixed length has no result to compare with if the chunks end elsewhere."""
     length, chunk = reference.valid_length, reference.chunk
     if length < chunk or (length % chunk and not all(map(plan.has_time, plan.outputs))):
@@ -62,7 +62,7 @@ def require_checkable(reference: Reference, plan: FramePlan) -> None:
 
 
 def compare(reference: Reference, plan: Any, endpoint: Endpoint, run: Runner) -> list[Comparison]:
-    """`plan` is the `FramePlan` of a streaming file, and otherwise None."""
+    """`plan` is the `Plan` of a streaming file, and otherwise None."""
     if plan:
         return list(_compare_frames(reference, plan, endpoint, run))
     return list(_compare_sequences(reference, endpoint, run))
@@ -88,7 +88,7 @@ def _compare_sequences(
 
 
 def _compare_frames(
-    reference: Reference, plan: FramePlan, endpoint: Endpoint, run: Runner
+    reference: Reference, plan: Plan, endpoint: Endpoint, run: Runner
 ) -> Iterator[Comparison]:
     """The file, stepped from zero states, beside the model on the whole sequence."""
     rows, steps = reference.sample_size
@@ -118,7 +118,7 @@ def _compare_frames(
 
 
 def _step_through(
-    plan: FramePlan, endpoint: Endpoint, run: Runner, sequences: Arrays, calls: int
+    plan: Plan, endpoint: Endpoint, run: Runner, sequences: Arrays, calls: int
 ) -> Iterator[tuple[Arrays, Arrays]]:
     """The inputs and the outputs of each call, from arrays as the whole model takes them."""
     given = dict(zip(plan.graph.inputs, sequences, strict=True))

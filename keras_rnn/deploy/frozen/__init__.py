@@ -54,7 +54,7 @@ def freeze(model: keras.Model) -> "Frozen":
 def freeze_checked(
     model: keras.Model, metadata: Mapping[str, str], sample_data: Any
 ) -> tuple["Frozen", float]:
-    """Also returns the largest difference from the model that the check found."""
+    """Returns the frozen model, and the largest difference from `model` that the check found."""
     require_exportable(model, "Freezing")
     from keras_rnn.deploy.frozen.freezing import Freezing
 

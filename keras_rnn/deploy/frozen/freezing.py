@@ -1,4 +1,4 @@
-"""From a model to the content of its file, and the check of that against the model."""
+"""Makes the content of a model's `.krnn` file, and checks it against the model."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,12 +7,11 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_rnn.deploy.copies import twin_of, without_dropout
 from keras_rnn.deploy.formats.reference import Reference
 from keras_rnn.deploy.formats.verify import Comparison
-from keras_rnn.deploy.frozen.pipeline import Pipeline
-from keras_rnn.deploy.stream.plan import FramePlan
-from keras_rnn.deploy.stream.refusals import HOW_TO_MAKE_FUNCTIONAL
+from keras_rnn.deploy.frozen.pipeline import PipelineWriter
+from keras_rnn.deploy.plan.planning import Plan
+from keras_rnn.deploy.plan.refusals import HOW_TO_MAKE_FUNCTIONAL
 from keras_rnn.kernel import library
 from keras_rnn.layers.copying import HALF, in_float32
 from keras_rnn.layers.graph import (
@@ -22,33 +21,37 @@ from keras_rnn.layers.graph import (
     graph_of,
     label,
 )
+from keras_rnn.layers.views import view_of, without_dropout
 from keras_rnn.runtime import file
 from keras_rnn.runtime.frozen import from_content
 
-_HALF_TOLERANCE = 5e-2  # where the model itself casts to 16 bits, which hold 2 or 3 digits
+_HALF_TOLERANCE = 5e-2  # It applies where the model casts to 16 bits, which hold 2 or 3 digits.
 _LONGEST_CHECK = 2**16
 
 
 class Freezing:
+    """Writes one pipeline for whole sequences and, if the model has a plan, one for streams."""
+
     def __init__(self, model: keras.Model, metadata: Mapping[str, str]) -> None:
         library.frozen_module()
         self._model = in_float32(model, HALF)
-        twin = twin_of(without_dropout(self._model))  # tracing leaves losses and masks in layers
-        if (functional := functional_of(twin)) is None:
+        view = view_of(without_dropout(self._model))  # Tracing leaves losses in layers.
+        if (functional := functional_of(view)) is None:
             raise ValueError(
                 f"Cannot freeze {label(model)}: its `call` is Python code. {HOW_TO_MAKE_FUNCTIONAL}"
             )
         ends = functional.input, functional.output
         names = end_names(chosen_names(ends[0]), chosen_names(ends[1]), 0)
-        pipelines = [Pipeline(graph_of(functional), names, None)]
+        pipelines = [PipelineWriter(graph_of(functional), names, None)]
         nestings: list[Any] = [*map(_nesting, ends), {"list": []}, {"list": []}]
-        self._plan: FramePlan | None = None
+        self._plan: Plan | None = None
         stream: file.Pipeline | str
         try:
-            plan = FramePlan(twin, takes_any_chunk=True)
+            plan = Plan(view)
             if not any(map(plan.has_time, plan.inputs)):
                 raise ValueError(f"Cannot stream {label(model)}: it takes no sequence.")
-            pipelines.append(Pipeline(plan.graph, [plan.input_names, plan.output_names], plan))
+            names = [plan.input_names, plan.output_names]
+            pipelines.append(PipelineWriter(plan.graph, names, plan))
         except ValueError as error:
             stream = str(error)
         else:
@@ -85,22 +88,22 @@ class Freezing:
             try:
                 actual = tree.flatten(self.frozen(inputs))
                 break
-            except ValueError as error:  # for Keras, a slice that leaves no step is merely empty
-                if reference.length or steps >= _LONGEST_CHECK or "too few" not in str(error):
+            except ValueError:  # A slice may have left no step, which for Keras is no error.
+                if reference.length or steps >= _LONGEST_CHECK:
                     raise
                 steps *= 2
         for index, pair in enumerate(zip(actual, reference.run(inputs, []), strict=False)):
             yield _comparison(f"output {index}", *pair)
 
     def _compare_stream(self, reference: Reference) -> Iterator[Comparison]:
-        """In two calls, so that every state is carried."""
+        """Feeds a stream in two calls, so that every state is carried."""
         if (plan := self._plan) is None:
             return
         steps = reference.valid_length
         if reference.takes_any_length:
             steps += plan.lookback
         if steps % plan.period:
-            return  # the model takes no length at which a stream's results could be compared
+            return  # The model takes no length at which a stream's results could be compared.
         given = dict(zip(plan.graph.inputs, reference.probe(2, steps), strict=True))
         given |= {x: np.zeros_like(given[x]) for x in given if x not in plan.inputs}
         expected = dict(zip(plan.graph.outputs, reference.run([*given.values()], []), strict=False))
@@ -125,7 +128,7 @@ def _comparison(name: str, actual: np.ndarray, expected: np.ndarray) -> Comparis
 
 
 def _nesting(structure: Any) -> Any:
-    """See runtime/ports.py."""
+    """Returns how the inputs or outputs are nested, in the JSON that runtime/ports.py reads."""
 
     def encoded(part: Any) -> Any:
         if isinstance(part, Mapping):

@@ -16,41 +16,36 @@ from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.deploy.frozen.builder import Array, traced
 from keras_rnn.deploy.frozen.timeline import needs_length
 
-_SHORT, _LONG = 32, 2**24  # a frozen model is compared with Keras at the first
+_SHORT, _LONG = 32, 2**24  # A frozen model is compared with Keras at the short length.
 
 
-def require_none(function: Callable[..., Any], sources: list[Array]) -> bool:
-    """Traces the call with unknown rows and with known lengths, and refuses it if those matter.
+def require_none(function: Callable[..., Any], sources: list[Array], *other_lengths: int) -> None:
+    """Traces the call with unknown rows and with known lengths, and refuses it if those matter."""
 
-    Returns whether its operations read a length.
-    """
-
-    def operations(rows: int | None, length: int | None) -> list[Op] | None:
+    def operations(rows: int | None, length: int | None) -> Any:
         shapes = [(rows, *[length] * x.has_time, *x.frame) for x in sources]
         specs = list(map(tf.TensorSpec, shapes, (x.dtype for x in sources)))
-        with contextlib.suppress(NotCompiled):  # then Keras has no result for such an input
+        with contextlib.suppress(NotCompiled):  # Then Keras has no result for such an input.
             return ops_behind(traced(function, specs).outputs, lambda _: False)
         return None
 
-    unknown = operations(1, None)
     longest = max((x.length or _LONG for x in sources if x.has_time), default=_LONG)
-    if unknown is not None:
-        short, long = operations(1, _SHORT), operations(1, longest)
-        if short is not None and long is not None and _differ(unknown, short, long):
+    unknown, long = operations(1, None), operations(1, longest)
+    for short in (operations(1, length) for length in (_SHORT, *other_lengths)):
+        if unknown is not None and None not in (short, long) and _differ(unknown, short, long):
             raise needs_length()
     if _counts_rows(operations(None, _SHORT) or []):
         raise NotCompiled(
             "its result depends on how many rows it is given, or on a row's place among them. "
             "Take that out of the layer"
         )
-    return any(op.type in MEASURES for op in unknown or [])
 
 
 def _differ(unknown: list[Op], short: list[Op], long: list[Op]) -> bool:
-    """Whether a call does other things to a short sequence than to a long one."""
+    """Returns whether a call does other things to a short sequence than to a long one."""
     if _work(short) != _work(long):
         return True
-    if any(op.type in MEASURES for op in unknown):  # of a known length, these become constants
+    if any(op.type in MEASURES for op in unknown):  # With a known length, these become constants.
         return _factors(unknown) & _factors(short) != _factors(unknown) & _factors(long)
     return _constants(short) != _constants(long)
 
@@ -80,6 +75,6 @@ def _counts_rows(ops: list[Op]) -> bool:
             return True
         is_fixed = op.type in ("Shape", "Size") or all(x.kind == Kind.FIXED for x in op.inputs)
         if is_fixed and op.type not in ("Fill", "Tile", "BroadcastTo"):
-            with contextlib.suppress(NotCompiled):  # a shape that TensorFlow cannot infer
+            with contextlib.suppress(NotCompiled):  # TensorFlow cannot infer some shapes.
                 growth.follow(op)
     return False

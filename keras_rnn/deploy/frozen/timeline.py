@@ -1,4 +1,4 @@
-"""A call as it is traced on one row of unknown length, and where time is in its tensors."""
+"""Traces a call on one row of unknown length, and finds where time is in its tensors."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -45,11 +45,11 @@ class Timeline:
         return value.kind == Kind.FIXED and self.growth.is_constant(value)
 
     def is_size(self, value: Value) -> bool:
-        """Whether it is a constant or a part of a shape. Any other value counts as rows."""
+        """Returns whether a value is a constant or a part of a shape, and sets its kind so."""
         is_shape = value.dtype.is_integer and len(value.shape or ()) == 1 and value.shape != (None,)
         is_size = is_shape or self.growth.is_constant(value) or self.growth.line(value) is not None
         value.kind = Kind.FIXED if is_size else Kind.ROWS
-        if self.is_constant(value) and None in (value.shape or ()):  # as zeros_like(x[:, :1])
+        if self.is_constant(value) and None in (value.shape or ()):  # zeros_like(x[:, :1]) is such.
             value.shape = self.numbers(value).shape
         return is_size
 
@@ -84,7 +84,7 @@ class Timeline:
             raise needs_length()
         return np.asarray(self.growth.at_one(value))
 
-    def line(self, size: Value) -> tuple[Value, np.ndarray, np.ndarray]:
+    def as_linear(self, size: Value) -> tuple[Value, np.ndarray, np.ndarray]:
         """Returns the sequence, and the a and b, with which these sizes are a * its length + b."""
         _, measured = self.sources(size, ())
         line = self.growth.line(size) if size.kind == Kind.FIXED else None
@@ -107,10 +107,12 @@ class Timeline:
 
     def index(self, op: Op) -> tuple[list[Any], bool]:
         """Returns a slice as Python's index, and whether it counts from the length, as x[n - 2]."""
-        bounds = []  # a complex number holds a * n + b as a * 1j + b
+        bounds = []  # A complex number holds a * n + b as a * 1j + b.
         for bound in op.inputs[1:]:
             is_constant = self.is_constant(bound)
-            _, slopes, offsets = (0, 0, self.numbers(bound)) if is_constant else self.line(bound)
+            _, slopes, offsets = (
+                (0, 0, self.numbers(bound)) if is_constant else self.as_linear(bound)
+            )
             bounds.append((slopes * 1j + offsets).tolist())
         shape = self.shape(op.inputs[0])
         index = op.index(bounds, len(shape))

@@ -1,4 +1,4 @@
-"""The stages of any other call across time, from the operations that it runs on one row.
+"""Splits a call that the plan does not know into stages, by the operations that it runs on one row.
 
 What treats each step alone is compiled in one piece with time for the batch, which proves that it
 does. Each slice, sum or window along time, and all that has no time, gets a stage of its own.
@@ -16,18 +16,19 @@ import tensorflow as tf
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.backends.tensorflow.rules import ELEMENTWISE, POOLING, PRODUCTS
 from keras_rnn.backends.tensorflow.tracing import Kind, Op, Replay, Value
-from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
-from keras_rnn.deploy.frozen.steps import Steps, is_one_step, sliding
+from keras_rnn.deploy.frozen.builder import ONCE, Array
+from keras_rnn.deploy.frozen.stages import StageWriter, window_of
 from keras_rnn.deploy.frozen.timeline import Timeline, needs_length
+from keras_rnn.deploy.plan.sliding import Sliding, padding
 
 _RENAMINGS = "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"
 
 
 class Held(NamedTuple):
-    """A tensor that a stage has made. The array's frame is its shape, with a size of 1 for time."""
+    """A stage has made this tensor. The array's frame is its shape, with a size of 1 for time."""
 
     array: Array
-    axis: int | None = None  # of time
+    axis: int | None = None  # Time is this axis.
 
     def shaped(self, frame: Sequence[int], axis: int | None = None) -> "Held":
         return Held(replace(self.array, frame=tuple(frame)), axis)
@@ -37,16 +38,22 @@ class Unfolding:
     """An unfolding adds the stages of `function`, whose tensors are (B, T, ...) or (B, ...)."""
 
     def __init__(
-        self, builder: Builder, label: str, function: Callable[..., Any], sources: list[Array]
+        self, stages: StageWriter, function: Callable[..., Any], sources: list[Array]
     ) -> None:
-        self._steps, self._time = Steps(builder, label), Timeline(function, sources)
+        self._stages, self._time = stages, Timeline(function, sources)
         self._held = {
             value: Held(x).shaped((1, *[1] * x.has_time, *x.frame), 1 if x.has_time else None)
             for value, x in zip(self._time.inputs, sources, strict=True)
         }
-        self._pending: set[Value] = set()  # computed step by step, and still without a stage
+        self._pending: set[Value] = set()  # These treat each step alone, and have no stage yet.
         for op in self._time.operations():
             self._visit(op)
+        together: dict[frozenset[Value], list[Value]] = {}  # Such results may share work.
+        for y in dict.fromkeys(self._time.outputs):
+            if y in self._pending and y not in self._held:
+                together.setdefault(frozenset(self._roots(y)), []).append(y)
+        for values in together.values():
+            self._hold_pending(values)
         self.results = list(map(self._result, self._time.outputs))
 
     def _result(self, value: Value) -> Array:
@@ -86,27 +93,28 @@ class Unfolding:
             self._time.add_result(value, array.frame, axis)
 
     def _hold(self, value: Value) -> Held:
-        if value not in self._held:
-            is_pending = value in self._pending
-            self._held[value] = self._per_step(value) if is_pending else self._counted(value)
+        """Returns a value as the result of a stage, which it adds if there is none yet."""
+        if value not in self._held and value in self._pending:
+            self._hold_pending([value])
+        elif value not in self._held:
+            self._held[value] = self._counted(value)
         return self._held[value]
 
-    def _per_step(self, value: Value) -> Held:
-        """Adds one stage for all pending operations that lead to this value."""
-        taken = self._roots(value)
-        sources, axis = list(map(self._hold, taken)), self._time.axis(value)
-        if axis is None or not sources:
+    def _hold_pending(self, values: list[Value]) -> None:
+        """Adds one stage for all pending operations that lead to these values."""
+        taken = self._roots(values[0])
+        sources, axes = list(map(self._hold, taken)), list(map(self._time.axis, values))
+        if None in axes or not sources:
             raise needs_length()
 
-        def step(*frames: Tensor) -> Tensor:
+        def step(*frames: Tensor) -> list[Tensor]:
             given = map(_with_rows_for_time, frames, (x.axis for x in sources))
-            known = dict(zip(taken, given, strict=True))
-            y = Replay(tf.shape(frames[0])[0], {}, known)(value)
-            return tf.expand_dims(_moved(y, axis, 0, len(self._time.shape(value))), axis + 1)
+            replay = Replay(tf.shape(frames[0])[0], {}, dict(zip(taken, given, strict=True)))
+            return [_as_frames(replay(y), self._time.shape(y)) for y in values]
 
-        reads = [x.array.read() for x in sources]
-        clock = sources[0].array.clock()
-        return Held(self._steps.add(step, reads, clock, compares_lengths=len(reads) > 1), axis)
+        reads, clock = [x.array.read() for x in sources], sources[0].array.clock()
+        results = self._stages.add_several(step, reads, clock, compares_lengths=len(reads) > 1)
+        self._held.update(zip(values, map(Held, results, axes), strict=True))
 
     def _roots(self, value: Value) -> list[Value]:
         """Returns the held sequences from which a value takes its numbers or its length."""
@@ -117,17 +125,17 @@ class Unfolding:
         def ones(frames: Tensor) -> Tensor:
             return tf.ones((tf.shape(frames)[0], *shape))
 
-        return self._steps.add(ones, [sequence.read()], sequence.clock())
+        return self._stages.add(ones, [sequence.read()], sequence.clock())
 
     def _counted(self, size: Value) -> Held:
         """Computes sizes that follow the length, by counting the steps."""
-        sequence, slope, offset = self._time.line(size)
-        count = Held(self._steps.reduced(self._ones(self._hold(sequence).array), "sum"))
+        sequence, slope, offset = self._time.as_linear(size)
+        count = Held(self._stages.reduced(self._ones(self._hold(sequence).array), "sum"))
         y = self._map(lambda *x: x[0] * x[1] + x[2], count, *map(np.float32, (slope, offset)))
         return Held(replace(y.array, dtype=size.dtype.name))
 
     def _positions(self, sequence: Array, rank: int, axis: int) -> Held:
-        counts = self._steps.reduced(self._ones(sequence, (1,) * rank), "sum", is_running=True)
+        counts = self._stages.reduced(self._ones(sequence, (1,) * rank), "sum", is_running=True)
         return self._map(lambda count: count - 1, Held(counts, axis))
 
     def _operand(self, value: Value) -> Any:
@@ -151,7 +159,7 @@ class Unfolding:
             return function(*(next(aligned) if isinstance(x, Held) else x for x in operands))
 
         clock = next((x.array.clock() for x in held if x.array.has_time), ONCE)
-        y = self._steps.add(step, [x.array.read() for x in held], clock)
+        y = self._stages.add(step, [x.array.read() for x in held], clock)
         return Held(y, next(iter(axes), None))
 
     def _elementwise(self, op: Op) -> Held:
@@ -172,7 +180,7 @@ class Unfolding:
             def step(*given: Tensor) -> Tensor:
                 return _run(op, constants | dict(zip(data, given, strict=True)))[index]
 
-            y = self._steps.add(step, reads, ONCE)
+            y = self._stages.add(step, reads, ONCE)
             return Held(y).shaped((1, *y.frame))
 
         return list(map(result, range(len(op.outputs))))
@@ -186,14 +194,14 @@ class Unfolding:
 
     def _reduced(self, x: Held, kind: str, axes: Sequence[int] = ()) -> Held:
         """Reduces over time and these other axes, which all keep a size of 1."""
-        y = self._steps.reduced(x.array, kind, [axis + 1 for axis in axes])
+        y = self._stages.reduced(x.array, kind, [axis + 1 for axis in axes])
         return Held(y).shaped([1 if i in axes else n for i, n in enumerate(x.array.frame)])
 
     def _reduction(self, op: Op) -> Held | None:
         if (axes := self._axes(op, op.inputs[1])) is None:
             return None
         y = self._reduced(self._hold(op.inputs[0]), op.type.lower(), axes)
-        if op.type == "Mean":  # which cuts an integer's fraction off
+        if op.type == "Mean":  # A mean of integers loses its fraction.
             y = self._map(lambda mean: tf.cast(mean, op.outputs[0].dtype), y)
         return y if op.attribute("keep_dims") else y.shaped(np.delete(y.array.frame, axes).tolist())
 
@@ -224,40 +232,41 @@ class Unfolding:
         if self._axes(op, op.inputs[1]) is None or op.attribute("exclusive"):
             return None
         x, axis = self._hold(op.inputs[0])
-        ordered = self._steps.reversed if op.attribute("reverse") else lambda x: x
-        return Held(ordered(self._steps.reduced(ordered(x), op.type[3:], is_running=True)), axis)
+        ordered = self._stages.reversed if op.attribute("reverse") else lambda x: x
+        return Held(ordered(self._stages.reduced(ordered(x), op.type[3:], is_running=True)), axis)
 
     def _reversal(self, op: Op) -> Held | None:
         if (axes := self._axes(op, op.inputs[1])) is None:
             return None
         x, axis = self._hold(op.inputs[0])
         index = [slice(None, None, -1 if i in axes else 1) for i in range(len(x.frame))]
-        y = self._steps.indexed(x, slice(None, None, -1), index)
-        return None if y is None else Held(y, axis)
+        return Held(self._stages.reversed(x, index), axis)
 
     def _padding(self, op: Op) -> Held | None:
         widths, axis = self._time.numbers(op.inputs[1]).tolist(), self._time.axis(op.inputs[0])
         if axis is None or not any(widths[axis]) or any(map(self._time.numbers, op.inputs[2:])):
             return None
         time, widths[axis] = widths[axis], [0, 0]
-        return Held(self._steps.padded(self._hold(op.inputs[0]).array, [time, *widths]), axis)
+        x = self._hold(op.inputs[0]).array
+        return Held(self._stages.slid(x, padding([time, *widths])), axis)
 
     def _slice(self, op: Op) -> Held | None:
         if (axis := self._time.axis(op.inputs[0])) is None:
             return None
         index, has_length = self._time.index(op)
-        roots = self._roots(op.inputs[0])
-        if not all(root in roots for bound in op.inputs[1:] for root in self._roots(bound)):
-            raise needs_length()  # it is cut to the length of another sequence
         place = [i for i, item in enumerate(index) if item is not None][axis]
         if (time := index[place]) in (slice(start, None, 1) for start in (None, 0)):
             return None
-        if isinstance(time, slice) and is_one_step(time):
+        roots = self._roots(op.inputs[0])
+        if not all(root in roots for bound in op.inputs[1:] for root in self._roots(bound)):
+            raise needs_length()  # It is cut to the length of another sequence.
+        if time in (slice(None, 1, 1), slice(0, 1, 1), slice(-1, None, 1)):
+            # One step of any sequence is broadcast as a summary is, and so has no time.
             index[place] = slice(None)
-            y = self._steps.indexed(self._hold(op.inputs[0]).array, time.start or 0, index)
+            y = self._stages.indexed(self._hold(op.inputs[0]).array, time.start or 0, index)
             return None if y is None else Held(y)
         index[place] = 0 if isinstance(time, int) else slice(None)
-        y = self._steps.indexed(self._hold(op.inputs[0]).array, time, index, not has_length)
+        y = self._stages.indexed(self._hold(op.inputs[0]).array, time, index, not has_length)
         before = sum(not isinstance(item, int) for item in index[:place])
         return None if y is None else Held(y, before if y.has_time else None)
 
@@ -267,19 +276,19 @@ class Unfolding:
         places = [i for i, x in enumerate(parts) if self._time.axis(x) == 1]
         if len(places) != 1 or self._time.numbers(axis) % len(self._time.shape(parts[0])) != 1:
             return None
-        steps, y = self._steps, self._hold(parts[places[0]]).array
+        stages, y = self._stages, self._hold(parts[places[0]]).array
 
         def as_steps(value: Value) -> Array:
             part = self._operand(value)
             if not isinstance(part, Held):
-                part = Held(steps.add(lambda _: tf.constant(part)[None], [y.read()], ONCE))
+                part = Held(stages.add(lambda _: tf.constant(part)[None], [y.read()], ONCE))
             return replace(part.array, frame=y.frame, has_time=True, length=part.array.frame[1])
 
         for head in map(as_steps, reversed(parts[: places[0]])):
-            y = steps.joined(head, y)
+            y = stages.joined(head, y)
         for tail in map(as_steps, parts[places[0] + 1 :]):
-            head = replace(steps.reversed(tail), length=tail.length)
-            y = steps.reversed(steps.joined(head, steps.reversed(y)))
+            head = replace(stages.reversed(tail), length=tail.length)
+            y = stages.reversed(stages.joined(head, stages.reversed(y)))
         return Held(y, 1)
 
     def _gather(self, op: Op) -> Held | None:
@@ -293,7 +302,7 @@ class Unfolding:
         shape = wanted.array.frame if isinstance(wanted, Held) else wanted.shape
         if getattr(wanted, "axis", None) is not None or (is_nd and shape != (1, 2)):
             raise needs_length()
-        if is_nd:  # of a row and a step
+        if is_nd:  # Each index is a pair of a row and a step.
             wanted, shape = self._map(lambda pair: pair[..., 1], wanted), (1,)
         shared = 1 if is_nd else op.attribute("batch_dims")
         before, new, after = x.array.frame[:axis], shape[shared:], x.array.frame[axis + 1 :]
@@ -309,7 +318,7 @@ class Unfolding:
         return y.shaped((*before, *new, *after))
 
     def _range(self, op: Op) -> Held:
-        sequence, slope, offset = self._time.line(op.inputs[1])
+        sequence, slope, offset = self._time.as_linear(op.inputs[1])
         start, stride = map(self._time.numbers, op.inputs[::2])
         if (slope, offset, stride) != (1, start, 1):
             raise needs_length()
@@ -321,14 +330,14 @@ class Unfolding:
         x, sizes = op.inputs
         if x not in self._held or self._held[x].axis is not None:
             return None
-        sequence, slopes, offsets = self._time.line(sizes)
+        sequence, slopes, offsets = self._time.as_linear(sizes)
         axis, array, counts = int(slopes.argmax()), self._held[x].array, slopes + offsets
         frame = (*[1] * (len(counts) - len(array.frame)), *array.frame)
         if np.abs(slopes).sum() != 1 or offsets[axis] or frame[axis] != 1:
             raise needs_length()
         multiples = counts if op.type == "Tile" else counts // frame
         read, clock = replace(array, frame=frame).read(), self._hold(sequence).array.clock()
-        return Held(self._steps.add(lambda x: tf.tile(x, [1, *multiples]), [read], clock), axis)
+        return Held(self._stages.add(lambda x: tf.tile(x, [1, *multiples]), [read], clock), axis)
 
     def _contraction(self, op: Op) -> Held | None:
         """Multiplies at each step, and then sums the steps if the result has no time."""
@@ -354,7 +363,7 @@ class Unfolding:
 
         arrays = [x.array for x in operands if isinstance(x, Held)]
         clock = next(x.clock() for x in arrays if x.has_time)
-        y = self._steps.add(step, [x.read() for x in arrays], clock)
+        y = self._stages.add(step, [x.read() for x in arrays], clock)
         return Held(y, result.index(time)) if time in result else self._reduced(Held(y), "sum")
 
     def _pooling(self, op: Op) -> Held | None:
@@ -362,24 +371,25 @@ class Unfolding:
         axis, is_max = self._time.axis(op.inputs[0]), "Max" in op.type
         if not axis or op.attribute("data_format")[-1:] != b"C":
             return None
-        x, padding = self._hold(op.inputs[0]).array, op.attribute("padding").decode()
-        if padding not in ("SAME", "VALID"):
+        x, mode = self._hold(op.inputs[0]).array, op.attribute("padding").decode()
+        if mode not in ("SAME", "VALID"):
             raise needs_length()
         sizes, strides = (list(op.attribute(name)) for name in ("ksize", "strides"))
-        window, clock = sliding(x, sizes[axis], strides[axis], padding.lower(), is_max=is_max)
+        along = Sliding(tf.identity, sizes[axis], stride=strides[axis], is_centred=mode == "SAME")
+        window, clock = window_of(x, replace(along, filling=-math.inf if is_max else 0))
         sizes[axis] = strides[axis] = 1
 
         def step(frames: Tensor, ones: Tensor) -> Tensor:
             y = tf.reduce_max(frames, 1) if is_max else tf.reduce_sum(frames, 1)
             y = y if is_max else y / tf.cast(tf.reduce_sum(ones, 1), y.dtype)
             pool = tf.nn.max_pool if is_max else tf.nn.avg_pool
-            return pool(y[:, 0], sizes, strides, padding)[:, None]
+            return pool(y[:, 0], sizes, strides, mode)[:, None]
 
         reads = [one.read(**window) for one in (x, self._ones(x, (1,) * len(x.frame)))]
-        return Held(self._steps.add(step, reads, clock), axis)
+        return Held(self._stages.add(step, reads, clock), axis)
 
 
-# Each gives None for an operation that leaves time alone.
+# Each handler returns None for an operation that leaves time alone.
 _HANDLERS: dict[str, Callable[[Unfolding, Op], Held | None]] = {
     **dict.fromkeys(("Sum", "Mean", "Max", "Min", "Prod", "Any", "All"), Unfolding._reduction),
     **dict.fromkeys(("ArgMax", "ArgMin"), Unfolding._position_of_extreme),
@@ -406,6 +416,12 @@ def _run(op: Op, inputs: dict[Value, Any]) -> list[Tensor]:
 def _with_rows_for_time(frames: Tensor, axis: int | None) -> Tensor:
     assert axis is not None
     return _moved(tf.squeeze(frames, axis + 1), 0, axis, frames.shape.rank - 1)
+
+
+def _as_frames(x: Tensor, shape: tuple[Any, ...]) -> Tensor:
+    """Undoes `_with_rows_for_time` for a tensor of this shape, which has None for time."""
+    axis = shape.index(None)
+    return tf.expand_dims(_moved(x, axis, 0, len(shape)), axis + 1)
 
 
 def _moved(x: Tensor, source: int, destination: int, rank: int) -> Tensor:

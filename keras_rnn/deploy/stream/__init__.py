@@ -1,1 +1,1 @@
-"""`streaming`: a causal model, a frame or a chunk at a time. It needs only Keras."""
+"""`streaming` runs a causal model a frame or a chunk at a time. It needs only Keras."""

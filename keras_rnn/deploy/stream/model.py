@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_rnn.backends.recurrence import Tensor
-from keras_rnn.deploy.stream.plan import FramePlan
+from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.layers.copying import HALF, in_float32
 from keras_rnn.layers.graph import require_built_model
 from keras_rnn.layers.walk import all_layers
@@ -17,8 +17,9 @@ def streaming(model: keras.Model, *, chunk: int | None = None) -> keras.Model:
     """Makes a Keras model that takes one frame (time step) at a time, and passes its states along.
 
     The states start as zeros, and are in layer order: `(batch, units)` for each state of a cell,
-    and `(batch, P, ...)` for a convolution that looks P frames back. It works on any backend. For
-    the lowest latency, use `keras_rnn.freeze` instead.
+    and `(batch, P, ...)` for a convolution that looks P frames back. It works on any backend, but
+    examines a `Lambda` or a layer of your own only on TensorFlow. For the lowest latency, use
+    `keras_rnn.freeze` instead.
 
     Args:
         model: A built Sequential or functional model that does not look ahead in time.
@@ -56,15 +57,15 @@ def streaming(model: keras.Model, *, chunk: int | None = None) -> keras.Model:
         ```
     """
     require_built_model(model)
-    return Step(in_float32(model, HALF), chunk).as_model()
+    return StreamingLayer(in_float32(model, HALF), chunk).as_model()
 
 
 @keras.saving.register_keras_serializable("keras_rnn")
 class Streaming(keras.Model):
-    """A functional model that takes a NumPy frame beside the state tensors that it returned."""
+    """This functional model takes a NumPy frame beside the state tensors that it returned."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # Keras saves the graph only with this signature.
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         def convert(x: Any) -> Any:
@@ -73,12 +74,9 @@ class Streaming(keras.Model):
         return super().__call__(keras.tree.map_structure(convert, inputs), *args, **kwargs)
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-class Step(keras.layers.Wrapper):
-    """Runs a model on one frame or chunk: the only layer with weights in what `streaming` returns.
-
-    Saved files hold the name of this class, in their configs and in the paths of their weights.
-    """
+@keras.saving.register_keras_serializable("keras_rnn", "Step")
+class StreamingLayer(keras.layers.Wrapper):
+    """Runs a model on one frame or chunk. In what `streaming` returns, it holds all the weights."""
 
     def __init__(self, layer: keras.Model, chunk: int | None = None, **kwargs: Any) -> None:
         is_count = isinstance(chunk, (int, np.integer)) and not isinstance(chunk, bool)
@@ -87,14 +85,15 @@ class Step(keras.layers.Wrapper):
                 "`chunk` must be the number of frames in each call, a positive integer, or None "
                 f"for one frame without a time axis. Received: {chunk!r}"
             )
-        if any(isinstance(inner, Step) for inner in all_layers(layer)):
+        if any(isinstance(inner, StreamingLayer) for inner in all_layers(layer)):
             raise ValueError(
                 f"Model '{layer.name}' already takes a frame at a time. Pass the model that "
                 "`streaming` made it from."
             )
         super().__init__(layer, **{"autocast": False, "name": "step", "dtype": "float32"} | kwargs)
         self.built = True
-        self.plan = FramePlan(layer, None if chunk is None else int(chunk))
+        self.plan = Plan(layer, None if chunk is None else int(chunk))
+        self.plan.require_whole_frames()
 
     def call(self, inputs: list[Tensor]) -> list[Tensor]:
         return self.plan.run(inputs)
@@ -105,13 +104,12 @@ class Step(keras.layers.Wrapper):
         return [keras.KerasTensor((None, *y.shape[1:]), y.dtype) for y in outputs]
 
     def get_config(self) -> dict[str, Any]:
-        chunk = self.plan.chunk  # left out if None, so that release 0.1 opens the file too
-        return super().get_config() | ({} if chunk is None else {"chunk": chunk})
+        return super().get_config() | {"chunk": self.plan.chunk}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Step":
+    def from_config(cls, config: dict[str, Any]) -> "StreamingLayer":
         model = keras.saving.deserialize_keras_object(config["layer"])
-        if not model.built:  # Keras puts that off, but the plan needs the graph now
+        if not model.built:  # Keras puts that off, but the plan needs the graph now.
             model.build_from_config(config["layer"]["build_config"])
         return cls(**config | {"layer": model})
 
@@ -129,3 +127,7 @@ class Step(keras.layers.Wrapper):
             for y, name in zip(self(inputs), plan.output_names, strict=True)
         ]
         return Streaming(inputs, outputs, name=f"{self.layer.name}_streaming")
+
+
+# Keras names a layer's weights in a file after its class, and stored files have this name there.
+StreamingLayer.__name__ = "Step"

@@ -1,4 +1,4 @@
-"""The stages that slice a sequence and that sum it up, for layers and for traced operations."""
+"""Writes the stages that slide a window along a sequence, slice it, or sum it up."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,39 +9,56 @@ import tensorflow as tf
 
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft, Read
+from keras_rnn.deploy.plan.sliding import Sliding, cropping
 from keras_rnn.runtime.file import Anchor, Clock, Fit
 
 REVERSED: dict[str, Any] = {"stride": -1, "start": -1, "anchor": Anchor.END, "fit": Fit.INSIDE}
 
-# How each reduction joins the result so far with the next frame. The others are sums.
+# These reductions join the result so far with the next frame in this way. The others are sums.
 _JOINS = {"max": tf.maximum, "any": tf.maximum, "min": tf.minimum, "all": tf.minimum}
 _JOINS |= {"prod": tf.multiply}
 
 
-class Steps:
-    """This helper adds stages to a builder, all under one label."""
+class StageWriter:
+    """Adds stages to a builder, all under one label."""
 
     def __init__(self, builder: Builder, label: str) -> None:
         self._builder, self._label = builder, label
-        self.holder: Draft | None = None  # of a stream's history
+        self.holder: Draft | None = None  # This stage holds the states of a stream.
+        self.crosses_time = False  # A step of some stage has seen another step's frame.
 
     def add(
         self, function: Callable[..., Tensor], reads: list[Read], clock: Clock, **options: Any
     ) -> Array:
-        draft = self._builder.add(self._label, lambda *x: [function(*x)], reads, clock, **options)
-        if reads[0].window.history:
+        return self.add_several(lambda *x: [function(*x)], reads, clock, **options)[0]
+
+    def add_several(
+        self, function: Callable[..., list[Tensor]], reads: list[Read], clock: Clock, **options: Any
+    ) -> list[Array]:
+        """Adds a stage, and returns its results. They have time unless it runs only once."""
+        draft = self._builder.add(self._label, function, reads, clock, **options)
+        if reads[0].window.history or options.get("states"):
             self.holder = draft
-        return replace(draft.results[0], has_time=clock != ONCE)
+        self.crosses_time |= any(read.window.fit != Fit.EXACT for read in reads)
+        return [replace(y, has_time=clock != ONCE) for y in draft.results]
 
-    def reversed(self, x: Array) -> Array:
-        return self.add(tf.identity, [x.read(**REVERSED)], x.clock())
+    def slid(self, x: Array, sliding: Sliding, history: int = 0) -> Array:
+        """Runs a sliding layer. In a stream, the `history` frames before the first are a state."""
+        window, clock = window_of(x, sliding)
+        reads = [x.read(**window, history=history)]
+        if sliding.is_average and sliding.is_centred:
+            reads.append(self.add(tf.ones_like, [x.read()], x.clock()).read(**window))
 
-    def padded(self, x: Array, widths: list[list[int]], history: int = 0) -> Array:
-        """Adds zeros before and after time, and then each axis of a frame."""
-        (before, after), *within_frame = widths
-        read = x.read(start=-before, fit=Fit.ZERO_PADDED, history=history)
-        clock = x.clock(addend=before + after)
-        return self.add(lambda x: tf.pad(x, [[0, 0], *within_frame]), [read], clock)
+        def step(frames: Tensor, ones: Tensor | None = None) -> Tensor:
+            y = sliding.step(frames)
+            return y if ones is None else y / sliding.step(ones)
+
+        y = self.add(step, reads, clock)
+        y = replace(y, frame=y.frame[1:])
+        return self.slid(y, cropping(*sliding.crop)) if any(sliding.crop) else y
+
+    def reversed(self, x: Array, within_frame: Sequence[Any] = ()) -> Array:
+        return self.add(lambda y: y[(slice(None), *within_frame)], [x.read(**REVERSED)], x.clock())
 
     def joined(self, head: Array, x: Array) -> Array:
         """Returns the steps of `head`, whose length is known, and then those of `x`."""
@@ -57,9 +74,6 @@ class Steps:
         if isinstance(time, int):
             return self._taken(x, time, 1, ONCE, within_frame)
         start, stop, stride = time.start, time.stop, time.step or 1
-        if is_one_step(time):
-            y = self._taken(x, start or 0, 1, ONCE, within_frame)
-            return replace(y, frame=(1, *y.frame))
         if stride < 0:
             start, stop = (None if end is None else -1 - end for end in (start, stop))
             x, stride = self.reversed(x), -stride
@@ -107,41 +121,33 @@ class Steps:
                 y, *states = _accumulate(kind, frame, 1, *others)
                 wraps = (kind, x.dtype) == ("sum", "int32")
                 return [y - tf.floor(y / 2**32 + 0.5) * 2**32 if wraps else y, *states]
-            # Ours averages a row that is all padding whole, where stock Keras divides by zero.
+            # With our masks a row of only padding is averaged whole. Keras divides by zero.
             weight = tf.cast(tf.reshape(others[0], (-1, 1)), dtype)
             masked = _accumulate(kind, frame * weight, weight, *others[1:5])
             whole = _accumulate(kind, frame, 1, *others[5:])
             y = tf.where(masked[3] > 0, masked[0], whole[0]) if x.is_mask_marked else masked[0]
             return [y, *masked[1:], *whole[1:]]
 
+        self.crosses_time = True
         specs = [tf.TensorSpec((None, size), dtype) for size in (*[math.prod(shape)] * 2, 1, 1)]
         reads = [x.read(), *([mask.as_sequence().read()] if mask else [])]
         states = specs * len(reads)
-        draft = self._builder.add(
-            self._label, step, reads, x.clock(), states=states, only_last=[not is_running]
-        )
-        return replace(draft.results[0], frame=tuple(shape), has_time=is_running)
+        y = self.add_several(step, reads, x.clock(), states=states, only_last=[not is_running])[0]
+        return replace(y, frame=tuple(shape), has_time=is_running)
 
 
-def is_one_step(time: slice) -> bool:
-    """Whether it takes one step of any sequence, which is then broadcast like a summary."""
-    return time.step in (None, 1) and (time.start or 0, time.stop) in ((0, 1), (-1, None))
-
-
-def sliding(
-    x: Array, taps: int, stride: int, padding: str, dilation: int = 1, *, is_max: bool = False
-) -> tuple[dict[str, Any], Clock]:
-    """Returns the window and the clock of a convolution or pooling along time."""
-    span, is_valid = dilation * (taps - 1) + 1, padding == "valid"
-    window = {
-        "taps": taps,
-        "dilation": dilation,
-        "stride": stride,
-        "start": 1 - span if padding == "causal" else 0,
-        "anchor": Anchor.CENTRE if padding == "same" else Anchor.FIRST,
-        "fit": Fit.INSIDE if is_valid else Fit.LOWEST_PADDED if is_max else Fit.ZERO_PADDED,
-    }
-    return window, x.clock(1, stride - (span if is_valid else 1), stride)
+def window_of(x: Array, sliding: Sliding) -> tuple[dict[str, Any], Clock]:
+    """Returns the arguments with which a sliding layer reads `x`, and its clock."""
+    before, after, stride = sliding.before, sliding.after, sliding.stride
+    if sliding.is_centred or max(before, after) > 0:
+        fit = Fit.LOWEST_PADDED if sliding.filling else Fit.ZERO_PADDED
+    else:
+        fit = Fit.INSIDE if before or after or sliding.taps * stride > 1 else Fit.EXACT
+    anchor = Anchor.CENTRE if sliding.is_centred else Anchor.FIRST
+    window = {"taps": sliding.taps, "dilation": sliding.dilation, "stride": stride}
+    surplus = 0 if sliding.is_centred else before + after - sliding.span + 1
+    clock = x.clock(1, surplus + stride - 1, stride)
+    return window | {"start": -before, "anchor": anchor, "fit": fit}, clock
 
 
 def _accumulate(
@@ -157,6 +163,6 @@ def _accumulate(
 
 
 def _added(total: Tensor, lost: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Kahan's sum: a plain one would lose a digit with each tenfold length."""
+    """Adds by Kahan's method, since a plain sum would lose a digit with each tenfold length."""
     new = total + (x - lost)
     return new, tf.where(tf.math.is_finite(new), (new - total) - (x - lost), 0)

@@ -1,8 +1,11 @@
-"""Proof that a layer or operation treats each step alone. What is not listed here is unproven.
+"""Proves that a call treats each time step alone, so that it may be given any frames.
 
-Axis 0 is the batch and axis 1 is time, so the axes from 2 on lie within a step.
+A table knows Keras's own layers and operations, which is all that JAX and PyTorch can go by. On
+TensorFlow the compiler examines any other call. Axis 0 is the batch and axis 1 is time, so the
+axes from 2 on lie within a step.
 """
 
+import functools
 import math
 import re
 import string
@@ -15,8 +18,9 @@ import keras
 import numpy as np
 from keras import layers, tree
 
+from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.layers.feeding import IDLE_AT_INFERENCE
-from keras_rnn.layers.graph import AttachMask, Call, Value
+from keras_rnn.layers.graph import AttachMask, Call, Graph, Value
 from keras_rnn.layers.walk import has_stock
 from keras_rnn.upgrade import keras2_layers
 
@@ -35,17 +39,52 @@ _OPERATIONS_ALONG_AXES = """
 """
 _ACTIVATIONS = "elu gelu leaky_relu relu relu6 selu sigmoid silu softplus softsign tanh"
 
-Proof = Callable[[Any, Call], bool]
+
+class Proof:
+    """Examines the calls of one graph, which tells what masks they are given."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def doubt(self, call: Call, sequences: Collection[Value]) -> NotCompiled | None:
+        """Returns None if the call treats each step alone, and otherwise why that is not proved.
+
+        `sequences` are the call's inputs that have a time axis. The others hold for all steps.
+        """
+        if is_in_table(call, sequences):
+            return None
+        if keras.backend.backend() != "tensorflow":
+            return NotCompiled("only the TensorFlow backend can follow its operations")
+        from keras_rnn.deploy.frozen import calls
+
+        try:
+            calls.require_per_step(call, sequences, self._masks if call.layers else {})
+        except NotCompiled as doubt:
+            return doubt
+        return None
+
+    @functools.cached_property
+    def _masks(self) -> dict[Value, Any]:
+        from keras_rnn.deploy.frozen import calls
+
+        return calls.attached_masks(self._graph)
 
 
-def is_per_step(call: Call, sequences: Collection[Value]) -> bool:
-    """`sequences` are the call's inputs that have a time axis; the others hold for all steps."""
-    proof = _PROOFS.get(_key(call.operation))
-    return proof is not None and proof(call.operation, call) and _are_aligned(call, sequences)
+def is_in_table(call: Call, sequences: Collection[Value]) -> bool:
+    """Returns whether the table alone proves that the call treats each step alone."""
+    if is_distributed(call.operation):
+        return True
+    condition = _CONDITIONS.get(kind_of(call.operation))
+    return bool(condition and condition(call.operation, call) and _are_aligned(call, sequences))
 
 
-def is_operation(operation: Any, name: str) -> bool:
-    return _key(operation) == name
+def has_per_step_activation(call: Call) -> bool:
+    """Returns whether the activation of a convolution treats each step of its output alone."""
+    if has_known_activation(call.operation):
+        return True
+    (y,), layer = call.outputs, call.operation
+    alone = Call(layers.Activation(layer.activation, dtype=y.dtype), ((y,), {}), [y])
+    return not Proof(Graph([y], [alone], [y])).doubt(alone, [y])
 
 
 def is_distributed(operation: Any) -> bool:
@@ -53,8 +92,8 @@ def is_distributed(operation: Any) -> bool:
 
 
 def reshaping_rate(call: Call) -> Fraction | None:
-    """The steps that a reshape makes of each step, if it is one that keeps the rows apart."""
-    if _key(call.operation) not in (layers.Reshape, "Reshape"):
+    """Returns the steps that a reshape makes of each step, if it keeps the rows apart."""
+    if kind_of(call.operation) not in (layers.Reshape, "Reshape"):
         return None
     before: Any = call.first.shape
     after: Any = call.outputs[0].shape
@@ -66,12 +105,12 @@ def reshaping_rate(call: Call) -> Fraction | None:
 
 
 def pad_widths(call: Call) -> list[list[int]]:
-    """What `ops.pad` adds before and after each axis."""
+    """Returns what `ops.pad` adds before and after each axis."""
     return np.broadcast_to(call.operation.pad_width, (len(call.first.shape), 2)).tolist()
 
 
 def has_known_activation(layer: Any) -> bool:
-    """Any other function is given the whole sequence, and may do anything with it."""
+    """Returns whether a layer has no activation, or one of Keras's or TensorFlow's own."""
     activation = getattr(layer, "activation", None) or keras.activations.linear
     homes = keras.ops, getattr(sys.modules.get("tensorflow"), "nn", keras.ops)
     known = [getattr(home, name) for home in homes for name in _ACTIVATIONS.split()]
@@ -79,19 +118,20 @@ def has_known_activation(layer: Any) -> bool:
     return type(activation) in _ACTIVATION_LAYERS or any(activation is one for one in known)
 
 
-def _key(operation: Any) -> Any:
+def kind_of(operation: Any) -> Any:
+    """Returns the class of a layer, or the name of an operation of `keras.ops`."""
     kind = type(operation)
-    if kind.__module__ == keras2_layers.__name__:  # these differ from stock's in their masks alone
+    if kind.__module__ == keras2_layers.__name__:  # They differ from stock's in masks alone.
         return kind.__bases__[-1]
     is_operation = kind.__module__.startswith("keras.") and not isinstance(operation, keras.Layer)
     return kind.__name__ if is_operation else kind
 
 
 def _are_aligned(call: Call, sequences: Collection[Value]) -> bool:
-    """Whether broadcasting lines time up with time, and spreads everything else over all steps."""
+    """Returns whether broadcasting lines time up with time, and spreads the rest over it."""
     if isinstance(call.operation, AttachMask):
         return all(value in sequences for value in call.inputs)
-    if is_operation(call.operation, "GetItem") or is_operation(call.operation, "Matmul"):
+    if kind_of(call.operation) in ("GetItem", "Matmul"):
         return call.inputs == [call.arguments[0][0]]
     operands = tree.flatten([x for name, x in call.by_name.items() if name != "mask"])
     timed = [x for x in operands if isinstance(x, Value) and x in sequences]
@@ -100,15 +140,15 @@ def _are_aligned(call: Call, sequences: Collection[Value]) -> bool:
     if len(ranks) != 1:
         return False
     (rank,) = ranks
-    if _key(call.operation) in _MERGES:  # these give a lower rank its missing axes at time
+    if kind_of(call.operation) in _MERGES:  # They give a lower rank its missing axes at time.
         return all(len(x.shape) < rank or _spans_time(x.shape, rank) for x in others)
-    if _key(call.operation) in (layers.Concatenate, "Concatenate", "Stack"):
+    if kind_of(call.operation) in (layers.Concatenate, "Concatenate", "Stack"):
         return not others
     return all(_spans_time(x.shape, rank) for x in others)
 
 
 def _spans_time(shape: tuple[int | None, ...], rank: int) -> bool:
-    """Whether an array of this shape is the same for all steps, once broadcast to `rank`."""
+    """Returns whether an array of this shape, broadcast to `rank`, is the same for all steps."""
     return len(shape) < rank - 1 or (len(shape) <= rank and shape[1 - rank] == 1)
 
 
@@ -133,7 +173,7 @@ def _adds_axes(operation: Any, call: Call) -> bool:
 
 
 def _leaves_time_out(einsum: Any, call: Call) -> bool:
-    """Whether batch and time stay the first two axes, and index neither the kernel nor the bias."""
+    """Returns whether batch and time stay the first two axes, and index no weight."""
     taken, kernel, given = re.split(",|->", einsum.equation.replace(" ", ""))
     elided = string.digits[: len(call.first.shape) - len(taken.replace("...", ""))]
     taken, given = taken.replace("...", elided), given.replace("...", elided)
@@ -143,23 +183,20 @@ def _leaves_time_out(einsum: Any, call: Call) -> bool:
     )
 
 
-def time_index(call: Call) -> Any:
-    """The index that `x[...]` applies to time, or None if it also touches the batch."""
-    key = full_index(call)
-    return key[1] if key and key[0] == slice(None) else None
+def index_from_time(call: Call) -> list[Any]:
+    """Returns what `x[...]` applies to each axis from time on.
 
-
-def full_index(call: Call) -> list[Any] | None:
-    """What `x[...]` applies to each axis, if those are only integers, slices and new axes."""
+    It is [None] unless the index leaves the batch alone and has only integers, slices and new axes.
+    """
     key = call.by_name["key"]
     key = list(key) if isinstance(key, (tuple, list)) else [key]
     if not all(part is None or part is ... or isinstance(part, (int, slice)) for part in key):
-        return None
+        return [None]
     if ... not in key:
         key.append(...)
     untouched = len(call.first.shape) - sum(isinstance(part, (int, slice)) for part in key)
     key[key.index(...) : key.index(...) + 1] = [slice(None)] * untouched
-    return key
+    return key[1:] if key[1:] and key[0] == slice(None) else [None]
 
 
 _ACTIVATION_LAYERS = layers.ELU, layers.LeakyReLU, layers.ReLU
@@ -179,7 +216,8 @@ _LAYERS_ALONG_AXES = (
     layers.Softmax,
     layers.UnitNormalization,
 )
-_PROOFS: dict[Any, Proof] = {
+# Each layer or operation treats every step alone under this condition.
+_CONDITIONS: dict[Any, Callable[[Any, Call], bool]] = {
     **dict.fromkeys(_ELEMENTWISE_OPERATIONS.split(), _always),
     **dict.fromkeys((*_ACTIVATION_LAYERS, *_MERGES, *IDLE_AT_INFERENCE), _always),
     **dict.fromkeys((AttachMask, layers.Embedding), _always),
@@ -197,7 +235,7 @@ _PROOFS: dict[Any, Proof] = {
     layers.Rescaling: lambda layer, call: all(
         _spans_time(np.shape(x), len(call.first.shape)) for x in (layer.scale, layer.offset)
     ),
-    "GetItem": lambda _, call: time_index(call) == slice(None),
+    "GetItem": lambda _, call: index_from_time(call)[0] == slice(None),
     "Matmul": lambda _, call: len(call.first.shape) > 2 and len(call.arguments[0][1].shape) == 2,
     "Pad": lambda _, call: pad_widths(call)[:2] == [[0, 0], [0, 0]],
     "Transpose": lambda operation, _: tuple(operation.axes or ())[:2] == (0, 1),

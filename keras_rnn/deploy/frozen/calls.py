@@ -1,0 +1,143 @@
+"""Traces a call of the graph with the masks that Keras would attach, and makes stages of it."""
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import tree
+
+from keras_rnn.backends import internals, paths
+from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.compiler.refusal import NotCompiled, Reason
+from keras_rnn.deploy.frozen import hidden_sizes
+from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, as_refusal
+from keras_rnn.deploy.frozen.stages import StageWriter
+from keras_rnn.deploy.frozen.unfolding import Unfolding
+from keras_rnn.deploy.plan import frames
+from keras_rnn.deploy.plan.planning import Action, Role
+from keras_rnn.layers import mask_guard
+from keras_rnn.layers.graph import Call, Graph, Value
+from keras_rnn.layers.views import view_of, without_dropout
+
+
+class TracedCall:
+    """Runs an action on tensors that stand for the `arrays`, their masks, and then its states."""
+
+    def __init__(self, action: Action, arrays: dict[Value, Array]) -> None:
+        self._action, self._arrays = action, arrays
+        self._masks = [one.mask for one in arrays.values() if one.mask]
+        self._sources = [*arrays.values(), *self._masks]
+        # Each output's mask is marked or not, and is a source or has a number among the results.
+        self._found: list[tuple[bool, Array | int | None]] = []
+        for layer in action.call.layers if not action.states else []:
+            if isinstance(layer, keras.layers.RNN):
+                vars(layer).update(unroll=True)
+
+    def in_one_stage(self, stages: StageWriter) -> list[Array]:
+        """Adds a stage that runs the call on one frame of each sequence at a time."""
+        sources, states = self._sources, self._action.states
+        clock = next((one.clock() for one in sources if one.has_time), ONCE)
+        only_last = [role is Role.LATEST for role in self._action.roles]
+
+        def has_time(index: int) -> bool:
+            return clock != ONCE and not any(only_last[index : index + 1])
+
+        def step(*given: Tensor) -> list[Tensor]:
+            pairs = zip(given, sources, strict=False)
+            inputs = [tf.expand_dims(x, 1) if one.has_time else x for x, one in pairs]
+            results = self._run(*inputs, *given[len(sources) :])
+            count = len(results) - len(states)
+            return [
+                tf.squeeze(y, 1) if i < count and has_time(i) else y for i, y in enumerate(results)
+            ]
+
+        specs = [tf.TensorSpec(state.shape, state.dtype) for state in states]
+        reads = [one.read() for one in sources]
+        made = stages.add_several(step, reads, clock, states=specs, only_last=only_last)
+        return self._with_masks([replace(y, has_time=has_time(i)) for i, y in enumerate(made)])
+
+    def unfolded(self, stages: StageWriter, *lengths: int) -> list[Array]:
+        """Adds the stages of the call's operations. Its code must also suit these `lengths`."""
+        with as_refusal():
+            results = self._with_masks(Unfolding(stages, self._run, self._sources).results)
+            hidden_sizes.require_none(self._run, self._sources, *lengths)
+        return results
+
+    def _run(self, *tensors: Tensor) -> list[Tensor]:
+        """Returns the outputs, then the masks that are new, and then the next states."""
+        call, arrays = self._action.call, self._arrays
+        attached: dict[Any, Array | int] = {}
+        pending = zip(tensors[len(arrays) :], self._masks, strict=False)
+        for x, one in zip(tensors, arrays.values(), strict=False):
+            if one.mask:
+                mask, source = next(pending)
+                mask = mask_guard.mark(mask) if one.is_mask_marked else mask
+                internals.set_keras_mask(x, mask)
+                attached[mask.ref()] = source
+        known = dict(zip(arrays, tensors, strict=False))
+        known.update(zip(self._action.states, tensors[len(self._sources) :], strict=True))
+        results = tree.flatten(self._action.run(call, known, 1))
+        if not all(isinstance(y, tf.Tensor) for y in results):
+            raise NotCompiled("it gives a sparse or a ragged tensor")
+        count = len(results) - len(self._action.states)
+        results, next_states, self._found = results[:count], results[count:], []
+        for mask in list(map(internals.get_keras_mask, results)):
+            is_new = mask is not None and mask.ref() not in attached
+            origin = None if mask is None else attached.get(mask.ref(), len(results))
+            self._found.append((mask_guard.is_marked(mask), origin))
+            results += [mask] * is_new
+        return results + next_states
+
+    def _with_masks(self, made: list[Array]) -> list[Array]:
+        return [
+            replace(y, mask=made[mask] if isinstance(mask, int) else mask, is_mask_marked=is_marked)
+            for y, (is_marked, mask) in zip(made, self._found, strict=False)
+        ]
+
+
+def require_per_step(call: Call, sequences: Collection[Value], masks: dict[Value, Any]) -> None:
+    """Raises NotCompiled unless the call unfolds into stages that each see one step at a time."""
+    builder, arrays = Builder(), {}
+
+    def array(shape: Any, dtype: str, has_time: bool) -> Array:
+        if None in shape[1 + has_time :]:
+            raise NotCompiled("the shape of its frames is not known")
+        return Array(-1, tuple(shape[1 + has_time :]), dtype, has_time)
+
+    for x in call.inputs:
+        arrays[x] = array(x.shape, x.dtype, x in sequences)
+        if (mask := masks.get(x)) is not None:
+            attached = array(mask.shape, mask.dtype.name, x in sequences)
+            arrays[x] = replace(arrays[x], mask=attached, is_mask_marked=mask_guard.is_marked(mask))
+    stages = StageWriter(builder, "")
+    results = TracedCall(Action(_on_view(call)), arrays).unfolded(stages, 1)
+    if stages.crosses_time or not all(y.has_time for y in results):
+        raise NotCompiled("it looks at other steps, or at the position", Reason.MIXES_ROWS)
+
+
+def attached_masks(graph: Graph) -> dict[Value, Tensor | None]:
+    """Traces a model to find the mask that each value carries, which its graph does not show."""
+    masks: dict[Value, Tensor | None] = {}
+
+    def run(*inputs: Tensor) -> None:
+        tensors = dict(zip(graph.inputs, inputs, strict=True))
+        for call in graph.calls:
+            masks.update({x: internals.get_keras_mask(tensors[x]) for x in call.inputs})
+            results = tree.flatten(frames.as_it_is(_on_view(call), tensors, 1))
+            tensors.update(zip(call.outputs, results, strict=True))
+
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in graph.inputs]
+    # A call that fails here is refused when its own time comes.
+    with keras.StatelessScope(), paths.portable(), contextlib.suppress(Exception):
+        tf.function(run, autograph=False).get_concrete_function(*specs)
+    return masks
+
+
+def _on_view(call: Call) -> Call:
+    """Tracing leaves losses and masks in layers, and the user's must stay as they are."""
+    if not call.layers:
+        return call
+    return replace(call, operation=view_of(without_dropout(call.operation)))

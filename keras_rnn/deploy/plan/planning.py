@@ -1,0 +1,310 @@
+"""Decides, call by call, how a model runs on one frame or chunk, or why it cannot."""
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any
+
+import keras
+from keras import layers, ops, tree
+
+from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.deploy.plan import frames, per_step, recurrent, refusals
+from keras_rnn.deploy.plan.frames import Tensors
+from keras_rnn.deploy.plan.refusals import refusal
+from keras_rnn.deploy.plan.sliding import Sliding, sliding_of
+from keras_rnn.layers.graph import (
+    Call,
+    Value,
+    chosen_names,
+    end_names,
+    functional_of,
+    graph_of,
+    label,
+    values_in,
+)
+from keras_rnn.layers.walk import all_layers
+
+_SPREADS_A_SUMMARY = "it looks ahead, by giving each step a summary of the whole sequence"
+
+
+class Role(enum.Enum):
+    SEQUENCE = enum.auto()  # It has a time axis.
+    LATEST = enum.auto()  # It sums up the sequence so far, as a recurrent layer's last output does.
+    FIXED = enum.auto()  # It holds for the whole sequence, as a speaker's embedding does.
+
+
+@dataclass
+class Action:
+    """What a stream does for one call. `run` returns each output, and then each next state.
+
+    A sequence may be too long for a while. After a padding, each chunk begins with `past` frames
+    of the one before. A transposed convolution owes `overhang` frames, which a stream never makes
+    since they must be cropped.
+    """
+
+    call: Call
+    run: Callable[[Call, Tensors, int], Any] = frames.as_it_is
+    role: Role = Role.SEQUENCE  # The states that a recurrent layer also returns are LATEST.
+    states: list[Value] = field(default_factory=list)
+    rate: Fraction = Fraction(1)  # It gives so many frames for each that it takes.
+    sliding: Sliding | None = None
+    past: int = 0
+    overhang: int = 0
+
+    def __post_init__(self) -> None:
+        self.next_states = [Value(state.shape, state.dtype) for state in self.states]
+        others = Role.LATEST if self.states else self.role
+        self.roles = [self.role, *[others] * len(self.call.outputs[1:])]
+
+
+class Plan:
+    """A plan has an action for each call, and knows what goes in and out, with the states last.
+
+    With a `chunk`, so many frames go in at once, and sequences keep their time axis.
+    """
+
+    def __init__(self, model: keras.Model, chunk: int | None = None) -> None:
+        self.chunk = chunk
+        functional = functional_of(model)
+        if functional is None:
+            raise ValueError(
+                f"Cannot stream {label(model)}: its `call` is Python code, which may look ahead. "
+                f"{refusals.HOW_TO_MAKE_FUNCTIONAL}"
+            )
+        self.graph = graph = graph_of(functional)
+        self._state_inputs, self._proof = graph.state_inputs(), per_step.Proof(graph)
+        self._roles = dict.fromkeys(graph.inputs, Role.FIXED)
+        self._roles.update(dict.fromkeys(graph.sequence_inputs(), Role.SEQUENCE))
+        # Each sequence has so many frames for each frame of the model's inputs.
+        self._rates = dict.fromkeys(graph.sequence_inputs(), Fraction(1))
+        self._too_long: dict[Value, Action] = {}  # It has the action that made each such sequence.
+        self.actions: list[Action] = []
+        for call in graph.calls:
+            self._add(call)
+        # The period is the fewest input frames of which every sequence gets a whole number.
+        self.period = math.lcm(*(rate.denominator for rate in self._rates.values()))
+
+        order = {id(layer): index for index, layer in enumerate(all_layers(model))}
+        holding = [action for action in self.actions if action.states]
+        # The state of an `ops.pad`, which is no layer, comes last.
+        holding.sort(key=lambda action: order.get(id(action.call.operation), len(order)))
+        self.states = [state for action in holding for state in action.states]
+        self._next_states = [state for action in holding for state in action.next_states]
+        returned_states = [value for action in holding for value in action.call.outputs[1:]]
+        self.inputs = [x for x in graph.inputs if x not in self._state_inputs]
+        self.outputs = [y for y in graph.outputs if y not in returned_states] or graph.outputs
+
+        inputs = zip(graph.inputs, chosen_names(functional.input), strict=True)
+        outputs = zip(graph.outputs, chosen_names(functional.output), strict=True)
+        self.input_names, self.output_names = end_names(
+            [name for x, name in inputs if x in self.inputs],
+            [name for y, name in outputs if y in self.outputs],
+            len(self.states),
+            "step",  # The layer between them has this name.
+        )
+
+    @property
+    def lookback(self) -> int:
+        """So many input frames fill the history of every convolution."""
+        return sum(x.shape[1] or 0 for x in self.states if len(x.shape) > 2) * self.period
+
+    def has_time(self, value: Value) -> bool:
+        return value in self._rates
+
+    def frames_of(self, value: Value) -> int:
+        """Returns how many frames of this sequence one chunk has."""
+        past = self._too_long[value].past if value in self._too_long else 0
+        return int(self._rates.get(value, 1) * (self.chunk or 1)) + past
+
+    def require_whole_frames(self) -> None:
+        """Refuses a chunk that does not suit every rate. A frozen stream has no fixed chunk."""
+        for action in self.actions:
+            call, rate = action.call, self._rates.get(action.call.outputs[0], Fraction(1))
+            reason = f"it gives {rate} frames for each frame of the model's inputs"
+            advice = f"Pass chunk={self.period}, or a multiple of that"
+            if self.chunk is None and rate != 1:
+                other_way = action.sliding.advice_on_rate if action.sliding else ""
+                raise refusal(call, f"{reason}. {advice}{other_way}")
+            if (self.chunk or 1) % rate.denominator:
+                raise refusal(
+                    call, f"{reason}, so no whole number for chunk={self.chunk}. {advice}"
+                )
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Maps the inputs and the states of one frame or chunk to its outputs and next states."""
+
+        def is_bare(value: Value) -> bool:
+            return self.chunk is None and self.has_time(value)
+
+        given = zip(self.inputs + self.states, inputs, strict=True)
+        tensors = {value: frames.add_time(x) if is_bare(value) else x for value, x in given}
+        for action in self.actions:
+            call = action.call
+            results = tree.flatten(action.run(call, tensors, self.frames_of(call.first)))
+            tensors.update(zip(call.outputs + action.next_states, results, strict=True))
+        # Either function makes a new tensor, without the mask that the old one may carry.
+        return [
+            (frames.drop_time if is_bare(y) else ops.copy)(tensors[y])
+            for y in self.outputs + self._next_states
+        ]
+
+    def _add(self, call: Call) -> None:
+        rate, *others = {self._rates[x] for x in call.inputs if x in self._rates} or {Fraction(1)}
+        if others:
+            rates = " and ".join(map(str, sorted([rate, *others])))
+            reason = f"its inputs have {rates} frames for each frame of the model's inputs"
+            raise refusal(call, f"{reason}. Bring them to one rate, with strides or upsampling")
+        self.actions.append(action := self._action(call))
+        for y, role in zip(call.outputs, action.roles, strict=True):
+            self._roles[y] = role
+            if role is Role.SEQUENCE:
+                self._rates[y] = rate * action.rate
+            if action.past or action.overhang:
+                self._too_long[y] = action
+                if y in self.graph.outputs:
+                    advice = _how_to_shorten(call, action)
+                    raise refusal(call, f"its output is longer than the input. {advice}")
+
+    def _action(self, call: Call) -> Action:
+        operation, roles = call.operation, {self._roles[value] for value in call.inputs}
+        if call.by_name.get("training"):
+            raise refusal(call, "it is called with training=True. Leave that argument out")
+        if isinstance(operation, layers.Bidirectional) and Role.SEQUENCE in roles:
+            raise refusal(call, "its backward half looks ahead. Train a one-directional layer")
+        source = next(filter(None, map(self._too_long.get, call.inputs)), None)
+        if isinstance(operation, layers.RNN) and self.has_time(call.first) and not source:
+            return self._recurrent(call)
+        if any(getattr(layer, "stateful", False) for layer in call.layers):
+            reason = "it holds a stateful layer that is not known to run along time"
+            raise refusal(call, f"{reason}. Call that layer in the model itself, on the sequence")
+        if source:
+            return self._on_too_long(call, source)
+        if Role.SEQUENCE not in roles:
+            return self._without_time(call, Role.LATEST if Role.LATEST in roles else Role.FIXED)
+        if Role.LATEST in roles:
+            raise refusal(call, _SPREADS_A_SUMMARY)
+        if sliding := sliding_of(call):
+            return _slid(call, sliding)
+        if per_step.kind_of(operation) == "GetItem" and per_step.index_from_time(call)[0] == -1:
+            return Action(call, role=Role.LATEST)
+        if rate := per_step.reshaping_rate(call):
+            return _reshaped(call, rate)
+        return self._each_step(call)
+
+    def _without_time(self, call: Call, role: Role) -> Action:
+        repeats = type(call.operation) is layers.RepeatVector
+        if repeats and role is Role.LATEST:
+            raise refusal(call, _SPREADS_A_SUMMARY)
+        if repeats and call.operation.n in {x.shape[1] for x in self.graph.sequence_inputs()}:
+            return Action(call, frames.repeated)
+        return Action(call, role=role)
+
+    def _each_step(self, call: Call) -> Action:
+        layer = call.operation
+        if type(layer) is layers.EinsumDense:
+            self._check_einsum(call)
+        if doubt := self._proof.doubt(call, list(filter(self.has_time, call.inputs))):
+            raise refusals.unproven(call, doubt)
+        if per_step.is_distributed(layer):
+            return Action(call, frames.distributed)
+        is_plain = type(layer) is layers.Dense and per_step.has_known_activation(layer)
+        is_matrix = is_plain and None not in call.first.shape[2:]
+        return Action(call, frames.dense if is_matrix else frames.as_it_is)
+
+    def _on_too_long(self, call: Call, source: Action) -> Action:
+        """Such a sequence may pass through layers that treat each step alone, until it is cut.
+
+        A window of S frames with stride s, after p frames of the past, gives one output for every
+        s frames and needs none of the next chunk exactly if S - s <= p < S.
+        """
+        sliding, past = sliding_of(call), source.past
+        if sliding and (sliding.before, sliding.after) == (0, -past - source.overhang):
+            rest = replace(sliding, after=-past)
+            cropped = frames.as_it_is if past else lambda _, given, __: rest.step(given[call.first])
+            return Action(call, cropped, sliding=rest)
+        if sliding and past and not (sliding.before or sliding.after or sliding.is_centred):
+            if sliding.span - sliding.stride <= past < sliding.span:
+                return _slid(call, replace(sliding, obstacle=""))
+        elif not sliding and not call.inputs[1:]:
+            if not (doubt := self._proof.doubt(call, call.inputs)):
+                return Action(call, past=past, overhang=source.overhang)
+            if not per_step.has_known_activation(call.operation):
+                raise refusals.unproven(call, doubt)
+        raise refusal(call, f"its input is too long. {_how_to_shorten(call, source)}")
+
+    def _check_einsum(self, call: Call) -> None:
+        """Keras reverses the axes of a leading ellipsis in the shape that later calls rely on."""
+        taken, (y,) = call.operation.equation.split(",")[0], call.outputs
+        elided = len(call.first.shape) - len(taken.replace("...", ""))
+        is_reversed = taken.startswith("...") and call.first.shape[:elided] != y.shape[:elided]
+        if is_reversed and any(y in later.inputs for later in self.graph.calls):
+            reason = f"Keras gives its output the wrong shape, {y.shape}"
+            raise refusal(call, f"{reason}. Write a letter for each axis in place of '...'")
+
+    def _recurrent(self, call: Call) -> Action:
+        layer, start = call.operation, call.by_name.get("initial_state")
+        if layer.go_backwards:
+            raise refusal(call, "go_backwards=True looks ahead. Train a forward layer")
+        if not recurrent.has_known_loop(layer):
+            raise refusal(call, "it has its own time loop. Use RNN(cell)")
+        sizes = getattr(layer.cell, "output_size", None)
+        if any(map(tree.is_nested, (call.by_name["sequences"], sizes))):
+            raise refusal(call, "it has several inputs or outputs. Concatenate them into one")
+        if layer.stateful and any(action.call.operation is layer for action in self.actions):
+            raise refusal(call, "its second call starts from the end of the first. Use two layers")
+        for name, given in ("initial state", start), ("constants", call.by_name.get("constants")):
+            if any(self._roles[value] is not Role.FIXED for value in values_in(given)):
+                advice = f"Make the encoder a model of its own, and give the decoder its {name}"
+                raise refusal(call, f"a whole sequence goes into its {name}. {advice} as an Input")
+        if not all(map(self.has_time, values_in(call.by_name.get("mask")))):
+            raise refusal(call, "its mask does not come step by step. Make it a boolean Input")
+        defaults = tree.flatten(layer.get_initial_state(1) if start is None else start)
+        if any(not isinstance(one, Value) and ops.convert_to_numpy(one).any() for one in defaults):
+            raise refusal(call, "its states do not start as zeros. Pass the start as an Input")
+        carried = recurrent.Recurrence(call, self._state_inputs)
+        role = Role.SEQUENCE if layer.return_sequences else Role.LATEST
+        return Action(call, carried.run, role, carried.states)
+
+
+def _slid(call: Call, sliding: Sliding) -> Action:
+    """The frames that a layer would pad its start with become its state."""
+    if sliding.obstacle:
+        raise refusal(call, sliding.obstacle)
+    dtype = getattr(call.operation, "compute_dtype", call.first.dtype)
+    history = Value((None, sliding.before, *call.first.shape[2:]), dtype)
+
+    def run(call: Call, tensors: Tensors, count: int) -> Any:
+        x = ops.concatenate([tensors[history], ops.cast(tensors[call.first], dtype)], axis=1)
+        if count == 1 and sliding.single_step:
+            return sliding.single_step(x[:, :: sliding.dilation]), x[:, count:]
+        return sliding.step(x), x[:, count:]
+
+    return Action(
+        call,
+        run if sliding.before else frames.as_it_is,
+        states=[history] if sliding.before else [],
+        rate=Fraction(sliding.gives, sliding.stride),
+        sliding=replace(sliding, after=0, crop=(0, 0)),
+        past=max(sliding.before - sliding.span + 1, 0),
+        overhang=sliding.after * sliding.gives - sum(sliding.crop),
+    )
+
+
+def _reshaped(call: Call, rate: Fraction) -> Action:
+    def run(call: Call, tensors: Tensors, count: int) -> Tensor:
+        shape = -1, int(count * rate), *call.outputs[0].shape[2:]
+        return frames.reshape(tensors[call.first], shape)
+
+    return Action(call, run, rate=rate)
+
+
+def _how_to_shorten(call: Call, source: Action) -> str:
+    if source.past:
+        return refusals.AFTER_PADDING
+    return (
+        "A transposed convolution leaves steps at the end that later frames add to. Follow it "
+        f"with {refusals.as_typed(call, 'Cropping', (0, source.overhang))}"
+    )
