@@ -1,4 +1,4 @@
-"""The cuDNN path: Keras's own call, for the configurations and masks that it gets right."""
+"""Runs Keras's own cuDNN call, for the configurations and masks that it gets right."""
 
 import keras
 from keras import ops

@@ -1,4 +1,4 @@
-"""The seam for frameworks: each says what it cannot run, and runs the rest."""
+"""Defines what a framework's backend answers: what it cannot run, and how it runs the rest."""
 
 import importlib
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _loaded: dict[str, "Backend"] = {}
 
 
 class Backend:
-    """What serves on any backend of Keras. The modules beside this one know more of theirs."""
+    """This class serves any backend of Keras. Each framework's package overrides what it can."""
 
     # The activations that the kernel or cuDNN has, under each function that computes them.
     activations: ClassVar[dict[Any, str]] = {
@@ -41,11 +41,11 @@ class Backend:
         return next((name for known, name in self.activations.items() if known is function), None)
 
     def for_loop(self, form: Form) -> Form:
-        """The same form, with the activations that are cheapest to call at every step."""
+        """Returns the same form, with the activations that are cheapest to call at each step."""
         return form
 
     def reason_for_plain_operations(self, jit_compile: bool = False) -> str | None:
-        """Why the code that is being traced can hold neither our op nor cuDNN's."""
+        """Says why the code being traced can hold neither our op nor cuDNN's."""
         return None
 
     def is_on_gpu(self) -> bool:
@@ -56,49 +56,49 @@ class Backend:
         return bool(is_ok and is_ok(keras.activations.tanh, keras.activations.sigmoid, False, True))
 
     def compiles_by_default_on_cpu(self) -> bool:
-        """Whether jit_compile="auto" chooses XLA for a model that runs on a CPU."""
+        """Says whether jit_compile="auto" chooses XLA for a model that runs on a CPU."""
         return False
 
     def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
-        """Whether a layer with use_cudnn=True runs where there is no cuDNN, as a stock one does."""
+        """Says whether use_cudnn=True runs without cuDNN, as it does in a stock layer."""
         return False
 
     def stock_padding(self, options: Options) -> str | None:
-        """How Keras's loop fills masked steps otherwise than we do; see `paths.stock_padding`."""
+        """Says how Keras's loop fills masked steps, if not as we do; see `paths.stock_padding`."""
         zeroes = options.return_sequences and options.zero_output_for_mask
         return "mirrored" if zeroes and options.unroll and options.go_backwards else None
 
     def reason_against_kernel(self) -> str | None:
-        """Why no cell can run on the kernel here, though no GPU is in the way."""
+        """Says why no cell can run on the kernel here, though no GPU is in the way."""
         return f"the kernel does not serve the {keras.backend.backend()} backend"
 
     def reason_against_tensors(self, tensors: list[Tensor | None]) -> str | None:
-        """Why the kernel cannot serve this one call, of which the first tensor is the sequence."""
+        """Says why the kernel cannot serve this one call. The first tensor is the sequence."""
         return None
 
     def is_constant_zero(self, tensor: Tensor) -> bool:
-        """No is never wrong. Where a compiler fuses small operations, yes would gain nothing."""
+        """Says whether a tensor is known to be zero. False is never wrong, only slower."""
         return False
 
     def is_too_short(self, x: Tensor) -> bool:
-        """Whether handing this sequence to the kernel would take longer than plain operations."""
+        """Says whether the kernel would take longer on this sequence than plain operations."""
         return False
 
     def kernel_failure(self) -> str | None:
-        """Why a kernel that should be there is not."""
+        """Says why a kernel that should be there is not."""
         return library.load().failure
 
     def threads(self) -> int:
         return library.threads()
 
     def absent(self, like: Tensor, is_mask: bool = False) -> Tensor:
-        """What the kernel is given for a tensor that is left out."""
+        """Returns what the kernel is given for a tensor that is left out."""
         return ops.zeros((0,), "bool" if is_mask else like.dtype)
 
     def run_kernel(
         self, inputs: Any, settings: Any, options: Options
     ) -> tuple[Tensor | None, States]:
-        """With the `Inputs` and `Settings` of `fused.py`."""
+        """Runs a built-in cell, given the `Inputs` and `Settings` of `fused.py`."""
         raise NotImplementedError
 
     def compiler_obstacle(self) -> str | None:
@@ -107,7 +107,7 @@ class Backend:
         )
 
     def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Any:
-        """A `Compilation` for these tensors. Raises `NotCompiled`."""
+        """Returns a `Compilation` for these tensors, or raises `NotCompiled`."""
         raise NotImplementedError
 
     def is_worth_compiling(self, steps: int | None) -> bool:
@@ -124,7 +124,7 @@ class Backend:
         return histories[:keep], carried
 
     def trace(self) -> Any:
-        """Stands for the function that is being traced, if any."""
+        """Returns an object that stands for the function that is being traced, if any."""
         return None
 
     def sees_tensors_of(self, trace: Any) -> bool:
@@ -134,11 +134,11 @@ class Backend:
         return False
 
     def pad(self, ragged: Any) -> tuple[Tensor, Tensor]:
-        """A ragged tensor as a dense one, and the (B, T) mask of its steps."""
+        """Returns a ragged tensor as a dense one, and the (B, T) mask of its steps."""
         raise NotImplementedError
 
     def require_rows(self, sequences: Tensor, rows: int, message: str) -> Tensor:
-        """For a batch size that is not known while tracing."""
+        """Checks the batch size at run time, where it is not known while tracing."""
         return sequences
 
 

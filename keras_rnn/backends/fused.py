@@ -1,4 +1,4 @@
-"""A call of the fused kernel, as every framework is handed it."""
+"""Hands a call of the fused kernel to every framework in the same form."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -14,7 +14,7 @@ ABSENT = (0,)  # the shape of a tensor that is left out
 
 
 class Settings(NamedTuple):
-    """What the forward and the backward pass must agree on."""
+    """The forward and the backward pass must agree on these."""
 
     cell: str
     activation: str
@@ -26,7 +26,7 @@ class Settings(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The tensors that both passes read."""
+    """Both passes read these tensors."""
 
     x: Tensor
     initial_states: States
@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
 
     @classmethod
     def split(cls, tensors: Iterable[Tensor], states: int) -> tuple["Inputs", list[Tensor]]:
-        """The reverse of `flat`, and the tensors that follow."""
+        """Undoes `flat`, and also returns the tensors that follow."""
         flat = iter(tensors)
         x, initial_states = next(flat), list(islice(flat, states))
         return cls(x, initial_states, *islice(flat, len(cls._fields) - 2)), list(flat)
@@ -64,7 +64,7 @@ class Inputs(NamedTuple):
         return self.split([*tensors, *self.masks], len(self.initial_states))[0]
 
     def which_computed(self, input_gradient: bool, weight_gradients: bool) -> list[bool]:
-        """Which of `differentiable` a backward pass with these flags gives the gradient of."""
+        """Says which of `differentiable` get a gradient from a pass with these flags."""
         return [input_gradient, *[True] * len(self.initial_states), *[weight_gradients] * 3]
 
 
@@ -99,14 +99,14 @@ def or_none(tensor: Tensor) -> Tensor | None:
 
 
 def saved_width(inputs: Inputs, settings: Settings) -> int:
-    """The bytes that the forward pass saves for each row and step."""
+    """Returns the bytes that the forward pass saves for each row and step."""
     units, columns = inputs.recurrent_kernel.shape
     dtype, states = keras.backend.standardize_dtype(inputs.x.dtype), len(inputs.initial_states)
     return api.saved_width(settings.cell, settings.instruction_set, dtype, states, units, columns)
 
 
 def run_portably(inputs: Inputs, settings: Settings, return_sequences: bool) -> list[Tensor | None]:
-    """The outputs or None, and the final states, for whatever the kernel cannot serve."""
+    """Returns the outputs or None, and the final states, without the kernel."""
     activations = map(keras.activations.get, (settings.activation, settings.gate_activation))
     bias, mask, *dropout = map(or_none, (inputs.bias, *inputs.masks))
     form = Form(settings.cell, *activations)

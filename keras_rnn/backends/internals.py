@@ -1,4 +1,4 @@
-"""The way to private names of Keras and TensorFlow, which any release may change.
+"""Looks up the private names of Keras and TensorFlow, which any release may change.
 
 Each is looked up when it is needed, so that a missing one costs one feature and nothing else.
 """
@@ -48,7 +48,7 @@ def in_short(error: Exception) -> str:
 
 
 def private(owner: Any, name: str, feature: str) -> Any:
-    """The private attribute `name` of an object, or of the module that a string names."""
+    """Returns the private attribute `name` of an object, or of the module that a string names."""
     try:
         if isinstance(owner, str):
             return getattr(sys.modules.get(owner) or importlib.import_module(owner), name)
@@ -59,7 +59,7 @@ def private(owner: Any, name: str, feature: str) -> Any:
 
 
 def optional(owner: Any, name: str, feature: str) -> Any:
-    """Like `private`, where the call can go on without the feature: warns once, and gives None."""
+    """Returns what `private` does, but for a missing name warns once and returns None."""
     try:
         return private(owner, name, feature)
     except UnsupportedRelease as error:
@@ -97,13 +97,13 @@ def set_keras_mask(x: Any, mask: Any) -> None:
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """The direct children of any layer; only models have the public `layers`."""
+    """Returns the direct children of any layer; only models have the public `layers`."""
     flatten = private(layer, "_flatten_layers", "anything that looks inside a model")
     return list(flatten(include_self=False, recursive=False))
 
 
 def compile_arguments(model: keras.Model, feature: str) -> dict[str, Any]:
-    """The objects that `compile` was given; the public config has only their names."""
+    """Returns the objects that `compile` was given; the public config has only their names."""
     return dict(private(model, "_compile_config", feature).config)
 
 
@@ -115,7 +115,7 @@ def current_compile_arguments(model: keras.Model, feature: str) -> dict[str, Any
 
 @contextlib.contextmanager
 def outside_strategy() -> Iterator[None]:
-    """A scope in which code on a replica takes itself to be the only one."""
+    """Returns a scope in which code on a replica takes itself to be the only one."""
     module, feature = "tensorflow.python.distribute.distribute_lib", "Trainer under a strategy"
     push = private(module, "_push_per_thread_mode", feature)
     pop = private(module, "_pop_per_thread_mode", feature)

@@ -1,4 +1,4 @@
-"""The one place that chooses among the fused, compiled, cuDNN and portable paths."""
+"""Chooses among the fused, compiled, cuDNN and portable paths. No other module does."""
 
 import contextlib
 import contextvars
@@ -165,23 +165,23 @@ def choose(form: Form, options: Options, *, jit_compile: bool = False) -> Choice
 
 
 def needs_jit_off(form: Form, options: Options) -> bool:
-    """Whether jit_compile="auto" would choose XLA, and so take the kernel from this cell."""
+    """Says whether jit_compile="auto" would choose XLA, and so take this cell's kernel."""
     return default_loses_kernel() and choose(form, options).path in _KERNEL_PATHS
 
 
 def default_loses_kernel() -> bool:
-    """Whether jit_compile="auto" chooses an XLA that cannot call the kernel."""
+    """Says whether jit_compile="auto" chooses an XLA that cannot call the kernel."""
     backend = framework.current()
     return backend.compiles_by_default_on_cpu() and bool(backend.reason_for_plain_operations(True))
 
 
 def runs_in_pairs(form: Form, options: Options) -> bool:
-    """Whether both directions of an unmasked `Bidirectional` are best left to one cuDNN call."""
+    """Says whether an unmasked `Bidirectional` is best left to a single cuDNN call."""
     return framework.current().cudnn_runs_pairs and choose(form, options).path == "cuDNN"
 
 
 def stock_padding(form: Form, options: Options, *, may_use_cudnn: bool) -> str | None:
-    """What a stock layer would put out at masked steps here, where that is not what we do.
+    """Says what a stock layer would put out at masked steps here, if that is not what we do.
 
     "zeros": zeros in the sequence and the last valid output at the end, whatever the flags say.
     "state": the state, even before a row's first valid step.

@@ -1,4 +1,4 @@
-"""The portable path: plain operations, on any backend."""
+"""Runs a cell as plain operations, on any backend."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +21,7 @@ from keras_rnn.backends.recurrence import (
 def run(
     cell: Cell, x: Tensor, states: States, mask: Tensor | None, options: Options
 ) -> tuple[Tensor | None, States]:
-    """One of our cells, with the input product taken out of the loop."""
+    """Runs one of our cells, with the input product taken out of the loop."""
     # Always a new one, since what it caches belongs to the branch that is being traced.
     cell = replace(cell, form=framework.current().for_loop(cell.form))
     if options.go_backwards:
@@ -58,7 +58,7 @@ def run_nested(
     mask: Tensor | None,
     options: Options,
 ) -> tuple[Any, Any, Any]:
-    """Any `call(inputs, states) -> (output, states)`, each of which may be nested and of any rank.
+    """Runs any `call(inputs, states) -> (output, states)`, on nested tensors of any rank.
 
     Returns the last output, all outputs (None without `return_sequences`) and the final states.
     """
@@ -89,7 +89,7 @@ def run_nested(
 
 
 def has_begun(mask: Tensor) -> Tensor:
-    """True from each row's first valid step on."""
+    """Returns a mask that is true from each row's first valid step on."""
     return ops.cumsum(ops.cast(mask, "int32"), axis=1) > 0
 
 

@@ -1,4 +1,4 @@
-"""What every path is given. B is the batch size, T steps, F features, H units, G gates."""
+"""Defines what every path is given. B is the batch size, T steps, F features, H units, G gates."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ def equations(kind: str) -> Callable[[Equations], Equations]:
 
 @dataclass(frozen=True)
 class Form:
-    """All that the choice of a path needs to know of a cell."""
+    """A form holds all that the choice of a path needs to know of a cell."""
 
     kind: str
     activation: Callable[[Tensor], Tensor]
@@ -46,7 +46,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Cell:
-    """A cell's tensors for one call, all float32 or all float64."""
+    """This holds a built-in cell's tensors for one call, all float32 or all float64."""
 
     form: Form
     kernel: Tensor  # (F, G * H)
@@ -63,7 +63,7 @@ class Cell:
 
     @property
     def _biases(self) -> list[Tensor | None]:
-        """Of the input side and the recurrent side, taken apart once and not at every step."""
+        """Returns the input side's bias and the recurrent side's, which it splits only once."""
         if self.bias is None or len(self.bias.shape) == 1:
             return [self.bias, None]
         if not self._bias_rows:  # torch.compile cannot trace a cached_property
@@ -71,17 +71,17 @@ class Cell:
         return self._bias_rows
 
     def step(self, a: Tensor, states: States) -> States:
-        """The next states, from a step's input product `a` (B, G * H) and the present ones."""
+        """Returns the next states, from a step's input product `a` (B, G * H)."""
         return _EQUATIONS[self.form.kind](self, a, states)
 
     def input_product(self, x: Tensor) -> Tensor:
-        """(..., B, F) -> (..., B, G * H), with its bias."""
+        """Maps (..., B, F) to (..., B, G * H), and adds the bias."""
         a = _dropped_product(x, self.kernel, self.input_dropout)
         bias, _ = self._biases
         return a if bias is None else a + bias
 
     def recurrent_product(self, h: Tensor, gates: slice | None = None) -> Tensor:
-        """(B, H) -> (B, G * H), or the columns of `gates`, with the second bias if there is one."""
+        """Maps (B, H) to (B, G * H), or to the columns of `gates`, and adds any second bias."""
         kernel, dropout = self.recurrent_kernel, self.recurrent_dropout
         _, bias = self._biases
         if gates is not None:
@@ -95,7 +95,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class CustomCell:
-    """Any cell. Its inputs, outputs and states may be nested, and of any rank."""
+    """This stands for any cell. Its inputs, outputs and states may be nested, and of any rank."""
 
     call: Callable[[Any, Any], tuple[Any, Any]]  # (inputs, states) -> (output, states)
     owners: Callable[[], list[Any]] = list  # the objects whose attributes a call might change
@@ -114,7 +114,7 @@ def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) ->
 
 
 def leaves(structure: Any) -> list[Any]:
-    """`tree.flatten`, which is slow on PyTorch, only where something is nested more deeply."""
+    """Flattens a structure, and avoids `tree.flatten` if it can, which is slow on PyTorch."""
     parts = structure if type(structure) in (list, tuple) else [structure]
     is_flat = all(part is None or hasattr(part, "dtype") for part in parts)
     return list(parts) if is_flat else tree.flatten(structure)
@@ -134,7 +134,7 @@ def restore_dtype(value: Tensor, like: Tensor) -> Tensor:
 
 
 def known_sizes(shape: Iterable[Any]) -> tuple[int | None, ...]:
-    """With None for an unknown size, where JAX and PyTorch trace with a symbol."""
+    """Returns a shape with None for each size that JAX or PyTorch traces as a symbol."""
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
@@ -144,7 +144,7 @@ def split_gates(a: Tensor, count: int) -> list[Tensor]:
 
 
 def select(mask: Tensor, values: Tensor, others: Tensor) -> Tensor:
-    """`ops.where`, with a mask for the leading axes."""
+    """Works as `ops.where` does, with a mask for the leading axes."""
     for _ in range(len(values.shape) - len(mask.shape)):
         mask = ops.expand_dims(mask, -1)
     return ops.where(mask, values, others)

@@ -17,7 +17,7 @@ _ELEMENTWISE_WORK = 4  # in multiply-adds of a product
 
 @dataclass(eq=False)
 class _Slot:
-    """Memory for a value. Its area and offset are chosen last, unless they are given."""
+    """A slot is memory for a value. Its area and offset are chosen last, unless they are given."""
 
     width: int
     area: Area | None = None
@@ -67,7 +67,7 @@ class _Line:
 
 @dataclass
 class _Saved:
-    """What the forward pass leaves for the backward pass."""
+    """This holds what the forward pass leaves for the backward pass."""
 
     nodes: list[Node] = field(default_factory=list)
     views: dict[Node, _View] = field(default_factory=dict)
@@ -79,7 +79,7 @@ def inference(step: Step) -> Program:
 
 
 class Training:
-    """A forward program that saves values, and the backward programs that read them."""
+    """This holds a forward program that saves values, and makes backward ones that read them."""
 
     def __init__(self, step: Step) -> None:
         gradient = differentiate(step)
@@ -100,7 +100,7 @@ class Training:
         self.has_gradient += [index in reached for index in range(len(step.parameters))]
 
     def backward(self, wanted: list[bool]) -> Program:
-        """It reads the inputs and then the outputs' gradients, and gives the wanted gradients."""
+        """Returns a program that reads the inputs and then the outputs' gradients."""
         step, count = self._step, len(self._step.inputs)
         inputs = [index for index in self._inputs if wanted[index]]
         assembler = _Assembler(step, self._saved, is_backward=True)
@@ -358,12 +358,12 @@ class _Assembler:
 
 
 def _is_free(slot: _Slot, value: Node | _Slot) -> bool:
-    """Whether the slot holds this value alone, and may still be put anywhere."""
+    """Says whether the slot holds this value alone, and may still be put anywhere."""
     return slot.area is None and slot.inside is None and slot.width == value.width
 
 
 def _may_overwrite(state: _Slot, statements: list[_Statement]) -> bool:
-    """Whether the first of these may write its result over a state."""
+    """Says whether the first of these may write its result over a state."""
     first, *later = statements
     for index, view in enumerate(first.operands):
         in_step = first.operation in program.ELEMENTWISE or ("product" in first.operation and index)

@@ -1,4 +1,4 @@
-"""The gradient of a step, as more expressions. At kinks and ties it is TensorFlow's."""
+"""Writes the gradient of a step as more expressions. At kinks and ties it is TensorFlow's."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ _WITH_FIXED_SLOPES = "add", "subtract", "negate", "select", "slice", "concatenat
 
 
 class Gradient(NamedTuple):
-    """In terms of the step's values, and of the leaves `d_output` and `d_state`."""
+    """These nodes read the step's values, and the leaves `d_output` and `d_state`."""
 
     inputs: list[Node | None]
     states: list[Node]
@@ -66,7 +66,7 @@ def differentiate(step: Step) -> Gradient:
 
 
 def in_need_of_a_guard(step: Step) -> tuple[Node, ...]:
-    """The nodes that may be infinite or NaN in a step whose result the loss does not use.
+    """Returns the nodes that may be infinite or NaN in a step that the loss does not use.
 
     Unrolled or eager, Keras's loop takes no gradient of such a result. A program takes one of zero.
     """

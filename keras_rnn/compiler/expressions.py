@@ -1,4 +1,4 @@
-"""A step as expressions over rows of numbers. Each is made once, and simplified as it is made."""
+"""Holds a step as expressions over rows of numbers. Each is made once, and simplified as it is."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from keras_rnn.kernel.program import ELEMENTWISE, Sequence
 
 
 class Level(IntEnum):
-    """The latest thing that a value waits for."""
+    """A level names the latest thing that a value waits for."""
 
     PARAMETER = 0
     INPUT = 1
@@ -38,7 +38,7 @@ Item = TypeVar("Item", "Node", Term)
 
 @dataclass(eq=False)
 class Node:
-    """`width` numbers for each row. Besides leaves, FORMULAS and the kernel's, there are:
+    """A node is `width` numbers for each row. Besides leaves, FORMULAS and the kernel's, there are:
 
     slice          `width` columns from sizes[0] on
     concatenate    its arguments side by side
@@ -101,7 +101,7 @@ class Node:
         return self.operation == "constant" and self.sizes[0] == value
 
     def scalar(self) -> "Node":
-        """The one number that it repeats, or else itself."""
+        """Returns the one number that it repeats, or else itself."""
         repeats = self.operation == "spread" and self.arguments[0].width == 1
         return self.arguments[0] if repeats else self
 
@@ -135,7 +135,7 @@ class Node:
         return concatenate([piece.slice(a, b - a) for piece, a, b in bounds if a < b])
 
     def pieces(self) -> Iterator[tuple[int, "Node"]]:
-        """What it is concatenated from, with the first column of each."""
+        """Yields the nodes that it is concatenated from, with the first column of each."""
         offset = 0
         for piece in self.arguments if self.operation == "concatenate" else [self]:
             yield offset, piece
@@ -202,7 +202,7 @@ class Graph:
         return result.widened(width)
 
     def remake(self, node: Node, arguments: list[Node]) -> Node:
-        """The same operation on other arguments of the same widths."""
+        """Returns the same operation on other arguments of the same widths."""
         if node.operation in (*ELEMENTWISE, *FORMULAS):
             return self.elementwise(node.operation, *arguments)
         if node.operation == "slice":
@@ -225,7 +225,7 @@ def ancestors(roots: Iterable[Item], stop_at: Collection[Item] = ()) -> list[Ite
 
 
 def rewrite(roots: Iterable[Node], make: Callable[[Node, list[Node]], Node]) -> dict[Node, Node]:
-    """For each ancestor, `make(it, its arguments as rewritten)`."""
+    """Maps each ancestor to `make(it, its arguments as rewritten)`."""
     new: dict[Node, Node] = {}
     for node in ancestors(roots):
         new[node] = make(node, [new[argument] for argument in node.arguments])
@@ -233,7 +233,7 @@ def rewrite(roots: Iterable[Node], make: Callable[[Node, list[Node]], Node]) -> 
 
 
 class Weights(NamedTuple):
-    """A parameter: a matrix for products and lookups, or one row for anything else."""
+    """A parameter is a matrix for products and lookups, or one row for anything else."""
 
     rows: int
     columns: int
@@ -243,7 +243,7 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """Its leaves are numbered as these lists are."""
+    """A step is one time step as expressions. Its leaves are numbered as these lists are."""
 
     parameters: list[Weights]
     inputs: list[Sequence]
@@ -259,7 +259,7 @@ class Step:
         return self.outputs[0].graph
 
     def description(self) -> str:
-        """Equal for steps that compute the same, whatever their parameters' values."""
+        """Returns a text that is equal for steps that differ only in their parameters' values."""
         nodes = [
             (node.operation, node.width, node.sizes, [a.number for a in node.arguments])
             for node in self.graph.nodes

@@ -36,7 +36,7 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
 
 
 def fuse(roots: list[Node]) -> list[Node]:
-    """The same values in a new graph, in which a product may have a second argument to add."""
+    """Returns the same values in a new graph, where a product may have a second argument to add."""
     plain_graph, graph = Graph(), Graph()
 
     def spelled_out(node: Node, arguments: list[Node]) -> Node:
@@ -100,7 +100,7 @@ def fuse(roots: list[Node]) -> list[Node]:
 
 
 def choose_saved(forward: list[Node], backward: list[Node]) -> list[Node]:
-    """The values of the forward pass from which the backward pass gets all that it needs."""
+    """Returns the forward values from which the backward pass gets all that it needs."""
     known = set(ancestors(forward))
     needed = [node for node in ancestors(backward, stop_at=known) if node in known]
     needed = [node for node in needed if not _is_at_hand(node)]
@@ -117,7 +117,7 @@ def _is_at_hand(node: Node) -> bool:
 
 
 def _sources(node: Node, saved: set[Node]) -> set[Node] | None:
-    """What else must be saved to compute a node again; None if that is too much work."""
+    """Returns what must be saved to compute a node again, or None if that is too much work."""
     sources, pending, work = set(), [node], 0
     while pending:
         each = pending.pop()

@@ -1,1 +1,1 @@
-"""The compiled kernel and its C API. Nothing here imports Keras or any of its backends."""
+"""Holds the compiled kernel and its C API. Nothing here imports Keras or any of its backends."""

@@ -1,4 +1,4 @@
-"""The C API on numpy arrays. csrc/keras_rnn.h gives the shape and meaning of each."""
+"""Calls the C API on numpy arrays. csrc/keras_rnn.h gives the shape and meaning of each."""
 
 import ctypes
 import functools
@@ -19,7 +19,7 @@ _OUT_OF_MEMORY = 2
 
 @dataclass(frozen=True)
 class Problem:
-    """A cell and a sequence. All numbers are converted to the dtype of x, float32 or float64."""
+    """A problem is a cell and a sequence. All numbers take the dtype of x, float32 or float64."""
 
     cell: str
     x: np.ndarray
@@ -151,7 +151,7 @@ def run_program(
 def saved_width(
     cell: str, instruction_set: str, dtype: str, states: int, units: int, columns: int
 ) -> int:
-    """The bytes that `forward` saves for each row and step. `columns` are the kernel's."""
+    """Returns the bytes that `forward` saves for each row and step, given the kernel's columns."""
     shapes = (1, 1, 1), (1, units), (1, columns), (units, columns)
     x, state, *kernels = (np.empty(shape, dtype) for shape in shapes)
     problem = Problem(
@@ -267,7 +267,7 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def _allocate(count: int) -> np.ndarray:
-    """Aligned bytes that the kernel reuses, where numpy would fault in fresh pages each time."""
+    """Returns aligned bytes that the kernel reuses, where numpy would fault in fresh pages."""
     functions, data = library.unchecked().functions, ctypes.c_void_p()
     handle = functions.keras_rnn_allocate(ctypes.c_size_t(count), ctypes.byref(data))
     if not (handle and data.value):

@@ -24,7 +24,7 @@ def allowed() -> int:
 
 
 def worth_using(count: int) -> int:
-    """All of `count` logical cores, unless the fast ones alone would finish sooner.
+    """Returns `count`, the number of logical cores, unless the fast ones alone would be quicker.
 
     Threads with equal shares all take as long as the slowest, so slow cores help only in numbers.
     """
@@ -36,7 +36,7 @@ def worth_using(count: int) -> int:
 
 @functools.cache
 def fast_cores() -> FastCores | None:
-    """The performance cores, or None if the system does not tell them from the others."""
+    """Counts the performance cores, or returns None if the system does not tell them apart."""
     if sys.platform == "win32":
         return _of_windows(_processor_records())
     elif sys.platform == "darwin":
@@ -73,7 +73,7 @@ def _of_macos(sysctlbyname: Callable[..., int]) -> FastCores | None:
 
 
 def _processor_records() -> bytes:
-    """One SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each core."""
+    """Reads one SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for each core."""
     ask, size = ctypes.CDLL("kernel32").GetLogicalProcessorInformationEx, ctypes.c_uint32()
     ask(0, None, ctypes.byref(size))
     records = ctypes.create_string_buffer(size.value)
@@ -92,7 +92,7 @@ def _of_windows(records: bytes) -> FastCores | None:
 
 @functools.cache
 def quota(root: Path = Path("/")) -> int:
-    """The cores' worth of time that this process's control groups allow; 0 if unlimited.
+    """Returns how many cores' worth of time the control groups allow, or 0 if unlimited.
 
     A quota on any group above the process's own counts too. A container sees only its own part of
     the tree, where the longer paths do not exist.

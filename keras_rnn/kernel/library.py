@@ -32,7 +32,7 @@ class Library:
 
 @functools.cache
 def load() -> Library:
-    """The kernel, once it has passed its check with the instruction set that is chosen."""
+    """Returns the kernel, once it has passed its check with the instruction set that is chosen."""
     from keras_rnn.kernel import self_check  # which calls `unchecked`
 
     library = unchecked()
@@ -65,7 +65,7 @@ def unchecked() -> Library:
 
 @functools.cache
 def frozen_module() -> Any:
-    """csrc/python/frozen_module.cc. Raises a RuntimeError that says why if it is not there."""
+    """Loads csrc/python/frozen_module.cc, or raises a RuntimeError that says why it cannot."""
     failure = load().failure
     if not failure:
         try:
@@ -102,7 +102,7 @@ def instruction_set() -> str:
 
 
 def threads(wanted: int = 0) -> int:
-    """As many as are wanted (0 for all that help), but no more than can run at once."""
+    """Returns as many as are wanted (0 for all that help), but no more than can run at once."""
     # OMP_PROC_BIND and its like tie the calling thread to one core.
     count = _openmp_cores() if _openmp_cores else cores.allowed()
     return min(wanted or cores.worth_using(count), count, cores.quota() or count)

@@ -1,4 +1,4 @@
-"""The step program as the kernel reads it. csrc/program/program.h says what each part means."""
+"""Encodes a step program for the kernel. csrc/program/program.h says what each part means."""
 
 import struct
 from dataclasses import dataclass
@@ -97,7 +97,7 @@ class Program:
 
     @property
     def saved_width(self) -> int:
-        """The numbers for each row and step, as `Program::stride` in C++ has it."""
+        """Returns the numbers for each row and step, as `Program::stride` in C++ has it."""
         line = self.lines[Area.SAVED]
         return line and line + PLACE_UNIT
 

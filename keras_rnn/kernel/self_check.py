@@ -66,7 +66,7 @@ def numbers(*shape: int) -> np.ndarray:
 
 
 def fingerprint(arrays: list) -> float:
-    """A sum that changes with each number, and with its place."""
+    """Returns a sum that changes with each number, and with its place."""
     flat = np.concatenate([array.ravel() for array in arrays])
     return float((flat * (numbers(flat.size) + 2)).sum())
 
@@ -106,7 +106,7 @@ def _errors(instruction_set: str, dtype: str) -> Iterator[tuple[str, float]]:
 
 
 def _each_of(operations: dict) -> Program:
-    """A program with one input, and an output for each operation on it."""
+    """Returns a program with one input, and an output for each operation on it."""
     x, y = Operand(Area.CHUNK, 0), Operand(Area.CHUNK, padded(UNITS))
     code = [Instruction("load", UNITS, (0,), x, ())]
     for number, name in enumerate(operations):

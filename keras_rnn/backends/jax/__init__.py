@@ -1,1 +1,1 @@
-"""The kernel on JAX."""
+"""Calls the kernel from JAX."""

@@ -1,4 +1,4 @@
-"""JAX: the kernel on a CPU, and Keras's cuDNN call for an LSTM on a GPU."""
+"""Gives JAX the kernel on a CPU, and Keras's cuDNN call for an LSTM on a GPU."""
 
 import functools
 from typing import Any, ClassVar
@@ -57,7 +57,7 @@ class JaxBackend(Backend):
 
 @functools.cache
 def _load_failure() -> str | None:
-    """The interfaces are young, so any of them may be missing, or differ."""
+    """Says why JAX cannot call the kernel. Its interfaces are young, and may differ."""
     try:
         from keras_rnn.backends.jax import op as jax_op
 

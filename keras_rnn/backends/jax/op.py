@@ -1,4 +1,4 @@
-"""The built-in cells as JAX primitives.
+"""Defines the built-in cells as JAX primitives.
 
 `forward` runs a sequence. Its derivative is `tangent`, which is linear and whose transpose is
 `backward`. So a gradient runs only `forward` and `backward`, on the kernel. Everything else
@@ -27,7 +27,7 @@ Shape = tuple[Any, ...]
 
 
 class Request(NamedTuple):
-    """The static argument of each primitive."""
+    """Each primitive takes this as its static argument."""
 
     settings: Settings
     states: int
@@ -103,7 +103,7 @@ def operations() -> Operations:
 
 
 def _define(name: str, shapes: Callable[..., list[Any]], plain: Callable[..., list[Any]]) -> Any:
-    """A primitive that is its portable version in every respect, until a rule is replaced."""
+    """Returns a primitive that acts as its portable version, until a rule is replaced."""
     primitive = Primitive(name)
     primitive.multiple_results = True
 
@@ -199,7 +199,7 @@ def _moves(tangent: Any) -> bool:
 
 
 def _jvp(function: Any, primals: Sequence[Tensor], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """`jax.jvp`, with no work for the tangents that are known to be zero."""
+    """Works as `jax.jvp` does, but skips the tangents that are known to be zero."""
     moving = {index: primals[index] for index, each in enumerate(tangents) if _moves(each)}
 
     def of_moving(values: dict[int, Tensor]) -> list[Tensor]:

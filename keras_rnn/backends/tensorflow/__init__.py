@@ -1,1 +1,1 @@
-"""The kernel on TensorFlow, and its importer for the compiler."""
+"""Calls the kernel from TensorFlow, and imports TensorFlow's traces for the compiler."""

@@ -1,4 +1,4 @@
-"""TensorFlow: our op on a CPU, also under XLA, cuDNN on a GPU, and a while loop for export."""
+"""Gives TensorFlow our op on a CPU, also under XLA, cuDNN on a GPU, and a loop for export."""
 
 import itertools
 import os
@@ -82,7 +82,7 @@ class TensorFlowBackend(Backend):
         return library.threads(wanted or (int(variable) if variable.isdecimal() else 0))
 
     def is_constant_zero(self, tensor: Tensor) -> bool:
-        """Not if a tape watches it, since a constant can have a gradient too."""
+        """A tensor that a tape watches does not count, since a constant can have a gradient."""
         if not tf.is_symbolic_tensor(tensor) or tensorflow_op.is_watched([tensor]):
             return False
         source = tensor.op.inputs[1] if tensor.op.type == "Fill" else tensor

@@ -46,7 +46,7 @@ _last_digests: dict[str, bytes] = {}
 
 
 class Compilation:
-    """`sequences` and `states` are nested tensors. Raises `NotCompiled`.
+    """Compiles a cell for these nested tensors, or raises `NotCompiled`.
 
     It leaves the cell as it found it, but for sublayers that were not built.
     """
@@ -169,7 +169,7 @@ class Compilation:
         return None
 
     def _both_ways(self, lowest: float, has_zeros: bool) -> list[list[np.ndarray]]:
-        """With `has_zeros`, the inputs, states and biases are zero, and there is only one step.
+        """Returns pairs of traced and compiled results. `has_zeros` makes it one step from zeros.
 
         From zeros, a later step can meet a threshold exactly, where rounding decides the gradient.
         """
@@ -208,7 +208,7 @@ class Compilation:
     def _replay_steps(
         self, batch: int, fixed: _Known, states: _Known, frames: list[_Known]
     ) -> list[Replay]:
-        """It ends early where a made-up count runs past the end of a table."""
+        """Runs the traced steps, and ends early where a made-up count overruns a table."""
         trace = self._traced
         steps: list[Replay] = []
         for frame in frames:
@@ -224,7 +224,7 @@ class Compilation:
         return steps
 
     def _as_rows(self, tensor: Tensor, value: Value, batch: Any) -> Tensor:
-        """(B, width), also of a tensor that all rows share."""
+        """Returns the tensor as (B, width), even if all rows share it."""
         width = self._lowered.step.inputs[self._inputs.index(value)].width
         return tf.broadcast_to(tf.reshape(tensor, [-1, width]), [batch, width])
 
@@ -289,7 +289,7 @@ class Compilation:
         )
 
     def _draw(self, fixed: Replay, count: Any) -> dict[Value, Tensor]:
-        """Each step's noise, (count, B, width), from a loop that holds nothing else."""
+        """Returns each step's noise, (count, B, width), from a loop that holds nothing else."""
         trace = self._traced
         drawn = [x for x in self._inputs if x.kind == Kind.DRAWN or x in trace.draws]
         if not drawn and not trace.writes:
@@ -318,7 +318,7 @@ class Compilation:
 def _probe_value(
     value: Value, replay: Replay, random: np.random.Generator, lowest: float, has_zeros: bool
 ) -> Any:
-    """What is no real number keeps its value, since it may be a size or a position."""
+    """Makes a value up. A captured integer stays, since it may be a size or a position."""
     captured = value.captured
     if captured is not None and not captured.dtype.is_floating:
         with contextlib.suppress(AttributeError):

@@ -1,4 +1,4 @@
-"""The CTC loss that Keras computes on TensorFlow, in time that is linear in the number of labels.
+"""Computes Keras's CTC loss on TensorFlow, in time that is linear in the number of labels.
 
 TensorFlow multiplies by a full matrix of transitions at each step. But a path moves through the
 states (blank, label 1, blank, label 2, ..., blank) by at most two at a time, so shifts will do.

@@ -1,4 +1,4 @@
-"""A step's expressions in TensorFlow's plain operations, which it can differentiate many times."""
+"""Computes a step's expressions in TensorFlow's plain operations, for second derivatives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +41,7 @@ _ALONG: dict[str, Callable[[Tensor, int], Tensor]] = {
 def evaluate(
     step: Step, parameters: list[Tensor], inputs: list[Tensor], states: States
 ) -> tuple[list[Tensor], States]:
-    """The outputs and the new states. Every tensor but a parameter is (B, width)."""
+    """Returns the outputs and the new states. Every tensor but a parameter is (B, width)."""
     batch, dtype = tf.shape(inputs[0])[0], inputs[0].dtype
     leaves = {"input": inputs, "state": states}
 

@@ -1,4 +1,4 @@
-"""The built-in cells as two TensorFlow ops: one for a sequence, and one for its gradient."""
+"""Wraps the built-in cells as two TensorFlow ops: one for a sequence, and one for its gradient."""
 
 import ctypes
 import functools
@@ -34,7 +34,7 @@ def load() -> Glue:
 
 
 def attributes_of(op: tf.Operation | xla.Op, names: Sequence[str]) -> dict[str, Any]:
-    """Those that the ops of a gradient share with this one, and `in_xla`, which stands for none."""
+    """Returns the attributes that an op passes on to the ops of its gradient, and `in_xla`."""
     found = {name: op.get_attr(name) for name in names}
     found = {k: v.decode() if isinstance(v, bytes) else v for k, v in found.items()}
     return found | {"in_xla": isinstance(op, xla.Op)}
@@ -90,7 +90,7 @@ def backward(
     input_gradient: bool = True,
     weight_gradients: bool = True,
 ) -> list[Tensor | None]:
-    """The gradients of `inputs.differentiable`, with None for those that were not asked for."""
+    """Returns the gradients of `inputs.differentiable`, with None for those not asked for."""
     pairs = zip(inputs.initial_states, d_states, strict=True)
     d_states = [tf.zeros_like(state) if d_state is None else d_state for state, d_state in pairs]
     rest = outputs, saved, or_absent(d_outputs, inputs.x.dtype), d_states
@@ -145,7 +145,7 @@ def run(
 
 
 def is_watched(tensors: list[Tensor]) -> bool:
-    """Whether an open gradient tape follows any of the tensors. Yes is never wrong, only slower."""
+    """Says whether an open tape follows any of the tensors. True is never wrong, only slower."""
     module, feature = "tensorflow.python.eager.record", "the skipping of unused gradients"
     ask = internals.optional(module, "should_record_backprop", feature)
     return ask is None or ask(tensors)

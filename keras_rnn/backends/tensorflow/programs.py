@@ -1,4 +1,4 @@
-"""Step programs as a TensorFlow op, with its gradients."""
+"""Runs step programs as a TensorFlow op, and gives that op its gradients."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -66,7 +66,7 @@ class _Encoded(NamedTuple):
 
 
 class Programs:
-    """Those of one step, each assembled when it is first needed."""
+    """This holds the programs of one step, and assembles each when it is first needed."""
 
     def __init__(self, key: str, step: Step) -> None:
         self._key, self.step = key, step
@@ -131,7 +131,7 @@ class Programs:
         saved: Tensor,
         upstream: Sequence[Tensor],
     ) -> list[Tensor | None]:
-        """The gradients of `arrays.differentiable`, with None for those that are not computed."""
+        """Returns the gradients of `arrays.differentiable`, with None for those not computed."""
         wanted = [a and b for a, b in zip(wanted, self.training.has_gradient, strict=True)]
         if tuple(wanted) not in self._backward:
             self._backward[tuple(wanted)] = _Encoded.of(self.training.backward(wanted))
@@ -197,7 +197,7 @@ class Programs:
         return Results(outputs, states, gradients, next(found))
 
     def run_portably(self, arrays: Arrays, options: Options) -> list[Tensor]:
-        """The outputs and the final states, in plain operations."""
+        """Returns the outputs and the final states, in plain operations."""
         batch, steps = (tf.shape(arrays.inputs[0])[axis] for axis in (0, 1))
         sequences = {
             index: tf.reshape(x, [batch, steps, width])
@@ -219,7 +219,7 @@ class Programs:
 
 
 def _result_shapes(program: Program, arrays: Arrays, only_last_output: bool) -> Results:
-    """By the op's inputs, of which the mask is the first and a sequence the second."""
+    """Describes the results by the op's inputs: first the mask, and then a sequence."""
     dtype, outputs = arrays.inputs[0].dtype, []
     for timing, width in program.outputs:
         is_per_row = timing == Timing.ROW or (timing == Timing.OUTPUT and only_last_output)

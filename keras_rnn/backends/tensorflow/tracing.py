@@ -113,7 +113,7 @@ class Op:
 
     @functools.cached_property
     def operands(self) -> list[Value]:
-        """The inputs that it computes with, as against axes, sizes, positions and conditions."""
+        """Returns the inputs that it computes with, not axes, sizes, positions or conditions."""
         arguments = zip(
             self.source.op_def.input_arg, _grouped(self, iter(self.inputs)), strict=True
         )
@@ -139,7 +139,7 @@ class StepGraph(tf.__internal__.FuncGraph):
 
 
 class Trace:
-    """`call` maps flat lists of inputs and states to flat lists of outputs and new states."""
+    """Records a `call` that maps flat lists of inputs and states to those of outputs and states."""
 
     def __init__(
         self,
@@ -218,7 +218,7 @@ class Trace:
                     self.draws.append(value)
 
     def digest(self) -> bytes:
-        """Equal for traces of the same operations on the same constants."""
+        """Returns a hash that is equal for traces of the same operations on the same constants."""
         digest = hashlib.sha256()
         for op in self.ops:
             digest.update(repr((op.type, [x.op and x.op.number for x in op.inputs])).encode())
@@ -276,7 +276,7 @@ def _refuse_side_effect(op: Op, kind: Kind) -> None:
 
 
 def ops_behind(values: Iterable[Value], is_leaf: Callable[[Value], bool]) -> list[Op]:
-    """Those that compute the values, in order."""
+    """Returns the operations that compute the values, in order."""
     found: set[Op] = set()
     pending = list(values)
     while pending:
@@ -396,7 +396,7 @@ def _grouped(op: Op, inputs: Iterator[Any]) -> Iterator[Any]:
 
 @functools.cache
 def _signature(op_type: str) -> tuple[Callable[..., Any], list[str], dict[str, str]]:
-    """The raw operation, and its names for the inputs and for the attributes."""
+    """Returns the raw operation, and its names for the inputs and for the attributes."""
     function = getattr(tf.raw_ops, op_type, None)
     if function is None:
         raise NotCompiled(f"it uses {op_type}, which is not TensorFlow's own")

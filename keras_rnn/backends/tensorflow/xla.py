@@ -1,4 +1,4 @@
-"""Our ops inside a TensorFlow function that XLA compiles, as custom calls in a StableHLO module."""
+"""Calls our ops from a function that XLA compiles, as custom calls in a StableHLO module."""
 
 import ctypes
 import functools
@@ -25,7 +25,7 @@ _MODULE_VERSION = 9  # of the calling convention
 
 
 class Result(NamedTuple):
-    """Its first `axes` sizes are those of input number `like`, and `rest` are the others."""
+    """A result's first `axes` sizes are those of input number `like`, and `rest` are the others."""
 
     dtype: tf.DType
     like: int = 0
@@ -41,7 +41,7 @@ class Result(NamedTuple):
 
 
 class Op(NamedTuple):
-    """What a gradient function reads of a `tf.Operation`."""
+    """This holds what a gradient function reads of a `tf.Operation`."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -50,7 +50,7 @@ class Op(NamedTuple):
 
 @functools.cache
 def failure() -> str | None:
-    """Why this TensorFlow's XLA cannot call the kernel."""
+    """Says why this TensorFlow's XLA cannot call the kernel."""
     try:
         # A new thread is eager, and outside any tape, strategy or function.
         with ThreadPoolExecutor(1) as thread:
@@ -91,7 +91,7 @@ def _try_out() -> str | None:
 
 
 def reason_against(x: Tensor) -> str | None:
-    """Why this sequence cannot go through a custom call."""
+    """Says why this sequence cannot go through a custom call."""
     module = "tensorflow.python.eager.forwardprop_util"
     pack_tangents = internals.optional(module, "pack_tangents", _FEATURE)
     if not pack_tangents or pack_tangents([x])[0]:  # which a custom gradient would turn into zeros
@@ -200,7 +200,7 @@ def _module(
 
 
 def _shape_of(name: str, result: Result, inputs: Sequence[Tensor]) -> list[str]:
-    """The lines that compute a result's shape."""
+    """Returns the lines that compute a result's shape."""
     like, shape, lines = inputs[result.like], result.shape(inputs), []
     for axis, size in enumerate(shape):
         part = f"{name}_{axis}"

@@ -1,1 +1,1 @@
-"""The kernel on PyTorch."""
+"""Calls the kernel from PyTorch."""

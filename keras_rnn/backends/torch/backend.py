@@ -1,4 +1,4 @@
-"""PyTorch: the kernel on a CPU, and Keras's cuDNN call on a GPU."""
+"""Gives PyTorch the kernel on a CPU, and Keras's cuDNN call on a GPU."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -79,7 +79,7 @@ class TorchBackend(Backend):
 
 
 def _follows_only_gradients() -> bool:
-    """False under `torch.func`, in forward mode, and where a mode watches every operation."""
+    """Returns False under `torch.func`, in forward mode, and if a mode watches each operation."""
     in_transform = internals.optional(torch._C, "_are_functorch_transforms_active", _FEATURE)
     count_modes = internals.optional(torch._C, "_len_torch_dispatch_stack", _FEATURE)
     dual_level = internals.optional(torch.autograd.forward_ad, "_current_level", _FEATURE)

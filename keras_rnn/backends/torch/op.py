@@ -1,4 +1,4 @@
-"""The built-in cells as two PyTorch operators over the C API, which torch.compile leaves whole."""
+"""Wraps the built-in cells as two PyTorch operators, which torch.compile leaves whole."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,7 @@ def run(inputs: Inputs, settings: Settings, return_sequences: bool) -> tuple[Ten
 def _forward(
     tensors: list[Tensor], states: int, return_sequences: bool, saves: bool, *settings: Any
 ) -> list[Tensor]:
-    """The outputs, the final states and what is saved."""
+    """Returns the outputs, the final states and what is saved."""
     problem = _problem(Inputs.split(tensors, states)[0], Settings(*settings))
     results = api.forward(problem, return_sequences=return_sequences, save=saves)
     outputs, *final_states = _tensors([results.outputs, *results.final_states], like=tensors[0])
@@ -45,7 +45,7 @@ def _forward(
 def _backward(
     tensors: list[Tensor], states: int, input_gradient: bool, weight_gradients: bool, *settings: Any
 ) -> list[Tensor]:
-    """The gradients of `Inputs.differentiable`."""
+    """Returns the gradients of `Inputs.differentiable`."""
     inputs, (outputs, saved, d_outputs, *d_states) = Inputs.split(tensors, states)
     if saved.data_ptr() % _ALIGNMENT or not saved.is_contiguous():  # a hook has moved it
         saved = saved.clone(memory_format=torch.contiguous_format)
@@ -92,7 +92,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 def _gradients(
     context: Any, backward: Any, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Of `Inputs.flat`, from those of all that the forward pass returns."""
+    """Returns the gradients of `Inputs.flat`, given those of the forward pass's results."""
     inputs, (outputs, saved) = Inputs.split(context.saved_tensors, context.states)
     upstream, wanted = upstream[:-1], wanted[: -len(inputs.masks)]
     is_batched = backward is _backward and not all(d is None or has_memory(d) for d in upstream)
@@ -110,7 +110,7 @@ def _gradients(
 def _portable_gradients(
     inputs: Inputs, settings: Settings, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    """For gradients that are differentiated again, or taken many at once."""
+    """Returns gradients that can be differentiated again, or taken many at once."""
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that one tensor in two roles gets the gradient of each role once.
@@ -163,7 +163,7 @@ _forward_operator.register_autograd(_operator_gradients, setup_context=_remember
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """False of the stand-ins that `vmap` and the like pass around."""
+    """Returns False for the stand-ins that `vmap` and the like pass around."""
     try:
         tensor.untyped_storage()
     except (NotImplementedError, RuntimeError):
