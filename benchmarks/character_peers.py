@@ -78,7 +78,8 @@ def pytorch(folder: Path, test: Path) -> tuple[float, float]:
     run = Run.open(folder)
     shape, recipe = run.architecture, run.recipe
     symbols = run.alphabet.encode(run.corpora()[0].chunks())
-    steps = int(np.load(run.last_checkpoint)["optimizer/0"])  # it may have stopped early
+    last = np.load(run.checkpoint_dir / "last.npz")
+    steps = int(last["optimizer/0"])  # The run may have stopped early.
     start = time.perf_counter()
     torch.manual_seed(0)
     embedding = nn.Embedding(len(run.alphabet) + 1, shape.embedding_size)

@@ -84,9 +84,14 @@ def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
         _discard(_waiting(path))
 
 
+def write(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
 @contextlib.contextmanager
 def warning_if_in_use() -> Iterator[None]:
-    """Around a write that a long run can go on without, since it will `catch_up`."""
+    """Turns `FileInUse` into a warning, so that a long run goes on and can `catch_up` later."""
     try:
         yield
     except FileInUse as error:
@@ -97,6 +102,11 @@ def catch_up(path: Path) -> None:
     """Gives `path` the content that had to wait for it, if there is some and it is free now."""
     with contextlib.suppress(FileNotFoundError, PermissionError):
         _waiting(path).replace(_followed(path))
+
+
+def newest(path: Path) -> Path:
+    """Returns where the latest content of `path` is, which may still be waiting beside it."""
+    return _waiting(path) if _waiting(path).exists() else path
 
 
 def remove(path: Path) -> None:
@@ -195,14 +205,6 @@ def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
         raise OSError(error.errno, reason, str(path)) from error
     finally:
         _discard(partial)
-
-
-def read_npz(path: Path) -> dict[str, np.ndarray]:
-    """Every array that was saved, with its checksum compared, or else a ValueError."""
-    with open_zip(path) as archive:
-        return {
-            name.removesuffix(".npy"): read_member(archive, name) for name in archive.namelist()
-        }
 
 
 @contextlib.contextmanager

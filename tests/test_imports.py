@@ -7,6 +7,7 @@ from support import ROOT, only_tensorflow, run_python
 
 PACKAGE = ROOT / "keras_rnn"
 MAY_IMPORT = {
+    "checkpoints": {"files"},
     "extras": set(),
     "files": set(),
     "locks": set(),
@@ -20,11 +21,11 @@ MAY_IMPORT = {
     "layers": {"compiler", "kernel", "loop", "backends", "quiet"},
     "weights": {"extras", "files", "layers", "quiet"},
     "diagnosis": {"backends", "layers", "training"},
-    "training": {"backends", "diagnosis", "files", "layers", "locks", "loop"},
+    "training": {"backends", "checkpoints", "diagnosis", "files", "layers", "locks", "loop"},
     "deploy": {"extras", "files", "kernel", "layers", "backends", "quiet", "runtime", "upgrade"}
     | {"compiler", "weights"},
     "upgrade": {"files", "layers", "backends", "quiet", "weights"},
-    "text": {"files", "layers", "locks", "loop", "runtime", "training", "deploy"},
+    "text": {"checkpoints", "files", "layers", "locks", "loop", "runtime", "training", "deploy"},
     "cli": {"files", "kernel", "layers", "locks", "backends", "text", "upgrade", "weights"},
     "registered": {"deploy", "layers", "upgrade"},
     "__main__": {"cli"},

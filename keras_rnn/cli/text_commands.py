@@ -5,6 +5,7 @@ import math
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,11 +13,14 @@ from keras_rnn.cli import train_command
 from keras_rnn.cli.arguments import COUNT, SEED, Command, number
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import printable
-from keras_rnn.text import sampling
+from keras_rnn.text import sampling, trained
 from keras_rnn.text.alphabet import END
 from keras_rnn.text.corpus import Corpus
 from keras_rnn.text.predictor import frozen_predictor
 from keras_rnn.text.run import Run
+
+if TYPE_CHECKING:
+    from keras_rnn.text.model import CharacterModel
 
 _TEXT_LENGTH = 500
 
@@ -63,9 +67,8 @@ def sample(arguments: Namespace) -> None:
     run = Run.open(arguments.run)
     if run.mode == "text" and arguments.only_new:
         raise ValueError(f"--only-new is for lists, and {run.folder} was trained on running text.")
-    if (model := frozen_predictor(run)) is None:
-        start_tensorflow()
-        model = run.load_model()
+    weights = trained.read_weights(run)
+    model = frozen_predictor(run, weights) or _keras_model(run, weights)
     style = sampling.Style(arguments.prefix, arguments.temperature, arguments.top_k)
     length, seed = arguments.length, arguments.seed
     if run.mode == "text":
@@ -86,8 +89,15 @@ def sample(arguments: Namespace) -> None:
         )
 
 
+def _keras_model(run: Run, weights: list[np.ndarray]) -> "CharacterModel":
+    start_tensorflow()
+    from keras_rnn.text.model import CharacterModel
+
+    return CharacterModel(run.alphabet, run.architecture, weights)
+
+
 def _write_sample(text: str) -> None:
-    """A terminal would obey a control character. A file or a pipe gets what the model drew."""
+    """Escapes control characters for a terminal. A file or a pipe gets what the model drew."""
     if sys.stdout.isatty():
         text = "\n".join(map(train_command.shown, text.split("\n")))
     print(text)
@@ -118,12 +128,11 @@ def evaluate(arguments: Namespace) -> None:
         _note(f"left out {found}")
     counts = {}
     if run.mode == "list":
-        symbols = symbols[(symbols != END) | (np.roll(symbols, 1) != END)]  # no item is empty
+        symbols = symbols[(symbols != END) | (np.roll(symbols, 1) != END)]  # No item is empty.
         counts["items"] = int(np.sum(symbols == END))
     counts["characters"] = len(symbols)
 
-    start_tensorflow()
-    nats = run.load_model().nats_per_character(symbols, run.mode)
+    nats = _keras_model(run, trained.read_weights(run)).nats_per_character(symbols, run.mode)
     if arguments.json:
         print(json.dumps({"nats_per_char": nats, **counts, "unknown_characters": len(unknown)}))
     else:
@@ -136,10 +145,11 @@ def export(arguments: Namespace) -> None:
     run = Run.open(arguments.run)
     if arguments.target.exists() and not arguments.overwrite:
         raise ValueError(f"{arguments.target} exists. Choose another name, or add --overwrite.")
+    weights = trained.read_weights(run)
     start_tensorflow()
     from keras_rnn.text.exporting import export_run
 
-    difference = export_run(run, arguments.target, arguments.overwrite)
+    difference = export_run(run, weights, arguments.target, arguments.overwrite)
     target = printable(str(arguments.target))
     print(f"Wrote {target}. In its runtime, it is within {difference:.1e} of the model.")
     if arguments.target.suffix.lower() == ".krnn":

@@ -14,7 +14,7 @@ from keras_rnn.cli.arguments import COUNT, SEED, Command
 from keras_rnn.cli.startup import start_tensorflow
 from keras_rnn.cli.terminal import printable
 from keras_rnn.files import DamagedFile
-from keras_rnn.text import recovery, sampling, settings, shell
+from keras_rnn.text import recovery, sampling, settings, shell, trained
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import BUNDLED_NAMES, MODES, Corpus
 from keras_rnn.text.folders import claim_folder, latest_folder
@@ -55,7 +55,7 @@ def encoding_name(text: str) -> str:
 
 def train(arguments: Namespace) -> None:
     """Train a character model on a list with one item on each line, or on running text."""
-    from keras_rnn.locks import locked  # here, since the other commands run without filelock
+    from keras_rnn.locks import locked  # The other commands run without filelock.
 
     if arguments.resume and arguments.overwrite:
         raise ValueError("Choose --resume or --overwrite, not both.")
@@ -72,7 +72,7 @@ def train(arguments: Namespace) -> None:
         run, parts = _planned(arguments)
         with locked(run.folder):
             run.create(parts, arguments.overwrite)
-            del parts  # which may be large
+            del parts  # They may be large.
             _fit(run)
 
 
@@ -106,12 +106,12 @@ def _planned(arguments: Namespace) -> tuple[Run, Parts]:
 
 
 def _reopened(arguments: Namespace) -> Run:
-    """The run has its own data and settings. Any that are given again must agree, but --steps."""
+    """Opens the run to resume. Data and settings that are given again must agree, but --steps."""
     run = Run.open(arguments.out)
     if run.recipe is None:
         raise ValueError(f"{run.folder} is of a format without checkpoints. Train a new run.")
     if arguments.file and not run.results and not run.part_paths[0].exists():
-        anew, parts = _planned(arguments)  # its creation was cut short
+        anew, parts = _planned(arguments)  # The run's creation was cut short.
         anew.create(parts, overwrite=True)
         return anew
     stored = {"mode": run.mode, **asdict(run.architecture), **asdict(run.recipe)}
@@ -121,12 +121,8 @@ def _reopened(arguments: Namespace) -> Run:
             raise ValueError(f"{run.folder} has {flag} {stored[name]}. Leave out {flag} to resume.")
     recovery.require_checkpoint(run)
     _check_data(run, arguments, run.recipe.seed)
-    recovery.restore_weights(run, _say)
-    if arguments.steps not in (None, run.recipe.steps):
-        run = replace(run, recipe=replace(run.recipe, steps=arguments.steps))
-        run.describe()
     _say(f"Resuming {run.folder}.")
-    return run
+    return replace(run, recipe=replace(run.recipe, steps=arguments.steps or run.recipe.steps))
 
 
 def _check_data(run: Run, arguments: Namespace, seed: int) -> None:
@@ -170,7 +166,7 @@ def _fit(run: Run) -> None:
     try:
         _fit_and_report(run)
     except KeyboardInterrupt as interrupt:
-        saved = "The run is saved. " if interrupt.args else ""  # the Trainer says so, if it could
+        saved = "The run is saved. " if interrupt.args else ""  # The Trainer says if it saved.
         how = f"{_command('keras-rnn')} train --resume --out {quoted}"
         raise KeyboardInterrupt(f"{saved}To go on: {how}") from None
     only_new = " --only-new" if run.mode == "list" else ""
@@ -180,9 +176,10 @@ def _fit(run: Run) -> None:
 
 
 def _fit_and_report(run: Run) -> None:
+    run.describe()  # A resumed run may have another length, or an older format.
     start_tensorflow(one_thread=run.architecture.is_tiny)
     from keras_rnn.layers.explanation import describe_paths
-    from keras_rnn.text.exporting import freeze_for_sampling
+    from keras_rnn.text.exporting import refresh_exports
     from keras_rnn.text.fitting import Fitting
 
     fitting = Fitting(run)
@@ -196,8 +193,9 @@ def _fit_and_report(run: Run) -> None:
         best = result.history["val_loss"][result.history["step"].index(result.best_step)]
         print(f"Kept the best model: {best:.3f} nats per held-out character.")
 
-    freeze_for_sampling(run)
-    model = frozen_predictor(run) or run.load_model()
+    refresh_exports(run, weights := trained.read_weights(run))
+    fitting.model.network.set_weights(weights)
+    model = frozen_predictor(run, weights) or fitting.model
     style, seed = sampling.Style(temperature=0.8), fitting.recipe.seed
     if run.mode == "text":
         (passage,) = sampling.sample_text(model, 1, style, length=400, seed=seed)
@@ -207,7 +205,7 @@ def _fit_and_report(run: Run) -> None:
 
 
 def shown(line: str) -> str:
-    """Printable, but with its tabs, and the joiners that Persian and emoji are spelled with."""
+    """Escapes invisible characters, except tabs and the joiners of Persian and emoji."""
     return re.sub(r"[^\t\u200c\u200d]+", lambda found: printable(found[0]), line)
 
 
@@ -216,7 +214,7 @@ def _say(*lines: str) -> None:
 
 
 def _command(name: str) -> str:
-    """With its path, if it is beside this command in an environment that is not activated."""
+    """Returns a command's name, or its path if it is in an environment that is not activated."""
     beside, found = shutil.which(name, path=Path(sys.argv[0]).parent), shutil.which(name)
     is_on_path = beside and found and Path(beside).samefile(found)
     return shell.quoted(Path(beside)) if beside and not is_on_path else name

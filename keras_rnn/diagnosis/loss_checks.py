@@ -1,5 +1,6 @@
 """Whether the loss, the last activation and the targets of each output fit one another."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
@@ -71,11 +72,10 @@ def find(
     model: keras.Model, sample: Sample, seen: Inspection, losses: Losses | None
 ) -> Iterator[Finding]:
     """At most one finding for each output, since the first fault makes the others unclear."""
-    given = (
-        {id(triple[2]): triple for triple in losses.of_outputs(sample.y, seen.outputs)}
-        if losses
-        else {}
-    )
+    given = {}
+    with contextlib.suppress(ValueError):  # The score reports targets that fit no output.
+        scored = losses.by_output(sample.y, seen.outputs) if losses else []
+        given = {id(output): (objective, y) for objective, y, output, _ in scored if objective}
     for output in tf.nest.flatten(seen.outputs):
         if not (isinstance(output, tf.Tensor) and output.dtype.is_floating and output.shape.rank):
             continue
@@ -83,7 +83,7 @@ def find(
         if message := _squashed_twice(output, ending, seen.calls):
             yield Finding("wrong_output", ending.layer, message)
         elif id(output) in given:
-            objective, y, _ = given[id(output)]
+            objective, y = given[id(output)]
             if objective.pairs_all_rows(sample.on_probe_rows(y), output):
                 message = (
                     f"The loss '{objective.name}' broadcasts targets of shape "

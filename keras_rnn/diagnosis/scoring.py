@@ -1,4 +1,4 @@
-"""The loss of a model on the probe rows, and whether it and its gradients are finite."""
+"""Computes a model's loss and gradient norm on the probe rows."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,15 +12,15 @@ from keras_rnn.backends.internals import UnsupportedRelease, get_keras_mask
 from keras_rnn.diagnosis.data_checks import Sample
 from keras_rnn.training.carried_state import predict, preserved
 from keras_rnn.training.data import into_tensorflow
-from keras_rnn.training.losses import Losses
+from keras_rnn.training.losses import Losses, total
 from keras_rnn.training.refusals import plain_refusals
 from keras_rnn.training.step import global_norm
 
 
 class Score(NamedTuple):
-    figures: dict[str, float]  # empty if the loss is not known
-    error: Exception | None = None  # that the loss raised
-    copes_with_inputs: bool = True  # NaN and infinity in them reach no output or gradient
+    figures: dict[str, float]  # It is empty if the loss is not known.
+    error: Exception | None = None  # The loss raised this.
+    copes_with_inputs: bool = True  # It is False if NaN in the inputs has an effect.
 
     @property
     def is_finite(self) -> bool:
@@ -30,48 +30,43 @@ class Score(NamedTuple):
 def score(model: keras.Model, sample: Sample, state: Any, losses: Losses | None) -> Score:
     x, y, state = into_tensorflow(sample.on_probe_rows((sample.x, sample.y, state)))
 
-    def measure(function: Callable[[Any], tf.Tensor]) -> dict[str, float]:
+    def measure(function: Callable[[Any], tf.Tensor]) -> Score:
         with preserved(model), tf.GradientTape() as tape:
             loss = function(predict(model, x, state, training=False)[0])
         found = tape.gradient(loss, model.trainable_variables)
         gradients = [tf.convert_to_tensor(gradient) for gradient in found if gradient is not None]
-        return {"loss": float(loss), "gradient_norm": float(global_norm(gradients or [0 * loss]))}
-
-    def loss_of(outputs: Any) -> tf.Tensor:
-        parts = losses.parts((x, y, None), outputs, training=False) if losses else []
-        return tf.add_n([tf.cast(part.term.loss, tf.float64) * part.weight for part in parts])
-
-    def sum_of(outputs: Any) -> tf.Tensor:
-        return _sum_of_valid_steps([outputs, model.losses])
+        norm = global_norm(gradients or [0 * loss])
+        return Score({"loss": float(loss), "gradient_norm": float(norm)})
 
     result = Score({})
     if losses is not None and sample.y is not None:
         try:
             with plain_refusals(), _metrics_kept(model):
-                result = Score(measure(loss_of))
+                result = measure(lambda outputs: total(losses.parts((x, y, None), outputs, False)))
         except UnsupportedRelease:
             raise
         except Exception as error:  # the user's loss may raise anything
             result = Score({}, error)
     if sample.bad_inputs and not result.is_finite:
-        return result._replace(copes_with_inputs=Score(measure(sum_of)).is_finite)
+        summed = measure(lambda outputs: _sum_of_valid_steps([outputs, model.losses]))
+        return result._replace(copes_with_inputs=summed.is_finite)
     return result
 
 
 def _sum_of_valid_steps(outputs: Any) -> tf.Tensor:
-    total = tf.zeros((), tf.float64)
+    result = tf.zeros((), tf.float64)
     for output in tf.nest.flatten(outputs):
         if tf.is_tensor(output) and output.dtype.is_floating:
             mask = get_keras_mask(output)
             is_masked = mask is not None and mask.shape == output.shape[: mask.shape.rank]
             valid = tf.boolean_mask(output, mask) if is_masked else output
-            total += tf.reduce_sum(tf.cast(valid, tf.float64))
-    return total
+            result += tf.reduce_sum(tf.cast(valid, tf.float64))
+    return result
 
 
 @contextlib.contextmanager
 def _metrics_kept(model: keras.Model) -> Iterator[None]:
-    """A model's own `compute_loss` may update them."""
+    """Puts the model's metrics back, since its own `compute_loss` may update them."""
     values = {id(variable): variable.numpy() for variable in model.metrics_variables}
     try:
         yield

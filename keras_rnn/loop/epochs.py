@@ -3,7 +3,7 @@
 import abc
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterable
 from typing import Any
 
 import keras
@@ -75,54 +75,42 @@ class Steps(abc.ABC):
         """A subclass may act here, once the callbacks have."""
 
 
-class Loop(abc.ABC):
+class Loop(Steps):
     """The course of `fit`: each epoch trains, validates and reports, until one stops the run."""
 
     model: keras.Model
-    optimizer: Any
     hooks: stock.CallbackList
 
-    def run_epochs(self) -> None:
-        logs = None
-        for epoch in self.epochs():
-            self.begin_epoch(epoch)
-            logs = self.train()
-            logs |= {f"val_{name}": value for name, value in self.validate(epoch).items()}
+    def run_epochs(self, epochs: Iterable[int], validation_freq: Any) -> Logs | None:
+        """Returns the last logs. `validation_freq` is a period, or lists epochs from 1 on."""
+        logs, freq = None, validation_freq
+        for epoch in epochs:
+            logs = self.train(epoch)
+            if epoch + 1 in freq if isinstance(freq, Container) else (epoch + 1) % freq == 0:
+                logs |= {f"val_{name}": value for name, value in self.validate().items()}
             logs = self.end_epoch(epoch, logs)
             if self.is_stopped:
                 break
-        self.finish()
-        self.hooks.on_train_end(logs)
-
-    def finish(self) -> None:
-        """Gives the weights their moving averages, if the optimizer keeps those."""
-        if isinstance(self.optimizer, keras.Optimizer):
-            self.optimizer.finalize_variable_values(self.model.trainable_weights)
-
-    @property
-    @abc.abstractmethod
-    def is_stopped(self) -> bool:
-        """Whether the run is to end before its last epoch."""
+        return logs
 
     @abc.abstractmethod
-    def epochs(self) -> Iterator[int]:
-        """Yields the number of each epoch when it is due."""
+    def train(self, epoch: int) -> Logs:
+        """Begins an epoch, runs its training steps, and returns its loss and metrics."""
 
     @abc.abstractmethod
-    def begin_epoch(self, epoch: int) -> None:
-        """Tells the callbacks."""
+    def validate(self) -> Logs:
+        """Returns the validation's loss and metrics."""
 
-    @abc.abstractmethod
-    def train(self) -> Logs:
-        """Runs the training steps of one epoch, and returns its loss and metrics."""
-
-    @abc.abstractmethod
-    def validate(self, epoch: int) -> Logs:
-        """Returns the validation's loss and metrics, or nothing if none is due."""
-
-    @abc.abstractmethod
     def end_epoch(self, epoch: int, logs: Logs) -> Logs:
         """Tells the callbacks, and returns the logs for `on_train_end`."""
+        self.hooks.on_epoch_end(epoch, logs)
+        return logs
+
+    def finish(self, optimizer: Any, logs: Logs | None) -> None:
+        """Gives the weights the optimizer's moving averages, if any, and tells the callbacks."""
+        if isinstance(optimizer, keras.Optimizer):
+            optimizer.finalize_variable_values(self.model.trainable_weights)
+        self.hooks.on_train_end(logs)
 
 
 def _listeners(hooks: stock.CallbackList, kind: str) -> list[Any]:
@@ -137,7 +125,7 @@ def _listeners(hooks: stock.CallbackList, kind: str) -> list[Any]:
 
 
 def _needs_each_batch(callback: Any) -> bool:
-    """Some of Keras's own have hooks for batches, but use them only under certain settings."""
+    """Returns whether a callback uses its batch hooks. Keras's own do only in some settings."""
     if any(name in vars(callback) for names in _BATCH_HOOKS.values() for name in names):
         return True
     if type(callback) in (stock.ModelCheckpoint, stock.BackupAndRestore):

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -36,7 +36,6 @@ class _KerasParts:
         self.join = private(_TRAINER, "potentially_ragged_concat", FEATURE)
         self.to_numpy = private(_TRAINER, "convert_to_np_if_not_ragged", FEATURE)
         self.require_compiled = private(model, "_assert_compile_called", FEATURE)
-        self.is_validation_due = private(model, "_should_eval", FEATURE)
         self.final_logs = private(model, "_get_metrics_result_or_logs", FEATURE)
         self.in_order = private(model, "_flatten_metrics_in_order", FEATURE)
 
@@ -83,10 +82,11 @@ def fit(
         validation = _named(keras.utils.unpack_x_y_sample_weight(validation_data))
         validation |= {"batch_size": validation_batch_size or batch_size, "steps": validation_steps}
     options = {"batch_size": batch_size, "shuffle": shuffle, "class_weight": class_weight}
-    steps = ModelSteps(model, "train", steps_per_epoch, **_named(data), **options)
-    hooks = steps.begin(callbacks, verbose, epochs=epochs, add_history=True)
+    loop = _ModelLoop(model, validation, steps_per_epoch, **_named(data), **options)
+    loop.hooks = loop.begin(callbacks, verbose, epochs=epochs, add_history=True)
     first = vars(model).get("_initial_epoch") or initial_epoch  # BackupAndRestore sets it.
-    _ModelLoop(steps, hooks, range(first, epochs), validation, validation_freq).run_epochs()
+    logs = loop.run_epochs(range(first, epochs), validation_freq if validation else ())
+    loop.finish(model.optimizer if epochs > 0 else None, logs)
     return model.history
 
 
@@ -118,7 +118,7 @@ def predict(
     steps: int | None = None,
     callbacks: Any = None,
 ) -> Any:
-    run = ModelSteps(model, "predict", steps, x=x, batch_size=batch_size)
+    run = _Predictions(model, steps, x=x, batch_size=batch_size)
     run.run(hooks := run.begin(callbacks, verbose))
     hooks.on_predict_end()
     if not run.outputs:
@@ -143,17 +143,13 @@ class ModelSteps(Steps):
         super().__init__(kind)
         self.model, self._stride = model, model.steps_per_execution
         self._batches = Batches(steps_per_epoch=steps, steps_per_execution=self._stride, **data)
-        self.outputs: list[Any] = []  # These are the predictions of each call.
         self._logs: Any = {}
         self._first: Any = None  # This is the number of the step at which the next group begins.
         self.iterator: Any = None
 
     def begin(self, callbacks: Any, verbose: Any, epochs: int = 1, **options: Any) -> CallbackList:
-        """Rewinds the data, and returns the callbacks once they have been told."""
-        model = self.model
-        if self.kind != "predict":
-            self._batches.epochs.reset()
-            self._logs = {}
+        """Returns the callbacks, once they have been told that a run begins."""
+        model, self._logs = self.model, {}
         if not isinstance(callbacks, CallbackList):
             options |= {"verbose": verbose, "epochs": epochs, "steps": self.length}
             callbacks = CallbackList(callbacks, add_progbar=verbose != 0, model=model, **options)
@@ -175,6 +171,7 @@ class ModelSteps(Steps):
 
     def score(self, callbacks: Any, verbose: Any) -> Logs:
         """Runs a whole evaluation, and returns its metrics."""
+        self._batches.epochs.reset()
         hooks = self.begin(callbacks, verbose)
         self.model.reset_metrics()
         logs = self.results(hooks)
@@ -200,7 +197,6 @@ class ModelSteps(Steps):
         function, length = getattr(self.model, f"{self.kind}_function"), self.length
         left = length if length and length > 0 else math.inf  # With -1, the data decides.
         wanted = math.ceil(min(limit, left - self._first) / self._stride)
-        self._earlier_outputs = len(self.outputs)
         try:
             # A Monitor puts itself around the function, and shortens the groups.
             watch = getattr(function, "watch_group", None)
@@ -218,94 +214,91 @@ class ModelSteps(Steps):
             return 1
         step = vars(function).get("multi_step")
         if step is None:  # It lasts as long as the function, which `compile` discards.
-            step = vars(function)["multi_step"] = MultiStep(self._step_of(function))
+            step = vars(function)["multi_step"] = MultiStep(
+                functools.partial(self._step, self.model, function)
+            )
         widen = functools.partial(as_declared, self.iterator) if self._is_traced_wide() else list
         done = 0
         for group in groups(self.iterator, wanted * self._stride):
-            outcome = step(group, widen=widen)
+            self._keep(step(group, widen=widen))
             done += group.count
-            if self.kind == "predict":
-                self.outputs += outcome.each
-            self._logs = outcome.last
         if not done:
             raise StopIteration
         return math.ceil(done / self._stride)
 
     def logs(self) -> Logs:
-        if self.kind == "predict":
-            return {"outputs": _joined(self.outputs[self._earlier_outputs :])}
         return self._logs
+
+    @staticmethod
+    def _step(model: keras.Model, function: Callable[..., Any], batch: Any, _: Any) -> Outcome:
+        """Traces Keras's function on one batch. It is static, so that no trace holds the data."""
+        return Outcome(last=function(iter([batch])))
+
+    def _keep(self, outcome: Outcome) -> None:
+        self._logs = outcome.last
+
+    def _call_once(self, function: Callable[..., Any]) -> None:
+        self._logs = function(self.iterator)
 
     def _is_traced_wide(self) -> bool:
         """Returns whether to trace for the shapes that the data declares, and not for a batch's."""
-        if self.kind != "predict" and (self._stride > 1 or KERAS_RELEASE < (3, 16)):
-            return True  # Keras does so too.
+        # In the first two cases Keras does so too.
+        return self._stride > 1 or KERAS_RELEASE < (3, 16) or self._saves_a_trace()
+
+    def _saves_a_trace(self) -> bool:
+        """Returns whether a smaller last batch can share the others' trace and change no number."""
         if not isinstance(self.model, (keras.Function, keras.Sequential)):
             return False  # Its `outputs`, if it has any, are something of the user's.
-        # A smaller last batch would need a second trace, which with one output changes no number.
         return self._batches.has_last_batch and len(getattr(self.model, "outputs", None) or ()) == 1
 
+
+class _Predictions(ModelSteps):
+    """Runs a model's `predict_function`, and collects the outputs of each call."""
+
+    def __init__(self, model: keras.Model, steps: int | None, **data: Any) -> None:
+        super().__init__(model, "predict", steps, **data)
+        self.outputs: list[Any] = []
+
+    def run_group(self, limit: int) -> int:
+        self._earlier_outputs = len(self.outputs)
+        return super().run_group(limit)
+
+    def logs(self) -> Logs:
+        return {"outputs": _joined(self.outputs[self._earlier_outputs :])}
+
+    @staticmethod
+    def _step(model: keras.Model, function: Callable[..., Any], batch: Any, _: Any) -> Outcome:
+        return Outcome(each=function([batch]))
+
+    def _keep(self, outcome: Outcome) -> None:
+        self.outputs += outcome.each
+
     def _call_once(self, function: Callable[..., Any]) -> None:
-        if self.kind != "predict":
-            self._logs = function(self.iterator)
-        elif batches := list(itertools.islice(self.iterator, self._stride)):
-            self.outputs.append(function(batches))
-        else:
+        if not (batches := list(itertools.islice(self.iterator, self._stride))):
             raise StopIteration
+        self.outputs.append(function(batches))
 
-    def _step_of(self, function: Callable[..., Any]) -> Callable[[Any, Any], Outcome]:
-        model = self.model
-
-        def train(batch: Any, _: Any) -> Outcome:
-            with quicker_updates(model.optimizer):
-                return Outcome(last=function(iter([batch])))
-
-        return {
-            "train": train,
-            "test": lambda batch, _: Outcome(last=function(iter([batch]))),
-            "predict": lambda batch, _: Outcome(each=function([batch])),
-        }[self.kind]
+    def _is_traced_wide(self) -> bool:
+        return self._saves_a_trace()
 
 
-class _ModelLoop(Loop):
-    def __init__(
-        self,
-        steps: ModelSteps,
-        hooks: CallbackList,
-        epochs: range,
-        validation: dict[str, Any] | None,
-        validation_freq: Any,
-    ) -> None:
-        self.model, self.hooks, self._steps, self._epochs = steps.model, hooks, steps, epochs
-        self._validation, self._validation_freq = validation, validation_freq
-        self._validation_steps: ModelSteps | None = None
+class _ModelLoop(ModelSteps, Loop):
+    """The epochs of `model.fit`. `validation` holds the arguments of its validation's steps."""
 
-    def finish(self) -> None:
-        self.optimizer = self.model.optimizer  # A callback may have replaced it.
-        if self._epochs.stop > 0:
-            super().finish()
+    def __init__(self, model: keras.Model, validation: Any, steps: int | None, **data: Any) -> None:
+        super().__init__(model, "train", steps, **data)
+        self._batches.epochs.reset()
+        self._validation = functools.cache(lambda: ModelSteps(model, "test", **validation))
 
-    @property
-    def is_stopped(self) -> bool:
-        return self.model.stop_training
-
-    def epochs(self) -> Iterator[int]:
-        return iter(self._epochs)
-
-    def begin_epoch(self, epoch: int) -> None:
+    def train(self, epoch: int) -> Logs:
         self.model.reset_metrics()
         self.hooks.on_epoch_begin(epoch)
+        return dict(self.results(self.hooks))
 
-    def train(self) -> Logs:
-        return dict(self._steps.results(self.hooks))
+    def validate(self) -> Logs:
+        return self._validation().score(self.hooks, verbose=0)
 
-    def validate(self, epoch: int) -> Logs:
-        model, data = self.model, self._validation
-        if data is None or not _parts().is_validation_due(model, epoch, self._validation_freq):
-            return {}
-        self._validation_steps = self._validation_steps or ModelSteps(model, "test", **data)
-        return self._validation_steps.score(self.hooks, verbose=0)
-
-    def end_epoch(self, epoch: int, logs: Logs) -> Logs:
-        self.hooks.on_epoch_end(epoch, logs)
-        return logs
+    @staticmethod
+    def _step(model: keras.Model, function: Callable[..., Any], batch: Any, _: Any) -> Outcome:
+        with quicker_updates(model.optimizer):
+            return Outcome(last=function(iter([batch])))

@@ -182,8 +182,8 @@ class MultiStep:
     """
 
     def __init__(self, step: Callable[[Any, Any], Outcome]) -> None:
-        """`step` takes a batch and a state."""
-        self._step, self._once = step, tf.function(step, autograph=False)
+        """`step` takes a batch and a state. `once` runs it on one batch, which may be ragged."""
+        self._step, self.once = step, tf.function(step, reduce_retracing=True, autograph=False)
         self._widths: dict[str, list[Shapes]] = {}
         self._loops: dict[Any, Callable[..., Outcome]] = {}
 
@@ -209,7 +209,7 @@ class MultiStep:
         specs = list(map(tf.TensorSpec, shapes, dtypes))
         example = _packed((group.example, state), specs)  # A trace must not hold on to the data.
         # This comes first and by itself, since it may make variables and tells what a step returns.
-        step = self._once.get_concrete_function(*example)
+        step = self.once.get_concrete_function(*example)
         returned, signature = step.structured_outputs, group.signature(shapes[:count])
         step = self._step if is_serial() else step  # The serial executor cannot call a function.
         joins = all(map(_is_joinable, tf.nest.flatten(returned.each)))

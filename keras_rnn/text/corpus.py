@@ -88,20 +88,11 @@ class Corpus:
         parts = self._split_items(seed) if self.mode == "list" else self._split_text()
         return Corpus(self.mode, parts[0]), Corpus(self.mode, parts[1])
 
-    def could_be_split_from(self, held_out: "Corpus") -> bool:
-        """Whether `split` can have given these two lists, by their numbers of distinct items."""
-        ours, theirs = (np.unique(part._line_checksums()) for part in (self, held_out))
-        share = _held_out_share(len(ours) + len(theirs))
-        return len(theirs) == share and not np.isin(theirs, ours).any()
-
-    def _line_checksums(self) -> np.ndarray:
-        return np.fromiter(map(zlib.crc32, self.lines()), np.uint32)
-
     def _split_items(self, seed: int) -> tuple[bytes, bytes]:
-        """By content, so that no repeated item is in both parts."""
-        checksums = self._line_checksums()
+        """Chooses items by their content, so that no repeated item is in both parts."""
+        checksums = np.fromiter(map(zlib.crc32, self.lines()), np.uint32)
         distinct = np.unique(checksums)
-        count = _held_out_share(len(distinct))
+        count = min(len(distinct) // 20, _MAX_HELD_OUT_ITEMS)
         held = np.isin(checksums, np.random.default_rng(seed).choice(distinct, count, False))
         training, held_out = bytearray(), []
         for line, is_held in zip(self.lines(), held.tobytes(), strict=True):
@@ -129,10 +120,6 @@ class Corpus:
 
 def normalize(text: str) -> str:
     return unicodedata.normalize("NFC", text)
-
-
-def _held_out_share(distinct_items: int) -> int:
-    return min(distinct_items // 20, _MAX_HELD_OUT_ITEMS)
 
 
 def _with_fewer_repeats(items: list[bytes], seed: int) -> list[bytes]:

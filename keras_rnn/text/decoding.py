@@ -14,7 +14,7 @@ _ENCODINGS = (
 _HEAD_START = {"cp1252": 0.02, "cp1257": -0.015}
 _MIN_CONFIDENCE = 0.015  # below it, as for random bytes, the error is about UTF-8
 
-CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1b]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1b]")
 _ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
 
 
@@ -31,7 +31,7 @@ def read_text(path: Path, encoding: str | None, tell: Callable[[str], None] | No
             f"{path} is not valid {name} at byte {error.start:,}: it is binary, damaged or in "
             f"another encoding. {_ADVICE}"
         ) from None
-    if found := CONTROL_CHARACTER.search(text):
+    if found := _CONTROL_CHARACTER.search(text):
         line = text.count("\n", 0, found.start()) + 1
         raise ValueError(
             f"Line {line} of {path} holds the control character {found[0]!r}: the file is binary, "

@@ -1,41 +1,47 @@
-"""A character model as a file that reads one symbol at a time, and carries its alphabet."""
+"""Exports a character model as a file that reads one symbol at a time."""
 
 import contextlib
 from pathlib import Path
 
 import keras
+import numpy as np
 
 from keras_rnn.deploy.formats import export_with_metadata
+from keras_rnn.text import weights_file
+from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.predictor import origin_of
 from keras_rnn.text.run import Run
 
 FORMAT_VERSION = 1
 
 
-def export_run(run: Run, target: Path, overwrite: bool) -> float:
-    """[symbol (B,), *states] -> [logits (B, symbols), *states]; a symbol indexes the alphabet."""
+def export_run(run: Run, weights: list[np.ndarray], target: Path, overwrite: bool) -> float:
+    """Writes a model from [symbol (B,), *states] to [logits (B, symbols), *states].
+
+    Returns the largest difference between that file's outputs and the model's.
+    """
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "alphabet": run.alphabet.by_symbol,
         "mode": run.mode,
     }
-    return export_with_metadata(
-        _network(run), target, metadata, streaming=True, overwrite=overwrite
-    )
+    network = _network(run, weights)
+    return export_with_metadata(network, target, metadata, streaming=True, overwrite=overwrite)
 
 
-def freeze_for_sampling(run: Run) -> None:
-    """Sampling works without it, so no kernel or a full disk is no failure of the run."""
+def refresh_exports(run: Run, weights: list[np.ndarray]) -> None:
+    """Writes the two exports that a run's folder holds, for Keras and for quick sampling."""
+    weights_file.save(run, weights)
+    # Sampling works without its file, so a missing kernel or a full disk does not fail the run.
     with contextlib.suppress(OSError, RuntimeError, ValueError):
-        export_with_metadata(
-            _network(run), run.frozen_path, {"origin": origin_of(run)}, overwrite=True
-        )
+        metadata = {"origin": origin_of(run, weights)}
+        export_with_metadata(_network(run, weights), run.frozen_path, metadata, overwrite=True)
 
 
-def _network(run: Run) -> keras.Model:
-    model = run.load_model()
+def _network(run: Run, weights: list[np.ndarray]) -> keras.Model:
+    model = CharacterModel(run.alphabet, run.architecture, weights)
     (vectors,) = model.embedding.get_weights()
-    vectors = vectors[1:]  # without the one for padding, which only training needs
+    vectors = vectors[1:]  # The first stands for padding, which only training needs.
     symbols = keras.Input((None,), dtype="int32", name="symbol")
     x = keras.layers.Embedding(*vectors.shape, weights=vectors, dtype=model.dtype)(symbols)
     for layer in model.recurrent:

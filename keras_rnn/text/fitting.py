@@ -8,9 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnn.files import catch_up
 from keras_rnn.loop.serial import serially
-from keras_rnn.text import batches, sampling
+from keras_rnn.text import batches, sampling, weights_file
 from keras_rnn.text.alphabet import Symbols
 from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
@@ -19,9 +18,18 @@ from keras_rnn.training import Trainer
 from keras_rnn.training.data import BatchSource
 from keras_rnn.training.history import History
 
-_PATIENCE = 5  # of the 20 reports in a run
-_WINDOWS_PER_PASSAGE = 16  # then the state starts from zeros, as it does in sampling
+_PATIENCE = 5  # This counts reports, of which a run has 20.
+_WINDOWS_PER_PASSAGE = 16  # After these the state starts from zeros, as it does in sampling.
 _CLASSIC_REPORT_EVERY = 2000
+
+
+class _ReportingTrainer(Trainer):
+    """Calls a function at each report. A Keras callback would cost a compilation and a trace."""
+
+    report: Callable[[History], None]
+
+    def _after_report(self, history: History) -> None:
+        self.report(history)
 
 
 class Fitting:
@@ -33,12 +41,10 @@ class Fitting:
         self._symbols, self._held_out = (run.alphabet.encode(c.chunks()) for c in run.corpora())
 
     def fit(self, show: Callable[..., None]) -> History:
-        """Saves the best model so far as it goes. The classic recipe prints lines by `show`."""
-        self._run.remove_leftovers()
-        try:
-            return self._fit_classic(show) if self.model.is_classic else self._fit_default()
-        finally:
-            catch_up(self._run.weights_path)
+        """Trains to the recipe's last step. The classic recipe prints its lines by `show`."""
+        for path in self._run.folder.glob(".partial-*"):  # A killed process left these.
+            path.unlink()
+        return self._fit_classic(show) if self.model.is_classic else self._fit_default()
 
     def _fit_default(self) -> History:
         recipe, network, logs = self.recipe, self.model.network, self._run.folder
@@ -53,12 +59,13 @@ class Fitting:
             validation = validation and batches.LongAndShort(validation)
         if validation and recipe.window is None:
             validation = batches.ByCharacter(validation)
-        return Trainer(network, optimizer, loss, clip_global_norm=1, log_dir=logs).fit(
+        trainer = _ReportingTrainer(network, optimizer, loss, clip_global_norm=1, log_dir=logs)
+        trainer.report = self._export_if_best
+        return trainer.fit(
             data,
             truncate=recipe.window,
             validation_data=validation,
             patience=_PATIENCE if validation else None,
-            callback=self._save_if_best,
             **self._common_arguments(),
         )
 
@@ -71,17 +78,19 @@ class Fitting:
             per_character = loss * len(steps) / items.characters(steps)
             line = f"{loss:.3f} nats per item, {per_character:.3f} per character"
             show(f"Step {steps.stop:,}: {line}", *(f"  {s}" for s in self._samples(steps.stop)))
-            self._run.save_weights(self.model.network.get_weights())
+            self._export_if_best(history)
 
         network, logs = self.model.network_with_state(rows=1), self._run.folder
         optimizer = keras.optimizers.Adam(self.recipe.learning_rate)
-        trainer = Trainer(network, optimizer, summed_cross_entropy, clip_value=5, log_dir=logs)
+        trainer = _ReportingTrainer(
+            network, optimizer, summed_cross_entropy, clip_value=5, log_dir=logs
+        )
+        trainer.report = report
         with serially() if self._run.architecture.is_tiny else contextlib.nullcontext():
             return trainer.fit(
                 items,
                 state=self.model.initial_states(1),
                 report_every=_CLASSIC_REPORT_EVERY,
-                callback=report,
                 verbose=False,
                 **self._common_arguments(),
             )
@@ -101,9 +110,10 @@ class Fitting:
             return batches.SortedItems(self._held_out, self.model.max_steps)
         return batches.Stretches(self._held_out, min(len(self._held_out) // 1000 + 1, 32))
 
-    def _save_if_best(self, history: History) -> None:
+    def _export_if_best(self, history: History) -> None:
+        """Runs before the report's checkpoints are saved, so the export is never behind those."""
         if history.best_step == history.history["step"][-1] or not len(self._held_out):
-            self._run.save_weights(self.model.network.get_weights())
+            weights_file.save(self._run, self.model.network.get_weights())
 
     def _samples(self, seed: int = 0) -> list[str]:
         if self._run.mode == "text":
@@ -119,7 +129,7 @@ def training_batches(symbols: Symbols, recipe: Recipe) -> BatchSource:
 
 
 def summed_cross_entropy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    """By the raw op, whose wrapper would add two dozen more to check and restore shapes."""
+    """Calls the raw op, since its wrapper adds two dozen more to check and restore shapes."""
     nats, _ = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(
         features=tf.reshape(logits, (-1, logits.shape[-1])), labels=tf.reshape(targets, [-1])
     )

@@ -1,5 +1,6 @@
 """The network that predicts the next character."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -38,7 +39,9 @@ class WithoutPadding(keras.Layer):
 class CharacterModel:
     """Embedding, recurrent layers, and one logit for each symbol."""
 
-    def __init__(self, alphabet: Alphabet, architecture: Architecture) -> None:
+    def __init__(
+        self, alphabet: Alphabet, architecture: Architecture, weights: Sequence[np.ndarray] = ()
+    ) -> None:
         self.alphabet = alphabet
         per_step = len(alphabet) + architecture.units * architecture.layers
         self.max_steps = max(_NUMBERS_PER_BATCH // per_step, 1)  # B x T of a batch of modest size
@@ -67,6 +70,8 @@ class CharacterModel:
             self._dropout = keras.layers.Dropout(architecture.dropout, noise_shape=(None, 1, None))
         inputs = keras.Input((None,), dtype="int32")
         self.network = keras.Model(inputs, self._call(inputs, None)[0])
+        if weights:
+            self.network.set_weights(weights)
         self.advance = tf.function(self._advance, reduce_retracing=True, autograph=False)
         self._score = tf.function(self._nats, reduce_retracing=True, autograph=False)
 

@@ -1,6 +1,8 @@
 """What sampling needs of a model, and a run's frozen model, which gives that without TensorFlow."""
 
+import contextlib
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,7 +12,7 @@ from keras_rnn.runtime import Frozen, Stream, load_frozen
 from keras_rnn.text.alphabet import Alphabet, Symbols
 from keras_rnn.text.run import Run
 
-_SYMBOLS_AT_ONCE = 256  # of a prefix, since each gets its logits
+_SYMBOLS_AT_ONCE = 256  # A prefix is read in parts, since each of its symbols gets its logits.
 
 
 class Predictor(Protocol):
@@ -18,10 +20,10 @@ class Predictor(Protocol):
     is_classic: bool
 
     def states_after(self, symbols: Symbols, rows: int) -> Any:
-        """The same for each of so many rows, from (1, T) symbols; T may be 0."""
+        """Reads symbols (1, T), where T may be 0, and returns `rows` copies of the states."""
 
     def advance(self, symbols: Symbols, states: Any) -> tuple[Any, Any]:
-        """From (B, 1) symbols, the logits of the next ones and the new states."""
+        """Reads symbols (B, 1), and returns the logits of the next ones and the new states."""
 
 
 @dataclass
@@ -41,19 +43,26 @@ class FrozenPredictor:
         return states(symbols[:, 0]), states
 
 
-def frozen_predictor(run: Run) -> Predictor | None:
-    """None unless the run has a frozen model of its present weights, and the kernel is there."""
-    try:
+def frozen_predictor(run: Run, weights: list[np.ndarray]) -> Predictor | None:
+    """Returns the run's frozen model, or None unless it has these weights and can be run."""
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
         frozen = load_frozen(run.frozen_path)
-        is_current = frozen.metadata.get("origin") == origin_of(run)
-    except (OSError, RuntimeError, ValueError):
-        return None
-    return (
-        FrozenPredictor(frozen, run.alphabet, run.architecture.is_classic) if is_current else None
-    )
+        if _is_made_from(frozen.metadata.get("origin"), run, weights):
+            return FrozenPredictor(frozen, run.alphabet, run.architecture.is_classic)
+    return None
 
 
-def origin_of(run: Run) -> str:
-    """Changes with the run's weights, and with how they are to be read."""
-    described = ascii((run.alphabet.characters, run.architecture)).encode()
-    return f"{zlib.crc32(run.weights_path.read_bytes(), zlib.crc32(described)):08x}"
+def origin_of(run: Run, contents: Sequence[Any]) -> str:
+    """Returns a checksum of a run's settings and of some arrays, which a frozen model records."""
+    checksum = zlib.crc32(ascii((run.alphabet.characters, run.architecture)).encode())
+    for content in contents:
+        checksum = zlib.crc32(content, checksum)
+    return f"{checksum:08x}"
+
+
+def _is_made_from(origin: str | None, run: Run, weights: list[np.ndarray]) -> bool:
+    if origin == origin_of(run, weights):
+        return True
+    # Up to format 3 it was the checksum of the weights file, which holds each array's bytes whole.
+    file = run.weights_path.read_bytes()
+    return origin == origin_of(run, [file]) and all(array.tobytes() in file for array in weights)

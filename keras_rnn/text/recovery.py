@@ -1,89 +1,44 @@
 """Makes a run fit to resume, or says why it is not. No file is ever written over."""
 
 import itertools
-import json
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from keras_rnn.files import DamagedFile, catch_up, read_npz
-from keras_rnn.text import shell, weights_file
-from keras_rnn.text.run import START_AGAIN, Parts, Run, weights_in, write
-
-Tell = Callable[[str], None]
+from keras_rnn.checkpoints import BEST, LAST, read_last
+from keras_rnn.files import write
+from keras_rnn.text import shell, trained
+from keras_rnn.text.run import START_AGAIN, Parts, Run
 
 
 def require_checkpoint(run: Run) -> None:
-    """Without one, training would begin at step 0 and replace the model that is there."""
-    last, best = run.last_checkpoint, run.best_checkpoint
-    if not run.results:
-        return
-    if checkpoint := _sound(last):
-        if weights_file.fit(weights_in(checkpoint), run.alphabet, run.architecture):
-            return
+    """Refuses a trained run without a last checkpoint, which would be trained anew and replaced."""
+    last, best = run.checkpoint_dir / LAST, run.checkpoint_dir / BEST
+    copy = f"go on from the best checkpoint, after {shell.copy_command(best, last)}"
+    checkpoint = read_last(run.checkpoint_dir, with_best=copy, without=START_AGAIN)
+    if checkpoint is None and run.results:
+        raise ValueError(
+            f"{last} is missing, so the run cannot go on. Restore it, or {START_AGAIN}."
+        )
+    if checkpoint and not trained.are_of(run, trained.weights_in(checkpoint)):
         raise ValueError(
             f"{last} is of another model than run.json describes. Restore whichever was changed, "
             f"or {START_AGAIN}."
         )
-    if _sound(best):
-        copy = f"{shell.COPY} {shell.quoted(best)} {shell.quoted(last)}"
-        advice = f"go on from the best checkpoint, after `{copy}`"
-    elif run.results == [last]:
-        advice = "remove it: the run has no model yet, and then resumes from step 0"
-    else:
-        advice = START_AGAIN
-    fault = "damaged" if last.exists() else "missing"
-    raise ValueError(
-        f"{last} is {fault}, so the run cannot go on; nothing was changed. Restore it, or {advice}."
-    )
 
 
-def restore_parts(run: Run, parts: Parts, tell: Tell) -> bool:
-    """Writes the missing or damaged text again, if `parts` is what the run was made with."""
-    pairs = list(zip(run.part_paths, parts, strict=True))
-    stored = [path for path in run.part_paths if path.exists()]
-    wrong = [(path, part) for path, part in pairs if path not in stored or run.stored(path) != part]
-    # Without checksums, a file that is still right shows that the data was split alike.
-    if run.suspects(parts) or (not run.part_checksums and stored and len(wrong) == len(pairs)):
+def restore_parts(run: Run, parts: Parts, tell: Callable[[str], None]) -> bool:
+    """Writes lost text again from `parts`. Returns False if those are not the run's own."""
+    stored = run.stored_parts()
+    checksums: Any = run.part_checksums or [part and part.checksum for part in stored]
+    if any(own not in (None, part.checksum) for own, part in zip(checksums, parts, strict=True)):
         return False
-    for path, part in wrong:
-        _set_aside(path, tell)
+    for path, old, part in zip(run.part_paths, stored, parts, strict=True):
+        if old is not None:
+            continue
+        if path.exists():  # What looks damaged may be somebody's edit.
+            names = (path.with_name(f"damaged-{n}.{path.name}") for n in itertools.count(1))
+            kept = path.rename(next(name for name in names if not name.exists()))
+            tell(f"{path} is damaged, or was edited. It is kept as {kept.name}.")
         write(path, part.utf8)
         tell(f"Wrote {path} again.")
     return True
-
-
-def restore_weights(run: Run, tell: Tell) -> None:
-    """From a checkpoint, since a run that is finished or past its best would not save again."""
-    catch_up(run.weights_path)
-    try:
-        run.read_weights()
-        return
-    except (DamagedFile, FileNotFoundError):
-        _set_aside(run.weights_path, tell)
-    for path in (run.best_checkpoint, run.last_checkpoint):
-        if (checkpoint := _sound(path)) and _has_reported(checkpoint):
-            run.save_weights(weights_in(checkpoint))
-            tell(f"Wrote {run.weights_path} again, from {path.name}.")
-            return
-
-
-def _sound(path: Path) -> dict[str, np.ndarray] | None:
-    try:
-        checkpoint = read_npz(path)
-    except (FileNotFoundError, ValueError):
-        return None
-    return checkpoint if "description" in checkpoint else None
-
-
-def _has_reported(checkpoint: dict[str, np.ndarray]) -> bool:
-    return bool(json.loads(str(checkpoint["description"]))["history"]["history"]["step"])
-
-
-def _set_aside(path: Path, tell: Tell) -> None:
-    """What looks damaged may be somebody's edit."""
-    if path.exists():
-        names = (path.with_name(f"damaged-{number}.{path.name}") for number in itertools.count(1))
-        kept = path.rename(next(name for name in names if not name.exists()))
-        tell(f"{path} is damaged, or was edited. It is kept as {kept.name}.")

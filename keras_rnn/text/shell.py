@@ -5,7 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
-COPY = "copy" if sys.platform == "win32" else "cp"
+
+def copy_command(source: Path, target: Path) -> str:
+    return f"`{'copy' if sys.platform == 'win32' else 'cp'} {quoted(source)} {quoted(target)}`"
 
 
 def quoted(path: Path) -> str:
@@ -20,7 +22,7 @@ def quoted(path: Path) -> str:
 
 
 def for_tensorboard(folder: Path) -> Path:
-    """On Windows it finds no folder whose whole path is not ASCII, except by its short name."""
+    """Returns the folder's short name on Windows, where TensorBoard finds only ASCII paths."""
     if sys.platform == "win32" and not str(whole := folder.absolute()).isascii():
         import ctypes
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,13 @@ import tensorflow as tf
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from keras_rnn import checkpoints
+from keras_rnn.checkpoints import BEST, LAST, Checkpoint
+from keras_rnn.files import catch_up
 from keras_rnn.locks import locked
-from keras_rnn.loop.epochs import Logs, Loop, Steps
-from keras_rnn.training import checkpoints
+from keras_rnn.loop.epochs import Logs, Loop
 from keras_rnn.training.callbacks import Callbacks, as_plain
-from keras_rnn.training.carried_state import Carry, Pieces, preserved
-from keras_rnn.training.checkpoints import BEST, LAST, Checkpoint
+from keras_rnn.training.carried_state import Carry, Pieces, all_variables
 from keras_rnn.training.data import (
     Feed,
     FeedPosition,
@@ -32,6 +33,7 @@ from keras_rnn.training.data import (
 )
 from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import History, Reports, Tally
+from keras_rnn.training.signals import holding_signals
 from keras_rnn.training.step import TrainingStep
 from keras_rnn.training.tensorboard import Dashboard
 from keras_rnn.training.truncation import TruncationCheck
@@ -40,20 +42,24 @@ from keras_rnn.training.validation import Validation
 _CHECKPOINT_SECONDS = 30
 
 
-class FitLoop(Loop, Steps):
-    """A report ends an epoch of the loop, which need not be one of the data."""
+class FitLoop(Loop):
+    """One call of `Trainer.fit`. An epoch of this loop ends at a report, wherever the data is."""
 
     def __init__(
-        self, options: FitOptions, step: TrainingStep, tally: Tally, dashboard: Dashboard | None
+        self,
+        options: FitOptions,
+        step: TrainingStep,
+        tally: Tally,
+        dashboard: Dashboard | None,
+        after_report: Callable[[History], None],
     ) -> None:
         # Workers that grouped their steps differently would wait for each other for ever.
-        super().__init__(
-            "train", options.steps_per_call or (1 if step.replicas.count > 1 else None)
-        )
+        super().__init__("train", 1 if step.replicas.count > 1 else None)
         self._options, self._step, self._tally, self._dashboard = options, step, tally, dashboard
+        self._after_report = after_report
         self.model, self.optimizer = step.model, step.optimizer
         self._folder = None if options.checkpoint_dir is None else Path(options.checkpoint_dir)
-        self._own_folder = self._folder if step.replicas.is_chief else None  # the others only read
+        self._own_folder = self._folder if step.replicas.is_chief else None  # The others only read.
         self._carry = Carry(step.model, as_tensors(options.state), options.truncate is not None)
         if options.callbacks:
             step.compile()
@@ -63,26 +69,27 @@ class FitLoop(Loop, Steps):
         self._reports, self._first_step = Reports(options.patience), tally.steps
         self._state: Any = None
         self._best: Checkpoint | None = None
-        self._latest: tuple[Any, Any, Any] | None = None  # gradients, (x, y) and state, to diagnose
+        self._latest: tuple[Any, Any, Any] | None = None  # It holds gradients, (x, y) and a state.
         self._saved_at = time.monotonic()
         self._metric_values: list[np.ndarray] = []
         self._seed = options.seed
-        self._training = contextlib.ExitStack()  # It holds the bar and the signals.
 
     def fit(self) -> History:
         with locked(self._own_folder) if self._own_folder else contextlib.nullcontext():
             self._catch_up()
             self._open()
             try:
-                self.run_epochs()
+                logs = self._train_epochs()
+                if self._dashboard and self._latest:
+                    self._dashboard.diagnose(self._tally.steps, *self._latest)
+                self.finish(self.optimizer, logs)
             finally:
-                self._training.close()
                 if self._dashboard:
                     self._dashboard.flush(self._tally.steps)
                 self._catch_up()
         self._reports.result.stopped_early = self.is_stopped
         if self._options.restore_best and self._best is not None:
-            self._best.assign(self.model)
+            self._best.assign(model=all_variables(self.model))
         return self._reports.result
 
     @property
@@ -91,7 +98,7 @@ class FitLoop(Loop, Steps):
 
     @property
     def _epoch(self) -> int:
-        """As callbacks count: each report ends one."""
+        """The number of the epoch that callbacks are told, for which each report ends one."""
         return self._options.initial_epoch + len(self._reports.result.history["step"])
 
     @property
@@ -102,12 +109,20 @@ class FitLoop(Loop, Steps):
     def is_stopped(self) -> bool:
         return self._reports.result.stopped_early or self._callbacks.want_to_stop
 
+    @property
+    def _variables(self) -> dict[str, list[Any]]:
+        return {"model": all_variables(self.model), "optimizer": self.optimizer.variables}
+
     def _open(self) -> None:
         """Finds the place in the data, builds the variables, and gives them their saved values."""
         options, last = self._options, None
-        if self._folder and options.resume and (last := checkpoints.read_last(self._folder)):
+        if self._folder and options.resume:
+            copy = f"copy {BEST} to {LAST} to go on from the best one"
+            remove = f"remove the checkpoints in {self._folder} to start again"
+            last = checkpoints.read_last(self._folder, with_best=copy, without=remove)
+        if last is not None:
             self._first_step = last.description["first_step"]
-            if self._seed is None:  # Checkpoints that do not mention Keras were shuffled from 0.
+            if self._seed is None:  # A run of format 1 was shuffled with the seed 0.
                 self._seed = last.description.get(
                     "seed", None if "keras" in last.description else 0
                 )
@@ -174,15 +189,16 @@ class FitLoop(Loop, Steps):
             state = [*state, *(past.repeat(len(state[0]), 0) for past in template.pasts)]
         if len(state) not in (0, len(leaves)):
             raise ValueError("The checkpoint carries another state. Pass `state` as it was then.")
-        # Those that do not mention Keras counted each step once, and not by its rows.
+        # A run of format 1 counted each step once, and not by its rows.
         self._reports.restore(last.description, 1 if "keras" in last.description else rows)
         if self._folder and (step := self._reports.result.best_step):
             is_needed = self._options.restore_best
             self._best = checkpoints.read_best(self._folder, step, is_needed=is_needed)
         # At a report the metrics are empty, so there a run may go on with others.
-        is_midway = self._step.metrics and self._reports.means.sums["loss"][1]
-        metrics = self._step.metrics.variables if self._step.metrics and is_midway else None
-        last.assign(self.model, self.optimizer, metrics)
+        variables = self._variables
+        if self._step.metrics and self._reports.means.sums["loss"][1]:
+            variables["metrics"] = self._step.metrics.variables
+        last.assign(**variables)
         self._note_metrics()
         self._state = tf.nest.pack_sequence_as(template, state) if state else None
         vars(self._tally).update(last.description["tally"])
@@ -206,30 +222,30 @@ class FitLoop(Loop, Steps):
         if self._done_since_report and options.callbacks:
             self._callbacks.begin_epoch(self._epoch)
             # Neither a learning rate nor a callback's counter is to be changed twice.
-            last.assign(self.model, self.optimizer)
+            last.assign(**self._variables)
             self._callbacks.remember(memory, last.callbacks)
 
-    def epochs(self) -> Iterator[int]:
+    def _train_epochs(self) -> Logs | None:
         options = self._options
         is_visible = bool(options.verbose) and self._step.replicas.is_chief
-        signals = checkpoints.holding_signals(self._folder is not None, self._save_to_stop)
-        self._give_way = self._training.enter_context(signals)
+        signals = holding_signals(self._folder is not None, self._save_to_stop)
         bar = ProgressBar(self._total, self._done, is_visible, only_lines=options.verbose == 2)
-        self._bar = self._training.enter_context(bar)
+        with bar as self._bar, signals as self._give_way:
+            return self.run_epochs(self._epochs(), options.validation_freq)
+
+    def _epochs(self) -> Iterator[int]:
         # A resumed run may have only its report left to do.
         while self._done_since_report or (not self.is_stopped and self._has_step(goes_round=True)):
             yield self._epoch
 
-    def begin_epoch(self, epoch: int) -> None:
+    def train(self, epoch: int) -> Logs:
         self._callbacks.begin_epoch(epoch)
-
-    def train(self) -> Logs:
         if not (self._done_since_report and self.is_stopped):
             self.run(self.hooks)
         return self.logs()
 
-    def validate(self, epoch: int) -> Logs:
-        return self._validation.score(self.hooks) if self._options.validates_after(epoch) else {}
+    def validate(self) -> Logs:
+        return self._validation.score(self.hooks)
 
     def end_epoch(self, epoch: int, logs: Logs) -> Logs:
         reports, loss = self._reports, logs["loss"]
@@ -239,19 +255,11 @@ class FitLoop(Loop, Steps):
         self._reset_metrics()
         reports.add_report(self._done, {name: as_plain(value) for name, value in logs.items()})
         self._bar.update(self._done, reports.describe(loss), is_report=True)
-        if self._options.callback is not None:
-            with preserved(self.model):
-                self._options.callback(reports.result)
+        self._after_report(reports.result)
         # The best comes first: a run that is killed in between does this report again.
         self._save(*([BEST] if reports.result.best_step == self._done else []), LAST)
         self._give_way()
         return logs
-
-    def finish(self) -> None:
-        self._training.close()
-        if self._dashboard and self._latest:
-            self._dashboard.diagnose(self._tally.steps, *self._latest)
-        super().finish()
 
     def next_step(self) -> int | None:
         goes_round = self._options.steps_per_report is not None
@@ -265,7 +273,7 @@ class FitLoop(Loop, Steps):
         if (weights := options.class_weight) is not None:
             batches = [with_class_weights(b, weights, self._step.output_shape) for b in batches]
         state = self._carry.state_for(rows_of(batches[0]), self._state, restarts=restarts)
-        (figures, of_outputs), self._state, gradients = self._step.train(batches, state)
+        (figures, of_outputs), self._state, (_, gradients) = self._step.train.run(batches, state)
         self._latest = gradients, batches[-1][:2], self._state
         rows = np.array(list(map(rows_of, batches)))
         self._losses = self._reports.add_steps(figures, of_outputs, rows)
@@ -280,7 +288,7 @@ class FitLoop(Loop, Steps):
         self._note_metrics()
         if len(self._losses):
             self._bar.update(self._done, self._reports.describe(self._losses.mean()))
-        if not self._is_report_due:  # which saves anyway
+        if not self._is_report_due:  # A report saves anyway.
             every, waited = self._options.checkpoint_every, time.monotonic() - self._saved_at
             if self._done % every == 0 if every else waited >= _CHECKPOINT_SECONDS:
                 self._save(LAST)
@@ -309,7 +317,7 @@ class FitLoop(Loop, Steps):
         return True
 
     def _steps_until_due(self) -> list[int]:
-        """A call ends where something else is due."""
+        """Lists the steps that are left until the end, a report, a checkpoint and the charts."""
         options = self._options
         periods = [options.steps, options.steps_per_report, options.checkpoint_every]
         limits = [period - self._done % period for period in periods if period]
@@ -331,7 +339,7 @@ class FitLoop(Loop, Steps):
         self._note_metrics()
 
     def _note_metrics(self) -> None:
-        """All workers must read the metrics together, but only the chief saves, in its own time."""
+        """Reads the metrics for the chief's next checkpoint, which all workers must do together."""
         if self._step.metrics and self._folder:
             self._metric_values = self._step.metrics.values()
 
@@ -346,11 +354,11 @@ class FitLoop(Loop, Steps):
         description["seed"] = self._seed and int(self._seed)
         description["keras"], weights = self._callbacks.memory()
         others = state, self._metric_values, weights
-        checkpoint = Checkpoint.of(description, self.model, self.optimizer, *others)
+        checkpoint = Checkpoint.of(description, *self._variables.values(), *others)
         if keeps:
             self._best = checkpoint
         if self._own_folder:
-            if self._dashboard:  # a resumed run never writes the earlier steps again
+            if self._dashboard:  # A resumed run never writes the earlier steps again.
                 self._dashboard.flush(self._tally.steps)
             self._catch_up()
             for name in names:
@@ -358,11 +366,12 @@ class FitLoop(Loop, Steps):
 
     def _catch_up(self) -> None:
         if self._own_folder:
-            checkpoints.catch_up_in(self._own_folder)
+            catch_up(self._own_folder / BEST)
+            catch_up(self._own_folder / LAST)
 
 
 class ProgressBar(contextlib.ExitStack):
-    """A bar on a terminal, and elsewhere one plain line for each report."""
+    """Shows a bar on a terminal, and elsewhere one plain line for each report."""
 
     def __init__(self, total: float, done: int, is_visible: bool, only_lines: bool) -> None:
         super().__init__()

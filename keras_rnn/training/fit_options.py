@@ -1,4 +1,4 @@
-"""The arguments of `Trainer.fit`, which documents them, and what follows from them."""
+"""Checks the arguments of `Trainer.fit`, and works out the data and the length of the run."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -16,17 +16,17 @@ from keras_rnn.training.data import (
 from keras_rnn.training.monitor import Monitor
 from keras_rnn.training.step import require_count
 
-_REPORTS = 20  # in a run that is measured in steps
+_REPORTS = 20  # A run that is measured in steps reports so many times.
 _COUNTS = (
     *("epochs", "steps", "batch_size", "truncate", "report_every", "patience", "checkpoint_every"),
-    *("steps_per_call", "log_every", "steps_per_epoch"),
-    *("validation_batch_size", "validation_steps"),
+    *("log_every", "steps_per_epoch", "validation_batch_size", "validation_steps"),
 )
 
 
 class FitOptions(SimpleNamespace):
     data: Any
     validation_data: Any
+    validation_freq: Any
     callbacks: Any
     steps: Any
     initial_epoch: Any
@@ -48,17 +48,9 @@ class FitOptions(SimpleNamespace):
             raise ValueError("Pass resume=True or overwrite=True, not both.")
         self._measure_run()
 
-    def validates_after(self, epoch: int) -> bool:
-        frequency: Any = self.validation_freq or 1
-        is_due = (
-            (epoch + 1) % frequency == 0 if isinstance(frequency, int) else epoch + 1 in frequency
-        )
-        return self.validation_data is not None and is_due
-
     def _gather_data(self, is_x: Callable[[Any], bool]) -> None:
-        if (self.data is None) == (self.x is None):
-            raise TypeError("Pass the training data once: as the first argument, or as `x`.")
-        data = self.x if self.data is None else self.data
+        """Sets `data` and `validation_data` to arrays (x, y, sample_weight), or to batches."""
+        data = self.x
         is_batched = self.y is None and yields_batches(data)
         given = {
             "sample_weight": self.sample_weight,
@@ -71,7 +63,7 @@ class FitOptions(SimpleNamespace):
                 )
         if self.y is not None:
             refuse_dataset_beside_y(data)
-        if self.y is not None or (not is_batched and (self.x is not None or is_x(data))):
+        if self.y is not None or (not is_batched and is_x(data)):
             data = data, self.y, self.sample_weight
         elif self.sample_weight is not None:
             data = *as_batch(data)[:2], self.sample_weight
@@ -80,6 +72,7 @@ class FitOptions(SimpleNamespace):
         if self.validation_split and self.validation_data is None:
             data, self.validation_data = split_off_validation(as_batch(data), self.validation_split)
         self.data = data
+        self.validation_freq = () if self.validation_data is None else self.validation_freq or 1
         if self.class_weight is not None and not isinstance(self.class_weight, Mapping):
             raise TypeError(
                 "`class_weight` must be a dict from class numbers to weights, as from "
@@ -87,14 +80,11 @@ class FitOptions(SimpleNamespace):
             )
 
     def _sort_callbacks(self) -> None:
-        given = getattr(self.callbacks, "callbacks", self.callbacks)  # of a CallbackList
+        given = getattr(self.callbacks, "callbacks", self.callbacks)  # It may be a CallbackList.
         given = keras.tree.flatten(given or [])
         for callback in given:
             if not isinstance(callback, keras.callbacks.Callback):
-                raise TypeError(
-                    "`callbacks` takes Keras callbacks, and `callback` a function. Received in "
-                    f"`callbacks`: {callback!r}"
-                )
+                raise TypeError(f"`callbacks` takes Keras callbacks. Received: {callback!r}")
             if isinstance(callback, keras.callbacks.BackupAndRestore):
                 raise ValueError(
                     "In place of BackupAndRestore, pass checkpoint_dir and resume=True."
@@ -113,7 +103,7 @@ class FitOptions(SimpleNamespace):
             )
         epochs = (self.epochs or 1) - first
         self.max_epochs = math.inf if self.steps and not self.epochs else epochs
-        self.steps_per_report = self.report_every  # None stands for an epoch
+        self.steps_per_report = self.report_every  # None stands for an epoch.
         if self.steps_per_epoch:
             if self.steps or self.report_every:
                 raise ValueError(

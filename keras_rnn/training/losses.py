@@ -21,11 +21,20 @@ class Part(NamedTuple):
     term: LossTerm
     weight: float = 1.0
     is_sum: bool = False
-    name: str | None = None  # under which `model.fit` reports it, if it does
+    name: str | None = None  # `model.fit` reports it under this name, if there are several.
+
+    def weighted(self, loss: tf.Tensor) -> tf.Tensor:
+        return loss if self.weight == 1 else loss * self.weight
+
+
+def total(parts: list[Part], losses: list[tf.Tensor] | None = None) -> tf.Tensor:
+    """Returns the weighted sum of the parts, or of other `losses` with the parts' weights."""
+    first, *others = map(Part.weighted, parts, losses or [part.term.loss for part in parts])
+    return sum((tf.cast(other, first.dtype) for other in others), first)
 
 
 class Losses:
-    """One loss for all outputs or one for each, with their weights, and the model's own."""
+    """A model's whole loss: one for all outputs or one for each, and those of `add_loss`."""
 
     def __init__(self, loss: Any, weights: Any, model: keras.Layer, *, is_compiled: bool) -> None:
         self._model, self._weights, self._is_compiled = model, weights, is_compiled
@@ -44,18 +53,24 @@ class Losses:
     def takes_targets(self) -> bool:
         return any(tf.nest.flatten(self._objectives))
 
-    def of_outputs(self, y: Any, predictions: Any) -> list[tuple[Objective, Any, Any]]:
-        """Lists each loss with its targets and output, unless the model's own code applies them."""
-        outputs = tf.nest.flatten(predictions)
+    def by_output(self, y: Any, predictions: Any, sample_weight: Any = None) -> list[Any]:
+        """Lists (loss or None, targets, output, weights) for each output that this class scores."""
         if self._is_models_own or not self.takes_targets:
             return []
-        objectives = [self._objectives] * len(outputs)
-        if tf.nest.is_nested(self._objectives):
-            objectives = for_each_output(self._model, self._objectives, predictions, [])
-        targets = for_each_output(self._model, y, predictions, objectives)
-        return [triple for triple in zip(objectives, targets, outputs, strict=False) if triple[0]]
+
+        def matched(name: str, given: Any, is_shared: bool, needed: Any = None) -> list[Any]:
+            if is_shared:
+                return [given] * len(tf.nest.flatten(predictions))
+            return self._matched(name, given, predictions, needed)
+
+        losses = matched("loss", self._objectives, isinstance(self._objectives, Objective))
+        targets = matched("y", y, y is None, losses)
+        is_shared = not tf.nest.is_nested(sample_weight)
+        weights = matched("sample_weight", sample_weight, is_shared, losses)
+        return list(zip(losses, targets, tf.nest.flatten(predictions), weights, strict=True))
 
     def parts(self, batch: Any, predictions: Any, training: bool) -> list[Part]:
+        """Returns the summands of the loss on a batch (x, y, sample_weight)."""
         x, y, sample_weight = batch
         rows = tf.cast(tf.shape(tf.nest.flatten(x)[0])[0], tf.float64)
         # Among replicas, Keras divides losses by their number.
@@ -80,28 +95,14 @@ class Losses:
         return parts
 
     def _of_outputs(self, y: Any, predictions: Any, sample_weight: Any) -> list[Part]:
-        if not self.takes_targets:
+        one, names = self._objectives, output_names(self._model, predictions)
+        scored: list[Any]
+        if isinstance(one, Objective) and one.takes_all_outputs(y, predictions):
+            scored = [(one, y, predictions, sample_weight)]
+        elif not (scored := self.by_output(y, predictions, sample_weight)):
             return []
-        objectives = self._objectives
-        outputs, names = tf.nest.flatten(predictions), output_names(self._model, predictions)
-        if y is None and isinstance(objectives, Objective):
-            objectives.require_no_targets(predictions)
-        if isinstance(objectives, Objective):
-            terms = objectives.terms(y, predictions, sample_weight)
-            objectives = [objectives] * len(terms)
-        else:
-            objectives = self._matched("loss", objectives, predictions)
-            for each, output in zip(objectives, outputs, strict=True):
-                if each and y is None:
-                    each.require_no_targets(output)
-            targets = [y] * len(outputs)
-            if y is not None:
-                targets = self._matched("y", y, predictions, objectives)
-            weights = [sample_weight] * len(outputs)
-            if tf.nest.is_nested(sample_weight):
-                weights = self._matched("sample_weight", sample_weight, predictions, objectives)
-            arguments = zip(objectives, targets, outputs, weights, strict=True)
-            terms = [each and each.terms(*rest)[0] for each, *rest in arguments]
+        objectives = [each for each, *_ in scored]
+        terms = [each and each.term(*arguments) for each, *arguments in scored]
         factors = [self._weights] * len(terms)
         if tf.nest.is_nested(self._weights):
             factors = self._matched("loss_weights", self._weights, predictions)

@@ -9,12 +9,12 @@ import tensorflow as tf
 from keras_rnn.backends import internals
 from keras_rnn.layers import mask_guard
 from keras_rnn.training.distribute import Replicas
-from keras_rnn.training.objective import for_each_output, weights_of_outputs
+from keras_rnn.training.objective import for_each_output
 from keras_rnn.training.own_code import is_own, overrides
 
 
 def with_masks(predictions: Any) -> tuple[Any, list[Any]]:
-    """A mask is only attached to its tensor, and would be lost as that is cut or gathered."""
+    """Returns the predictions beside their masks, which cutting or gathering would detach."""
     return predictions, list(map(internals.get_keras_mask, tf.nest.flatten(predictions)))
 
 
@@ -23,7 +23,7 @@ class Metrics:
         self._model, self._replicas = model, replicas
         self._results = tf.function(model.get_metrics_result, autograph=False)
         self._is_models_own = overrides(model, "compute_metrics", "get_metrics_result")
-        self._returned: dict[str, tf.Variable] = {}  # by the model's own `compute_metrics`
+        self._returned: dict[str, tf.Variable] = {}  # It holds what `compute_metrics` returned.
         given = tf.nest.flatten([compilation["metrics"], compilation["weighted_metrics"]])
         given = [metric for metric in given if metric is not None]
         # Code of the user's own may score whole sequences, so it has to be given those.
@@ -38,7 +38,7 @@ class Metrics:
                 if mask is not None:
                     internals.set_keras_mask(prediction, mask_guard.mark(mask))
             x, y, sample_weight = batch
-            if self._is_models_own:  # which may read the loss, as for a perplexity
+            if self._is_models_own:  # The model's code may read the loss, as for a perplexity.
                 tracker = next(metric for metric in self._model.metrics if metric.name == "loss")
                 tracker.update_state(loss, tf.shape(tf.nest.flatten(x)[0])[0])
                 self._keep(self._model.compute_metrics(x, y, predictions, sample_weight))
@@ -50,10 +50,12 @@ class Metrics:
         self._replicas.share_rows(on_rows, batch, *masked_predictions)
 
     def _scored(self, y: Any, predictions: Any, sample_weight: Any, is_piece: bool) -> Any:
-        """The valid steps as rows, where Keras would count padding or weigh steps unequally."""
+        """Turns the valid steps into rows, where Keras would count padding or misweigh steps."""
         outputs = tf.nest.flatten(predictions)
         targets = for_each_output(self._model, y, predictions)
-        weights = weights_of_outputs(self._model, sample_weight, predictions)
+        weights = [sample_weight] * len(outputs)
+        if tf.nest.is_nested(sample_weight):
+            weights = for_each_output(self._model, sample_weight, predictions)
         if not (self._are_stock and targets and weights):
             return y, predictions, sample_weight
 
@@ -84,7 +86,7 @@ class Metrics:
         return y, predictions, None if sample_weight is None else weights
 
     def _keep(self, returned: Any) -> None:
-        """As in `model.fit`, the last batch's results stand if their names are not the metrics'."""
+        """Keeps what `compute_metrics` returned for the last batch, if it adds to the metrics."""
         if not returned or returned.keys() == self._model.get_metrics_result().keys():
             return
         if self._replicas.count > 1:
@@ -109,7 +111,7 @@ class Metrics:
         self._model.reset_metrics()
 
     def values(self) -> list[np.ndarray]:
-        """Among workers this is a collective operation, so all must call it."""
+        """Returns the metrics' variables as arrays. All workers must call it together."""
         return [np.array(variable.numpy()) for variable in self.variables]
 
     @property

@@ -23,6 +23,7 @@ from keras_rnn.loop.batches import Cursor
 from keras_rnn.loop.model_methods import ModelSteps
 from keras_rnn.loop.serial import cond_as_one_op
 from keras_rnn.training.data import probe_batch
+from keras_rnn.training.losses import Losses
 from keras_rnn.training.step import (
     OPTIMIZER_CLIPPING,
     StepFigures,
@@ -98,7 +99,7 @@ class Monitor(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
         self._step = self._first_step = int(model.optimizer.iterations.numpy())
-        self._dashboard = self._open_dashboard(model, model.optimizer)
+        self._dashboard = self._open(model, model.optimizer, None)
         self._dashboard.begin(self._every, self._samples)
         self._dashboard.settings(self._step, {"epochs": self.params.get("epochs"), **self._hparams})
         self._calls, self._drained_at = 0, time.monotonic()
@@ -169,8 +170,8 @@ class Monitor(keras.callbacks.Callback):
         self._step += len(figures.norm) or self._calls * self.model.steps_per_execution
         self._calls, self._drained_at = 0, time.monotonic()
 
-    def _open_dashboard(self, model: keras.Model, optimizer: Any) -> Dashboard:
-        dashboard = Dashboard(self._log_dir, model, optimizer, _DIAGNOSTICS_SHARE)
+    def _open(self, model: keras.Model, optimizer: Any, losses: Losses | None) -> Dashboard:
+        dashboard = Dashboard(self._log_dir, model, optimizer, _DIAGNOSTICS_SHARE, losses)
         dashboard.on_report = self._tell
         if self._data is not None:
             dashboard.probe = probe_batch(self._data, model)

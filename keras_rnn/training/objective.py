@@ -1,4 +1,4 @@
-"""One loss: the form of its arguments, and how masks and weights act on it."""
+"""Applies one loss to one output: finds the form of its arguments, and applies mask and weights."""
 
 import contextlib
 import math
@@ -23,8 +23,10 @@ _GUARDED = {
 
 
 class LossTerm(NamedTuple):
-    loss: Any  # a scalar
-    count: Any  # float64; in proportion to what it is a mean over, to combine unequal batches
+    """A scalar loss, and how many values it is the mean of, so that batches can be combined."""
+
+    loss: Any
+    count: Any
 
 
 class Objective:
@@ -34,12 +36,12 @@ class Objective:
         depends_on_shapes = isinstance(loss, str) and loss.lower() in ("ce", "crossentropy")
         self._loss = loss = _crossentropy if depends_on_shapes else keras.losses.get(loss)
         self._model, is_object = model, isinstance(loss, keras.Loss)
-        self.is_shared_out = False  # whether the step that is being traced runs on replicas
+        self.is_shared_out = False  # It is True while a step on several replicas is traced.
         self.name = getattr(loss, "name", None) or getattr(loss, "__name__", None)
-        self.is_sum = is_object and loss.reduction == "sum"  # any other is taken to be a mean
+        self.is_sum = is_object and loss.reduction == "sum"  # Any other counts as a mean.
         self._is_own = is_own(getattr(loss, "fn", loss)) or is_own(loss)
         dtypes = {model.variable_dtype, *(v.dtype for v in model.trainable_variables)}
-        if is_object and not self._is_own and "float64" in dtypes:  # or it would lose digits
+        if is_object and not self._is_own and "float64" in dtypes:  # It would compute in float32.
             self._loss = type(loss).from_config({"dtype": "float64", **loss.get_config()})
         self._function = self._loss.call if isinstance(self._loss, keras.Loss) else loss
 
@@ -57,38 +59,25 @@ class Objective:
         sizes = (_largest_tensor(_trial(self._function, *f)) for f in (_of_one_rank(*given), given))
         return next(sizes) < next(sizes) < math.inf
 
-    def require_no_targets(self, predictions: Any) -> None:
-        """Refuses unless this is a loss of the user's own that scores the outputs alone."""
-        if not self._is_own or self._arguments(None, predictions) is None:
-            raise ValueError("The loss needs targets. Call fit(x, y), or give batches of (x, y).")
-
-    def terms(self, y: Any, predictions: Any, sample_weight: Any) -> list[LossTerm]:
-        """Returns a term for each output, unless the user's own loss takes them all at once."""
-        outputs, targets = (
-            tf.nest.flatten(predictions),
-            for_each_output(self._model, y, predictions),
-        )
-        if self._is_own and not (
+    def takes_all_outputs(self, y: Any, predictions: Any) -> bool:
+        """Returns whether this is a loss of the user's own that scores all outputs at once."""
+        targets = for_each_output(self._model, y, predictions)
+        return self._is_own and not (
             tf.nest.is_nested(predictions)
             and targets
             and self._arguments(y, predictions) is None
-            and self._arguments(targets[0], outputs[0]) is not None
-        ):
-            return [self._term(y, predictions, sample_weight)]
-        weights = weights_of_outputs(self._model, sample_weight, predictions)
-        if not (targets and weights):
-            raise ValueError(
-                f"The model has {len(outputs)} outputs. Give y, and sample_weight unless they "
-                "share it, an array for each, in their order or under their names."
-            )
-        return list(map(self._term, targets, outputs, weights))
+            and self._arguments(targets[0], tf.nest.flatten(predictions)[0]) is not None
+        )
 
-    def _term(self, y: Any, predictions: Any, sample_weight: Any) -> LossTerm:
+    def term(self, y: Any, predictions: Any, sample_weight: Any) -> LossTerm:
+        """Returns the loss without its padding, or refuses a loss that would count padding."""
+        if y is None and not (self._is_own and self._arguments(None, predictions)):
+            raise ValueError("The loss needs targets. Call fit(x, y), or give batches of (x, y).")
         loss, first = self._loss, tf.nest.flatten(predictions)[0]
         arguments = self._arguments(y, predictions) or (y, predictions)
         mask = internals.get_keras_mask(first)
         rank, fits_mask = self._rank_of_values(*arguments, mask)
-        if rank == 0:  # which may be that of several outputs
+        if rank == 0:  # A scalar may be the loss of several outputs.
             fits_mask = all(
                 internals.get_keras_mask(p) is None for p in tf.nest.flatten(predictions)
             )
@@ -110,7 +99,7 @@ class Objective:
             value = self._without_mask(y, predictions, sample_weight)
             mask = None if rank else mask
         else:
-            if mask is not None:  # the guard then spreads it over any further axes
+            if mask is not None:  # `mask_guard` then spreads it over any further axes.
                 internals.set_keras_mask(first, mask_guard.mark(mask))
             sample_weight = _on_first_axis(sample_weight, rank or 1)
             if isinstance(loss, keras.Loss):
@@ -141,7 +130,7 @@ class Objective:
         """Returns the rank of the unreduced loss, and whether the mask fits that."""
         if trial := _trial(lambda y, p, mask: (self._function(y, p), mask), y, predictions, mask):
             values, mask = trial.structured_outputs
-        else:  # as for a function that reads the mask itself
+        else:  # A function that reads the mask itself fails in the trial.
             values = self._function(y, predictions)
         if (rank := values.shape.rank) is None or mask is None:
             return rank, True
@@ -176,7 +165,7 @@ class Objective:
             return LossTerm(tf.identity(term.loss), term.count)
 
     def _reduced(self, values: tf.Tensor, mask: Any, sample_weight: Any) -> tf.Tensor:
-        values = tf.identity(values)  # a tensor of its own, to attach the mask to
+        values = tf.identity(values)  # The mask needs a tensor of its own to be attached to.
         internals.set_keras_mask(values, mask)
         reduction = getattr(self._loss, "reduction", "sum_over_batch_size")
         return _Reduction(values, reduction)((), (), sample_weight)
@@ -194,16 +183,16 @@ class Objective:
         return False
 
     def _of_each_step(self, y: Any, predictions: Any, mask: Any, sample_weight: Any) -> tf.Tensor:
-        if mask is not None:  # a loss that looks for padding itself would divide by zero there
+        if mask is not None:  # A loss that looks for padding itself would divide by zero there.
             y = tf.where(mask, y, tf.cast(tf.stop_gradient(predictions), y.dtype))
         values = self._function(y[..., None], predictions[..., None])
-        if self.is_sum:  # of each row's mean, as without a mask
+        if self.is_sum:  # The sum is that of each row's mean, as it is without a mask.
             valid = tf.ones_like(values) if mask is None else tf.cast(mask, values.dtype)
             values = tf.math.divide_no_nan(values, tf.reduce_sum(valid, axis=1, keepdims=True))
         return self._reduced(values, mask, _on_first_axis(sample_weight, 2))
 
     def _without_mask(self, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:
-        """A loss that has no value for each step must leave the padding out by itself."""
+        """Computes a loss that has no value for each step, and refuses it if padding changes it."""
 
         def values_of(y: Any, predictions: Any) -> tf.Tensor:
             return self._function(*(self._arguments(y, predictions) or (y, predictions)))
@@ -236,7 +225,7 @@ class Objective:
 
 
 class _Reduction(keras.Loss):
-    """Keras's own handling of masks and sample weights, for losses that are already computed."""
+    """Has Keras apply a mask and sample weights to values that are already computed."""
 
     def __init__(self, values: tf.Tensor, reduction: Any = "sum_over_batch_size") -> None:
         super().__init__(name="loss", reduction=reduction, dtype=values.dtype.name)
@@ -271,13 +260,6 @@ def for_each_output(
     return flat if len(flat) == len(names) else []
 
 
-def weights_of_outputs(model: keras.Layer, sample_weight: Any, predictions: Any) -> list[Any]:
-    """Like `for_each_output`, but all outputs share a single array of weights, or None."""
-    if tf.nest.is_nested(sample_weight):
-        return for_each_output(model, sample_weight, predictions)
-    return [sample_weight] * len(tf.nest.flatten(predictions))
-
-
 def _crossentropy(y: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
     if predictions.shape[-1] == 1 or y.shape.rank == predictions.shape.rank == 1:
         return keras.losses.binary_crossentropy(y, predictions)
@@ -297,7 +279,7 @@ def _as_floats(y: Any, predictions: Any) -> tuple[Any, Any]:
 
 
 def _of_one_rank(*pair: Any) -> tuple[Any, Any]:
-    """Beside (N, 1), (N,) gains an axis; beside (N, T), (N, T, 1) loses one."""
+    """Gives two tensors one rank: (N,) gains an axis beside (N, 1), and (N, T, 1) loses one."""
     if all(isinstance(tensor, tf.Tensor) and tensor.shape.rank is not None for tensor in pair):
         low, high = sorted(pair, key=lambda tensor: tensor.shape.rank)
         if high.shape.rank == low.shape.rank + 1 and high.shape[-1] == 1:
@@ -311,7 +293,7 @@ def _trial(function: Callable[..., Any], *arguments: Any) -> Any:
     dense = [t for t in tf.nest.flatten(arguments) if isinstance(t, tf.Tensor) and t.shape.rank]
     known = {axis: n for t in dense for axis, n in enumerate(t.shape) if n not in (None, 1)}
     taken = {n for t in dense for n in t.shape[1:]}
-    if known.get(0) in taken:  # which would broadcast against that axis, as 1 would
+    if known.get(0) in taken:  # The rows would broadcast against that other axis.
         known.pop(0, None)
     examples = [n for n in range(7, 99, 4) if n not in (*taken, known.get(0))]
 
@@ -321,7 +303,7 @@ def _trial(function: Callable[..., Any], *arguments: Any) -> Any:
         sizes = enumerate([None, *leaf.shape[1:]])
         return tf.TensorSpec([n or known.get(i, examples[i]) for i, n in sizes], leaf.dtype)
 
-    with contextlib.suppress(Exception):  # the real call raises it, if no other form is found
+    with contextlib.suppress(Exception):  # The real call raises it, if no other form is found.
         traced = tf.function(lambda *inputs: function(*inputs), autograph=False)
         return traced.get_concrete_function(*tf.nest.map_structure(spec, arguments))
     return None
@@ -340,13 +322,13 @@ def _largest_tensor(trial: Any) -> float:
 
 
 def _on_first_axis(weights: Any, rank: int) -> Any:
-    """Keras broadcasts from the last axis, and so would take the weights of rows for steps'."""
+    """Reshapes the weights of rows, which Keras would broadcast along the last axis."""
     is_by_row = weights is not None and len(weights.shape) == 1
     return tf.reshape(weights, [-1] + [1] * (rank - 1)) if is_by_row else weights
 
 
 def _rank_without_ones(weights: Any) -> int:
-    """Weights of shape (B, 1) are those of rows, and (B, T, 1) those of steps."""
+    """Returns 1 for weights of rows, as (B,) or (B, 1), and 2 for those of steps."""
     shape = list(weights.shape)
     return max((axis + 1 for axis, size in enumerate(shape) if size != 1), default=1)
 

@@ -1,4 +1,4 @@
-"""One step of training or validation, as graph operations."""
+"""Traces one step of the Trainer's training or validation."""
 
 import functools
 import math
@@ -17,63 +17,60 @@ from keras_rnn.loop.serial import branch, cond_as_one_op
 from keras_rnn.training.carried_state import Pieces, changed_by_calling, predict
 from keras_rnn.training.data import into_tensorflow
 from keras_rnn.training.distribute import Portion, Replicas
-from keras_rnn.training.losses import Losses, Part
+from keras_rnn.training.losses import Losses, Part, total
 from keras_rnn.training.metrics import Metrics, with_masks
 from keras_rnn.training.objective import LossTerm
 from keras_rnn.training.own_code import overrides
 from keras_rnn.training.refusals import plain_refusals
 
 OPTIMIZER_CLIPPING = "clipvalue", "clipnorm", "global_clipnorm"
-_CALLED = "compute_loss", "compute_metrics", "get_metrics_result"  # which need a compiled model
+_HOOKS = "compute_loss", "compute_metrics", "get_metrics_result"  # They need a compiled model.
 _LossScaling = keras.optimizers.LossScaleOptimizer
 
 
 class StepFigures(NamedTuple):
-    """Scalars in the graph; outside it, arrays with an element for each step, or None."""
+    """What is charted of a step. Outside a graph each is an array of steps, or None if unknown."""
 
     loss: Any
-    norm: Any  # of all gradients together
+    norm: Any  # This is the norm of all gradients together.
     clipped_norm: Any
 
     def are_finite(self) -> Any:
         return np.isfinite([figure for figure in self if figure is not None]).all(axis=0)
 
 
-class StepOutcome(NamedTuple):
-    figures: Any  # named scalars; after several steps, each is an array with an element for each
-    state: Any
-    gradients: list[tf.Tensor | None]  # of the last step
+class _Repeated(MultiStep):
+    """Repeats a step whose `each` is a structure of scalars, which it keeps as one row a step.
 
+    One tensor for each step is quicker to keep than one for each scalar.
+    """
 
-class _Repeated:
-    """Runs a step on a list of batches, and returns the figures of each."""
+    def __init__(self, step: Callable[[Any, Any], Outcome], model: keras.Model) -> None:
+        def with_one_row(batch: Any, state: Any) -> Outcome:
+            scalars, state, last = step(batch, state)
+            self._names = tf.nest.map_structure(lambda _: 0, scalars)
+            row = tf.stack([tf.cast(scalar, tf.float64) for scalar in tf.nest.flatten(scalars)])
+            return Outcome(row[None], state, last)
 
-    def __init__(self, step: Callable[[Any, Any], StepOutcome], model: keras.Model) -> None:
-        self._step, self._model, self._steps = step, model, MultiStep(self._with_one_row)
-        self.once = tf.function(step, reduce_retracing=True, autograph=False)
+        super().__init__(with_one_row)
+        self._model = model
 
     @plain_refusals()
-    def __call__(self, batches: Sequence[Any], state: Any) -> StepOutcome:
+    def run(self, batches: Sequence[Any], state: Any) -> Outcome:
+        """Runs the step on each batch. In the result, each scalar has become an array of steps."""
         if all(x is None or isinstance(x, np.ndarray) for x in tf.nest.flatten(batches[0])):
             group = Listed(batches)
             widen = functools.partial(self._as_open_as_the_input, len(group.shapes))
-            rows, state, gradients = self._steps(group, state, widen)
-        else:  # ragged or sparse
+            rows, state, last = self(group, state, widen)
+        else:  # Ragged and sparse batches cannot travel as a group.
             rows = []
             for batch in batches:
-                figures, state, gradients = self.once(batch, state)
-                rows.append(self._as_one_row(figures))
-        columns = list(np.concatenate(rows).T)
-        return StepOutcome(tf.nest.pack_sequence_as(self._names, columns), state, gradients)
+                row, state, last = self.once(batch, state)
+                rows.append(row)
+        return Outcome(self.unpacked(np.concatenate(rows)), state, last)
 
-    def _with_one_row(self, batch: Any, state: Any) -> Outcome:
-        figures, state, gradients = self._step(batch, state)
-        return Outcome(self._as_one_row(figures), state, gradients)
-
-    def _as_one_row(self, figures: Any) -> tf.Tensor:
-        """One tensor is quicker to keep for each step than one for each figure."""
-        self._names = tf.nest.map_structure(lambda _: 0, figures)
-        return tf.stack([tf.cast(figure, tf.float64) for figure in tf.nest.flatten(figures)])[None]
+    def unpacked(self, rows: np.ndarray) -> Any:
+        return tf.nest.pack_sequence_as(self._names, list(rows.T))
 
     def _as_open_as_the_input(self, of_batch: int, shapes: Shapes) -> Shapes:
         """Opens the rows and time steps that the model's Input does, which saves a second trace."""
@@ -90,7 +87,7 @@ class _Repeated:
 
 
 class TrainingStep:
-    """`train` and `validate` take batches (x, y, sample_weight) and a state."""
+    """The Trainer's two steps. `train` and `validate` run on batches (x, y, sample_weight)."""
 
     def __init__(
         self,
@@ -115,21 +112,21 @@ class TrainingStep:
         self.settings = {**limits, "loss_function": self.losses.name}
         is_scaled = isinstance(given, _LossScaling) or given.loss_scale_factor is not None
         is_mixed = any(layer.dtype_policy.name == "mixed_float16" for layer in all_layers(model))
-        if is_mixed and not is_scaled:  # as `compile` does
+        if is_mixed and not is_scaled:  # `compile` does the same.
             with self.replicas.scope():
                 self.optimizer = _LossScaling(given)
         self.scales_loss = isinstance(self.optimizer, _LossScaling)
-        self.output_shape: tf.TensorShape | None = None  # of a single output, once it is traced
+        self.output_shape: tf.TensorShape | None = None  # A trace sets it, for a single output.
         self.metrics: Metrics | None = None
         self._is_prepared = False
         self._forget_traces()
         if not compilation:
             self.metrics = Metrics(model, self.replicas, arguments)
-        elif arguments["metrics"] or arguments["weighted_metrics"] or overrides(model, *_CALLED):
+        elif arguments["metrics"] or arguments["weighted_metrics"] or overrides(model, *_HOOKS):
             self.compile()
 
     def compile(self) -> None:
-        """Metrics live in the compiled model, and callbacks find them and the optimizer there."""
+        """Compiles the model, since Keras keeps metrics there, and callbacks look there."""
         if self.metrics and self.model.optimizer is self.optimizer:
             return
         with self.replicas.scope():
@@ -147,21 +144,21 @@ class TrainingStep:
         if not self._is_prepared:
             self.build(batch[0], state)
             self._is_prepared = True
-            # Not a tf.function, which cannot make the variables of several replicas.
+            # A tf.function could not make the variables of several replicas.
             with self.replicas.scope(), tf.__internal__.FuncGraph("trial").as_default():
                 self._validate(*into_tensorflow((batch, state)))
 
     def build(self, x: Any = None, state: Any = None) -> None:
         """Makes the variables, which cannot be done in a loop or a branch."""
         with self.replicas.scope():
-            if not self.model.built:  # a trace builds it, and runs nothing
+            if not self.model.built:  # A trace builds it, and runs nothing.
                 call = functools.partial(predict, self.model, training=False)
                 tf.function(call, autograph=False).get_concrete_function(x, state)
             if not self.optimizer.built:
                 with tf.init_scope():
                     self.optimizer.build(self.model.trainable_variables)
 
-    def _train(self, batch: Any, state: Any) -> StepOutcome:
+    def _train(self, batch: Any, state: Any) -> Outcome:
         """Updates the model, unless the loss or a gradient is not finite."""
         self.build(batch[0], state)
         mutable = [variable.value for variable in changed_by_calling(self.model)]
@@ -201,31 +198,30 @@ class TrainingStep:
             new_state = tf.nest.pack_sequence_as(new_state, kept)
         remaining = iter(clipped)
         gradients = [None if gradient is None else next(remaining) for gradient in found]
-        return StepOutcome(
-            (StepFigures(loss, norm, clipped_norm), of_outputs), new_state, gradients
-        )
+        figures = StepFigures(loss, norm, clipped_norm)
+        return Outcome((figures, of_outputs), new_state, (loss, gradients))
 
-    def _validate(self, batch: Any, state: Any) -> StepOutcome:
-        """Each worker does all of it, and so all of them come to the same decisions."""
+    def _validate(self, batch: Any, state: Any) -> Outcome:
+        """Scores the whole batch on every worker, so that all come to the same decisions."""
         parts, predictions, state = self._forward(batch, state, training=False)
-        terms = [LossTerm(_weighted(part.term.loss, part), part.term.count) for part in parts]
+        terms = [LossTerm(part.weighted(part.term.loss), part.term.count) for part in parts]
         if self.metrics:
             is_piece = isinstance(state, Pieces)
-            self.metrics.update(batch, with_masks(predictions), _total(parts), is_piece=is_piece)
-        return StepOutcome((terms, {p.name: p.term.loss for p in parts if p.name}), state, [])
+            self.metrics.update(batch, with_masks(predictions), total(parts), is_piece=is_piece)
+        return Outcome((terms, {p.name: p.term.loss for p in parts if p.name}), state)
 
     def _forward(self, batch: Any, state: Any, training: bool) -> tuple[list[Part], Any, Any]:
-        """The summands of the loss, the predictions and the new state."""
+        """Returns the summands of the loss, the predictions and the new state."""
         predictions, state = predict(self.model, batch[0], state, training)
         self.output_shape = getattr(predictions, "shape", None)
         return self.losses.parts(batch, predictions, training), predictions, state
 
     def _gradients(self, batch: Any, state: Any, portion: Portion) -> tuple[Any, list[Any], Any]:
-        """The loss and those of the outputs, the gradients, and the new state and predictions."""
+        """Returns (loss, losses of the outputs), the gradients, and (new state, predictions)."""
         with tf.GradientTape() as tape:
             parts, predictions, state = self._forward(batch, state, training=True)
             values = [portion(p.term.loss, None if p.is_sum else p.term.count) for p in parts]
-            loss = _total(parts, values)
+            loss = total(parts, values)
             scaled_loss = self._scaled(loss)
         found = tape.gradient(scaled_loss, self.model.trainable_variables)
         if scaled_loss is not loss or self.replicas.is_distributed:
@@ -236,7 +232,7 @@ class TrainingStep:
         return (loss, of_outputs), found, (state, with_masks(predictions) if self.metrics else None)
 
     def _clipped(self, gradients: list[tf.Tensor], norm: tf.Tensor) -> tuple[list[Any], tf.Tensor]:
-        """From gradients and their global norm, the clipped gradients and theirs."""
+        """Takes gradients and their global norm, and returns both after clipping."""
         if self._clip_value is not None:
             clipped = [tf.clip_by_value(g, -self._clip_value, self._clip_value) for g in gradients]
             return clipped, global_norm(clipped)
@@ -252,18 +248,9 @@ class TrainingStep:
         return tensor if scale is one else tensor * tf.cast(scale, tensor.dtype)
 
     def _lower_loss_scale(self) -> None:
-        """A finite loss with other gradients is how a scale that is too large shows."""
+        """Halves a loss scale at which the gradients overflow although the loss is finite."""
         self.optimizer.dynamic_scale.assign(self.optimizer.dynamic_scale / 2)
         self.optimizer.step_counter.assign(0)
-
-
-def _weighted(loss: tf.Tensor, part: Part) -> tf.Tensor:
-    return loss if part.weight == 1 else loss * part.weight
-
-
-def _total(parts: list[Part], losses: list[tf.Tensor] | None = None) -> tf.Tensor:
-    first, *others = map(_weighted, losses or [part.term.loss for part in parts], parts)
-    return sum((tf.cast(other, first.dtype) for other in others), first)
 
 
 def refuse_own(model: keras.Model, *methods: str, or_else: str = "") -> None:
@@ -296,7 +283,7 @@ def require_count(name: str, value: Any) -> None:
 
 
 def global_norm(gradients: list[tf.Tensor]) -> tf.Tensor:
-    """A float64 scalar, which is finite exactly if all the gradients are."""
+    """Returns a float64 scalar, which is finite exactly if all the gradients are."""
 
     def norm_in(dtype: tf.DType) -> tf.Tensor:
         halves = [tf.nn.l2_loss(tf.cast(gradient, dtype)) for gradient in gradients]

@@ -42,11 +42,14 @@ _serial_numbers = itertools.count()
 
 
 class Dashboard:
-    def __init__(self, log_dir: Any, model: keras.Model, optimizer: Any, share: float) -> None:
-        """Diagnostics get that `share` of a run's time."""
+    """Charts a run's steps and epochs, and diagnoses its model from time to time."""
+
+    def __init__(
+        self, log_dir: Any, model: keras.Model, optimizer: Any, share: float, losses: Losses | None
+    ) -> None:
+        """Diagnoses get that `share` of the run's time. `losses` replace the compiled ones."""
         self.events = EventFile(log_dir)
-        self._model, self._optimizer, self._share = model, optimizer, share
-        self.losses: Losses | None = None  # the Trainer's, in place of those of `compile`
+        self._model, self._optimizer, self._share, self._losses = model, optimizer, share, losses
         self.probe: tuple[Any, Any] | None = None  # (x, y), in place of the latest batch
         # It is given each report, and the findings in it that are new.
         self.on_report: Callable[[Report, list[Finding]], None] | None = None
@@ -155,7 +158,7 @@ class Dashboard:
         return float(keras.ops.convert_to_numpy(self._optimizer.learning_rate))
 
     def _diagnose_layers(self, step: int, batch: Any, state: Any) -> None:
-        sample, losses = batch and Sample.of(self._model, *batch), self.losses
+        sample, losses = batch and Sample.of(self._model, *batch), self._losses
         report = examine(
             self._model, sample, state, losses or compiled_losses(self._model), with_loss=False
         )

@@ -1,7 +1,7 @@
-"""The Trainer."""
+"""`Trainer`, the public face of this package. Its `fit` hands over to `FitLoop`."""
 
 import os
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,17 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.tensorflow.backend import BACKEND
-from keras_rnn.training.checkpoints import Checkpoint
+from keras_rnn.checkpoints import Checkpoint
+from keras_rnn.training.carried_state import all_variables
 from keras_rnn.training.data import as_tensors, holds_only_inputs
 from keras_rnn.training.fit_loop import FitLoop
 from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import History, Tally
 from keras_rnn.training.losses import LossFunction
 from keras_rnn.training.refusals import plain_refusals
-from keras_rnn.training.step import StepFigures, TrainingStep, require_tensorflow
+from keras_rnn.training.step import TrainingStep, require_tensorflow
 from keras_rnn.training.tensorboard import Dashboard, Samples
 
-_DIAGNOSTICS_SHARE = 0.015
+_TIME_SHARE = 0.015  # The histograms and the gradient charts may take this share of a run's time.
 
 
 class StepResult(NamedTuple):
@@ -126,8 +127,7 @@ class Trainer:
         self.model, self.optimizer = model, step.given_optimizer
         self._tally, self._dashboard = Tally(), None
         if log_dir is not None and step.replicas.is_chief:
-            self._dashboard = Dashboard(log_dir, model, step.optimizer, _DIAGNOSTICS_SHARE)
-            self._dashboard.losses = step.losses
+            self._dashboard = Dashboard(log_dir, model, step.optimizer, _TIME_SHARE, step.losses)
 
     @property
     def skipped_steps(self) -> int:
@@ -180,23 +180,22 @@ class Trainer:
             self._tally.catch_up(self._step.optimizer)
         if self._step.metrics:
             self._step.prepare((x, y, sample_weight), state)
-        (figures, _), state, gradients = self._step.train.once((x, y, sample_weight), state)
+        figures, state, (loss, gradients) = self._step.train.once((x, y, sample_weight), state)
         if tf.executing_eagerly():
-            self._count(first.shape[0], *(figure.numpy() for figure in figures))
+            self._count(first.shape[0], figures.numpy())
             if self._dashboard and self._dashboard.is_due(self._tally.steps):
                 self._dashboard.diagnose(self._tally.steps, gradients, (x, y), state)
         elif BACKEND.keeps_side_effects():
-            tf.numpy_function(self._count, [tf.shape(first)[0], *figures], [])
-        return StepResult(figures.loss, gradients, state)
+            tf.numpy_function(self._count, [tf.shape(first)[0], figures], [])
+        return StepResult(loss, gradients, state)
 
     def fit(
         self,
-        data: Any = None,
+        x: Any,
         y: Any = None,
         batch_size: int | None = None,
         epochs: int | None = None,
         *,
-        x: Any = None,
         sample_weight: Any = None,
         class_weight: Mapping[int, float] | None = None,
         steps: int | None = None,
@@ -220,11 +219,9 @@ class Trainer:
         resume: bool = False,
         allow_other_data: bool = False,
         overwrite: bool = False,
-        steps_per_call: int | None = None,
         log_every: int | None = None,
         samples: Samples | None = None,
         hparams: Mapping[str, Any] | None = None,
-        callback: Callable[[History], None] | None = None,
         verbose: bool | int | str = True,
     ) -> History:
         """Trains the model, with the arguments of `model.fit` and some more.
@@ -236,13 +233,12 @@ class Trainer:
         then counts as an epoch for callbacks, `validation_freq` and `patience`.
 
         Args:
-            data: The inputs, if `y` is given or the model needs no targets. Or a tuple of arrays,
+            x: The inputs, if `y` is given or the model needs no targets. Or a tuple of arrays,
                 `(x, y)` or `(x, y, sample_weight)`. Or a `tf.data.Dataset`, PyTorch `DataLoader`,
                 `keras.utils.PyDataset` or other iterable of such batches.
             y: The targets.
             batch_size: The batch size for arrays; 32 by default.
             epochs: How many times to go through the data.
-            x: Keras's name for `data`.
             sample_weight: For arrays, a weight for each sequence, or for each time step.
             class_weight: A dict with a weight for each class number. With a label for each time
                 step, it weighs each time step.
@@ -250,7 +246,7 @@ class Trainer:
             steps_per_epoch: Ends an epoch after so many training steps. The next one goes on from
                 that place in the data.
             initial_epoch: The number of the first epoch, as in `model.fit`.
-            validation_data: Data to validate on, in the forms that `data` takes without `y`.
+            validation_data: Data to validate on, in the forms that `x` takes without `y`.
             validation_split: The fraction of the arrays, from their end, to validate on.
             validation_batch_size: By default `batch_size`.
             validation_steps: Validates on only so many batches.
@@ -282,14 +278,11 @@ class Trainer:
                 checkpoint, as with shuffling that has no seed. The interrupted epoch may then see
                 some rows twice, and others not at all.
             overwrite: Starts again, and replaces the checkpoints in `checkpoint_dir`.
-            steps_per_call: Training steps in one call of the traced function, like Keras's
-                `steps_per_execution`; by default as many as take 0.1 seconds. It changes no result.
             log_every: Training steps between TensorBoard's histograms and gradient charts. By
                 default they get 1.5% of the time.
             samples: A function without arguments that returns a string or a list of strings, such
                 as generated text, for TensorBoard's Text tab.
             hparams: A dict of further settings, for TensorBoard's HParams tab.
-            callback: A function that is called with the `History` so far, after each epoch.
             verbose: Shows progress on stderr. 0 shows nothing, and 2 only a line for each epoch.
 
         Returns:
@@ -339,9 +332,8 @@ class Trainer:
         if options.monitor and dashboard:
             raise ValueError("The Trainer has a `log_dir`, so leave out the Monitor, or the other.")
         if options.monitor and self._step.replicas.is_chief:
-            dashboard = options.monitor._open_dashboard(self.model, self._step.optimizer)
-            dashboard.losses = self._step.losses
-        return FitLoop(options, self._step, self._tally, dashboard).fit()
+            dashboard = options.monitor._open(self.model, self._step.optimizer, self._step.losses)
+        return FitLoop(options, self._step, self._tally, dashboard, self._after_report).fit()
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Loads the weights and the optimizer's state from a checkpoint that `fit` wrote.
@@ -371,7 +363,7 @@ class Trainer:
             raise ValueError("The model has no weights yet. Build or call it first.")
         checkpoint = Checkpoint.read(Path(path))
         self._step.build()
-        checkpoint.assign(self.model, self._step.optimizer)
+        checkpoint.assign(model=all_variables(self.model), optimizer=self._step.optimizer.variables)
 
     def flush(self) -> None:
         """Writes what is waiting for TensorBoard to `log_dir` now. Call it after your last `step`.
@@ -394,8 +386,11 @@ class Trainer:
         if self._dashboard:
             self._dashboard.flush(self._tally.steps)
 
-    def _count(self, rows: int, *scalars: Any) -> None:
-        figures = StepFigures(*np.array(scalars, np.float64)[:, None])
+    def _after_report(self, history: History) -> None:
+        """A subclass may act here at each report, before the checkpoints are saved."""
+
+    def _count(self, rows: int, packed: np.ndarray) -> None:
+        figures, _ = self._step.train.unpacked(packed)
         if self._dashboard:
             self._dashboard.steps(self._tally.steps, figures, rows)
         self._tally.add(figures, scales_loss=self._step.scales_loss)

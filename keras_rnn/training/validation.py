@@ -68,7 +68,7 @@ class Validation(Steps):
     def run_group(self, limit: int) -> int:
         left = (self._options.validation_steps or math.inf) - self._done
         batches = self._feed.take(int(min(limit, left)), self._carry.is_active)
-        (terms, of_outputs), self._state, _ = self._step.validate(batches, self._state)
+        (terms, of_outputs), self._state, _ = self._step.validate.run(batches, self._state)
         self._sums = self._sums + np.array([term.loss @ term.count for term in terms])
         self._counts = self._counts + np.array([term.count.sum() for term in terms])
         rows = np.array(list(map(rows_of, batches)))

@@ -12,6 +12,7 @@ from support import DATA, logged_scalars, run_python, shared
 
 import keras_rnn
 from keras_rnn.text.corpus import BUNDLED_NAMES
+from keras_rnn.text.run import Run
 
 NAMES = set(BUNDLED_NAMES.read_text("utf-8").split())
 TINY = ["--units", "8", "--steps", "2"]
@@ -169,13 +170,14 @@ def test_nothing_is_overwritten_unasked(cli, run, tmp_path, monkeypatch):
         ("run.json", None, "is not a run folder"),
         ("run.json", b"{", "is damaged"),
         ("run.json", b'{"format_version": 99}', "Upgrade keras_rnn"),
-        ("model.weights.h5", None, "ended before it saved"),
-        ("model.weights.h5", b"junk", "is damaged"),
+        ("checkpoints/best.npz", None, "ended before it saved"),
+        ("checkpoints/best.npz", b"junk", "is damaged"),
     ],
 )
 @pytest.mark.slow
 def test_a_damaged_run(cli, run, name, content, message):
     (run / name).unlink()
+    (run / "model.weights.h5").unlink()
     if content:
         (run / name).write_bytes(content)
     assert message in cli("sample", run, status=1)
@@ -201,14 +203,16 @@ def test_what_resume_refuses(cli, run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_stored_run_trains_on(cli, version, tmp_path):
     run = shutil.copytree(DATA / f"run_format_{version}", tmp_path / "run")
     assert "Reached step 310" in cli("train", "--resume", "--out", run, "--steps", 310)
     assert cli("sample", run, "-n", 1, "--prefix", "é", "--temperature", 0) == "été\n"
+    assert json.loads((run / "run.json").read_bytes())["format_version"] == 4
+    assert (Run.open(run).part_checksums is None) == (version == 2)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 @pytest.mark.slow
 def test_an_exported_model_spells_without_us(cli, version, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")

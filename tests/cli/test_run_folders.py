@@ -5,16 +5,20 @@ import os
 import re
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DATA
+from support import DATA, run_python
 from system import files_of_at_most, needs_limits, shell_words
 
+from keras_rnn import load_frozen
 from keras_rnn.cli import main, train_command
 from keras_rnn.locks import locked
+from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
+from keras_rnn.text.trained import read_weights
 
 ITEMS = "".join("".join(item) + "\n" for item in itertools.product("abcé", repeat=3))
 FLAGS = ["--units", 2, "--layers", 2, "--cell", "lstm", "--steps", 20, "--batch-size", 8]
@@ -34,6 +38,13 @@ def trained(file):
     """As `run_format_2_held_out` was."""
     assert main(list(map(str, ["train", file, "--out", file.parent / "run", *FLAGS]))) == 0
     return file.parent / "run"
+
+
+@pytest.fixture(scope="module")
+def short_run(file):
+    folder = file.parent / "short"
+    assert main(list(map(str, ["train", file, "--out", folder, *FLAGS, "--steps", 2]))) == 0
+    return folder
 
 
 @pytest.fixture
@@ -58,12 +69,28 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
+def weights_of(folder):
+    return read_weights(Run.open(folder))
+
+
+def saved_weights(path):
+    """Reads the weights of a checkpoint or of a weights file, without the package's readers."""
+    if path.suffix == ".npz":
+        with np.load(path) as file:
+            arrays = [file[name] for name in file if name.startswith("model/")]
+        return [array for array in arrays if array.dtype.kind == "f"]
+    run = Run.open(path.parent)
+    network = CharacterModel(run.alphabet, run.architecture).network
+    network.load_weights(path)
+    return network.get_weights()
+
+
 def spoil(path, how):
     data, place = bytearray(path.read_bytes()), 1
     if path.suffix == ".npz":
         place = data.index(np.load(path)["model/0"].tobytes())
     elif path.suffix == ".h5":
-        place = data.index(Run.open(path.parent).read_weights()[0].tobytes())
+        place = data.index(weights_of(path.parent)[0].tobytes())
     path.unlink()
     if how == "cut":
         path.write_bytes(data[: len(data) // 2 - 1])
@@ -88,6 +115,11 @@ def test_lost_text_is_written_again(cli, any_run, file, name, how, no_training):
     before = contents(any_run)
     spoil(any_run / name, how)
     spoiled = contents(any_run)
+    has_checksums = Run.open(any_run).part_checksums
+    if not has_checksums and spoiled.get(name, b"").endswith(b"\n"):  # It is read as it is.
+        assert "Resuming" in cli("train", "--resume", "--out", any_run)
+        assert contents(any_run) == spoiled
+        return
     message = cli("train", "--resume", "--out", any_run, "--steps", 30, status=1)
     assert str(any_run / name) in message
     assert cli("sample", any_run, status=1) == message
@@ -107,26 +139,107 @@ def test_lost_text_is_not_replaced_by_another_split(cli, any_run, file, no_train
     assert contents(any_run) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", HOWS)
-def test_lost_weights_are_written_again(cli, any_run, how, no_training, tmp_path):
-    expected = Run.open(any_run).read_weights()
-    spoil(any_run / WEIGHTS, how)
-    spoiled = contents(any_run)
-    message = cli("sample", any_run, status=1)
-    assert cli("export", any_run, tmp_path / "model.onnx", status=1) == message
-    assert cli("evaluate", any_run, any_run / "items.txt", status=1) == message
+def test_a_lost_export_is_not_missed_and_is_written_again(cli, any_run, how, tmp_path):
+    def results():
+        cli("export", any_run, tmp_path / "model.krnn", "--overwrite")
+        return (
+            cli("sample", any_run, "--seed", 0),
+            cli("evaluate", any_run, any_run / "items.txt"),
+            load_frozen(tmp_path / "model.krnn").stream()([0]).tolist(),
+        )
 
-    assert "from best.npz" in cli(*advised(message)[1:])
-    np.testing.assert_equal(Run.open(any_run).read_weights(), expected)
-    assert contents(any_run).get(f"damaged-1.{WEIGHTS}") == spoiled.get(WEIGHTS)
+    expected, before = saved_weights(any_run / WEIGHTS), results()
+    spoil(any_run / WEIGHTS, how)
+    assert results() == before
+    cli("train", "--resume", "--out", any_run)
+    np.testing.assert_equal(saved_weights(any_run / WEIGHTS), expected)
 
 
 @pytest.mark.slow
 def test_without_held_out_items_the_last_checkpoint_has_the_weights(cli, tmp_path):
     run = shutil.copytree(DATA / "run_format_3", tmp_path / "run")
+    expected = saved_weights(run / WEIGHTS)
     (run / WEIGHTS).unlink()
+    np.testing.assert_equal(weights_of(run), expected)
     assert "Reached step 300" in cli("train", "--resume", "--out", run)
-    np.testing.assert_equal(*(Run.open(f).read_weights() for f in (run, DATA / "run_format_3")))
+    np.testing.assert_equal(saved_weights(run / WEIGHTS), expected)
+
+
+def with_other_numbers(checkpoint):
+    with np.load(checkpoint) as file:
+        arrays = dict(file)
+    np.savez(checkpoint, **{k: -3 * a if a.dtype.kind == "f" else a for k, a in arrays.items()})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["run_format_3_frozen", "run_format_4"])
+def test_the_exports_save_time_but_never_stand_in_for_a_later_checkpoint(cli, name, tmp_path):
+    run = shutil.copytree(DATA / name, tmp_path / "run")
+    program = """
+        import sys
+        sys.modules.update(tensorflow=None, keras=None, h5py=None)
+        from keras_rnn.cli import main
+        assert main(sys.argv[1:]) == 0
+    """
+    arguments = "sample", run, "--seed", 1
+    before = run_python(program, *arguments)
+    with_other_numbers(truth := run / (BEST if (run / BEST).exists() else LAST))
+    np.testing.assert_equal(weights_of(run), saved_weights(truth))
+    after = cli(*arguments)
+    assert after.strip() != before
+    for export in (WEIGHTS, "sampling.krnn"):
+        (run / export).unlink()
+    assert cli(*arguments) == after
+
+
+def test_the_model_is_the_best_checkpoint_and_not_the_last(any_run):
+    with_other_numbers(any_run / LAST)
+    np.testing.assert_equal(weights_of(any_run), saved_weights(any_run / BEST))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", HOWS)
+def test_a_lost_best_checkpoint_gives_way_to_its_export_and_then_to_the_last(cli, any_run, how):
+    expected = saved_weights(any_run / BEST)
+    with_other_numbers(any_run / LAST)
+    spoil(any_run / BEST, how)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        np.testing.assert_equal(weights_of(any_run), expected)
+    assert ["best.npz is damaged" in str(w.message) for w in caught] == [True] * (how != "missing")
+
+    (any_run / WEIGHTS).unlink()
+    follow_in_a_shell(cli("sample", any_run, status=1))
+    np.testing.assert_equal(weights_of(any_run), saved_weights(any_run / LAST))
+
+
+def test_a_folder_without_its_checkpoints_has_its_model(any_run):
+    expected = saved_weights(any_run / BEST)
+    shutil.rmtree(any_run / "checkpoints")
+    np.testing.assert_equal(weights_of(any_run), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("renames", range(1, 11))
+@pytest.mark.sampled(3)
+def test_a_run_that_ends_at_any_write_resumes(cli, file, renames, tmp_path, monkeypatch, short_run):
+    """Each file comes into being by one rename, so these are all the states of a folder."""
+    count, replace = itertools.count(), Path.replace
+
+    def replace_until_killed(path, target):
+        if path.exists() and next(count) >= renames:
+            raise SystemExit(0)
+        return replace(path, target)
+
+    arguments = "train", file, "--out", tmp_path / "run", *FLAGS, "--steps", 2
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace_until_killed)
+        assert "More of them" not in cli(*arguments)
+    cli(*arguments, "--resume")
+    np.testing.assert_equal(weights_of(tmp_path / "run"), saved_weights(short_run / BEST))
+    np.testing.assert_equal(saved_weights(tmp_path / "run" / WEIGHTS), weights_of(short_run))
 
 
 @pytest.mark.parametrize("how", HOWS)
@@ -175,12 +288,12 @@ def test_a_description_that_fits_no_checkpoint_does_not_cost_the_weights(cli, tm
 @pytest.mark.slow
 @pytest.mark.parametrize("lost", [[], ["items.txt"]], ids=["while starting", "while creating"])
 def test_a_run_that_was_killed_before_its_first_checkpoint_resumes(cli, run, file, lost):
-    before = contents(run)
+    before = saved_weights(run / WEIGHTS)
     shutil.rmtree(run / "checkpoints")
     for name in [WEIGHTS, *lost]:
         (run / name).unlink()
     cli("train", *([file, *FLAGS] if lost else []), "--resume", "--out", run)
-    assert contents(run)[WEIGHTS] == before[WEIGHTS]
+    np.testing.assert_equal(saved_weights(run / WEIGHTS), before)
 
 
 def test_a_folder_in_use_can_be_read_but_not_trained_in(cli, run, file):

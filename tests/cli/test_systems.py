@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.plugin_event_multiplexer import EventM
 from keras_rnn import weights
 from keras_rnn.cli import train_command
 from keras_rnn.text.run import Run
+from keras_rnn.text.trained import read_weights
 from keras_rnn.weights.registry import TARGETS
 
 ITEM = "żółć語🙂"
@@ -123,16 +124,20 @@ def test_tensorflow_calls_none_of_our_names_deprecated():
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_while_its_model_is_open_and_loses_nothing(cli, tmp_path):
-    held, free = (shutil.copytree(DATA / "run_format_3", tmp_path / name) for name in "ab")
-    before = (path := Run.open(held).weights_path).read_bytes()
+@pytest.mark.parametrize("name", ["model.weights.h5", "checkpoints/last.npz"])
+def test_a_run_goes_on_while_its_model_is_open_and_loses_nothing(cli, name, tmp_path):
+    held, free = (shutil.copytree(DATA / "run_format_3", tmp_path / each) for each in "ab")
+    before = (path := held / name).read_bytes()
+    cli("train", "--resume", "--out", free, "--steps", 301)
     with in_use(path):
         assert "Reached step 301" in cli("train", "--resume", "--out", held, "--steps", 301)
+        np.testing.assert_equal(read_weights(Run.open(held)), read_weights(Run.open(free)))
     assert path.read_bytes() == before
-    for run in (held, free):
-        cli("train", "--resume", "--out", run, "--steps", 301)
+    cli("train", "--resume", "--out", held, "--steps", 301)
     assert path.read_bytes() != before
-    np.testing.assert_equal(Run.open(held).read_weights(), Run.open(free).read_weights())
+    np.testing.assert_equal(read_weights(Run.open(held)), read_weights(Run.open(free)))
+    shutil.rmtree(held / "checkpoints")  # The export is then read.
+    np.testing.assert_equal(read_weights(Run.open(held)), read_weights(Run.open(free)))
 
 
 def test_the_advice_names_a_command_that_is_not_on_the_path(tmp_path, monkeypatch):

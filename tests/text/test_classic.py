@@ -11,6 +11,7 @@ from support import assert_close, logged_scalars
 from keras_rnn.text.batches import SingleItems
 from keras_rnn.text.fitting import Fitting
 from keras_rnn.text.run import Run
+from keras_rnn.text.trained import read_weights
 
 
 @pytest.mark.slow
@@ -58,7 +59,7 @@ def test_the_classic_recipe_matches_one_written_in_pytorch(tmp_path):
         characters += len(item)
 
     assert largest > 5
-    actual = run.load_model().network.get_weights()[1:]
+    actual = read_weights(run)[1:]
     assert_close(actual, [parameter.detach() for parameter in parameters], 1e-5)
     assert_close(list(logged_scalars(run.folder)["loss"].values()), losses, 1e-5)
     report = printed.split("Step 40: ")[1].split("Reached")[0].splitlines()

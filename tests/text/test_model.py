@@ -12,6 +12,7 @@ from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
 from keras_rnn.text.settings import CELLS, Architecture
+from keras_rnn.text.trained import read_weights
 
 
 def log_probabilities(model, item):
@@ -83,13 +84,12 @@ def test_temperature_and_top_k(temperature, top_k, expected):
     np.testing.assert_allclose(np.bincount(chosen, minlength=3) / 20000, expected, atol=0.01)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_run_of_each_format_opens(version):
     run = Run.open(DATA / f"run_format_{version}")
     assert list(run.corpora()[0].lines())[:2] == [b"abc", b"cab"]
-    assert sampling.sample_like(
-        run, run.load_model(), 1, sampling.Style("é", 0), only_new=False
-    ) == ["été"]
+    model = CharacterModel(run.alphabet, run.architecture, read_weights(run))
+    assert sampling.sample_like(run, model, 1, sampling.Style("é", 0), only_new=False) == ["été"]
 
 
 @pytest.mark.parametrize("items", [["ab", "abcabcabcabc", "c", "cab", "ba"], ["abc"], ["a", "b"]])

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from support import DATA, randomize
 
+from keras_rnn.text import weights_file
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
 from keras_rnn.text.settings import Architecture
+from keras_rnn.text.trained import read_weights
 
 
 def copy(name, tmp_path):
@@ -21,7 +23,7 @@ def copy(name, tmp_path):
 
 def content(folder):
     run = Run.open(folder)
-    weights = [array.tobytes() for array in run.read_weights()]
+    weights = [array.tobytes() for array in read_weights(run)]
     return run.alphabet.characters, run.architecture, run.recipe, run.corpora(), weights
 
 
@@ -41,14 +43,15 @@ def damaged(data, count):
     [
         (3, "run.json", 300),
         (3, "items.txt", 60),
-        (3, "model.weights.h5", 40),
-        (2, "items.txt", 60),
-        (2, "model.weights.h5", 40),
-        ("2_held_out", "model.weights.h5", 40),
+        (4, "run.json", 300),
+        (3, "checkpoints/last.npz", 40),
+        (4, "model.weights.h5", 40),
     ],
 )
 def test_damage_gives_the_same_run_or_an_error(version, name, count, tmp_path):
     folder = copy(version, tmp_path)
+    for other in {"model.weights.h5", "checkpoints/last.npz"} - {name} if count == 40 else ():
+        (folder / other).unlink()  # It would stand in for the damaged file.
     expected, refused = content(folder), 0
     for data in damaged((folder / name).read_bytes(), count):
         (folder / name).write_bytes(data)
@@ -61,32 +64,52 @@ def test_damage_gives_the_same_run_or_an_error(version, name, count, tmp_path):
     assert refused > count
 
 
+@pytest.mark.parametrize("version", [2, "2_held_out", 3, 4])
+def test_damage_to_the_export_changes_nothing(version, tmp_path):
+    folder = copy(version, tmp_path)
+    expected, path = content(folder), folder / "model.weights.h5"
+    for data in damaged(path.read_bytes(), 10):
+        path.write_bytes(data)
+        assert content(folder) == expected
+
+
 @pytest.mark.parametrize(("name", "lines"), [("items.txt", 30), ("held_out.txt", 2)])
-def test_a_list_without_checksums_that_is_cut_between_lines(name, lines, tmp_path):
+def test_a_list_without_checksums_is_read_as_it_is_unless_it_ends_in_a_line(name, lines, tmp_path):
     path = copy("2_held_out", tmp_path) / name
-    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
-    with pytest.raises(ValueError, match="is damaged"):
+    path.write_bytes(kept := b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
+    assert kept in [part.utf8 for part in Run.open(path.parent).corpora()]
+    path.write_bytes(kept[:-1])
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
         Run.open(path.parent).corpora()
 
 
-@pytest.mark.parametrize("version", [1, 2, 7])
-def test_a_damaged_version_is_not_taken_for_another_format(version, tmp_path):
-    path = copy(3, tmp_path) / "run.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": version}))
-    with pytest.raises(ValueError, match=r"run\.json is damaged"):
+@pytest.mark.parametrize(
+    ("right", "wrong"), [(3, 1), (3, 2), (3, 4), (3, 7), (4, 1), (4, 2), (4, 3), (4, 7)]
+)
+def test_a_damaged_version_is_not_taken_for_another_format(right, wrong, tmp_path):
+    path = copy(right, tmp_path) / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": wrong}))
+    with pytest.raises(ValueError, match="Upgrade" if wrong == 7 else r"run\.json is damaged"):
         Run.open(path.parent)
 
 
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize(
-    ("right", "wrong"),
-    [("abct", "abcu"), ("abct", "abat"), ("abct", "\\u001bbct"), ('"gru', '"grt'), (": 8", ": 9")],
-)
-def test_a_description_without_a_seal_is_compared_with_the_rest(version, right, wrong, tmp_path):
+@pytest.mark.parametrize(("right", "wrong"), [("abct", "abc"), ('"gru', '"grt'), (": 8", ": 9")])
+def test_a_description_without_a_checksum_must_fit_the_weights(version, right, wrong, tmp_path):
     path = copy(version, tmp_path) / "run.json"
     path.write_text(path.read_text().replace(right, wrong))
     with pytest.raises(ValueError, match=r"run\.json"):
-        Run.open(path.parent).load_model()
+        read_weights(Run.open(path.parent))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("edit", ["abcu", "abat", "\\u001bbct"])
+def test_an_alphabet_without_a_checksum_is_read_as_it_is(version, edit, tmp_path):
+    path = copy(version, tmp_path) / "run.json"
+    path.write_text(path.read_text().replace("abct", edit))
+    characters, *rest = content(path.parent)
+    assert characters == json.loads(f'"{edit}é"')
+    assert tuple(rest) == content(DATA / f"run_format_{version}")[1:]
 
 
 def test_what_version_control_and_formatters_change_is_no_damage(tmp_path):
@@ -97,11 +120,15 @@ def test_what_version_control_and_formatters_change_is_no_damage(tmp_path):
     assert content(folder) == content(DATA / "run_format_3")
 
 
-def test_the_weights_of_another_alphabet_are_refused(tmp_path):
+def test_the_export_of_another_model_is_ignored_or_refused(tmp_path):
     run = Run.open(copy(3, tmp_path))
-    Run(run.folder, Alphabet("vwxyz"), run.architecture).save_weights(run.read_weights())
+    expected = read_weights(run)
+    other = CharacterModel(Alphabet("xyz"), run.architecture)
+    weights_file.save(run, other.network.get_weights())
+    np.testing.assert_equal(read_weights(run), expected)
+    shutil.rmtree(run.checkpoint_dir)
     with pytest.raises(ValueError, match=r"does not match run\.json"):
-        run.load_model()
+        read_weights(run)
 
 
 def test_weights_cannot_reach_into_another_file(tmp_path):
@@ -111,7 +138,7 @@ def test_weights_cannot_reach_into_another_file(tmp_path):
         del file["layers/dense/vars/1"]
         file.create_dataset("layers/dense/vars/1", (6,), "f4", external=tmp_path / "other")
     with pytest.raises(ValueError, match="lies outside"):
-        run.read_weights()
+        read_weights(run)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +155,7 @@ def test_keras_reads_our_weights_file_and_we_read_its(architecture, tmp_path):
     network = CharacterModel(run.alphabet, architecture).network
     expected = randomize(network, seed=1).get_weights()
     network.save_weights(run.weights_path)
-    np.testing.assert_equal(run.read_weights(), expected)
-    run.save_weights(expected)
+    np.testing.assert_equal(read_weights(run), expected)
+    weights_file.save(run, expected)
     randomize(network, seed=2).load_weights(run.weights_path)
     np.testing.assert_equal(network.get_weights(), expected)

@@ -12,7 +12,7 @@ from system import IS_WINDOWS, files_of_at_most, in_use, needs_limits
 
 import keras_rnn
 from keras_rnn import Trainer
-from keras_rnn.training.checkpoints import Checkpoint
+from keras_rnn.checkpoints import Checkpoint
 
 X, Y = normal(12, 9, 3), normal(12, 9, 4, seed=2)
 
@@ -44,8 +44,13 @@ def _ctrl_c_raises():
     signal.signal(signal.SIGINT, earlier)
 
 
+def at_reports(function):
+    return [keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: function(epoch))]
+
+
 def interrupting(at_step, number=signal.SIGINT):
-    return lambda so_far: so_far.history["step"][-1] == at_step and signal.raise_signal(number)
+    """Returns the callbacks for a run that reports every second step."""
+    return at_reports(lambda epoch: 2 * epoch + 2 == at_step and signal.raise_signal(number))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +72,7 @@ def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(data, stateful, truncate, 
 
     options["checkpoint_dir"] = tmp_path
     with pytest.raises(KeyboardInterrupt, match=f"Saved step {stop} .* resume=True"):
-        make_trainer(stateful=stateful).fit(data(), callback=interrupting(stop), **options)
+        make_trainer(stateful=stateful).fit(data(), callbacks=interrupting(stop), **options)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     resumed = make_trainer(seed=1, stateful=stateful)
     result = resumed.fit(data(), resume=True, **options)
@@ -123,7 +128,7 @@ def test_a_full_disk_loses_no_checkpoint(folder):
     def fill_the_disk(_):
         limits.enter_context(files_of_at_most(2000))
 
-    options = {"steps": 9, "resume": True, "verbose": False, "callback": fill_the_disk}
+    options = {"steps": 9, "resume": True, "verbose": False, "callbacks": at_reports(fill_the_disk)}
     with limits, pytest.raises(OSError, match=r"last\.npz"):
         trainer.fit(shuffled_dataset(), checkpoint_dir=folder, **options)
     assert contents(folder) == before
@@ -143,7 +148,7 @@ def test_a_run_goes_on_while_a_checkpoint_is_open_and_loses_nothing(name, tmp_pa
 
     reports, expected = [], trainer.model.get_weights()
     trainer.model.set_weights([0 * array for array in expected])
-    assert trainer.fit((X, Y), callback=reports.append, **options).best_step == 3
+    assert trainer.fit((X, Y), callbacks=at_reports(reports.append), **options).best_step == 3
     assert (reports, contents(tmp_path).keys()) == ([], {"best.npz", "last.npz"})
     assert_close(trainer.model.get_weights(), expected, 0)
 
@@ -269,7 +274,7 @@ def test_a_second_run_is_refused_before_it_touches_anything(tmp_path):
         assert contents(tmp_path) == before
 
     first, options = make_trainer(), {"checkpoint_dir": tmp_path, "verbose": False}
-    first.fit((X, Y), callback=start_another, **options)
+    first.fit((X, Y), callbacks=at_reports(start_another), **options)
     assert refused == [str(tmp_path)] * 2
     assert first.fit((X, Y), epochs=2, resume=True, **options).history["step"] == [1, 2]
     assert contents(tmp_path).keys() == {"last.npz"}
@@ -284,7 +289,7 @@ def test_a_failed_event_file_is_named_and_costs_no_run(tmp_path):
         limits.enter_context(files_of_at_most(10))
 
     with limits, pytest.warns(UserWarning, match=f"Cannot write {tmp_path}/events"):
-        result = trainer.fit((X, Y), epochs=2, callback=fill_the_disk, verbose=False)
+        result = trainer.fit((X, Y), epochs=2, callbacks=at_reports(fill_the_disk), verbose=False)
     assert result.history["step"] == [1, 2]
 
 
@@ -304,7 +309,7 @@ def test_a_signal_saves_and_tensorboard_shows_each_step_once(tmp_path, name):
     earlier = signal.signal(number := getattr(signal, name), terminate)
     try:
         with pytest.raises(Terminated):
-            fit(callback=interrupting(4, number))
+            fit(callbacks=interrupting(4, number))
     finally:
         signal.signal(number, earlier)
     assert Checkpoint.read(tmp_path / "last.npz").description["tally"]["steps"] == 4

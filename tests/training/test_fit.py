@@ -130,16 +130,18 @@ def test_the_compiled_update_is_keras_s(options, monkeypatch):
 
 
 @pytest.mark.slow
-def test_steps_per_call_and_lengths_change_nothing():
+def test_steps_per_call_and_lengths_change_nothing(monkeypatch):
     random = np.random.default_rng(0)
     sizes = random.integers(1, 10, (9, 2))
     batches = [(X[:rows, :steps], Y[:rows, :steps]) for rows, steps in sizes]
     by_hand = Trainer(plain_model(), SGD(0.3), "mse")
     losses = [by_hand.step(*batch).loss for batch in batches]
     results = []
+    monkeypatch.setattr("keras_rnn.loop.epochs._CALL_SECONDS", 1e6)
     for steps_per_call in (1, 4):
+        monkeypatch.setattr("keras_rnn.loop.epochs._MOST_STEPS_PER_CALL", steps_per_call)
         model = plain_model()
-        result = fit(model, iter(batches), steps_per_call=steps_per_call)
+        result = fit(model, iter(batches))
         assert_close(result.history["loss"], [np.average(losses, weights=sizes[:, 0])])
         assert_close(model.get_weights(), by_hand.model.get_weights())
         results.append(model.get_weights())
@@ -252,6 +254,7 @@ def test_mixed_precision_finds_a_loss_scale():
 
 def test_patience_and_the_best_weights():
     model, kept = plain_model(), {}
+    keep = lambda epoch, _: kept.update({epoch + 1: model.get_weights()})  # noqa: E731
     result = fit(
         model,
         (X, np.ones_like(Y)),
@@ -259,7 +262,7 @@ def test_patience_and_the_best_weights():
         epochs=50,
         patience=3,
         restore_best=True,
-        callback=lambda so_far: kept.update({so_far.history["step"][-1]: model.get_weights()}),
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=keep)],
     )
     assert result.stopped_early
     assert 1 < result.best_step == np.argmin(result.history["val_loss"]) + 1 == max(kept) - 3

@@ -78,11 +78,11 @@ def test_every_loss_with_every_usual_kind_of_labels(name):
         is_overlap = name.lower() in ("dice", "tversky")  # one number for the whole batch
         if is_overlap and weights is not None:
             with pytest.raises(ValueError, match="`sample_weight` cannot act"):
-                Objective(loss, model).terms(*batch)
+                Objective(loss, model).term(*batch)
             continue
         if has_mask and (is_overlap or shape[-1] == 1 or name.lower() in ("ctc", "circle")):
             continue  # where Keras counts the padding, which test_padding.py covers
-        (term,) = Objective(loss, model).terms(*batch)
+        term = Objective(loss, model).term(*batch)
         np.testing.assert_allclose(term.loss, expected, 1e-5, err_msg=f"{shape} and {y.shape}")
         compared += 1
     assert compared

@@ -25,7 +25,7 @@ def loss_of(loss, y=Y, outputs=P, weights=None, mask=VALID):
     if mask is not None:
         outputs._keras_mask = tf.constant(mask)
     with plain_refusals():
-        return Objective(loss, keras.Sequential()).terms(tf.constant(y), outputs, weights)[0].loss
+        return Objective(loss, keras.Sequential()).term(tf.constant(y), outputs, weights).loss
 
 
 def by_row(y, p):

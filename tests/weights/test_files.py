@@ -12,6 +12,11 @@ from keras_rnn import files
 ARRAYS = {"a/0": np.arange(6.0).reshape(2, 3), "a/1": np.array("text")}
 
 
+def read_npz(path):
+    with files.open_zip(path) as archive:
+        return {name[:-4]: files.read_member(archive, name) for name in archive.namelist()}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "save", [np.savez, pytest.param(np.savez_compressed, marks=pytest.mark.slow)]
@@ -19,7 +24,7 @@ ARRAYS = {"a/0": np.arange(6.0).reshape(2, 3), "a/1": np.array("text")}
 def test_a_flipped_bit_or_a_cut_gives_the_same_arrays_or_an_error(tmp_path, save):
     save(path := tmp_path / "arrays.npz", **ARRAYS)
     whole = path.read_bytes()
-    np.testing.assert_equal(files.read_npz(path), ARRAYS)
+    np.testing.assert_equal(read_npz(path), ARRAYS)
     flipped = [
         whole[:n] + bytes([byte ^ 1 << bit]) + whole[n + 1 :]
         for n, byte in enumerate(whole)
@@ -28,7 +33,7 @@ def test_a_flipped_bit_or_a_cut_gives_the_same_arrays_or_an_error(tmp_path, save
     for content in flipped + [whole[:n] for n in range(len(whole))]:
         path.write_bytes(content)
         try:
-            arrays = files.read_npz(path)
+            arrays = read_npz(path)
         except ValueError:
             continue
         np.testing.assert_equal(arrays, ARRAYS)
@@ -38,14 +43,14 @@ def test_a_smaller_shape_does_not_skip_the_checksum(tmp_path):
     np.savez(path := tmp_path / "arrays.npz", a=np.zeros(9000))
     path.write_bytes(path.read_bytes().replace(b"(9000,)", b"(1000,)"))
     with pytest.raises(files.DamagedFile, match="CRC"):
-        files.read_npz(path)
+        read_npz(path)
 
 
 def test_an_archive_may_have_a_comment(tmp_path):
     np.savez(path := tmp_path / "arrays.npz", **ARRAYS)
     with zipfile.ZipFile(path, "a") as archive:
         archive.comment = b"from the second run"
-    np.testing.assert_equal(files.read_npz(path), ARRAYS)
+    np.testing.assert_equal(read_npz(path), ARRAYS)
 
 
 def test_the_longest_name_can_be_written(tmp_path):
