@@ -74,8 +74,6 @@ class AttributeCopier:
         return map_leaves(self._copy_leaf, value)
 
     def _copy_leaf(self, value: Any) -> Any:
-        if value is None or isinstance(value, (str, int, float)):
-            return value
         if id(value) in self._copies:
             return self._copies[id(value)]
         if inspect.isfunction(value):
@@ -195,16 +193,20 @@ def _own_names(cls: type) -> set[str]:
 
 def _is_container(value: Any) -> bool:
     """Returns whether a value is a plain container, or the wrapper in which Keras tracks one."""
-    is_special = hasattr(value, "_fields") or isinstance(value, collections.defaultdict)
-    return isinstance(value, (dict, list, tuple, set)) and not is_special
+    if not isinstance(value, (dict, list, tuple, set)):
+        return False
+    return not (hasattr(value, "_fields") or isinstance(value, collections.defaultdict))
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Rebuilds containers as plain ones, with `function` applied to their keys and items."""
+    """Rebuilds containers as plain ones, and maps the objects in them, but no numbers or texts."""
+    if value is None or isinstance(value, (str, int, float)):
+        return value
     if not _is_container(value):
         return function(value)
     if isinstance(value, dict):
-        return dict(map_leaves(function, list(value.items())))
+        pairs = list(value.items())
+        return {map_leaves(function, key): map_leaves(function, item) for key, item in pairs}
     kind = next(kind for kind in (list, tuple, set) if isinstance(value, kind))
     return kind(map_leaves(function, item) for item in list(value))
 

@@ -28,14 +28,17 @@ def view_of(layer: Any, **overrides: Any) -> Any:
     originals = {id(one): one for one in all_operations(layer)}
     views = {key: object.__new__(type(one)) for key, one in originals.items()}
 
-    def reached_from(owners: list[Any]) -> list[Any]:
-        return [one for _, one in reach.reachable(owners) if id(one) in originals]
+    def leads_to_originals(value: Any) -> bool:
+        """Returns whether a value is a tf.function whose old traces run the original layers."""
+        is_function = hasattr(type(value), "python_function")
+        reached = reach.reachable([value.python_function]) if is_function else []
+        return any(id(one) in originals for _, one in reached)
 
     def viewed(value: Any) -> Any:
         if isinstance(value, MethodType) and id(value.__self__) in views:
             return MethodType(value.__func__, views[id(value.__self__)])
-        if hasattr(type(value), "python_function") and reached_from([value.python_function]):
-            return viewed(value.python_function)  # A tf.function would replay its old traces.
+        if leads_to_originals(value):
+            return viewed(value.python_function)
         return views.get(id(value), value)
 
     for key, original in originals.items():
@@ -50,9 +53,11 @@ def view_of(layer: Any, **overrides: Any) -> Any:
                 for depth, nodes in internals.private(original, "_nodes_by_depth", _FEATURE).items()
             }
     users_code = list(filter(is_own_code, views.values()))
-    if reached := [one for one in reached_from(users_code) if isinstance(one, keras.Layer)]:
-        for view in users_code:
-            _redirect_calls(view, reached, [views[id(one)] for one in reached])
+    reached = [one for _, one in reach.reachable(users_code)]
+    layers = [one for one in reached if id(one) in originals and isinstance(one, keras.Layer)]
+    functions = list(filter(leads_to_originals, reached))
+    for view in users_code if layers else []:
+        _redirect_calls(view, layers, list(map(viewed, layers)), functions)
     vars(views[id(layer)]).update(overrides)
     return views[id(layer)]
 
@@ -82,25 +87,34 @@ def without_dropout(layer: Any) -> Any:
     return view
 
 
-def _redirect_calls(view: Any, originals: list[keras.Layer], views: list[keras.Layer]) -> None:
-    """Makes `views` answer for the `originals` that a view's code calls, as through a closure."""
+def _redirect_calls(view: Any, originals: list[Any], views: list[Any], functions: Any) -> None:
+    """Makes `views` answer for the `originals` that a view's code calls, as through a closure.
+
+    `functions` are the tf.functions on the way to them, which run as plain Python meanwhile.
+    """
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         targets = dict(zip(map(id, originals), self._redirected_to, strict=True))
         trace = framework.current().trace()
 
         def redirect(original: Any, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
-            # Another trace may be that of a user's tf.function, which would keep it for good.
+            # Another trace may be that of a tf.function out of sight, which would keep it for good.
             is_ours = framework.current().trace() == trace
             return (targets[id(original)].call if is_ours else own_call)(*args, **kwargs)
 
-        with intercepting(originals, redirect), intercepting(originals, _ignore, "add_loss"):
+        with (
+            intercepting(originals, redirect),
+            intercepting(originals, lambda *_: None, "add_loss"),
+            intercepting(functions, _run_untraced, "_call"),
+        ):
             return type(self).call.__get__(self)(*args, **kwargs)
 
+    for function in functions:
+        internals.private(function, "_call", _FEATURE)
     if "call" not in vars(view):
         vars(view)["_redirected_to"] = views
         set_call(view, call)
 
 
-def _ignore(*_: Any) -> None:
-    pass
+def _run_untraced(function: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function.python_function(*args, **kwargs)

@@ -199,7 +199,7 @@ def test_a_view_leaves_no_trace_in_a_function_of_the_users():
     model(x[:1])
     view = view_of(model)
     view.dense.activation = tf.zeros_like
-    view(x)
+    assert not np.any(view(x))
     assert_close(model(x), x @ model.dense.kernel.numpy())
 
 
