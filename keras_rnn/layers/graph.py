@@ -1,17 +1,15 @@
 """A graph lists the calls that a functional or Sequential model makes, in the order of running."""
 
 import inspect
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-import numpy as np
 from keras import tree
 
 from keras_rnn.backends import internals
-from keras_rnn.layers.walk import all_layers, has_stock, require_keras_3
+from keras_rnn.layers.walk import all_layers, has_stock
 
 _FEATURE = "anything that follows the graph of a model"
 
@@ -162,31 +160,6 @@ def label(operation: Any) -> str:
     return f"'{getattr(operation, 'name', 'mask')}' ({type(operation).__name__})"
 
 
-def require_built_model(model: Any) -> None:
-    require_keras_3(model)
-    if not isinstance(model, keras.Model):
-        raise TypeError(
-            f"Expected a keras.Model. Received: {type(model).__name__}. To use a single layer, "
-            "wrap it: keras.Sequential([keras.Input((None, features)), layer])."
-        )
-    if not model.built:
-        raise ValueError(f"Model '{model.name}' is not built. Give it an Input, or call it once.")
-
-
-def require_exportable(model: Any, purpose: str) -> None:
-    require_built_model(model)
-    if keras.backend.backend() != "tensorflow":
-        raise RuntimeError(
-            f"{purpose} needs the tensorflow backend, not {keras.backend.backend()}. Save the "
-            "model, and load it with KERAS_BACKEND=tensorflow, after `pip install tensorflow`."
-        )
-    for weight in model.weights:
-        if not np.isfinite(np.asarray(weight, "float64")).all():
-            raise ValueError(
-                f"Weight '{weight.path}' holds NaN or infinity: training had diverged."
-            )
-
-
 def graph_of(functional: Any) -> Graph:
     """Returns the graph of a functional model, with the calls of nested models written out."""
     graph = written_out(_outer_graph(functional))
@@ -241,44 +214,3 @@ def _masked_inputs(call: Call, calls: list[Call]) -> list[Value]:
             inputs[index] = Value(x.shape, x.dtype)
             calls.append(Call(AttachMask(), ((x, mask), {}), [inputs[index]]))
     return inputs
-
-
-def end_names(inputs: list[Any], outputs: list[Any], states: int, *taken: str) -> list[list[str]]:
-    """The names of all that goes in and of all that comes out, from `chosen_names` of each."""
-    state_names = [f"state_{index}" for index in range(states)]
-    next_names = [f"next_{name}" for name in state_names]
-    input_names = _complete(inputs, "input", [*taken, *state_names, *next_names])
-    output_names = _complete(outputs, "output", [*taken, *state_names, *next_names, *input_names])
-    return [input_names + state_names, output_names + next_names]
-
-
-def chosen_names(structure: Any) -> list[str | None]:
-    """For each tensor, its key in a dict or the name that the user gave its layer, if any."""
-    return [
-        "_".join(map(str, path)) if any(isinstance(key, str) for key in path) else _layer_name(x)
-        for path, x in tree.flatten_with_path(structure)
-    ]
-
-
-def _layer_name(tensor: Any) -> str | None:
-    """Keras's automatic names count all the layers that a process has made, so they are no use."""
-    if not isinstance(tensor, keras.KerasTensor):
-        return None
-    operation = internals.private(tensor, "_keras_history", _FEATURE)[0]
-    stem = re.sub(r"(_\d+)?(CLONE)?$", "", operation.name).replace("_", "")
-    is_automatic = stem in (type(operation).__name__.lower().replace("_", ""), "kerastensor")
-    return None if is_automatic else operation.name
-
-
-def _complete(chosen: list[str | None], default: str, taken: Iterable[str]) -> list[str]:
-    """Names that every format accepts, all different from each other and from those `taken`."""
-    used, names = set(taken), []
-    for index, name in enumerate(chosen):
-        name = name or (default if len(chosen) == 1 else f"{default}_{index}")
-        name = re.sub(r"\W", "_", name, flags=re.ASCII)
-        name = name if name[0].isalpha() else f"{default}_{name}"
-        while name in used:
-            name = f"{name}_{index}"
-        used.add(name)
-        names.append(name)
-    return names

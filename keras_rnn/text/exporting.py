@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_rnn.deploy.formats import export_with_metadata
+from keras_rnn.deploy.formats import export
 from keras_rnn.text import weights_file
 from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.predictor import origin_of
@@ -26,7 +26,7 @@ def export_run(run: Run, weights: list[np.ndarray], target: Path, overwrite: boo
         "mode": run.mode,
     }
     network = _network(run, weights)
-    return export_with_metadata(network, target, metadata, streaming=True, overwrite=overwrite)
+    return export(network, target, metadata=metadata, streaming=True, overwrite=overwrite)
 
 
 def refresh_exports(run: Run, weights: list[np.ndarray]) -> None:
@@ -35,7 +35,7 @@ def refresh_exports(run: Run, weights: list[np.ndarray]) -> None:
     # Sampling works without its file, so a missing kernel or a full disk does not fail the run.
     with contextlib.suppress(OSError, RuntimeError, ValueError):
         metadata = {"origin": origin_of(run, weights)}
-        export_with_metadata(_network(run, weights), run.frozen_path, metadata, overwrite=True)
+        export(_network(run, weights), run.frozen_path, metadata=metadata, overwrite=True)
 
 
 def _network(run: Run, weights: list[np.ndarray]) -> keras.Model:

@@ -10,9 +10,9 @@ import numpy as np
 from keras import callbacks as stock
 
 from keras_rnn.files import replacing
+from keras_rnn.layers.walk import is_custom
 from keras_rnn.loop.epochs import Logs
 from keras_rnn.training.callback_state import OwnState
-from keras_rnn.training.own_code import is_own
 
 # All that these remember from one epoch to the next, beside EarlyStopping's best weights.
 _MEMORY = {
@@ -51,7 +51,7 @@ class Callbacks:
         self.hooks.on_train_begin()
         for logger, append in zip(loggers, appends, strict=True):
             logger.append = append
-        own = [each for each in self._given if is_own(type(each))]
+        own = [each for each in self._given if is_custom(type(each))]
         for index, each in enumerate(own):
             alike = sum(type(other) is type(each) for other in own[:index])
             self._own[f"own/{type(each).__name__}/{alike}"] = OwnState(each)

@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from keras_rnn.backends import internals
+from keras_rnn.layers.walk import has_stock
 from keras_rnn.training.objective import LossTerm, Objective, for_each_output, output_names
-from keras_rnn.training.own_code import overrides
 
 LossFunction = Callable[[Any, Any], tf.Tensor]
 
@@ -38,7 +38,7 @@ class Losses:
 
     def __init__(self, loss: Any, weights: Any, model: keras.Layer, *, is_compiled: bool) -> None:
         self._model, self._weights, self._is_compiled = model, weights, is_compiled
-        self._is_models_own = overrides(model, "compute_loss")
+        self._is_models_own = not has_stock(model, "compute_loss")
         is_config = isinstance(loss, dict) and "class_name" in loss
         self._objectives: Any = None
         if tf.nest.is_nested(loss) and not is_config:
@@ -131,7 +131,7 @@ class Losses:
 
 def compiled_losses(model: keras.Model) -> Losses | None:
     """Returns a compiled model's losses, unless its own `train_step` may work them out."""
-    if not getattr(model, "compiled", False) or overrides(model, "train_step"):
+    if not getattr(model, "compiled", False) or not has_stock(model, "train_step"):
         return None
     arguments = internals.compile_arguments(model, "the loss in `diagnose`")
     return Losses(arguments["loss"], arguments["loss_weights"], model, is_compiled=True)

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from keras_rnn.backends import internals
 from keras_rnn.layers import mask_guard
+from keras_rnn.layers.walk import has_stock, is_custom
 from keras_rnn.training.distribute import Replicas
 from keras_rnn.training.objective import for_each_output
-from keras_rnn.training.own_code import is_own, overrides
 
 
 def with_masks(predictions: Any) -> tuple[Any, list[Any]]:
@@ -22,12 +22,12 @@ class Metrics:
     def __init__(self, model: keras.Model, replicas: Replicas, compilation: dict[str, Any]) -> None:
         self._model, self._replicas = model, replicas
         self._results = tf.function(model.get_metrics_result, autograph=False)
-        self._is_models_own = overrides(model, "compute_metrics", "get_metrics_result")
+        self._is_models_own = not has_stock(model, "compute_metrics", "get_metrics_result")
         self._returned: dict[str, tf.Variable] = {}  # It holds what `compute_metrics` returned.
         given = tf.nest.flatten([compilation["metrics"], compilation["weighted_metrics"]])
         given = [metric for metric in given if metric is not None]
         # Code of the user's own may score whole sequences, so it has to be given those.
-        self._are_stock = not (self._is_models_own or any(map(is_own, given)))
+        self._are_stock = not (self._is_models_own or any(map(_is_users, given)))
         self._obey_masks = all(map(_obeys_masks, given))
 
     def update(
@@ -125,3 +125,9 @@ def _obeys_masks(metric: Any) -> bool:
         metric = keras.metrics.get(metric)
     is_object = isinstance(metric, keras.Metric)
     return not is_object or isinstance(metric, keras.metrics.MeanMetricWrapper)
+
+
+def _is_users(metric: Any) -> bool:
+    """Returns whether a metric may run the user's code, as one that wraps any function does."""
+    is_wrapper = type(metric) is keras.metrics.MeanMetricWrapper
+    return is_wrapper or (is_custom(metric) and not isinstance(metric, str))

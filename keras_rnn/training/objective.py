@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_rnn.backends import internals
 from keras_rnn.layers import mask_guard
-from keras_rnn.training.own_code import is_own
+from keras_rnn.layers.walk import is_custom
 from keras_rnn.training.refusals import refusing
 
 # These score whole sequences, and `mask_guard` decides what padding means to them.
@@ -39,7 +39,7 @@ class Objective:
         self.is_shared_out = False  # It is True while a step on several replicas is traced.
         self.name = getattr(loss, "name", None) or getattr(loss, "__name__", None)
         self.is_sum = is_object and loss.reduction == "sum"  # Any other counts as a mean.
-        self._is_own = is_own(getattr(loss, "fn", loss)) or is_own(loss)
+        self._is_own = is_custom(getattr(loss, "fn", loss)) or is_custom(loss)
         dtypes = {model.variable_dtype, *(v.dtype for v in model.trainable_variables)}
         if is_object and not self._is_own and "float64" in dtypes:  # It would compute in float32.
             self._loss = type(loss).from_config({"dtype": "float64", **loss.get_config()})

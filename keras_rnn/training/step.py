@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import internals
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, has_stock
 from keras_rnn.loop.multi_step import Listed, MultiStep, Outcome, Shapes
 from keras_rnn.loop.serial import branch, cond_as_one_op
 from keras_rnn.training.carried_state import Pieces, changed_by_calling, predict
@@ -20,7 +20,6 @@ from keras_rnn.training.distribute import Portion, Replicas
 from keras_rnn.training.losses import Losses, Part, total
 from keras_rnn.training.metrics import Metrics, with_masks
 from keras_rnn.training.objective import LossTerm
-from keras_rnn.training.own_code import overrides
 from keras_rnn.training.refusals import plain_refusals
 
 OPTIMIZER_CLIPPING = "clipvalue", "clipnorm", "global_clipnorm"
@@ -122,7 +121,7 @@ class TrainingStep:
         self._forget_traces()
         if not compilation:
             self.metrics = Metrics(model, self.replicas, arguments)
-        elif arguments["metrics"] or arguments["weighted_metrics"] or overrides(model, *_HOOKS):
+        elif arguments["metrics"] or arguments["weighted_metrics"] or not has_stock(model, *_HOOKS):
             self.compile()
 
     def compile(self) -> None:
@@ -162,7 +161,7 @@ class TrainingStep:
         """Updates the model, unless the loss or a gradient is not finite."""
         self.build(batch[0], state)
         mutable = [variable.value for variable in changed_by_calling(self.model)]
-        if overrides(self.model, "compute_loss") and not self.replicas.is_distributed:
+        if not has_stock(self.model, "compute_loss") and not self.replicas.is_distributed:
             mutable += [variable.value for variable in self.model.metrics_variables]
         earlier = [variable.read_value() for variable in mutable]
         losses, found, results = self.replicas.combined(self._gradients, batch, state)
@@ -254,7 +253,7 @@ class TrainingStep:
 
 
 def refuse_own(model: keras.Model, *methods: str, or_else: str = "") -> None:
-    if own := [name for name in methods if overrides(model, name)]:
+    if own := [name for name in methods if not has_stock(model, name)]:
         raise ValueError(
             f"{type(model).__name__} has its own `{own[0]}`, which the Trainer does not call. Use "
             f"model.fit{or_else}, or move what it adds into `compute_loss`, `compute_metrics` or "

@@ -11,7 +11,6 @@ from keras import layers
 from support import assert_close, normal, run_python
 
 import keras_rnn
-from keras_rnn.deploy.formats import export_with_metadata
 from keras_rnn.weights.onnx import ONNX_ORDER
 
 from .causal_models import (
@@ -125,7 +124,9 @@ def test_metadata_and_other_precisions(suffix, target):
     dtype = "float64" if suffix else "mixed_float16"
     model = sequential(layers.SimpleRNN(4, dtype=dtype, **SEQUENCES), dtype=dtype.split("_")[-1])
     path, x = target(suffix), normal(2, 5, 3)
-    export_with_metadata(model, path, {"alphabet": "añ語"}, streaming=True)
+    with pytest.raises(TypeError, match="strings to strings"):
+        keras_rnn.export(model, path, metadata={"rate": 16000})
+    keras_rnn.export(model, path, streaming=True, metadata={"alphabet": "añ語"})
     assert_close(step_through(path, x), sequential(layers.SimpleRNN(4, **SEQUENCES))(x))
     if suffix == ".onnx":
         session = sys.modules["onnxruntime"].InferenceSession(path)

@@ -16,23 +16,25 @@ import keras
 from keras_rnn import files, quiet
 from keras_rnn.backends import internals
 from keras_rnn.deploy.frozen import freeze_checked
+from keras_rnn.deploy.requirements import require_exportable
 from keras_rnn.deploy.stream.model import StreamingLayer
 from keras_rnn.extras import require
 from keras_rnn.layers.copying import HALF, in_float32
-from keras_rnn.layers.graph import require_exportable
 
 
 class FileFormat(NamedTuple):
+    """A format's `function` takes an endpoint, a path and metadata, and returns a `Runner`."""
+
     name: str
-    module: str  # beside this one
-    function: str  # (endpoint, path, metadata) -> the written file, open in its runtime
+    module: str  # It lies beside this module.
+    function: str
     packages: tuple[str, ...]
 
 
 ONNX = FileFormat("ONNX", "onnx", "write", ("tf2onnx", "onnxruntime"))
 LITERT = FileFormat("LiteRT", "tensorflow", "write_litert", ("ai-edge-litert",))
 SAVED_MODEL = FileFormat("SavedModel", "tensorflow", "write_saved_model", ())
-FROZEN = FileFormat("frozen", "", "", ())  # which is made by `freeze`, and by no converter
+FROZEN = FileFormat("frozen", "", "", ())  # `freeze` makes it, and no converter.
 _BY_SUFFIX = {".krnn": FROZEN, ".onnx": ONNX, ".tflite": LITERT, "": SAVED_MODEL}
 
 
@@ -47,6 +49,7 @@ def export(
     overwrite: bool = False,
     allow_restarts: bool = False,
     int8_tolerance: float = 0.1,
+    metadata: Mapping[str, str] | None = None,
 ) -> float:
     """Exports a model to ONNX, LiteRT (TensorFlow Lite), a SavedModel or a `.krnn` file.
 
@@ -77,12 +80,14 @@ def export(
             as a causal convolution, start afresh with each call, as they do in Keras.
         int8_tolerance: The largest root mean square error of an int8 file on `sample_data`, as a
             part of the output's.
+        metadata: Texts to store in the file, by name. They go into ONNX's `metadata_props`,
+            LiteRT's metadata, a SavedModel's `assets.extra/metadata.json`, or `Frozen.metadata`.
 
     Returns:
         The largest difference between an output of the file and of the model, in that check.
 
     Raises:
-        TypeError: If `model` is not a `keras.Model`.
+        TypeError: If `model` is not a `keras.Model`, or `metadata` holds anything but strings.
         ValueError: If the model does not convert or stream, or the file's results differ, with the
             layer at fault; if the extension is unknown; or if the arguments do not go together.
         FileExistsError: If `path` exists, and `overwrite` is not set or it is not an export.
@@ -107,29 +112,6 @@ def export(
         y, state = session.run(None, {"input": frame, "state_0": state})
         ```
     """
-    options: Any = {"streaming": streaming, "quantize": quantize, "sample_data": sample_data}
-    options |= {"allow_restarts": allow_restarts, "int8_tolerance": int8_tolerance}
-    return export_with_metadata(model, path, {}, chunk=chunk, overwrite=overwrite, **options)
-
-
-def export_with_metadata(
-    model: keras.Model,
-    path: str | os.PathLike[str],
-    metadata: Mapping[str, str],
-    *,
-    streaming: bool = False,
-    chunk: int | None = None,
-    quantize: str | None = None,
-    sample_data: Any = None,
-    overwrite: bool = False,
-    allow_restarts: bool = False,
-    int8_tolerance: float = 0.1,
-) -> float:
-    """`export`, with texts stored in the file.
-
-    They go into ONNX's `metadata_props`, LiteRT's `metadata` table (as UTF-8), a SavedModel's
-    `assets.extra/metadata.json`, or `Frozen.metadata`.
-    """
     path = Path(path)
     if (format_ := _BY_SUFFIX.get(path.suffix.lower())) is None:
         raise ValueError(
@@ -145,11 +127,14 @@ def export_with_metadata(
         raise ValueError(
             f"`int8_tolerance` must be a positive number. Received: {int8_tolerance!r}"
         )
+    metadata = dict(metadata or {})
+    if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
+        raise TypeError(f"`metadata` must map strings to strings. Received: {metadata!r}")
     _check_request(model, format_, streaming, quantize, sample_data)
     _require_writable(path, format_, overwrite)
     if format_ is FROZEN:
         if streaming:
-            StreamingLayer(model, chunk)  # for its refusals
+            StreamingLayer(model, chunk)  # It refuses a model that cannot stream.
         frozen, difference = freeze_checked(model, metadata, sample_data)
         if streaming:
             frozen.stream()
@@ -190,13 +175,13 @@ def export_with_metadata(
                 comparisons = verify.compare(reference, plan, endpoint, run)
             except (OSError, internals.UnsupportedRelease):
                 raise
-            except Exception as error:  # each converter and runtime has classes of its own
+            except Exception as error:  # Each converter and runtime has classes of its own.
                 raise ValueError(
                     f"Model '{model.name}' did not convert to a file that {format_.name} runs, so "
                     f"nothing was written. {blame()}\n{_summary(error)}"
                 ) from error
             verify.judge(comparisons, format_.name, blame, int8_tolerance if quantize else None)
-            _require_writable(path, format_, overwrite)  # again: the conversion took a while
+            _require_writable(path, format_, overwrite)  # The conversion took a while.
     return max(comparison.largest_error for comparison in comparisons)
 
 
@@ -239,7 +224,7 @@ def _require_writable(path: Path, format_: FileFormat, overwrite: bool) -> None:
 
 
 def _summary(error: Exception) -> str:
-    """Converters bury the cause under pages of stack."""
+    """Returns the cause of an error, which converters bury under pages of stack."""
     lines = [line.strip() for line in str(error).splitlines()]
     causes = [line for line in lines if line.startswith("TF Select ops")] or lines[:3]
     return " ".join(causes)[:600]

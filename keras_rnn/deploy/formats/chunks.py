@@ -1,4 +1,4 @@
-"""Whether a stateful model, fed chunk after chunk, gives what the whole sequence gives."""
+"""Checks that a stateful model, fed chunk after chunk, gives what the whole sequence gives."""
 
 import contextlib
 from typing import Any
@@ -18,13 +18,13 @@ from keras_rnn.layers.walk import has_stock, recurrent_layers
 
 
 def require_chunks_add_up(reference: Reference) -> None:
-    """A file has the states of the stateful layers only; any other layer forgets at each call."""
+    """Refuses a model in which a layer looks across time, but forgets its past at each call."""
     if not (reference.variables and reference.sequences):
         return
     try:
         plan = Plan(reference.model)
         plan.require_whole_frames()
-    except Exception:  # it cannot be proved, so it is tried
+    except Exception:  # It cannot be proved, so it is tried.
         culprits = _differing_in_chunks(reference)
         advice = (
             "Export with streaming=True, which carries every history, after the changes that "
@@ -53,7 +53,7 @@ def require_chunks_add_up(reference: Reference) -> None:
 
 def _differing_in_chunks(reference: Reference) -> list[Any]:
     """Returns the innermost layers that get the same inputs in chunks as whole, but differ."""
-    odd = reference.valid_length + 1  # which shows strides and pooling
+    odd = reference.valid_length + 1  # An odd length shows strides and pooling.
     steps = reference.length or (odd if reference.takes(odd) else reference.valid_length)
     spans = [span_of(one) for one in all_operations(reference.model) if has_stock(one, "call")]
     count = 2 + max(spans, default=1) // steps
@@ -65,7 +65,7 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
         results.append(tree.flatten(outputs))
 
     def agrees(expected: list[Any], *pieces: list[Any]) -> bool:
-        """Whether each tensor is its pieces in a row, or the last piece, as a summary would be."""
+        """Returns whether each tensor is its pieces in a row, or as a summary the last piece."""
         for y, *parts in zip(expected, *pieces, strict=False):
             sizes = enumerate(zip(y.shape, parts[0].shape, strict=False))
             axes = [axis for axis, (a, b) in sizes if a != b and (b <= steps or len(y.shape) > 2)]
@@ -75,7 +75,7 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
         return True
 
     outputs = None
-    with contextlib.suppress(Exception):  # a layer that needs its length may fail in any way
+    with contextlib.suppress(Exception):  # A layer that needs its length may fail in any way.
         outputs, _ = reference.call(inputs, [], whole)
     if outputs is not None and agrees(tree.flatten(outputs), *results):
         pairs = zip(whole, chunks[0], strict=False)
@@ -84,7 +84,7 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
     for records in zip(whole, *chunks, strict=False):
         (operation, *_), taken, given, _ = zip(*records, strict=True)
         if outputs is None and all(len(y.shape) < 3 for y in given[0]):
-            continue  # as a Flatten, which only prepares the failure
+            continue  # A layer such as Flatten only prepares the failure.
         inside = all_operations(operation) if hasattr(operation, "built") else []
         if agrees(*taken) and not agrees(*given) and not any(one in found for one in inside):
             found.append(operation)
@@ -93,7 +93,7 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
 
 
 def _looks_further(whole: Record, chunk: Record, count: int) -> bool:
-    """Whether a user's layer uses a position or other steps, which a few chunks may not show."""
+    """Returns whether a user's layer reads its position or other steps, which a trial may miss."""
     layer, (x, *_) = whole.layer, whole.inputs or [None]
     if x is None or not is_own_code(layer) or recurrent_layers(layer):
         return False

@@ -1,4 +1,4 @@
-"""ONNX files, written through tf2onnx and run by ONNX Runtime."""
+"""Writes ONNX files through tf2onnx, and runs them in ONNX Runtime."""
 
 import threading
 from collections.abc import Mapping
@@ -13,16 +13,16 @@ import tf2onnx
 from keras_rnn.deploy.formats import onnx_rnn
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner, nodes_of
 
-OPSET = 15  # tf2onnx's default, and old enough for runtimes that are seldom updated
-_FATAL = 4  # ONNX Runtime would otherwise print what it also raises
-_tf2onnx_lock = threading.Lock()  # it keeps a conversion's functions and names in globals
+OPSET = 15  # This is tf2onnx's default, and old enough for runtimes that are seldom updated.
+_FATAL = 4  # ONNX Runtime would otherwise print what it also raises.
+_tf2onnx_lock = threading.Lock()  # It keeps a conversion's functions and names in globals.
 
 
 def write(endpoint: Endpoint, path: Path, metadata: Mapping[str, str]) -> Runner:
     def function(*inputs: Any) -> list[Any]:
         return [tf.identity(y) for y in endpoint.run(list(inputs), onnx_rnn.substitutes)]
 
-    # Without names, since TensorFlow would lower-case them, and number those that a node has too.
+    # These have no names, which TensorFlow would lower-case, and number if a node has them too.
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in endpoint.inputs]
     traced = tf.function(function, autograph=False).get_concrete_function(*specs)
     model = _convert(traced)
@@ -80,7 +80,7 @@ def _rename(graph: Any, names: dict[str, str]) -> None:
 
 
 def _axes(name: str, tensor: Any) -> list[int | str] | None:
-    """Equal names promise equal sizes, and only for the batch is that certain."""
+    """Returns each size, or a name for it. Only the batch's name is shared between tensors."""
     if tensor.shape.rank is None:
         return None
     labels = ["batch", f"{name}_steps", *(f"{name}_{axis}" for axis in range(2, tensor.shape.rank))]

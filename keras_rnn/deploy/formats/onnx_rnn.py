@@ -1,7 +1,7 @@
-"""Recurrent layers, masks and all, as ONNX's own GRU, RNN and LSTM nodes. D is the directions.
+"""Turns recurrent layers, with their masks, into ONNX's own GRU, RNN and LSTM nodes.
 
 While a model is traced, a marker with the inputs and outputs of a node stands in for it.
-Everything around it is plain TensorFlow, which tf2onnx converts.
+Everything around it is plain TensorFlow, which tf2onnx converts. D is the number of directions.
 """
 
 import json
@@ -27,28 +27,28 @@ MARKER = "PyFuncStateless"
 
 
 class NativeCell(NamedTuple):
-    """A cell as one direction of a node."""
+    """This describes a cell as one direction of a node."""
 
-    attributes: dict[str, Any]  # with the operator
-    arrays: list[np.ndarray]  # W, R and B, each with D = 1
+    attributes: dict[str, Any]  # They include the operator.
+    arrays: list[np.ndarray]  # They are W, R and B, each with D = 1.
     units: int
     states: int
 
 
 def substitutes(model: keras.Model) -> dict[int, Callable[..., Any]]:
-    """A `call` that gives native nodes, for each layer that they can express."""
+    """Returns a `call` that gives native nodes for each layer that they can express, by its id."""
     layers = all_layers(model)
     cells = {id(layer): native for layer in layers if (native := _native(layer))}
     # A cell is called by itself in a streaming model.
     calls: dict[int, Any] = {key: partial(_call_cell, one) for key, one in cells.items()}
-    for layer in reversed(layers):  # the halves of a Bidirectional come before it
+    for layer in reversed(layers):  # The halves of a Bidirectional come before it.
         if isinstance(layer, keras.layers.RNN) and has_stock(layer, "call", "inner_loop"):
             if all(stack := [cells.get(id(cell)) for cell in cells_of(layer)]):
                 calls[id(layer)] = partial(_call, partial(_run_stack, stack))
         elif isinstance(layer, keras.layers.Bidirectional) and has_stock(layer, "call"):
             halves = layer.forward_layer, layer.backward_layer
             pair = [id(half) in calls and cells.get(id(half.cell)) for half in halves]
-            if _fit_one_node(layer, *pair):  # otherwise each half is the layer that it is
+            if _fit_one_node(layer, *pair):  # Otherwise each half gets a node of its own.
                 calls[id(layer)] = partial(_call, partial(_run_pair, pair))
     return calls
 
@@ -61,11 +61,11 @@ def _native(cell: Any) -> NativeCell | None:
         cell = view_of(cell, activation=keras.activations.elu)
     try:
         w = from_keras(cell)
-    except (TypeError, ValueError):  # another kind of cell, or an unknown activation
+    except (TypeError, ValueError):  # It is another kind of cell, or has an unknown activation.
         return None
     attributes = {"operator": layout.OPERATORS[w.cell], **layout.node_attributes(w)}
     if slope is not None:
-        count = 2 if w.cell == "lstm" else 1  # the gates' activation comes before these
+        count = 2 if w.cell == "lstm" else 1  # The gates' activation comes before these.
         attributes["activations"][-count:] = ["LeakyRelu"] * count
         attributes["activation_alpha"][-count:] = [slope] * count
     arrays = list(layout.node_arrays(w, (to_canonical(w),)).values())
@@ -137,7 +137,7 @@ def _run(
     mask: Tensor | None,
     zero_when_masked: bool,
 ) -> tuple[list[Tensor], list[list[Tensor]]]:
-    """For each direction, the outputs (B, T, H) in input order and the final states (B, H)."""
+    """Returns each direction's outputs (B, T, H) in input order, and its final states (B, H)."""
     initial = [tf.cast(tf.stack(pair), "float32") for pair in zip(*starts, strict=True)]
     if mask is None:
         y, final = _node(cells, tf.transpose(x, (1, 0, 2)), initial)
@@ -171,7 +171,7 @@ def _directions(value: Tensor, axis: int) -> list[Tensor]:
 def _node(
     cells: list[NativeCell], x: Tensor, states: list[Tensor], lengths: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """From x (T, B, F) and states (D, B, H) or none: outputs (T, D, B, H) and states (D, B, H)."""
+    """Maps x (T, B, F) and states (D, B, H), if any, to outputs (T, D, B, H) and new states."""
     own = cells[0].attributes.items()
     description = {name: v * len(cells) if isinstance(v, list) else v for name, v in own}
     description["direction"] = "forward" if len(cells) == 1 else "bidirectional"
@@ -183,12 +183,12 @@ def _node(
         input=[*inputs, encoded], token="recurrent", Tout=[tf.float32] * (1 + cells[0].states)
     )
     shape = len(cells), x.shape[1], cells[0].units
-    # Not `set_shape`, which tf2onnx forgets. It then gets a later concat or grouped Conv1D wrong.
+    # tf2onnx would forget a `set_shape`, and then get a later concat or grouped Conv1D wrong.
     return tf.ensure_shape(y, (x.shape[0], *shape)), [tf.ensure_shape(s, shape) for s in final]
 
 
 def rewrite_marker(graph: Any, marker: Any, *_: Any) -> Any:
-    """The handler that tf2onnx calls for a marker. Its last input describes the node."""
+    """Turns a marker into the node that its last input describes. tf2onnx calls this."""
     *inputs, description = marker.input
     attributes = json.loads(bytes(graph.get_tensor_value(description, as_list=False)))
     if not attributes.pop("has_lengths"):

@@ -1,4 +1,4 @@
-"""The model that is being exported, as the reference for its file: its inputs and its results."""
+"""Runs the model that is being exported, for the results that its file must give."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,30 +9,26 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_rnn.deploy.names import chosen_names
 from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.deploy.stream.model import StreamingLayer
-from keras_rnn.layers.graph import (
-    Call,
-    Graph,
-    Value,
-    all_operations,
-    chosen_names,
-    functional_of,
-    graph_of,
-)
+from keras_rnn.layers.graph import Call, Graph, Value, all_operations, functional_of, graph_of
 from keras_rnn.layers.interception import Record, recording
 from keras_rnn.layers.models import Functional
+from keras_rnn.layers.samples import random_inputs
 from keras_rnn.layers.views import set_call, view_of
 from keras_rnn.layers.walk import all_layers, inside_loops, recurrent_layers
 
 Arrays = list[np.ndarray]
 
-_FREE_SIZE = 32  # of an axis that may have any; a power of two suits pooling and upsampling
+_FREE_SIZE = 32  # An axis of any size gets this. A power of two suits pooling and upsampling.
 
 
 class Reference:
+    """A reference finds the inputs that a model takes, and runs a view of the model on them."""
+
     def __init__(self, model: keras.Model, sample_data: Any, chunk: int | None = None) -> None:
-        self.chunk = chunk or 1  # of a streaming file, which is checked on whole chunks
+        self.chunk = chunk or 1  # A streaming file is checked on whole chunks.
         self.model = predicting_view(model)
         functional = functional_of(model)
         self.graph = graph_of(functional) if functional else _opaque_graph(model, sample_data)
@@ -42,7 +38,7 @@ class Reference:
         self.batch = (self.variables or self.graph.inputs)[0].shape[0]
         self.length = self.sequences[0].shape[1] if self.sequences else None
 
-        # Short sequences first, since stock layers are slow outside a graph.
+        # Short sequences come first, since stock layers are slow outside a graph.
         if self.length is None:
             sampled = [self.sample_size[1]] if self.sample and self.sequences else []
             lengths = [_FREE_SIZE, *sampled, _FREE_SIZE**2]
@@ -66,7 +62,7 @@ class Reference:
 
     @property
     def sample_size(self) -> tuple[int, int]:
-        """The sample's rows and steps; at least two chunks, so that a state is carried."""
+        """Returns the sample's rows and steps, but at least two chunks, to carry a state."""
         rows, steps = 3, _FREE_SIZE
         if self.sample is not None:
             rows, steps = self.sample[self.graph.inputs.index(self.sequences[0])].shape[:2]
@@ -76,18 +72,24 @@ class Reference:
         return steps + -steps % self.chunk
 
     def probe(self, rows: int, steps: int, *, masked: float = 0.2) -> Arrays:
-        """Inputs from the sample, repeated as needed, or else random ones with masked steps."""
-        if self.sample is None:
-            return self._random_inputs(rows, steps, masked)
-        return self.cut([x[np.arange(rows) % len(x)] for x in self.sample], np.arange(steps))
+        """Returns the sample, repeated as needed, or else random inputs with masked steps."""
+        if self.sample is not None:
+            return self.cut([x[np.arange(rows) % len(x)] for x in self.sample], np.arange(steps))
+        if any(x.dtype == "string" for x in self.graph.inputs):
+            raise ValueError("A model that takes strings needs `sample_data` to be checked on.")
+        shapes = {x: [rows, *(n or _FREE_SIZE for n in x.shape[1:])] for x in self.graph.inputs}
+        for x in self.sequences:
+            shapes[x][1] = steps
+        holes = np.random.default_rng(steps).random((rows, steps)) < masked
+        return random_inputs(self.graph, [*shapes.values()], dict.fromkeys(self.sequences, holes))
 
     def cut(self, inputs: Arrays, steps: np.ndarray) -> Arrays:
-        """These steps of the inputs that have a time axis, which starts again where it ends."""
+        """Takes these steps of each sequence, which starts again where it ends."""
         pairs = zip(inputs, self.graph.inputs, strict=True)
         return [x[:, steps % x.shape[1]] if value in self.sequences else x for x, value in pairs]
 
     def run(self, inputs: Arrays, states: Arrays) -> Arrays:
-        """The outputs, then the stored states, for any number of rows."""
+        """Returns the outputs, then the stored states, for any number of rows."""
         rows = len(inputs[0])
         if self.batch in (None, rows):
             return [np.asarray(y) for y in tree.flatten(self.call(inputs, states))]
@@ -100,9 +102,9 @@ class Reference:
     def call(
         self, inputs: Arrays, states: Arrays, seen: list[Record] | None = None
     ) -> tuple[Any, list[Any]]:
-        """The outputs and the stored states, which start from `states` or from zeros."""
+        """Returns the outputs and the stored states, which start from `states` or from zeros."""
         states = states or [np.zeros(variable.shape) for variable in self.variables]
-        # The scope is this thread's, and keeps the states and seeds, which are the user's, whole.
+        # The scope is this thread's alone, and keeps the user's states and seeds as they are.
         scope = keras.StatelessScope(list(zip(self.variables, states, strict=True)))
         with scope, nullcontext() if seen is None else watching(self.model, seen.append):
             x = tree.pack_sequence_as(self.graph.structure, inputs)
@@ -112,30 +114,9 @@ class Reference:
     def takes(self, steps: int) -> bool:
         try:
             self.call(self.probe(self.batch or 2, steps), [])
-        except Exception:  # a layer that needs its length may fail in any way
+        except Exception:  # A layer that needs its length may fail in any way.
             return False
         return True
-
-    def _random_inputs(self, rows: int, steps: int, masked: float) -> Arrays:
-        random, sizes = np.random.default_rng([rows, steps]), self.graph.vocabulary_sizes()
-        maskings = [one for one in all_layers(self.model) if isinstance(one, keras.layers.Masking)]
-        holes = random.random((rows, steps)) < masked
-        arrays = []
-        for value in self.graph.inputs:
-            if value.dtype == "string":
-                raise ValueError("A model that takes strings needs `sample_data` to be checked on.")
-            shape = [rows, *(size or _FREE_SIZE for size in value.shape[1:])]
-            if value in self.sequences:
-                shape[1] = steps
-            if value in sizes or "float" not in value.dtype:
-                count = sizes.get(value, 2)  # and 0 may stand for a masked step
-                x = random.integers(not masked and count > 1, count, shape).astype(value.dtype)
-            else:
-                x = random.normal(size=shape).astype(value.dtype)
-            if value in self.sequences and (maskings or value in sizes):
-                x[holes] = 0 if value in sizes else maskings[0].mask_value
-            arrays.append(x)
-        return arrays
 
 
 def predicting_view(model: keras.Model) -> Any:
@@ -169,7 +150,7 @@ def watching(view: keras.Model, notify: Callable[[Record], None]) -> AbstractCon
 
 
 def stateful_layers(model: keras.Model) -> list[keras.layers.RNN]:
-    """Those inside a `StreamingLayer` do not count: it runs only their cells."""
+    """Leaves out those inside a `StreamingLayer`, which runs only their cells."""
     steps = [layer for layer in all_layers(model) if isinstance(layer, StreamingLayer)]
     unused = [layer for step in steps for layer in recurrent_layers(step)]
     return [layer for layer in recurrent_layers(model) if layer.stateful and layer not in unused]
@@ -179,7 +160,7 @@ def _read_sample(sample_data: Any, graph: Graph) -> Arrays:
     expected, sequences = graph.inputs, graph.sequence_inputs()
     arrays = _arrays(sample_data, graph.structure)
     states = graph.state_inputs()
-    if arrays and len(arrays) == len(expected) - len(states):  # states may be left out
+    if arrays and len(arrays) == len(expected) - len(states):  # States may be left out.
         rows, given = len(arrays[0]), iter(arrays)
         arrays = [np.zeros((rows, *x.shape[1:])) if x in states else next(given) for x in expected]
 
@@ -214,7 +195,7 @@ def _arrays(sample_data: Any, structure: Any) -> Arrays:
 
 
 def _opaque_graph(model: keras.Model, sample_data: Any) -> Graph:
-    """For a subclassed model, which has no `Input` to tell shapes and dtypes."""
+    """Returns a graph of one call for a subclassed model, which has no `Input`."""
     if sample_data is None:
         shape = (model.get_build_config() or {}).get("input_shape")
         if not shape or any(map(tree.is_nested, shape)) or isinstance(shape, dict):

@@ -1,4 +1,4 @@
-"""TensorFlow's own formats: SavedModel folders, and LiteRT files of built-in operations."""
+"""Writes TensorFlow's own formats: SavedModel folders, and LiteRT files of built-in operations."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ def write_saved_model(endpoint: Endpoint, path: Path, metadata: Mapping[str, str
                 with tf.io.gfile.GFile(f"{folder}/{name}", "rb") as file:
                     (copied / name).write_bytes(file.read())
     if metadata:
-        (path / "assets.extra").mkdir()  # the folder that the format sets aside for such files
+        (path / "assets.extra").mkdir()  # The format sets this folder aside for such files.
         (path / "assets.extra/metadata.json").write_text(json.dumps(dict(metadata)))
     loaded = tf.saved_model.load(str(path))
 
@@ -55,7 +55,7 @@ def _saved(endpoint: Endpoint) -> Iterator[str]:
     holder = tf.Module()
     attributes = leaves_of(list(map(vars, all_layers(endpoint.model))))
     holder.held = list(filter(_is_tensorflows, attributes))
-    archive.track(holder)  # for lookup tables
+    archive.track(holder)  # The file needs the lookup tables among them.
     archive.add_endpoint("serve", serve, input_signature=endpoint.inputs)
     tf.io.gfile.makedirs(folder := f"ram://{uuid.uuid4().hex}")
     try:
@@ -72,7 +72,7 @@ def _is_tensorflows(value: Any) -> bool:
 def write_litert(
     endpoint: Endpoint, path: Path, metadata: Mapping[str, str], int8: Any = None
 ) -> Runner:
-    """`int8` is a function that yields typical inputs, by name."""
+    """Writes a LiteRT file. `int8`, if given, is a function that yields typical inputs by name."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
     from ai_edge_litert.tools import flatbuffer_utils
 
@@ -97,19 +97,21 @@ def write_litert(
 def _convert(endpoint: Endpoint, int8: Any) -> bytes:
     with _saved(endpoint) as folder:
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, signature_keys=[_SIGNATURE])
-        feature = "fast loops in LiteRT"  # or a loop copies its whole output at every step
+        feature = "fast loops in LiteRT"  # Else a loop copies its whole output at every step.
         internals.optional(converter, "_experimental_enable_dynamic_update_slice", feature)
         converter._experimental_enable_dynamic_update_slice = True
         if not int8:
             return converter.convert()
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = int8
-        with quiet.without_warning("Warning: tf.lite.Interpreter is deprecated"):  # its own use
+        with quiet.without_warning(
+            "Warning: tf.lite.Interpreter is deprecated"
+        ):  # It calls that itself.
             return converter.convert()
 
 
 def _separate_ends(model: Any) -> None:
-    """An output that is also a next state would be one tensor, and could have only one name."""
+    """Gives each output a tensor of its own, which one that is also a next state would lack."""
     from ai_edge_litert import schema_py_generated as schema
 
     (signature,) = model.signatureDefs
@@ -129,7 +131,7 @@ def _separate_ends(model: Any) -> None:
 
 
 def _name_and_order_ends(model: Any, endpoint: Endpoint) -> None:
-    """The converter shuffles them and names only the signature, which C code seldom uses."""
+    """Names and orders the tensors, for C code. The converter does so only in the signature."""
     (signature,) = model.signatureDefs
     graph = model.subgraphs[signature.subgraphIndex]
     for side, names in ("outputs", endpoint.output_names), ("inputs", endpoint.input_names):

@@ -1,4 +1,4 @@
-"""A model as a pure TensorFlow function, with every state an explicit input and output."""
+"""Turns a model into a pure TensorFlow function, with every state as an input and an output."""
 
 import contextlib
 import functools
@@ -19,17 +19,17 @@ from keras_rnn.deploy.formats.reference import (
     stateful_layers,
     watching,
 )
+from keras_rnn.deploy.names import end_names
 from keras_rnn.deploy.plan.recurrent import nest_states
 from keras_rnn.deploy.stream.model import StreamingLayer
-from keras_rnn.layers.graph import end_names
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.swapping import OURS, view_as_ours
 from keras_rnn.layers.views import set_call, view_of, without_dropout
 from keras_rnn.layers.walk import all_layers
 
-# For layers of a model, by their ids: what takes the layer and its arguments instead of `call`.
+# It maps the ids of some layers of a model to functions that replace their `call`.
 Substitutes = Callable[[keras.Model], dict[int, Callable[..., Any]]]
-Runner = Callable[[list[Any]], list[Any]]  # a written file in its runtime
+Runner = Callable[[list[Any]], list[Any]]  # It runs a written file in its runtime.
 
 _LOOPS = {"While", "StatelessWhile"}
 
@@ -40,14 +40,14 @@ class _Finished(BaseException):
 
 @dataclass(frozen=True)
 class Endpoint:
-    """What a file computes: `model`, from its inputs and stored states to outputs and states."""
+    """An endpoint is what a file computes: outputs and states, from inputs and stored states."""
 
     model: keras.Model
-    structure: Any  # of the model's inputs
-    inputs: list[tf.TensorSpec]  # named
+    structure: Any  # The model's inputs are nested like this.
+    inputs: list[tf.TensorSpec]  # Each has its name in the file.
     output_names: list[str]
-    calls: int | None = None  # if given, the outputs are those of so many first calls in the model
-    unrolls: bool = False  # whether the frames of a chunk are written out, in place of a loop
+    calls: int | None = None  # If given, the outputs are those of the model's first so many calls.
+    unrolls: bool = False  # It writes the frames of a chunk out, in place of a loop.
 
     @property
     def input_names(self) -> list[str]:
@@ -79,7 +79,7 @@ class Endpoint:
 
     @functools.cached_property
     def operations(self) -> set[str]:
-        """The types of all operations in the traced function."""
+        """Returns the types of all operations in the traced function."""
         function = tf.function(lambda *inputs: self.run(list(inputs)), autograph=False)
         return {
             node.op
@@ -92,7 +92,7 @@ class Endpoint:
                 f"Model '{name}' changes a variable when it is called, which a file would forget. "
                 "Make that state an input and an output, and call no layer with training=True."
             )
-        if is_int8 and self.operations & _LOOPS:  # the calibration would crash the process
+        if is_int8 and self.operations & _LOOPS:  # The calibration would crash the process.
             raise ValueError(
                 f"Model '{name}' runs a loop within each frame, which int8 cannot calibrate. "
                 "Pass unroll=True to the recurrent layers inside TimeDistributed."
@@ -113,10 +113,10 @@ def endpoint_of(
         endpoint = _for_sequences(reference, frees_length=not for_litert)
     if not (for_litert and endpoint.operations & _LOOPS):
         return endpoint
-    rows = 1 if step else reference.batch or 1  # or the loop needs Flex operations
+    rows = 1 if step else reference.batch or 1  # Else the loop needs Flex operations.
     specs = [tf.TensorSpec((rows, *x.shape[1:]), x.dtype, x.name) for x in endpoint.inputs]
     fixed = replace(endpoint, inputs=specs)
-    vars(fixed).update(operations=endpoint.operations)  # which saves a trace
+    vars(fixed).update(operations=endpoint.operations)  # This saves a trace.
     return fixed
 
 
@@ -138,7 +138,7 @@ def _for_sequences(reference: Reference, frees_length: bool) -> Endpoint:
         return Endpoint(reference.model, graph.structure, specs, output_names)
 
     if frees_length and reference.length and reference.takes_any_length:
-        with contextlib.suppress(Exception):  # a layer reads the length while it is traced
+        with contextlib.suppress(Exception):  # A layer may read the length while it is traced.
             if (candidate := endpoint(set(map(id, reference.sequences)))).operations:
                 return candidate
     return endpoint(set())
@@ -147,6 +147,7 @@ def _for_sequences(reference: Reference, frees_length: bool) -> Endpoint:
 def _adapt(
     view: keras.Model, substitutes: dict[int, Any], states: dict[int, list[Tensor]], unrolls: bool
 ) -> None:
+    """Changes the layers of a view so that they trace to what the converters take."""
     for layer in all_layers(view):
         call = substitutes.get(id(layer))
         if isinstance(layer, StreamingLayer):
@@ -165,7 +166,7 @@ def _adapt(
 
 
 def _distributed(layer: Any, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
-    """With an unknown length, the stock method returns as many steps as there are rows."""
+    """Uses our method for an unknown length, where the stock one gives the wrong steps."""
     owner = keras_rnn.TimeDistributed if inputs.shape[1] is None else keras.layers.TimeDistributed
     return owner.call(layer, inputs, training, mask)
 
@@ -173,7 +174,7 @@ def _distributed(layer: Any, inputs: Tensor, training: Any = None, mask: Any = N
 def _recurrent(
     call: Any, states: list[Tensor], layer: Any, sequences: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """A stateful layer starts from `states`, and leaves its last ones there."""
+    """Calls a recurrent layer. A stateful one starts from `states`, and leaves its last there."""
     has_length = tree.flatten(sequences)[0].shape[1] is not None
     view = view_of(layer, stateful=False, unroll=layer.unroll and has_length)
     if not states:

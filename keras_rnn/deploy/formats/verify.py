@@ -15,7 +15,7 @@ from keras_rnn.layers.graph import is_own_code, label
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import all_layers
 
-# Of an output's largest value. Rounding gives about 1e-6, and a swapped gate about 1e-1.
+# It is a share of an output's largest value. Rounding gives about 1e-6, and a swapped gate 1e-1.
 _TOLERANCE = 1e-3
 _CHECKED_ROWS, _CHECKED_STEPS = 64, 1000
 
@@ -46,13 +46,13 @@ class Comparison(NamedTuple):
     def _errors(self) -> np.ndarray:
         if self.actual.shape != self.expected.shape:
             return np.array(np.inf)
-        if self.expected.dtype == object:  # strings
+        if self.expected.dtype == object:  # They are strings.
             return (self.actual.astype("S") != self.expected.astype("S")).astype("float64")
         return self.actual - self._numbers
 
 
 def require_checkable(reference: Reference, plan: Plan) -> None:
-    """A model of a fixed length has no result to compare with if the chunks end elsewhere."""
+    """Refuses a model of a fixed length that has no result for a whole number of chunks."""
     length, chunk = reference.valid_length, reference.chunk
     if length < chunk or (length % chunk and not all(map(plan.has_time, plan.outputs))):
         raise ValueError(
@@ -71,14 +71,14 @@ def compare(reference: Reference, plan: Any, endpoint: Endpoint, run: Runner) ->
 def _compare_sequences(
     reference: Reference, endpoint: Endpoint, run: Runner
 ) -> Iterator[Comparison]:
-    """At two batch sizes and two lengths, where the file allows them, and from random states."""
+    """Compares from random states, at two batch sizes and two lengths if the file takes them."""
     random = np.random.default_rng(0)
     specs = dict(zip(reference.graph.inputs, endpoint.inputs, strict=False))
     has_free_length = all(specs[x].shape[1] is None for x in reference.sequences)
     length = reference.valid_length if has_free_length else reference.length or 0
     sizes = [(3, length), (1, 2 * length if has_free_length else length)]
     if has_free_length and reference.length and any(map(is_own_code, all_layers(reference.model))):
-        sizes.append((1, reference.length))  # its Python code may act on a length that it is told
+        sizes.append((1, reference.length))  # Its Python code may act on a known length.
     for rows, steps in sizes:
         rows = endpoint.inputs[0].shape[0] or rows
         inputs = reference.probe(rows, steps)
@@ -90,7 +90,7 @@ def _compare_sequences(
 def _compare_frames(
     reference: Reference, plan: Plan, endpoint: Endpoint, run: Runner
 ) -> Iterator[Comparison]:
-    """The file, stepped from zero states, beside the model on the whole sequence."""
+    """Compares the file, stepped from zero states, with the model on the whole sequence."""
     rows, steps = reference.sample_size
     steps = min(steps, max(_CHECKED_STEPS, 2 * reference.chunk)) + plan.lookback
     steps = (
@@ -111,7 +111,7 @@ def _compare_frames(
         else:
             yield Comparison(name, pieces[-1], expected[y])
 
-    if endpoint.inputs[0].shape[0] is None:  # one row, as most will run it, may take other code
+    if endpoint.inputs[0].shape[0] is None:  # One row, the usual case, may take other code.
         *_, (_, alone) = _step_through(plan, endpoint, run, [x[:1] for x in inputs], min(calls, 2))
         together = [y[:1] for y in history[min(calls, 2) - 1]]
         yield from map(Comparison, endpoint.output_names, alone, together)
@@ -120,7 +120,7 @@ def _compare_frames(
 def _step_through(
     plan: Plan, endpoint: Endpoint, run: Runner, sequences: Arrays, calls: int
 ) -> Iterator[tuple[Arrays, Arrays]]:
-    """The inputs and the outputs of each call, from arrays as the whole model takes them."""
+    """Yields the inputs and the outputs of each call, from arrays as the whole model takes them."""
     given = dict(zip(plan.graph.inputs, sequences, strict=True))
     states = [np.zeros((len(sequences[0]), *state.shape[1:])) for state in plan.states]
     for t in range(calls):
@@ -133,7 +133,7 @@ def _step_through(
 
 
 def calibration(reference: Reference, plan: Any, endpoint: Endpoint) -> Callable[[], Any]:
-    """The sample's frames, each with the states that it really meets."""
+    """Returns a generator of the sample's frames, each with the states that it really meets."""
 
     def frames() -> Iterator[dict[str, np.ndarray]]:
         rows, steps = reference.sample_size
@@ -177,7 +177,7 @@ def judge(
 
 
 def blame(reference: Reference, endpoint: Endpoint, write: Callable[[Endpoint], Runner]) -> str:
-    """Converts ever longer beginnings of the model, since converters seldom tell what failed."""
+    """Names the layer at fault, by converting beginnings of the model. Converters seldom say."""
     rows, seen = reference.batch or 1, list[Record]()
     shapes = dict(zip(reference.graph.inputs, (x.shape for x in endpoint.inputs), strict=False))
     steps = next((shapes[x][1] for x in reference.sequences), None) or reference.valid_length
@@ -186,7 +186,7 @@ def blame(reference: Reference, endpoint: Endpoint, write: Callable[[Endpoint], 
 
     def fails(calls: int) -> bool:
         expected = [np.asarray(y) for record in seen[:calls] for y in record.outputs]
-        if not expected:  # all are ragged so far
+        if not expected:  # All outputs are ragged so far.
             return False
         names = [f"value_{index}" for index in range(len(expected))]
         try:
@@ -204,7 +204,7 @@ def blame(reference: Reference, endpoint: Endpoint, write: Callable[[Endpoint], 
 
 
 def require_float32_suffices(exact: Reference, rounded: Reference, format_name: str) -> None:
-    """The file is compared with a float32 copy of a float64 model, so that is compared too."""
+    """Refuses a float64 model that differs from the float32 copy that its file is made from."""
     inputs = exact.probe(exact.batch or 2, exact.valid_length)
     results = rounded.run([x.astype("float32") if x.dtype == float else x for x in inputs], [])
     for actual, expected in zip(results, exact.run(inputs, []), strict=True):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_rnn import quiet
-from keras_rnn.layers.graph import require_exportable
+from keras_rnn.deploy.requirements import require_exportable
 
 if TYPE_CHECKING:
     from keras_rnn.runtime import Frozen

@@ -10,17 +10,12 @@ from keras import tree
 from keras_rnn.deploy.formats.reference import Reference
 from keras_rnn.deploy.formats.verify import Comparison
 from keras_rnn.deploy.frozen.pipeline import PipelineWriter
+from keras_rnn.deploy.names import chosen_names, end_names
 from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.deploy.plan.refusals import HOW_TO_MAKE_FUNCTIONAL
 from keras_rnn.kernel import library
 from keras_rnn.layers.copying import HALF, in_float32
-from keras_rnn.layers.graph import (
-    chosen_names,
-    end_names,
-    functional_of,
-    graph_of,
-    label,
-)
+from keras_rnn.layers.graph import functional_of, graph_of, label
 from keras_rnn.layers.views import view_of, without_dropout
 from keras_rnn.runtime import file
 from keras_rnn.runtime.frozen import from_content

@@ -11,20 +11,12 @@ import keras
 from keras import layers, ops, tree
 
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.deploy.names import chosen_names, end_names
 from keras_rnn.deploy.plan import frames, per_step, recurrent, refusals
 from keras_rnn.deploy.plan.frames import Tensors
 from keras_rnn.deploy.plan.refusals import refusal
 from keras_rnn.deploy.plan.sliding import Sliding, sliding_of
-from keras_rnn.layers.graph import (
-    Call,
-    Value,
-    chosen_names,
-    end_names,
-    functional_of,
-    graph_of,
-    label,
-    values_in,
-)
+from keras_rnn.layers.graph import Call, Value, functional_of, graph_of, label, values_in
 from keras_rnn.layers.walk import all_layers
 
 _SPREADS_A_SUMMARY = "it looks ahead, by giving each step a summary of the whole sequence"

@@ -8,8 +8,8 @@ from keras import ops
 
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.plan.planning import Plan
+from keras_rnn.deploy.requirements import require_built_model
 from keras_rnn.layers.copying import HALF, in_float32
-from keras_rnn.layers.graph import require_built_model
 from keras_rnn.layers.walk import all_layers
 
 
