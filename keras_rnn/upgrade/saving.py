@@ -9,12 +9,12 @@ import numpy as np
 from keras import tree
 
 from keras_rnn.files import replacing
+from keras_rnn.layers.graph import function_in, graph_of
+from keras_rnn.layers.samples import padded_sample
 from keras_rnn.layers.walk import all_layers, recurrent_layers
 from keras_rnn.upgrade.loading import load_model
 
-_ROWS = 3
 _FREE_SIZES = 8, 64, 256  # for an axis that may have any, until the model takes one
-_WORDS = 50  # of each vocabulary
 
 
 def save_checked(model: keras.Model, path: Path) -> None:
@@ -77,25 +77,11 @@ def _outputs(model: keras.Model, x: Any) -> list[np.ndarray]:
 
 
 def _inputs(model: keras.Model, size: int, is_varied: bool) -> Any:
-    """The last steps of the first row are padding. Unless varied, all integers are zero."""
-    random, layers = np.random.default_rng(0), all_layers(model)
-    tokens = min((one.input_dim for one in layers if hasattr(one, "embeddings")), default=2)
-    padding = next((one.mask_value for one in layers if hasattr(one, "mask_value")), 0)
-    words = [str(word) for some in _vocabularies(model) for word in some[-_WORDS:]] or ["word"]
-    rows = next((one.shape[0] for one in model.inputs if one.shape[0]), _ROWS)
+    """Returns a padded sample. Unless it is varied, integers are 0 and floats are below 1."""
 
-    def made(given: keras.KerasTensor) -> Any:
-        shape = (rows, *(size if one is None else one for one in given.shape[1:]))
-        if given.dtype == "string":
-            return keras.ops.convert_to_tensor(random.choice(words, shape).tolist(), "string")
-        # Keras 2 declared an embedding's tokens as floats.
-        may_be_tokens = tokens > 2 and len(shape) <= 2
-        if "float" in given.dtype and not may_be_tokens:
-            x: np.ndarray = random.normal(size=shape) if is_varied else random.random(shape)
-        else:
-            x = random.integers(0, tokens if is_varied else 1, shape)
-        if len(shape) > 1:
-            x[0, shape[1] - shape[1] // 3 :] = padding if len(shape) > 2 else 0
-        return keras.ops.cast(x, given.dtype)
+    def plain(x: Any) -> Any:
+        is_number = keras.backend.standardize_dtype(x.dtype) not in ("bool", "string")
+        return keras.ops.cast(keras.ops.mod(x, 1), x.dtype) if is_number else x
 
-    return tree.map_structure(made, getattr(model, "input", model.inputs[0]))
+    sample = padded_sample(graph_of(function_in(model)), size)
+    return sample if is_varied else tree.map_structure(plain, sample)

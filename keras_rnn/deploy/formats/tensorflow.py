@@ -104,9 +104,8 @@ def _convert(endpoint: Endpoint, int8: Any) -> bytes:
             return converter.convert()
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = int8
-        with quiet.without_warning(
-            "Warning: tf.lite.Interpreter is deprecated"
-        ):  # It calls that itself.
+        # The converter itself uses the class that it warns of.
+        with quiet.without_warning("Warning: tf.lite.Interpreter is deprecated"):
             return converter.convert()
 
 
