@@ -32,7 +32,7 @@ def command(*arguments: Any) -> str:
 def time_train(*arguments: Any) -> tuple[float, float, str]:
     """The seconds of the whole command, those of them spent on TensorBoard, and what it printed."""
     import keras_rnn.text.fitting  # noqa: F401
-    from keras_rnn.training.tensorboard import Dashboard
+    from keras_rnn.diagnosis.dashboard import Dashboard
 
     logging = []
 

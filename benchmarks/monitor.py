@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_rnn
-from keras_rnn.training import monitor
+from keras_rnn.diagnosis import monitor
 
 X = np.random.default_rng(0).normal(size=(32, 120, 8)).astype("float32")
 BATCHES = 2000

@@ -32,8 +32,8 @@ _HOMES = {
     "set_states": "layers",
     "reset_states": "layers",
     "portable": "backends.paths",
-    "Trainer": "training",
-    "Monitor": "training",
+    "Trainer": "training.trainer",
+    "Monitor": "diagnosis.monitor",
     "diagnose": "diagnosis.report",
     "streaming": "deploy.stream.model",
     "export": "deploy.formats",
@@ -49,11 +49,11 @@ if _typing.TYPE_CHECKING:
     from keras_rnn.deploy.formats import export as export
     from keras_rnn.deploy.frozen import freeze as freeze
     from keras_rnn.deploy.stream.model import streaming as streaming
+    from keras_rnn.diagnosis.monitor import Monitor as Monitor
     from keras_rnn.diagnosis.report import diagnose as diagnose
     from keras_rnn.layers import *  # noqa: F403
     from keras_rnn.runtime import load_frozen as load_frozen
-    from keras_rnn.training import Monitor as Monitor
-    from keras_rnn.training import Trainer as Trainer
+    from keras_rnn.training.trainer import Trainer as Trainer
     from keras_rnn.upgrade.loading import load_model as load_model
     from keras_rnn.windows import timeseries_dataset_from_array as timeseries_dataset_from_array
 

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.batch.arrays import select_rows
+from keras_rnn.batch.carried_state import fixed_batch_size
 from keras_rnn.diagnosis.probes import Visit
-from keras_rnn.training.carried_state import fixed_batch_size
-from keras_rnn.training.data import select_rows
 
 _MAX_PROBE_ROWS, _MAX_PROBE_STEPS = 64, 32 * 1024  # the second, over all rows
 _MAX_NUMBERS = 2**21  # that a statistic looks at

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.internals import get_keras_mask
+from keras_rnn.batch.refusals import Refusal
 from keras_rnn.diagnosis import data_checks
 from keras_rnn.diagnosis.data_checks import Sample
 from keras_rnn.diagnosis.probes import WINDOW, Inspection, Probe, Visit, is_squashed
@@ -18,7 +19,6 @@ from keras_rnn.layers.explanation import LayerPath
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import accepted_arguments, all_layers, is_custom, recurrent_layers
-from keras_rnn.training.refusals import Refusal
 
 _MEMORY_GATES = "update", "forget"
 _READ_MASKS = (

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.batch.carried_state import preserved
 from keras_rnn.diagnosis import probes
 from keras_rnn.diagnosis.data_checks import Sample, numeric
 from keras_rnn.diagnosis.findings import Finding
-from keras_rnn.training.carried_state import preserved
 
 _MAX_SHIFT, _MAX_COLUMNS, _MAX_STEPS = 64, 64, 2048
 _MIN_PAIRS = 30

@@ -12,12 +12,12 @@ import tensorflow as tf
 from keras import layers
 
 from keras_rnn.backends.internals import get_keras_mask
+from keras_rnn.batch.losses import Losses
 from keras_rnn.diagnosis.data_checks import Sample
 from keras_rnn.diagnosis.findings import Finding
 from keras_rnn.diagnosis.probes import Inspection
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import is_custom
-from keras_rnn.training.losses import Losses
 
 _RANGES = {
     **dict.fromkeys(("sigmoid", "hard_sigmoid", "softmax"), (0, 1)),

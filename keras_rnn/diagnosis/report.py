@@ -13,16 +13,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.internals import UnsupportedRelease
+from keras_rnn.batch.arrays import probe_batch
+from keras_rnn.batch.carried_state import preserved
+from keras_rnn.batch.losses import Losses, compiled_losses
+from keras_rnn.batch.refusals import require_tensorflow
 from keras_rnn.diagnosis import findings, leaks, loss_checks, probes
 from keras_rnn.diagnosis.data_checks import Sample
 from keras_rnn.diagnosis.findings import Finding
 from keras_rnn.diagnosis.scoring import Score, score
 from keras_rnn.layers.explanation import describe_paths
 from keras_rnn.layers.walk import recurrent_layers, require_keras_3
-from keras_rnn.training.carried_state import preserved
-from keras_rnn.training.data import probe_batch
-from keras_rnn.training.losses import Losses, compiled_losses
-from keras_rnn.training.step import require_tensorflow
 
 _WIDTH = 100
 _NOT_CHECKED = (

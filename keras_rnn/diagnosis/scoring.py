@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.internals import UnsupportedRelease, get_keras_mask
+from keras_rnn.batch.arrays import into_tensorflow
+from keras_rnn.batch.carried_state import predict, preserved
+from keras_rnn.batch.figures import global_norm
+from keras_rnn.batch.losses import Losses, total
+from keras_rnn.batch.refusals import plain_refusals
 from keras_rnn.diagnosis.data_checks import Sample
-from keras_rnn.training.carried_state import predict, preserved
-from keras_rnn.training.data import into_tensorflow
-from keras_rnn.training.losses import Losses, total
-from keras_rnn.training.refusals import plain_refusals
-from keras_rnn.training.step import global_norm
 
 
 class Score(NamedTuple):

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from keras_rnn.batch.arrays import Batch, rows_of
 from keras_rnn.text.alphabet import END, Symbols
-from keras_rnn.training.data import Batch, BatchSource, rows_of
+from keras_rnn.training.data import BatchSource
 
 
 class Items:

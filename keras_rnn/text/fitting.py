@@ -14,9 +14,9 @@ from keras_rnn.text.alphabet import Symbols
 from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
 from keras_rnn.text.settings import Recipe
-from keras_rnn.training import Trainer
 from keras_rnn.training.data import BatchSource
 from keras_rnn.training.history import History
+from keras_rnn.training.trainer import Trainer
 
 _PATIENCE = 5  # This counts reports, of which a run has 20.
 _WINDOWS_PER_PASSAGE = 16  # After these the state starts from zeros, as it does in sampling.
@@ -131,6 +131,7 @@ def training_batches(symbols: Symbols, recipe: Recipe) -> BatchSource:
 def summed_cross_entropy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """Calls the raw op, since its wrapper adds two dozen more to check and restore shapes."""
     nats, _ = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(
-        features=tf.reshape(logits, (-1, logits.shape[-1])), labels=tf.reshape(targets, [-1])
+        features=tf.reshape(logits, (-1, logits.shape[-1])),
+        labels=tf.reshape(tf.cast(targets, tf.int32), [-1]),
     )
     return tf.reduce_sum(nats)

@@ -1,16 +1,3 @@
-"""Training with a gradient tape, clipping, checkpoints and TensorBoard."""
+"""The Trainer, which adds truncation, checkpoints and protection from NaN to the loop of `fit`."""
 
-import importlib.util
-
-if importlib.util.find_spec("tensorflow") is None:
-    raise ModuleNotFoundError(
-        "Trainer, Monitor and diagnose need Keras's tensorflow backend, and TensorFlow is not "
-        "installed. Train with model.fit, or run `pip install tensorflow` and set "
-        "KERAS_BACKEND=tensorflow.",
-        name="tensorflow",
-    )
-
-from keras_rnn.training.monitor import Monitor
-from keras_rnn.training.trainer import Trainer
-
-__all__ = ["Monitor", "Trainer"]
+import keras_rnn.batch  # noqa: F401 (It says what to do if TensorFlow is not installed.)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -14,10 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import internals
+from keras_rnn.batch.arrays import Batch, as_batch, has_steps, rows_of, select_rows, yields_batches
 from keras_rnn.loop.batches import keras_orders
 from keras_rnn.loop.multi_step import leaves_of
 
-Batch = tuple[Any, Any, Any]
 Order = Callable[[int, int], np.ndarray]  # (rows, epoch) -> a permutation
 _DEFAULT_BATCH_SIZE = 32  # as in `model.fit`
 _GROUP_BYTES = 2**24
@@ -102,92 +102,6 @@ def with_class_weights(batch: Batch, class_weight: Mapping[int, float], output: 
     return x, batch[1], weights
 
 
-def yields_batches(data: Any) -> bool:
-    """As a dataset of any kind, a generator or a list of tuples does, and arrays do not."""
-    if isinstance(data, list):
-        are_alike = all(isinstance(one, dict) and one.keys() == data[0].keys() for one in data)
-        return are_alike or all(isinstance(batch, tuple) for batch in data)
-    is_arrays = isinstance(data, (str, tuple, dict)) or hasattr(data, "shape")
-    return isinstance(data, (Iterable, keras.utils.PyDataset)) and not is_arrays
-
-
-def refuse_dataset_beside_y(x: Any) -> None:
-    """A list beside `y` holds the arrays of several inputs."""
-    if not isinstance(x, list) and yields_batches(x):
-        raise ValueError(f"Leave out `y`: a {type(x).__name__} yields the targets too.")
-
-
-def probe_batch(data: Any, model: keras.Model, *, is_pair: bool = False) -> tuple[Any, Any]:
-    """(x, y or None) from x, from (x, y), or from the first batch of a dataset."""
-    if is_pair:
-        refuse_dataset_beside_y(data[0])
-    elif yields_batches(data):
-        data = next(iter(data), None)
-        data = tuple(data) if isinstance(data, list) else data  # as a DataLoader's are
-    inputs = keras.tree.flatten(getattr(model, "inputs", None) or [None])
-    if is_pair or (isinstance(data, tuple) and len(keras.tree.flatten(data)) != len(inputs)):
-        x, y, *_ = *map(as_tensors, data), None
-        return x, y
-    return as_tensors(data), None
-
-
-def as_batch(data: Any) -> Batch:
-    """As in Keras, whatever is no tuple or list is the inputs alone."""
-    data = data if isinstance(data, (tuple, list)) else (data,)
-    if len(data) not in (1, 2, 3):
-        raise ValueError(
-            f"Expected x, (x, y) or (x, y, sample_weight). Received: {len(data)} items"
-        )
-    return tf.nest.map_structure(_as_array, (*map(as_tensors, data), None, None)[:3])
-
-
-def holds_only_inputs(data: Any, model: keras.Model, state: Any, takes_targets: bool) -> bool:
-    """Whether arrays that were given without `y` are x, where they could also be (x, y)."""
-    if not isinstance(data, (tuple, list)):
-        return isinstance(data, Mapping) or hasattr(data, "shape")
-    if len(data) == 1 or yields_batches(data):
-        return False
-    if inputs := keras.tree.flatten(getattr(model, "inputs", None) or []):
-        states = [] if state is None else tf.nest.flatten(as_tensors(state))
-        if len(tf.nest.flatten(data)) + len(states) == len(inputs):
-            return True
-    return isinstance(data, list) and not takes_targets
-
-
-def as_tensors(value: Any) -> Any:
-    """With numpy's arrays for those of other libraries, and for a list of Python numbers.
-
-    Such a list is one tensor; `tf.function` would trace again for each new value.
-    """
-    if value is None or hasattr(value, "shape"):
-        return value if tf.is_tensor(value) else _as_array(value)
-    leaves = [] if isinstance(value, dict) else tf.nest.flatten(value)
-    if leaves and all(type(leaf) in (int, float, bool) for leaf in leaves):
-        return np.asarray(value)
-    return tf.nest.map_structure(lambda v: as_tensors(v) if hasattr(v, "shape") else v, value)
-
-
-def into_tensorflow(arrays: Any) -> Any:
-    """Each dense one as a tensor of the graph that is being traced, or else an eager one."""
-
-    def convert(leaf: Any) -> Any:
-        return tf.identity(leaf) if isinstance(leaf, (np.ndarray, tf.Tensor)) else leaf
-
-    return tf.nest.map_structure(convert, arrays)
-
-
-def _as_array(leaf: Any) -> Any:
-    if leaf is None or isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor)):
-        return leaf
-    array = np.asarray(leaf)
-    return array.astype(object) if array.dtype.kind in "SU" else array
-
-
-def rows_of(batch: Batch) -> int:
-    first = batch[0] if hasattr(batch[0], "shape") else tf.nest.flatten(batch[0])[0]
-    return first.shape[0]
-
-
 class _Arrays(BatchSource):
     def __init__(self, arrays: Batch, batch_size: int, order: Order | None) -> None:
         self._arrays, self._batch_size, self._order = arrays, batch_size, order
@@ -203,16 +117,6 @@ class _Arrays(BatchSource):
         order = self._order(self._rows, number) if self._order else np.arange(self._rows)
         for first in range(start * self._batch_size, self._rows, self._batch_size):
             yield select_rows(order[first : first + self._batch_size], self._arrays)
-
-
-def select_rows(rows: np.ndarray | slice, arrays: Any) -> Any:
-    return tf.nest.map_structure(functools.partial(_select, rows), arrays)
-
-
-def _select(rows: np.ndarray | slice, leaf: Any) -> Any:
-    if isinstance(leaf, (tf.RaggedTensor, tf.Tensor)) and not isinstance(rows, slice):
-        return tf.gather(leaf, rows)
-    return None if leaf is None else leaf[rows]
 
 
 class _Batches(BatchSource):
@@ -317,10 +221,6 @@ class Feed:
     def _pass(self, piece: _Piece) -> None:
         batches, index = divmod(self._place[1] + 1, piece.of_how_many)
         self._place, self._last, self._next = (self._place[0] + batches, index), piece, None
-
-
-def has_steps(leaf: Any, steps: int) -> bool:
-    return leaf is not None and tuple(leaf.shape[1:2]) == (steps,)
 
 
 def _cut(batch: Batch, truncate: int | None) -> list[Batch]:

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_rnn.batch.carried_state import is_stateful
 from keras_rnn.loop.updates import quicker_updates
-from keras_rnn.training.carried_state import is_stateful
 
 # (a replica's loss, what that is a mean over or None for a sum) -> its part of the batch's loss
 Portion = Callable[[tf.Tensor, tf.Tensor | None], tf.Tensor]

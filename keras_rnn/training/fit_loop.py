@@ -15,18 +15,18 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from keras_rnn import checkpoints
+from keras_rnn.batch.arrays import as_tensors, rows_of
+from keras_rnn.batch.carried_state import Carry, Pieces, all_variables
 from keras_rnn.checkpoints import BEST, LAST, Checkpoint
+from keras_rnn.diagnosis.dashboard import Dashboard
 from keras_rnn.files import catch_up
 from keras_rnn.locks import locked
 from keras_rnn.loop.epochs import Logs, Loop
 from keras_rnn.training.callbacks import Callbacks, as_plain
-from keras_rnn.training.carried_state import Carry, Pieces, all_variables
 from keras_rnn.training.data import (
     Feed,
     FeedPosition,
-    as_tensors,
     keras_order,
-    rows_of,
     seeded_order,
     source_of,
     with_class_weights,
@@ -35,7 +35,6 @@ from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import History, Reports, Tally
 from keras_rnn.training.signals import holding_signals
 from keras_rnn.training.step import TrainingStep
-from keras_rnn.training.tensorboard import Dashboard
 from keras_rnn.training.truncation import TruncationCheck
 from keras_rnn.training.validation import Validation
 

@@ -7,14 +7,10 @@ from typing import Any
 
 import keras
 
-from keras_rnn.training.data import (
-    as_batch,
-    refuse_dataset_beside_y,
-    split_off_validation,
-    yields_batches,
-)
-from keras_rnn.training.monitor import Monitor
-from keras_rnn.training.step import require_count
+from keras_rnn.batch.arrays import as_batch, refuse_dataset_beside_y, yields_batches
+from keras_rnn.batch.refusals import require_count
+from keras_rnn.diagnosis.monitor import Monitor
+from keras_rnn.training.data import split_off_validation
 
 _REPORTS = 20  # A run that is measured in steps reports so many times.
 _COUNTS = (

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_rnn.training.step import StepFigures
+from keras_rnn.batch.figures import StepFigures
 
 _MAX_SKIPPED_IN_A_ROW = 25  # loss scaling may need 15 to come down from its initial scale
 _ADVICE = {

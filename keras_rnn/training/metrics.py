@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import internals
+from keras_rnn.batch.objective import for_each_output
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.walk import has_stock, is_custom
 from keras_rnn.training.distribute import Replicas
-from keras_rnn.training.objective import for_each_output
 
 
 def with_masks(predictions: Any) -> tuple[Any, list[Any]]:
@@ -27,7 +27,7 @@ class Metrics:
         given = tf.nest.flatten([compilation["metrics"], compilation["weighted_metrics"]])
         given = [metric for metric in given if metric is not None]
         # Code of the user's own may score whole sequences, so it has to be given those.
-        self._are_stock = not (self._is_models_own or any(map(_is_users, given)))
+        self._are_stock = not (self._is_models_own or any(map(_runs_own_code, given)))
         self._obey_masks = all(map(_obeys_masks, given))
 
     def update(
@@ -119,15 +119,14 @@ class Metrics:
         return [variable for metric in self._model.metrics for variable in metric.variables]
 
 
+def _runs_own_code(metric: Any) -> bool:
+    is_wrapper = type(metric) is keras.metrics.MeanMetricWrapper
+    return is_wrapper or (is_custom(metric) and not isinstance(metric, str))
+
+
 def _obeys_masks(metric: Any) -> bool:
     """Returns whether Keras masks a metric, as it does means, but not precision or the AUC."""
     if isinstance(metric, str) and metric.lower() not in ("acc", "accuracy", "ce", "crossentropy"):
         metric = keras.metrics.get(metric)
     is_object = isinstance(metric, keras.Metric)
     return not is_object or isinstance(metric, keras.metrics.MeanMetricWrapper)
-
-
-def _is_users(metric: Any) -> bool:
-    """Returns whether a metric may run the user's code, as one that wraps any function does."""
-    is_wrapper = type(metric) is keras.metrics.MeanMetricWrapper
-    return is_wrapper or (is_custom(metric) and not isinstance(metric, str))

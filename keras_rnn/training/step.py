@@ -3,39 +3,27 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import internals
+from keras_rnn.batch.arrays import into_tensorflow
+from keras_rnn.batch.carried_state import Pieces, changed_by_calling, predict
+from keras_rnn.batch.figures import OPTIMIZER_CLIPPING, StepFigures, global_norm
+from keras_rnn.batch.losses import Losses, Part, total
+from keras_rnn.batch.objective import LossTerm
+from keras_rnn.batch.refusals import plain_refusals
 from keras_rnn.layers.walk import all_layers, has_stock
 from keras_rnn.loop.multi_step import Listed, MultiStep, Outcome, Shapes
-from keras_rnn.loop.serial import branch, cond_as_one_op
-from keras_rnn.training.carried_state import Pieces, changed_by_calling, predict
-from keras_rnn.training.data import into_tensorflow
+from keras_rnn.loop.serial import branch
 from keras_rnn.training.distribute import Portion, Replicas
-from keras_rnn.training.losses import Losses, Part, total
 from keras_rnn.training.metrics import Metrics, with_masks
-from keras_rnn.training.objective import LossTerm
-from keras_rnn.training.refusals import plain_refusals
 
-OPTIMIZER_CLIPPING = "clipvalue", "clipnorm", "global_clipnorm"
 _HOOKS = "compute_loss", "compute_metrics", "get_metrics_result"  # They need a compiled model.
 _LossScaling = keras.optimizers.LossScaleOptimizer
-
-
-class StepFigures(NamedTuple):
-    """What is charted of a step. Outside a graph each is an array of steps, or None if unknown."""
-
-    loss: Any
-    norm: Any  # This is the norm of all gradients together.
-    clipped_norm: Any
-
-    def are_finite(self) -> Any:
-        return np.isfinite([figure for figure in self if figure is not None]).all(axis=0)
 
 
 class _Repeated(MultiStep):
@@ -266,33 +254,6 @@ def _compilation_of(model: keras.Model) -> dict[str, Any]:
         raise ValueError("Give the Trainer an optimizer and a loss, or call `model.compile` first.")
     given = internals.compile_arguments(model, "a Trainer that takes its settings from `compile`")
     return given | {"optimizer": model.optimizer}
-
-
-def require_tensorflow(name: str, alternative: str) -> None:
-    if (backend := keras.backend.backend()) != "tensorflow":
-        raise RuntimeError(
-            f"{name} needs Keras's tensorflow backend, not {backend}. Set "
-            f"KERAS_BACKEND=tensorflow, or {alternative}."
-        )
-
-
-def require_count(name: str, value: Any) -> None:
-    if value is not None and not (isinstance(value, Integral) and int(value) > 0):
-        raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")
-
-
-def global_norm(gradients: list[tf.Tensor]) -> tf.Tensor:
-    """Returns a float64 scalar, which is finite exactly if all the gradients are."""
-
-    def norm_in(dtype: tf.DType) -> tf.Tensor:
-        halves = [tf.nn.l2_loss(tf.cast(gradient, dtype)) for gradient in gradients]
-        return tf.sqrt(2 * tf.cast(tf.add_n(halves), tf.float64))
-
-    if any(gradient.dtype == tf.float64 for gradient in gradients):
-        return norm_in(tf.float64)
-    # The squares of an exploding float32 gradient overflow long before it does.
-    quick = norm_in(tf.float32)
-    return cond_as_one_op(tf.math.is_finite(quick), lambda: quick, lambda: norm_in(tf.float64))
 
 
 def _check_clipping(limits: dict[str, float | None], optimizer: keras.Optimizer) -> None:

@@ -10,16 +10,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.tensorflow.backend import BACKEND
+from keras_rnn.batch.arrays import as_tensors, holds_only_inputs
+from keras_rnn.batch.carried_state import all_variables
+from keras_rnn.batch.losses import LossFunction
+from keras_rnn.batch.refusals import plain_refusals, require_tensorflow
 from keras_rnn.checkpoints import Checkpoint
-from keras_rnn.training.carried_state import all_variables
-from keras_rnn.training.data import as_tensors, holds_only_inputs
+from keras_rnn.diagnosis.dashboard import Dashboard, Samples
 from keras_rnn.training.fit_loop import FitLoop
 from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import History, Tally
-from keras_rnn.training.losses import LossFunction
-from keras_rnn.training.refusals import plain_refusals
-from keras_rnn.training.step import TrainingStep, require_tensorflow
-from keras_rnn.training.tensorboard import Dashboard, Samples
+from keras_rnn.training.step import TrainingStep
 
 _TIME_SHARE = 0.015  # The histograms and the gradient charts may take this share of a run's time.
 

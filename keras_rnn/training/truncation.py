@@ -13,10 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.internals import UnsupportedRelease, get_keras_mask
-from keras_rnn.layers.interception import intercepting
-from keras_rnn.layers.states import state_variables
-from keras_rnn.layers.walk import all_layers, recurrent_layers, visible_layers
-from keras_rnn.training.carried_state import (
+from keras_rnn.batch.arrays import Batch, has_steps, into_tensorflow, rows_of
+from keras_rnn.batch.carried_state import (
     CannotCarry,
     Carry,
     all_variables,
@@ -25,7 +23,9 @@ from keras_rnn.training.carried_state import (
     fixed_batch_size,
     predict,
 )
-from keras_rnn.training.data import Batch, has_steps, into_tensorflow, rows_of
+from keras_rnn.layers.interception import intercepting
+from keras_rnn.layers.states import state_variables
+from keras_rnn.layers.walk import all_layers, recurrent_layers, visible_layers
 
 _SHORT_TRIAL_STEPS = 256  # which refuses attention before its memory grows with the square
 _LONG_TRIAL_NUMBERS = 2**24  # that all layers together take and give

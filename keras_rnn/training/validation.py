@@ -5,9 +5,10 @@ import math
 import numpy as np
 from keras.callbacks import CallbackList
 
+from keras_rnn.batch.arrays import rows_of
+from keras_rnn.batch.carried_state import Carry, preserved
 from keras_rnn.loop.epochs import Logs, Steps
-from keras_rnn.training.carried_state import Carry, preserved
-from keras_rnn.training.data import Feed, FeedPosition, rows_of, source_of
+from keras_rnn.training.data import Feed, FeedPosition, source_of
 from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import Means
 from keras_rnn.training.step import TrainingStep, refuse_own

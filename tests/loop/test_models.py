@@ -299,7 +299,7 @@ def test_backup_and_restore_goes_on_at_its_epoch(tmp_path):
 @pytest.mark.slow
 def test_a_monitor_sees_each_step_of_a_group(calls, tmp_path, monkeypatch):
     # On a slow machine, the clock would add steps to the charts of rates.
-    monkeypatch.setattr("keras_rnn.training.tensorboard._RATES_SECONDS", float("inf"))
+    monkeypatch.setattr("keras_rnn.diagnosis.dashboard._RATES_SECONDS", float("inf"))
     for m in (keras_rnn, keras):
         monitor = keras_rnn.Monitor(tmp_path / m.__name__, every=8)
         sequential(m).fit(X, Y, 4, epochs=2, verbose=0, callbacks=[monitor])

@@ -79,7 +79,8 @@ def test_an_instruction_set_that_the_machine_lacks(monkeypatch):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "first", ["keras_rnn.backends.tensorflow.op", "keras_rnn.training", "keras_rnn.layers.gru"]
+    "first",
+    ["keras_rnn.backends.tensorflow.op", "keras_rnn.training.trainer", "keras_rnn.layers.gru"],
 )
 def test_any_module_can_be_imported_first(first):
     program = f"import {first}, keras; print(keras.saving.get_registered_object('keras_rnn>GRU'))"

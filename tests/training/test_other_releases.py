@@ -9,7 +9,7 @@ from support import assert_close, logged_scalars, normal, randomize
 
 from keras_rnn import Monitor, Trainer
 from keras_rnn.backends import internals
-from keras_rnn.training import monitor
+from keras_rnn.diagnosis import monitor
 
 X, Y = normal(4, 6, 3), normal(4, 6, 2, seed=2)
 VERSIONS = f"keras {keras.__version__} and tensorflow {tf.__version__}"

@@ -12,7 +12,7 @@ from support import assert_close, normal, randomize
 
 import keras_rnn
 from keras_rnn import Trainer
-from keras_rnn.training.objective import Objective
+from keras_rnn.batch.objective import Objective
 
 N, T = 6, 5
 X = normal(N, T, 3)

@@ -9,8 +9,8 @@ from support import assert_close, normal, randomize
 
 import keras_rnn
 from keras_rnn import Trainer
-from keras_rnn.training.objective import Objective
-from keras_rnn.training.refusals import plain_refusals
+from keras_rnn.batch.objective import Objective
+from keras_rnn.batch.refusals import plain_refusals
 
 LENGTHS = np.array([2, 5, 3, 4, 1])  # as many rows as steps, so that anything would broadcast
 VALID = np.arange(5) < LENGTHS[:, None]

@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import internals
+from keras_rnn.batch.refusals import refusing
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.walk import is_custom
-from keras_rnn.training.refusals import refusing
 
 # These score whole sequences, and `mask_guard` decides what padding means to them.
 _GUARDED = {

@@ -17,21 +17,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends.internals import UnsupportedRelease, private
+from keras_rnn.batch.arrays import probe_batch
+from keras_rnn.batch.figures import OPTIMIZER_CLIPPING, StepFigures, global_norm
+from keras_rnn.batch.losses import Losses
+from keras_rnn.batch.refusals import require_count, require_tensorflow
+from keras_rnn.diagnosis.dashboard import Dashboard, Samples
 from keras_rnn.diagnosis.findings import Finding
 from keras_rnn.diagnosis.report import Report
 from keras_rnn.loop.batches import Cursor
 from keras_rnn.loop.model_methods import ModelSteps
 from keras_rnn.loop.serial import cond_as_one_op
-from keras_rnn.training.data import probe_batch
-from keras_rnn.training.losses import Losses
-from keras_rnn.training.step import (
-    OPTIMIZER_CLIPPING,
-    StepFigures,
-    global_norm,
-    require_count,
-    require_tensorflow,
-)
-from keras_rnn.training.tensorboard import Dashboard, Samples
 
 _DRAIN_SECONDS = 0.5
 _DRAIN_CALLS = 256

@@ -1,9 +1,12 @@
-"""Refusals that only the numbers of a batch can decide, and that so come from inside a graph."""
+"""Refuses bad arguments, and raises from inside a graph what only a batch's numbers can decide."""
 
 import contextlib
 import re
 from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
 
+import keras
 import tensorflow as tf
 
 
@@ -28,3 +31,16 @@ def plain_refusals() -> Iterator[None]:
         if found := re.search(r"\[<<(.*?)>>\]", error.message):
             raise Refusal(found[1].replace("\\'", "'")) from None
         raise
+
+
+def require_tensorflow(name: str, alternative: str) -> None:
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise RuntimeError(
+            f"{name} needs Keras's tensorflow backend, not {backend}. Set "
+            f"KERAS_BACKEND=tensorflow, or {alternative}."
+        )
+
+
+def require_count(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) > 0):
+        raise ValueError(f"`{name}` must be a positive integer. Received: {value!r}")

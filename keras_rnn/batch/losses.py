@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from keras_rnn.backends import internals
+from keras_rnn.batch.objective import LossTerm, Objective, for_each_output, output_names
 from keras_rnn.layers.walk import has_stock
-from keras_rnn.training.objective import LossTerm, Objective, for_each_output, output_names
 
 LossFunction = Callable[[Any, Any], tf.Tensor]
 
