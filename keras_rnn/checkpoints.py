@@ -1,4 +1,4 @@
-"""The checkpoints that `Trainer.fit` writes. Reading one needs numpy alone.
+"""Writes and reads the checkpoints of `Trainer.fit`, with numpy alone.
 
 A checkpoint is one .npz file, so that it is replaced whole or not at all. Format 1 has the arrays
 `model/N`, `optimizer/N` and `state/N`, and `description`, which is JSON with `format_version` and
@@ -23,7 +23,7 @@ _GROUPS = "model", "optimizer", "state", "metrics", "callbacks"
 
 
 class Checkpoint(NamedTuple):
-    """The progress of a run, and copies of its variables in groups."""
+    """Holds the progress of a run, and copies of its variables in groups."""
 
     description: dict[str, Any]
     model: list[np.ndarray]

@@ -18,8 +18,8 @@ from typing import IO
 
 import numpy as np
 
-MAX_SWELL = 2**31  # bytes by which an archive's content may exceed the archive
-# Keras's limit, on the members that unpack to more than so many times their size, all together.
+MAX_SWELL = 2**31  # An archive's content may exceed the archive by so many bytes.
+# As in Keras, the members that unpack to over so many times their size may total so many bytes.
 MAX_RATIO, MAX_OVERCOMPRESSED = 100, 2**26
 # A damaged offset gives EINVAL or EOVERFLOW, and a damaged name ENOENT, so those are not here.
 _OF_THE_MACHINE = [
@@ -31,13 +31,13 @@ _OF_THE_MACHINE = [
     if hasattr(errno, name)
 ]
 _END_RECORD = b"PK\x05\x06"
-_END_RECORD_BYTES = 22  # a comment of less than 64 KiB may follow
+_END_RECORD_BYTES = 22  # A comment of less than 64 KiB may follow the record.
 _PATIENCE_SECONDS = 2.0
 _IN_USE = "Another program has it open, or it is read-only"
 # On Windows a mode of 0o700 would give a folder other access lists than its parent's, for good.
 _PRIVATE_FOLDER = 0o777 if sys.platform == "win32" else 0o700
 
-_removed: dict[str, os.stat_result] = {}  # by real path, for the files that take their places
+_removed: dict[str, os.stat_result] = {}  # A new file at one of these paths gets the old rights.
 
 
 class DamagedFile(ValueError):
@@ -49,7 +49,7 @@ class FileInUse(PermissionError):
 
 
 def require_writable(path: Path, overwrite: bool) -> None:
-    """To be called before the work whose result goes to `path`."""
+    """Refuses a path that cannot or may not be written, before any work is done for it."""
     if not path.parent.is_dir():
         reason = f"No such folder; make it first, to write {path.name}"
         raise FileNotFoundError(errno.ENOENT, reason, str(path.parent))
@@ -73,7 +73,7 @@ def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
         for part in [*partial.rglob("*"), partial]:
             if part.is_file():
                 with part.open("rb+") as file:
-                    os.fsync(file.fileno())  # some disks report being full only now
+                    os.fsync(file.fileno())  # Some disks report being full only now.
             _copy_access(target / part.relative_to(partial), part)
         try:
             _move(partial, target)
@@ -91,7 +91,7 @@ def write(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def warning_if_in_use() -> Iterator[None]:
-    """Turns `FileInUse` into a warning, so that a long run goes on and can `catch_up` later."""
+    """Makes `FileInUse` a warning, so that a long run goes on and can `catch_up` later."""
     try:
         yield
     except FileInUse as error:
@@ -122,7 +122,7 @@ def _waiting(path: Path) -> Path:
 
 
 def _patiently(change: Callable[[], object], path: Path) -> None:
-    """A virus scanner opens each new file for a moment, and so does a reader of checkpoints."""
+    """Retries a change for a while, since a virus scanner opens each new file for a moment."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
@@ -138,12 +138,12 @@ def _patiently(change: Callable[[], object], path: Path) -> None:
 
 
 def _discard(path: Path) -> None:
-    with contextlib.suppress(OSError):  # it is gone, or could not be made
+    with contextlib.suppress(OSError):  # It is gone, or could not be made.
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _followed(path: Path) -> Path:
-    """Other paths stay relative, since the user may have no right to the folders above."""
+    """Resolves a link or a folder. Other paths stay relative, as folders above may be closed."""
     return Path(os.path.realpath(path)) if path.is_symlink() or path.is_dir() else path
 
 
@@ -157,12 +157,12 @@ def _copy_access(old: Path, new: Path) -> None:
     for owner in ((-1, before.st_gid), (before.st_uid, -1)):
         with contextlib.suppress(OSError):
             os.chown(new, *owner)
-    with contextlib.suppress(OSError):  # some disks have no permissions
+    with contextlib.suppress(OSError):  # Some disks have no permissions.
         new.chmod(before.st_mode)
         if old.exists():
             shutil.copystat(old, new)
             os.utime(new)
-        if new.stat().st_gid != before.st_gid:  # the group's rights would go to another group
+        if new.stat().st_gid != before.st_gid:  # The group's rights would go to another group.
             new.chmod(before.st_mode & ~stat.S_IRWXG)
 
 
@@ -200,7 +200,7 @@ def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
     except OSError as error:
         is_own = error.errno and str(error.filename or path) in (str(partial), str(path))
         if not is_own and isinstance(error.__cause__, OSError):
-            raise  # it is that of another file being written, and has been named so
+            raise  # The error is about another file that is being written, and already names it.
         reason = error.strerror if is_own else f"It could not be written ({error})"
         raise OSError(error.errno, reason, str(path)) from error
     finally:
@@ -209,7 +209,7 @@ def scratch(path: Path, suffix: str = "") -> Iterator[Path]:
 
 @contextlib.contextmanager
 def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
-    """An archive whose directory agrees with its end record and with each member's own header.
+    """Opens an archive, if its directory agrees with its end record and each member's header.
 
     A directory has no checksum, and `zipfile` just lists fewer members, or other names, if it is
     damaged.
@@ -223,7 +223,7 @@ def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
             archive = zipfile.ZipFile(file)
             members = archive.infolist()
             count = int.from_bytes(record[10:12], "little")
-            if count not in (len(members), 0xFFFF):  # the last is for "see the 64-bit record"
+            if count not in (len(members), 0xFFFF):  # 0xFFFF refers to a 64-bit record.
                 raise DamagedFile(f"its directory lists {len(members)} of {count} members")
             for member in members:
                 archive.open(member).close()
@@ -247,7 +247,7 @@ def _check_unpacked_size(members: list[zipfile.ZipInfo], file_size: int) -> None
 
 def read_member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     with as_damage():
-        content = archive.read(name)  # to its end, since only then is the checksum compared
+        content = archive.read(name)  # The checksum is compared only at a member's end.
     return read_npy(io.BytesIO(content), name)
 
 
@@ -278,7 +278,7 @@ def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
 
 
 def check_swell(declared: int, file_size: int) -> None:
-    """For a file that is read whole. It may be large, but not grow much when it is unpacked."""
+    """Refuses a file that is to be read whole, if it would grow much when it is unpacked."""
     if declared > (limit := file_size + MAX_SWELL):
         raise ValueError(
             f"It declares {declared:,} bytes of content, and the limit for a file of its size is "
@@ -288,7 +288,7 @@ def check_swell(declared: int, file_size: int) -> None:
 
 @contextlib.contextmanager
 def as_damage() -> Iterator[None]:
-    """Around a library's parser: each has exceptions of its own for bytes that make no sense."""
+    """Raises `DamagedFile` for whatever a library's parser raises on bytes that make no sense."""
     try:
         yield
     except (DamagedFile, MemoryError):

@@ -30,7 +30,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            with contextlib.suppress(OSError):  # Windows removes no open file
+            with contextlib.suppress(OSError):  # Windows removes no open file.
                 path.unlink()
     finally:
         lock.release()

@@ -34,11 +34,11 @@ class _StandIn(logging.Handler):
 
 @contextlib.contextmanager
 def without_logs() -> Iterator[None]:
-    """For this thread alone. A handler that the program has set up still gets tf2onnx's records."""
+    """Silences this thread's logging, except to the handlers that the program has set up."""
     stand_in, tensorflow = _StandIn(logging.WARNING), logging.getLogger("tensorflow")
     _silenced.is_on = True
     logging.root.addHandler(stand_in)
-    tensorflow.addFilter(stand_in.is_heard)  # that logger has a handler of its own
+    tensorflow.addFilter(stand_in.is_heard)  # That logger has a handler of its own.
     try:
         yield
     finally:
@@ -48,7 +48,7 @@ def without_logs() -> Iterator[None]:
 
 
 def hide_false_deprecations() -> None:
-    """TensorFlow for Windows answers a use of `tf.compat.v1` with the advice to use just that."""
+    """Hides the advice to use `tf.compat.v1`, which TensorFlow for Windows gives when we do."""
     logging.getLogger("tensorflow").addFilter(_is_not_about_our_names)
 
 
@@ -59,11 +59,11 @@ def _is_not_about_our_names(record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def without_warning(start: str) -> Iterator[None]:
-    """For one message. `catch_warnings` would undo what other threads do to the filters."""
+    """Ignores one warning. `catch_warnings` would undo what other threads do to the filters."""
     filters: Any = warnings.filters
     filters.insert(0, entry := ("ignore", re.compile(rf"\s*{re.escape(start)}"), Warning, None, 0))
     try:
         yield
     finally:
-        with contextlib.suppress(ValueError):  # the filters have been reset meanwhile
+        with contextlib.suppress(ValueError):  # The filters have been reset meanwhile.
             filters.remove(entry)

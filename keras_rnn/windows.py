@@ -1,4 +1,4 @@
-"""Windows over a time series, gathered a batch at a time."""
+"""Cuts a time series into windows, a whole batch at a time."""
 
 from typing import Any
 

@@ -12,7 +12,7 @@ Batch = tuple[Any, Any, Any]
 
 
 def yields_batches(data: Any) -> bool:
-    """As a dataset of any kind, a generator or a list of tuples does, and arrays do not."""
+    """Returns True for a dataset of any kind, a generator or a list of tuples, and not arrays."""
     if isinstance(data, list):
         are_alike = all(isinstance(one, dict) and one.keys() == data[0].keys() for one in data)
         return are_alike or all(isinstance(batch, tuple) for batch in data)
@@ -21,13 +21,13 @@ def yields_batches(data: Any) -> bool:
 
 
 def refuse_dataset_beside_y(x: Any) -> None:
-    """A list beside `y` holds the arrays of several inputs."""
+    """Refuses `y` beside data that has its own targets. A list there is of several inputs."""
     if not isinstance(x, list) and yields_batches(x):
         raise ValueError(f"Leave out `y`: a {type(x).__name__} yields the targets too.")
 
 
 def holds_only_inputs(data: Any, model: keras.Model, state: Any, takes_targets: bool) -> bool:
-    """Whether arrays that were given without `y` are x, where they could also be (x, y)."""
+    """Returns whether arrays that were given without `y` are all inputs, and not (x, y)."""
     if not isinstance(data, (tuple, list)):
         return isinstance(data, Mapping) or hasattr(data, "shape")
     if len(data) == 1 or yields_batches(data):
@@ -40,12 +40,12 @@ def holds_only_inputs(data: Any, model: keras.Model, state: Any, takes_targets: 
 
 
 def probe_batch(data: Any, model: keras.Model, *, is_pair: bool = False) -> tuple[Any, Any]:
-    """(x, y or None) from x, from (x, y), or from the first batch of a dataset."""
+    """Returns (x, y or None) from x, from (x, y), or from the first batch of a dataset."""
     if is_pair:
         refuse_dataset_beside_y(data[0])
     elif yields_batches(data):
         data = next(iter(data), None)
-        data = tuple(data) if isinstance(data, list) else data  # as a DataLoader's are
+        data = tuple(data) if isinstance(data, list) else data  # A DataLoader gives lists.
     if is_pair or (isinstance(data, tuple) and not holds_only_inputs(data, model, None, True)):
         x, y, *_ = *map(as_tensors, data), None
         return x, y
@@ -53,7 +53,7 @@ def probe_batch(data: Any, model: keras.Model, *, is_pair: bool = False) -> tupl
 
 
 def as_batch(data: Any) -> Batch:
-    """As in Keras, whatever is no tuple or list is the inputs alone."""
+    """Returns (x, y, sample_weight). As in Keras, whatever is no tuple or list is x alone."""
     data = data if isinstance(data, (tuple, list)) else (data,)
     if len(data) not in (1, 2, 3):
         raise ValueError(
@@ -63,7 +63,7 @@ def as_batch(data: Any) -> Batch:
 
 
 def as_tensors(value: Any) -> Any:
-    """With numpy's arrays for those of other libraries, and for a list of Python numbers.
+    """Converts the arrays of other libraries, and a list of Python numbers, to numpy's.
 
     Such a list is one tensor; `tf.function` would trace again for each new value.
     """
@@ -83,7 +83,7 @@ def _as_array(leaf: Any) -> Any:
 
 
 def into_tensorflow(arrays: Any) -> Any:
-    """Each dense one as a tensor of the graph that is being traced, or else an eager one."""
+    """Converts each dense array to a tensor of the graph that is traced, or to an eager one."""
 
     def convert(leaf: Any) -> Any:
         return tf.identity(leaf) if isinstance(leaf, (np.ndarray, tf.Tensor)) else leaf

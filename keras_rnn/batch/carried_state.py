@@ -1,4 +1,4 @@
-"""What a call of a model leaves for the next: recurrent states, seeds and moving statistics."""
+"""Carries from one call of a model to the next its states, seeds and moving statistics."""
 
 import contextlib
 import math
@@ -24,21 +24,21 @@ class CannotCarry(ValueError):
 
 
 class Pieces(NamedTuple):
-    """All that one piece of a sequence leaves for the next."""
+    """Holds all that one piece of a sequence leaves for the next."""
 
-    state: Any  # the caller's, or else `LayerStates`
-    pasts: list[Any]  # the last inputs of each causal convolution
+    state: Any  # This is the caller's state, or else `LayerStates`.
+    pasts: list[Any]  # These are the last inputs of each causal convolution.
 
 
 class LayerStates(NamedTuple):
-    """The state of a model that neither takes nor stores one, while a sequence is cut up."""
+    """Holds the state between pieces for a model that neither takes nor stores one."""
 
-    has_begun: Any  # (B, 1), 0 or 1; until then, each layer starts as it would by itself
+    has_begun: Any  # While this (B, 1) is 0, each layer starts as it would by itself.
     of_layers: list[list[Any]]
 
 
 def predict(model: keras.Model, x: Any, state: Any, training: bool) -> tuple[Any, Any]:
-    """The model's outputs and its new state."""
+    """Calls the model from a carried state, or None, and returns its outputs and the new state."""
     if state is None:
         return _call(model, x, training), None
     if isinstance(state, Pieces):
@@ -55,7 +55,7 @@ def predict(model: keras.Model, x: Any, state: Any, training: bool) -> tuple[Any
 
 
 def _call(model: keras.Model, x: Any, training: bool) -> Any:
-    """Our traces leave the length open, for which stock `TimeDistributed` gives the wrong steps."""
+    """Calls the model, mending stock `TimeDistributed`, which fails on a trace's open length."""
 
     def distribute(layer: Any, call: Callable[..., Any], inputs: Any, **kwargs: Any) -> Any:
         is_open = inputs.shape[1] is None
@@ -67,7 +67,7 @@ def _call(model: keras.Model, x: Any, training: bool) -> Any:
 
 
 class Carry:
-    """Where the state of `fit` comes from: the caller, stateful layers, or the cutting up."""
+    """Provides the state that `fit` carries, for `state=`, stateful layers and `truncate`."""
 
     def __init__(self, model: keras.Model, initial_state: Any, is_truncated: bool) -> None:
         self._model, self._is_truncated = model, is_truncated
@@ -83,7 +83,7 @@ class Carry:
             )
 
     def state_for(self, rows: int, state: Any, *, restarts: bool) -> Any:
-        """`state`, or the initial one, cut to the rows of a batch."""
+        """Returns `state`, or on a restart the initial one, cut to the rows of a batch."""
         if restarts:
             if self._is_stateful and self._model.built:
                 reset_states(self._model)
@@ -99,7 +99,7 @@ class Carry:
         return tf.nest.map_structure(lambda leaf: leaf[:rows], state)
 
     def given(self, rows: int) -> Any:
-        """The caller's state alone, with which the model can be built."""
+        """Returns the caller's state alone, with which the model can be built."""
         given = self._initial_state
         return None if given is None else self.state_for(rows, self.widened(given), restarts=False)
 
@@ -117,7 +117,7 @@ class Carry:
         return self.widened(Pieces(state, list(map(np.zeros, shapes))))
 
     def widened(self, state: Any) -> Any:
-        """A loop's variable has one dtype, so it must hold whatever the layers return."""
+        """Casts a state to the widest dtype that the layers return, as a graph's loop needs one."""
 
         def widen(leaf: Any) -> np.ndarray:
             array = np.asarray(leaf)
@@ -148,13 +148,13 @@ def _runs_backwards(layer: keras.Layer) -> bool:
 
 
 def _stateless_layers(model: keras.Model) -> list[keras.layers.RNN]:
-    """A layer inside `TimeDistributed` runs within one time step, so it has nothing to carry."""
+    """Lists the recurrent layers to give a state. Those inside `TimeDistributed` need none."""
     return [r for r in outside_loops(model) if isinstance(r, keras.layers.RNN) and not r.stateful]
 
 
 def _zero_states(layer: keras.layers.RNN, rows: int) -> list[np.ndarray]:
     sizes = keras.tree.flatten(layer.state_size)
-    if sizes and min(sizes) < 0:  # as of a ConvLSTM, whose states have more axes
+    if sizes and min(sizes) < 0:  # The states have more axes, as in a ConvLSTM.
         return [np.zeros(state.shape) for state in layer.get_initial_state(rows)]
     return [np.zeros((rows, size)) for size in sizes]
 
@@ -211,7 +211,7 @@ def _predict_from_layer_states(
 
     with intercepting_loops(layers, run, _CARRYING):
         outputs = _call(model, x, training)
-    for layer in layers:  # a layer that the model does not call has nothing to carry
+    for layer in layers:  # A layer that the model does not call has nothing to carry.
         if layer.built and id(layer) not in final and not _can_be_intercepted(layer):
             raise UnsupportedRelease(_CARRYING, f"'{layer.name}' does not call its `inner_loop`")
     states = [final.get(key, old) for key, old in carried.items()]
@@ -219,11 +219,11 @@ def _predict_from_layer_states(
 
 
 def _with_repeats(layer: keras.layers.RNN, outputs: Any, mask: Any, start: Any, own: Any) -> Any:
-    """A masked step repeats the output before it, which a piece's first steps have to be given."""
+    """Fills the masked steps at the start of a piece with the last output of the piece before."""
     repeats = layer.return_sequences and not layer.zero_output_for_mask
     if not (repeats and tf.is_tensor(outputs) and mask is not None and mask.shape.rank == 2):
         return outputs
-    place = -len(keras.tree.flatten(cells_of(layer)[-1].state_size))  # of the last cell's output
+    place = -len(keras.tree.flatten(cells_of(layer)[-1].state_size))  # This state is the output.
     h, initial = start[place], keras.tree.flatten(own)[place]
     if h.shape[1:] != outputs.shape[2:] or h.shape.rank != 2:
         return outputs
@@ -245,13 +245,13 @@ def _can_be_intercepted(layer: keras.layers.RNN) -> bool:
 
 
 def all_variables(model: keras.Layer) -> list[keras.Variable]:
-    """Weights, dropout seeds and stored states; `save_weights` keeps only the first."""
+    """Lists the weights, the dropout seeds and the stored states, without the metrics."""
     metrics = {id(variable) for variable in model.metrics_variables}
     return _distinct(v for v in [*model.variables, *state_variables(model)] if id(v) not in metrics)
 
 
 def changed_by_calling(model: keras.Layer) -> list[keras.Variable]:
-    """Moving statistics and stored states: what a bad batch spoils without any optimizer."""
+    """Lists the moving statistics and stored states, which a bad batch spoils without an update."""
     frozen = {id(v) for layer in all_layers(model) if not layer.trainable for v in layer.weights}
     moving = [v for v in model.non_trainable_weights if id(v) not in frozen]
     return _distinct([*moving, *state_variables(model)])

@@ -1,4 +1,4 @@
-"""The loss and the gradient norms of a training step, as they are checked and charted."""
+"""Defines the figures of a training step that are checked and charted: its loss and norms."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ OPTIMIZER_CLIPPING = "clipvalue", "clipnorm", "global_clipnorm"
 
 
 class StepFigures(NamedTuple):
-    """What is charted of a step. Outside a graph each is an array of steps, or None if unknown."""
+    """Each is a scalar in a graph. Outside one, it is an array of steps, or None if unknown."""
 
     loss: Any
     norm: Any  # This is the norm of all gradients together.

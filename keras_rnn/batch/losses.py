@@ -16,7 +16,7 @@ LossFunction = Callable[[Any, Any], tf.Tensor]
 
 
 class Part(NamedTuple):
-    """One summand of the loss."""
+    """Holds one summand of the loss."""
 
     term: LossTerm
     weight: float = 1.0
@@ -34,7 +34,7 @@ def total(parts: list[Part], losses: list[tf.Tensor] | None = None) -> tf.Tensor
 
 
 class Losses:
-    """A model's whole loss: one for all outputs or one for each, and those of `add_loss`."""
+    """Computes a model's losses: one for all outputs or one for each, and those of `add_loss`."""
 
     def __init__(self, loss: Any, weights: Any, model: keras.Layer, *, is_compiled: bool) -> None:
         self._model, self._weights, self._is_compiled = model, weights, is_compiled

@@ -23,14 +23,14 @@ _GUARDED = {
 
 
 class LossTerm(NamedTuple):
-    """A scalar loss, and how many values it is the mean of, so that batches can be combined."""
+    """Holds a scalar loss and how many values it is the mean of, for combining batches."""
 
     loss: Any
     count: Any
 
 
 class Objective:
-    """A loss function or object, which this applies to one output with its mask and weights."""
+    """Applies a loss function or object to one output, with its mask and weights."""
 
     def __init__(self, loss: Any, model: keras.Layer) -> None:
         depends_on_shapes = isinstance(loss, str) and loss.lower() in ("ce", "crossentropy")

@@ -11,12 +11,12 @@ import tensorflow as tf
 
 
 class Refusal(ValueError):
-    """The step that raised it has changed no weight."""
+    """A graph has refused its batch. The step that raised this has changed no weight."""
 
 
 @contextlib.contextmanager
 def refusing(condition: tf.Tensor, message: str) -> Iterator[None]:
-    """The operations inside run only if the condition is false."""
+    """Makes the graph fail with `message` if the condition holds, before the ops inside run."""
     check = tf.raw_ops.Assert(condition=~condition, data=[tf.constant(f"<<{message}>>")])
     with tf.control_dependencies([check]):
         yield

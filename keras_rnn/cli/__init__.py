@@ -1,4 +1,4 @@
-"""The `keras-rnn` command: argument parsing and printing only."""
+"""The `keras-rnn` command parses arguments, calls the other packages and prints."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""What the commands declare their flags with."""
+"""Builds the parser from the commands' declarations, and checks the numbers in their flags."""
 
 import argparse
 import math
@@ -8,7 +8,7 @@ from typing import NoReturn
 from keras_rnn import __version__
 from keras_rnn.cli.terminal import one_line
 
-# Makes a function a command, named and described as it is, and returns its `add_argument`.
+# It makes a function a command of that name and docstring, and returns its `add_argument`.
 Command = Callable[[Callable[[argparse.Namespace], None]], Callable[..., object]]
 
 

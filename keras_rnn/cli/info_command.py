@@ -1,4 +1,4 @@
-"""`keras-rnn info`."""
+"""`keras-rnn info` prints versions and the state of the kernel."""
 
 import platform
 from argparse import Namespace

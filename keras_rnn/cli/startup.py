@@ -10,18 +10,18 @@ def start_tensorflow(*, one_thread: bool = False) -> None:
     if "tensorflow" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with _without_stderr():  # some lines come before logging is set up
+    with _without_stderr():  # Some lines come before logging is set up.
         import tensorflow as tf
 
         if one_thread:
-            with contextlib.suppress(RuntimeError):  # too late if it has run an op
+            with contextlib.suppress(RuntimeError):  # It is too late if an op has run.
                 tf.config.threading.set_intra_op_parallelism_threads(1)
         tf.config.list_logical_devices()
 
 
 @contextlib.contextmanager
 def _without_stderr() -> Iterator[None]:
-    """For the whole process, which is the command's own: C++ writes straight to the descriptor."""
+    """Silences stderr for the whole process, since C++ writes straight to the descriptor."""
     sys.stderr.flush()
     original = os.dup(2)
     try:

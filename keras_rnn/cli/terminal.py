@@ -8,7 +8,7 @@ import unicodedata
 
 
 def set_encodings() -> None:
-    """On Windows, Python would write to a file or a pipe in a code page that lacks most letters."""
+    """Chooses UTF-8 on Windows, where the code page of a file or a pipe lacks most letters."""
     is_utf8 = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -21,7 +21,7 @@ def is_closed_pipe(error: OSError) -> bool:
 
 
 def printable(text: str) -> str:
-    """With control, bidirectional and other invisible characters spelled as Python does: \\x1b."""
+    """Spells control, bidirectional and other invisible characters as Python does: \\x1b."""
     return "".join(
         c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text
     )
@@ -32,5 +32,5 @@ def one_line(text: str) -> str:
 
 
 def show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    """It takes the arguments of `warnings.showwarning`."""
+    """Prints a warning as one line, in place of `warnings.showwarning`."""
     print("keras-rnn: warning:", one_line(str(message)), file=sys.stderr)

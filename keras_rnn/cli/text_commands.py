@@ -1,4 +1,4 @@
-"""The commands that use a trained character model."""
+"""Defines the commands that use a trained character model."""
 
 import json
 import math

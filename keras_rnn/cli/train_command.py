@@ -1,4 +1,4 @@
-"""`keras-rnn train`. Input is checked first, since TensorFlow takes seconds to start."""
+"""`keras-rnn train` checks all its input first, since TensorFlow takes seconds to start."""
 
 import itertools
 import re

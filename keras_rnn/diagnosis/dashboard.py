@@ -1,4 +1,4 @@
-"""What TensorBoard is shown and how often, and the writing of its event file."""
+"""Decides what TensorBoard is shown of a run, and how often."""
 
 import time
 import warnings
@@ -23,7 +23,7 @@ from keras_rnn.layers.walk import recurrent_layers
 Samples = Callable[[], str | Sequence[str]]
 
 _TAGS = StepFigures("loss", "gradient_norm/before_clipping", "gradient_norm/after_clipping")
-_RATES_SECONDS = 1.0  # the window of the throughput and of the shares of steps
+_RATES_SECONDS = 1.0  # The throughput and the shares of steps are means over so long.
 
 
 class Dashboard:
@@ -35,7 +35,7 @@ class Dashboard:
         """Diagnoses get that `share` of the run's time. `losses` replace the compiled ones."""
         self.events = EventFile(log_dir)
         self._model, self._optimizer, self._share, self._losses = model, optimizer, share, losses
-        self.probe: tuple[Any, Any] | None = None  # (x, y), in place of the latest batch
+        self.probe: tuple[Any, Any] | None = None  # This (x, y) replaces the latest batch.
         # It is given each report, and the findings in it that are new.
         self.on_report: Callable[[Report, list[Finding]], None] | None = None
         self._slow_layers: list[Finding] | None = None
@@ -43,7 +43,7 @@ class Dashboard:
         self.begin()
 
     def begin(self, every: int | None = None, samples: Samples | None = None) -> None:
-        """Diagnostics come `every` so many steps, or else as their share of the time allows."""
+        """Starts a run, diagnosed `every` so many steps, or else as the share of time allows."""
         self._every, self._samples = every, samples
         self._began_at = self._window_began_at = self._diagnosed_at = time.monotonic()
         self._diagnosed_step: int | None = None
@@ -70,7 +70,7 @@ class Dashboard:
         self.events.settings(step, known | dict(settings))
 
     def steps(self, first: int, figures: StepFigures, rows: int) -> None:
-        """Of the steps from `first` on, which had so many `rows` in all."""
+        """Charts the steps from number `first` on, which had so many `rows` in all."""
         is_finite, count = figures.are_finite(), len(figures.norm)
         steps = first + np.flatnonzero(is_finite)
         known = {tag: f for tag, f in zip(_TAGS, figures, strict=True) if f is not None}
@@ -116,7 +116,7 @@ class Dashboard:
         return self._spent <= self._share * elapsed and pause >= max(1, elapsed / 100)
 
     def diagnose(self, step: int, gradients: Sequence[Any], batch: Any, state: Any = None) -> None:
-        """`gradients` follow the trainable variables; `batch` is (x, y), or None."""
+        """Charts the weights and their gradients, and probes the layers on (x, y), if given."""
         if step == self._diagnosed_step:
             return
         start = time.monotonic()
@@ -130,7 +130,7 @@ class Dashboard:
                 self._diagnose_layers(
                     step, *((self.probe, None) if self.probe and state is None else (batch, state))
                 )
-            except Exception as error:  # no picture is worth the run
+            except Exception as error:  # No picture is worth the run.
                 warnings.warn(f"The recurrent layers cannot be probed: {error}", stacklevel=2)
             if self._samples is not None:
                 samples = self._samples()
@@ -156,7 +156,7 @@ class Dashboard:
         if report.figures:
             self.events.scalars(step, report.figures)
 
-        if self._slow_layers is None:  # which may take a trace of each custom cell
+        if self._slow_layers is None:  # Finding them may take a trace of each custom cell.
             self._slow_layers = findings.slow_layers(describe_paths(self._model))
         report.findings += self._slow_layers
         new = [f for f in report.findings if (f.kind, f.layer) not in self._told]

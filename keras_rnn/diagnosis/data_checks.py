@@ -1,4 +1,4 @@
-"""What the data alone says: the rows to probe with, and signs of padding and of long tasks."""
+"""Chooses the rows to probe with, and looks in the data for padding and for long tasks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,19 +12,19 @@ from keras_rnn.batch.arrays import select_rows
 from keras_rnn.batch.carried_state import fixed_batch_size
 from keras_rnn.diagnosis.probes import Visit
 
-_MAX_PROBE_ROWS, _MAX_PROBE_STEPS = 64, 32 * 1024  # the second, over all rows
-_MAX_NUMBERS = 2**21  # that a statistic looks at
+_MAX_PROBE_ROWS, _MAX_PROBE_STEPS = 64, 32 * 1024  # The steps are those of all rows.
+_MAX_NUMBERS = 2**21  # A statistic looks at no more than these.
 _TOKEN_BUCKETS = 32
 
 
 @dataclass
 class Sample:
-    """All the data that was given, and the rows of it that the model is run on."""
+    """Holds all the data that was given, and the rows of it that the model is run on."""
 
     x: Any
     y: Any
     rows: np.ndarray
-    bad_inputs: str | None  # where there is NaN or infinity, in words
+    bad_inputs: str | None  # It says in words where there is NaN or infinity.
     bad_targets: str | None
 
     @classmethod
@@ -43,7 +43,7 @@ class Sample:
         return select_rows(self.rows, arrays)
 
     def sequences(self, steps: int) -> Iterator[np.ndarray]:
-        """The first rows of those inputs that may be what a layer over so many steps reads."""
+        """Yields the first rows of each input that is long enough for a layer over `steps`."""
         for x in numeric(self.x):
             if x.ndim > 1 and x.shape[1] >= steps:
                 yield x[: max(_MAX_NUMBERS // x[0].size, len(self.rows))]
@@ -60,7 +60,7 @@ def is_finite(arrays: Any) -> bool:
 
 
 def padding_of(x: np.ndarray) -> Padding | None:
-    """Runs of one value, of several lengths, on one side of the rows and hardly anywhere else."""
+    """Looks for runs of one value, of several lengths, at one end of the rows and nowhere else."""
     x = x.reshape(*x.shape[:2], -1)
     for side, steps in ("end", x[:, ::-1]), ("start", x):
         values, counts = np.unique(steps[:, 0], axis=0, return_counts=True)
@@ -74,10 +74,10 @@ def padding_of(x: np.ndarray) -> Padding | None:
 
 
 def has_learned(sample: Sample, outputs: Any) -> bool:
-    """Whether the outputs are far closer to their own targets than to those of other rows."""
+    """Returns whether the outputs are far closer to their own targets than to other rows'."""
     verdicts = []
     for y, predicted in targets_and_outputs(sample, outputs):
-        if y.shape != predicted.shape:  # class numbers
+        if y.shape != predicted.shape:  # The targets are class numbers.
             y, predicted = y.reshape(predicted.shape[:-1]), predicted.argmax(axis=-1)
             error, chance = (np.mean(y != np.roll(predicted, shift, axis=0)) for shift in (0, 1))
         else:
@@ -89,7 +89,7 @@ def has_learned(sample: Sample, outputs: Any) -> bool:
 
 
 def oversized_targets(sample: Sample, outputs: Any) -> tuple[float, float] | None:
-    """The root mean squares of some targets and of their outputs, if the first is far larger."""
+    """Returns the root mean squares of targets and of their outputs, if the first is far larger."""
     for pair in targets_and_outputs(sample, outputs):
         wanted, found = (float(np.sqrt(np.nanmean(array**2))) for array in pair)
         if pair[0].shape == pair[1].shape and wanted > 30 and wanted > 10 * found:
@@ -98,8 +98,10 @@ def oversized_targets(sample: Sample, outputs: Any) -> tuple[float, float] | Non
 
 
 def telling_steps(sample: Sample, visit: Visit, reach: int) -> tuple[bool, int | None]:
-    """Whether the input at any step within reach goes with the targets, and how far back the step
-    beyond it lies that does so most. Only a plain correlation is seen."""
+    """Returns whether an input within reach correlates with the targets, and a distance.
+
+    That is how far back the step that correlates most lies, or None if it is not beyond reach.
+    """
     steps, targets = visit.x.shape[1], numeric(sample.y)
     x = next((x for x in sample.sequences(steps) if x.shape[1] == steps), None)
     if x is None or visit.mask is not None or len(targets) != 1 or len(x) < 16:
@@ -119,7 +121,7 @@ def telling_steps(sample: Sample, visit: Visit, reach: int) -> tuple[bool, int |
 
 
 def targets_and_outputs(sample: Sample, outputs: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Targets and outputs of one shape, or class numbers and the scores of the classes."""
+    """Yields targets and outputs of one shape, or class numbers and the scores of the classes."""
     for y in numeric(sample.on_probe_rows(sample.y)):
         for output in filter(lambda each: isinstance(each, tf.Tensor), tf.nest.flatten(outputs)):
             predicted = np.asarray(tf.cast(output, tf.float64))
@@ -159,7 +161,7 @@ def _as_indicators(numbers: np.ndarray) -> np.ndarray:
 
 
 def _standardized(columns: np.ndarray) -> np.ndarray:
-    """A column that is nearly always one value counts as constant, since it matches by chance."""
+    """Standardizes each column, but zeroes a nearly constant one, which would match by chance."""
     centred = columns - columns.mean(axis=0, dtype=np.float64)
     spread = np.sqrt(np.mean(centred**2, axis=0))
     is_varied = (np.abs(centred) > spread / 2).sum(axis=0) >= 8

@@ -26,7 +26,7 @@ _serial_numbers = itertools.count()
 
 
 class EventFile:
-    """TensorFlow's op for each scalar would cost a tenth of a small step."""
+    """Writes events itself, since TensorFlow's op for each scalar costs a tenth of a small step."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         # TensorBoard reads a folder's files in the order of their names.
@@ -41,7 +41,7 @@ class EventFile:
             raise OSError(f"Cannot write TensorBoard's files in {folder}: {error}") from None
         if os.path.isdir(folder) and not os.access(folder, os.W_OK):
             raise PermissionError(f"Cannot write TensorBoard's files in {folder}: it is read-only.")
-        self._file: Any = None  # until the first event, so that a run that is refused leaves none
+        self._file: Any = None  # The first event makes it, so that a refused run leaves none.
         self._has_failed, self._flushed_at = False, time.monotonic()
         self._scalar_events: dict[tuple[str, ...], Event] = {}
 
@@ -77,7 +77,7 @@ class EventFile:
         values = values.astype(np.float64)
         values = values[np.isfinite(values)]
         if values.size:
-            margin = 1e-6 * np.abs(values).max() or 1e-6  # for values that are all alike
+            margin = 1e-6 * np.abs(values).max() or 1e-6  # The values may be all alike.
             edges = np.linspace(values.min() - margin, values.max() + margin, _BUCKETS + 1)
             self.bars(step, tag, edges, np.histogram(values, edges)[0])
 

@@ -1,4 +1,4 @@
-"""The rules that turn what a probe saw into sentences. docs/diagnosis.md lists their limits."""
+"""Makes findings of what a probe saw, by rules whose limits docs/diagnosis.md lists."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _READ_MASKS = (
     *(keras.layers.Attention, keras.layers.MultiHeadAttention),
 )
 _SPOIL_GRADIENTS = "dead_units", "exploding_gradient", "saturated_units"
-_LARGE_INPUT = 10  # as a root mean square
+_LARGE_INPUT = 10  # This is a root mean square.
 # These move each weight by about the learning rate in a step, however small its gradient is.
 _ADAPTIVE = keras.optimizers.Adam, keras.optimizers.Nadam, keras.optimizers.RMSprop
 _NORMALIZE = (
@@ -36,7 +36,7 @@ _NORMALIZE = (
 
 
 class Finding(NamedTuple):
-    """One thing that keeps a model from learning well, in the `findings` of a `Report`.
+    """Names one thing that keeps a model from learning well, in the `findings` of a `Report`.
 
     Attributes:
         kind: One of `"cannot_run"`, `"non_finite_input"`, `"non_finite_target"`,
@@ -72,7 +72,7 @@ class Finding(NamedTuple):
 def find(
     model: keras.Model, sample: Sample, seen: Inspection, score: Score, of_task: list[Finding]
 ) -> list[Finding]:
-    """Causes come before their effects. `of_task` are those of the loss and the targets."""
+    """Lists causes before their effects. `of_task` are the findings on the loss and the targets."""
     # A model that has learned its task may saturate and forget as it likes.
     has_learned = data_checks.has_learned(sample, seen.outputs)
     optimizer = getattr(model, "optimizer", None)
@@ -100,7 +100,7 @@ def find(
 
 
 def cannot_run(model: keras.Model, what: str, error: Exception) -> Finding:
-    """Keras wraps the cause in a line for each layer that it passed, and a list of arguments."""
+    """Makes a finding of an error, without the list of arguments that Keras adds to it."""
     text = re.sub(r"\x1b\[[\d;]*m|\{\{.*?\}\}|\[Op:.*", "", str(error))
     text = " ".join(text.split("Arguments received by")[0].split())
     layers = all_layers(model)[1:]
@@ -114,7 +114,7 @@ def cannot_run(model: keras.Model, what: str, error: Exception) -> Finding:
 
 
 def _of_score(model: keras.Model, score: Score, has_learned: bool) -> Iterator[Finding]:
-    """What is wrong with the loss, where no other finding says why."""
+    """Yields what is wrong with the loss, for when no other finding says why."""
     if isinstance(score.error, Refusal):
         yield Finding("dropped_mask", model.name, str(score.error))
     elif score.error is not None:
@@ -128,7 +128,7 @@ def _of_score(model: keras.Model, score: Score, has_learned: bool) -> Iterator[F
         )
     elif score.figures.get("gradient_norm") == 0 and not has_learned:
         if score.figures["loss"] == 0 and "hinge" in str(model.loss).lower():
-            return  # every sample is beyond the margin
+            return  # Every sample is beyond the margin.
         yield Finding(
             "no_gradient",
             model.name,
@@ -143,20 +143,20 @@ def _first_of(found: list[Finding], *kinds: str) -> str | None:
 
 
 def _input_cause(found: list[Finding], visits: list[Visit]) -> str | None:
-    """Only one layer is named for large inputs, but its other direction gets them too."""
+    """Returns "unscaled_input" if that was found, and any of these layers gets large inputs."""
     kind = _first_of(found, "unscaled_input")
     return kind if kind and any(_input_sizes(v).max() > _LARGE_INPUT for v in visits) else None
 
 
 def _advice(remedy: str, cause: str | None) -> str:
-    """The remedy for an effect would lead away from its cause."""
+    """Returns the remedy, or else points to the cause, from which the remedy would lead away."""
     if cause is None:
         return remedy
     return f"This is probably a result of {cause}, so fix that first and diagnose again."
 
 
 def slow_layers(paths: list[LayerPath]) -> list[Finding]:
-    """A model with none of our layers is taken to be stock on purpose."""
+    """Lists the layers off the fast path. A model with none of ours is stock on purpose."""
     if not any(isinstance(path.layer, RNN) for path in paths):
         return []
     found = []
@@ -180,7 +180,7 @@ def non_finite(
 ) -> Iterator[Finding]:
     found = [*_non_finite_data(model, sample, seen, score)]
     yield from found
-    for layer in all_layers(model)[::-1]:  # the innermost that holds the weight
+    for layer in all_layers(model)[::-1]:  # The innermost layer that holds the weight comes first.
         if spoiled := [w.path for w in layer.weights if not data_checks.is_finite(w.numpy())]:
             owner = next((r for r in recurrent_layers(model) if layer in all_layers(r)), layer)
             remedy = (
@@ -223,8 +223,8 @@ def _non_finite_data(
 
 
 def _input_sizes(visit: Visit) -> np.ndarray:
-    """The root mean square of each feature."""
-    values = np.nan_to_num(visit.valid_inputs(), posinf=0, neginf=0)  # which a cell may fill in
+    """Returns the root mean square of each input feature."""
+    values = np.nan_to_num(visit.valid_inputs(), posinf=0, neginf=0)  # A cell may fill these in.
     return np.sqrt(np.einsum("ij,ij->j", values, values, dtype=np.float64) / len(values))
 
 
@@ -245,7 +245,7 @@ def _unscaled(model: keras.Model, sample: Sample, seen: Inspection) -> Iterator[
             message = f"Layer '{name}' expects inputs of about size 1, but {evidence}. {_NORMALIZE}"
             yield Finding("unscaled_input", name, message)
         if evidence or any(_exploding(visit, probe) for probe in visit.probes):
-            break  # what later layers get follows from this
+            break  # What later layers get follows from this.
     if found := data_checks.oversized_targets(sample, seen.outputs):
         yield Finding(
             "unscaled_target",
@@ -283,7 +283,7 @@ def _dropped_masks(seen: Inspection) -> Iterator[Finding]:
         elif output.shape.rank < 3 or get_keras_mask(output) is not None:
             continue
         elif is_custom(layer) and accepted_arguments(layer, mask=mask):
-            continue  # it may have used the mask up
+            continue  # The layer may have used the mask up.
         elif later := [
             c.layer.name
             for c in seen.calls[index + 1 :]
@@ -317,7 +317,7 @@ def _unmasked_padding(sample: Sample, seen: Inspection) -> Iterator[Finding]:
     if not unmasked:
         return
     sequences = [(visit, visit.x) for visit in unmasked]
-    if len(unmasked) == len(seen.visits):  # layers in front may have blurred the padding
+    if len(unmasked) == len(seen.visits):  # Layers in front may have blurred the padding.
         sequences[:0] = [(unmasked[0], x) for x in sample.sequences(unmasked[0].x.shape[1])]
     for visit, x in sequences:
         if padding := data_checks.padding_of(x):
@@ -405,7 +405,7 @@ def _vanishing(
     may_have_learned: bool,
     found: list[Finding],
 ) -> Iterator[Finding]:
-    """Every new layer forgets within some tens of steps, and most tasks teach it not to."""
+    """Yields the layers that forget too soon. Any new one does in tens of steps, and may learn."""
     visits = [visit for visit in seen.visits if visit.probes]
     pairs = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.Bidirectional)]
     in_pairs = {id(layer) for pair in pairs for layer in recurrent_layers(pair)}

@@ -1,4 +1,4 @@
-"""Whether a model that is to predict later time steps can read them in its input."""
+"""Finds out whether a model that is to predict later time steps can read them in its input."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -37,7 +37,7 @@ def find(model: keras.Model, sample: Sample, state: Any) -> Iterator[Finding]:
 
 
 def _shift(x: np.ndarray, y: np.ndarray) -> int | None:
-    """How many steps later some target stands in the input, whatever its scale."""
+    """Returns how many steps later some target stands in the input, at any scale, or None."""
     if x.ndim < 2 or y.ndim < 2 or x.shape[1] != y.shape[1] or x.shape[1] < 2:
         return None
     rows = max(2 * _MAX_STEPS // x.shape[1], 1)
@@ -46,7 +46,7 @@ def _shift(x: np.ndarray, y: np.ndarray) -> int | None:
     has_target = is_valid & np.isfinite(targets).all(axis=2)
 
     def unexplained(shift: int) -> np.ndarray:
-        """For each target, the least share of its variance that one input leaves."""
+        """Returns for each target the least share of its variance that one input leaves."""
         valid = is_valid[:, shift:] & has_target[:, : steps - shift]
         # A reversed sequence, as an autoencoder's target, matches at one step for each shift.
         if valid.sum() < _MIN_PAIRS or valid.any(axis=0).sum() < min(shift, 2):
@@ -83,7 +83,7 @@ def _padding(x: np.ndarray) -> np.ndarray:
 
 
 def _reader(model: keras.Model, x: Any, state: Any, source: np.ndarray, shift: int) -> Any:
-    """The first layer that looks ahead, if an output changes with the step that is its target."""
+    """Returns the first layer that looks ahead, if an output changes with its target's step."""
 
     def run(sequences: np.ndarray) -> probes.Inspection:
         inputs = tf.nest.map_structure(lambda leaf: sequences if leaf is source else leaf, x)

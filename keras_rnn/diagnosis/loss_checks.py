@@ -1,4 +1,4 @@
-"""Whether the loss, the last activation and the targets of each output fit one another."""
+"""Checks that the loss, the last activation and the targets of each output fit one another."""
 
 import contextlib
 import math
@@ -34,26 +34,28 @@ _KEEP_VALUES = (
     *(layers.Dropout, layers.GaussianNoise, layers.GaussianDropout, layers.Identity),
     *(layers.Flatten, layers.Reshape, layers.Permute),
 )
-_OWN_SHAPES = "ctc", "circle"  # their targets are not one for each output
+_OWN_SHAPES = "ctc", "circle"  # These have no target for each output.
 _NEVER_NEGATIVE = "poisson", "meansquaredlogarithmicerror", "kldivergence"
 
 
 class _Ending(NamedTuple):
-    """The last activation of an output."""
+    """Describes the last activation of an output."""
 
-    name: str | None  # None if it is not known
+    name: str | None  # It is None if the activation is not known.
     layer: str
-    inputs: Any  # of the layer, or of the function
+    inputs: Any  # The layer, or the function, was given these.
 
 
 class _Task(NamedTuple):
-    loss: str  # its name, for messages
-    kind: str  # that in lower case without underscores, or empty for a loss of the user's own
+    """Holds one output with its loss and targets. The arrays hold only the valid steps."""
+
+    loss: str  # Messages use this name.
+    kind: str  # It is the name in lower case without underscores, or empty for a user's loss.
     config: dict[str, Any]
     ending: _Ending
-    outputs: np.ndarray  # at the valid steps
-    y: np.ndarray | None  # likewise; None if there are none, or they cannot be lined up
-    shapes: tuple[Any, Any]  # of the outputs and the targets of one sample
+    outputs: np.ndarray
+    y: np.ndarray | None  # It is None if there are no targets, or they cannot be lined up.
+    shapes: tuple[Any, Any]  # One sample's outputs and targets have these.
 
     @property
     def units(self) -> int:
@@ -71,7 +73,7 @@ class _Task(NamedTuple):
 def find(
     model: keras.Model, sample: Sample, seen: Inspection, losses: Losses | None
 ) -> Iterator[Finding]:
-    """At most one finding for each output, since the first fault makes the others unclear."""
+    """Yields at most one finding for each output, since the first fault makes others unclear."""
     given = {}
     with contextlib.suppress(ValueError):  # The score reports targets that fit no output.
         scored = losses.by_output(sample.y, seen.outputs) if losses else []
@@ -111,14 +113,14 @@ def _task_of(loss: Any, ending: _Ending, output: tf.Tensor, y: Any, sample: Samp
     outputs, mask = _numbers(output), get_keras_mask(output)
     y = y if isinstance(y, np.ndarray) and y.dtype.kind in "biuf" else None
     shapes = outputs.shape[1:], None if y is None else y.shape[1:]
-    if name == "crossentropy":  # which Keras chooses by the shapes
+    if name == "crossentropy":  # Keras chooses its kind by the shapes.
         is_sparse = y is None or y.ndim < outputs.ndim or y.shape[-1] == 1
         is_binary = outputs.ndim == 1 or outputs.shape[-1] == 1
         name = f"{'binary' if is_binary else 'sparse_' * is_sparse + 'categorical'}_{name}"
     is_known = loss is not None and config.get("axis", -1) in (-1, outputs.ndim - 1)
     kind = name.lower().replace("_", "") if is_known else ""
     if re.match("categorical|cosine|kl", kind) and shapes[1] and shapes[0] == (*shapes[1], 1):
-        outputs = outputs[..., 0]  # as Keras does, which then takes the steps for the classes
+        outputs = outputs[..., 0]  # Keras does so too, and takes the steps for the classes.
     outputs = outputs[:, None] if outputs.ndim == 1 else outputs
     y = None if y is None else _lined_up(y, outputs)
     if mask is not None and tuple(mask.shape) == outputs.shape[:-1] and np.any(mask):
@@ -127,7 +129,7 @@ def _task_of(loss: Any, ending: _Ending, output: tf.Tensor, y: Any, sample: Samp
 
 
 def _lined_up(y: np.ndarray, outputs: np.ndarray) -> np.ndarray | None:
-    """The targets with the outputs' axes, of which only the last may differ; or else None."""
+    """Returns the targets with the outputs' axes, of which only the last may differ, or None."""
     if y.ndim == outputs.ndim - 1:
         y = y[..., None]
     elif y.ndim == outputs.ndim + 1 and y.shape[-1] == 1:
@@ -172,7 +174,7 @@ def _activation_of(layer: keras.Layer) -> str | None:
 
 
 def _comes_from(result: Any, source: Any, *functions: str) -> bool:
-    """Whether those activations, applied to the source, give the result."""
+    """Returns whether those activations, applied to the source, give the result."""
     if not (isinstance(source, tf.Tensor) and source.dtype.is_floating):
         return False
     if source.shape != getattr(result, "shape", None) or source.shape.rank < 2:
@@ -330,7 +332,7 @@ def _out_of_reach(task: _Task) -> str | None:
     if y is None or y.shape[-1] != task.units or name not in _RANGES:
         return None
     if not task.kind or task.is_sparse or re.search("hinge|cosine|ctc|circle", task.kind):
-        return None  # those do not draw the outputs towards the targets, or may not
+        return None  # Those losses need not draw the outputs towards the targets.
     (low, high), margin = _RANGES[name], min(0.1, 0.2 * float(np.nanstd(y)))
     if (share := np.mean((y < low - margin) | (y > high + margin))) > 0.1:
         return (
@@ -338,7 +340,7 @@ def _out_of_reach(task: _Task) -> str | None:
             f"{share:.0%} of the targets lie outside that range. End the model in a Dense layer "
             "without an activation, or bring the targets into that range."
         )
-    sums = y.sum(axis=-1, dtype=np.float64)  # of which 0 stands for padding
+    sums = y.sum(axis=-1, dtype=np.float64)  # A sum of 0 stands for padding.
     is_spread = name == "softmax" and np.allclose(task.outputs.sum(-1), 1, atol=2e-2)
     if is_spread and (share := np.mean((np.abs(sums - 1) > 0.1) & (sums != 0))) > 0.1:
         return (

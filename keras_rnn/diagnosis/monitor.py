@@ -1,4 +1,4 @@
-"""The Trainer's TensorBoard diagnostics, for `model.fit`."""
+"""`Monitor` records the steps of `model.fit`, and hands them to a dashboard."""
 
 import contextlib
 import itertools
@@ -30,12 +30,12 @@ from keras_rnn.loop.serial import cond_as_one_op
 
 _DRAIN_SECONDS = 0.5
 _DRAIN_CALLS = 256
-_DIAGNOSTICS_SHARE = 0.005  # recording takes 1% to 3% of a small step besides
+_DIAGNOSTICS_SHARE = 0.005  # Recording takes another 1% to 3% of a small step.
 _SAMPLE_SIZE = 4096
 
 
 class Monitor(keras.callbacks.Callback):
-    """A Keras callback that shows in TensorBoard how a recurrent model trains.
+    """Shows in TensorBoard how a recurrent model trains, as a Keras callback.
 
     It charts the loss and gradient norm of every training step, how far back in time the gradient
     reaches, and how saturated the gates are. It also prints each finding of `keras_rnn.diagnose`
@@ -99,7 +99,7 @@ class Monitor(keras.callbacks.Callback):
         self._dashboard.settings(self._step, {"epochs": self.params.get("epochs"), **self._hparams})
         self._calls, self._drained_at = 0, time.monotonic()
         self._recorder, self._plain_function = Recorder(model), model.train_function
-        # Not `on_train_batch_end`: Keras would then convert the logs of every batch for us.
+        # With an `on_train_batch_end` instead, Keras would convert the logs of every batch.
         function = self._recorder.make_train_function()
         watched: Any = partial(self._train, function)
         watched.watch_group = partial(self._train_group, function)
@@ -149,9 +149,9 @@ class Monitor(keras.callbacks.Callback):
                 self._drain()
             if is_due:
                 self._dashboard.diagnose(self._step, self._recorder.take_samples(), None)
-        except StopIteration:  # the end of an epoch
+        except StopIteration:  # An epoch has ended.
             raise
-        except BaseException:  # after which Keras calls no callback
+        except BaseException:  # After an error, Keras calls no callback.
             self.model.train_function = self._plain_function
             raise
 
@@ -170,12 +170,12 @@ class Monitor(keras.callbacks.Callback):
         dashboard.on_report = self._tell
         if self._data is not None:
             dashboard.probe = probe_batch(self._data, model)
-            if isinstance(self._data, Iterator):  # which a later fit could not read again
+            if isinstance(self._data, Iterator):  # A later fit could not read it again.
                 self._data = [dashboard.probe]
         return dashboard
 
     def _fit_options(self) -> dict[str, Any]:
-        """For `Trainer.fit`, which writes the charts itself."""
+        """Returns these settings as arguments of `Trainer.fit`, which writes the charts itself."""
         return {"log_every": self._every, "samples": self._samples, "hparams": self._hparams}
 
     def _tell(self, report: Report, new: list[Finding]) -> None:
@@ -193,7 +193,7 @@ class Monitor(keras.callbacks.Callback):
             return iterator
         if isinstance(iterator, Cursor):
             self._dashboard.probe = keras.utils.unpack_x_y_sample_weight(iterator.peek())[:2]
-        if not isinstance(iterator, tf.data.Iterator):  # a distributed one cannot be made anew
+        if not isinstance(iterator, tf.data.Iterator):  # A distributed one cannot be made anew.
             return iterator
         batches = list(itertools.islice(iterator, self.model.steps_per_execution))
         if batches:
@@ -213,9 +213,9 @@ class Recorder:
         self._drained, self.rows_in_epoch = 0, 0.0
         self._sees_gradients, self._sees_loss, self._sees_clipping = False, False, True
         self._count, self.wants_samples = _plain_variable(np.int64(0)), _plain_variable(False)
-        # For each step, the epoch's rows so far and then its figures.
+        # A step's record holds the epoch's rows so far, and then its figures.
         self._records = _plain_variable(np.zeros((self._capacity, 1 + len(StepFigures._fields))))
-        self._samples: tf.Variable | None = None  # a row for each trainable variable
+        self._samples: tf.Variable | None = None  # It has a row for each trainable variable.
         optimizer, self._clip = getattr(model.optimizer, "inner_optimizer", model.optimizer), None
         if any(getattr(optimizer, n, None) for n in OPTIMIZER_CLIPPING):
             try:
@@ -225,7 +225,7 @@ class Recorder:
                 warnings.warn(str(error), stacklevel=2)
 
     def make_train_function(self) -> Callable[[Any], Any]:
-        """That of a variant of the model, whose optimizer also writes into our variables."""
+        """Returns the train function of a variant of the model, whose optimizer also records."""
         optimizer, of_replica = self._model.optimizer, threading.local()
 
         def scale_loss(loss: tf.Tensor) -> tf.Tensor:
@@ -249,7 +249,7 @@ class Recorder:
         return variant.train_function
 
     def check(self) -> None:
-        """After the first step. A custom `train_step` need not show its loss to the optimizer."""
+        """Warns if the first step hid its gradients, or if Keras's own step hid its loss."""
         is_custom = type(self._model).train_step is not keras.Model.train_step
         if not (self._sees_gradients and (self._sees_loss or is_custom)):
             method = "scale_loss" if self._sees_gradients else "apply"
@@ -257,7 +257,7 @@ class Recorder:
             warnings.warn(str(UnsupportedRelease("all of Monitor's charts", cause)), stacklevel=2)
 
     def drain(self) -> tuple[StepFigures, int]:
-        """The figures of each step since the last time, and the rows in them all."""
+        """Returns the figures of each step since the last call, and the rows in them all."""
         count, earlier = int(self._count.numpy()), self.rows_in_epoch
         places = np.arange(self._drained, count) % self._capacity
         rows, loss, norm, clipped_norm = self._records.numpy()[places].T
@@ -268,7 +268,7 @@ class Recorder:
         return figures, int(self.rows_in_epoch - earlier)
 
     def take_samples(self) -> list[Any]:
-        """Of the gradients of the last step, if `wants_samples` was set before it."""
+        """Returns samples of the last step's gradients, if `wants_samples` was set before it."""
         self.wants_samples.assign(False)
         return [] if self._samples is None else list(self._samples.numpy())
 
@@ -291,7 +291,7 @@ class Recorder:
         self._keep_samples(dict(zip(gradients, stages[-1], strict=True)))
 
     def _keep_samples(self, gradients: dict[int, tf.Tensor]) -> None:
-        """All in one variable, since each one that a function uses adds to the cost of a call."""
+        """Samples the gradients into one variable, since each further one slows every call."""
         keys = list(map(id, self._model.trainable_variables))
         if self._samples is None:
             self._samples = _plain_variable(np.full((len(keys), _SAMPLE_SIZE), np.nan, np.float32))
@@ -314,13 +314,13 @@ def _variant_of(target: Any, **attributes: Any) -> Any:
 
 
 def _plain_variable(value: Any) -> tf.Variable:
-    """Another thread is outside any trace, and outside any strategy that would mirror it."""
+    """Makes a variable on another thread, and so outside any trace and any strategy."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(tf.Variable, value, trainable=False).result()
 
 
 def _values(gradient: Any) -> tf.Tensor:
-    """Of an Embedding, the rows that were used, with their repeats summed."""
+    """Returns a dense gradient as it is, and an Embedding's used rows with their repeats summed."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     rows, places = tf.unique(gradient.indices)
@@ -328,7 +328,7 @@ def _values(gradient: Any) -> tf.Tensor:
 
 
 def _sampled(gradients: list[tf.Tensor]) -> tf.Tensor:
-    """A row of elements of each, filled up with NaN, which histograms leave out."""
+    """Returns a row of each gradient's elements, filled up with NaN, which histograms leave out."""
     flat = [tf.cast(tf.reshape(gradient, [-1]), tf.float32) for gradient in gradients]
     sizes = tf.stack(tf.shape_n(flat, tf.int64))
     # A prime stride reaches every column, and no element twice.

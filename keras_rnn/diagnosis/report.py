@@ -1,4 +1,4 @@
-"""`diagnose`: the figures of a model's recurrent layers, and what they say is wrong."""
+"""`diagnose` measures a model's recurrent layers, and reports what the figures say is wrong."""
 
 import base64
 import html
@@ -33,7 +33,7 @@ _NOT_CHECKED = (
 
 @dataclass(repr=False)
 class Report:
-    """What `keras_rnn.diagnose` returns. Print it, or let a notebook show it with plots.
+    """`keras_rnn.diagnose` returns this. Print it, or let a notebook show it with plots.
 
     Attributes:
         findings: What is wrong, with causes before their effects. It is empty if nothing was found.
@@ -160,7 +160,7 @@ def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
             probes.record(model, sample.on_probe_rows(sample.x), None)
     except UnsupportedRelease:
         raise
-    except Exception as error:  # the user's layers may raise anything
+    except Exception as error:  # The user's layers may raise anything.
         return Report([findings.cannot_run(model, "The model", error)], {})
     if not recurrent_layers(model):
         raise ValueError(f"'{model.name}' has no recurrent layer to diagnose.")
@@ -175,7 +175,7 @@ def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
 def examine(
     model: keras.Model, sample: Sample | None, state: Any, losses: Losses | None, *, with_loss: bool
 ) -> Report:
-    """Without a sample, there are only the figures of the weights."""
+    """Probes the model and applies every rule. Without a sample it measures only the weights."""
     figures = {f"spectral_radius/{name}": r for name, r in probes.spectral_radii(model).items()}
     if sample is None:
         return Report([], figures)
@@ -183,7 +183,7 @@ def examine(
     scored = score(model, sample, state, losses) if is_scored else Score({})
     figures |= scored.figures if with_loss else {}
     seen = probes.inspect(model, *sample.on_probe_rows((sample.x, state)))
-    with np.errstate(all="ignore"):  # a broken model overflows
+    with np.errstate(all="ignore"):  # A broken model overflows.
         for probe in seen.probes:
             for gate, values in probe.activations.items():
                 for side, share in probes.saturation(gate, values).items():
@@ -194,7 +194,7 @@ def examine(
                 f"{tag}/{d}_back": float(sizes[d]) for d in (1, 10, 100, 1000) if d < len(sizes)
             }
         if broken := [*findings.non_finite(model, sample, seen, scored)]:
-            return Report(broken, figures, seen.probes)  # every other figure is then NaN
+            return Report(broken, figures, seen.probes)  # Every other figure is then NaN.
         of_task = [
             *loss_checks.find(model, sample, seen, losses),
             *leaks.find(model, sample, state),

@@ -45,7 +45,7 @@ def score(model: keras.Model, sample: Sample, state: Any, losses: Losses | None)
                 result = measure(lambda outputs: total(losses.parts((x, y, None), outputs, False)))
         except UnsupportedRelease:
             raise
-        except Exception as error:  # the user's loss may raise anything
+        except Exception as error:  # The user's loss may raise anything.
             result = Score({}, error)
     if sample.bad_inputs and not result.is_finite:
         summed = measure(lambda outputs: _sum_of_valid_steps([outputs, model.losses]))

@@ -1,1 +1,1 @@
-"""The loop of `fit`, `evaluate` and `predict`, which our models and the Trainer share."""
+"""Runs the loop of `fit`, `evaluate` and `predict`, for our models and for the Trainer."""

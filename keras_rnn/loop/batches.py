@@ -1,4 +1,4 @@
-"""The data of a model's `fit`, `evaluate` and `predict`, read as Keras reads it.
+"""Reads the data of a model's `fit`, `evaluate` and `predict` as Keras reads it.
 
 Keras's own iterator checks the arguments, and decides where each epoch begins and ends. For dense
 arrays it is handed a `Cursor` in place of a `tf.data.Dataset`.
@@ -53,7 +53,7 @@ class Cursor:
 
     @property
     def element_spec(self) -> Any:
-        """The specs that Keras's dataset of these arrays would declare."""
+        """Returns the specs that Keras's dataset of these arrays would declare."""
         rows = None if self._rows % self._batch_size else self._batch_size
         return [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in leaves_of(self._arrays)]
 
@@ -67,7 +67,7 @@ class Cursor:
 
 
 class Batches:
-    """The epochs of some data."""
+    """Makes Keras's iterator over the epochs of some data, and gives it a `Cursor` for arrays."""
 
     def __init__(self, shuffle: Any = False, **arguments: Any) -> None:
         """It takes the arguments of Keras's `EpochIterator`."""
@@ -107,7 +107,7 @@ def as_declared(iterator: Any, shapes: Shapes) -> Shapes:
 
 
 def groups(iterator: Any, count: int) -> Iterator[Group]:
-    """Yields the next `count` batches, or all that are left. Each group must be run in turn."""
+    """Yields the next `count` batches, or all that are left. Run each group before the next."""
     if isinstance(iterator, Cursor):
         yield from iterator.groups(count)
         return

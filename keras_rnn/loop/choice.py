@@ -57,7 +57,7 @@ def is_stock(function: Any) -> bool:
 
 @functools.cache
 def _missing_from_keras() -> str | None:
-    """Our loop stands on parts of Keras's, so this looks them all up before anything has run."""
+    """Returns why our loop does not fit this Keras, or None if it has all the parts we call."""
     from keras_rnn.loop import model_methods
 
     try:

@@ -22,7 +22,7 @@ _BATCH_HOOKS = {
 
 
 class Steps(abc.ABC):
-    """One pass over some data, in which each call of the graph runs a group of steps."""
+    """Makes one pass over some data, in which each call of the graph runs a group of steps."""
 
     def __init__(self, kind: str, steps_per_call: int | None = None) -> None:
         """`kind` is "train", "test" or "predict". By default, the clock sizes the groups."""
@@ -51,13 +51,13 @@ class Steps(abc.ABC):
 
     @property
     def length(self) -> int | None:
-        """The number of steps in the pass, if that is known."""
+        """Returns the number of steps in the pass, if that is known."""
         return None
 
     @property
     @abc.abstractmethod
     def is_stopped(self) -> bool:
-        """Whether a callback has asked to stop."""
+        """Returns whether a callback has asked to stop."""
 
     @abc.abstractmethod
     def next_step(self) -> int | None:
@@ -76,7 +76,7 @@ class Steps(abc.ABC):
 
 
 class Loop(Steps):
-    """The course of `fit`: each epoch trains, validates and reports, until one stops the run."""
+    """Runs the epochs of `fit`, each of which trains, validates and reports."""
 
     model: keras.Model
     hooks: stock.CallbackList

@@ -1,4 +1,4 @@
-"""`fit`, `evaluate` and `predict` of our models, with the arguments and results of Keras's.
+"""Implements our models' `fit`, `evaluate` and `predict`, with Keras's arguments and results.
 
 The step is Keras's own traced function, so a model's `train_step` and `jit_compile` hold as ever.
 """
@@ -27,7 +27,7 @@ _TRAINER = "keras.src.backend.tensorflow.trainer"
 
 
 class _KerasParts:
-    """The private parts of Keras's loop that ours calls. A method takes the model first."""
+    """Looks up the private parts of Keras that our loop calls. Methods take the model first."""
 
     def __init__(self) -> None:
         slicing, model = "keras.src.trainers.data_adapters.array_slicing", keras.Model
@@ -283,7 +283,7 @@ class _Predictions(ModelSteps):
 
 
 class _ModelLoop(ModelSteps, Loop):
-    """The epochs of `model.fit`. `validation` holds the arguments of its validation's steps."""
+    """Runs the epochs of `model.fit`. `validation` holds the arguments of its `ModelSteps`."""
 
     def __init__(self, model: keras.Model, validation: Any, steps: int | None, **data: Any) -> None:
         super().__init__(model, "train", steps, **data)

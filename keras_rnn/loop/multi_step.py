@@ -17,7 +17,7 @@ Widening = Callable[[Shapes], Shapes]
 
 
 class Body(NamedTuple):
-    """What a loop repeats."""
+    """Holds the body of a graph's loop, its first values, and the shapes it is traced for."""
 
     # It takes the number of a step, its batch's tensors and the loop's values, and returns the
     # next number and values.
@@ -28,7 +28,7 @@ class Body(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a step returns, and what a group of steps does."""
+    """Holds the results of a step, or of a group of steps."""
 
     each: Any = ()  # A group lists those of all its steps, joined into one where they are alike.
     state: Any = None  # Each step gives it to the next.
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 class Group(abc.ABC):
-    """Dense batches, in the form in which one call of a graph takes them."""
+    """Holds dense batches in the form in which one call of a graph takes them."""
 
     example: Any  # This has the structure and dtypes of a batch.
     shapes: Shapes  # A size is None where the batches differ in it.
@@ -58,7 +58,7 @@ class Group(abc.ABC):
 
 
 class Single(Group):
-    """One batch, which needs no loop."""
+    """Holds one batch, which needs no loop."""
 
     def __init__(self, batch: Any) -> None:
         self.example, self.arguments, self.count = batch, leaves_of(batch), 1
@@ -73,7 +73,7 @@ class Single(Group):
 
 
 class Rows(Group):
-    """Batches that the graph gathers from whole arrays. Each line of `rows` makes one."""
+    """Has the graph gather its batches from whole arrays. Each line of `rows` makes one."""
 
     def __init__(self, arrays: Any, rows: np.ndarray) -> None:
         leaves = leaves_of(arrays)
@@ -92,7 +92,7 @@ class Rows(Group):
 
 
 class Listed(Group):
-    """Batches of numpy arrays of any shapes. Each tensor travels flattened, beside its shapes."""
+    """Holds numpy batches of any shapes. Each tensor travels flattened, beside its shapes."""
 
     def __init__(self, batches: Sequence[Any]) -> None:
         columns = list(zip(*map(leaves_of, batches), strict=True))
@@ -130,7 +130,7 @@ class Listed(Group):
 
 
 class Fetched(Group):
-    """Up to `limit` batches of a dataset. The graph fetches all but the first, as it needs them.
+    """Has the graph fetch a dataset's batches after the first, up to `limit` in all.
 
     Like Keras, it traces for the shapes that the batches have, and not for those that the dataset
     declares. So the loop stops at a batch of another shape, which is then `left`.

@@ -13,11 +13,11 @@ _is_serial = contextvars.ContextVar("is_serial", default=False)
 
 @contextlib.contextmanager
 def serially() -> Iterator[None]:
-    """For ops so small that handing one to another thread takes longer than it.
+    """Runs ops on one thread, for those so small that handing one to another takes longer.
 
     A function that is called inside must be traced inside, and branch only by `branch`.
     """
-    if tf.config.get_visible_devices("GPU"):  # this executor moves no tensor between devices
+    if tf.config.get_visible_devices("GPU"):  # The serial executor cannot copy between devices.
         yield
         return
     token = _is_serial.set(True)
@@ -33,7 +33,7 @@ def is_serial() -> bool:
 
 
 def cond_as_one_op(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """`tf.cond`, but the branch that is not taken costs nothing.
+    """Acts as `tf.cond`, except that the branch that is not taken costs nothing.
 
     TensorFlow writes both branches into the graph, and then needs a slower way to run all of it,
     unless they are traced for the serial executor, which lacks that way.
@@ -43,7 +43,7 @@ def cond_as_one_op(condition: Any, if_true: Callable[[], Any], if_false: Callabl
 
 
 def branch(condition: tf.Tensor, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
-    """`tf.cond` for side effects. Serially it is two loops of at most one round.
+    """Acts as `tf.cond` for side effects. Serially it is two loops of at most one round.
 
     There a `tf.cond` would wait for another thread: slowly, and on a single core for ever.
     """

@@ -20,7 +20,7 @@ _FEATURE = "a quicker update of the weights"
 
 @contextlib.contextmanager
 def quicker_updates(optimizer: Any) -> Iterator[None]:
-    """Acts on what this one optimizer adds to a graph inside the block."""
+    """Makes the updates cheaper that this one optimizer adds to a graph inside the block."""
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     update = (
         _is_suited(optimizer)
@@ -56,7 +56,7 @@ def _update(update: Any, optimizer: Any, gradients: list[Any], variables: Any, r
 
 
 def _is_suited(optimizer: Any) -> bool:
-    """A user's own update may hold what XLA lacks, and that of SGD is a single pass already."""
+    """Returns False for a user's update, which XLA may not compile, and for SGD's single pass."""
     parts = type(optimizer), getattr(optimizer, "update_step", None)
     return (
         all(str(getattr(x, "__module__", "")).startswith(("keras.", "keras_rnn.")) for x in parts)

@@ -1,1 +1,1 @@
-"""The character model behind the command line. Nothing here is public API."""
+"""Trains, stores and samples the command line's character model. Nothing here is public API."""

@@ -1,4 +1,4 @@
-"""Characters as numbers."""
+"""Numbers the characters of a text. The number of a character is its symbol."""
 
 import sys
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-END = 0  # the newline, which ends an item and stands before the first character of anything
+END = 0  # The newline ends an item, and stands before the first character of anything.
 MAX_CHARACTERS = 10_000
 
 Symbols = NDArray[np.integer[Any]]
@@ -38,8 +38,8 @@ class Alphabet:
         return len(self.by_symbol)
 
     def encode(self, texts: Iterable[str]) -> Symbols:
-        """The symbols of all the texts in a row, without the characters that have none."""
-        dtype = np.uint8 if len(self) < 256 else np.uint16  # with room to add 1
+        """Returns the symbols of all the texts in a row, without the characters that have none."""
+        dtype = np.uint8 if len(self) < 256 else np.uint16  # That leaves room to add 1.
         found = (self._symbols[_code_points(text)] for text in texts)
         return np.concatenate([np.zeros(0, dtype), *(s[s >= 0].astype(dtype) for s in found)])
 

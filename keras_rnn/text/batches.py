@@ -1,4 +1,4 @@
-"""Symbols as batches (B, T). An input is the symbol before its target plus 1, and 0 is padding."""
+"""Cuts symbols into batches (B, T). An input is 1 plus the previous symbol, and 0 is padding."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from keras_rnn.training.data import BatchSource
 
 
 class Items:
-    """The items of a list, each with its end."""
+    """Finds the items of a list among its symbols. Each includes the newline at its end."""
 
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
@@ -32,7 +32,7 @@ class ShuffledItems(BatchSource):
         self._items, self._seed = Items(symbols), seed
         self._batch_size = min(batch_size, len(self._items))
         self.length = len(self._items) // self._batch_size
-        self.max_steps = self._batch_size * int(self._items.lengths.max())  # B x T
+        self.max_steps = self._batch_size * int(self._items.lengths.max())  # It bounds B x T.
 
     def epoch(self, number: int, start: int) -> Iterator[Batch]:
         order = np.arange(len(self._items), dtype=self._items.lengths.dtype)
@@ -43,7 +43,7 @@ class ShuffledItems(BatchSource):
 
 
 class SortedItems(BatchSource):
-    """For scoring: by length, which leaves the least padding, and few at once if they are long."""
+    """Batches items for scoring by length, for the least padding, and long ones a few at once."""
 
     def __init__(self, symbols: Symbols, max_steps: int) -> None:
         """`max_steps` bounds B x T, though a batch has at least one item."""
@@ -62,7 +62,7 @@ class SortedItems(BatchSource):
 
 
 class LongAndShort(BatchSource):
-    """The batches of a list, with its long rows apart, so that the others are not padded to them.
+    """Sets each batch's long rows apart, so that the others are not padded to their length.
 
     x is the pair of inputs (long, short), and y (1, N) the targets of their N steps that are not
     padding, row after row.
@@ -74,7 +74,7 @@ class LongAndShort(BatchSource):
     def epoch(self, number: int, start: int) -> Iterator[Batch]:
         for x, y, _ in self._padded.epoch(number, start):
             order = np.argsort(-np.count_nonzero(x, axis=1), kind="stable")
-            x, y = np.pad(x[order], [(0, 1), (0, 0)]), y[order]  # with an empty row, for one item
+            x, y = np.pad(x[order], [(0, 1), (0, 0)]), y[order]  # A lone item needs a second row.
             lengths, cuts = np.count_nonzero(x, axis=1), np.arange(1, max(len(y), 2))
             cut = cuts[np.argmin(cuts * lengths[0] + (len(y) - cuts) * lengths[cuts])]
             short = x[cut : max(len(y), 2), : max(lengths[cut], 1)]
@@ -96,7 +96,7 @@ class ByCharacter(BatchSource):
 
 
 class SingleItems(BatchSource):
-    """The classic recipe: shuffled once, and then one item after another without end."""
+    """Shuffles the items once, and gives one after another without end, for the classic recipe."""
 
     length = math.inf
 
@@ -114,7 +114,7 @@ class SingleItems(BatchSource):
 
 
 class Passages(BatchSource):
-    """Rows from random places of a text. `fit` cuts them into windows, and carries the state."""
+    """Takes rows from random places of a text, which `fit` then cuts into windows."""
 
     length = math.inf
 
@@ -127,7 +127,7 @@ class Passages(BatchSource):
         per_pass, order = count // self._rows, None
         for batch in range(start, 2**62):
             done, index = divmod(batch, per_pass)
-            if order is None or index == 0:  # each pass cuts the text at other places
+            if order is None or index == 0:  # Each pass cuts the text at other places.
                 random = np.random.default_rng([self._seed, done])
                 shift = random.integers(len(self._symbols))
                 order = shift + random.permutation(count) * len(self._symbols) // count
@@ -138,7 +138,7 @@ class Passages(BatchSource):
 
 
 class Stretches(BatchSource):
-    """For scoring: all of a text in one batch of a few long rows, to be cut into windows."""
+    """Gives a whole text for scoring as one batch of a few long rows, to be cut into windows."""
 
     length = 1
 

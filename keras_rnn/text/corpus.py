@@ -1,4 +1,4 @@
-"""A list of items or a running text, in one clean form."""
+"""Reads a list of items or a running text into one clean form, and holds a part of it out."""
 
 import codecs
 import itertools
@@ -77,14 +77,14 @@ class Corpus:
             start = end + 1
 
     def size(self) -> int:
-        """The items of a list, or the characters of a text."""
+        """Counts the items of a list, or the characters of a text."""
         return self.utf8.count(b"\n") if self.mode == "list" else sum(map(len, self.chunks()))
 
     def describe(self) -> str:
         return f"{self.size():,} {'items' if self.mode == 'list' else 'characters'}"
 
     def split(self, seed: int) -> tuple["Corpus", "Corpus"]:
-        """A part to train on and about a twentieth to hold out, which is nothing if it is tiny."""
+        """Returns a part to train on, and about a twentieth to hold out, which may be empty."""
         parts = self._split_items(seed) if self.mode == "list" else self._split_text()
         return Corpus(self.mode, parts[0]), Corpus(self.mode, parts[1])
 
@@ -103,7 +103,7 @@ class Corpus:
         return bytes(training), b"".join(_with_fewer_repeats(held_out, seed))
 
     def _split_text(self) -> tuple[bytes, bytes]:
-        """Passages from all over it: the end alone may be unlike the rest, and would be missed."""
+        """Holds out passages from all over the text, since its end may be unlike the rest."""
         count = min(len(self.utf8) // (20 * _PASSAGE_BYTES), _MAX_HELD_OUT_PASSAGES)
         starts = [(2 * index + 1) * len(self.utf8) // (2 * count) for index in range(count)]
         cuts = [self._cut_near(start + size) for start in starts for size in (0, _PASSAGE_BYTES)]
@@ -111,7 +111,7 @@ class Corpus:
         return b"".join(pieces[::2]), b"".join(pieces[1::2])
 
     def _cut_near(self, place: int) -> int:
-        """After a line if one ends soon, and otherwise between two characters."""
+        """Returns the end of a line if one comes soon, and else the start of a character."""
         place = self.utf8.find(b"\n", place, place + _PASSAGE_BYTES // 2) + 1 or place
         while self.utf8[place] >> 6 == 0b10:
             place += 1
@@ -123,7 +123,7 @@ def normalize(text: str) -> str:
 
 
 def _with_fewer_repeats(items: list[bytes], seed: int) -> list[bytes]:
-    """Every item, but only a sample of its repeats, since each report scores them all."""
+    """Keeps every item but only a sample of the repeats, since each report scores them all."""
     distinct = list(dict.fromkeys(items))
     if len(items) - len(distinct) <= _MAX_HELD_OUT_REPEATS:
         return items

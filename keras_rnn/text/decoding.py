@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-# Those that plain text is saved in. Each further one takes short lists from the right one.
+# Plain text is saved in these. With each further one, more short lists would be misread.
 _ENCODINGS = (
     "ascii utf-8 utf-8-sig utf-16 utf-32 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 "
     "cp874 cp932 cp949 gb18030 big5hkscs euc_jis_2004 koi8-r koi8-u iso8859-2 iso8859-5 iso8859-7"
 )
 # By chardet's ranking alone, a fifth of short Western lists are misread, as 'Hélčne' for 'Hélène'.
 _HEAD_START = {"cp1252": 0.02, "cp1257": -0.015}
-_MIN_CONFIDENCE = 0.015  # below it, as for random bytes, the error is about UTF-8
+_MIN_CONFIDENCE = 0.015  # Below it, as for random bytes, the file is taken for UTF-8.
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1b]")
 _ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
@@ -25,7 +25,7 @@ def read_text(path: Path, encoding: str | None, tell: Callable[[str], None] | No
     name = re.sub("^CP(?=125)", "Windows-", codecs.lookup(encoding).name.upper())
     name = name.removesuffix("-SIG")
     try:
-        text = data.decode(encoding).rstrip("\x1a")  # DOS's end-of-file mark
+        text = data.decode(encoding).rstrip("\x1a")  # DOS ends a file with that mark.
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path} is not valid {name} at byte {error.start:,}: it is binary, damaged or in "
@@ -50,7 +50,7 @@ def _detect(data: bytes) -> str:
     guesses = chardet.detect_all(
         data,
         ignore_threshold=True,
-        max_bytes=len(data) + 1,  # the only accent may come last
+        max_bytes=len(data) + 1,  # The only accent may come last.
         compat_names=False,
         include_encodings=_ENCODINGS.split(),
         no_match_encoding=None,
@@ -66,7 +66,7 @@ def _detect(data: bytes) -> str:
 
 
 def _is_damaged_utf8(data: bytes) -> bool:
-    """Which must be refused, since a code page would garble all that is still right in it."""
+    """Returns whether the bytes are mostly valid UTF-8, which a code page would garble."""
     valid = data.decode("utf-8", "ignore")
     accents = len(valid) - len(valid.encode("ascii", "ignore"))
     return accents >= len(data) - len(valid.encode()) or data.startswith(codecs.BOM_UTF8)

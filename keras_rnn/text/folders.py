@@ -1,4 +1,4 @@
-"""Numbered folders, so that no run replaces another."""
+"""Numbers the folders of runs, so that none replaces another."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ def claim_folder(parent: Path, name: str) -> Path:
 
 
 def latest_folder(parent: Path, name: str) -> Path:
-    """The last one that `claim_folder` made."""
+    """Returns the last folder that `claim_folder` made."""
     number = next(n for n in itertools.count(1) if not _numbered(parent, name, n + 1).exists())
     return _numbered(parent, name, number)
 

@@ -1,4 +1,4 @@
-"""The network that predicts the next character."""
+"""Builds the network that predicts the next character."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +13,12 @@ from keras_rnn.text.batches import SortedItems, Stretches
 from keras_rnn.text.settings import Architecture
 
 _LAYERS = {"gru": GRU, "rnn": SimpleRNN, "lstm": LSTM}
-_CHARACTERS_PER_STRETCH = 200_000  # a longer text is scored in several rows, which is faster
-_NUMBERS_PER_BATCH = 2**23  # in its logits and states: 32 MB, of which a step makes several copies
+_CHARACTERS_PER_STRETCH = 200_000  # A longer text is scored in several rows, which is faster.
+_NUMBERS_PER_BATCH = 2**23  # A batch's logits and states take 32 MB, which a step copies.
 
 
 class Dense(keras.layers.Dense):
-    """One product for all rows, where Keras has one for each. Weight files go by the class name."""
+    """Makes one product where Keras makes one for each row. Weight files go by the class name."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         outputs = super().call(tf.reshape(inputs, (-1, inputs.shape[-1])))
@@ -26,7 +26,7 @@ class Dense(keras.layers.Dense):
 
 
 class WithoutPadding(keras.Layer):
-    """Several (B, T, H), and their inputs (B, T), to the (1, N, H) of the steps that are valid."""
+    """Joins the valid steps of several outputs (B, T, H) into (1, N, H), by the inputs (B, T)."""
 
     def call(self, outputs: list[tf.Tensor], inputs: list[tf.Tensor]) -> tf.Tensor:
         valid = [tf.gather_nd(x, tf.where(i > 0)) for x, i in zip(outputs, inputs, strict=True)]
@@ -37,14 +37,14 @@ class WithoutPadding(keras.Layer):
 
 
 class CharacterModel:
-    """Embedding, recurrent layers, and one logit for each symbol."""
+    """The network has an embedding, recurrent layers, and a last layer with each symbol's logit."""
 
     def __init__(
         self, alphabet: Alphabet, architecture: Architecture, weights: Sequence[np.ndarray] = ()
     ) -> None:
         self.alphabet = alphabet
         per_step = len(alphabet) + architecture.units * architecture.layers
-        self.max_steps = max(_NUMBERS_PER_BATCH // per_step, 1)  # B x T of a batch of modest size
+        self.max_steps = max(_NUMBERS_PER_BATCH // per_step, 1)  # It bounds a batch's B x T.
         self.is_classic = architecture.is_classic
         self.dtype = architecture.dtype
 
@@ -58,7 +58,7 @@ class CharacterModel:
                 architecture.units,
                 return_sequences=True,
                 return_state=True,
-                dropout=architecture.dropout if number > 1 else 0.0,  # the kernel does it for free
+                dropout=architecture.dropout if number > 1 else 0.0,  # The kernel does it for free.
                 name=f"{architecture.cell}_{number}",
                 **options("kernel_initializer", "recurrent_initializer"),
             )
@@ -66,7 +66,7 @@ class CharacterModel:
         ]
         self.output = Dense(len(alphabet), name="logits", **options("kernel_initializer"))
         self._dropout = None
-        if architecture.dropout:  # one mask for all steps, as between the layers
+        if architecture.dropout:  # All steps share one mask, as they do between the layers.
             self._dropout = keras.layers.Dropout(architecture.dropout, noise_shape=(None, 1, None))
         inputs = keras.Input((None,), dtype="int32")
         self.network = keras.Model(inputs, self._call(inputs, None)[0])
@@ -76,14 +76,14 @@ class CharacterModel:
         self._score = tf.function(self._nats, reduce_retracing=True, autograph=False)
 
     def network_with_state(self, rows: int) -> keras.Model:
-        """The same layers, as [inputs, states] -> [logits, states]."""
+        """Returns the same layers as a model from [inputs, states] to [logits, states]."""
         inputs = keras.Input((None,), rows, dtype="int32")
         zeros = self.initial_states(rows)
         states = [[keras.Input(s.shape[1:], rows, self.dtype) for s in layer] for layer in zeros]
         return keras.Model([inputs, states], list(self._call(inputs, states)))
 
     def network_for_long_and_short(self) -> keras.Model:
-        """The same layers, for `batches.LongAndShort`: no logit is computed for padding."""
+        """Returns the same layers as a model for `batches.LongAndShort`, which skips padding."""
         inputs = [keras.Input((None,), dtype="int32") for _ in range(2)]
         outputs = [self._dropped(self._recur(x, None)[0]) for x in inputs]
         return keras.Model(tuple(inputs), self.output(WithoutPadding()(outputs, inputs)))
@@ -98,7 +98,7 @@ class CharacterModel:
         return [[tf.repeat(state, rows, 0) for state in layer] for layer in states]
 
     def nats_per_character(self, symbols: Symbols, mode: str) -> float:
-        """The mean cross-entropy, in which the end of an item or a line counts as a character."""
+        """Returns the mean cross-entropy. The end of an item or a line counts as a character."""
         if mode == "list":
             batches = SortedItems(symbols, self.max_steps).epoch(0, 0)
             nats = sum(float(self._score(x, y, None)[0]) for x, y, _ in batches)
@@ -115,7 +115,7 @@ class CharacterModel:
         if not self.is_classic:
             return keras.layers.Embedding(inputs, size, mask_zero=True, name="embedding")
         one_hot = np.eye(inputs, len(self.alphabet), k=-1)
-        one_hot[END + 1] = 0  # an item starts from a zero vector
+        one_hot[END + 1] = 0  # An item starts from a zero vector.
         return keras.layers.Embedding(
             *one_hot.shape, weights=one_hot, trainable=False, dtype=self.dtype, name="one_hot"
         )

@@ -1,4 +1,4 @@
-"""What sampling needs of a model, and a run's frozen model, which gives that without TensorFlow."""
+"""Says what sampling needs of a model, and gives that without TensorFlow, by a frozen model."""
 
 import contextlib
 import zlib

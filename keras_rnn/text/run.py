@@ -1,4 +1,4 @@
-"""A run folder: its description, its text, and the places of its other files.
+"""Reads and writes a run folder's description and text, and names its other files.
 
 Format 1 has `run.json` (`format_version`, `alphabet`, `architecture`), `items.txt` (the list, in
 UTF-8) and `model.weights.h5` (Keras's weights file of the best model so far).
@@ -39,7 +39,7 @@ Parts = tuple[Corpus, Corpus]  # The first is trained on, and the second is held
 
 @dataclass(frozen=True)
 class Run:
-    """A run's folder, and the fields of its `run.json`. An old format leaves some of them None."""
+    """Holds a run's folder and the fields of its `run.json`, some None for an old format."""
 
     folder: Path
     alphabet: Alphabet
@@ -103,7 +103,7 @@ class Run:
 
     @property
     def results(self) -> list[Path]:
-        """The files that hold weights. Removing them in this order leaves a run that resumes."""
+        """Lists the files with weights. Removing them in this order leaves a run that resumes."""
         checkpoints = [self.checkpoint_dir / name for name in (BEST, LAST) if self.recipe]
         return [path for path in (self.weights_path, *checkpoints) if path.exists()]
 

@@ -12,7 +12,7 @@ from keras_rnn.text.corpus import normalize
 from keras_rnn.text.predictor import Predictor
 from keras_rnn.text.run import Run
 
-_ROWS = 256  # always this many at once, so that asking for more items only adds to the list
+_ROWS = 256  # So many are always drawn at once, so that asking for more only adds to the list.
 _FRUITLESS_BATCHES = 10
 
 
@@ -33,7 +33,7 @@ def sample_like(
     max_length: int | None = None,
     seed: int | None = None,
 ) -> list[str]:
-    """Items from a run's model, by default up to twice as long as its longest."""
+    """Draws items from a run's model, by default up to twice as long as the list's longest."""
     training, held_out = run.corpora()
     max_length = max_length or 2 * max(map(len, training.lines()))
     unlike = itertools.chain(training.lines(), held_out.lines()) if only_new else None
@@ -55,7 +55,7 @@ def sample_items(
     prefix = _checked_prefix(model, style.prefix)
     if "\n" in prefix:
         raise ValueError("The prefix has a line break, and an item of a list is one line.")
-    known = np.sort(np.fromiter(map(hash, unlike or ()), np.int64))  # a set would be far larger
+    known = np.sort(np.fromiter(map(hash, unlike or ()), np.int64))  # A set would be far larger.
     items: list[str] = []
     seen: set[str] = set()
     fruitless = 0
@@ -82,7 +82,7 @@ def sample_text(
     length: int,
     seed: int | None = None,
 ) -> list[str]:
-    """Passages of `length` characters after the prefix."""
+    """Draws passages that have `length` characters after the prefix."""
     style, random = style or Style(), np.random.default_rng(seed)
     prefix = _checked_prefix(model, style.prefix)
     passages = []
@@ -112,7 +112,7 @@ def _draw(
     *,
     may_end_at_once: bool,
 ) -> Iterator[Symbols]:
-    """One symbol for each row, again and again."""
+    """Yields the next symbol of each row, without end."""
     symbols: Symbols = model.alphabet.encode(["\n", prefix]).astype(np.int32)[None]
     states = model.states_after(symbols[:, :-1], rows)
     symbols = np.repeat(symbols[:, -1:], rows, 0)
@@ -138,7 +138,7 @@ def _until_their_ends(model: Predictor, steps: Iterable[Symbols], rows: int) -> 
 def choose(
     logits: NDArray[np.float64], temperature: float, top_k: int | None, random: np.random.Generator
 ) -> Symbols:
-    """One symbol for each row of logits (B, symbols), drawn from softmax(logits / temperature)."""
+    """Draws one symbol for each row of logits (B, symbols), from softmax(logits / temperature)."""
     if top_k is not None and top_k < logits.shape[1]:
         logits = np.where(logits < np.sort(logits)[:, [-top_k]], -np.inf, logits)
     # The largest of the logits plus Gumbel noise has that distribution, and needs no division.

@@ -1,4 +1,4 @@
-"""What a character model is made of, and how it is trained."""
+"""Says what a character model is made of, and how it is trained."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +35,7 @@ class Architecture:
 
     @property
     def is_tiny(self) -> bool:
-        """Whether each op of a step is done before another thread could wake to help."""
+        """Says whether each op of a step is done before another thread could wake to help."""
         return self.is_classic and self.units * self.layers <= 128
 
 
@@ -46,7 +46,7 @@ class Recipe:
     learning_rate: float
     seed: int = 0
     weight_decay: float = 0.1
-    window: int | None = None  # the characters of a text through which gradients flow back
+    window: int | None = None  # In a text, gradients flow back through so many characters.
 
     def __post_init__(self) -> None:
         window = 1 if self.window is None else self.window
@@ -60,7 +60,7 @@ def _are_counts(*values: Any) -> bool:
 
 
 def choose(corpus: Corpus, preset: str | None, **given: Any) -> tuple[Architecture, Recipe]:
-    """The defaults for a corpus, with those of `given` that are not None in their place."""
+    """Returns the default settings for a corpus, except for those in `given` that are not None."""
     given = {name: value for name, value in given.items() if value is not None}
     shape = {name: given.pop(name) for name in ("cell", "units", "layers") if name in given}
     if preset == "classic":
@@ -77,6 +77,6 @@ def choose(corpus: Corpus, preset: str | None, **given: Any) -> tuple[Architectu
         rows = given.get("batch_size", 16)
         steps = 8 * corpus.size() // (rows * _WINDOW)
         recipe = Recipe(min(max(steps, 300), 20_000), rows, 5e-3, weight_decay=0.22, window=_WINDOW)
-    if shape.get("cell") == "rnn":  # without gates, a higher rate diverges
+    if shape.get("cell") == "rnn":  # Without gates, a higher rate diverges.
         recipe = replace(recipe, learning_rate=2e-3)
     return replace(architecture, **shape), replace(recipe, **given)

@@ -1,4 +1,4 @@
-"""What a callback of the user's own has changed in its attributes, as JSON and arrays."""
+"""Saves and restores the attributes of a user's own callback, as JSON and arrays."""
 
 import collections
 import json
@@ -14,7 +14,7 @@ _VARIABLES = keras.Variable, tf.Variable
 
 
 class OwnState:
-    """The attributes that a callback has changed since training began.
+    """Tracks the attributes that a callback has changed since training began.
 
     One that starts a resumed run with another value than the first run is a setting, and stays.
     """
@@ -71,7 +71,7 @@ def _encoded(value: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def _decoded(saved: Any, arrays: list[np.ndarray], old: Any = None) -> Any:
-    """What `old` holds is replaced in place, if others may hold it too."""
+    """Reverses `_encoded`. It fills `old` in place if that is mutable, as others may hold it."""
     if not isinstance(saved, dict):
         return saved
     ((kind, content),) = saved.items()

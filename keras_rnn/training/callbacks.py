@@ -1,4 +1,4 @@
-"""Keras's callbacks in `Trainer.fit`, and what a checkpoint holds of them."""
+"""Runs Keras's callbacks in `Trainer.fit`, and saves and restores what they remember."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from keras_rnn.layers.walk import is_custom
 from keras_rnn.loop.epochs import Logs
 from keras_rnn.training.callback_state import OwnState
 
-# All that these remember from one epoch to the next, beside EarlyStopping's best weights.
+# This is all that they remember from epoch to epoch, beside EarlyStopping's best weights.
 _MEMORY = {
     stock.EarlyStopping: ("best", "best_epoch", "wait", "stopped_epoch"),
     stock.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
@@ -23,7 +23,7 @@ _MEMORY = {
 
 
 class Callbacks:
-    """Without any, it leaves the model alone."""
+    """Calls the callbacks of one run. If the user gave none, the model is left alone."""
 
     def __init__(self, given: Sequence[stock.Callback], model: keras.Model, **params: Any) -> None:
         self._given, self._model = list(given), model
@@ -40,7 +40,7 @@ class Callbacks:
         return bool(self._given and self._model.stop_training)
 
     def begin(self, epoch: int, memory: dict[str, Any] | None, weights: list[np.ndarray]) -> None:
-        """`memory` and `weights` are those of a checkpoint, if the run goes on from one."""
+        """Tells the callbacks that training begins, and gives them a checkpoint's `memory`."""
         if self._given:
             self._model.stop_training = False
         loggers = [each for each in self._given if isinstance(each, stock.CSVLogger)]
@@ -70,7 +70,7 @@ class Callbacks:
                 self._model.stop_training |= bool(saved["attributes"].get("stopped_epoch"))
 
     def begin_epoch(self, epoch: int) -> None:
-        """Does nothing if it has begun."""
+        """Tells the callbacks, unless they already know of this epoch."""
         if not self._is_in_epoch:
             self._is_in_epoch = True
             self.hooks.on_epoch_begin(epoch)
@@ -97,7 +97,7 @@ class Callbacks:
         return memory, weights
 
     def _remembering(self) -> dict[str, stock.Callback]:
-        """Under keys that stay when callbacks of other kinds are added or removed."""
+        """Returns Keras's callbacks that remember, under keys that no other kind affects."""
         return {
             f"{kind.__name__}/{index}/{callback.monitor}": callback
             for kind in _MEMORY
@@ -106,12 +106,12 @@ class Callbacks:
 
 
 def as_plain(value: Any) -> Any:
-    """A number or a list of them, which JSON can hold."""
+    """Returns a number or a list of them, which JSON can hold."""
     return np.asarray(value).tolist()
 
 
 def _forget_row(logger: stock.CSVLogger, epoch: int) -> None:
-    """A run that was killed between the row of an epoch and its checkpoint does the epoch again."""
+    """Removes an epoch's row, if the run was killed before its checkpoint and so repeats it."""
     if os.path.isfile(logger.filename):
         lines = Path(logger.filename).read_bytes().splitlines(keepends=True)
         if lines and lines[-1].startswith(f"{epoch}{logger.sep}".encode()):

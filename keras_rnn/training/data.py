@@ -1,4 +1,4 @@
-"""Whatever was given as data, as (x, y, sample_weight) batches, cut in time, from any place on."""
+"""Feeds the Trainer its batches: shuffled, cut in time, and from any place in the data on."""
 
 import abc
 import contextlib
@@ -18,21 +18,21 @@ from keras_rnn.batch.arrays import Batch, as_batch, has_steps, rows_of, select_r
 from keras_rnn.loop.batches import keras_orders
 from keras_rnn.loop.multi_step import leaves_of
 
-Order = Callable[[int, int], np.ndarray]  # (rows, epoch) -> a permutation
-_DEFAULT_BATCH_SIZE = 32  # as in `model.fit`
+Order = Callable[[int, int], np.ndarray]  # It maps (rows, epoch) to a permutation.
+_DEFAULT_BATCH_SIZE = 32  # `model.fit` has the same.
 _GROUP_BYTES = 2**24
 
 
 class BatchSource(abc.ABC):
-    length: float | None = None  # the batches in an epoch, which may be infinite or unknown
+    length: float | None = None  # An epoch has so many batches; it may be infinite, or unknown.
 
     @abc.abstractmethod
     def epoch(self, number: int, start: int) -> Iterator[Batch]:
-        """The batches of an epoch from `start` on, the same in every process."""
+        """Yields the batches of an epoch from `start` on, the same in every process."""
 
 
 def source_of(data: Any, batch_size: int | None, order: Order | None) -> BatchSource:
-    """`order` is that of the rows of arrays; other data has its own."""
+    """Wraps any kind of data. `order` shuffles arrays, and other data has its own order."""
     if isinstance(data, BatchSource):
         return data
     if isinstance(data, tf.distribute.DistributedDataset):
@@ -52,7 +52,7 @@ def seeded_order(*seed: int) -> Order:
 
 
 def keras_order(otherwise: Order) -> Order:
-    """That of `model.fit`, unless it is random anew each time, and so would not serve a resume."""
+    """Returns the order of `model.fit`, unless that is unseeded, which no run could resume."""
 
     @functools.cache
     def numbered(rows: int) -> Iterator[tuple[int, np.ndarray]] | None:
@@ -72,7 +72,7 @@ def keras_order(otherwise: Order) -> Order:
 
 
 def split_off_validation(arrays: Batch, share: float) -> tuple[Batch, Batch]:
-    """The last rows, before any shuffling, as in `model.fit`."""
+    """Splits off the last rows as `model.fit` does. Keras's function would round float64 data."""
     rows = rows_of(arrays)
     if not (0 < share < 1 and 0 < (first := math.floor(rows * (1 - share))) < rows):
         raise ValueError(
@@ -85,7 +85,7 @@ def split_off_validation(arrays: Batch, share: float) -> tuple[Batch, Batch]:
 
 
 def with_class_weights(batch: Batch, class_weight: Mapping[int, float], output: Any) -> Batch:
-    """A weight for each row, or for each step if the `output` shape has steps."""
+    """Adds a weight for each row to the batch, or for each step if the `output` shape has steps."""
     x, y, sample_weight = batch
     if sample_weight is not None:
         raise ValueError("Pass `class_weight` or sample weights, not both. Multiply them together.")
@@ -126,7 +126,7 @@ class _Batches(BatchSource):
             named = {tf.data.INFINITE_CARDINALITY: math.inf, tf.data.UNKNOWN_CARDINALITY: None}
             self.length = named.get(count := int(data.cardinality()), count)
         else:
-            with contextlib.suppress(TypeError, NotImplementedError):  # it does not say
+            with contextlib.suppress(TypeError, NotImplementedError):  # The data has no length.
                 count = data.num_batches if isinstance(data, keras.utils.PyDataset) else len(data)
                 self.length = math.inf if count is None else count
 
@@ -142,11 +142,11 @@ class _Batches(BatchSource):
         self._tell("on_epoch_end")
 
     def _tell(self, event: str) -> None:
-        getattr(self._data, event, lambda: None)()  # where a PyDataset shuffles
+        getattr(self._data, event, lambda: None)()  # A PyDataset shuffles there.
 
 
 class FeedPosition(NamedTuple):
-    """What comes next, and a checksum of the batch that the last step came from."""
+    """Holds the place of the next step in the data, and a checksum of the last step's batch."""
 
     epoch: int = 0
     batch: int = 0
@@ -156,7 +156,7 @@ class FeedPosition(NamedTuple):
 
 class _Piece(NamedTuple):
     batch: Batch
-    whole: Batch  # which it was cut from
+    whole: Batch  # The piece was cut from this.
     of_how_many: int
 
 
@@ -166,7 +166,7 @@ class Feed:
     def __init__(self, source: BatchSource, truncate: int | None, position: FeedPosition) -> None:
         self.epoch, batch, piece, checksum = position
         self._source, self._truncate = source, truncate
-        self._place = max(batch - (piece == 0), 0), 0  # the last batch is read again, to compare
+        self._place = max(batch - (piece == 0), 0), 0  # The last batch is read again, to compare.
         self._pieces = (
             _Piece(part, whole, len(parts))
             for whole in source.epoch(self.epoch, self._place[0])
@@ -196,17 +196,17 @@ class Feed:
         return self._next
 
     def example(self) -> tuple[Batch, float]:
-        """A batch, and the steps in an epoch if all are cut like it; infinite if unknown."""
+        """Returns a batch, and the steps in an epoch if all are cut like it, or else infinity."""
         if (piece := self.peek() or self._last) is None:
             raise ValueError("The data holds no batch.")
         return piece.batch, (self._source.length or math.inf) * piece.of_how_many
 
     def restarts(self) -> bool:
-        """Whether what comes next begins new sequences."""
+        """Returns whether the next step begins new sequences."""
         return self._place == (0, 0) or (self._truncate is not None and self._place[1] == 0)
 
     def take(self, limit: int, carries_state: bool) -> list[Batch]:
-        """Up to `limit` batches, through which a state can be carried unchanged in size."""
+        """Returns up to `limit` batches, through which a state can be carried at one size."""
         batches: list[Batch] = []
         while len(batches) < limit and (piece := self.peek()):
             if not batches:
@@ -224,7 +224,7 @@ class Feed:
 
 
 def _cut(batch: Batch, truncate: int | None) -> list[Batch]:
-    """Pieces of `truncate` steps. A tensor with no axis of time goes whole into each."""
+    """Cuts a batch into pieces of `truncate` steps. An array without steps goes whole into each."""
     if truncate is None:
         return [batch]
     first, targets = tf.nest.flatten(batch[0])[0], tf.nest.flatten(batch[1])

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_rnn.batch.carried_state import is_stateful
 from keras_rnn.loop.updates import quicker_updates
 
-# (a replica's loss, what that is a mean over or None for a sum) -> its part of the batch's loss
+# It takes a replica's loss and its count, or None for a sum, and returns its part of the whole.
 Portion = Callable[[tf.Tensor, tf.Tensor | None], tf.Tensor]
 
 
@@ -39,7 +39,7 @@ class Replicas:
         return optimizer
 
     def combined(self, function: Callable[[Any, Any, Portion], Any], batch: Any, state: Any) -> Any:
-        """A batch's (losses, gradients, results for each row), from `function`'s of some rows."""
+        """Runs `function` on each replica's rows, sums losses and gradients, and joins the rest."""
         if not self.is_distributed:
             return function(batch, state, lambda loss, _: loss)
 
@@ -76,7 +76,7 @@ class Replicas:
 
     def _gathered(self, parts: Any) -> tf.Tensor:
         dtype = self.strategy.experimental_local_results(parts)[0].dtype
-        if dtype in (tf.bool, tf.bfloat16):  # which workers cannot exchange
+        if dtype in (tf.bool, tf.bfloat16):  # Workers cannot exchange these.
             parts = self.strategy.run(lambda part: tf.cast(part, tf.float32), (parts,))
         return tf.cast(self.strategy.gather(parts, 0), dtype)
 
@@ -91,7 +91,7 @@ class Replicas:
         if not self.is_distributed:
             with quicker_updates(optimizer):
                 optimizer.apply(gradients, variables)
-        else:  # the optimizer sums over the replicas again
+        else:  # The optimizer sums over the replicas again.
             self.strategy.run(
                 lambda: optimizer.apply([g / self.count for g in gradients], variables)
             )

@@ -1,4 +1,4 @@
-"""What `Trainer.fit` adds to the loop of `model.fit`: reports, carried states and checkpoints."""
+"""Adds reports, carried states and checkpoints to the loop of `model.fit`, for `Trainer.fit`."""
 
 import contextlib
 import math
@@ -42,7 +42,7 @@ _CHECKPOINT_SECONDS = 30
 
 
 class FitLoop(Loop):
-    """One call of `Trainer.fit`. An epoch of this loop ends at a report, wherever the data is."""
+    """Runs one `Trainer.fit`. An epoch of this loop ends at a report, wherever the data is."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class FitLoop(Loop):
 
     @property
     def _epoch(self) -> int:
-        """The number of the epoch that callbacks are told, for which each report ends one."""
+        """Returns the epoch's number for the callbacks, to which each report ends an epoch."""
         return self._options.initial_epoch + len(self._reports.result.history["step"])
 
     @property

@@ -28,7 +28,7 @@ class FitOptions(SimpleNamespace):
     initial_epoch: Any
 
     def __init__(self, is_x: Callable[[Any], bool], **arguments: Any) -> None:
-        """`is_x` tells the inputs of a model without targets from (x, y)."""
+        """`is_x` says whether arrays without `y` are all inputs, and not (x, y)."""
         super().__init__(**arguments)
         for name in _COUNTS:
             require_count(name, arguments[name])

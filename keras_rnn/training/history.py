@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_rnn.batch.figures import StepFigures
 
-_MAX_SKIPPED_IN_A_ROW = 25  # loss scaling may need 15 to come down from its initial scale
+_MAX_SKIPPED_IN_A_ROW = 25  # Loss scaling may need 15 to come down from its initial scale.
 _ADVICE = {
     "loss": "Look for NaN or infinity in the data, and for labels out of range. If the data is "
     "sound, go back to an earlier checkpoint with a lower learning rate or tighter clipping.",
@@ -23,7 +23,7 @@ _ADVICE = {
 
 @dataclass
 class History:
-    """What `Trainer.fit` returns.
+    """`Trainer.fit` returns this record of a run.
 
     Attributes:
         history: A dict of lists, with an entry for each epoch, or for each `report_every` training
@@ -55,15 +55,15 @@ class History:
 
     @property
     def epoch(self) -> list[int]:
-        """The numbers of the entries of `history`, from 0 on, as in Keras's `History`."""
+        """Lists the numbers of the entries of `history`, from 0 on, as in Keras's `History`."""
         return list(range(len(self.history["step"])))
 
 
 @dataclass
 class Means:
-    """Running means of the loss, and of each output's."""
+    """Keeps running means of the loss, and of each output's."""
 
-    sums: dict[str, list[float]] = field(default_factory=dict)  # each a total and a count
+    sums: dict[str, list[float]] = field(default_factory=dict)  # Each is a total and a count.
 
     def add(
         self, losses: np.ndarray, of_outputs: dict[str, np.ndarray], weights: np.ndarray
@@ -83,7 +83,7 @@ class Reports:
 
     def __init__(self, patience: int | None) -> None:
         self.result, self._patience = History(), patience
-        self.means = Means()  # since the last report
+        self.means = Means()  # These cover the steps since the last report.
 
     def add_steps(self, figures: StepFigures, of_outputs: Any, weights: np.ndarray) -> np.ndarray:
         """Returns the losses of the steps that were not skipped."""
@@ -127,11 +127,11 @@ class Reports:
         return {"history": asdict(self.result), "losses": losses, "output_losses": others}
 
     def restore(self, saved: dict[str, Any], factor: int) -> None:
-        """`factor` turns the counts of the running means into rows."""
+        """Reverses `saved`. The running means' totals and counts are multiplied by `factor`."""
         self.result = History(**saved["history"])
         sums = {"loss": saved["losses"], **saved.get("output_losses", {})}
         self.means = Means({name: [factor * x for x in pair] for name, pair in sums.items()})
-        self._check_patience()  # which may be another than it was
+        self._check_patience()  # A resumed run may have another patience.
 
     def _check_patience(self) -> None:
         result = self.result
@@ -148,7 +148,7 @@ class Tally:
     skipped_in_a_row: int = 0
 
     def catch_up(self, optimizer: Any) -> None:
-        """Steps count on from those of an optimizer that has been used or restored."""
+        """Starts the count at that of an optimizer that has been used or restored."""
         self.steps = self.steps or int(optimizer.iterations.numpy())
 
     def add(self, figures: StepFigures, *, scales_loss: bool) -> None:
@@ -165,7 +165,7 @@ class Tally:
                     f"The {cause} was NaN or infinite in {_MAX_SKIPPED_IN_A_ROW} steps in a row, "
                     f"up to step {first + index}; none of them changed the model. {_ADVICE[cause]}"
                 )
-            if not (scales_loss and cause == "gradient"):  # that is how the scale is found
+            if not (scales_loss and cause == "gradient"):  # Overflows are how the scale is found.
                 warnings.warn(
                     f"A step was skipped, because its {cause} is NaN or infinite. The model is as "
                     "it was before that step.",

@@ -1,4 +1,4 @@
-"""The metrics of a compiled model, which Keras itself builds, updates and names."""
+"""Has Keras update a compiled model's metrics in the Trainer's steps, without the padding."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ class Metrics:
         self._replicas.share_rows(on_rows, batch, *masked_predictions)
 
     def _scored(self, y: Any, predictions: Any, sample_weight: Any, is_piece: bool) -> Any:
-        """Turns the valid steps into rows, where Keras would count padding or misweigh steps."""
+        """Makes rows of the valid steps, where Keras would count padding or misweigh steps."""
         outputs = tf.nest.flatten(predictions)
         targets = for_each_output(self._model, y, predictions)
         weights = [sample_weight] * len(outputs)

@@ -74,7 +74,7 @@ class _Repeated(MultiStep):
 
 
 class TrainingStep:
-    """The Trainer's two steps. `train` and `validate` run on batches (x, y, sample_weight)."""
+    """Holds the Trainer's steps, `train` and `validate`, which take (x, y, sample_weight)."""
 
     def __init__(
         self,

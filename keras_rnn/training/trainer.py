@@ -1,4 +1,4 @@
-"""`Trainer`, the public face of this package. Its `fit` hands over to `FitLoop`."""
+"""Defines `Trainer`, whose `fit` checks its arguments and hands over to `FitLoop`."""
 
 import os
 from collections.abc import Container, Mapping, Sequence
@@ -25,7 +25,7 @@ _TIME_SHARE = 0.015  # The histograms and the gradient charts may take this shar
 
 
 class StepResult(NamedTuple):
-    """What `Trainer.step` returns.
+    """`Trainer.step` returns these results of one update.
 
     Attributes:
         loss: The scalar loss before the update, with the model's regularization losses.
@@ -131,7 +131,7 @@ class Trainer:
 
     @property
     def skipped_steps(self) -> int:
-        """How many training steps were skipped, because a loss or gradient was NaN or infinite."""
+        """Counts the training steps that were skipped for a NaN or infinite loss or gradient."""
         return self._tally.skipped
 
     @plain_refusals()

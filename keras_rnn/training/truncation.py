@@ -27,11 +27,11 @@ from keras_rnn.layers.interception import intercepting
 from keras_rnn.layers.states import state_variables
 from keras_rnn.layers.walk import all_layers, recurrent_layers, visible_layers
 
-_SHORT_TRIAL_STEPS = 256  # which refuses attention before its memory grows with the square
-_LONG_TRIAL_NUMBERS = 2**24  # that all layers together take and give
+_SHORT_TRIAL_STEPS = 256  # A short trial refuses attention before its memory grows.
+_LONG_TRIAL_NUMBERS = 2**24  # All layers together take and give at most so many.
 _PRECISIONS = {"bfloat16": 4e-2, "float16": 5e-3}
 
-# What goes into and comes out of each layer, in the order of the calls, and who made it.
+# It lists what goes into and comes out of each layer, in order, beside the code that made it.
 _Seen = list[tuple[str, np.ndarray]]
 
 
@@ -42,7 +42,7 @@ class TruncationCheck:
         self._traces: dict[Any, Any] = {}
 
     def __call__(self, batch: Batch) -> None:
-        """It tries the first batch that is cut, and any that is much longer than those before."""
+        """Tries the first batch that is cut, and any that is much longer than those before."""
         if not self._truncate:
             return
         steps = tf.nest.flatten(batch[0])[0].shape[1]
@@ -104,7 +104,7 @@ class TruncationCheck:
         return found
 
     def _trace_for(self, x: Any, state: Any, length: int) -> tuple[list[str], Any]:
-        """One trace serves all lengths, unless the model's code needs to know the length."""
+        """Returns the trace for a length. One serves all, unless the model must know the length."""
         steps = tf.nest.flatten(x)[0].shape[1]
 
         def spec(leaf: Any, size: int | None) -> Any:
@@ -147,7 +147,7 @@ def _watch(model: keras.Model, names: list[str], x: Any, state: Any) -> tuple[li
     with tf.init_scope():
         changing = [variable for variable, _ in _changing_variables(model, 0)]
         mapping = [*_telling_weights(model), *zip(changing, state[1], strict=True)]
-    carried = set(map(id, causal_convolutions(model)))  # which would be seen with their past
+    carried = set(map(id, causal_convolutions(model)))  # These would be seen with their past.
     layers = [layer for layer in visible_layers(model)[1:] if id(layer) not in carried]
     # In this scope the model itself is never changed.
     with intercepting(layers, look), keras.StatelessScope(mapping) as scope:
@@ -160,7 +160,7 @@ def _watch(model: keras.Model, names: list[str], x: Any, state: Any) -> tuple[li
         (name, tensor)
         for name, tensor in seen
         if isinstance(tensor, tf.Tensor) and tensor.dtype != tf.string
-        if getattr(tensor, "graph", None) is graph  # and not that of a loop or a branch
+        if getattr(tensor, "graph", None) is graph  # Those of a loop or a branch are out of reach.
     ]
     names[:] = [name for name, _ in seen]
     return [_valid_values(tensor) for _, tensor in seen], state
@@ -176,7 +176,7 @@ def _valid_values(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _differ(whole: Any, repeated: Any, parts: list[np.ndarray], precision: float) -> bool:
-    """Whether the parts, one after another, are not the whole. One without steps must equal it."""
+    """Returns whether the joined parts differ from the whole. One without steps must equal it."""
     if any(part.ndim != whole.ndim for part in parts):
         return True
     if axes := np.flatnonzero(np.not_equal(whole.shape, parts[0].shape)).tolist():
@@ -189,7 +189,7 @@ def _differ(whole: Any, repeated: Any, parts: list[np.ndarray], precision: float
         return False
     values = whole[finite]
     bound = 1e-4 * np.ptp(values) + precision * np.abs(values).max()
-    bound += 10 * np.abs(values - repeated[finite]).max()  # for a model that draws random numbers
+    bound += 10 * np.abs(values - repeated[finite]).max()  # The model may draw random numbers.
     return any((np.abs(part[finite] - values) > bound).any() for part in parts)
 
 
