@@ -32,7 +32,8 @@ from keras_rnn.weights.core import (
 )
 from keras_rnn.weights.cudnn import cudnn_obstacle
 from keras_rnn.weights.files import WeightFile, check_destination, write_checked
-from keras_rnn.weights.reference import ACTIVATIONS, SLOPE_RATIO
+from keras_rnn.weights.hard_sigmoid import SLOPE_RATIO
+from keras_rnn.weights.reference import ACTIVATIONS
 from keras_rnn.weights.registry import TARGET_CHOICES, TARGETS, choose_target
 
 _COLUMNS = {

@@ -13,45 +13,39 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_rnn.layers.walk import all_layers, forget_traces
+from keras_rnn.layers.walk import all_layers, forget_traces, has_stock
 from keras_rnn.upgrade import keras2_layers
 from keras_rnn.upgrade.filling import own_weights
+from keras_rnn.weights import hard_sigmoid
 from keras_rnn.weights.core import FUNCTIONS, Array
-from keras_rnn.weights.keras_config import KerasVersion, SavedCell, directions, recorded_function
+from keras_rnn.weights.hard_sigmoid import arguments_with_it
+from keras_rnn.weights.keras_cells import SavedCell
+from keras_rnn.weights.keras_config import KerasVersion, directions, recorded_function
 from keras_rnn.weights.keras_layers import without_cudnn_layout
-from keras_rnn.weights.reference import SLOPE_RATIO
-from keras_rnn.weights.whole_model.parts import Part, Source
+from keras_rnn.weights.saved import SavedModel
+from keras_rnn.weights.whole_model.keras_source import saved_source
+from keras_rnn.weights.whole_model.parts import Part
 
 _OLD_FUNCTION = "`lambda x: keras.ops.hard_sigmoid(1.2 * x)`"
 _AS_THEY_ARE = (
     "take the weights as they are: `plain = keras_rnn.to_stock(model); plain.load_weights(path); "
     "model.set_weights(plain.get_weights())`."
 )
-# For each block of columns, the function that it feeds. None if that has other inputs too.
-_GATE, _OTHER = "recurrent_activation", "activation"
-_AFFINE = [f"{form}Conv{rank}D" for rank in (1, 2) for form in ("Depthwise", "Separable")]
-_AFFINE += [f"Conv{rank}D{form}" for rank in (1, 2, 3) for form in ("", "Transpose")]
-_BLOCKS: dict[Any, list[str | None]] = {
-    **{getattr(keras.layers, name): [_OTHER] for name in (*_AFFINE, "Dense", "SimpleRNNCell")},
-    keras.layers.GRUCell: [_GATE, _GATE, _OTHER],
-    keras.layers.LSTMCell: [_GATE, _GATE, None, _GATE],
-}
 
 
 def depends_on_the_release(model: keras.Layer) -> bool:
     """Returns whether the same weights give other numbers in this model than in Keras 2."""
     layers = all_layers(model)
-    return any(map(_hard_sigmoids, layers)) or bool(_with_other_masks(layers))
+    return any(map(arguments_with_it, layers)) or bool(_with_other_masks(layers))
 
 
-def adjust(model: keras.Layer, source: Source) -> None:
-    layers, version = all_layers(model), source.keras
-    assert version is not None
+def adjust(model: keras.Layer, saved: SavedModel) -> None:
+    layers, version, source = all_layers(model), saved.version, saved_source(saved)
     filled = list(_filled(layers, source.parts))
     if not filled:
         return
     affected = [one for one in layers if not one.weights] + [layer for layer, _, _ in filled]
-    affected = list(filter(_hard_sigmoids, affected))
+    affected = list(filter(arguments_with_it, affected))
     if not version.is_certain:
         if affected:
             raise _refusal(
@@ -64,20 +58,14 @@ def adjust(model: keras.Layer, source: Source) -> None:
         _compare(layer, part, version)
     may_have_had_it = not source.entries or '"hard_sigmoid"' in json.dumps(list(source.entries))
     for layer in affected if may_have_had_it else []:
-        if not _can_be_scaled(layer):
+        if not _scales(layer):
             raise _refusal(
                 f"Keras 2's hard_sigmoid was steeper, and no weight of {layer.name!r} can make up "
                 f"for that. Use {_OLD_FUNCTION} in its place, or keras_rnn.load_model."
             )
     for layer, _, variables in filled:
-        if _can_be_scaled(layer):
-            roles = _hard_sigmoids(layer)
-            scales = [SLOPE_RATIO if role in roles else 1.0 for role in _blocks(layer)]
-            for variable in variables:
-                if variable.name != "depthwise_kernel":  # the pointwise one follows
-                    array = variable.numpy()
-                    factors = np.repeat(scales, array.shape[-1] // len(scales))
-                    variable.assign((array * factors).astype(array.dtype))
+        for variable in variables if (scales := _scales(layer)) else []:
+            variable.assign(hard_sigmoid.scaled(variable.name, variable.numpy(), scales))
     _use_old_masks(layers, version)
 
 
@@ -95,7 +83,7 @@ def _filled(
     holders = defaultdict(list)
     for part in parts:
         if shapes & {weight.shape for weight in part.weights.values()}:
-            for array in _arrays(part):
+            for array in without_cudnn_layout([weight.read() for weight in part.weights.values()]):
                 for dtype in dtypes:
                     holders[_digest(array.astype(dtype, copy=False))].append(part)
     for layer in layers:
@@ -105,32 +93,21 @@ def _filled(
             yield layer, part, [variable for variable, some in own if part in some]
 
 
-def _arrays(part: Part) -> list[Array]:
-    arrays, cell = [weight.read() for weight in part.weights.values()], _cell(part)
-    return without_cudnn_layout(cell.kind, arrays) if cell.kind and cell.is_cudnn else arrays
-
-
-def _cell(part: Part) -> SavedCell:
-    shapes = [weight.shape for weight in part.weights.values()]
-    return SavedCell(shapes, list, entry=part.settings.get("cell"))
-
-
 def _digest(array: Array) -> tuple[tuple[int, ...], bytes]:
     return array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
 
 
 def _compare(layer: Any, part: Part, version: KerasVersion) -> None:
     """Refuses an argument whose meaning or default has changed. Others are the user's choice."""
-    cell, known, defaults = _cell(part), dict[str, Any](), dict[str, Any]()
-    if cell.kind and cell.is_cudnn:
-        known = {_GATE: "sigmoid", "reset_after": True}
-    elif cell.kind and hasattr(layer, "recurrent_kernel"):
+    cell = SavedCell(list(part.weights.values()), part.settings.get("cell"))
+    known, defaults = dict[str, Any](), dict[str, Any]()
+    if cell.kind and hasattr(layer, "recurrent_kernel"):
         known, defaults = cell.equations(version)
-    elif entry := part.settings.get("entry") or (part.steps and part.steps[0].entry):
+    elif entry := part.settings.get("entry") or (part.path and part.path[0].entry):
         config = directions(entry)[0]["config"]
         known = {name: recorded_function(config[name]) for name in FUNCTIONS if name in config}
     elif type(layer).__name__ == "ConvLSTMCell":
-        defaults = {_GATE: "hard_sigmoid"}
+        defaults = {"recurrent_activation": "hard_sigmoid"}
     for name, theirs in (defaults | known).items():
         ours, theirs = getattr(layer, name, theirs), _as_written(theirs)
         if name in FUNCTIONS:
@@ -158,22 +135,9 @@ def _as_written(value: Any) -> Any:
     return value.removeprefix("keras2_") if isinstance(value, str) else value
 
 
-def _hard_sigmoids(layer: Any) -> set[str]:
-    return {r for r in FUNCTIONS if getattr(layer, r, None) is keras.activations.hard_sigmoid}
-
-
-def _blocks(layer: Any) -> list[str | None]:
-    """Returns its row of `_BLOCKS`, or nothing for a class with equations of its own."""
-    owner = next(cls for cls in type(layer).__mro__ if "call" in vars(cls))
-    if owner.__module__.partition(".")[0] not in ("keras", "keras_rnn"):
-        return []
-    if type(layer).__name__.startswith("ConvLSTM"):
-        return _BLOCKS[keras.layers.LSTMCell]
-    return next((blocks for cls, blocks in _BLOCKS.items() if isinstance(layer, cls)), [])
-
-
-def _can_be_scaled(layer: Any) -> bool:
-    return bool(roles := _hard_sigmoids(layer)) and roles <= set(_blocks(layer))
+def _scales(layer: Any) -> list[float]:
+    """Returns none for a layer that has no hard_sigmoid, or equations of its own around it."""
+    return hard_sigmoid.scales_for(layer, arguments_with_it(layer)) * has_stock(layer, "call")
 
 
 def _with_other_masks(layers: list[keras.Layer]) -> list[keras.Layer]:

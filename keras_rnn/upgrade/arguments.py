@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_rnn.upgrade.errors import needs_class
 from keras_rnn.weights.keras_config import Entry, KerasVersion, class_name
 
 Config = dict[str, Any]
@@ -117,8 +118,8 @@ def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
         config.setdefault("reset_after", old == "CuDNNGRU")
     if cls.__name__ == "BatchNormalization" and isinstance(axes := config.get("axis"), list):
         if len(axes) > 1:
-            raise ValueError(
-                f"Keras 3's BatchNormalization takes one axis, and not {axes}. {own_class(entry)}"
+            raise needs_class(
+                entry, f"Keras 3's BatchNormalization takes one axis, and not {axes}."
             )
         config["axis"] = axes[0]
     if cls.__name__ == "Hashing" and config.get("output_mode", "int") == "int":
@@ -133,8 +134,8 @@ def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
     for key, value in config.items():
         is_off = not value or (key, value) == ("groups", 1)
         if key not in taken and not is_off and not _WITHOUT_EFFECT.fullmatch(key):
-            raise ValueError(
-                f"Keras 3's {cls.__name__} has nothing for its {key}={value!r}. {own_class(entry)}"
+            raise needs_class(
+                entry, f"Keras 3's {cls.__name__} has nothing for its {key}={value!r}."
             )
     own = inspect.signature(cls).parameters
     taken -= set() if "kwargs" in own else {"trainable"}
@@ -142,11 +143,6 @@ def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
     if cls.__name__.startswith(("GRU", "LSTM")) and "implementation" in config:
         kept["implementation"] = max(1, config["implementation"])  # it decides how dropout acts
     return kept
-
-
-def own_class(entry: Entry) -> str:
-    """Returns the advice for a layer that Keras 3's class cannot stand for."""
-    return f"Write it for Keras 3, and pass custom_objects={{{class_name(entry)!r}: your_class}}."
 
 
 def without_vocabulary_path(config: Config) -> Config:

@@ -12,8 +12,15 @@ from keras import ops, tree
 
 from keras_rnn.backends.internals import KERAS_RELEASE
 from keras_rnn.layers.walk import is_custom
-from keras_rnn.upgrade.objects import CustomObjects, find, is_subclass, stored_name
-from keras_rnn.weights.keras_config import Entry, KerasVersion, all_entries, is_entry, sublayers
+from keras_rnn.upgrade.objects import CustomObjects, find, is_subclass
+from keras_rnn.weights.keras_config import (
+    Entry,
+    KerasVersion,
+    all_entries,
+    is_entry,
+    stored_name,
+    sublayers,
+)
 
 Call = tuple[str, int]  # a layer's name, and which of its calls
 

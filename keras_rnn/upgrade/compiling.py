@@ -11,11 +11,12 @@ from keras_rnn.files import raise_if_of_the_machine
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.upgrade import keras2_optimizers, optimizer_state
 from keras_rnn.upgrade.arguments import parameters, valid_name
+from keras_rnn.upgrade.errors import cause
 from keras_rnn.upgrade.filling import Filled
-from keras_rnn.upgrade.objects import CustomObjects, cause, find, is_standalone, make
+from keras_rnn.upgrade.objects import CustomObjects, find, is_standalone, make
 from keras_rnn.upgrade.optimizer_state import Generation
-from keras_rnn.upgrade.saved import Place, Saved
 from keras_rnn.weights.keras_config import Entry, class_name, is_entry
+from keras_rnn.weights.saved import SavedLayer, SavedModel
 
 _RENAMED = {
     "cosine": "cosine_similarity",
@@ -31,7 +32,10 @@ _NEVER_LEGACY = "Adafactor", "AdamW", "Lion"  # TensorFlow Addons had those, wit
 
 
 def restore(
-    model: keras.Model, saved: Saved, custom_objects: CustomObjects, filled: Filled | None = None
+    model: keras.Model,
+    saved: SavedModel,
+    custom_objects: CustomObjects,
+    filled: Filled | None = None,
 ) -> None:
     """Compiles the model, or warns why it cannot, since many only want to run it."""
     try:
@@ -47,8 +51,8 @@ def restore(
         if filled and generation is not Generation.KERAS3:
             optimizer = _with_keras2_steps(optimizer, entry, generation, filled)
         # A .keras file leaves that out of its config where `compile` added it.
-        place = (saved.root or Place()).by_attribute.get("optimizer", Place())
-        is_scaled = _is_scaled(training) or "inner_optimizer" in place.by_attribute
+        place = saved.root.attributes.get("optimizer", SavedLayer())
+        is_scaled = _is_scaled(training) or "inner_optimizer" in place.attributes
         outer = keras.optimizers.LossScaleOptimizer(optimizer) if is_scaled else optimizer
         outer.build(model.trainable_variables)
         # Only Keras 3 stored the scale with the rest.
@@ -76,7 +80,7 @@ def warn_of_no_training(reason: str) -> None:
     )
 
 
-def has_custom_optimizer(saved: Saved, custom_objects: CustomObjects) -> bool:
+def has_custom_optimizer(saved: SavedModel, custom_objects: CustomObjects) -> bool:
     try:
         entry = _optimizer_entry(saved.training)
         names = [entry["class_name"], class_name(entry), entry.get("registered_name")]
@@ -179,7 +183,7 @@ def _optimizer_entry(training: dict[str, Any]) -> Entry:
     return entry
 
 
-def _generation(entry: Entry, saved: Saved) -> Generation:
+def _generation(entry: Entry, saved: SavedModel) -> Generation:
     if saved.version.number >= (3,):
         return Generation.KERAS3
     if "use_ema" in entry["config"]:

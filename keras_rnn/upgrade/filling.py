@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -13,21 +12,16 @@ from keras import tree
 from keras_rnn.backends import internals
 from keras_rnn.layers.cell import has_own_equations
 from keras_rnn.layers.walk import all_layers, is_custom
-from keras_rnn.upgrade import vocabularies
+from keras_rnn.upgrade import sharing, vocabularies
 from keras_rnn.upgrade.graphs import Rebuilt
 from keras_rnn.upgrade.keras2_layers import keras2_hard_sigmoid
 from keras_rnn.upgrade.keras2_optimizers import Conversion
-from keras_rnn.upgrade.objects import stored_name
-from keras_rnn.upgrade.saved import Place, Saved, Stored
+from keras_rnn.weights import hard_sigmoid, scopes
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras2 import from_theano
-from keras_rnn.weights.keras3 import snake_case
-from keras_rnn.weights.keras_config import SavedCell, class_name, layer_name
+from keras_rnn.weights.keras_config import class_name, snake_case, stored_name
 from keras_rnn.weights.keras_layers import without_cudnn_layout
-from keras_rnn.weights.reference import SLOPE_RATIO
-from keras_rnn.weights.whole_model.parts import without_counter
-
-Owned = tuple[keras.Variable, str]  # with the name of its layer in the file
+from keras_rnn.weights.saved import SavedLayer, SavedModel, Weight
 
 # Users name these too, as in `self.loss_tracker`, so any part of the name counts.
 _TRAINING_ATTRIBUTE = re.compile(r"optimizer|metric|loss|tracker")
@@ -40,8 +34,8 @@ class Filled(NamedTuple):
     """What an optimizer's state needs in order to follow the weights. Keys are ids of variables."""
 
     model: keras.Model
-    saved: Saved
-    stored: dict[int, Stored]
+    saved: SavedModel
+    stored: dict[int, Weight]
     in_order: list[keras.Variable]  # the trainable ones, as Keras 2 listed them
     conversions: dict[int, Conversion]
 
@@ -59,11 +53,11 @@ class Filled(NamedTuple):
         return {key: found[key] for key in arrays}
 
 
-def fill(rebuilt: Rebuilt, saved: Saved, root: Place) -> Filled:
+def fill(rebuilt: Rebuilt, saved: SavedModel) -> Filled:
     model, matcher = rebuilt.model, _Matcher(rebuilt)
     for layer in all_layers(model):
         _build_activation(layer)
-    matcher.visit(model, root)
+    matcher.visit(model, saved.root)
     found, conversions = matcher.found, {}
     if unmatched := [variable.path for variable in model.weights if id(variable) not in found]:
         raise ValueError(f"It has no weights for {', '.join(unmatched[:8])}. {_MISMATCH}")
@@ -128,33 +122,35 @@ class _Matcher:
     def __init__(self, rebuilt: Rebuilt) -> None:
         self._members, self._frozen = rebuilt.members, rebuilt.frozen
         self._seen: set[int] = set()
-        self.found: dict[int, Stored] = {}  # by the id of the variable
+        self.found: dict[int, Weight] = {}  # by the id of the variable
 
-    def visit(self, layer: Any, place: Place) -> None:
+    def visit(self, layer: Any, saved: SavedLayer) -> None:
         if id(layer) in self._seen:
             return
         self._seen.add(id(layer))
-        if place.is_frozen and isinstance(layer, keras.Model):
+        own = list(saved.weights.values())
+        if saved.is_frozen and isinstance(layer, keras.Model):
             self._frozen.append(layer)
-        if getattr(layer, "stateful", False) and place.states:
-            _restore_states(layer, place.states)
+        if getattr(layer, "stateful", False) and saved.states:
+            _restore_states(layer, saved.states)
         if hasattr(layer, "set_vocabulary"):
-            return vocabularies.restore(layer, place)
-        if isinstance(layer, keras.layers.Discretization) and place.own:  # it was adapted
-            layer.summary = place.own[0].read()
+            return vocabularies.restore(layer, saved)
+        if isinstance(layer, keras.layers.Discretization) and (
+            saved.flat or own
+        ):  # It was adapted.
+            layer.summary = (saved.flat or own)[0].read()
             return layer.finalize_state()
-        if place.is_flat:
-            order = _by_names(layer, self._likeliest_order(layer, place.own), place.own)
-            return self._pair(layer, order, place.own)
-        self._pair(layer, _by_attribute(layer, place.own), place.own)
+        if saved.flat is not None:
+            return self._pair(layer, *self._likeliest_pairing(layer, saved, saved.flat))
+        self._pair(layer, _by_attribute(layer, own), own)
         if id(layer) in self._members:
-            return self._visit_members(self._members[id(layer)], place)
-        if isinstance(layer, keras.Model) and place.by_name:  # a custom class made and named it
-            weighted = [one for one in place.by_name.values() if _has_weights(one, set())]
+            return self._visit_members(self._members[id(layer)], saved)
+        if isinstance(layer, keras.Model):  # A custom class made its layers, and named them.
+            weighted = filter(_has_weights, saved.listed)
             for inner, one in zip((x for x in layer.layers if x.weights), weighted, strict=False):
                 self.visit(inner, one)
         # A layer that is reachable in two ways is stored under the one that comes first here.
-        for attribute, inner in sorted(place.by_attribute.items(), reverse=True):
+        for attribute, inner in sorted(saved.attributes.items(), reverse=True):
             self._visit_attribute(self._held(layer, attribute), attribute, inner, layer)
 
     def _held(self, layer: Any, attribute: str) -> Any:
@@ -165,58 +161,51 @@ class _Matcher:
             return next((inner for entry, inner in members if stored_name(entry) == name), None)
         return getattr(layer, attribute, None)
 
-    def _visit_attribute(self, value: Any, attribute: str, place: Place, owner: Any) -> None:
+    def _visit_attribute(self, value: Any, attribute: str, saved: SavedLayer, owner: Any) -> None:
         if isinstance(value, keras.Layer):
-            self.visit(value, place)
+            self.visit(value, saved)
         elif isinstance(value, dict | list | tuple):
-            items = {str(key): one for key, one in _items(value)}
-            if items.keys() & place.by_attribute.keys():
-                for key, inner in place.by_attribute.items():
+            pairs = value.items() if isinstance(value, dict) else enumerate(value)
+            items = {str(key): one for key, one in pairs}
+            if items.keys() & saved.attributes.keys():
+                for key, inner in saved.attributes.items():
                     self._visit_attribute(items.get(key), f"{attribute}[{key}]", inner, owner)
             else:
                 layers = [one for one in items.values() if isinstance(one, keras.Layer)]
-                self._visit_by_class([(type(one).__name__, one) for one in layers], place)
-        elif _has_weights(place, set()) and not _TRAINING_ATTRIBUTE.search(attribute):
+                self._visit_by_class([(type(one).__name__, one) for one in layers], saved)
+        elif _has_weights(saved) and not _TRAINING_ATTRIBUTE.search(attribute):
             raise ValueError(
                 f"It has weights for the attribute {attribute!r} of layer {owner.name!r}, which "
                 f"has no layer of that name. {_MISMATCH}"
             )
 
-    def _visit_members(self, members: list[tuple[Any, Any]], place: Place) -> None:
-        if "layers" in place.by_attribute:
+    def _visit_members(self, members: list[tuple[Any, Any]], saved: SavedLayer) -> None:
+        if "layers" in saved.attributes:
             classes = [(class_name(entry), layer) for entry, layer in members]
-            return self._visit_by_class(classes, place.by_attribute["layers"])
-        names = [stored_name(entry) for entry, _ in members]
-        if (places := place.in_turn(names)) is not None:
-            return self._visit_in_turn([layer for _, layer in members], places)
-        unclaimed = (one for name, one in place.by_name.items() if name not in names)
-        for name, (entry, layer) in zip(names, members, strict=True):
-            if layer is not None:
-                is_named = name in place.by_name or layer_name(entry)
-                inner = place.by_name.get(name) if is_named else next(unclaimed, None)
-                self.visit(layer, inner or Place(is_flat=True))
-
-    def _visit_in_turn(self, layers: list[Any], places: list[Place]) -> None:
-        """Pairs them by their order, as Keras 2 did for any .h5."""
-        layers = [one for one in layers if isinstance(one, keras.Layer)]
-        if (count := sum(bool(one.weights) for one in layers)) != len(places):
+            return self._visit_by_class(classes, saved.attributes["layers"])
+        weighted = [bool(getattr(layer, "weights", None)) for _, layer in members]
+        listed = sharing.listed_layers(saved, [entry for entry, _ in members], weighted)
+        if listed is None:
             raise ValueError(
-                f"Its config has {count} layers with weights, but {len(places)} are stored. The "
-                "weights are those of another model, or the file is damaged."
+                f"Its config has {sum(weighted)} layers with weights, but "
+                f"{sum(bool(one.flat) for one in saved.listed)} are stored. The weights are those "
+                "of another model, or the file is damaged."
             )
-        waiting = iter(places)
-        for layer in layers:
-            self.visit(layer, next(waiting) if layer.weights else Place(is_flat=True))
+        for (entry, layer), inner in zip(members, listed, strict=True):
+            if inner and inner.flat and inner.entry is not entry:  # It is from another file.
+                scopes.describe(inner, entry)
+            if layer is not None:
+                self.visit(layer, inner or SavedLayer(flat=[]))
 
-    def _visit_by_class(self, layers: list[tuple[str, Any]], place: Place) -> None:
-        waiting = place.by_class()
+    def _visit_by_class(self, layers: list[tuple[str, Any]], saved: SavedLayer) -> None:
+        waiting = sharing.by_class(saved)
         for name, layer in layers:
             if id(layer) not in self._seen and (places := waiting[snake_case(name)]):
                 inner = places.pop()
                 if layer is not None:
                     self.visit(layer, inner)
 
-    def _pair(self, layer: Any, variables: list[keras.Variable], stored: list[Stored]) -> None:
+    def _pair(self, layer: Any, variables: list[keras.Variable], stored: list[Weight]) -> None:
         if len(variables) != len(stored):
             raise ValueError(
                 f"Its config gives layer {layer.name!r} {len(variables)} weights, but "
@@ -224,30 +213,42 @@ class _Matcher:
             )
         self.found |= {id(one): array for one, array in zip(variables, stored, strict=True)}
 
-    def _likeliest_order(self, layer: Any, stored: list[Stored]) -> list[Owned]:
-        """Most releases store a nested model's trainable weights first, and some go by layer."""
+    def _likeliest_pairing(
+        self, layer: Any, saved: SavedLayer, flat: list[Weight]
+    ) -> tuple[list[keras.Variable], list[Weight]]:
+        """Returns the variables in a layer and the weights of its flat list, in matching orders.
+
+        The tree has the weights layer by layer, as far as their names tell that. Where they do not,
+        the variables are put into one of the orders in which the releases of Keras list them.
+        """
         parts = list(self._parts(layer, layer.name))
-        if _has_other_numbers({name for _, name in parts}, stored):
-            parts = [(part, "/") for part, _ in parts]  # which no stored name has as a step
-        by_layer = [(variable, name) for part, name in parts for variable in _weights_in_turn(part)]
+        owned = [(one, name) for part, name in parts for one in _weights_by_layer(part)]
+        by_layer, names = [*{id(v): v for v, _ in owned}.values()], {id(v): n for v, n in owned}
         trainable = {id(variable) for part, _ in parts for variable in part.trainable_weights}
-        trainable_first = sorted(by_layer, key=lambda one: id(one[0]) not in trainable)
-        # As a custom layer stores them if its constructor froze it, and not the layers inside it.
-        by_kind = sorted(by_layer, key=lambda one: not one[0].trainable)
+        inside = (one for part, _ in parts for one in all_layers(part))
+        both_ways = (one for one in inside if isinstance(one, keras.layers.Bidirectional))
+        backward = {id(variable) for one in both_ways for variable in one.backward_layer.weights}
+        in_tree = [(weight, one.path) for one in saved.walk() for weight in one.weights.values()]
+        paths = {weight.key: path for weight, path in in_tree}
 
-        def evidence(order: list[Owned]) -> tuple[int, int]:
-            pairs = list(zip(order, stored, strict=False))
-            shapes = sum(tuple(variable.shape) == one.shape for (variable, _), one in pairs)
-            roles = sum(
-                variable.name in one.name.rpartition("/")[2] for (variable, _), one in pairs
-            )
-            return shapes, roles + sum(name in one.name.split("/") for (_, name), one in pairs)
+        def evidence(pairing: tuple[list[keras.Variable], list[Weight]]) -> tuple[int, int]:
+            shapes = signs = 0
+            for variable, weight in zip(*pairing, strict=False):
+                path = paths[weight.key]
+                shapes += tuple(variable.shape) == weight.shape
+                signs += variable.name in weight.name.rpartition("/")[2]
+                signs += any(x.entry and stored_name(x.entry) == names[id(variable)] for x in path)
+                signs += any(x.key == "backward_layer" for x in path) == (id(variable) in backward)
+            return shapes, signs
 
-        orders = [
-            list({id(one[0]): one for one in order}.values())
-            for order in (trainable_first, by_layer, by_kind)
-        ]
-        return max(orders, key=evidence)
+        return max(
+            (sorted(by_layer, key=lambda variable: id(variable) not in trainable), flat),
+            (by_layer, flat),
+            # A custom layer stores them so if its constructor froze it, and not the layers inside.
+            (sorted(by_layer, key=lambda variable: not variable.trainable), flat),
+            (by_layer, [weight for weight, _ in in_tree]),
+            key=evidence,
+        )
 
     def _parts(self, layer: Any, name: str) -> Iterator[tuple[keras.Layer, str]]:
         """The layers of a model in the file's order, with their names there."""
@@ -257,40 +258,12 @@ class _Matcher:
         elif isinstance(layer, keras.layers.TimeDistributed) and id(layer.layer) in self._members:
             yield from self._parts(layer.layer, name)
         elif hasattr(layer, "set_vocabulary"):
-            vocabularies.restore(layer, Place())
+            vocabularies.restore(layer, SavedLayer())
         elif isinstance(layer, keras.Layer):
             yield layer, name
 
 
-def _has_other_numbers(names: set[str], stored: list[Stored]) -> bool:
-    """Whether a layer is "dense_1" in the config, and "dense_3" in the names of its weights."""
-    steps = {step for one in stored for step in one.name.split("/")[:-1]}
-    return bool({*map(without_counter, names - steps)} & {*map(without_counter, steps - names)})
-
-
-def _by_names(layer: Any, order: list[Owned], stored: list[Stored]) -> list[keras.Variable]:
-    """Frozen weights are stored last, and a config does not record all that was frozen.
-
-    So where each stored name tells its layer and direction, that corrects the order.
-    """
-    inside = all_layers(layer) if isinstance(layer, keras.Layer) else []
-    both_ways = [one for one in inside if isinstance(one, keras.layers.Bidirectional)]
-    backward = {id(variable) for one in both_ways for variable in one.backward_layer.weights}
-    waiting, names = defaultdict(list), {name for _, name in order}
-    for variable, name in order:
-        waiting[name, id(variable) in backward].append(variable)
-
-    def owner(one: Stored) -> tuple[str, bool]:
-        steps = one.name.split("/")[:-1]
-        name = next((step for step in steps if step in names), "")
-        return name, any(step.startswith("backward_") for step in steps)
-
-    if Counter(map(owner, stored)) != {key: len(some) for key, some in waiting.items()}:
-        return [variable for variable, _ in order]
-    return [waiting[owner(one)].pop(0) for one in stored]
-
-
-def _restore_states(layer: Any, stored: list[Stored]) -> None:
+def _restore_states(layer: Any, stored: Sequence[Weight]) -> None:
     """Only a SavedModel holds them."""
     states = tree.flatten(getattr(layer, "states", []))
     if [tuple(one.shape) for one in states if one is not None] == [one.shape for one in stored]:
@@ -305,14 +278,8 @@ def _build_activation(layer: Any) -> None:
         activation.build(tree.flatten(layer.output)[0].shape)
 
 
-def _items(container: Any) -> Any:
-    return container.items() if isinstance(container, dict) else enumerate(container)
-
-
-def _has_weights(place: Place, seen: set[Place]) -> bool:
-    inner = {*place.by_attribute.values(), *place.by_name.values()} - seen
-    seen |= inner
-    return bool(place.own) or any(_has_weights(one, seen) for one in inner)
+def _has_weights(saved: SavedLayer) -> bool:
+    return any(one.weights for one in (saved, *saved.inside()))
 
 
 def own_weights(layer: Any) -> list[keras.Variable]:
@@ -322,22 +289,21 @@ def own_weights(layer: Any) -> list[keras.Variable]:
     return [variable for variable in layer.weights if id(variable) not in inside]
 
 
-def _weights_in_turn(layer: keras.Layer) -> list[keras.Variable]:
+def _weights_by_layer(layer: keras.Layer) -> list[keras.Variable]:
     return [variable for inner in all_layers(layer) for variable in own_weights(inner)]
 
 
-def _by_attribute(layer: Any, stored: list[Stored]) -> list[keras.Variable]:
+def _by_attribute(layer: Any, stored: list[Weight]) -> list[keras.Variable]:
     """The layer's own weights, in the file's order if that names the attribute of each."""
     own = {id(variable): variable for variable in own_weights(layer)}
-    held = (id(getattr(layer, name, None)) for one in stored for name in one.attributes)
+    held = (id(getattr(layer, name, None)) for one in stored for name in one.aliases)
     named = list(dict.fromkeys(filter(own.__contains__, held)))
     return [own[key] for key in (named if len(named) == len(own) else own)]
 
 
-def _in_keras3_layout(layer: keras.Layer, arrays: list[Array], saved: Saved) -> list[Array]:
-    cell = SavedCell([one.shape for one in arrays], lambda: arrays)
-    if has_own_equations(layer) and cell.kind and cell.is_cudnn:
-        return without_cudnn_layout(cell.kind, arrays)
+def _in_keras3_layout(layer: keras.Layer, arrays: list[Array], saved: SavedModel) -> list[Array]:
+    if has_own_equations(layer):
+        return without_cudnn_layout(arrays)
     if isinstance(layer, keras.layers.LayerNormalization) and arrays:
         # Keras 2 listed the axes as they were given, and then read the numbers as if sorted.
         shape = layer.weights[0].shape
@@ -369,8 +335,8 @@ def use_keras3_hard_sigmoid(model: keras.Model) -> dict[int, list[float]]:
     for cell in filter(has_own_equations, all_layers(model)):
         is_old = getattr(cell, "recurrent_activation", None) is keras2_hard_sigmoid
         if is_old and not any(one.regularizer or one.constraint for one in cell.weights):
-            scales = [1.0 if gate == "candidate" else SLOPE_RATIO for gate in cell._gate_names]
-            cell.set_weights([one * np.repeat(scales, cell.units) for one in cell.get_weights()])
+            scales = hard_sigmoid.scales_for(cell, ["recurrent_activation"])
+            cell.set_weights([hard_sigmoid.scaled("", one, scales) for one in cell.get_weights()])
             cell.recurrent_activation = keras.activations.hard_sigmoid
             found |= dict.fromkeys(map(id, cell.weights), scales)
     return found

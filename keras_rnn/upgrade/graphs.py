@@ -17,18 +17,8 @@ from keras_rnn.upgrade import keras2_layers, operators, sharing
 from keras_rnn.upgrade.added_terms import TERMS, ModelWithTerms
 from keras_rnn.upgrade.arguments import parameters, valid_name
 from keras_rnn.upgrade.calls import FIRST_TO_KEEP_TRAINING, Call, Wiring
-from keras_rnn.upgrade.objects import (
-    INNER,
-    OPERATORS,
-    CustomObjects,
-    Maker,
-    cause,
-    is_standalone,
-    naming,
-    stored_name,
-)
-from keras_rnn.upgrade.saved import Place
-from keras_rnn.weights.keras3 import snake_case
+from keras_rnn.upgrade.errors import CannotRebuild, cause, naming
+from keras_rnn.upgrade.objects import INNER, OPERATORS, CustomObjects, Maker, is_standalone
 from keras_rnn.weights.keras_config import (
     Entry,
     KerasVersion,
@@ -36,8 +26,11 @@ from keras_rnn.weights.keras_config import (
     class_name,
     directions,
     is_entry,
+    snake_case,
+    stored_name,
     sublayers,
 )
+from keras_rnn.weights.saved import SavedLayer
 
 _FEATURE = "load_model for functional models"
 _MAX_DEPTH = 32
@@ -59,7 +52,7 @@ class Rebuilt:
         config: Entry,
         version: KerasVersion,
         custom_objects: CustomObjects,
-        root: Place | None = None,
+        root: SavedLayer | None = None,
     ) -> None:
         self.members: dict[int, list[tuple[Entry, Any]]] = {}  # None for what became no layer
         entries = list(_needed_entries(config))
@@ -164,7 +157,7 @@ class Rebuilt:
                     if all(results[each] for each in wiring.used(node)):
                         results[call] = make(call, node)
                 except ValueError as error:
-                    reason = cause(error)
+                    reason = error.problem if isinstance(error, CannotRebuild) else cause(error)
             if outputs := results[stored_name(term), 0]:
                 self._terms += outputs
             else:
@@ -187,8 +180,9 @@ class Rebuilt:
 
     def _leave_out(self, term: Entry, reason: str) -> None:
         if class_name(term) == "AddLoss":
-            reason = reason.partition(" Write ")[0].rstrip(".")  # the caller gives that advice
-            self.training_lacks.append(f"the add_loss term {stored_name(term)!r} ({reason})")
+            self.training_lacks.append(
+                f"the add_loss term {stored_name(term)!r} ({reason.rstrip('.')})"
+            )
         else:
             name = term["config"].get("metric_name")
             warnings.warn(f"Left out the metric {name!r}. {reason}", stacklevel=2)

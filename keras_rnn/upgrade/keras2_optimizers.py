@@ -47,14 +47,11 @@ def slots(optimizer: keras.Optimizer, name: str) -> list[keras.Variable]:
     return [one for one in optimizer.variables if one.name.endswith(f"_{name}")]
 
 
-def column_scales(conversion: Conversion, columns: int) -> np.ndarray:
-    return np.repeat(conversion["scales"], columns // len(conversion["scales"]))
-
-
 def _scales(conversion: Conversion, like: Tensor) -> Any:
     if "scales" not in conversion:
         return 1.0
-    return ops.convert_to_tensor(column_scales(conversion, like.shape[-1]), like.dtype)
+    scales = conversion["scales"]
+    return ops.convert_to_tensor(np.repeat(scales, like.shape[-1] // len(scales)), like.dtype)
 
 
 def _converted(gradient: Tensor, conversion: Conversion) -> Tensor:

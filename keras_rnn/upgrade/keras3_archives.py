@@ -17,10 +17,11 @@ from keras_rnn.files import raise_if_of_the_machine
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.quiet import without_warning
 from keras_rnn.upgrade import arguments, keras2_layers, objects, optimizer_state, vocabularies
+from keras_rnn.upgrade.errors import cause, needs_code
 from keras_rnn.upgrade.filling import own_weights
 from keras_rnn.upgrade.objects import CustomObjects
-from keras_rnn.upgrade.saved import Place, Saved
 from keras_rnn.weights.keras_config import Entry, all_entries, class_name, is_entry, layer_name
+from keras_rnn.weights.saved import SavedModel
 
 # Up to Keras 3.6. Later ones refuse these names, and so every recurrent layer of that time.
 _RENAMED = {"IdentityInitializer": "Identity", "OrthogonalInitializer": "Orthogonal"}
@@ -28,7 +29,7 @@ _ATTENTION = keras.layers.MultiHeadAttention
 _FOR_TRAINING = "regularizer", "constraint", "initializer"
 
 
-def load(source: Saved, given: CustomObjects, compile: bool) -> tuple[keras.Model, list[str]]:
+def load(source: SavedModel, given: CustomObjects, compile: bool) -> tuple[keras.Model, list[str]]:
     """Returns the model, compiled if Keras can do that, and what its training would lack."""
     lacks = _drop_unknown_penalties(source.config, given)
     if compile and not lacks and '"compile_config": {"' in json.dumps(source.config):
@@ -41,7 +42,7 @@ def load(source: Saved, given: CustomObjects, compile: bool) -> tuple[keras.Mode
     return _load(source.config, source, given), lacks
 
 
-def _load(config: Entry, source: Saved, given: CustomObjects) -> keras.Model:
+def _load(config: Entry, source: SavedModel, given: CustomObjects) -> keras.Model:
     replacements = _replace_code(config, given)
     entries, release = list(all_entries(config)), source.version.number
     has_masks = any(objects.makes_mask(one) or _is_custom_layer(one) for one in entries)
@@ -53,9 +54,12 @@ def _load(config: Entry, source: Saved, given: CustomObjects) -> keras.Model:
         if old and has_masks and entry["module"] == "keras.layers" and name != _ATTENTION.__name__:
             entry |= {"module": None, "registered_name": keras.saving.get_registered_name(old[0])}
             entry["config"] |= old[1]
-    model = _load_copy(config, source.members, given | replacements)
+    members = {name: read() for name, read in source.members.items()}
+    model = _load_copy(config, members, given | replacements)
     vocabularies.unescape(model)
-    if source.root and _count(source.root) < sum(map(_stored_weights, all_layers(model))):
+    layers = [source.root, *source.root.inside()]
+    stored = sum(len(x.weights) for x in layers if all(one.key != "optimizer" for one in x.path))
+    if members and stored < sum(map(_stored_weights, all_layers(model))):
         raise ValueError(
             "It has fewer weights than its layers. Early Keras 3 did not save layers that a custom "
             "layer kept in a list of lists. Save the model again with the latest Keras."
@@ -66,11 +70,6 @@ def _load(config: Entry, source: Saved, given: CustomObjects) -> keras.Model:
             if has_masks or keras2_layers.has_own_axes(release, layer.attention_axes):
                 layer.__class__ = old[0]
     return model
-
-
-def _count(place: Place) -> int:
-    inner = (one for name, one in place.by_attribute.items() if name != "optimizer")
-    return len(place.own) + sum(map(_count, inner))
 
 
 def _stored_weights(layer: keras.Layer) -> int:
@@ -105,11 +104,11 @@ def _is_custom_layer(entry: Entry) -> bool:
 
 
 def _load_copy(
-    config: Entry, members: dict[str, bytes] | None, custom_objects: CustomObjects
+    config: Entry, members: dict[str, bytes], custom_objects: CustomObjects
 ) -> keras.Model:
     """Has Keras load the members under this config. Without members the model is unfilled."""
     try:
-        if members is None:
+        if not members:
             return keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
         edited = vocabularies.escape(members, config) | {"config.json": json.dumps(config).encode()}
         read = internals.private("keras.src.saving.saving_lib", "load_model", "load_model")
@@ -120,7 +119,7 @@ def _load_copy(
         while isinstance(innermost.__context__, (OSError, TypeError, ValueError)):
             innermost = innermost.__context__
         raise_if_of_the_machine(innermost)
-        reason = objects.cause(innermost).partition(" Full object config")[0]
+        reason = cause(innermost).partition(" Full object config")[0]
         raise ValueError(f"Keras {keras.__version__} cannot load it. {reason}") from error
 
 
@@ -178,7 +177,7 @@ def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
             own["function"] = refer_to(given[name], name)
             own.pop("output_shape", None)
     if missing or '"class_name": "__lambda__"' in json.dumps(config):
-        raise ValueError(objects.explain_missing(missing or ["a lambda, which is never run"]))
+        raise needs_code(missing or ["a lambda, which is never run"])
     return replacements
 
 

@@ -1,11 +1,9 @@
 """`load_model`: Keras 3's own loader where that gives the saved numbers, and otherwise ours."""
 
 import contextlib
-import functools
-import math
+import json
 import os
-import threading
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,28 +15,33 @@ from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.swapping import accelerate
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.quiet import without_warning
-from keras_rnn.upgrade import calls, compiling, filling, keras3_archives, objects, saved
+from keras_rnn.upgrade import calls, compiling, filling, keras3_archives, limits, objects
+from keras_rnn.upgrade.errors import CannotRebuild
 from keras_rnn.upgrade.graphs import Rebuilt
 from keras_rnn.upgrade.objects import CustomObjects
-from keras_rnn.upgrade.saved import Saved
-from keras_rnn.weights import registry
+from keras_rnn.weights import guards, keras3, keras_config, registry, tf_paths
 from keras_rnn.weights.catalog import Hints
 from keras_rnn.weights.files import WeightFile, explained
-from keras_rnn.weights.keras_config import all_entries, layer_name
+from keras_rnn.weights.guards import BUILD_AGAIN
+from keras_rnn.weights.keras_config import KerasVersion, all_entries, layer_name
+from keras_rnn.weights.registry import Holds
+from keras_rnn.weights.saved import SavedLayer, SavedModel
 from keras_rnn.weights.whole_model.assignment import assign_model
 
-_OPENERS: dict[Any, Any] = {
-    registry.KERAS2: saved.open_hdf5,
-    registry.KERAS: saved.open_archive,
-    registry.KERAS_FOLDER: saved.open_archive,
-    registry.SAVED_MODEL: saved.open_saved_model,
+_WAYS_TO_GO_ON = {  # for a file without an architecture
+    Holds.RECURRENT_LAYERS: (
+        "Read its recurrent layers with keras_rnn.weights.load, and give each to a layer with "
+        "keras_rnn.weights.assign."
+    ),
+    Holds.STATE_DICT: BUILD_AGAIN,
+    Holds.KERAS_WEIGHTS: (
+        f"{BUILD_AGAIN} If you have the text of `to_json`, load that file, with this one as "
+        "`weights` (--weights)."
+    ),
 }
-_ONLY_RECURRENT = registry.NPY, registry.NPZ, registry.ONNX, registry.TF1
-_OF_KERAS = *_OPENERS, registry.KERAS_WEIGHTS, registry.KERAS_SHARDS, registry.TF2
 _FIRST_TO_DROP_MASKS = (3, 16)
 _SPARE_NUMBERS = 2**26  # for what no file stores, such as the states of stateful layers
 _SERIALIZATION = "keras.src.saving.serialization_lib"
-_LIMITING = threading.RLock()
 
 
 def load_model(
@@ -95,10 +98,12 @@ def load_model(
             )
     given = {name: objects.named(one, name) for name, one in (custom_objects or {}).items()}
     with ExitStack() as resources:
-        title, path, open_file = _opener(Path(path), weights)
+        file = _identify(path := Path(path), weights)
+        title, path = ("JSON", path) if weights else (file.format.title, file.path)
         resources.enter_context(explained(title, path))
         resources.enter_context(_plain_errors())
-        source = open_file(resources, path)
+        source = _read_json(resources, path, file) if weights else _read(resources, file)
+        limits.check_config(source.config)
         resources.enter_context(keras.saving.custom_object_scope(given))
         resources.enter_context(without_warning("Layer '"))  # of masks that Keras 2 dropped too
         if safe_mode := internals.optional(_SERIALIZATION, "SafeModeScope", "Keras's safe mode"):
@@ -117,49 +122,81 @@ def load_model(
         return model
 
 
-def _opener(path: Path, weights: str | os.PathLike[str] | None) -> tuple[str, Path, Any]:
-    """The format's title, the path that names the whole, and the function that opens it."""
-    if weights is not None:
-        if path.is_dir() or not registry.is_architecture(path):
-            raise ValueError(
-                f"{path}: With `weights`, it must hold the text of Keras's `to_json`. Load a whole "
-                "model without `weights`, and give it others with keras_rnn.weights.assign_model."
-            )
-        file = _identify(Path(weights), _OF_KERAS)
-        return "JSON", path, functools.partial(saved.open_json, weights=file)
-    file = _identify(path, _OPENERS)
-    return file.format.title, file.path, _OPENERS[file.format]
+def _identify(path: Path, weights: str | os.PathLike[str] | None) -> WeightFile:
+    """Returns the file that holds the weights, and refuses one that cannot give a Keras model."""
+    if weights and (path.is_dir() or not registry.is_architecture(path)):
+        raise ValueError(
+            f"{path}: With `weights`, it must hold the text of Keras's `to_json`. Load a whole "
+            "model without `weights`, and give it others with keras_rnn.weights.assign_model."
+        )
+    file = WeightFile.identify(path := Path(weights or path), Hints())
+    if file.format.holds < (Holds.KERAS_WEIGHTS if weights else Holds.KERAS_MODEL):
+        raise ValueError(
+            f"{path}: It holds weights ({file.format.title}), but no Keras architecture. "
+            f"{_WAYS_TO_GO_ON[file.format.holds]}"
+        )
+    return file
 
 
-def _identify(path: Path, formats: Container[Any]) -> WeightFile:
-    if (file := WeightFile.identify(path, Hints())).format in formats:
-        return file
-    advice = saved.ONLY_WEIGHTS if file.format in _OF_KERAS else saved.NO_ARCHITECTURE
-    raise ValueError(
-        f"{path}: It holds weights ({file.format.title}), but no Keras architecture. "
-        f"{saved.ONLY_RECURRENT if file.format in _ONLY_RECURRENT else advice}"
-    )
+def _read(resources: ExitStack, file: WeightFile) -> SavedModel:
+    source = file.format.read(resources, file.path, whole=True)
+    if not source.config and file.format is registry.SAVED_MODEL:
+        raise ValueError(
+            "It is a SavedModel without Keras's description of its layers, as `model.export` and "
+            f"`tf.saved_model.save` write them. {BUILD_AGAIN}"
+        )
+    if not source.config:
+        advice = _WAYS_TO_GO_ON[Holds.KERAS_WEIGHTS]
+        raise ValueError(f"It holds weights, but no architecture. {advice}")
+    if source.config["class_name"] in ("Functional", "Sequential") and not source.config["config"]:
+        raise ValueError(
+            "Keras 2 left its architecture out, since one of its custom layers had no "
+            f"`get_config`. {BUILD_AGAIN}"
+        )
+    return source
+
+
+def _read_json(resources: ExitStack, path: Path, weights: WeightFile) -> SavedModel:
+    """Returns the text of `to_json` with the weights. With an empty tree, they are yet to read."""
+    guards.check_config_size(path.stat().st_size)
+    config = keras_config.parse(path.read_bytes(), whole=True) or {}
+    # Keras 3 leaves its version out, and so did the first releases of Keras 1.
+    release = config.get("keras_version") or (keras.__version__ if "module" in config else "1")
+    version, (format, stored) = KerasVersion.parse(release), weights
+    with explained(format.title, stored):
+        if format is registry.KERAS_WEIGHTS or (
+            format is registry.KERAS2 and version.number < (3,)
+        ):
+            source = format.read(resources, stored, whole=True)
+        else:
+            files = [*weights.paths, *stored.rglob("*")]
+            files = tf_paths.data_files(stored) if format is registry.TF2 else files
+            source = SavedModel(SavedLayer(), version, {one: one.stat().st_size for one in files})
+    source.root.entry = config
+    metadata = {keras3.METADATA: json.dumps({"keras_version": release}).encode}
+    members = source.members and {**source.members, **metadata}
+    return source._replace(version=version, training=None, members=members)
 
 
 def _model_of(
-    source: Saved, given: CustomObjects, compile: bool, weights: Any
+    source: SavedModel, given: CustomObjects, compile: bool, weights: Any
 ) -> tuple[keras.Model, list[str], filling.Filled | None]:
     """Returns the model with its weights, what its training would lack, and how it was filled."""
-    is_archive = source.members is not None or source.root is None
-    if source.version.number >= (3,) and is_archive:
+    size, is_read = sum(source.sizes.values()), not weights or bool(source.root.children)
+    if source.version.number >= (3,) and (source.members or not is_read):
         # It may be built twice, and the first time with an optimizer whose state is not stored.
-        with _allocating_at_most(8 * source.size + _SPARE_NUMBERS):
-            model, lacks = keras3_archives.load(source, given, compile and source.root is not None)
-        if source.root is None:
+        with limits.allocating_at_most(8 * size + _SPARE_NUMBERS):
+            model, lacks = keras3_archives.load(source, given, compile and is_read)
+        if not is_read:
             assign_model(model, weights)
         return _with_masks_of(source, model), lacks, None
-    with _allocating_at_most(2 * source.size + _SPARE_NUMBERS):
-        rebuilt = Rebuilt(source.config, source.version, given, source.root)
+    with limits.allocating_at_most(2 * size + _SPARE_NUMBERS):
+        rebuilt = Rebuilt(source.config, source.version, given, source.root if is_read else None)
         _build(model := rebuilt.model, source)
-    if source.root is None:
+    if not is_read:
         assign_model(model, weights, as_built=[layer.name for layer in all_layers(model)])
         filling.freeze(rebuilt)
-    filled = None if source.root is None else filling.fill(rebuilt, source, source.root)
+    filled = filling.fill(rebuilt, source) if is_read else None
     # Only our optimizers know how to step weights that were scaled.
     if not (compile and compiling.has_custom_optimizer(source, given)):
         for key, scales in filling.use_keras3_hard_sigmoid(model).items():
@@ -167,16 +204,16 @@ def _model_of(
     return _with_masks_of(source, model), rebuilt.training_lacks, filled
 
 
-def _build(model: keras.Model, source: Saved) -> None:
+def _build(model: keras.Model, source: SavedModel) -> None:
     shape = (source.config.get("build_config") or {}).get("input_shape")
     if not model.built and shape:
         model.build_from_config({"input_shape": shape})
         model.built = model.built or bool(model.weights)  # Keras 3.12 leaves that to the first call
     if not model.built:
-        raise ValueError(f"It does not record the shape of its input. {saved.NO_ARCHITECTURE}")
+        raise ValueError(f"It does not record the shape of its input. {BUILD_AGAIN}")
 
 
-def _with_masks_of(source: Saved, model: keras.Model) -> keras.Model:
+def _with_masks_of(source: SavedModel, model: keras.Model) -> keras.Model:
     """Gives the model our layers throughout, which treat masks as the Keras that saved it did."""
     if source.version.number < (3,):
         return accelerate(model, fix_masks=True, in_place=True)
@@ -196,37 +233,7 @@ def _is_ours(entry: Any) -> bool:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except objects.LayerFailure as error:
+    except CannotRebuild as error:
         raise ValueError(str(error)) from error
     except RecursionError:
         raise ValueError("Its config is nested too deeply. The file is probably damaged.") from None
-
-
-@contextlib.contextmanager
-def _allocating_at_most(numbers: int) -> Iterator[None]:
-    """A config of a few bytes can ask for any amount of memory, in any layer. For this thread."""
-    thread, left = threading.get_ident(), numbers
-
-    def counting(
-        variable: Any, initializer: Any, shape: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        nonlocal left
-        if threading.get_ident() == thread and shape is not None:
-            left -= math.prod(size or 1 for size in shape)
-            if left < 0:
-                raise ValueError(
-                    f"Its config asks for a weight of shape {tuple(shape)}, which is more than the "
-                    "file holds. The file is probably damaged."
-                )
-        stock(variable, initializer, shape, *args, **kwargs)
-
-    with _LIMITING:
-        stock, own = keras.Variable.__init__, vars(keras.Variable).get("__init__")
-        keras.Variable.__init__ = counting
-        try:
-            yield
-        finally:
-            if own:
-                keras.Variable.__init__ = own
-            else:
-                del keras.Variable.__init__

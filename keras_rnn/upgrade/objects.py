@@ -3,12 +3,11 @@
 A name is looked up among the user's objects and then in Keras. No code in the file is run.
 """
 
-import contextlib
 import functools
 import json
 import re
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -19,6 +18,7 @@ from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.upgrade import arguments, keras2_images, keras2_layers, operators, vocabularies
 from keras_rnn.upgrade.added_terms import TERMS
+from keras_rnn.upgrade.errors import cause, naming, needs_class, needs_code
 from keras_rnn.upgrade.sharing import ID
 from keras_rnn.weights.keras_config import (
     Entry,
@@ -28,6 +28,7 @@ from keras_rnn.weights.keras_config import (
     directions,
     is_entry,
     layer_name,
+    stored_name,
 )
 
 CustomObjects = dict[str, Any]
@@ -64,7 +65,7 @@ class Maker:
     def require(self, entries: list[Entry]) -> None:
         """Refuses those that need code which the user has not given."""
         if missing := dict.fromkeys(filter(None, map(self._lack, entries))):
-            raise ValueError(explain_missing(list(missing)))
+            raise needs_code(list(missing))
 
     def layer(self, entry: Entry) -> Any:
         """The same object for a layer that several models share."""
@@ -167,7 +168,7 @@ class Maker:
         try:
             layer = OURS.get(cls, cls)(**given)
         except ValueError as error:
-            raise ValueError(f"{cause(error)[:200]}. {arguments.own_class(entry)}") from error
+            raise needs_class(entry, f"{cause(error)[:200]}.") from error
         is_stack = isinstance(given.get("cell"), keras.layers.StackedRNNCells)
         if isinstance(layer, keras.layers.RNN) and (layer.stateful or is_stack):
             self.repeat_states(layer)
@@ -234,7 +235,7 @@ class Maker:
         if key in ("standardize", "split") and _function_name(value) not in _TEXT_OPTIONS:
             name = _function_name(value)
             if (function := find([name], self.custom_objects)) is None:
-                raise ValueError(explain_missing([f"{name!r} (its {key} function)"]))
+                raise needs_code([f"{name!r} (its {key} function)"])
             return function
         if any(all_entries(value)):
             raise ValueError(f"Its {key} is an object, where Keras 3 takes plain values.")
@@ -296,43 +297,6 @@ class Maker:
         return value
 
 
-class LayerFailure(ValueError):
-    """Already names its layer."""
-
-
-@contextlib.contextmanager
-def naming(entry: Entry) -> Iterator[None]:
-    """Around work on one layer, whose failure could be any exception."""
-    try:
-        yield
-    except (LayerFailure, RecursionError):
-        raise
-    except Exception as error:
-        what = f"{stored_name(entry)!r} ({class_name(entry)})"
-        raise LayerFailure(f"Layer {what} cannot be rebuilt. {cause(error)}") from error
-
-
-def cause(error: Exception) -> str:
-    """Without Keras's frame around it."""
-    text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
-    lines = [line for line in text.splitlines() if line.strip()]
-    lines = [line for line in lines if not line.startswith("Exception encountered")]
-    return f"{type(error).__name__}: " * (type(error) is not ValueError) + "".join(lines[:1])[:400]
-
-
-def explain_missing(needs: list[str]) -> str:
-    return (
-        f"It needs code that it cannot bring along: {', '.join(needs[:20])}. Write each for Keras "
-        "3, and pass them by those names in Python: keras_rnn.load_model(path, custom_objects="
-        "{name: function_or_class})."
-    )
-
-
-def stored_name(entry: Entry) -> str:
-    """The one that the graph and the weights go by."""
-    return entry.get("name") or layer_name(entry)
-
-
 def named(value: Any, name: Any) -> Any:
     """Keras would save a lambda's code. By this name, the same `custom_objects` open the copy."""
     if getattr(value, "__name__", None) != "<lambda>":
@@ -378,7 +342,7 @@ def make(value: Any, module: Any, custom_objects: CustomObjects) -> Any:
     found = find(names, custom_objects) or getattr(module, name.removeprefix("Custom>"), None)
     if not callable(found) or re.fullmatch(r"(Custom>)?(get|serialize|deserialize|__.*)", name):
         kind = module.__name__.rpartition(".")[2]
-        raise ValueError(explain_missing([f"{name!r} (one of its {kind})"]))
+        raise needs_code([f"{name!r} (one of its {kind})"])
     if not isinstance(found, type):
         return found
     config = {} if is_function else value["config"]

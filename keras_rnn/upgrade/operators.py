@@ -17,6 +17,7 @@ import keras
 from keras import ops, tree
 
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.upgrade.errors import CannotRebuild
 from keras_rnn.upgrade.keras2_layers import l2_normalize
 
 Operation = dict[str, Any]
@@ -74,9 +75,7 @@ def from_call(function: str, first: Any, arguments: dict[str, Any]) -> Operation
     for key, value in arguments.items():
         is_off = value is False or (key in _OFF_AT_ZERO and isinstance(value, int) and not value)
         if key not in (*taken, *_WITHOUT_EFFECT) and not is_off:
-            raise ValueError(
-                f"tf.{function} is not supported with {key}={value!r}. {_advice(function)}"
-            )
+            raise _unsupported(function, f"{key}={value!r}", prefix="tf.")
     kept = {key: value for key, value in arguments.items() if key in taken}
     return {"function": name, "first": first, "arguments": kept}
 
@@ -96,9 +95,9 @@ def from_node(config: dict[str, Any], inputs: list[Any]) -> Operation:
         if (name := _ATTRIBUTES.get(key, key)) in taken and name not in arguments:
             arguments[name] = _attribute(attribute)
         elif key in ("batch_dims", "exclusive", "reverse") and _attribute(attribute):
-            raise ValueError(f"{node['op']} is not supported with {key}. {_advice(node['op'])}")
+            raise _unsupported(node["op"], key)
         elif (key, attribute) == ("data_format", {"s": "TkNIVw=="}):  # "NCHW" in Base64
-            raise ValueError(f"{node['op']} is not supported with NCHW. {_advice(node['op'])}")
+            raise _unsupported(node["op"], "NCHW")
     return from_call(function, operands[0], arguments)
 
 
@@ -110,8 +109,9 @@ def node_operands(config: dict[str, Any], inputs: list[Any]) -> list[Any]:
     return operands
 
 
-def _advice(function: str) -> str:
-    return f"Write it with keras.ops, and pass custom_objects={{{function!r}: function}}."
+def _unsupported(function: str, argument: str, prefix: str = "") -> CannotRebuild:
+    advice = f"Write it with keras.ops, and pass custom_objects={{{function!r}: function}}."
+    return CannotRebuild(f"{prefix}{function} is not supported with {argument}.", advice)
 
 
 def is_size(operation: Operation) -> bool:

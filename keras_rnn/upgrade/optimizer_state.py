@@ -13,8 +13,9 @@ from keras_rnn.layers.walk import all_layers
 from keras_rnn.upgrade import keras2_optimizers
 from keras_rnn.upgrade.filling import Filled
 from keras_rnn.upgrade.keras2_optimizers import SLOTS, slots
-from keras_rnn.upgrade.saved import Saved, Stored
 from keras_rnn.weights.core import Array
+from keras_rnn.weights.hard_sigmoid import column_factors
+from keras_rnn.weights.saved import SavedModel, Weight
 
 _LAST_TO_SORT_BY_NAME = (2, 0, 5)
 _NEVER_NEGATIVE = {"velocity", "velocity_hat", "norm", "accumulator"}
@@ -25,7 +26,7 @@ _NO_FIT = (
 )
 
 Piece = tuple[int, str]  # the id of a variable, and in Keras 1 the name of one gate's array
-Columns = dict[str, list[Stored]]  # for each slot, its array for each weight
+Columns = dict[str, list[Weight]]  # for each slot, its array for each weight
 
 
 class Generation(enum.Enum):
@@ -38,7 +39,7 @@ class Generation(enum.Enum):
 
 
 def restore(
-    optimizer: keras.Optimizer, generation: Generation, saved: Saved, filled: Filled | None
+    optimizer: keras.Optimizer, generation: Generation, saved: SavedModel, filled: Filled | None
 ) -> None:
     """`optimizer` is built. `filled` is None where Keras itself has loaded the weights."""
     stored, name = saved.optimizer(), type(optimizer).__name__
@@ -63,10 +64,10 @@ def restore(
         raise ValueError("The file lacks the count of steps, with which the learning rate decays.")
 
 
-def require_restored(model: keras.Model, saved: Saved) -> None:
+def require_restored(model: keras.Model, saved: SavedModel) -> None:
     """Refuses a state that does not fit, of which Keras 3's own loader only warns."""
-    places = saved.root.by_attribute if saved.root else {}
-    states = {name: place.own for name, place in places.items()} | {"optimizer": saved.optimizer()}
+    states = {name: [*one.weights.values()] for name, one in saved.root.attributes.items()}
+    states["optimizer"] = saved.optimizer()
     for name, stored in states.items():  # a custom model may have several
         optimizer = getattr(model, name, None)
         if isinstance(optimizer, keras.Optimizer) and _has_begun(stored):
@@ -75,19 +76,19 @@ def require_restored(model: keras.Model, saved: Saved) -> None:
                 raise ValueError(_NO_FIT)
 
 
-def _has_begun(stored: list[Stored]) -> bool:
+def _has_begun(stored: list[Weight]) -> bool:
     return _is_used(stored) or bool(stored and _steps(stored))
 
 
-def _steps(stored: list[Stored]) -> int:
+def _steps(stored: list[Weight]) -> int:
     return int(_checked(stored[0], (), is_signed=False))
 
 
-def _is_used(stored: list[Stored]) -> bool:
+def _is_used(stored: list[Weight]) -> bool:
     return any(one.shape for one in stored)
 
 
-def _checked(stored: Stored, shape: tuple[int, ...], is_signed: bool = True) -> Array:
+def _checked(stored: Weight, shape: tuple[int, ...], is_signed: bool = True) -> Array:
     if stored.shape != shape:
         raise ValueError(_NO_FIT)
     array = np.asarray(stored.read())
@@ -96,7 +97,7 @@ def _checked(stored: Stored, shape: tuple[int, ...], is_signed: bool = True) -> 
     return array
 
 
-def _restore_as_listed(variables: list[keras.Variable], stored: list[Stored]) -> None:
+def _restore_as_listed(variables: list[keras.Variable], stored: list[Weight]) -> None:
     """Keras 3's releases differ in where they list a single number, such as Nadam's product."""
     if len(variables) != len(stored):
         raise ValueError(_NO_FIT)
@@ -109,8 +110,8 @@ def _restore_as_listed(variables: list[keras.Variable], stored: list[Stored]) ->
 def _restore_slots(
     optimizer: keras.Optimizer,
     generation: Generation,
-    stored: list[Stored],
-    saved: Saved,
+    stored: list[Weight],
+    saved: SavedModel,
     filled: Filled,
 ) -> None:
     groups = [("average",), *SLOTS[type(optimizer).__name__]]
@@ -145,7 +146,7 @@ def _restore_slots(
                 if name != "average" and "copies" in own:
                     value = value / own["copies"]
                 elif name == "average" and "scales" in own:
-                    value = value * keras2_optimizers.column_scales(own, value.shape[-1])
+                    value = value * column_factors(own["scales"], value.shape[-1])
                 slot.assign(value.astype(slot.dtype, copy=False))
 
 
@@ -160,7 +161,7 @@ def _require_no_frozen_model(model: keras.Model, trained: set[int]) -> None:
             )
 
 
-def _joined(by_piece: dict[Piece, Stored], filled: Filled, is_signed: bool) -> dict[int, Array]:
+def _joined(by_piece: dict[Piece, Weight], filled: Filled, is_signed: bool) -> dict[int, Array]:
     """Returns an array for the id of each variable, in the shape of its stored weight."""
     arrays = {}
     for key in {key for key, _ in by_piece}:
@@ -173,9 +174,9 @@ def _joined(by_piece: dict[Piece, Stored], filled: Filled, is_signed: bool) -> d
     return arrays
 
 
-def _columns(groups: list[tuple[str, ...]], stored: list[Stored]) -> Columns:
+def _columns(groups: list[tuple[str, ...]], stored: list[Weight]) -> Columns:
     """After the count of steps comes each group of slots, weight by weight."""
-    width, arrays, columns = sum(map(len, groups)), stored[1:], dict[str, list[Stored]]()
+    width, arrays, columns = sum(map(len, groups)), stored[1:], dict[str, list[Weight]]()
     if groups == [("average",)] and len(arrays) % 2 == 0:  # SGD stores a momentum that it lacks
         width = 2
     count, rest = divmod(len(arrays), width)
@@ -187,7 +188,7 @@ def _columns(groups: list[tuple[str, ...]], stored: list[Stored]) -> Columns:
     return columns
 
 
-def _legacy_columns(groups: list[tuple[str, ...]], stored: list[Stored]) -> Columns:
+def _legacy_columns(groups: list[tuple[str, ...]], stored: list[Weight]) -> Columns:
     """Each array's name ends in that of its slot."""
     found = defaultdict(list)
     for one in stored[1:]:
@@ -198,7 +199,7 @@ def _legacy_columns(groups: list[tuple[str, ...]], stored: list[Stored]) -> Colu
     return dict(zip(names, found.values(), strict=True))
 
 
-def _standalone_columns(names: list[str], stored: list[Stored], pieces: list[Piece]) -> Columns:
+def _standalone_columns(names: list[str], stored: list[Weight], pieces: list[Piece]) -> Columns:
     """After up to two single numbers comes each slot, for all weights."""
     count = len(pieces)
     if names == ["momentum", "velocity"] and len(stored) == 1 + 3 * count > 2 + 2 * count:
@@ -209,12 +210,12 @@ def _standalone_columns(names: list[str], stored: list[Stored], pieces: list[Pie
     return {name: stored[start + n * count :][:count] for n, name in enumerate(names)}
 
 
-def _named_pieces(column: list[Stored], generation: Generation, filled: Filled) -> list[Piece]:
+def _named_pieces(column: list[Weight], generation: Generation, filled: Filled) -> list[Piece]:
     """Returns the weight of each array, if all their names tell. Some weights may have none."""
     names = [
         (name.removesuffix(":0"), key)
         for key, one in filled.stored.items()
-        for name in (one.name, one.key)
+        for name in (one.name, str(one.key))
     ]
     uses = Counter(name for name, _ in names)
     owners, found = {name: key for name, key in names if name}, []

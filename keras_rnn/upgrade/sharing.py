@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_rnn.upgrade.saved import Place, Stored
-from keras_rnn.weights.keras3 import snake_case
+from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.keras_config import (
     Entry,
     KerasVersion,
@@ -21,22 +20,25 @@ from keras_rnn.weights.keras_config import (
     class_name,
     is_entry,
     layer_name,
+    snake_case,
+    stored_name,
     sublayers,
 )
+from keras_rnn.weights.saved import SavedLayer, Weight
 
 ID = "shared_object_id"
 _FIRST_WITH_IDS = (2, 5)
 _BACKWARD = "backward_"  # a Bidirectional puts it before the name of the layer that it is given
-_MAX_TWINS = 64  # with which one layer is compared, so that the time stays linear
+_MAX_LOOKALIKES = 64  # with which one layer is compared, so that the time stays linear
 
 
 class _Use(NamedTuple):
     entry: Entry
     owners: tuple[Entry, ...]  # from the whole model inwards
-    place: Place | None  # in an .h5, that of the outermost layer around it
+    saved: SavedLayer | None  # in an .h5, that of the outermost layer around it
 
 
-def mark(config: Entry, version: KerasVersion, root: Place | None) -> bool:
+def mark(config: Entry, version: KerasVersion, root: SavedLayer | None) -> bool:
     """Gives the entries of each shared layer one `ID`, and takes it from all others.
 
     Returns whether any of them is inside a layer that is no model.
@@ -44,6 +46,35 @@ def mark(config: Entry, version: KerasVersion, root: Place | None) -> bool:
     finder = _Finder(config, version)
     finder.visit(config, (), root)
     return finder.shares_in_wrappers
+
+
+def listed_layers(
+    model: SavedLayer, entries: list[Entry], have_weights: list[bool]
+) -> list[SavedLayer | None] | None:
+    """Returns what an `.h5` or a SavedModel holds for each of a model's layers, if they add up.
+
+    The weights of another build of the model have other names. They go by their order, as in
+    Keras 2.
+    """
+    names, by_name = list(map(stored_name, entries)), {one.name: one for one in model.listed}
+    groups = {name: one for name, one in by_name.items() if one.flat}
+    if [name for name in names if name in groups] != list(groups):
+        waiting = iter(groups.values())
+        is_even = sum(have_weights) == len(groups)
+        return [next(waiting) if has else None for has in have_weights] if is_even else None
+    unclaimed = (one for name, one in by_name.items() if name not in names)
+    return [
+        by_name.get(name) if name in by_name or layer_name(entry) else next(unclaimed, None)
+        for name, entry in zip(names, entries, strict=True)
+    ]
+
+
+def by_class(container: SavedLayer) -> dict[str, list[SavedLayer]]:
+    """Returns the items of each class, the last first. A `.keras` file numbers them, with gaps."""
+    found = defaultdict(list)
+    for key, item in sorted(container.children, key=lambda edge: natural_order(edge[0]))[::-1]:
+        found[re.sub(r"_\d+$", "", key)].append(item)
+    return found
 
 
 class _Finder:
@@ -59,58 +90,64 @@ class _Finder:
             for _, inner in () if sublayers(entry) else _parts(entry):
                 self._wrappers[layer_name(inner)].add(layer_name(entry))
 
-    def visit(self, entry: Entry, owners: tuple[Entry, ...], place: Place | None) -> None:
+    def visit(self, entry: Entry, owners: tuple[Entry, ...], saved: SavedLayer | None) -> None:
         owners = (*owners, entry)
-        for inner, own in self._places(entry, place):
+        for inner, own in self._saved_inside(entry, saved):
             use = _Use(inner, owners, own)
-            twins = self._twins(inner)
-            if first := next((one for one in twins[:_MAX_TWINS] if self._are_one(one, use)), None):
+            lookalikes = self._lookalikes(inner)
+            if first := next(
+                (one for one in lookalikes[:_MAX_LOOKALIKES] if self._are_one(one, use)), None
+            ):
                 inner[ID] = first.entry.setdefault(ID, id(first.entry))
                 self.shares_in_wrappers |= _is_in_wrapper(first, use)
             else:
-                twins.append(use)
+                lookalikes.append(use)
                 self.visit(inner, owners, own)
 
-    def _twins(self, entry: Entry) -> list[_Use]:
+    def _lookalikes(self, entry: Entry) -> list[_Use]:
         """The earlier layers of the same class, name and arguments."""
         name = layer_name(entry).removeprefix(_BACKWARD)
         is_repeated = name and self._names[name] + self._names[_BACKWARD + name] > 1
         return self._uses[json.dumps(_essence(entry))] if is_repeated else []
 
-    def _places(self, entry: Entry, place: Place | None) -> Iterator[tuple[Entry, Place | None]]:
-        """For each layer directly inside it. The place is None where the file has none."""
+    def _saved_inside(
+        self, entry: Entry, saved: SavedLayer | None
+    ) -> Iterator[tuple[Entry, SavedLayer | None]]:
+        """For each layer directly inside it. The saved is None where the file has none."""
         for key, layers in _grouped(entry).items():
-            if place is None or place.is_flat:
-                yield from ((one, place) for one in layers)
-            elif key == "layers" and key not in place.by_attribute:
-                yield from zip(layers, _places_by_name(layers, place), strict=True)
+            if saved is None or saved.flat is not None:
+                yield from ((one, saved) for one in layers)
+            elif key == "layers" and key not in saved.attributes:
+                weighted = ['initializer": ' in json.dumps(one["config"]) for one in layers]
+                listed = listed_layers(saved, layers, weighted) or [None] * len(layers)
+                yield from zip(layers, listed, strict=True)
             elif is_entry(_arguments(entry).get(key)):
-                yield layers[0], place.by_attribute.get(key)
+                yield layers[0], saved.attributes.get(key)
             else:
-                yield from self._places_in_list(layers, place.by_attribute.get(key, Place()))
+                yield from self._saved_in_list(layers, saved.attributes.get(key, SavedLayer()))
 
-    def _places_in_list(
-        self, layers: list[Entry], place: Place
-    ) -> Iterator[tuple[Entry, Place | None]]:
+    def _saved_in_list(
+        self, layers: list[Entry], saved: SavedLayer
+    ) -> Iterator[tuple[Entry, SavedLayer | None]]:
         """A `.keras` file numbers them within each class, and leaves out what it has already."""
-        if "0" in place.by_attribute:  # a SavedModel
-            yield from ((one, place.by_attribute.get(str(n))) for n, one in enumerate(layers))
+        if "0" in saved.attributes:  # a SavedModel
+            yield from ((one, saved.attributes.get(str(n))) for n, one in enumerate(layers))
             return
-        waiting = place.by_class()
+        waiting = by_class(saved)
         left = Counter(snake_case(class_name(one)) for one in layers)
         for one in layers:
             kind = snake_case(class_name(one))
-            is_left_out = left[kind] > len(waiting[kind]) and self._twins(one)
+            is_left_out = left[kind] > len(waiting[kind]) and self._lookalikes(one)
             left[kind] -= 1
             yield one, None if is_left_out or not waiting[kind] else waiting[kind].pop()
 
     def _are_one(self, first: _Use, second: _Use) -> bool:
         is_marked = id(first.entry) in self._marked or id(second.entry) in self._marked
-        if first.place is None:
+        if first.saved is None:
             return is_marked
-        if not first.place.is_flat:
-            return second.place is None or second.place is first.place
-        if second.place is None:
+        if first.saved.flat is None:
+            return second.saved is None or second.saved is first.saved
+        if second.saved is None:
             return is_marked
         # A copy that `clone_model` made has the same names, and may have the same weights.
         owner, other = first.owners[-1], second.owners[-1]
@@ -121,24 +158,24 @@ class _Finder:
         stored, scopes = self._stored(first)
         if not stored:  # it has no weights, or they are named as in another build of the model
             return is_marked
-        if first.place is second.place:  # it lists each variable once
+        if first.saved is second.saved:  # it lists each variable once
             return max(map(len, scopes.values()), default=1) == 1
         others = self._stored(second)[0]
         pairs = [(one, others[name]) for name, one in stored.items() if name in others]
         return bool(pairs) and all(np.array_equal(a.read(), b.read()) for a, b in pairs)
 
-    def _stored(self, use: _Use) -> tuple[dict[str, Stored], dict[str, set[str]]]:
+    def _stored(self, use: _Use) -> tuple[dict[str, Weight], dict[str, set[str]]]:
         """Its weights in an .h5 by their names, and the scopes in which each layer made them.
 
         A weight is named after its layer, or after the wrapper that built that layer.
         """
-        assert use.place is not None
+        flat = (use.saved and use.saved.flat) or []
         if all(len(list(_parts(one))) == 1 for one in use.owners[1:]):
-            return {one.name: one for one in use.place.own}, {}
+            return {one.name: one for one in flat}, {}
         own = {layer_name(one) for one in all_entries(use.entry)}
         stored, scopes = {}, defaultdict(set)
         for names in (own, self._wrappers[layer_name(use.entry)]):
-            for one in use.place.own:
+            for one in flat:
                 steps = one.name.split("/")[:-1]
                 for number, step in enumerate(steps):
                     # TensorFlow 1 numbered a scope that was taken.
@@ -163,16 +200,6 @@ def _essence(value: Any) -> Any:
         name = str(value.get("name")).removeprefix(_BACKWARD)
         return {key: _essence(one) for key, one in value.items()} | {"name": name}
     return list(map(_essence, value)) if isinstance(value, list) else value
-
-
-def _places_by_name(layers: list[Entry], place: Place) -> list[Place | None]:
-    """Returns the place of each layer of a model, or None where the file has none."""
-    names = [one.get("name") or layer_name(one) for one in layers]
-    if (groups := place.in_turn(names)) is None:
-        return list(map(place.by_name.get, names))
-    weighted = ['initializer": ' in json.dumps(one["config"]) for one in layers]
-    waiting = iter(groups if sum(weighted) == len(groups) else ())
-    return [next(waiting, None) if has_weights else None for has_weights in weighted]
 
 
 def _arguments(entry: Entry) -> dict[str, Entry | list[Entry]]:

@@ -21,11 +21,10 @@ from keras_rnn.backends import internals
 from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.upgrade import adjusting
-from keras_rnn.weights import guards, keras2, keras3
-from keras_rnn.weights.keras_config import KerasVersion, SavedCell
-from keras_rnn.weights.keras_layers import without_cudnn_layout
-from keras_rnn.weights.whole_model import hdf5_source
-from keras_rnn.weights.whole_model.parts import Source
+from keras_rnn.weights import hdf5, keras2, keras3
+from keras_rnn.weights.keras_config import KerasVersion
+from keras_rnn.weights.keras_layers import has_cudnn_layout, without_cudnn_layout
+from keras_rnn.weights.saved import SavedModel
 
 _HDF5, _ARCHIVE = "keras.src.legacy.saving.legacy_h5_format", "keras.src.saving.saving_lib"
 _MAX_METADATA_BYTES = 2**16
@@ -50,19 +49,19 @@ def _load_group(
     stock: Callable[..., Any], group: Any, model: Any, *args: Any, **kwargs: Any
 ) -> Any:
     attributes = {**group.attrs, **group.file.attrs}
-    version = KerasVersion.parse(guards.hdf5_text(attributes.get("keras_version", "1")))
+    version = KerasVersion.parse(hdf5.text(attributes.get("keras_version", "1")))
     if version.number >= (3,) or not _has_our_cells(model):
         return stock(group, model, *args, **kwargs)
-    contents = keras2.contents_of(group.file if group.name == "/model_weights" else group, [])
+    saved = keras2.read_group(group.file if group.name == "/model_weights" else group)
     with ExitStack() as resources:
-        if cudnn_arrays := dict(_cudnn_arrays(contents)):
-            memory = resources.enter_context(guards.open_hdf5(io.BytesIO(), "w"))
+        if cudnn_arrays := dict(_cudnn_arrays(saved)):
+            memory = resources.enter_context(hdf5.open_file(io.BytesIO(), "w"))
             group.copy(group, memory, "copy")
             group = memory["copy"]
             for path, array in cudnn_arrays.items():
                 del group[path]
                 group[path] = array
-        with _adjusted(model, hdf5_source.of_keras2_contents(contents)):
+        with _adjusted(model, saved):
             return stock(group, model, *args, **kwargs)
 
 
@@ -84,7 +83,7 @@ def _load_model(stock: Callable[..., Any], filepath: Any, *args: Any, **kwargs: 
 
 
 @contextlib.contextmanager
-def _adjusted(model: Any, source: Source) -> Iterator[None]:
+def _adjusted(model: Any, source: SavedModel) -> Iterator[None]:
     """Adjusts what Keras loads inside the block, or restores the model's weights and raises."""
     before = model.get_weights()
     yield
@@ -95,18 +94,17 @@ def _adjusted(model: Any, source: Source) -> Iterator[None]:
         raise
 
 
-def _old_source(resources: ExitStack, model: Any, filepath: Any) -> Source | None:
+def _old_source(resources: ExitStack, model: Any, filepath: Any) -> SavedModel | None:
     """Opens the file, unless Keras 3 wrote it or it makes no difference which Keras did."""
     if not _has_our_cells(model) or not (path := Path(str(filepath))).is_file():
         return None
     if path.name.endswith(".keras") and _is_keras2_archive(path):
-        contents = keras3.archive_contents(resources, path)
+        saved = keras3.read_archive(resources, path)
     elif path.name.endswith(".h5") and adjusting.depends_on_the_release(model):
-        contents = keras3.weights_contents(resources, path)
+        saved = keras3.read_weights(resources, path)
     else:
         return None
-    is_old = contents.version.number < (3,) or not contents.version.is_certain
-    return hdf5_source.of_keras3_contents(contents) if is_old else None
+    return saved if saved.version.number < (3,) or not saved.version.is_certain else None
 
 
 def _is_keras2_archive(path: Path) -> bool:
@@ -126,12 +124,10 @@ def _has_our_cells(model: Any) -> bool:
     return any(isinstance(layer, CellBase) for layer in layers)
 
 
-def _cudnn_arrays(contents: keras2.Contents) -> Iterator[tuple[str, Any]]:
+def _cudnn_arrays(saved: SavedModel) -> Iterator[tuple[str, Any]]:
     """Yields each cuDNN weight's path, with its array in the layout of a GRU or an LSTM."""
-    for name, datasets in contents.groups.items():
-        paths = list(datasets)
-        for own in (paths[start : start + 3] for start in range(len(paths) - 2)):
-            cell = SavedCell.of([datasets[path] for path in own])
-            if cell.kind and cell.is_cudnn:
-                arrays = without_cudnn_layout(cell.kind, cell.read())
-                yield from zip((f"{name}/{path}" for path in own), arrays, strict=True)
+    for layer in saved.root.walk():
+        if has_cudnn_layout([weight.shape for weight in layer.weights.values()]):
+            arrays = without_cudnn_layout([weight.read() for weight in layer.weights.values()])
+            paths = (f"{layer.path[0].key}/{weight.name}" for weight in layer.weights.values())
+            yield from zip(paths, arrays, strict=True)

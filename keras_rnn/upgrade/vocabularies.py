@@ -15,21 +15,23 @@ import keras
 
 from keras_rnn.backends import internals
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.upgrade.saved import NO_ARCHITECTURE, Place, vocabulary_text
+from keras_rnn.weights.guards import BUILD_AGAIN
 from keras_rnn.weights.keras_config import Entry, all_entries
+from keras_rnn.weights.saved import SavedLayer
 
 _LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup
 LAYERS = *_LOOKUPS, keras.layers.TextVectorization
-_ADVICE = f"{NO_ARCHITECTURE} Give that layer its vocabulary yourself."
+_ADVICE = f"{BUILD_AGAIN} Give that layer its vocabulary yourself."
 _ESCAPE = os.urandom(8).hex()  # which no word of a file begins with
 _FEATURE = "the vocabularies of saved models"
 
 
-def restore(layer: Any, place: Place) -> None:
+def restore(layer: Any, saved: SavedLayer) -> None:
     """Gives a layer of a Keras 2 file the stored words, or leaves it those of its config."""
     config = _lookup(layer).get_config()
     try:
-        words: Any = None if config["output_mode"] == "tf_idf" else place.vocabulary()
+        words: Any = None if config["output_mode"] == "tf_idf" else saved.vocabulary()
+        words = _decoded(words) if isinstance(words, bytes) else words
     except UnicodeDecodeError:
         raise _refusal(layer.name, "is not UTF-8 text") from None
     if words is None and not config.get("vocabulary"):
@@ -46,7 +48,7 @@ def escape(members: dict[str, bytes], config: Entry) -> dict[str, bytes]:
     rewritten = {}
     for name, content in members.items():
         if name.endswith("/vocabulary.txt") and any(sizes):
-            words = _split(vocabulary_text(content), sizes, name.split("/")[-2])
+            words = _split(_decoded(content), sizes, name.split("/")[-2])
             if _are_awkward(words):
                 last = _escaped(words[-1]) or _ESCAPE  # Keras would drop an empty last line
                 rewritten[name] = "\n".join([*map(_escaped, words[:-1]), last]).encode()
@@ -59,6 +61,14 @@ def unescape(model: keras.Model) -> None:
         words = layer.get_vocabulary() if isinstance(layer, keras.layers.StringLookup) else []
         if any(word.startswith(_ESCAPE) for word in words):
             _set_words(layer, list(map(_unescaped, words)))
+
+
+def _decoded(content: bytes) -> str:
+    """Decodes what Keras wrote in the locale's encoding: UTF-8, or on Windows a code page."""
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content.decode(locale.getpreferredencoding(False))
 
 
 def _escaped(word: str) -> str:

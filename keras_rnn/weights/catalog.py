@@ -262,8 +262,9 @@ def glossary(assumed: Mapping[str, Any]) -> str:
 def require_layers(layers: Catalog) -> None:
     if not layers:
         raise ValueError(
-            "Found no GRU, LSTM or simple RNN. One that was quantized, or written out as single "
-            "operations, is not recognised: use the model's original weights."
+            "Found no GRU, LSTM or simple RNN. One that was quantized, written out as single "
+            "operations, or exported without the names of its variables is not recognised: use "
+            "the model that it was made from."
         )
 
 

@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from keras_rnn.extras import require
 from keras_rnn.weights.reference import ACTIVATIONS, Array, Equations
 
+Shape = tuple[int, ...]
+
 # One letter for each block of rows, in cuDNN's order.
 GATE_ORDER = {"rnn": "h", "gru": "rzn", "lstm": "ifgo"}
 GATES = {cell: len(order) for cell, order in GATE_ORDER.items()}

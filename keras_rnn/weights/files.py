@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rnn.files import DamagedFile, raise_if_of_the_machine, replacing, require_writable
-from keras_rnn.weights import catalog, guards, registry
+from keras_rnn.weights import catalog, guards, keras_catalog, registry, torch
 from keras_rnn.weights.catalog import Catalog, Hints
 from keras_rnn.weights.core import SIZES, Array, RNNWeights, attributes
-from keras_rnn.weights.registry import WeightFormat, WriteTarget
+from keras_rnn.weights.registry import Holds, WeightFormat, WriteTarget
 
 # Every weight has acted by the third step, and a longer run only lets rounding errors grow.
 _BATCH, _STEPS = 4, 5
@@ -34,6 +34,10 @@ class WeightFile(NamedTuple):
     def identify(cls, path: Path, hints: Hints) -> "WeightFile":
         with explained("a weight file", path):
             return cls(*registry.detect(path, hints))
+
+    @property
+    def paths(self) -> list[Path]:
+        return guards.shards(self.path) if self.format.is_sharded else [self.path]
 
     def read_with_guesses(self, hints: Hints) -> RNNWeights:
         with self._open() as layers:
@@ -64,8 +68,10 @@ class WeightFile(NamedTuple):
     @contextlib.contextmanager
     def _open(self) -> Iterator[Catalog]:
         with explained(self.format.title, self.path), ExitStack() as resources:
-            paths = guards.shards(self.path) if self.format.is_sharded else [self.path]
-            yield self.format.open(resources, *paths)
+            contents, holds = self.format.read(resources, *self.paths), self.format.holds
+            if holds is Holds.STATE_DICT:
+                contents = torch.find_layers(contents)
+            yield keras_catalog.catalog_of(contents) if holds >= Holds.KERAS_WEIGHTS else contents
 
 
 def load(

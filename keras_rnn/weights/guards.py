@@ -5,17 +5,13 @@ import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-from keras_rnn.extras import require
-from keras_rnn.files import raise_if_of_the_machine
-from keras_rnn.weights.core import Array, from_storage
 
 MAX_ARRAY_BYTES = 2**31  # an LSTM of 8,192 units needs half of it for its recurrent matrix
-_MAX_EXPANSION = 1000  # of a dataset, beyond which it is refused even where nothing reads it
-_ELSEWHERE = "which Keras never writes and is not followed. Save the model again, in one file."
-
-Dataset = Any  # of h5py
+MAX_CONFIG_BYTES = 2**26  # for a config that a model is built from
+BUILD_AGAIN = (
+    "Build the model again in Keras 3, and fill it with keras_rnn.weights.assign_model(model, "
+    "path)."
+)
 
 
 def check_size(what: str, shape: Iterable[int], item_bytes: int) -> None:
@@ -63,55 +59,14 @@ def shards(index: Path) -> list[Path]:
     return [beside(index, name) for name in dict.fromkeys(names)]
 
 
-def open_hdf5(path_or_file: Any, mode: str = "r") -> Any:
-    return require("h5py", "An HDF5 file").File(path_or_file, mode)
+def check_config_size(size: int) -> None:
+    if size > MAX_CONFIG_BYTES:
+        raise ValueError(
+            f"Its config has {size:,} bytes, and the limit is {MAX_CONFIG_BYTES:,}. If it holds a "
+            f"large constant, such as an embedding's first values: {BUILD_AGAIN}"
+        )
 
 
-def hdf5_members(file: Any, damaged: list[str] | None = None) -> dict[str, Any]:
-    """Every group and dataset by its path. Look them up here, since HDF5 would follow links.
-
-    If `damaged` is given, it gets the paths of an optimizer's state that cannot be opened.
-    """
-    import h5py
-
-    found, seen = {}, {file.id}
-    waiting = [("", file, key) for key in list(file)[::-1]]
-    while waiting:
-        prefix, group, key = waiting.pop()
-        path = prefix + key.replace("\\", "/")  # Keras 2 on Windows joined paths that way
-        try:
-            if not isinstance(link := group.get(key, getlink=True), h5py.HardLink):
-                raise ValueError(f"{path} is a link ({type(link).__name__}), {_ELSEWHERE}")
-            member = found[path] = group[key]
-            if is_dataset(member):
-                _check_dataset(member)
-            elif member.id not in seen:
-                seen.add(member.id)
-                waiting += [(f"{path}/", member, inner) for inner in list(member)[::-1]]
-        except (KeyError, OSError, RuntimeError) as error:
-            raise_if_of_the_machine(error)
-            if damaged is None or path.partition("/")[0] not in ("optimizer", "optimizer_weights"):
-                raise
-            damaged.append(path)
-    return found
-
-
-def _check_dataset(dataset: Dataset) -> None:
-    if dataset.external or dataset.is_virtual:
-        raise ValueError(f"{dataset.name} is stored in another file, {_ELSEWHERE}")
-    if dataset.nbytes > _MAX_EXPANSION * dataset.id.get_storage_size():
-        check_size(dataset.name, dataset.shape, dataset.dtype.itemsize)
-
-
-def is_dataset(member: Any) -> bool:
-    return not hasattr(member, "keys")
-
-
-def read_dataset(dataset: Dataset) -> Array:
-    """Reads a dataset that `hdf5_members` has found, and so has checked."""
-    check_size(dataset.name, dataset.shape, dataset.dtype.itemsize)
-    return from_storage(dataset[()])
-
-
-def hdf5_text(value: Any) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
+def require_whole_state(damaged: list[str]) -> None:
+    if damaged:
+        raise ValueError(f"The optimizer's state is damaged: {damaged[0]} cannot be read.")

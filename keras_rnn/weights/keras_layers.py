@@ -8,8 +8,9 @@ import numpy as np
 
 from keras_rnn.weights import core
 from keras_rnn.weights.catalog import layer_names
-from keras_rnn.weights.core import EQUATIONS, GATE_ORDER, GATES, Array, Canonical, RNNWeights
-from keras_rnn.weights.reference import ACTIVATIONS, SLOPE_RATIO
+from keras_rnn.weights.core import EQUATIONS, GATE_ORDER, GATES, Array, Canonical, RNNWeights, Shape
+from keras_rnn.weights.hard_sigmoid import with_keras3_activations
+from keras_rnn.weights.reference import ACTIVATIONS
 
 # A cell's class is its layer's, plus "Cell".
 LAYER_CLASSES = {"rnn": "SimpleRNN", "gru": "GRU", "lstm": "LSTM"}
@@ -193,8 +194,32 @@ def stock_model(w: RNNWeights) -> Any:
     return keras.Sequential([keras.Input((None, w.input_size), dtype=dtype), *stack])
 
 
+def kind_by_shapes(shapes: Sequence[Shape]) -> str | None:
+    """Returns the stock cell whose weights have these shapes in Keras, or None."""
+    if len(shapes) not in (2, 3) or len(shapes[0]) != 2:
+        return None
+    (_, columns), recurrent_kernel, *bias = shapes
+    kind = core.cell_of(recurrent_kernel[::-1])
+    if kind is None or recurrent_kernel[1] != columns:
+        return None
+    biases = [(columns,), *[(2 * columns,)] * (kind != "rnn"), *[(2, columns)] * (kind == "gru")]
+    return kind if not bias or bias[0] in biases else None
+
+
+def has_cudnn_layout(shapes: Sequence[Shape]) -> bool:
+    """Returns whether they are a CuDNNGRU's or a CuDNNLSTM's, which only the bias gives away."""
+    return kind_by_shapes(shapes) is not None and list(shapes[2:]) == [(2 * shapes[0][1],)]
+
+
 def from_keras_arrays(cell: str, arrays: Sequence[Array]) -> Canonical:
-    """From kernel (F, G * H), recurrent_kernel (H, G * H) and bias (G * H,), (2, G * H) or none."""
+    """Converts kernel (F, G * H), recurrent_kernel (H, G * H) and the bias, if there is one."""
+
+    def untangled(kernel: Array) -> Array:
+        """Undoes that each block of columns went to cuDNN without being transposed."""
+        return np.hstack([b.reshape(b.shape[::-1]).T for b in np.hsplit(kernel, GATES[cell])])
+
+    if has_cudnn_layout([array.shape for array in arrays]):
+        arrays = [*map(untangled, arrays[:2]), arrays[2].reshape(2, -1)]
     kernel, recurrent_kernel, *bias = arrays
     in_keras_order = [kernel.T, recurrent_kernel.T, *(np.atleast_2d(bias[0]) if bias else [])]
     return core.canonical(core.reordered(in_keras_order, _ORDER[cell], GATE_ORDER[cell]))
@@ -214,18 +239,11 @@ def _in_keras_order(cell: str, arrays: Canonical) -> list[Array]:
     return core.reordered(arrays.with_biases(), GATE_ORDER[cell], _ORDER[cell])
 
 
-def from_cudnn_layer_arrays(cell: str, arrays: Sequence[Array]) -> Canonical:
-    """CuDNNGRU and CuDNNLSTM gave each block of columns to cuDNN without transposing it."""
-
-    def untangled(kernel: Array) -> Array:
-        return np.hstack([b.reshape(b.shape[::-1]).T for b in np.hsplit(kernel, GATES[cell])])
-
-    return from_keras_arrays(cell, [*map(untangled, arrays[:2]), arrays[2].reshape(2, -1)])
-
-
-def without_cudnn_layout(cell: str, arrays: Sequence[Array]) -> list[Array]:
-    """The arrays of a CuDNNGRU or CuDNNLSTM, as a GRU or LSTM takes them."""
-    canonical = from_cudnn_layer_arrays(cell, arrays)
+def without_cudnn_layout(arrays: list[Array]) -> list[Array]:
+    """Returns the arrays of a cuDNN layer as a GRU or an LSTM takes them, and others unchanged."""
+    if not has_cudnn_layout(shapes := [array.shape for array in arrays]):
+        return arrays
+    canonical = from_keras_arrays(cell := str(kind_by_shapes(shapes)), arrays)
     return to_keras_arrays(RNNWeights(cell, [[canonical]]), canonical, use_bias=True)
 
 
@@ -235,25 +253,6 @@ def to_cudnn_layer_arrays(cell: str, arrays: Canonical) -> list[Array]:
 
     ordered = _in_keras_order(cell, arrays)
     return [*map(tangled, ordered[:2]), np.concatenate(ordered[2:])]
-
-
-def with_keras3_activations(w: RNNWeights) -> RNNWeights:
-    """In place of Keras 2's hard_sigmoid, Keras 3's, with the rows that feed it scaled.
-
-    Unlike a custom function, that loads in stock Keras.
-    """
-    old = [name for name in EQUATIONS if getattr(w, name) == "keras2_hard_sigmoid"]
-    if not old:
-        return w
-    if w.cell == "lstm" and "activation" in old:
-        raise ValueError(
-            "Keras 3 cannot run an LSTM whose `activation` is Keras 2's hard_sigmoid, since it "
-            "also acts on the cell state. Convert to ONNX instead."
-        )
-    fed = ["activation" if gate in "hng" else "recurrent_activation" for gate in GATE_ORDER[w.cell]]
-    scale = np.repeat([SLOPE_RATIO if name in old else 1.0 for name in fed], w.hidden_size)
-    w = core.transformed(w, core.widened, **dict.fromkeys(old, "hard_sigmoid"))
-    return core.transformed(w, lambda array: (array.T * scale).T.astype(array.dtype))
 
 
 def _as_stack(source: Any) -> Any:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 State = tuple[Array, ...]  # (h,), or (h, c) for an LSTM; each (B, H)
 
-SLOPE_RATIO = 1.2  # Keras 2's hard_sigmoid(x) is Keras 3's hard_sigmoid(1.2 x)
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": np.tanh,
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),

@@ -1,10 +1,10 @@
 """The formats that are read and written, and how a file's content tells which one it has."""
 
+import enum
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras_rnn.files import open_zip
 from keras_rnn.weights import (
@@ -15,14 +15,14 @@ from keras_rnn.weights import (
     onnx,
     runtimes,
     tf1,
-    tf_layers,
+    tf2,
     tf_paths,
     torch_files,
 )
-from keras_rnn.weights.catalog import Catalog, Hints
+from keras_rnn.weights.catalog import Hints
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.cudnn import BufferSizes
-from keras_rnn.weights.keras_layers import with_keras3_activations
+from keras_rnn.weights.hard_sigmoid import with_keras3_activations
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _TORCH_LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -60,9 +60,25 @@ _MISTAKES = {
 }
 
 
+class Holds(enum.IntEnum):
+    """This is the most that a format can hold, which decides what its reader returns."""
+
+    RECURRENT_LAYERS = enum.auto()  # as a `Catalog`
+    STATE_DICT = enum.auto()  # as a mapping, or a checkpoint with mappings in it
+    KERAS_WEIGHTS = enum.auto()  # as a `SavedModel`
+    KERAS_MODEL = enum.auto()  # as a `SavedModel`, with the config in its root
+
+
 class WeightFormat(NamedTuple):
+    """This is a format that is read.
+
+    Its reader takes an ExitStack for what must stay open, and then the paths. One for whole Keras
+    models also takes `whole=True` from `load_model`, and then applies the limits for building one.
+    """
+
     title: str
-    open: Callable[..., Catalog]  # takes an ExitStack for what must stay open, and then the paths
+    read: Callable[..., Any]
+    holds: Holds = Holds.RECURRENT_LAYERS
     needs_tensorflow: bool = False
     is_sharded: bool = False  # the path is that of an index
 
@@ -75,39 +91,21 @@ class WriteTarget(NamedTuple):
     adapt: Callable[[RNNWeights], RNNWeights] = lambda w: w  # to equations that the format has
 
 
-def _open_saved_model(resources: ExitStack, folder: Path) -> Catalog:
-    """Its graph is never run. The weights are a checkpoint of the TensorFlow that wrote it."""
-    if not tf_paths.index_of(prefix := tf_paths.variables_prefix(folder)).is_file():
-        raise ValueError(
-            "It is a SavedModel without variables/variables.index. If it has a `variables` folder, "
-            f"copy that too. If not, its weights are frozen into the graph. {_USE_THE_ORIGINAL}"
-        )
-    if tf_paths.is_object_based(prefix):
-        layers = tf_layers.open_objects(resources, folder)
-    else:
-        layers = tf1.open_layers(resources, prefix)
-    if not layers:
-        raise ValueError(
-            "Found no GRU, LSTM or simple RNN among the variables of this SavedModel. Some "
-            "exporters leave out the names that tell them: use the model that it was made from."
-        )
-    return layers
-
-
 RAW = WeightFormat("raw cuDNN buffer", npz.open_raw)
 NPY = WeightFormat("cuDNN buffer in .npy", npz.open_npy)
 NPZ = WeightFormat("arrays in .npz", npz.open_npz)
-KERAS = WeightFormat("Keras archive", keras3.open_archive)
-KERAS_FOLDER = WeightFormat("unpacked Keras archive", keras3.open_folder)
-KERAS_WEIGHTS = WeightFormat("Keras .weights.h5", keras3.open_weights)
-KERAS_SHARDS = WeightFormat("sharded Keras weights", keras3.open_weights, is_sharded=True)
-KERAS2 = WeightFormat("Keras 1 or 2 HDF5", keras2.open_layers)
+KERAS = WeightFormat("Keras archive", keras3.read_archive, Holds.KERAS_MODEL)
+KERAS_FOLDER = WeightFormat("unpacked Keras archive", keras3.read_folder, Holds.KERAS_MODEL)
+KERAS_WEIGHTS = WeightFormat("Keras .weights.h5", keras3.read_weights, Holds.KERAS_WEIGHTS)
+KERAS_SHARDS = KERAS_WEIGHTS._replace(title="sharded Keras weights", is_sharded=True)
+KERAS2 = WeightFormat("Keras 1 or 2 HDF5", keras2.read, Holds.KERAS_MODEL)
 TF1 = WeightFormat("TensorFlow 1 checkpoint", tf1.open_layers, needs_tensorflow=True)
-TF2 = WeightFormat("TensorFlow 2 checkpoint", tf_layers.open_checkpoint, needs_tensorflow=True)
-SAVED_MODEL = WeightFormat("SavedModel", _open_saved_model, needs_tensorflow=True)
-TORCH = WeightFormat("PyTorch", torch_files.open_pickled)
+TF1_SAVED_MODEL = TF1._replace(title="SavedModel", read=tf1.open_saved_model)
+TF2 = WeightFormat("TensorFlow 2 checkpoint", tf2.read_checkpoint, Holds.KERAS_WEIGHTS, True)
+SAVED_MODEL = TF2._replace(title="SavedModel", read=tf2.read_saved_model, holds=Holds.KERAS_MODEL)
+TORCH = WeightFormat("PyTorch", torch_files.read_pickled, Holds.STATE_DICT)
 TORCH_SHARDS = TORCH._replace(title="sharded PyTorch", is_sharded=True)
-SAFETENSORS = WeightFormat("safetensors", torch_files.open_safetensors)
+SAFETENSORS = WeightFormat("safetensors", torch_files.read_safetensors, Holds.STATE_DICT)
 SAFETENSORS_SHARDS = SAFETENSORS._replace(title="sharded safetensors", is_sharded=True)
 ONNX = WeightFormat("ONNX", onnx.open_layers)
 
@@ -144,7 +142,7 @@ def detect(path: Path, hints: Hints) -> tuple[WeightFormat, Path]:
     if (path / "config.json").is_file() and (path / "metadata.json").is_file():
         return KERAS_FOLDER, path
     if folder := tf_paths.saved_model_folder(path):
-        return SAVED_MODEL, folder
+        return _of_saved_model(folder), folder
     if prefix := tf_paths.checkpoint_prefix(path):
         is_tf2 = not tf_paths.is_table(prefix) and tf_paths.is_object_based(prefix)
         return TF2 if is_tf2 else TF1, prefix
@@ -193,6 +191,15 @@ def _of_file(path: Path, hints: Hints) -> WeightFormat:
         "cuDNN buffer, give cell, input_size and hidden_size to `weights.load` (--cell, "
         "--input-size and --hidden-size to `convert`)."
     )
+
+
+def _of_saved_model(folder: Path) -> WeightFormat:
+    if not tf_paths.index_of(prefix := tf_paths.variables_prefix(folder)).is_file():
+        raise ValueError(
+            "It is a SavedModel without variables/variables.index. If it has a `variables` folder, "
+            f"copy that too. If not, its weights are frozen into the graph. {_USE_THE_ORIGINAL}"
+        )
+    return SAVED_MODEL if tf_paths.is_object_based(prefix) else TF1_SAVED_MODEL
 
 
 def _of_archive(path: Path) -> WeightFormat:

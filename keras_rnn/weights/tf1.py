@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from keras_rnn.weights import keras_config, tf_layers
+from keras_rnn.weights import keras_catalog, keras_config, scopes, tf_paths
 from keras_rnn.weights.catalog import (
     TRAINING_STATE,
     Catalog,
@@ -17,11 +18,14 @@ from keras_rnn.weights.catalog import (
     Reader,
     catalog_of,
     extra_weights,
+    natural_order,
     read_stack,
 )
 from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reordered
 from keras_rnn.weights.cudnn import left_open, read_buffer
-from keras_rnn.weights.tf2 import Checkpoint
+from keras_rnn.weights.keras_layers import CELL_ROLES
+from keras_rnn.weights.saved import SavedLayer
+from keras_rnn.weights.tf_files import Checkpoint
 
 _VARIABLE = re.compile(
     r"(?:(?P<scope>.*?)/)??(?:rnn/)?"
@@ -42,24 +46,34 @@ class _Variables:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.weights = tf_layers.variables_by_key(checkpoint)
-        self.shapes = {key: checkpoint.shape(key) for key in sorted(k for _, k in self.weights)}
-        self.unread = dict.fromkeys(checkpoint.tensor_keys(), TRAINING_STATE)
-        self.unread |= {key: key for key in self.shapes if not _COUNTER.fullmatch(key)}
+        self.unread = dict.fromkeys(checkpoint.sizes(), TRAINING_STATE)
+        keys = [key for key in self.unread if key.rpartition("/")[0] not in self.unread]
+        self.weights = {key: checkpoint.weight(key, key) for key in keys}
+        self.unread |= {key: key for key in self.weights if not _COUNTER.fullmatch(key)}
 
     def __getitem__(self, name: str) -> Array:
         self.unread.pop(name, None)
         return self._checkpoint.read(name)
 
     def beside(self, prefix: str) -> list[str]:
-        return [key for key in self.shapes if key.startswith(f"{prefix}/") and key in self.unread]
+        return [key for key in self.weights if key.startswith(f"{prefix}/") and key in self.unread]
 
 
 def open_layers(resources: ExitStack, prefix: Path) -> Catalog:
-    variables = _Variables(checkpoint := Checkpoint(resources, prefix))
-    of_keras = tf_layers.layers_by_name(checkpoint, variables.weights)
-    readers = keras_config.saved_readers(of_keras, _KERAS, variables.unread)
+    variables, root = _Variables(Checkpoint(resources, prefix)), SavedLayer()
+
+    def as_keras_made_them(key: str) -> list[Any]:
+        *names, role = key.split("/")
+        return [[*map(natural_order, names)], CELL_ROLES.index(role) if role in CELL_ROLES else 3]
+
+    keys = sorted(variables.weights, key=as_keras_made_them)
+    scopes.add_by_scope(root, [(key, variables.weights[key]) for key in keys])
+    readers = keras_catalog.readers(root, _KERAS, variables.unread)
     return catalog_of([*_readers(variables), *readers], variables.unread)
+
+
+def open_saved_model(resources: ExitStack, folder: Path) -> Catalog:
+    return open_layers(resources, tf_paths.variables_prefix(folder))
 
 
 def _readers(variables: _Variables) -> Iterator[tuple[str, Reader]]:
@@ -68,14 +82,14 @@ def _readers(variables: _Variables) -> Iterator[tuple[str, Reader]]:
 
     widths = {}
     networks: defaultdict[tuple[str, str], _Cells] = defaultdict(dict)
-    for match in filter(None, map(_VARIABLE.fullmatch, variables.shapes)):
+    for match in filter(None, map(_VARIABLE.fullmatch, variables.weights)):
         prefix = match[0][: match.end("kind")]
-        if f"{prefix}/recurrent_kernel" in variables.shapes:
+        if f"{prefix}/recurrent_kernel" in variables.weights:
             continue  # Keras has the same names for its cells
         # One scope can hold several networks, such as an rnn and a bidirectional_rnn.
         network = match["scope"] or "", re.sub(r"/(cell_\d+|fw|bw)(?=/)", "", prefix)
         networks[network][int(match["layer"] or 0), match["side"] == "bw"] = match["kind"], prefix
-        widths[prefix] = variables.shapes[match[0]][-1]
+        widths[prefix] = variables.weights[match[0]].shape[-1]
     for (scope, _), cells in networks.items():
         depths = range(max(depth for depth, _ in cells) + 1)
         stack = [functools.partial(_layer, variables, scope, cells, depth) for depth in depths]
@@ -83,7 +97,7 @@ def _readers(variables: _Variables) -> Iterator[tuple[str, Reader]]:
             yield scope, functools.partial(read_stack, stack)
         else:  # a MultiRNNCell may mix sizes, which one stack cannot
             yield from ((f"{scope}/cell_{n}".lstrip("/"), layer) for n, layer in enumerate(stack))
-    for name in variables.shapes:
+    for name in variables.weights:
         scope, _, last = name.rpartition("/")
         # Where a layer has both forms, the canonical one needs no sizes.
         if last == "opaque_kernel" and all(scope != other for other, _ in networks):

@@ -1,141 +1,253 @@
-"""TensorFlow 2 checkpoints and SavedModels: a graph of objects, with variables at its leaves."""
+"""Reads TensorFlow 2 checkpoints and SavedModels: graphs of objects, with variables as leaves.
 
-import importlib
+The objects' attributes tell what each is: a layer has a `cell`, and that has a `kernel`. A tensor's
+key does not, since it is just the shortest way to the tensor, which may lead through an optimizer.
+"""
+
+import functools
 import json
-import traceback
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from keras_rnn.extras import require
-from keras_rnn.files import DamagedFile, as_damage
-from keras_rnn.quiet import hide_false_deprecations
-from keras_rnn.weights import tf_paths
-from keras_rnn.weights.core import Array
-from keras_rnn.weights.guards import check_size
+from keras_rnn.files import DamagedFile
+from keras_rnn.weights import guards, scopes, tf_files, tf_paths
+from keras_rnn.weights.keras_config import Entry, KerasVersion, layer_name
+from keras_rnn.weights.keras_layers import CELL_ROLES
+from keras_rnn.weights.saved import (
+    DIRECTIONS,
+    Order,
+    SavedLayer,
+    SavedModel,
+    Weight,
+    without_counter,
+)
+from keras_rnn.weights.tf_files import ROOT, ObjectGraph
 
-OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
-ROOT = 0
-_NODE_ID, _METADATA = 2, 5  # the numbers of these fields in keras_metadata.pb
+# These attributes list again what their object holds under better names.
+_VARIABLE_LISTS = re.compile(r"_?(all_|(non_)?trainable_)?(variables|weights)")
+_LISTS = re.compile(rf"{_VARIABLE_LISTS.pattern}|layers|_self_tracked_trackables")
+_NO_WEIGHTS = re.compile(
+    r"optimizer|save_counter|_?states|_?(layer_)?metrics|_(compile|loss)_\w+|_random_generator"
+    r"|seed_generator"
+)
+_KERAS_3_STATES = "seed_generator_state", "/rnn_state"  # It exports them among its weights.
+_POSITION = re.compile(r"layer(_with_weights)?-\d+")  # Keras 2 lists a model's layers so.
+_KERAS_3_LISTS = "_functional", "_operations", "_layers"
 
-
-class Checkpoint:
-    """The tensors of a checkpoint of any TensorFlow, by key. Each has a checksum."""
-
-    def __init__(self, resources: ExitStack, prefix: Path) -> None:
-        tf = require("tensorflow", "A TensorFlow checkpoint")
-        hide_false_deprecations()
-        tf_paths.require_data(prefix)
-        with as_damage():
-            self._reader = tf.compat.v1.train.NewCheckpointReader(tf_paths.spelled(prefix))
-            resources.callback(delattr, self, "_reader")  # Nothing else closes its files.
-            self._shapes = self._reader.get_variable_to_shape_map()
-            self._dtypes = self._reader.get_variable_to_dtype_map()
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._shapes
-
-    def tensor_keys(self) -> list[str]:
-        """Without those of text, such as the object graph."""
-        return sorted(key for key, dtype in self._dtypes.items() if dtype.name != "string")
-
-    def shape(self, key: str) -> tuple[int, ...]:
-        if key not in self:
-            raise ValueError(f"{key} is missing: the checkpoint is incomplete or damaged.")
-        return tuple(self._shapes[key])
-
-    def read(self, key: str) -> Array:
-        check_size(key, self.shape(key), self._dtypes[key].size)
-        return self._tensor(key)
-
-    def _tensor(self, key: str) -> Any:
-        with as_damage():
-            try:
-                return self._reader.get_tensor(key)
-            except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # They would keep its files open.
-                raise
+Records = dict[int, dict[str, Any]]  # what Keras 2 recorded of each object, such as its config
 
 
-class ObjectGraph(Checkpoint):
-    """Objects are numbered, and may refer to each other in circles."""
-
-    def __init__(self, resources: ExitStack, prefix: Path) -> None:
-        super().__init__(resources, prefix)
-        messages = importlib.import_module("tensorflow.core.protobuf.trackable_object_graph_pb2")
-        with as_damage():
-            content = self._tensor(OBJECT_GRAPH)
-            self._nodes = messages.TrackableObjectGraph.FromString(content).nodes
-        children = {child.node_id for node in self._nodes for child in node.children}
-        if not children | {ROOT} <= set(range(len(self))):
-            raise DamagedFile("its objects refer to one that it does not have")
-        # TensorFlow lists what comes before a damaged part of the index, and says nothing.
-        for node in range(len(self)):
-            if (key := self.keys(node).get("VARIABLE_VALUE")) and key not in self:
-                raise DamagedFile(f"its index has lost {key}")
-
-    def __len__(self) -> int:
-        return len(self._nodes)
-
-    def children(self, node: int) -> dict[str, int]:
-        """By attribute. A model's layers are "layer-0" and so on, and a list's items "0"."""
-        return {child.local_name: child.node_id for child in self._nodes[node].children}
-
-    def keys(self, node: int) -> dict[str, str]:
-        """Where the object's own tensors are. A variable has the one "VARIABLE_VALUE"."""
-        return {one.name: one.checkpoint_key for one in self._nodes[node].attributes}
-
-    def variable_name(self, node: int) -> str:
-        """Such as "gru/gru_cell/kernel". It need not be unique, and may be empty."""
-        return next((one.full_name for one in self._nodes[node].attributes), "")
-
-    def has_slots(self, node: int) -> bool:
-        """Only an optimizer does."""
-        return bool(self._nodes[node].slot_variables)
-
-    def slots(self, node: int) -> list[tuple[int, str, int]]:
-        """(weight, name, variable) for each moment of an optimizer from before Keras 2.11."""
-        listed = self._nodes[node].slot_variables
-        return [(s.original_variable_node_id, s.slot_name, s.slot_variable_node_id) for s in listed]
+def read_checkpoint(resources: ExitStack, prefix: Path) -> SavedModel:
+    return _Objects(ObjectGraph(resources, prefix), {}).saved_model()
 
 
-def keras_metadata(folder: Path) -> dict[int, dict[str, Any]]:
-    """For a SavedModel, what Keras 2 recorded of each of its objects, such as class and config."""
-    require("tensorflow", "A SavedModel")
-    texts = {}
-    if (path := folder / "keras_metadata.pb").is_file():
-        tf_paths.require_content(path)
-        with as_damage():
-            nodes = (dict(_fields(node)) for _, node in _fields(path.read_bytes()))
-            texts = {node.get(_NODE_ID, ROOT): node.get(_METADATA) for node in nodes}
-    elif (path := folder / "saved_model.pb").is_file():  # before TensorFlow 2.5
-        tf_paths.require_content(path)
-        with as_damage():
-            graph = meta_graph(folder)
-        objects = enumerate(graph.object_graph_def.nodes)
-        texts = {number: node.user_object.metadata for number, node in objects}
-    with as_damage():
-        return {
-            node: json.loads(text, object_hook=with_plain_lists)
-            for node, text in texts.items()
-            if text
+def read_saved_model(resources: ExitStack, folder: Path, whole: bool = False) -> SavedModel:
+    """Reads the variables and Keras's description of the layers. The graph is never run."""
+    if whole and (metadata := folder / "keras_metadata.pb").is_file():
+        guards.check_config_size(metadata.stat().st_size // 4)  # It has each layer several times.
+    records = tf_files.keras_metadata(folder)
+    if whole and metadata.is_file() and "class_name" not in records.get(ROOT, {}):
+        raise DamagedFile(f"{metadata.name} describes no model")
+    objects = _Objects(ObjectGraph(resources, tf_paths.variables_prefix(folder)), records)
+    saved, graph = objects.saved_model(), functools.cache(lambda: tf_files.meta_graph(folder))
+    for node, layer in objects.layers.items():
+        layer.vocabulary = functools.partial(objects.vocabulary, node, graph)
+    return saved._replace(training=records.get(ROOT, {}).get("training_config"))
+
+
+class _Objects:
+    """This makes a tree of the objects that are a model, without optimizers, metrics and states."""
+
+    def __init__(self, graph: ObjectGraph, records: Records) -> None:
+        self._graph, self._records, self._children = graph, records, graph.children
+        self._parents: dict[int, tuple[int, str]] = {}  # Each object is reached in the best way.
+        self._reach([ROOT], lambda name, child: not _LISTS.fullmatch(name))
+        # What only a list holds is a weight too, unless it is also a state or a metric.
+        named, aside = [ROOT, *self._parents], set[int]()
+        waiting = [
+            c for n in named for name, c in graph.children[n].items() if self._is_aside(name, c)
+        ]
+        while waiting:
+            is_new = (node := waiting.pop()) not in aside and node not in self._parents
+            if is_new and node != ROOT and not self._is_optimizer(node):  # It lists what it trains.
+                aside.add(node)
+                waiting += graph.children[node].values()
+        self._reach(named, lambda name, child: child not in aside)
+
+        found = {node: graph.variable(node) for node in self._parents}
+        self._weights = {
+            n: w for n, w in found.items() if w and not w.name.endswith(_KERAS_3_STATES)
         }
+        # An export of Keras 3.12 has each variable a second time, in this list.
+        listed = self._children[ROOT].get("_all_variables")
+        names = {w.name for node, w in self._weights.items() if self._parents[node][0] != listed}
+        for node in self._children[listed].values() if listed else ():
+            if self._parents.get(node, (0,))[0] == listed and graph.name(node) in names:
+                self._weights.pop(node, None)
+        self.layers = {ROOT: SavedLayer()}
+        self._add_layers([node for node, variable in found.items() if not variable])
+
+    def saved_model(self) -> SavedModel:
+        root, sizes = self.layers[ROOT], self._graph.sizes()
+        return SavedModel(root, self._version(), sizes, optimizer=self._state, is_checkpoint=True)
+
+    def vocabulary(self, node: int, meta_graph: Callable[[], Any]) -> list[Any] | None:
+        """Returns the words of a lookup layer, or of the one inside a `TextVectorization`."""
+        children = self._children[node]
+        if inner := children.get("_lookup_layer") or children.get("_index_lookup_layer"):
+            return self.vocabulary(inner, meta_graph)
+        if "lookup_table" not in children:
+            return None
+        is_inverted = bool(self._records[node]["config"].get("invert"))
+        return tf_files.table_words(meta_graph(), children["lookup_table"], is_inverted)
+
+    def _reach(self, queue: list[int], is_followed: Callable[[str, int], bool]) -> None:
+        """Gives a parent to each object that these lead to, by the shortest way."""
+        for node in queue:  # which grows
+            for name, child in self._children[node].items():
+                is_new = child != ROOT and child not in self._parents and name != "keras_api"
+                if is_new and is_followed(name, child) and not self._is_aside(name, child):
+                    self._parents[child] = node, name
+                    queue.append(child)
+
+    def _is_aside(self, name: str, node: int) -> bool:
+        if node in self._records:
+            return "trainable" not in self._records[node]  # Then it is a metric, and no layer.
+        return _NO_WEIGHTS.fullmatch(name) is not None or self._is_optimizer(node)
+
+    def _is_optimizer(self, node: int) -> bool:
+        names = self._children[node].keys()
+        is_keras_optimizer = names >= {"iter", "decay"} or names >= {"iterations", "_variables"}
+        return is_keras_optimizer or "_iterations" in names or bool(self._graph.slots(node))
+
+    def _add_layers(self, nodes: list[int]) -> None:
+        layers, has_layers = self.layers, {self._parents[node][0] for node in nodes}
+        for node in nodes:
+            owner, key = self._parents[node]
+            if owner in layers and (node in has_layers or not _LISTS.fullmatch(key)):
+                is_listed = (
+                    bool(_POSITION.fullmatch(key)) or layers[owner].key in _KERAS_3_LISTS[1:]
+                )
+                layer = layers[node] = layers[owner].add(key, is_listed=is_listed)
+                layer.is_hidden |= key in _KERAS_3_LISTS
+                if not is_listed:
+                    layer.order, layer.counter, layer.is_attribute = Order.LISTED, key, True
+        for node, layer in layers.items():
+            layer.children = [  # with the layers that have another parent
+                ("" if _POSITION.fullmatch(name) else name, layers[child])
+                for name, child in self._children[node].items()
+                if child in layers and (layers[child].parent is layer or not _LISTS.fullmatch(name))
+            ]
+            record, layer.entry = self._records.get(node, {}), self._entry(node)
+            layer.name = record.get("name") or (layer_name(layer.entry) if layer.entry else "")
+            layer.is_frozen = record.get("trainable") is False
+            if (api := self._children[node].get("keras_api")) is not None:
+                states = self._children[api].get("states", self._children[node].get("states"))
+                layer.states = [] if states is None else self._variables_in(states)
+        held = {layer: self._held(node) for node, layer in layers.items()}
+        for node, layer in layers.items():
+            inside = {one for inner in layer.inside() for one in held[inner]} if held[layer] else ()
+            own = {one: names for one, names in held[layer].items() if one not in inside}
+            self._add_weights(layer, own, node in self._records)
+
+    def _held(self, node: int) -> dict[int, list[str]]:
+        """Returns the variables that an object holds itself or in lists, with their attributes."""
+
+        def is_container(node: int) -> bool:
+            is_list = all(map(str.isdigit, self._children[node]))
+            return node != ROOT and node not in self._records and (is_list or ROOT in self._records)
+
+        def below(node: int, prefix: str) -> Iterator[tuple[int, str]]:
+            for name, child in self._children[node].items():
+                if child in self._weights:
+                    yield child, prefix + name
+                elif self._parents.get(child) == (node, name) and is_container(child):
+                    yield from below(child, f"{prefix}{name}_")
+
+        # A SavedModel has the order of a layer's weights in its list `variables`.
+        pairs = [] if is_container(node) else list(below(node, ""))
+        found = defaultdict[int, list[str]](list)
+        for variable, name in sorted(
+            pairs, key=lambda pair: without_counter(pair[1]) != "variables"
+        ):
+            found[variable] += [] if _VARIABLE_LISTS.fullmatch(without_counter(name)) else [name]
+        return found
+
+    def _add_weights(self, layer: SavedLayer, own: dict[int, list[str]], is_keras: bool) -> None:
+        """Gives the layer its weights. One that no attribute tells of goes by its own name."""
+        is_cell = any("recurrent_kernel" in names for names in own.values())
+        hides_cell = any(self._weights[one].name.endswith("/recurrent_kernel") for one in own)
+        roles, by_name = [], []
+        for node, names in own.items():
+            weight = self._weights[node]
+            role = without_counter(weight.name.rpartition("/")[2])
+            weight = weight._replace(aliases=(*names, *(name.lstrip("_") for name in names), role))
+            if not is_keras and (not names or (hides_cell and not is_cell)):
+                by_name.append((weight.name, weight))
+            else:
+                first = next((name for name in names if name in CELL_ROLES), [*names, role][0])
+                roles.append((first.lstrip("_"), weight))
+        layer.weights = scopes.by_role(roles)
+        if roles:
+            _name_by_scope(layer, roles[0][1].name.split("/")[:-1])
+        if by_name:
+            scopes.add_by_scope(outer := layer.add("variables"), by_name)
+            outer.is_hidden = True
+
+    def _entry(self, node: int) -> Entry | None:
+        """Returns the object's config. That of a subclassed model may be empty."""
+        record = self._records.get(node)
+        if not record and (key := self._graph.keys(node).get("OBJECT_CONFIG_JSON")):
+            record = json.loads(bytes(self._graph.read(key)) or "null")  # until TensorFlow 2.1
+        if not record or "class_name" not in record:
+            return None
+        if node != ROOT and "keras_version" not in record:  # which only a model has
+            return record if isinstance(record.get("config"), dict) else None
+        entry = {"config": {}, "build_config": {"input_shape": record.get("build_input_shape")}}
+        entry |= {key: record[key] for key in record.keys() & {"keras_version"}}
+        return entry | record.get("model_config", record)
+
+    def _version(self) -> KerasVersion:
+        for record in self._records.values():
+            if "keras_version" in record:
+                return KerasVersion.parse(record["keras_version"])._replace(in_tensorflow=True)
+        attributes = {name for children in self._children for name in children}
+        if self._records or attributes & {"layer-0", "keras_api", "state_spec"}:
+            return KerasVersion((2, 4), in_tensorflow=True)
+        has_states = any(self._graph.name(node).endswith(_KERAS_3_STATES) for node in self._parents)
+        return KerasVersion((3,), is_certain="_inbound_nodes" in attributes or has_states)
+
+    def _state(self) -> list[Weight]:
+        """Returns the optimizer's variables. A moment is named after the key of its weight."""
+        if (node := self._children[ROOT].get("optimizer")) is None:
+            return []
+        children = self._children[node]
+        if "_variables" in children:
+            return self._variables_in(children["_variables"])
+        counters = [children[name] for name in ("iter", "_iterations") if name in children]
+        found = [one for counter in counters for one in self._variables_in(counter)]
+        for weight, name, slot in self._graph.slots(node):
+            for owner, one in zip(*map(self._variables_in, (weight, slot)), strict=True):
+                found.append(one._replace(name=f"{owner.key}/{name}"))
+        return found
+
+    def _variables_in(self, node: int, depth: int = 2) -> list[Weight]:
+        """Returns the variable itself, or those in a list, or in a list of lists."""
+        if variable := self._graph.variable(node):
+            return [variable]
+        children: Iterable[int] = self._children[node].values() if depth else ()
+        return [one for child in children for one in self._variables_in(child, depth - 1)]
 
 
-def meta_graph(folder: Path) -> Any:
-    """A SavedModel's graph as a message, of which nothing runs."""
-    messages = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
-    return messages.SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0]
-
-
-def _fields(message: bytes) -> list[tuple[int, Any]]:
-    """(number, value), without the message's class, which only Keras 2 has."""
-    empty = importlib.import_module("google.protobuf.empty_pb2").Empty.FromString(message)
-    fields = importlib.import_module("google.protobuf.unknown_fields").UnknownFieldSet(empty)
-    return [(field.field_number, field.data) for field in fields]
-
-
-def with_plain_lists(value: dict[str, Any]) -> Any:
-    """For `json.loads`: Keras 2 marks its tuples and shapes."""
-    is_sequence = value.get("class_name") in ("__tuple__", "TensorShape") and "items" in value
-    return value["items"] if is_sequence else value
+def _name_by_scope(layer: SavedLayer, scope: list[str]) -> None:
+    """Names a layer after the scope of a weight in it, since a checkpoint has no other name."""
+    while layer.parent and (layer.is_hidden or (layer.key in DIRECTIONS and layer.parent.parent)):
+        pattern = scopes.SIDE if layer.key in DIRECTIONS else scopes.CELL
+        if scope[1:] and (pattern.fullmatch(scope[-1]) or "_wrapper" in scope[-1]):
+            scope = scope[:-1]
+        layer = layer.parent
+    layer.name = layer.name or "".join(scope[-1:])

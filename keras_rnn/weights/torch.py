@@ -2,9 +2,9 @@
 
 import functools
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,27 +14,24 @@ from keras_rnn.weights.catalog import Catalog, Hints, Unconvertible, Unread
 from keras_rnn.weights.core import GATES, Array, Canonical, RNNWeights
 from keras_rnn.weights.cudnn import left_open, require_cudnn_equations
 from keras_rnn.weights.guards import check_size
+from keras_rnn.weights.saved import Weight
 
 Place = tuple[str, int, int]  # of an array in a stack: its name, layer and direction
+Owner = tuple[str, int | None, bool]  # a module's path, the layer of a stack, and whether reversed
 
 NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
-# The suffixes under which pruning, weight norm, spectral norm and weight dropout store a weight.
-PIECE = r"(?P<piece>_(?:g|v|u|orig|mask|raw)|\.original\d*|\.0\._[uv])?"
+# Pruning, weight norm, spectral norm and weight dropout store a weight in pieces, with suffixes.
 _KEY = re.compile(
-    r"(?s)(?:(?P<module>.*?)\.)??(?:parametrizations\.)?(?P<array>weight_(?:ih|hh|hr)|bias_(?:ih|hh))"
-    r"(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?"
-    rf"{PIECE}"
+    r"(?s)(?:(?P<module>.*?)\.)??(?:parametrizations\.)?"
+    r"(?P<role>(?:weight|bias)(?P<cell>_ih|_hh|_hr)?|running_mean|running_var|in_proj_(?:weight|bias)"
+    r"|[qkv]_proj_weight)"
+    r"(?(cell)(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?)"
+    r"(?P<piece>_(?:g|v|u|orig|mask|raw)|\.original\d*|\.0\._[uv])?"
 )
+_MAIN_PIECES = "", "_raw", "_orig", ".original", ".original1", "_v"  # They have the weight's shape.
 # `parametrizations` has new names for the pieces of weight norm and spectral norm.
 _OLDER_PIECES = {".original0": "_g", ".original1": "_v"}
 _OLDER_PIECES |= {".original": "_orig", ".0._u": "_u", ".0._v": "_v"}
-
-
-class _Module(NamedTuple):
-    """The entries of a state_dict that lie under the prefix of one recurrent module."""
-
-    arrays: dict[Place, dict[str, tuple[str, Any]]]  # {piece: (key, value)}; "" if it is whole
-    extras: list[str]  # the keys that no stock module has
 
 
 def from_torch(
@@ -145,24 +142,29 @@ def find_layers(checkpoint: Any, activations: Mapping[str, Any] | None = None) -
     The keys that lead to a state_dict are part of a name only where the name needs them.
     `activations` has the `nonlinearity` of live modules, by their prefix.
     """
-    mappings = list(mappings_in(checkpoint, (), set()))
-    found = [
-        (container, name, module)
-        for container, state_dict in mappings
-        for name, module in _modules(state_dict).items()
-    ]
-    unread: Unread = {
-        (container, key): ".".join((*container, key))
-        for container, state_dict in mappings
-        for key, value in state_dict.items()
-        if holds_array(value)
-    }
+    unread: Unread = {}
 
-    def read(container: tuple[str, ...], name: str, module: _Module, hints: Hints) -> RNNWeights:
-        keys = (key for pieces in module.arrays.values() for key, _ in pieces.values())
-        catalog.take(unread, ((container, key) for key in keys))
-        return _read_module(module, (activations or {}).get(name), hints)
+    def read(container: tuple[str, ...], name: str, stored: Any, hints: Hints) -> RNNWeights:
+        state_dict, weights = stored
+        used = {key for weight in weights.values() for key in weight.pieces}
+        catalog.take(unread, ((container, key) for key in used))
+        # A module without a prefix is the whole state_dict, apart from an epoch or a score.
+        own = [key for key in state_dict if key.startswith(f"{name}.")]
+        own = own or [
+            k for k, v in state_dict.items() if holds_array(v) or k.endswith("_extra_state")
+        ]
+        extras = [key for key in own if key not in used]
+        return _read_module(weights, extras, (activations or {}).get(name), hints)
 
+    found = []
+    for container, state_dict in mappings_in(checkpoint, (), set()):
+        tensors = {key: value for key, value in state_dict.items() if holds_array(value)}
+        unread |= {(container, key): ".".join((*container, key)) for key in tensors}
+        modules: defaultdict[str, dict[Place, Weight]] = defaultdict(dict)
+        for (name, layer, is_reverse), weights in weights_by_owner(tensors).items():
+            for role in weights.keys() & {*NAMES, "weight_hr"}:
+                modules[name][role, layer or 0, is_reverse] = weights[role]
+        found += [(container, name, (state_dict, own)) for name, own in modules.items()]
     uses = Counter(name for _, name, _ in found)
     readers = (
         (
@@ -187,29 +189,53 @@ def mappings_in(
         yield from mappings_in(value, (*container, str(key)), seen)
 
 
-def _modules(state_dict: dict[str, Any]) -> dict[str, _Module]:
-    """By prefix. A module without one is the whole state_dict, so all tensors are its own."""
-    matches = [_KEY.fullmatch(key) for key, value in state_dict.items() if holds_array(value)]
-    names = {match["module"] for match in matches if match}
-    modules: dict[str, _Module] = {}
-    owners = {}
-    for match in filter(None, matches):
-        key, name, piece = match[0], match["module"] or "", match["piece"] or ""
-        place = match["array"], int(match["layer"] or 0), int(bool(match["reverse"]))
-        # fastai's weight dropout keeps the whole matrix on a wrapper around the module.
-        if piece == "_raw" and (wrapped := f"{name}.module".lstrip(".")) in names:
-            name = wrapped
-        pieces = modules.setdefault(name, _Module({}, [])).arrays.setdefault(place, {})
-        if piece not in pieces:  # weight_ih beside weight_ih_l0 is one too many
-            pieces[piece], owners[key] = (key, state_dict[key]), name
-    for key, value in state_dict.items():
-        prefixes = [key[: dot.start()] for dot in re.finditer(r"\.", key)]
-        if holds_array(value) or key.endswith("_extra_state"):  # and not an epoch or a score
-            prefixes.append("")
-        for name in prefixes:
-            if name in modules and owners.get(key) != name:
-                modules[name].extras.append(key)
-    return modules
+def weights_by_owner(tensors: dict[str, Any]) -> dict[Owner, dict[str, Weight]]:
+    """Groups the tensors of a state_dict into layers, and joins the pieces of each weight.
+
+    A tensor that no stock module has is an owner of its own, with None for its layer.
+    """
+    groups: defaultdict[Owner, dict[str, dict[str, str]]] = defaultdict(dict)
+    for key in tensors:
+        if match := _KEY.fullmatch(key):
+            module, piece = match["module"] or "", match["piece"] or ""
+            # fastai's weight dropout keeps the whole matrix on a wrapper around the module.
+            wrapped = f"{module}.module".lstrip(".")
+            if piece == "_raw" and tensors.keys() & {
+                f"{wrapped}.weight_ih{n}" for n in ("", "_l0")
+            }:
+                module = wrapped
+            owner = module, int(match["layer"] or 0), bool(match["reverse"])
+            # weight_ih beside weight_ih_l0 is one too many.
+            if groups[owner].setdefault(match["role"], {}).setdefault(piece, key) == key:
+                continue
+        if not key.endswith("num_batches_tracked"):
+            groups[key, None, False]["value"] = {"": key}
+    return {
+        owner: {role: _weight(keys, tensors) for role, keys in roles.items()}
+        for owner, roles in groups.items()
+    }
+
+
+def is_stock_key(key: str) -> bool:
+    return _KEY.fullmatch(key) is not None
+
+
+def _weight(keys: dict[str, str], tensors: dict[str, Any]) -> Weight:
+    """Returns the weight whose pieces have these keys, by their suffixes."""
+    piece = next(filter(keys.__contains__, _MAIN_PIECES), next(iter(keys)))
+
+    def read() -> Array:
+        arrays = {suffix: _as_array(key, tensors[key]) for suffix, key in keys.items()}
+        return _from_pieces(keys[piece].removesuffix(piece), arrays)
+
+    shape = tuple(getattr(tensors[keys[piece]], "shape", ()))
+    identity = tuple(_identity(tensors[key]) for key in keys.values())
+    return Weight(shape, read, identity, pieces=list(keys.values()))
+
+
+def _identity(tensor: Any) -> Hashable:
+    address = str(getattr(tensor, "layout", "")) == "torch.strided" and tensor.data_ptr()
+    return (address, tuple(tensor.shape), tensor.stride()) if address else id(tensor)
 
 
 def holds_array(value: Any) -> bool:
@@ -217,7 +243,7 @@ def holds_array(value: Any) -> bool:
     return is_array or isinstance(value, functools.partial)
 
 
-def as_array(key: str, value: Any) -> Array:
+def _as_array(key: str, value: Any) -> Array:
     if callable(value):
         return value()
     if not hasattr(value, "detach"):
@@ -231,29 +257,31 @@ def as_array(key: str, value: Any) -> Array:
     return (value.float() if dtype.name == "bfloat16" else value).numpy().astype(dtype, copy=False)
 
 
-def _read_module(module: _Module, nonlinearity: Any, hints: Hints) -> RNNWeights:
+def _read_module(
+    weights: dict[Place, Weight], extras: list[str], nonlinearity: Any, hints: Hints
+) -> RNNWeights:
     def array(name: str, layer: int, direction: int) -> Array:
-        key = name + suffix(layer, direction)
-        if not (pieces := module.arrays.get((name, layer, direction))):
+        if (name, layer, direction) not in weights:
+            key = name + suffix(layer, direction)
             raise ValueError(f"{key} is missing: the state_dict is incomplete.")
-        return from_pieces(key, {piece: as_array(*entry) for piece, entry in pieces.items()})
+        return weights[name, layer, direction].read()
 
-    names = {name for name, _, _ in module.arrays}
-    stack = gathered(module.arrays, NAMES if names & set(NAMES[2:]) else NAMES[:2], array)
+    names = {name for name, _, _ in weights}
+    stack = gathered(weights, NAMES if names & set(NAMES[2:]) else NAMES[:2], array)
     w_input, w_recur, *_ = stack[0][0]
     cell = "lstm" if "weight_hr" in names else core.require_cell(w_recur.shape)
     sizes = cell, w_input.shape[-1], len(w_recur) // GATES[cell], len(stack), len(stack[0]) == 2
     if "weight_hr" in names:
         reason = "This LSTM projects its output (proj_size), which no other format can express."
         raise Unconvertible(reason, sizes)
-    if module.extras:
-        raise catalog.extra_weights("module", module.extras, sizes)
+    if extras:
+        raise catalog.extra_weights("module", extras, sizes)
     if cell == "rnn" and nonlinearity in ("tanh", "relu"):
         return hints.settle(cell, stack, known={"activation": nonlinearity})
     return hints.settle(cell, stack, guessed=left_open(cell))
 
 
-def from_pieces(key: str, pieces: dict[str, Array]) -> Array:
+def _from_pieces(key: str, pieces: dict[str, Array]) -> Array:
     """PyTorch may store it in pieces, under `key` plus a suffix. This is its value in `eval()`."""
     if pieces.keys() - {""} == {"_raw"}:  # weight dropout; a plain copy may have been dropped from
         return pieces["_raw"]
@@ -281,6 +309,9 @@ def _computed(key: str, pieces: dict[str, Array]) -> Array:
 
 def _spectral_norm(weight: Array, u: Array, v: Array) -> Array:
     """`dim=1` transposes the matrix. In a square one, only the fit of u and v shows that."""
+    if weight.ndim > 2:  # A convolution's is along its outputs: the second axis if transposed.
+        matrices = [np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1) for axis in (0, 1)]
+        return max(u @ one @ v for one in matrices if one.shape == (len(u), len(v)))
 
     def misfit(matrix: Array) -> float:
         """Near 0 after a power iteration, which turns u to `matrix @ v`, and v to `u @ matrix`."""

@@ -18,10 +18,9 @@ from typing import IO, Any, cast
 
 from keras_rnn.extras import require
 from keras_rnn.files import DamagedFile, as_damage, check_swell, open_zip
-from keras_rnn.weights.catalog import Catalog
 from keras_rnn.weights.core import Array, RNNWeights, float_dtype
 from keras_rnn.weights.guards import check_size
-from keras_rnn.weights.torch import find_layers, named_arrays, to_torch
+from keras_rnn.weights.torch import named_arrays, to_torch
 
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 # Training scripts keep settings and scores in these, and `weights_only` would refuse them.
@@ -63,16 +62,7 @@ class UnreadTensor(functools.partial[Array]):
         return tuple(file.get_slice(key).get_shape())
 
 
-def open_safetensors(resources: ExitStack, *paths: Path) -> Catalog:
-    """Only the recurrent arrays are read."""
-    return find_layers(safetensors_contents(resources, *paths))
-
-
-def open_pickled(resources: ExitStack, *paths: Path) -> Catalog:
-    return find_layers(pickled_contents(resources, *paths))
-
-
-def safetensors_contents(resources: ExitStack, *paths: Path) -> dict[str, UnreadTensor]:
+def read_safetensors(resources: ExitStack, *paths: Path) -> dict[str, UnreadTensor]:
     safetensors = require("safetensors", "A safetensors file")
     files = [resources.enter_context(safetensors.safe_open(path, "numpy")) for path in paths]
     keys = {key: file for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
@@ -82,7 +72,7 @@ def safetensors_contents(resources: ExitStack, *paths: Path) -> dict[str, Unread
     return {key: tensors[kept] for key, kept in notes.items() if kept in tensors} | tensors
 
 
-def pickled_contents(_: ExitStack, *paths: Path) -> Any:
+def read_pickled(_: ExitStack, *paths: Path) -> Any:
     parts = [_checkpoint(path) for path in sorted(paths)]  # shards are numbered in their order
     return {k: v for part in parts for k, v in part.items()} if parts[1:] else parts[0]
 

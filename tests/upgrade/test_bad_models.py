@@ -13,7 +13,8 @@ from support import DATA
 
 import keras_rnn
 from keras_rnn.cli import main
-from keras_rnn.upgrade import saved as limits
+from keras_rnn.upgrade import limits
+from keras_rnn.weights.guards import MAX_CONFIG_BYTES
 
 pytestmark = pytest.mark.slow
 X = np.ones((2, 6, 3), "float32")
@@ -50,7 +51,7 @@ EDITS = {
         or layers[1]["config"].update(stateful=True)
     ),
     "calls of layers": lambda layers: layers.extend([layers[2]] * limits.MAX_CALLS),
-    "bytes, and the limit": lambda _: " " * (limits.MAX_CONFIG_BYTES + 1),
+    "bytes, and the limit": lambda _: " " * (MAX_CONFIG_BYTES + 1),
     "nested too deeply": nested,
     "feed itself": lambda layers: layers[1].update(inbound_nodes=[[["head", 0, 0, {}]]]),
     "a layer 'gone'": lambda layers: layers[1].update(inbound_nodes=[[["gone", 0, 0, {}]]]),

@@ -164,8 +164,11 @@ def test_nested_models_and_stacked_cells(tmp_path):
     twins, plain = [gru("twin"), gru("twin")], gru("forward_gru", dropout=0.1)
     inner = [chain(twin, layers.Dense(3)) for twin in twins]
     model = chain(inner[0], stack, inner[1], unlike, plain)
-    names = [f"layer_with_weights-{n}/twin" for n in (0, 2)]
-    for path in (checkpoint(model, tmp_path), saved_model(model, tmp_path)):
+    by_position = [f"layer_with_weights-{n}/twin" for n in (0, 2)]
+    by_name = [f"{one.name}/twin" for one in inner]  # A checkpoint has no names of models.
+    paths = checkpoint(model, tmp_path), saved_model(model, tmp_path)
+    for path, names in zip(paths, (by_position, by_name), strict=True):
+        assert_close(weights.load(path, by_position[1]).run(X), twins[1](X))
         with pytest.warns(UserWarning, match="Left out layer 'mix'"):
             found = weights.load_all(path)
         assert list(found) == [names[0], "stack", names[1], "mix/cell_0", "mix/cell_1", plain.name]
@@ -300,7 +303,7 @@ def test_a_list_of_variables_with_repeated_names(tmp_path):
 def test_saved_models_that_cannot_be_read(tmp_path):
     (module := tf.Module()).arrays = [tf.Variable(normal(3, 8)), tf.Variable(normal(2, 8))]
     tf.saved_model.save(module, str(tmp_path))
-    assert_refused(tmp_path, "no GRU.* of this SavedModel")
+    assert_refused(tmp_path, "no GRU.* without the names of its variables")
     shutil.rmtree(tmp_path / "variables")
     assert_refused(tmp_path, "SavedModel without variables")
     assert_refused((tmp_path / "saved_model.pb").rename(tmp_path / "m.pb"), "graph of a SavedModel")

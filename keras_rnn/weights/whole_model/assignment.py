@@ -2,38 +2,21 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from keras_rnn.weights import guards, keras3, registry, torch_files
 from keras_rnn.weights.catalog import Hints
-from keras_rnn.weights.core import Array
 from keras_rnn.weights.files import WeightFile, explained
-from keras_rnn.weights.whole_model import checkpoint_source, hdf5_source, naming
+from keras_rnn.weights.registry import Holds
+from keras_rnn.weights.whole_model import naming
+from keras_rnn.weights.whole_model.keras_source import saved_source
 from keras_rnn.weights.whole_model.matching import Matching, as_names
 from keras_rnn.weights.whole_model.parts import Source
 from keras_rnn.weights.whole_model.torch_source import is_module, torch_source
 
 MAX_WEIGHTS, MAX_DEPTH = 20_000, 32
-
-
-def _then(contents: Callable[..., Any], parts: Callable[[Any], Source]) -> Callable[..., Source]:
-    return lambda *arguments: parts(contents(*arguments))
-
-
-# By the function with which a format reads its recurrent layers, which its shards share.
-_READERS: dict[Any, Callable[..., Source]] = {
-    registry.TORCH.open: _then(torch_files.pickled_contents, torch_source),
-    registry.SAFETENSORS.open: _then(torch_files.safetensors_contents, torch_source),
-    registry.KERAS.open: _then(keras3.archive_contents, hdf5_source.of_keras3_contents),
-    registry.KERAS_FOLDER.open: _then(keras3.folder_contents, hdf5_source.of_keras3_contents),
-    registry.KERAS_WEIGHTS.open: _then(keras3.weights_contents, hdf5_source.of_keras3_contents),
-    registry.KERAS2.open: hdf5_source.of_keras2_file,
-    registry.TF2.open: checkpoint_source.of_checkpoint,
-    registry.SAVED_MODEL.open: checkpoint_source.of_saved_model,
-}
 
 
 class _Assignment(dict[str, str | None]):
@@ -185,19 +168,16 @@ def _opened(source: Any, resources: ExitStack) -> Source:
             "Keras model's weights first; for RNNWeights, use `assign`. Received: "
             f"{type(source).__name__}"
         )
-    format, path = WeightFile.identify(Path(source), Hints())
+    format, path = file = WeightFile.identify(Path(source), Hints())
     with explained(format.title, path):
-        if format.open not in _READERS:
+        if format.holds is Holds.RECURRENT_LAYERS:
             raise ValueError(
                 f"From this format ({format.title}), only recurrent layers are read. Use `load`, "
                 "and then `assign`."
             )
-        paths = guards.shards(path) if format.is_sharded else [path]
-        found = _checked(_READERS[format.open](resources, *paths))
-
-    def naming_the_file(read: Callable[[], Array]) -> Callable[[], Array]:
-        return explained(format.title, path)(read)
-
+        as_source = torch_source if format.holds is Holds.STATE_DICT else saved_source
+        found = _checked(as_source(format.read(resources, *file.paths)))
+    naming_the_file = explained(format.title, path)
     for part in found.parts:
         part.weights = {
             r: w._replace(read=naming_the_file(w.read)) for r, w in part.weights.items()
@@ -207,7 +187,7 @@ def _opened(source: Any, resources: ExitStack) -> Source:
 
 def _checked(source: Source) -> Source:
     count = sum(len(part.weights) for part in source.parts)
-    depth = max((len(part.steps) for part in source.parts), default=0)
+    depth = max((len(part.path) for part in source.parts), default=0)
     if count == 0:
         raise ValueError("The source holds no weights of a model.")
     if count > MAX_WEIGHTS or depth > MAX_DEPTH:

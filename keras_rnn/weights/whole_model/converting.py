@@ -3,14 +3,12 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.weights import core
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras2 import from_theano
-from keras_rnn.weights.reference import SLOPE_RATIO
 from keras_rnn.weights.whole_model import (
     keras_settings,
     neighbours,
@@ -22,7 +20,7 @@ from keras_rnn.weights.whole_model.cells import cell_values
 from keras_rnn.weights.whole_model.fitting import Roles, is_depthwise
 from keras_rnn.weights.whole_model.matching import Pair, layer_names
 from keras_rnn.weights.whole_model.parts import CELLS, Source
-from keras_rnn.weights.whole_model.transfer import RESCALED, Doubt, Transfer, Values
+from keras_rnn.weights.whole_model.transfer import Doubt, Transfer, Values
 
 
 class Conversion(NamedTuple):
@@ -51,7 +49,7 @@ def converted(
     for transfer, (target, _, roles) in zip(transfers, pairs, strict=True):
         for around in calls.get(id(target.layer), [neighbours.Around()]):
             compare(transfer, around)
-        values = _values(transfer, roles)
+        values = settings.for_the_old_slope(transfer, _values(transfer, roles))
         owner = target.settings.get("owner", target.layer)
         if not target.settings.get("is_behind_a_cell"):
             flow = flows.get(id(owner), wiring.Flow())
@@ -105,12 +103,7 @@ def _from_keras(transfer: Transfer, values: Values) -> Values:
                 "comes from Keras 1, and the file does not tell its backend. If that was Theano, "
                 'whose kernels are flipped, set attrs["backend"] = "theano" in the file with h5py.'
             )
-    is_affine = is_conv or target.kind == "dense"
-    function = getattr(target.layer, "activation", None)
-    if not (is_affine and transfer.is_from_keras2 and function is keras.activations.hard_sigmoid):
-        return values
-    transfer.notes.append(RESCALED)
-    return {r: v if r == "depthwise_kernel" else v * SLOPE_RATIO for r, v in values.items()}
+    return values
 
 
 def _from_torch(transfer: Transfer, role: str, their_role: str, value: Array) -> Array:

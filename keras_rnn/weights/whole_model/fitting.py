@@ -2,10 +2,10 @@
 
 import math
 
-from keras_rnn.weights.keras_config import SavedCell
-from keras_rnn.weights.keras_layers import CELL_ROLES
-from keras_rnn.weights.whole_model.keras_parts import STOCK_ROLES
-from keras_rnn.weights.whole_model.parts import CELLS, Part, Shape, Source
+from keras_rnn.weights.core import Shape
+from keras_rnn.weights.keras_layers import CELL_ROLES, kind_by_shapes
+from keras_rnn.weights.scopes import STOCK_ROLES
+from keras_rnn.weights.whole_model.parts import CELLS, Part, Source
 
 _IN_TORCH = {"bias": "bias", "beta": "bias"}
 _IN_TORCH |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
@@ -26,7 +26,7 @@ def _fits_cell(found: Part, target: Part, source: Source) -> bool:
     """Not by the bias's shape, so that a wrong `reset_after` gets an error of its own."""
     theirs, ours = _shapes(found), _shapes(target)
     if source.keras:
-        is_cell = SavedCell(list(theirs.values()), list).kind == target.kind
+        is_cell = kind_by_shapes(list(theirs.values())) == target.kind
         is_cell &= all(role.isdigit() or role in CELL_ROLES for role in theirs)
         return (
             is_cell and len(theirs) == len(ours) and [*theirs.values()][:2] == [*ours.values()][:2]

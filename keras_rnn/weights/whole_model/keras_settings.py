@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_rnn.weights.core import FUNCTIONS
+from keras_rnn.weights.hard_sigmoid import OLD_NAME
 from keras_rnn.weights.keras_config import (
     Entry,
     class_name,
@@ -18,7 +19,7 @@ from keras_rnn.weights.keras_config import (
 from keras_rnn.weights.whole_model import neighbours, padding
 from keras_rnn.weights.whole_model.neighbours import Around
 from keras_rnn.weights.whole_model.parts import CELLS, kind_of
-from keras_rnn.weights.whole_model.transfer import OLD_SLOPE, Transfer, function_name, stock_name
+from keras_rnn.weights.whole_model.transfer import Transfer, function_name, stock_name
 
 _KERAS1_NAMES = {"border_mode": "padding", "atrous_rate": "dilation_rate"}
 _KERAS1_NAMES |= {"subsample": "strides", "subsample_length": "strides"}
@@ -37,7 +38,7 @@ def compare(transfer: Transfer, around: Around) -> None:
             transfer.differs(name, target.settings[name], told[name])
     if target.kind and target.kind not in CELLS and "entry" in told:
         _compare_stock_layer(transfer, around, told["entry"])
-    entries = [unwrapped(step.entry) for step in transfer.found.steps if step.entry]
+    entries = [unwrapped(item.entry) for item in transfer.found.path if item.entry]
     entries = [entry for entry in entries if isinstance(entry["config"], dict)]
     entries += [cell for entry in entries if is_entry(cell := entry["config"].get("cell"))]
     for entry, layer in itertools.product(entries, target.settings["holders"]):
@@ -104,7 +105,7 @@ def _is_same_function(transfer: Transfer, function: Any, saved: str) -> bool:
     if stock_name(saved) is None:  # of a custom one only the name is known
         return stock_name(getattr(function, "__name__", None)) is None
     pair = function_name(function), stock_name(saved)
-    return pair[0] == pair[1] or (transfer.is_from_keras2 and pair == (OLD_SLOPE, "hard_sigmoid"))
+    return pair[0] == pair[1] or (transfer.is_from_keras2 and pair == (OLD_NAME, "hard_sigmoid"))
 
 
 def _compare_configs(transfer: Transfer, layer: Any, saved: Any) -> None:

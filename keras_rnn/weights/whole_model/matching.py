@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from keras_rnn.weights.catalog import natural_order
+from keras_rnn.weights.saved import Order
 from keras_rnn.weights.whole_model import naming
 from keras_rnn.weights.whole_model.fitting import Roles, fit
 from keras_rnn.weights.whole_model.naming import MOST_LISTED, Group
-from keras_rnn.weights.whole_model.parts import CELLS, SIDES, Order, Part, Source, Step, spellings
+from keras_rnn.weights.whole_model.parts import CELLS, SIDES, Part, PathItem, Source, spellings
 
 Fits = dict[tuple[Part, Part], Roles]
 
@@ -33,12 +34,12 @@ class Matching:
         self.by_order: list[list[Pair]] = []  # each group that an order paired, certain or not
         groups, self.kept, self.left_out = naming.grouped(targets, source.parts, names)
         left = [self._match(group) for group in groups]
-        used = {one.identity for pair in self.pairs for one in pair.found.weights.values()} - {None}
+        used = {one.key for pair in self.pairs for one in pair.found.weights.values()} - {None}
         unfilled = [part for group in left for part in group.targets]
         unused = [
             part
             for part in dict.fromkeys(part for group in left for part in group.found)
-            if not part.is_optional and any(w.identity not in used for w in part.weights.values())
+            if not part.is_optional and any(w.key not in used for w in part.weights.values())
         ]
         if unfilled or unused:
             raise ValueError(_leftovers(unfilled, unused, source))
@@ -194,7 +195,7 @@ def _without_spares(rivals: Group) -> list[Part]:
     known = {key for target in rivals.targets for key in _keys(target)}
     distinct: dict[object, Part] = {}
     for part in sorted(rivals.found, key=lambda part: known.isdisjoint(_keys(part))):
-        identities = tuple(weight.identity for weight in part.weights.values())
+        identities = tuple(weight.key for weight in part.weights.values())
         if not part.is_optional or not known.isdisjoint(_keys(part)):
             distinct.setdefault(part if None in identities else identities, part)
     if len(distinct) < len(rivals.targets):
@@ -204,7 +205,7 @@ def _without_spares(rivals: Group) -> list[Part]:
 
 
 def _keys(part: Part) -> set[str]:
-    return {spelling for spelling, _ in spellings(part.steps, chosen_only=True)}
+    return {spelling for spelling, _ in spellings(part.path, chosen_only=True)}
 
 
 def _shared_names(rivals: Group) -> dict[str, Group]:
@@ -260,11 +261,11 @@ def _by_place(rivals: Group, fits: Fits) -> list[tuple[Part, Part]] | None:
     """If each has a counterpart at the same path, by Keras's own names or classes and counters."""
 
     def is_same(target: Part, found: Part) -> bool:
-        theirs = list(found.steps)
-        for step in target.steps:
-            if theirs and theirs[0].place in (*step.names, *step.in_files):
+        theirs = list(found.path)
+        for item in target.path:
+            if theirs and theirs[0].place in (*item.names, *item.in_files):
                 theirs.pop(0)
-            elif not step.is_container:  # its items may be filed among the model's layers
+            elif not item.is_container:  # its items may be filed among the model's layers
                 return False
         return not theirs
 
@@ -273,11 +274,11 @@ def _by_place(rivals: Group, fits: Fits) -> list[tuple[Part, Part]] | None:
     return couples if is_one_to_one and couples[1:] else None
 
 
-def _forks(parts: list[Part]) -> Iterator[tuple[Step, Step] | None]:
+def _forks(parts: list[Part]) -> Iterator[tuple[PathItem, PathItem] | None]:
     """Where the path to each leaves that to the next; None if one lies inside the other."""
     for first, second in itertools.pairwise(parts):
-        steps = zip(first.steps, second.steps, strict=False)
-        yield next(((a, b) for a, b in steps if a.names[0] != b.names[0]), None)
+        items = zip(first.path, second.path, strict=False)
+        yield next(((a, b) for a, b in items if a.names[0] != b.names[0]), None)
 
 
 def _are_attributes(parts: list[Part]) -> bool:
@@ -289,10 +290,10 @@ def _order(parts: list[Part]) -> Order:
     return min(orders, default=Order.CERTAIN)
 
 
-def _order_of(a: Step, b: Step) -> Order:
+def _order_of(a: PathItem, b: PathItem) -> Order:
     if a.names[0] in b.upstream or min(a.order, b.order) is Order.CERTAIN:
         return Order.CERTAIN
-    stems = {re.sub(r"_?\d+", "", step.counter) for step in (a, b)}
+    stems = {re.sub(r"_?\d+", "", item.counter) for item in (a, b)}
     if a.counter and b.counter and len(stems) == 1:
         is_rising = natural_order(a.counter) < natural_order(b.counter)
         return Order.CERTAIN if is_rising else Order.UNKNOWN

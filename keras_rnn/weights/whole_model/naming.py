@@ -59,7 +59,7 @@ def grouped(
     left_out = left_out + [
         key
         for key in kept
-        if all(part.steps[depth - 1].chosen for part, depth in ours[key].items())
+        if all(part.path[depth - 1].chosen for part, depth in ours[key].items())
         and in_source.under(key)
     ]
     theirs = {name: in_source.under(name) for name in left_out + wanted}
@@ -124,11 +124,11 @@ class _Index:
         exact: defaultdict[str, dict[Part, int]] = defaultdict(dict)
         spelled: defaultdict[str, dict[str, dict[Part, int]]] = defaultdict(dict)
         for part in self._parts:
-            shown = [step.names[0] for step in part.steps]
+            shown = [item.names[0] for item in part.path]
             starts = [part.separator.join(shown[:depth]) for depth in range(len(shown) + 1)]
             for depth, start in enumerate(starts):
                 exact[start][part] = depth
-            for spelling, depth in spellings(part.steps, chosen_only=False):
+            for spelling, depth in spellings(part.path, chosen_only=False):
                 spelled[spelling].setdefault(starts[depth], {})[part] = depth
         return dict(exact), dict(spelled)
 
@@ -152,8 +152,8 @@ def _with_named_weights(parts: list[Part], names: list[str]) -> list[Part]:
             role: one
             for role, one in alone.items()
             if any(
-                depth == len(one.steps) and spelling in wanted
-                for spelling, depth in spellings(one.steps, chosen_only=False)
+                depth == len(one.path) and spelling in wanted
+                for spelling, depth in spellings(one.path, chosen_only=False)
             )
         }
         rest = {role: weight for role, weight in part.weights.items() if role not in named}

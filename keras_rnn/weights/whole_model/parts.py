@@ -4,16 +4,13 @@ Each direction of each layer of a recurrent stack is a part of its own.
 """
 
 import dataclasses
-import enum
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras_config import Entry, KerasVersion
-
-Shape = tuple[int, ...]
+from keras_rnn.weights.saved import Order, Weight
 
 SIDES = "forward", "backward"
 CELLS = "gru", "lstm", "rnn"
@@ -36,15 +33,7 @@ _KINDS = {
 }
 
 
-class Order(enum.IntEnum):
-    """What the order in which layers are listed says of the order in which they run."""
-
-    UNKNOWN = 0  # nothing, as with sorted keys
-    LISTED = 1  # they were defined in that order, or lie on parallel branches
-    CERTAIN = 2
-
-
-class Step(NamedTuple):
+class PathItem(NamedTuple):
     """One level of the path to a part."""
 
     names: tuple[str, ...]  # all that it goes by; the first is shown
@@ -63,17 +52,9 @@ class Step(NamedTuple):
         return self.is_attribute and len(self.names) == 1 and bool(self.in_files)
 
 
-class Weight(NamedTuple):
-    shape: Shape
-    read: Callable[[], Array]
-    identity: Hashable = None  # equal for tied weights
-    aliases: tuple[str, ...] = ()
-    variable: Any = None  # in the model
-
-
 @dataclasses.dataclass(eq=False)
 class Part:
-    steps: tuple[Step, ...]
+    path: tuple[PathItem, ...]
     weights: dict[str, Weight]  # by role, such as "kernel"; "0", "1", ... if none is recorded
     kind: str | None = None  # None for a custom layer, or where the source does not tell
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # as Keras's arguments
@@ -84,23 +65,23 @@ class Part:
 
     @property
     def name(self) -> str:
-        return self.separator.join(step.names[0] for step in self.steps)
+        return self.separator.join(item.names[0] for item in self.path)
 
     @property
     def side(self) -> str | None:
         return next(
-            (s.names[0] for s in self.steps[::-1] if s.names[0] in SIDES and not s.chosen), None
+            (s.names[0] for s in self.path[::-1] if s.names[0] in SIDES and not s.chosen), None
         )
 
     def __str__(self) -> str:
         weights = ", ".join(f"{role} {one.shape}" for role, one in self.weights.items())
         return f"{self.name!r}{f' ({self.kind})' if self.kind else ''}: {weights}"
 
-    def only(self, role: str) -> "Part":
+    def only(self, role: str, **changes: Any) -> "Part":
         """One of its weights, as a part."""
-        step = attribute_step(role, *self.weights[role].aliases, order=Order.LISTED)
+        item = attribute_item(role, *self.weights[role].aliases, order=Order.LISTED)
         return dataclasses.replace(
-            self, steps=(*self.steps, step), weights={role: self.weights[role]}
+            self, path=(*self.path, item), weights={role: self.weights[role]}, **changes
         )
 
 
@@ -112,15 +93,15 @@ class Source(NamedTuple):
     module: Any = None  # if the whole source is one live module
 
 
-def attribute_step(*names: str, order: Order) -> Step:
+def attribute_item(*names: str, order: Order) -> PathItem:
     """For what only a person names, unless it is an index."""
     chosen = tuple(name for name in names if not name.isdigit())
-    return Step(names, chosen, order, counter=names[0], place=names[0], is_attribute=True)
+    return PathItem(names, chosen, order, counter=names[0], place=names[0], is_attribute=True)
 
 
-def fixed_step(name: str) -> Step:
+def fixed_item(name: str) -> PathItem:
     """For a direction, or a position in a stack."""
-    return Step((name,), place=name)
+    return PathItem((name,), place=name)
 
 
 def kind_of(class_names: Iterable[str]) -> str | None:
@@ -132,10 +113,6 @@ def kind_of(class_names: Iterable[str]) -> str | None:
     return None
 
 
-def without_counter(name: str) -> str:
-    return re.sub(r"(_\d+)+$", "", name)
-
-
 def told_apart(parts: list[Part]) -> list[Part]:
     """Numbers those that have one name, such as the cells of a stack."""
     uses = Counter(part.name for part in parts)
@@ -143,18 +120,18 @@ def told_apart(parts: list[Part]) -> list[Part]:
     for part in parts:
         if uses[name := part.name] > 1:
             stem = "cell" if "recurrent_kernel" in part.weights or part.kind in CELLS else "part"
-            part.steps += (fixed_step(f"{stem}_{seen[name]}"),)
+            part.path += (fixed_item(f"{stem}_{seen[name]}"),)
             seen[name] += 1
     return parts
 
 
-def spellings(steps: tuple[Step, ...], chosen_only: bool) -> Iterator[tuple[str, int]]:
-    """Each run of steps, joined by underscores, with the depth at which it ends."""
-    names = [step.chosen if chosen_only else step.names for step in steps]
+def spellings(path: tuple[PathItem, ...], chosen_only: bool) -> Iterator[tuple[str, int]]:
+    """Each run of path, joined by underscores, with the depth at which it ends."""
+    names = [item.chosen if chosen_only else item.names for item in path]
     if chosen_only:  # an index is no name, but may be part of one
         names = [
-            own or step.names[:1] * step.names[0].isdigit()
-            for own, step in zip(names, steps, strict=True)
+            own or item.names[:1] * item.names[0].isdigit()
+            for own, item in zip(names, path, strict=True)
         ]
     for end, last in enumerate(names, 1):
         runs = set(last)

@@ -2,14 +2,19 @@
 
 from typing import Any
 
-import keras
 import numpy as np
 
-from keras_rnn.weights.core import FUNCTIONS, Array
-from keras_rnn.weights.whole_model.parts import Source
-from keras_rnn.weights.whole_model.transfer import RESCALED, Doubt, Transfer, Values
+from keras_rnn.weights import hard_sigmoid
+from keras_rnn.weights.core import FUNCTIONS, Array, widened
+from keras_rnn.weights.whole_model.parts import CELLS, Source
+from keras_rnn.weights.whole_model.transfer import Doubt, Transfer, Values, function_name
 
 _TORCH_EPSILON, _KERAS_EPSILON = 1e-5, 1e-3  # their defaults
+_RESCALED = f"scaled by {hard_sigmoid.SLOPE_RATIO} for Keras 2's steeper hard_sigmoid"
+_OLD_SLOPE = (
+    "uses hard_sigmoid, and {} wrote the source. For Keras 2's, which was steeper, give the "
+    "function lambda x: keras.ops.clip(0.2 * x + 0.5, 0, 1)."
+)
 
 
 def within_max_norm(transfer: Transfer, rows: Array) -> Array:
@@ -52,20 +57,32 @@ def for_its_epsilon(transfer: Transfer, values: Values) -> Values:
     return values | {"gamma": values["gamma"] * np.sqrt((variance + ours) / (variance + theirs))}
 
 
+def for_the_old_slope(transfer: Transfer, values: Values) -> Values:
+    """Scales the weights that feed a hard_sigmoid, if Keras 2 wrote them."""
+    layer, is_cell = transfer.target.layer, transfer.target.kind in CELLS
+    if not transfer.is_from_keras2:
+        return values
+    arguments = hard_sigmoid.arguments_with_it(layer)
+    if is_cell:  # Its config was compared by the functions' values.
+        arguments = {n for n in FUNCTIONS if function_name(vars(layer).get(n)) == "hard_sigmoid"}
+    scales = hard_sigmoid.scales_for(layer, arguments)
+    if is_cell and arguments and not scales:
+        transfer.doubt(_OLD_SLOPE.format("Keras 2"))
+    if not scales or not transfer.target.kind:
+        return values
+    transfer.notes.append(_RESCALED)
+    return {role: hard_sigmoid.scaled(role, widened(one), scales) for role, one in values.items()}
+
+
 def doubts_of_slopes(source: Source, layers: list[Any], transfers: list[Transfer]) -> list[Doubt]:
-    """For each hard_sigmoid that may be Keras 2's, where no weights made up for that."""
+    """Returns a doubt for each hard_sigmoid that may be Keras 2's and was not made up for."""
     if source.keras is None or (source.keras.number >= (3,) and source.keras.is_certain):
         return []
     whose = "Keras 2" if source.keras.is_certain else "Keras 2 or 3 (the file does not tell)"
-    rescaled = {id(one.target.layer) for one in transfers if RESCALED in one.notes}
+    rescaled = {id(one.target.layer) for one in transfers if _RESCALED in one.notes}
     owners = {id(one.target.layer): one.names[0] for one in transfers}
     return [
-        Doubt(
-            owners.get(id(layer), layer.name),
-            f"uses hard_sigmoid, and {whose} wrote the source. For Keras 2's, which was steeper, "
-            "give the function lambda x: keras.ops.clip(0.2 * x + 0.5, 0, 1).",
-        )
-        for layer in layers
+        Doubt(owners.get(id(layer), layer.name), _OLD_SLOPE.format(whose))
+        for layer in filter(hard_sigmoid.arguments_with_it, layers)
         if id(layer) not in rescaled
-        and any(vars(layer).get(name) is keras.activations.hard_sigmoid for name in FUNCTIONS)
     ]

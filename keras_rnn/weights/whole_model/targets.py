@@ -8,21 +8,19 @@ from typing import Any
 import keras
 
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.weights.keras3 import snake_case
+from keras_rnn.weights.keras_config import snake_case
 from keras_rnn.weights.keras_layers import CELL_ROLES
+from keras_rnn.weights.saved import Order, Weight, without_counter
 from keras_rnn.weights.whole_model import wiring
 from keras_rnn.weights.whole_model.parts import (
     CELLS,
-    Order,
     Part,
+    PathItem,
     Source,
-    Step,
-    Weight,
-    attribute_step,
-    fixed_step,
+    attribute_item,
+    fixed_item,
     kind_of,
     told_apart,
-    without_counter,
 )
 
 _ROLES = {
@@ -44,29 +42,29 @@ _WRAPPERS = keras.layers.RNN, keras.layers.TimeDistributed, keras.layers.Stacked
 def parts_of(model: Any, source: Source) -> list[Part]:
     """In the model's order. A shared layer or variable comes once."""
     is_model = isinstance(model, keras.Model)
-    steps = () if is_model else (Step((model.name,)),)
-    parts = told_apart(list(_parts(model, steps, {}, set())))
+    items = () if is_model else (PathItem((model.name,)),)
+    parts = told_apart(list(_parts(model, items, {}, set())))
     for part in parts:
-        part.steps = part.steps or (Step((model.name,)),)
+        part.path = part.path or (PathItem((model.name,)),)
     if source.keras is None:
         return [piece for part in parts for piece in _as_in_torch(part)]
     if source.keras.number < (3,) or not source.keras.is_certain:
         for part in parts:  # Keras 2 filed the layers of a dict by their keys, not in its order
-            pairs = zip(part.steps, (None, *part.steps), strict=False)
-            part.steps = tuple(
-                step._replace(in_files=()) if _is_in_a_dict(step, before) else step
-                for step, before in pairs
+            pairs = zip(part.path, (None, *part.path), strict=False)
+            part.path = tuple(
+                item._replace(in_files=()) if _is_in_a_dict(item, before) else item
+                for item, before in pairs
             )
     return parts
 
 
-def _is_in_a_dict(step: Step, before: Step | None) -> bool:
-    return before is not None and before.is_container and not step.counter.isdigit()
+def _is_in_a_dict(item: PathItem, before: PathItem | None) -> bool:
+    return before is not None and before.is_container and not item.counter.isdigit()
 
 
 def _parts(
     layer: Any,
-    steps: tuple[Step, ...],
+    items: tuple[PathItem, ...],
     around: dict[str, Any],
     seen: set[int],
     holders: tuple[Any, ...] = (),
@@ -85,7 +83,7 @@ def _parts(
     if own:
         weights = _by_role(own, attributes)
         settings = around | {"holders": holders}
-        yield Part(steps, weights, _kind(layer, weights, around), settings, layer=layer)
+        yield Part(items, weights, _kind(layer, weights, around), settings, layer=layer)
 
     if isinstance(layer, keras.layers.RNN):
         around = around | {"go_backwards": layer.go_backwards, "owner": around.get("owner", layer)}
@@ -95,13 +93,13 @@ def _parts(
         around = {"attention": layer}
     elif not isinstance(layer, _WRAPPERS):
         around = {}
-    for child, below in zip(children, _steps_to(layer, children, attributes), strict=True):
+    for child, below in zip(children, _items_to(layer, children, attributes), strict=True):
         if below:
-            yield from _parts(child, (*steps, *below), around, seen, holders)
+            yield from _parts(child, (*items, *below), around, seen, holders)
         else:
-            names = steps[-1].names + (child.name,) * (not _is_cell(child))
-            last = steps[-1]._replace(names=names, chosen=steps[-1].chosen + _chosen(child))
-            yield from _parts(child, (*steps[:-1], last), around, seen, holders)
+            names = items[-1].names + (child.name,) * (not _is_cell(child))
+            last = items[-1]._replace(names=names, chosen=items[-1].chosen + _chosen(child))
+            yield from _parts(child, (*items[:-1], last), around, seen, holders)
         if isinstance(layer, keras.layers.StackedRNNCells):
             around = around | {"is_behind_a_cell": True}
 
@@ -122,9 +120,9 @@ def _is_cell(layer: Any) -> bool:
     return hasattr(layer, "state_size") and not isinstance(layer, keras.layers.RNN)
 
 
-def _steps_to(
+def _items_to(
     layer: Any, children: list[Any], attributes: dict[int, tuple[str, ...]]
-) -> Iterator[list[Step]]:
+) -> Iterator[list[PathItem]]:
     """For each child; none for what a wrapper wraps."""
     upstream = wiring.upstream_names(layer)
     is_graph = upstream is not None or isinstance(layer, keras.Sequential)
@@ -139,18 +137,20 @@ def _steps_to(
     for child in children:
         path, in_layers = attributes.get(id(child), ()), f"layers/{filed(child)}"
         if path in (("forward_layer",), ("backward_layer",)) and not isinstance(layer, keras.Model):
-            yield [fixed_step(path[0].removesuffix("_layer"))]
+            yield [fixed_item(path[0].removesuffix("_layer"))]
         elif isinstance(layer, _WRAPPERS) and path[:1] in (("cell",), ("cells",), ("layer",)):
             yield []
         elif is_graph:
             order = Order.CERTAIN if isinstance(layer, keras.Sequential) else Order.LISTED
             feeding = (upstream or {}).get(child.name, frozenset())
             yield [
-                Step((child.name,), _chosen(child), order, in_files=(in_layers,), upstream=feeding)
+                PathItem(
+                    (child.name,), _chosen(child), order, in_files=(in_layers,), upstream=feeding
+                )
             ]
         else:
             *containers, last = [
-                attribute_step(n, order=Order.LISTED) for n in path or [child.name]
+                attribute_item(n, order=Order.LISTED) for n in path or [child.name]
             ]
             own = filed(child, path[0]) if containers else last.names[0]
             # An attribute such as `_query_dense` is no name to show.
@@ -173,14 +173,14 @@ def _chosen(layer: Any) -> tuple[str, ...]:
 def _attributes(layer: Any) -> dict[int, tuple[str, ...]]:
     """For each object that it holds, the attribute, and then the index or key."""
     paths: defaultdict[int, list[tuple[str, ...]]] = defaultdict(list)
-    held = dict(vars(layer))
+    own = dict(vars(layer))
     for registry in ("_modules", "_parameters"):  # on the PyTorch backend
-        held |= held.pop(registry, {})
-    for name, value in held.items():
+        own |= own.pop(registry, {})
+    for name, value in own.items():
         paths[id(value)].append((name,))
         if not name.startswith("_") and isinstance(value, (list, tuple, dict)):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                paths[id(item)].append((name, str(key)))
+            for key, held in value.items() if isinstance(value, dict) else enumerate(value):
+                paths[id(held)].append((name, str(key)))
     return {key: min(found, key=len) for key, found in paths.items()}
 
 
@@ -192,7 +192,9 @@ def _by_role(variables: list[Any], attributes: dict[int, tuple[str, ...]]) -> di
         role = attribute if attribute and is_unnamed else variable.name
         aliases = (attribute,) if attribute not in ("", role) else ()
         role = f"{role}_{index}" if role in weights else role
-        weights[role] = Weight(tuple(variable.shape), variable.numpy, None, aliases, variable)
+        weights[role] = Weight(
+            tuple(variable.shape), variable.numpy, None, aliases, variable=variable
+        )
     return weights
 
 
@@ -212,6 +214,6 @@ def _as_in_torch(part: Part) -> list[Part]:
     depthwise = {"depthwise_kernel": part.weights["depthwise_kernel"]}
     pointwise = {role: weight for role, weight in part.weights.items() if role not in depthwise}
     return [
-        dataclasses.replace(part, steps=(*part.steps, fixed_step(name)), weights=own, kind="conv")
+        dataclasses.replace(part, path=(*part.path, fixed_item(name)), weights=own, kind="conv")
         for name, own in (("depthwise", depthwise), ("pointwise", pointwise))
     ]

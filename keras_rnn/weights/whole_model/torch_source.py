@@ -1,41 +1,26 @@
 """The parts of a PyTorch module, state_dict or checkpoint."""
 
-import functools
-import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_rnn.weights import core
 from keras_rnn.weights.catalog import natural_order
-from keras_rnn.weights.core import Array
-from keras_rnn.weights.torch import PIECE, as_array, from_pieces, holds_array, mappings_in
+from keras_rnn.weights.saved import Order, Weight
+from keras_rnn.weights.torch import holds_array, is_stock_key, mappings_in, weights_by_owner
 from keras_rnn.weights.whole_model.parts import (
     SIDES,
-    Order,
     Part,
+    PathItem,
     Source,
-    Step,
-    Weight,
-    attribute_step,
-    fixed_step,
+    attribute_item,
+    fixed_item,
     kind_of,
 )
 
-_KEY = re.compile(
-    r"(?s)(?:(?P<module>.*?)\.)??(?:parametrizations\.)?"
-    r"(?P<role>(?:weight|bias)(?P<cell>_ih|_hh|_hr)?|running_mean|running_var|in_proj_(?:weight|bias)"
-    r"|[qkv]_proj_weight)"
-    r"(?(cell)(?:_l(?P<layer>\d+))?(?P<reverse>_reverse)?)"
-    rf"{PIECE}"
-)
-_MAIN_PIECES = "", "_raw", "_orig", ".original", ".original1", "_v"  # they have the weight's shape
 _PROJECTIONS = "query", "key", "value"
 _ATTENTION = {"in_proj_weight", "q_proj_weight"}
-
-_Pieces = dict[str, tuple[str, Any]]  # {suffix: (key, tensor)}
 
 
 def torch_source(checkpoint: Any) -> Source:
@@ -59,7 +44,7 @@ def _state_dicts(checkpoint: Any) -> list[tuple[tuple[str, ...], dict[str, Any],
             optimizers.append(container)
         if any(container[: len(optimizer)] == optimizer for optimizer in optimizers):
             continue
-        if any(holds_array(value) and _KEY.fullmatch(key) for key, value in mapping.items()):
+        if any(holds_array(value) and is_stock_key(key) for key, value in mapping.items()):
             found.append((container, mapping, None))
         modules = {key: value for key, value in mapping.items() if is_module(value)}
         found += [((*container, key), one.state_dict(), one) for key, one in modules.items()]
@@ -75,22 +60,21 @@ def _parts(container: tuple[str, ...], state_dict: dict[str, Any], root: Any) ->
         tensors = {key: tensors[key] for key in sorted(tensors, key=natural_order)}
     modules = {} if root is None else dict(root.named_modules(remove_duplicate=False))
 
-    def part(path: str, weights: dict[str, Weight], *below: Step, **fields: Any) -> Part:
-        steps = [attribute_step(name, order=Order.UNKNOWN) for name in container]
-        steps += [_step(name, order) for name in path.split(".") if name]
+    def part(path: str, weights: dict[str, Weight], *below: PathItem, **fields: Any) -> Part:
+        items = [attribute_item(name, order=Order.UNKNOWN) for name in container]
+        items += [_item(name, order) for name in path.split(".") if name]
         holder = path if path in modules else path.rpartition(".")[0]
         fields |= {"settings": _settings(holder, modules), "module": modules.get(holder)}
-        return Part((*steps, *below), weights, separator=".", **fields)
+        return Part((*items, *below), weights, separator=".", **fields)
 
-    groups = _grouped(tensors)
-    for (path, layer, is_reverse), roles in groups.items():
-        weights = {role: _weight(pieces) for role, pieces in roles.items()}
+    groups = weights_by_owner(tensors)
+    for (path, layer, is_reverse), weights in groups.items():
         if layer is None:  # a parameter or buffer of a custom module
             is_counter = path.endswith("n_averaged")
             yield part(path, weights, is_optional=is_counter)
         elif "weight_hh" in weights:
-            below = [fixed_step(f"l{layer}")] * (layer > 0 or (path, 1, False) in groups)
-            below += [fixed_step(SIDES[is_reverse])] * ((path, layer, True) in groups)
+            below = [fixed_item(f"l{layer}")] * (layer > 0 or (path, 1, False) in groups)
+            below += [fixed_item(SIDES[is_reverse])] * ((path, layer, True) in groups)
             kind = core.cell_of(weights["weight_hh"].shape)
             yield part(path, weights, *below, kind=kind)
         elif weights.keys() & _ATTENTION and all(one.shape for one in weights.values()):
@@ -100,7 +84,7 @@ def _parts(container: tuple[str, ...], state_dict: dict[str, Any], root: Any) ->
                 own = {"weight": apart} if apart else {}
                 shared = {r: w for r, w in weights.items() if r.startswith("in_proj_")}
                 own |= {r.removeprefix("in_proj_"): _third(w, index) for r, w in shared.items()}
-                yield part(path, own, attribute_step(name, order=Order.CERTAIN), kind="dense")
+                yield part(path, own, attribute_item(name, order=Order.CERTAIN), kind="dense")
         else:
             kind = kind_of(stock_classes(modules.get(path)))
             if kind == "group norm" and getattr(modules[path], "track_running_stats", False):
@@ -118,57 +102,15 @@ def _is_as_defined(tensors: dict[str, Any]) -> bool:
     return all(position.get(f"{key[:-4]}weight", -1) < position[key] for key in biases)
 
 
-def _step(name: str, order: Order) -> Step:
+def _item(name: str, order: Order) -> PathItem:
     if name == "_orig_mod":  # torch.compile
-        return fixed_step(name)
-    return attribute_step(name, *["attention_output"] * (name == "out_proj"), order=order)
-
-
-def _grouped(tensors: dict[str, Any]) -> dict[tuple[str, int | None, bool], dict[str, _Pieces]]:
-    """{(module, layer of a stack, is reverse): {role: pieces}}"""
-    groups: defaultdict[Any, dict[str, _Pieces]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        if match := _KEY.fullmatch(key):
-            module, role, piece = match["module"] or "", match["role"], match["piece"] or ""
-            # fastai's weight dropout keeps the whole matrix on a wrapper around the module.
-            wrapped = f"{module}.module".lstrip(".")
-            if piece == "_raw" and f"{wrapped}.weight_ih_l0" in tensors:
-                module = wrapped
-            place = module, int(match["layer"] or 0), bool(match["reverse"])
-            if piece not in groups[place].setdefault(role, {}):
-                groups[place][role][piece] = key, tensor
-                continue
-        if not key.endswith("num_batches_tracked"):
-            groups[key, None, False]["value"] = {"": (key, tensor)}
-    return dict(groups)
-
-
-def _weight(pieces: _Pieces) -> Weight:
-    key, tensor = pieces[next(filter(pieces.__contains__, _MAIN_PIECES), next(iter(pieces)))]
-    identity = tuple(_identity(tensor) for _, tensor in pieces.values())
-    return Weight(tuple(tensor.shape), functools.partial(_read, key, pieces), identity)
-
-
-def _identity(tensor: Any) -> Hashable:
-    is_stored = getattr(tensor, "data_ptr", None) and not tensor.is_sparse and tensor.data_ptr()
-    return (is_stored, tuple(tensor.shape), tensor.stride()) if is_stored else id(tensor)
-
-
-def _read(key: str, pieces: _Pieces) -> Array:
-    arrays = {piece: as_array(*entry) for piece, entry in pieces.items()}
-    weight = arrays.get("_orig", arrays.get(".original"))
-    u, v = (arrays.get(f"_{name}", arrays.get(f".0._{name}")) for name in "uv")
-    if weight is not None and weight.ndim > 2 and u is not None and v is not None:
-        # The spectral norm of a convolution is along its outputs: the second axis if transposed.
-        matrices = [np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1) for axis in (0, 1)]
-        if norms := [u @ one @ v for one in matrices if one.shape == (len(u), len(v))]:
-            return weight / max(norms)
-    return from_pieces(re.sub(r"(_[guv]|_orig|\.original\d*)$", "", key), arrays)
+        return fixed_item(name)
+    return attribute_item(name, *["attention_output"] * (name == "out_proj"), order=order)
 
 
 def _third(weight: Weight, index: int) -> Weight:
     shape = weight.shape[0] // 3, *weight.shape[1:]
-    return Weight(shape, lambda: np.split(weight.read(), 3)[index], (weight.identity, index))
+    return Weight(shape, lambda: np.split(weight.read(), 3)[index], (weight.key, index))
 
 
 def stock_classes(module: Any) -> list[str]:

@@ -8,13 +8,12 @@ import keras
 import numpy as np
 
 from keras_rnn.weights.core import Array
-from keras_rnn.weights.reference import ACTIVATIONS, SLOPE_RATIO
+from keras_rnn.weights.hard_sigmoid import OLD_NAME
+from keras_rnn.weights.reference import ACTIVATIONS
 from keras_rnn.weights.whole_model.parts import Part, Source
 
 Values = dict[str, Array]  # by role
 
-OLD_SLOPE = "keras2_hard_sigmoid"
-RESCALED = f"scaled by {SLOPE_RATIO} for Keras 2's steeper hard_sigmoid"
 _PROBE = np.linspace(-4, 4, 17, dtype=np.float32)
 
 
@@ -76,8 +75,8 @@ class Transfer:
 
 def stock_name(recorded: Any) -> str | None:
     """For an activation in a config: what `function_name` calls it, or None for a custom one."""
-    if recorded == OLD_SLOPE:
-        return OLD_SLOPE
+    if recorded == OLD_NAME:
+        return OLD_NAME
     return getattr(getattr(keras.activations, str(recorded), None), "__name__", None)
 
 

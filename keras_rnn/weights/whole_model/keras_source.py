@@ -1,0 +1,98 @@
+"""Lists the parts of a model that Keras or TensorFlow saved."""
+
+import functools
+from typing import Any
+
+from keras_rnn.weights import keras_config
+from keras_rnn.weights.keras_cells import recurrent_layers
+from keras_rnn.weights.keras_config import Entry, class_name, snake_case, unwrapped
+from keras_rnn.weights.saved import DIRECTIONS, SavedLayer, SavedModel, without_counter
+from keras_rnn.weights.whole_model.parts import (
+    Part,
+    PathItem,
+    Source,
+    fixed_item,
+    kind_of,
+    told_apart,
+)
+
+
+def saved_source(saved: SavedModel) -> Source:
+    """Returns a part for each layer with weights. A tied weight comes with its first layer."""
+    cells, parts, seen = _cell_settings(saved.root), [], set[Any]()
+    for layer in saved.root.walk():
+        if not (weights := {role: w for role, w in layer.weights.items() if w.key not in seen}):
+            continue
+        seen.update(weight.key for weight in weights.values())
+        part = Part(_path(layer), weights)
+        shapes = {role: weight.shape for role, weight in weights.items()}
+        part.is_optional = shapes in ({"total": (), "count": ()}, {"0": (), "1": ()})  # a metric
+        entry = layer.entry and unwrapped(layer.entry)
+        if layer in cells:
+            part.kind, part.settings = cells[layer]
+        elif entry and isinstance(entry["config"], dict) and not keras_config.is_recurrent(entry):
+            part.kind = kind_of([class_name(entry)])
+            part.settings = {"entry": entry} if part.kind else {}
+        elif layer.place.startswith("layers/"):  # Keras 3 files a model's layers by their class.
+            part.kind = kind_of([without_counter(layer.key)])
+        if layer is saved.root and saved.is_checkpoint:
+            parts += [part.only(role, is_optional=shapes[role] == ()) for role in weights]
+        else:
+            parts.append(part)
+    entries = keras_config.sublayers(saved.root.entry)
+    return Source(told_apart(parts), saved.version, saved.backend, entries)
+
+
+def _cell_settings(root: SavedLayer) -> dict[SavedLayer, tuple[str, dict[str, Any]]]:
+    """Returns the kind of each stock cell, and what the config of its layer says of it."""
+    found = {}
+    for _, stacks, entry in recurrent_layers(root):
+        sides = keras_config.directions(entry) if entry else []
+        for index, stack in enumerate(stacks):
+            for cell in stack:
+                settings: dict[str, Any] = {}
+                if entry and cell.entry and len(sides) == len(stacks):
+                    go_backwards = bool(sides[index]["config"].get("go_backwards"))
+                    settings = {"cell": cell.entry, "go_backwards": go_backwards}
+                    if sides[1:]:
+                        settings["merge_mode"] = unwrapped(entry)["config"]["merge_mode"]
+                if cell.kind and len(cell.weights) == len(cell.layer.weights):
+                    found[cell.layer] = cell.kind, settings
+    return found
+
+
+def _path(layer: SavedLayer) -> tuple[PathItem, ...]:
+    items: list[PathItem] = []
+    for one in layer.path:
+        chosen = (one.name,) * bool(one.name and _is_chosen(one.name, one.entry))
+        if one.key in DIRECTIONS and items:
+            items.append(fixed_item(one.key.removesuffix("_layer")))
+        elif not one.is_hidden:
+            # In a list or a model, Keras 3 has the class and a counter for a key.
+            is_counted = one.place and one.parent and one.parent.parent and not one.parent.name
+            is_counted = is_counted and without_counter(one.key) in _automatic_names()
+            if not (one.is_listed or one.key.isdigit() or is_counted):
+                chosen = one.key, *chosen
+            others = one.name, "" if one.place else one.key
+            names = tuple(dict.fromkeys([one.label, *filter(None, others)]))
+            item = PathItem(names, chosen, one.order, one.counter, one.place or one.label)
+            items.append(item._replace(is_attribute=one.is_attribute, entry=one.entry))
+        elif one.key == "layer" and one.name and items:  # Its wrapper also goes by its name.
+            last = items[-1]
+            items[-1] = last._replace(names=(*last.names, one.name), chosen=last.chosen + chosen)
+    return tuple(items)
+
+
+def _is_chosen(name: str, entry: Entry | None) -> bool:
+    """Returns whether a person gave the name. Keras's own only count the layers of a process."""
+    stem = without_counter(name)
+    is_own_class = entry is not None and stem == snake_case(class_name(entry))
+    return not (is_own_class or stem in _automatic_names() or kind_of([stem]))
+
+
+@functools.cache
+def _automatic_names() -> set[str]:
+    import keras
+
+    names = {*map(snake_case, dir(keras.layers)), "model", "functional", "sequential"}
+    return names | {name.replace("_", "") for name in names}  # Keras 1 had no underscores.
