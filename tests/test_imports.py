@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "windows": {"quiet"},
     "loop": {"backends"},
     "layers": {"compiler", "kernel", "loop", "backends", "quiet"},
-    "weights": {"extras", "files", "layers", "quiet"},
+    "weights": {"backends", "extras", "files", "layers", "quiet"},
     "batch": {"backends", "layers", "loop"},
     "diagnosis": {"backends", "batch", "layers", "loop"},
     "training": {

@@ -94,7 +94,7 @@ def convert(arguments: Namespace) -> None:
     check_destination(arguments.target, arguments.overwrite)
     with _warnings_as_notes():
         source = _identify(arguments.source, hints)
-        w, rest = source.read_with_rest(arguments.name, hints)
+        w, rest = source.read(arguments.name, hints)
         if (runtime := target.runtime) and "keras" in runtime.package and runtime.is_installed:
             start_tensorflow()
         try:

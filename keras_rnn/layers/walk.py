@@ -42,6 +42,12 @@ def all_layers(root: keras.Layer) -> list[keras.Layer]:
     return list(found.values())
 
 
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Returns the weights of a layer without those of the layers inside it."""
+    inside = {id(variable) for inner in internals.sublayers(layer) for variable in inner.weights}
+    return [variable for variable in layer.weights if id(variable) not in inside]
+
+
 def recurrent_layers(root: keras.Layer) -> list[keras.layers.RNN]:
     return [layer for layer in all_layers(root) if isinstance(layer, keras.layers.RNN)]
 

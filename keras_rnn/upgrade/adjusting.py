@@ -13,9 +13,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_rnn.layers.walk import all_layers, forget_traces, has_stock
+from keras_rnn.layers.walk import all_layers, forget_traces, has_stock, own_weights
 from keras_rnn.upgrade import keras2_layers
-from keras_rnn.upgrade.filling import own_weights
 from keras_rnn.weights import hard_sigmoid
 from keras_rnn.weights.core import FUNCTIONS, Array
 from keras_rnn.weights.hard_sigmoid import arguments_with_it

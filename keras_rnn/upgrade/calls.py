@@ -22,7 +22,7 @@ from keras_rnn.weights.keras_config import (
     sublayers,
 )
 
-Call = tuple[str, int]  # a layer's name, and which of its calls
+CallId = tuple[str, int]  # a layer's name, and which of its calls
 
 FIRST_TO_KEEP_TRAINING = (3, 16)  # earlier releases override the argument of a layer's call
 _KERAS3_CONSTANTS = "__slice__", "__ellipsis__", "__numpy__", "__tensor__"
@@ -43,9 +43,9 @@ class Wiring:
         for name, number in self.used([self.ends, nodes]):
             self._numbers[name].add(number)
 
-    def calls(self, ends: Any, made: Container[Call] = ()) -> dict[Call, Any]:
+    def calls(self, ends: Any, made: Container[CallId] = ()) -> dict[CallId, Any]:
         """Returns the calls that `ends` need beside those `made`, each after its own needs."""
-        nodes: dict[Call, Any] = {}
+        nodes: dict[CallId, Any] = {}
         needs, waiting = {}, self.used(ends)
         while waiting:
             name, number = call = waiting.pop()
@@ -65,7 +65,7 @@ class Wiring:
             raise ValueError(f"Its config has layer {error.args[1][0][0]!r} feed itself.") from None
 
     def replaced(
-        self, data: Any, function: Callable[[Call, int], Any], constant: Any = lambda value: value
+        self, data: Any, function: Callable[[CallId, int], Any], constant: Any = lambda value: value
     ) -> Any:
         """The other arguments that a reference carries are visited, and left out of the result."""
         if is_entry(data) and data["class_name"] == "__keras_tensor__":
@@ -84,7 +84,7 @@ class Wiring:
         return data
 
     def arguments(
-        self, node: Any, tensor: Callable[[Call, int], Any], layer: Any = None
+        self, node: Any, tensor: Callable[[CallId, int], Any], layer: Any = None
     ) -> tuple[list[Any], dict[str, Any]]:
         """For a `layer`, the constants that Keras 2 wrote as lists become tensors again."""
         if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:  # Keras 3
@@ -106,9 +106,9 @@ class Wiring:
             kwargs[key] = _states(kwargs[key], layer)
         return [x], kwargs
 
-    def used(self, data: Any) -> list[Call]:
+    def used(self, data: Any) -> list[CallId]:
         """Returns the calls whose results it refers to."""
-        found: list[Call] = []
+        found: list[CallId] = []
         self.replaced(data, lambda call, _: found.append(call))
         return found
 
@@ -124,7 +124,7 @@ def free_training(config: Entry, version: KerasVersion, given: CustomObjects) ->
     for entry in list(all_entries(config)):
         nodes = [node for node in entry.get("inbound_nodes") or () if isinstance(node, dict)]
         for kwargs in (node["kwargs"] for node in nodes if "training" in node["kwargs"]):
-            cls = find([entry.get("registered_name"), entry["class_name"]], given)
+            cls = find(given, entry)
             if not _needs_training(cls):
                 del kwargs["training"]
                 continue

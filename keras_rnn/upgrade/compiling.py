@@ -13,7 +13,7 @@ from keras_rnn.upgrade import keras2_optimizers, optimizer_state
 from keras_rnn.upgrade.arguments import parameters, valid_name
 from keras_rnn.upgrade.errors import cause
 from keras_rnn.upgrade.filling import Filled
-from keras_rnn.upgrade.objects import CustomObjects, find, is_standalone, make
+from keras_rnn.upgrade.objects import CustomObjects, find, is_object, is_standalone, make, name_of
 from keras_rnn.upgrade.optimizer_state import Generation
 from keras_rnn.weights.keras_config import Entry, class_name, is_entry
 from keras_rnn.weights.saved import SavedLayer, SavedModel
@@ -82,11 +82,9 @@ def warn_of_no_training(reason: str) -> None:
 
 def has_custom_optimizer(saved: SavedModel, custom_objects: CustomObjects) -> bool:
     try:
-        entry = _optimizer_entry(saved.training)
-        names = [entry["class_name"], class_name(entry), entry.get("registered_name")]
+        custom = find(custom_objects, _optimizer_entry(saved.training))
     except (AttributeError, KeyError, TypeError, ValueError):  # `restore` reports that
         return False
-    custom = find(names, custom_objects)
     return custom is not None and not keras2_optimizers.is_known(custom)
 
 
@@ -101,8 +99,7 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _by_name(value: Any, module: Any, custom_objects: CustomObjects) -> Any:
     """Stock's own name where it has one, which is then the name in the logs."""
-    name = value["config"] if is_entry(value) else value
-    if (custom := find([name], custom_objects)) is not None:
+    if (custom := find(custom_objects, name := name_of(value))) is not None:
         return custom
     name = _RENAMED.get(name.lower(), name)
     try:
@@ -112,12 +109,8 @@ def _by_name(value: Any, module: Any, custom_objects: CustomObjects) -> Any:
     return name
 
 
-def _is_name(value: Any) -> bool:
-    return not is_entry(value) or value["class_name"] == "function"
-
-
 def _loss(value: Any, custom_objects: CustomObjects) -> Any:
-    if _is_name(value):
+    if not is_object(value):
         return _by_name(value, keras.losses, custom_objects)
     config = {key: one for key, one in value["config"].items() if key != "fn"}
     if config.get("reduction") == "auto":
@@ -151,7 +144,7 @@ def _metrics(model: keras.Model, value: Any, custom_objects: CustomObjects) -> A
 def _metric(value: Any, outputs: list[str], custom_objects: CustomObjects) -> Any:
     if value in _CHOSEN_BY_SHAPE:
         return value
-    if _is_name(value):
+    if not is_object(value):
         return _by_name(value, keras.metrics, custom_objects)
     config = dict(value["config"])
     for output in outputs if len(outputs) > 1 else []:  # both Kerases put this in front

@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
+from keras_rnn.weights.catalog import Refusal
 from keras_rnn.weights.keras_config import Entry, class_name, stored_name
 
 
-class CannotRebuild(ValueError):
+class CannotRebuild(Refusal):
     """A warning that gives advice of its own quotes only the `problem`."""
 
     def __init__(self, problem: str, advice: str = "", names_its_layer: bool = False) -> None:

@@ -11,7 +11,7 @@ from keras import tree
 
 from keras_rnn.backends import internals
 from keras_rnn.layers.cell import has_own_equations
-from keras_rnn.layers.walk import all_layers, is_custom
+from keras_rnn.layers.walk import all_layers, is_custom, own_weights
 from keras_rnn.upgrade import sharing, vocabularies
 from keras_rnn.upgrade.graphs import Rebuilt
 from keras_rnn.upgrade.keras2_layers import keras2_hard_sigmoid
@@ -282,20 +282,13 @@ def _has_weights(saved: SavedLayer) -> bool:
     return any(one.weights for one in (saved, *saved.inside()))
 
 
-def own_weights(layer: Any) -> list[keras.Variable]:
-    if not isinstance(layer, keras.Layer):
-        return []
-    inside = {id(variable) for inner in internals.sublayers(layer) for variable in inner.weights}
-    return [variable for variable in layer.weights if id(variable) not in inside]
-
-
 def _weights_by_layer(layer: keras.Layer) -> list[keras.Variable]:
     return [variable for inner in all_layers(layer) for variable in own_weights(inner)]
 
 
 def _by_attribute(layer: Any, stored: list[Weight]) -> list[keras.Variable]:
     """The layer's own weights, in the file's order if that names the attribute of each."""
-    own = {id(variable): variable for variable in own_weights(layer)}
+    own = {id(one): one for one in own_weights(layer)} if isinstance(layer, keras.Layer) else {}
     held = (id(getattr(layer, name, None)) for one in stored for name in one.aliases)
     named = list(dict.fromkeys(filter(own.__contains__, held)))
     return [own[key] for key in (named if len(named) == len(own) else own)]

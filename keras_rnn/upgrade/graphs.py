@@ -16,7 +16,7 @@ from keras_rnn.layers.walk import LOOPING_LAYERS
 from keras_rnn.upgrade import keras2_layers, operators, sharing
 from keras_rnn.upgrade.added_terms import TERMS, ModelWithTerms
 from keras_rnn.upgrade.arguments import parameters, valid_name
-from keras_rnn.upgrade.calls import FIRST_TO_KEEP_TRAINING, Call, Wiring
+from keras_rnn.upgrade.calls import FIRST_TO_KEEP_TRAINING, CallId, Wiring
 from keras_rnn.upgrade.errors import CannotRebuild, cause, naming
 from keras_rnn.upgrade.objects import INNER, OPERATORS, CustomObjects, Maker, is_standalone
 from keras_rnn.weights.keras_config import (
@@ -64,7 +64,7 @@ class Rebuilt:
         self.model = self._maker.layer(config)
 
     def _model(self, entry: Entry) -> keras.Model:
-        config = entry["config"] if isinstance(entry["config"], dict) else {}
+        config = entry["config"]
         name = valid_name(config["name"]) if config.get("name") else None
         build = self._functional if "input_layers" in config else self._sequential
         outer_terms, self._terms = self._terms, []
@@ -112,18 +112,18 @@ class Rebuilt:
     def _functional(self, entry: Entry, name: str | None) -> tuple[keras.Model, dict[str, Any]]:
         wiring = Wiring(entry)
         layers: dict[str, Any] = {}
-        results: dict[Call, list[Any] | None] = {}  # None where it failed
+        results: dict[CallId, list[Any] | None] = {}  # None where it failed
 
-        def tensor(call: Call, index: int) -> Any:
+        def tensor(call: CallId, index: int) -> Any:
             return results[call][index]  # type: ignore[index]
 
-        def operand(call: Call, index: int) -> Any:
+        def operand(call: CallId, index: int) -> Any:
             """Keras 2's counts and one-hot rows were floats, and Keras 3's are integers."""
             one, x = wiring.entries[call[0]], tensor(call, index)
-            mode = one["config"].get("output_mode") if isinstance(one["config"], dict) else None
+            mode = one["config"].get("output_mode")
             return x if mode in (None, "int") or self._maker.custom(one) else ops.cast(x, "float32")
 
-        def make(call: Call, node: Any) -> list[Any]:
+        def make(call: CallId, node: Any) -> list[Any]:
             one = wiring.entries[call[0]]
             if class_name(one) == "InputLayer":
                 with naming(one):
@@ -334,7 +334,7 @@ def _needed_entries(entry: Entry, depth: int = 0) -> Iterator[Entry]:
     if depth > _MAX_DEPTH:
         raise ValueError(f"Its layers are nested too deeply: the limit is {_MAX_DEPTH} levels.")
     yield entry
-    config = entry["config"] if isinstance(entry["config"], dict) else {}
+    config = entry["config"]
     layers = _in_sequence(entry)
     if "input_layers" in config:
         wiring = Wiring(entry)
@@ -361,9 +361,9 @@ def _first_input(sequential: Entry) -> keras.layers.InputLayer | None:
     if class_name(first) == "InputLayer":
         return _input(config, stored_name(first))
     name = f"{stored_name(first)}_input"
-    if isinstance(config, dict) and config.get("batch_input_shape"):
+    if config.get("batch_input_shape"):
         return _input(config | {"sparse": False, "ragged": False}, name)
-    if isinstance(own, dict) and own.get("build_input_shape"):
+    if own.get("build_input_shape"):
         return _input({"batch_input_shape": own["build_input_shape"]}, name)
     return None
 
@@ -383,8 +383,7 @@ def _is_time_major(entry: Entry, layer: Any) -> bool:
     """Unless it is a custom class that sees to that itself."""
     if not isinstance(layer, LOOPING_LAYERS) or "time_major" in parameters(type(layer)):
         return False
-    config = directions(entry)[0]["config"]  # a list for an early Sequential
-    is_time_major = isinstance(config, dict) and bool(config.get("time_major"))
+    is_time_major = bool(directions(entry)[0]["config"].get("time_major"))
     if is_time_major and class_name(entry) == "TimeDistributed":
         raise ValueError(f"Layer {stored_name(entry)!r} wraps a time-major layer: not supported.")
     return is_time_major

@@ -14,11 +14,10 @@ import keras
 
 from keras_rnn.backends import internals
 from keras_rnn.files import raise_if_of_the_machine
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, own_weights
 from keras_rnn.quiet import without_warning
 from keras_rnn.upgrade import arguments, keras2_layers, objects, optimizer_state, vocabularies
 from keras_rnn.upgrade.errors import cause, needs_code
-from keras_rnn.upgrade.filling import own_weights
 from keras_rnn.upgrade.objects import CustomObjects
 from keras_rnn.weights.keras_config import Entry, all_entries, class_name, is_entry, layer_name
 from keras_rnn.weights.saved import SavedModel
@@ -85,12 +84,11 @@ def _drop_unknown_penalties(config: Entry, given: CustomObjects) -> list[str]:
         for key, value in list(entry["config"].items()):
             if not key.endswith(_FOR_TRAINING) or not is_entry(value) or _is_stock(value):
                 continue
-            name = value["config"] if value["class_name"] == "function" else value["class_name"]
-            names = [name, str(name).rpartition(">")[2], value.get("registered_name")]
-            if _is_code(value) or objects.find(names, given) is None:
+            if _is_code(value) or objects.find(given, value) is None:
                 is_penalty = not key.endswith("initializer")
                 entry["config"][key] = None if is_penalty else "zeros"
-                lacks += [f"{name!r} (the {key} of layer {layer_name(entry)!r})"] * is_penalty
+                lack = f"{objects.name_of(value)!r} (the {key} of layer {layer_name(entry)!r})"
+                lacks += [lack] * is_penalty
     return lacks
 
 
@@ -144,7 +142,7 @@ def _written(members: dict[str, bytes]) -> Iterator[str | io.BytesIO]:
 
 def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
     """Puts the user's functions where the file has code."""
-    replacements, missing = {}, []
+    replacements, missing = dict[str, Any](), []
 
     def refer_to(function: Any, name: str) -> dict[str, str]:
         replacements[key := f"replacement>{name}"] = function
@@ -171,21 +169,13 @@ def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
         elif name not in given or not is_replaced:
             missing.append(f"{name!r} (a Lambda, whose stored code is never run)")
         elif isinstance(given[name], keras.Layer):
-            replacements[key := f"replacement>{name}"] = _Ready(given[name])
-            entry |= {"module": None, "class_name": key, "registered_name": key, "config": {}}
+            entry |= objects.entry_for(given[name], f"replacement>{name}", replacements)
         else:
             own["function"] = refer_to(given[name], name)
             own.pop("output_shape", None)
     if missing or '"class_name": "__lambda__"' in json.dumps(config):
         raise needs_code(missing or ["a lambda, which is never run"])
     return replacements
-
-
-class _Ready:
-    """Stands in for a class, and gives Keras the layer that the user made."""
-
-    def __init__(self, layer: keras.Layer) -> None:
-        self.from_config = lambda _: layer
 
 
 def _is_code(value: Any) -> bool:

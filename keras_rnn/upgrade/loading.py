@@ -1,9 +1,8 @@
 """`load_model`: Keras 3's own loader where that gives the saved numbers, and otherwise ours."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from keras_rnn.layers.swapping import accelerate
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.quiet import without_warning
 from keras_rnn.upgrade import calls, compiling, filling, keras3_archives, limits, objects
-from keras_rnn.upgrade.errors import CannotRebuild
 from keras_rnn.upgrade.graphs import Rebuilt
 from keras_rnn.upgrade.objects import CustomObjects
 from keras_rnn.weights import guards, keras3, keras_config, registry, tf_paths
@@ -101,7 +99,6 @@ def load_model(
         file = _identify(path := Path(path), weights)
         title, path = ("JSON", path) if weights else (file.format.title, file.path)
         resources.enter_context(explained(title, path))
-        resources.enter_context(_plain_errors())
         source = _read_json(resources, path, file) if weights else _read(resources, file)
         limits.check_config(source.config)
         resources.enter_context(keras.saving.custom_object_scope(given))
@@ -227,13 +224,3 @@ def _with_masks_of(source: SavedModel, model: keras.Model) -> keras.Model:
 
 def _is_ours(entry: Any) -> bool:
     return str(entry.get("registered_name") or entry["class_name"]).startswith("keras_rnn>")
-
-
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except CannotRebuild as error:
-        raise ValueError(str(error)) from error
-    except RecursionError:
-        raise ValueError("Its config is nested too deeply. The file is probably damaged.") from None

@@ -77,7 +77,7 @@ class Maker:
         else:
             with naming(entry):
                 layer = self._new_layer(entry)
-        is_frozen = isinstance(entry["config"], dict) and not entry["config"].get("trainable", True)
+        is_frozen = not entry["config"].get("trainable", True)
         if is_frozen and (self.version.number < (3,) or self.is_model(entry)):
             self.frozen.append(layer)
         if number is not None:
@@ -102,15 +102,12 @@ class Maker:
 
     def custom(self, entry: Entry) -> Any:
         """What the user gave for it, or registered."""
-        names = [entry.get("registered_name"), entry["class_name"], class_name(entry)]
+        names: list[Any] = [entry]
         if class_name(entry) in OPERATORS:
-            names = [
-                stored_name(entry),
-                operators.function_name(class_name(entry), entry["config"]),
-            ]
+            names = [stored_name(entry), operators.function_name(entry)]
         elif class_name(entry) == "Lambda":
-            names = [layer_name(entry), _function_name(entry["config"]["function"])]
-        return find(names, self.custom_objects)
+            names = [layer_name(entry), entry["config"]["function"]]
+        return find(self.custom_objects, *names)
 
     def _lack(self, entry: Entry) -> str | None:
         name, own = class_name(entry), stored_name(entry)
@@ -119,10 +116,8 @@ class Maker:
         if name == "Lambda":
             return f"{own!r} (a Lambda, whose stored code is never run)"
         if name in OPERATORS:
-            function = operators.function_name(name, entry["config"])
-            return (
-                None if operators.is_known(name, function) else f"{own!r} (TensorFlow's {function})"
-            )
+            lack = f"{own!r} (TensorFlow's {operators.function_name(entry)})"
+            return None if operators.is_known(entry) else lack
         return None if self._stock_class(entry) else f"{name!r} (the class of layer {own!r})"
 
     def _stock_class(self, entry: Entry) -> Any:
@@ -232,9 +227,9 @@ class Maker:
             return _initializer(value, self.custom_objects)
         if key.endswith(("regularizer", "constraint")):
             return self._for_training(key, value)
-        if key in ("standardize", "split") and _function_name(value) not in _TEXT_OPTIONS:
-            name = _function_name(value)
-            if (function := find([name], self.custom_objects)) is None:
+        if key in ("standardize", "split") and name_of(value) not in _TEXT_OPTIONS:
+            name = name_of(value)
+            if (function := find(self.custom_objects, name)) is None:
                 raise needs_code([f"{name!r} (its {key} function)"])
             return function
         if any(all_entries(value)):
@@ -248,17 +243,15 @@ class Maker:
         try:
             return make(value, getattr(keras, f"{kind}s"), self.custom_objects)
         except (TypeError, ValueError):
-            is_class = is_entry(value) and value["class_name"] != "function"
-            name = value["class_name"] if is_class else _function_name(value)
-            if (lack := f"{name!r} (one of its {kind}s)") not in self.training_lacks:
+            if (lack := f"{name_of(value)!r} (one of its {kind}s)") not in self.training_lacks:
                 self.training_lacks.append(lack)
             return None
 
     def _activation(self, value: Any) -> Any:
-        if is_entry(value) and value["class_name"] != "function":
+        if is_object(value):
             return self.layer(value)
-        name = _function_name(value)
-        if (custom := find([name], self.custom_objects)) is not None:
+        name = name_of(value)
+        if (custom := find(self.custom_objects, name)) is not None:
             return custom
         if self.version.activation(name) == "keras2_hard_sigmoid":
             return keras2_layers.keras2_hard_sigmoid
@@ -273,18 +266,15 @@ class Maker:
         if is_entry(value) and key.endswith(("regularizer", "constraint")):
             return serialize(self._for_training(key, value))
         if is_entry(value) and key.endswith("initializer"):
-            try:
-                return serialize(make(value, keras.initializers, self.custom_objects))
-            except (TypeError, ValueError):
-                return "zeros"  # the file's weights replace what it makes
+            return serialize(_initializer(value, self.custom_objects) or "zeros")
         if is_entry(value) and isinstance(value["config"], dict):
             if "trainable" in value["config"] or self.is_model(value):
                 layer = self.layer(value)
-                if ID not in value:
-                    return serialize(layer)
-                name = f"shared>{value[ID]}"
-                shared[name] = types.SimpleNamespace(from_config=lambda _: layer)
-                return {"module": None, "class_name": name, "registered_name": name, "config": {}}
+                return (
+                    entry_for(layer, f"shared>{value[ID]}", shared)
+                    if ID in value
+                    else serialize(layer)
+                )
             for module in (keras.initializers, keras.regularizers, keras.constraints):
                 if hasattr(module, class_name(value)):
                     return serialize(make(value, module, self.custom_objects))
@@ -295,6 +285,12 @@ class Maker:
         if key.endswith("activation") and value == "hard_sigmoid":
             return keras.activations.serialize(self._activation(value))
         return value
+
+
+def entry_for(layer: keras.Layer, name: str, custom_objects: CustomObjects) -> Entry:
+    """Returns an entry from which Keras makes this very layer, by a stand-in for its class."""
+    custom_objects[name] = types.SimpleNamespace(from_config=lambda _: layer)
+    return {"module": None, "class_name": name, "registered_name": name, "config": {}}
 
 
 def named(value: Any, name: Any) -> Any:
@@ -312,7 +308,7 @@ def is_standalone(version: KerasVersion) -> bool:
 
 
 def makes_mask(entry: Entry) -> bool:
-    config = entry["config"] if isinstance(entry["config"], dict) else {}
+    config = entry["config"]
     is_given = re.search(r'mask": \[?[\[{"]', json.dumps(entry.get("inbound_nodes")))  # in a call
     is_source = class_name(entry) == "Masking" or config.get("mask_zero") or config.get("ragged")
     return bool(is_source or is_given)
@@ -329,23 +325,37 @@ def is_subclass(value: Any, base: Any) -> bool:
     return isinstance(value, type) and issubclass(value, base)
 
 
-def find(names: list[Any], custom_objects: CustomObjects) -> Any:
+def find(custom_objects: CustomObjects, *values: Any) -> Any:
+    """Returns what the user gave or registered for the first of these names or entries, or None."""
     known = keras.saving.get_custom_objects() | custom_objects
-    return next((known[name] for name in names if isinstance(name, str) and name in known), None)
+    for value in values:
+        registered, name = is_entry(value) and value.get("registered_name"), name_of(value)
+        for key in (registered, name, str(name).rpartition(">")[2]):
+            if isinstance(key, str) and key in known:
+                return known[key]
+    return None
+
+
+def is_object(value: Any) -> bool:
+    """Returns whether a value in a config is an instance of a class, and no function or name."""
+    return is_entry(value) and value["class_name"] != "function"
+
+
+def name_of(value: Any) -> Any:
+    """Returns the name of the class or function that a value in a config stands for."""
+    return value["class_name" if is_object(value) else "config"] if is_entry(value) else value
 
 
 def make(value: Any, module: Any, custom_objects: CustomObjects) -> Any:
-    """A function or an object of one of Keras's modules, such as a loss, or the user's own."""
-    is_function = not is_entry(value) or value["class_name"] == "function"
-    name = _function_name(value) if is_function else value["class_name"]
-    names = [name, name.rpartition(">")[2], None if is_function else value.get("registered_name")]
-    found = find(names, custom_objects) or getattr(module, name.removeprefix("Custom>"), None)
+    """Returns a function or an object of a module such as `keras.losses`, or the user's own."""
+    name = name_of(value)
+    found = find(custom_objects, value) or getattr(module, name.removeprefix("Custom>"), None)
     if not callable(found) or re.fullmatch(r"(Custom>)?(get|serialize|deserialize|__.*)", name):
         kind = module.__name__.rpartition(".")[2]
         raise needs_code([f"{name!r} (one of its {kind})"])
     if not isinstance(found, type):
         return found
-    config = {} if is_function else value["config"]
+    config = value["config"] if is_object(value) else {}
     if found.__module__.startswith("keras."):
         taken = arguments.parameters(found) - (set() if config.get("name") else {"name"})
         config = {key: one for key, one in config.items() if key in taken}
@@ -359,10 +369,6 @@ def _initializer(value: Any, custom_objects: CustomObjects) -> Any:
     except (TypeError, ValueError):
         return None
     return None if isinstance(getattr(initializer, "value", 0), (list, dict)) else initializer
-
-
-def _function_name(value: Any) -> Any:
-    return value["config"] if is_entry(value) else value
 
 
 def _lambda(config: dict[str, Any], replacement: Any) -> keras.Layer:

@@ -21,6 +21,7 @@ from keras_rnn.upgrade.errors import CannotRebuild
 from keras_rnn.upgrade.keras2_layers import l2_normalize
 
 Operation = dict[str, Any]
+Entry = dict[str, Any]  # a layer in a config
 
 _ON_SIZES = {"getitem", "strided_slice", "stack", "concat", "add", "subtract", "multiply"}
 _ON_SIZES |= {"floordiv", "floor_div", "reduce_prod"}
@@ -58,13 +59,15 @@ class Operator(keras.Layer):
         return super().get_config() | {"operation": self.operation}
 
 
-def function_name(class_name: str, config: dict[str, Any]) -> str:
-    """As the file spells it, such as "math.reduce_sum" or "Sum"."""
-    return config["node_def"]["op"] if class_name == "TensorFlowOpLayer" else config["function"]
+def function_name(entry: Entry) -> str:
+    """Returns the operation's name as the file spells it, such as "math.reduce_sum" or "Sum"."""
+    config = entry["config"]
+    return config["node_def"]["op"] if "node_def" in config else config["function"]
 
 
-def is_known(class_name: str, function: str) -> bool:
-    return function in _NODES if class_name == "TensorFlowOpLayer" else bool(_short(function))
+def is_known(entry: Entry) -> bool:
+    name = function_name(entry)
+    return name in _NODES if "node_def" in entry["config"] else bool(_short(name))
 
 
 def from_call(function: str, first: Any, arguments: dict[str, Any]) -> Operation:

@@ -8,6 +8,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ class _Finder:
         self._uses: dict[str, list[_Use]] = defaultdict(list)
         self._wrappers: dict[str, set[str]] = defaultdict(set)
         for entry in entries:
-            for _, inner in () if sublayers(entry) else _parts(entry):
+            for inner in () if sublayers(entry) else chain(*_inner_entries(entry).values()):
                 self._wrappers[layer_name(inner)].add(layer_name(entry))
 
     def visit(self, entry: Entry, owners: tuple[Entry, ...], saved: SavedLayer | None) -> None:
@@ -95,9 +96,8 @@ class _Finder:
         for inner, own in self._saved_inside(entry, saved):
             use = _Use(inner, owners, own)
             lookalikes = self._lookalikes(inner)
-            if first := next(
-                (one for one in lookalikes[:_MAX_LOOKALIKES] if self._are_one(one, use)), None
-            ):
+            same = (one for one in lookalikes[:_MAX_LOOKALIKES] if self._are_one(one, use))
+            if first := next(same, None):
                 inner[ID] = first.entry.setdefault(ID, id(first.entry))
                 self.shares_in_wrappers |= _is_in_wrapper(first, use)
             else:
@@ -114,14 +114,14 @@ class _Finder:
         self, entry: Entry, saved: SavedLayer | None
     ) -> Iterator[tuple[Entry, SavedLayer | None]]:
         """For each layer directly inside it. The saved is None where the file has none."""
-        for key, layers in _grouped(entry).items():
+        for key, layers in _inner_entries(entry).items():
             if saved is None or saved.flat is not None:
                 yield from ((one, saved) for one in layers)
             elif key == "layers" and key not in saved.attributes:
                 weighted = ['initializer": ' in json.dumps(one["config"]) for one in layers]
                 listed = listed_layers(saved, layers, weighted) or [None] * len(layers)
                 yield from zip(layers, listed, strict=True)
-            elif is_entry(_arguments(entry).get(key)):
+            elif is_entry(entry["config"][key]):
                 yield layers[0], saved.attributes.get(key)
             else:
                 yield from self._saved_in_list(layers, saved.attributes.get(key, SavedLayer()))
@@ -170,7 +170,7 @@ class _Finder:
         A weight is named after its layer, or after the wrapper that built that layer.
         """
         flat = (use.saved and use.saved.flat) or []
-        if all(len(list(_parts(one))) == 1 for one in use.owners[1:]):
+        if all(sum(map(len, _inner_entries(one).values())) == 1 for one in use.owners[1:]):
             return {one.name: one for one in flat}, {}
         own = {layer_name(one) for one in all_entries(use.entry)}
         stored, scopes = {}, defaultdict(set)
@@ -202,29 +202,15 @@ def _essence(value: Any) -> Any:
     return list(map(_essence, value)) if isinstance(value, list) else value
 
 
-def _arguments(entry: Entry) -> dict[str, Entry | list[Entry]]:
-    config = entry["config"]
-    return config if isinstance(config, dict) else {"layers": config}
-
-
-def _parts(entry: Entry) -> Iterator[tuple[str, Entry]]:
-    """The layers directly inside it, each with the argument that holds it."""
-    for key, value in _arguments(entry).items():
+def _inner_entries(entry: Entry) -> dict[str, list[Entry]]:
+    """Returns the layers directly inside a layer, by the argument that holds them."""
+    found = defaultdict(list)
+    for key, value in entry["config"].items():
         if key == "layer" and "merge_mode" in entry["config"]:
-            continue  # a Bidirectional makes two copies of it
+            continue  # A Bidirectional makes two copies of it.
         for one in filter(is_entry, value if isinstance(value, list) else [value]):
-            config = one["config"]
-            is_layer = isinstance(config, dict) and ("trainable" in config or "cells" in config)
-            if class_name(one) != "InputLayer" and (key == "layers" or is_layer or _is_model(one)):
-                yield key, one
-
-
-def _is_model(entry: Entry) -> bool:
-    return isinstance(entry["config"], (dict, list)) and bool(sublayers(entry))
-
-
-def _grouped(entry: Entry) -> dict[str, list[Entry]]:
-    groups = defaultdict(list)
-    for key, one in _parts(entry):
-        groups[key].append(one)
-    return groups
+            own = one["config"] if isinstance(one["config"], dict) else {}
+            is_layer = key == "layers" or own.keys() & {"trainable", "cells", "layers"}
+            if is_layer and class_name(one) != "InputLayer":
+                found[key].append(one)
+    return found

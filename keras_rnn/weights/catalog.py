@@ -139,7 +139,11 @@ def _grouped(names: list[str], depth: int | None) -> list[tuple[str, int]]:
     ]
 
 
-class Unconvertible(ValueError):
+class Refusal(ValueError):
+    """This error says all that there is to say, so it is not taken for a sign of damage."""
+
+
+class Unconvertible(Refusal):
     """A sound layer with equations that `RNNWeights` lacks. `inspect` can still list its sizes."""
 
     def __init__(self, reason: str, sizes: Sequence[Any] = ()) -> None:

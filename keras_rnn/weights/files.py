@@ -39,17 +39,13 @@ class WeightFile(NamedTuple):
     def paths(self) -> list[Path]:
         return guards.shards(self.path) if self.format.is_sharded else [self.path]
 
-    def read_with_guesses(self, hints: Hints) -> RNNWeights:
-        with self._open() as layers:
-            return catalog.read(layers, None, hints)
-
-    def read_with_rest(
-        self, name: str | Sequence[str] | None, hints: Hints
+    def read(
+        self, name: str | Sequence[str] | None, hints: Hints, may_guess: bool = False
     ) -> tuple[RNNWeights, list[str]]:
-        """The layer, and the names of the tensors that are no part of it."""
+        """Returns the layer, and the names of the tensors that are no part of it."""
         with self._open() as layers:
-            w = catalog.answered(catalog.read(layers, name, hints))
-            return w, list(layers.unread.values())
+            w = catalog.read(layers, name, hints)
+            return w if may_guess else catalog.answered(w), list(layers.unread.values())
 
     def read_each(self, hints: Hints, may_guess: bool) -> dict[str, RNNWeights | ValueError]:
         """Each layer, or why it cannot be read."""
@@ -138,7 +134,7 @@ def load(
         ```
     """
     hints = Hints.among(locals())
-    w, _ = WeightFile.identify(Path(path), hints).read_with_rest(name, hints)
+    w, _ = WeightFile.identify(Path(path), hints).read(name, hints)
     catalog.warn_of_assumptions(w, str(path))
     return w
 
@@ -256,11 +252,11 @@ def write_checked(w: RNNWeights, path: Path, target: WriteTarget) -> WriteReport
 
 def _read_back(w: RNNWeights, draft: WeightFile) -> tuple[RNNWeights, dict[str, Any]]:
     hints = attributes(w, (*SIZES, "dtype") if draft.format is registry.RAW else SIZES)
-    back = draft.read_with_guesses(Hints(**hints))
+    back, _ = draft.read(None, Hints(**hints), may_guess=True)
     facts = attributes(w, [name for name in back.assumed if name != "merge_mode"])
     unrecorded = {name: fact for name, fact in facts.items() if fact != back.assumed[name]}
     if unrecorded:
-        back = draft.read_with_guesses(Hints(**hints | unrecorded))
+        back, _ = draft.read(None, Hints(**hints | unrecorded), may_guess=True)
     return back, unrecorded
 
 
@@ -293,9 +289,11 @@ def explained(title: str, path: Path | None = None) -> Iterator[None]:
         yield
     except (ImportError, MemoryError, FileNotFoundError, PermissionError, Warning):
         raise
+    except RecursionError:
+        raise ValueError(f"{named}It is nested too deeply, and is probably damaged.") from None
     except Exception as error:
         raise_if_of_the_machine(error)
-        if type(error) not in (ValueError, catalog.Unconvertible):
+        if type(error) is not ValueError and not isinstance(error, catalog.Refusal):
             cause = str(error) if type(error) is DamagedFile else f"{type(error).__name__}: {error}"
             raise ValueError(
                 f"{named}It cannot be read as {title}, and is probably truncated or damaged: copy "

@@ -56,13 +56,15 @@ class KerasVersion(NamedTuple):
 def parse_json(text: str | bytes, whole: bool = False) -> Any:
     """Parses what Keras wrote. With `whole`, a model will be built from it, and a limit holds."""
 
-    def without_marks(value: dict[str, Any]) -> Any:
+    def in_one_form(value: dict[str, Any]) -> Any:
+        if value.get("class_name") == "Sequential" and isinstance(value.get("config"), list):
+            return value | {"config": {"layers": value["config"]}}  # It was a list up to 2.2.2.
         is_sequence = value.get("class_name") in ("__tuple__", "TensorShape") and "items" in value
         return value["items"] if is_sequence else value
 
     if whole:
         check_config_size(len(text))
-    return json.loads(text, object_hook=without_marks)
+    return json.loads(text, object_hook=in_one_form)
 
 
 def parse(text: str | bytes, whole: bool) -> Entry | None:
@@ -84,8 +86,7 @@ def class_name(entry: Entry) -> str:
 
 
 def layer_name(entry: Entry) -> str:
-    config = entry["config"]
-    return config.get("name", "") if isinstance(config, dict) else entry.get("name", "")
+    return entry["config"].get("name", "")
 
 
 def stored_name(entry: Entry) -> str:
@@ -98,9 +99,8 @@ def is_entry(node: Any) -> bool:
 
 
 def sublayers(entry: Entry | None) -> list[Entry]:
-    """Those of a Sequential or functional model. Up to Keras 2.2.2 the first was a bare list."""
-    config = entry["config"] if entry else []
-    layers = config if isinstance(config, list) else config.get("layers")
+    """Returns the layers of a Sequential or functional model, and none for anything else."""
+    layers = entry and entry["config"].get("layers")
     return list(filter(is_entry, layers)) if isinstance(layers, list) else []
 
 
@@ -116,8 +116,8 @@ def all_entries(node: Any) -> Iterator[Entry]:
 def unwrapped(entry: Entry) -> Entry:
     """The layer inside a TimeDistributed or a similar wrapper."""
     config = entry["config"]
-    is_wrapper = isinstance(config, dict) and is_entry(config.get("layer"))
-    return unwrapped(config["layer"]) if is_wrapper and "merge_mode" not in config else entry
+    is_wrapper = is_entry(config.get("layer")) and "merge_mode" not in config
+    return unwrapped(config["layer"]) if is_wrapper else entry
 
 
 def is_recurrent(entry: Entry) -> bool:

@@ -32,9 +32,9 @@ class Weight(NamedTuple):
     read: Callable[[], Array]
     key: Hashable = None  # identifies the array in its file, so it is equal for tied weights
     aliases: tuple[str, ...] = ()  # the attributes under which its layer held it
+    variable: Any = None  # in a model that is to be filled
     name: str = ""  # the variable's name, such as "gru/gru_cell/kernel:0"
     pieces: Sequence[str] = ()  # in Keras 1, the names of the gates' arrays that it joins
-    variable: Any = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -133,7 +133,7 @@ def test_a_function_of_another_module_is_not_taken_for_its_namesake(old, saved, 
     ],
 )
 def test_other_namesakes_are_unknown(function):
-    assert not operators.is_known("TFOpLambda", function)
+    assert not operators.is_known({"config": {"function": function}})
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rnn.layers.walk import all_layers
-from keras_rnn.weights import core
+from keras_rnn.weights import core, torch
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras2 import from_theano
+from keras_rnn.weights.keras_layers import to_keras_arrays, without_cudnn_layout
 from keras_rnn.weights.whole_model import (
     keras_settings,
     neighbours,
@@ -16,9 +17,8 @@ from keras_rnn.weights.whole_model import (
     torch_settings,
     wiring,
 )
-from keras_rnn.weights.whole_model.cells import cell_values
 from keras_rnn.weights.whole_model.fitting import Roles, is_depthwise
-from keras_rnn.weights.whole_model.matching import Pair, layer_names
+from keras_rnn.weights.whole_model.matching import Pair, names_of
 from keras_rnn.weights.whole_model.parts import CELLS, Source
 from keras_rnn.weights.whole_model.transfer import Doubt, Transfer, Values
 
@@ -38,7 +38,7 @@ def converted(
     layers = all_layers(model)
     flows = {} if source.keras else wiring.flows_into(model, layers)
     calls = neighbours.in_model(layers)
-    transfers = [Transfer(*pair[:2], source, layer_names(pair), as_built) for pair in pairs]
+    transfers = [Transfer(*pair[:2], source, names_of(pair), as_built) for pair in pairs]
     if unknown := set(as_built) - {one.names[0] for one in transfers} - {x.name for x in layers}:
         raise ValueError(
             f"`as_built` has {sorted(unknown)}, but the layers to fill are "
@@ -83,11 +83,23 @@ def _values(transfer: Transfer, roles: Roles) -> Values:
                 "numbers: it is damaged, or the training had diverged."
             )
     if transfer.target.kind in CELLS:
-        return cell_values(transfer, arrays)
+        return dict(zip(transfer.target.weights, _of_cell(transfer, arrays), strict=True))
     values = {role: core.widened(arrays[theirs]) for role, theirs in roles.items()}
     if transfer.source.keras:
         return _from_keras(transfer, values)
     return {role: _from_torch(transfer, role, roles[role], one) for role, one in values.items()}
+
+
+def _of_cell(transfer: Transfer, arrays: Values) -> list[Array]:
+    kind = str(transfer.target.kind)
+    if transfer.source.keras:
+        values = without_cudnn_layout(list(arrays.values()))
+    else:
+        w = core.RNNWeights(kind, [[[arrays.get(role) for role in torch.NAMES]]])
+        values = to_keras_arrays(w, core.layers_of(w)[0][0], transfer.target.layer.use_bias)
+    if sum(one.size for one in values) < sum(one.size for one in arrays.values()):
+        transfer.notes.append("two biases summed")
+    return values
 
 
 def _from_keras(transfer: Transfer, values: Values) -> Values:

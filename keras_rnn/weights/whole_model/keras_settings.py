@@ -8,8 +8,10 @@ import numpy as np
 
 from keras_rnn.weights.core import FUNCTIONS
 from keras_rnn.weights.hard_sigmoid import OLD_NAME
+from keras_rnn.weights.keras_cells import SavedCell
 from keras_rnn.weights.keras_config import (
     Entry,
+    KerasVersion,
     class_name,
     is_entry,
     recorded_function,
@@ -36,15 +38,47 @@ def compare(transfer: Transfer, around: Around) -> None:
     for name in ("go_backwards", "merge_mode"):
         if name in told and target.settings.get(name, told[name]) != told[name]:
             transfer.differs(name, target.settings[name], told[name])
-    if target.kind and target.kind not in CELLS and "entry" in told:
+    if target.kind in CELLS and transfer.source.keras:
+        _compare_cell(transfer, transfer.source.keras)
+    elif target.kind and "entry" in told:
         _compare_stock_layer(transfer, around, told["entry"])
     entries = [unwrapped(item.entry) for item in transfer.found.path if item.entry]
-    entries = [entry for entry in entries if isinstance(entry["config"], dict)]
     entries += [cell for entry in entries if is_entry(cell := entry["config"].get("cell"))]
     for entry, layer in itertools.product(entries, target.settings["holders"]):
         name = class_name(entry)
         if type(layer).__name__ == name and not kind_of([name]) and not sublayers(entry):
             _compare_configs(transfer, layer, entry["config"])
+
+
+def _compare_cell(transfer: Transfer, version: KerasVersion) -> None:
+    cell, found = transfer.target.layer, transfer.found
+    saved = SavedCell(list(found.weights.values()), found.settings.get("cell"))
+    known, defaults = saved.equations(version)
+    for name in filter(known.__contains__, FUNCTIONS):
+        function, theirs = getattr(cell, name), known[name].removeprefix("keras2_")
+        if not _is_same_function(transfer, function, theirs):
+            refuse = transfer.require if stock_name(theirs) else transfer.differs
+            refuse(name, function_name(function), theirs)
+    if "reset_after" in known:
+        transfer.require("reset_after", cell.reset_after, known["reset_after"])
+    gates = defaults.get("recurrent_activation")
+    may_be_hard = gates == OLD_NAME or (gates and version.has_two_default_gates(saved.reset_after))
+    if may_be_hard and function_name(cell.recurrent_activation) == "sigmoid":
+        transfer.doubt(
+            "has sigmoid gates, but Keras had hard_sigmoid by default before 2.3 and TensorFlow 2. "
+            'Unless the old code chose sigmoid, build it with recurrent_activation="hard_sigmoid".'
+        )
+    if defaults.get("reset_after") is False and cell.reset_after:
+        transfer.doubt(
+            "has reset_after=True, which was not the default of the Keras that wrote the source. "
+            "Unless the old code chose it, build it with reset_after=False."
+        )
+    classes = [type(layer).__name__ for layer in transfer.target.settings["holders"]]
+    if saved.entry and saved.is_custom and class_name(saved.entry) not in classes:
+        transfer.doubt(
+            f"is a plain {saved.kind}, but {transfer.other} is a {class_name(saved.entry)}, whose "
+            "code may compute anything. Build it with that class."
+        )
 
 
 def _compare_stock_layer(transfer: Transfer, around: Around, entry: Entry) -> None:

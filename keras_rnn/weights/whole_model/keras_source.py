@@ -30,7 +30,7 @@ def saved_source(saved: SavedModel) -> Source:
         entry = layer.entry and unwrapped(layer.entry)
         if layer in cells:
             part.kind, part.settings = cells[layer]
-        elif entry and isinstance(entry["config"], dict) and not keras_config.is_recurrent(entry):
+        elif entry and not keras_config.is_recurrent(entry):
             part.kind = kind_of([class_name(entry)])
             part.settings = {"entry": entry} if part.kind else {}
         elif layer.place.startswith("layers/"):  # Keras 3 files a model's layers by their class.

@@ -142,7 +142,7 @@ class Matching:
         self.guessed += pairs * (not is_certain)
 
 
-def layer_names(pair: Pair) -> tuple[str, str]:
+def names_of(pair: Pair) -> tuple[str, str]:
     """Without the direction, where both have it."""
     target, found = pair.target.name, pair.found.name
     for side in SIDES:
@@ -157,9 +157,9 @@ def as_names(pairs: list[Pair]) -> dict[str, str]:
     """What `names` would be for these."""
     short = defaultdict(set)
     for pair in pairs:
-        short[layer_names(pair)[0]].add(layer_names(pair)[1])
+        short[names_of(pair)[0]].add(names_of(pair)[1])
     return dict(
-        layer_names(p) if len(short[layer_names(p)[0]]) == 1 else (p.target.name, p.found.name)
+        names_of(p) if len(short[names_of(p)[0]]) == 1 else (p.target.name, p.found.name)
         for p in pairs
     )
 

@@ -65,11 +65,11 @@ def grouped(
     theirs = {name: in_source.under(name) for name in left_out + wanted}
     for key in ours:
         if not ours[key] and (key in pairs or key not in left_out):
-            is_turned = key in pairs and in_source.under(key) and in_model.under(pairs[key][0])
+            is_swapped = key in pairs and in_source.under(key) and in_model.under(pairs[key][0])
             advice = " Its keys are the model's names, and its values the source's."
             raise ValueError(
                 f"`names` has {key!r}, but the model has no layer with weights by that name."
-                f"{advice * bool(is_turned)} It has: {_listed(targets)}."
+                f"{advice * bool(is_swapped)} It has: {_listed(targets)}."
             )
     for name in theirs:
         if not theirs[name]:

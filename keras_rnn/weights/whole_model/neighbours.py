@@ -104,8 +104,7 @@ def _feeds(first: Entry, second: Entry) -> bool:
 
 
 def _saved(entry: Entry) -> Neighbour:
-    config = (entry := unwrapped(entry))["config"]
-    return Neighbour(class_name(entry), config if isinstance(config, dict) else {})
+    return Neighbour(class_name(unwrapped(entry)), unwrapped(entry)["config"])
 
 
 def in_sequential(before: list[Any], after: list[Any]) -> Around:

@@ -7,7 +7,8 @@ from typing import Any
 
 import keras
 
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.backends import internals
+from keras_rnn.layers.walk import own_weights
 from keras_rnn.weights.keras_config import snake_case
 from keras_rnn.weights.keras_layers import CELL_ROLES
 from keras_rnn.weights.saved import Order, Weight, without_counter
@@ -73,11 +74,8 @@ def _parts(
     if id(layer) in seen:
         return
     seen.add(id(layer))
-    children, holders = _children(layer), (*holders, layer)
-    inside = {id(weight) for child in children for weight in child.weights}
-    # `weights` has neither states nor seeds nor metrics.
-    own = [weight for weight in layer.weights if id(weight) not in inside]
-    own = [weight for weight in own if id(weight) not in seen]
+    children = layer.layers if isinstance(layer, keras.Model) else internals.sublayers(layer)
+    own, holders = [one for one in own_weights(layer) if id(one) not in seen], (*holders, layer)
     seen.update(map(id, own))
     attributes = _attributes(layer)
     if own:
@@ -102,18 +100,6 @@ def _parts(
             yield from _parts(child, (*items[:-1], last), around, seen, holders)
         if isinstance(layer, keras.layers.StackedRNNCells):
             around = around | {"is_behind_a_cell": True}
-
-
-def _children(layer: Any) -> list[Any]:
-    if isinstance(layer, keras.Model):
-        return list(layer.layers)
-    children: list[Any] = []
-    below: set[int] = set()
-    for one in all_layers(layer)[1:]:  # parents come first
-        if id(one) not in below:
-            children.append(one)
-            below.update(map(id, all_layers(one)))
-    return children
 
 
 def _is_cell(layer: Any) -> bool:
@@ -192,9 +178,7 @@ def _by_role(variables: list[Any], attributes: dict[int, tuple[str, ...]]) -> di
         role = attribute if attribute and is_unnamed else variable.name
         aliases = (attribute,) if attribute not in ("", role) else ()
         role = f"{role}_{index}" if role in weights else role
-        weights[role] = Weight(
-            tuple(variable.shape), variable.numpy, None, aliases, variable=variable
-        )
+        weights[role] = Weight(tuple(variable.shape), variable.numpy, None, aliases, variable)
     return weights
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_rnn.weights.keras_cells import cudnn_equations
 from keras_rnn.weights.whole_model import neighbours, padding
 from keras_rnn.weights.whole_model.neighbours import Around
 from keras_rnn.weights.whole_model.parts import CELLS
@@ -22,7 +23,7 @@ def compare(transfer: Transfer, around: Around) -> None:
     target, module = transfer.target, transfer.found.module
     kind, is_stock = str(target.kind), bool(stock_classes(module)[1:])
     if kind in CELLS:
-        _compare_direction(transfer)
+        _compare_cell(transfer)
     elif kind.endswith("conv"):
         _compare_convolution(transfer, around, module if is_stock else None)
     elif getattr(target.layer, "rms_scaling", False):
@@ -56,8 +57,14 @@ def compare(transfer: Transfer, around: Around) -> None:
         _compare_activation(transfer, around)
 
 
-def _compare_direction(transfer: Transfer) -> None:
+def _compare_cell(transfer: Transfer) -> None:
     target, found = transfer.target, transfer.found
+    # Whether a simple RNN has relu, a state_dict leaves to the model.
+    is_relu = (target.kind, function_name(target.layer.activation)) == ("rnn", "relu")
+    told = {"activation": getattr(found.module, "nonlinearity", "relu" if is_relu else "tanh")}
+    for name, needed in (cudnn_equations(target.kind) | told).items():
+        own = getattr(target.layer, name, needed)
+        transfer.require(name, function_name(own) if callable(own) else own, needed)
     if target.side and not found.side:  # `names` made two modules into two directions
         return
     ours, theirs = target.settings.get("go_backwards"), found.side == "backward"

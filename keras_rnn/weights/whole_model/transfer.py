@@ -8,7 +8,6 @@ import keras
 import numpy as np
 
 from keras_rnn.weights.core import Array
-from keras_rnn.weights.hard_sigmoid import OLD_NAME
 from keras_rnn.weights.reference import ACTIVATIONS
 from keras_rnn.weights.whole_model.parts import Part, Source
 
@@ -75,8 +74,6 @@ class Transfer:
 
 def stock_name(recorded: Any) -> str | None:
     """For an activation in a config: what `function_name` calls it, or None for a custom one."""
-    if recorded == OLD_NAME:
-        return OLD_NAME
     return getattr(getattr(keras.activations, str(recorded), None), "__name__", None)
 
 
