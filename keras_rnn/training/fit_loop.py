@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -11,8 +10,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from keras_rnn import checkpoints
 from keras_rnn.batch.arrays import as_tensors, rows_of
@@ -33,6 +30,7 @@ from keras_rnn.training.data import (
 )
 from keras_rnn.training.fit_options import FitOptions
 from keras_rnn.training.history import History, Reports, Tally
+from keras_rnn.training.progress import ProgressBar
 from keras_rnn.training.signals import holding_signals
 from keras_rnn.training.step import TrainingStep
 from keras_rnn.training.truncation import TruncationCheck
@@ -367,28 +365,3 @@ class FitLoop(Loop):
         if self._own_folder:
             catch_up(self._own_folder / BEST)
             catch_up(self._own_folder / LAST)
-
-
-class ProgressBar(contextlib.ExitStack):
-    """Shows a bar on a terminal, and elsewhere one plain line for each report."""
-
-    def __init__(self, total: float, done: int, is_visible: bool, only_lines: bool) -> None:
-        super().__init__()
-        console = Console(stderr=True, highlight=False)
-        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
-        self._bar = Progress(*columns, console=console, auto_refresh=False)
-        self._total = None if total == math.inf else int(total)
-        self._task = self._bar.add_task("", total=self._total, completed=done)
-        self._has_lines = is_visible and (
-            only_lines or console.is_jupyter or not console.is_terminal
-        )
-        if is_visible and not self._has_lines:
-            self.enter_context(self._bar)
-
-    def update(self, done: int, text: str, *, is_report: bool = False) -> None:
-        self._bar.update(self._task, completed=done, description=text, refresh=True)
-        if is_report and self._has_lines:
-            total = f"/{self._total}" if self._total else ""
-            # A notebook shows stderr as a warning.
-            stream = sys.stdout if self._bar.console.is_jupyter else sys.stderr
-            print(f"step {done}{total}: {text}", file=stream, flush=True)

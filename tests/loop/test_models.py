@@ -400,3 +400,20 @@ def test_the_compiled_update_of_an_embedding_is_keras_s(name, monkeypatch):
         return model.weights, model.optimizer.variables
 
     assert_close(variables(keras_rnn), variables(keras), floor=1e-3)
+
+
+def test_predict_does_not_end_an_epoch_before_it_reads_the_data():
+    class Rotating(keras.utils.PyDataset):
+        rows = np.arange(4, dtype="float32")[:, None]
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.rows[2 * index : 2 * index + 2]
+
+        def on_epoch_end(self):
+            self.rows = np.roll(self.rows, 1)
+
+    model = keras_rnn.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    assert model.predict(Rotating(), verbose=0).ravel().tolist() == [0, 1, 2, 3]
