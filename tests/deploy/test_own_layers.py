@@ -1,5 +1,7 @@
 """A user's own code streams if it treats each time step alone, and is refused if it may not."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import keras_rnn
 
 from .causal_models import SEQUENCES, ready, sequential
 from .runtimes import step_through
+from .test_blocks import assert_chunks_add_up
 from .test_blocks import assert_streams as assert_streams_in_chunks
 from .test_streaming import assert_streams
 
@@ -84,6 +87,15 @@ def test_what_treats_each_step_alone_streams_in_frames_in_chunks_and_frozen(midd
     model = between_stock_layers(middle)
     assert_streams(model)
     assert_streams_in_chunks(model, 3)
+
+
+def test_later_layers_know_the_sizes_that_a_reshape_hides():
+    hiding = layers.Lambda(lambda x: tf.reshape(x, (tf.shape(x)[0], -1, 3)))
+    stack = hiding, layers.Dense(3), hiding, layers.Conv1DTranspose(2, 2, padding="same")
+    x = keras.Input((None, 3))
+    model = ready(keras.Model(x, functools.reduce(lambda y, layer: layer(y), stack, x)))
+    step = keras_rnn.streaming(model, chunk=3)
+    assert_chunks_add_up(model, 3, [x.shape for x in step.inputs], step.predict_on_batch)
 
 
 def test_a_layer_that_also_takes_an_input_without_time():

@@ -101,5 +101,6 @@ def _looks_further(whole: Record, chunk: Record, count: int) -> bool:
     if not all(len(a.shape) > 1 and a.shape[1] == count * b.shape[1] for a, b in ends):
         return False
     given = Value((None, None, *x.shape[2:]), x.dtype.name)
-    doubt = Proof(Graph([given], [], [])).doubt(Call(layer, ((given,), {}), []), [given])
+    call = Call(layer, ((given,), {}), [])
+    doubt = Proof(Graph([given], [call], [])).doubt(call, [given])
     return doubt is not None and doubt.reason is Reason.MIXES_ROWS

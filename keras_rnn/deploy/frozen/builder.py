@@ -25,29 +25,30 @@ from keras_rnn.kernel.program import Program, Timing
 from keras_rnn.runtime import file
 from keras_rnn.runtime.file import Clock, Fit, Loop, Port, Window
 
-ONCE = Clock(0, 1, multiplier=0, addend=1)
+ONCE = Clock(0, 1, multiplier=0, addend=1)  # A stage with this clock takes a single step.
 
 
 @dataclass(frozen=True)
 class Array:
-    """A value of the pipeline, as a tensor: (B, length, *frame), or without time (B, *frame)."""
+    """Reads a value of the pipeline as a tensor: (B, length, *frame), or (B, *frame)."""
 
     value: int
     frame: tuple[int, ...]
     dtype: str
     has_time: bool = False
-    length: int | None = None  # in the Keras model, if that fixes it
-    mask: "Array | None" = None  # the one that Keras would have attached
-    is_mask_marked: bool = False  # see layers/mask_guard.py
+    length: int | None = None  # The Keras model may fix it.
+    mask: "Array | None" = None  # Keras would have attached this mask.
+    is_mask_marked: bool = False  # layers/mask_guard.py explains the mark.
 
     def as_sequence(self) -> "Array":
+        """Returns the array with its first axis after the batch as time."""
         if self.has_time:
             return self
         mask = self.mask and self.mask.as_sequence()
         return replace(self, frame=self.frame[1:], has_time=True, length=self.frame[0], mask=mask)
 
     def as_whole(self) -> "Array":
-        """It needs its length."""
+        """Returns a sequence of known length as one large frame without time."""
         if not self.has_time:
             return self
         assert self.length is not None
@@ -57,7 +58,7 @@ class Array:
         )
 
     def autocast(self, operation: Any) -> "Array":
-        """With the dtype that a layer gives to floats."""
+        """Returns the array with the dtype that a layer gives to floats."""
         dtype = getattr(operation, "compute_dtype", self.dtype)
         return replace(self, dtype=dtype) if "float" in self.dtype else self
 
@@ -65,7 +66,7 @@ class Array:
         return Clock(self.value, math.prod(self.frame), multiplier, addend, divisor)
 
     def read(self, **window: Any) -> "Read":
-        """A frame at each step, the whole if it has no time, or with `taps` (B, taps, *frame)."""
+        """Gives a stage one frame at each step or, with `taps`, frames as (B, taps, *frame)."""
         shape = (window["taps"], *self.frame) if "taps" in window else self.frame
         window = {"stride": int(self.has_time)} | window
         spec = tf.TensorSpec((None, *shape), self.dtype)
@@ -79,24 +80,24 @@ class Read(NamedTuple):
 
 @dataclass(eq=False)
 class Draft:
-    """A stage that still has all its results, of which `finish` keeps those that are used."""
+    """A draft is a stage that still has all its results. `finish` keeps those that are used."""
 
     label: str
     step: Step
-    arrays: list[np.ndarray]  # of its parameters
+    arrays: list[np.ndarray]  # They hold the numbers of its parameters.
     clock: Clock
     windows: list[Window]
     loop: Loop
-    results: list[Array]  # without time, whatever the stage makes of them
+    results: list[Array]  # They have no time, whatever the stage makes of them.
     keeps_only_last: list[bool]
-    compares_lengths: bool  # even of the sequences whose numbers it does not use
+    compares_lengths: bool  # It then reads even the sequences whose numbers it does not use.
 
 
 class Builder:
     def __init__(self) -> None:
         self.inputs: list[Port] = []
         self.is_float64 = self.has_half = False
-        self._integers: dict[int, Integers] = {}  # what is proved of each value
+        self._integers: dict[int, Integers] = {}  # This is what is proved of each value.
         self._drafts: list[Draft] = []
         self._value_count = 0
 
@@ -119,7 +120,11 @@ class Builder:
         has_exact_outputs: bool = False,
         compares_lengths: bool = False,
     ) -> Draft:
-        """`function` maps the reads and then the states to the results and then the new states."""
+        """Compiles a stage from `function`, which maps reads and states to results and new states.
+
+        `only_last` says of each result whether only its last step is kept. A `loop` also has the
+        `loop_reads`, which are its initial states and its mask, and returns its final states.
+        """
         trace = traced(function, [read.spec for read in reads], states)
         with as_refusal():
             importer = InferenceImporter(trace)
@@ -137,17 +142,14 @@ class Builder:
         for array, y in zip(arrays, lowering.outputs, strict=False):
             if is_integer(y.dtype):
                 self._integers[array.value] = lowering.integers[y]
-        only_last = [
-            *itertools.islice(
-                itertools.chain(only_last, itertools.repeat(False)), len(trace.outputs)
-            )
-        ]
+        flags = itertools.chain(only_last, itertools.repeat(False))
+        only_last = [next(flags) for _ in trace.outputs]
         only_last += [True] * (len(results) - len(trace.outputs))
         windows = [read.window for read in (*reads, *loop_reads)]
         for index, node in enumerate([] if loop or compares_lengths else lowering.step.outputs):
             if node.operation == "input" and not only_last[index]:
                 window = windows[node.sizes[0]]
-                if window.fit == Fit.EXACT and (window.stride or clock == ONCE):  # a mere copy
+                if window.fit == Fit.EXACT and (window.stride or clock == ONCE):  # It is a copy.
                     arrays[index] = replace(arrays[index], value=window.value)
         self._drafts.append(
             Draft(
@@ -167,7 +169,10 @@ class Builder:
     def finish(
         self, period: int, outputs: list[Port], states: list[tuple[Draft, Port]]
     ) -> file.Pipeline:
-        """The `place` of an output is an array's value, and that of a state is left to fill in."""
+        """Drops the stages that no output or state needs, and numbers the values of the others.
+
+        The `place` of an output is an array's value, and that of a state is filled in here.
+        """
         holding = {draft for draft, _ in states}
         used = {port.place for port in outputs}
         kept: list[tuple[Draft, list[int], file.Stage]] = []
@@ -203,11 +208,12 @@ class Builder:
 
 @contextlib.contextmanager
 def as_refusal() -> Iterator[None]:
+    """Makes NotCompiled of any error, since a layer that needs its length may fail in any way."""
     try:
         yield
     except (NotCompiled, internals.UnsupportedRelease):
         raise
-    except Exception as error:  # a layer that needs its length may fail in any way
+    except Exception as error:
         raise NotCompiled.from_error(error) from error
 
 
@@ -240,7 +246,7 @@ def _stage(draft: Draft, results: list[int]) -> file.Stage:
 
 
 def _without_idle_inputs(code: Program, windows: list[Window]) -> tuple[Program, list[Window]]:
-    """Most are masks that a layer only passes on, and that then need not be computed at all."""
+    """Drops the inputs that a program never loads, such as masks that a layer only passes on."""
     loaded = {each.sizes[0] for phase in code.phases for each in phase if each.operation == "load"}
     kept = [i for i, window in enumerate(windows) if i in loaded or window.history]
     phases = [

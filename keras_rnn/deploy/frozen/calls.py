@@ -32,9 +32,9 @@ class TracedCall:
         self._sources = [*arrays.values(), *self._masks]
         # Each output's mask is marked or not, and is a source or has a number among the results.
         self._found: list[tuple[bool, Array | int | None]] = []
-        for layer in action.call.layers if not action.states else []:
-            if isinstance(layer, keras.layers.RNN):
-                vars(layer).update(unroll=True)
+        for layer in action.call.layers:
+            if isinstance(layer, keras.layers.RNN) and not action.states:
+                vars(layer).update(unroll=True)  # A stage cannot hold a loop within its step.
 
     def in_one_stage(self, stages: StageWriter) -> list[Array]:
         """Adds a stage that runs the call on one frame of each sequence at a time."""
@@ -92,15 +92,23 @@ class TracedCall:
         return results + next_states
 
     def _with_masks(self, made: list[Array]) -> list[Array]:
+        """Returns the outputs among a stage's results, with the masks of the latest trace."""
         return [
             replace(y, mask=made[mask] if isinstance(mask, int) else mask, is_mask_marked=is_marked)
             for y, (is_marked, mask) in zip(made, self._found, strict=False)
         ]
 
 
-def require_per_step(call: Call, sequences: Collection[Value], masks: dict[Value, Any]) -> None:
-    """Raises NotCompiled unless the call unfolds into stages that each see one step at a time."""
-    builder, arrays = Builder(), {}
+def require_per_step(
+    call: Call, sequences: Collection[Value], masks: dict[Value, Any] | None
+) -> None:
+    """Raises NotCompiled unless the call unfolds into stages that each see one step at a time.
+
+    `masks` is what `attached_masks` found, or None for an operation, which cannot see masks.
+    """
+    if masks is not None and not masks.keys() >= set(call.inputs):
+        raise NotCompiled("a layer before it cannot be traced on a whole sequence")
+    arrays = {}
 
     def array(shape: Any, dtype: str, has_time: bool) -> Array:
         if None in shape[1 + has_time :]:
@@ -109,10 +117,10 @@ def require_per_step(call: Call, sequences: Collection[Value], masks: dict[Value
 
     for x in call.inputs:
         arrays[x] = array(x.shape, x.dtype, x in sequences)
-        if (mask := masks.get(x)) is not None:
+        if (mask := (masks or {}).get(x)) is not None:
             attached = array(mask.shape, mask.dtype.name, x in sequences)
             arrays[x] = replace(arrays[x], mask=attached, is_mask_marked=mask_guard.is_marked(mask))
-    stages = StageWriter(builder, "")
+    stages = StageWriter(Builder(), "")
     results = TracedCall(Action(_on_view(call)), arrays).unfolded(stages, 1)
     if stages.crosses_time or not all(y.has_time for y in results):
         raise NotCompiled("it looks at other steps, or at the position", Reason.MIXES_ROWS)
@@ -130,14 +138,14 @@ def attached_masks(graph: Graph) -> dict[Value, Tensor | None]:
             tensors.update(zip(call.outputs, results, strict=True))
 
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in graph.inputs]
-    # A call that fails here is refused when its own time comes.
+    # If a call fails, the masks before it are known all the same.
     with keras.StatelessScope(), paths.portable(), contextlib.suppress(Exception):
         tf.function(run, autograph=False).get_concrete_function(*specs)
     return masks
 
 
 def _on_view(call: Call) -> Call:
-    """Tracing leaves losses and masks in layers, and the user's must stay as they are."""
+    """Returns the call on a view of its layer, since tracing leaves losses and masks in layers."""
     if not call.layers:
         return call
     return replace(call, operation=view_of(without_dropout(call.operation)))

@@ -68,12 +68,12 @@ class PipelineWriter:
         self.is_float64, self.has_half = self._builder.is_float64, self._builder.has_half
 
     def _keep(self, value: Value, array: Array) -> None:
-        """A stream goes on without end, whatever length the model's Input has."""
+        """Notes the array of a value, with its length. A stream has none, whatever the Input."""
         has_length = array.has_time and not self._plan
         self._arrays[value] = replace(array, length=value.shape[1] if has_length else None)
 
     def _exact(self, output: Value, name: str) -> Array:
-        """Within the model a large integer may be rounded where that does no harm, but not here."""
+        """Returns the array of an output, with a check that its integers were not rounded."""
         y = self._arrays[output]
         if "int" not in y.dtype:
             return y
@@ -89,8 +89,7 @@ class PipelineWriter:
                 f"Cannot freeze a model whose input '{name}' is {x.dtype} of shape {x.shape}. It "
                 "must hold numbers, and only the batch size and the number of steps may be None."
             )
-        users = [call.operation for call in self._graph.calls if x in call.inputs]
-        users = [one.layer if isinstance(one, layers.TimeDistributed) else one for one in users]
+        users = [call.unwrapped[0] for call in self._graph.calls if x in call.inputs]
         vocabularies = [one.input_dim for one in users if type(one) is layers.Embedding]
         is_wide = x.dtype in ("int32", "int64", "uint32", "uint64")
         port = _port(name, array, min(vocabularies, default=file.ANY_INTEGER * is_wide))

@@ -70,7 +70,10 @@ class StageWriter:
     def indexed(
         self, x: Array, time: int | slice, within_frame: Sequence[Any], may_shrink: bool = True
     ) -> Array | None:
-        """Returns `x[:, time, *within_frame]`. Unless it `may_shrink`, all steps must exist."""
+        """Returns `x[:, time, *within_frame]`, or None for a slice that no clock can count.
+
+        Unless the slice `may_shrink`, all its steps must exist.
+        """
         if isinstance(time, int):
             return self._taken(x, time, 1, ONCE, within_frame)
         start, stop, stride = time.start, time.stop, time.step or 1

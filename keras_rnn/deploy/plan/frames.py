@@ -6,7 +6,7 @@ an `Action` runs takes the call, the tensors so far and the number of frames.
 
 from typing import Any
 
-from keras import ops
+from keras import ops, tree
 
 from keras_rnn.backends import internals
 from keras_rnn.backends.recurrence import Tensor
@@ -18,6 +18,14 @@ Tensors = dict[Value, Tensor]
 def as_it_is(call: Call, tensors: Tensors, count: int) -> Any:
     args, kwargs = fill(call.arguments, tensors)
     return call.operation(*args, **kwargs | ({"training": False} if call.layers else {}))
+
+
+def with_known_shapes(call: Call, tensors: Tensors, count: int) -> list[Tensor]:
+    """Runs code in which TensorFlow may lose sizes that later calls need, as in a reshape to -1."""
+    results = tree.flatten(as_it_is(call, tensors, count))
+    for y, value in zip(results, call.outputs, strict=True):
+        y.set_shape((None, count, *value.shape[2:]))
+    return results
 
 
 def dense(call: Call, tensors: Tensors, count: int) -> Tensor:
@@ -46,7 +54,7 @@ def distributed(call: Call, tensors: Tensors, count: int) -> Any:
 
 
 def reshape(x: Tensor, shape: tuple[Any, ...]) -> Tensor:
-    """In a TensorFlow graph this skips the reshapes before it, which the converters would keep."""
+    """Reshapes, and in a TensorFlow graph skips earlier reshapes, which converters would keep."""
     while hasattr(x, "op") and x.op.type in ("Reshape", "Identity"):
         x = x.op.inputs[0]
     is_idle = [size or -1 for size in x.shape] == list(shape)

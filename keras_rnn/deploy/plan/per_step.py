@@ -58,7 +58,7 @@ class Proof:
         from keras_rnn.deploy.frozen import calls
 
         try:
-            calls.require_per_step(call, sequences, self._masks if call.layers else {})
+            calls.require_per_step(call, sequences, self._masks if call.layers else None)
         except NotCompiled as doubt:
             return doubt
         return None

@@ -23,6 +23,8 @@ _SPREADS_A_SUMMARY = "it looks ahead, by giving each step a summary of the whole
 
 
 class Role(enum.Enum):
+    """A role says how a value depends on time."""
+
     SEQUENCE = enum.auto()  # It has a time axis.
     LATEST = enum.auto()  # It sums up the sequence so far, as a recurrent layer's last output does.
     FIXED = enum.auto()  # It holds for the whole sequence, as a speaker's embedding does.
@@ -30,7 +32,7 @@ class Role(enum.Enum):
 
 @dataclass
 class Action:
-    """What a stream does for one call. `run` returns each output, and then each next state.
+    """An action is what a stream does for a call. `run` returns its outputs and its next states.
 
     A sequence may be too long for a while. After a padding, each chunk begins with `past` frames
     of the one before. A transposed convolution owes `overhang` frames, which a stream never makes
@@ -72,7 +74,7 @@ class Plan:
         self._roles.update(dict.fromkeys(graph.sequence_inputs(), Role.SEQUENCE))
         # Each sequence has so many frames for each frame of the model's inputs.
         self._rates = dict.fromkeys(graph.sequence_inputs(), Fraction(1))
-        self._too_long: dict[Value, Action] = {}  # It has the action that made each such sequence.
+        self._lengthened: dict[Value, Action] = {}  # These actions made sequences too long.
         self.actions: list[Action] = []
         for call in graph.calls:
             self._add(call)
@@ -108,7 +110,7 @@ class Plan:
 
     def frames_of(self, value: Value) -> int:
         """Returns how many frames of this sequence one chunk has."""
-        past = self._too_long[value].past if value in self._too_long else 0
+        past = self._lengthened[value].past if value in self._lengthened else 0
         return int(self._rates.get(value, 1) * (self.chunk or 1)) + past
 
     def require_whole_frames(self) -> None:
@@ -155,10 +157,9 @@ class Plan:
             if role is Role.SEQUENCE:
                 self._rates[y] = rate * action.rate
             if action.past or action.overhang:
-                self._too_long[y] = action
+                self._lengthened[y] = action
                 if y in self.graph.outputs:
-                    advice = _how_to_shorten(call, action)
-                    raise refusal(call, f"its output is longer than the input. {advice}")
+                    raise _too_long(call, "output", action)
 
     def _action(self, call: Call) -> Action:
         operation, roles = call.operation, {self._roles[value] for value in call.inputs}
@@ -166,14 +167,14 @@ class Plan:
             raise refusal(call, "it is called with training=True. Leave that argument out")
         if isinstance(operation, layers.Bidirectional) and Role.SEQUENCE in roles:
             raise refusal(call, "its backward half looks ahead. Train a one-directional layer")
-        source = next(filter(None, map(self._too_long.get, call.inputs)), None)
+        source = next(filter(None, map(self._lengthened.get, call.inputs)), None)
         if isinstance(operation, layers.RNN) and self.has_time(call.first) and not source:
             return self._recurrent(call)
         if any(getattr(layer, "stateful", False) for layer in call.layers):
             reason = "it holds a stateful layer that is not known to run along time"
             raise refusal(call, f"{reason}. Call that layer in the model itself, on the sequence")
         if source:
-            return self._on_too_long(call, source)
+            return self._on_lengthened(call, source)
         if Role.SEQUENCE not in roles:
             return self._without_time(call, Role.LATEST if Role.LATEST in roles else Role.FIXED)
         if Role.LATEST in roles:
@@ -194,20 +195,24 @@ class Plan:
             return Action(call, frames.repeated)
         return Action(call, role=role)
 
-    def _each_step(self, call: Call) -> Action:
-        layer = call.operation
+    def _each_step(self, call: Call, source: Action | None = None) -> Action:
+        """Plans a call that must treat each step alone. `source` may have made its input longer."""
+        layer, sequences = call.operation, list(filter(self.has_time, call.inputs))
         if type(layer) is layers.EinsumDense:
             self._check_einsum(call)
-        if doubt := self._proof.doubt(call, list(filter(self.has_time, call.inputs))):
+        if doubt := self._proof.doubt(call, sequences):
+            if source and per_step.has_known_activation(layer):
+                raise _too_long(call, "input", source)
             raise refusals.unproven(call, doubt)
+        if not per_step.is_in_table(call, sequences):
+            return Action(call, frames.with_known_shapes)
         if per_step.is_distributed(layer):
             return Action(call, frames.distributed)
-        is_plain = type(layer) is layers.Dense and per_step.has_known_activation(layer)
-        is_matrix = is_plain and None not in call.first.shape[2:]
+        is_matrix = type(layer) is layers.Dense and None not in call.first.shape[2:]
         return Action(call, frames.dense if is_matrix else frames.as_it_is)
 
-    def _on_too_long(self, call: Call, source: Action) -> Action:
-        """Such a sequence may pass through layers that treat each step alone, until it is cut.
+    def _on_lengthened(self, call: Call, source: Action) -> Action:
+        """Plans a call that crops, convolves or passes on a sequence that is too long.
 
         A window of S frames with stride s, after p frames of the past, gives one output for every
         s frames and needs none of the next chunk exactly if S - s <= p < S.
@@ -217,18 +222,15 @@ class Plan:
             rest = replace(sliding, after=-past)
             cropped = frames.as_it_is if past else lambda _, given, __: rest.step(given[call.first])
             return Action(call, cropped, sliding=rest)
-        if sliding and past and not (sliding.before or sliding.after or sliding.is_centred):
-            if sliding.span - sliding.stride <= past < sliding.span:
-                return _slid(call, replace(sliding, obstacle=""))
-        elif not sliding and not call.inputs[1:]:
-            if not (doubt := self._proof.doubt(call, call.inputs)):
-                return Action(call, past=past, overhang=source.overhang)
-            if not per_step.has_known_activation(call.operation):
-                raise refusals.unproven(call, doubt)
-        raise refusal(call, f"its input is too long. {_how_to_shorten(call, source)}")
+        is_unpadded = sliding and not (sliding.before or sliding.after or sliding.is_centred)
+        if sliding and is_unpadded and max(sliding.span - sliding.stride, 1) <= past < sliding.span:
+            return _slid(call, replace(sliding, obstacle=""))
+        if sliding or call.inputs[1:]:
+            raise _too_long(call, "input", source)
+        return replace(self._each_step(call, source), past=past, overhang=source.overhang)
 
     def _check_einsum(self, call: Call) -> None:
-        """Keras reverses the axes of a leading ellipsis in the shape that later calls rely on."""
+        """Refuses a leading ellipsis if Keras reverses its axes in a shape that is used."""
         taken, (y,) = call.operation.equation.split(",")[0], call.outputs
         elided = len(call.first.shape) - len(taken.replace("...", ""))
         is_reversed = taken.startswith("...") and call.first.shape[:elided] != y.shape[:elided]
@@ -262,7 +264,7 @@ class Plan:
 
 
 def _slid(call: Call, sliding: Sliding) -> Action:
-    """The frames that a layer would pad its start with become its state."""
+    """Plans a sliding layer. The frames that it would pad its start with become its state."""
     if sliding.obstacle:
         raise refusal(call, sliding.obstacle)
     dtype = getattr(call.operation, "compute_dtype", call.first.dtype)
@@ -293,10 +295,11 @@ def _reshaped(call: Call, rate: Fraction) -> Action:
     return Action(call, run, rate=rate)
 
 
-def _how_to_shorten(call: Call, source: Action) -> str:
-    if source.past:
-        return refusals.AFTER_PADDING
-    return (
+def _too_long(call: Call, end: str, source: Action) -> ValueError:
+    cropping = refusals.as_typed(call, "Cropping", (0, source.overhang))
+    advice = (
         "A transposed convolution leaves steps at the end that later frames add to. Follow it "
-        f"with {refusals.as_typed(call, 'Cropping', (0, source.overhang))}"
+        f"with {cropping}"
     )
+    advice = refusals.AFTER_PADDING if source.past else advice
+    return refusal(call, f"its {end} has more steps than a stream gives. {advice}")

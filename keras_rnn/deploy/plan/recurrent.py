@@ -6,7 +6,7 @@ from typing import Any
 from keras import backend, ops, tree
 
 from keras_rnn.backends import internals
-from keras_rnn.backends.recurrence import Tensor, zero_masked
+from keras_rnn.backends.recurrence import Tensor, select, zero_masked
 from keras_rnn.deploy.plan.frames import Tensors, add_time, drop_time
 from keras_rnn.layers import mask_guard, nested
 from keras_rnn.layers.graph import Call, Value, fill, label
@@ -42,7 +42,7 @@ class Recurrence:
         current = {state: tensors[state] for state in self._of_cell}
         for state, start in self._starts.items():
             first = ops.cast(tensors[start], state.dtype)
-            current[state] = _select(tensors[self._started] > 0, current[state], first)
+            current[state] = select(tensors[self._started] > 0, current[state], first)
         valid = obeyed_mask(layer, x, mask, arguments.get("initial_state"))
         if count == 1:
             valid_now = None if valid is None else drop_time(valid)
@@ -56,7 +56,7 @@ class Recurrence:
             flags = [begun if count == 1 else begun[:, -1:]]
             if not repeats_state(layer):  # The output is zero until the first valid frame.
                 shown = begun if layer.return_sequences else flags[0]
-                y = _select(shown > 0, y, ops.zeros((), y.dtype))
+                y = zero_masked(y, shown > 0)
         _pass_mask(layer, x, mask, y)
         return y, new if layer.return_state else [], new, flags
 
@@ -65,20 +65,20 @@ def step(
     layer: Any, x: Tensor, states: list[Tensor], constants: Any, valid: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor]]:
     """Returns the output and the new states for one frame, which is masked where not `valid`."""
-    quiet = without_dropout(layer)
-    cell: Any = functools.partial(quiet.cell, training=False)
+    view = without_dropout(layer)
+    cell: Any = functools.partial(view.cell, training=False)
     if constants is not None:
-        cell = nested.step_of(quiet, False, constants)
+        cell = nested.step_of(view, False, constants)
     y, new_states = cell(x, nest_states(layer, states))
     new_states = tree.flatten(new_states)
     if valid is None:
         return y, new_states
-    kept = [_select(valid, new, old) for new, old in zip(new_states, states, strict=True)]
+    kept = [select(valid, new, old) for new, old in zip(new_states, states, strict=True)]
     if layer.zero_output_for_mask:
         return zero_masked(y, valid), kept
     if repeats_state(layer):
         repeated = tree.flatten(nest_states(layer, states)[layer.repeated_cell])[0]
-        return _select(valid, y, repeated if len(cells_of(layer)) > 1 else states[0]), kept
+        return select(valid, y, repeated if len(cells_of(layer)) > 1 else states[0]), kept
     return kept[_output_state(layer, y, new_states)], kept
 
 
@@ -88,6 +88,7 @@ def repeats_state(layer: Any) -> bool:
 
 
 def has_known_loop(layer: Any) -> bool:
+    """Returns whether the layer does nothing but run its cell at each step."""
     return has_stock(layer, "call", "inner_loop") or repeats_state(layer)
 
 
@@ -108,7 +109,7 @@ def _run_loop(
     index = _output_state(layer, *step(layer, x[:, 0], states, constants))
     if not layer.return_sequences:
         return final[index], final
-    return _select(_valid_so_far(mask, "float32") > 0, y, add_time(states[index])), final
+    return select(_valid_so_far(mask, "float32") > 0, y, add_time(states[index])), final
 
 
 def _output_state(layer: Any, y: Tensor, new_states: list[Tensor]) -> int:
@@ -153,9 +154,3 @@ def nest_states(layer: Any, states: list[Tensor]) -> Any:
     """Nests a flat list of states as the layer's cell or stack of cells takes them."""
     sizes = list(layer.state_size)  # A ConvLSTM has one size for its two states.
     return tree.pack_sequence_as(sizes, states) if any(map(tree.is_nested, sizes)) else states
-
-
-def _select(where: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    """Returns `chosen` in the rows or frames where the boolean (B,) or (B, frames) is true."""
-    shape = (-1, *where.shape[1:], *[1] * (len(chosen.shape) - len(where.shape)))
-    return ops.where(ops.reshape(where, shape), chosen, otherwise)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from keras import layers, ops, tree
+from keras import backend, layers, ops, tree
 
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.plan import per_step
@@ -37,7 +37,7 @@ class Sliding:
     stride: int = 1
     gives: int = 1
     before: int = 0  # So many frames of padding come first. A negative number drops frames.
-    after: int = 0  # This is the same for the end.
+    after: int = 0  # So many come last, or are dropped at the end.
     is_centred: bool = False  # The padding is "same", whose place depends on the length.
     filling: float = 0  # The padding holds zeros, or minus infinity.
     is_average: bool = False  # The padding does not count.
@@ -79,7 +79,8 @@ def _convolution_or_pooling(call: Call) -> Sliding:
         if any(across):
             frames = ops.pad(frames, [(0, 0), (0, 0), across, (0, 0)], constant_values=filling)
         view = on_taps if frames.shape[1] == taps else on_run
-        return view.call(ops.cast(frames, layer.compute_dtype))
+        is_float = backend.is_float_dtype(frames.dtype)
+        return view.call(ops.cast(frames, layer.compute_dtype) if is_float else frames)
 
     is_plain = type(layer) is layers.Conv1D
     padded = f"padding='valid' after {as_typed(call, 'ZeroPadding', (span - 1, 0), across)}"
@@ -216,8 +217,8 @@ def cropping(first: int, last: int, *within_frame: Any) -> Sliding:
         f"it drops steps ({first}, {last}). Crop time only at its end, by as many steps as the "
         "padding or transposed convolution before it has added"
     )
-    return Sliding(
-        lambda frames: ops.copy(frames[(slice(None), slice(None), *within_frame)]),  # No mask.
+    return Sliding(  # The copy leaves any mask behind, as Keras's layers do.
+        lambda frames: ops.copy(frames[(slice(None), slice(None), *within_frame)]),
         before=-first,
         after=-last,
         obstacle=obstacle if first or last else "",
