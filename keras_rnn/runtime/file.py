@@ -52,14 +52,14 @@ class Clock(NamedTuple):
     divisor: int = 1
 
 
-class Loop(NamedTuple):
+class LoopFlags(NamedTuple):
     is_layer_loop: bool = False
     go_backwards: bool = False
     zero_output_for_mask: bool = False
 
 
 # Outside a layer's loop, the last flag lets a slice of fixed size give fewer steps.
-SLICE = Loop(zero_output_for_mask=True)
+SLICE = LoopFlags(zero_output_for_mask=True)
 
 
 class Stage(NamedTuple):
@@ -67,7 +67,7 @@ class Stage(NamedTuple):
     program: Program
     arrays: list[np.ndarray]
     clock: Clock
-    loop: Loop
+    loop: LoopFlags
     windows: list[Window]
     keeps_only_last: list[bool]
 

@@ -146,6 +146,15 @@ def test_layers_that_need_their_length(middle):
         frozen(normal(1, 7, 4))
 
 
+def test_slices_and_work_on_each_step_take_any_length_whatever_the_input():
+    def middle(x):
+        tokens = ops.argmax(x, -1)
+        return [x[:, -1], x[:, 1::2], ops.flip(x, 1), ops.sum(x, 1), Gated()(x), tokens[:, -1]]
+
+    x = normal(2, 9, 4)
+    assert_close(keras_rnn.freeze(around(middle, (6, 4)))(x), around(middle)(x))
+
+
 def window_layer(choose, rank):
     """A convolution or pooling with random settings."""
 

@@ -10,6 +10,7 @@ from keras import layers, ops
 from support import assert_close, exhaustive_from, normal
 
 import keras_rnn
+from keras_rnn.deploy.plan import sliding
 
 from .causal_models import SEQUENCES, ready, sequential
 from .runtimes import step_through
@@ -171,3 +172,26 @@ def test_the_proof_leaves_the_layer_as_it_was():
     model(normal(2, 5, 3))
     keras_rnn.streaming(model)
     assert np.isfinite(model.losses).all()
+
+
+class Difference(keras.Layer):
+    def call(self, x):
+        return x - ops.pad(x, ((0, 0), (2, 0), (0, 0)))[:, :-2]
+
+
+def test_one_entry_makes_a_layer_stream_freeze_and_export(monkeypatch, target):
+    def step(frames):
+        distance = 1 if frames.shape[1] == 2 else 2  # The taps of one window lie side by side.
+        return frames[:, distance:] - frames[:, :-distance]
+
+    model, x = between_stock_layers(Difference()), normal(1, 9, 3)
+    entry = sliding.Sliding(step, taps=2, dilation=2, before=2)
+    monkeypatch.setitem(sliding._DESCRIPTIONS, Difference, lambda call: entry)
+    assert_streams(model)
+    assert_streams_in_chunks(model, 4)
+    keras_rnn.export(model, target(""), streaming=True)
+    assert_close(step_through(target(""), x), model(x))
+
+    entry = sliding.Sliding(step, taps=2, dilation=2, before=1, after=1)
+    with pytest.raises(ValueError, match="looks ahead"):
+        keras_rnn.streaming(model)

@@ -23,7 +23,7 @@ from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Program, Timing
 from keras_rnn.runtime import file
-from keras_rnn.runtime.file import Clock, Fit, Loop, Port, Window
+from keras_rnn.runtime.file import Clock, Fit, LoopFlags, Port, Window
 
 ONCE = Clock(0, 1, multiplier=0, addend=1)  # A stage with this clock takes a single step.
 
@@ -87,18 +87,21 @@ class Draft:
     arrays: list[np.ndarray]  # They hold the numbers of its parameters.
     clock: Clock
     windows: list[Window]
-    loop: Loop
-    results: list[Array]  # They have no time, whatever the stage makes of them.
+    loop: LoopFlags
+    results: list[int]  # These are the values that it makes.
     keeps_only_last: list[bool]
     compares_lengths: bool  # It then reads even the sequences whose numbers it does not use.
 
 
 class Builder:
+    """Compiles the stages of one pipeline. Errors at run time name a stage by its `label`."""
+
     def __init__(self) -> None:
+        self.label = ""  # The next stages get this.
         self.inputs: list[Port] = []
         self.is_float64 = self.has_half = False
         self._integers: dict[int, Integers] = {}  # This is what is proved of each value.
-        self._drafts: list[Draft] = []
+        self.drafts: list[Draft] = []
         self._value_count = 0
 
     def add_input(self, port: Port) -> int:
@@ -107,19 +110,18 @@ class Builder:
 
     def add(
         self,
-        label: str,
         function: Callable[..., Sequence[Tensor]],
         reads: Sequence[Read],
         clock: Clock,
         *,
         states: Sequence[tf.TensorSpec] = (),
         only_last: Iterable[bool] = (),
-        loop: Loop | None = None,
+        loop: LoopFlags | None = None,
         loop_reads: Sequence[Read] = (),
         is_slice: bool = False,
         has_exact_outputs: bool = False,
         compares_lengths: bool = False,
-    ) -> Draft:
+    ) -> list[Array]:
         """Compiles a stage from `function`, which maps reads and states to results and new states.
 
         `only_last` says of each result whether only its last step is kept. A `loop` also has the
@@ -151,20 +153,27 @@ class Builder:
                 window = windows[node.sizes[0]]
                 if window.fit == Fit.EXACT and (window.stride or clock == ONCE):  # It is a copy.
                     arrays[index] = replace(arrays[index], value=window.value)
-        self._drafts.append(
+        self.drafts.append(
             Draft(
-                label,
+                self.label,
                 lowering.step,
                 lowering.parameters(importer.numbers),
                 clock,
                 windows,
-                loop or (file.SLICE if is_slice else Loop()),
-                arrays,
+                loop or (file.SLICE if is_slice else LoopFlags()),
+                [y.value for y in arrays],
                 only_last,
                 compares_lengths,
             )
         )
-        return self._drafts[-1]
+        pairs = zip(arrays, only_last, strict=True)
+        return [replace(y, has_time=clock != ONCE and not is_last) for y, is_last in pairs]
+
+    def add_one(
+        self, function: Callable[..., Tensor], reads: list[Read], clock: Clock, **options: Any
+    ) -> Array:
+        """Compiles a stage that has one result."""
+        return self.add(lambda *x: [function(*x)], reads, clock, **options)[0]
 
     def finish(
         self, period: int, outputs: list[Port], states: list[tuple[Draft, Port]]
@@ -176,9 +185,9 @@ class Builder:
         holding = {draft for draft, _ in states}
         used = {port.place for port in outputs}
         kept: list[tuple[Draft, list[int], file.Stage]] = []
-        for draft in reversed(self._drafts):
+        for draft in reversed(self.drafts):
             sources = {window.value for window in draft.windows}
-            results = [i for i, y in enumerate(draft.results) if y.value in used - sources]
+            results = [i for i, y in enumerate(draft.results) if y in used - sources]
             if results or draft in holding:
                 everything = list(range(len(draft.results)))
                 results = everything if draft.loop.is_layer_loop else results or [0]
@@ -192,7 +201,7 @@ class Builder:
             windows = [window._replace(value=numbers[window.value]) for window in stage.windows]
             clock = stage.clock._replace(value=numbers[stage.clock.value])
             stages.append(stage._replace(windows=windows, clock=clock))
-            numbers |= {draft.results[i].value: len(numbers) + k for k, i in enumerate(results)}
+            numbers |= {draft.results[i]: len(numbers) + k for k, i in enumerate(results)}
         return file.Pipeline(
             period,
             self.inputs,

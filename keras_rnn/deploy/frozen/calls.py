@@ -14,13 +14,13 @@ from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.deploy.frozen import hidden_sizes
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, as_refusal
-from keras_rnn.deploy.frozen.stages import StageWriter
 from keras_rnn.deploy.frozen.unfolding import Unfolding
 from keras_rnn.deploy.plan import frames
 from keras_rnn.deploy.plan.planning import Action, Role
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.graph import Call, Graph, Value
 from keras_rnn.layers.views import view_of, without_dropout
+from keras_rnn.runtime.file import Fit
 
 
 class TracedCall:
@@ -36,33 +36,31 @@ class TracedCall:
             if isinstance(layer, keras.layers.RNN) and not action.states:
                 vars(layer).update(unroll=True)  # A stage cannot hold a loop within its step.
 
-    def in_one_stage(self, stages: StageWriter) -> list[Array]:
+    def in_one_stage(self, builder: Builder) -> list[Array]:
         """Adds a stage that runs the call on one frame of each sequence at a time."""
         sources, states = self._sources, self._action.states
         clock = next((one.clock() for one in sources if one.has_time), ONCE)
         only_last = [role is Role.LATEST for role in self._action.roles]
 
-        def has_time(index: int) -> bool:
-            return clock != ONCE and not any(only_last[index : index + 1])
-
         def step(*given: Tensor) -> list[Tensor]:
             pairs = zip(given, sources, strict=False)
             inputs = [tf.expand_dims(x, 1) if one.has_time else x for x, one in pairs]
             results = self._run(*inputs, *given[len(sources) :])
-            count = len(results) - len(states)
+            # The states have no time axis, and neither has what sums up the sequence so far.
+            timed = range(0 if clock == ONCE else len(results) - len(states))
             return [
-                tf.squeeze(y, 1) if i < count and has_time(i) else y for i, y in enumerate(results)
+                tf.squeeze(y, 1) if i in timed and not any(only_last[i : i + 1]) else y
+                for i, y in enumerate(results)
             ]
 
         specs = [tf.TensorSpec(state.shape, state.dtype) for state in states]
         reads = [one.read() for one in sources]
-        made = stages.add_several(step, reads, clock, states=specs, only_last=only_last)
-        return self._with_masks([replace(y, has_time=has_time(i)) for i, y in enumerate(made)])
+        return self._with_masks(builder.add(step, reads, clock, states=specs, only_last=only_last))
 
-    def unfolded(self, stages: StageWriter, *lengths: int) -> list[Array]:
+    def unfolded(self, builder: Builder, *lengths: int) -> list[Array]:
         """Adds the stages of the call's operations. Its code must also suit these `lengths`."""
         with as_refusal():
-            results = self._with_masks(Unfolding(stages, self._run, self._sources).results)
+            results = self._with_masks(Unfolding(builder, self._run, self._sources).results)
             hidden_sizes.require_none(self._run, self._sources, *lengths)
         return results
 
@@ -120,9 +118,11 @@ def require_per_step(
         if (mask := (masks or {}).get(x)) is not None:
             attached = array(mask.shape, mask.dtype.name, x in sequences)
             arrays[x] = replace(arrays[x], mask=attached, is_mask_marked=mask_guard.is_marked(mask))
-    stages = StageWriter(Builder(), "")
-    results = TracedCall(Action(_on_view(call)), arrays).unfolded(stages, 1)
-    if stages.crosses_time or not all(y.has_time for y in results):
+    builder = Builder()
+    results = TracedCall(Action(_on_view(call)), arrays).unfolded(builder, 1)
+    has_states = any(draft.step.states for draft in builder.drafts)
+    fits = {window.fit for draft in builder.drafts for window in draft.windows}
+    if has_states or fits - {Fit.EXACT} or not all(y.has_time for y in results):
         raise NotCompiled("it looks at other steps, or at the position", Reason.MIXES_ROWS)
 
 

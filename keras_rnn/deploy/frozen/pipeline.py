@@ -8,10 +8,9 @@ import tensorflow as tf
 from keras import layers, tree
 
 from keras_rnn.compiler.refusal import NotCompiled, Reason
-from keras_rnn.deploy.frozen import recurrent
+from keras_rnn.deploy.frozen import recurrent, stages
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft
 from keras_rnn.deploy.frozen.calls import TracedCall
-from keras_rnn.deploy.frozen.stages import StageWriter
 from keras_rnn.deploy.frozen.timeline import needs_length
 from keras_rnn.deploy.plan import frames, per_step
 from keras_rnn.deploy.plan.planning import Action, Plan, Role
@@ -47,14 +46,13 @@ class PipelineWriter:
             self._add_input(x, name)
         holders: dict[Value, tuple[Draft, int]] = {}  # A state has a stage, and a number there.
         for action in plan.actions if plan else map(Action, graph.calls):
-            call = action.call
-            stages = StageWriter(self._builder, label(call.operation))
+            call, self._builder.label = action.call, label(action.call.operation)
             try:
-                results = self._results(stages, action)
+                results = self._results(action)
             except NotCompiled as cause:
-                raise ValueError(f"Cannot freeze {label(call.operation)}: {cause}.") from None
-            if stages.holder:
-                holders |= {state: (stages.holder, i) for i, state in enumerate(action.states)}
+                raise ValueError(f"Cannot freeze {self._builder.label}: {cause}.") from None
+            for number, state in enumerate(action.states):  # Such an action has just one stage.
+                holders[state] = self._builder.drafts[-1], number
             for y, array in zip(call.outputs, results, strict=True):
                 self._keep(y, array)
         output_ports = [
@@ -77,9 +75,8 @@ class PipelineWriter:
         y = self._arrays[output]
         if "int" not in y.dtype:
             return y
-        stages, clock = StageWriter(self._builder, f"'{name}'"), y.clock() if y.has_time else ONCE
-        exact = stages.add(tf.identity, [y.read()], clock, has_exact_outputs=True)
-        return replace(y, value=exact.value)
+        self._builder.label, clock = f"'{name}'", y.clock() if y.has_time else ONCE
+        return self._builder.add_one(tf.identity, [y.read()], clock, has_exact_outputs=True)
 
     def _add_input(self, x: Value, name: str) -> None:
         has_time = self._plan.has_time(x) if self._plan else x in self._graph.inputs_with_steps()
@@ -95,23 +92,24 @@ class PipelineWriter:
         port = _port(name, array, min(vocabularies, default=file.ANY_INTEGER * is_wide))
         self._keep(x, replace(array, value=self._builder.add_input(port)))
 
-    def _results(self, stages: StageWriter, action: Action) -> list[Array]:
+    def _results(self, action: Action) -> list[Array]:
         """Adds the stages of a call. Without a plan, its action says only to run it as it is."""
         call, operation, kind = action.call, action.call.operation, type(action.call.operation)
+        builder = self._builder
         if call.by_name.get("training"):
             raise NotCompiled("it is called with training=True. Leave that argument out")
         if not self._plan and recurrent.runs_its_cells(operation):
-            return recurrent.LoopWriter(stages, call, self._arrays).results()
+            return recurrent.LoopWriter(builder, call, self._arrays).results()
         arrays = {x: self._arrays[x] for x in call.inputs if x in self._arrays}
         x, y, mask = arrays[call.first], call.outputs[0], recurrent.mask_of(call, arrays)
         if action.states and not action.sliding:  # It is a recurrent layer in a stream.
             arrays[call.first] = replace(x, is_mask_marked=False)
-            output, *states = TracedCall(action, arrays).in_one_stage(stages)
+            output, *states = TracedCall(action, arrays).in_one_stage(builder)
             return [recurrent.as_output(operation, output, mask), *states]
         if kind is layers.RepeatVector and action.role is Role.SEQUENCE:
             clocks = [one.clock() for one in self._arrays.values() if one.has_time]
             clock = clocks[0] if self._plan else x.clock(0, operation.n)
-            repeated = stages.add(tf.identity, [x.as_whole().read()], clock)
+            repeated = builder.add_one(tf.identity, [x.as_whole().read()], clock)
             return [replace(repeated, has_time=True).autocast(operation)]
         is_flatten = kind is layers.Flatten and operation.data_format == "channels_last"
         if is_flatten or kind is layers.Reshape or per_step.reshaping_rate(call):
@@ -120,11 +118,11 @@ class PipelineWriter:
                 return [Array(x.value, y.shape[1 + has_time :], y.dtype, has_time)]
         if x.has_time and (sliding := action.sliding if self._plan else sliding_of(call)):
             history = sliding.before if action.states else 0
-            return [stages.slid(x, sliding, history).autocast(operation)]
+            return [stages.slid(builder, x, sliding, history).autocast(operation)]
         if x.has_time and (axes := _reduced_axes(call))[:1] == [1]:
             mask = mask if kind is layers.GlobalAveragePooling1D else None
-            within_frame = [axis - 1 for axis in axes[1:]]
-            total = stages.reduced(x, _REDUCTIONS[per_step.kind_of(operation)], within_frame, mask)
+            reduction = _REDUCTIONS[per_step.kind_of(operation)]
+            total = stages.reduced(builder, x, reduction, [axis - 1 for axis in axes[1:]], mask)
             return [replace(total, frame=y.shape[1:], dtype=y.dtype)]
 
         if any(one.has_time and one.length != 1 for one in arrays.values()):
@@ -133,23 +131,21 @@ class PipelineWriter:
         sequences = [value for value, one in arrays.items() if one.has_time]
         if sequences and per_step.is_distributed(operation):
             arrays = {value: one.as_sequence() for value, one in arrays.items()}
-            return TracedCall(Action(call, frames.distributed), arrays).in_one_stage(stages)
+            return TracedCall(Action(call, frames.distributed), arrays).in_one_stage(builder)
         is_one_hot = kind is layers.CategoryEncoding and operation.output_mode == "one_hot"
         if sequences and is_one_hot and not x.frame:
             # It asks whether the last axis has a size of 1, and so must not find time there.
             encoding = Action(call, lambda _, given, __: operation(given[call.first][..., None]))
-            return TracedCall(encoding, arrays).in_one_stage(stages)
+            return TracedCall(encoding, arrays).in_one_stage(builder)
         if not sequences or per_step.is_in_table(call, sequences):
-            return TracedCall(Action(call), arrays).in_one_stage(stages)
-        return self._by_its_operations(stages, call, arrays)
+            return TracedCall(Action(call), arrays).in_one_stage(builder)
+        return self._by_its_operations(call, arrays)
 
-    def _by_its_operations(
-        self, stages: StageWriter, call: Call, arrays: dict[Value, Array]
-    ) -> list[Array]:
+    def _by_its_operations(self, call: Call, arrays: dict[Value, Array]) -> list[Array]:
         """Unfolds the call or, if it needs their lengths, takes whole sequences as one step."""
 
         def unfolded(given: dict[Value, Array]) -> list[Array]:
-            return TracedCall(Action(call), given).unfolded(stages)
+            return TracedCall(Action(call), given).unfolded(self._builder)
 
         lengths = {value: one.length for value, one in arrays.items() if one.has_time}
         # A slice or a call on each step takes any length, even if the model's Input fixes one.
@@ -170,7 +166,7 @@ class PipelineWriter:
                 "layers and keras.ops, let the model see them: y = layer.call(x)"
             )
         try:
-            results = TracedCall(Action(call), wholes).in_one_stage(stages)
+            results = TracedCall(Action(call), wholes).in_one_stage(self._builder)
         except NotCompiled:  # The whole sequence may be too large for one step.
             with contextlib.suppress(NotCompiled):
                 return unfolded(arrays)

@@ -7,14 +7,15 @@ from typing import Any
 from keras import layers, ops, tree
 
 from keras_rnn.backends.recurrence import Tensor
-from keras_rnn.deploy.frozen.builder import ONCE, Array
-from keras_rnn.deploy.frozen.stages import REVERSED, StageWriter
+from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.plan import recurrent
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.graph import Call, Value, fill, values_in
 from keras_rnn.layers.walk import has_stock
 from keras_rnn.layers.wrappers import MERGES
-from keras_rnn.runtime.file import Loop
+from keras_rnn.runtime.file import Anchor, Fit, LoopFlags
+
+_REVERSED: dict[str, Any] = {"stride": -1, "start": -1, "anchor": Anchor.END, "fit": Fit.INSIDE}
 
 
 def runs_its_cells(layer: Any) -> bool:
@@ -32,10 +33,9 @@ def mask_of(call: Call, arrays: dict[Value, Array]) -> Array | None:
 
 
 def as_output(layer: Any, y: Array, mask: Array | None) -> Array:
-    """Gives a result the time axis and the mask that calling the layer would."""
-    y = replace(y, has_time=layer.return_sequences, mask=None)
+    """Gives a result the mask that calling the layer would attach."""
     if not (mask and layer.supports_masking and layer.return_sequences):
-        return y
+        return replace(y, mask=None)
     is_marked = getattr(layer, "fix_masks", False) or mask_guard.is_adopted(layer)
     return replace(y, mask=mask.as_sequence(), is_mask_marked=is_marked)
 
@@ -43,8 +43,8 @@ def as_output(layer: Any, y: Array, mask: Array | None) -> Array:
 class LoopWriter:
     """Writes the stages of one call, whose inputs are among the `arrays`."""
 
-    def __init__(self, stages: StageWriter, call: Call, arrays: dict[Value, Array]) -> None:
-        self._stages, self._call, self._arrays = stages, call, arrays
+    def __init__(self, builder: Builder, call: Call, arrays: dict[Value, Array]) -> None:
+        self._builder, self._call, self._arrays = builder, call, arrays
 
     def results(self) -> list[Array]:
         layer, arguments = self._call.operation, self._call.by_name
@@ -67,9 +67,9 @@ class LoopWriter:
             return list(both if mode is None else map(MERGES[mode], both[:count], both[count:]))
 
         reads = [y.read() for y in forward]
-        reads += [y.read(**REVERSED) if y.has_time else y.read() for y in backward]
+        reads += [y.read(**_REVERSED) if y.has_time else y.read() for y in backward]
         clock = forward[0].clock() if forward[0].has_time else ONCE
-        return self._stages.add_several(merge, reads, clock)
+        return self._builder.add(merge, reads, clock)
 
     def _loop(
         self, layer: Any, mask: Array | None, given: list[Any]
@@ -86,7 +86,7 @@ class LoopWriter:
         def whole(structure: Any) -> list[Any]:
             return [self._arrays[x].as_whole().read() for x in values_in(structure)]
 
-        starts = self._stages.add_several(start, [xs[0].read(), *whole(given)], ONCE)
+        starts = self._builder.add(start, [xs[0].read(), *whole(given)], ONCE)
         masks = [mask.as_sequence().read()] if mask else []
         # The engine's loop knows only today's rule for masked steps. The step applies an older one.
         step_masks, loop_masks = (masks, []) if recurrent.repeats_state(layer) else ([], masks)
@@ -101,14 +101,13 @@ class LoopWriter:
             valid = tensors[-len(starts) - 1] if step_masks else None
             return tree.flatten(recurrent.step(layer, x, states, fill(constants, known), valid))
 
-        results = self._stages.add_several(
+        results = self._builder.add(
             step,
             [*(x.read() for x in xs), *whole(constants), *step_masks],
             xs[0].clock(),
             states=[state.read().spec for state in starts],
             only_last=itertools.repeat(not layer.return_sequences),
-            loop=Loop(True, layer.go_backwards, layer.zero_output_for_mask),
+            loop=LoopFlags(True, layer.go_backwards, layer.zero_output_for_mask),
             loop_reads=[*(x.read() for x in starts), *loop_masks],
         )
-        outputs = [replace(y, has_time=layer.return_sequences) for y in results[: -len(starts)]]
-        return outputs, [replace(state, has_time=False) for state in results[-len(starts) :]]
+        return results[: -len(starts)], results[-len(starts) :]

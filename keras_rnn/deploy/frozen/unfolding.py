@@ -16,8 +16,8 @@ import tensorflow as tf
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.backends.tensorflow.rules import ELEMENTWISE, POOLING, PRODUCTS
 from keras_rnn.backends.tensorflow.tracing import Kind, Op, Replay, Value
-from keras_rnn.deploy.frozen.builder import ONCE, Array
-from keras_rnn.deploy.frozen.stages import StageWriter, window_of
+from keras_rnn.deploy.frozen import stages
+from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.frozen.timeline import Timeline, needs_length
 from keras_rnn.deploy.plan.sliding import Sliding, padding
 
@@ -38,9 +38,9 @@ class Unfolding:
     """An unfolding adds the stages of `function`, whose tensors are (B, T, ...) or (B, ...)."""
 
     def __init__(
-        self, stages: StageWriter, function: Callable[..., Any], sources: list[Array]
+        self, builder: Builder, function: Callable[..., Any], sources: list[Array]
     ) -> None:
-        self._stages, self._time = stages, Timeline(function, sources)
+        self._builder, self._time = builder, Timeline(function, sources)
         self._held = {
             value: Held(x).shaped((1, *[1] * x.has_time, *x.frame), 1 if x.has_time else None)
             for value, x in zip(self._time.inputs, sources, strict=True)
@@ -63,9 +63,11 @@ class Unfolding:
         return replace(array, frame=array.frame[1 + array.has_time :])
 
     def _is_data(self, value: Value) -> bool:
+        """Returns whether a stage makes the value, which is then neither a constant nor a size."""
         return value in self._held or value in self._pending
 
     def _visit(self, op: Op) -> None:
+        """Gives an operation its stages, or leaves it pending if it treats each step alone."""
         data, y = list(filter(self._is_data, op.inputs)), op.outputs[0]
         if not data or self._time.is_measure(op):
             self._time.growth.follow(op)
@@ -113,7 +115,7 @@ class Unfolding:
             return [_as_frames(replay(y), self._time.shape(y)) for y in values]
 
         reads, clock = [x.array.read() for x in sources], sources[0].array.clock()
-        results = self._stages.add_several(step, reads, clock, compares_lengths=len(reads) > 1)
+        results = self._builder.add(step, reads, clock, compares_lengths=len(reads) > 1)
         self._held.update(zip(values, map(Held, results, axes), strict=True))
 
     def _roots(self, value: Value) -> list[Value]:
@@ -125,17 +127,19 @@ class Unfolding:
         def ones(frames: Tensor) -> Tensor:
             return tf.ones((tf.shape(frames)[0], *shape))
 
-        return self._stages.add(ones, [sequence.read()], sequence.clock())
+        return self._builder.add_one(ones, [sequence.read()], sequence.clock())
 
     def _counted(self, size: Value) -> Held:
         """Computes sizes that follow the length, by counting the steps."""
         sequence, slope, offset = self._time.as_linear(size)
-        count = Held(self._stages.reduced(self._ones(self._hold(sequence).array), "sum"))
+        count = Held(stages.reduced(self._builder, self._ones(self._hold(sequence).array), "sum"))
         y = self._map(lambda *x: x[0] * x[1] + x[2], count, *map(np.float32, (slope, offset)))
         return Held(replace(y.array, dtype=size.dtype.name))
 
     def _positions(self, sequence: Array, rank: int, axis: int) -> Held:
-        counts = self._stages.reduced(self._ones(sequence, (1,) * rank), "sum", is_running=True)
+        """Numbers the steps of a sequence from 0, in a tensor of this rank and axis of time."""
+        ones = self._ones(sequence, (1,) * rank)
+        counts = stages.reduced(self._builder, ones, "sum", is_running=True)
         return self._map(lambda count: count - 1, Held(counts, axis))
 
     def _operand(self, value: Value) -> Any:
@@ -159,7 +163,7 @@ class Unfolding:
             return function(*(next(aligned) if isinstance(x, Held) else x for x in operands))
 
         clock = next((x.array.clock() for x in held if x.array.has_time), ONCE)
-        y = self._stages.add(step, [x.array.read() for x in held], clock)
+        y = self._builder.add_one(step, [x.array.read() for x in held], clock)
         return Held(y, next(iter(axes), None))
 
     def _elementwise(self, op: Op) -> Held:
@@ -167,6 +171,7 @@ class Unfolding:
         return self._map(lambda *x: _run(op, dict(zip(op.inputs, x, strict=True)))[0], *operands)
 
     def _without_time(self, op: Op) -> list[Held]:
+        """Runs an operation once for each row, since none of its inputs has time."""
         data = list(filter(self._is_data, op.inputs))
         if op.type in _RENAMINGS:
             return [self._held[data[0]].shaped(self._time.tried_shape(op.outputs[0]))]
@@ -180,7 +185,7 @@ class Unfolding:
             def step(*given: Tensor) -> Tensor:
                 return _run(op, constants | dict(zip(data, given, strict=True)))[index]
 
-            y = self._stages.add(step, reads, ONCE)
+            y = self._builder.add_one(step, reads, ONCE)
             return Held(y).shaped((1, *y.frame))
 
         return list(map(result, range(len(op.outputs))))
@@ -194,7 +199,7 @@ class Unfolding:
 
     def _reduced(self, x: Held, kind: str, axes: Sequence[int] = ()) -> Held:
         """Reduces over time and these other axes, which all keep a size of 1."""
-        y = self._stages.reduced(x.array, kind, [axis + 1 for axis in axes])
+        y = stages.reduced(self._builder, x.array, kind, [axis + 1 for axis in axes])
         return Held(y).shaped([1 if i in axes else n for i, n in enumerate(x.array.frame)])
 
     def _reduction(self, op: Op) -> Held | None:
@@ -232,15 +237,16 @@ class Unfolding:
         if self._axes(op, op.inputs[1]) is None or op.attribute("exclusive"):
             return None
         x, axis = self._hold(op.inputs[0])
-        ordered = self._stages.reversed if op.attribute("reverse") else lambda x: x
-        return Held(ordered(self._stages.reduced(ordered(x), op.type[3:], is_running=True)), axis)
+        ordered = stages.backwards if op.attribute("reverse") else lambda _, x: x
+        y = stages.reduced(self._builder, ordered(self._builder, x), op.type[3:], is_running=True)
+        return Held(ordered(self._builder, y), axis)
 
     def _reversal(self, op: Op) -> Held | None:
         if (axes := self._axes(op, op.inputs[1])) is None:
             return None
         x, axis = self._hold(op.inputs[0])
         index = [slice(None, None, -1 if i in axes else 1) for i in range(len(x.frame))]
-        return Held(self._stages.reversed(x, index), axis)
+        return Held(stages.backwards(self._builder, x, index), axis)
 
     def _padding(self, op: Op) -> Held | None:
         widths, axis = self._time.numbers(op.inputs[1]).tolist(), self._time.axis(op.inputs[0])
@@ -248,7 +254,7 @@ class Unfolding:
             return None
         time, widths[axis] = widths[axis], [0, 0]
         x = self._hold(op.inputs[0]).array
-        return Held(self._stages.slid(x, padding([time, *widths])), axis)
+        return Held(stages.slid(self._builder, x, padding([time, *widths])), axis)
 
     def _slice(self, op: Op) -> Held | None:
         if (axis := self._time.axis(op.inputs[0])) is None:
@@ -260,13 +266,11 @@ class Unfolding:
         roots = self._roots(op.inputs[0])
         if not all(root in roots for bound in op.inputs[1:] for root in self._roots(bound)):
             raise needs_length()  # It is cut to the length of another sequence.
-        if time in (slice(None, 1, 1), slice(0, 1, 1), slice(-1, None, 1)):
-            # One step of any sequence is broadcast as a summary is, and so has no time.
-            index[place] = slice(None)
-            y = self._stages.indexed(self._hold(op.inputs[0]).array, time.start or 0, index)
-            return None if y is None else Held(y)
+        # One step of any sequence is broadcast as a summary is, and so keeps its axis but not time.
+        is_one_step = time in (slice(None, 1, 1), slice(0, 1, 1), slice(-1, None, 1))
         index[place] = 0 if isinstance(time, int) else slice(None)
-        y = self._stages.indexed(self._hold(op.inputs[0]).array, time, index, not has_length)
+        x, time = self._hold(op.inputs[0]).array, (time.start or 0) if is_one_step else time
+        y = stages.indexed(self._builder, x, time, index, not has_length)
         before = sum(not isinstance(item, int) for item in index[:place])
         return None if y is None else Held(y, before if y.has_time else None)
 
@@ -276,19 +280,20 @@ class Unfolding:
         places = [i for i, x in enumerate(parts) if self._time.axis(x) == 1]
         if len(places) != 1 or self._time.numbers(axis) % len(self._time.shape(parts[0])) != 1:
             return None
-        stages, y = self._stages, self._hold(parts[places[0]]).array
+        builder, y = self._builder, self._hold(parts[places[0]]).array
 
         def as_steps(value: Value) -> Array:
             part = self._operand(value)
             if not isinstance(part, Held):
-                part = Held(stages.add(lambda _: tf.constant(part)[None], [y.read()], ONCE))
+                part = Held(builder.add_one(lambda _: tf.constant(part)[None], [y.read()], ONCE))
             return replace(part.array, frame=y.frame, has_time=True, length=part.array.frame[1])
 
         for head in map(as_steps, reversed(parts[: places[0]])):
-            y = stages.joined(head, y)
+            y = stages.joined(builder, head, y)
         for tail in map(as_steps, parts[places[0] + 1 :]):
-            head = replace(stages.reversed(tail), length=tail.length)
-            y = stages.reversed(stages.joined(head, stages.reversed(y)))
+            head = replace(stages.backwards(builder, tail), length=tail.length)
+            y = stages.joined(builder, head, stages.backwards(builder, y))
+            y = stages.backwards(builder, y)
         return Held(y, 1)
 
     def _gather(self, op: Op) -> Held | None:
@@ -337,7 +342,8 @@ class Unfolding:
             raise needs_length()
         multiples = counts if op.type == "Tile" else counts // frame
         read, clock = replace(array, frame=frame).read(), self._hold(sequence).array.clock()
-        return Held(self._stages.add(lambda x: tf.tile(x, [1, *multiples]), [read], clock), axis)
+        y = self._builder.add_one(lambda x: tf.tile(x, [1, *multiples]), [read], clock)
+        return Held(y, axis)
 
     def _contraction(self, op: Op) -> Held | None:
         """Multiplies at each step, and then sums the steps if the result has no time."""
@@ -363,7 +369,7 @@ class Unfolding:
 
         arrays = [x.array for x in operands if isinstance(x, Held)]
         clock = next(x.clock() for x in arrays if x.has_time)
-        y = self._stages.add(step, [x.read() for x in arrays], clock)
+        y = self._builder.add_one(step, [x.read() for x in arrays], clock)
         return Held(y, result.index(time)) if time in result else self._reduced(Held(y), "sum")
 
     def _pooling(self, op: Op) -> Held | None:
@@ -376,7 +382,7 @@ class Unfolding:
             raise needs_length()
         sizes, strides = (list(op.attribute(name)) for name in ("ksize", "strides"))
         along = Sliding(tf.identity, sizes[axis], stride=strides[axis], is_centred=mode == "SAME")
-        window, clock = window_of(x, replace(along, filling=-math.inf if is_max else 0))
+        window, clock = stages.window_of(x, replace(along, filling=-math.inf if is_max else 0))
         sizes[axis] = strides[axis] = 1
 
         def step(frames: Tensor, ones: Tensor) -> Tensor:
@@ -386,7 +392,7 @@ class Unfolding:
             return pool(y[:, 0], sizes, strides, mode)[:, None]
 
         reads = [one.read(**window) for one in (x, self._ones(x, (1,) * len(x.frame)))]
-        return Held(self._stages.add(step, reads, clock), axis)
+        return Held(self._builder.add_one(step, reads, clock), axis)
 
 
 # Each handler returns None for an operation that leaves time alone.
@@ -414,6 +420,7 @@ def _run(op: Op, inputs: dict[Value, Any]) -> list[Tensor]:
 
 
 def _with_rows_for_time(frames: Tensor, axis: int | None) -> Tensor:
+    """Makes the rows of a stage's frames the axis of time, which has a size of 1 in a frame."""
     assert axis is not None
     return _moved(tf.squeeze(frames, axis + 1), 0, axis, frames.shape.rank - 1)
 

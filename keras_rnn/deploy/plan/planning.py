@@ -180,7 +180,7 @@ class Plan:
         if Role.LATEST in roles:
             raise refusal(call, _SPREADS_A_SUMMARY)
         if sliding := sliding_of(call):
-            return _slid(call, sliding)
+            return _slid(call, sliding, 0)
         if per_step.kind_of(operation) == "GetItem" and per_step.index_from_time(call)[0] == -1:
             return Action(call, role=Role.LATEST)
         if rate := per_step.reshaping_rate(call):
@@ -212,19 +212,15 @@ class Plan:
         return Action(call, frames.dense if is_matrix else frames.as_it_is)
 
     def _on_lengthened(self, call: Call, source: Action) -> Action:
-        """Plans a call that crops, convolves or passes on a sequence that is too long.
-
-        A window of S frames with stride s, after p frames of the past, gives one output for every
-        s frames and needs none of the next chunk exactly if S - s <= p < S.
-        """
+        """Plans a call that crops, convolves or passes on a sequence that is too long."""
         sliding, past = sliding_of(call), source.past
         if sliding and (sliding.before, sliding.after) == (0, -past - source.overhang):
             rest = replace(sliding, after=-past)
             cropped = frames.as_it_is if past else lambda _, given, __: rest.step(given[call.first])
             return Action(call, cropped, sliding=rest)
         is_unpadded = sliding and not (sliding.before or sliding.after or sliding.is_centred)
-        if sliding and is_unpadded and max(sliding.span - sliding.stride, 1) <= past < sliding.span:
-            return _slid(call, replace(sliding, obstacle=""))
+        if sliding and is_unpadded and past and sliding.keeps_pace(past):
+            return _slid(call, replace(sliding, obstacle=""), past)
         if sliding or call.inputs[1:]:
             raise _too_long(call, "input", source)
         return replace(self._each_step(call, source), past=past, overhang=source.overhang)
@@ -263,10 +259,10 @@ class Plan:
         return Action(call, carried.run, role, carried.states)
 
 
-def _slid(call: Call, sliding: Sliding) -> Action:
+def _slid(call: Call, sliding: Sliding, past: int) -> Action:
     """Plans a sliding layer. The frames that it would pad its start with become its state."""
-    if sliding.obstacle:
-        raise refusal(call, sliding.obstacle)
+    if sliding.obstacle or sliding.before + past < sliding.span - sliding.stride:
+        raise refusal(call, sliding.obstacle or "its window looks ahead")
     dtype = getattr(call.operation, "compute_dtype", call.first.dtype)
     history = Value((None, sliding.before, *call.first.shape[2:]), dtype)
 

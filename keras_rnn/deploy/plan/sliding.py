@@ -50,6 +50,10 @@ class Sliding:
     def span(self) -> int:
         return self.dilation * (self.taps - 1) + 1
 
+    def keeps_pace(self, past: int) -> bool:
+        """Returns whether, after `past` frames, it takes a step for each `stride` new ones."""
+        return self.span - self.stride <= past < self.span
+
 
 def sliding_of(call: Call) -> Sliding | None:
     """Returns how a call slides along time, or None if it does something else."""
