@@ -10,7 +10,7 @@ from keras_rnn.layers.graph import (
     AttachMask,
     Call,
     Graph,
-    Value,
+    ModelValue,
     functional_of,
     graph_of,
     written_out,
@@ -40,7 +40,7 @@ def recurrent_calls(model: keras.Model) -> list[RecurrentCall]:
     It cannot see into a layer or model whose own `call` decides what runs.
     """
     found: list[RecurrentCall] = []
-    feeders: dict[Value, Any] = {}
+    feeders: dict[ModelValue, Any] = {}
     for call in _calls(model):
         operation, feeder = call.operation, feeders.get(call.first)
         is_idle = isinstance(operation, (AttachMask, *IDLE_AT_INFERENCE))
@@ -57,7 +57,7 @@ def _calls(model: keras.Model) -> list[Call]:
     if functional := functional_of(model):
         return graph_of(functional).calls
     chain = _chain(model)
-    values = [Value((), "") for _ in range(len(chain) + 1)]
+    values = [ModelValue((), "") for _ in range(len(chain) + 1)]
     links = zip(chain, itertools.pairwise(values), strict=True)
     calls = [Call(layer, ((x,), {}), [y]) for layer, (x, y) in links]
     return written_out(Graph(values[0], calls, [])).calls

@@ -15,7 +15,7 @@ _FEATURE = "anything that follows the graph of a model"
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class ModelValue:
     """A value is a tensor of the graph. A nested model gets new ones in each of its calls."""
 
     shape: tuple[Any, ...]  # A size that is not fixed is None.
@@ -28,10 +28,10 @@ class Call:
 
     operation: Any
     arguments: tuple[tuple[Any, ...], dict[str, Any]]  # These are its args and kwargs.
-    outputs: list[Value]
+    outputs: list[ModelValue]
 
     @property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[ModelValue]:
         return values_in(self.arguments)
 
     @property
@@ -44,7 +44,7 @@ class Call:
         )
 
     @property
-    def first(self) -> Value:
+    def first(self) -> ModelValue:
         """Returns the main input, which for a recurrent layer is its sequences."""
         return values_in(self.by_name.get("sequences", self.inputs))[0]
 
@@ -65,21 +65,21 @@ class Call:
 class Graph:
     structure: Any  # It holds the inputs, nested as the model takes them.
     calls: list[Call]
-    outputs: list[Value]
+    outputs: list[ModelValue]
 
     @property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[ModelValue]:
         return tree.flatten(self.structure)
 
-    def state_inputs(self, argument: str = "initial_state") -> list[Value]:
+    def state_inputs(self, argument: str = "initial_state") -> list[ModelValue]:
         """Returns the inputs that serve as this argument of one call, and as nothing else."""
         uses = [*self.outputs, *(value for call in self.calls for value in call.inputs)]
         states = values_in([call.by_name.get(argument) for call in self.calls])
         return [value for value in self.inputs if value in states and uses.count(value) == 1]
 
-    def vocabulary_sizes(self) -> dict[Value, int]:
+    def vocabulary_sizes(self) -> dict[ModelValue, int]:
         """Maps each value that leads to an `Embedding` to the size of the smallest such one."""
-        sizes: dict[Value, int] = {}
+        sizes: dict[ModelValue, int] = {}
         for call in reversed(self.calls):
             found = [
                 one.input_dim for one in call.layers if isinstance(one, keras.layers.Embedding)
@@ -89,7 +89,7 @@ class Graph:
                 sizes[value] = min(*found, sizes.get(value, found[0]))
         return sizes
 
-    def inputs_with_steps(self) -> list[Value]:
+    def inputs_with_steps(self) -> list[ModelValue]:
         """Returns the inputs that may well have time as axis 1, whatever their lengths."""
         tokens = self.vocabulary_sizes()
         return [
@@ -98,11 +98,11 @@ class Graph:
             if len(x.shape) > 2 or x.shape[1] is None or x in tokens or "float" not in x.dtype
         ]
 
-    def _inputs_with_axes(self) -> list[Value]:
+    def _inputs_with_axes(self) -> list[ModelValue]:
         states = self.state_inputs() + self.state_inputs("constants")
         return [x for x in self.inputs if len(x.shape) > 1 and x not in states]
 
-    def sequence_inputs(self) -> list[Value]:
+    def sequence_inputs(self) -> list[ModelValue]:
         """Returns the inputs whose axis 1 is time. The others are fixed values, or states."""
         likely = self.inputs_with_steps() or self._inputs_with_axes()
         seen = [c.first.shape[1] for c in self.calls if isinstance(c.operation, keras.layers.RNN)]
@@ -121,13 +121,13 @@ class AttachMask:
     __call__ = call
 
 
-def values_in(structure: Any) -> list[Value]:
-    return [leaf for leaf in tree.flatten(structure) if isinstance(leaf, Value)]
+def values_in(structure: Any) -> list[ModelValue]:
+    return [leaf for leaf in tree.flatten(structure) if isinstance(leaf, ModelValue)]
 
 
-def fill(structure: Any, tensors: Mapping[Value, Any]) -> Any:
+def fill(structure: Any, tensors: Mapping[ModelValue, Any]) -> Any:
     """Returns the structure with its tensor in place of each value."""
-    return tree.map_structure(lambda x: tensors[x] if isinstance(x, Value) else x, structure)
+    return tree.map_structure(lambda x: tensors[x] if isinstance(x, ModelValue) else x, structure)
 
 
 def function_in(model: Any) -> Any:
@@ -177,18 +177,18 @@ def outer_graph(model: Any) -> Graph | None:
 
 
 def _outer_graph(function: Any) -> Graph:
-    values = {id(x): Value(tuple(x.shape), x.dtype) for x in function.inputs}
+    values = {id(x): ModelValue(tuple(x.shape), x.dtype) for x in function.inputs}
     by_depth, calls = internals.private(function, "_nodes_by_depth", _FEATURE), []
     for node in (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]):
         if not all(id(y) in values for y in node.outputs):  # An input's node makes nothing new.
-            outputs = [Value(tuple(y.shape), y.dtype) for y in node.outputs]
+            outputs = [ModelValue(tuple(y.shape), y.dtype) for y in node.outputs]
             calls.append(Call(node.operation, node.arguments.fill_in(values), outputs))
             values.update(zip(map(id, node.outputs), outputs, strict=True))
     inputs, outputs = ([values[id(x)] for x in end] for end in (function.inputs, function.outputs))
     return Graph(inputs, calls, outputs)
 
 
-def written_out(graph: Graph, inputs: Sequence[Value] = ()) -> Graph:
+def written_out(graph: Graph, inputs: Sequence[ModelValue] = ()) -> Graph:
     """Replaces each call of a nested model by its own calls, and the inputs by `inputs`.
 
     A nested model stays one call if it has a `call` of its own, or is called with training=True.
@@ -205,12 +205,12 @@ def written_out(graph: Graph, inputs: Sequence[Value] = ()) -> Graph:
     return Graph(fill(graph.structure, values), calls, [values[y] for y in graph.outputs])
 
 
-def _masked_inputs(call: Call, calls: list[Call]) -> list[Value]:
+def _masked_inputs(call: Call, calls: list[Call]) -> list[ModelValue]:
     """Returns the inputs of a nested model, and appends the calls that attach their masks."""
     inputs = values_in(call.by_name["inputs"])
     for index, mask in enumerate(tree.flatten(call.by_name.get("mask"))):
         if mask is not None:
             x = inputs[index]
-            inputs[index] = Value(x.shape, x.dtype)
+            inputs[index] = ModelValue(x.shape, x.dtype)
             calls.append(Call(AttachMask(), ((x, mask), {}), [inputs[index]]))
     return inputs

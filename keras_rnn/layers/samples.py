@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_rnn.layers.graph import Graph, Value
+from keras_rnn.layers.graph import Graph, ModelValue
 
 _WORDS = 50  # So many are taken from each vocabulary.
 
@@ -15,7 +15,7 @@ _WORDS = 50  # So many are taken from each vocabulary.
 def random_inputs(
     graph: Graph,
     shapes: Sequence[Sequence[int]],
-    padding: Mapping[Value, Any],
+    padding: Mapping[ModelValue, Any],
     filler: float | None = None,
 ) -> list[np.ndarray]:
     """Returns an array for each input, of known words, valid tokens or normal random numbers.

@@ -12,7 +12,7 @@ from keras import tree
 from keras_rnn.deploy.names import chosen_names
 from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.deploy.stream.model import StreamingLayer
-from keras_rnn.layers.graph import Call, Graph, Value, all_operations, functional_of, graph_of
+from keras_rnn.layers.graph import Call, Graph, ModelValue, all_operations, functional_of, graph_of
 from keras_rnn.layers.interception import Record, recording
 from keras_rnn.layers.models import Functional
 from keras_rnn.layers.samples import random_inputs
@@ -164,7 +164,7 @@ def _read_sample(sample_data: Any, graph: Graph) -> Arrays:
         rows, given = len(arrays[0]), iter(arrays)
         arrays = [np.zeros((rows, *x.shape[1:])) if x in states else next(given) for x in expected]
 
-    def fits(x: np.ndarray, value: Value) -> bool:
+    def fits(x: np.ndarray, value: ModelValue) -> bool:
         first = 2 if value in sequences else 1
         sizes = zip(x.shape[first:], value.shape[first:], strict=False)
         return x.ndim == len(value.shape) and x.size > 0 and all(b in (None, a) for a, b in sizes)
@@ -203,13 +203,13 @@ def _opaque_graph(model: keras.Model, sample_data: Any) -> Graph:
                 f"Model '{model.name}' ({type(model).__name__}) has no Input that tells the shapes "
                 "and dtypes that it takes. Pass an example as `sample_data`."
             )
-        structure: Any = Value((None, *shape[1:]), model.input_dtype)
+        structure: Any = ModelValue((None, *shape[1:]), model.input_dtype)
     else:
         values = [_value_like(x) for x in _arrays(sample_data, sample_data)]
         structure = tree.pack_sequence_as(sample_data, values)
     return Graph(structure, [Call(model, ((structure,), {}), [])], [])
 
 
-def _value_like(x: np.ndarray) -> Value:
+def _value_like(x: np.ndarray) -> ModelValue:
     dtype = {"f": "float32", "O": "string", "S": "string", "U": "string"}.get(x.dtype.kind)
-    return Value((None, *x.shape[1:]), dtype or x.dtype.name)
+    return ModelValue((None, *x.shape[1:]), dtype or x.dtype.name)

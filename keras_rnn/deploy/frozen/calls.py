@@ -18,7 +18,7 @@ from keras_rnn.deploy.frozen.unfolding import Unfolding
 from keras_rnn.deploy.plan import frames
 from keras_rnn.deploy.plan.planning import Action, Role
 from keras_rnn.layers import mask_guard
-from keras_rnn.layers.graph import Call, Graph, Value
+from keras_rnn.layers.graph import Call, Graph, ModelValue
 from keras_rnn.layers.views import view_of, without_dropout
 from keras_rnn.runtime.file import Fit
 
@@ -26,7 +26,7 @@ from keras_rnn.runtime.file import Fit
 class TracedCall:
     """Runs an action on tensors that stand for the `arrays`, their masks, and then its states."""
 
-    def __init__(self, action: Action, arrays: dict[Value, Array]) -> None:
+    def __init__(self, action: Action, arrays: dict[ModelValue, Array]) -> None:
         self._action, self._arrays = action, arrays
         self._masks = [one.mask for one in arrays.values() if one.mask]
         self._sources = [*arrays.values(), *self._masks]
@@ -98,7 +98,7 @@ class TracedCall:
 
 
 def require_per_step(
-    call: Call, sequences: Collection[Value], masks: dict[Value, Any] | None
+    call: Call, sequences: Collection[ModelValue], masks: dict[ModelValue, Any] | None
 ) -> None:
     """Raises NotCompiled unless the call unfolds into stages that each see one step at a time.
 
@@ -126,9 +126,9 @@ def require_per_step(
         raise NotCompiled("it looks at other steps, or at the position", Reason.MIXES_ROWS)
 
 
-def attached_masks(graph: Graph) -> dict[Value, Tensor | None]:
+def attached_masks(graph: Graph) -> dict[ModelValue, Tensor | None]:
     """Traces a model to find the mask that each value carries, which its graph does not show."""
-    masks: dict[Value, Tensor | None] = {}
+    masks: dict[ModelValue, Tensor | None] = {}
 
     def run(*inputs: Tensor) -> None:
         tensors = dict(zip(graph.inputs, inputs, strict=True))

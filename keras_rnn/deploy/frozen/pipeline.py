@@ -15,7 +15,7 @@ from keras_rnn.deploy.frozen.timeline import needs_length
 from keras_rnn.deploy.plan import frames, per_step
 from keras_rnn.deploy.plan.planning import Action, Plan, Role
 from keras_rnn.deploy.plan.sliding import sliding_of
-from keras_rnn.layers.graph import Call, Graph, Value, label
+from keras_rnn.layers.graph import Call, Graph, ModelValue, label
 from keras_rnn.runtime import file
 from keras_rnn.runtime.file import Port
 
@@ -40,11 +40,13 @@ class PipelineWriter:
     def __init__(self, graph: Graph, names: list[list[str]], plan: Plan | None) -> None:
         self._graph, self._plan, self._builder = graph, plan, Builder()
         self._proof = per_step.Proof(graph)
-        self._arrays: dict[Value, Array] = {}
+        self._arrays: dict[ModelValue, Array] = {}
         inputs, outputs = (plan.inputs, plan.outputs) if plan else (graph.inputs, graph.outputs)
         for x, name in zip(inputs, names[0], strict=False):
             self._add_input(x, name)
-        holders: dict[Value, tuple[Draft, int]] = {}  # A state has a stage, and a number there.
+        holders: dict[
+            ModelValue, tuple[Draft, int]
+        ] = {}  # A state has a stage, and a number there.
         for action in plan.actions if plan else map(Action, graph.calls):
             call, self._builder.label = action.call, label(action.call.operation)
             try:
@@ -65,12 +67,12 @@ class PipelineWriter:
         self.written = self._builder.finish(plan.period if plan else 1, output_ports, states)
         self.is_float64, self.has_half = self._builder.is_float64, self._builder.has_half
 
-    def _keep(self, value: Value, array: Array) -> None:
+    def _keep(self, value: ModelValue, array: Array) -> None:
         """Notes the array of a value, with its length. A stream has none, whatever the Input."""
         has_length = array.has_time and not self._plan
         self._arrays[value] = replace(array, length=value.shape[1] if has_length else None)
 
-    def _exact(self, output: Value, name: str) -> Array:
+    def _exact(self, output: ModelValue, name: str) -> Array:
         """Returns the array of an output, with a check that its integers were not rounded."""
         y = self._arrays[output]
         if "int" not in y.dtype:
@@ -78,7 +80,7 @@ class PipelineWriter:
         self._builder.label, clock = f"'{name}'", y.clock() if y.has_time else ONCE
         return self._builder.add_one(tf.identity, [y.read()], clock, has_exact_outputs=True)
 
-    def _add_input(self, x: Value, name: str) -> None:
+    def _add_input(self, x: ModelValue, name: str) -> None:
         has_time = self._plan.has_time(x) if self._plan else x in self._graph.inputs_with_steps()
         array = Array(0, x.shape[1 + has_time :], x.dtype, has_time)
         if None in array.frame or x.dtype == "string":
@@ -141,10 +143,10 @@ class PipelineWriter:
             return TracedCall(Action(call), arrays).in_one_stage(builder)
         return self._by_its_operations(call, arrays)
 
-    def _by_its_operations(self, call: Call, arrays: dict[Value, Array]) -> list[Array]:
+    def _by_its_operations(self, call: Call, arrays: dict[ModelValue, Array]) -> list[Array]:
         """Unfolds the call or, if it needs their lengths, takes whole sequences as one step."""
 
-        def unfolded(given: dict[Value, Array]) -> list[Array]:
+        def unfolded(given: dict[ModelValue, Array]) -> list[Array]:
             return TracedCall(Action(call), given).unfolded(self._builder)
 
         lengths = {value: one.length for value, one in arrays.items() if one.has_time}

@@ -10,7 +10,7 @@ from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.plan import recurrent
 from keras_rnn.layers import mask_guard
-from keras_rnn.layers.graph import Call, Value, fill, values_in
+from keras_rnn.layers.graph import Call, ModelValue, fill, values_in
 from keras_rnn.layers.walk import has_stock
 from keras_rnn.layers.wrappers import MERGES
 from keras_rnn.runtime.file import Anchor, Fit, LoopFlags
@@ -26,10 +26,10 @@ def runs_its_cells(layer: Any) -> bool:
     return isinstance(layer, layers.RNN) and recurrent.has_known_loop(layer)
 
 
-def mask_of(call: Call, arrays: dict[Value, Array]) -> Array | None:
+def mask_of(call: Call, arrays: dict[ModelValue, Array]) -> Array | None:
     """Returns the call's `mask` argument, or else the mask that is attached to its input."""
     given = tree.flatten(call.by_name.get("mask"))[0]
-    return arrays[given] if isinstance(given, Value) else arrays[call.first].mask
+    return arrays[given] if isinstance(given, ModelValue) else arrays[call.first].mask
 
 
 def as_output(layer: Any, y: Array, mask: Array | None) -> Array:
@@ -43,7 +43,7 @@ def as_output(layer: Any, y: Array, mask: Array | None) -> Array:
 class LoopWriter:
     """Writes the stages of one call, whose inputs are among the `arrays`."""
 
-    def __init__(self, builder: Builder, call: Call, arrays: dict[Value, Array]) -> None:
+    def __init__(self, builder: Builder, call: Call, arrays: dict[ModelValue, Array]) -> None:
         self._builder, self._call, self._arrays = builder, call, arrays
 
     def results(self) -> list[Array]:

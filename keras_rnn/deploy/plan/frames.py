@@ -10,9 +10,9 @@ from keras import ops, tree
 
 from keras_rnn.backends import internals
 from keras_rnn.backends.recurrence import Tensor
-from keras_rnn.layers.graph import Call, Value, fill
+from keras_rnn.layers.graph import Call, ModelValue, fill
 
-Tensors = dict[Value, Tensor]
+Tensors = dict[ModelValue, Tensor]
 
 
 def as_it_is(call: Call, tensors: Tensors, count: int) -> Any:

@@ -20,7 +20,7 @@ from keras import layers, tree
 
 from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.layers.feeding import IDLE_AT_INFERENCE
-from keras_rnn.layers.graph import AttachMask, Call, Graph, Value
+from keras_rnn.layers.graph import AttachMask, Call, Graph, ModelValue
 from keras_rnn.layers.walk import has_stock
 from keras_rnn.upgrade import keras2_layers
 
@@ -46,7 +46,7 @@ class Proof:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
-    def doubt(self, call: Call, sequences: Collection[Value]) -> NotCompiled | None:
+    def doubt(self, call: Call, sequences: Collection[ModelValue]) -> NotCompiled | None:
         """Returns None if the call treats each step alone, and otherwise why that is not proved.
 
         `sequences` are the call's inputs that have a time axis. The others hold for all steps.
@@ -64,13 +64,13 @@ class Proof:
         return None
 
     @functools.cached_property
-    def _masks(self) -> dict[Value, Any]:
+    def _masks(self) -> dict[ModelValue, Any]:
         from keras_rnn.deploy.frozen import calls
 
         return calls.attached_masks(self._graph)
 
 
-def is_in_table(call: Call, sequences: Collection[Value]) -> bool:
+def is_in_table(call: Call, sequences: Collection[ModelValue]) -> bool:
     """Returns whether the table alone proves that the call treats each step alone."""
     if is_distributed(call.operation):
         return True
@@ -127,14 +127,14 @@ def kind_of(operation: Any) -> Any:
     return kind.__name__ if is_operation else kind
 
 
-def _are_aligned(call: Call, sequences: Collection[Value]) -> bool:
+def _are_aligned(call: Call, sequences: Collection[ModelValue]) -> bool:
     """Returns whether broadcasting lines time up with time, and spreads the rest over it."""
     if isinstance(call.operation, AttachMask):
         return all(value in sequences for value in call.inputs)
     if kind_of(call.operation) in ("GetItem", "Matmul"):
         return call.inputs == [call.arguments[0][0]]
     operands = tree.flatten([x for name, x in call.by_name.items() if name != "mask"])
-    timed = [x for x in operands if isinstance(x, Value) and x in sequences]
+    timed = [x for x in operands if isinstance(x, ModelValue) and x in sequences]
     others = [x for x in operands if hasattr(x, "shape") and not any(x is one for one in timed)]
     ranks = {len(x.shape) for x in timed}
     if len(ranks) != 1:
@@ -152,7 +152,7 @@ def _spans_time(shape: tuple[int | None, ...], rank: int) -> bool:
     return len(shape) < rank - 1 or (len(shape) <= rank and shape[1 - rank] == 1)
 
 
-def _within_step(axes: Any, value: Value) -> bool:
+def _within_step(axes: Any, value: ModelValue) -> bool:
     return axes is not None and all(axis % len(value.shape) >= 2 for axis in tree.flatten(axes))
 
 

@@ -16,7 +16,7 @@ from keras_rnn.deploy.plan import frames, per_step, recurrent, refusals
 from keras_rnn.deploy.plan.frames import Tensors
 from keras_rnn.deploy.plan.refusals import refusal
 from keras_rnn.deploy.plan.sliding import Sliding, sliding_of
-from keras_rnn.layers.graph import Call, Value, functional_of, graph_of, label, values_in
+from keras_rnn.layers.graph import Call, ModelValue, functional_of, graph_of, label, values_in
 from keras_rnn.layers.walk import all_layers
 
 _SPREADS_A_SUMMARY = "it looks ahead, by giving each step a summary of the whole sequence"
@@ -42,14 +42,14 @@ class Action:
     call: Call
     run: Callable[[Call, Tensors, int], Any] = frames.as_it_is
     role: Role = Role.SEQUENCE  # The states that a recurrent layer also returns are LATEST.
-    states: list[Value] = field(default_factory=list)
+    states: list[ModelValue] = field(default_factory=list)
     rate: Fraction = Fraction(1)  # It gives so many frames for each that it takes.
     sliding: Sliding | None = None
     past: int = 0
     overhang: int = 0
 
     def __post_init__(self) -> None:
-        self.next_states = [Value(state.shape, state.dtype) for state in self.states]
+        self.next_states = [ModelValue(state.shape, state.dtype) for state in self.states]
         others = Role.LATEST if self.states else self.role
         self.roles = [self.role, *[others] * len(self.call.outputs[1:])]
 
@@ -74,7 +74,7 @@ class Plan:
         self._roles.update(dict.fromkeys(graph.sequence_inputs(), Role.SEQUENCE))
         # Each sequence has so many frames for each frame of the model's inputs.
         self._rates = dict.fromkeys(graph.sequence_inputs(), Fraction(1))
-        self._lengthened: dict[Value, Action] = {}  # These actions made sequences too long.
+        self._lengthened: dict[ModelValue, Action] = {}  # These actions made sequences too long.
         self.actions: list[Action] = []
         for call in graph.calls:
             self._add(call)
@@ -105,10 +105,10 @@ class Plan:
         """So many input frames fill the history of every convolution."""
         return sum(x.shape[1] or 0 for x in self.states if len(x.shape) > 2) * self.period
 
-    def has_time(self, value: Value) -> bool:
+    def has_time(self, value: ModelValue) -> bool:
         return value in self._rates
 
-    def frames_of(self, value: Value) -> int:
+    def frames_of(self, value: ModelValue) -> int:
         """Returns how many frames of this sequence one chunk has."""
         past = self._lengthened[value].past if value in self._lengthened else 0
         return int(self._rates.get(value, 1) * (self.chunk or 1)) + past
@@ -130,7 +130,7 @@ class Plan:
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         """Maps the inputs and the states of one frame or chunk to its outputs and next states."""
 
-        def is_bare(value: Value) -> bool:
+        def is_bare(value: ModelValue) -> bool:
             return self.chunk is None and self.has_time(value)
 
         given = zip(self.inputs + self.states, inputs, strict=True)
@@ -252,7 +252,9 @@ class Plan:
         if not all(map(self.has_time, values_in(call.by_name.get("mask")))):
             raise refusal(call, "its mask does not come step by step. Make it a boolean Input")
         defaults = tree.flatten(layer.get_initial_state(1) if start is None else start)
-        if any(not isinstance(one, Value) and ops.convert_to_numpy(one).any() for one in defaults):
+        if any(
+            not isinstance(one, ModelValue) and ops.convert_to_numpy(one).any() for one in defaults
+        ):
             raise refusal(call, "its states do not start as zeros. Pass the start as an Input")
         carried = recurrent.Recurrence(call, self._state_inputs)
         role = Role.SEQUENCE if layer.return_sequences else Role.LATEST
@@ -264,7 +266,7 @@ def _slid(call: Call, sliding: Sliding, past: int) -> Action:
     if sliding.obstacle or sliding.before + past < sliding.span - sliding.stride:
         raise refusal(call, sliding.obstacle or "its window looks ahead")
     dtype = getattr(call.operation, "compute_dtype", call.first.dtype)
-    history = Value((None, sliding.before, *call.first.shape[2:]), dtype)
+    history = ModelValue((None, sliding.before, *call.first.shape[2:]), dtype)
 
     def run(call: Call, tensors: Tensors, count: int) -> Any:
         x = ops.concatenate([tensors[history], ops.cast(tensors[call.first], dtype)], axis=1)

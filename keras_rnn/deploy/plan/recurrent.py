@@ -9,7 +9,7 @@ from keras_rnn.backends import internals
 from keras_rnn.backends.recurrence import Tensor, select, zero_masked
 from keras_rnn.deploy.plan.frames import Tensors, add_time, drop_time
 from keras_rnn.layers import mask_guard, nested
-from keras_rnn.layers.graph import Call, Value, fill, label
+from keras_rnn.layers.graph import Call, ModelValue, fill, label
 from keras_rnn.layers.masks import first_mask, pad_and_mask
 from keras_rnn.layers.views import view_of, without_dropout
 from keras_rnn.layers.walk import all_layers, cells_of, has_stock
@@ -23,16 +23,18 @@ class Recurrence:
     a valid frame has come. `state_inputs` are the model's inputs that the stream's states replace.
     """
 
-    def __init__(self, call: Call, state_inputs: list[Value]) -> None:
+    def __init__(self, call: Call, state_inputs: list[ModelValue]) -> None:
         layer, given = call.operation, tree.flatten(call.by_name.get("initial_state"))
         zeros = tree.flatten(layer.get_initial_state(1))
-        self._of_cell = [Value((None, *state.shape[1:]), layer.compute_dtype) for state in zeros]
+        self._of_cell = [
+            ModelValue((None, *state.shape[1:]), layer.compute_dtype) for state in zeros
+        ]
         self._starts = {
             state: start
             for state, start in zip(self._of_cell, given, strict=False)
-            if isinstance(start, Value) and start not in state_inputs
+            if isinstance(start, ModelValue) and start not in state_inputs
         }
-        self._started = Value((None, 1), layer.compute_dtype)
+        self._started = ModelValue((None, 1), layer.compute_dtype)
         self.states = self._of_cell + [self._started] * bool(self._starts)
 
     def run(self, call: Call, tensors: Tensors, count: int) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_rnn.layers.graph import Call, Value, outer_graph
+from keras_rnn.layers.graph import Call, ModelValue, outer_graph
 from keras_rnn.weights.keras_config import (
     Entry,
     class_name,
@@ -67,7 +67,7 @@ def in_model(layers: list[Any]) -> dict[int, list[Around]]:
     """Maps the id of each layer to its calls in the graphs of these layers."""
     found = defaultdict(list)
     for graph in filter(None, map(outer_graph, layers)):
-        makers, takers = dict[Value, Neighbour](), defaultdict(list)
+        makers, takers = dict[ModelValue, Neighbour](), defaultdict(list)
         for call in graph.calls:
             makers |= dict.fromkeys(call.outputs, neighbour := _live(call))
             for x in call.inputs:

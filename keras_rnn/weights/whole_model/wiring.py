@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_rnn.layers.graph import Graph, Value, outer_graph
+from keras_rnn.layers.graph import Graph, ModelValue, outer_graph
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.whole_model.parts import kind_of
@@ -36,7 +36,7 @@ def upstream_names(model: Any) -> dict[str, frozenset[str]] | None:
     """Maps each layer of a functional model to those that its input has passed through."""
     if isinstance(model, keras.Sequential) or (graph := outer_graph(model)) is None:
         return None
-    passed: dict[Value, frozenset[str]] = {}
+    passed: dict[ModelValue, frozenset[str]] = {}
     upstream: dict[str, frozenset[str]] = {}
     for call in graph.calls:
         before = frozenset().union(*(passed.get(x, ()) for x in call.inputs))
