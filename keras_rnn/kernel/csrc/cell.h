@@ -59,7 +59,7 @@ struct StepArrays {
   // the processor hides their latency only while the chain is short.
   template <class Function>
   KERAS_RNN_INLINE void for_each(Activation activation, Function function) const {
-    const Step step = *this;  // or every store of a vector might change it
+    const StepArrays step = *this;  // or every store of a vector might change it
     with_activation<Real>(activation, [&](auto activate) {
       for (Index row = 0; row < step.rows; ++row) {
         Real *line = step.slots[row], *state = step.states[row], *end = line + step.units;
