@@ -142,7 +142,7 @@ class Snapshot:
             vars(layer)["call"] = functools.partial(self._call_when_built, layer)
 
     def _call_when_built(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-        """The effects of a layer's `build` stay, so its snapshot is taken only after that."""
+        """Takes a layer's snapshot at its first call, so that the effects of its `build` stay."""
         del vars(layer)["call"]
         self._later.append(Snapshot([layer]))
         return layer.call(*args, **kwargs)

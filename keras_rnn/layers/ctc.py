@@ -13,7 +13,7 @@ _FEATURE = "the swap of a compiled model's CTC loss"
 @keras.saving.register_keras_serializable("keras_rnn")
 @internals.unconverted
 class CTC(keras.losses.CTC):
-    """`keras.losses.CTC`, with the same loss and gradients in a fraction of the time.
+    """This is `keras.losses.CTC`, with the same loss and gradients in a fraction of the time.
 
     The targets are `(batch, labels)`, padded at the end with 0, which is the blank. The
     predictions are logits, `(batch, time steps, classes)`. `accelerate` swaps it in, and in our

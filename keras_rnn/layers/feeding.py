@@ -35,7 +35,7 @@ class RecurrentCall(NamedTuple):
 
 
 def recurrent_calls(model: keras.Model) -> list[RecurrentCall]:
-    """Lists them in the order of running, and looks through layers that change nothing.
+    """Lists the calls of recurrent layers, and looks through layers that change nothing.
 
     It cannot see into a layer or model whose own `call` decides what runs.
     """

@@ -15,7 +15,7 @@ from keras_rnn.layers.stock_docs import with_stock_arguments
 @with_stock_arguments
 @unconverted
 class GRUCell(CellBase, keras.layers.GRUCell):
-    """One time step of a GRU: `keras.layers.GRUCell`, with its arguments and weights.
+    """Computes one time step of a GRU, with the arguments and weights of `keras.layers.GRUCell`.
 
     `cell(x, states)` takes `(batch, features)` and a list of one state, `(batch, units)`.
     It returns the output, `(batch, units)`, and the new states. The speed-up comes when
@@ -77,7 +77,7 @@ class GRUCell(CellBase, keras.layers.GRUCell):
 @with_stock_arguments
 @unconverted
 class GRU(keras.layers.GRU, RNN):
-    """`keras.layers.GRU`, several times faster on a CPU, with the same arguments and weights.
+    """This is `keras.layers.GRU`, with its arguments and weights, several times faster on a CPU.
 
     It maps `(batch, time steps, features)` to `(batch, units)`, or with `return_sequences=True` to
     `(batch, time steps, units)`. `return_state=True` adds the final state, `(batch, units)`.

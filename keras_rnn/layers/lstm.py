@@ -15,7 +15,7 @@ from keras_rnn.layers.stock_docs import with_stock_arguments
 @with_stock_arguments
 @unconverted
 class LSTMCell(CellBase, keras.layers.LSTMCell):
-    """One time step of an LSTM: `keras.layers.LSTMCell`, with its arguments and weights.
+    """Computes one time step of an LSTM, with the arguments and weights of `keras.layers.LSTMCell`.
 
     `cell(x, states)` takes `(batch, features)` and the states `[h, c]`, each `(batch, units)`.
     It returns the output, `(batch, units)`, and the new states. The speed-up comes when
@@ -67,7 +67,7 @@ class LSTMCell(CellBase, keras.layers.LSTMCell):
 @with_stock_arguments
 @unconverted
 class LSTM(keras.layers.LSTM, RNN):
-    """`keras.layers.LSTM`, several times faster on a CPU, with the same arguments and weights.
+    """This is `keras.layers.LSTM`, with its arguments and weights, several times faster on a CPU.
 
     It maps `(batch, time steps, features)` to `(batch, units)`, or with `return_sequences=True` to
     `(batch, time steps, units)`. `return_state=True` adds h and c, each `(batch, units)`.

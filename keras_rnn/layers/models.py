@@ -37,7 +37,7 @@ def _on_our_loop(name: str) -> Callable[..., Any]:
 
 @_register
 class Model(keras.Model):
-    """`keras.Model` with a faster `fit`, `evaluate` and `predict`, and the same results.
+    """This is `keras.Model` with a faster `fit`, `evaluate` and `predict`, and the same results.
 
     Call it with inputs and outputs for a functional model, or subclass it. On a CPU with the
     TensorFlow backend, it reads arrays without `tf.data`, and runs several steps in one call
@@ -105,7 +105,7 @@ class Functional(_KerasFunctional, Model):
 
 @_register
 class Sequential(keras.Sequential, Model):
-    """`keras.Sequential` with the faster `fit`, `evaluate` and `predict` of `keras_rnn.Model`.
+    """This is `keras.Sequential` with the faster loop of `keras_rnn.Model`.
 
     Args:
         layers: The layers, in their order. `add` appends more.
@@ -149,7 +149,7 @@ def make_stock(model: keras.Model) -> None:
 
 
 def unpickle(saved: Any, had_users_class: bool) -> keras.Model:
-    """Stored pickles name this function, so it must stay where it is."""
+    """Loads a pickled model. Stored pickles name this function, so it must stay where it is."""
     model = internals.private(keras.Model, "_unpickle_model", "pickled models")(saved)
     if had_users_class:
         make_ours(model)

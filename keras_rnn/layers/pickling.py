@@ -19,7 +19,7 @@ def register(cls: type) -> None:
 
 
 def load(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """Stored pickles name this function, so it must stay where it is."""
+    """Calls Keras's own loader. Stored pickles name this function, so it must stay here."""
     return function(*arguments)
 
 

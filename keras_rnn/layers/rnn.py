@@ -35,7 +35,7 @@ from keras_rnn.layers.walk import cells_of, is_custom
 @with_stock_arguments
 @unconverted
 class RNN(MaskKeeper, keras.layers.RNN):
-    """`keras.layers.RNN` on the fast CPU kernel, for the built-in cells and for custom cells.
+    """This is `keras.layers.RNN` on the fast CPU kernel, for built-in cells and custom ones.
 
     Write a custom cell as you would for Keras. On a CPU with the TensorFlow backend, its `call` is
     traced and compiled, which needs no C++ compiler. A cell that does not compile runs in Keras's
@@ -114,7 +114,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
 
     @property
     def supports_jit(self) -> bool:
-        """Keras has no other way to keep jit_compile="auto" from choosing XLA over the kernel."""
+        """Returns False where that keeps jit_compile="auto" from choosing XLA over the kernel."""
         cells = cells_of(self)
         if all(map(has_own_equations, cells)):
             options = self._options(training=True)
@@ -291,7 +291,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
     def _call_own_loop(
         self, sequences: Any, given: Any, mask: Tensor | None, training: bool, constants: Any
     ) -> Any:
-        """Replaces the stock `call`, which takes nothing nested, and rounds states to 16 bits."""
+        """Replaces the stock `call`, which takes nothing nested and may round states to 16 bits."""
         first = leaves(sequences)[0]
         if self.unroll and known_sizes(first.shape)[1] is None:
             raise ValueError(

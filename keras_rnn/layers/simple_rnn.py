@@ -18,7 +18,7 @@ _STOCK_SIGNATURE = inspect.signature(keras.layers.SimpleRNN.__init__)
 @with_stock_arguments
 @unconverted
 class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
-    """One time step of a simple RNN: `keras.layers.SimpleRNNCell`, with its arguments and weights.
+    """Computes one time step, with the arguments and weights of `keras.layers.SimpleRNNCell`.
 
     `cell(x, states)` takes `(batch, features)` and a list of one state, `(batch, units)`.
     It returns the output, `(batch, units)`, and the new states. The speed-up comes when
@@ -64,7 +64,7 @@ class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
 @with_stock_arguments
 @unconverted
 class SimpleRNN(keras.layers.SimpleRNN, RNN):
-    """`keras.layers.SimpleRNN`, several times faster on a CPU, with its arguments and weights.
+    """This is `keras.layers.SimpleRNN`, with its arguments and weights, but faster on a CPU.
 
     It maps `(batch, time steps, features)` to `(batch, units)`, or with `return_sequences=True` to
     `(batch, time steps, units)`. `return_state=True` adds the final state, `(batch, units)`.

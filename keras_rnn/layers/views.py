@@ -69,6 +69,7 @@ def set_call(view: Any, function: Any) -> None:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(self, *args, **kwargs)
 
+    call.__module__ = getattr(view.call, "__module__", "")  # `has_stock` must answer as before.
     vars(view)["call"] = MethodType(internals.unconverted(call), view)
 
 
@@ -107,12 +108,12 @@ def _redirect_calls(view: Any, originals: list[Any], views: list[Any], functions
             intercepting(originals, lambda *_: None, "add_loss"),
             intercepting(functions, _run_untraced, "_call"),
         ):
-            return type(self).call.__get__(self)(*args, **kwargs)
+            return (self._given_call or type(self).call.__get__(self))(*args, **kwargs)
 
     for function in functions:
         internals.private(function, "_call", _FEATURE)
-    if "call" not in vars(view):
-        vars(view)["_redirected_to"] = views
+    if "_redirected_to" not in vars(view):  # A view of this view gets its own, as attributes.
+        vars(view).update(_redirected_to=views, _given_call=vars(view).get("call"))
         set_call(view, call)
 
 

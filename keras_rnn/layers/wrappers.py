@@ -28,7 +28,7 @@ MERGES = {
 @with_stock_arguments
 @internals.unconverted
 class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
-    """`keras.layers.Bidirectional` that passes the mask on, and accepts ragged input.
+    """This is a `keras.layers.Bidirectional` that passes the mask on, and accepts ragged input.
 
     Use it around `keras_rnn` layers, since the wrapper of Keras 3.16 drops the mask. With the
     default `merge_mode`, it maps `(batch, time steps, features)` to `(batch, 2 * units)`, or to
@@ -154,7 +154,7 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
 @with_stock_arguments
 @internals.unconverted
 class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
-    """`keras.layers.TimeDistributed` that passes the mask on, and takes sequences of any length.
+    """This is a `keras.layers.TimeDistributed` that passes the mask on, and takes any length.
 
     It applies a layer to each time step of `(batch, time steps, ...)`. A mask that the wrapped
     layer makes, as an `Embedding` with `mask_zero=True` does, is passed on too. Wrapping a custom

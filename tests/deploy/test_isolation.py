@@ -185,6 +185,36 @@ def test_a_view_of_a_view_calls_its_own_layers():
     assert called == [layer.name for layer in model.all]
 
 
+def test_a_view_redirects_a_call_that_was_set_on_the_model():
+    model, x = Tangled(lambda: layers.Dense(3)), normal(2, 3)
+    model(x)
+    first = model.all[0]
+    model.call = lambda x: first(x)
+    view = view_of(view_of(model))
+    view.all[0].activation = tf.zeros_like
+    assert not np.any(view(x))
+    assert_close(model(x), x @ first.kernel.numpy())
+
+
+@pytest.mark.parametrize("deploy", ["streaming", "freeze", "export"])
+def test_a_nested_model_that_is_called_for_training_is_refused(deploy, target):
+    x, inner = keras.Input((4, 3)), keras.Sequential([keras.Input((4, 3)), layers.Dropout(0.5)])
+    arguments = [target("")] if deploy == "export" else []
+    with pytest.raises(ValueError, match="training=True"):
+        getattr(keras_rnn, deploy)(keras.Model(x, inner(x, training=True)), *arguments)
+
+
+@pytest.mark.slow
+def test_a_call_that_was_set_on_a_functional_model_is_exported_and_not_streamed(target):
+    inputs, dense, x = keras.Input((4, 3)), layers.Dense(2), normal(2, 4, 3)
+    model = keras.Model(inputs, dense(inputs))
+    model.call = lambda inputs, **_: 2 * dense(inputs)
+    keras_rnn.export(model, target(".onnx"), sample_data=x)
+    assert_close(open_file(target(".onnx"))[1]({"input": x})["output"], 2 * dense(x))
+    with pytest.raises(ValueError, match="Python code"):
+        keras_rnn.streaming(model)
+
+
 def test_a_view_leaves_no_trace_in_a_function_of_the_users():
     class Hidden(keras.Model):
         def __init__(self):

@@ -148,13 +148,13 @@ def export(
         # Neither ONNX Runtime's recurrent nodes nor LiteRT compute in float64.
         exact = in_float32(model, HALF)
         model = exact if format_ is SAVED_MODEL else in_float32(exact, ["float64"])
-        step = StreamingLayer(model, chunk) if streaming else None
-        plan = step.plan if step else None
+        by_frame = StreamingLayer(model, chunk) if streaming else None
+        plan = by_frame.plan if by_frame else None
         reference = Reference(model, sample_data, plan.chunk if plan else None)
         if plan:
             verify.require_checkable(reference, plan)
         endpoint = tracing.endpoint_of(
-            reference, step, for_litert=format_ is LITERT, unrolls=bool(quantize)
+            reference, by_frame, for_litert=format_ is LITERT, unrolls=bool(quantize)
         )
         endpoint.check_operations(model.name, is_int8=bool(quantize))
         if model is not exact:

@@ -130,8 +130,8 @@ def predicting_view(model: keras.Model) -> Any:
         if not layer.supports_masking:  # It still drops a mask, but does not warn of that again.
             vars(layer).update(compute_mask=lambda *_, **__: None)
             layer.supports_masking = True
-    for step in [layer for layer in all_layers(view) if isinstance(layer, StreamingLayer)]:
-        step.plan = Plan(step.layer, step.plan.chunk)  # The old plan calls the originals.
+    for one in [layer for layer in all_layers(view) if isinstance(layer, StreamingLayer)]:
+        one.plan = Plan(one.layer, one.plan.chunk)  # The old plan calls the originals.
     return view
 
 
@@ -150,9 +150,9 @@ def watching(view: keras.Model, notify: Callable[[Record], None]) -> AbstractCon
 
 
 def stateful_layers(model: keras.Model) -> list[keras.layers.RNN]:
-    """Leaves out those inside a `StreamingLayer`, which runs only their cells."""
-    steps = [layer for layer in all_layers(model) if isinstance(layer, StreamingLayer)]
-    unused = [layer for step in steps for layer in recurrent_layers(step)]
+    """Returns the stateful layers outside any `StreamingLayer`, which runs only their cells."""
+    wrappers = [layer for layer in all_layers(model) if isinstance(layer, StreamingLayer)]
+    unused = [layer for wrapper in wrappers for layer in recurrent_layers(wrapper)]
     return [layer for layer in recurrent_layers(model) if layer.stateful and layer not in unused]
 
 

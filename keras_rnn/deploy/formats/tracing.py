@@ -100,11 +100,15 @@ class Endpoint:
 
 
 def endpoint_of(
-    reference: Reference, step: StreamingLayer | None, *, for_litert: bool, unrolls: bool = False
+    reference: Reference,
+    by_frame: StreamingLayer | None,
+    *,
+    for_litert: bool,
+    unrolls: bool = False,
 ) -> Endpoint:
     """Chooses the shapes, dtypes and names that a file takes: frames, or else whole sequences."""
-    if step:
-        model = step.as_model()
+    if by_frame:
+        model = by_frame.as_model()
         specs = [tf.TensorSpec(x.shape, x.dtype, x.name) for x in model.inputs]
         endpoint = Endpoint(
             model, [None] * len(specs), specs, list(model.output_names), unrolls=unrolls
@@ -113,7 +117,7 @@ def endpoint_of(
         endpoint = _for_sequences(reference, frees_length=not for_litert)
     if not (for_litert and endpoint.operations & _LOOPS):
         return endpoint
-    rows = 1 if step else reference.batch or 1  # Else the loop needs Flex operations.
+    rows = 1 if by_frame else reference.batch or 1  # Else the loop needs Flex operations.
     specs = [tf.TensorSpec((rows, *x.shape[1:]), x.dtype, x.name) for x in endpoint.inputs]
     fixed = replace(endpoint, inputs=specs)
     vars(fixed).update(operations=endpoint.operations)  # This saves a trace.

@@ -62,7 +62,7 @@ def require_checkable(reference: Reference, plan: Plan) -> None:
 
 
 def compare(reference: Reference, plan: Any, endpoint: Endpoint, run: Runner) -> list[Comparison]:
-    """`plan` is the `Plan` of a streaming file, and otherwise None."""
+    """Runs the file and the model on the same inputs. Only a streaming file has a `plan`."""
     if plan:
         return list(_compare_frames(reference, plan, endpoint, run))
     return list(_compare_sequences(reference, endpoint, run))

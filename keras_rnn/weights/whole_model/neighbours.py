@@ -99,7 +99,7 @@ def in_config(entry: Entry, entries: Sequence[Entry]) -> Around:
 
 
 def _feeds(first: Entry, second: Entry) -> bool:
-    """Every Keras has the names of the feeding layers somewhere in `inbound_nodes`."""
+    """Looks for the first layer's name in `inbound_nodes`, which works for every Keras."""
     return layer_name(first) in keras.tree.flatten(second.get("inbound_nodes", []))
 
 

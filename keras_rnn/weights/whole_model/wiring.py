@@ -165,7 +165,7 @@ def _is_as_in_torch(axes: Any, shape: Any) -> bool:
 
 
 def _reshaped(layer: Any, flow: Flow, shape: tuple[Any, ...], output: tuple[Any, ...]) -> Flow:
-    """A Reshape is taken as it is written."""
+    """Returns the flow after a Reshape, which is taken to be the same in PyTorch."""
     before, after = ([size for size in one if size != 1] for one in (shape, output))
     if before == after:  # Only axes of length one come or go.
         if flow.axes and output[-1:] == shape[-1:] and flow.axes[-1] == 0 and not flow.is_moved:
