@@ -172,7 +172,7 @@ def test_saving_overwrites_only_when_asked_and_loses_nothing(tmp_path):
     )
 
 
-def resealed(content):
+def with_new_checksum(content):
     return content[:12] + struct.pack("<I", zlib.crc32(content[24:])) + content[16:]
 
 
@@ -186,10 +186,12 @@ def resealed(content):
         (lambda content: content.replace(b"\r\n", b"\n"), "as text"),
         (lambda content: content[:8] + b"\x02" + content[9:], "version 2.*Upgrade"),
         (
-            lambda content: resealed(content.replace(b'"nestings": [0', b'"nestings": [7')),
+            lambda content: with_new_checksum(
+                content.replace(b'"nestings": [0', b'"nestings": [7')
+            ),
             "damaged",
         ),
-        (lambda content: resealed(content.replace(b"gain", b"g\xffin")), "damaged"),
+        (lambda content: with_new_checksum(content.replace(b"gain", b"g\xffin")), "damaged"),
     ],
 )
 def test_a_damaged_file(spoil, cause, tmp_path):

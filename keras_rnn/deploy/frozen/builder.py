@@ -30,7 +30,7 @@ ONCE = Clock(0, 1, multiplier=0, addend=1)  # A stage with this clock takes a si
 
 @dataclass(frozen=True)
 class Array:
-    """Reads a value of the pipeline as a tensor: (B, length, *frame), or (B, *frame)."""
+    """An array is a value of the pipeline, seen as (B, length, *frame) or as (B, *frame)."""
 
     value: int
     frame: tuple[int, ...]

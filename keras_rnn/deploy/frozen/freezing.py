@@ -115,7 +115,7 @@ class Freezing:
 
 
 def _comparison(name: str, actual: np.ndarray, expected: np.ndarray) -> Comparison:
-    """Random inputs may lie outside a model's range; NaN or infinity in both is no difference."""
+    """Ignores NaN or infinity in both, since random inputs may lie outside a model's range."""
     if actual.shape == expected.shape and expected.dtype.kind == "f":
         agrees = ~np.isfinite(actual) & ~np.isfinite(expected)
         actual, expected = np.where(agrees, 0, actual), np.where(agrees, 0, expected)

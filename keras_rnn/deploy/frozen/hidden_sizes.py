@@ -1,6 +1,6 @@
-"""A trace of one row and an unknown length hides two things that a call may depend on.
+"""Refuses a call that depends on what a trace of one row and an unknown length hides.
 
-They are the number of rows, and what its Python code does with a length that it is told.
+That is the number of rows, and what the call's Python code does with a length that it is told.
 """
 
 import contextlib

@@ -49,7 +49,7 @@ class Timeline:
         is_shape = value.dtype.is_integer and len(value.shape or ()) == 1 and value.shape != (None,)
         is_size = is_shape or self.growth.is_constant(value) or self.growth.line(value) is not None
         value.kind = Kind.FIXED if is_size else Kind.ROWS
-        if self.is_constant(value) and None in (value.shape or ()):  # zeros_like(x[:, :1]) is such.
+        if self.is_constant(value) and None in (value.shape or ()):  # One is zeros_like(x[:, :1]).
             value.shape = self.numbers(value).shape
         return is_size
 

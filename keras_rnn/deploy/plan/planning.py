@@ -78,6 +78,7 @@ class Plan:
         self.actions: list[Action] = []
         for call in graph.calls:
             self._add(call)
+        self._counts = [self.frames_of(call.first) for call in graph.calls]
         # The period is the fewest input frames of which every sequence gets a whole number.
         self.period = math.lcm(*(rate.denominator for rate in self._rates.values()))
 
@@ -102,7 +103,7 @@ class Plan:
 
     @property
     def lookback(self) -> int:
-        """So many input frames fill the history of every convolution."""
+        """Returns a number of input frames that fills the history of every convolution."""
         return sum(x.shape[1] or 0 for x in self.states if len(x.shape) > 2) * self.period
 
     def has_time(self, value: ModelValue) -> bool:
@@ -135,10 +136,9 @@ class Plan:
 
         given = zip(self.inputs + self.states, inputs, strict=True)
         tensors = {value: frames.add_time(x) if is_bare(value) else x for value, x in given}
-        for action in self.actions:
-            call = action.call
-            results = tree.flatten(action.run(call, tensors, self.frames_of(call.first)))
-            tensors.update(zip(call.outputs + action.next_states, results, strict=True))
+        for action, count in zip(self.actions, self._counts, strict=True):
+            results = tree.flatten(action.run(action.call, tensors, count))
+            tensors.update(zip(action.call.outputs + action.next_states, results, strict=True))
         # Either function makes a new tensor, without the mask that the old one may carry.
         return [
             (frames.drop_time if is_bare(y) else ops.copy)(tensors[y])

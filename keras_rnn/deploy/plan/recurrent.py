@@ -146,7 +146,7 @@ def obeyed_mask(layer: Any, sequences: Tensor, mask: Any, initial_state: Any) ->
 
 
 def obeys_mask(layer: Any, mask: Any, initial_state: Any) -> bool:
-    """Beside an initial state, a stock layer overlooks a mask that is not given as an argument."""
+    """Returns whether a mask counts. Beside a state, stock layers overlook an attached one."""
     if initial_state is None or first_mask(mask) is not None:
         return True
     return any(getattr(one, "fix_masks", False) for one in all_layers(layer))

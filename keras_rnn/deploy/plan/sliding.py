@@ -25,7 +25,7 @@ _MAX_POOLING = layers.MaxPooling1D, layers.MaxPooling2D
 
 @dataclass(frozen=True)
 class Sliding:
-    """Each step of such a layer sees `taps` frames, gives `gives`, and moves on by `stride`.
+    """A sliding layer sees `taps` frames, makes `gives` frames of them, and moves on by `stride`.
 
     `step` computes the outputs from the taps of one window, or from a run of frames that holds
     whole windows. It pads nothing along time: a stream keeps the `before` frames as a state.
@@ -235,7 +235,7 @@ def _cropping_layer(call: Call) -> Sliding:
 
 
 def _slice_operation(call: Call) -> Sliding | None:
-    """Of all slices of time, only `x[:, :-n]` slides."""
+    """Describes `x[:, :-n]`, which is the only slice of time that slides."""
     time, *within_frame = per_step.index_from_time(call)
     if not isinstance(time, slice) or time.start or time.step not in (None, 1):
         return None

@@ -1,4 +1,4 @@
-"""Turns a causal model into one that takes a frame, or a chunk of frames, at a time."""
+"""Makes of a causal model one that takes a frame, or a chunk of frames, at a time."""
 
 from typing import Any
 
