@@ -222,7 +222,7 @@ def test_a_small_file_cannot_ask_for_much_memory(greed, tmp_path):
     def pipeline(history):
         clock = file.Clock(0, 16, multiplier=most if greed == "steps" else 1)
         window = file.Window(0, 16, fit=file.Fit.ZERO_PADDED, history=history)
-        stage = file.Stage("greedy", program, [], clock, file.Loop(), [window], [False])
+        stage = file.Stage("greedy", program, [], clock, file.LoopFlags(), [window], [False])
         return file.Pipeline(1, [port], [stage], [port._replace(place=1)], [])
 
     content = file.encode("float32", {}, pipeline(0), pipeline(most * (greed == "history")))
