@@ -1,4 +1,4 @@
-"""`keras-rnn upgrade`."""
+"""Implements `keras-rnn upgrade`."""
 
 from argparse import Namespace
 from pathlib import Path

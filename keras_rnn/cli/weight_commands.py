@@ -1,4 +1,4 @@
-"""`keras-rnn inspect` and `keras-rnn convert`. TensorFlow starts only for formats that need it."""
+"""Implements `keras-rnn inspect` and `convert`, which start TensorFlow only where needed."""
 
 import contextlib
 import json
@@ -16,8 +16,7 @@ from keras_rnn.weights.catalog import (
     NEW_SLOPE,
     Hints,
     Unconvertible,
-    flag,
-    glossary,
+    assumptions,
     left_behind,
     spelled,
 )
@@ -78,7 +77,7 @@ def inspect(arguments: Namespace) -> None:
         print(json.dumps({"format": file.format.title, "layers": facts}))
         return
     count = f"{len(layers)} recurrent layer" + "s" * (len(layers) > 1)
-    shown = file.path if file.format.needs_tensorflow else arguments.file  # one of a folder's
+    shown = file.path if file.format.needs_tensorflow else arguments.file  # A folder has several.
     print(printable(f"{shown}: {file.format.title}, {count}"))
     _print_table(
         [list(_COLUMNS), *([_shown(one, key) for key in _COLUMNS.values()] for one in facts)]
@@ -100,8 +99,8 @@ def convert(arguments: Namespace) -> None:
         try:
             report = write_checked(w, arguments.target, target)
         except ValueError as error:
-            if w.assumed:  # a wrong guess may be the cause
-                raise ValueError(f"{error} {_assumptions(w.assumed)}") from error
+            if w.assumed:  # A wrong guess may be the cause.
+                raise ValueError(f"{error} {assumptions(w.assumed)}") from error
             raise
     sizes = spelled(attributes(w, SIZES[1:]))
     print(printable(f"Wrote {arguments.target} ({target.format.title}): {w.cell} with {sizes}."))
@@ -110,7 +109,7 @@ def convert(arguments: Namespace) -> None:
     if rest:
         print(printable(left_behind(rest)))
     if w.assumed:
-        print(_assumptions(w.assumed))
+        print(assumptions(w.assumed))
     if target.adapt(w) is not w:
         print(
             "Keras 3's hard_sigmoid is flatter, so the weights before it were multiplied by "
@@ -150,18 +149,12 @@ def _identify(path: Path, hints: Hints) -> WeightFile:
 
 @contextlib.contextmanager
 def _warnings_as_notes() -> Iterator[None]:
-    """One line each, and none if an error follows."""
+    """Prints each warning as one line at the end, and none if an error follows."""
     with warnings.catch_warnings(record=True) as caught:
         yield
     for warning in caught:
         if warning.category is UserWarning:
             show_warning(warning.message)
-
-
-def _assumptions(assumed: dict[str, Any]) -> str:
-    flags = ", ".join(map(flag, assumed))
-    sentence = f"Assumed {spelled(assumed)}, which the file does not record (see {flags})."
-    return sentence + glossary(assumed)
 
 
 def _facts(result: RNNWeights | ValueError) -> dict[str, Any]:
@@ -190,7 +183,7 @@ def _notes(facts: dict[str, Any]) -> Iterator[str]:
     if facts.get("cudnn_obstacle"):
         yield f"cuDNN cannot run it: {facts['cudnn_obstacle']}."
     if facts.get("assumed"):
-        yield _assumptions(facts["assumed"])
+        yield assumptions(facts["assumed"])
     for question in facts.get("questions", ()):
         yield f"To convert it: {question}"
 

@@ -1,4 +1,4 @@
-"""Keras 2's `model.add_loss` and `model.add_metric`. Saved models name these classes."""
+"""Stands in for a Keras 2 model's `add_loss` and `add_metric`. Saved models name these classes."""
 
 from typing import Any
 
@@ -62,12 +62,12 @@ class ModelWithTerms(Model):
     def __init__(self, with_terms: keras.Model) -> None:
         super().__init__(with_terms.input, with_terms.output[0], name=with_terms.name)
         self.with_terms = with_terms
-        if with_terms not in internals.sublayers(self):  # Keras 3.12 does not notice it
+        if with_terms not in internals.sublayers(self):  # Keras 3.12 does not notice it.
             internals.private(self, "_layers", "added losses").append(with_terms)
 
     @property
     def layers(self) -> list[keras.Layer]:
-        """A saved file needs the weights in the order of the config."""
+        """Returns the layers in the config's order, in which a saved file needs their weights."""
         return self.with_terms.layers if "with_terms" in vars(self) else super().layers
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:

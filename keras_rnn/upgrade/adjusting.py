@@ -19,7 +19,7 @@ from keras_rnn.weights import hard_sigmoid
 from keras_rnn.weights.core import FUNCTIONS, Array
 from keras_rnn.weights.hard_sigmoid import arguments_with_it
 from keras_rnn.weights.keras_cells import SavedCell
-from keras_rnn.weights.keras_config import KerasVersion, directions, recorded_function
+from keras_rnn.weights.keras_config import KerasVersion, activations, directions
 from keras_rnn.weights.keras_layers import without_cudnn_layout
 from keras_rnn.weights.saved import SavedModel
 from keras_rnn.weights.whole_model.keras_source import saved_source
@@ -64,7 +64,7 @@ def adjust(model: keras.Layer, saved: SavedModel) -> None:
             )
     for layer, _, variables in filled:
         for variable in variables if (scales := _scales(layer)) else []:
-            variable.assign(hard_sigmoid.scaled(variable.name, variable.numpy(), scales))
+            variable.assign(hard_sigmoid.scaled(variable.numpy(), scales, variable.name))
     _use_old_masks(layers, version)
 
 
@@ -98,20 +98,19 @@ def _digest(array: Array) -> tuple[tuple[int, ...], bytes]:
 
 def _compare(layer: Any, part: Part, version: KerasVersion) -> None:
     """Refuses an argument whose meaning or default has changed. Others are the user's choice."""
-    cell = SavedCell(list(part.weights.values()), part.settings.get("cell"))
+    cell = part.settings.get("cell") or SavedCell(list(part.weights.values()))
     known, defaults = dict[str, Any](), dict[str, Any]()
     if cell.kind and hasattr(layer, "recurrent_kernel"):
         known, defaults = cell.equations(version)
     elif entry := part.settings.get("entry") or (part.path and part.path[0].entry):
-        config = directions(entry)[0]["config"]
-        known = {name: recorded_function(config[name]) for name in FUNCTIONS if name in config}
+        known = activations(directions(entry)[0])
     elif type(layer).__name__ == "ConvLSTMCell":
         defaults = {"recurrent_activation": "hard_sigmoid"}
     for name, theirs in (defaults | known).items():
-        ours, theirs = getattr(layer, name, theirs), _as_written(theirs)
+        ours = getattr(layer, name, theirs)
         if name in FUNCTIONS:
             is_stock = getattr(keras.activations, getattr(ours, "__name__", ""), None) is ours
-            ours = ours.__name__ if is_stock else theirs  # a custom function may be the same
+            ours = ours.__name__ if is_stock else theirs  # A custom function may be the same.
             is_changed = "hard_sigmoid" in (ours, theirs)
         else:
             is_changed = name == "reset_after"
@@ -122,16 +121,12 @@ def _compare(layer: Any, part: Part, version: KerasVersion) -> None:
                 f"{layer.name!r} has {name}={ours!r}, and the file's layer had {name}={theirs!r}. "
                 "Build it so, or open a whole model with keras_rnn.load_model."
             )
-        if (ours, theirs) in (("sigmoid", "hard_sigmoid"), (True, False)):  # a default of today
+        if (ours, theirs) in (("sigmoid", "hard_sigmoid"), (True, False)):  # Today's are ours.
             raise _refusal(
                 f"{layer.name!r} has {name}={ours!r}, and the Keras that wrote the file had "
                 f"{name}={theirs!r} by default. Build it so. If the old code chose {ours!r}, "
                 f"{_AS_THEY_ARE}"
             )
-
-
-def _as_written(value: Any) -> Any:
-    return value.removeprefix("keras2_") if isinstance(value, str) else value
 
 
 def _scales(layer: Any) -> list[float]:

@@ -1,4 +1,4 @@
-"""A layer's class and arguments in Keras 1 or 2, under the names that Keras 3 has for them."""
+"""Renames the class and the arguments of a Keras 1 or 2 layer to what Keras 3 calls them."""
 
 import inspect
 import re
@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_rnn.upgrade.errors import needs_class
+from keras_rnn.upgrade.errors import CannotRebuild
 from keras_rnn.weights.keras_config import Entry, KerasVersion, class_name
 
 Config = dict[str, Any]
@@ -56,7 +56,7 @@ _KERAS1_EMBEDDING = {
     "output_dim": "output_dim",
     "W_constraint": "embeddings_constraint",
     "W_regularizer": "embeddings_regularizer",
-    "dropout": "input_length",  # which is dropped, as Keras 2 dropped this
+    "dropout": "input_length",  # That is dropped, as Keras 2 dropped this argument.
 }
 _MARKS = "__bytes__", "__numpy__", "__tensor__", "__tuple__"
 _RECURRENT = (
@@ -83,19 +83,19 @@ def stock_name(entry: Entry) -> str:
 
 
 def base_arguments(config: Config) -> Config:
-    """For any layer, a user's own too."""
+    """Returns the config with a name and a dtype that any layer of Keras 3 takes."""
     config = {key: value for key, value in config.items() if key != "batch_input_shape"}
     if "name" in config:
         config["name"] = valid_name(config["name"])
     dtype = config.pop("dtype", None)
     dtype = dtype["config"]["name"] if isinstance(dtype, dict) else dtype
-    if "float" in str(dtype):  # otherwise it is the dtype of the input
+    if "float" in str(dtype):  # Otherwise it is the dtype of the input.
         config["dtype"] = dtype
     return config
 
 
 def custom_arguments(config: Config, cls: Any) -> Config:
-    """Without what a subclass of a recurrent layer or cell inherited from Keras 2 alone."""
+    """Returns a custom class's config, without what a recurrent one inherited from Keras 2."""
     is_recurrent = isinstance(cls, type) and issubclass(cls, _RECURRENT)
     gone = _RECURRENT_IN_KERAS2 - parameters(cls) if is_recurrent else set()
     return {key: value for key, value in base_arguments(config).items() if key not in gone}
@@ -106,7 +106,7 @@ def valid_name(name: str) -> str:
 
 
 def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
-    """What `cls` takes. Nested objects, such as a regularizer, are still entries."""
+    """Returns the arguments for `cls`. Nested objects, such as a regularizer, are still entries."""
     old, config = class_name(entry), base_arguments(entry["config"])
     config = {key: _plain(value) for key, value in config.items()}
     if old == "Merge":
@@ -123,7 +123,7 @@ def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
             )
         config["axis"] = axes[0]
     if cls.__name__ == "Hashing" and config.get("output_mode", "int") == "int":
-        config.pop("dtype", None)  # float32, though it gave integers
+        config.pop("dtype", None)  # It says float32, though the layer gave integers.
     if cls.__name__ == "MultiHeadAttention":
         config["attention_axes"] = attention_axes(entry, version.number)
     taken = parameters(cls)
@@ -141,12 +141,18 @@ def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
     taken -= set() if "kwargs" in own else {"trainable"}
     kept = {k: v for k, v in config.items() if k in taken and (v is not None or k in own)}
     if cls.__name__.startswith(("GRU", "LSTM")) and "implementation" in config:
-        kept["implementation"] = max(1, config["implementation"])  # it decides how dropout acts
+        kept["implementation"] = max(1, config["implementation"])  # It decides how dropout acts.
     return kept
 
 
+def needs_class(entry: Entry, problem: str) -> CannotRebuild:
+    """Returns the error for a layer that Keras 3's class cannot stand for."""
+    argument = f"custom_objects={{{class_name(entry)!r}: your_class}}"
+    return CannotRebuild(problem, f"Write it for Keras 3, and pass {argument}.")
+
+
 def without_vocabulary_path(config: Config) -> Config:
-    """A path is one of another machine, and is never read. The file has the words too."""
+    """Removes a vocabulary that is a path, which is never read. The file has the words too."""
     words = _plain(config.get("vocabulary"))
     is_list = isinstance(words, list) and all(isinstance(word, (int, str)) for word in words)
     return config | {"vocabulary": words if is_list else None} if words is not None else config
@@ -163,7 +169,7 @@ def _plain(value: Any) -> Any:
 
 
 def attention_axes(entry: Entry, release: tuple[int, ...]) -> Any:
-    """Before Keras 3.12, a negative one counted from the end of a shape with an axis for heads."""
+    """Returns the axes. Before Keras 3.12, a negative one counted with an axis for the heads."""
     config = entry["config"]
     axes = _plain(config.get("attention_axes"))
     axes = [axes] if isinstance(axes, int) else axes
@@ -180,7 +186,7 @@ def attention_axes(entry: Entry, release: tuple[int, ...]) -> Any:
 
 
 def parameters(cls: type) -> set[str]:
-    """Those that its bases take too."""
+    """Returns the names of the arguments that a class or one of its bases takes."""
     constructors = [vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)]
     return {name for one in constructors for name in inspect.signature(one).parameters}
 

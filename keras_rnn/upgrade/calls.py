@@ -1,4 +1,4 @@
-"""The calls of layers that a functional model's config records, and their arguments."""
+"""Reads the calls of layers that a functional model's config records, and their arguments."""
 
 import graphlib
 import inspect
@@ -22,9 +22,9 @@ from keras_rnn.weights.keras_config import (
     sublayers,
 )
 
-CallId = tuple[str, int]  # a layer's name, and which of its calls
+CallId = tuple[str, int]  # It has a layer's name, and the number of one of its calls.
 
-FIRST_TO_KEEP_TRAINING = (3, 16)  # earlier releases override the argument of a layer's call
+FIRST_TO_KEEP_TRAINING = (3, 16)  # Earlier releases override that argument of a layer's call.
 _KERAS3_CONSTANTS = "__slice__", "__ellipsis__", "__numpy__", "__tensor__"
 # The arguments of Keras's layers that are tensors. Any other list may have been a list.
 _TENSORS = {"attention_mask", "key", "mask", "value"}
@@ -67,7 +67,7 @@ class Wiring:
     def replaced(
         self, data: Any, function: Callable[[CallId, int], Any], constant: Any = lambda value: value
     ) -> Any:
-        """The other arguments that a reference carries are visited, and left out of the result."""
+        """Returns the data with `function(call, output)` in place of each reference to a tensor."""
         if is_entry(data) and data["class_name"] == "__keras_tensor__":
             data = data["config"]["keras_history"]
         if _is_reference(data):
@@ -86,8 +86,8 @@ class Wiring:
     def arguments(
         self, node: Any, tensor: Callable[[CallId, int], Any], layer: Any = None
     ) -> tuple[list[Any], dict[str, Any]]:
-        """For a `layer`, the constants that Keras 2 wrote as lists become tensors again."""
-        if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:  # Keras 3
+        """Returns a call's args and kwargs. For a `layer`, Keras 2's constants become tensors."""
+        if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:  # Keras 3 wrote it.
             both = self.replaced([node["args"], node["kwargs"]], tensor)
             args, kwargs = tree.traverse(_keras3_constant, both)
             return list(args), kwargs
@@ -98,8 +98,9 @@ class Wiring:
         if layer is None:
             return [self.replaced(node, tensor)], kwargs
         x = self.replaced(node, tensor, lambda value: _tensors(value, layer))
+        is_recurrent = isinstance(layer, (keras.layers.RNN, keras.layers.Bidirectional))
         for key in kwargs.keys() & _TENSORS:
-            is_list = key == "mask" and len(tree.flatten(x)) > 1 and not _is_recurrent(layer)
+            is_list = key == "mask" and len(tree.flatten(x)) > 1 and not is_recurrent
             if isinstance(kwargs[key], list) and (key.endswith("mask") or not is_custom(layer)):
                 kwargs[key] = _tensors(kwargs[key], layer, is_list)
         for key in kwargs.keys() & _LISTS_OF_TENSORS:
@@ -141,13 +142,9 @@ def _needs_training(cls: Any) -> bool:
 
 
 def _is_reference(data: Any) -> bool:
-    """[layer, call, output], and then the call's other arguments if it is the first."""
+    """Returns whether it is [layer, call, output], which may go on with the call's kwargs."""
     is_sized = isinstance(data, list) and len(data) in (3, 4)
     return is_sized and isinstance(data[0], str) and isinstance(data[1], int)
-
-
-def _is_recurrent(layer: Any) -> bool:
-    return isinstance(layer, (keras.layers.RNN, keras.layers.Bidirectional))
 
 
 def _array(value: Any) -> Any:
@@ -169,7 +166,7 @@ def _tensors(value: Any, layer: Any, is_list: bool = False) -> Any:
 
 
 def _states(value: Any, layer: Any) -> Any:
-    """A state has two axes, or those of a frame in a ConvLSTM, which always has two states."""
+    """Turns constant states into tensors. A state has two axes, except the two of a ConvLSTM."""
     if not isinstance(value, list):
         return value
     array = _array(value)
@@ -181,7 +178,7 @@ def _states(value: Any, layer: Any) -> Any:
 
 
 def _keras3_constant(value: Any) -> Any:
-    """None where `tree.traverse` is to look inside."""
+    """Returns the constant that the value stands for, or None to have `traverse` look inside."""
     if is_entry(value) and value["class_name"] == "__tuple__":
         return tuple(tree.traverse(_keras3_constant, value["config"]["value"]))
     if is_entry(value) and value["class_name"] in _KERAS3_CONSTANTS:

@@ -13,7 +13,7 @@ from keras_rnn.upgrade import keras2_optimizers, optimizer_state
 from keras_rnn.upgrade.arguments import parameters, valid_name
 from keras_rnn.upgrade.errors import cause
 from keras_rnn.upgrade.filling import Filled
-from keras_rnn.upgrade.objects import CustomObjects, find, is_object, is_standalone, make, name_of
+from keras_rnn.upgrade.objects import CustomObjects, find, is_object, make, name_of
 from keras_rnn.upgrade.optimizer_state import Generation
 from keras_rnn.weights.keras_config import Entry, class_name, is_entry
 from keras_rnn.weights.saved import SavedLayer, SavedModel
@@ -28,7 +28,7 @@ _RENAMED = {
 }
 _CHOSEN_BY_SHAPE = "acc", "accuracy", "ce", "crossentropy"
 _WITHOUT_EFFECT = "jit_compile", "is_legacy_optimizer"
-_NEVER_LEGACY = "Adafactor", "AdamW", "Lion"  # TensorFlow Addons had those, with other formulas
+_NEVER_LEGACY = "Adafactor", "AdamW", "Lion"  # TensorFlow Addons had other formulas for these.
 
 
 def restore(
@@ -65,11 +65,11 @@ def restore(
             metrics=_metrics(model, training.get("metrics"), custom_objects),
             weighted_metrics=_metrics(model, training.get("weighted_metrics"), custom_objects),
         )
-        if not model.optimizer.built:  # Keras has wrapped it, to scale the loss
+        if not model.optimizer.built:  # Keras has wrapped it, to scale the loss.
             model.optimizer.build(model.trainable_variables)
     except (MemoryError, Warning):
         raise
-    except Exception as error:  # a damaged config or a custom class may fail in any way
+    except Exception as error:  # A damaged config or a custom class may fail in any way.
         raise_if_of_the_machine(error)
         warn_of_no_training(cause(error))
 
@@ -83,13 +83,13 @@ def warn_of_no_training(reason: str) -> None:
 def has_custom_optimizer(saved: SavedModel, custom_objects: CustomObjects) -> bool:
     try:
         custom = find(custom_objects, _optimizer_entry(saved.training))
-    except (AttributeError, KeyError, TypeError, ValueError):  # `restore` reports that
+    except (AttributeError, KeyError, TypeError, ValueError):  # `restore` reports that.
         return False
     return custom is not None and not keras2_optimizers.is_known(custom)
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
-    """For one object, or for a list or a dictionary with something for each output."""
+    """Applies the function to one object, or to each in a list or a dictionary of them."""
     if isinstance(value, list):
         return [_each(function, one) for one in value]
     if isinstance(value, dict) and not is_entry(value):
@@ -98,7 +98,7 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _by_name(value: Any, module: Any, custom_objects: CustomObjects) -> Any:
-    """Stock's own name where it has one, which is then the name in the logs."""
+    """Returns a loss or a metric, as Keras's own name if it has one, which the logs then keep."""
     if (custom := find(custom_objects, name := name_of(value))) is not None:
         return custom
     name = _RENAMED.get(name.lower(), name)
@@ -147,7 +147,7 @@ def _metric(value: Any, outputs: list[str], custom_objects: CustomObjects) -> An
     if not is_object(value):
         return _by_name(value, keras.metrics, custom_objects)
     config = dict(value["config"])
-    for output in outputs if len(outputs) > 1 else []:  # both Kerases put this in front
+    for output in outputs if len(outputs) > 1 else []:  # Keras puts their names in front.
         config["name"] = config.get("name", "").removeprefix(f"{output}_")
     if value["class_name"] != "MeanMetricWrapper":
         return make(value | {"config": config}, keras.metrics, custom_objects)
@@ -168,7 +168,7 @@ def _is_scaled(training: dict[str, Any]) -> bool:
 def _optimizer_entry(training: dict[str, Any]) -> Entry:
     """Returns the optimizer's config, without the wrapper that scales the loss."""
     entry = training.get("optimizer_config") or training["optimizer"]
-    if isinstance(entry, str):  # in a .keras file, for a default one
+    if isinstance(entry, str):  # A .keras file has only the name of a default one.
         name = type(keras.optimizers.get(entry)).__name__
         return {"class_name": name, "config": {"use_ema": False}}
     if _is_scaled(training):
@@ -181,7 +181,7 @@ def _generation(entry: Entry, saved: SavedModel) -> Generation:
         return Generation.KERAS3
     if "use_ema" in entry["config"]:
         return Generation.LATE
-    is_legacy = "name" in entry["config"] and not is_standalone(saved.version)
+    is_legacy = "name" in entry["config"] and not saved.version.is_standalone
     return Generation.LEGACY if is_legacy else Generation.STANDALONE
 
 
@@ -190,7 +190,7 @@ def _optimizer(entry: Entry, generation: Generation, custom_objects: CustomObjec
     config, name = dict(entry["config"]), class_name(entry)
     is_old = generation in (Generation.STANDALONE, Generation.LEGACY)
     config.pop("schedule_decay", None)
-    decay = config.pop("decay", 0) * (name != "Nadam")  # for which it was that of the momentum
+    decay = config.pop("decay", 0) * (name != "Nadam")  # Nadam's was that of the momentum.
     if (rate := config.pop("lr", config.get("learning_rate"))) is not None:
         if is_entry(rate) and decay:
             raise ValueError("Keras 3 has no `decay` beside a schedule of learning rates.")
@@ -200,7 +200,7 @@ def _optimizer(entry: Entry, generation: Generation, custom_objects: CustomObjec
             rate = keras.optimizers.schedules.InverseTimeDecay(rate, 1, decay)
         config["learning_rate"] = keras.saving.serialize_keras_object(rate)
     if generation is Generation.STANDALONE and "clipnorm" in config:
-        config["global_clipnorm"] = config.pop("clipnorm")  # which is what it meant there
+        config["global_clipnorm"] = config.pop("clipnorm")  # That is what it meant there.
     if generation is Generation.STANDALONE and name == "Adagrad":
         config["initial_accumulator_value"] = 0.0
     config = {key: one for key, one in config.items() if one is not None}

@@ -1,14 +1,8 @@
-"""The errors of rebuilding a model, which keep the problem apart from the advice."""
-
-import contextlib
-from collections.abc import Iterator
-
-from keras_rnn.weights.catalog import Refusal
-from keras_rnn.weights.keras_config import Entry, class_name, stored_name
+"""Defines the errors of rebuilding a model, which keep the problem apart from the advice."""
 
 
-class CannotRebuild(Refusal):
-    """A warning that gives advice of its own quotes only the `problem`."""
+class CannotRebuild(ValueError):
+    """This error has two parts, since a warning with advice of its own quotes only the problem."""
 
     def __init__(self, problem: str, advice: str = "", names_its_layer: bool = False) -> None:
         super().__init__(f"{problem} {advice}".strip())
@@ -21,27 +15,6 @@ def needs_code(needs: list[str]) -> CannotRebuild:
         "Write each for Keras 3, and pass them by those names in Python: "
         "keras_rnn.load_model(path, custom_objects={name: function_or_class}).",
     )
-
-
-def needs_class(entry: Entry, problem: str) -> CannotRebuild:
-    """Returns the error for a layer that Keras 3's class cannot stand for."""
-    argument = f"custom_objects={{{class_name(entry)!r}: your_class}}"
-    return CannotRebuild(problem, f"Write it for Keras 3, and pass {argument}.")
-
-
-@contextlib.contextmanager
-def naming(entry: Entry) -> Iterator[None]:
-    """Names the layer in whatever exception the work on it raises."""
-    try:
-        yield
-    except RecursionError:
-        raise
-    except Exception as error:
-        own = error if isinstance(error, CannotRebuild) else CannotRebuild(cause(error))
-        if own.names_its_layer:
-            raise
-        what = f"Layer {stored_name(entry)!r} ({class_name(entry)}) cannot be rebuilt."
-        raise CannotRebuild(f"{what} {own.problem}", own.advice, names_its_layer=True) from error
 
 
 def cause(error: Exception) -> str:

@@ -31,12 +31,12 @@ _CONVOLUTIONS = tuple(
 
 
 class Filled(NamedTuple):
-    """What an optimizer's state needs in order to follow the weights. Keys are ids of variables."""
+    """This tells an optimizer's state how to follow the weights. Its keys are ids of variables."""
 
     model: keras.Model
     saved: SavedModel
     stored: dict[int, Weight]
-    in_order: list[keras.Variable]  # the trainable ones, as Keras 2 listed them
+    in_order: list[keras.Variable]  # These are the trainable ones, as Keras 2 listed them.
     conversions: dict[int, Conversion]
 
     @property
@@ -44,7 +44,7 @@ class Filled(NamedTuple):
         return list(map(id, self.in_order)) == list(map(id, self.model.trainable_variables))
 
     def converted(self, arrays: dict[int, Array]) -> dict[int, Array]:
-        """Arrays like the stored weights, in the layout of the model's."""
+        """Converts arrays that are shaped like the stored weights to the layout of the model's."""
         found: dict[int, Array] = {}
         for layer in all_layers(self.model):
             if arrays.keys() & (own := list(map(id, own_weights(layer)))):
@@ -72,20 +72,15 @@ def fill(rebuilt: Rebuilt, saved: SavedModel) -> Filled:
                     f"stored {one.name} has {one.shape}. {_MISMATCH}"
                 )
             variable.assign(array.astype(variable.dtype, copy=False))
-            if math.prod(one.shape) > array.size:  # the two biases of a CuDNNLSTM
+            if math.prod(one.shape) > array.size:  # The two biases of a CuDNNLSTM were summed.
                 conversions[id(variable)] = {"copies": 2}
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
-    freeze(rebuilt)
+    for layer in (one for frozen in rebuilt.frozen for one in all_layers(frozen)):
+        layer.trainable = False  # On TensorFlow, setting it anew reaches nothing inside.
     trainable = set(map(id, model.trainable_variables))
     listed = {id(one): one for one in _in_keras2_order(model, rebuilt) if id(one) in trainable}
     return Filled(model, saved, found, list(listed.values()), conversions)
-
-
-def freeze(rebuilt: Rebuilt) -> None:
-    for frozen in rebuilt.frozen:
-        for layer in all_layers(frozen):  # on TensorFlow, setting it anew reaches nothing inside
-            layer.trainable = False
 
 
 def require_numbers(model: keras.Model) -> None:
@@ -122,31 +117,29 @@ class _Matcher:
     def __init__(self, rebuilt: Rebuilt) -> None:
         self._members, self._frozen = rebuilt.members, rebuilt.frozen
         self._seen: set[int] = set()
-        self.found: dict[int, Weight] = {}  # by the id of the variable
+        self.found: dict[int, Weight] = {}  # The keys are ids of variables.
 
     def visit(self, layer: Any, saved: SavedLayer) -> None:
         if id(layer) in self._seen:
             return
         self._seen.add(id(layer))
-        own = list(saved.weights.values())
+        own = saved.flat or list(saved.weights.values())
         if saved.is_frozen and isinstance(layer, keras.Model):
             self._frozen.append(layer)
         if getattr(layer, "stateful", False) and saved.states:
             _restore_states(layer, saved.states)
         if hasattr(layer, "set_vocabulary"):
             return vocabularies.restore(layer, saved)
-        if isinstance(layer, keras.layers.Discretization) and (
-            saved.flat or own
-        ):  # It was adapted.
-            layer.summary = (saved.flat or own)[0].read()
+        if isinstance(layer, keras.layers.Discretization) and own:  # It was adapted.
+            layer.summary = own[0].read()
             return layer.finalize_state()
         if saved.flat is not None:
-            return self._pair(layer, *self._likeliest_pairing(layer, saved, saved.flat))
+            return self._pair(layer, *self._likeliest_pairing(layer, saved, own))
         self._pair(layer, _by_attribute(layer, own), own)
         if id(layer) in self._members:
             return self._visit_members(self._members[id(layer)], saved)
         if isinstance(layer, keras.Model):  # A custom class made its layers, and named them.
-            weighted = filter(_has_weights, saved.listed)
+            weighted = (one for one in saved.listed if one.has_weights)
             for inner, one in zip((x for x in layer.layers if x.weights), weighted, strict=False):
                 self.visit(inner, one)
         # A layer that is reachable in two ways is stored under the one that comes first here.
@@ -154,7 +147,7 @@ class _Matcher:
             self._visit_attribute(self._held(layer, attribute), attribute, inner, layer)
 
     def _held(self, layer: Any, attribute: str) -> Any:
-        """Keras 2's Bidirectional also held the layer that it had copied, which may be in use."""
+        """Returns an attribute. Keras 2's Bidirectional also held the layer that it had copied."""
         if attribute == "layer" and isinstance(layer, keras.layers.Bidirectional):
             name = layer.forward_layer.name.removeprefix("forward_")
             members = (pair for some in self._members.values() for pair in some)
@@ -173,7 +166,7 @@ class _Matcher:
             else:
                 layers = [one for one in items.values() if isinstance(one, keras.Layer)]
                 self._visit_by_class([(type(one).__name__, one) for one in layers], saved)
-        elif _has_weights(saved) and not _TRAINING_ATTRIBUTE.search(attribute):
+        elif saved.has_weights and not _TRAINING_ATTRIBUTE.search(attribute):
             raise ValueError(
                 f"It has weights for the attribute {attribute!r} of layer {owner.name!r}, which "
                 f"has no layer of that name. {_MISMATCH}"
@@ -188,7 +181,7 @@ class _Matcher:
         if listed is None:
             raise ValueError(
                 f"Its config has {sum(weighted)} layers with weights, but "
-                f"{sum(bool(one.flat) for one in saved.listed)} are stored. The weights are those "
+                f"{sum(one.has_weights for one in saved.listed)} are stored. The weights are those "
                 "of another model, or the file is damaged."
             )
         for (entry, layer), inner in zip(members, listed, strict=True):
@@ -222,11 +215,11 @@ class _Matcher:
         the variables are put into one of the orders in which the releases of Keras list them.
         """
         parts = list(self._parts(layer, layer.name))
-        owned = [(one, name) for part, name in parts for one in _weights_by_layer(part)]
+        inside = [(one, name) for part, name in parts for one in all_layers(part)]
+        owned = [(variable, name) for one, name in inside for variable in own_weights(one)]
         by_layer, names = [*{id(v): v for v, _ in owned}.values()], {id(v): n for v, n in owned}
         trainable = {id(variable) for part, _ in parts for variable in part.trainable_weights}
-        inside = (one for part, _ in parts for one in all_layers(part))
-        both_ways = (one for one in inside if isinstance(one, keras.layers.Bidirectional))
+        both_ways = (one for one, _ in inside if isinstance(one, keras.layers.Bidirectional))
         backward = {id(variable) for one in both_ways for variable in one.backward_layer.weights}
         in_tree = [(weight, one.path) for one in saved.walk() for weight in one.weights.values()]
         paths = {weight.key: path for weight, path in in_tree}
@@ -251,7 +244,7 @@ class _Matcher:
         )
 
     def _parts(self, layer: Any, name: str) -> Iterator[tuple[keras.Layer, str]]:
-        """The layers of a model in the file's order, with their names there."""
+        """Yields the layers of a model in the file's order, with their names there."""
         if id(layer) in self._members:
             for entry, inner in self._members[id(layer)]:
                 yield from () if inner is None else self._parts(inner, stored_name(entry))
@@ -264,7 +257,7 @@ class _Matcher:
 
 
 def _restore_states(layer: Any, stored: Sequence[Weight]) -> None:
-    """Only a SavedModel holds them."""
+    """Gives a stateful layer the states that a SavedModel holds, if they fit."""
     states = tree.flatten(getattr(layer, "states", []))
     if [tuple(one.shape) for one in states if one is not None] == [one.shape for one in stored]:
         for state, one in zip(states, stored, strict=True):
@@ -272,22 +265,14 @@ def _restore_states(layer: Any, stored: Sequence[Weight]) -> None:
 
 
 def _build_activation(layer: Any) -> None:
-    """Keras 3 would make the weights of `activation=PReLU()` only at the first call."""
+    """Builds `activation=PReLU()`, whose weights Keras 3 would make only at the first call."""
     activation = getattr(layer, "activation", None)
     if isinstance(activation, keras.Layer) and not activation.built and hasattr(layer, "output"):
         activation.build(tree.flatten(layer.output)[0].shape)
 
 
-def _has_weights(saved: SavedLayer) -> bool:
-    return any(one.weights for one in (saved, *saved.inside()))
-
-
-def _weights_by_layer(layer: keras.Layer) -> list[keras.Variable]:
-    return [variable for inner in all_layers(layer) for variable in own_weights(inner)]
-
-
 def _by_attribute(layer: Any, stored: list[Weight]) -> list[keras.Variable]:
-    """The layer's own weights, in the file's order if that names the attribute of each."""
+    """Returns the layer's own weights, in the file's order if that names the attribute of each."""
     own = {id(one): one for one in own_weights(layer)} if isinstance(layer, keras.Layer) else {}
     held = (id(getattr(layer, name, None)) for one in stored for name in one.aliases)
     named = list(dict.fromkeys(filter(own.__contains__, held)))
@@ -318,18 +303,16 @@ def _in_keras3_layout(layer: keras.Layer, arrays: list[Array], saved: SavedModel
     return arrays
 
 
-def use_keras3_hard_sigmoid(model: keras.Model) -> dict[int, list[float]]:
+def use_keras3_hard_sigmoid(filled: Filled) -> None:
     """Gives each cell Keras 3's hard_sigmoid, which the fused kernel has, and scales its gates.
 
-    Keras 2's at x is Keras 3's at 1.2 x. A cell with a penalty or a constraint would notice, and
-    stays as it is. Returns the scales by the id of each variable.
+    A cell with a penalty or a constraint would notice that, and stays as it is.
     """
-    found: dict[int, list[float]] = {}
-    for cell in filter(has_own_equations, all_layers(model)):
+    for cell in filter(has_own_equations, all_layers(filled.model)):
         is_old = getattr(cell, "recurrent_activation", None) is keras2_hard_sigmoid
         if is_old and not any(one.regularizer or one.constraint for one in cell.weights):
             scales = hard_sigmoid.scales_for(cell, ["recurrent_activation"])
-            cell.set_weights([hard_sigmoid.scaled("", one, scales) for one in cell.get_weights()])
+            cell.set_weights([hard_sigmoid.scaled(one, scales) for one in cell.get_weights()])
             cell.recurrent_activation = keras.activations.hard_sigmoid
-            found |= dict.fromkeys(map(id, cell.weights), scales)
-    return found
+            for variable in cell.weights:
+                filled.conversions.setdefault(id(variable), {})["scales"] = scales

@@ -17,11 +17,10 @@ from keras_rnn.upgrade import keras2_layers, operators, sharing
 from keras_rnn.upgrade.added_terms import TERMS, ModelWithTerms
 from keras_rnn.upgrade.arguments import parameters, valid_name
 from keras_rnn.upgrade.calls import FIRST_TO_KEEP_TRAINING, CallId, Wiring
-from keras_rnn.upgrade.errors import CannotRebuild, cause, naming
-from keras_rnn.upgrade.objects import INNER, OPERATORS, CustomObjects, Maker, is_standalone
+from keras_rnn.upgrade.errors import CannotRebuild, cause
+from keras_rnn.upgrade.objects import INNER, OPERATORS, CustomObjects, Maker, naming
 from keras_rnn.weights.keras_config import (
     Entry,
-    KerasVersion,
     all_entries,
     class_name,
     directions,
@@ -30,37 +29,32 @@ from keras_rnn.weights.keras_config import (
     stored_name,
     sublayers,
 )
-from keras_rnn.weights.saved import SavedLayer
+from keras_rnn.weights.saved import SavedModel
 
 _FEATURE = "load_model for functional models"
 _MAX_DEPTH = 32
-_FIXED = re.compile(r'"training": (true|false|\d)')  # among the arguments of a call
+_FIXED = re.compile(r'"training": (true|false|\d)')  # A call may have that argument.
 # The release from which each layer took notice of masks. Keras 3's all do.
 _MASKS_SINCE = dict.fromkeys(["Identity", "Normalization", "Rescaling"], (3, 0))
-_MASKS_SINCE |= {"MultiHeadAttention": (2, 10), "ReLU": (2, 5)}  # the last in tf.keras alone
-_MASKS_SINCE["Reshape"] = (3, 0)  # on JAX, one that changes nothing lets the mask through
+_MASKS_SINCE |= {"MultiHeadAttention": (2, 10), "ReLU": (2, 5)}  # That ReLU is tf.keras's.
+_MASKS_SINCE["Reshape"] = (3, 0)  # On JAX, one that changes nothing lets the mask through.
 
 
 class Rebuilt:
-    """A model, and for each model in it the layers in the file's order, which its weights have.
+    """This holds the rebuilt model, and for each model in it the layers in the file's order.
 
     `training_lacks` lists what was left out because only training needs it.
     """
 
-    def __init__(
-        self,
-        config: Entry,
-        version: KerasVersion,
-        custom_objects: CustomObjects,
-        root: SavedLayer | None = None,
-    ) -> None:
-        self.members: dict[int, list[tuple[Entry, Any]]] = {}  # None for what became no layer
+    def __init__(self, saved: SavedModel, custom_objects: CustomObjects) -> None:
+        config, version = saved.config, saved.version
+        self.members: dict[int, list[tuple[Entry, Any]]] = {}  # An entry without a layer has None.
         entries = list(_needed_entries(config))
         self._maker = Maker(entries, version, custom_objects, self._model)
         self.frozen, self.training_lacks = self._maker.frozen, self._maker.training_lacks
-        self._terms: list[Any] = []  # of the model that is being connected
-        self._sharing: set[int] = set()  # the models with a shared layer inside
-        self._top = config if sharing.mark(config, version, root) else None  # which needs a class
+        self._terms: list[Any] = []  # They belong to the model that is being connected.
+        self._sharing: set[int] = set()  # These models have a shared layer inside.
+        self._top = config if sharing.mark(saved) else None  # It needs our class.
         self.model = self._maker.layer(config)
 
     def _model(self, entry: Entry) -> keras.Model:
@@ -85,7 +79,7 @@ class Rebuilt:
             self._leave_out(one, "A Sequential model's file lacks its input: add it by hand.")
         layers, sequence = {}, [*filter(None, [_first_input(entry)])]
         for number, one in enumerate(entries):
-            if not stored_name(one):  # a custom class need not have put it in its config
+            if not stored_name(one):  # A custom class need not have put it in its config.
                 one["name"] = f"{snake_case(class_name(one))}_at_{number}"
             if class_name(one) != "InputLayer":
                 layer = layers[stored_name(one)] = self._maker.layer(one)
@@ -112,13 +106,13 @@ class Rebuilt:
     def _functional(self, entry: Entry, name: str | None) -> tuple[keras.Model, dict[str, Any]]:
         wiring = Wiring(entry)
         layers: dict[str, Any] = {}
-        results: dict[CallId, list[Any] | None] = {}  # None where it failed
+        results: dict[CallId, list[Any] | None] = {}  # A call that failed has None.
 
         def tensor(call: CallId, index: int) -> Any:
             return results[call][index]  # type: ignore[index]
 
         def operand(call: CallId, index: int) -> Any:
-            """Keras 2's counts and one-hot rows were floats, and Keras 3's are integers."""
+            """Returns a tensor for an operation. Keras 2's counts and one-hot rows were floats."""
             one, x = wiring.entries[call[0]], tensor(call, index)
             mode = one["config"].get("output_mode")
             return x if mode in (None, "int") or self._maker.custom(one) else ops.cast(x, "float32")
@@ -212,15 +206,15 @@ class Rebuilt:
             self._without_own_training(entry, kwargs["training"])
         if isinstance(layer, (keras.layers.RNN, keras.layers.Bidirectional)):
             return self._call_recurrent(entry, layer, x, kwargs)
-        if isinstance(x, list):  # a merge layer takes no constants
+        if isinstance(x, list):  # A merge layer takes no constants.
             x = [operators.constant(one, x) if ops.is_tensor(one) else one for one in x]
-        if self._is_inlined(layer) and "training" not in kwargs:  # which would be lost
+        if self._is_inlined(layer) and "training" not in kwargs:  # Inlining would lose it.
             return self._inlined(layer, x, **kwargs)
         if isinstance(layer, keras.layers.Attention) and entry["config"].get("causal"):
             kwargs["use_causal_mask"] = True
         if self._ignores_masks(entry):
             x, kwargs = tree.map_structure(_through(keras2_layers.DropMask), [x, kwargs])
-        _is_time_major(entry, layer)  # which refuses one inside a wrapper
+        _is_time_major(entry, layer)  # This refuses a time-major layer inside a wrapper.
         return layer(x, **kwargs)
 
     def _call_recurrent(self, entry: Entry, layer: Any, x: Any, kwargs: dict[str, Any]) -> Any:
@@ -254,11 +248,11 @@ class Rebuilt:
         self.training_lacks.append(f"the training=False of layer {stored_name(entry)!r} ({needs})")
 
     def _is_inlined(self, layer: Any) -> bool:
-        """Keras 3 cannot open a file in which a nested model shares a layer with another model."""
+        """Returns whether it is a nested model with a shared layer, which Keras 3 cannot load."""
         return id(layer) in self._sharing
 
     def _inlined(self, model: keras.Model, x: Any, **kwargs: Any) -> Any:
-        """A layer of the model's name ends it, since losses and targets go by that name."""
+        """Calls a model's layers, and then one of its name, by which losses and targets go."""
         if isinstance(model, ModelWithTerms):
             outputs, *terms = model.with_terms.call(x, **kwargs)
             self._terms += terms
@@ -269,12 +263,12 @@ class Rebuilt:
     def _ignores_masks(self, entry: Entry) -> bool:
         since, version = _MASKS_SINCE.get(class_name(entry), (0,)), self._maker.version
         since = (3, 0) if _changes_nothing(entry) else since
-        is_exempt = class_name(entry) == "ReLU" and is_standalone(version)
+        is_exempt = class_name(entry) == "ReLU" and version.is_standalone
         return self._maker.has_masks and version.number < since and not is_exempt
 
 
 def _changes_nothing(entry: Entry) -> bool:
-    """On JAX such a layer returns its very input, and with it the mask."""
+    """Returns whether on JAX the layer gives back its very input, and with it the mask."""
     name, config = class_name(entry), entry["config"]
     if name == "Permute":
         return config["dims"] == sorted(config["dims"])
@@ -288,7 +282,7 @@ def _is_term(entry: Entry) -> bool:
 
 
 def _in_sequence(model: Entry) -> list[Entry]:
-    """A Sequential model lists the layers of its added terms after its own, without their calls."""
+    """Returns a Sequential's layers without those of its added terms, which it lists last."""
     entries = sublayers(model)
     if not any(map(_is_term, entries)):
         return entries
@@ -320,7 +314,7 @@ def _operations(waiting: list[Any], layers: dict[str, Any]) -> list[Any]:
 
 
 def _make_names_unique(operations: list[Any]) -> None:
-    """The first keeps its name. Keras 3 would call `+` "add", whatever the file's layers are."""
+    """Numbers repeated names. Keras 3 calls `+` "add", whatever the file's layers are called."""
     taken, owners = {one.name for one in operations}, dict[str, Any]()
     for one in operations:
         if owners.setdefault(one.name, one) is not one:
@@ -330,7 +324,7 @@ def _make_names_unique(operations: list[Any]) -> None:
 
 
 def _needed_entries(entry: Entry, depth: int = 0) -> Iterator[Entry]:
-    """It and the layers inside it, without those on which no output depends."""
+    """Yields the entry and the layers inside it, without those on which no output depends."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"Its layers are nested too deeply: the limit is {_MAX_DEPTH} levels.")
     yield entry
@@ -346,7 +340,7 @@ def _needed_entries(entry: Entry, depth: int = 0) -> Iterator[Entry]:
 
 
 def _split_states(entry: Entry, inputs: list[Any]) -> tuple[Any, dict[str, Any]]:
-    """Keras 2 recorded a layer's initial states and constants as further inputs."""
+    """Separates the initial states and constants, which Keras 2 recorded as further inputs."""
     flat = tree.flatten(inputs)
     end = len(flat) - entry["config"].get("num_constants", 0)
     count = sum(len(x.shape) >= len(flat[0].shape) for x in flat[:end])
@@ -355,7 +349,7 @@ def _split_states(entry: Entry, inputs: list[Any]) -> tuple[Any, dict[str, Any]]
 
 
 def _first_input(sequential: Entry) -> keras.layers.InputLayer | None:
-    """None where only the model around it tells the shape."""
+    """Returns a Sequential's input, or None where only the model around it tells the shape."""
     first = sublayers(sequential)[0]
     config, own = first["config"], sequential["config"]
     if class_name(first) == "InputLayer":
@@ -380,7 +374,7 @@ def _input(config: dict[str, Any], name: str) -> keras.layers.InputLayer:
 
 
 def _is_time_major(entry: Entry, layer: Any) -> bool:
-    """Unless it is a custom class that sees to that itself."""
+    """Returns whether the layer's axes must be swapped. A custom class may do that itself."""
     if not isinstance(layer, LOOPING_LAYERS) or "time_major" in parameters(type(layer)):
         return False
     is_time_major = bool(directions(entry)[0]["config"].get("time_major"))

@@ -1,4 +1,4 @@
-"""Image layers that took other pixels in Keras 2. Saved models name these, so never rename one."""
+"""Defines image layers that take Keras 2's pixels. Saved models name them, so never rename one."""
 
 from typing import Any
 
@@ -10,14 +10,14 @@ from keras_rnn.upgrade.keras2_layers import variant
 
 
 class _OnlyInTraining(keras.Layer):
-    """Keras 3's augmentations also act in `model(x)`, where `training` is not given."""
+    """This augmentation is idle in `model(x)`, where Keras 3's own would act."""
 
     def call(self, data: Tensor, training: bool = False) -> Tensor:
         return super().call(data, training=training)
 
 
 class _Crop(keras.Layer):
-    """Outside training, or of a small image, it resizes the largest centre of its proportions."""
+    """This crop resizes the image's centre outside training, and where the image is too small."""
 
     def call(self, data: Tensor, training: bool = False) -> Tensor:
         images = ops.cast(data, self.compute_dtype)
@@ -40,14 +40,14 @@ class _Crop(keras.Layer):
 
 
 class _InFloats(keras.Layer):
-    """Keras 3 rounds the result for an image of integers."""
+    """This layer gives floats, where Keras 3 rounds the result for an image of integers."""
 
     def call(self, data: Tensor) -> Tensor:
         return super().call(ops.cast(data, self.compute_dtype))
 
 
 class _FromCorners(keras.Layer):
-    """Outside TensorFlow, bilinear upsampling put a pixel at its corner and not at its centre."""
+    """This upsampling puts a pixel at its corner, as Keras did outside TensorFlow."""
 
     def call(self, inputs: Tensor) -> Tensor:
         first = 2 if self.data_format == "channels_first" else 1

@@ -1,4 +1,4 @@
-"""What Keras 2 computed otherwise than Keras 3. Saved models name these, so never rename one."""
+"""Defines layers that compute as in Keras 2. Saved models name them, so never rename one."""
 
 import functools
 import types
@@ -26,7 +26,7 @@ from keras_rnn.layers.walk import cells_of
 from keras_rnn.layers.wrappers import TimeDistributed
 
 _register = keras.saving.register_keras_serializable("keras_rnn")
-FIRST_TO_AVERAGE_ACTIVITY = (3, 14)  # among the releases of Keras 3
+FIRST_TO_AVERAGE_ACTIVITY = (3, 14)  # It is the first release of Keras 3 that does.
 _FEATURE = "old models that share layers or fix `training`"
 
 
@@ -37,7 +37,7 @@ def variant(mixin: type, base: type) -> type:
 
 @_register
 def keras2_hard_sigmoid(x: Tensor) -> Tensor:
-    """Keras 3's has the slope 1/6."""
+    """Computes hard_sigmoid with the slope 0.2, where Keras 3's has 1/6."""
     return ops.clip(0.2 * x + 0.5, 0.0, 1.0)
 
 
@@ -46,7 +46,7 @@ class Keras2Model(Model):
     """This functional model keeps a call's `training` to that call, and shared layers shared."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # Keras 3.12 saves the graph only with this signature
+        super().__init__(*args, **kwargs)  # Keras 3.12 saves the graph only with this signature.
 
     def get_config(self) -> dict[str, Any]:
         # Keras gives a layer its id at the second meeting, too late for the wrapper of the first.
@@ -56,7 +56,7 @@ class Keras2Model(Model):
     def _run_through_graph(
         self, inputs: Any, operation_fn: Any = lambda operation: operation, **kwargs: Any
     ) -> Any:
-        """Keras 3.16 would pass the `training` of one call on to all later layers."""
+        """Runs the graph. Keras 3.16 would pass the `training` of one call on to later layers."""
         get = private("keras.src.backend.common.global_state", "get_global_attribute", _FEATURE)
         context = get("current_call_ctx") or types.SimpleNamespace()
         training = getattr(context, "training", None)
@@ -72,10 +72,10 @@ class Keras2Model(Model):
 
 @_register
 class DropMask(keras.layers.Identity):
-    """Stands before a layer that Keras 2 neither gave a mask to nor passed one through."""
+    """This layer stands before one that Keras 2 neither gave a mask to nor passed one through."""
 
     def call(self, inputs: Tensor) -> Tensor:
-        return ops.copy(inputs)  # the mask is an attribute of the tensor
+        return ops.copy(inputs)  # The mask is an attribute of the tensor.
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None) -> None:
         return None
@@ -86,7 +86,7 @@ class DropMask(keras.layers.Identity):
 
 @_register
 class SwapTimeAndBatch(keras.Layer):
-    """Stands on both sides of a layer that had `time_major=True`."""
+    """This layer stands on both sides of one that had `time_major=True`."""
 
     def call(self, inputs: Tensor) -> Tensor:
         return ops.swapaxes(inputs, 0, 1)
@@ -96,7 +96,7 @@ class SwapTimeAndBatch(keras.Layer):
 
 
 class _Merge(keras.Layer):
-    """A step counts where no input masks it, and masks never change the values.
+    """This merge keeps a step where no input masks it, and masks never change its values.
 
     From Keras 3.4 on it counts where any input has it, and masked values are replaced. From 3.0
     to 3.3 the masks ended here.
@@ -133,7 +133,7 @@ class Keras2Concatenate(_Merge, keras.layers.Concatenate):
 
 @_register
 class Keras2MultiHeadAttention(keras.layers.MultiHeadAttention):
-    """A masked query attends to all steps alike. From Keras 3.10 on it attends to none."""
+    """This lets a masked query attend to all steps alike. From Keras 3.10 on it attends to none."""
 
     @functools.wraps(keras.layers.MultiHeadAttention.call)
     def call(self, query: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +142,7 @@ class Keras2MultiHeadAttention(keras.layers.MultiHeadAttention):
         # Unless it returns the scores, Keras 3 ignores `attention_axes` and `_masked_softmax`.
         results = super().call(query, value, *args, **kwargs | {"return_attention_scores": True})
         for x, mask in zip(inputs, masks, strict=True):
-            set_keras_mask(x, mask)  # Keras 3 takes them off, though other layers need them
+            set_keras_mask(x, mask)  # Keras 3 takes them off, though other layers need them.
         return results if kwargs.get("return_attention_scores") else results[0]
 
     def _masked_softmax(self, attention_scores: Tensor, attention_mask: Any = None) -> Tensor:
@@ -158,7 +158,7 @@ class MultiHeadAttention(Keras2MultiHeadAttention):
 
 
 class _Attention(keras.Layer):
-    """A query without any step to attend to takes all alike. From Keras 3.15 on it takes none."""
+    """This lets a query with no valid step take all alike. From Keras 3.15 on it takes none."""
 
     def _apply_scores(
         self, scores: Tensor, value: Tensor, scores_mask: Any = None, training: bool = False
@@ -170,7 +170,7 @@ class _Attention(keras.Layer):
 
 def _attention(base: type) -> type:
     cls = variant(_Attention, base)
-    cls.__name__ = base.__name__  # a `.keras` file stores its weights under this name
+    cls.__name__ = base.__name__  # A `.keras` file stores its weights under this name.
     return cls
 
 
@@ -184,7 +184,7 @@ def _lowered(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 @_register
 class Keras2Softmax(keras.layers.Softmax):
-    """It spreads a wholly masked row evenly, where Keras 3.10 and later give zeros.
+    """This layer spreads a wholly masked row evenly, where Keras 3.10 and later give zeros.
 
     Up to TensorFlow 2.3 it only passed the mask on, and those files say "2.4.0" as the next do.
     """
@@ -205,7 +205,7 @@ class Keras2Softmax(keras.layers.Softmax):
 
 
 def l2_normalize(x: Tensor, axis: Any = None, epsilon: float = 1e-12) -> Tensor:
-    """TensorFlow's, which bounds the square of the length where Keras 3 bounds the length."""
+    """Normalizes as TensorFlow does, which bounds the squared length and not the length."""
     squares = ops.sum(ops.square(x), tuple(axis) if isinstance(axis, list) else axis, keepdims=True)
     return x * ops.rsqrt(ops.maximum(squares, epsilon))
 
@@ -249,7 +249,7 @@ class Keras2TimeDistributed(TimeDistributed):
 
         step = super().call(regrouped(inputs, -1, 1), training, regrouped(mask, -1, 1))
         if (regularizer := self.layer.activity_regularizer) is not None:
-            penalty = regularizer(step[:, 0])  # Keras applies it only in `layer.__call__`
+            penalty = regularizer(step[:, 0])  # Keras applies it only in `layer.__call__`.
             is_averaged = KERAS_RELEASE >= FIRST_TO_AVERAGE_ACTIVITY
             self.add_loss(penalty / _rows(step, penalty) if is_averaged else penalty)
         outputs = regrouped(step, batch, steps)
@@ -280,7 +280,7 @@ def _rows(x: Tensor, like: Tensor) -> Tensor:
 
 
 class _RepeatsState(keras.Layer):
-    """Up to Keras 2.2.4, the output at a masked step was the first state, and not the last output.
+    """This layer repeats its first state at a masked step, as Keras did up to 2.2.4.
 
     That of a stack was its first cell's, and up to Keras 2.2.2 its last cell's.
     """
@@ -330,17 +330,17 @@ WITH_MASKS: dict[str, type] = {
     name: variant(_Merge, getattr(keras.layers, name))
     for name in ("Add", "Average", "Maximum", "Minimum", "Multiply", "Subtract")
 }
-_KEPT_UNTIL = {"MultiHeadAttention": (3, 10), "Softmax": (3, 10)}  # and the merges until 3.4
+_KEPT_UNTIL = {"MultiHeadAttention": (3, 10), "Softmax": (3, 10)}  # Merges changed in 3.4.
 _KEPT_UNTIL |= {"AdditiveAttention": (3, 15), "Attention": (3, 15)}
 
 
 def has_own_axes(release: tuple[int, ...], attention_axes: Any) -> bool:
-    """Whether they need `Keras2MultiHeadAttention`: from Keras 3.7 on, a sequence's are ignored."""
+    """Returns whether the axes need our attention, since Keras 3.7 ignores those of a sequence."""
     return release < (3, 7) and attention_axes not in (None, (1,))
 
 
 def with_masks_of(release: tuple[int, ...], name: str) -> tuple[type, dict[str, Any]] | None:
-    """A class and arguments that treat masks as the stock class did then, if that has changed."""
+    """Returns a class and arguments that treat masks as that release did, if that has changed."""
     if name not in WITH_MASKS or release >= _KEPT_UNTIL.get(name, (3, 4)):
         return None
     arguments: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Optimizers that take the steps which Keras 2 took. Saved models name these, so never rename one.
+"""Defines optimizers that take Keras 2's steps. Saved models name them, so never rename one.
 
 A model gets one only where Keras 3's own would take other steps.
 """
@@ -37,7 +37,7 @@ _FEATURE = "the training steps of Keras 2"
 
 
 def is_known(cls: Any) -> bool:
-    """Whether it is one of these or a stock one, of which PyTorch's backend has its own."""
+    """Returns whether the class is one of these, or a stock optimizer of any backend."""
     is_stock = getattr(cls, "__module__", "").partition(".")[0] in ("keras", "keras_rnn")
     return is_stock and cls.__name__ in SLOTS
 
@@ -56,7 +56,7 @@ def _scales(conversion: Conversion, like: Tensor) -> Any:
 
 def _converted(gradient: Tensor, conversion: Conversion) -> Tensor:
     if conversion.get("is_summed"):
-        return ops.add(gradient, 0.0)  # which makes a sparse gradient dense
+        return ops.add(gradient, 0.0)  # That makes a sparse gradient dense.
     # Each is multiplied, since inside a `tf.cond` all must be tensors of one graph.
     return ops.multiply(gradient, _scales(conversion, gradient))
 
@@ -84,12 +84,12 @@ class _Keras2Steps(keras.optimizers.Optimizer):
         return super().get_config() | {"conversions": conversions, "is_legacy": self.is_legacy}
 
     def build(self, variables: list[keras.Variable]) -> None:
-        if not self.built and len(variables) != len(self.conversions):  # they are other weights
+        if not self.built and len(variables) != len(self.conversions):  # They are other weights.
             self.conversions = [{} for _ in variables]
         super().build(variables)
 
     def apply(self, grads: list[Any], trainable_variables: Any = None) -> Any:
-        """The gradients are converted here, before they are clipped."""
+        """Converts the gradients before Keras clips them."""
         conversions = self.conversions
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
@@ -149,7 +149,7 @@ class _Keras2Steps(keras.optimizers.Optimizer):
 
 class RMSprop(_Keras2Steps, keras.optimizers.RMSprop):
     def _legacy_direction(self, gradient: Tensor, variable: Any) -> Tensor:
-        """Without momentum, epsilon stood outside the root."""
+        """Returns the direction of a step, with epsilon outside the root."""
         square = self._averaged(variable, "velocity", gradient * gradient, self.rho)
         if self.centered:
             square -= self._averaged(variable, "average_gradient", gradient, self.rho) ** 2
@@ -158,7 +158,7 @@ class RMSprop(_Keras2Steps, keras.optimizers.RMSprop):
 
 class Adagrad(_Keras2Steps, keras.optimizers.Adagrad):
     def _legacy_direction(self, gradient: Tensor, variable: Any) -> Tensor:
-        """Epsilon stood outside the root."""
+        """Returns the direction of a step, with epsilon outside the root."""
         self.assign_add(total := self._slot(variable, "accumulator"), gradient * gradient)
         return gradient / (ops.sqrt(total) + self.epsilon)
 
@@ -181,7 +181,7 @@ class Nadam(_Keras2Steps, keras.optimizers.Nadam):
         return result
 
     def _legacy_direction(self, gradient: Tensor, variable: Any) -> Tensor:
-        """The momentum grew more slowly."""
+        """Returns the direction of a step, with a momentum that grows more slowly than today's."""
         now, following = (self._momentum(ahead, variable.dtype) for ahead in (1, 2))
         product = ops.cast(self.product, variable.dtype) * now
         mean = self._averaged(variable, "momentum", gradient, self.beta_1)
@@ -207,4 +207,4 @@ def _registered(name: str) -> Any:
 
 
 CLASSES = {name: _registered(name) for name in SLOTS}
-globals().update(CLASSES)  # where pickle looks for them
+globals().update(CLASSES)  # That is where pickle looks for them.

@@ -1,4 +1,4 @@
-"""Keras 3's `.keras` files go through its own loader, from a copy with an edited config."""
+"""Has Keras 3's own loader open its `.keras` files, from a copy with an edited config."""
 
 import contextlib
 import copy
@@ -58,7 +58,7 @@ def _load(config: Entry, source: SavedModel, given: CustomObjects) -> keras.Mode
     vocabularies.unescape(model)
     layers = [source.root, *source.root.inside()]
     stored = sum(len(x.weights) for x in layers if all(one.key != "optimizer" for one in x.path))
-    if members and stored < sum(map(_stored_weights, all_layers(model))):
+    if stored < sum(map(_stored_weights, all_layers(model))):
         raise ValueError(
             "It has fewer weights than its layers. Early Keras 3 did not save layers that a custom "
             "layer kept in a list of lists. Save the model again with the latest Keras."
@@ -84,7 +84,7 @@ def _drop_unknown_penalties(config: Entry, given: CustomObjects) -> list[str]:
         for key, value in list(entry["config"].items()):
             if not key.endswith(_FOR_TRAINING) or not is_entry(value) or _is_stock(value):
                 continue
-            if _is_code(value) or objects.find(given, value) is None:
+            if _is_code(key, value) or objects.find(given, value) is None:
                 is_penalty = not key.endswith("initializer")
                 entry["config"][key] = None if is_penalty else "zeros"
                 lack = f"{objects.name_of(value)!r} (the {key} of layer {layer_name(entry)!r})"
@@ -104,10 +104,8 @@ def _is_custom_layer(entry: Entry) -> bool:
 def _load_copy(
     config: Entry, members: dict[str, bytes], custom_objects: CustomObjects
 ) -> keras.Model:
-    """Has Keras load the members under this config. Without members the model is unfilled."""
+    """Has Keras load the members under this config."""
     try:
-        if not members:
-            return keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
         edited = vocabularies.escape(members, config) | {"config.json": json.dumps(config).encode()}
         read = internals.private("keras.src.saving.saving_lib", "load_model", "load_model")
         with _written(members | edited) as written:
@@ -150,17 +148,17 @@ def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
 
     for entry in list(all_entries(config)):
         own, name = entry["config"], layer_name(entry)
-        if class_name(entry) in objects.RUN_STORED_CODE:  # Keras's safe mode can be turned off
+        if class_name(entry) in objects.RUN_STORED_CODE:  # Keras's safe mode can be turned off.
             raise ValueError(
                 f"Layer {name!r} is a {class_name(entry)}, whose stored code is never run. If you "
                 "trust the file, use keras.models.load_model with safe_mode=False, and then "
                 "keras_rnn.accelerate."
             )
-        code = [key for key, value in own.items() if _is_code(value) or _is_bare_code(key, value)]
+        code = [key for key, value in own.items() if _is_code(key, value)]
         if not code and not (class_name(entry) == "Lambda" and name in given):
             continue
         is_replaced = isinstance(given.get(name), keras.Layer) or "mask" not in code
-        if class_name(entry) != "Lambda":  # it has one as an argument, such as its activation
+        if class_name(entry) != "Lambda":  # The code is an argument, such as its activation.
             function = given.get(name, given.get("<lambda>"))
             if function is None or code[1:]:
                 missing.append(f"{name!r} (the lambda that is its {' and '.join(code)})")
@@ -178,10 +176,7 @@ def _replace_code(config: Any, given: CustomObjects) -> CustomObjects:
     return replacements
 
 
-def _is_code(value: Any) -> bool:
-    return is_entry(value) and value["class_name"] == "__lambda__"
-
-
-def _is_bare_code(key: str, value: Any) -> bool:
-    """As Keras 3.12 stores an activation."""
-    return key.endswith("activation") and isinstance(value, dict) and value.keys() == {"value"}
+def _is_code(key: str, value: Any) -> bool:
+    """Returns whether an argument is a lambda. Keras 3.12 stores an activation's unmarked."""
+    is_bare = key.endswith("activation") and isinstance(value, dict) and value.keys() == {"value"}
+    return is_bare or (is_entry(value) and value["class_name"] == "__lambda__")

@@ -10,9 +10,9 @@ import keras
 
 from keras_rnn.weights.keras_config import Entry, all_entries
 
-MAX_CALLS = 10_000  # of layers. The largest of Keras's applications has about 1,000.
-MAX_AXIS = 2**24  # of an input
-MAX_BATCH = 2**16  # a stateful layer allocates a state for each row
+MAX_CALLS = 10_000  # The largest of Keras's applications calls about 1,000 layers.
+MAX_AXIS = 2**24  # No axis of an input may be longer.
+MAX_BATCH = 2**16  # A stateful layer allocates a state for each row.
 _LIMITING = threading.RLock()
 
 

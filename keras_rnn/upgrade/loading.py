@@ -1,4 +1,4 @@
-"""`load_model`: Keras 3's own loader where that gives the saved numbers, and otherwise ours."""
+"""Implements `load_model`: it reads the file, rebuilds the model, fills it, and compiles it."""
 
 import json
 import os
@@ -17,16 +17,15 @@ from keras_rnn.quiet import without_warning
 from keras_rnn.upgrade import calls, compiling, filling, keras3_archives, limits, objects
 from keras_rnn.upgrade.graphs import Rebuilt
 from keras_rnn.upgrade.objects import CustomObjects
-from keras_rnn.weights import guards, keras3, keras_config, registry, tf_paths
+from keras_rnn.weights import guards, keras3, keras_config, registry
 from keras_rnn.weights.catalog import Hints
 from keras_rnn.weights.files import WeightFile, explained
 from keras_rnn.weights.guards import BUILD_AGAIN
 from keras_rnn.weights.keras_config import KerasVersion, all_entries, layer_name
 from keras_rnn.weights.registry import Holds
-from keras_rnn.weights.saved import SavedLayer, SavedModel
-from keras_rnn.weights.whole_model.assignment import assign_model
+from keras_rnn.weights.saved import SavedModel
 
-_WAYS_TO_GO_ON = {  # for a file without an architecture
+_WAYS_TO_GO_ON = {  # A file without an architecture gets one of these.
     Holds.RECURRENT_LAYERS: (
         "Read its recurrent layers with keras_rnn.weights.load, and give each to a layer with "
         "keras_rnn.weights.assign."
@@ -38,7 +37,7 @@ _WAYS_TO_GO_ON = {  # for a file without an architecture
     ),
 }
 _FIRST_TO_DROP_MASKS = (3, 16)
-_SPARE_NUMBERS = 2**26  # for what no file stores, such as the states of stateful layers
+_SPARE_NUMBERS = 2**26  # They allow for what no file stores, such as the states of layers.
 _SERIALIZATION = "keras.src.saving.serialization_lib"
 
 
@@ -102,11 +101,11 @@ def load_model(
         source = _read_json(resources, path, file) if weights else _read(resources, file)
         limits.check_config(source.config)
         resources.enter_context(keras.saving.custom_object_scope(given))
-        resources.enter_context(without_warning("Layer '"))  # of masks that Keras 2 dropped too
+        resources.enter_context(without_warning("Layer '"))  # Keras 2 dropped those masks too.
         if safe_mode := internals.optional(_SERIALIZATION, "SafeModeScope", "Keras's safe mode"):
-            resources.enter_context(safe_mode(True))  # also for what a custom layer deserializes
+            resources.enter_context(safe_mode(True))  # It covers custom layers too.
         lacks = calls.free_training(source.config, source.version, given)
-        model, more, filled = _model_of(source, given, compile and not lacks, weights)
+        model, more, filled = _model_of(source, given, compile and not lacks)
         lacks += more
         filling.require_numbers(model)
         if compile and lacks:
@@ -136,15 +135,14 @@ def _identify(path: Path, weights: str | os.PathLike[str] | None) -> WeightFile:
 
 
 def _read(resources: ExitStack, file: WeightFile) -> SavedModel:
-    source = file.format.read(resources, file.path, whole=True)
-    if not source.config and file.format is registry.SAVED_MODEL:
-        raise ValueError(
-            "It is a SavedModel without Keras's description of its layers, as `model.export` and "
-            f"`tf.saved_model.save` write them. {BUILD_AGAIN}"
-        )
+    source = file.contents(resources, whole=True)
     if not source.config:
-        advice = _WAYS_TO_GO_ON[Holds.KERAS_WEIGHTS]
-        raise ValueError(f"It holds weights, but no architecture. {advice}")
+        is_export = file.format is registry.SAVED_MODEL
+        raise ValueError(
+            "It holds weights, but no architecture"
+            + ", as `model.export` and `tf.saved_model.save` write it" * is_export
+            + f". {_WAYS_TO_GO_ON[Holds.KERAS_WEIGHTS]}"
+        )
     if source.config["class_name"] in ("Functional", "Sequential") and not source.config["config"]:
         raise ValueError(
             "Keras 2 left its architecture out, since one of its custom layers had no "
@@ -154,58 +152,49 @@ def _read(resources: ExitStack, file: WeightFile) -> SavedModel:
 
 
 def _read_json(resources: ExitStack, path: Path, weights: WeightFile) -> SavedModel:
-    """Returns the text of `to_json` with the weights. With an empty tree, they are yet to read."""
+    """Returns what the file of weights holds, with the text of `to_json` as its config."""
     guards.check_config_size(path.stat().st_size)
     config = keras_config.parse(path.read_bytes(), whole=True) or {}
     # Keras 3 leaves its version out, and so did the first releases of Keras 1.
     release = config.get("keras_version") or (keras.__version__ if "module" in config else "1")
-    version, (format, stored) = KerasVersion.parse(release), weights
-    with explained(format.title, stored):
-        if format is registry.KERAS_WEIGHTS or (
-            format is registry.KERAS2 and version.number < (3,)
-        ):
-            source = format.read(resources, stored, whole=True)
-        else:
-            files = [*weights.paths, *stored.rglob("*")]
-            files = tf_paths.data_files(stored) if format is registry.TF2 else files
-            source = SavedModel(SavedLayer(), version, {one: one.stat().st_size for one in files})
-    source.root.entry = config
+    with explained(weights.format.title, weights.path):
+        source = weights.contents(resources, whole=True)
+    root, version = source.root, KerasVersion.parse(release)
+    if source.version.number < (3,) <= version.number and '"hard_sigmoid"' in json.dumps(config):
+        raise ValueError(f"Keras 2 wrote the weights, for a steeper hard_sigmoid. {BUILD_AGAIN}")
+    if not root.listed and len(models := [x for _, x in root.children if x.listed]) == 1:
+        root = models[0]  # A tf.train.Checkpoint holds the model among other things.
+    root.entry = config
     metadata = {keras3.METADATA: json.dumps({"keras_version": release}).encode}
-    members = source.members and {**source.members, **metadata}
-    return source._replace(version=version, training=None, members=members)
+    members = {**source.members, **metadata} if source.members else {}
+    return source._replace(root=root, version=version, training=None, members=members)
 
 
 def _model_of(
-    source: SavedModel, given: CustomObjects, compile: bool, weights: Any
+    source: SavedModel, given: CustomObjects, compile: bool
 ) -> tuple[keras.Model, list[str], filling.Filled | None]:
     """Returns the model with its weights, what its training would lack, and how it was filled."""
-    size, is_read = sum(source.sizes.values()), not weights or bool(source.root.children)
-    if source.version.number >= (3,) and (source.members or not is_read):
+    size = sum(source.sizes.values())
+    if source.version.number >= (3,) and source.members:
         # It may be built twice, and the first time with an optimizer whose state is not stored.
         with limits.allocating_at_most(8 * size + _SPARE_NUMBERS):
-            model, lacks = keras3_archives.load(source, given, compile and is_read)
-        if not is_read:
-            assign_model(model, weights)
+            model, lacks = keras3_archives.load(source, given, compile)
         return _with_masks_of(source, model), lacks, None
     with limits.allocating_at_most(2 * size + _SPARE_NUMBERS):
-        rebuilt = Rebuilt(source.config, source.version, given, source.root if is_read else None)
-        _build(model := rebuilt.model, source)
-    if not is_read:
-        assign_model(model, weights, as_built=[layer.name for layer in all_layers(model)])
-        filling.freeze(rebuilt)
-    filled = filling.fill(rebuilt, source) if is_read else None
+        rebuilt = Rebuilt(source, given)
+        _build(rebuilt.model, source)
+    filled = filling.fill(rebuilt, source)
     # Only our optimizers know how to step weights that were scaled.
     if not (compile and compiling.has_custom_optimizer(source, given)):
-        for key, scales in filling.use_keras3_hard_sigmoid(model).items():
-            (filled.conversions if filled else {}).setdefault(key, {})["scales"] = scales
-    return _with_masks_of(source, model), rebuilt.training_lacks, filled
+        filling.use_keras3_hard_sigmoid(filled)
+    return _with_masks_of(source, rebuilt.model), rebuilt.training_lacks, filled
 
 
 def _build(model: keras.Model, source: SavedModel) -> None:
     shape = (source.config.get("build_config") or {}).get("input_shape")
     if not model.built and shape:
         model.build_from_config({"input_shape": shape})
-        model.built = model.built or bool(model.weights)  # Keras 3.12 leaves that to the first call
+        model.built = model.built or bool(model.weights)  # Keras 3.12 leaves that to a call.
     if not model.built:
         raise ValueError(f"It does not record the shape of its input. {BUILD_AGAIN}")
 
@@ -214,13 +203,10 @@ def _with_masks_of(source: SavedModel, model: keras.Model) -> keras.Model:
     """Gives the model our layers throughout, which treat masks as the Keras that saved it did."""
     if source.version.number < (3,):
         return accelerate(model, fix_masks=True, in_place=True)
-    from_file = {layer_name(one) for one in all_entries(source.config) if _is_ours(one)}
+    classes = [(x, x.get("registered_name") or x["class_name"]) for x in all_entries(source.config)]
+    from_file = {layer_name(one) for one, name in classes if str(name).startswith("keras_rnn>")}
     accelerate(model, fix_masks=False, in_place=True)
     for layer in all_layers(model):
         if isinstance(layer, MaskKeeper) and layer.name not in from_file:
             layer.keep_stock_masks(passes_on=source.version.number < _FIRST_TO_DROP_MASKS)
     return model
-
-
-def _is_ours(entry: Any) -> bool:
-    return str(entry.get("registered_name") or entry["class_name"]).startswith("keras_rnn>")

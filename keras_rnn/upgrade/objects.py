@@ -3,11 +3,12 @@
 A name is looked up among the user's objects and then in Keras. No code in the file is run.
 """
 
+import contextlib
 import functools
 import json
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -18,7 +19,7 @@ from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.upgrade import arguments, keras2_images, keras2_layers, operators, vocabularies
 from keras_rnn.upgrade.added_terms import TERMS
-from keras_rnn.upgrade.errors import cause, naming, needs_class, needs_code
+from keras_rnn.upgrade.errors import CannotRebuild, cause, needs_code
 from keras_rnn.upgrade.sharing import ID
 from keras_rnn.weights.keras_config import (
     Entry,
@@ -39,12 +40,12 @@ RUN_STORED_CODE = "TFSMLayer", "TorchModuleWrapper"
 _ACTIVATIONS = {"softmax_v2": "softmax", "log_softmax_v2": "log_softmax", "swish": "silu"}
 _TEXT_OPTIONS = {"character", "whitespace"}
 _TEXT_OPTIONS |= {"lower", "lower_and_strip_punctuation", "strip_punctuation"}
-_LISTS = "idf_weights", "mean", "variance", "vocabulary"  # any other list is a shape
+_LISTS = "idf_weights", "mean", "variance", "vocabulary"  # Any other list is a shape.
 _FEATURE = "this model's operations"
 
 
 class Maker:
-    """`entries` are all that a prediction needs. `make_model` makes the models among them."""
+    """This makes layers. `entries` are all that a prediction needs; `make_model` makes a model."""
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class Maker:
     ) -> None:
         self.version, self.custom_objects, self._make_model = version, custom_objects, make_model
         self.has_masks = any(makes_mask(one) or self.custom(one) is not None for one in entries)
-        self.frozen: list[keras.Layer] = []  # with the layers inside, which no constructor does
+        self.frozen: list[keras.Layer] = []  # No constructor freezes the layers inside these.
         self.training_lacks: list[str] = []
         # Up to Keras 2.2.2, the states of a stack went from its last cell to its first.
         self.has_last_cell_first = not version.in_tensorflow and version.number < (2, 2, 3)
@@ -68,7 +69,7 @@ class Maker:
             raise needs_code(list(missing))
 
     def layer(self, entry: Entry) -> Any:
-        """The same object for a layer that several models share."""
+        """Returns the layer for an entry, which is the same object for one that is shared."""
         if (number := entry.get(ID)) in self._shared:
             return self._shared[number]
         self.require([entry])
@@ -90,18 +91,18 @@ class Maker:
         if not self.has_masks or self.version.number >= first_without:
             return
         for one in all_layers(layer):
-            is_chosen = type(one) in self.custom_objects.values()  # the user wants today's rule
+            is_chosen = type(one) in self.custom_objects.values()  # The user wants today's rule.
             if type(one) in keras2_layers.REPEATING_STATE and not (one.unroll or is_chosen):
                 one.__class__ = keras2_layers.REPEATING_STATE[type(one)]
                 one.repeated_cell = -self.has_last_cell_first
 
     def is_model(self, entry: Entry) -> bool:
-        """A subclass that only calls the functional constructor has a plain model's config."""
+        """Returns whether it is a stock model, or a subclass that only calls such a constructor."""
         is_graph = class_name(entry) == "Sequential" or "input_layers" in entry["config"]
         return is_graph and self.custom(entry) is None
 
     def custom(self, entry: Entry) -> Any:
-        """What the user gave for it, or registered."""
+        """Returns what the user gave or registered for the layer, or None."""
         names: list[Any] = [entry]
         if class_name(entry) in OPERATORS:
             names = [stored_name(entry), operators.function_name(entry)]
@@ -125,7 +126,7 @@ class Maker:
         if name in TERMS:
             return TERMS[name]
         if self.version.number >= (3,) and "trainable" not in entry["config"]:
-            for module in ("numpy", "core", "nn", "math"):  # an operation, such as `+`
+            for module in ("numpy", "core", "nn", "math"):  # It is an operation, such as `+`.
                 if cls := getattr(internals.private("keras.src.ops", module, _FEATURE), name, None):
                     return cls if is_subclass(cls, keras.Operation) else None
         cls = getattr(keras.layers, name, None)
@@ -152,7 +153,7 @@ class Maker:
             return cls.from_config(config)
         given = arguments.stock_arguments(entry, cls, self.version)
         if cls is keras.layers.Bidirectional and not given.get("backward_layer"):
-            backward = directions(entry)[1]  # Keras 3 would not turn go_backwards=True around
+            backward = directions(entry)[1]  # Keras 3 would not turn go_backwards=True around.
             named = backward["config"] | {"name": f"backward_{layer_name(backward)}"}
             given["backward_layer"] = backward | {"config": named}
         given = {key: self._argument(key, value) for key, value in given.items()}
@@ -163,7 +164,7 @@ class Maker:
         try:
             layer = OURS.get(cls, cls)(**given)
         except ValueError as error:
-            raise needs_class(entry, f"{cause(error)[:200]}.") from error
+            raise arguments.needs_class(entry, f"{cause(error)[:200]}.") from error
         is_stack = isinstance(given.get("cell"), keras.layers.StackedRNNCells)
         if isinstance(layer, keras.layers.RNN) and (layer.stateful or is_stack):
             self.repeat_states(layer)
@@ -181,7 +182,7 @@ class Maker:
                 f"the activity_regularizer of {given['name']!r} (Keras 3 would apply it four times)"
             )
         averages = release >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY or (
-            release < (3,) and not is_standalone(self.version)
+            release < (3,) and not self.version.is_standalone
         )
         if averages != (KERAS_RELEASE >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY):
             if cls is layers.ActivityRegularization:
@@ -207,14 +208,14 @@ class Maker:
         if cls is layers.GaussianNoise and given["stddev"] > 1:
             return keras2_layers.Keras2GaussianNoise, given
         is_bilinear = cls is layers.UpSampling2D and given.get("interpolation") == "bilinear"
-        if is_bilinear and (is_standalone(self.version) or release < (2, 2, 4)):
+        if is_bilinear and (self.version.is_standalone or release < (2, 2, 4)):
             return keras2_images.BilinearUpSampling, given
         return keras2_images.VARIANTS.get(cls, cls), given
 
     def _repeats_masked_steps(self, layer: Any) -> bool:
-        """Keras outside TensorFlow had no `zero_output_for_mask`, nor had TensorFlow 1.12."""
+        """Returns whether the layer needs `zero_output_for_mask`, which its Keras lacked."""
         is_affected = self.has_masks and getattr(layer, "return_sequences", False)
-        return is_affected and (is_standalone(self.version) or self.version.number < (2, 2, 4))
+        return is_affected and (self.version.is_standalone or self.version.number < (2, 2, 4))
 
     def _argument(self, key: str, value: Any) -> Any:
         if value is None:
@@ -253,12 +254,12 @@ class Maker:
         name = name_of(value)
         if (custom := find(self.custom_objects, name)) is not None:
             return custom
-        if self.version.activation(name) == "keras2_hard_sigmoid":
+        if name == "hard_sigmoid" and self.version.number < (3,):
             return keras2_layers.keras2_hard_sigmoid
         return make(_ACTIVATIONS.get(name, name), keras.activations, {})
 
     def _for_custom_class(self, value: Any, key: str, shared: CustomObjects) -> Any:
-        """Its `from_config` expects Keras's own objects in the form that Keras 3 gives them.
+        """Returns a custom class's config, with Keras's own objects in Keras 3's form.
 
         A shared layer must not be copied, so it goes into `shared` under the name of a class.
         """
@@ -287,6 +288,21 @@ class Maker:
         return value
 
 
+@contextlib.contextmanager
+def naming(entry: Entry) -> Iterator[None]:
+    """Names the layer in whatever exception the work on it raises."""
+    try:
+        yield
+    except RecursionError:
+        raise
+    except Exception as error:
+        own = error if isinstance(error, CannotRebuild) else CannotRebuild(cause(error))
+        if own.names_its_layer:
+            raise
+        what = f"Layer {stored_name(entry)!r} ({class_name(entry)}) cannot be rebuilt."
+        raise CannotRebuild(f"{what} {own.problem}", own.advice, names_its_layer=True) from error
+
+
 def entry_for(layer: keras.Layer, name: str, custom_objects: CustomObjects) -> Entry:
     """Returns an entry from which Keras makes this very layer, by a stand-in for its class."""
     custom_objects[name] = types.SimpleNamespace(from_config=lambda _: layer)
@@ -294,7 +310,7 @@ def entry_for(layer: keras.Layer, name: str, custom_objects: CustomObjects) -> E
 
 
 def named(value: Any, name: Any) -> Any:
-    """Keras would save a lambda's code. By this name, the same `custom_objects` open the copy."""
+    """Names a lambda, so that Keras saves no code and the same `custom_objects` open the copy."""
     if getattr(value, "__name__", None) != "<lambda>":
         return value
     function = functools.wraps(value)(lambda *args, **kwargs: value(*args, **kwargs))
@@ -302,20 +318,15 @@ def named(value: Any, name: Any) -> Any:
     return function
 
 
-def is_standalone(version: KerasVersion) -> bool:
-    """Whether it is a Keras from before tf.keras replaced it."""
-    return not version.in_tensorflow and version.number < (2, 4)
-
-
 def makes_mask(entry: Entry) -> bool:
     config = entry["config"]
-    is_given = re.search(r'mask": \[?[\[{"]', json.dumps(entry.get("inbound_nodes")))  # in a call
+    is_in_a_call = re.search(r'mask": \[?[\[{"]', json.dumps(entry.get("inbound_nodes")))
     is_source = class_name(entry) == "Masking" or config.get("mask_zero") or config.get("ragged")
-    return bool(is_source or is_given)
+    return bool(is_source or is_in_a_call)
 
 
 def _sees_batch(layer: keras.Layer) -> bool:
-    """Whether its training depends on which samples come in one batch."""
+    """Returns whether the layer's training depends on which samples come in one batch."""
     is_normalizing = isinstance(layer, keras.layers.BatchNormalization)
     is_term = isinstance(layer, tuple(TERMS.values()))
     return is_normalizing or is_term or layer.activity_regularizer is not None
@@ -363,7 +374,7 @@ def make(value: Any, module: Any, custom_objects: CustomObjects) -> Any:
 
 
 def _initializer(value: Any, custom_objects: CustomObjects) -> Any:
-    """Or None for the default. The file's weights replace what it makes, so it never fails."""
+    """Returns an initializer, or None for the default. The file's weights replace what it makes."""
     try:
         initializer = make(value, keras.initializers, custom_objects)
     except (TypeError, ValueError):

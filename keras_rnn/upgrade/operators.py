@@ -1,4 +1,4 @@
-"""The TensorFlow operations that stood between the layers of a Keras 2 model, in `keras.ops`.
+"""Computes, in `keras.ops`, the TensorFlow operations between the layers of a Keras 2 model.
 
 An operation is {"function": name, "first": ..., "arguments": {...}}. Its operands are constants,
 tensors and further operations. Those on sizes are nested in the operation that uses them, and run
@@ -21,7 +21,7 @@ from keras_rnn.upgrade.errors import CannotRebuild
 from keras_rnn.upgrade.keras2_layers import l2_normalize
 
 Operation = dict[str, Any]
-Entry = dict[str, Any]  # a layer in a config
+Entry = dict[str, Any]  # It describes a layer in a config.
 
 _ON_SIZES = {"getitem", "strided_slice", "stack", "concat", "add", "subtract", "multiply"}
 _ON_SIZES |= {"floordiv", "floor_div", "reduce_prod"}
@@ -41,7 +41,7 @@ _DTYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
 
 @keras.saving.register_keras_serializable("keras_rnn")
 class Operator(keras.Layer):
-    """`operation` is JSON, with {"input": n} for its tensors. As in Keras 2, a mask ends here."""
+    """This layer runs an operation in JSON, with {"input": n} for its tensors. It ends a mask."""
 
     def __init__(self, operation: str, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"autocast": False})
@@ -71,7 +71,7 @@ def is_known(entry: Entry) -> bool:
 
 
 def from_call(function: str, first: Any, arguments: dict[str, Any]) -> Operation:
-    """What a TFOpLambda recorded. Arguments that we lack may only have been left off."""
+    """Returns the operation of a TFOpLambda, and refuses an argument that we lack if it is set."""
     name = _short(function)
     taken = inspect.signature(_FUNCTIONS[name]).parameters
     arguments = {_ALIASES.get(key, key): one for key, one in arguments.items() if one is not None}
@@ -84,7 +84,7 @@ def from_call(function: str, first: Any, arguments: dict[str, Any]) -> Operation
 
 
 def from_node(config: dict[str, Any], inputs: list[Any]) -> Operation:
-    """What a TensorFlowOpLayer recorded, up to TensorFlow 2.3: a node of the graph."""
+    """Returns the operation of a TensorFlowOpLayer, which held a node of TensorFlow's graph."""
     node, operands = config["node_def"], node_operands(config, inputs)
     function, *names = _NODES[node["op"]].split()
     if node["op"] in ("AddN", "ConcatV2", "Pack"):
@@ -99,7 +99,7 @@ def from_node(config: dict[str, Any], inputs: list[Any]) -> Operation:
             arguments[name] = _attribute(attribute)
         elif key in ("batch_dims", "exclusive", "reverse") and _attribute(attribute):
             raise _unsupported(node["op"], key)
-        elif (key, attribute) == ("data_format", {"s": "TkNIVw=="}):  # "NCHW" in Base64
+        elif (key, attribute) == ("data_format", {"s": "TkNIVw=="}):  # That is "NCHW" in Base64.
             raise _unsupported(node["op"], "NCHW")
     return from_call(function, operands[0], arguments)
 
@@ -118,7 +118,7 @@ def _unsupported(function: str, argument: str, prefix: str = "") -> CannotRebuil
 
 
 def is_size(operation: Operation) -> bool:
-    """Whether it depends on no tensor's values."""
+    """Returns whether the operation depends on no tensor's values."""
     if operation["function"] == "shape":
         return True
     operands = _operands([operation["first"], operation["arguments"]])
@@ -128,15 +128,15 @@ def is_size(operation: Operation) -> bool:
 
 
 def applied(operation: Operation) -> Any:
-    """Its results for the symbolic tensors in it."""
+    """Returns the results of the operation on the symbolic tensors in it."""
     operands = _operands([operation["first"], operation["arguments"]])
-    if not operands and not is_size(operation):  # a config could have it fill any amount of memory
+    if not operands and not is_size(operation):  # A config could have it fill any amount of memory.
         raise ValueError("It has no input.")
     takes_sizes = operation["function"] in _WITH_SIZES and _operands(operation["arguments"])
     is_plain = not any(map(_is_operation, operands)) and operation["function"] not in _NOT_SYMBOLIC
     is_shape = operation["function"] == "stack" and int in map(type, operation["first"])
     if is_plain and not takes_sizes and not is_shape:
-        return _evaluate(operation, [])  # Keras's own operations can be streamed, and need no class
+        return _evaluate(operation, [])  # Keras's own operations stream, and need no class.
     inputs: list[Tensor] = []
 
     def stored(value: Any) -> Any:
@@ -150,7 +150,7 @@ def applied(operation: Operation) -> Any:
 
 
 def as_tensors(value: Any) -> Any:
-    """For a layer, which cannot take an operation on sizes."""
+    """Applies each operation on sizes in the value, since a layer takes only tensors."""
     return tree.traverse(lambda part: applied(part) if _is_operation(part) else None, value)
 
 
@@ -168,7 +168,7 @@ def _is_operation(value: Any) -> bool:
 
 
 def _operands(value: Any) -> list[Any]:
-    """All but the constants."""
+    """Returns the tensors and operations in the value, without its constants."""
     if _is_operation(value) or isinstance(value, keras.KerasTensor):
         return [value]
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
@@ -213,7 +213,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _tensor(value: Any, like: Any = None) -> Tensor:
-    """A constant takes the dtype of the tensor beside it, as in TensorFlow."""
+    """Returns a tensor. A constant takes the dtype of the tensor beside it, as in TensorFlow."""
     if isinstance(value, list) and any(map(_is_tensor, tree.flatten(value))):
         return ops.stack([_tensor(part) for part in value])
     if _is_tensor(value):
@@ -230,7 +230,7 @@ def _as(dtype: str, x: Tensor) -> Tensor:
 
 
 def _quotient(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """TensorFlow divides integers of 32 bits or more in float64."""
+    """Makes a division take integers of 32 bits or more in float64, as TensorFlow does."""
 
     def divide(x: Tensor, y: Tensor) -> Tensor:
         is_wide = _dtype(x).endswith(("int32", "int64"))
@@ -240,12 +240,12 @@ def _quotient(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
-    """TensorFlow rounds the rounded quotient of floats down, and Keras the exact one."""
+    """Divides as TensorFlow does, which floors the rounded quotient and not the exact one."""
     return ops.floor_divide(x, y) if "int" in _dtype(x) else ops.floor(x / y)
 
 
 def _mean(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
-    """That of integers is an integer in TensorFlow, which is rounded towards zero."""
+    """Averages as TensorFlow does, which rounds the mean of integers towards zero."""
     if "int" not in _dtype(x):
         return ops.mean(x, axis, keepdims)
     total = ops.sum(_as("int64", x), axis, keepdims)
@@ -271,7 +271,7 @@ def _binary(function: Callable[..., Tensor], on_integers: Any = None) -> Callabl
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
     def apply(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
-        x = _tensor(x)  # whose dtype the result keeps, where Keras would widen a small one
+        x = _tensor(x)  # The result keeps its dtype, where Keras would widen a small one.
         return _as(_dtype(x), function(x, axis=_axes(axis), keepdims=keepdims))
 
     return apply
@@ -300,7 +300,7 @@ def _getitem(x: Any, slice_spec: Any) -> Any:
         return x[index[0]]
     taken = [part for part in index if part is not None]
     for place, part in enumerate(taken):
-        if isinstance(part, slice) and part == slice(None, None, -1):  # PyTorch has no such step
+        if isinstance(part, slice) and part == slice(None, None, -1):  # PyTorch has no such step.
             is_from_end = any(other is ... for other in taken[:place])
             x = ops.flip(x, place - len(taken) * is_from_end)
             index = [slice(None) if other is part else other for other in index]

@@ -14,7 +14,7 @@ from keras_rnn.upgrade import keras2_optimizers
 from keras_rnn.upgrade.filling import Filled
 from keras_rnn.upgrade.keras2_optimizers import SLOTS, slots
 from keras_rnn.weights.core import Array
-from keras_rnn.weights.hard_sigmoid import column_factors
+from keras_rnn.weights.hard_sigmoid import scaled
 from keras_rnn.weights.saved import SavedModel, Weight
 
 _LAST_TO_SORT_BY_NAME = (2, 0, 5)
@@ -25,15 +25,15 @@ _NO_FIT = (
     "or layers were frozen or unfrozen after it was trained."
 )
 
-Piece = tuple[int, str]  # the id of a variable, and in Keras 1 the name of one gate's array
-Columns = dict[str, list[Weight]]  # for each slot, its array for each weight
+Piece = tuple[int, str]  # It has the id of a variable, and in Keras 1 the name of a gate's array.
+Columns = dict[str, list[Weight]]  # Each slot has an array for each weight.
 
 
 class Generation(enum.Enum):
     """Each family of optimizers stores its state in a way of its own."""
 
-    STANDALONE = enum.auto()  # up to Keras 2.3 and TensorFlow 1.13
-    LEGACY = enum.auto()  # up to TensorFlow 2.10, and then in `optimizers.legacy`
+    STANDALONE = enum.auto()  # It lasted up to Keras 2.3 and TensorFlow 1.13.
+    LEGACY = enum.auto()  # It lasted up to TensorFlow 2.10, and then in `optimizers.legacy`.
     LATE = enum.auto()
     KERAS3 = enum.auto()
 
@@ -41,9 +41,9 @@ class Generation(enum.Enum):
 def restore(
     optimizer: keras.Optimizer, generation: Generation, saved: SavedModel, filled: Filled | None
 ) -> None:
-    """`optimizer` is built. `filled` is None where Keras itself has loaded the weights."""
+    """Fills a built optimizer. `filled` is None where Keras itself has loaded the weights."""
     stored, name = saved.optimizer(), type(optimizer).__name__
-    is_counted = bool(stored) and stored[0].shape == ()  # not by each one up to Keras 2.2
+    is_counted = bool(stored) and stored[0].shape == ()  # Up to Keras 2.2, some had no count.
     if not _has_begun(stored):
         return
     if generation is Generation.KERAS3:
@@ -68,7 +68,7 @@ def require_restored(model: keras.Model, saved: SavedModel) -> None:
     """Refuses a state that does not fit, of which Keras 3's own loader only warns."""
     states = {name: [*one.weights.values()] for name, one in saved.root.attributes.items()}
     states["optimizer"] = saved.optimizer()
-    for name, stored in states.items():  # a custom model may have several
+    for name, stored in states.items():  # A custom model may have several.
         optimizer = getattr(model, name, None)
         if isinstance(optimizer, keras.Optimizer) and _has_begun(stored):
             are_finite = (np.isfinite(variable.numpy()).all() for variable in optimizer.variables)
@@ -98,7 +98,7 @@ def _checked(stored: Weight, shape: tuple[int, ...], is_signed: bool = True) -> 
 
 
 def _restore_as_listed(variables: list[keras.Variable], stored: list[Weight]) -> None:
-    """Keras 3's releases differ in where they list a single number, such as Nadam's product."""
+    """Assigns in order, but single numbers apart, since releases differ in where they list them."""
     if len(variables) != len(stored):
         raise ValueError(_NO_FIT)
     ours = sorted(variables, key=lambda variable: variable.ndim > 0)
@@ -146,12 +146,12 @@ def _restore_slots(
                 if name != "average" and "copies" in own:
                     value = value / own["copies"]
                 elif name == "average" and "scales" in own:
-                    value = value * column_factors(own["scales"], value.shape[-1])
+                    value = scaled(value, own["scales"])
                 slot.assign(value.astype(slot.dtype, copy=False))
 
 
 def _require_no_frozen_model(model: keras.Model, trained: set[int]) -> None:
-    """An .h5 does not record that a nested model was frozen as a whole."""
+    """Refuses a nested model without state, since an .h5 does not record that it was frozen."""
     for inner in all_layers(model):
         own = set(map(id, inner.trainable_variables)) if isinstance(inner, keras.Model) else set()
         if own and not own & trained:
@@ -175,9 +175,9 @@ def _joined(by_piece: dict[Piece, Weight], filled: Filled, is_signed: bool) -> d
 
 
 def _columns(groups: list[tuple[str, ...]], stored: list[Weight]) -> Columns:
-    """After the count of steps comes each group of slots, weight by weight."""
+    """Splits a state that has the count of steps, then each group of slots, weight by weight."""
     width, arrays, columns = sum(map(len, groups)), stored[1:], dict[str, list[Weight]]()
-    if groups == [("average",)] and len(arrays) % 2 == 0:  # SGD stores a momentum that it lacks
+    if groups == [("average",)] and len(arrays) % 2 == 0:  # SGD stores a momentum that it lacks.
         width = 2
     count, rest = divmod(len(arrays), width)
     if rest or not count:
@@ -189,7 +189,7 @@ def _columns(groups: list[tuple[str, ...]], stored: list[Weight]) -> Columns:
 
 
 def _legacy_columns(groups: list[tuple[str, ...]], stored: list[Weight]) -> Columns:
-    """Each array's name ends in that of its slot."""
+    """Splits a state in which each array's name ends in that of its slot."""
     found = defaultdict(list)
     for one in stored[1:]:
         found[re.sub(r".*/|(_\d+)?(:\d+)?$", "", one.name)].append(one)
@@ -200,10 +200,10 @@ def _legacy_columns(groups: list[tuple[str, ...]], stored: list[Weight]) -> Colu
 
 
 def _standalone_columns(names: list[str], stored: list[Weight], pieces: list[Piece]) -> Columns:
-    """After up to two single numbers comes each slot, for all weights."""
+    """Splits a state that has up to two single numbers, and then each slot for all weights."""
     count = len(pieces)
     if names == ["momentum", "velocity"] and len(stored) == 1 + 3 * count > 2 + 2 * count:
-        stored = stored[:-count]  # Adam's stand-ins for what AMSGrad needs
+        stored = stored[:-count]  # These are Adam's stand-ins for what AMSGrad needs.
     start = len(stored) - len(names) * count
     if start not in (0, 1, 2) or _is_used(stored[:start]):
         raise ValueError(_NO_FIT)
@@ -234,7 +234,7 @@ def _restore_nadam_product(optimizer: Any, generation: Generation, steps: int, c
     decay = getattr(optimizer, "schedule_decay", 1.0)
     so_far = np.arange(1, min(steps, 1000) + 1)
     product = np.prod(keras2_optimizers.nadam_momentum(optimizer.beta_1, decay, so_far))
-    if generation is Generation.LATE:  # which multiplied it anew for each weight
+    if generation is Generation.LATE:  # It multiplied the product anew for each weight.
         internals.private(optimizer, "_u_product", "Nadam's state").assign(product**count)
     else:
         optimizer.product.assign(product)

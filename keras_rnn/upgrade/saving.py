@@ -11,18 +11,19 @@ from keras import tree
 from keras_rnn.files import replacing
 from keras_rnn.layers.graph import function_in, graph_of
 from keras_rnn.layers.samples import padded_sample
-from keras_rnn.layers.walk import all_layers, recurrent_layers
+from keras_rnn.layers.states import reset_states
+from keras_rnn.layers.walk import all_layers
 from keras_rnn.upgrade.loading import load_model
 
-_FREE_SIZES = 8, 64, 256  # for an axis that may have any, until the model takes one
+_FREE_SIZES = 8, 64, 256  # A free axis gets these lengths, until the model takes one.
 
 
 def save_checked(model: keras.Model, path: Path) -> None:
     with replacing(path, ".keras") as draft:
         model.save(draft)
         again = load_model(draft, compile=model.compiled)
-        checks = {"weights": _weights, "vocabularies": _vocabularies, "optimizer": _optimizer}
-        differing = [name for name, of in checks.items() if not _are_equal(of(model), of(again))]
+        old, new = _contents(model), _contents(again)
+        differing = [name for name in old if not _are_equal(old[name], new[name])]
         if differing or not _predict_alike(model, again):
             raise ValueError(
                 f"Nothing was written: the new file differs in its {[*differing, 'predictions'][0]}"
@@ -30,16 +31,13 @@ def save_checked(model: keras.Model, path: Path) -> None:
             )
 
 
-def _weights(model: keras.Model) -> list[Any]:
-    return model.get_weights()
-
-
-def _vocabularies(model: keras.Model) -> list[Any]:
-    return [one.get_vocabulary() for one in all_layers(model) if hasattr(one, "get_vocabulary")]
-
-
-def _optimizer(model: keras.Model) -> list[Any]:
-    return [variable.numpy() for variable in model.optimizer.variables] if model.compiled else []
+def _contents(model: keras.Model) -> dict[str, list[Any]]:
+    lookups = (one for one in all_layers(model) if hasattr(one, "get_vocabulary"))
+    return {
+        "weights": model.get_weights(),
+        "vocabularies": [one.get_vocabulary() for one in lookups],
+        "optimizer": [one.numpy() for one in model.optimizer.variables] if model.compiled else [],
+    }
 
 
 def _are_equal(old: list[Any], new: list[Any]) -> bool:
@@ -52,7 +50,7 @@ def _predict_alike(model: keras.Model, again: keras.Model) -> bool:
         try:
             x = _inputs(model, size, is_varied)
             expected, repeated = _outputs(model, x), _outputs(model, x)
-        except Exception:  # a layer may refuse a length or a token in any way
+        except Exception:  # A layer may refuse a length or a token in any way.
             continue
         outputs = _outputs(again, x)
         rows = zip(expected, repeated, outputs, strict=False)
@@ -70,9 +68,7 @@ def _is_close(old: np.ndarray, new: np.ndarray) -> bool:
 
 
 def _outputs(model: keras.Model, x: Any) -> list[np.ndarray]:
-    for layer in recurrent_layers(model):
-        if layer.stateful:
-            layer.reset_state()
+    reset_states(model)
     return list(map(keras.ops.convert_to_numpy, tree.flatten(model(x, training=False))))
 
 

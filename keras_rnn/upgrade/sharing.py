@@ -25,42 +25,43 @@ from keras_rnn.weights.keras_config import (
     stored_name,
     sublayers,
 )
-from keras_rnn.weights.saved import SavedLayer, Weight
+from keras_rnn.weights.saved import SavedLayer, SavedModel, Weight
 
 ID = "shared_object_id"
 _FIRST_WITH_IDS = (2, 5)
-_BACKWARD = "backward_"  # a Bidirectional puts it before the name of the layer that it is given
-_MAX_LOOKALIKES = 64  # with which one layer is compared, so that the time stays linear
+_BACKWARD = "backward_"  # A Bidirectional puts it before the name of the layer that it is given.
+_MAX_LOOKALIKES = 64  # A layer is compared with no more, so that the time stays linear.
 
 
 class _Use(NamedTuple):
     entry: Entry
-    owners: tuple[Entry, ...]  # from the whole model inwards
-    saved: SavedLayer | None  # in an .h5, that of the outermost layer around it
+    owners: tuple[Entry, ...]  # They go from the whole model inwards.
+    saved: SavedLayer | None  # In an .h5, this is the outermost layer around it.
 
 
-def mark(config: Entry, version: KerasVersion, root: SavedLayer | None) -> bool:
+def mark(saved: SavedModel) -> bool:
     """Gives the entries of each shared layer one `ID`, and takes it from all others.
 
     Returns whether any of them is inside a layer that is no model.
     """
-    finder = _Finder(config, version)
-    finder.visit(config, (), root)
+    finder = _Finder(saved.config, saved.version)
+    finder.visit(saved.config, (), saved.root)
     return finder.shares_in_wrappers
 
 
 def listed_layers(
     model: SavedLayer, entries: list[Entry], have_weights: list[bool]
 ) -> list[SavedLayer | None] | None:
-    """Returns what an `.h5` or a SavedModel holds for each of a model's layers, if they add up.
+    """Returns what an `.h5` or a checkpoint holds for each of a model's layers, if they add up.
 
     The weights of another build of the model have other names. They go by their order, as in
     Keras 2.
     """
     names, by_name = list(map(stored_name, entries)), {one.name: one for one in model.listed}
-    groups = {name: one for name, one in by_name.items() if one.flat}
-    if [name for name in names if name in groups] != list(groups):
-        waiting = iter(groups.values())
+    are_named = all(map(layer_name, entries))
+    groups = dict.fromkeys(x for x in model.listed if x.flat or (are_named and x.has_weights))
+    if [one for one in map(by_name.get, names) if one in groups] != list(groups):
+        waiting = iter(groups)
         is_even = sum(have_weights) == len(groups)
         return [next(waiting) if has else None for has in have_weights] if is_even else None
     unclaimed = (one for name, one in by_name.items() if name not in names)
@@ -105,7 +106,7 @@ class _Finder:
                 self.visit(inner, owners, own)
 
     def _lookalikes(self, entry: Entry) -> list[_Use]:
-        """The earlier layers of the same class, name and arguments."""
+        """Returns the earlier layers of the same class, name and arguments."""
         name = layer_name(entry).removeprefix(_BACKWARD)
         is_repeated = name and self._names[name] + self._names[_BACKWARD + name] > 1
         return self._uses[json.dumps(_essence(entry))] if is_repeated else []
@@ -113,7 +114,7 @@ class _Finder:
     def _saved_inside(
         self, entry: Entry, saved: SavedLayer | None
     ) -> Iterator[tuple[Entry, SavedLayer | None]]:
-        """For each layer directly inside it. The saved is None where the file has none."""
+        """Yields each layer directly inside it, with what the file holds for that, or None."""
         for key, layers in _inner_entries(entry).items():
             if saved is None or saved.flat is not None:
                 yield from ((one, saved) for one in layers)
@@ -129,8 +130,8 @@ class _Finder:
     def _saved_in_list(
         self, layers: list[Entry], saved: SavedLayer
     ) -> Iterator[tuple[Entry, SavedLayer | None]]:
-        """A `.keras` file numbers them within each class, and leaves out what it has already."""
-        if "0" in saved.attributes:  # a SavedModel
+        """Pairs a list's layers. A `.keras` file numbers them by class, and leaves out repeats."""
+        if "0" in saved.attributes:  # A SavedModel numbers them all.
             yield from ((one, saved.attributes.get(str(n))) for n, one in enumerate(layers))
             return
         waiting = by_class(saved)
@@ -156,16 +157,16 @@ class _Finder:
         if self._has_ids and not is_marked and not _is_in_wrapper(first, second):
             return False
         stored, scopes = self._stored(first)
-        if not stored:  # it has no weights, or they are named as in another build of the model
+        if not stored:  # It has no weights, or they are named as in another build of the model.
             return is_marked
-        if first.saved is second.saved:  # it lists each variable once
+        if first.saved is second.saved:  # It lists each variable once.
             return max(map(len, scopes.values()), default=1) == 1
         others = self._stored(second)[0]
         pairs = [(one, others[name]) for name, one in stored.items() if name in others]
         return bool(pairs) and all(np.array_equal(a.read(), b.read()) for a, b in pairs)
 
     def _stored(self, use: _Use) -> tuple[dict[str, Weight], dict[str, set[str]]]:
-        """Its weights in an .h5 by their names, and the scopes in which each layer made them.
+        """Returns its weights in an .h5 by name, and the scopes in which each layer made them.
 
         A weight is named after its layer, or after the wrapper that built that layer.
         """

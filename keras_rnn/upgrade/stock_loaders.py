@@ -1,4 +1,4 @@
-"""Steps into Keras's own loaders when they put a Keras 2 file into a model with our layers.
+"""Wraps Keras's own loaders, and acts when they put a Keras 2 file into a model with our layers.
 
 They know nothing of cuDNN's layout, nor that some names have changed their meaning. Other models
 and other files are left alone.
@@ -40,9 +40,8 @@ def install() -> None:
         (_ARCHIVE, "load_model", _load_model),
     ):
         if stock := getattr(sys.modules.get(module), name, None):
-            setattr(
-                sys.modules[module], name, functools.wraps(stock)(functools.partial(guard, stock))
-            )
+            wrapper = functools.wraps(stock)(functools.partial(guard, stock))
+            setattr(sys.modules[module], name, wrapper)
 
 
 def _load_group(
@@ -108,7 +107,7 @@ def _old_source(resources: ExitStack, model: Any, filepath: Any) -> SavedModel |
 
 
 def _is_keras2_archive(path: Path) -> bool:
-    """Keras itself reports a file that it cannot open, and needs no metadata."""
+    """Returns whether Keras 2 wrote the archive. Keras itself reports one that it cannot open."""
     with contextlib.suppress(KeyError, ValueError, zipfile.BadZipFile):
         with zipfile.ZipFile(path) as archive, archive.open("metadata.json") as file:
             metadata = json.loads(file.read(_MAX_METADATA_BYTES))
@@ -119,7 +118,7 @@ def _is_keras2_archive(path: Path) -> bool:
 def _has_our_cells(model: Any) -> bool:
     try:
         layers = all_layers(model) if isinstance(model, keras.Layer) else []
-    except internals.UnsupportedRelease:  # without a warning, since the model may be all stock
+    except internals.UnsupportedRelease:  # It gets no warning, since the model may be all stock.
         return False
     return any(isinstance(layer, CellBase) for layer in layers)
 

@@ -1,4 +1,4 @@
-"""The words of `TextVectorization` and the lookup layers.
+"""Restores the words of `TextVectorization` and the lookup layers.
 
 A `.keras` file has them one to a line, and Keras reads those with `splitlines`, which also breaks
 at form feeds, U+0085 and more. So a layer with such a word keeps its vocabulary in its config.
@@ -22,7 +22,7 @@ from keras_rnn.weights.saved import SavedLayer
 _LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup
 LAYERS = *_LOOKUPS, keras.layers.TextVectorization
 _ADVICE = f"{BUILD_AGAIN} Give that layer its vocabulary yourself."
-_ESCAPE = os.urandom(8).hex()  # which no word of a file begins with
+_ESCAPE = os.urandom(8).hex()  # No word of a file begins with it.
 _FEATURE = "the vocabularies of saved models"
 
 
@@ -50,7 +50,7 @@ def escape(members: dict[str, bytes], config: Entry) -> dict[str, bytes]:
         if name.endswith("/vocabulary.txt") and any(sizes):
             words = _split(_decoded(content), sizes, name.split("/")[-2])
             if _are_awkward(words):
-                last = _escaped(words[-1]) or _ESCAPE  # Keras would drop an empty last line
+                last = _escaped(words[-1]) or _ESCAPE  # Keras would drop an empty last line.
                 rewritten[name] = "\n".join([*map(_escaped, words[:-1]), last]).encode()
     return rewritten
 
@@ -110,7 +110,7 @@ def _set_words(layer: Any, words: list[Any]) -> None:
         lookup.set_vocabulary(words)
     if lookup.input_vocabulary is not None or _are_awkward(words):
         lookup.input_vocabulary = words
-        lookup._has_input_vocabulary = True  # or `adapt` would leave the config with the old words
+        lookup._has_input_vocabulary = True  # Otherwise `adapt` would leave the old words.
 
 
 def _breaks(word: str) -> bool:

@@ -1,4 +1,4 @@
-"""Recurrent weights, moved between layouts. Importing this loads numpy, not TensorFlow."""
+"""Moves recurrent weights between layouts. Importing this loads numpy, not TensorFlow."""
 
 from keras_rnn.weights.core import RNNWeights, from_canonical, to_canonical
 from keras_rnn.weights.cudnn import from_cudnn, to_cudnn

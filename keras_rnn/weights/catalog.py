@@ -1,4 +1,4 @@
-"""What every reader works with: a source's recurrent layers by name, and the user's hints.
+"""Lists a source's recurrent layers by name, and applies the user's hints to one that is read.
 
 A layer is read only when it is asked for.
 """
@@ -6,7 +6,6 @@ A layer is read only when it is asked for.
 import dataclasses
 import functools
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -14,8 +13,8 @@ from typing import Any, NoReturn
 from keras_rnn.weights.core import EQUATIONS, SIZES, RNNWeights, float_dtype, questions_of, stacked
 
 MERGE_MODES = "concat", "sum", "mul", "ave", "none"
-NEW_SLOPE = "keras3_hard_sigmoid"  # as a hint, where "hard_sigmoid" could mean either
-TRAINING_STATE = "(training state)"  # in place of a name: an optimizer's slot, a metric, a counter
+NEW_SLOPE = "keras3_hard_sigmoid"  # This hint serves where "hard_sigmoid" could mean either.
+TRAINING_STATE = "(training state)"  # It names an optimizer's slot, a metric or a counter.
 # PyTorch's optimizers number their parameters, under whatever key a checkpoint gave them.
 _TRAINING_NAME = re.compile(r"(^|\.)(state\.\d+\.\w+$|param_groups\.)")
 _MOST_NAMED = 8
@@ -23,7 +22,7 @@ _MOST_NAMED = 8
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hints:
-    """What the user tells where the source cannot, named as in `RNNWeights`; None if left out."""
+    """These are what the user tells where the source cannot. One that is left out is None."""
 
     cell: str | None = None
     input_size: int | None = None
@@ -35,7 +34,7 @@ class Hints:
     recurrent_activation: str | None = None
     reset_after: bool | None = None
     reverse: bool | None = None
-    merge_mode: str | None = None  # of a Keras Bidirectional; `RNNWeights` always concatenates
+    merge_mode: str | None = None  # Only a Keras Bidirectional has one.
 
     def __post_init__(self) -> None:
         if self.merge_mode not in (None, *MERGE_MODES):
@@ -59,20 +58,19 @@ class Hints:
         guessed: Mapping[str, Any] | None = None,
         asked: Mapping[str, str] | None = None,
     ) -> RNNWeights:
-        """Weights with the `known` equations. A hint, or else the guess, fills each gap.
+        """Returns weights with the `known` equations. A hint, or else the guess, fills each gap.
 
         `asked` has a question for each hint that is too uncertain to be left to a guess.
         """
-        given, guessed, asked = self.given(), guessed or {}, dict(asked or {})
-        if cell == "rnn" and "activation" in guessed:
-            asked["activation"] = question(
-                "a simple RNN's activation", "activation", "tanh", "relu"
-            )
+        given, guessed, asked = self.given(), dict(guessed or {}), dict(asked or {})
+        if cell == "rnn" and (name := "activation") not in (known or {}):
+            guessed[name] = "tanh"
+            asked[name] = question("a simple RNN's activation", name, "tanh", "relu")
         facts = {name: given.get(name, guess) for name, guess in guessed.items()}
         facts |= {name: "hard_sigmoid" for name in facts if facts[name] == NEW_SLOPE}
         facts.update(known or {})
         if self.reverse is not None and len(layers[0]) == 1:
-            facts["reverse"] = self.reverse  # the same weights serve either direction
+            facts["reverse"] = self.reverse  # The same weights serve either direction.
         w = RNNWeights(cell, layers, **{name: facts[name] for name in EQUATIONS if name in facts})
         w.assumed = {name: guess for name, guess in guessed.items() if name not in given}
         questions_of(w).extend(text for name, text in asked.items() if name not in given)
@@ -82,7 +80,7 @@ class Hints:
         """Refuses a hint that the source contradicts."""
         for name, hint in self.given().items():
             if name == "merge_mode" and not w.bidirectional:
-                continue  # one direction was asked for, since the two are not concatenated
+                continue  # One direction was asked for, since the two are not concatenated.
             found = "concat" if name == "merge_mode" else getattr(w, name)
             same = [float_dtype(hint)] if name == "dtype" else [hint, f"keras2_{hint}"]
             if found not in same and (hint, found) != (NEW_SLOPE, "hard_sigmoid"):
@@ -91,7 +89,7 @@ class Hints:
 
 
 Reader = Callable[[Hints], RNNWeights]
-Unread = dict[Any, str]  # {a tensor's key in its file: its name for the user}
+Unread = dict[Any, str]  # It maps a tensor's key in its file to its name for the user.
 
 
 class Catalog(dict[str, Reader]):
@@ -99,12 +97,12 @@ class Catalog(dict[str, Reader]):
         self, layers: Mapping[str, Reader] | None = None, unread: Unread | None = None
     ) -> None:
         super().__init__(layers or {})
-        self.unread = {} if unread is None else unread  # a reader removes the tensors that it uses
-        self.unlisted: dict[str, Reader] = {}  # other names of the layers, and those of their parts
+        self.unread = {} if unread is None else unread  # A reader removes those that it uses.
+        self.unlisted: dict[str, Reader] = {}  # These are the layers' other names, and their parts.
 
 
 class Unlisted(str):
-    """A name that can be asked for, but that `inspect` and `load_all` leave out."""
+    """This name can be asked for, but `inspect` and `load_all` leave it out."""
 
 
 def take(unread: Unread, keys: Iterable[Any]) -> None:
@@ -113,11 +111,11 @@ def take(unread: Unread, keys: Iterable[Any]) -> None:
 
 
 def left_behind(names: Iterable[str]) -> str:
-    """One short sentence about these tensors, or nothing if there are none."""
+    """Returns one short sentence about these tensors, or nothing if there are none."""
     names = list(names)
     own = [name for name in names if name != TRAINING_STATE and not _TRAINING_NAME.search(name)]
     groups = [(name, 1) for name in own]
-    for depth in (None, 2, 1):  # by ever shorter beginnings, until they are few
+    for depth in (None, 2, 1):  # It groups them by ever shorter beginnings, until they are few.
         if len(groups) > _MOST_NAMED:
             groups = _grouped(own, depth)
     parts = [text[:100] for text, _ in groups[:_MOST_NAMED]]
@@ -130,7 +128,7 @@ def left_behind(names: Iterable[str]) -> str:
 
 
 def _grouped(names: list[str], depth: int | None) -> list[tuple[str, int]]:
-    """Such as ("head.* (2)", 2), for "head.weight" and "head.bias"."""
+    """Returns groups such as ("head.* (2)", 2), for "head.weight" and "head.bias"."""
     groups = defaultdict(list)
     for name in names:
         groups["".join(re.findall(r"[^/.]*[/.]", name)[:depth]) or name].append(name)
@@ -139,12 +137,8 @@ def _grouped(names: list[str], depth: int | None) -> list[tuple[str, int]]:
     ]
 
 
-class Refusal(ValueError):
-    """This error says all that there is to say, so it is not taken for a sign of damage."""
-
-
-class Unconvertible(Refusal):
-    """A sound layer with equations that `RNNWeights` lacks. `inspect` can still list its sizes."""
+class Unconvertible(ValueError):
+    """The layer is sound, but `RNNWeights` lacks its equations. `inspect` still lists its sizes."""
 
     def __init__(self, reason: str, sizes: Sequence[Any] = ()) -> None:
         super().__init__(reason)
@@ -191,7 +185,7 @@ def catalog_of(entries: Iterable[tuple[str, Reader]], unread: Unread | None = No
 
 
 def layer_names(name: str, depth: int) -> list[str]:
-    """For formats that hold a stack as separate layers."""
+    """Returns the names under which a format holds a stack as separate layers."""
     return [name] if depth == 1 else [f"{name}_layer_{n + 1}_of_{depth}" for n in range(depth)]
 
 
@@ -201,7 +195,7 @@ def natural_order(name: str) -> list[str | int]:
 
 
 def refusal(reason: str) -> Reader:
-    """For a layer that is listed but cannot be read."""
+    """Returns the reader of a layer that is listed but cannot be read."""
 
     def refuse(_: Hints) -> NoReturn:
         raise Unconvertible(reason)
@@ -215,7 +209,7 @@ def read_stack(readers: Sequence[Reader], hints: Hints) -> RNNWeights:
 
 
 def read(layers: Catalog, name: str | Sequence[str] | None, hints: Hints) -> RNNWeights:
-    """The only layer, the one with that name, or a stack of those with these names."""
+    """Reads the only layer, the one with that name, or a stack of those with these names."""
     require_layers(layers)
     names: Sequence[str | None] = [name] if isinstance(name, str) else name or [None]
     w = read_stack([_reader(layers, one) for one in names], hints)
@@ -247,20 +241,12 @@ def answered(w: RNNWeights) -> RNNWeights:
     return w
 
 
-def warn_of_assumptions(w: RNNWeights, source: str) -> None:
-    """To be called by a public function, whose caller the warning points at."""
-    if w.assumed:
-        warnings.warn(
-            f"Assumed {spelled(w.assumed)}, which {source} does not record. To confirm or change "
-            f"that, give {', '.join(f'{name} ({flag(name)})' for name in w.assumed)}."
-            + glossary(w.assumed),
-            stacklevel=3,
-        )
-
-
-def glossary(assumed: Mapping[str, Any]) -> str:
-    """For the one hint whose name is not that of Keras's argument."""
-    return " `reverse` is the direction: true for go_backwards." * ("reverse" in assumed)
+def assumptions(assumed: Mapping[str, Any], source: str = "the file") -> str:
+    """Returns the sentences that name each guess, and the hint that would replace it."""
+    return (
+        f"Assumed {spelled(assumed)}, which {source} does not record. To confirm or change that, "
+        f"give {', '.join(f'{name} ({flag(name)})' for name in assumed)}."
+    ) + " `reverse` is the direction: true for go_backwards." * ("reverse" in assumed)
 
 
 def require_layers(layers: Catalog) -> None:
@@ -273,7 +259,7 @@ def require_layers(layers: Catalog) -> None:
 
 
 def _reader(layers: Catalog, name: str | None) -> Reader:
-    """The end of a name will do if it is unique, so `gru` finds `module.gru`."""
+    """Returns a layer's reader. A unique end of its name will do, so `gru` finds `module.gru`."""
     if name is not None and (reader := layers.get(name) or layers.unlisted.get(name)):
         return reader
     matches = [key for key in layers if name is None or key.endswith((f".{name}", f"/{name}"))]

@@ -1,4 +1,4 @@
-"""The form that every layout converts to and from.
+"""Defines the form that every layout converts to and from.
 
 B is the batch size, T steps, F features, H units, G gates, L layers and D directions.
 """
@@ -26,7 +26,7 @@ _DIRECTIONS: dict[int | str, int] = {0: 0, "forward": 0, 1: 1, "backward": 1}
 
 
 class Canonical(NamedTuple):
-    """One direction of one layer, in cuDNN's gate order: r, z, n, or i, f, g, o."""
+    """This is one direction of one layer, in cuDNN's gate order: r, z, n, or i, f, g, o."""
 
     w_input: Array  # (G * H, F), or (G * H, D * H) after the first layer
     w_recur: Array  # (G * H, H)
@@ -37,13 +37,13 @@ class Canonical(NamedTuple):
         return Canonical._make(None if array is None else function(array) for array in self)
 
     def with_biases(self) -> list[Array]:
-        """All four arrays, with zeros for missing biases."""
+        """Returns all four arrays, with zeros for missing biases."""
         zeros = np.zeros(len(self.w_recur), self.w_recur.dtype)
         return [zeros if array is None else array for array in self]
 
 
 class RNNWeights:
-    """The weights of a recurrent layer or stack, and the equations that they belong to.
+    """These are the weights of a recurrent layer or stack, with the equations that they belong to.
 
     Get one from `load` or a `from_` function. It holds read-only copies.
 
@@ -117,32 +117,32 @@ class RNNWeights:
 
     @property
     def input_size(self) -> int:
-        """F, the width of the first layer's input."""
+        """This is F, the width of the first layer's input."""
         return self._layers[0][0].w_input.shape[-1]
 
     @property
     def hidden_size(self) -> int:
-        """H, the units of one direction."""
+        """This is H, the number of units in one direction."""
         return self._layers[0][0].w_recur.shape[-1]
 
     @property
     def num_layers(self) -> int:
-        """L, the depth of the stack."""
+        """This is L, the depth of the stack."""
         return len(self._layers)
 
     @property
     def bidirectional(self) -> bool:
-        """Whether each layer has two directions, whose outputs are concatenated."""
+        """This tells whether each layer has two directions, whose outputs are concatenated."""
         return len(self._layers[0]) == 2
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of every array: float16, bfloat16, float32 or float64."""
+        """Every array has this dtype: float16, bfloat16, float32 or float64."""
         return self._layers[0][0].w_input.dtype
 
     @property
     def use_bias(self) -> bool:
-        """Whether any layer has biases."""
+        """This tells whether any layer has biases."""
         return any(arrays.b_input is not None for layer in self._layers for arrays in layer)
 
     def __repr__(self) -> str:
@@ -151,7 +151,7 @@ class RNNWeights:
         return f"RNNWeights({fields}, {'reverse=True, ' * self.reverse}dtype={self.dtype.name})"
 
     def run(self, x: ArrayLike, initial_state: Any = None, *, return_state: bool = False) -> Any:
-        """The numpy reference, computed in float64.
+        """Runs the layer in numpy, in float64, as the reference for any other implementation.
 
         States have shape (L * D, B, H), as in cuDNN and PyTorch. An LSTM's state is a pair (h, c)
         of such arrays.
@@ -201,7 +201,7 @@ class RNNWeights:
         return x.astype(dtype), final if self.cell == "lstm" else final[0]
 
     def _initial_states(self, given: Any, batch: int) -> list[Array]:
-        """[h], or [h, c] for an LSTM."""
+        """Returns [h], or [h, c] for an LSTM."""
         shape = (sum(map(len, self._layers)), batch, self.hidden_size)
         if given is None:
             return [np.zeros(shape)] * (2 if self.cell == "lstm" else 1)
@@ -305,7 +305,7 @@ def from_canonical(
 def to_canonical(
     w: RNNWeights, *, layer: int | None = None, direction: int | str | None = None
 ) -> Canonical:
-    """The four arrays of one direction of one layer.
+    """Returns the four arrays of one direction of one layer.
 
     Args:
         w: The weights.
@@ -343,12 +343,12 @@ def to_canonical(
 
 
 def layers_of(w: RNNWeights) -> tuple[tuple[Canonical, ...], ...]:
-    """The read-only arrays, as [layer][direction]."""
+    """Returns the read-only arrays, as [layer][direction]."""
     return w._layers
 
 
 def questions_of(w: RNNWeights) -> list[str]:
-    """The hints that a reader asks for, each in a sentence. The reader adds to this list."""
+    """Returns the list to which a reader adds a sentence for each hint that it needs."""
     return w._questions
 
 
@@ -357,13 +357,13 @@ def attributes(w: RNNWeights, names: Sequence[str]) -> dict[str, Any]:
 
 
 def transformed(w: RNNWeights, function: Callable[[Array], Array], **changes: Any) -> RNNWeights:
-    """A copy with `function` applied to each array, and `changes` to the equations."""
+    """Returns a copy with `function` applied to each array, and `changes` to the equations."""
     layers = [[arrays.map(function) for arrays in layer] for layer in w._layers]
     return RNNWeights(w.cell, layers, **attributes(w, EQUATIONS) | changes)
 
 
 def stacked(parts: Sequence[RNNWeights]) -> RNNWeights:
-    """One stack, in which each part feeds the next."""
+    """Joins the parts into one stack, in which each feeds the next."""
     alike = "cell", "hidden_size", "bidirectional", *EQUATIONS
     for name, part in itertools.product(alike, parts):
         if (first := getattr(parts[0], name)) != (other := getattr(part, name)):
@@ -379,18 +379,18 @@ def stacked(parts: Sequence[RNNWeights]) -> RNNWeights:
 
 
 def canonical(arrays: Sequence[Array]) -> Canonical:
-    """Two matrices, followed by up to two biases."""
+    """Takes two matrices, followed by up to two biases."""
     return Canonical._make([*arrays, None, None][:4])
 
 
 def reordered(arrays: Sequence[Array], source: str, target: str) -> list[Array]:
-    """With their blocks of rows moved from one gate order, such as "zrn", to another."""
+    """Moves the arrays' blocks of rows from one gate order, such as "zrn", to another."""
     order = [source.index(gate) for gate in target]
     return [np.concatenate([np.split(a, len(source))[n] for n in order]) for a in arrays]
 
 
 def cell_of(shape: tuple[int, ...]) -> str | None:
-    """The cell whose recurrent matrix has this shape, (G * H, H)."""
+    """Returns the cell whose recurrent matrix has this shape, (G * H, H)."""
     fitting = (cell for cell, gates in GATES.items() if shape[0] == gates * shape[1] > 0)
     return next(fitting, None) if len(shape) == 2 else None
 
@@ -411,7 +411,7 @@ def check_cell(cell: str) -> None:
 
 
 def float_dtype(name: Any) -> np.dtype[Any]:
-    """numpy gets bfloat16 from ml_dtypes."""
+    """Returns the float dtype of this name. numpy gets bfloat16 from ml_dtypes."""
     name = name if isinstance(name, str) else np.dtype(name).name
     if name not in FLOATS:
         raise ValueError(f"`dtype` must be one of {', '.join(FLOATS)}. Received: {name!r}")
@@ -419,19 +419,19 @@ def float_dtype(name: Any) -> np.dtype[Any]:
 
 
 def from_storage(array: Array) -> Array:
-    """In native byte order. HDF5 and .npy store bfloat16 as opaque items of two bytes."""
+    """Returns it in native byte order. HDF5 and .npy store bfloat16 as two opaque bytes."""
     if array.dtype.name == "void16":
         return array.view(float_dtype("bfloat16"))
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def widened(array: Array) -> Array:
-    """The same values in at least float32."""
+    """Returns the same values in at least float32."""
     return array if array.dtype.itemsize >= 4 else array.astype(np.float32)
 
 
 def _frozen_copy(arrays: Sequence[ArrayLike | None]) -> Canonical:
-    """A single bias gets zeros for its partner, so that there are two or none."""
+    """Makes read-only copies. A single bias gets zeros for its partner."""
     copies: list[Any] = [None if array is None else np.array(array, order="C") for array in arrays]
     if biases := [bias for bias in copies[2:] if bias is not None]:
         copies[2:] = [np.zeros_like(biases[0]) if bias is None else bias for bias in copies[2:]]

@@ -1,4 +1,4 @@
-"""cuDNN's flat buffer: all matrices, layer by layer and forward first, and then all biases."""
+"""Reads and writes cuDNN's buffer: all matrices, by layer and forward first, then all biases."""
 
 import dataclasses
 import itertools
@@ -140,23 +140,18 @@ def to_cudnn(w: RNNWeights) -> Array:
 
 
 def read_buffer(buffer: Array | bytes, hints: Hints) -> RNNWeights:
-    """A buffer that was found in a file, with the sizes that the hints give."""
+    """Reads a buffer that was found in a file, with the sizes that the hints give."""
     if isinstance(buffer, bytes):
         dtype = core.float_dtype(hints.dtype or "float32")
         sizes = BufferSizes.from_hints(hints, len(buffer) // dtype.itemsize)
         buffer = _numbers(buffer, dtype, sizes)
     else:
         sizes = BufferSizes.from_hints(hints, buffer.size)
-    return hints.settle(sizes.cell, _split(buffer, sizes), guessed=left_open(sizes.cell))
-
-
-def left_open(cell: str) -> dict[str, Any]:
-    """What the arrays of a layer that cuDNN can run do not tell, with cuDNN's default."""
-    return {"activation": "tanh"} if cell == "rnn" else {}
+    return hints.settle(sizes.cell, _split(buffer, sizes))
 
 
 def cudnn_obstacle(w: RNNWeights) -> str | None:
-    """Why cuDNN, and so PyTorch, has no layer with these equations."""
+    """Returns why cuDNN, and so PyTorch, has no layer with these equations, or None."""
     activations = ("tanh", "relu") if w.cell == "rnn" else ("tanh",)
     if w.reset_after is False:
         return "it needs the reset gate after the recurrent product, and this has reset_after=False"
@@ -179,7 +174,7 @@ def require_cudnn_equations(w: RNNWeights, target: str = "cuDNN") -> None:
 
 
 def _numbers(data: bytes | bytearray, dtype: np.dtype[Any], sizes: BufferSizes) -> Array:
-    """Little-endian bytes, as an array of the length that `sizes` need."""
+    """Reads little-endian bytes as an array of the length that `sizes` need."""
     if len(data) == sizes.length * dtype.itemsize:
         return np.frombuffer(data, dtype)
     count, remainder = divmod(len(data), dtype.itemsize)
@@ -210,7 +205,7 @@ def _split(flat: Array, sizes: BufferSizes) -> list[list[list[Array]]]:
 
 
 def fitting(length: int, near: BufferSizes | Hints) -> str:
-    """A sentence with the sizes of that length that differ least from `near`."""
+    """Returns a sentence with the sizes of that length that differ least from `near`."""
 
     def distance(sizes: BufferSizes) -> tuple[int, float]:
         changes = sum(getattr(near, name) not in (None, getattr(sizes, name)) for name in SIZES)

@@ -22,8 +22,8 @@ _BATCH, _STEPS = 4, 5
 
 
 class WriteReport(NamedTuple):
-    differences: dict[str, float]  # the largest in the outputs, for each check that ran
-    unrecorded: dict[str, Any]  # what the file's reader has to be told
+    differences: dict[str, float]  # Each check that ran has its largest difference in the outputs.
+    unrecorded: dict[str, Any]  # The file's reader has to be told these.
 
 
 class WeightFile(NamedTuple):
@@ -35,9 +35,10 @@ class WeightFile(NamedTuple):
         with explained("a weight file", path):
             return cls(*registry.detect(path, hints))
 
-    @property
-    def paths(self) -> list[Path]:
-        return guards.shards(self.path) if self.format.is_sharded else [self.path]
+    def contents(self, resources: ExitStack, **options: Any) -> Any:
+        """Returns what the format's reader gives. `resources` gets what must stay open for it."""
+        paths = guards.shards(self.path) if self.format.is_sharded else [self.path]
+        return self.format.read(resources, *paths, **options)
 
     def read(
         self, name: str | Sequence[str] | None, hints: Hints, may_guess: bool = False
@@ -48,7 +49,7 @@ class WeightFile(NamedTuple):
             return w if may_guess else catalog.answered(w), list(layers.unread.values())
 
     def read_each(self, hints: Hints, may_guess: bool) -> dict[str, RNNWeights | ValueError]:
-        """Each layer, or why it cannot be read."""
+        """Returns each layer, or the error that says why it cannot be read."""
         results: dict[str, RNNWeights | ValueError] = {}
         with self._open() as layers:
             catalog.require_layers(layers)
@@ -64,7 +65,7 @@ class WeightFile(NamedTuple):
     @contextlib.contextmanager
     def _open(self) -> Iterator[Catalog]:
         with explained(self.format.title, self.path), ExitStack() as resources:
-            contents, holds = self.format.read(resources, *self.paths), self.format.holds
+            contents, holds = self.contents(resources), self.format.holds
             if holds is Holds.STATE_DICT:
                 contents = torch.find_layers(contents)
             yield keras_catalog.catalog_of(contents) if holds >= Holds.KERAS_WEIGHTS else contents
@@ -135,7 +136,8 @@ def load(
     """
     hints = Hints.among(locals())
     w, _ = WeightFile.identify(Path(path), hints).read(name, hints)
-    catalog.warn_of_assumptions(w, str(path))
+    if w.assumed:
+        warnings.warn(catalog.assumptions(w.assumed, str(path)), stacklevel=2)
     return w
 
 
@@ -173,12 +175,13 @@ def load_all(path: str | os.PathLike[str], **hints: Any) -> dict[str, RNNWeights
     results = WeightFile.identify(Path(path), told).read_each(told, may_guess=False)
     layers = {name: w for name, w in results.items() if isinstance(w, RNNWeights)}
     for name, result in results.items():
-        if isinstance(result, RNNWeights):
-            catalog.warn_of_assumptions(result, f"layer {name!r} of {path}")
-        elif not layers:
+        source = f"layer {name!r} of {path}"
+        if isinstance(result, ValueError) and not layers:
             raise ValueError(f"{path}: {result}") from result
-        else:
-            warnings.warn(f"Left out layer {name!r} of {path}: {result}", stacklevel=2)
+        if isinstance(result, ValueError):
+            warnings.warn(f"Left out {source}: {result}", stacklevel=2)
+        elif result.assumed:
+            warnings.warn(catalog.assumptions(result.assumed, source), stacklevel=2)
     return layers
 
 
@@ -240,7 +243,7 @@ def check_destination(path: Path, overwrite: bool) -> None:
 def write_checked(w: RNNWeights, path: Path, target: WriteTarget) -> WriteReport:
     x = np.random.default_rng(0).standard_normal((_BATCH, _STEPS, w.input_size), np.float32)
     adapted = target.adapt(w)
-    with replacing(path, target.suffixes[0]) as draft:  # Keras insists on its suffixes
+    with replacing(path, target.suffixes[0]) as draft:  # Keras insists on its suffixes.
         target.write(adapted, draft)
         back, unrecorded = _read_back(adapted, WeightFile(target.format, draft))
         outputs = {"read back": back.run(x.astype(np.float64))}
@@ -293,7 +296,8 @@ def explained(title: str, path: Path | None = None) -> Iterator[None]:
         raise ValueError(f"{named}It is nested too deeply, and is probably damaged.") from None
     except Exception as error:
         raise_if_of_the_machine(error)
-        if type(error) is not ValueError and not isinstance(error, catalog.Refusal):
+        is_ours = isinstance(error, ValueError) and type(error).__module__.startswith("keras_rnn.")
+        if type(error) is DamagedFile or not (is_ours or type(error) is ValueError):
             cause = str(error) if type(error) is DamagedFile else f"{type(error).__name__}: {error}"
             raise ValueError(
                 f"{named}It cannot be read as {title}, and is probably truncated or damaged: copy "

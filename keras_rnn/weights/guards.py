@@ -1,4 +1,4 @@
-"""What a file may ask of its reader: no huge allocation, and nothing from another place."""
+"""Limits what a file may ask of its reader: no huge allocation, and nothing from another place."""
 
 import json
 import math
@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-MAX_ARRAY_BYTES = 2**31  # an LSTM of 8,192 units needs half of it for its recurrent matrix
-MAX_CONFIG_BYTES = 2**26  # for a config that a model is built from
+MAX_ARRAY_BYTES = 2**31  # An LSTM of 8,192 units needs half of it for its recurrent matrix.
+MAX_CONFIG_BYTES = 2**26  # It limits a config that a model is built from.
 BUILD_AGAIN = (
     "Build the model again in Keras 3, and fill it with keras_rnn.weights.assign_model(model, "
     "path)."
@@ -15,7 +15,7 @@ BUILD_AGAIN = (
 
 
 def check_size(what: str, shape: Iterable[int], item_bytes: int) -> None:
-    """Call it with the declared shape, before reading the array."""
+    """Refuses an array by its declared shape, before it is read."""
     shape = tuple(map(int, shape))
     if min(shape, default=0) < 0 or math.prod(shape) * item_bytes > MAX_ARRAY_BYTES:
         raise ValueError(
@@ -25,7 +25,7 @@ def check_size(what: str, shape: Iterable[int], item_bytes: int) -> None:
 
 
 def beside(model: Path, reference: str) -> Path:
-    """The file that `model` refers to, provided that it is in the model's folder."""
+    """Returns the file that `model` refers to, provided that it is in the model's folder."""
     path, folder, origin = model.parent / reference, model.parent.resolve(), model.resolve().parent
     # Windows would log in to the server of a network path just to resolve it.
     target = Path(os.path.realpath(path)) if path.drive in (model.drive, folder.drive) else path
@@ -45,7 +45,7 @@ def beside(model: Path, reference: str) -> Path:
 def files_under(model: Path, folder: str) -> dict[str, Path]:
     """Returns the files in a folder beside `model`, by their paths. No link may lead outside."""
     found = {}
-    for path in sorted((model.parent / folder).rglob("*")):  # which enters no link to a folder
+    for path in sorted((model.parent / folder).rglob("*")):  # It enters no link to a folder.
         if path.is_symlink() or not path.is_dir():
             reference = path.relative_to(model.parent).as_posix()
             found[reference] = beside(model, reference)
@@ -53,7 +53,7 @@ def files_under(model: Path, folder: str) -> dict[str, Path]:
 
 
 def shards(index: Path) -> list[Path]:
-    """The files that a JSON index lists, as Keras and Hugging Face write it."""
+    """Returns the files that a JSON index lists, as Keras and Hugging Face write it."""
     entries = json.loads(index.read_bytes())["weight_map"].values()
     names = (name for entry in entries for name in ([entry] if isinstance(entry, str) else entry))
     return [beside(index, name) for name in dict.fromkeys(names)]

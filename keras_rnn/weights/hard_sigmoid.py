@@ -20,7 +20,7 @@ _OWN, _GATE = FUNCTIONS
 _BLOCKS = {"rnn": [_OWN], "gru": [_GATE, _GATE, _OWN], "lstm": [_GATE, _GATE, "", _GATE]}
 _CELLS = {"GRUCell": "gru", "LSTMCell": "lstm", "ConvLSTMCell": "lstm"}
 _AFFINE = "SimpleRNNCell", "Dense", "BaseConv", "BaseConvTranspose", "BaseDepthwiseConv"
-_KINDS = _CELLS | dict.fromkeys([*_AFFINE, "BaseSeparableConv"], "rnn")  # by Keras's classes
+_KINDS = _CELLS | dict.fromkeys([*_AFFINE, "BaseSeparableConv"], "rnn")  # Keys name classes.
 
 
 def arguments_with_it(layer: Any) -> set[str]:
@@ -42,15 +42,11 @@ def scales_for(layer: Any, arguments: Collection[str]) -> list[float]:
     return [SLOPE_RATIO if name in arguments else 1.0 for name in blocks] if is_possible else []
 
 
-def column_factors(scales: Sequence[float], columns: int) -> Array:
-    return np.repeat(scales, columns // len(scales))
-
-
-def scaled(role: str, array: Array, scales: Sequence[float]) -> Array:
+def scaled(array: Array, scales: Sequence[float], role: str = "") -> Array:
     """Returns one weight of a layer, in Keras's layout, with each block of columns scaled."""
     if role == "depthwise_kernel":  # The pointwise kernel follows it, and is scaled.
         return array
-    return (array * column_factors(scales, array.shape[-1])).astype(array.dtype)
+    return (array * np.repeat(scales, array.shape[-1] // len(scales))).astype(array.dtype)
 
 
 def with_keras3_activations(w: RNNWeights) -> RNNWeights:
@@ -63,4 +59,4 @@ def with_keras3_activations(w: RNNWeights) -> RNNWeights:
             "also acts on the cell state. Convert to ONNX instead."
         )
     new = dict.fromkeys(old, "hard_sigmoid")
-    return core.transformed(w, lambda array: scaled("", core.widened(array).T, scales).T, **new)
+    return core.transformed(w, lambda array: scaled(core.widened(array).T, scales).T, **new)

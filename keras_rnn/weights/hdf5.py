@@ -29,7 +29,7 @@ def members(file: Any, damaged: list[str]) -> dict[str, Any]:
     waiting = [("", file, key) for key in list(file)[::-1]]
     while waiting:
         prefix, group, key = waiting.pop()
-        path = prefix + key.replace("\\", "/")  # Keras 2 on Windows joined paths that way
+        path = prefix + key.replace("\\", "/")  # Keras 2 on Windows joined paths that way.
         try:
             if not isinstance(link := group.get(key, getlink=True), h5py.HardLink):
                 raise ValueError(f"{path} is a link ({type(link).__name__}), {_ELSEWHERE}")

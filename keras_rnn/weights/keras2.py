@@ -20,13 +20,14 @@ from keras_rnn.weights.keras_config import KerasVersion, layer_name, sublayers
 from keras_rnn.weights.keras_layers import CELL_ROLES, to_cudnn_layer_arrays
 from keras_rnn.weights.saved import Order, SavedLayer, SavedModel, Weight
 
-_OWN_WEIGHTS = "top_level_model_weights"  # the group of those that are in no layer
+_STATE = "optimizer_weights"
+_OWN_WEIGHTS = "top_level_model_weights"  # This group has the weights that are in no layer.
 # Keras 1 has W, U and b for each gate, and an LSTM's gates in the order i, g, f, o.
 _KERAS1_WEIGHT = re.compile(
     r"(.*)_([WUb]|gamma|beta|running_mean|running_std|alphas)(?:_[zrhicfo])?(?:_\d+)?(?::\d+)?"
     r"|()(param_\d+)"
 )
-_KERAS1_GATES = {3: [0], 9: [0, 1, 2], 12: [0, 2, 1, 3]}  # by the count of a cell's arrays
+_KERAS1_GATES = {3: [0], 9: [0, 1, 2], 12: [0, 2, 1, 3]}  # A key counts a cell's arrays.
 
 
 def is_keras2(path: Path) -> bool:
@@ -41,27 +42,24 @@ def read(resources: ExitStack, path: Path, whole: bool = False) -> SavedModel:
 def read_group(file: Any, whole: bool = False) -> SavedModel:
     """Reads an open file, or the group in it that holds a model."""
     members = hdf5.members(file, damaged := list[str]())
-    prefix = "model_weights/" * ("model_weights" in members)
+    prefix, has_state = "model_weights/" * ("model_weights" in members), _STATE in members
     top = members.get("model_weights", file)
-    told = {key: hdf5.text(one.attrs[key]) for one in (file, top) for key in _told(one)}
-    version = KerasVersion.parse(told.get("keras_version", "1"))
-    root = SavedLayer(entry=keras_config.parse(_attribute(file, "model_config"), whole))
+    version = KerasVersion.parse(_attribute("keras_version", "1", top, file))
+    root = SavedLayer(entry=keras_config.parse(_attribute("model_config", "null", file), whole))
     entries = {layer_name(one): one for one in sublayers(root.entry)}
 
     def weights_in(group: str) -> list[Weight]:
         # HDF5 sorts its members by name, so only `weight_names` has their order.
-        names = _names_in(members[group], "weight_names") if group in members else []
+        names = _names_in(members[group], "weight_names")
         return [hdf5.weight(members[f"{group}/{name}"], name) for name in names]
 
     def optimizer() -> list[Weight]:
-        group = members.get("optimizer_weights")
-        names = [] if group is None else _names_in(group, "weight_names") or ["weight_names"]
-        paths = (f"optimizer_weights/{name}" for name in names)
+        names = _names_in(members[_STATE], "weight_names") or ["weight_names"] if has_state else []
+        paths = (f"{_STATE}/{name}" for name in names)
         guards.require_whole_state(damaged + [path for path in paths if path not in members])
-        return weights_in("optimizer_weights")
+        return weights_in(_STATE) if has_state else []
 
-    groups = {name: members[prefix + name] for name in _names_in(top, "layer_names")}
-    groups = {name: weights_in(prefix + name) for name in groups}
+    groups = {name: weights_in(prefix + name) for name in _names_in(top, "layer_names")}
     names = [(group, weight.name) for group, weights in groups.items() for weight in weights]
     # In a subclassed model, the weights' names begin with the model's.
     is_subclassed = not entries and any(
@@ -74,12 +72,12 @@ def read_group(file: Any, whole: bool = False) -> SavedModel:
         layer.order = Order.LISTED if is_subclassed else Order.CERTAIN
         paths = _as_in_keras2(weights) if version.number < (2,) else [(w.name, w) for w in weights]
         scopes.add_by_scope(layer, list(paths))
-    own = weights_in(prefix + _OWN_WEIGHTS)
+    own = weights_in(prefix + _OWN_WEIGHTS) if prefix + _OWN_WEIGHTS in members else []
     root.weights = scopes.by_role([(re.sub(r".*/|:\d+$", "", one.name), one) for one in own])
 
     # Keras 1 did not record its backend, but only TensorFlow ends the names of variables so.
     is_of_tensorflow = any(name.endswith(":0") for _, name in names)
-    backend = told.get("backend", "tensorflow" if is_of_tensorflow else None)
+    backend = _attribute("backend", "tensorflow" * is_of_tensorflow, top, file) or None
     training = _training_config(file) if whole else None
     return SavedModel(root, version, hdf5.sizes(file, members, whole), backend, training, optimizer)
 
@@ -101,7 +99,7 @@ def write_cudnn(w: RNNWeights, path: Path) -> None:
         w = transformed(w, widened)
     names = layer_names(w.cell, w.num_layers)
     sides = [f"/{side}_{w.cell}" for side in ("forward", "backward")] if w.bidirectional else [""]
-    with hdf5.open_file(content := io.BytesIO(), "w") as file:  # HDF5 crashes if a disk is full
+    with hdf5.open_file(content := io.BytesIO(), "w") as file:  # HDF5 crashes if a disk is full.
         file.attrs.update(backend=np.bytes_("tensorflow"), keras_version=np.bytes_("2.2.4"))
         file.attrs["layer_names"] = np.array(names, "S")
         for name, directions in zip(names, layers_of(w), strict=True):
@@ -113,12 +111,8 @@ def write_cudnn(w: RNNWeights, path: Path) -> None:
     path.write_bytes(content.getbuffer())
 
 
-def _told(group: Any) -> Iterator[str]:
-    return filter(group.attrs.__contains__, ("keras_version", "backend"))
-
-
-def _attribute(file: Any, name: str) -> str:
-    return hdf5.text(file.attrs.get(name, "null"))
+def _attribute(name: str, default: str, *groups: Any) -> str:
+    return next((hdf5.text(one.attrs[name]) for one in groups if name in one.attrs), default)
 
 
 def _names_in(group: Any, attribute: str) -> list[str]:
@@ -131,7 +125,7 @@ def _names_in(group: Any, attribute: str) -> list[str]:
 def _training_config(file: Any) -> Any:
     """Returns what `compile` was given, or the error of reading it, which refuses no model."""
     try:
-        return keras_config.parse_json(_attribute(file, "training_config"), whole=True)
+        return keras_config.parse_json(_attribute("training_config", "null", file), whole=True)
     except (OSError, RuntimeError, ValueError) as error:
         raise_if_of_the_machine(error)
         return error
@@ -144,10 +138,8 @@ def _as_in_keras2(weights: list[Weight]) -> Iterator[tuple[str, Weight]]:
         found, own = zip(*run, strict=True)
         gates = _KERAS1_GATES.get(len(own)) if scope is not None else None
         if not gates or [len(weight.shape) for weight in own] != [2, 2, 1] * len(gates):
-            paths = (m and f"{scope}/{m[2] or m[4]}" for m in found)
-            yield from (
-                (path or weight.name, weight) for path, weight in zip(paths, own, strict=True)
-            )
+            for match, weight in zip(found, own, strict=True):
+                yield f"{scope}/{match[2] or match[4]}" if match else weight.name, weight
             continue
         # The two directions of a layer are in no scope of their own.
         scope = re.sub(r"^(forward|backward)_([^/]*)$", r"bidirectional_\2/\g<0>", scope or "")

@@ -48,7 +48,8 @@ def read_folder(resources: ExitStack, path: Path, whole: bool = False) -> SavedM
 
 def read_weights(resources: ExitStack, *shards: Path, whole: bool = False) -> SavedModel:
     members = {CONFIG: lambda: b"null", METADATA: lambda: b"{}", WEIGHTS: shards[0].read_bytes}
-    return _read(resources, shards, members, whole)
+    saved = _read(resources, shards, members, whole)
+    return saved._replace(members={}) if shards[1:] else saved
 
 
 def write_archive(w: RNNWeights, path: Path) -> None:
@@ -122,20 +123,16 @@ def _tree(
         layer = layers[path] = (parent := layer_at(owner)).add(_as_in_keras3(key))
         layer.entry = entries.get(_as_in_keras3(path))
         layer.name = layer_name(layer.entry) if layer.entry else names.get(path, "")
-        layer.is_listed, layer.is_hidden = (
-            parent.key == "layers",
-            layer.is_hidden or layer.key == "layers",
-        )
+        layer.is_listed = parent.key == "layers"
+        layer.is_hidden |= layer.key == "layers"
         layer.is_training_state |= _TRAINING_STATE.fullmatch(key) is not None
         layer.vocabulary = members.get(f"assets/{path}/vocabulary.txt", layer.vocabulary)
         # The list of a subclassed model has its layers in the order of their definition.
         is_defined = is_subclassed and _as_in_keras3(owner) == "layers"
         layer.is_attribute = is_defined or not layer.is_listed
         layer.order = Order.CERTAIN if layer.entry and not layer.is_attribute else Order.UNKNOWN
-        layer.counter, layer.place = (
-            key * (not is_defined),
-            f"{'layers' if layer.is_listed else '.'}/{key}",
-        )
+        layer.counter = key * (not is_defined)
+        layer.place = f"layers/{key}" if layer.is_listed else f"./{key}"
         return layer
 
     for path in sorted(datasets, key=natural_order):
@@ -164,7 +161,7 @@ def _entries(model: Entry | None, names: dict[str, str]) -> dict[str, Entry]:
         by_name[layer_name(entry)].append(entry)
     unique = {path: by_name[name][0] for path, name in names.items() if len(by_name[name]) == 1}
     listed = dict(_entries_by_path(model, ""))
-    return listed | unique | listed  # which keeps the model's order
+    return listed | unique | listed  # That keeps the model's order.
 
 
 def _entries_by_path(model: Entry | None, path: str) -> Iterator[tuple[str, Entry]]:

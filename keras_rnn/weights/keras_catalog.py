@@ -9,12 +9,15 @@ from typing import Any
 
 from keras_rnn.weights import catalog, keras_config
 from keras_rnn.weights.catalog import Catalog, Hints, Reader, Unconvertible, Unlisted, Unread
-from keras_rnn.weights.core import FUNCTIONS, Canonical, RNNWeights, questions_of
+from keras_rnn.weights.core import FUNCTIONS, RNNWeights, questions_of
 from keras_rnn.weights.keras_cells import RecurrentLayer, SavedCell, recurrent_layers
 from keras_rnn.weights.keras_config import KerasVersion, class_name, layer_name
 from keras_rnn.weights.keras_layers import from_keras_arrays
 from keras_rnn.weights.reference import ACTIVATIONS
 from keras_rnn.weights.saved import SavedLayer, SavedModel
+
+Cells = list[list[SavedCell]]
+Readers = Iterator[tuple[str, Reader]]
 
 
 def catalog_of(saved: SavedModel) -> Catalog:
@@ -24,25 +27,26 @@ def catalog_of(saved: SavedModel) -> Catalog:
     return catalog.catalog_of(readers(saved.root, saved.version, unread), unread)
 
 
-def readers(
-    root: SavedLayer, version: KerasVersion, unread: Unread
-) -> Iterator[tuple[str, Reader]]:
-    """Yields each recurrent layer under its short name if that is unique, and under its others."""
+def readers(root: SavedLayer, version: KerasVersion, unread: Unread) -> Readers:
+    """Yields each recurrent layer under all its names, and its cells under names of their own."""
     layers = [(one, _names(one)) for one in recurrent_layers(root)]
     uses = Counter(names[0] for _, names in layers)
     for layer, names in layers:
         name = names[0] if uses[names[0]] == 1 else names[1]
-        found = list(_with_parts(name, layer, version, unread))
-        yield from found
-        for alias in set(names) - {name, ""}:
-            yield from ((Unlisted(alias + part[len(name) :]), one) for part, one in found)
+        read = functools.partial(_read, name, layer, version, unread)
+        parts = _parts(layer) if layer.fits_config else {}
+        for spelling in dict.fromkeys([name, *filter(None, names)]):
+            for end, cells in ({"": layer.cells} | parts).items():
+                # The cells are listed only if the layer cannot be read as one.
+                kind = str if spelling == name and (not end or _obstacle(layer)) else Unlisted
+                yield kind(spelling + end), functools.partial(read, cells)
 
 
 def _names(recurrent: RecurrentLayer) -> list[str]:
     """Returns the layer's short name, that with the models around it, and all its other names."""
     layer, cells = recurrent.layer, [cell for side in recurrent.cells for cell in side]
     shown = [one for one in layer.path if not one.is_hidden] or cells[0].layer.path[-1:]
-    labels, keys = [one.label for one in shown], [one.key for one in shown]
+    labels = [one.label for one in shown]
     is_named = layer.is_listed or layer.key == "layer"
     if recurrent.entry and is_named and (own := layer_name(recurrent.entry)):
         labels[len(labels) - (not layer.is_hidden) :] = [own]
@@ -52,7 +56,6 @@ def _names(recurrent: RecurrentLayer) -> list[str]:
     return [
         (short[0] if short else "") or layer.name,
         full,
-        "/".join([*keys[:-1], *labels[-1:]]),
         *("/".join(one.key for one in end.path) for end in ends),
         *(name for one in (layer, *shown[-1:]) for name in (one.name, one.label * one.is_listed)),
     ]
@@ -65,46 +68,19 @@ def _other_weights(layer: SavedLayer, cells: list[SavedCell]) -> list[str]:
     return sorted({name for one in layers for key, name in one.labels().items() if key not in used})
 
 
-def _with_parts(
-    name: str, layer: RecurrentLayer, version: KerasVersion, unread: Unread
-) -> Iterator[tuple[str, Reader]]:
-    """Yields the layer and its cells. Those are listed only if it cannot be read as one."""
-    cells, backwards = layer.cells, [False, True]
-    if layer.entry:
-        sides = keras_config.directions(layer.entry)
-        described = [[cell.entry for cell in stack] for stack in cells]
-        if described != list(map(keras_config.cell_entries, sides)):
-            reason = "The layer's weights are not those of a GRU, LSTM or simple RNN."
-            yield name, catalog.refusal(reason)
-            return
-        backwards = [bool(side["config"].get("go_backwards")) for side in sides]
-
-    # Without a config, only a Bidirectional's own attributes tell which way a cell runs.
-    is_direction_known = layer.entry is not None or len(cells) == 2
-
-    def reader(cells: list[list[SavedCell]], reverse: bool | None) -> Reader:
-        direction = {"reverse": reverse} if is_direction_known else {}
-        return functools.partial(_read, layer, cells, version, direction, unread)
-
-    parts = {}
-    for side, stack, reverse in zip(("forward", "backward"), cells, backwards, strict=False):
-        for depth, cell in enumerate(stack):
-            part = name + f"/{side}" * (len(cells) == 2) + f"/cell_{depth}" * (len(stack) > 1)
-            parts[part] = reader([[cell]], reverse)
-
-    def whole(hints: Hints) -> RNNWeights:
-        if reason := _obstacle(layer, backwards[0], hints.merge_mode):
-            raise Unconvertible(f"{reason}. Take its parts by name: {', '.join(map(repr, parts))}.")
-        return reader(cells, None if backwards[0] else False)(hints)
-
-    yield name, whole
-    as_name = str if _obstacle(layer, backwards[0]) else Unlisted
-    yield from ((as_name(part), one) for part, one in parts.items() if part != name)
+def _parts(layer: RecurrentLayer) -> dict[str, Cells]:
+    """Returns each of a layer's several cells, by what follows the layer's name in its own."""
+    parts = {
+        f"/{side}" * (len(layer.cells) == 2) + f"/cell_{depth}" * (len(stack) > 1): [[cell]]
+        for side, stack in zip(("forward", "backward"), layer.cells, strict=False)
+        for depth, cell in enumerate(stack)
+    }
+    return {end: cells for end, cells in parts.items() if end}
 
 
-def _obstacle(layer: RecurrentLayer, go_backwards: bool, hint: str | None = None) -> str | None:
+def _obstacle(layer: RecurrentLayer, hint: str | None = None) -> str | None:
     """Returns why the layer's cells are not one `RNNWeights`, or None if they are."""
-    _, cells, entry = layer
+    cells = layer.cells
     forms = [
         (cell.shapes[1:2], keras_config.activations(cell.entry), cell.reset_after)
         for stack in cells
@@ -114,14 +90,11 @@ def _obstacle(layer: RecurrentLayer, go_backwards: bool, hint: str | None = None
         return "The layer's cells differ in size or equations"
     if len(cells) == 1:
         return None
-    merge_mode = (
-        keras_config.unwrapped(entry)["config"]["merge_mode"] if entry else hint or "concat"
-    )
-    if merge_mode != "concat":
+    if (merge_mode := layer.merge_mode if layer.entry else hint or "concat") != "concat":
         return f"The layer has merge_mode={merge_mode!r}, and other layouts can only concatenate"
     if max(map(len, cells)) > 1:
         return "Each direction of the layer is a stack of its own, which no other layout has"
-    return "The layer's first direction has go_backwards=True" if go_backwards else None
+    return "The layer's first direction has go_backwards=True" if cells[0][0].go_backwards else None
 
 
 def _checked_kind(cell: SavedCell) -> str:
@@ -140,25 +113,22 @@ def _checked_kind(cell: SavedCell) -> str:
     return cell.kind
 
 
-def _arrays(cell: SavedCell, unread: Unread) -> Canonical:
-    catalog.take(unread, (weight.key for weight in cell.weights))
-    return from_keras_arrays(_checked_kind(cell), [weight.read() for weight in cell.weights])
-
-
 def _read(
+    name: str,
     layer: RecurrentLayer,
-    cells: list[list[SavedCell]],
     version: KerasVersion,
-    direction: dict[str, bool | None],
     unread: Unread,
+    cells: Cells,
     hints: Hints,
 ) -> RNNWeights:
-    """Reads these cells of the layer.
-
-    `direction` has "reverse" if that is known. It is None for go_backwards, which is neither way.
-    """
+    """Reads the layer's cells, or one of them."""
+    if not layer.fits_config:
+        raise Unconvertible("The layer's weights are not those of a GRU, LSTM or simple RNN.")
+    if (is_whole := cells is layer.cells) and (reason := _obstacle(layer, hints.merge_mode)):
+        parts = ", ".join(repr(name + end) for end in _parts(layer))
+        raise Unconvertible(f"{reason}. Take its parts by name: {parts}.")
     first, kind = cells[0][0], _checked_kind(cells[0][0])
-    known, guessed = first.equations(version)
+    known, guessed = map(version.as_meant, first.equations(version))
     sizes = kind, first.shapes[0][0], first.shapes[1][0], len(cells[0]), len(cells) == 2
     # A cell that only its weights' roles set apart may own the others in its scope.
     is_bare = layer.layer.key == "layer" and not (layer.entry or layer.layer.name)
@@ -166,29 +136,30 @@ def _read(
     others = _other_weights(holder, [cell for side in layer.cells for cell in side])
     if others and layer.entry:
         raise catalog.extra_weights(class_name(layer.entry), others, sizes)
-    for name in FUNCTIONS:
-        if (function := known.get(name, "tanh")) not in ACTIVATIONS:
-            reason = f"Its {name} is {function}, and only {', '.join(ACTIVATIONS)} are converted."
+    for key in FUNCTIONS:
+        if (function := known.get(key, "tanh")) not in ACTIVATIONS:
+            reason = f"Its {key} is {function}, and only {', '.join(ACTIVATIONS)} are converted."
             raise Unconvertible(reason, sizes)
-    if direction.get("reverse", False) is None and hints.reverse is None:
+    if is_whole and first.go_backwards and hints.reverse is None:
         raise Unconvertible(
             "The layer has go_backwards=True, so its outputs come in reversed time, which no other "
             "layout has. Give reverse=True (--reverse) for outputs in the input's order, or "
             "reverse=False (--no-reverse) for the weights alone.",
             sizes,
         )
-    stack = [[_arrays(cell, unread) for cell in sides] for sides in zip(*cells, strict=True)]
-    if not direction:
-        guessed["reverse"] = False
-    elif len(cells) == 2 and not layer.entry:
+    catalog.take(unread, (weight.key for side in cells for one in side for weight in one.weights))
+    stack = [
+        [from_keras_arrays(_checked_kind(one), [w.read() for w in one.weights]) for one in sides]
+        for sides in zip(*cells, strict=True)
+    ]
+    (guessed if first.go_backwards is None else known)["reverse"] = bool(first.go_backwards)
+    if len(cells) == 2 and not layer.entry:
         guessed["merge_mode"] = "concat"
-    known |= {name: bool(value) for name, value in direction.items()}
     # A checkpoint's root holds anything, so what lies beside its cell is no sign of a subclass.
     asked = dict(_questions(cells, others if layer.layer.parent else [], version, guessed))
     # A user copies "hard_sigmoid" from the code that made the file.
     given = {name: hint for name, hint in hints.given().items() if name in FUNCTIONS}
-    meant: dict[str, Any] = {name: version.activation(hint) for name, hint in given.items()}
-    w = dataclasses.replace(hints, **meant).settle(
+    w = dataclasses.replace(hints, **version.as_meant(given)).settle(
         kind, stack, known=known, guessed=guessed, asked=asked
     )
     questions_of(w).extend(
@@ -200,7 +171,7 @@ def _read(
 
 
 def _questions(
-    cells: list[list[SavedCell]], others: list[str], version: KerasVersion, guessed: dict[str, Any]
+    cells: Cells, others: list[str], version: KerasVersion, guessed: dict[str, Any]
 ) -> Iterator[tuple[str, str]]:
     """Yields each hint for which no value is the usual one, with the question that asks for it."""
     first, kind = cells[0][0], str(cells[0][0].kind)

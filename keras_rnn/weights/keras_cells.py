@@ -5,21 +5,22 @@ from typing import Any, NamedTuple
 
 from keras_rnn.weights import keras_config
 from keras_rnn.weights.core import Shape
-from keras_rnn.weights.keras_config import Entry, KerasVersion, cell_kind
+from keras_rnn.weights.keras_config import Entry, KerasVersion, cell_kind, unwrapped
 from keras_rnn.weights.keras_layers import CELL_ROLES, has_cudnn_layout, kind_by_shapes
 from keras_rnn.weights.saved import DIRECTIONS, SavedLayer, Weight
 
 _WRAPPER: Entry = {"class_name": "cell wrapper", "config": {}}  # It may add a residual connection.
 
-_Route = tuple[tuple[str, SavedLayer], ...]  # the children that lead from a layer to a cell
+_Route = tuple[tuple[str, SavedLayer], ...]  # These children lead from a layer to a cell.
 
 
 class SavedCell(NamedTuple):
-    """The weights of one cell, which for a stock one are kernel, recurrent_kernel and bias."""
+    """This holds a cell's weights, which for a stock one are kernel, recurrent_kernel and bias."""
 
     weights: list[Weight]
     entry: Entry | None = None
     layer: SavedLayer = SavedLayer()
+    go_backwards: bool | None = None  # It is None if the file does not tell.
 
     @property
     def shapes(self) -> list[Shape]:
@@ -49,9 +50,7 @@ class SavedCell(NamedTuple):
         """Returns the arguments that the file tells, and the defaults of its Keras for the rest."""
         if has_cudnn_layout(self.shapes):
             return cudnn_equations(self.kind), {}
-        told: dict[str, Any] = {"reset_after": self.reset_after}
-        for name, function in keras_config.activations(self.entry).items():
-            told[name] = version.activation(function)
+        told = {"reset_after": self.reset_after, **keras_config.activations(self.entry)}
         defaults: dict[str, Any] = {"activation": "tanh"}
         if self.kind != "rnn":
             defaults["recurrent_activation"] = version.default_gate(self.reset_after)
@@ -65,8 +64,10 @@ class SavedCell(NamedTuple):
 
 class RecurrentLayer(NamedTuple):
     layer: SavedLayer
-    cells: list[list[SavedCell]]  # by direction, and then by depth
-    entry: Entry | None  # None also where a cell stands alone in a layer that steps it
+    cells: list[list[SavedCell]]  # They go by direction, and then by depth.
+    entry: Entry | None  # It is None if the file has no config for the layer.
+    merge_mode: str | None = None  # Only the config of a Bidirectional has one.
+    fits_config: bool = True
 
 
 def cudnn_equations(kind: str | None) -> dict[str, Any]:
@@ -91,21 +92,22 @@ def _routes(layer: SavedLayer) -> Iterator[_Route]:
     # Scopes may have any names, so there the config decides that all cells below are the layer's.
     takes_all = any(one.flat for one in layer.path) and _recurrent_entry(layer) is not None
 
-    def onward(route: _Route) -> Iterator[_Route]:
+    def onward(route: _Route, seen: set[SavedLayer]) -> Iterator[_Route]:
         key, last = route[-1]
         if _cell_weights(last):
             yield route
             return
+        seen.add(last)
         has_one_cell = sum(name == "cell" for name, _ in last.children) == 1
         for name, child in last.children:
             is_inside = "cells" in (name, key) or name in DIRECTIONS
             is_inside |= name == "cell" and has_one_cell
-            if (takes_all or is_inside) and all(child is not one for _, one in route):
-                yield from onward((*route, (name, child)))
+            if (takes_all or is_inside) and child not in seen:
+                yield from onward((*route, (name, child)), seen)
 
     # A model around a cell has the attributes of a layer. Only a config tells them apart.
     is_other = layer.entry is not None and _recurrent_entry(layer) is None
-    yield from () if is_other and not _cell_weights(layer) else onward((("", layer),))
+    yield from () if is_other and not _cell_weights(layer) else onward((("", layer),), set())
 
 
 def _cell_weights(layer: SavedLayer) -> list[Weight]:
@@ -120,25 +122,33 @@ def _cell_weights(layer: SavedLayer) -> list[Weight]:
 
 def _recurrent(layer: SavedLayer, routes: list[_Route]) -> RecurrentLayer:
     sides: dict[bool, list[SavedCell]] = {}
+    has_both = {key for route in routes for key, _ in route} >= set(DIRECTIONS)
     for route in routes:
         keys, cell = [key for key, _ in route], route[-1][1]
         is_wrapped = keys[-1] == "cell" and (keys[-2] == "cell" or keys[-3:-2] == ["cells"])
         is_wrapped &= not any(one.flat for one in cell.path)
-        found = SavedCell(_cell_weights(cell), _WRAPPER if is_wrapped else None, cell)
-        sides.setdefault("backward_layer" in keys, []).append(found)
+        is_backward = "backward_layer" in keys
+        # Without a config, only a Bidirectional's own attributes tell which way a cell runs.
+        direction = is_backward if has_both else None
+        found = SavedCell(_cell_weights(cell), _WRAPPER if is_wrapped else None, cell, direction)
+        sides.setdefault(is_backward, []).append(found)
     cells = [sides[side] for side in sorted(sides)]
-    if (entry := _recurrent_entry(layer)) is not None:
-        described = list(map(keras_config.cell_entries, keras_config.directions(entry)))
-        if len(described) == len(cells):
-            cells = list(map(_with_entries, cells, described))
-    return RecurrentLayer(layer, cells, entry)
+    if (entry := _recurrent_entry(layer)) is None:
+        return RecurrentLayer(layer, cells, None)
+    directions = keras_config.directions(entry)
+    if len(directions) == len(cells):
+        cells = list(map(_described, cells, directions))
+    entries = [[cell.entry for cell in stack] for stack in cells]
+    fits = entries == list(map(keras_config.cell_entries, directions))
+    return RecurrentLayer(layer, cells, entry, unwrapped(entry)["config"].get("merge_mode"), fits)
 
 
-def _with_entries(cells: list[SavedCell], entries: list[Entry]) -> list[SavedCell]:
+def _described(cells: list[SavedCell], direction: Entry) -> list[SavedCell]:
     """Gives each cell of a stack its config. Keras 3 files them by class, not in their order."""
-    waiting, found = list(cells), []
+    waiting, found, entries = list(cells), [], keras_config.cell_entries(direction)
+    go_backwards = bool(direction["config"].get("go_backwards"))
     for entry in filter(cell_kind, entries) if len(entries) > len(cells) else entries:
         fitting = (n for n, one in enumerate(waiting) if cell_kind(entry) in (None, one.kind))
         if (index := next(fitting, None)) is not None:
-            found.append(waiting.pop(index)._replace(entry=entry))
+            found.append(waiting.pop(index)._replace(entry=entry, go_backwards=go_backwards))
     return found + waiting

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from keras_rnn.weights.core import FUNCTIONS
 from keras_rnn.weights.guards import check_config_size
 from keras_rnn.weights.keras_layers import LAYER_CLASSES
 
@@ -19,7 +20,7 @@ _WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 
 
 class KerasVersion(NamedTuple):
-    """Of the Keras that wrote a file. It decides the defaults, and what hard_sigmoid is."""
+    """This is the release that wrote a file. It decides the defaults, and what hard_sigmoid is."""
 
     number: tuple[int, ...]
     in_tensorflow: bool = False
@@ -31,17 +32,22 @@ class KerasVersion(NamedTuple):
 
     @property
     def has_tensorflow_2_defaults(self) -> bool:
-        """Those are reset_after and sigmoid. TensorFlow 2.0's Keras called itself 2.2.4-tf."""
+        """Returns whether it had reset_after and sigmoid. TensorFlow 2.0 wrote 2.2.4-tf."""
         return self.number >= ((2, 2, 4) if self.in_tensorflow else (2, 4))
 
+    @property
+    def is_standalone(self) -> bool:
+        """Returns whether it is a Keras from before tf.keras replaced it."""
+        return not self.in_tensorflow and self.number < (2, 4)
+
     def default_gate(self, reset_after: bool | None) -> str:
-        """Before sigmoid was the default, a GRU with `reset_after` was nearly always given it."""
+        """Returns the likely gates. A GRU with `reset_after` was nearly always given sigmoid."""
         is_tensorflow_2 = self.has_tensorflow_2_defaults and reset_after is None
         is_sigmoid = reset_after or is_tensorflow_2 or self.number >= (2, 3)
-        return self.activation("sigmoid" if is_sigmoid else "hard_sigmoid")
+        return "sigmoid" if is_sigmoid else "hard_sigmoid"
 
     def has_two_default_gates(self, reset_after: bool | None) -> bool:
-        """TensorFlow 1.13 to 2.1 all wrote 2.2.4-tf, and a checkpoint has no version at all.
+        """Returns whether the version leaves the gates open: TensorFlow 1.13 to 2.1 wrote the same.
 
         A GRU without `reset_after` may be from TensorFlow 1, whose default was hard_sigmoid.
         """
@@ -49,8 +55,10 @@ class KerasVersion(NamedTuple):
             return False
         return self.number == (2, 2, 4) or (self.number == (2, 4) and reset_after is False)
 
-    def activation(self, name: str) -> str:
-        return f"keras2_{name}" if name == "hard_sigmoid" and self.number < (3,) else name
+    def as_meant(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Gives "hard_sigmoid" among the arguments the name of the function that it was then."""
+        old = "keras2_hard_sigmoid" if self.number < (3,) else "hard_sigmoid"
+        return {name: old if one == "hard_sigmoid" else one for name, one in arguments.items()}
 
 
 def parse_json(text: str | bytes, whole: bool = False) -> Any:
@@ -82,7 +90,7 @@ def snake_case(name: str) -> str:
 
 
 def class_name(entry: Entry) -> str:
-    return entry["class_name"].rpartition(">")[2]  # a registered class is "package>Name"
+    return entry["class_name"].rpartition(">")[2]  # A registered class is "package>Name".
 
 
 def layer_name(entry: Entry) -> str:
@@ -105,7 +113,7 @@ def sublayers(entry: Entry | None) -> list[Entry]:
 
 
 def all_entries(node: Any) -> Iterator[Entry]:
-    """Also those that a custom class put anywhere in its config."""
+    """Yields every entry at any depth, also those that a custom class put in its config."""
     if is_entry(node) and isinstance(node["config"], dict):
         yield node
     if isinstance(node, (dict, list)):
@@ -114,7 +122,7 @@ def all_entries(node: Any) -> Iterator[Entry]:
 
 
 def unwrapped(entry: Entry) -> Entry:
-    """The layer inside a TimeDistributed or a similar wrapper."""
+    """Returns the layer inside a TimeDistributed or a similar wrapper, or else the entry itself."""
     config = entry["config"]
     is_wrapper = is_entry(config.get("layer")) and "merge_mode" not in config
     return unwrapped(config["layer"]) if is_wrapper else entry
@@ -138,25 +146,24 @@ def directions(entry: Entry) -> list[Entry]:
 
 
 def cell_entries(entry: Entry) -> list[Entry]:
-    """For one direction, the entries that describe its cells."""
+    """Returns the entries that describe the cells of one direction."""
     cell = entry["config"].get("cell", entry)
     return cell["config"].get("cells", [cell])
 
 
 def cell_kind(entry: Entry) -> str | None:
-    """None for a custom class."""
+    """Returns "gru", "lstm" or "rnn" for a stock layer or cell, and None for a custom class."""
     return _CELLS.get(class_name(entry))
 
 
 def activations(entry: Entry | None) -> dict[str, str]:
     config = entry["config"] if entry else {}
-    keys = {"activation": "activation", "inner_activation": "recurrent_activation"}  # Keras 1
-    keys["recurrent_activation"] = "recurrent_activation"
+    keys = {"inner_activation": "recurrent_activation"} | {name: name for name in FUNCTIONS}
     return {name: recorded_function(config[key]) for key, name in keys.items() if key in config}
 
 
 def recorded_function(value: Any) -> str:
-    """The name of an activation in a config."""
+    """Returns the name of an activation in a config."""
     if not isinstance(value, dict):
         return value or "linear"
     name = value["config"] if isinstance(value.get("config"), str) else value.get("class_name")

@@ -1,4 +1,4 @@
-"""Live Keras layers, and Keras's arrays: it transposes them, and orders a GRU's gates z, r, n."""
+"""Converts live Keras layers and their arrays, which are transposed and have the gates z, r, n."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -182,7 +182,7 @@ def assign(layer_or_layers: Any, w: RNNWeights) -> None:
 
 
 def stock_model(w: RNNWeights) -> Any:
-    """A `Sequential` of Keras's own layers, (B, T, F) -> (B, T, D * H): the model in our files."""
+    """Returns the `Sequential` of Keras's own layers that our files hold."""
     import keras
 
     parts = [arrays for layer in core.layers_of(w) for arrays in layer]
@@ -226,12 +226,12 @@ def from_keras_arrays(cell: str, arrays: Sequence[Array]) -> Canonical:
 
 
 def to_keras_arrays(w: RNNWeights, arrays: Canonical, use_bias: bool) -> list[Array]:
-    """In at least float32, which is exact and loses less in the sum of the biases."""
+    """Returns the arrays in at least float32, which loses less in the sum of the biases."""
     w_input, w_recur, b_input, b_recur = map(core.widened, _in_keras_order(w.cell, arrays))
     if w.reset_after:
         bias = np.stack([b_input, b_recur])
     else:
-        bias = np.where(b_recur == 0, b_input, b_input + b_recur)  # adding 0 would change a -0
+        bias = np.where(b_recur == 0, b_input, b_input + b_recur)  # Adding 0 would change a -0.
     return [w_input.T, w_recur.T, *([bias] if use_bias else [])]
 
 
@@ -256,7 +256,7 @@ def to_cudnn_layer_arrays(cell: str, arrays: Canonical) -> list[Array]:
 
 
 def _as_stack(source: Any) -> Any:
-    """The recurrent layers of a model, if it computes their stack. Anything else is passed on."""
+    """Returns a model's recurrent layers, which must be one stack. Anything else is passed on."""
     import keras
 
     from keras_rnn.layers.feeding import RecurrentCall, recurrent_calls
@@ -288,7 +288,7 @@ def _as_stack(source: Any) -> Any:
 
 
 def _without_other_layers(source: Any) -> Any:
-    """The recurrent layers of a model, nested ones included. Anything else is passed through."""
+    """Returns a model's recurrent layers, nested ones included. Anything else is passed on."""
     import keras
 
     if not isinstance(source, keras.Model):
@@ -300,7 +300,7 @@ def _without_other_layers(source: Any) -> Any:
 def _cells_by_direction(
     source: Any, go_backwards: bool = False, any_merge_mode: bool = False
 ) -> Iterator[list[Any]]:
-    """For each layer of a stack, the cell of each direction."""
+    """Yields, for each layer of a stack, the cell of each direction."""
     import keras
 
     if isinstance(source, keras.Sequential):
@@ -329,7 +329,7 @@ def _cells_by_direction(
 
 
 def _require_no_other_weights(layer: Any, cells: list[Any]) -> None:
-    """A subclass that adds weights to `layer` or its `cells` computes something else."""
+    """Refuses a subclass that adds weights to `layer` or its `cells`."""
     used = {id(getattr(cell, role)) for cell in cells for role in CELL_ROLES}
     if extra := [weight.name for weight in layer.weights if id(weight) not in used]:
         raise ValueError(
@@ -361,13 +361,13 @@ def _describe(cell: Any) -> dict[str, Any]:
 
 
 def _equations(w: RNNWeights) -> dict[str, Any]:
-    """As arguments of a Keras layer."""
+    """Returns the size and the equations as arguments of a Keras layer."""
     arguments = {"units": w.hidden_size, **core.attributes(w, EQUATIONS), "reverse": None}
     return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _built_layers(w: RNNWeights, home: Any, names: list[Any], given: dict[str, Any]) -> list[Any]:
-    """With the classes of the module `home`."""
+    """Returns a layer for each of the stack's, of the classes in the module `home`."""
     if w.reverse and not given.get("go_backwards"):
         raise ValueError(
             "These weights run backwards, and Keras would return their outputs in reversed time. "
@@ -377,7 +377,7 @@ def _built_layers(w: RNNWeights, home: Any, names: list[Any], given: dict[str, A
     w = with_keras3_activations(w)
     layer_class = getattr(home, LAYER_CLASSES[w.cell])
     arguments = {"dtype": "float64" if w.dtype == np.float64 else None, **given, **_equations(w)}
-    if arguments["dtype"] == "bfloat16":  # the default, orthogonal, fails in that dtype
+    if arguments["dtype"] == "bfloat16":  # The default, orthogonal, fails in that dtype.
         arguments.setdefault("recurrent_initializer", "glorot_uniform")
     stack = []
     for index, (name, directions) in enumerate(zip(names, core.layers_of(w), strict=True)):
@@ -394,7 +394,7 @@ def _built_layers(w: RNNWeights, home: Any, names: list[Any], given: dict[str, A
 
 
 def _fitted(cell: Any, w: RNNWeights, values: list[Array]) -> list[Array]:
-    """`values` as `cell` takes them, if it would then compute what `w` does."""
+    """Returns `values` as `cell` takes them, if it would then compute what `w` does."""
     found = _describe(cell) | {"input_size": cell.kernel.shape[0]}
     for name, needed in {"cell": w.cell, **_equations(w), "input_size": len(values[0])}.items():
         if found[name] != needed:

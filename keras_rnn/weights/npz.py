@@ -1,4 +1,4 @@
-"""numpy's files: canonical arrays or a state_dict as .npz, and cuDNN's buffer as .npy or raw."""
+"""Reads and writes canonical arrays or a state_dict as .npz, and cuDNN's buffer as .npy or raw."""
 
 import functools
 import io
@@ -17,8 +17,9 @@ from keras_rnn.weights.catalog import Catalog, Hints, plain_cell_question
 from keras_rnn.weights.core import EQUATIONS, Array, Canonical, RNNWeights, attributes
 from keras_rnn.weights.cudnn import read_buffer, to_cudnn
 from keras_rnn.weights.guards import check_size
+from keras_rnn.weights.saved import Weight
 
-FORMAT_VERSION = 2  # 1 lacks `contents`, the names of the arrays
+FORMAT_VERSION = 2  # Version 1 lacks `contents`, the names of the arrays.
 _RECORDS = {"format_version", "equations", "contents"}
 _KEY = re.compile(rf"({'|'.join(Canonical._fields)})(?:_l(\d+))?(_reverse)?")
 
@@ -43,7 +44,7 @@ def open_npz(resources: ExitStack, path: Path) -> Catalog:
         return core.from_storage(read_member(archive, member))
 
     def is_setting(member: str) -> bool:
-        """Such as the epoch: numpy makes an array of everything."""
+        """Returns whether it is no weight, but a value such as the epoch."""
         with archive.open(member) as file:
             shape, dtype = npy_header(file)
         return dtype.kind in "OSU" or (shape == () and dtype.kind in "biu")
@@ -55,8 +56,8 @@ def open_npz(resources: ExitStack, path: Path) -> Catalog:
             name: name for name in arrays if name not in _RECORDS and not _KEY.fullmatch(name)
         }
         return Catalog({"": functools.partial(_read_canonical, arrays)}, unread)
-    settings = [name for name in members if "." not in name and is_setting(members[name])]
-    return torch.find_layers(arrays | dict.fromkeys(settings))
+    names = (name for name in members if "." in name or not is_setting(members[name]))
+    return torch.find_layers({name: Weight((), arrays[name]) for name in names})
 
 
 def write_raw(w: RNNWeights, path: Path) -> None:
@@ -64,7 +65,7 @@ def write_raw(w: RNNWeights, path: Path) -> None:
 
 
 def write_npy(w: RNNWeights, path: Path) -> None:
-    np.save(content := io.BytesIO(), to_cudnn(w))  # to a file, it would not say why it failed
+    np.save(content := io.BytesIO(), to_cudnn(w))  # With a file, it hides why it failed.
     path.write_bytes(content.getbuffer())
 
 
@@ -87,7 +88,7 @@ def _named_arrays(w: RNNWeights) -> dict[str, Any]:
 
 
 def _read_canonical(arrays: Mapping[str, Callable[[], Array]], hints: Hints) -> RNNWeights:
-    version = arrays["format_version"]() if "format_version" in arrays else None  # saved by hand
+    version = arrays["format_version"]() if "format_version" in arrays else None
     if version not in (None, 1, FORMAT_VERSION):
         raise ValueError(
             f"It has format_version {version}, and this keras_rnn reads up to {FORMAT_VERSION}. "
@@ -120,6 +121,6 @@ def _read_canonical(arrays: Mapping[str, Callable[[], Array]], hints: Hints) -> 
         guessed = {name: value for name, value in usual.items() if value is not None}
         return hints.settle(cell, stack, guessed=guessed, asked=asked)
     w = hints.settle(cell, stack, known=json.loads(arrays["equations"]().item()), asked=asked)
-    if version == 1 and _named_arrays(w).keys() != set(keys.values()):  # as with a lone bias
+    if version == 1 and _named_arrays(w).keys() != set(keys.values()):  # A bias is lost.
         raise DamagedFile(f"{', '.join(keys.values())} are only part of what was saved")
     return w

@@ -1,4 +1,4 @@
-"""ONNX's GRU, RNN and LSTM nodes: read from anywhere in a model, and written one to a layer."""
+"""Reads ONNX's GRU, RNN and LSTM nodes from anywhere in a model, and writes one for each layer."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "softsign": ("Softsign", ()),
     "elu": ("Elu", (1.0,)),
     "linear": ("Affine", (1.0, 0.0)),
-    "keras2_hard_sigmoid": ("HardSigmoid", (0.2, 0.5)),  # ONNX's defaults, so it comes first
+    "keras2_hard_sigmoid": ("HardSigmoid", (0.2, 0.5)),  # It is first, as ONNX's default.
     "hard_sigmoid": ("HardSigmoid", (1 / 6, 0.5)),
 }
 _CELLS = {operator: cell for cell, operator in OPERATORS.items()}
@@ -47,8 +47,8 @@ _EVALUATED = frozenset(
     Identity Mul Neg Pad Pow QuantizeLinear Reciprocal ReduceL2 ReduceSum Reshape Shape Slice Split
     Sqrt Squeeze Sub Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
-_NO_WEIGHTS = 6, 7, 8, 9  # TensorProto's int32, int64, string and bool: shapes, axes and flags
-_LONGEST_SHAPE = 64  # shape inference needs the values of shapes and axes, not of weights
+_NO_WEIGHTS = 6, 7, 8, 9  # These types are int32, int64, string and bool: shapes, axes and flags.
+_LONGEST_SHAPE = 64  # Shape inference needs the values of shapes and axes, not of weights.
 
 
 def from_onnx(
@@ -139,7 +139,7 @@ def to_onnx(w: RNNWeights) -> Any:
         [helper.make_tensor_value_info("y", dtype, ["batch", "steps", width])],
         [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
-    opset = 22 if w.dtype.name == "bfloat16" else 14  # the first in which these take bfloat16
+    opset = 22 if w.dtype.name == "bfloat16" else 14  # Earlier ones take no bfloat16 here.
     return helper.make_model_gen_version(
         graph,
         opset_imports=[helper.make_opsetid("", opset)],
@@ -149,7 +149,7 @@ def to_onnx(w: RNNWeights) -> Any:
 
 
 def node_arrays(w: RNNWeights, directions: tuple[Canonical, ...]) -> dict[str, Array]:
-    """W (D, G * H, F), R (D, G * H, H) and B (D, 2 * G * H) of one layer."""
+    """Returns W (D, G * H, F), R (D, G * H, H) and B (D, 2 * G * H) of one layer."""
     orders = GATE_ORDER[w.cell], ONNX_ORDER[w.cell]
     parts = [core.reordered(arrays.with_biases(), *orders) for arrays in directions]
     w_input, w_recur, *biases = map(np.stack, zip(*parts, strict=True))
@@ -204,25 +204,13 @@ class _Constants:
             if tensor.data_type not in _NO_WEIGHTS:
                 self.unread[self, name] = name
 
-    def take(self, names: list[str]) -> None:
-        """Notes that the tensors behind these names, which have been evaluated, are used."""
-        seen = set()
-        while names:
-            if (name := names.pop()) in seen:
-                continue
-            seen.add(name)
-            self.unread.pop((self, name), None)
-            if name in self._nodes:
-                names += self._nodes[name].input
-            elif name not in self._tensors and self._outer:
-                self._outer.take([name])
-
     def inside(self, subgraph: Any) -> "_Constants":
         return _Constants(subgraph, self._opset, self._path, self)
 
     def __getitem__(self, name: str) -> Array:
         if name in self._known:
             return self._known[name]
+        self.unread.pop((self, name), None)
         if name in self._tensors:
             self._known[name] = self._array(self._tensors[name])
         elif name in self._nodes:
@@ -300,10 +288,8 @@ def _readers(graph: Any, values: _Constants) -> Iterator[tuple[str, Reader]]:
         if node.op_type in _CELLS and node.domain in ("", "ai.onnx"):
             yield name, functools.partial(_read_node, name, node, values)
         elif node.op_type == "DynamicQuantizeLSTM":
-            yield (
-                name,
-                catalog.refusal("The node is quantized. Use the model that it was made from."),
-            )
+            reason = "The node is quantized. Use the model that it was made from."
+            yield name, catalog.refusal(reason)
         for attribute in node.attribute:
             for subgraph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 yield from _readers(subgraph, values.inside(subgraph))
@@ -335,12 +321,11 @@ def _read_node(name: str, node: Any, values: _Constants, hints: Hints) -> RNNWei
             "starts from zero, unless you pass it that state.",
             cell,
         )
-    values.take([inputs[role] for role in "WRBP" if role in inputs])
     return hints.settle(cell, [directions], known=known, asked=asked)
 
 
 def _directions(cell: str, arrays: list[Array], count: int, units: int) -> list[Canonical]:
-    """From W, R and perhaps B."""
+    """Returns the canonical arrays of each direction, from W, R and perhaps B."""
     rows = GATES[cell] * units
     shapes = [(count, rows, arrays[0].shape[-1]), (count, rows, units), (count, 2 * rows)]
     if (found := [array.shape for array in arrays]) != shapes[: len(arrays)]:
@@ -361,10 +346,14 @@ def _refuse_extras(settings: dict[str, Any], has_peepholes: bool) -> None:
 
 
 def _is_stored(values: _Constants, state: str) -> bool:
+    """Returns whether the model holds a state other than zero, which then is left behind."""
+    unread = dict(values.unread)
     try:
         return bool(values[state].any())
-    except Exception:  # any part of the model may compute it, and the weights are sound anyway
+    except Exception:  # Any part of the model may compute it, and the weights are sound anyway.
         return False
+    finally:
+        values.unread.update(unread)
 
 
 def _activations(cell: str, settings: dict[str, Any], directions: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The cells in numpy, on canonical arrays: the reference that conversions are checked with."""
+"""Computes the cells in numpy, on canonical arrays. Conversions are checked against this."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-State = tuple[Array, ...]  # (h,), or (h, c) for an LSTM; each (B, H)
+State = tuple[Array, ...]  # It is (h,), or (h, c) for an LSTM, each of shape (B, H).
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": np.tanh,
@@ -30,7 +30,7 @@ class Equations:
         self._reset_after = reset_after
 
     def run(self, arrays: Sequence[Array], x: Array, state: State) -> tuple[Array, State]:
-        """One direction of one layer: x (B, T, F) -> outputs (B, T, H) and the final state."""
+        """Runs one direction on x (B, T, F), and returns outputs (B, T, H) and the final state."""
         w_input, w_recur, b_input, b_recur = (array.astype(np.float64) for array in arrays)
         a = x @ w_input.T + b_input
         outputs = np.empty((*x.shape[:2], w_recur.shape[1]))
@@ -46,7 +46,7 @@ class Equations:
         a_r, a_z, a_n = np.split(a, 3, axis=-1)
         b_r, b_z, b_n = np.split(h @ w_recur.T + b_recur, 3, axis=-1)
         r, z = self._gate(a_r + b_r), self._gate(a_z + b_z)
-        rows = slice(2 * h.shape[1], None)  # the candidate's
+        rows = slice(2 * h.shape[1], None)  # They are the candidate's.
         reset = r * b_n if self._reset_after else (r * h) @ w_recur[rows].T + b_recur[rows]
         return ((1 - z) * self._activation(a_n + reset) + z * h,)
 

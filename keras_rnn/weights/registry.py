@@ -1,4 +1,4 @@
-"""The formats that are read and written, and how a file's content tells which one it has."""
+"""Lists the formats that are read and written, and tells a file's format from its content."""
 
 import enum
 import re
@@ -63,32 +63,32 @@ _MISTAKES = {
 class Holds(enum.IntEnum):
     """This is the most that a format can hold, which decides what its reader returns."""
 
-    RECURRENT_LAYERS = enum.auto()  # as a `Catalog`
-    STATE_DICT = enum.auto()  # as a mapping, or a checkpoint with mappings in it
-    KERAS_WEIGHTS = enum.auto()  # as a `SavedModel`
-    KERAS_MODEL = enum.auto()  # as a `SavedModel`, with the config in its root
+    RECURRENT_LAYERS = enum.auto()  # The reader returns a `Catalog`.
+    STATE_DICT = enum.auto()  # It returns a mapping, or a checkpoint with mappings in it.
+    KERAS_WEIGHTS = enum.auto()  # It returns a `SavedModel`.
+    KERAS_MODEL = enum.auto()  # It returns a `SavedModel` with the config in its root.
 
 
 class WeightFormat(NamedTuple):
     """This is a format that is read.
 
-    Its reader takes an ExitStack for what must stay open, and then the paths. One for whole Keras
-    models also takes `whole=True` from `load_model`, and then applies the limits for building one.
+    Its reader takes an ExitStack for what must stay open, and then the paths. One that returns a
+    `SavedModel` also takes `whole=True` from `load_model`, and then limits the config's size.
     """
 
     title: str
     read: Callable[..., Any]
     holds: Holds = Holds.RECURRENT_LAYERS
     needs_tensorflow: bool = False
-    is_sharded: bool = False  # the path is that of an index
+    is_sharded: bool = False  # The path is that of an index.
 
 
 class WriteTarget(NamedTuple):
     suffixes: tuple[str, ...]
-    format: WeightFormat  # reads it back
+    format: WeightFormat  # This reads the file back.
     write: Callable[[RNNWeights, Path], None]
     runtime: runtimes.HomeRuntime | None = None
-    adapt: Callable[[RNNWeights], RNNWeights] = lambda w: w  # to equations that the format has
+    adapt: Callable[[RNNWeights], RNNWeights] = lambda w: w  # It fits the format's equations.
 
 
 RAW = WeightFormat("raw cuDNN buffer", npz.open_raw)
@@ -100,7 +100,7 @@ KERAS_WEIGHTS = WeightFormat("Keras .weights.h5", keras3.read_weights, Holds.KER
 KERAS_SHARDS = KERAS_WEIGHTS._replace(title="sharded Keras weights", is_sharded=True)
 KERAS2 = WeightFormat("Keras 1 or 2 HDF5", keras2.read, Holds.KERAS_MODEL)
 TF1 = WeightFormat("TensorFlow 1 checkpoint", tf1.open_layers, needs_tensorflow=True)
-TF1_SAVED_MODEL = TF1._replace(title="SavedModel", read=tf1.open_saved_model)
+TF1_SAVED_MODEL = TF1._replace(title="SavedModel")
 TF2 = WeightFormat("TensorFlow 2 checkpoint", tf2.read_checkpoint, Holds.KERAS_WEIGHTS, True)
 SAVED_MODEL = TF2._replace(title="SavedModel", read=tf2.read_saved_model, holds=Holds.KERAS_MODEL)
 TORCH = WeightFormat("PyTorch", torch_files.read_pickled, Holds.STATE_DICT)
@@ -138,22 +138,22 @@ def choose_target(path: Path, format: str | None) -> WriteTarget:
 
 
 def detect(path: Path, hints: Hints) -> tuple[WeightFormat, Path]:
-    """The format, and the path that its reader takes."""
+    """Returns the format, and the path that its reader takes."""
     if (path / "config.json").is_file() and (path / "metadata.json").is_file():
         return KERAS_FOLDER, path
     if folder := tf_paths.saved_model_folder(path):
-        return _of_saved_model(folder), folder
+        return _of_saved_model(folder)
     if prefix := tf_paths.checkpoint_prefix(path):
         is_tf2 = not tf_paths.is_table(prefix) and tf_paths.is_object_based(prefix)
         return TF2 if is_tf2 else TF1, prefix
     if path.is_dir():
         raise ValueError("It is a folder. Name the weight file, checkpoint or SavedModel in it.")
-    path = _index_of_shard(path) or path  # a shard alone may lack a bias or a layer
+    path = _index_of_shard(path) or path  # A shard alone may lack a bias or a layer.
     return _of_file(path, hints), path
 
 
 def is_architecture(path: Path) -> bool:
-    """Whether the file holds the text of Keras's `to_json`."""
+    """Returns whether the file holds the text of Keras's `to_json`."""
     return re.match(_ARCHITECTURE, _head(path)) is not None
 
 
@@ -193,13 +193,13 @@ def _of_file(path: Path, hints: Hints) -> WeightFormat:
     )
 
 
-def _of_saved_model(folder: Path) -> WeightFormat:
+def _of_saved_model(folder: Path) -> tuple[WeightFormat, Path]:
     if not tf_paths.index_of(prefix := tf_paths.variables_prefix(folder)).is_file():
         raise ValueError(
             "It is a SavedModel without variables/variables.index. If it has a `variables` folder, "
             f"copy that too. If not, its weights are frozen into the graph. {_USE_THE_ORIGINAL}"
         )
-    return SAVED_MODEL if tf_paths.is_object_based(prefix) else TF1_SAVED_MODEL
+    return (SAVED_MODEL, folder) if tf_paths.is_object_based(prefix) else (TF1_SAVED_MODEL, prefix)
 
 
 def _of_archive(path: Path) -> WeightFormat:
@@ -222,7 +222,7 @@ def _of_archive(path: Path) -> WeightFormat:
 
 
 def _index_of_shard(path: Path) -> Path | None:
-    """By the names that Keras and Hugging Face give them."""
+    """Returns the index that lists this shard, by the names of Keras and Hugging Face."""
     if match := re.fullmatch(r"(.+)_\d{5}\.weights\.h5", path.name):
         index = path.with_name(f"{match[1]}.weights.json")
     elif match := re.fullmatch(r"(.+)-\d{5}-of-\d{5}(\.\w+)", path.name):
@@ -245,7 +245,7 @@ def _head(path: Path) -> bytes:
 
 
 def _is_safetensors(head: bytes) -> bool:
-    return re.match(rb'\0{4}\{\s*["}]', head[4:]) is not None  # a length under 4 GiB, and JSON
+    return re.match(rb'\0{4}\{\s*["}]', head[4:]) is not None  # JSON follows a length under 4 GiB.
 
 
 def _has_the_length_of_a_buffer(path: Path, hints: Hints) -> bool:

@@ -79,7 +79,7 @@ def _keras(path: Path, w: RNNWeights, x: Array) -> Array:
 
 
 def _tf_keras(path: Path, w: RNNWeights, x: Array) -> Array:
-    """Its loader converts the weights of cuDNN layers for plain ones, so this needs no GPU."""
+    """Runs plain layers, for which its loader converts cuDNN's weights, and so needs no GPU."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tf_keras = importlib.import_module("tf_keras")

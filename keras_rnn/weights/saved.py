@@ -1,4 +1,4 @@
-"""The tree of layers that the reader of each Keras or TensorFlow format gives.
+"""Defines the tree of layers that the reader of each Keras or TensorFlow format gives.
 
 `load` finds the recurrent layers in it, `assign_model` turns it into parts, and `load_model` walks
 it beside the model that it has rebuilt. An array is read only when one of them asks for it.
@@ -26,27 +26,27 @@ class Order(enum.IntEnum):
 
 
 class Weight(NamedTuple):
-    """One array of a file, or one variable of a model that is to be filled."""
+    """This is one array of a file, or one variable of a model that is to be filled."""
 
     shape: Shape
     read: Callable[[], Array]
-    key: Hashable = None  # identifies the array in its file, so it is equal for tied weights
-    aliases: tuple[str, ...] = ()  # the attributes under which its layer held it
-    variable: Any = None  # in a model that is to be filled
-    name: str = ""  # the variable's name, such as "gru/gru_cell/kernel:0"
-    pieces: Sequence[str] = ()  # in Keras 1, the names of the gates' arrays that it joins
+    key: Hashable = None  # It identifies the array in its file, so tied weights have the same.
+    aliases: tuple[str, ...] = ()  # Its layer held it under these attributes.
+    variable: Any = None  # Only a model's weight has one.
+    name: str = ""  # The variable had this name, such as "gru/gru_cell/kernel:0".
+    pieces: Sequence[str] = ()  # The file's arrays of these names are joined in it.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class SavedLayer:
-    """A layer, a cell, a model, or a list or dictionary of those, as a file has it.
+    """This is a layer, a cell, a model, or a list or dictionary of those, as a file has it.
 
     A layer that several others hold is a child of each, and has one of them as its `parent`.
     """
 
     parent: "SavedLayer | None" = None
-    key: str = ""  # the attribute or index under which its parent holds it
-    name: str = ""  # its Keras name, if the file tells it
+    key: str = ""  # Its parent holds it under this attribute or index.
+    name: str = ""  # This is its Keras name, if the file tells it.
     entry: Entry | None = None
     # Its own weights go by their roles, such as "kernel", or by "0", "1" and so on.
     weights: dict[str, Weight] = dataclasses.field(default_factory=dict)
@@ -85,6 +85,10 @@ class SavedLayer:
         return list(dict.fromkeys(child for key, child in self.children if not key))
 
     @property
+    def has_weights(self) -> bool:
+        return any(one.weights for one in (self, *self.inside()))
+
+    @property
     def label(self) -> str:
         """Returns what a user calls it: the name of a model's layer, or else its attribute."""
         return self.name if self.is_listed and self.name else self.key
@@ -117,15 +121,15 @@ class SavedLayer:
 
 
 class SavedModel(NamedTuple):
-    """Everything that a reader finds in a file."""
+    """This is everything that a reader finds in a file."""
 
     root: SavedLayer  # Its entry is the model's config, if the file has one.
     version: KerasVersion
-    sizes: Mapping[Any, int]  # the count of numbers in each array, also of those outside the tree
+    sizes: Mapping[Any, int]  # It counts the numbers in each array, also in those outside the tree.
     backend: str | None = "tensorflow"
-    training: Any = None  # what `compile` was given, or the error of reading that
-    optimizer: Callable[[], list[Weight]] = list  # gives its state, or raises a ValueError
-    members: Mapping[str, Callable[[], bytes]] = {}  # the files in a `.keras` archive
+    training: Any = None  # This is what `compile` was given, or the error of reading that.
+    optimizer: Callable[[], list[Weight]] = list  # It reads the state, or raises a ValueError.
+    members: Mapping[str, Callable[[], bytes]] = {}  # These read the files in a `.keras` archive.
     is_checkpoint: bool = False  # The root may hold a step or a score beside the model.
 
     @property

@@ -22,7 +22,7 @@ STOCK_ROLES = {*CELL_ROLES, *_FIRST_ROLES, *_STATISTICS, "pointwise_kernel", "be
 SIDE = re.compile(r"(forward|backward)_.*")
 CELL = re.compile(r"(?:.*_)?(cells?)(?:_\d+)*")
 
-Scope = tuple[str, str]  # the attribute that it stands for, or "" for a layer; and its name
+Scope = tuple[str, str]  # It has the attribute that it stands for, or "" for a layer, and its name.
 
 
 def add_by_scope(outer: SavedLayer, weights: list[tuple[str, Weight]]) -> None:
@@ -70,12 +70,9 @@ def describe(outer: SavedLayer, entry: Entry | None) -> None:
 
     # Where the names do not tell the configs of the recurrent layers, their order does.
     position = {weight.key: index for index, weight in enumerate(outer.flat or ())}
-    found = sorted(
-        recurrent_layers(outer), key=lambda one: position[one.cells[0][0].weights[0].key]
-    )
-    entries = sorted(
-        _recurrent_entries(entry), key=lambda e: not e["config"].get("trainable", True)
-    )
+    found, entries = recurrent_layers(outer), list(_recurrent_entries(entry))
+    found.sort(key=lambda one: position[one.cells[0][0].weights[0].key])
+    entries.sort(key=lambda one: not one["config"].get("trainable", True))
     if len(found) == len(entries) and not all(one.entry for one in found):
         for recurrent, own in zip(found, entries, strict=True):
             recurrent.layer.entry = own
@@ -124,10 +121,10 @@ def _split_by_roles(weights: list[tuple[str, Weight]]) -> list[dict[str, Weight]
 def _describe_children(layer: SavedLayer, entry: Entry | None, unlike: set[str]) -> None:
     """Looks each child up in the nearest `entry` above it, unless its stem is in `unlike`."""
     named = defaultdict(list)
-    for one in all_entries(entry):
+    for one in all_entries(entry) if layer.children else ():
         if without_counter(name := stored_name(one)) not in unlike and name:
             named[name].append(one)
-    is_model = entry is not None and bool(sublayers(unwrapped(entry)))
+    is_model = entry and sublayers(unwrapped(entry))
     _restore_order(layer, list(named) if is_model or layer.key == "cells" else [])
     for _, child in layer.children:
         own = named[child.name] if child.is_listed or child.key == "layer" else []
@@ -141,7 +138,7 @@ def _restore_order(layer: SavedLayer, in_config: list[str]) -> None:
     """Moves frozen layers back from the end: by the config, or else by the names' counters."""
     rank = {name: index for index, name in enumerate(in_config)}
     own = [edge for edge in layer.children if edge[1].is_listed or layer.key == "cells"]
-    rest = [edge for edge in layer.children if edge not in own]
+    rest = [edge for edge in layer.children if not (edge[1].is_listed or layer.key == "cells")]
     ordered = own
     if is_certain := all(child.name in rank for _, child in own):
         ordered = sorted(own, key=lambda edge: rank[edge[1].name])
@@ -150,9 +147,10 @@ def _restore_order(layer: SavedLayer, in_config: list[str]) -> None:
         for edge in sorted(own, key=lambda edge: natural_order(edge[1].name)):
             runs[without_counter(edge[1].name)].append(edge)
         ordered = [runs[without_counter(child.name)].pop(0) for _, child in own]
+    is_unmoved = ordered == own
     for _, child in own:
         child.order = Order.CERTAIN if is_certain else Order.LISTED
-        child.counter = child.name * (ordered == own)
+        child.counter = child.name * is_unmoved
     layer.children = sorted(rest, key=lambda edge: edge[0] == "backward_layer") + ordered
 
 

@@ -1,4 +1,4 @@
-"""TensorFlow 1 checkpoints: `cudnn_rnn` layers, opaque or canonical, and plain cells."""
+"""Reads TensorFlow 1 checkpoints: `cudnn_rnn` layers, opaque or canonical, and plain cells."""
 
 import functools
 import re
@@ -6,24 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from keras_rnn.weights import keras_catalog, keras_config, scopes, tf_paths
-from keras_rnn.weights.catalog import (
-    TRAINING_STATE,
-    Catalog,
-    Hints,
-    Reader,
-    catalog_of,
-    extra_weights,
-    natural_order,
-    read_stack,
-)
+from keras_rnn.weights import catalog, keras_catalog, keras_config, scopes
+from keras_rnn.weights.catalog import Catalog, Hints, Reader
 from keras_rnn.weights.core import GATE_ORDER, Array, Canonical, RNNWeights, canonical, reordered
-from keras_rnn.weights.cudnn import left_open, read_buffer
-from keras_rnn.weights.keras_layers import CELL_ROLES
+from keras_rnn.weights.cudnn import read_buffer
 from keras_rnn.weights.saved import SavedLayer
 from keras_rnn.weights.tf_files import Checkpoint
 
@@ -35,25 +24,26 @@ _VARIABLE = re.compile(
     r"(?:.*/)?kernel"
 )
 _COUNTER = re.compile(r"(.*/)?(global_step|beta[12]_power(_\d+)?)")
-_KERAS = keras_config.KerasVersion((2, 2))  # tf.keras had its defaults until TensorFlow 2
+_KERAS = keras_config.KerasVersion((2, 2))  # tf.keras had its defaults until TensorFlow 2.
 
-# {(layer, is backward): (the kind of cell, the prefix of its variables)}
+# This maps (layer, is backward) to the kind of cell and the prefix of its variables.
 _Cells = dict[tuple[int, bool], tuple[str, str]]
 
 
 class _Variables:
-    """Without an optimizer's slots, which it keeps under the names of the variables."""
+    """These are a checkpoint's variables without an optimizer's slots, which extend their names."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self.unread = dict.fromkeys(checkpoint.sizes(), TRAINING_STATE)
+        self.unread = dict.fromkeys(checkpoint.sizes(), catalog.TRAINING_STATE)
         keys = [key for key in self.unread if key.rpartition("/")[0] not in self.unread]
         self.weights = {key: checkpoint.weight(key, key) for key in keys}
         self.unread |= {key: key for key in self.weights if not _COUNTER.fullmatch(key)}
 
     def __getitem__(self, name: str) -> Array:
         self.unread.pop(name, None)
-        return self._checkpoint.read(name)
+        if name not in self.weights:
+            raise ValueError(f"{name} is missing: the checkpoint is incomplete or damaged.")
+        return self.weights[name].read()
 
     def beside(self, prefix: str) -> list[str]:
         return [key for key in self.weights if key.startswith(f"{prefix}/") and key in self.unread]
@@ -61,19 +51,11 @@ class _Variables:
 
 def open_layers(resources: ExitStack, prefix: Path) -> Catalog:
     variables, root = _Variables(Checkpoint(resources, prefix)), SavedLayer()
-
-    def as_keras_made_them(key: str) -> list[Any]:
-        *names, role = key.split("/")
-        return [[*map(natural_order, names)], CELL_ROLES.index(role) if role in CELL_ROLES else 3]
-
-    keys = sorted(variables.weights, key=as_keras_made_them)
+    # Keras made a cell's kernel first, and its bias last.
+    keys = sorted(variables.weights, key=lambda k: catalog.natural_order(k.replace("/bias", "/~")))
     scopes.add_by_scope(root, [(key, variables.weights[key]) for key in keys])
     readers = keras_catalog.readers(root, _KERAS, variables.unread)
-    return catalog_of([*_readers(variables), *readers], variables.unread)
-
-
-def open_saved_model(resources: ExitStack, folder: Path) -> Catalog:
-    return open_layers(resources, tf_paths.variables_prefix(folder))
+    return catalog.catalog_of([*_readers(variables), *readers], variables.unread)
 
 
 def _readers(variables: _Variables) -> Iterator[tuple[str, Reader]]:
@@ -85,7 +67,7 @@ def _readers(variables: _Variables) -> Iterator[tuple[str, Reader]]:
     for match in filter(None, map(_VARIABLE.fullmatch, variables.weights)):
         prefix = match[0][: match.end("kind")]
         if f"{prefix}/recurrent_kernel" in variables.weights:
-            continue  # Keras has the same names for its cells
+            continue  # Keras has the same names for its cells.
         # One scope can hold several networks, such as an rnn and a bidirectional_rnn.
         network = match["scope"] or "", re.sub(r"/(cell_\d+|fw|bw)(?=/)", "", prefix)
         networks[network][int(match["layer"] or 0), match["side"] == "bw"] = match["kind"], prefix
@@ -94,8 +76,8 @@ def _readers(variables: _Variables) -> Iterator[tuple[str, Reader]]:
         depths = range(max(depth for depth, _ in cells) + 1)
         stack = [functools.partial(_layer, variables, scope, cells, depth) for depth in depths]
         if len({widths[prefix] for _, prefix in cells.values()}) == 1:
-            yield scope, functools.partial(read_stack, stack)
-        else:  # a MultiRNNCell may mix sizes, which one stack cannot
+            yield scope, functools.partial(catalog.read_stack, stack)
+        else:  # A MultiRNNCell may mix sizes, which one stack cannot.
             yield from ((f"{scope}/cell_{n}".lstrip("/"), layer) for n, layer in enumerate(stack))
     for name in variables.weights:
         scope, _, last = name.rpartition("/")
@@ -112,10 +94,10 @@ def _layer(
         raise ValueError(f"The checkpoint has no cell of this kind for part of layer {depth}.")
     directions = [_arrays(variables, *cells[depth, side]) for side in sides]
     if extras := [name for side in sides for name in variables.beside(cells[depth, side][1])]:
-        raise extra_weights("cell", extras)
+        raise catalog.extra_weights("cell", extras)
     kind = cells[depth, False][0]
     cell = next(name for name in GATE_ORDER if f"{name}_cell" in kind)
-    known, guessed = {"reverse": scope.endswith("bidirectional_rnn/bw")}, left_open(cell)
+    known, guessed = {"reverse": scope.endswith("bidirectional_rnn/bw")}, {}
     if kind == "gru_cell":
         known["reset_after"], guessed["activation"] = False, "tanh"
     return hints.settle(cell, [directions], known=known, guessed=guessed)
@@ -126,7 +108,7 @@ def _arrays(variables: _Variables, kind: str, prefix: str) -> Canonical:
         return [variables[f"{prefix}/{part}kernel"].T, variables[f"{prefix}/{part}bias"]]
 
     def both_sides(part: str, gates: int) -> list[Array]:
-        """The kernel has the input's rows and then the state's, and the two biases are summed."""
+        """Splits a kernel that has the input's rows and then the state's, and one bias."""
         kernel, bias = affine(part)
         units = len(bias) // gates
         return [kernel[:, :-units], kernel[:, -units:], bias, np.zeros_like(bias)]

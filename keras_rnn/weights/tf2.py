@@ -8,7 +8,7 @@ import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -36,12 +36,12 @@ _NO_WEIGHTS = re.compile(
 )
 _KERAS_3_STATES = "seed_generator_state", "/rnn_state"  # It exports them among its weights.
 _POSITION = re.compile(r"layer(_with_weights)?-\d+")  # Keras 2 lists a model's layers so.
-_KERAS_3_LISTS = "_functional", "_operations", "_layers"
+_KERAS_3_LISTS = "_operations", "_layers"
 
-Records = dict[int, dict[str, Any]]  # what Keras 2 recorded of each object, such as its config
+Records = dict[int, dict[str, Any]]  # Keras 2 recorded these of its objects, such as their configs.
 
 
-def read_checkpoint(resources: ExitStack, prefix: Path) -> SavedModel:
+def read_checkpoint(resources: ExitStack, prefix: Path, whole: bool = False) -> SavedModel:
     return _Objects(ObjectGraph(resources, prefix), {}).saved_model()
 
 
@@ -68,9 +68,8 @@ class _Objects:
         self._reach([ROOT], lambda name, child: not _LISTS.fullmatch(name))
         # What only a list holds is a weight too, unless it is also a state or a metric.
         named, aside = [ROOT, *self._parents], set[int]()
-        waiting = [
-            c for n in named for name, c in graph.children[n].items() if self._is_aside(name, c)
-        ]
+        edges = (edge for node in named for edge in graph.children[node].items())
+        waiting = [child for name, child in edges if self._is_aside(name, child)]
         while waiting:
             is_new = (node := waiting.pop()) not in aside and node not in self._parents
             if is_new and node != ROOT and not self._is_optimizer(node):  # It lists what it trains.
@@ -79,15 +78,15 @@ class _Objects:
         self._reach(named, lambda name, child: child not in aside)
 
         found = {node: graph.variable(node) for node in self._parents}
-        self._weights = {
-            n: w for n, w in found.items() if w and not w.name.endswith(_KERAS_3_STATES)
-        }
         # An export of Keras 3.12 has each variable a second time, in this list.
-        listed = self._children[ROOT].get("_all_variables")
-        names = {w.name for node, w in self._weights.items() if self._parents[node][0] != listed}
-        for node in self._children[listed].values() if listed else ():
-            if self._parents.get(node, (0,))[0] == listed and graph.name(node) in names:
-                self._weights.pop(node, None)
+        listed = graph.children[ROOT].get("_all_variables")
+        names = {w.name for node, w in found.items() if w and self._parents[node][0] != listed}
+        self._weights = {
+            node: one
+            for node, one in found.items()
+            if one and not one.name.endswith(_KERAS_3_STATES)
+            if self._parents[node][0] != listed or one.name not in names
+        }
         self.layers = {ROOT: SavedLayer()}
         self._add_layers([node for node, variable in found.items() if not variable])
 
@@ -107,7 +106,7 @@ class _Objects:
 
     def _reach(self, queue: list[int], is_followed: Callable[[str, int], bool]) -> None:
         """Gives a parent to each object that these lead to, by the shortest way."""
-        for node in queue:  # which grows
+        for node in queue:  # The queue grows meanwhile.
             for name, child in self._children[node].items():
                 is_new = child != ROOT and child not in self._parents and name != "keras_api"
                 if is_new and is_followed(name, child) and not self._is_aside(name, child):
@@ -129,15 +128,13 @@ class _Objects:
         for node in nodes:
             owner, key = self._parents[node]
             if owner in layers and (node in has_layers or not _LISTS.fullmatch(key)):
-                is_listed = (
-                    bool(_POSITION.fullmatch(key)) or layers[owner].key in _KERAS_3_LISTS[1:]
-                )
+                is_listed = bool(_POSITION.fullmatch(key)) or layers[owner].key in _KERAS_3_LISTS
                 layer = layers[node] = layers[owner].add(key, is_listed=is_listed)
-                layer.is_hidden |= key in _KERAS_3_LISTS
+                layer.is_hidden |= key in ("_functional", *_KERAS_3_LISTS)
                 if not is_listed:
                     layer.order, layer.counter, layer.is_attribute = Order.LISTED, key, True
         for node, layer in layers.items():
-            layer.children = [  # with the layers that have another parent
+            layer.children = [  # They include the layers that have another parent.
                 ("" if _POSITION.fullmatch(name) else name, layers[child])
                 for name, child in self._children[node].items()
                 if child in layers and (layers[child].parent is layer or not _LISTS.fullmatch(name))
@@ -171,9 +168,8 @@ class _Objects:
         # A SavedModel has the order of a layer's weights in its list `variables`.
         pairs = [] if is_container(node) else list(below(node, ""))
         found = defaultdict[int, list[str]](list)
-        for variable, name in sorted(
-            pairs, key=lambda pair: without_counter(pair[1]) != "variables"
-        ):
+        pairs.sort(key=lambda pair: without_counter(pair[1]) != "variables")
+        for variable, name in pairs:
             found[variable] += [] if _VARIABLE_LISTS.fullmatch(without_counter(name)) else [name]
         return found
 
@@ -202,10 +198,10 @@ class _Objects:
         """Returns the object's config. That of a subclassed model may be empty."""
         record = self._records.get(node)
         if not record and (key := self._graph.keys(node).get("OBJECT_CONFIG_JSON")):
-            record = json.loads(bytes(self._graph.read(key)) or "null")  # until TensorFlow 2.1
+            record = json.loads(bytes(self._graph.read(key)) or "null")  # It ended with 2.1.
         if not record or "class_name" not in record:
             return None
-        if node != ROOT and "keras_version" not in record:  # which only a model has
+        if node != ROOT and "keras_version" not in record:  # Only a model has that.
             return record if isinstance(record.get("config"), dict) else None
         entry = {"config": {}, "build_config": {"input_shape": record.get("build_input_shape")}}
         entry |= {key: record[key] for key in record.keys() & {"keras_version"}}
@@ -239,7 +235,7 @@ class _Objects:
         """Returns the variable itself, or those in a list, or in a list of lists."""
         if variable := self._graph.variable(node):
             return [variable]
-        children: Iterable[int] = self._children[node].values() if depth else ()
+        children = self._children[node].values() if depth else ()
         return [one for child in children for one in self._variables_in(child, depth - 1)]
 
 

@@ -19,11 +19,11 @@ from keras_rnn.weights.saved import Weight
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ROOT = 0
-_NODE_ID, _METADATA = 2, 5  # the numbers of these fields in keras_metadata.pb
+_NODE_ID, _METADATA = 2, 5  # These fields of keras_metadata.pb have these numbers.
 
 
 class Checkpoint:
-    """The tensors of a checkpoint of any TensorFlow, by key. Each has a checksum."""
+    """This reads the tensors of a checkpoint of any TensorFlow by key. Each has a checksum."""
 
     def __init__(self, resources: ExitStack, prefix: Path) -> None:
         tf = require("tensorflow", "A TensorFlow checkpoint")
@@ -44,8 +44,6 @@ class Checkpoint:
         return Weight(tuple(self._shapes[key]), functools.partial(self.read, key), key, name=name)
 
     def read(self, key: str) -> Array:
-        if key not in self._shapes:
-            raise ValueError(f"{key} is missing: the checkpoint is incomplete or damaged.")
         check_size(key, self._shapes[key], self._dtypes[key].size)
         return self._tensor(key)
 
@@ -59,7 +57,7 @@ class Checkpoint:
 
 
 class ObjectGraph(Checkpoint):
-    """Objects are numbered, and may refer to each other in circles."""
+    """This checkpoint also has numbered objects, which may refer to each other in circles."""
 
     def __init__(self, resources: ExitStack, prefix: Path) -> None:
         super().__init__(resources, prefix)
@@ -90,13 +88,13 @@ class ObjectGraph(Checkpoint):
         return self.weight(key, self.name(node)) if key else None
 
     def slots(self, node: int) -> list[tuple[int, str, int]]:
-        """(weight, name, variable) for each moment of an optimizer from before Keras 2.11."""
+        """Returns (weight, name, variable) for each moment of an optimizer before Keras 2.11."""
         listed = self._nodes[node].slot_variables
         return [(s.original_variable_node_id, s.slot_name, s.slot_variable_node_id) for s in listed]
 
 
 def keras_metadata(folder: Path) -> dict[int, dict[str, Any]]:
-    """For a SavedModel, what Keras 2 recorded of each of its objects, such as class and config."""
+    """Returns what Keras 2 recorded of each object of a SavedModel, such as class and config."""
     require("tensorflow", "A SavedModel")
     texts = {}
     if (path := folder / "keras_metadata.pb").is_file():
@@ -104,7 +102,7 @@ def keras_metadata(folder: Path) -> dict[int, dict[str, Any]]:
         with as_damage():
             nodes = (dict(_fields(node)) for _, node in _fields(path.read_bytes()))
             texts = {node.get(_NODE_ID, ROOT): node.get(_METADATA) for node in nodes}
-    elif (path := folder / "saved_model.pb").is_file():  # before TensorFlow 2.5
+    elif (path := folder / "saved_model.pb").is_file():  # It held them before TensorFlow 2.5.
         tf_paths.require_content(path)
         with as_damage():
             graph = meta_graph(folder)
@@ -115,13 +113,13 @@ def keras_metadata(folder: Path) -> dict[int, dict[str, Any]]:
 
 
 def meta_graph(folder: Path) -> Any:
-    """A SavedModel's graph as a message, of which nothing runs."""
+    """Returns a SavedModel's graph as a message, of which nothing runs."""
     messages = importlib.import_module("tensorflow.core.protobuf.saved_model_pb2")
     return messages.SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0]
 
 
 def _fields(message: bytes) -> list[tuple[int, Any]]:
-    """(number, value), without the message's class, which only Keras 2 has."""
+    """Returns (number, value) for each field, without the message's class, which Keras 2 has."""
     empty = importlib.import_module("google.protobuf.empty_pb2").Empty.FromString(message)
     fields = importlib.import_module("google.protobuf.unknown_fields").UnknownFieldSet(empty)
     return [(field.field_number, field.data) for field in fields]

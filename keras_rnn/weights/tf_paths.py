@@ -1,4 +1,4 @@
-"""A TensorFlow checkpoint or SavedModel is several files, and any of them names the whole.
+"""Finds the files of a TensorFlow checkpoint or SavedModel, of which any one names the whole.
 
 Nothing here needs TensorFlow.
 """
@@ -15,12 +15,12 @@ _TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")
 _MEMBER = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 _GRAPHS = "saved_model.pb", "saved_model.pbtxt"
 _IN_A_SAVED_MODEL = *_GRAPHS, "keras_metadata.pb", "fingerprint.pb", "variables", "assets"
-_STATE = "checkpoint"  # a text file that names the latest checkpoint of its folder
+_STATE = "checkpoint"  # This text file names the latest checkpoint of its folder.
 _LATEST = re.compile(rb'(?m)^model_checkpoint_path: *"(.*)"')
 
 
 def saved_model_folder(path: Path) -> Path | None:
-    """The SavedModel that `path` is, or is part of."""
+    """Returns the SavedModel that `path` is, or is part of."""
     if _has_graph(path):
         return path
     whole, steps = path.absolute(), 1
@@ -36,7 +36,7 @@ def variables_prefix(saved_model: Path) -> Path:
 
 
 def checkpoint_prefix(path: Path) -> Path | None:
-    """From the prefix itself, one of its files, its folder, or that folder's `checkpoint` file."""
+    """Returns the prefix, given itself, one of its files, its folder, or the `checkpoint` file."""
     if path.is_dir():
         return _in_folder(path)
     if not path.exists() and (index_of(path).is_file() or data_files(path)):
@@ -59,7 +59,7 @@ def checkpoint_prefix(path: Path) -> Path | None:
 
 
 def spelled(prefix: Path) -> str:
-    """As TensorFlow takes it. `save_weights("folder/")` writes `folder/.index`."""
+    """Returns the prefix as TensorFlow takes it. `save_weights("a/")` writes `a/.index`."""
     return str(prefix.absolute()) + os.sep * (prefix / ".index").is_file()
 
 
@@ -74,7 +74,7 @@ def data_files(prefix: Path) -> list[Path]:
 
 
 def require_data(prefix: Path) -> None:
-    """All the files that hold the tensors of a checkpoint, each named for its place among them."""
+    """Refuses a checkpoint that lacks its index, or one of the files that hold its tensors."""
     if is_table(prefix):
         return
     if not (index := index_of(prefix)).is_file():
@@ -97,7 +97,7 @@ def require_content(path: Path) -> None:
 
 
 def is_object_based(prefix: Path) -> bool:
-    """Whether TensorFlow 2 wrote it. An index holds the names of its tensors uncompressed."""
+    """Returns whether TensorFlow 2 wrote it, by the names of the tensors in its index."""
     require_content(index := index_of(prefix))
     if not is_table(index):
         raise ValueError(
@@ -109,7 +109,7 @@ def is_object_based(prefix: Path) -> bool:
 
 
 def is_table(path: Path) -> bool:
-    """An index is one, and so is a whole checkpoint from before TensorFlow 0.12."""
+    """Returns whether the file is an index, or a whole checkpoint from before TensorFlow 0.12."""
     if not path.is_file() or path.stat().st_size < len(_TABLE_END):
         return False
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""PyTorch's names for the canonical arrays, in a state_dict or a checkpoint that holds some."""
+"""Reads and writes PyTorch's names for weights, in a state_dict or a checkpoint that holds some."""
 
 import functools
 import re
@@ -12,12 +12,12 @@ from keras_rnn.extras import require
 from keras_rnn.weights import catalog, core
 from keras_rnn.weights.catalog import Catalog, Hints, Unconvertible, Unread
 from keras_rnn.weights.core import GATES, Array, Canonical, RNNWeights
-from keras_rnn.weights.cudnn import left_open, require_cudnn_equations
+from keras_rnn.weights.cudnn import require_cudnn_equations
 from keras_rnn.weights.guards import check_size
 from keras_rnn.weights.saved import Weight
 
-Place = tuple[str, int, int]  # of an array in a stack: its name, layer and direction
-Owner = tuple[str, int | None, bool]  # a module's path, the layer of a stack, and whether reversed
+Place = tuple[str, int, int]  # An array in a stack has a name, a layer and a direction.
+Owner = tuple[str, int | None, bool]  # It has a module's path, a stack's layer, and the direction.
 
 NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 # Pruning, weight norm, spectral norm and weight dropout store a weight in pieces, with suffixes.
@@ -125,7 +125,7 @@ def suffix(layer: int, direction: int) -> str:
 def gathered(
     places: Iterable[Place], names: Sequence[str], array: Callable[[str, int, int], Any]
 ) -> list[list[Canonical]]:
-    """The arrays with these names, for as many layers and directions as `places` show."""
+    """Returns the arrays with these names, for as many layers and directions as `places` show."""
     _, layers, directions = zip(*places, strict=True)
     return [
         [
@@ -137,22 +137,19 @@ def gathered(
 
 
 def find_layers(checkpoint: Any, activations: Mapping[str, Any] | None = None) -> Catalog:
-    """Values are tensors, arrays, or partial functions that read an array.
+    """Lists the recurrent modules. Values are tensors, arrays, or a file's unread weights.
 
     The keys that lead to a state_dict are part of a name only where the name needs them.
     `activations` has the `nonlinearity` of live modules, by their prefix.
     """
     unread: Unread = {}
 
-    def read(container: tuple[str, ...], name: str, stored: Any, hints: Hints) -> RNNWeights:
-        state_dict, weights = stored
-        used = {key for weight in weights.values() for key in weight.pieces}
-        catalog.take(unread, ((container, key) for key in used))
-        # A module without a prefix is the whole state_dict, apart from an epoch or a score.
-        own = [key for key in state_dict if key.startswith(f"{name}.")]
-        own = own or [
-            k for k, v in state_dict.items() if holds_array(v) or k.endswith("_extra_state")
-        ]
+    def read(path: tuple[str, ...], stored: Any, weights: Any, hints: Hints) -> RNNWeights:
+        used, name = {key for weight in weights.values() for key in weight.pieces}, path[-1]
+        catalog.take(unread, ((path[:-1], key) for key in used))
+        own = [key for key in stored if key.startswith(f"{name}.")]
+        if not name:  # The module is the whole state_dict, apart from an epoch or a score.
+            own = [k for k, value in stored.items() if holds_array(value) or "_extra_state" in k]
         extras = [key for key in own if key not in used]
         return _read_module(weights, extras, (activations or {}).get(name), hints)
 
@@ -164,23 +161,18 @@ def find_layers(checkpoint: Any, activations: Mapping[str, Any] | None = None) -
         for (name, layer, is_reverse), weights in weights_by_owner(tensors).items():
             for role in weights.keys() & {*NAMES, "weight_hr"}:
                 modules[name][role, layer or 0, is_reverse] = weights[role]
-        found += [(container, name, (state_dict, own)) for name, own in modules.items()]
-    uses = Counter(name for _, name, _ in found)
-    readers = (
-        (
-            name if name and uses[name] == 1 else ".".join(filter(None, (*container, name))),
-            functools.partial(read, container, name, module),
-        )
-        for container, name, module in found
-    )
-    return catalog.catalog_of(readers, unread)
+        found += [((*container, name), state_dict, own) for name, own in modules.items()]
+    uses = Counter(path[-1] for path, _, _ in found)
+    names = (p[-1] * (uses[p[-1]] == 1) or ".".join(filter(None, p)) for p, _, _ in found)
+    readers = (functools.partial(read, *module) for module in found)
+    return catalog.catalog_of(zip(names, readers, strict=True), unread)
 
 
 def mappings_in(
     node: Any, container: tuple[str, ...], seen: set[int]
 ) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
-    """Each mapping in a checkpoint, with the keys that lead to it."""
-    if not isinstance(node, (Mapping, list, tuple)) or id(node) in seen:
+    """Yields each mapping in a checkpoint, with the keys that lead to it."""
+    if not isinstance(node, (Mapping, list, tuple)) or holds_array(node) or id(node) in seen:
         return
     seen.add(id(node))
     if isinstance(node, Mapping):
@@ -200,9 +192,7 @@ def weights_by_owner(tensors: dict[str, Any]) -> dict[Owner, dict[str, Weight]]:
             module, piece = match["module"] or "", match["piece"] or ""
             # fastai's weight dropout keeps the whole matrix on a wrapper around the module.
             wrapped = f"{module}.module".lstrip(".")
-            if piece == "_raw" and tensors.keys() & {
-                f"{wrapped}.weight_ih{n}" for n in ("", "_l0")
-            }:
+            if piece == "_raw" and any(key.startswith(f"{wrapped}.weight_ih") for key in tensors):
                 module = wrapped
             owner = module, int(match["layer"] or 0), bool(match["reverse"])
             # weight_ih beside weight_ih_l0 is one too many.
@@ -228,9 +218,8 @@ def _weight(keys: dict[str, str], tensors: dict[str, Any]) -> Weight:
         arrays = {suffix: _as_array(key, tensors[key]) for suffix, key in keys.items()}
         return _from_pieces(keys[piece].removesuffix(piece), arrays)
 
-    shape = tuple(getattr(tensors[keys[piece]], "shape", ()))
     identity = tuple(_identity(tensors[key]) for key in keys.values())
-    return Weight(shape, read, identity, pieces=list(keys.values()))
+    return Weight(tuple(tensors[keys[piece]].shape), read, identity, pieces=list(keys.values()))
 
 
 def _identity(tensor: Any) -> Hashable:
@@ -239,13 +228,12 @@ def _identity(tensor: Any) -> Hashable:
 
 
 def holds_array(value: Any) -> bool:
-    is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
-    return is_array or isinstance(value, functools.partial)
+    return hasattr(value, "shape") and not isinstance(value, np.generic)
 
 
 def _as_array(key: str, value: Any) -> Array:
-    if callable(value):
-        return value()
+    if isinstance(value, Weight):
+        return value.read()
     if not hasattr(value, "detach"):
         return np.asarray(value)
     # With a stride of zero, a few stored numbers can have any shape.
@@ -276,25 +264,24 @@ def _read_module(
         raise Unconvertible(reason, sizes)
     if extras:
         raise catalog.extra_weights("module", extras, sizes)
-    if cell == "rnn" and nonlinearity in ("tanh", "relu"):
-        return hints.settle(cell, stack, known={"activation": nonlinearity})
-    return hints.settle(cell, stack, guessed=left_open(cell))
+    is_told = cell == "rnn" and nonlinearity in ("tanh", "relu")
+    return hints.settle(cell, stack, known={"activation": nonlinearity} if is_told else {})
 
 
 def _from_pieces(key: str, pieces: dict[str, Array]) -> Array:
-    """PyTorch may store it in pieces, under `key` plus a suffix. This is its value in `eval()`."""
-    if pieces.keys() - {""} == {"_raw"}:  # weight dropout; a plain copy may have been dropped from
+    """Returns a weight as it is in `eval()`, from the pieces under `key` plus their suffixes."""
+    if pieces.keys() - {""} == {"_raw"}:  # Weight dropout may have changed the plain copy.
         return pieces["_raw"]
     if pieces.keys() == {""}:
         return pieces[""]
-    with np.errstate(all="ignore"):  # RNNWeights reports what is not finite
+    with np.errstate(all="ignore"):  # RNNWeights reports what is not finite.
         value = _computed(key, {suffix: core.widened(array) for suffix, array in pieces.items()})
     return value.astype(pieces[max(pieces)].dtype)
 
 
 def _computed(key: str, pieces: dict[str, Array]) -> Array:
     match {_OLDER_PIECES.get(piece, piece): array for piece, array in pieces.items()}, len(pieces):
-        case {"_orig": weight, "_mask": mask}, 2:  # pruning
+        case {"_orig": weight, "_mask": mask}, 2:  # The weight was pruned.
             return weight * mask
         case {"_orig": weight, "_u": u, "_v": v}, 3:
             return weight / _spectral_norm(weight, u, v)
@@ -308,13 +295,13 @@ def _computed(key: str, pieces: dict[str, Array]) -> Array:
 
 
 def _spectral_norm(weight: Array, u: Array, v: Array) -> Array:
-    """`dim=1` transposes the matrix. In a square one, only the fit of u and v shows that."""
+    """Returns the norm. `dim=1` transposes a matrix, which in a square one only u and v show."""
     if weight.ndim > 2:  # A convolution's is along its outputs: the second axis if transposed.
         matrices = [np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1) for axis in (0, 1)]
         return max(u @ one @ v for one in matrices if one.shape == (len(u), len(v)))
 
     def misfit(matrix: Array) -> float:
-        """Near 0 after a power iteration, which turns u to `matrix @ v`, and v to `u @ matrix`."""
+        """Returns nearly 0 if u and v are what a power iteration on this matrix gives."""
         if matrix.shape != (len(u), len(v)):
             return np.inf
         return abs(1 - u @ matrix @ v / min(map(np.linalg.norm, (matrix @ v, u @ matrix))))
@@ -323,6 +310,6 @@ def _spectral_norm(weight: Array, u: Array, v: Array) -> Array:
 
 
 def _is_norm_of(g: Array, v: Array) -> bool:
-    """Weight norm keeps one axis, or none."""
+    """Returns whether g has the shape of a norm of v, which keeps one axis or none."""
     kept = [(*[1] * axis, size, *[1] * (v.ndim - axis - 1)) for axis, size in enumerate(v.shape)]
     return g.shape in [(), *kept]

@@ -1,9 +1,8 @@
-"""The files that hold a state_dict: safetensors, and what `torch.save` writes.
+"""Reads and writes the files that hold a state_dict: safetensors, and what `torch.save` writes.
 
 The latter is a zip archive, or pickles in a row. Only `weights_only=True` ever unpickles it.
 """
 
-import functools
 import io
 import mmap
 import pickle
@@ -20,6 +19,7 @@ from keras_rnn.extras import require
 from keras_rnn.files import DamagedFile, as_damage, check_swell, open_zip
 from keras_rnn.weights.core import Array, RNNWeights, float_dtype
 from keras_rnn.weights.guards import check_size
+from keras_rnn.weights.saved import Weight
 from keras_rnn.weights.torch import named_arrays, to_torch
 
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
@@ -32,14 +32,14 @@ _BOOKKEEPING = re.compile(
     r"|builtins\.(Ellipsis|bool|bytes|dict|float|frozenset|getattr|int|list|range|slice|str|tuple)"
 )
 _MAPPINGS = re.compile(r"collections\.defaultdict|easydict\.EasyDict|.*lightning.*\.AttributeDict")
-_PYTHON_2_NAMES = {"long": "int", "unicode": "str", "xrange": "range"}  # protocol 2 has them
-_FOLDER = 0x10  # for a member with this attribute, PyTorch returns memory that it never filled
+_PYTHON_2_NAMES = {"long": "int", "unicode": "str", "xrange": "range"}  # Protocol 2 has them.
+_FOLDER = 0x10  # For a member with this attribute, PyTorch returns memory that it never filled.
 _SAVE_A_STATE_DICT = "Where you trust it, load it there and save `model.state_dict()` alone."
-_LOADING = threading.Lock()  # PyTorch has one list of stand-ins for the whole process
+_LOADING = threading.Lock()  # PyTorch has one list of stand-ins for the whole process.
 
 
 class _Ignored:
-    """Stands in for bookkeeping, so that none of its code runs."""
+    """This stands in for bookkeeping, so that none of its code runs."""
 
     def __init__(self, *_: Any) -> None: ...
 
@@ -47,33 +47,24 @@ class _Ignored:
 
 
 class _PlainMapping:
-    """Stands in for a subclass of dict, whose items may be tensors."""
+    """This stands in for a subclass of dict, whose items may be tensors."""
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()
 
 
-class UnreadTensor(functools.partial[Array]):
-    """Reads an array of a safetensors file when it is called."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        file, key = self.args
-        return tuple(file.get_slice(key).get_shape())
-
-
-def read_safetensors(resources: ExitStack, *paths: Path) -> dict[str, UnreadTensor]:
+def read_safetensors(resources: ExitStack, *paths: Path) -> dict[str, Weight]:
     safetensors = require("safetensors", "A safetensors file")
     files = [resources.enter_context(safetensors.safe_open(path, "numpy")) for path in paths]
     keys = {key: file for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
-    tensors = {key: UnreadTensor(_array, file, key) for key, file in keys.items()}
+    tensors = {key: _weight(file, key) for key, file in keys.items()}
     # Of tied weights, `save_model` keeps one, and notes {dropped key: kept key}.
     notes = {key: text for file in files for key, text in (file.metadata() or {}).items()}
     return {key: tensors[kept] for key, kept in notes.items() if kept in tensors} | tensors
 
 
 def read_pickled(_: ExitStack, *paths: Path) -> Any:
-    parts = [_checkpoint(path) for path in sorted(paths)]  # shards are numbered in their order
+    parts = [_checkpoint(path) for path in sorted(paths)]  # Shards are numbered in their order.
     return {k: v for part in parts for k, v in part.items()} if parts[1:] else parts[0]
 
 
@@ -89,18 +80,21 @@ def write_pickled(w: RNNWeights, path: Path) -> None:
     path.write_bytes(content.getbuffer())
 
 
-def _array(file: Any, key: str) -> Array:
-    header = file.get_slice(key)
-    if header.get_dtype() not in _DTYPES:
-        raise ValueError(f"{key} is {header.get_dtype()}, and only {', '.join(_DTYPES)} are read.")
-    # This also teaches numpy the name "bfloat16", by which safetensors asks for it.
-    dtype = float_dtype(_DTYPES[header.get_dtype()])
-    check_size(key, header.get_shape(), dtype.itemsize)
-    return file.get_tensor(key)
+def _weight(file: Any, key: str) -> Weight:
+    shape, stored = file.get_slice(key).get_shape(), file.get_slice(key).get_dtype()
+
+    def read() -> Array:
+        if stored not in _DTYPES:
+            raise ValueError(f"{key} is {stored}, and only {', '.join(_DTYPES)} are read.")
+        # This also teaches numpy the name "bfloat16", by which safetensors asks for it.
+        check_size(key, shape, float_dtype(_DTYPES[stored]).itemsize)
+        return file.get_tensor(key)
+
+    return Weight(tuple(shape), read)
 
 
 def _checkpoint(path: Path) -> Any:
-    with path.open("rb") as file:  # given a path, torch.load would choose the format by its suffix
+    with path.open("rb") as file:  # Given a path, torch.load would choose the format by its suffix.
         names = _survey_archive(path) if file.read(2) == b"PK" else _survey_legacy_file(file)
         file.seek(0)
         return _load(file, names)
@@ -108,17 +102,17 @@ def _checkpoint(path: Path) -> Any:
 
 def _load(file: IO[bytes], names: set[str]) -> Any:
     torch = require("torch", "A PyTorch file")
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):  # CVE-2026-24747
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):  # See CVE-2026-24747.
         raise ImportError(
             f"PyTorch {torch.__version__} can run code from a file despite weights_only=True. "
             'Upgrade it with `pip install "torch>=2.10"`.'
         )
-    stand_ins: list[Any] = [(lambda *_: [], "collections.deque")]  # it may hold state_dicts
+    stand_ins: list[Any] = [(lambda *_: [], "collections.deque")]  # It may hold state_dicts.
     stand_ins += [(_Ignored, name) for name in filter(_BOOKKEEPING.fullmatch, names)]
     stand_ins += [(_PlainMapping, name) for name in filter(_MAPPINGS.fullmatch, names)]
     try:
         with _LOADING, torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about storage classes
+            warnings.simplefilter("ignore")  # It warns of storage classes.
             return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         # PyTorch's own message is a page long, and begins by suggesting weights_only=False.
@@ -150,7 +144,7 @@ def _survey_legacy_file(file: IO[bytes]) -> set[str]:
     """Returns the classes named in the five pickles that come before the file's storages."""
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         names, longest_storage = _survey(content, pickles=5)
-        check_swell(longest_storage, len(content))  # PyTorch allocates it before it reads
+        check_swell(longest_storage, len(content))  # PyTorch allocates it before it reads.
         return names
 
 
@@ -167,7 +161,7 @@ def _survey(file: Any, pickles: int) -> tuple[set[str], int]:
                 names.add(f"{module}.{_PYTHON_2_NAMES.get(name, name)}")
             elif operation.name.startswith(("BININT", "LONG1")):
                 last_integer = cast(int, argument)
-            elif operation.name == "BINPERSID":  # ("storage", type, key, device, length, None)
+            elif operation.name == "BINPERSID":  # The last integer was a storage's length.
                 longest = max(longest, last_integer)
     if protocol > 2:
         raise ValueError(

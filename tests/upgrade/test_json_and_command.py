@@ -6,6 +6,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from support import normal, randomize
 
 import keras_rnn
@@ -41,13 +42,34 @@ def test_weights_of_another_build_go_by_order(old, tmp_path, name):
     assert len(model.trainable_weights) == len(original.trainable_weights)
 
 
-@pytest.mark.parametrize("name", ["w.weights.h5", "whole.h5"])
+@pytest.mark.parametrize("name", ["w.weights.h5", "w.weights.json", "whole.h5", "whole.keras"])
 def test_the_json_of_keras_3(tmp_path, name):
     (path := tmp_path / "model.json").write_text(json.dumps(build(keras).to_json()))
     original = randomize(build(keras))
-    (original.save if "whole" in name else original.save_weights)(tmp_path / name)
+    in_shards = {"max_shard_size": 100 / 2**30} if name.endswith(".json") else {}
+    (original.save if "whole" in name else original.save_weights)(tmp_path / name, **in_shards)
     model = keras_rnn.load_model(path, weights=tmp_path / name)
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
+
+
+def test_a_checkpoint_that_holds_more_than_the_model(old, tmp_path):
+    def layers():
+        both = old.layers.Bidirectional(old.layers.GRU(2, return_sequences=True))
+        frames = old.layers.TimeDistributed(old.layers.Dense(2))
+        return [old.Input((4, 2)), both, old.layers.BatchNormalization(), frames, build(old)]
+
+    (path := tmp_path / "model.json").write_text(old.Sequential(layers()).to_json())
+    (original := old.Sequential(layers())).compile("adam", "mse", metrics=["mae"])
+    original.train_on_batch(X, X[:, 0])
+    prefix = tf.train.Checkpoint(net=original, step=tf.Variable(3)).save(tmp_path / "ckpt")
+    model = keras_rnn.load_model(path, weights=prefix)
+    np.testing.assert_allclose(model(X), original(X), atol=1e-5)
+
+
+def test_the_json_of_keras_3_has_another_hard_sigmoid(old, saved, tmp_path):
+    (path := tmp_path / "model.json").write_text(build(keras).to_json())
+    with pytest.raises(ValueError, match=r"steeper hard_sigmoid.*assign_model"):
+        keras_rnn.load_model(path, weights=saved(build(old)))
 
 
 def test_what_does_not_go_together(old, saved, tmp_path):

@@ -168,7 +168,9 @@ def test_nested_models_and_stacked_cells(tmp_path):
     by_name = [f"{one.name}/twin" for one in inner]  # A checkpoint has no names of models.
     paths = checkpoint(model, tmp_path), saved_model(model, tmp_path)
     for path, names in zip(paths, (by_position, by_name), strict=True):
-        assert_close(weights.load(path, by_position[1]).run(X), twins[1](X))
+        assert_close(
+            weights.load(path, "layer_with_weights-2/layer_with_weights-0").run(X), twins[1](X)
+        )
         with pytest.warns(UserWarning, match="Left out layer 'mix'"):
             found = weights.load_all(path)
         assert list(found) == [names[0], "stack", names[1], "mix/cell_0", "mix/cell_1", plain.name]

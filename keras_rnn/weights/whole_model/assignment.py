@@ -20,7 +20,7 @@ MAX_WEIGHTS, MAX_DEPTH = 20_000, 32
 
 
 class _Assignment(dict[str, str | None]):
-    """A dict that prints as a table, with notes."""
+    """This dict prints as a table, with notes."""
 
     notes: Mapping[str, list[str]] = {}
     left_out: Sequence[str] = ()
@@ -116,7 +116,7 @@ def assign_model(
         assert np.allclose(model.predict(tokens, verbose=0), expected, atol=1e-5)
         ```
     """
-    from keras_rnn.weights.whole_model import choosing, targets  # they import Keras
+    from keras_rnn.weights.whole_model import choosing, targets  # They import Keras.
 
     _require_built(model)
     told = naming.checked(names)
@@ -129,13 +129,13 @@ def assign_model(
         parts = targets.parts_of(model, found)
         matching = Matching(parts, found, told)
         done = choosing.chosen(model, found, matching, as_built, sample_data)
-    for assumption in dict.fromkeys(done.assumptions):  # first, since a filter may make it an error
+    for assumption in dict.fromkeys(done.assumptions):  # A filter may make one an error.
         warnings.warn(str(assumption), stacklevel=2)
 
     for variable, value in done.updates:
         variable.assign(value)
     for layer in {pair.target.layer for pair in done.pairs}:
-        if hasattr(layer, "finalize_state"):  # a Normalization computes with copies
+        if hasattr(layer, "finalize_state"):  # A Normalization computes with copies.
             layer.finalize_state()
     result = _Assignment(as_names(done.pairs) | dict.fromkeys(p.name for p in matching.kept))
     result.notes, result.left_out = done.notes, [part.name for part in matching.left_out]
@@ -159,7 +159,7 @@ def _require_built(model: Any) -> None:
 
 
 def _opened(source: Any, resources: ExitStack) -> Source:
-    is_of_keras = hasattr(source, "get_weights")  # on the PyTorch backend, it is a module too
+    is_of_keras = hasattr(source, "get_weights")  # On the PyTorch backend, it is a module too.
     if isinstance(source, Mapping) or (is_module(source) and not is_of_keras):
         return _checked(torch_source(source))
     if not isinstance(source, (str, os.PathLike)):
@@ -176,7 +176,7 @@ def _opened(source: Any, resources: ExitStack) -> Source:
                 "and then `assign`."
             )
         as_source = torch_source if format.holds is Holds.STATE_DICT else saved_source
-        found = _checked(as_source(format.read(resources, *file.paths)))
+        found = _checked(as_source(file.contents(resources)))
     naming_the_file = explained(format.title, path)
     for part in found.parts:
         part.weights = {

@@ -54,7 +54,7 @@ def _without_a_sample(
     if source.module is None or not (result.doubts or result.assumptions or matching.is_counted):
         return result
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # nobody asked for this run
+        warnings.simplefilter("ignore")  # Nobody asked for this run.
         if (trial := random_trial(model, source.module)) is None:
             return result
         best, difference = _best(model, source, matching, as_built, trial)
@@ -96,13 +96,13 @@ def _with_a_sample(
 def _best(
     model: Any, source: Source, matching: Matching, as_built: Collection[str], trial: Trial
 ) -> tuple[Conversion, float]:
-    """The first conversion that gives the module's outputs, or else the likeliest one."""
+    """Returns the first conversion that gives the module's outputs, or else the likeliest one."""
     tried: list[tuple[Conversion, float]] = []
     refusals = []
     for pairs in _orders(matching, trial):
         try:
             results = [converted(model, source, pairs, as_built)]
-        except ValueError as refusal:  # another order may fit
+        except ValueError as refusal:  # Another order may fit.
             refusals.append(refusal)
             continue
         if assumed := [one.layer for one in results[0].assumptions]:

@@ -1,4 +1,4 @@
-"""The values for each part of the model, such that it computes what the source's part did."""
+"""Finds values for each part of the model, such that it computes what the source's part did."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -25,11 +25,11 @@ from keras_rnn.weights.whole_model.transfer import Doubt, Transfer, Values
 
 class Conversion(NamedTuple):
     pairs: list[Pair]
-    updates: list[tuple[Any, Array]]  # each variable with its new value
-    notes: dict[str, list[str]]  # by layer
+    updates: list[tuple[Any, Array]]  # Each variable comes with its new value.
+    notes: dict[str, list[str]]  # They go by the layer's name.
     doubts: list[Doubt]
     assumptions: list[Doubt]
-    difference: float | None = None  # of the outputs on the user's sample
+    difference: float | None = None  # The outputs on the user's sample differ by this.
 
 
 def converted(
@@ -54,7 +54,8 @@ def converted(
         if not target.settings.get("is_behind_a_cell"):
             flow = flows.get(id(owner), wiring.Flow())
             values = _in_the_order_of_its_input(transfer, values, flow)
-        if not source.keras and target.side == "backward" and _returns_one_step(owner):
+        is_backward = not source.keras and target.side == "backward"
+        if is_backward and not getattr(owner, "return_sequences", True):
             transfer.notes.append("returns PyTorch's h_n, which is not output[:, -1]")
         if str(target.kind).endswith("norm"):
             values = settings.for_its_epsilon(transfer, values)
@@ -68,10 +69,6 @@ def converted(
     )
     result.doubts.extend(doubt for doubt in slopes if doubt.layer not in as_built)
     return result
-
-
-def _returns_one_step(layer: Any) -> bool:
-    return not getattr(layer, "return_sequences", True)
 
 
 def _values(transfer: Transfer, roles: Roles) -> Values:
@@ -157,7 +154,7 @@ def _in_the_order_of_its_input(transfer: Transfer, values: Values, flow: wiring.
     transfer.notes.append("inputs reordered, since PyTorch flattens channel by channel")
     if "kernel" in values:
         values = values | {"kernel": values["kernel"].take(flow.order, axis=-2)}
-    else:  # a normalization's weights are for its inputs, and a bias is for an output
+    else:  # A normalization's weights are for its inputs, and a bias is for an output.
         is_per_input = kind not in ("dense", "conv")
         values = {r: v.take(flow.order, axis=-1) if is_per_input else v for r, v in values.items()}
     if not transfer.found.settings.get("follows_flatten"):

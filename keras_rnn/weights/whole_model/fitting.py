@@ -1,4 +1,4 @@
-"""Whether a part of the source has the weights that a part of the model takes."""
+"""Tells whether a part of the source has the weights that a part of the model takes."""
 
 import math
 
@@ -10,11 +10,11 @@ from keras_rnn.weights.whole_model.parts import CELLS, Part, Source
 _IN_TORCH = {"bias": "bias", "beta": "bias"}
 _IN_TORCH |= {"moving_mean": "running_mean", "moving_variance": "running_var"}
 
-Roles = dict[str, str]  # {the model's: the source's}
+Roles = dict[str, str]  # It maps the model's roles to the source's.
 
 
 def fit(found: Part, target: Part, source: Source) -> Roles | None:
-    """Which weight goes where, if they fit. A cell's are converted together."""
+    """Returns which weight goes where, or None. A cell gets {}, since it is converted whole."""
     if found.kind and target.kind and found.kind != target.kind:
         return None
     if target.kind in CELLS:
@@ -23,7 +23,7 @@ def fit(found: Part, target: Part, source: Source) -> Roles | None:
 
 
 def _fits_cell(found: Part, target: Part, source: Source) -> bool:
-    """Not by the bias's shape, so that a wrong `reset_after` gets an error of its own."""
+    """Compares all but the bias's shape, so that a wrong `reset_after` gets an error of its own."""
     theirs, ours = _shapes(found), _shapes(target)
     if source.keras:
         is_cell = kind_by_shapes(list(theirs.values())) == target.kind
@@ -42,7 +42,7 @@ def _fit_keras(found: Part, target: Part, source: Source) -> Roles | None:
     if len(theirs) != len(ours):
         return None
     names = {name: role for role, one in found.weights.items() for name in (*one.aliases, role)}
-    if "pointwise_kernel" not in names and "depthwise_kernel" in names:  # Keras 3 renamed it
+    if "pointwise_kernel" not in names and "depthwise_kernel" in names:  # Keras 3 renamed it.
         names["kernel"] = names["depthwise_kernel"]
     roles = {
         role: names[name]
@@ -56,7 +56,7 @@ def _fit_keras(found: Part, target: Part, source: Source) -> Roles | None:
         # The rest go by position, as in Keras's own loader.
         unnamed = iter([role for role in theirs if role not in roles.values()])
         roles = {role: roles.get(role) or next(unnamed) for role in ours}
-    if source.keras and source.keras.number < (2,) and target.kind == "conv":  # its Conv1D was 2D
+    if source.keras and source.keras.number < (2,) and target.kind == "conv":  # Its Conv1D was 2D.
         theirs = {
             r: (s[0], *s[2:]) if s[1:2] == (1,) and len(ours["kernel"]) < len(s) else s
             for r, s in theirs.items()
@@ -77,7 +77,7 @@ def _fit_torch(found: Part, target: Part) -> Roles | None:
         )
         return {role: next(iter(theirs))} if fits else None
     roles = {role: _IN_TORCH.get(role, "weight") for role in ours}
-    if target.kind == "prelu":  # one slope for all, or one for each channel
+    if target.kind == "prelu":  # It has one slope for all, or one for each channel.
         alpha = ours["alpha"]
         return roles if theirs.get("weight") in [(1,), alpha[-1:], (math.prod(alpha),)] else None
     needed = {roles[role]: torch_shape(target, role) for role in ours}
@@ -86,7 +86,7 @@ def _fit_torch(found: Part, target: Part) -> Roles | None:
 
 def torch_shape(target: Part, role: str) -> Shape:
     shape = target.weights[role].shape
-    if "attention" in target.settings:  # Keras gives the heads an axis
+    if "attention" in target.settings:  # Keras gives the heads an axis.
         if role == "bias":
             return (math.prod(shape),)
         inputs = 2 if target.layer.name == "attention_output" else 1

@@ -52,17 +52,17 @@ def compare(transfer: Transfer, around: Around) -> None:
 
 def _compare_cell(transfer: Transfer, version: KerasVersion) -> None:
     cell, found = transfer.target.layer, transfer.found
-    saved = SavedCell(list(found.weights.values()), found.settings.get("cell"))
+    saved = found.settings.get("cell") or SavedCell(list(found.weights.values()))
     known, defaults = saved.equations(version)
     for name in filter(known.__contains__, FUNCTIONS):
-        function, theirs = getattr(cell, name), known[name].removeprefix("keras2_")
+        function, theirs = getattr(cell, name), known[name]
         if not _is_same_function(transfer, function, theirs):
             refuse = transfer.require if stock_name(theirs) else transfer.differs
             refuse(name, function_name(function), theirs)
     if "reset_after" in known:
         transfer.require("reset_after", cell.reset_after, known["reset_after"])
     gates = defaults.get("recurrent_activation")
-    may_be_hard = gates == OLD_NAME or (gates and version.has_two_default_gates(saved.reset_after))
+    may_be_hard = gates and (gates != "sigmoid" or version.has_two_default_gates(saved.reset_after))
     if may_be_hard and function_name(cell.recurrent_activation) == "sigmoid":
         transfer.doubt(
             "has sigmoid gates, but Keras had hard_sigmoid by default before 2.3 and TensorFlow 2. "
@@ -82,7 +82,7 @@ def _compare_cell(transfer: Transfer, version: KerasVersion) -> None:
 
 
 def _compare_stock_layer(transfer: Transfer, around: Around, entry: Entry) -> None:
-    """Its class may have had another name, and it may share its work with a neighbour."""
+    """Compares a layer whose class may have been renamed, or whose neighbour does part of it."""
     layer, kind = transfer.target.layer, str(transfer.target.kind)
     told = {_KERAS1_NAMES.get(name, name): value for name, value in entry["config"].items()}
     if "activation" in told and hasattr(layer, "activation"):
@@ -104,7 +104,7 @@ def _compare_stock_layer(transfer: Transfer, around: Around, entry: Entry) -> No
         if theirs != (layer.padding, getattr(layer, "output_padding", None)):
             beside = neighbours.in_config(entry, transfer.source.entries)
             padding.compare(transfer, around, padding.Padding(*theirs, around=beside))
-    if kind == "batch norm":  # in Keras 1, another mode never used the running statistics
+    if kind == "batch norm":  # In Keras 1, another mode never used the running statistics.
         transfer.require("mode", 0, told.get("mode", 0))
     if kind == "group norm" and "groups" in told:
         channels = next(iter(transfer.target.weights.values())).shape[0]
@@ -123,7 +123,7 @@ def _from_the_end(axes: Any, rank: int) -> set[int]:
 
 
 def _compare_activation(transfer: Transfer, around: Around, entry: Entry) -> None:
-    """Either side may have it in an Activation layer."""
+    """Compares the activations, of which either side may have its own in an Activation layer."""
     function = transfer.target.layer.activation
     saved = recorded_function(entry["config"]["activation"])
     if _is_same_function(transfer, function, saved):
@@ -136,7 +136,7 @@ def _compare_activation(transfer: Transfer, around: Around, entry: Entry) -> Non
 
 
 def _is_same_function(transfer: Transfer, function: Any, saved: str) -> bool:
-    if stock_name(saved) is None:  # of a custom one only the name is known
+    if stock_name(saved) is None:  # Of a custom one only the name is known.
         return stock_name(getattr(function, "__name__", None)) is None
     pair = function_name(function), stock_name(saved)
     return pair[0] == pair[1] or (transfer.is_from_keras2 and pair == (OLD_NAME, "hard_sigmoid"))
@@ -146,7 +146,7 @@ def _compare_configs(transfer: Transfer, layer: Any, saved: Any) -> None:
     """Compares each plain argument of any other class, such as an attention or a custom layer."""
     try:
         ours = layer.get_config()
-    except Exception:  # a custom class need not have a config that works
+    except Exception:  # A custom class need not have a config that works.
         ours = vars(layer)
     for name in (name for name in saved if isinstance(name, str) and name in ours):
         own, theirs = ours[name], saved[name]
@@ -158,7 +158,7 @@ def _compare_configs(transfer: Transfer, layer: Any, saved: Any) -> None:
 
 
 def _are_alike(ours: Any, theirs: Any) -> bool:
-    """What is no plain value, such as an inner layer's config, counts as alike."""
+    """Compares plain values. Any others, such as the configs of inner layers, count as alike."""
     first, second = (list(x) if isinstance(x, (list, tuple)) else [x] for x in (ours, theirs))
     if not all(isinstance(x, str | int | float | None) for x in first + second):
         return True

@@ -1,6 +1,8 @@
 """Lists the parts of a model that Keras or TensorFlow saved."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from keras_rnn.weights import keras_config
@@ -16,20 +18,22 @@ from keras_rnn.weights.whole_model.parts import (
     told_apart,
 )
 
+_OF_A_METRIC = {"total": (), "count": ()}, {"0": (), "1": ()}
+
 
 def saved_source(saved: SavedModel) -> Source:
     """Returns a part for each layer with weights. A tied weight comes with its first layer."""
-    cells, parts, seen = _cell_settings(saved.root), [], set[Any]()
+    cells, parts, seen = dict(_cell_settings(saved.root)), [], set[Any]()
     for layer in saved.root.walk():
         if not (weights := {role: w for role, w in layer.weights.items() if w.key not in seen}):
             continue
         seen.update(weight.key for weight in weights.values())
         part = Part(_path(layer), weights)
         shapes = {role: weight.shape for role, weight in weights.items()}
-        part.is_optional = shapes in ({"total": (), "count": ()}, {"0": (), "1": ()})  # a metric
+        part.is_optional = shapes in _OF_A_METRIC
         entry = layer.entry and unwrapped(layer.entry)
         if layer in cells:
-            part.kind, part.settings = cells[layer]
+            part.kind, part.settings = cells[layer]["cell"].kind, cells[layer]
         elif entry and not keras_config.is_recurrent(entry):
             part.kind = kind_of([class_name(entry)])
             part.settings = {"entry": entry} if part.kind else {}
@@ -43,22 +47,14 @@ def saved_source(saved: SavedModel) -> Source:
     return Source(told_apart(parts), saved.version, saved.backend, entries)
 
 
-def _cell_settings(root: SavedLayer) -> dict[SavedLayer, tuple[str, dict[str, Any]]]:
-    """Returns the kind of each stock cell, and what the config of its layer says of it."""
-    found = {}
-    for _, stacks, entry in recurrent_layers(root):
-        sides = keras_config.directions(entry) if entry else []
-        for index, stack in enumerate(stacks):
-            for cell in stack:
-                settings: dict[str, Any] = {}
-                if entry and cell.entry and len(sides) == len(stacks):
-                    go_backwards = bool(sides[index]["config"].get("go_backwards"))
-                    settings = {"cell": cell.entry, "go_backwards": go_backwards}
-                    if sides[1:]:
-                        settings["merge_mode"] = unwrapped(entry)["config"]["merge_mode"]
-                if cell.kind and len(cell.weights) == len(cell.layer.weights):
-                    found[cell.layer] = cell.kind, settings
-    return found
+def _cell_settings(root: SavedLayer) -> Iterator[tuple[SavedLayer, dict[str, Any]]]:
+    """Yields each stock cell, with what the config of its layer says of it."""
+    for layer in recurrent_layers(root):
+        for cell in itertools.chain(*layer.cells):
+            told = {"go_backwards": cell.go_backwards} if layer.entry and cell.entry else {}
+            merging = {"merge_mode": layer.merge_mode} if told and layer.cells[1:] else {}
+            if cell.kind and len(cell.weights) == len(cell.layer.weights):
+                yield cell.layer, {"cell": cell, **told, **merging}
 
 
 def _path(layer: SavedLayer) -> tuple[PathItem, ...]:

@@ -24,14 +24,14 @@ class Pair(NamedTuple):
 
 
 class Matching:
-    """All pairs, or a ValueError that says what is left over."""
+    """This finds all pairs, or raises a ValueError that says what is left over."""
 
     def __init__(self, targets: list[Part], source: Source, names: naming.Names) -> None:
         self._source, self._names = source, names
         self.fits: Fits = {}
         self.pairs: list[Pair] = []
-        self.guessed: list[Pair] = []  # by an order that need not be that of the calls
-        self.by_order: list[list[Pair]] = []  # each group that an order paired, certain or not
+        self.guessed: list[Pair] = []  # Their order need not be that of the calls.
+        self.by_order: list[list[Pair]] = []  # An order paired each group, certain or not.
         groups, self.kept, self.left_out = naming.grouped(targets, source.parts, names)
         left = [self._match(group) for group in groups]
         used = {one.key for pair in self.pairs for one in pair.found.weights.values()} - {None}
@@ -48,7 +48,7 @@ class Matching:
 
     @property
     def is_counted(self) -> bool:
-        """Whether numbers in the source's names, as in fc1 and fc2, stood for an order of calls."""
+        """Returns whether numbers in the source's names, as in fc1 and fc2, decided an order."""
         return any(
             len({id(pair.found.module) for pair in group}) > 1
             and not all("siblings" in pair.found.settings for pair in group)
@@ -59,7 +59,7 @@ class Matching:
         return _order(targets) is Order.CERTAIN
 
     def with_given(self, pairs: list[Pair]) -> dict[str | None, Any]:
-        """The user's `names`, extended by these pairs."""
+        """Returns the user's `names`, extended by these pairs."""
         given: dict[str | None, Any] = dict.fromkeys(self._names.kept)
         given |= {key: list(v) if v[1:] else v[0] for key, v in self._names.pairs.items()}
         given |= {None: self._names.left_out} if self._names.left_out else {}
@@ -108,7 +108,7 @@ class Matching:
         return _without(group, paired)
 
     def _settle(self, rivals: Group, fits: Fits) -> None:
-        """They are connected by what fits what."""
+        """Pairs a group of parts that compete for the same counterparts."""
         if len(rivals.found) > len(rivals.targets):
             rivals = rivals._replace(found=_without_spares(rivals))
         is_even = len(rivals.targets) == len(rivals.found)
@@ -143,7 +143,7 @@ class Matching:
 
 
 def names_of(pair: Pair) -> tuple[str, str]:
-    """Without the direction, where both have it."""
+    """Returns the names of a pair's two layers, without the direction where both have it."""
     target, found = pair.target.name, pair.found.name
     for side in SIDES:
         ends = [part.separator + side for part in pair[:2]]
@@ -154,7 +154,7 @@ def names_of(pair: Pair) -> tuple[str, str]:
 
 
 def as_names(pairs: list[Pair]) -> dict[str, str]:
-    """What `names` would be for these."""
+    """Returns the `names` that would give these pairs."""
     short = defaultdict(set)
     for pair in pairs:
         short[names_of(pair)[0]].add(names_of(pair)[1])
@@ -191,7 +191,7 @@ def _rivals(group: Group, fits: Fits) -> Iterator[Group]:
 
 
 def _without_spares(rivals: Group) -> list[Part]:
-    """A shared module has several names. The one that the model uses stays, or the first."""
+    """Leaves a shared module only one of its names: the one that the model uses, or the first."""
     known = {key for target in rivals.targets for key in _keys(target)}
     distinct: dict[object, Part] = {}
     for part in sorted(rivals.found, key=lambda part: known.isdisjoint(_keys(part))):
@@ -209,7 +209,7 @@ def _keys(part: Part) -> set[str]:
 
 
 def _shared_names(rivals: Group) -> dict[str, Group]:
-    """Each name that both sides have, with the parts under it."""
+    """Returns each name that both sides have, with the parts under it."""
     ours: defaultdict[str, list[Part]] = defaultdict(list)
     theirs: defaultdict[str, list[Part]] = defaultdict(list)
     for parts, by_key in ((rivals.targets, ours), (rivals.found, theirs)):
@@ -258,14 +258,14 @@ def _respects_names(rivals: Group, couples: list[tuple[Part, Part]]) -> bool:
 
 
 def _by_place(rivals: Group, fits: Fits) -> list[tuple[Part, Part]] | None:
-    """If each has a counterpart at the same path, by Keras's own names or classes and counters."""
+    """Returns pairs with equal paths, as Keras's own loader would, if every part has one."""
 
     def is_same(target: Part, found: Part) -> bool:
         theirs = list(found.path)
         for item in target.path:
             if theirs and theirs[0].place in (*item.names, *item.in_files):
                 theirs.pop(0)
-            elif not item.is_container:  # its items may be filed among the model's layers
+            elif not item.is_container:  # Its items may be filed among the model's layers.
                 return False
         return not theirs
 
@@ -275,7 +275,7 @@ def _by_place(rivals: Group, fits: Fits) -> list[tuple[Part, Part]] | None:
 
 
 def _forks(parts: list[Part]) -> Iterator[tuple[PathItem, PathItem] | None]:
-    """Where the path to each leaves that to the next; None if one lies inside the other."""
+    """Yields where the path to each part leaves that to the next, or None if it lies inside."""
     for first, second in itertools.pairwise(parts):
         items = zip(first.path, second.path, strict=False)
         yield next(((a, b) for a, b in items if a.names[0] != b.names[0]), None)

@@ -1,4 +1,4 @@
-"""The user's `names`: which parts they leave out, and which they keep to each other."""
+"""Applies the user's `names`, which leave some parts out, and keep others to each other."""
 
 import dataclasses
 import functools
@@ -14,17 +14,17 @@ MOST_LISTED = 40
 
 class Names(NamedTuple):
     pairs: dict[str, tuple[str, ...]]
-    kept: list[str]  # of the model
-    left_out: list[str]  # of the source
+    kept: list[str]  # These layers of the model stay as they are.
+    left_out: list[str]  # These layers of the source are not used.
 
 
 class Group(NamedTuple):
-    """Parts that are paired among themselves."""
+    """These parts are paired among themselves."""
 
     targets: list[Part]
     found: list[Part]
     is_named: bool = True
-    is_in_order: bool = False  # the user listed the source's parts
+    is_in_order: bool = False  # The user listed the source's parts.
 
 
 def checked(names: Any) -> Names:
@@ -48,7 +48,7 @@ def checked(names: Any) -> Names:
 def grouped(
     targets: list[Part], found: list[Part], names: Names
 ) -> tuple[list[Group], list[Part], list[Part]]:
-    """The groups, of which the last has all that is not named; and what each side leaves out."""
+    """Returns the groups, the last with all that is not named, and what each side leaves out."""
     pairs, kept, left_out = names
     wanted = [name for value in pairs.values() for name in value]
     targets = _with_named_weights(targets, [*pairs, *kept])
@@ -88,7 +88,7 @@ def grouped(
     groups = []
     for own_found, own_keys in sharers.items():
         each = [[part for part in targets if keys.get(part) == key] for key in own_keys]
-        if any(len(one) != len(own_found) for one in each):  # the layers of a stack, not tied ones
+        if any(len(one) != len(own_found) for one in each):  # They are a stack, and not tied.
             each = [[part for part in targets if keys.get(part) in own_keys]]
         is_in_order = len(pairs[own_keys[0]]) > 1
         groups += [Group(one, list(own_found), is_in_order=is_in_order) for one in each]
@@ -107,20 +107,20 @@ def _listed(parts: list[Part]) -> str:
 
 
 def _deepest(reaches: dict[str, dict[Part, int]]) -> dict[Part, str]:
-    """Of equally deep ones, the last."""
+    """Returns for each part the name that reaches deepest into its path, or the last such name."""
     claims = [(depth, name, part) for name, own in reaches.items() for part, depth in own.items()]
     return {part: name for _, name, part in sorted(claims, key=lambda claim: claim[0])}
 
 
 class _Index:
-    """For each name, the parts at or below it, with the depth at which it ends."""
+    """This finds the parts at or below a name, each with the depth at which that name ends."""
 
     def __init__(self, parts: list[Part], side: str) -> None:
         self._parts, self._side = parts, side
 
     @functools.cached_property
     def _places(self) -> tuple[dict[str, dict[Part, int]], dict[str, dict[str, dict[Part, int]]]]:
-        """By the whole path as it is shown; and by any spelling of its end, and then that path."""
+        """Returns the parts by each start of their path, and by each spelling of its end."""
         exact: defaultdict[str, dict[Part, int]] = defaultdict(dict)
         spelled: defaultdict[str, dict[str, dict[Part, int]]] = defaultdict(dict)
         for part in self._parts:
@@ -144,7 +144,7 @@ class _Index:
 
 
 def _with_named_weights(parts: list[Part], names: list[str]) -> list[Part]:
-    """A weight that is named by itself, as "head.bias", becomes a part."""
+    """Makes a part of each weight that is named by itself, as "head.bias" is."""
     wanted, result = set(map(joined, names)), []
     for part in parts:
         alone = {role: part.only(role) for role in part.weights if names and part.kind not in CELLS}

@@ -11,8 +11,8 @@ from keras_rnn.weights.whole_model.transfer import Transfer
 
 
 class Padding(NamedTuple):
-    own: Any  # the layer's argument: a word, or PyTorch's number for each axis
-    output: Any = None  # a transposed convolution's `output_padding`
+    own: Any  # The layer's argument is a word, or PyTorch's number for each axis.
+    output: Any = None  # This is a transposed convolution's `output_padding`.
     mode: str = "zeros"
     around: Around = Around()
 
@@ -27,13 +27,13 @@ class Padding(NamedTuple):
 class Axis(NamedTuple):
     number: int
     rank: int
-    size: int  # of the kernel, with its dilation
+    size: int  # The kernel spans this, with its dilation.
     stride: int
-    lengths: list[int]  # of the input: its own, or one for each remainder by the stride
+    lengths: list[int]  # The input has its own, or gets one for each remainder by the stride.
 
 
 def compare(transfer: Transfer, around: Around, theirs: Padding | None) -> None:
-    """`theirs` is None for a state_dict, which only rules out what PyTorch's layer cannot do."""
+    """Notes a doubt if they differ. Without `theirs`, it rules out only what PyTorch cannot do."""
     layer, is_transposed = transfer.target.layer, transfer.target.kind == "transposed conv"
     ours = Padding(layer.padding, getattr(layer, "output_padding", None), around=around)
     window = _transposed_window if is_transposed else _window
@@ -76,7 +76,7 @@ def _axes(layer: Any, around: Around) -> Iterator[Axis]:
 
 
 def _window(padding: Padding, axis: Axis, length: int) -> tuple[int, int, set[str]]:
-    """How far before the input the first output begins, the count of outputs, and what is there."""
+    """Returns how far before the input the outputs begin, their count, and the padding's modes."""
     outer_left, outer_right, outer_mode = _before(padding.around, axis.number, axis.rank)
     length += outer_left + outer_right
     if padding.own == "same":
@@ -95,7 +95,7 @@ def _window(padding: Padding, axis: Axis, length: int) -> tuple[int, int, set[st
 
 
 def _transposed_window(padding: Padding, axis: Axis, length: int) -> tuple[int, int, set[str]]:
-    """How many outputs are dropped at the start, and the count of those that are kept."""
+    """Returns how many outputs are dropped at the start, and the count of those that are kept."""
     size, stride = axis.size, axis.stride
     extra = None if padding.output is None else np.resize(padding.output, axis.rank)[axis.number]
     whole = (length - 1) * stride + size
@@ -110,7 +110,7 @@ def _transposed_window(padding: Padding, axis: Axis, length: int) -> tuple[int, 
 
 
 def _before(around: Around, number: int, rank: int) -> tuple[int, int, str]:
-    """What the layer before it adds to each end of this axis, and with which values."""
+    """Returns what the layer before adds to each end of this axis, and with which values."""
     name, arguments = around.before
     if name.startswith("ZeroPadding") and np.size(arguments["padding"]) in (1, 2 * rank):
         left, right = np.resize(arguments["padding"], (rank, 2))[number]

@@ -34,34 +34,34 @@ _KINDS = {
 
 
 class PathItem(NamedTuple):
-    """One level of the path to a part."""
+    """This is one level of the path to a part: a nested model, a layer, or a direction."""
 
-    names: tuple[str, ...]  # all that it goes by; the first is shown
-    chosen: tuple[str, ...] = ()  # those that a person gave it, unlike "dense_1"
-    order: Order = Order.CERTAIN  # among its siblings
-    counter: str = ""  # a name whose number tells that order after all, as in "fc2"
-    place: str = ""  # in a source, what the same layer is called in a model built the same way
-    in_files: tuple[str, ...] = ()  # in a model, the places that Keras 3 may file it under
-    upstream: frozenset[str] = frozenset()  # in a model, the siblings that feed it
-    is_attribute: bool = False  # of a subclass, and so not a layer in a graph
-    entry: Entry | None = None  # in a source, the layer's config
+    names: tuple[str, ...]  # It goes by all of these, and the first is shown.
+    chosen: tuple[str, ...] = ()  # A person gave it these, unlike "dense_1".
+    order: Order = Order.CERTAIN  # This is what its position among its siblings tells.
+    counter: str = ""  # The number in this name tells that order after all, as in "fc2".
+    place: str = ""  # In a source, a model that is built the same way calls it this.
+    in_files: tuple[str, ...] = ()  # In a model, Keras 3 may file it under these places.
+    upstream: frozenset[str] = frozenset()  # In a model, these siblings feed it.
+    is_attribute: bool = False  # It belongs to a subclass, and so is not a layer in a graph.
+    entry: Entry | None = None  # In a source, this is the layer's config.
 
     @property
     def is_container(self) -> bool:
-        """In a model, a list or a dict has the name of an attribute, and none of a layer."""
+        """Returns whether it is a list or a dict in a model, which has no name of a layer."""
         return self.is_attribute and len(self.names) == 1 and bool(self.in_files)
 
 
 @dataclasses.dataclass(eq=False)
 class Part:
     path: tuple[PathItem, ...]
-    weights: dict[str, Weight]  # by role, such as "kernel"; "0", "1", ... if none is recorded
-    kind: str | None = None  # None for a custom layer, or where the source does not tell
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # as Keras's arguments
-    is_optional: bool = False  # it may be a counter or a metric, and so be left over
-    layer: Any = None  # in the model
+    weights: dict[str, Weight]  # They go by role, such as "kernel", or by "0", "1" and so on.
+    kind: str | None = None  # It is None for a custom layer, or where the source does not tell.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Most are Keras's.
+    is_optional: bool = False  # It may be a counter or a metric, and so be left over.
+    layer: Any = None  # Only a part of the model has one.
     separator: str = "/"
-    module: Any = None  # in a source, the live module that uses these weights
+    module: Any = None  # In a source, this live module uses the weights.
 
     @property
     def name(self) -> str:
@@ -78,7 +78,7 @@ class Part:
         return f"{self.name!r}{f' ({self.kind})' if self.kind else ''}: {weights}"
 
     def only(self, role: str, **changes: Any) -> "Part":
-        """One of its weights, as a part."""
+        """Returns one of its weights as a part."""
         item = attribute_item(role, *self.weights[role].aliases, order=Order.LISTED)
         return dataclasses.replace(
             self, path=(*self.path, item), weights={role: self.weights[role]}, **changes
@@ -86,26 +86,26 @@ class Part:
 
 
 class Source(NamedTuple):
-    parts: list[Part]  # in their order, as far as that is known
-    keras: KerasVersion | None = None  # None for PyTorch
+    parts: list[Part]  # They are in their order, as far as that is known.
+    keras: KerasVersion | None = None  # It is None for PyTorch.
     backend: str | None = None
-    entries: Sequence[Entry] = ()  # of the model's layers in their order, also of weightless ones
-    module: Any = None  # if the whole source is one live module
+    entries: Sequence[Entry] = ()  # These are the model's layers in order, with weights or not.
+    module: Any = None  # It is set if the whole source is one live module.
 
 
 def attribute_item(*names: str, order: Order) -> PathItem:
-    """For what only a person names, unless it is an index."""
+    """Returns the item for an attribute, which a person has named unless it is an index."""
     chosen = tuple(name for name in names if not name.isdigit())
     return PathItem(names, chosen, order, counter=names[0], place=names[0], is_attribute=True)
 
 
 def fixed_item(name: str) -> PathItem:
-    """For a direction, or a position in a stack."""
+    """Returns the item for a direction, or for a position in a stack."""
     return PathItem((name,), place=name)
 
 
 def kind_of(class_names: Iterable[str]) -> str | None:
-    """That of the first class that has one."""
+    """Returns the kind of the first of these classes that has one."""
     for name in class_names:
         for kind, pattern in _KINDS.items():
             if re.fullmatch(pattern, name.replace("_", "").lower()):
@@ -126,9 +126,9 @@ def told_apart(parts: list[Part]) -> list[Part]:
 
 
 def spellings(path: tuple[PathItem, ...], chosen_only: bool) -> Iterator[tuple[str, int]]:
-    """Each run of path, joined by underscores, with the depth at which it ends."""
+    """Yields each run of the path's names, joined by underscores, and the depth of its end."""
     names = [item.chosen if chosen_only else item.names for item in path]
-    if chosen_only:  # an index is no name, but may be part of one
+    if chosen_only:  # An index is no name, but may be part of one.
         names = [
             own or item.names[:1] * item.names[0].isdigit()
             for own, item in zip(names, path, strict=True)
@@ -141,5 +141,5 @@ def spellings(path: tuple[PathItem, ...], chosen_only: bool) -> Iterator[tuple[s
 
 
 def joined(name: str) -> str:
-    """So that "encoder.fc", "encoder/fc" and "encoder_fc" are one name."""
+    """Returns one spelling for "encoder.fc", "encoder/fc" and "encoder_fc"."""
     return re.sub(r"[./_]+", "_", name).strip("_")

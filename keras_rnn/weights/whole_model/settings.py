@@ -1,4 +1,4 @@
-"""What a layer's weights can make up for: another epsilon, max_norm, Keras 2's hard_sigmoid."""
+"""Adjusts a layer's weights for another epsilon, for max_norm, and for Keras 2's hard_sigmoid."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from keras_rnn.weights.core import FUNCTIONS, Array, widened
 from keras_rnn.weights.whole_model.parts import CELLS, Source
 from keras_rnn.weights.whole_model.transfer import Doubt, Transfer, Values, function_name
 
-_TORCH_EPSILON, _KERAS_EPSILON = 1e-5, 1e-3  # their defaults
+_TORCH_EPSILON, _KERAS_EPSILON = 1e-5, 1e-3  # These are their defaults.
 _RESCALED = f"scaled by {hard_sigmoid.SLOPE_RATIO} for Keras 2's steeper hard_sigmoid"
 _OLD_SLOPE = (
     "uses hard_sigmoid, and {} wrote the source. For Keras 2's, which was steeper, give the "
@@ -18,7 +18,7 @@ _OLD_SLOPE = (
 
 
 def within_max_norm(transfer: Transfer, rows: Array) -> Array:
-    """PyTorch shortens each row of an embedding when it looks it up."""
+    """Shortens the rows of an embedding, as PyTorch does when it looks them up."""
     if (limit := getattr(transfer.found.module, "max_norm", None)) is None:
         return rows
     transfer.notes.append(f"rows shortened to max_norm={limit}")
@@ -27,7 +27,7 @@ def within_max_norm(transfer: Transfer, rows: Array) -> Array:
 
 
 def for_its_epsilon(transfer: Transfer, values: Values) -> Values:
-    """Only fixed statistics can make up for another one."""
+    """Adjusts a normalization to the source's epsilon, which only fixed statistics allow."""
     ours, told = transfer.target.layer.epsilon, transfer.found.settings
     theirs = (told["entry"]["config"] if "entry" in told else told).get("epsilon")
     # With any other than Keras's default, the model says what the source had.
@@ -71,7 +71,7 @@ def for_the_old_slope(transfer: Transfer, values: Values) -> Values:
     if not scales or not transfer.target.kind:
         return values
     transfer.notes.append(_RESCALED)
-    return {role: hard_sigmoid.scaled(role, widened(one), scales) for role, one in values.items()}
+    return {role: hard_sigmoid.scaled(widened(one), scales, role) for role, one in values.items()}
 
 
 def doubts_of_slopes(source: Source, layers: list[Any], transfers: list[Transfer]) -> list[Doubt]:

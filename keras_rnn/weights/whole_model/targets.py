@@ -1,6 +1,7 @@
-"""The parts of the Keras model that is to be filled."""
+"""Lists the parts of the Keras model that is to be filled."""
 
 import dataclasses
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -41,7 +42,7 @@ _WRAPPERS = keras.layers.RNN, keras.layers.TimeDistributed, keras.layers.Stacked
 
 
 def parts_of(model: Any, source: Source) -> list[Part]:
-    """In the model's order. A shared layer or variable comes once."""
+    """Returns the parts in the model's order. A shared layer or variable comes once."""
     is_model = isinstance(model, keras.Model)
     items = () if is_model else (PathItem((model.name,)),)
     parts = told_apart(list(_parts(model, items, {}, set())))
@@ -50,17 +51,11 @@ def parts_of(model: Any, source: Source) -> list[Part]:
     if source.keras is None:
         return [piece for part in parts for piece in _as_in_torch(part)]
     if source.keras.number < (3,) or not source.keras.is_certain:
-        for part in parts:  # Keras 2 filed the layers of a dict by their keys, not in its order
-            pairs = zip(part.path, (None, *part.path), strict=False)
-            part.path = tuple(
-                item._replace(in_files=()) if _is_in_a_dict(item, before) else item
-                for item, before in pairs
-            )
+        for part in parts:  # Keras 2 filed the layers of a dict by their keys, not in its order.
+            for n, (before, item) in enumerate(itertools.pairwise(part.path), 1):
+                if before.is_container and not item.counter.isdigit():
+                    part.path = (*part.path[:n], item._replace(in_files=()), *part.path[n + 1 :])
     return parts
-
-
-def _is_in_a_dict(item: PathItem, before: PathItem | None) -> bool:
-    return before is not None and before.is_container and not item.counter.isdigit()
 
 
 def _parts(
@@ -70,7 +65,7 @@ def _parts(
     seen: set[int],
     holders: tuple[Any, ...] = (),
 ) -> Iterator[Part]:
-    """`around` has the settings of the wrappers, and `holders` the layers that this one is in."""
+    """Yields a layer's parts. It is inside the `holders`, whose settings are in `around`."""
     if id(layer) in seen:
         return
     seen.add(id(layer))
@@ -95,27 +90,24 @@ def _parts(
         if below:
             yield from _parts(child, (*items, *below), around, seen, holders)
         else:
-            names = items[-1].names + (child.name,) * (not _is_cell(child))
+            is_cell = hasattr(child, "state_size") and not isinstance(child, keras.layers.RNN)
+            names = items[-1].names + (child.name,) * (not is_cell)
             last = items[-1]._replace(names=names, chosen=items[-1].chosen + _chosen(child))
             yield from _parts(child, (*items[:-1], last), around, seen, holders)
         if isinstance(layer, keras.layers.StackedRNNCells):
             around = around | {"is_behind_a_cell": True}
 
 
-def _is_cell(layer: Any) -> bool:
-    return hasattr(layer, "state_size") and not isinstance(layer, keras.layers.RNN)
-
-
 def _items_to(
     layer: Any, children: list[Any], attributes: dict[int, tuple[str, ...]]
 ) -> Iterator[list[PathItem]]:
-    """For each child; none for what a wrapper wraps."""
+    """Yields the path from the layer to each child, which is empty for what a wrapper wraps."""
     upstream = wiring.upstream_names(layer)
     is_graph = upstream is not None or isinstance(layer, keras.Sequential)
     uses: Counter[tuple[str, str]] = Counter()
 
     def filed(child: Any, container: str = "") -> str:
-        """By its class, and a counter within the container."""
+        """Returns the child's key in a file: its class, and a counter within the container."""
         key = snake_case(type(child).__name__)
         uses[container, key] += 1
         return key if uses[container, key] == 1 else f"{key}_{uses[container, key] - 1}"
@@ -128,12 +120,8 @@ def _items_to(
             yield []
         elif is_graph:
             order = Order.CERTAIN if isinstance(layer, keras.Sequential) else Order.LISTED
-            feeding = (upstream or {}).get(child.name, frozenset())
-            yield [
-                PathItem(
-                    (child.name,), _chosen(child), order, in_files=(in_layers,), upstream=feeding
-                )
-            ]
+            item = PathItem((child.name,), _chosen(child), order, in_files=(in_layers,))
+            yield [item._replace(upstream=(upstream or {}).get(child.name, frozenset()))]
         else:
             *containers, last = [
                 attribute_item(n, order=Order.LISTED) for n in path or [child.name]
@@ -157,10 +145,10 @@ def _chosen(layer: Any) -> tuple[str, ...]:
 
 
 def _attributes(layer: Any) -> dict[int, tuple[str, ...]]:
-    """For each object that it holds, the attribute, and then the index or key."""
+    """Maps the id of each object that the layer holds to its attribute, and any index or key."""
     paths: defaultdict[int, list[tuple[str, ...]]] = defaultdict(list)
     own = dict(vars(layer))
-    for registry in ("_modules", "_parameters"):  # on the PyTorch backend
+    for registry in ("_modules", "_parameters"):  # The PyTorch backend has these.
         own |= own.pop(registry, {})
     for name, value in own.items():
         paths[id(value)].append((name,))
@@ -183,14 +171,14 @@ def _by_role(variables: list[Any], attributes: dict[int, tuple[str, ...]]) -> di
 
 
 def _kind(layer: Any, weights: dict[str, Weight], around: dict[str, Any]) -> str | None:
-    """None for a custom layer, and for a subclass or a quantized layer with other weights."""
+    """Returns None for a custom layer, and for a subclass or quantized layer with other weights."""
     stock = (one.__name__ for one in type(layer).__mro__ if one.__module__.startswith("keras."))
     kind = "dense" if "attention" in around else kind_of(stock)
     return kind if kind and weights.keys() <= _ROLES[kind] else None
 
 
 def _as_in_torch(part: Part) -> list[Part]:
-    """There a separable convolution is two, and a custom module's parameters stand alone."""
+    """Splits a separable convolution in two, and a custom layer into its single weights."""
     if part.kind is None:
         return list(map(part.only, part.weights))
     if part.kind != "separable conv":

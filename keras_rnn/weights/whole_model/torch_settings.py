@@ -15,11 +15,11 @@ from keras_rnn.weights.whole_model.parts import CELLS
 from keras_rnn.weights.whole_model.torch_source import stock_classes
 from keras_rnn.weights.whole_model.transfer import Transfer, function_name
 
-_HEADS = re.compile(r"(n|num)_?(attention_)?heads?")  # as modules of other libraries call it too
+_HEADS = re.compile(r"(n|num)_?(attention_)?heads?")  # Other libraries have other spellings.
 
 
 def compare(transfer: Transfer, around: Around) -> None:
-    """Without a live module, it can only rule out what no such PyTorch layer does."""
+    """Notes each difference. Without a live module, it rules out only what PyTorch cannot do."""
     target, module = transfer.target, transfer.found.module
     kind, is_stock = str(target.kind), bool(stock_classes(module)[1:])
     if kind in CELLS:
@@ -65,7 +65,7 @@ def _compare_cell(transfer: Transfer) -> None:
     for name, needed in (cudnn_equations(target.kind) | told).items():
         own = getattr(target.layer, name, needed)
         transfer.require(name, function_name(own) if callable(own) else own, needed)
-    if target.side and not found.side:  # `names` made two modules into two directions
+    if target.side and not found.side:  # `names` made two modules into two directions.
         return
     ours, theirs = target.settings.get("go_backwards"), found.side == "backward"
     if ours is not None and ours != theirs:
@@ -143,7 +143,7 @@ def _compare_normalization(transfer: Transfer, around: Around, module: Any) -> N
 
 
 def _compare_activation(transfer: Transfer, around: Around) -> None:
-    """Only an `nn.Sequential` or a transformer layer shows which one follows."""
+    """Compares the next activation, which only an `nn.Sequential` or a transformer layer shows."""
     module, owner = transfer.found.module, _owner(transfer)
     theirs = _around(transfer).activation
     if getattr(owner, "linear1", None) is module and hasattr(owner, "norm_first"):

@@ -1,4 +1,4 @@
-"""The parts of a PyTorch module, state_dict or checkpoint."""
+"""Lists the parts of a PyTorch module, state_dict or checkpoint."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -34,7 +34,7 @@ def is_module(value: Any) -> bool:
 
 
 def _state_dicts(checkpoint: Any) -> list[tuple[tuple[str, ...], dict[str, Any], Any]]:
-    """Each with the keys that lead to it, and its module if there is one."""
+    """Returns each state_dict, with the keys that lead to it and its module if there is one."""
     if is_module(checkpoint):
         return [((), checkpoint.state_dict(), checkpoint)]
     found: list[tuple[tuple[str, ...], dict[str, Any], Any]] = []
@@ -48,7 +48,7 @@ def _state_dicts(checkpoint: Any) -> list[tuple[tuple[str, ...], dict[str, Any],
             found.append((container, mapping, None))
         modules = {key: value for key, value in mapping.items() if is_module(value)}
         found += [((*container, key), one.state_dict(), one) for key, one in modules.items()]
-    if not found and isinstance(checkpoint, Mapping) and not optimizers:  # of custom modules alone
+    if not found and isinstance(checkpoint, Mapping) and not optimizers:  # All is custom.
         return [((), {str(key): value for key, value in checkpoint.items()}, None)]
     return found
 
@@ -69,7 +69,7 @@ def _parts(container: tuple[str, ...], state_dict: dict[str, Any], root: Any) ->
 
     groups = weights_by_owner(tensors)
     for (path, layer, is_reverse), weights in groups.items():
-        if layer is None:  # a parameter or buffer of a custom module
+        if layer is None:  # It is a parameter or buffer of a custom module.
             is_counter = path.endswith("n_averaged")
             yield part(path, weights, is_optional=is_counter)
         elif "weight_hh" in weights:
@@ -88,14 +88,14 @@ def _parts(container: tuple[str, ...], state_dict: dict[str, Any], root: Any) ->
         else:
             kind = kind_of(stock_classes(modules.get(path)))
             if kind == "group norm" and getattr(modules[path], "track_running_stats", False):
-                kind = "batch norm"  # in eval(), such an InstanceNorm uses its running statistics
+                kind = "batch norm"  # In eval(), such an InstanceNorm uses its running statistics.
             yield part(path, weights, kind=kind)
 
 
 def _is_as_defined(tensors: dict[str, Any]) -> bool:
-    """safetensors sorts the keys, and a dict read from such a file may have them in any order."""
+    """Returns whether the keys are in the module's order, which safetensors does not keep."""
     keys = list(tensors)
-    if any(map(callable, tensors.values())) or keys == sorted(keys):
+    if any(isinstance(one, Weight) for one in tensors.values()) or keys == sorted(keys):
         return False
     position = {key: index for index, key in enumerate(keys)}
     biases = (key for key in keys if key.endswith(".bias"))
@@ -103,7 +103,7 @@ def _is_as_defined(tensors: dict[str, Any]) -> bool:
 
 
 def _item(name: str, order: Order) -> PathItem:
-    if name == "_orig_mod":  # torch.compile
+    if name == "_orig_mod":  # torch.compile adds this level.
         return fixed_item(name)
     return attribute_item(name, *["attention_output"] * (name == "out_proj"), order=order)
 
@@ -114,20 +114,20 @@ def _third(weight: Weight, index: int) -> Weight:
 
 
 def stock_classes(module: Any) -> list[str]:
-    """Another library's "Conv1D" may be anything."""
+    """Returns a module's PyTorch classes by name. Another library's "Conv1D" may be anything."""
     classes = type(module).__mro__
     return [one.__name__ for one in classes if one.__module__.startswith("torch.nn.modules.")]
 
 
 def _settings(path: str, modules: dict[str, Any]) -> dict[str, Any]:
-    """What the module's place tells, and its epsilon."""
+    """Returns what a module's place among the others tells, and its epsilon."""
     if (module := modules.get(path)) is None:
         return {}
     owner: Any = modules[path.rpartition(".")[0]] if path else None
     found = {"owner": owner}
     if stock_classes(module)[1:] and hasattr(module, "eps"):
         found["epsilon"] = module.eps
-        if module.eps is None:  # an RMSNorm then takes that of its dtype, and at most float32's
+        if module.eps is None:  # An RMSNorm then takes that of its dtype, and at most float32's.
             found["epsilon"] = 2.0 ** (-52 if module.weight.element_size() == 8 else -23)
     if "Sequential" in stock_classes(owner):
         index = list(owner).index(module)

@@ -1,4 +1,4 @@
-"""One pair of parts while it is converted, and what the user is to be told of it."""
+"""Holds one pair of parts while it is converted, and what the user is to be told of it."""
 
 import dataclasses
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from keras_rnn.weights.core import Array
 from keras_rnn.weights.reference import ACTIVATIONS
 from keras_rnn.weights.whole_model.parts import Part, Source
 
-Values = dict[str, Array]  # by role
+Values = dict[str, Array]  # They go by role.
 
 _PROBE = np.linspace(-4, 4, 17, dtype=np.float32)
 
@@ -19,7 +19,7 @@ _PROBE = np.linspace(-4, 4, 17, dtype=np.float32)
 class Doubt(NamedTuple):
     layer: str
     text: str
-    depends_on_input: bool = False  # so equal outputs on one sample do not remove it
+    depends_on_input: bool = False  # Then equal outputs on one sample do not remove it.
 
     def __str__(self) -> str:
         return f"{self.layer!r} {self.text}"
@@ -30,11 +30,11 @@ class Transfer:
     target: Part
     found: Part
     source: Source
-    names: tuple[str, str]  # of the two layers
-    as_built: Collection[str]  # the layers of which the user says that they are right
-    notes: list[str] = dataclasses.field(default_factory=list)  # what was done beyond moving axes
-    doubts: list[Doubt] = dataclasses.field(default_factory=list)  # for a refusal
-    assumptions: list[Doubt] = dataclasses.field(default_factory=list)  # of PyTorch's defaults
+    names: tuple[str, str]  # They name the model's layer and the source's.
+    as_built: Collection[str]  # The user says that these layers are right.
+    notes: list[str] = dataclasses.field(default_factory=list)  # They tell what was adjusted.
+    doubts: list[Doubt] = dataclasses.field(default_factory=list)  # They lead to a refusal.
+    assumptions: list[Doubt] = dataclasses.field(default_factory=list)  # These lead to warnings.
 
     @property
     def is_from_keras2(self) -> bool:
@@ -73,12 +73,12 @@ class Transfer:
 
 
 def stock_name(recorded: Any) -> str | None:
-    """For an activation in a config: what `function_name` calls it, or None for a custom one."""
+    """Returns what `function_name` calls an activation in a config, or None for a custom one."""
     return getattr(getattr(keras.activations, str(recorded), None), "__name__", None)
 
 
 def function_name(function: Any) -> str:
-    """A custom function is known by its values, if they are those of a stock one."""
+    """Returns an activation's name. A custom one with the values of a stock one gets that name."""
     function = function or keras.activations.linear
     name = getattr(function, "__name__", type(function).__name__)
     if getattr(keras.activations, name, None) is function or isinstance(function, keras.Layer):

@@ -18,7 +18,7 @@ _RANDOM_BATCH, _RANDOM_LENGTH = 3, 32
 
 
 class Layout(NamedTuple):
-    """How PyTorch may order the axes of what Keras takes or gives."""
+    """This is one way in which PyTorch may order the axes of what Keras takes or gives."""
 
     to_torch: Callable[[Array], Array]
     to_keras: Callable[[Array], Array]
@@ -45,7 +45,7 @@ class _Reads(keras.StatelessScope):
 
 
 class Trial:
-    """The module's outputs for a sample, and the order in which each side calls its layers."""
+    """This holds the module's outputs for a sample, and the order of the calls on each side."""
 
     def __init__(self, model: Any, module: Any, sample: Any) -> None:
         self._model, self._module = model, module
@@ -64,7 +64,7 @@ class Trial:
 
     def time_in_source(self, part: Part) -> float:
         """Returns when the part is first used, or infinity if it never is."""
-        owner = part.settings.get("owner")  # an attention uses its out_proj without calling it
+        owner = part.settings.get("owner")  # An attention uses its out_proj without calling it.
         users = [part.module, *[owner] * (getattr(owner, "out_proj", None) is part.module)]
         return min(self._calls.get(id(user), math.inf) for user in users)
 
@@ -79,7 +79,7 @@ class Trial:
 
     @property
     def is_telling(self) -> bool:
-        """Whether the outputs vary with the input, so that equal ones are no accident."""
+        """Returns whether the outputs vary with the input, so that equal ones are no accident."""
         outputs = (y for y in _leaves(self._expected[0]) if y.ndim and y.size)
         return any(np.ptp(y, axis=0).max() > 10 * self.tolerance * np.abs(y).max() for y in outputs)
 
@@ -97,7 +97,7 @@ class Trial:
             expected = [expected[key] for key in outputs if key in expected] or expected
         ours, theirs = _leaves(outputs), _leaves(expected)
         choices = [[y] for y in theirs]
-        if len(ours) != len(theirs):  # one side also returns states, which PyTorch stacks
+        if len(ours) != len(theirs):  # One side also returns states, which PyTorch stacks.
             choices = [theirs + [row for y in theirs if y.ndim == 3 for row in y]] * len(ours)
         distances = [
             min(
@@ -167,7 +167,7 @@ def random_trial(model: Any, module: Any) -> Trial | None:
             return random.standard_normal(sizes, np.float32)
         return random.integers(min((one.input_dim for one in embeddings), default=2), size=sizes)
 
-    with contextlib.suppress(Exception):  # either side may need another input
+    with contextlib.suppress(Exception):  # Either side may need another input.
         inputs = [(x.shape, x.dtype) for x in getattr(model, "inputs", None) or ()]
         inputs = inputs or [(model.get_build_config()["input_shape"], "float32")]
         trial = Trial(model, module, [like(*one) for one in inputs])
@@ -183,7 +183,7 @@ def _results(
     for layout in layouts:
         try:
             results.append(run(sample, layout))
-        except Exception as error:  # it is the user's code, and may raise anything
+        except Exception as error:  # It is the user's code, and may raise anything.
             errors.append(error)
     if not results:
         raise ValueError(
@@ -222,7 +222,7 @@ def _left_as_it_was(module: Any) -> Iterator[None]:
 
 
 def _as_arrays(sample: Any) -> Any:
-    """An array, or for several inputs a list or a dict of arrays."""
+    """Returns an array, or for several inputs a list or a dict of arrays."""
     if isinstance(sample, Mapping):
         return {key: _as_array(one) for key, one in sample.items()}
     if isinstance(sample, (list, tuple)) and all(hasattr(one, "shape") for one in sample):
