@@ -35,17 +35,8 @@ MAY_IMPORT = {
     "deploy": {"extras", "files", "kernel", "layers", "backends", "quiet", "runtime", "upgrade"}
     | {"compiler", "weights"},
     "upgrade": {"files", "layers", "backends", "quiet", "weights"},
-    "text": {
-        "batch",
-        "checkpoints",
-        "files",
-        "layers",
-        "locks",
-        "loop",
-        "runtime",
-        "training",
-        "deploy",
-    },
+    "text": {"batch", "checkpoints", "deploy", "files", "layers", "locks", "loop", "runtime"}
+    | {"training", "weights"},
     "cli": {"files", "kernel", "layers", "locks", "backends", "text", "upgrade", "weights"},
     "registered": {"deploy", "layers", "upgrade"},
     "__main__": {"cli"},

@@ -1,7 +1,6 @@
 """Writes and reads `model.weights.h5`, with each array where Keras's `load_weights` looks."""
 
 import io
-from typing import Any
 
 import numpy as np
 
@@ -23,19 +22,13 @@ def save(run: Run, arrays: list[np.ndarray]) -> None:
 
 
 def decode(content: bytes, architecture: Architecture) -> list[np.ndarray]:
-    import h5py
+    from keras_rnn.weights import hdf5  # Sampling from a checkpoint does without that package.
 
-    found: dict[str, Any] = {}
-    with as_damage(), h5py.File(io.BytesIO(content)) as file:
-        file.visititems(found.__setitem__)
-        datasets = {name: item for name, item in found.items() if isinstance(item, h5py.Dataset)}
-        if datasets.keys() != set(_names(architecture)):
+    with as_damage(), hdf5.open_file(io.BytesIO(content)) as file:
+        found, names = hdf5.members(file, []), _names(architecture)
+        if {name for name, member in found.items() if hdf5.is_dataset(member)} != set(names):
             raise DamagedFile("it holds other layers")
-        for item in datasets.values():
-            is_stored = item.nbytes <= item.id.get_storage_size() <= len(content)
-            if item.external or item.is_virtual or not is_stored:
-                raise DamagedFile(f"{item.name} lies outside it")
-        return [datasets[name][()] for name in _names(architecture)]
+        return [hdf5.weight(found[name], name).read() for name in names]
 
 
 def _names(architecture: Architecture) -> list[str]:

@@ -137,7 +137,7 @@ def test_weights_cannot_reach_into_another_file(tmp_path):
     with h5py.File(run.weights_path, "r+") as file:
         del file["layers/dense/vars/1"]
         file.create_dataset("layers/dense/vars/1", (6,), "f4", external=tmp_path / "other")
-    with pytest.raises(ValueError, match="lies outside"):
+    with pytest.raises(ValueError, match="stored in another file"):
         read_weights(run)
 
 
