@@ -8,7 +8,7 @@ import keras_rnn.upgrade.added_terms
 import keras_rnn.upgrade.keras2_images
 import keras_rnn.upgrade.keras2_optimizers
 import keras_rnn.upgrade.operators  # noqa: F401
-from keras_rnn.layers import cell, swapping  # noqa: F401
+from keras_rnn.layers import cell
 
 
 def _wrap_stock_loaders() -> None:

@@ -12,7 +12,7 @@ import pytest
 from support import ROOT, run_python
 
 import keras_rnn
-from keras_rnn.layers.stock_docs import with_stock_arguments
+from keras_rnn.layers.drop_in import with_stock_arguments
 
 EXPORTED = [
     *(f"keras_rnn.{name}" for name in keras_rnn.__all__ if name != "weights"),

@@ -15,9 +15,9 @@ from keras_rnn.diagnosis import data_checks
 from keras_rnn.diagnosis.data_checks import Sample
 from keras_rnn.diagnosis.probes import WINDOW, Inspection, Probe, Visit, is_squashed
 from keras_rnn.diagnosis.scoring import Score
+from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.explanation import LayerPath
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import accepted_arguments, all_layers, is_custom, recurrent_layers
 
 _MEMORY_GATES = "update", "forget"

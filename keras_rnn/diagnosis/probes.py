@@ -15,9 +15,10 @@ from keras_rnn.backends.recurrence import Cell, Options, States, Tensor
 from keras_rnn.batch.arrays import into_tensorflow
 from keras_rnn.batch.carried_state import predict
 from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.interception import Record, intercepting_loops, recording
 from keras_rnn.layers.masks import first_mask
-from keras_rnn.layers.swapping import OURS, view_as_ours
+from keras_rnn.layers.swapping import view_as_ours
 from keras_rnn.layers.walk import cells_of, recurrent_layers, visible_layers
 
 # These keep a probe's memory from growing with the length of the sequences.

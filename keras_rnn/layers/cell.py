@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from keras_rnn.backends import framework
+from keras_rnn.backends.internals import unconverted
 from keras_rnn.backends.recurrence import Cell, Form, Tensor, as_dtype
 from keras_rnn.layers.walk import cells_of, parts_of_cells
 
@@ -48,6 +49,7 @@ def unrounded(layer: keras.Layer, variable: keras.Variable, function: Callable[[
     return results[0]
 
 
+@unconverted
 class CellBase(keras.Layer):
     """This base adds no state to a stock cell, so a change of class makes such a cell ours."""
 
@@ -127,7 +129,8 @@ class CellBase(keras.Layer):
             return None
         return self._widen(ops.stack(keras.tree.flatten(masks)))
 
-    def _step(self, x: Tensor, states: Any, training: bool) -> tuple[Tensor, Any]:
+    def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+        """Applies the subclass's equations once. The portable path runs them in a loop."""
         is_list = keras.tree.is_nested(states)
         given = list(states) if is_list else [states]
         if len(given) < len(self._state_names):
@@ -142,7 +145,7 @@ class CellBase(keras.Layer):
         cell = self._bind(states[0], training, draws=draws)
         if any(map(operator.is_not, before, after := self._kept_masks())):
             self.__dict__["_draw"] = _Draw(after, framework.current().trace(), states[0].shape[0])
-        states = cell.step(cell.input_product(self._widen(x)), states)
+        states = cell.step(cell.input_product(self._widen(inputs)), states)
         states = [as_dtype(state, self.compute_dtype) for state in states]
         return states[0], states if is_list else states[0]
 

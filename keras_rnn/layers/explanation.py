@@ -10,9 +10,9 @@ from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.kernel import library
 from keras_rnn.layers import custom
 from keras_rnn.layers.cell import CellBase, has_own_equations
+from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.models import Model
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.layers.swapping import OURS
 from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.loop.choice import reason_for_keras_loop
 

@@ -1,19 +1,14 @@
 """Defines the gated recurrent unit, as a cell and as a layer."""
 
-from typing import Any
-
 import keras
 
-from keras_rnn.backends.internals import unconverted
 from keras_rnn.backends.recurrence import Cell, States, Tensor, equations, split_gates
 from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.drop_in import drop_in
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.layers.stock_docs import with_stock_arguments
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-@with_stock_arguments
-@unconverted
+@drop_in
 class GRUCell(CellBase, keras.layers.GRUCell):
     """Computes one time step of a GRU, with the arguments and weights of `keras.layers.GRUCell`.
 
@@ -39,10 +34,6 @@ class GRUCell(CellBase, keras.layers.GRUCell):
     """
 
     _gate_names = "update", "reset", "candidate"
-
-    def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
-        """Applies the equations below, which the portable path runs as well."""
-        return self._step(inputs, states, training)
 
     @staticmethod
     @equations("gru")
@@ -73,9 +64,7 @@ class GRUCell(CellBase, keras.layers.GRUCell):
         return "gru" if self.reset_after else "gru_reset_before"
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-@with_stock_arguments
-@unconverted
+@drop_in
 class GRU(keras.layers.GRU, RNN):
     """This is `keras.layers.GRU`, with its arguments and weights, several times faster on a CPU.
 
@@ -103,5 +92,4 @@ class GRU(keras.layers.GRU, RNN):
         ```
     """
 
-    _cell_class = GRUCell
     inner_loop = RNN.inner_loop  # The stock one would try cuDNN with any mask.

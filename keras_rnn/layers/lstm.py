@@ -1,19 +1,14 @@
 """Defines long short-term memory, as a cell and as a layer."""
 
-from typing import Any
-
 import keras
 
-from keras_rnn.backends.internals import unconverted
 from keras_rnn.backends.recurrence import Cell, States, Tensor, equations, split_gates
 from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.drop_in import drop_in
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.layers.stock_docs import with_stock_arguments
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-@with_stock_arguments
-@unconverted
+@drop_in
 class LSTMCell(CellBase, keras.layers.LSTMCell):
     """Computes one time step of an LSTM, with the arguments and weights of `keras.layers.LSTMCell`.
 
@@ -45,10 +40,6 @@ class LSTMCell(CellBase, keras.layers.LSTMCell):
     _state_names = "h", "c"
     _gate_names = "input", "forget", "candidate", "output"
 
-    def call(self, inputs: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
-        """Applies the equations below, which the portable path runs as well."""
-        return self._step(inputs, states, training)
-
     @staticmethod
     @equations("lstm")
     def _equations(cell: Cell, a: Tensor, states: States) -> States:
@@ -63,9 +54,7 @@ class LSTMCell(CellBase, keras.layers.LSTMCell):
         return [o * cell.form.activation(c), c]
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-@with_stock_arguments
-@unconverted
+@drop_in
 class LSTM(keras.layers.LSTM, RNN):
     """This is `keras.layers.LSTM`, with its arguments and weights, several times faster on a CPU.
 
@@ -91,5 +80,4 @@ class LSTM(keras.layers.LSTM, RNN):
         ```
     """
 
-    _cell_class = LSTMCell
     inner_loop = RNN.inner_loop  # The stock one would try cuDNN with any mask.

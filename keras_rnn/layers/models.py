@@ -12,7 +12,7 @@ import keras
 
 from keras_rnn.backends import internals
 from keras_rnn.layers import ctc
-from keras_rnn.layers.stock_docs import ConstructorSignature
+from keras_rnn.layers.drop_in import ConstructorSignature
 from keras_rnn.loop.choice import reason_for_keras_loop
 
 # Keras has no public name for the class of functional models.

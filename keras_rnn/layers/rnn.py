@@ -1,13 +1,12 @@
 """`RNN` runs cells over a sequence. GRU, LSTM and SimpleRNN inherit from it."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 from keras import ops, tree
 
 from keras_rnn.backends import framework, paths, portable
-from keras_rnn.backends.internals import unconverted
 from keras_rnn.backends.recurrence import (
     Options,
     Tensor,
@@ -25,15 +24,13 @@ from keras_rnn.layers.cell import (
     has_own_equations,
     unrounded,
 )
+from keras_rnn.layers.drop_in import OURS, drop_in
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
-from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.layers.walk import cells_of, is_custom
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-@with_stock_arguments
-@unconverted
+@drop_in
 class RNN(MaskKeeper, keras.layers.RNN):
     """This is `keras.layers.RNN` on the fast CPU kernel, for built-in cells and custom ones.
 
@@ -78,8 +75,6 @@ class RNN(MaskKeeper, keras.layers.RNN):
         ```
     """
 
-    _cell_class: ClassVar[type[CellBase] | None] = None
-
     def __init__(
         self,
         cell: Any,
@@ -100,10 +95,10 @@ class RNN(MaskKeeper, keras.layers.RNN):
                 f"`cell` must compute one time step, but {type(cell).__name__} is a layer over "
                 "whole sequences. Use that layer without RNN, or pass its `.cell`."
             )
-        if self._cell_class is not None:
+        if isinstance(self, (keras.layers.GRU, keras.layers.LSTM, keras.layers.SimpleRNN)):
             # The stock constructor made this cell. Making another would draw more random seeds, and
             # a seeded program would get other initial weights than with the stock layer.
-            cell.__class__ = self._cell_class
+            cell.__class__ = OURS[type(cell)]
             announce_cell()
         flags = return_sequences, return_state, go_backwards, stateful, unroll, zero_output_for_mask
         super().__init__(cell, *flags, **kwargs)

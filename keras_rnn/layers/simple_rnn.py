@@ -5,18 +5,15 @@ from typing import Any
 
 import keras
 
-from keras_rnn.backends.internals import unconverted
 from keras_rnn.backends.recurrence import Cell, States, Tensor, equations
 from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.drop_in import drop_in
 from keras_rnn.layers.rnn import RNN
-from keras_rnn.layers.stock_docs import with_stock_arguments
 
 _STOCK_SIGNATURE = inspect.signature(keras.layers.SimpleRNN.__init__)
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-@with_stock_arguments
-@unconverted
+@drop_in
 class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
     """Computes one time step, with the arguments and weights of `keras.layers.SimpleRNNCell`.
 
@@ -46,8 +43,8 @@ class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
     _steps_draw_at_inference = True
 
     def call(self, sequence: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
-        """Applies the equation below, which the portable path runs as well."""
-        return self._step(sequence, states, training)
+        """Names its first argument as the stock cell does, unlike the gated cells."""
+        return super().call(sequence, states, training)
 
     @staticmethod
     @equations("rnn")
@@ -60,9 +57,7 @@ class SimpleRNNCell(CellBase, keras.layers.SimpleRNNCell):
         return rate > 0  # This stock cell obeys a rate of 1.
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-@with_stock_arguments
-@unconverted
+@drop_in
 class SimpleRNN(keras.layers.SimpleRNN, RNN):
     """This is `keras.layers.SimpleRNN`, with its arguments and weights, but faster on a CPU.
 
@@ -89,8 +84,6 @@ class SimpleRNN(keras.layers.SimpleRNN, RNN):
         assert np.allclose(rnn(embedding(padded)), rnn(embedding(plain)), atol=1e-6)
         ```
     """
-
-    _cell_class = SimpleRNNCell
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

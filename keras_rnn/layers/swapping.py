@@ -12,23 +12,14 @@ import keras
 from keras_rnn.layers import mask_guard, models, pickling
 from keras_rnn.layers.cell import announce_cell
 from keras_rnn.layers.copying import copy_model
-from keras_rnn.layers.gru import GRU, GRUCell
-from keras_rnn.layers.lstm import LSTM, LSTMCell
+from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.mask_changes import obey_masks, tell_of_padding
 from keras_rnn.layers.mask_wiring import take_stock_masks, with_explicit_masks
 from keras_rnn.layers.masks import MaskKeeper
-from keras_rnn.layers.rnn import RNN
-from keras_rnn.layers.simple_rnn import SimpleRNN, SimpleRNNCell
 from keras_rnn.layers.views import view_of
 from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers, forget_traces
-from keras_rnn.layers.wrappers import Bidirectional, TimeDistributed
 
 ModelT = TypeVar("ModelT", bound=keras.Layer)
-
-_CELLS_AND_LAYERS = GRU, GRUCell, LSTM, LSTMCell, SimpleRNN, SimpleRNNCell
-_CLASSES = *_CELLS_AND_LAYERS, RNN, Bidirectional, TimeDistributed
-OURS: dict[type, type] = {getattr(keras.layers, cls.__name__): cls for cls in _CLASSES}
-_STOCK = {ours: stock for stock, ours in OURS.items()}
 
 
 def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool = False) -> ModelT:
@@ -140,10 +131,10 @@ def to_stock(model: ModelT, *, fix_masks: bool = True) -> ModelT:
     for layer in all_layers(stock):
         if not fix_masks and isinstance(layer, LOOPING_LAYERS):
             take_stock_masks(layer)
-        if type(layer) in _STOCK:
+        if type(layer) in OURS.values():
             if getattr(layer, "fix_masks", False):
                 mask_guard.adopt(layer)  # It may get masks from outside the model.
-            layer.__class__ = _STOCK[type(layer)]
+            layer.__class__ = getattr(keras.layers, type(layer).__name__)
             vars(layer).pop("fix_masks", None)
         elif isinstance(layer, keras.Model):
             models.make_stock(layer)

@@ -10,10 +10,10 @@ from keras import ops, tree
 from keras_rnn.backends import framework, internals
 from keras_rnn.backends.recurrence import Tensor, as_dtype, known_sizes
 from keras_rnn.layers import mask_guard
+from keras_rnn.layers.drop_in import drop_in
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.rnn import RNN, with_listed_states
-from keras_rnn.layers.stock_docs import with_stock_arguments
 from keras_rnn.layers.walk import accepted_arguments, is_custom
 
 MERGES = {
@@ -24,9 +24,7 @@ MERGES = {
 }
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-@with_stock_arguments
-@internals.unconverted
+@drop_in
 class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
     """This is a `keras.layers.Bidirectional` that passes the mask on, and accepts ragged input.
 
@@ -150,9 +148,7 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
         return [tree.map_structure(MERGES[self.merge_mode], forward, backward)]
 
 
-@keras.saving.register_keras_serializable("keras_rnn")
-@with_stock_arguments
-@internals.unconverted
+@drop_in
 class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
     """This is a `keras.layers.TimeDistributed` that passes the mask on, and takes any length.
 

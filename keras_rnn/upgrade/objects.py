@@ -15,7 +15,7 @@ import keras
 
 from keras_rnn.backends import internals
 from keras_rnn.backends.internals import KERAS_RELEASE
-from keras_rnn.layers.swapping import OURS
+from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.upgrade import arguments, keras2_images, keras2_layers, operators, vocabularies
 from keras_rnn.upgrade.added_terms import TERMS

@@ -22,8 +22,9 @@ from keras_rnn.deploy.formats.reference import (
 from keras_rnn.deploy.names import end_names
 from keras_rnn.deploy.plan.recurrent import nest_states
 from keras_rnn.deploy.stream.model import StreamingLayer
+from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.interception import Record
-from keras_rnn.layers.swapping import OURS, view_as_ours
+from keras_rnn.layers.swapping import view_as_ours
 from keras_rnn.layers.views import set_call, view_of, without_dropout
 from keras_rnn.layers.walk import all_layers
 

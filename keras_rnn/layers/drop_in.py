@@ -1,4 +1,4 @@
-"""Makes `help()` of our layers show the arguments of the installed Keras."""
+"""Declares a layer or cell of ours as the replacement of Keras's class of the same name."""
 
 import inspect
 import re
@@ -6,9 +6,20 @@ from typing import Any, TypeVar
 
 import keras
 
+from keras_rnn.backends.internals import unconverted
+
 LayerT = TypeVar("LayerT", bound=type)
 
+OURS: dict[type, type] = {}  # It maps each stock class to its replacement.
+
 _SECTIONS = re.compile(r"^(?:Args|Call arguments):\n(?: .*\n|\n)+", re.MULTILINE)
+
+
+def drop_in(cls: LayerT) -> LayerT:
+    """Lets `accelerate` swap the class in, saved files name it, and `help()` show its arguments."""
+    OURS[getattr(keras.layers, cls.__name__)] = cls
+    keras.saving.register_keras_serializable("keras_rnn")(cls)
+    return with_stock_arguments(unconverted(cls))
 
 
 def with_stock_arguments(cls: LayerT) -> LayerT:
