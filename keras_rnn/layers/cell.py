@@ -58,9 +58,9 @@ class CellBase(keras.Layer):
     _gate_names: ClassVar[tuple[str, ...]]
     _steps_draw_at_inference: ClassVar[bool] = False  # This follows the stock cell.
 
-    def build(self, input_shape: Any) -> None:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         announce_cell()
-        super().build(input_shape)
+        return super().__new__(cls, *args, **kwargs)
 
     @property
     def _kind(self) -> str:

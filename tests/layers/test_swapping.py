@@ -170,6 +170,11 @@ def test_an_unbuilt_model_and_a_single_layer():
     assert_close(accelerate(layer)(X), expected)
 
 
+def test_a_cell_that_is_not_built_yet_becomes_a_stock_one():
+    stock = to_stock(keras.Sequential([keras_rnn.RNN(keras_rnn.GRUCell(2))]))
+    assert (classes(stock), stock(X).shape) == ({"keras"}, (2, 2))
+
+
 def test_masks_flow_in_both_copies():
     inputs = [keras.Input((None,), dtype="int32"), layers.Embedding(5, 3, mask_zero=True)]
     model = keras.Sequential(
