@@ -25,13 +25,13 @@ def has_nested_sizes(layer: keras.layers.RNN) -> bool:
 
 
 def holds_shapes(shape: Any) -> bool:
-    return isinstance(shape, dict) or any(map(tree.is_nested, shape))
+    return isinstance(shape, dict) or any(hasattr(x, "as_list") or tree.is_nested(x) for x in shape)
 
 
 def first_shape(shapes: Any) -> Shape:
-    found: list[Shape] = []
-    tree.map_shape_structure(found.append, shapes)
-    return found[0]
+    while holds_shapes(shapes):
+        shapes = shapes[min(shapes) if isinstance(shapes, dict) else 0]
+    return shapes
 
 
 def build_cell(cell: Any, shapes: Any) -> None:

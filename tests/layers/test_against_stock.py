@@ -283,6 +283,10 @@ def test_the_config_is_that_of_stock(name):
     assert ours.get_config() == stock.get_config()
 
 
+def test_a_shape_may_hold_integers_of_numpy():
+    assert keras_rnn.GRU(2).compute_output_shape((4, np.int64(5), 3)) == (4, 2)
+
+
 def test_integer_input_and_an_empty_batch(path):
     ours, stock = twins(lambda m: m.GRU(3, return_sequences=True), (None, 4, 2))
     x = np.arange(16).reshape(2, 4, 2)
