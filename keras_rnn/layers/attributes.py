@@ -1,11 +1,10 @@
 """Gives a copy of a model what no config records: attributes, and all about its optimizers."""
 
 import collections
-import contextlib
 import copy
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
@@ -46,8 +45,7 @@ class AttributeCopier:
                 continue
             is_added = present is None and isinstance(source, keras.Layer)
             if is_added or not any(map(_is_state, leaves_of(value))):
-                with _open_for_metrics(target):
-                    setattr(target, name, self.copy(value))
+                _set_though_built(target, name, self.copy(value))
 
     def copy_compilation(self, source: keras.Model, target: keras.Model) -> None:
         """Compiles the copy with Keras's method, since what a subclass adds are attributes."""
@@ -249,14 +247,9 @@ def _with_plain_schedule(optimizer: Any) -> Any:
     return internals.stand_in(optimizer, **changes)
 
 
-@contextlib.contextmanager
-def _open_for_metrics(layer: Any) -> Iterator[None]:
+def _set_though_built(owner: Any, name: str, value: Any) -> None:
     """Lets a built layer take a metric, which the original may have got before it was built."""
-    tracker: Any = vars(layer).get("_tracker")
-    if is_locked := getattr(tracker, "locked", False):
-        tracker.unlock()
-    try:
-        yield
-    finally:
-        if is_locked:
-            tracker.lock()
+    tracker = internals.private(owner, "_tracker", FEATURE)
+    was_locked, tracker.locked = tracker.locked, False
+    setattr(owner, name, value)
+    tracker.locked = was_locked

@@ -106,18 +106,21 @@ def _trace(model: keras.Layer) -> tuple[list[tuple[keras.Layer, Change]], bool]:
     events: list[tuple[keras.Layer, Change]] = []
     reached: list[bool] = []
 
-    def call(inputs: Any) -> Any:
-        outputs = model(**inputs) if is_by_name else model(inputs)
-        masks = map(internals.get_keras_mask, tree.flatten(outputs))
-        reached.extend(map(mask_guard.is_marked, masks))
-        return ops.zeros(())
+    class Probe(keras.Layer):
+        """Keras finds its output by tracing `call` on the backend, with no effect on any state."""
+
+        def call(self, inputs: Any) -> Any:
+            outputs = model(**inputs) if is_by_name else model(inputs)
+            masks = map(internals.get_keras_mask, tree.flatten(outputs))
+            reached.extend(map(mask_guard.is_marked, masks))
+            return ops.zeros(())
 
     layers = all_layers(model)
     mask_guard.watchers.update(dict.fromkeys(layers, lambda *event: events.append(event)))
     try:
         with without_warning("Layer '"), without_warning("keras_rnn passed a padding mask on"):
             inputs, is_by_name = _inputs(model)
-            _Probe(call).compute_output_spec(inputs)
+            Probe(name="probe").compute_output_spec(inputs)
     finally:
         for layer in layers:
             del mask_guard.watchers[layer]
@@ -134,17 +137,6 @@ def _inputs(model: keras.Layer) -> tuple[Any, bool]:
         return tree.map_shape_structure(keras.KerasTensor, config["input_shape"]), False
     shapes = {name.removesuffix("_shape"): shape for name, shape in config["shapes_dict"].items()}
     return tree.map_shape_structure(keras.KerasTensor, shapes), True
-
-
-class _Probe(keras.Layer):
-    """Keras finds its output by tracing `function` on the backend, with no effect on any state."""
-
-    def __init__(self, function: Any) -> None:
-        super().__init__(name="probe")
-        self.function = function
-
-    def call(self, inputs: Any) -> Any:
-        return self.function(inputs)
 
 
 def _tell(changes: Changes, stacklevel: int) -> None:
