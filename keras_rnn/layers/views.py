@@ -44,7 +44,8 @@ def view_of(layer: Any, **overrides: Any) -> Any:
     for key, original in originals.items():
         own = vars(views[key])
         own.update(map_leaves(viewed, own_attributes(original)))
-        own.pop("build", None)  # Keras has bound this to the original.
+        for name in "build", "quantize":  # Keras may have bound these to the original.
+            own.pop(name, None)
         if tracker := own.get("_tracker"):
             own["_tracker"] = internals.stand_in(tracker, **map_leaves(viewed, vars(tracker)))
         if isinstance(original, keras.Function):
@@ -108,12 +109,14 @@ def _redirect_calls(view: Any, originals: list[Any], views: list[Any], functions
             intercepting(originals, lambda *_: None, "add_loss"),
             intercepting(functions, _run_untraced, "_call"),
         ):
-            return (self._given_call or type(self).call.__get__(self))(*args, **kwargs)
+            return self._given_call(*args, **kwargs)
 
     for function in functions:
         internals.private(function, "_call", _FEATURE)
     if "_redirected_to" not in vars(view):  # A view of this view gets its own, as attributes.
-        vars(view).update(_redirected_to=views, _given_call=vars(view).get("call"))
+        untraced = getattr(type(view).call, "python_function", type(view).call)
+        given = vars(view).get("call") or MethodType(untraced, view)
+        vars(view).update(_redirected_to=views, _given_call=given)
         set_call(view, call)
 
 

@@ -196,6 +196,17 @@ def test_a_view_redirects_a_call_that_was_set_on_the_model():
     assert_close(model(x), x @ first.kernel.numpy())
 
 
+def test_a_view_redirects_a_call_that_is_a_tf_function():
+    class Decorated(Tangled):
+        call = tf.function(Tangled.call)
+
+    model, x = Decorated(lambda: layers.Dense(3)), normal(2, 3)
+    expected, view = model(x), view_of(model)
+    view.all[2].activation = tf.zeros_like
+    assert not np.any(view(x))
+    assert_close(model(x), expected, 0)
+
+
 @pytest.mark.parametrize("deploy", ["streaming", "freeze", "export"])
 def test_a_nested_model_that_is_called_for_training_is_refused(deploy, target):
     x, inner = keras.Input((4, 3)), keras.Sequential([keras.Input((4, 3)), layers.Dropout(0.5)])

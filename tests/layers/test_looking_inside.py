@@ -75,7 +75,7 @@ def test_a_recorder_sees_only_its_own_thread_and_leaves_no_hook():
         pool.submit(dense, 2 * X).result()
         dense(X)
         assert inspect.signature(dense.call) == signature
-        assert set(vars(view_of(dense))) == before - {"build"}
+        assert set(vars(view_of(dense))) == before - {"build", "quantize"}
     (record,) = records
     assert_close([record.input, record.output], [X, expected])
     assert set(vars(dense)) == before
