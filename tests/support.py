@@ -62,7 +62,7 @@ def normal(*shape, seed=1, dtype="float32"):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
-def twins(make, input_shape):
+def ours_and_stock(make, input_shape):
     """`make(module)` for keras_rnn and for stock Keras, with equal weights and masks kept."""
     import keras_rnn
 

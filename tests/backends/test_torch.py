@@ -4,7 +4,7 @@ import sys
 
 import keras
 import pytest
-from support import BACKEND, assert_close, exhaustive_from, normal, run_python, twins
+from support import BACKEND, assert_close, exhaustive_from, normal, ours_and_stock, run_python
 
 import keras_rnn
 from keras_rnn.kernel import api, library
@@ -118,7 +118,7 @@ def test_frozen_weights_and_one_tensor_as_both_states(passes):
         (first,) = torch.autograd.grad(score, state, create_graph=True)
         return plain, first, torch.autograd.grad(first.sum(), state)
 
-    assert_close(*map(derivatives, twins(lambda m: m.LSTM(6, return_state=True), X.shape)))
+    assert_close(*map(derivatives, ours_and_stock(lambda m: m.LSTM(6, return_state=True), X.shape)))
     assert passes == BOTH
 
 
@@ -183,7 +183,7 @@ def test_saved_tensors_may_come_back_at_another_address(offset, passes):
         return memory[offset:].view(tensor.shape).copy_(tensor)
 
     gradients = []
-    for layer in twins(lambda m: m.LSTM(4), X.shape):
+    for layer in ours_and_stock(lambda m: m.LSTM(4), X.shape):
         x = torch.tensor(X, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, moved):
             y = layer(x)

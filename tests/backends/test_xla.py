@@ -8,8 +8,8 @@ from support import (
     normal,
     only_tensorflow,
     op_types,
+    ours_and_stock,
     outputs_and_gradients,
-    twins,
 )
 from system import IS_WINDOWS
 
@@ -23,7 +23,7 @@ compiled = tf.function(jit_compile=True, autograph=False)
 
 
 def custom():
-    return twins(lambda m: m.RNN(keras.layers.LSTMCell(6), return_sequences=True), X.shape)
+    return ours_and_stock(lambda m: m.RNN(keras.layers.LSTMCell(6), return_sequences=True), X.shape)
 
 
 all_cells = pytest.mark.parametrize("make", [gru, custom])
@@ -123,7 +123,7 @@ def test_a_tape_outside(make, hook):
 
 def test_forward_mode():
     """Inside XLA, TensorFlow has none for a loop, so a stock layer must be unrolled."""
-    ours, stock = twins(lambda m: m.GRU(6, unroll=True), X.shape)
+    ours, stock = ours_and_stock(lambda m: m.GRU(6, unroll=True), X.shape)
     x = tf.constant(X)
     found = compiled(lambda x: forward_mode(ours, x))(x), forward_mode(compiled(ours), x)
     assert_close(found, [forward_mode(stock, x)] * 2)

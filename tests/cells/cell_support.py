@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import TOLERANCE, assert_close, normal, op_types, twins
+from support import TOLERANCE, assert_close, normal, op_types, ours_and_stock
 
 import keras_rnn
 
@@ -80,7 +80,9 @@ def traced(layer, x, states=None, *, knows_batch=False, **arguments):
 def check(make_cell, *, dtype="float64", shape=(ROWS, STEPS, FEATURES), flags=None, **arguments):
     """That a cell is compiled, and gives what stock Keras gives. Returns both layers."""
     flags = {"return_sequences": True, "return_state": True, "dtype": dtype, **(flags or {})}
-    ours, stock = twins(lambda module: module.RNN(make_cell(dtype), **flags), (None, *shape[1:]))
+    ours, stock = ours_and_stock(
+        lambda module: module.RNN(make_cell(dtype), **flags), (None, *shape[1:])
+    )
     x = normal(*shape, dtype=dtype)
     actual, is_compiled = traced(ours, x, **arguments)
     assert is_compiled, keras_rnn.explain(ours)

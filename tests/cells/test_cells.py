@@ -17,9 +17,9 @@ from support import (
     exhaustive_from,
     normal,
     op_types,
+    ours_and_stock,
     randomize,
     slow_from,
-    twins,
 )
 
 import keras_rnn
@@ -76,13 +76,13 @@ def test_masks_with_every_flag(flags):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 230, 3), (110, 7, 40)], ids=["many chunks", "many bands"])
 def test_sizes_that_take_several_chunks_bands_and_threads(shape):
-    ours, stock = twins(lambda m: m.RNN(LayerNormGRU(70), return_sequences=True), shape)
+    ours, stock = ours_and_stock(lambda m: m.RNN(LayerNormGRU(70), return_sequences=True), shape)
     x, mask = normal(*shape), tf.constant(normal(*shape[:2]) > -1)
     assert_close(traced(ours, x, mask=mask)[0], traced(stock, x, mask=mask)[0])
 
 
 def test_an_eager_call_is_compiled_once_it_is_long_enough(program_calls):
-    ours, stock = twins(lambda m: m.RNN(MinGRU(4), return_state=True), (2, None, 3))
+    ours, stock = ours_and_stock(lambda m: m.RNN(MinGRU(4), return_state=True), (2, None, 3))
     for steps in (EAGER_STEPS - 1, EAGER_STEPS):
         x = normal(2, steps, 3)
         assert_close(eager(ours, x), eager(stock, x))
@@ -119,7 +119,9 @@ class Dropping(keras.Layer):
 
 @pytest.mark.parametrize("flags", [{}, {"go_backwards": True}], ids=str)
 def test_noise_is_that_of_stock_call_after_call(flags, program_calls):
-    ours, stock = twins(lambda m: m.RNN(Dropping(), return_sequences=True, **flags), (3, None, 2))
+    ours, stock = ours_and_stock(
+        lambda m: m.RNN(Dropping(), return_sequences=True, **flags), (3, None, 2)
+    )
     x = normal(3, EAGER_STEPS, 2)
     for training in (True, False, True):
         program_calls.clear()
@@ -141,7 +143,7 @@ def test_built_in_cells_with_other_activations(name):
         settings = {"dropout": 0.3, "recurrent_dropout": 0.3, "seed": 1, "dtype": "float64"}
         return getattr(module, name)(5, "gelu", return_sequences=True, **settings)
 
-    ours, stock = twins(make, (*MASK.shape, 3))
+    ours, stock = ours_and_stock(make, (*MASK.shape, 3))
     x, arguments = normal(*MASK.shape, 3, dtype="float64"), {"mask": MASK, "training": True}
     actual, is_compiled = traced(ours, x, **arguments)
     assert is_compiled
@@ -171,7 +173,7 @@ def test_stateful_and_bidirectional():
         rnn = module.RNN(DecayGRU(4), return_sequences=True, stateful=True)
         return module.Bidirectional(rnn)
 
-    ours, stock = twins(make, (*MASK.shape, 3))
+    ours, stock = ours_and_stock(make, (*MASK.shape, 3))
     call = tf.function(lambda x: ours(x, mask=MASK))
     for seed in range(2):
         x = normal(*MASK.shape, 3, seed=seed)
@@ -230,7 +232,7 @@ def test_nested_inputs_tokens_and_constants():
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_second_derivatives(name, is_traced, program_calls):
     shape = 2, 3 if is_traced else EAGER_STEPS, 3
-    ours, stock = twins(
+    ours, stock = ours_and_stock(
         lambda m: m.RNN(CELLS[name](4, dtype="float64"), is_traced, dtype="float64"), shape
     )
     x, mask = tf.constant(normal(*shape, dtype="float64")), normal(*shape[:2]) > -0.8
@@ -251,7 +253,7 @@ def test_second_derivatives(name, is_traced, program_calls):
 
 
 def test_a_gradient_that_no_tape_asked_for_while_tracing():
-    ours, stock = twins(lambda m: m.RNN(PlainGRU(4)), (2, 3, 3))
+    ours, stock = ours_and_stock(lambda m: m.RNN(PlainGRU(4)), (2, 3, 3))
     x = tf.constant(normal(2, 3, 3))
 
     @tf.function

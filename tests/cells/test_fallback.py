@@ -7,7 +7,7 @@ import tensorflow as tf
 from cells.cell_support import EAGER_STEPS, Wrapping, eager, traced
 from custom_cells import MinGRU
 from keras import ops
-from support import assert_close, normal, twins
+from support import assert_close, normal, ours_and_stock
 
 import keras_rnn
 from keras_rnn.backends.tensorflow.importer import Importer
@@ -44,7 +44,7 @@ def slope(a):
     ],
 )
 def test_explain_names_what_is_in_the_way(function, reason):
-    ours, stock = twins(lambda m: m.RNN(Wrapping(function)), (None, 2, 3))
+    ours, stock = ours_and_stock(lambda m: m.RNN(Wrapping(function)), (None, 2, 3))
     actual, is_compiled = traced(ours, X[:, :2])
     assert not is_compiled
     assert_close(actual, eager(stock, X[:, :2]), 2e-3 if "16" in reason else 1e-4)
@@ -197,7 +197,7 @@ def test_a_stateless_call_gets_its_losses_and_updates_once():
 def test_a_wrong_program_is_caught_before_it_is_used(wrong, monkeypatch):
     monkeypatch.setitem(functions.ELEMENTWISE, "sin", wrong)
     monkeypatch.setattr("keras_rnn.backends.internals.warn_once", (warned := []).append)
-    ours, stock = twins(lambda m: m.RNN(Wrapping(lambda a, c: tf.sin(a))), X.shape)
+    ours, stock = ours_and_stock(lambda m: m.RNN(Wrapping(lambda a, c: tf.sin(a))), X.shape)
     assert_close(ours(X), stock(X))
     assert "other numbers than the cell itself" in warned[0]
 
@@ -209,7 +209,7 @@ def test_a_fault_of_the_cell_is_reported_as_stock_does():
 
 
 def test_portable_keeps_keras_loop(program_calls):
-    ours, stock = twins(lambda m: m.RNN(MinGRU(4)), X.shape)
+    ours, stock = ours_and_stock(lambda m: m.RNN(MinGRU(4)), X.shape)
     with keras_rnn.portable():
         assert_close(ours(X), stock(X))
         assert "keras_rnn.portable() is active" in keras_rnn.explain(ours)

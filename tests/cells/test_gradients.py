@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from cells.cell_support import EAGER_STEPS, Formula, Wrapping, eager, rarely, traced
 from keras import ops
-from support import assert_close, normal, twins
+from support import assert_close, normal, ours_and_stock
 
 import keras_rnn
 from keras_rnn.backends.tensorflow import tracing
@@ -79,7 +79,7 @@ def test_an_unrolled_layer_takes_no_gradient_of_outputs_that_it_drops(unused):
 
     x = normal(2, 3, 3)
     x[0, 0] = 0
-    ours, stock = twins(lambda m: m.RNN(Cell(None), unroll=True), x.shape)
+    ours, stock = ours_and_stock(lambda m: m.RNN(Cell(None), unroll=True), x.shape)
     actual, is_compiled = traced(ours, x)
     assert is_compiled
     assert all(np.isfinite(gradient).all() for gradient in actual[1])
@@ -137,7 +137,9 @@ def overridden(a):
 def test_custom_gradients_are_those_of_stock(function, is_masked, is_compiled):
     x = normal(2, 3, 3)
     arguments = {"mask": tf.constant([[True, False, True], [True] * 3])} if is_masked else {}
-    ours, stock = twins(lambda m: m.RNN(Wrapping(function), return_sequences=True), x.shape)
+    ours, stock = ours_and_stock(
+        lambda m: m.RNN(Wrapping(function), return_sequences=True), x.shape
+    )
     assert_close(traced(ours, x, **arguments), (traced(stock, x, **arguments)[0], is_compiled))
 
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import DATA, assert_close, normal, twins
+from support import DATA, assert_close, normal, ours_and_stock
 
 import keras_rnn
 from keras_rnn.backends import internals
@@ -94,7 +94,7 @@ def test_a_faulty_kernel_gives_way_to_the_portable_path(monkeypatch):
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
     internals.warn_once.cache_clear()
     x = normal(2, 5, 3)
-    ours, stock = twins(lambda m: m.GRU(4), x.shape)
+    ours, stock = ours_and_stock(lambda m: m.GRU(4), x.shape)
     with pytest.warns(RuntimeWarning, match="fails its self-check .the output of 'gru' in float32"):
         assert_close(ours(x), stock(x))
     assert "portable, because there is no fused kernel: it fails" in keras_rnn.explain(ours)

@@ -8,10 +8,10 @@ from support import (
     assert_close,
     exhaustive_from,
     normal,
+    ours_and_stock,
     outputs_and_gradients,
     run_python,
     traced,
-    twins,
 )
 
 from keras_rnn.kernel import library
@@ -38,7 +38,7 @@ def test_gradients_equal_stocks_on_up_to_64_threads(
     shape, name, arguments, monkeypatch, fused_calls
 ):
     batch, steps, features, units = shape
-    ours, stock = twins(
+    ours, stock = ours_and_stock(
         lambda m: getattr(m, name)(units, return_sequences=True, return_state=True, **arguments),
         (batch, steps, features),
     )

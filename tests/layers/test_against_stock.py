@@ -11,12 +11,12 @@ from support import (
     TOLERANCE,
     assert_close,
     normal,
+    ours_and_stock,
     outputs_and_gradients,
     randomize,
     run_python,
     slow_from,
     traced,
-    twins,
 )
 
 import keras_rnn
@@ -131,7 +131,7 @@ def test_random_configuration(seed, path):
 @pytest.mark.sampled(9)
 def test_sizes_that_need_threads_bands_and_chunks(shape, name, arguments, fused_calls):
     batch, steps, features, units = shape
-    ours, stock = twins(
+    ours, stock = ours_and_stock(
         lambda m: getattr(m, name)(units, return_sequences=True, return_state=True, **arguments),
         (batch, steps, features),
     )
@@ -160,7 +160,7 @@ def test_a_dropout_rate_of_one(name, rates):
     except ValueError:
         pytest.skip("this Keras refuses a rate of 1")
     loop = {} if name == "SimpleRNN" else {"use_cudnn": False}  # PyTorch's fused one ignores 1.0
-    ours, stock = twins(lambda m: getattr(m, name)(4, **rates, **loop), (2, 3, 5))
+    ours, stock = ours_and_stock(lambda m: getattr(m, name)(4, **rates, **loop), (2, 3, 5))
     assert_close(ours(normal(2, 3, 5), training=True), stock(normal(2, 3, 5), training=True))
 
 
@@ -195,7 +195,7 @@ def test_the_forget_bias(unit_forget_bias):
     [*((name, True) for name in CELLS), ("GRUCell", False), ("SimpleRNNCell", False)],
 )
 def test_a_cell_alone(name, as_list):
-    ours, stock = twins(
+    ours, stock = ours_and_stock(
         lambda m: getattr(m, name)(5, dropout=0.3, recurrent_dropout=0.3, seed=1), (4, 3)
     )
     states = draw_states(4, keras.tree.flatten(stock.state_size)) if as_list else normal(4, 5)
@@ -205,7 +205,7 @@ def test_a_cell_alone(name, as_list):
 
 
 def test_our_cells_inside_the_stock_rnn():
-    ours, stock = twins(
+    ours, stock = ours_and_stock(
         lambda m: keras.layers.RNN(
             [
                 m.GRUCell(5, recurrent_dropout=0.3, seed=1),
@@ -233,7 +233,7 @@ def test_stacked_cells(seed, path):
         cells = [m.GRUCell(5, **dropout), m.SimpleRNNCell(9, **dropout), m.LSTMCell(4, **dropout)]
         return m.RNN(cells[seed % 3 :] + cells[: seed % 3], return_state=True, **flags)
 
-    ours, stock = twins(make, (4, 6, 3))
+    ours, stock = ours_and_stock(make, (4, 6, 3))
     x, states = normal(4, 6, 3), draw_states(4, stock.state_size)
     call = {"mask": random.random((4, 6)) < 0.6, "training": True}
     if BACKEND == "jax" and not stock.zero_output_for_mask:
@@ -249,7 +249,7 @@ def test_stacked_cells(seed, path):
 )
 @pytest.mark.parametrize("return_sequences", [True, False])
 def test_bidirectional(name, merge_mode, return_sequences, path):
-    ours, stock = twins(
+    ours, stock = ours_and_stock(
         lambda m: m.Bidirectional(
             getattr(m, name)(5, return_sequences=return_sequences, return_state=True), merge_mode
         ),
@@ -288,7 +288,7 @@ def test_a_shape_may_hold_integers_of_numpy():
 
 
 def test_integer_input_and_an_empty_batch(path):
-    ours, stock = twins(lambda m: m.GRU(3, return_sequences=True), (None, 4, 2))
+    ours, stock = ours_and_stock(lambda m: m.GRU(3, return_sequences=True), (None, 4, 2))
     x = np.arange(16).reshape(2, 4, 2)
     assert_close(ours(x), stock(x))
     assert ours(np.zeros((0, 4, 2))).shape == (0, 4, 3)
@@ -304,7 +304,7 @@ def test_a_subclassed_cell_keeps_its_own_call(name, fused_calls):
 
         return m.RNN(Halving(4))
 
-    ours, stock = twins(make, (2, 5, 3))
+    ours, stock = ours_and_stock(make, (2, 5, 3))
     assert_close(ours(normal(2, 5, 3)), stock(normal(2, 5, 3)))
     assert not fused_calls
 
@@ -318,5 +318,5 @@ def test_a_subclassed_layer_keeps_its_own_inner_loop(name):
 
         return Doubling(4)
 
-    ours, stock = twins(make, (2, 5, 3))
+    ours, stock = ours_and_stock(make, (2, 5, 3))
     assert_close(ours(normal(2, 5, 3)), stock(normal(2, 5, 3)))

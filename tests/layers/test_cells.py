@@ -11,12 +11,12 @@ from support import (
     assert_close,
     normal,
     only_tensorflow,
+    ours_and_stock,
     outputs_and_gradients,
     randomize,
     to_numpy,
     to_tensor,
     traced,
-    twins,
 )
 
 import keras_rnn
@@ -115,7 +115,7 @@ class Logarithmic(keras.Layer):
 
 
 def test_a_custom_cell_sees_the_padding_that_stock_gives_it_but_no_nan():
-    ours, stock = twins(lambda m: m.RNN(Logarithmic()), (2, 5, 3))
+    ours, stock = ours_and_stock(lambda m: m.RNN(Logarithmic()), (2, 5, 3))
     x, mask = normal(2, 5, 3), to_tensor(MASK)
     assert_close(*(outputs_and_gradients(layer, x, mask=mask) for layer in (ours, stock)))
     x[~MASK] = np.nan

@@ -15,10 +15,10 @@ from support import (
     normal,
     only_tensorflow,
     op_types,
+    ours_and_stock,
     outputs_and_gradients,
     randomize,
     run_python,
-    twins,
 )
 
 import keras_rnn
@@ -29,7 +29,7 @@ MASK = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
 
 @pytest.fixture(params=["GRU", "LSTM", "SimpleRNN"])
 def pair(request):
-    return twins(lambda m: getattr(m, request.param)(6, return_sequences=True), X.shape)
+    return ours_and_stock(lambda m: getattr(m, request.param)(6, return_sequences=True), X.shape)
 
 
 @only_tensorflow
@@ -163,7 +163,9 @@ def nested_function(function):
 @only_tensorflow
 @pytest.mark.sampled(3)
 def test_a_gradient_penalty(wrap, name, arguments):
-    ours, stock = twins(lambda m: getattr(m, name)(6, **arguments, dtype="float64"), X.shape)
+    ours, stock = ours_and_stock(
+        lambda m: getattr(m, name)(6, **arguments, dtype="float64"), X.shape
+    )
     states = [normal(3, 6, seed=seed) for seed in range(len(stock.state_size))]
 
     def penalty_gradients(layer):
@@ -186,7 +188,7 @@ def test_a_gradient_penalty(wrap, name, arguments):
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 @only_tensorflow
 def test_one_tensor_as_both_states_and_a_loss_on_c_alone(wrap):
-    ours, stock = twins(lambda m: m.LSTM(6, return_state=True), X.shape)
+    ours, stock = ours_and_stock(lambda m: m.LSTM(6, return_state=True), X.shape)
 
     def derivatives(layer, state):
         with tf.GradientTape() as outer:
@@ -321,4 +323,6 @@ def test_a_row_without_steps_gives_zero_whatever_constant_it_starts_from(value):
             watched, state
         )
 
-    assert_close(*(tf.function(run)(layer) for layer in twins(lambda m: m.GRU(6), X.shape)))
+    assert_close(
+        *(tf.function(run)(layer) for layer in ours_and_stock(lambda m: m.GRU(6), X.shape))
+    )

@@ -8,11 +8,11 @@ from support import (
     assert_close,
     normal,
     only_tensorflow,
+    ours_and_stock,
     outputs_and_gradients,
     randomize,
     to_numpy,
     traced,
-    twins,
 )
 
 import keras_rnn
@@ -70,7 +70,7 @@ def test_time_distributed_over_sequences_masks_the_empty_ones():
 @pytest.mark.parametrize("inner", [lambda m: keras.layers.Dense(3), lambda m: m.GRU(3)])
 @only_tensorflow
 def test_time_distributed_over_an_unknown_length(inner):
-    ours, stock = twins(lambda m: m.TimeDistributed(inner(m)), (None, None, 4, 5))
+    ours, stock = ours_and_stock(lambda m: m.TimeDistributed(inner(m)), (None, None, 4, 5))
     x, mask = normal(2, 6, 4, 5), normal(2, 6, 4) > 0
     specs = tf.TensorSpec((None, None, 4, 5)), tf.TensorSpec((None, None, 4), tf.bool)
     call = tf.function(lambda x, mask: ours(x, mask=mask), input_signature=specs)
@@ -80,14 +80,14 @@ def test_time_distributed_over_an_unknown_length(inner):
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
 @pytest.mark.parametrize("name", GATED)
 def test_masked_values_reach_nothing(name, junk, path):
-    ours, stock = twins(lambda m: getattr(m, name)(5, return_sequences=True), (3, 4, 2))
+    ours, stock = ours_and_stock(lambda m: getattr(m, name)(5, return_sequences=True), (3, 4, 2))
     x, mask = normal(3, 4, 2), np.array([[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 1, 1]], bool)
     actual = outputs_and_gradients(ours, np.where(mask[..., None], x, np.float32(junk)), mask=mask)
     assert_close(actual, outputs_and_gradients(stock, x, mask=mask))
 
 
 def test_masked_values_reach_nothing_in_other_cells():
-    ours, stock = twins(lambda m: m.RNN(keras.layers.LSTMCell(5)), (1, 3, 2))
+    ours, stock = ours_and_stock(lambda m: m.RNN(keras.layers.LSTMCell(5)), (1, 3, 2))
     x, mask = normal(1, 3, 2), np.array([[True, False, True]])
     actual = outputs_and_gradients(ours, np.where(mask[..., None], x, np.float32("nan")), mask=mask)
     assert_close(actual, outputs_and_gradients(stock, x, mask=mask))
@@ -107,7 +107,7 @@ def test_nan_at_a_valid_step_shows(cls, activation, path):
 
 @pytest.mark.parametrize("name", GATED)
 def test_an_infinite_input_saturates_the_gates_as_in_stock(name, path):
-    ours, stock = twins(lambda m: getattr(m, name)(5, return_sequences=True), (1, 3, 2))
+    ours, stock = ours_and_stock(lambda m: getattr(m, name)(5, return_sequences=True), (1, 3, 2))
     x = normal(1, 3, 2)
     x[0, 1, 0] = np.inf
     (y, (d_x, *_)), (expected_y, (expected_d_x, *_)) = (
@@ -193,7 +193,9 @@ def test_simple_rnn_keeps_its_activity_regularizer():
 @pytest.mark.parametrize("name", GATED)
 def test_unrolled_backwards_zeroes_the_masked_steps(name, path):
     flags = {"return_sequences": True, "go_backwards": True, "zero_output_for_mask": True}
-    ours, stock = twins(lambda m: getattr(m, name)(3, unroll=m is keras_rnn, **flags), (1, 4, 2))
+    ours, stock = ours_and_stock(
+        lambda m: getattr(m, name)(3, unroll=m is keras_rnn, **flags), (1, 4, 2)
+    )
     x, mask = normal(1, 4, 2), np.array([[1, 1, 1, 0]], bool)
     assert_close(ours(x, mask=mask), stock(x, mask=mask))
 
@@ -201,7 +203,7 @@ def test_unrolled_backwards_zeroes_the_masked_steps(name, path):
 @pytest.mark.parametrize("name", GATED)
 def test_implementation_1_with_only_input_dropout_trains(name):
     cudnn = {keras_rnn: "auto", keras.layers: False}
-    ours, stock = twins(
+    ours, stock = ours_and_stock(
         lambda m: getattr(m, name)(3, dropout=0.5, seed=1, implementation=1, use_cudnn=cudnn[m]),
         (2, 4, 5),
     )

@@ -32,14 +32,14 @@ def test_cudnn_is_called_where_stock_calls_it(run):
         x = random.normal(size=(2, 5, 3)).astype("float32")
         is_torch = keras.backend.backend() == "torch"
         for name in ("GRU", "LSTM")[: 1 + is_torch]:  # stock allows these without a GPU
-            ours, stock = twins(lambda m: getattr(m, name)(4, use_cudnn=True), x)
+            ours, stock = ours_and_stock(lambda m: getattr(m, name)(4, use_cudnn=True), x)
             assert_close(ours(x), stock(x))
 
         rnn = importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.rnn")
         flags = {"return_sequences": True, "return_state": True}
         pairs = [
-            twins(lambda m: m.LSTM(4, go_backwards=True, **flags), x),
-            twins(lambda m: m.Bidirectional(m.LSTM(4, **flags)), x),
+            ours_and_stock(lambda m: m.LSTM(4, go_backwards=True, **flags), x),
+            ours_and_stock(lambda m: m.Bidirectional(m.LSTM(4, **flags)), x),
         ]
         expected = [stock(x) for _, stock in pairs]
         calls = []

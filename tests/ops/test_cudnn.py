@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, normal, twins
+from support import assert_close, normal, ours_and_stock
 
 import keras_rnn
 from keras_rnn.backends.tensorflow import xla
@@ -63,7 +63,9 @@ def cudnn_runs(monkeypatch):
 
 def make_twins(name, **arguments):
     cudnn = {keras_rnn: "auto", keras.layers: False}
-    return twins(lambda m: getattr(m, name)(6, **{"use_cudnn": cudnn[m], **arguments}), X.shape)
+    return ours_and_stock(
+        lambda m: getattr(m, name)(6, **{"use_cudnn": cudnn[m], **arguments}), X.shape
+    )
 
 
 @pytest.mark.slow
@@ -136,7 +138,7 @@ def test_tanh_and_sigmoid_under_other_names(home, cudnn_runs):
 
 
 def test_a_cell_in_an_rnn_layer_does_not_use_it(cudnn_runs):
-    ours, stock = twins(lambda m: m.RNN(m.LSTMCell(6)), X.shape)
+    ours, stock = ours_and_stock(lambda m: m.RNN(m.LSTMCell(6)), X.shape)
     assert_close(tf.function(ours)(X), stock(X))
     assert not cudnn_runs
     assert "not for RNN(cell)" in keras_rnn.explain(ours)

@@ -5,7 +5,14 @@ import warnings
 import keras
 import pytest
 import tensorflow as tf
-from support import assert_close, normal, op_types, outputs_and_gradients, run_python, twins
+from support import (
+    assert_close,
+    normal,
+    op_types,
+    ours_and_stock,
+    outputs_and_gradients,
+    run_python,
+)
 
 import keras_rnn
 from keras_rnn.backends import internals
@@ -38,7 +45,7 @@ def test_a_custom_activation_is_not_mistaken_for_its_namesake(fused_calls):
     def tanh(x):
         return 2 * keras.ops.tanh(x)
 
-    ours, stock = twins(lambda m: m.GRU(4, tanh), X.shape)
+    ours, stock = ours_and_stock(lambda m: m.GRU(4, tanh), X.shape)
     assert_close(outputs_and_gradients(ours, X), outputs_and_gradients(stock, X))
     assert not fused_calls
 
@@ -62,7 +69,7 @@ def test_without_a_kernel_the_user_is_told_once(damaged, monkeypatch, tmp_path):
     monkeypatch.setattr(tensorflow_op, "load", tensorflow_op.load.__wrapped__)
     (library._LIBRARY if damaged else library._FAILURE_NOTE).write_text("no C++ compiler was found")
     internals.warn_once.cache_clear()
-    ours, stock = twins(lambda m: m.GRU(4), X.shape)
+    ours, stock = ours_and_stock(lambda m: m.GRU(4), X.shape)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         results = [ours(X), ours(X)]
@@ -89,7 +96,7 @@ def test_any_module_can_be_imported_first(first):
 
 @pytest.mark.parametrize("name", ["GRU", "LSTM"])
 def test_bidirectional_does_not_try_the_fused_route_of_keras(name, monkeypatch, fused_calls):
-    ours, stock = twins(lambda m: m.Bidirectional(getattr(m, name)(4)), X.shape)
+    ours, stock = ours_and_stock(lambda m: m.Bidirectional(getattr(m, name)(4)), X.shape)
     expected = stock(X)
     for kind in ("gru", "lstm"):
         route = f"_call_fused_{kind}"

@@ -17,7 +17,7 @@ def assert_close(ours, stock):
         np.testing.assert_allclose(ops.convert_to_numpy(a), ops.convert_to_numpy(b), atol=1e-5)
 
 
-def twins(make, x):
+def ours_and_stock(make, x):
     pair = make(keras_rnn), make(layers)
     pair[0](x), pair[1](x)
     pair[0].set_weights(pair[1].get_weights())
