@@ -61,7 +61,7 @@ def cudnn_runs(monkeypatch):
     return runs
 
 
-def make_twins(name, **arguments):
+def make_pair(name, **arguments):
     cudnn = {keras_rnn: "auto", keras.layers: False}
     return ours_and_stock(
         lambda m: getattr(m, name)(6, **{"use_cudnn": cudnn[m], **arguments}), X.shape
@@ -77,7 +77,7 @@ def make_twins(name, **arguments):
 def test_every_mask_gets_the_right_answer(name, mask, flags, cudnn_runs, fused_calls):
     names = "return_sequences", "go_backwards", "zero_output_for_mask"
     arguments = {name: bool(flags >> bit & 1) for bit, name in enumerate(names)}
-    ours, stock = make_twins(name, return_state=True, dropout=0.3, seed=1, **arguments)
+    ours, stock = make_pair(name, return_state=True, dropout=0.3, seed=1, **arguments)
     states = [normal(3, 6, seed=seed) for seed in range(len(stock.state_size))]
     call = {"mask": MASKS[mask], "initial_state": states, "training": True}
     assert_close(tf.function(lambda call: ours(X, **call))(call), stock(X, **call))
@@ -103,14 +103,14 @@ def test_every_mask_gets_the_right_answer(name, mask, flags, cudnn_runs, fused_c
 def test_which_configurations_use_it(
     name, arguments, training, uses_cudnn, cudnn_runs, fused_calls
 ):
-    ours, stock = make_twins(name, **arguments)
+    ours, stock = make_pair(name, **arguments)
     assert_close(tf.function(lambda: ours(X, training=training))(), stock(X, training=training))
     assert bool(cudnn_runs) == uses_cudnn
     assert not fused_calls
 
 
 def test_a_cpu_scope_on_a_gpu_machine_is_fused(cudnn_runs, fused_calls):
-    ours, stock = make_twins("GRU")
+    ours, stock = make_pair("GRU")
 
     @tf.function
     def on_cpu():
@@ -123,7 +123,7 @@ def test_a_cpu_scope_on_a_gpu_machine_is_fused(cudnn_runs, fused_calls):
 
 
 def test_a_cpu_scope_around_the_function_is_fused(cudnn_runs, fused_calls):
-    ours, stock = make_twins("LSTM")
+    ours, stock = make_pair("LSTM")
     with tf.device("CPU"):
         assert_close(tf.function(ours)(X), stock(X))
     assert fused_calls
@@ -132,7 +132,7 @@ def test_a_cpu_scope_around_the_function_is_fused(cudnn_runs, fused_calls):
 
 @pytest.mark.parametrize("home", [keras.ops, tf], ids=["keras.ops", "tf"])
 def test_tanh_and_sigmoid_under_other_names(home, cudnn_runs):
-    ours, stock = make_twins("LSTM", activation=home.tanh, recurrent_activation=home.sigmoid)
+    ours, stock = make_pair("LSTM", activation=home.tanh, recurrent_activation=home.sigmoid)
     assert_close(ours(X), stock(X))
     assert cudnn_runs
 
@@ -154,7 +154,7 @@ def test_mixed_precision_gives_it_halves(cudnn_runs, monkeypatch):
         return *(tf.cast(result, tf.float16) for result in results[:3]), None, None
 
     monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", in_float32)
-    ours, stock = make_twins("LSTM", dtype="mixed_float16", return_sequences=True)
+    ours, stock = make_pair("LSTM", dtype="mixed_float16", return_sequences=True)
     assert_close(ours(X, mask=MASKS["right"]), stock(X, mask=MASKS["right"]), 2**-8)
     assert set(dtypes) == {tf.float16}
 
@@ -165,7 +165,7 @@ def test_a_failed_call_falls_back(mask, cudnn_runs, monkeypatch):
         raise tf.errors.NotFoundError(None, None, "no kernel")
 
     monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", fail)
-    ours, stock = make_twins("GRU", return_sequences=True)
+    ours, stock = make_pair("GRU", return_sequences=True)
     assert_close(tf.function(ours)(X, mask=MASKS[mask]), stock(X, mask=MASKS[mask]))
     with pytest.raises(ValueError, match=r"use_cudnn=True .* the call failed"):
         keras_rnn.GRU(6, use_cudnn=True)(X, mask=MASKS[mask])
