@@ -126,7 +126,7 @@ def counts_in_a_variable(cell, h, training):
     return h + ops.cast(cell.steps, "float32") / 50
 
 
-def busy_twins(effect):
+def busy_pair(effect):
     layers = []
     for module in (keras_rnn, keras.layers):
         keras.utils.set_random_seed(0)
@@ -149,7 +149,7 @@ def busy_twins(effect):
     ],
 )
 def test_side_effects_are_those_of_stock(effect, reason):
-    ours, stock = busy_twins(effect)
+    ours, stock = busy_pair(effect)
     assert reason in keras_rnn.explain(ours)  # which must leave no trace either
     found = [
         [*each.results, *each.cell.seen, *each.losses, *each.variables, each.cell.count]
@@ -162,7 +162,7 @@ def test_python_that_draws_numbers_is_run_at_each_eager_step():
     def effect(cell, h, training):
         return h + np.float32(np.random.rand())
 
-    ours, _ = busy_twins(effect)
+    ours, _ = busy_pair(effect)
     increments = (
         ours.results[0][0, 1:, 0]
         - ops.tanh(ours.cell.dense(X[0, 1:]) + ours.results[0][0, :-1])[:, 0]
@@ -171,7 +171,7 @@ def test_python_that_draws_numbers_is_run_at_each_eager_step():
 
 
 def test_an_attribute_that_changes_between_calls_keeps_its_program(program_calls):
-    ours, stock = busy_twins(lambda cell, h, training: h)
+    ours, stock = busy_pair(lambda cell, h, training: h)
     codes = set()
     for scale in (0.7, 0.3):
         ours.cell.scale = stock.cell.scale = scale
@@ -182,7 +182,7 @@ def test_an_attribute_that_changes_between_calls_keeps_its_program(program_calls
 
 def test_a_stateless_call_gets_its_losses_and_updates_once():
     found = []
-    for layer in busy_twins(lambda *given: adds_loss(given[0], counts_in_a_variable(*given), 0)):
+    for layer in busy_pair(lambda *given: adds_loss(given[0], counts_in_a_variable(*given), 0)):
         variables = layer.trainable_variables, layer.non_trainable_variables
         values = keras.tree.map_structure(ops.convert_to_tensor, variables)
         found.append(layer.stateless_call(*values, X, return_losses=True))
