@@ -23,15 +23,6 @@ _WINDOWS_PER_PASSAGE = 16  # After these the state starts from zeros, as it does
 _CLASSIC_REPORT_EVERY = 2000
 
 
-class _ReportingTrainer(Trainer):
-    """Calls a function at each report. A Keras callback would cost a compilation and a trace."""
-
-    report: Callable[[History], None]
-
-    def _after_report(self, history: History) -> None:
-        self.report(history)
-
-
 class Fitting:
     def __init__(self, run: Run) -> None:
         assert run.recipe is not None
@@ -59,13 +50,12 @@ class Fitting:
             validation = validation and batches.LongAndShort(validation)
         if validation and recipe.window is None:
             validation = batches.ByCharacter(validation)
-        trainer = _ReportingTrainer(network, optimizer, loss, clip_global_norm=1, log_dir=logs)
-        trainer.report = self._export_if_best
-        return trainer.fit(
+        return Trainer(network, optimizer, loss, clip_global_norm=1, log_dir=logs).fit(
             data,
             truncate=recipe.window,
             validation_data=validation,
             patience=_PATIENCE if validation else None,
+            callback=self._export_if_best,
             **self._common_arguments(),
         )
 
@@ -82,15 +72,13 @@ class Fitting:
 
         network, logs = self.model.network_with_state(rows=1), self._run.folder
         optimizer = keras.optimizers.Adam(self.recipe.learning_rate)
-        trainer = _ReportingTrainer(
-            network, optimizer, summed_cross_entropy, clip_value=5, log_dir=logs
-        )
-        trainer.report = report
+        trainer = Trainer(network, optimizer, summed_cross_entropy, clip_value=5, log_dir=logs)
         with serially() if self._run.architecture.is_tiny else contextlib.nullcontext():
             return trainer.fit(
                 items,
                 state=self.model.initial_states(1),
                 report_every=_CLASSIC_REPORT_EVERY,
+                callback=report,
                 verbose=False,
                 **self._common_arguments(),
             )

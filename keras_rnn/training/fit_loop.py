@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -43,17 +43,12 @@ class FitLoop(Loop):
     """Runs one `Trainer.fit`. An epoch of this loop ends at a report, wherever the data is."""
 
     def __init__(
-        self,
-        options: FitOptions,
-        step: TrainingStep,
-        tally: Tally,
-        dashboard: Dashboard | None,
-        after_report: Callable[[History], None],
+        self, options: FitOptions, step: TrainingStep, tally: Tally, dashboard: Dashboard | None
     ) -> None:
         # Workers that grouped their steps differently would wait for each other for ever.
-        super().__init__("train", 1 if step.replicas.count > 1 else None)
+        steps_per_call = options.steps_per_call or (1 if step.replicas.count > 1 else None)
+        super().__init__("train", steps_per_call)
         self._options, self._step, self._tally, self._dashboard = options, step, tally, dashboard
-        self._after_report = after_report
         self.model, self.optimizer = step.model, step.optimizer
         self._folder = None if options.checkpoint_dir is None else Path(options.checkpoint_dir)
         self._own_folder = self._folder if step.replicas.is_chief else None  # The others only read.
@@ -252,7 +247,8 @@ class FitLoop(Loop):
         self._reset_metrics()
         reports.add_report(self._done, {name: as_plain(value) for name, value in logs.items()})
         self._bar.update(self._done, reports.describe(loss), is_report=True)
-        self._after_report(reports.result)
+        if self._options.callback:
+            self._options.callback(reports.result)
         # The best comes first: a run that is killed in between does this report again.
         self._save(*([BEST] if reports.result.best_step == self._done else []), LAST)
         self._give_way()

@@ -15,7 +15,8 @@ from keras_rnn.training.data import split_off_validation
 _REPORTS = 20  # A run that is measured in steps reports so many times.
 _COUNTS = (
     *("epochs", "steps", "batch_size", "truncate", "report_every", "patience", "checkpoint_every"),
-    *("log_every", "steps_per_epoch", "validation_batch_size", "validation_steps"),
+    *("steps_per_call", "log_every", "steps_per_epoch"),
+    *("validation_batch_size", "validation_steps"),
 )
 
 
@@ -46,7 +47,9 @@ class FitOptions(SimpleNamespace):
 
     def _gather_data(self, is_x: Callable[[Any], bool]) -> None:
         """Sets `data` and `validation_data` to arrays (x, y, sample_weight), or to batches."""
-        data = self.x
+        if (self.data is None) == (self.x is None):
+            raise TypeError("Pass the training data once: as the first argument, or as `x`.")
+        data = self.x if self.data is None else self.data
         is_batched = self.y is None and yields_batches(data)
         given = {
             "sample_weight": self.sample_weight,
@@ -59,7 +62,7 @@ class FitOptions(SimpleNamespace):
                 )
         if self.y is not None:
             refuse_dataset_beside_y(data)
-        if self.y is not None or (not is_batched and is_x(data)):
+        if self.y is not None or (not is_batched and (self.x is not None or is_x(data))):
             data = data, self.y, self.sample_weight
         elif self.sample_weight is not None:
             data = *as_batch(data)[:2], self.sample_weight
@@ -80,7 +83,10 @@ class FitOptions(SimpleNamespace):
         given = keras.tree.flatten(given or [])
         for callback in given:
             if not isinstance(callback, keras.callbacks.Callback):
-                raise TypeError(f"`callbacks` takes Keras callbacks. Received: {callback!r}")
+                raise TypeError(
+                    "`callbacks` takes Keras callbacks, and `callback` a function. Received in "
+                    f"`callbacks`: {callback!r}"
+                )
             if isinstance(callback, keras.callbacks.BackupAndRestore):
                 raise ValueError(
                     "In place of BackupAndRestore, pass checkpoint_dir and resume=True."

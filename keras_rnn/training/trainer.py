@@ -1,7 +1,7 @@
 """Defines `Trainer`, whose `fit` checks its arguments and hands over to `FitLoop`."""
 
 import os
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -191,11 +191,12 @@ class Trainer:
 
     def fit(
         self,
-        x: Any,
+        data: Any = None,
         y: Any = None,
         batch_size: int | None = None,
         epochs: int | None = None,
         *,
+        x: Any = None,
         sample_weight: Any = None,
         class_weight: Mapping[int, float] | None = None,
         steps: int | None = None,
@@ -219,9 +220,11 @@ class Trainer:
         resume: bool = False,
         allow_other_data: bool = False,
         overwrite: bool = False,
+        steps_per_call: int | None = None,
         log_every: int | None = None,
         samples: Samples | None = None,
         hparams: Mapping[str, Any] | None = None,
+        callback: Callable[[History], None] | None = None,
         verbose: bool | int | str = True,
     ) -> History:
         """Trains the model, with the arguments of `model.fit` and some more.
@@ -233,12 +236,13 @@ class Trainer:
         then counts as an epoch for callbacks, `validation_freq` and `patience`.
 
         Args:
-            x: The inputs, if `y` is given or the model needs no targets. Or a tuple of arrays,
+            data: The inputs, if `y` is given or the model needs no targets. Or a tuple of arrays,
                 `(x, y)` or `(x, y, sample_weight)`. Or a `tf.data.Dataset`, PyTorch `DataLoader`,
                 `keras.utils.PyDataset` or other iterable of such batches.
             y: The targets.
             batch_size: The batch size for arrays; 32 by default.
             epochs: How many times to go through the data.
+            x: Keras's name for `data`. As in Keras, arrays that are given as `x` are all inputs.
             sample_weight: For arrays, a weight for each sequence, or for each time step.
             class_weight: A dict with a weight for each class number. With a label for each time
                 step, it weighs each time step.
@@ -246,7 +250,7 @@ class Trainer:
             steps_per_epoch: Ends an epoch after so many training steps. The next one goes on from
                 that place in the data.
             initial_epoch: The number of the first epoch, as in `model.fit`.
-            validation_data: Data to validate on, in the forms that `x` takes without `y`.
+            validation_data: Data to validate on, in the forms that `data` takes without `y`.
             validation_split: The fraction of the arrays, from their end, to validate on.
             validation_batch_size: By default `batch_size`.
             validation_steps: Validates on only so many batches.
@@ -278,11 +282,15 @@ class Trainer:
                 checkpoint, as with shuffling that has no seed. The interrupted epoch may then see
                 some rows twice, and others not at all.
             overwrite: Starts again, and replaces the checkpoints in `checkpoint_dir`.
+            steps_per_call: Training steps in one call of the traced function, like Keras's
+                `steps_per_execution`; by default as many as take 0.1 seconds. It changes no result.
             log_every: Training steps between TensorBoard's histograms and gradient charts. By
                 default they get 1.5% of the time.
             samples: A function without arguments that returns a string or a list of strings, such
                 as generated text, for TensorBoard's Text tab.
             hparams: A dict of further settings, for TensorBoard's HParams tab.
+            callback: A function that is called with the `History` so far, after each epoch and
+                before its checkpoint. Unlike `callbacks`, it does not have the model compiled.
             verbose: Shows progress on stderr. 0 shows nothing, and 2 only a line for each epoch.
 
         Returns:
@@ -333,7 +341,7 @@ class Trainer:
             raise ValueError("The Trainer has a `log_dir`, so leave out the Monitor, or the other.")
         if options.monitor and self._step.replicas.is_chief:
             dashboard = options.monitor._open(self.model, self._step.optimizer, self._step.losses)
-        return FitLoop(options, self._step, self._tally, dashboard, self._after_report).fit()
+        return FitLoop(options, self._step, self._tally, dashboard).fit()
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Loads the weights and the optimizer's state from a checkpoint that `fit` wrote.
@@ -385,9 +393,6 @@ class Trainer:
         """
         if self._dashboard:
             self._dashboard.flush(self._tally.steps)
-
-    def _after_report(self, history: History) -> None:
-        """A subclass may act here at each report, before the checkpoints are saved."""
 
     def _count(self, rows: int, packed: np.ndarray) -> None:
         figures, _ = self._step.train.unpacked(packed)

@@ -130,22 +130,32 @@ def test_the_compiled_update_is_keras_s(options, monkeypatch):
 
 
 @pytest.mark.slow
-def test_steps_per_call_and_lengths_change_nothing(monkeypatch):
+def test_steps_per_call_and_lengths_change_nothing():
     random = np.random.default_rng(0)
     sizes = random.integers(1, 10, (9, 2))
     batches = [(X[:rows, :steps], Y[:rows, :steps]) for rows, steps in sizes]
     by_hand = Trainer(plain_model(), SGD(0.3), "mse")
     losses = [by_hand.step(*batch).loss for batch in batches]
     results = []
-    monkeypatch.setattr("keras_rnn.loop.epochs._CALL_SECONDS", 1e6)
     for steps_per_call in (1, 4):
-        monkeypatch.setattr("keras_rnn.loop.epochs._MOST_STEPS_PER_CALL", steps_per_call)
         model = plain_model()
-        result = fit(model, iter(batches))
+        result = fit(model, iter(batches), steps_per_call=steps_per_call)
         assert_close(result.history["loss"], [np.average(losses, weights=sizes[:, 0])])
         assert_close(model.get_weights(), by_hand.model.get_weights())
         results.append(model.get_weights())
     assert_close(*results, tolerance=0)
+
+
+def test_the_data_goes_by_its_name_and_a_function_sees_each_report():
+    model, seen = plain_model(), []
+    Trainer(model, "sgd", "mse").fit(
+        data=(X, Y),
+        steps=2,
+        callback=lambda history: seen.append(list(history.history["step"])),
+        verbose=False,
+    )
+    assert seen == [[1], [1, 2]]
+    assert not model.compiled
 
 
 def test_an_unbuilt_model_with_ragged_and_named_inputs():

@@ -374,14 +374,14 @@ DATASET = [(X, CLASSES)]
         ({"x": X, "y": CLASSES, "validation_split": 1.5}, "between 0 and 1"),
         ({"x": X, "y": CLASSES, "class_weight": [1, 2]}, "must be a dict"),
         ({"x": X, "y": CLASSES, "class_weight": {0: 2}, "sample_weight": CLASSES}, "not both"),
-        ({"x": X, "y": CLASSES, "callbacks": [print]}, "takes Keras callbacks"),
+        ({"x": X, "y": CLASSES, "callbacks": [print]}, "`callback` a function"),
         (
             {"x": X, "y": CLASSES, "callbacks": [keras.callbacks.BackupAndRestore("b")]},
             "checkpoint_dir",
         ),
         ({"x": X, "y": CLASSES, "initial_epoch": 1}, "below `epochs`"),
         ({"x": X}, "needs targets"),
-        ({}, "missing 1 required positional argument"),
+        ({}, "Pass the training data"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
