@@ -41,7 +41,7 @@ class Checkpoint(NamedTuple):
     def read(
         cls, path: Path, advice: str = "Restore it, or use another.", only: str | None = None
     ) -> "Checkpoint":
-        """Reads every group, or `only` one. The error for a damaged file ends with `advice`."""
+        """Reads every field, or `only` one and the description. Errors end with `advice`."""
         try:
             with open_zip(path) as archive:
                 description = json.loads(str(read_member(archive, "description.npy")))

@@ -1,11 +1,13 @@
 """Reads the trained weights of a run, without TensorFlow.
 
 The model is the best checkpoint, or the last one in a run that has no best. `model.weights.h5` and
-`sampling.krnn` are exports of it. The first is read only if that checkpoint is lost, or if the
-folder is of format 1, which has no checkpoints.
+`sampling.krnn` are exports of it. The first is read only if that checkpoint is lost or outdated,
+or if the folder is of format 1, which has no checkpoints.
 """
 
+import contextlib
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +22,7 @@ def read_weights(run: Run) -> list[np.ndarray]:
     best, last = run.checkpoint_dir / BEST, run.checkpoint_dir / LAST
     lost, damage = best if run.recipe else run.weights_path, None
     advice = f"go on with {run.resume_command()}" if run.recipe else START_AGAIN
+    best_step = _best_step_in(last)  # A run writes that file second, so it is read first.
     for path in (best, last, run.weights_path):
         try:
             if path == run.weights_path:
@@ -27,6 +30,8 @@ def read_weights(run: Run) -> list[np.ndarray]:
             else:
                 checkpoint = Checkpoint.read(newest(path), only="model")
                 arrays, progress = weights_in(checkpoint), checkpoint.description
+                if (progress["history"]["best_step"] or 0) < best_step:
+                    raise DamagedFile(f"it is older than the run's best step, {best_step}")
                 if path == last and progress["history"]["best_step"]:
                     advice = f"take the latest weights, with {shell.copy_command(last, best)}"
                     continue
@@ -37,7 +42,7 @@ def read_weights(run: Run) -> list[np.ndarray]:
         except FileNotFoundError:
             continue
         except ValueError as error:
-            cause = f" ({error})" if path == run.weights_path else ""
+            cause = f" ({error})" if isinstance(error, DamagedFile) else ""
             damage = damage or f"{path} is damaged, or does not match run.json{cause}"
             advice = START_AGAIN if path == last else advice
             continue
@@ -46,6 +51,14 @@ def read_weights(run: Run) -> list[np.ndarray]:
         return arrays
     fault = damage or f"{lost} is missing: it was removed, or training ended before it saved"
     raise ValueError(f"{fault}. Restore it, or {advice}.")
+
+
+def _best_step_in(path: Path) -> int:
+    """Returns the best step that a checkpoint knows of, or 0 if it is lost or knows of none."""
+    with contextlib.suppress(OSError, ValueError):
+        progress = Checkpoint.read(newest(path), only="description").description
+        return progress["history"]["best_step"] or 0
+    return 0
 
 
 def weights_in(checkpoint: Checkpoint) -> list[np.ndarray]:

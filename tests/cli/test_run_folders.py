@@ -215,6 +215,17 @@ def test_a_lost_best_checkpoint_gives_way_to_its_export_and_then_to_the_last(cli
     np.testing.assert_equal(weights_of(any_run), saved_weights(any_run / LAST))
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*best.npz")
+def test_an_older_best_checkpoint_never_replaces_the_best_weights(cli, run, short_run):
+    expected = saved_weights(run / WEIGHTS)
+    shutil.copy(short_run / BEST, run / BEST)  # as from an old backup
+    cli("train", "--resume", "--out", run)
+    np.testing.assert_equal(saved_weights(run / WEIGHTS), expected)
+    with pytest.warns(UserWarning, match="older than the run's best step"):
+        np.testing.assert_equal(weights_of(run), expected)
+
+
 def test_a_folder_without_its_checkpoints_has_its_model(any_run):
     expected = saved_weights(any_run / BEST)
     shutil.rmtree(any_run / "checkpoints")
