@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_rnn import checkpoints
 from keras_rnn.batch.arrays import as_tensors, rows_of
-from keras_rnn.batch.carried_state import Carry, Pieces, all_variables
+from keras_rnn.batch.carried_state import Carry, Pieces, all_variables, preserved
 from keras_rnn.checkpoints import BEST, LAST, Checkpoint
 from keras_rnn.diagnosis.dashboard import Dashboard
 from keras_rnn.files import catch_up
@@ -248,7 +248,8 @@ class FitLoop(Loop):
         reports.add_report(self._done, {name: as_plain(value) for name, value in logs.items()})
         self._bar.update(self._done, reports.describe(loss), is_report=True)
         if self._options.callback:
-            self._options.callback(reports.result)
+            with preserved(self.model):  # The function may run the model.
+                self._options.callback(reports.result)
         # The best comes first: a run that is killed in between does this report again.
         self._save(*([BEST] if reports.result.best_step == self._done else []), LAST)
         self._give_way()
