@@ -102,7 +102,7 @@ def pytorch(folder: Path, test: Path) -> tuple[float, float]:
         return nn.functional.cross_entropy(output(h[x > 0]), y[x > 0])
 
     def windows() -> Any:
-        source = fitting.training_batches(symbols, recipe)
+        source = fitting.training_batches(symbols, recipe, max_steps=np.inf)
         for x, y, _ in itertools.chain.from_iterable(source.epoch(n, 0) for n in itertools.count()):
             states, size = [None] * len(layers), recipe.window or x.shape[1]
             for t in range(0, x.shape[1], size):
@@ -117,8 +117,10 @@ def pytorch(folder: Path, test: Path) -> tuple[float, float]:
     seconds = time.perf_counter() - start
 
     symbols = run.alphabet.encode(Corpus.read(test, run.mode).chunks())
-    is_list = run.mode == "list"
-    source = batches.SortedItems(symbols, 2**16) if is_list else batches.Stretches(symbols, 1)
+    if run.mode == "list":
+        source = batches.sorted_items(symbols, 2**16)
+    else:
+        source = batches.stretches(symbols, rows=1, window=len(symbols))
     with torch.no_grad():
-        scored = ((x, score(x, y, [None] * len(layers), False)) for x, y, _ in source.epoch(0, 0))
+        scored = ((x, score(x, y, [None] * len(layers), False)) for x, y, _ in source)
         return seconds, sum(float(mean) * np.count_nonzero(x) for x, mean in scored) / len(symbols)

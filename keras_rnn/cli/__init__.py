@@ -5,13 +5,19 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from keras_rnn.cli import info_command, text_commands, upgrade_command, weight_commands
+from keras_rnn.cli import (
+    info_command,
+    text_commands,
+    train_command,
+    upgrade_command,
+    weight_commands,
+)
 from keras_rnn.cli.arguments import build_parser
 from keras_rnn.cli.terminal import is_closed_pipe, one_line, set_encodings, show_warning
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    groups = text_commands, upgrade_command, weight_commands, info_command
+    groups = train_command, text_commands, upgrade_command, weight_commands, info_command
     set_encodings()
     arguments = build_parser(group.declare for group in groups).parse_args(argv)
     try:

@@ -26,8 +26,6 @@ _TEXT_LENGTH = 500
 
 
 def declare(command: Command) -> None:
-    train_command.declare(command)
-
     add = command(sample)
     add("run", type=Path, metavar="RUN", help="a run folder")
     add("-n", **COUNT, help="how many (default: 10 items, or 1 passage of text)")
@@ -69,16 +67,15 @@ def sample(arguments: Namespace) -> None:
         raise ValueError(f"--only-new is for lists, and {run.folder} was trained on running text.")
     weights = trained.read_weights(run)
     model = frozen_predictor(run, weights) or _keras_model(run, weights)
-    style = sampling.Style(arguments.prefix, arguments.temperature, arguments.top_k)
-    length, seed = arguments.length, arguments.seed
+    style = arguments.prefix, arguments.temperature, arguments.top_k
+    sampler = sampling.Sampler(model, *style, seed=arguments.seed)
     if run.mode == "text":
-        count, length = arguments.n or 1, length or _TEXT_LENGTH
-        passages = sampling.sample_text(model, count, style, length=length, seed=seed)
+        passages = sampler.passages(arguments.n or 1, arguments.length or _TEXT_LENGTH)
         _write_sample("\n\n---\n\n".join(passages))
         return
     count = arguments.n or 10
     items = sampling.sample_like(
-        run, model, count, style, only_new=arguments.only_new, max_length=length, seed=seed
+        run, sampler, count, only_new=arguments.only_new, max_length=arguments.length
     )
     for item in items:
         _write_sample(item)

@@ -196,11 +196,11 @@ def _fit_and_report(run: Run) -> None:
     refresh_exports(run, weights := trained.read_weights(run))
     fitting.model.network.set_weights(weights)
     model = frozen_predictor(run, weights) or fitting.model
-    style, seed = sampling.Style(temperature=0.8), fitting.recipe.seed
+    sampler = sampling.Sampler(model, temperature=0.8, seed=fitting.recipe.seed)
     if run.mode == "text":
-        (passage,) = sampling.sample_text(model, 1, style, length=400, seed=seed)
+        (passage,) = sampler.passages(1, length=400)
         _say("", *passage.split("\n"))
-    elif new_items := sampling.sample_like(run, model, 10, style, only_new=True, seed=seed):
+    elif new_items := sampling.sample_like(run, sampler, 10, only_new=True):
         _say("", "New items:", *(f"  {item}" for item in new_items))
 
 

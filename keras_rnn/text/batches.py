@@ -1,12 +1,12 @@
 """Cuts symbols into batches (B, T). An input is 1 plus the previous symbol, and 0 is padding."""
 
-import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from keras_rnn.batch.arrays import Batch, rows_of
+from keras_rnn.loop.multi_step import leaves_of
 from keras_rnn.text.alphabet import END, Symbols
 from keras_rnn.training.data import BatchSource
 
@@ -28,71 +28,21 @@ class Items:
 
 
 class ShuffledItems(BatchSource):
-    def __init__(self, symbols: Symbols, batch_size: int, seed: int) -> None:
+    """Shuffles a list in each epoch. If B x T could exceed `max_steps`, it sets long rows apart."""
+
+    def __init__(self, symbols: Symbols, batch_size: int, seed: int, max_steps: float) -> None:
         self._items, self._seed = Items(symbols), seed
         self._batch_size = min(batch_size, len(self._items))
         self.length = len(self._items) // self._batch_size
-        self.max_steps = self._batch_size * int(self._items.lengths.max())  # It bounds B x T.
+        self.has_long_rows = self._batch_size * int(self._items.lengths.max()) > max_steps
 
     def epoch(self, number: int, start: int) -> Iterator[Batch]:
         order = np.arange(len(self._items), dtype=self._items.lengths.dtype)
         np.random.default_rng([self._seed, number]).shuffle(order)
         size = self._batch_size
         for first in range(start * size, len(order) - size + 1, size):
-            yield self._items.batch(order[first : first + size])
-
-
-class SortedItems(BatchSource):
-    """Batches items for scoring by length, for the least padding, and long ones a few at once."""
-
-    def __init__(self, symbols: Symbols, max_steps: int) -> None:
-        """`max_steps` bounds B x T, though a batch has at least one item."""
-        self._items, self._max_steps = Items(symbols), max_steps
-
-    def epoch(self, number: int, start: int) -> Iterator[Batch]:
-        return itertools.islice(self._batches(), start, None)
-
-    def _batches(self) -> Iterator[Batch]:
-        rest = np.argsort(self._items.lengths, kind="stable")
-        while len(rest):
-            lengths = self._items.lengths[rest[:256]]
-            rows = max(np.sum(np.arange(1, len(lengths) + 1) * lengths <= self._max_steps), 1)
-            yield self._items.batch(rest[:rows])
-            rest = rest[rows:]
-
-
-class LongAndShort(BatchSource):
-    """Sets each batch's long rows apart, so that the others are not padded to their length.
-
-    x is the pair of inputs (long, short), and y (1, N) the targets of their N steps that are not
-    padding, row after row.
-    """
-
-    def __init__(self, padded: BatchSource) -> None:
-        self._padded, self.length = padded, padded.length
-
-    def epoch(self, number: int, start: int) -> Iterator[Batch]:
-        for x, y, _ in self._padded.epoch(number, start):
-            order = np.argsort(-np.count_nonzero(x, axis=1), kind="stable")
-            x, y = np.pad(x[order], [(0, 1), (0, 0)]), y[order]  # A lone item needs a second row.
-            lengths, cuts = np.count_nonzero(x, axis=1), np.arange(1, max(len(y), 2))
-            cut = cuts[np.argmin(cuts * lengths[0] + (len(y) - cuts) * lengths[cuts])]
-            short = x[cut : max(len(y), 2), : max(lengths[cut], 1)]
-            yield (x[:cut], short), y[x[:-1] > 0][None], None
-
-
-class ByCharacter(BatchSource):
-    """Weighs the batches so that their mean loss, which Keras takes by rows, is by characters."""
-
-    def __init__(self, batches: BatchSource) -> None:
-        self._batches = batches
-        self._rows, self._characters = np.sum(list(map(_size, batches.epoch(0, 0))), axis=0)
-
-    def epoch(self, number: int, start: int) -> Iterator[Batch]:
-        for x, y, _ in self._batches.epoch(number, start):
-            rows, characters = _size((x, y, None))
-            weight = (characters / self._characters) / (rows / self._rows)
-            yield x, y, np.full(len(y), weight, np.float32)
+            batch = self._items.batch(order[first : first + size])
+            yield long_and_short(batch) if self.has_long_rows else batch
 
 
 class SingleItems(BatchSource):
@@ -137,31 +87,48 @@ class Passages(BatchSource):
             yield rows[:, :-1] + 1, rows[:, 1:], None
 
 
-class Stretches(BatchSource):
-    """Gives a whole text for scoring as one batch of a few long rows, to be cut into windows."""
-
-    length = 1
-
-    def __init__(self, symbols: Symbols, rows: int) -> None:
-        self._symbols, self._rows = symbols, min(rows, len(symbols))
-
-    def epoch(self, number: int, start: int) -> Iterator[Batch]:
-        if start == 0:
-            yield from self.windows(len(self._symbols))
-
-    def windows(self, size: int) -> Iterator[Batch]:
-        bounds = np.arange(self._rows + 1) * len(self._symbols) // self._rows
-        for offset in range(0, np.diff(bounds).max(), size):
-            starts = bounds[:-1] + offset
-            lengths = np.minimum(bounds[1:] - starts, size)
-            before = np.where(starts > 0, self._symbols[starts - 1], END)
-            yield _padded(self._symbols, starts, lengths, before)
+def sorted_items(symbols: Symbols, max_steps: int) -> Iterator[Batch]:
+    """Batches a list for scoring by length. `max_steps` bounds B x T, unless B is 1."""
+    items = Items(symbols)
+    rest = np.argsort(items.lengths, kind="stable")
+    while len(rest):
+        lengths = items.lengths[rest[:256]]
+        rows = max(np.sum(np.arange(1, len(lengths) + 1) * lengths <= max_steps), 1)
+        yield items.batch(rest[:rows])
+        rest = rest[rows:]
 
 
-def _size(batch: Batch) -> tuple[int, int]:
-    """Returns the rows and the characters of a batch."""
-    inputs = batch[0] if isinstance(batch[0], tuple) else [batch[0]]
-    return rows_of(batch), sum(map(np.count_nonzero, inputs))
+def stretches(symbols: Symbols, rows: int, window: int) -> Iterator[Batch]:
+    """Lays a text out for scoring in a few long rows, and yields a `window` of them at a time."""
+    bounds = np.arange(rows + 1) * len(symbols) // rows
+    for offset in range(0, np.diff(bounds).max(), window):
+        starts = bounds[:-1] + offset
+        lengths = np.minimum(bounds[1:] - starts, window)
+        yield _padded(symbols, starts, lengths, np.where(starts > 0, symbols[starts - 1], END))
+
+
+def long_and_short(batch: Batch) -> Batch:
+    """Sets a batch's long rows apart, so that the others are not padded to their length.
+
+    x is the pair of inputs (long, short), and y (1, N) the targets of their N steps that are not
+    padding, row after row.
+    """
+    x, y, _ = batch
+    order = np.argsort(-np.count_nonzero(x, axis=1), kind="stable")
+    x, y = np.pad(x[order], [(0, 1), (0, 0)]), y[order]  # A lone item needs a second row.
+    lengths, cuts = np.count_nonzero(x, axis=1), np.arange(1, max(len(y), 2))
+    cut = cuts[np.argmin(cuts * lengths[0] + (len(y) - cuts) * lengths[cuts])]
+    short = x[cut : max(len(y), 2), : max(lengths[cut], 1)]
+    return (x[:cut], short), y[x[:-1] > 0][None], None
+
+
+def by_character(batches: list[Batch]) -> list[Batch]:
+    """Weighs the batches so that their mean loss, which Keras takes by rows, is by characters."""
+    rows = np.array([rows_of(batch) for batch in batches])
+    characters = np.array([sum(map(np.count_nonzero, leaves_of(x))) for x, _, _ in batches])
+    weights = (characters / characters.sum()) / (rows / rows.sum())
+    pairs = zip(batches, weights, strict=True)
+    return [(x, y, np.full(len(y), weight, np.float32)) for (x, y, _), weight in pairs]
 
 
 def _padded(symbols: Symbols, starts: Symbols, lengths: Symbols, before: Symbols | int) -> Batch:

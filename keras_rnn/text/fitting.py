@@ -8,11 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_rnn.batch.arrays import Batch
 from keras_rnn.loop.serial import serially
-from keras_rnn.text import batches, sampling, weights_file
+from keras_rnn.text import batches, weights_file
 from keras_rnn.text.alphabet import Symbols
 from keras_rnn.text.model import CharacterModel
 from keras_rnn.text.run import Run
+from keras_rnn.text.sampling import Sampler
 from keras_rnn.text.settings import Recipe
 from keras_rnn.training.data import BatchSource
 from keras_rnn.training.history import History
@@ -38,18 +40,15 @@ class Fitting:
         return self._fit_classic(show) if self.model.is_classic else self._fit_default()
 
     def _fit_default(self) -> History:
-        recipe, network, logs = self.recipe, self.model.network, self._run.folder
+        recipe, logs = self.recipe, self._run.folder
         schedule = keras.optimizers.schedules.PolynomialDecay(recipe.learning_rate, recipe.steps, 0)
         optimizer = keras.optimizers.AdamW(schedule, weight_decay=recipe.weight_decay)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        data = training_batches(self._symbols, recipe)
-        validation = self._validation_batches() if len(self._held_out) else None
         # Padding is the faster way, unless the longest item would make much of it.
-        if isinstance(data, batches.ShuffledItems) and data.max_steps > self.model.max_steps:
-            network, data = self.model.network_for_long_and_short(), batches.LongAndShort(data)
-            validation = validation and batches.LongAndShort(validation)
-        if validation and recipe.window is None:
-            validation = batches.ByCharacter(validation)
+        data = training_batches(self._symbols, recipe, self.model.max_steps)
+        has_long_rows = isinstance(data, batches.ShuffledItems) and data.has_long_rows
+        network = self.model.network_for_long_and_short() if has_long_rows else self.model.network
+        validation = self._validation_batches(has_long_rows) if len(self._held_out) else None
         return Trainer(network, optimizer, loss, clip_global_norm=1, log_dir=logs).fit(
             data,
             truncate=recipe.window,
@@ -93,10 +92,14 @@ class Fitting:
             "hparams": {"mode": run.mode, **asdict(run.architecture), **asdict(self.recipe)},
         }
 
-    def _validation_batches(self) -> BatchSource:
-        if self._run.mode == "list":
-            return batches.SortedItems(self._held_out, self.model.max_steps)
-        return batches.Stretches(self._held_out, min(len(self._held_out) // 1000 + 1, 32))
+    def _validation_batches(self, has_long_rows: bool) -> list[Batch]:
+        count = len(self._held_out)
+        if self._run.mode == "text":  # The Trainer cuts this one batch into windows.
+            return list(batches.stretches(self._held_out, min(count // 1000 + 1, 32), count))
+        items = batches.sorted_items(self._held_out, self.model.max_steps)
+        if has_long_rows:
+            items = map(batches.long_and_short, items)
+        return batches.by_character(list(items))
 
     def _export_if_best(self, history: History) -> None:
         """Runs before the report's checkpoints are saved, so the export is never behind those."""
@@ -104,14 +107,15 @@ class Fitting:
             weights_file.save(self._run, self.model.network.get_weights())
 
     def _samples(self, seed: int = 0) -> list[str]:
+        sampler = Sampler(self.model, seed=seed)
         if self._run.mode == "text":
-            return sampling.sample_text(self.model, 1, length=200, seed=seed)
-        return sampling.sample_items(self.model, 7, max_length=50, seed=seed, rows=7)
+            return sampler.passages(1, length=200)
+        return sampler.items(7, max_length=50, rows=7)
 
 
-def training_batches(symbols: Symbols, recipe: Recipe) -> BatchSource:
+def training_batches(symbols: Symbols, recipe: Recipe, max_steps: float) -> BatchSource:
     if recipe.window is None:
-        return batches.ShuffledItems(symbols, recipe.batch_size, recipe.seed)
+        return batches.ShuffledItems(symbols, recipe.batch_size, recipe.seed, max_steps)
     size = recipe.window * _WINDOWS_PER_PASSAGE
     return batches.Passages(symbols, recipe.batch_size, size, recipe.seed)
 

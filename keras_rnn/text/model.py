@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_rnn.layers import GRU, LSTM, SimpleRNN
 from keras_rnn.text.alphabet import END, Alphabet, Symbols
-from keras_rnn.text.batches import SortedItems, Stretches
+from keras_rnn.text.batches import sorted_items, stretches
 from keras_rnn.text.settings import Architecture
 
 _LAYERS = {"gru": GRU, "rnn": SimpleRNN, "lstm": LSTM}
@@ -65,9 +65,8 @@ class CharacterModel:
             for number in range(1, architecture.layers + 1)
         ]
         self.output = Dense(len(alphabet), name="logits", **options("kernel_initializer"))
-        self._dropout = None
-        if architecture.dropout:  # All steps share one mask, as they do between the layers.
-            self._dropout = keras.layers.Dropout(architecture.dropout, noise_shape=(None, 1, None))
+        # All steps share one mask, as they do between the layers.
+        self._dropout = keras.layers.Dropout(architecture.dropout, noise_shape=(None, 1, None))
         inputs = keras.Input((None,), dtype="int32")
         self.network = keras.Model(inputs, self._call(inputs, None)[0])
         if weights:
@@ -83,9 +82,9 @@ class CharacterModel:
         return keras.Model([inputs, states], list(self._call(inputs, states)))
 
     def network_for_long_and_short(self) -> keras.Model:
-        """Returns the same layers as a model for `batches.LongAndShort`, which skips padding."""
+        """Returns the same layers as a model for `batches.long_and_short`, without padding."""
         inputs = [keras.Input((None,), dtype="int32") for _ in range(2)]
-        outputs = [self._dropped(self._recur(x, None)[0]) for x in inputs]
+        outputs = [self._dropout(self._recur(x, None)[0]) for x in inputs]
         return keras.Model(tuple(inputs), self.output(WithoutPadding()(outputs, inputs)))
 
     def initial_states(self, rows: int) -> list[list[tf.Tensor]]:
@@ -100,12 +99,12 @@ class CharacterModel:
     def nats_per_character(self, symbols: Symbols, mode: str) -> float:
         """Returns the mean cross-entropy. The end of an item or a line counts as a character."""
         if mode == "list":
-            batches = SortedItems(symbols, self.max_steps).epoch(0, 0)
+            batches = sorted_items(symbols, self.max_steps)
             nats = sum(float(self._score(x, y, None)[0]) for x, y, _ in batches)
             return nats / len(symbols)
         rows = min(len(symbols) // _CHARACTERS_PER_STRETCH + 1, 32)
         nats, states = 0.0, self.initial_states(rows)
-        for x, y, _ in Stretches(symbols, rows).windows(max(min(self.max_steps, 4096) // rows, 1)):
+        for x, y, _ in stretches(symbols, rows, max(min(self.max_steps, 4096) // rows, 1)):
             of_window, states = self._score(x, y, states)
             nats += float(of_window)
         return nats / len(symbols)
@@ -122,10 +121,7 @@ class CharacterModel:
 
     def _call(self, inputs: Any, states: Any) -> tuple[Any, Any]:
         x, states = self._recur(inputs, states)
-        return self.output(self._dropped(x)), states
-
-    def _dropped(self, x: Any) -> Any:
-        return self._dropout(x) if self._dropout else x
+        return self.output(self._dropout(x)), states
 
     def _recur(self, inputs: Any, states: Any) -> tuple[Any, Any]:
         x, new_states = self.embedding(inputs), []

@@ -49,8 +49,7 @@ def test_a_text_is_scored_as_one_sequence(model):
 
 
 def test_greedy_text_follows_the_model(model):
-    style = sampling.Style("c\na", temperature=0)
-    (text,) = sampling.sample_text(model, 1, style, length=30)
+    (text,) = sampling.Sampler(model, "c\na", temperature=0).passages(1, length=30)
     assert model.alphabet.decode(log_probabilities(model, text[:-1]).argmax(1)[3:]) == text[3:]
 
 
@@ -63,12 +62,12 @@ def test_batches_cover_a_text_and_pair_each_symbol_with_the_next():
     assert ((x - 1) % 200 + 1 == y).all()
     assert (next(passages.epoch(0, 3))[0] == first_pass[3][0]).all()
 
-    x, y, _ = next(batches.Stretches(symbols, rows=3).epoch(0, 0))
+    x, y, _ = next(batches.stretches(symbols, rows=3, window=200))
     assert x[x > 0].tolist() == y[x > 0].tolist() == symbols.tolist()
 
 
 def test_samples_come_as_often_as_the_model_says(model):
-    items = sampling.sample_items(model, 5000, sampling.Style("b"), max_length=6, seed=0)
+    items = sampling.Sampler(model, "b", seed=0).items(5000, max_length=6)
     for item in ("b", "ba", "bc", "bca"):
         chance = np.exp(-nats(model, item) - log_probabilities(model, "")[0, 2])
         assert abs(items.count(item) / 5000 - chance) < 4 * np.sqrt(chance / 5000) + 1e-3
@@ -89,13 +88,14 @@ def test_a_run_of_each_format_opens(version):
     run = Run.open(DATA / f"run_format_{version}")
     assert list(run.corpora()[0].lines())[:2] == [b"abc", b"cab"]
     model = CharacterModel(run.alphabet, run.architecture, read_weights(run))
-    assert sampling.sample_like(run, model, 1, sampling.Style("é", 0), only_new=False) == ["été"]
+    sampler = sampling.Sampler(model, "é", temperature=0)
+    assert sampling.sample_like(run, sampler, 1, only_new=False) == ["été"]
 
 
 @pytest.mark.parametrize("items", [["ab", "abcabcabcabc", "c", "cab", "ba"], ["abc"], ["a", "b"]])
 def test_long_rows_apart_give_the_loss_of_each_item(model, items):
     symbols = model.alphabet.encode(f"{item}\n" for item in items)
-    source = batches.LongAndShort(batches.ShuffledItems(symbols, 128, seed=0))
+    source = batches.ShuffledItems(symbols, 128, seed=0, max_steps=1)
     ((x, y, _),) = source.epoch(0, 0)
     assert x[0].size + x[1].size <= len(symbols) + 4
     logits = torch.tensor(model.network_for_long_and_short()(x).numpy())
@@ -106,8 +106,7 @@ def test_long_rows_apart_give_the_loss_of_each_item(model, items):
 def test_long_items_are_scored_few_at_a_time():
     items = ["a"] * 300 + ["b" * 299] * 4 + ["c" * 999]
     symbols = Alphabet("abc").encode(f"{item}\n" for item in items)
-    source = batches.SortedItems(symbols, max_steps=900)
-    shapes = [x.shape for x, _, _ in source.epoch(0, 0)]
+    shapes = [x.shape for x, _, _ in batches.sorted_items(symbols, max_steps=900)]
     assert shapes == [(256, 2), (44, 2), (3, 300), (1, 300), (1, 1000)]
 
 
