@@ -39,17 +39,25 @@ def holds_only_inputs(data: Any, model: keras.Model, state: Any, takes_targets: 
     return isinstance(data, list) and not takes_targets
 
 
-def probe_batch(data: Any, model: keras.Model, *, is_pair: bool = False) -> tuple[Any, Any]:
+def probe_batch(data: Any, model: keras.Model) -> tuple[Any, Any]:
     """Returns (x, y or None) from x, from (x, y), or from the first batch of a dataset."""
-    if is_pair:
-        refuse_dataset_beside_y(data[0])
-    elif yields_batches(data):
+    if yields_batches(data):
         data = next(iter(data), None)
         data = tuple(data) if isinstance(data, list) else data  # A DataLoader gives lists.
-    if is_pair or (isinstance(data, tuple) and not holds_only_inputs(data, model, None, True)):
+    if isinstance(data, tuple) and not holds_only_inputs(data, model, None, True):
         x, y, *_ = *map(as_tensors, data), None
         return x, y
     return as_tensors(data), None
+
+
+def common_rows(arrays: Any) -> int:
+    """Returns the number of rows, and refuses arrays that are empty or differ in it."""
+    shapes = [tuple(leaf.shape) for leaf in tf.nest.flatten(arrays) if leaf is not None]
+    if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
+        raise ValueError(
+            f"The arrays must have the same number of rows, 1 or more. Received: {shapes}"
+        )
+    return shapes[0][0]
 
 
 def as_batch(data: Any) -> Batch:

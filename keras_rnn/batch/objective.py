@@ -44,11 +44,7 @@ class Objective:
         if is_object and not self._is_own and "float64" in dtypes:  # It would compute in float32.
             self._loss = type(loss).from_config({"dtype": "float64", **loss.get_config()})
         self._function = self._loss.call if isinstance(self._loss, keras.Loss) else loss
-
-    @property
-    def stock_loss(self) -> Any:
-        """Returns Keras's function or object, or None for a loss of the user's own."""
-        return None if self._is_own else self._loss
+        self.stock_loss = None if self._is_own else self._loss
 
     def pairs_all_rows(self, y: Any, output: tf.Tensor) -> bool:
         """Returns whether (N,) broadcasts against (N, 1), as Keras lets it in a `Loss` subclass."""

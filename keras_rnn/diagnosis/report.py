@@ -10,10 +10,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_rnn.backends.internals import UnsupportedRelease
-from keras_rnn.batch.arrays import probe_batch
+from keras_rnn.batch.arrays import as_tensors, common_rows, probe_batch, refuse_dataset_beside_y
 from keras_rnn.batch.carried_state import preserved
 from keras_rnn.batch.losses import Losses, compiled_losses
 from keras_rnn.batch.refusals import require_tensorflow
@@ -146,13 +145,13 @@ def diagnose(model: keras.Model, x: Any, y: Any = None) -> Report:
     """
     require_tensorflow("diagnose", "call keras_rnn.explain(model) to check its speed alone")
     require_keras_3(model)
-    x, found_y = probe_batch(x if y is None else (x, y), model, is_pair=y is not None)
-    rows = {tuple(leaf.shape[:1]) for leaf in tf.nest.flatten((x, found_y)) if leaf is not None}
-    if len(rows) != 1 or rows & {(), (0,)}:
-        raise ValueError(
-            f"`x` and `y` must have the same number of rows, 1 or more. Received: {sorted(rows)}"
-        )
-    sample = Sample.of(model, x, found_y)
+    if y is None:
+        x, y = probe_batch(x, model)
+    else:
+        refuse_dataset_beside_y(x)
+        x, y = as_tensors(x), as_tensors(y)
+    common_rows((x, y))
+    sample = Sample.of(model, x, y)
     try:
         if not model.built:
             model(sample.on_probe_rows(x))

@@ -14,7 +14,15 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import internals
-from keras_rnn.batch.arrays import Batch, as_batch, has_steps, rows_of, select_rows, yields_batches
+from keras_rnn.batch.arrays import (
+    Batch,
+    as_batch,
+    common_rows,
+    has_steps,
+    rows_of,
+    select_rows,
+    yields_batches,
+)
 from keras_rnn.loop.batches import keras_orders
 from keras_rnn.loop.multi_step import leaves_of
 
@@ -105,12 +113,7 @@ def with_class_weights(batch: Batch, class_weight: Mapping[int, float], output: 
 class _Arrays(BatchSource):
     def __init__(self, arrays: Batch, batch_size: int, order: Order | None) -> None:
         self._arrays, self._batch_size, self._order = arrays, batch_size, order
-        shapes = [tuple(leaf.shape) for leaf in tf.nest.flatten(arrays) if leaf is not None]
-        if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
-            raise ValueError(
-                f"The arrays must have the same number of rows, 1 or more. Received: {shapes}"
-            )
-        self._rows = shapes[0][0]
+        self._rows = common_rows(arrays)
         self.length = math.ceil(self._rows / batch_size)
 
     def epoch(self, number: int, start: int) -> Iterator[Batch]:

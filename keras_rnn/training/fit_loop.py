@@ -329,13 +329,13 @@ class FitLoop(Loop):
 
     def _reset_metrics(self) -> None:
         if self._step.metrics:
-            self._step.metrics.reset()
+            self.model.reset_metrics()
         self._note_metrics()
 
     def _note_metrics(self) -> None:
         """Reads the metrics for the chief's next checkpoint, which all workers must do together."""
         if self._step.metrics and self._folder:
-            self._metric_values = self._step.metrics.values()
+            self._metric_values = [np.array(v.numpy()) for v in self._step.metrics.variables]
 
     def _save(self, *names: str) -> None:
         self._saved_at, keeps = time.monotonic(), BEST in names and self._options.restore_best

@@ -107,13 +107,6 @@ class Metrics:
             found |= value if isinstance(value, dict) else {name: value}
         return {name: value.numpy().tolist() for name, value in found.items()}
 
-    def reset(self) -> None:
-        self._model.reset_metrics()
-
-    def values(self) -> list[np.ndarray]:
-        """Returns the metrics' variables as arrays. All workers must call it together."""
-        return [np.array(variable.numpy()) for variable in self.variables]
-
     @property
     def variables(self) -> list[keras.Variable]:
         return [variable for metric in self._model.metrics for variable in metric.variables]

@@ -42,7 +42,7 @@ class Validation(Steps):
             step.model.stop_evaluating = False
         hooks.on_test_begin()
         if step.metrics:
-            step.metrics.reset()
+            step.model.reset_metrics()
         # As under `model.fit`, validation moves a recurrent layer's dropout seeds on.
         with preserved(step.model, seeds=False), np.errstate(invalid="ignore"):
             self.run(hooks)
