@@ -66,7 +66,7 @@ class Sampler:
     def _draw(self, rows: int, length: int, *, are_items: bool) -> list[str]:
         """Adds `length` characters to the prefix. An item ends at a newline, and is never empty."""
         alphabet = self._model.alphabet
-        start = alphabet.encode(["\n", self._prefix]).astype(np.int32)[None]
+        start: Symbols = alphabet.encode(["\n", self._prefix]).astype(np.int32)[None]
         states = self._model.states_after(start[:, :-1], rows)
         drawn, has_ended = [np.repeat(start[:, -1:], rows, 0)], np.zeros(rows, bool)
         for position in range(length):
