@@ -9,10 +9,10 @@ from keras import tree
 from keras_rnn.compiler.refusal import Reason
 from keras_rnn.deploy.formats.reference import Reference
 from keras_rnn.deploy.formats.verify import Comparison
-from keras_rnn.deploy.plan.per_step import Proof
+from keras_rnn.deploy.plan.per_step import doubt_of_layer
 from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.deploy.plan.sliding import span_of
-from keras_rnn.layers.graph import Call, Graph, ModelValue, all_operations, is_own_code, label
+from keras_rnn.layers.graph import ModelValue, all_operations, is_own_code, label
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import has_stock, recurrent_layers
 
@@ -100,7 +100,5 @@ def _looks_further(whole: Record, chunk: Record, count: int) -> bool:
     ends = zip((x, *whole.outputs), (chunk.inputs[0], *chunk.outputs), strict=False)
     if not all(len(a.shape) > 1 and a.shape[1] == count * b.shape[1] for a, b in ends):
         return False
-    given = ModelValue((None, None, *x.shape[2:]), x.dtype.name)
-    call = Call(layer, ((given,), {}), [])
-    doubt = Proof(Graph([given], [call], [])).doubt(call, [given])
+    doubt = doubt_of_layer(layer, ModelValue((None, None, *x.shape[2:]), x.dtype.name))
     return doubt is not None and doubt.reason is Reason.MIXES_ROWS

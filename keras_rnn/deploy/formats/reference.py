@@ -49,16 +49,20 @@ class Reference:
         self.takes_any_length = self.length is None or other_length is not None
         self.valid_length = other_length or self.length or lengths[0]
 
-        trial = self.probe(self.batch or 2, self.valid_length)
-        try:
-            outputs, _ = self.call(trial, [])
-        except Exception as error:
-            raise ValueError(
-                f"Model '{model.name}' fails on the inputs that its file would be checked on, of "
-                f"shapes {[x.shape for x in trial]}. Pass valid ones as `sample_data`.\n{error}"
-            ) from error
+        # A model that took the other length needs no trial, unless its outputs are not known.
+        outputs = None if functional and other_length else self._outputs_of_trial()
         self.input_names = chosen_names(functional.input if functional else self.graph.structure)
         self.output_names = chosen_names(functional.output if functional else outputs)
+
+    def _outputs_of_trial(self) -> Any:
+        trial = self.probe(self.batch or 2, self.valid_length)
+        try:
+            return self.call(trial, [])[0]
+        except Exception as error:
+            raise ValueError(
+                f"Model '{self.model.name}' fails on the inputs that its file would be checked on, "
+                f"of shapes {[x.shape for x in trial]}. Pass valid ones as `sample_data`.\n{error}"
+            ) from error
 
     @property
     def sample_size(self) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, as_refusal
 from keras_rnn.deploy.frozen.unfolding import Unfolding
 from keras_rnn.deploy.plan import frames
 from keras_rnn.deploy.plan.planning import Action, Role
+from keras_rnn.deploy.plan.recurrent import has_known_loop, pass_mask
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.graph import Call, Graph, ModelValue
 from keras_rnn.layers.views import view_of, without_dropout
@@ -57,12 +58,14 @@ class TracedCall:
         reads = [one.read() for one in sources]
         return self._with_masks(builder.add(step, reads, clock, states=specs, only_last=only_last))
 
-    def unfolded(self, builder: Builder, *lengths: int) -> list[Array]:
-        """Adds the stages of the call's operations. Its code must also suit these `lengths`."""
-        with as_refusal():
-            results = self._with_masks(Unfolding(builder, self._run, self._sources).results)
-            hidden_sizes.require_none(self._run, self._sources, *lengths)
-        return results
+    @as_refusal()
+    def unfolded(self, builder: Builder) -> list[Array]:
+        """Adds the stages of the call's operations."""
+        return self._with_masks(Unfolding(builder, self._run, self._sources).results)
+
+    @as_refusal()
+    def require_no_hidden_sizes(self, *other_lengths: int) -> None:
+        hidden_sizes.require_none(self._run, self._sources, *other_lengths)
 
     def _run(self, *tensors: Tensor) -> list[Tensor]:
         """Returns the outputs, then the masks that are new, and then the next states."""
@@ -118,8 +121,9 @@ def require_per_step(
         if (mask := (masks or {}).get(x)) is not None:
             attached = array(mask.shape, mask.dtype.name, x in sequences)
             arrays[x] = replace(arrays[x], mask=attached, is_mask_marked=mask_guard.is_marked(mask))
-    builder = Builder()
-    results = TracedCall(Action(_on_view(call)), arrays).unfolded(builder, 1)
+    builder, traced = Builder(), TracedCall(Action(_on_view(call)), arrays)
+    results = traced.unfolded(builder)
+    traced.require_no_hidden_sizes(1)
     has_states = any(draft.step.states for draft in builder.drafts)
     fits = {window.fit for draft in builder.drafts for window in draft.windows}
     if has_states or fits - {Fit.EXACT} or not all(y.has_time for y in results):
@@ -134,7 +138,12 @@ def attached_masks(graph: Graph) -> dict[ModelValue, Tensor | None]:
         tensors = dict(zip(graph.inputs, inputs, strict=True))
         for call in graph.calls:
             masks.update({x: internals.get_keras_mask(tensors[x]) for x in call.inputs})
-            results = tree.flatten(frames.as_it_is(_on_view(call), tensors, 1))
+            if isinstance(call.operation, keras.layers.RNN) and has_known_loop(call.operation):
+                # Its loop is slow to trace, and has no say in the mask.
+                results = [tf.compat.v1.placeholder(y.dtype, y.shape) for y in call.outputs]
+                pass_mask(call, tensors, results[0])
+            else:
+                results = tree.flatten(frames.as_it_is(_on_view(call), tensors, 1))
             tensors.update(zip(call.outputs, results, strict=True))
 
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in graph.inputs]

@@ -11,6 +11,7 @@ from keras_rnn.deploy.formats.reference import Reference
 from keras_rnn.deploy.formats.verify import Comparison
 from keras_rnn.deploy.frozen.pipeline import PipelineWriter
 from keras_rnn.deploy.names import chosen_names, end_names
+from keras_rnn.deploy.plan.per_step import Proof
 from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.deploy.plan.refusals import HOW_TO_MAKE_FUNCTIONAL
 from keras_rnn.kernel import library
@@ -37,16 +38,17 @@ class Freezing:
             )
         ends = functional.input, functional.output
         names = end_names(chosen_names(ends[0]), chosen_names(ends[1]), 0)
-        pipelines = [PipelineWriter(graph_of(functional), names, None)]
+        proof = Proof(graph_of(functional))
+        pipelines = [PipelineWriter(proof, names, None)]
         nestings: list[Any] = [*map(_nesting, ends), {"list": []}, {"list": []}]
         self._plan: Plan | None = None
         stream: file.Pipeline | str
         try:
-            plan = Plan(view)
+            plan = Plan(view, proof=proof)
             if not any(map(plan.has_time, plan.inputs)):
                 raise ValueError(f"Cannot stream {label(model)}: it takes no sequence.")
             names = [plan.input_names, plan.output_names]
-            pipelines.append(PipelineWriter(plan.graph, names, plan))
+            pipelines.append(PipelineWriter(proof, names, plan))
         except ValueError as error:
             stream = str(error)
         else:

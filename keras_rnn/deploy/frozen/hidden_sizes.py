@@ -30,9 +30,9 @@ def require_none(function: Callable[..., Any], sources: list[Array], *other_leng
         return None
 
     longest = max((x.length or _LONG for x in sources if x.has_time), default=_LONG)
-    unknown, long = operations(1, None), operations(1, longest)
+    long = operations(1, longest)
     for short in (operations(1, length) for length in (_SHORT, *other_lengths)):
-        if unknown is not None and None not in (short, long) and _differ(unknown, short, long):
+        if None not in (short, long) and _differ(short, long, lambda: operations(1, None)):
             raise needs_length()
     if _counts_rows(operations(None, _SHORT) or []):
         raise NotCompiled(
@@ -41,13 +41,16 @@ def require_none(function: Callable[..., Any], sources: list[Array], *other_leng
         )
 
 
-def _differ(unknown: list[Op], short: list[Op], long: list[Op]) -> bool:
+def _differ(short: list[Op], long: list[Op], trace_unknown: Callable[[], list[Op]]) -> bool:
     """Returns whether a call does other things to a short sequence than to a long one."""
     if _work(short) != _work(long):
         return True
+    if _constants(short) == _constants(long):
+        return False
+    unknown = trace_unknown()
     if any(op.type in MEASURES for op in unknown):  # With a known length, these become constants.
         return _factors(unknown) & _factors(short) != _factors(unknown) & _factors(long)
-    return _constants(short) != _constants(long)
+    return True
 
 
 def _work(ops: list[Op]) -> list[str]:

@@ -15,7 +15,7 @@ from keras_rnn.deploy.frozen.timeline import needs_length
 from keras_rnn.deploy.plan import frames, per_step
 from keras_rnn.deploy.plan.planning import Action, Plan, Role
 from keras_rnn.deploy.plan.sliding import sliding_of
-from keras_rnn.layers.graph import Call, Graph, ModelValue, label
+from keras_rnn.layers.graph import Call, ModelValue, label
 from keras_rnn.runtime import file
 from keras_rnn.runtime.file import Port
 
@@ -37,9 +37,9 @@ class PipelineWriter:
     It raises a ValueError that names the layer that is in the way.
     """
 
-    def __init__(self, graph: Graph, names: list[list[str]], plan: Plan | None) -> None:
-        self._graph, self._plan, self._builder = graph, plan, Builder()
-        self._proof = per_step.Proof(graph)
+    def __init__(self, proof: per_step.Proof, names: list[list[str]], plan: Plan | None) -> None:
+        self._proof, self._plan, self._builder = proof, plan, Builder()
+        self._graph = graph = proof.graph
         self._arrays: dict[ModelValue, Array] = {}
         inputs, outputs = (plan.inputs, plan.outputs) if plan else (graph.inputs, graph.outputs)
         for x, name in zip(inputs, names[0], strict=False):
@@ -147,13 +147,17 @@ class PipelineWriter:
         """Unfolds the call or, if it needs their lengths, takes whole sequences as one step."""
 
         def unfolded(given: dict[ModelValue, Array]) -> list[Array]:
-            return TracedCall(Action(call), given).unfolded(self._builder)
+            traced = TracedCall(Action(call), given)
+            results = traced.unfolded(self._builder)
+            if not self._plan:  # The plan has checked that already.
+                traced.require_no_hidden_sizes()
+            return results
 
         lengths = {value: one.length for value, one in arrays.items() if one.has_time}
         # A slice or a call on each step takes any length, even if the model's Input fixes one.
         is_fixed = any(lengths.values()) and len(lengths) == len(arrays)
         is_slice = per_step.kind_of(call.operation) in ("GetItem", "Flip")
-        if is_fixed and (is_slice or not self._proof.doubt(call, lengths)):
+        if is_fixed and (is_slice or not self._proof.doubt(call, frozenset(lengths))):
             with contextlib.suppress(NotCompiled):
                 return unfolded(arrays)
         wholes = {value: one.as_whole() if one.length else one for value, one in arrays.items()}

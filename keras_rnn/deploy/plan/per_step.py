@@ -41,12 +41,12 @@ _ACTIVATIONS = "elu gelu leaky_relu relu relu6 selu sigmoid silu softplus softsi
 
 
 class Proof:
-    """Examines the calls of one graph, which tells what masks they are given."""
+    """Examines each call of one graph once. The graph tells what masks they are given."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+        self.graph, self.doubt = graph, functools.cache(self._doubt)
 
-    def doubt(self, call: Call, sequences: Collection[ModelValue]) -> NotCompiled | None:
+    def _doubt(self, call: Call, sequences: frozenset[ModelValue]) -> NotCompiled | None:
         """Returns None if the call treats each step alone, and otherwise why that is not proved.
 
         `sequences` are the call's inputs that have a time axis. The others hold for all steps.
@@ -67,7 +67,13 @@ class Proof:
     def _masks(self) -> dict[ModelValue, Any]:
         from keras_rnn.deploy.frozen import calls
 
-        return calls.attached_masks(self._graph)
+        return calls.attached_masks(self.graph)
+
+
+def doubt_of_layer(layer: keras.Layer, x: ModelValue) -> NotCompiled | None:
+    """Returns the `doubt` of a layer by itself, which is given one sequence and no mask."""
+    call = Call(layer, ((x,), {}), [x])
+    return Proof(Graph([x], [call], [])).doubt(call, frozenset([x]))
 
 
 def is_in_table(call: Call, sequences: Collection[ModelValue]) -> bool:
@@ -80,11 +86,10 @@ def is_in_table(call: Call, sequences: Collection[ModelValue]) -> bool:
 
 def has_per_step_activation(call: Call) -> bool:
     """Returns whether the activation of a convolution treats each step of its output alone."""
-    if has_known_activation(call.operation):
+    layer, y = call.operation, call.outputs[0]
+    if has_known_activation(layer):
         return True
-    (y,), layer = call.outputs, call.operation
-    alone = Call(layers.Activation(layer.activation, dtype=y.dtype), ((y,), {}), [y])
-    return not Proof(Graph([y], [alone], [y])).doubt(alone, [y])
+    return not doubt_of_layer(layers.Activation(layer.activation, dtype=y.dtype), y)
 
 
 def is_distributed(operation: Any) -> bool:

@@ -57,10 +57,13 @@ class Action:
 class Plan:
     """A plan has an action for each call, and knows what goes in and out, with the states last.
 
-    With a `chunk`, so many frames go in at once, and sequences keep their time axis.
+    With a `chunk`, so many frames go in at once, and sequences keep their time axis. A `proof` for the
+    model's graph may already know some of its calls.
     """
 
-    def __init__(self, model: keras.Model, chunk: int | None = None) -> None:
+    def __init__(
+        self, model: keras.Model, chunk: int | None = None, proof: per_step.Proof | None = None
+    ) -> None:
         self.chunk = chunk
         functional = functional_of(model)
         if functional is None:
@@ -68,8 +71,9 @@ class Plan:
                 f"Cannot stream {label(model)}: its `call` is Python code, which may look ahead. "
                 f"{refusals.HOW_TO_MAKE_FUNCTIONAL}"
             )
-        self.graph = graph = graph_of(functional)
-        self._state_inputs, self._proof = graph.state_inputs(), per_step.Proof(graph)
+        self._proof = proof or per_step.Proof(graph_of(functional))
+        self.graph = graph = self._proof.graph
+        self._state_inputs = graph.state_inputs()
         self._roles = dict.fromkeys(graph.inputs, Role.FIXED)
         self._roles.update(dict.fromkeys(graph.sequence_inputs(), Role.SEQUENCE))
         # Each sequence has so many frames for each frame of the model's inputs.
@@ -197,7 +201,7 @@ class Plan:
 
     def _each_step(self, call: Call, source: Action | None = None) -> Action:
         """Plans a call that must treat each step alone. `source` may have made its input longer."""
-        layer, sequences = call.operation, list(filter(self.has_time, call.inputs))
+        layer, sequences = call.operation, frozenset(filter(self.has_time, call.inputs))
         if type(layer) is layers.EinsumDense:
             self._check_einsum(call)
         if doubt := self._proof.doubt(call, sequences):

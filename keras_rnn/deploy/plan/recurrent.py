@@ -59,7 +59,7 @@ class Recurrence:
             if not repeats_state(layer):  # The output is zero until the first valid frame.
                 shown = begun if layer.return_sequences else flags[0]
                 y = zero_masked(y, shown > 0)
-        _pass_mask(layer, x, mask, y)
+        pass_mask(call, tensors, y)
         return y, new if layer.return_state else [], new, flags
 
 
@@ -131,9 +131,10 @@ def _valid_so_far(mask: Tensor, dtype: str) -> Tensor:
     return valid if mask.shape[1] == 1 else ops.minimum(ops.cumsum(valid, axis=1), 1)
 
 
-def _pass_mask(layer: Any, x: Tensor, mask: Any, y: Tensor) -> None:
+def pass_mask(call: Call, tensors: Tensors, y: Tensor) -> None:
     """Attaches to `y` the mask that calling the layer would have."""
-    mask = first_mask([mask, internals.get_keras_mask(x)])
+    layer, x = call.operation, tensors[call.first]
+    mask = first_mask([fill(call.by_name.get("mask"), tensors), internals.get_keras_mask(x)])
     if mask is not None and layer.supports_masking:
         mask = tree.flatten(layer.compute_mask(x, mask))[0]
         is_adopted = mask is not None and mask_guard.is_adopted(layer)
