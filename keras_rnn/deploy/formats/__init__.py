@@ -15,7 +15,6 @@ import keras
 
 from keras_rnn import files, quiet
 from keras_rnn.backends import internals
-from keras_rnn.deploy.frozen import freeze_checked
 from keras_rnn.deploy.requirements import require_exportable
 from keras_rnn.deploy.stream.model import StreamingLayer
 from keras_rnn.extras import require
@@ -133,9 +132,12 @@ def export(
     _check_request(model, format_, streaming, quantize, sample_data)
     _require_writable(path, format_, overwrite)
     if format_ is FROZEN:
+        from keras_rnn.deploy.frozen.freezing import freeze_and_check
+
         if streaming:
             StreamingLayer(model, chunk)  # It refuses a model that cannot stream.
-        frozen, difference = freeze_checked(model, metadata, sample_data)
+        frozen, difference = freeze_and_check(model, sample_data)
+        frozen.metadata = metadata
         if streaming:
             frozen.stream()
         frozen.save(path, overwrite)
@@ -172,7 +174,11 @@ def export(
         with files.replacing(path) as partial:
             try:
                 run = write(endpoint, partial, metadata, **options)
-                comparisons = verify.compare(reference, plan, endpoint, run)
+                comparisons = list(
+                    verify.compare_frames(reference, plan, endpoint, run)
+                    if plan
+                    else verify.compare_sequences(reference, endpoint, run)
+                )
             except (OSError, internals.UnsupportedRelease):
                 raise
             except Exception as error:  # Each converter and runtime has classes of its own.

@@ -70,7 +70,7 @@ def _differing_in_chunks(reference: Reference) -> list[Any]:
             sizes = enumerate(zip(y.shape, parts[0].shape, strict=False))
             axes = [axis for axis, (a, b) in sizes if a != b and (b <= steps or len(y.shape) > 2)]
             joined = np.concatenate(parts, axes[0]) if axes else np.asarray(parts[-1])
-            if not Comparison("", joined, np.asarray(y)).is_exact:
+            if not Comparison("", joined, np.asarray(y)).is_within():
                 return False
         return True
 

@@ -103,6 +103,12 @@ class Reference:
             batches.append(self.run([x[chosen] for x in inputs], [s[chosen] for s in states]))
         return [np.concatenate(parts)[:rows] for parts in zip(*batches, strict=True)]
 
+    def run_from_zero_states(self, plan: Plan, rows: int, steps: int) -> dict[ModelValue, Any]:
+        """Returns inputs for the plan's graph, and the outputs that a stream must make of them."""
+        given = dict(zip(plan.graph.inputs, self.probe(rows, steps), strict=True))
+        given |= {x: np.zeros_like(given[x]) for x in given if x not in plan.inputs}
+        return given | dict(zip(plan.graph.outputs, self.run([*given.values()], []), strict=False))
+
     def call(
         self, inputs: Arrays, states: Arrays, seen: list[Record] | None = None
     ) -> tuple[Any, list[Any]]:

@@ -11,12 +11,12 @@ import tensorflow as tf
 from keras_rnn.deploy.formats.reference import Arrays, Reference
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
 from keras_rnn.deploy.plan.planning import Plan
-from keras_rnn.layers.graph import is_own_code, label
+from keras_rnn.layers.graph import ModelValue, is_own_code, label
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import all_layers
 
 # It is a share of an output's largest value. Rounding gives about 1e-6, and a swapped gate 1e-1.
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 _CHECKED_ROWS, _CHECKED_STEPS = 64, 1000
 
 
@@ -24,7 +24,6 @@ class Comparison(NamedTuple):
     name: str
     actual: np.ndarray
     expected: np.ndarray
-    tolerance: float = _TOLERANCE
 
     @property
     def largest_error(self) -> float:
@@ -34,9 +33,8 @@ class Comparison(NamedTuple):
     def relative_error(self) -> float:
         return float(np.linalg.norm(self._errors) / (np.linalg.norm(self._numbers) + 1e-12))
 
-    @property
-    def is_exact(self) -> bool:
-        return self.largest_error <= self.tolerance * np.abs(self._numbers).max(initial=0) + 1e-7
+    def is_within(self, tolerance: float = TOLERANCE) -> bool:
+        return self.largest_error <= tolerance * np.abs(self._numbers).max(initial=0) + 1e-7
 
     @property
     def _numbers(self) -> np.ndarray:
@@ -61,14 +59,7 @@ def require_checkable(reference: Reference, plan: Plan) -> None:
         )
 
 
-def compare(reference: Reference, plan: Any, endpoint: Endpoint, run: Runner) -> list[Comparison]:
-    """Runs the file and the model on the same inputs. Only a streaming file has a `plan`."""
-    if plan:
-        return list(_compare_frames(reference, plan, endpoint, run))
-    return list(_compare_sequences(reference, endpoint, run))
-
-
-def _compare_sequences(
+def compare_sequences(
     reference: Reference, endpoint: Endpoint, run: Runner
 ) -> Iterator[Comparison]:
     """Compares from random states, at two batch sizes and two lengths if the file takes them."""
@@ -87,7 +78,7 @@ def _compare_sequences(
         yield from map(Comparison, endpoint.output_names, actual, reference.run(inputs, states))
 
 
-def _compare_frames(
+def compare_frames(
     reference: Reference, plan: Plan, endpoint: Endpoint, run: Runner
 ) -> Iterator[Comparison]:
     """Compares the file, stepped from zero states, with the model on the whole sequence."""
@@ -98,35 +89,36 @@ def _compare_frames(
     )
     calls = steps // reference.chunk
     rows = endpoint.inputs[0].shape[0] or min(rows, _CHECKED_ROWS)
-    is_state = [x not in plan.inputs for x in plan.graph.inputs]
-    probe = zip(reference.probe(rows, steps), is_state, strict=True)
-    inputs = [np.zeros_like(x) if zeroed else x for x, zeroed in probe]
-    expected = dict(zip(plan.graph.outputs, reference.run(inputs, []), strict=False))
-    history = [outputs for _, outputs in _step_through(plan, endpoint, run, inputs, calls)]
+    known = reference.run_from_zero_states(plan, rows, steps)
+    history = [outputs for _, outputs in _step_through(plan, endpoint, run, known, calls)]
     for index, y in enumerate(plan.outputs):
         name, pieces = endpoint.output_names[index], [outputs[index] for outputs in history]
         if plan.has_time(y):
             actual = (np.concatenate if plan.chunk else np.stack)(pieces, axis=1)
-            yield Comparison(name, actual, expected[y][:, : calls * plan.frames_of(y)])
+            yield Comparison(name, actual, known[y][:, : calls * plan.frames_of(y)])
         else:
-            yield Comparison(name, pieces[-1], expected[y])
+            yield Comparison(name, pieces[-1], known[y])
 
     if endpoint.inputs[0].shape[0] is None:  # One row, the usual case, may take other code.
-        *_, (_, alone) = _step_through(plan, endpoint, run, [x[:1] for x in inputs], min(calls, 2))
+        first_row = {x: known[x][:1] for x in plan.inputs}
+        *_, (_, alone) = _step_through(plan, endpoint, run, first_row, min(calls, 2))
         together = [y[:1] for y in history[min(calls, 2) - 1]]
         yield from map(Comparison, endpoint.output_names, alone, together)
 
 
+def frames_at(plan: Plan, given: dict[ModelValue, Any], now: int | slice) -> Arrays:
+    """Returns the inputs of one call of a stream, from arrays as the whole model takes them."""
+    return [given[x][:, now] if plan.has_time(x) else given[x] for x in plan.inputs]
+
+
 def _step_through(
-    plan: Plan, endpoint: Endpoint, run: Runner, sequences: Arrays, calls: int
+    plan: Plan, endpoint: Endpoint, run: Runner, given: dict[ModelValue, Any], calls: int
 ) -> Iterator[tuple[Arrays, Arrays]]:
-    """Yields the inputs and the outputs of each call, from arrays as the whole model takes them."""
-    given = dict(zip(plan.graph.inputs, sequences, strict=True))
-    states = [np.zeros((len(sequences[0]), *state.shape[1:])) for state in plan.states]
+    """Yields the inputs and the outputs of each call."""
+    states = [np.zeros((len(given[plan.inputs[0]]), *state.shape[1:])) for state in plan.states]
     for t in range(calls):
         now = slice(t * plan.chunk, (t + 1) * plan.chunk) if plan.chunk else t
-        frames = [given[x][:, now] if plan.has_time(x) else given[x] for x in plan.inputs]
-        inputs = _typed(frames + states, endpoint)
+        inputs = _typed(frames_at(plan, given, now) + states, endpoint)
         outputs = [np.asarray(y) for y in run(inputs)]
         yield inputs, outputs
         states = outputs[len(plan.outputs) :]
@@ -138,8 +130,8 @@ def calibration(reference: Reference, plan: Any, endpoint: Endpoint) -> Callable
     def frames() -> Iterator[dict[str, np.ndarray]]:
         rows, steps = reference.sample_size
         run = tf.function(endpoint.run, input_signature=[endpoint.inputs], autograph=False)
-        sequences, calls = reference.probe(rows, steps), steps // reference.chunk
-        for inputs, _ in _step_through(plan, endpoint, run, sequences, calls):
+        given = dict(zip(plan.graph.inputs, reference.probe(rows, steps), strict=True))
+        for inputs, _ in _step_through(plan, endpoint, run, given, steps // reference.chunk):
             yield dict(zip(endpoint.input_names, inputs, strict=True))
 
     return frames
@@ -152,14 +144,13 @@ def judge(
     int8_tolerance: float | None,
 ) -> None:
     """Raises a ValueError unless the file is good enough to keep."""
-    is_int8 = int8_tolerance is not None
     for one in comparisons:
         if one.expected.dtype.kind == "f" and not np.isfinite(one.expected).all():
             raise ValueError(
                 f"The model's output '{one.name}' holds NaN or infinity for the inputs of the "
                 "check, so nothing was written. Pass valid inputs as `sample_data`."
             )
-        if not is_int8 and not one.is_exact:
+        if int8_tolerance is None and not one.is_within():
             raise ValueError(
                 f"Output '{one.name}' of the {format_name} file differs from the model's by "
                 f"{one.largest_error:.3g}, so nothing was written. A layer is random at "
@@ -196,7 +187,7 @@ def blame(reference: Reference, endpoint: Endpoint, write: Callable[[Endpoint], 
             raise
         except Exception:
             return True
-        return not all(one.is_exact for one in map(Comparison, names, actual, expected))
+        return not all(one.is_within() for one in map(Comparison, names, actual, expected))
 
     index = bisect.bisect_left(range(1, len(seen) + 1), True, key=fails)
     culprit = seen[index].layer if index < len(seen) else reference.model
@@ -209,7 +200,7 @@ def require_float32_suffices(exact: Reference, rounded: Reference, format_name: 
     results = rounded.run([x.astype("float32") if x.dtype == float else x for x in inputs], [])
     for actual, expected in zip(results, exact.run(inputs, []), strict=True):
         one = Comparison("", actual, expected)
-        if np.isfinite(one.largest_error) and not one.is_exact:
+        if np.isfinite(one.largest_error) and not one.is_within():
             raise ValueError(
                 f"{format_name} computes in float32, in which model '{exact.model.name}' is off by "
                 f"{one.largest_error:.3g}, so nothing was written. Export it to a .krnn file or a "

@@ -3,12 +3,10 @@
 This module loads whenever Keras does. Those beside it need TensorFlow, and load when it is called.
 """
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import keras
 
-from keras_rnn import quiet
 from keras_rnn.deploy.requirements import require_exportable
 
 if TYPE_CHECKING:
@@ -48,16 +46,7 @@ def freeze(model: keras.Model) -> "Frozen":
         assert np.allclose(frozen(x), model(x), atol=1e-5)
         ```
     """
-    return freeze_checked(model, {}, None)[0]
-
-
-def freeze_checked(
-    model: keras.Model, metadata: Mapping[str, str], sample_data: Any
-) -> tuple["Frozen", float]:
-    """Returns the frozen model, and the largest difference from `model` that the check found."""
     require_exportable(model, "Freezing")
-    from keras_rnn.deploy.frozen.freezing import Freezing
+    from keras_rnn.deploy.frozen.freezing import freeze_and_check
 
-    with quiet.without_logs():
-        freezing = Freezing(model, metadata)
-        return freezing.frozen, freezing.check(sample_data)
+    return freeze_and_check(model)[0]

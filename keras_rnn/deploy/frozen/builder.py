@@ -102,11 +102,11 @@ class Builder:
         self.is_float64 = self.has_half = False
         self._integers: dict[int, Integers] = {}  # This is what is proved of each value.
         self.drafts: list[Draft] = []
-        self._value_count = 0
+        self._new_values = itertools.count()
 
     def add_input(self, port: Port) -> int:
         self.inputs.append(port)
-        return self._new_value()
+        return next(self._new_values)
 
     def add(
         self,
@@ -140,7 +140,7 @@ class Builder:
         self.has_half |= lowering.has_half
         self.is_float64 |= lowering.dtype == "float64"
         results = [*lowering.outputs, *(computation.states if loop else [])]
-        arrays = [Array(self._new_value(), y.shape[1:], y.dtype) for y in results]
+        arrays = [Array(next(self._new_values), y.shape[1:], y.dtype) for y in results]
         for array, y in zip(arrays, lowering.outputs, strict=False):
             if is_integer(y.dtype):
                 self._integers[array.value] = lowering.integers[y]
@@ -209,10 +209,6 @@ class Builder:
             [port._replace(place=numbers[port.place]) for port in outputs],
             [port._replace(place=places[draft]) for draft, port in states],
         )
-
-    def _new_value(self) -> int:
-        self._value_count += 1
-        return self._value_count - 1
 
 
 @contextlib.contextmanager

@@ -7,8 +7,9 @@ import keras
 import numpy as np
 from keras import tree
 
+from keras_rnn import quiet
 from keras_rnn.deploy.formats.reference import Reference
-from keras_rnn.deploy.formats.verify import Comparison
+from keras_rnn.deploy.formats.verify import TOLERANCE, Comparison, frames_at
 from keras_rnn.deploy.frozen.pipeline import PipelineWriter
 from keras_rnn.deploy.names import chosen_names, end_names
 from keras_rnn.deploy.plan.per_step import Proof
@@ -19,101 +20,91 @@ from keras_rnn.layers.copying import HALF, in_float32
 from keras_rnn.layers.graph import functional_of, graph_of, label
 from keras_rnn.layers.views import view_of, without_dropout
 from keras_rnn.runtime import file
-from keras_rnn.runtime.frozen import from_content
+from keras_rnn.runtime.frozen import Frozen, from_content
 
 _HALF_TOLERANCE = 5e-2  # It applies where the model casts to 16 bits, which hold 2 or 3 digits.
 _LONGEST_CHECK = 2**16
 
 
-class Freezing:
-    """Writes one pipeline for whole sequences and, if the model has a plan, one for streams."""
-
-    def __init__(self, model: keras.Model, metadata: Mapping[str, str]) -> None:
-        library.frozen_module()
-        self._model = in_float32(model, HALF)
-        view = view_of(without_dropout(self._model))  # Tracing leaves losses in layers.
-        if (functional := functional_of(view)) is None:
+@quiet.without_logs()
+def freeze_and_check(model: keras.Model, sample_data: Any = None) -> tuple[Frozen, float]:
+    """Returns the frozen model and its largest difference, which may only be that of rounding."""
+    library.frozen_module()
+    model = in_float32(model, HALF)
+    frozen, plan, has_half = _freeze(model)
+    reference = Reference(model, sample_data, plan.period if plan else None)
+    comparisons = list(_compare_whole(frozen, reference))
+    comparisons += _compare_stream(frozen, reference, plan) if plan else []
+    for one in comparisons:
+        if not one.is_within(_HALF_TOLERANCE if has_half else TOLERANCE):
             raise ValueError(
-                f"Cannot freeze {label(model)}: its `call` is Python code. {HOW_TO_MAKE_FUNCTIONAL}"
+                f"Frozen, model '{model.name}' differs in {one.name} by {one.largest_error:.3g}. A "
+                "layer is random at inference, mixes the rows of the batch, or gives numbers that "
+                "rounding changes that much."
             )
-        ends = functional.input, functional.output
-        names = end_names(chosen_names(ends[0]), chosen_names(ends[1]), 0)
-        proof = Proof(graph_of(functional))
-        pipelines = [PipelineWriter(proof, names, None)]
-        nestings: list[Any] = [*map(_nesting, ends), {"list": []}, {"list": []}]
-        self._plan: Plan | None = None
-        stream: file.Pipeline | str
-        try:
-            plan = Plan(view, proof=proof)
-            if not any(map(plan.has_time, plan.inputs)):
-                raise ValueError(f"Cannot stream {label(model)}: it takes no sequence.")
-            names = [plan.input_names, plan.output_names]
-            pipelines.append(PipelineWriter(proof, names, plan))
-        except ValueError as error:
-            stream = str(error)
-        else:
-            self._plan, stream = plan, pipelines[1].written
-            kept = [(plan.inputs, plan.graph.inputs), (plan.outputs, plan.graph.outputs)]
-            nestings[2:] = [
-                nesting if len(some) == len(every) else _nesting(some if some[1:] else some[0])
-                for nesting, (some, every) in zip(nestings, kept, strict=False)
-            ]
-        dtype = "float64" if any(pipeline.is_float64 for pipeline in pipelines) else "float32"
-        self._has_half = any(pipeline.has_half for pipeline in pipelines)
-        description = {"nestings": nestings, "metadata": dict(metadata)}
-        self.frozen = from_content(file.encode(dtype, description, pipelines[0].written, stream))
+    return frozen, max(one.largest_error for one in comparisons)
 
-    def check(self, sample_data: Any) -> float:
-        """Returns the largest difference, or raises a ValueError if it is more than rounding."""
-        reference = Reference(self._model, sample_data, self._plan.period if self._plan else None)
-        comparisons = [*self._compare_whole(reference), *self._compare_stream(reference)]
-        if self._has_half:
-            comparisons = [one._replace(tolerance=_HALF_TOLERANCE) for one in comparisons]
-        for one in comparisons:
-            if not one.is_exact:
-                raise ValueError(
-                    f"Frozen, model '{self._model.name}' differs in {one.name} by "
-                    f"{one.largest_error:.3g}. A layer is random at inference, mixes the rows of "
-                    "the batch, or gives numbers that rounding changes that much."
-                )
-        return max(one.largest_error for one in comparisons)
 
-    def _compare_whole(self, reference: Reference) -> Iterator[Comparison]:
-        steps = reference.length or reference.valid_length
-        while True:
-            inputs = reference.probe(3, steps)
-            try:
-                actual = tree.flatten(self.frozen(inputs))
-                break
-            except ValueError:  # A slice may have left no step, which for Keras is no error.
-                if reference.length or steps >= _LONGEST_CHECK:
-                    raise
-                steps *= 2
-        for index, pair in enumerate(zip(actual, reference.run(inputs, []), strict=False)):
-            yield _comparison(f"output {index}", *pair)
-
-    def _compare_stream(self, reference: Reference) -> Iterator[Comparison]:
-        """Feeds a stream in two calls, so that every state is carried."""
-        if (plan := self._plan) is None:
-            return
-        steps = reference.valid_length
-        if reference.takes_any_length:
-            steps += plan.lookback
-        if steps % plan.period:
-            return  # The model takes no length at which a stream's results could be compared.
-        given = dict(zip(plan.graph.inputs, reference.probe(2, steps), strict=True))
-        given |= {x: np.zeros_like(given[x]) for x in given if x not in plan.inputs}
-        expected = dict(zip(plan.graph.outputs, reference.run([*given.values()], []), strict=False))
-        stream, middle = self.frozen.stream(2), reference.in_whole_chunks(steps // 2)
-        calls = [
-            stream.run([given[x][:, part] if plan.has_time(x) else given[x] for x in plan.inputs])
-            for part in (slice(middle), slice(middle, None))[: 1 + (middle < steps)]
+def _freeze(model: keras.Model) -> tuple[Frozen, Plan | None, bool]:
+    """Returns the frozen model, its plan if it streams, and whether it casts to 16 bits."""
+    view = view_of(without_dropout(model))  # Tracing leaves losses in layers.
+    if (functional := functional_of(view)) is None:
+        raise ValueError(
+            f"Cannot freeze {label(model)}: its `call` is Python code. {HOW_TO_MAKE_FUNCTIONAL}"
+        )
+    proof, ends = Proof(graph_of(functional)), (functional.input, functional.output)
+    names = end_names(chosen_names(ends[0]), chosen_names(ends[1]), 0)
+    writers = [PipelineWriter(proof, names, None)]
+    nestings: list[Any] = [*map(_nesting, ends), {"list": []}, {"list": []}]
+    plan: Plan | None
+    stream: file.Pipeline | str
+    try:
+        plan = Plan(view, proof=proof)
+        if not any(map(plan.has_time, plan.inputs)):
+            raise ValueError(f"Cannot stream {label(model)}: it takes no sequence.")
+        writers.append(PipelineWriter(proof, [plan.input_names, plan.output_names], plan))
+        stream = writers[1].written
+        kept = [(plan.inputs, plan.graph.inputs), (plan.outputs, plan.graph.outputs)]
+        nestings[2:] = [
+            nesting if len(some) == len(every) else _nesting(some if some[1:] else some[0])
+            for nesting, (some, every) in zip(nestings, kept, strict=False)
         ]
-        for index, (y, *pieces) in enumerate(
-            zip(plan.outputs, *map(tree.flatten, calls), strict=True)
-        ):
-            actual = np.concatenate(pieces, 1) if plan.has_time(y) else pieces[-1]
-            yield _comparison(f"output {index} of a stream", actual, expected[y])
+    except ValueError as error:
+        plan, stream = None, str(error)
+    dtype = "float64" if any(writer.is_float64 for writer in writers) else "float32"
+    content = file.encode(dtype, {"nestings": nestings, "metadata": {}}, writers[0].written, stream)
+    return from_content(content), plan, any(writer.has_half for writer in writers)
+
+
+def _compare_whole(frozen: Frozen, reference: Reference) -> Iterator[Comparison]:
+    steps = reference.length or reference.valid_length
+    while True:
+        inputs = reference.probe(3, steps)
+        try:
+            actual = tree.flatten(frozen(inputs))
+            break
+        except ValueError:  # A slice may have left no step, which for Keras is no error.
+            if reference.length or steps >= _LONGEST_CHECK:
+                raise
+            steps *= 2
+    for index, pair in enumerate(zip(actual, reference.run(inputs, []), strict=False)):
+        yield _comparison(f"output {index}", *pair)
+
+
+def _compare_stream(frozen: Frozen, reference: Reference, plan: Plan) -> Iterator[Comparison]:
+    """Feeds a stream in two calls, so that every state is carried."""
+    steps = reference.valid_length + (plan.lookback if reference.takes_any_length else 0)
+    if steps % plan.period:
+        return  # The model takes no length at which a stream's results could be compared.
+    known = reference.run_from_zero_states(plan, 2, steps)
+    stream, middle = frozen.stream(2), reference.in_whole_chunks(steps // 2)
+    calls = [
+        tree.flatten(stream.run(frames_at(plan, known, part)))
+        for part in (slice(middle), slice(middle, None))[: 1 + (middle < steps)]
+    ]
+    for index, (y, *pieces) in enumerate(zip(plan.outputs, *calls, strict=True)):
+        actual = np.concatenate(pieces, 1) if plan.has_time(y) else pieces[-1]
+        yield _comparison(f"output {index} of a stream", actual, known[y])
 
 
 def _comparison(name: str, actual: np.ndarray, expected: np.ndarray) -> Comparison:

@@ -9,7 +9,7 @@ from keras import layers, tree
 
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.deploy.frozen import recurrent, stages
-from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, Draft
+from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.frozen.calls import TracedCall
 from keras_rnn.deploy.frozen.timeline import needs_length
 from keras_rnn.deploy.plan import frames, per_step
@@ -42,11 +42,11 @@ class PipelineWriter:
         self._graph = graph = proof.graph
         self._arrays: dict[ModelValue, Array] = {}
         inputs, outputs = (plan.inputs, plan.outputs) if plan else (graph.inputs, graph.outputs)
-        for x, name in zip(inputs, names[0], strict=False):
-            self._add_input(x, name)
-        holders: dict[
-            ModelValue, tuple[Draft, int]
-        ] = {}  # A state has a stage, and a number there.
+        states = plan.states if plan else []
+        input_names = dict(zip(inputs + states, names[0], strict=True))
+        for x in inputs:
+            self._add_input(x, input_names[x])
+        state_ports = {}
         for action in plan.actions if plan else map(Action, graph.calls):
             call, self._builder.label = action.call, label(action.call.operation)
             try:
@@ -54,17 +54,15 @@ class PipelineWriter:
             except NotCompiled as cause:
                 raise ValueError(f"Cannot freeze {self._builder.label}: {cause}.") from None
             for number, state in enumerate(action.states):  # Such an action has just one stage.
-                holders[state] = self._builder.drafts[-1], number
+                port = _port(input_names[state], Array(0, state.shape[1:], state.dtype), number)
+                state_ports[state] = self._builder.drafts[-1], port
             for y, array in zip(call.outputs, results, strict=True):
                 self._keep(y, array)
         output_ports = [
             _port(name, self._exact(y, name)) for y, name in zip(outputs, names[1], strict=False)
         ]
-        states = []
-        for state, name in zip(plan.states if plan else [], names[0][len(inputs) :], strict=False):
-            draft, number = holders[state]
-            states.append((draft, _port(name, Array(0, state.shape[1:], state.dtype), number)))
-        self.written = self._builder.finish(plan.period if plan else 1, output_ports, states)
+        period = plan.period if plan else 1
+        self.written = self._builder.finish(period, output_ports, [state_ports[x] for x in states])
         self.is_float64, self.has_half = self._builder.is_float64, self._builder.has_half
 
     def _keep(self, value: ModelValue, array: Array) -> None:

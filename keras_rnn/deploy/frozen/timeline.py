@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from keras_rnn.backends.tensorflow.growth import Growth
 from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, Replay, Value, ops_behind
-from keras_rnn.compiler.functions import spell_out
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.deploy.frozen.builder import Array, traced
 
@@ -31,9 +30,6 @@ class Timeline:
         self._trials = [Replay(length, {}) for length in _SOME_LENGTHS]
         for value in self.inputs:
             self._add_to_trials(value)
-
-    def operations(self) -> list[Op]:
-        return ops_behind(self.outputs, lambda _: False)
 
     def is_measure(self, op: Op) -> bool:
         """Returns whether the operation reads only a shape, and then settles that shape."""
@@ -127,10 +123,6 @@ class Timeline:
         ):
             raise needs_length()
         return list(map(_plain_index, index)), any(counted)
-
-    def labels(self, op: Op) -> list[str]:
-        """Returns the `einsum` labels of each operand of a product, and of its result."""
-        return spell_out(op.equation, [len(self.shape(x)) for x in op.inputs])
 
 
 def _plain_index(item: Any) -> Any:

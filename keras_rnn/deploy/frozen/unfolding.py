@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from keras import ops
 
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.backends.tensorflow.rules import ELEMENTWISE, POOLING, PRODUCTS
-from keras_rnn.backends.tensorflow.tracing import Kind, Op, Replay, Value
+from keras_rnn.backends.tensorflow.tracing import Kind, Op, Replay, Value, ops_behind
+from keras_rnn.compiler.functions import spell_out
 from keras_rnn.deploy.frozen import stages
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.frozen.timeline import Timeline, needs_length
@@ -46,7 +48,7 @@ class Unfolding:
             for value, x in zip(self._time.inputs, sources, strict=True)
         }
         self._pending: set[Value] = set()  # These treat each step alone, and have no stage yet.
-        for op in self._time.operations():
+        for op in ops_behind(self._time.outputs, lambda _: False):
             self._visit(op)
         together: dict[frozenset[Value], list[Value]] = {}  # Such results may share work.
         for y in dict.fromkeys(self._time.outputs):
@@ -347,7 +349,7 @@ class Unfolding:
 
     def _contraction(self, op: Op) -> Held | None:
         """Multiplies at each step, and then sums the steps if the result has no time."""
-        *labels, result = self._time.labels(op)
+        *labels, result = spell_out(op.equation, [len(self._time.shape(x)) for x in op.inputs])
         pairs = [(x, text) for x, text in zip(op.inputs, labels, strict=True) if self._is_data(x)]
         times = [None if (axis := self._time.axis(x)) is None else text[axis] for x, text in pairs]
         if len(set(times)) == 1 and times[0] and times[0] in result:
@@ -419,19 +421,13 @@ def _run(op: Op, inputs: dict[Value, Any]) -> list[Tensor]:
     return [replay.known[y] for y in op.outputs]
 
 
-def _with_rows_for_time(frames: Tensor, axis: int | None) -> Tensor:
+def _with_rows_for_time(frames: Tensor, axis: Any) -> Tensor:
     """Makes the rows of a stage's frames the axis of time, which has a size of 1 in a frame."""
-    assert axis is not None
-    return _moved(tf.squeeze(frames, axis + 1), 0, axis, frames.shape.rank - 1)
+    return ops.moveaxis(tf.squeeze(frames, axis + 1), 0, axis)
 
 
 def _as_frames(x: Tensor, shape: tuple[Any, ...]) -> Tensor:
     """Undoes `_with_rows_for_time` for a tensor of this shape, which has None for time."""
+    x.set_shape([None] * len(shape))  # TensorFlow may not even know its rank.
     axis = shape.index(None)
-    return tf.expand_dims(_moved(x, axis, 0, len(shape)), axis + 1)
-
-
-def _moved(x: Tensor, source: int, destination: int, rank: int) -> Tensor:
-    order = [axis for axis in range(rank) if axis != source]
-    order.insert(destination, source)
-    return tf.transpose(x, order)
+    return tf.expand_dims(ops.moveaxis(x, axis, 0), axis + 1)

@@ -57,8 +57,8 @@ class Action:
 class Plan:
     """A plan has an action for each call, and knows what goes in and out, with the states last.
 
-    With a `chunk`, so many frames go in at once, and sequences keep their time axis. A `proof` for the
-    model's graph may already know some of its calls.
+    With a `chunk`, so many frames go in at once, and sequences keep their time axis. A `proof` for
+    the model's graph may already know some of its calls.
     """
 
     def __init__(
