@@ -199,8 +199,7 @@ class Frozen:
                 "call keras_rnn.export(model, path) on the Keras model."
             )
         files.require_writable(Path(path), overwrite)
-        with files.replacing(Path(path)) as partial:
-            partial.write_bytes(self._content())
+        files.write(Path(path), self._content())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_content, (self._content(),)

@@ -118,6 +118,16 @@ def test_a_mask_counts_just_where_the_layer_is_given_one():
         keras_rnn.streaming(nested(WithMask(ops.add, lambda mask: ops.flip(mask, 1), **NAMED)))
 
 
+def test_a_mask_counts_after_a_recurrent_layer_that_passes_it_on():
+    def masked(function):
+        reader = WithMask(function, lambda _: None, **NAMED)
+        return sequential(layers.Masking(), keras_rnn.GRU(2, **SEQUENCES), reader)
+
+    assert_streams(masked(lambda x, valid: x + valid))
+    with pytest.raises(ValueError, match=r"Cannot stream 'culprit'.*looks at other steps"):
+        keras_rnn.streaming(masked(share_of_valid))
+
+
 @pytest.mark.parametrize("steps", [None, 4])
 @pytest.mark.parametrize(
     "function",
