@@ -112,7 +112,7 @@ class Builder:
         self,
         function: Callable[..., Sequence[Tensor]],
         reads: Sequence[Read],
-        clock: Clock,
+        clock: Clock | None = None,
         *,
         states: Sequence[tf.TensorSpec] = (),
         only_last: Iterable[bool] = (),
@@ -124,9 +124,12 @@ class Builder:
     ) -> list[Array]:
         """Compiles a stage from `function`, which maps reads and states to results and new states.
 
+        Without a `clock`, it takes the steps of the first sequence that it reads, or else one step.
         `only_last` says of each result whether only its last step is kept. A `loop` also has the
         `loop_reads`, which are its initial states and its mask, and returns its final states.
         """
+        windows = [read.window for read in (*reads, *loop_reads)]
+        clock = clock or next((Clock(w.value, w.frame) for w in windows if w.stride), ONCE)
         trace = traced(function, [read.spec for read in reads], states)
         with as_refusal():
             importer = InferenceImporter(trace)
@@ -147,7 +150,6 @@ class Builder:
         flags = itertools.chain(only_last, itertools.repeat(False))
         only_last = [next(flags) for _ in trace.outputs]
         only_last += [True] * (len(results) - len(trace.outputs))
-        windows = [read.window for read in (*reads, *loop_reads)]
         for index, node in enumerate([] if loop or compares_lengths else lowering.step.outputs):
             if node.operation == "input" and not only_last[index]:
                 window = windows[node.sizes[0]]
@@ -169,11 +171,9 @@ class Builder:
         pairs = zip(arrays, only_last, strict=True)
         return [replace(y, has_time=clock != ONCE and not is_last) for y, is_last in pairs]
 
-    def add_one(
-        self, function: Callable[..., Tensor], reads: list[Read], clock: Clock, **options: Any
-    ) -> Array:
+    def add_one(self, function: Callable[..., Tensor], *args: Any, **options: Any) -> Array:
         """Compiles a stage that has one result."""
-        return self.add(lambda *x: [function(*x)], reads, clock, **options)[0]
+        return self.add(lambda *x: [function(*x)], *args, **options)[0]
 
     def finish(
         self, period: int, outputs: list[Port], states: list[tuple[Draft, Port]]

@@ -13,7 +13,7 @@ from keras_rnn.backends import internals, paths
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.deploy.frozen import hidden_sizes
-from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, as_refusal
+from keras_rnn.deploy.frozen.builder import Array, Builder, as_refusal
 from keras_rnn.deploy.frozen.unfolding import Unfolding
 from keras_rnn.deploy.plan import frames
 from keras_rnn.deploy.plan.planning import Action, Role
@@ -40,7 +40,6 @@ class TracedCall:
     def in_one_stage(self, builder: Builder) -> list[Array]:
         """Adds a stage that runs the call on one frame of each sequence at a time."""
         sources, states = self._sources, self._action.states
-        clock = next((one.clock() for one in sources if one.has_time), ONCE)
         only_last = [role is Role.LATEST for role in self._action.roles]
 
         def step(*given: Tensor) -> list[Tensor]:
@@ -48,7 +47,7 @@ class TracedCall:
             inputs = [tf.expand_dims(x, 1) if one.has_time else x for x, one in pairs]
             results = self._run(*inputs, *given[len(sources) :])
             # The states have no time axis, and neither has what sums up the sequence so far.
-            timed = range(0 if clock == ONCE else len(results) - len(states))
+            timed = range(len(results) - len(states) if any(x.has_time for x in sources) else 0)
             return [
                 tf.squeeze(y, 1) if i in timed and not any(only_last[i : i + 1]) else y
                 for i, y in enumerate(results)
@@ -56,7 +55,7 @@ class TracedCall:
 
         specs = [tf.TensorSpec(state.shape, state.dtype) for state in states]
         reads = [one.read() for one in sources]
-        return self._with_masks(builder.add(step, reads, clock, states=specs, only_last=only_last))
+        return self._with_masks(builder.add(step, reads, states=specs, only_last=only_last))
 
     @as_refusal()
     def unfolded(self, builder: Builder) -> list[Array]:

@@ -9,7 +9,7 @@ from keras import layers, tree
 
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.deploy.frozen import recurrent, stages
-from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
+from keras_rnn.deploy.frozen.builder import Array, Builder
 from keras_rnn.deploy.frozen.calls import TracedCall
 from keras_rnn.deploy.frozen.timeline import needs_length
 from keras_rnn.deploy.plan import frames, per_step
@@ -75,8 +75,8 @@ class PipelineWriter:
         y = self._arrays[output]
         if "int" not in y.dtype:
             return y
-        self._builder.label, clock = f"'{name}'", y.clock() if y.has_time else ONCE
-        return self._builder.add_one(tf.identity, [y.read()], clock, has_exact_outputs=True)
+        self._builder.label = f"'{name}'"
+        return self._builder.add_one(tf.identity, [y.read()], has_exact_outputs=True)
 
     def _add_input(self, x: ModelValue, name: str) -> None:
         has_time = self._plan.has_time(x) if self._plan else x in self._graph.inputs_with_steps()

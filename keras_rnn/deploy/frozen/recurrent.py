@@ -68,8 +68,7 @@ class LoopWriter:
 
         reads = [y.read() for y in forward]
         reads += [y.read(**_REVERSED) if y.has_time else y.read() for y in backward]
-        clock = forward[0].clock() if forward[0].has_time else ONCE
-        return self._builder.add(merge, reads, clock)
+        return self._builder.add(merge, reads)
 
     def _loop(
         self, layer: Any, mask: Array | None, given: list[Any]
@@ -104,7 +103,6 @@ class LoopWriter:
         results = self._builder.add(
             step,
             [*(x.read() for x in xs), *whole(constants), *step_masks],
-            xs[0].clock(),
             states=[state.read().spec for state in starts],
             only_last=itertools.repeat(not layer.return_sequences),
             loop=LoopFlags(True, layer.go_backwards, layer.zero_output_for_mask),

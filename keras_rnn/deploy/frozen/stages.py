@@ -22,7 +22,7 @@ def slid(builder: Builder, x: Array, sliding: Sliding, history: int = 0) -> Arra
     window, clock = window_of(x, sliding)
     reads = [x.read(**window, history=history)]
     if sliding.is_average and sliding.is_centred:
-        reads.append(builder.add_one(tf.ones_like, [x.read()], x.clock()).read(**window))
+        reads.append(builder.add_one(tf.ones_like, [x.read()]).read(**window))
 
     def step(frames: Tensor, ones: Tensor | None = None) -> Tensor:
         y = sliding.step(frames)
@@ -120,7 +120,7 @@ def reduced(
     specs = [tf.TensorSpec((None, size), dtype) for size in (*[math.prod(shape)] * 2, 1, 1)]
     reads = [x.read(), *([mask.as_sequence().read()] if mask else [])]
     states = specs * len(reads)
-    y = builder.add(step, reads, x.clock(), states=states, only_last=[not is_running])[0]
+    y = builder.add(step, reads, states=states, only_last=[not is_running])[0]
     return replace(y, frame=tuple(shape))
 
 

@@ -116,8 +116,8 @@ class Unfolding:
             replay = Replay(tf.shape(frames[0])[0], {}, dict(zip(taken, given, strict=True)))
             return [_as_frames(replay(y), self._time.shape(y)) for y in values]
 
-        reads, clock = [x.array.read() for x in sources], sources[0].array.clock()
-        results = self._builder.add(step, reads, clock, compares_lengths=len(reads) > 1)
+        reads = [x.array.read() for x in sources]
+        results = self._builder.add(step, reads, compares_lengths=len(reads) > 1)
         self._held.update(zip(values, map(Held, results, axes), strict=True))
 
     def _roots(self, value: Value) -> list[Value]:
@@ -129,7 +129,7 @@ class Unfolding:
         def ones(frames: Tensor) -> Tensor:
             return tf.ones((tf.shape(frames)[0], *shape))
 
-        return self._builder.add_one(ones, [sequence.read()], sequence.clock())
+        return self._builder.add_one(ones, [sequence.read()])
 
     def _counted(self, size: Value) -> Held:
         """Computes sizes that follow the length, by counting the steps."""
@@ -164,8 +164,7 @@ class Unfolding:
             )
             return function(*(next(aligned) if isinstance(x, Held) else x for x in operands))
 
-        clock = next((x.array.clock() for x in held if x.array.has_time), ONCE)
-        y = self._builder.add_one(step, [x.array.read() for x in held], clock)
+        y = self._builder.add_one(step, [x.array.read() for x in held])
         return Held(y, next(iter(axes), None))
 
     def _elementwise(self, op: Op) -> Held:
@@ -187,7 +186,7 @@ class Unfolding:
             def step(*given: Tensor) -> Tensor:
                 return _run(op, constants | dict(zip(data, given, strict=True)))[index]
 
-            y = self._builder.add_one(step, reads, ONCE)
+            y = self._builder.add_one(step, reads)
             return Held(y).shaped((1, *y.frame))
 
         return list(map(result, range(len(op.outputs))))
@@ -369,9 +368,7 @@ class Unfolding:
                 equation, *(next(given) if isinstance(x, Held) else x for x in operands)
             )
 
-        arrays = [x.array for x in operands if isinstance(x, Held)]
-        clock = next(x.clock() for x in arrays if x.has_time)
-        y = self._builder.add_one(step, [x.read() for x in arrays], clock)
+        y = self._builder.add_one(step, [x.array.read() for x in operands if isinstance(x, Held)])
         return Held(y, result.index(time)) if time in result else self._reduced(Held(y), "sum")
 
     def _pooling(self, op: Op) -> Held | None:
