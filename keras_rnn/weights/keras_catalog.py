@@ -130,10 +130,11 @@ def _read(
     first, kind = cells[0][0], _checked_kind(cells[0][0])
     known, guessed = map(version.as_meant, first.equations(version))
     sizes = kind, first.shapes[0][0], first.shapes[1][0], len(cells[0]), len(cells) == 2
-    # A cell that only its weights' roles set apart may own the others in its scope.
-    is_bare = layer.layer.key == "layer" and not (layer.entry or layer.layer.name)
-    holder = (is_bare and layer.layer.parent) or layer.layer
-    others = _other_weights(holder, [cell for side in layer.cells for cell in side])
+    others = _other_weights(layer.layer, [cell for side in layer.cells for cell in side])
+    if layer.layer.key == "layer" and not (layer.entry or layer.layer.name) and layer.layer.parent:
+        # It shares its scope, so any weights there that are no cell's may be its own.
+        all_cells = [one.cells[0][0] for one in recurrent_layers(layer.layer.parent)]
+        others = _other_weights(layer.layer.parent, all_cells)
     if others and layer.entry:
         raise catalog.extra_weights(class_name(layer.entry), others, sizes)
     for key in FUNCTIONS:

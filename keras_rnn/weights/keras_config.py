@@ -66,7 +66,8 @@ def parse_json(text: str | bytes, whole: bool = False) -> Any:
 
     def in_one_form(value: dict[str, Any]) -> Any:
         if value.get("class_name") == "Sequential" and isinstance(value.get("config"), list):
-            return value | {"config": {"layers": value["config"]}}  # It was a list up to 2.2.2.
+            # Up to Keras 2.2.2 it had a bare list, and only a model around it knew its name.
+            return value | {"config": {"name": value.get("name", ""), "layers": value["config"]}}
         is_sequence = value.get("class_name") in ("__tuple__", "TensorShape") and "items" in value
         return value["items"] if is_sequence else value
 

@@ -1,9 +1,13 @@
 """`load`, `assign_model` and `load_model` ask one tree, so each agrees with the saved model."""
 
+import json
+
+import h5py
 import keras
 import numpy as np
 import pytest
 from support import assert_close, exhaustive_from, normal, randomize
+from weights.test_assign_model_keras import arrays, write_h5
 
 import keras_rnn
 from keras_rnn import weights
@@ -98,3 +102,32 @@ def test_a_saved_model_with_variables_in_containers_and_a_metric(tmp_path):
     assert_close(keras_rnn.load_model(path, custom_objects={"Scale": scale(keras)})(X), original(X))
     weights.assign_model(model := chain(keras, scale(keras)(), keras.layers.GRU(2)), path)
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
+
+
+def test_a_nested_sequential_from_before_keras_2_2_3(tmp_path):
+    """Its config is a bare list, and only the model around it has its name."""
+    inner = chain(old, old.layers.SimpleRNN(3, "relu", return_sequences=True), name="inner")
+    x = old.Input((4, 3))
+    path = saved(original := randomize(old.Model(x, inner(x))), tmp_path / "m.h5")
+    with h5py.File(path, "r+") as file:
+        config = json.loads(file.attrs["model_config"])
+        entry = config["config"]["layers"][1]
+        entry["config"] = entry["config"]["layers"]
+        file.attrs["model_config"] = json.dumps(config)
+    assert_close(weights.load(path).run(X), original(X))
+    assert_close(keras_rnn.load_model(path).get_layer("inner")(X), original(X))
+
+
+@pytest.mark.filterwarnings("ignore:Assumed")
+def test_cells_that_share_one_scope(tmp_path):
+    """Keras 2.2 names the weights of a stack so. Any others there may be part of a cell."""
+    shapes = {"kernel": (3, 12), "recurrent_kernel": (3, 12), "bias": (12,)}
+    own = arrays(**shapes, **{f"{role}_1": shape for role, shape in shapes.items()})
+    group = {f"rnn/{role}:0": array for role, array in own.items()}
+    path = write_h5(tmp_path / "w.h5", {"rnn": group}, keras_version="2.3.1")
+    cells = [old.layers.LSTMCell(3) for _ in range(2)]
+    (original := chain(old, old.layers.RNN(cells, return_sequences=True))).load_weights(path)
+    assert_close(weights.load(path, ["rnn", "rnn#2"]).run(X), original(X))
+    group["rnn/gamma:0"] = normal(12)
+    with pytest.raises(ValueError, match=r"Beside the cell it holds 'rnn/gamma'"):
+        weights.load(write_h5(path, {"rnn": group}, keras_version="2.3.1"), "rnn")
