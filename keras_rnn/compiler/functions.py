@@ -47,8 +47,8 @@ def _power(x: Term, y: Term) -> Term:
     return functools.reduce(Term.__mul__, [whole] * int(abs(n)) + [apply(root, x)] * bool(n % 1))
 
 
-# Each takes `aligned` terms.
-ELEMENTWISE: dict[str, Callable[..., Term]] = {
+# These functions work number by number, on terms that are already broadcast to one shape.
+NAMED: dict[str, Callable[..., Term]] = {
     **{name: functools.partial(apply, name) for name in p.ELEMENTWISE},
     "power": _power,
     "greater": lambda a, b: apply("less", b, a),
@@ -153,7 +153,7 @@ def shift(x: Term, axis: int, by: int, filler: float) -> Term:
 
 
 def cumprod(x: Term, axis: int, is_reversed: bool = False) -> Term:
-    """Doubles the reach of each number until it spans the axis."""
+    """Returns the cumulative product, in log2(n) multiplications by shifted copies."""
     for n in range((x.shape[x.axis(axis)] - 1).bit_length()):
         x = x * shift(x, axis, -(2**n) if is_reversed else 2**n, 1)
     return x

@@ -89,7 +89,7 @@ def transposed_convolution(
 
 
 def max_pooling(x: Term, sweeps: Sequence[Sweep]) -> Term:
-    return functools.reduce(f.ELEMENTWISE["maximum"], _taps(x, sweeps, -np.inf))
+    return functools.reduce(f.NAMED["maximum"], _taps(x, sweeps, -np.inf))
 
 
 def average_pooling(x: Term, sweeps: Sequence[Sweep]) -> Term:

@@ -181,7 +181,7 @@ def _derived(primitive: str, arguments: Sequence[Term], *settings: Any, **change
 def apply(primitive: str, *operands: Operand, may_jump: bool = True) -> Term:
     """Broadcasts the operands as numpy does. A Python number takes the dtype of the others.
 
-    Without `may_jump`, the caller promises that rounding an operand cannot upset the step's result.
+    Pass `may_jump=False` for a comparison that rounding may flip without harm, as in a leaky ReLU.
     """
     like = next(x for x in reversed(operands) if isinstance(x, Term))
     terms = [

@@ -195,7 +195,7 @@ def test_a_stateless_call_gets_its_losses_and_updates_once():
     ids=["value", "gradient"],
 )
 def test_a_wrong_program_is_caught_before_it_is_used(wrong, monkeypatch):
-    monkeypatch.setitem(functions.ELEMENTWISE, "sin", wrong)
+    monkeypatch.setitem(functions.NAMED, "sin", wrong)
     monkeypatch.setattr("keras_rnn.backends.internals.warn_once", (warned := []).append)
     ours, stock = ours_and_stock(lambda m: m.RNN(Wrapping(lambda a, c: tf.sin(a))), X.shape)
     assert_close(ours(X), stock(X))

@@ -8,7 +8,8 @@ from cells.cell_support import UNITS, Wrapping, check
 from keras import ops
 from support import ROOT
 
-from keras_rnn.backends.tensorflow.rules import FOR_CELLS
+from keras_rnn.backends.tensorflow import rules
+from keras_rnn.compiler import functions
 
 ACTIVATIONS = sorted(
     name for name in dir(keras.activations) if name[0] != "_" and "serialize" not in name
@@ -174,4 +175,8 @@ def test_operations_match_stock_in_float32_with_a_batch_size_like_other_sizes(fa
 
 def test_the_manual_lists_every_operation():
     page = (ROOT / "docs/custom-cells.md").read_text("utf-8")
-    assert [name for name in FOR_CELLS if f"`{name}`" not in page] == []
+    assert [name for name in rules.FOR_CELLS if f"`{name}`" not in page] == []
+
+
+def test_the_compiler_has_every_function_that_a_rule_names():
+    assert set(rules._FUNCTIONS.values()) - functions.NAMED.keys() == set()

@@ -77,12 +77,12 @@ ON_AXES = {
     ),
     "broadcast": (lambda x: f.expand(x, 1) * f.expand(x, 2), lambda x: x[:, None] * x[:, :, None]),
     "select": (lambda x: p.apply("select", above(x, 0), x, 2), lambda x: np.where(x > 0, x, 2)),
-    "clip": (lambda x: f.ELEMENTWISE["clip"](x, -0.3, 0.5), lambda x: x.clip(-0.3, 0.5)),
+    "clip": (lambda x: f.NAMED["clip"](x, -0.3, 0.5), lambda x: x.clip(-0.3, 0.5)),
     "cast": (lambda x: p.cast(x * 3, "int32"), lambda x: (x * 3).astype("int32")),
     "logic": (
-        lambda x: f.ELEMENTWISE["logical_or"](
-            f.ELEMENTWISE["logical_not"](above(x, -1)),
-            f.ELEMENTWISE["logical_and"](above(x, 0), above(-x, -1)),
+        lambda x: f.NAMED["logical_or"](
+            f.NAMED["logical_not"](above(x, -1)),
+            f.NAMED["logical_and"](above(x, 0), above(-x, -1)),
         ),
         lambda x: (x <= -1) | ((x > 0) & (x < 1)),
     ),
@@ -141,9 +141,7 @@ def elementwise(name):
     count = 1 + (name in BINARY)
     low, high = (0.1, 0.9) if name in POSITIVE else (-7, 7)
     x = np.random.default_rng(1).uniform(low, high, (ROWS, 2, count, 19))
-    return each_step(
-        lambda x, _: f.ELEMENTWISE[name](*(p.take(x, i, 1) for i in range(count))), x=x
-    )
+    return each_step(lambda x, _: f.NAMED[name](*(p.take(x, i, 1) for i in range(count))), x=x)
 
 
 @pytest.mark.parametrize("name", UNARY | BINARY)
@@ -154,7 +152,7 @@ def test_functions_of_each_number(name):
 @pytest.mark.parametrize("exponent", [2, 3, 0.5, -0.5, -2.5, 1.5, 0, 9])
 def test_known_exponents(exponent):
     def power(x, _):
-        return f.ELEMENTWISE["power"](
+        return f.NAMED["power"](
             *p.aligned([x * x / 9 + 1, x.computation.constant(exponent, x.dtype)])
         )
 

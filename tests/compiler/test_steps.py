@@ -106,7 +106,7 @@ def gap(x):
         (gap, (STAMPS * [1, -1]).astype("int32"), "float64"),  # which wraps around
         (lambda x: apply("modulo", x, 7), -STAMPS.astype("int32"), "float64"),
         (lambda x: apply("less", 4, x), STAMPS * 10**9, "float32"),
-        (lambda x: gap(f.ELEMENTWISE["clip"](x, -3, 5)), STAMPS * [1, -1], "float32"),
+        (lambda x: gap(f.NAMED["clip"](x, -3, 5)), STAMPS * [1, -1], "float32"),
     ],
 )
 def test_integers_are_exact(function, x, computes_in):

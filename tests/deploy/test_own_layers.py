@@ -205,3 +205,16 @@ def test_one_entry_makes_a_layer_stream_freeze_and_export(monkeypatch, target):
     entry = sliding.Sliding(step, taps=2, dilation=2, before=1, after=1)
     with pytest.raises(ValueError, match="looks ahead"):
         keras_rnn.streaming(model)
+
+
+def test_an_entry_never_loses_a_mask(monkeypatch):
+    entry = sliding.Sliding(lambda frames: frames[:, 2:] - frames[:, :-2], taps=3, before=2)
+    monkeypatch.setitem(sliding._DESCRIPTIONS, Difference, lambda call: entry)
+    difference = Difference()
+    difference.supports_masking = True
+    model = sequential(layers.Masking(), difference, layers.GRU(2, return_sequences=True))
+    with pytest.raises(ValueError, match="If it looks back"):
+        keras_rnn.streaming(model)
+    x = normal(2, 6, 3)
+    x[:, 2] = 0
+    assert_close(keras_rnn.freeze(model)(x), model(x))

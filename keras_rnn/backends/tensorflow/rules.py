@@ -25,7 +25,7 @@ _SAME_NAME = (
     "Tan Asin Acos Atan Atan2 Sinh Cosh Tanh Asinh Atanh Sigmoid Softplus Softsign Relu Relu6 Elu "
     "Selu Add Maximum Minimum Less Greater Equal"
 )
-# The values are keys of `functions.ELEMENTWISE`.
+# The values are keys of `functions.NAMED`.
 _FUNCTIONS = {
     **{name: name.lower() for name in _SAME_NAME.split()},
     **{"AddV2": "add", "BiasAdd": "add", "AddN": "add_all", "Sub": "subtract", "Neg": "negate"},
@@ -37,13 +37,15 @@ _FUNCTIONS = {
     **{"IsNan": "is_nan", "IsInf": "is_inf", "IsFinite": "is_finite", "ClipByValue": "clip"},
     **{"SelectV2": "select", "StopGradient": "stop"},
 }
-ELEMENTWISE = {*_FUNCTIONS, "Cast", "LeakyRelu"}
+ELEMENTWISE_OPS = {*_FUNCTIONS, "Cast", "LeakyRelu"}
 PRODUCTS = "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"
 POOLING = "MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"
 _SIGN_BIT = -(2**31)
 
 
 def _rule(*types: str, for_cells: bool = True) -> Callable[[Rule], Rule]:
+    """Registers a rule for these operations. Without `for_cells`, only frozen models use it."""
+
     def register(rule: Rule) -> Rule:
         FOR_INFERENCE.update(dict.fromkeys(types, rule))
         FOR_CELLS.update(dict.fromkeys(types if for_cells else (), rule))
@@ -57,7 +59,7 @@ def depends_on_batch() -> NotCompiled:
 
 
 def _operands(importer: "Importer", op: Op) -> tuple[Any, ...]:
-    """Returns the term of the first input, and the numbers of the others as Python's."""
+    """Returns the first input as a term, and the others, which must be constants, as lists."""
     return importer.rows(op.inputs[0]), *(importer.static(x).tolist() for x in op.inputs[1:])
 
 
@@ -68,14 +70,14 @@ def _operands(importer: "Importer", op: Op) -> tuple[Any, ...]:
 def _function(importer: "Importer", op: Op) -> Term:
     if op.type == "BiasAdd" and op.attribute("data_format") != b"NHWC":
         raise NotCompiled("it uses BiasAdd with the channels first")
-    return f.ELEMENTWISE[_FUNCTIONS[op.type]](*p.aligned([importer[x] for x in op.inputs]))
+    return f.NAMED[_FUNCTIONS[op.type]](*p.aligned([importer[x] for x in op.inputs]))
 
 
 @_rule("LeakyRelu")
 def _leaky_relu(importer: "Importer", op: Op) -> Term:
     x = importer[op.inputs[0]]
     slope = x.computation.fixed((), x.dtype, op, numbers=np.array(op.attribute("alpha")))
-    return f.ELEMENTWISE["leaky_relu"](x, slope)
+    return f.NAMED["leaky_relu"](x, slope)
 
 
 @_rule("Identity", "Snapshot", "EnsureShape", "Cast")
@@ -109,7 +111,7 @@ def _sign_bit(importer: "Importer", op: Op) -> Term:
         user.type == "BitwiseAnd" for user in op.source.outputs[0].consumers()
     ):
         bit = importer.computation.constant(_SIGN_BIT, "int32")
-        return p.apply("select", f.ELEMENTWISE["sign_bit"](importer[x]), bit, 0)
+        return p.apply("select", f.NAMED["sign_bit"](importer[x]), bit, 0)
     raise NotCompiled(f"it uses {op.type}, which the kernel does not have")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_rnn.backends.tensorflow.growth import Growth
-from keras_rnn.backends.tensorflow.rules import ELEMENTWISE
+from keras_rnn.backends.tensorflow.rules import ELEMENTWISE_OPS
 from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, ops_behind
 from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.deploy.frozen.builder import Array, traced
@@ -74,7 +74,7 @@ def _counts_rows(ops: list[Op]) -> bool:
     growth = Growth()
     for op in ops:
         is_counted = any(x.dtype.is_integer and not growth.is_constant(x) for x in op.inputs)
-        if is_counted and op.type in ELEMENTWISE and not op.outputs[0].dtype.is_integer:
+        if is_counted and op.type in ELEMENTWISE_OPS and not op.outputs[0].dtype.is_integer:
             return True
         is_fixed = op.type in ("Shape", "Size") or all(x.kind == Kind.FIXED for x in op.inputs)
         if is_fixed and op.type not in ("Fill", "Tile", "BroadcastTo"):

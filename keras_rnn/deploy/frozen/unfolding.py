@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras import ops
 
 from keras_rnn.backends.recurrence import Tensor
-from keras_rnn.backends.tensorflow.rules import ELEMENTWISE, POOLING, PRODUCTS
+from keras_rnn.backends.tensorflow.rules import ELEMENTWISE_OPS, POOLING, PRODUCTS
 from keras_rnn.backends.tensorflow.tracing import Kind, Op, Replay, Value, ops_behind
 from keras_rnn.compiler.functions import spell_out
 from keras_rnn.deploy.frozen import stages
@@ -78,7 +78,7 @@ class Unfolding:
         is_timeless = [None not in self._time.shape(x) for x in data]
         has_counts = not all(self._is_data(x) or self._time.is_constant(x) for x in op.inputs)
         results: Any = None
-        if op.type in ELEMENTWISE and (has_counts or any(is_timeless)):
+        if op.type in ELEMENTWISE_OPS and (has_counts or any(is_timeless)):
             results = self._elementwise(op)
         elif data and all(is_timeless) and not has_counts:
             results = self._without_time(op)

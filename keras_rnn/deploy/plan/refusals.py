@@ -63,5 +63,6 @@ def unproven(call: Call, doubt: NotCompiled) -> ValueError:
     return refusal(
         call,
         f"{subject} is not known to treat each step alone, because {doubt}. If it does treat them "
-        f"alone, {advice}. If it looks ahead, the model can only run on whole sequences",
+        f"alone, {advice}. If it looks back, write it as a causal Conv1D or as a custom cell. If "
+        "it looks ahead, the model can only run on whole sequences",
     )

@@ -27,8 +27,9 @@ _MAX_POOLING = layers.MaxPooling1D, layers.MaxPooling2D
 class Sliding:
     """A sliding layer sees `taps` frames, makes `gives` frames of them, and moves on by `stride`.
 
-    `step` computes the outputs from the taps of one window, or from a run of frames that holds
-    whole windows. It pads nothing along time: a stream keeps the `before` frames as a state.
+    `step` must take two kinds of input: a run of consecutive frames that holds whole windows, and
+    just the `taps` frames of one window, side by side, without a dilation's gaps. It pads nothing
+    along time.
     """
 
     step: Callable[[Tensor], Tensor]
@@ -36,7 +37,9 @@ class Sliding:
     dilation: int = 1
     stride: int = 1
     gives: int = 1
-    before: int = 0  # So many frames of padding come first. A negative number drops frames.
+    # So many frames of padding come first, and a stream keeps as many as its state. A causal layer
+    # has `span - 1`. A negative number drops frames.
+    before: int = 0
     after: int = 0  # So many come last, or are dropped at the end.
     is_centred: bool = False  # The padding is "same", whose place depends on the length.
     filling: float = 0  # The padding holds zeros, or minus infinity.
@@ -60,7 +63,10 @@ def sliding_of(call: Call) -> Sliding | None:
     describe = _DESCRIPTIONS.get(per_step.kind_of(call.operation))
     is_time_first = getattr(call.operation, "data_format", None) != "channels_first"
     is_known = describe and is_time_first and per_step.has_per_step_activation(call)
-    return describe(call) if describe and is_known else None
+    # A `Sliding` drops any mask. So does the view that `export` traces, by its own `compute_mask`.
+    is_masking = getattr(call.operation, "supports_masking", False)
+    keeps_mask = is_masking and "compute_mask" not in vars(call.operation)
+    return describe(call) if describe and is_known and not keeps_mask else None
 
 
 def span_of(layer: Any, axis: int = 0) -> int:
