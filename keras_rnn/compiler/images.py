@@ -12,6 +12,7 @@ import numpy as np
 from keras_rnn.compiler import functions as f
 from keras_rnn.compiler import primitives as p
 from keras_rnn.compiler.primitives import Term
+from keras_rnn.compiler.refusal import NotCompiled
 
 
 class Sweep(NamedTuple):
@@ -40,8 +41,13 @@ def _taps(x: Term, sweeps: Sequence[Sweep], filler: float = 0) -> Iterator[Term]
         yield f.index(x, [slice(None), *map(Sweep.tap, sweeps, place)])
 
 
-def convolution(x: Term, kernel: np.ndarray, sweeps: Sequence[Sweep]) -> Term:
-    """The kernel is (KH, KW, channels of a group, F)."""
+def convolution(x: Term, kernel: Term | np.ndarray, sweeps: Sequence[Sweep]) -> Term:
+    """The kernel is (*taps, channels of a group, F)."""
+    if isinstance(kernel, Term):
+        if kernel.shape[-2] != x.shape[-1]:
+            raise NotCompiled(f"it uses {x.computation.origin} with groups")
+        taps = "ijk"[: len(sweeps)]
+        return f.einsum(f"...{taps}c,{taps}cf->...f", [_windows(x, sweeps), kernel])
     groups = x.shape[3] // kernel.shape[2]
     if groups > 1 and kernel.shape[2] == 1:
         return depthwise_convolution(x, kernel.reshape(*kernel.shape[:2], groups, -1), sweeps)
@@ -51,8 +57,17 @@ def convolution(x: Term, kernel: np.ndarray, sweeps: Sequence[Sweep]) -> Term:
     return p.concatenate([p.convolve(*pair, strides, dilations) for pair in pairs], 3)
 
 
-def depthwise_convolution(x: Term, kernel: np.ndarray, sweeps: Sequence[Sweep]) -> Term:
-    """The kernel is (KH, KW, C, outputs for each channel)."""
+def _windows(x: Term, sweeps: Sequence[Sweep]) -> Term:
+    y = f.stack(list(_taps(x, sweeps)), -2)
+    return p.reshape(y, (*y.shape[:-2], *(each.taps for each in sweeps), x.shape[-1]), 0)
+
+
+def depthwise_convolution(x: Term, kernel: Term | np.ndarray, sweeps: Sequence[Sweep]) -> Term:
+    """The kernel is (*taps, C, outputs for each channel)."""
+    if isinstance(kernel, Term):
+        y = f.expand(_windows(x, sweeps), -1) * kernel
+        y = f.reduce("sum", y, range(len(sweeps) + 1, 2 * len(sweeps) + 1))
+        return p.reshape(y, (*y.shape[: len(sweeps) + 1], -1), 0)
     taps = list(_taps(f.rearrange(x, 3, np.repeat, kernel.shape[3]), sweeps))
     weights = [x.computation.constant(each, x.dtype) for each in kernel.reshape(len(taps), -1)]
     return functools.reduce(Term.__add__, map(Term.__mul__, taps, weights))
