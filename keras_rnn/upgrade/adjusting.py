@@ -21,7 +21,7 @@ from keras_rnn.weights.hard_sigmoid import arguments_with_it
 from keras_rnn.weights.keras_cells import SavedCell
 from keras_rnn.weights.keras_config import KerasVersion, activations, directions
 from keras_rnn.weights.keras_layers import without_cudnn_layout
-from keras_rnn.weights.saved import SavedModel
+from keras_rnn.weights.saved import SavedTree
 from keras_rnn.weights.whole_model.keras_source import saved_source
 from keras_rnn.weights.whole_model.parts import Part
 
@@ -38,7 +38,7 @@ def depends_on_the_release(model: keras.Layer) -> bool:
     return any(map(arguments_with_it, layers)) or bool(_with_other_masks(layers))
 
 
-def adjust(model: keras.Layer, saved: SavedModel) -> None:
+def adjust(model: keras.Layer, saved: SavedTree) -> None:
     layers, version, source = all_layers(model), saved.version, saved_source(saved)
     filled = list(_filled(layers, source.parts))
     if not filled:

@@ -16,7 +16,7 @@ from keras_rnn.upgrade.filling import Filled
 from keras_rnn.upgrade.objects import CustomObjects, find, is_object, make, name_of
 from keras_rnn.upgrade.optimizer_state import Generation
 from keras_rnn.weights.keras_config import Entry, class_name, is_entry
-from keras_rnn.weights.saved import SavedLayer, SavedModel
+from keras_rnn.weights.saved import SavedLayer, SavedTree
 
 _RENAMED = {
     "cosine": "cosine_similarity",
@@ -33,7 +33,7 @@ _NEVER_LEGACY = "Adafactor", "AdamW", "Lion"  # TensorFlow Addons had other form
 
 def restore(
     model: keras.Model,
-    saved: SavedModel,
+    saved: SavedTree,
     custom_objects: CustomObjects,
     filled: Filled | None = None,
 ) -> None:
@@ -80,7 +80,7 @@ def warn_of_no_training(reason: str) -> None:
     )
 
 
-def has_custom_optimizer(saved: SavedModel, custom_objects: CustomObjects) -> bool:
+def has_custom_optimizer(saved: SavedTree, custom_objects: CustomObjects) -> bool:
     try:
         custom = find(custom_objects, _optimizer_entry(saved.training))
     except (AttributeError, KeyError, TypeError, ValueError):  # `restore` reports that.
@@ -176,7 +176,7 @@ def _optimizer_entry(training: dict[str, Any]) -> Entry:
     return entry
 
 
-def _generation(entry: Entry, saved: SavedModel) -> Generation:
+def _generation(entry: Entry, saved: SavedTree) -> Generation:
     if saved.version.number >= (3,):
         return Generation.KERAS3
     if "use_ema" in entry["config"]:

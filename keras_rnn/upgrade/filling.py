@@ -21,7 +21,7 @@ from keras_rnn.weights.core import Array
 from keras_rnn.weights.keras2 import from_theano
 from keras_rnn.weights.keras_config import class_name, snake_case, stored_name
 from keras_rnn.weights.keras_layers import without_cudnn_layout
-from keras_rnn.weights.saved import SavedLayer, SavedModel, Weight
+from keras_rnn.weights.saved import SavedLayer, SavedTree, Weight
 
 # Users name these too, as in `self.loss_tracker`, so any part of the name counts.
 _TRAINING_ATTRIBUTE = re.compile(r"optimizer|metric|loss|tracker")
@@ -34,7 +34,7 @@ class Filled(NamedTuple):
     """This tells an optimizer's state how to follow the weights. Its keys are ids of variables."""
 
     model: keras.Model
-    saved: SavedModel
+    saved: SavedTree
     stored: dict[int, Weight]
     in_order: list[keras.Variable]  # These are the trainable ones, as Keras 2 listed them.
     conversions: dict[int, Conversion]
@@ -53,7 +53,7 @@ class Filled(NamedTuple):
         return {key: found[key] for key in arrays}
 
 
-def fill(rebuilt: Rebuilt, saved: SavedModel) -> Filled:
+def fill(rebuilt: Rebuilt, saved: SavedTree) -> Filled:
     model, matcher = rebuilt.model, _Matcher(rebuilt)
     for layer in all_layers(model):
         _build_activation(layer)
@@ -279,7 +279,7 @@ def _by_attribute(layer: Any, stored: list[Weight]) -> list[keras.Variable]:
     return [own[key] for key in (named if len(named) == len(own) else own)]
 
 
-def _in_keras3_layout(layer: keras.Layer, arrays: list[Array], saved: SavedModel) -> list[Array]:
+def _in_keras3_layout(layer: keras.Layer, arrays: list[Array], saved: SavedTree) -> list[Array]:
     if has_own_equations(layer):
         return without_cudnn_layout(arrays)
     if isinstance(layer, keras.layers.LayerNormalization) and arrays:

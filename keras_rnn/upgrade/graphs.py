@@ -29,7 +29,7 @@ from keras_rnn.weights.keras_config import (
     stored_name,
     sublayers,
 )
-from keras_rnn.weights.saved import SavedModel
+from keras_rnn.weights.saved import SavedTree
 
 _FEATURE = "load_model for functional models"
 _MAX_DEPTH = 32
@@ -46,7 +46,7 @@ class Rebuilt:
     `training_lacks` lists what was left out because only training needs it.
     """
 
-    def __init__(self, saved: SavedModel, custom_objects: CustomObjects) -> None:
+    def __init__(self, saved: SavedTree, custom_objects: CustomObjects) -> None:
         config, version = saved.config, saved.version
         self.members: dict[int, list[tuple[Entry, Any]]] = {}  # An entry without a layer has None.
         entries = list(_needed_entries(config))

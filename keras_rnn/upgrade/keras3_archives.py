@@ -20,7 +20,7 @@ from keras_rnn.upgrade import arguments, keras2_layers, objects, optimizer_state
 from keras_rnn.upgrade.errors import cause, needs_code
 from keras_rnn.upgrade.objects import CustomObjects
 from keras_rnn.weights.keras_config import Entry, all_entries, class_name, is_entry, layer_name
-from keras_rnn.weights.saved import SavedModel
+from keras_rnn.weights.saved import SavedTree
 
 # Up to Keras 3.6. Later ones refuse these names, and so every recurrent layer of that time.
 _RENAMED = {"IdentityInitializer": "Identity", "OrthogonalInitializer": "Orthogonal"}
@@ -28,7 +28,7 @@ _ATTENTION = keras.layers.MultiHeadAttention
 _FOR_TRAINING = "regularizer", "constraint", "initializer"
 
 
-def load(source: SavedModel, given: CustomObjects, compile: bool) -> tuple[keras.Model, list[str]]:
+def load(source: SavedTree, given: CustomObjects, compile: bool) -> tuple[keras.Model, list[str]]:
     """Returns the model, compiled if Keras can do that, and what its training would lack."""
     lacks = _drop_unknown_penalties(source.config, given)
     if compile and not lacks and '"compile_config": {"' in json.dumps(source.config):
@@ -41,7 +41,7 @@ def load(source: SavedModel, given: CustomObjects, compile: bool) -> tuple[keras
     return _load(source.config, source, given), lacks
 
 
-def _load(config: Entry, source: SavedModel, given: CustomObjects) -> keras.Model:
+def _load(config: Entry, source: SavedTree, given: CustomObjects) -> keras.Model:
     replacements = _replace_code(config, given)
     entries, release = list(all_entries(config)), source.version.number
     has_masks = any(objects.makes_mask(one) or _is_custom_layer(one) for one in entries)

@@ -23,7 +23,8 @@ from keras_rnn.weights.files import WeightFile, explained
 from keras_rnn.weights.guards import BUILD_AGAIN
 from keras_rnn.weights.keras_config import KerasVersion, all_entries, layer_name
 from keras_rnn.weights.registry import Holds
-from keras_rnn.weights.saved import SavedModel
+from keras_rnn.weights.saved import SavedTree
+from keras_rnn.weights.whole_model.assignment import assign_model
 
 _WAYS_TO_GO_ON = {  # A file without an architecture gets one of these.
     Holds.RECURRENT_LAYERS: (
@@ -105,7 +106,7 @@ def load_model(
         if safe_mode := internals.optional(_SERIALIZATION, "SafeModeScope", "Keras's safe mode"):
             resources.enter_context(safe_mode(True))  # It covers custom layers too.
         lacks = calls.free_training(source.config, source.version, given)
-        model, more, filled = _model_of(source, given, compile and not lacks)
+        model, more, filled = _model_of(source, given, compile and not lacks, weights)
         lacks += more
         filling.require_numbers(model)
         if compile and lacks:
@@ -134,7 +135,7 @@ def _identify(path: Path, weights: str | os.PathLike[str] | None) -> WeightFile:
     return file
 
 
-def _read(resources: ExitStack, file: WeightFile) -> SavedModel:
+def _read(resources: ExitStack, file: WeightFile) -> SavedTree:
     source = file.contents(resources, whole=True)
     if not source.config:
         is_export = file.format is registry.SAVED_MODEL
@@ -151,7 +152,7 @@ def _read(resources: ExitStack, file: WeightFile) -> SavedModel:
     return source
 
 
-def _read_json(resources: ExitStack, path: Path, weights: WeightFile) -> SavedModel:
+def _read_json(resources: ExitStack, path: Path, weights: WeightFile) -> SavedTree:
     """Returns what the file of weights holds, with the text of `to_json` as its config."""
     guards.check_config_size(path.stat().st_size)
     config = keras_config.parse(path.read_bytes(), whole=True) or {}
@@ -171,7 +172,7 @@ def _read_json(resources: ExitStack, path: Path, weights: WeightFile) -> SavedMo
 
 
 def _model_of(
-    source: SavedModel, given: CustomObjects, compile: bool
+    source: SavedTree, given: CustomObjects, compile: bool, weights: Any
 ) -> tuple[keras.Model, list[str], filling.Filled | None]:
     """Returns the model with its weights, what its training would lack, and how it was filled."""
     size = sum(source.sizes.values())
@@ -183,6 +184,9 @@ def _model_of(
     with limits.allocating_at_most(2 * size + _SPARE_NUMBERS):
         rebuilt = Rebuilt(source, given)
         _build(rebuilt.model, source)
+    if weights and source.version.number >= (3,) and not source.root.listed:
+        assign_model(rebuilt.model, weights)  # Keras 3 lists no layers in TensorFlow's checkpoints.
+        return _with_masks_of(source, rebuilt.model), rebuilt.training_lacks, None
     filled = filling.fill(rebuilt, source)
     # Only our optimizers know how to step weights that were scaled.
     if not (compile and compiling.has_custom_optimizer(source, given)):
@@ -190,7 +194,7 @@ def _model_of(
     return _with_masks_of(source, rebuilt.model), rebuilt.training_lacks, filled
 
 
-def _build(model: keras.Model, source: SavedModel) -> None:
+def _build(model: keras.Model, source: SavedTree) -> None:
     shape = (source.config.get("build_config") or {}).get("input_shape")
     if not model.built and shape:
         model.build_from_config({"input_shape": shape})
@@ -199,7 +203,7 @@ def _build(model: keras.Model, source: SavedModel) -> None:
         raise ValueError(f"It does not record the shape of its input. {BUILD_AGAIN}")
 
 
-def _with_masks_of(source: SavedModel, model: keras.Model) -> keras.Model:
+def _with_masks_of(source: SavedTree, model: keras.Model) -> keras.Model:
     """Gives the model our layers throughout, which treat masks as the Keras that saved it did."""
     if source.version.number < (3,):
         return accelerate(model, fix_masks=True, in_place=True)

@@ -15,7 +15,7 @@ from keras_rnn.upgrade.filling import Filled
 from keras_rnn.upgrade.keras2_optimizers import SLOTS, slots
 from keras_rnn.weights.core import Array
 from keras_rnn.weights.hard_sigmoid import scaled
-from keras_rnn.weights.saved import SavedModel, Weight
+from keras_rnn.weights.saved import SavedTree, Weight
 
 _LAST_TO_SORT_BY_NAME = (2, 0, 5)
 _NEVER_NEGATIVE = {"velocity", "velocity_hat", "norm", "accumulator"}
@@ -39,7 +39,7 @@ class Generation(enum.Enum):
 
 
 def restore(
-    optimizer: keras.Optimizer, generation: Generation, saved: SavedModel, filled: Filled | None
+    optimizer: keras.Optimizer, generation: Generation, saved: SavedTree, filled: Filled | None
 ) -> None:
     """Fills a built optimizer. `filled` is None where Keras itself has loaded the weights."""
     stored, name = saved.optimizer(), type(optimizer).__name__
@@ -64,7 +64,7 @@ def restore(
         raise ValueError("The file lacks the count of steps, with which the learning rate decays.")
 
 
-def require_restored(model: keras.Model, saved: SavedModel) -> None:
+def require_restored(model: keras.Model, saved: SavedTree) -> None:
     """Refuses a state that does not fit, of which Keras 3's own loader only warns."""
     states = {name: [*one.weights.values()] for name, one in saved.root.attributes.items()}
     states["optimizer"] = saved.optimizer()
@@ -111,7 +111,7 @@ def _restore_slots(
     optimizer: keras.Optimizer,
     generation: Generation,
     stored: list[Weight],
-    saved: SavedModel,
+    saved: SavedTree,
     filled: Filled,
 ) -> None:
     groups = [("average",), *SLOTS[type(optimizer).__name__]]

@@ -25,7 +25,7 @@ from keras_rnn.weights.keras_config import (
     stored_name,
     sublayers,
 )
-from keras_rnn.weights.saved import SavedLayer, SavedModel, Weight
+from keras_rnn.weights.saved import SavedLayer, SavedTree, Weight
 
 ID = "shared_object_id"
 _FIRST_WITH_IDS = (2, 5)
@@ -39,7 +39,7 @@ class _Use(NamedTuple):
     saved: SavedLayer | None  # In an .h5, this is the outermost layer around it.
 
 
-def mark(saved: SavedModel) -> bool:
+def mark(saved: SavedTree) -> bool:
     """Gives the entries of each shared layer one `ID`, and takes it from all others.
 
     Returns whether any of them is inside a layer that is no model.

@@ -24,7 +24,7 @@ from keras_rnn.upgrade import adjusting
 from keras_rnn.weights import hdf5, keras2, keras3
 from keras_rnn.weights.keras_config import KerasVersion
 from keras_rnn.weights.keras_layers import has_cudnn_layout, without_cudnn_layout
-from keras_rnn.weights.saved import SavedModel
+from keras_rnn.weights.saved import SavedTree
 
 _HDF5, _ARCHIVE = "keras.src.legacy.saving.legacy_h5_format", "keras.src.saving.saving_lib"
 _MAX_METADATA_BYTES = 2**16
@@ -37,7 +37,6 @@ def install() -> None:
         (_HDF5, "load_weights_from_hdf5_group", _load_group),
         (_HDF5, "load_weights_from_hdf5_group_by_name", _load_group),
         (_ARCHIVE, "load_weights_only", _load_weights),
-        (_ARCHIVE, "load_model", _load_model),
     ):
         if stock := getattr(sys.modules.get(module), name, None):
             wrapper = functools.wraps(stock)(functools.partial(guard, stock))
@@ -73,16 +72,15 @@ def _load_weights(
         return stock(model, filepath, *args, **kwargs)
 
 
-def _load_model(stock: Callable[..., Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    model = stock(filepath, *args, **kwargs)
+def adjust_loaded(model: Any, filepath: Any) -> None:
+    """Adjusts a model that Keras's own `load_model` has opened."""
     with ExitStack() as resources:
         if source := _old_source(resources, model, filepath):
             adjusting.adjust(model, source)
-    return model
 
 
 @contextlib.contextmanager
-def _adjusted(model: Any, source: SavedModel) -> Iterator[None]:
+def _adjusted(model: Any, source: SavedTree) -> Iterator[None]:
     """Adjusts what Keras loads inside the block, or restores the model's weights and raises."""
     before = model.get_weights()
     yield
@@ -93,7 +91,7 @@ def _adjusted(model: Any, source: SavedModel) -> Iterator[None]:
         raise
 
 
-def _old_source(resources: ExitStack, model: Any, filepath: Any) -> SavedModel | None:
+def _old_source(resources: ExitStack, model: Any, filepath: Any) -> SavedTree | None:
     """Opens the file, unless Keras 3 wrote it or it makes no difference which Keras did."""
     if not _has_our_cells(model) or not (path := Path(str(filepath))).is_file():
         return None
@@ -123,7 +121,7 @@ def _has_our_cells(model: Any) -> bool:
     return any(isinstance(layer, CellBase) for layer in layers)
 
 
-def _cudnn_arrays(saved: SavedModel) -> Iterator[tuple[str, Any]]:
+def _cudnn_arrays(saved: SavedTree) -> Iterator[tuple[str, Any]]:
     """Yields each cuDNN weight's path, with its array in the layout of a GRU or an LSTM."""
     for layer in saved.root.walk():
         if has_cudnn_layout([weight.shape for weight in layer.weights.values()]):

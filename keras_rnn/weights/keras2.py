@@ -18,7 +18,7 @@ from keras_rnn.weights.core import Array, RNNWeights, layers_of, transformed, wi
 from keras_rnn.weights.cudnn import require_cudnn_equations
 from keras_rnn.weights.keras_config import KerasVersion, layer_name, sublayers
 from keras_rnn.weights.keras_layers import CELL_ROLES, to_cudnn_layer_arrays
-from keras_rnn.weights.saved import Order, SavedLayer, SavedModel, Weight
+from keras_rnn.weights.saved import Order, SavedLayer, SavedTree, Weight
 
 _STATE = "optimizer_weights"
 _OWN_WEIGHTS = "top_level_model_weights"  # This group has the weights that are in no layer.
@@ -35,11 +35,11 @@ def is_keras2(path: Path) -> bool:
         return "model_weights" in list(file) or bool(_names_in(file, "layer_names"))
 
 
-def read(resources: ExitStack, path: Path, whole: bool = False) -> SavedModel:
+def read(resources: ExitStack, path: Path, whole: bool = False) -> SavedTree:
     return read_group(resources.enter_context(hdf5.open_file(path)), whole)
 
 
-def read_group(file: Any, whole: bool = False) -> SavedModel:
+def read_group(file: Any, whole: bool = False) -> SavedTree:
     """Reads an open file, or the group in it that holds a model."""
     members = hdf5.members(file, damaged := list[str]())
     prefix, has_state = "model_weights/" * ("model_weights" in members), _STATE in members
@@ -79,7 +79,7 @@ def read_group(file: Any, whole: bool = False) -> SavedModel:
     is_of_tensorflow = any(name.endswith(":0") for _, name in names)
     backend = _attribute("backend", "tensorflow" * is_of_tensorflow, top, file) or None
     training = _training_config(file) if whole else None
-    return SavedModel(root, version, hdf5.sizes(file, members, whole), backend, training, optimizer)
+    return SavedTree(root, version, hdf5.sizes(file, members, whole), backend, training, optimizer)
 
 
 def from_theano(kernel: Array) -> Array:

@@ -16,7 +16,7 @@ from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.core import RNNWeights
 from keras_rnn.weights.keras_config import Entry, KerasVersion, layer_name, snake_case
 from keras_rnn.weights.keras_layers import stock_model
-from keras_rnn.weights.saved import Order, SavedLayer, SavedModel, Weight
+from keras_rnn.weights.saved import Order, SavedLayer, SavedTree, Weight
 
 CONFIG, METADATA, WEIGHTS = _MEMBERS = "config.json", "metadata.json", "model.weights.h5"
 _ASSET = re.compile(r"(?!.*[/\\]\.\.([/\\]|$))assets/.*[^/]")  # It is no folder, and stays inside.
@@ -26,7 +26,7 @@ _OLD_LIST = "_layer_checkpoint_dependencies"  # Keras 2.13 had this name for "la
 Members = dict[str, Callable[[], bytes]]
 
 
-def read_archive(resources: ExitStack, path: Path, whole: bool = False) -> SavedModel:
+def read_archive(resources: ExitStack, path: Path, whole: bool = False) -> SavedTree:
     archive = resources.enter_context(open_zip(path))
     names = [name for name in archive.namelist() if name in _MEMBERS or _ASSET.fullmatch(name)]
     _check_members({name: archive.getinfo(name).file_size for name in names}, whole)
@@ -35,7 +35,7 @@ def read_archive(resources: ExitStack, path: Path, whole: bool = False) -> Saved
     return _read(resources, [io.BytesIO(weights)], members | {WEIGHTS: lambda: weights}, whole)
 
 
-def read_folder(resources: ExitStack, path: Path, whole: bool = False) -> SavedModel:
+def read_folder(resources: ExitStack, path: Path, whole: bool = False) -> SavedTree:
     """Reads the members of an archive, as `model.save(..., zipped=False)` leaves them."""
     files = {
         name: guards.beside(path / CONFIG, name) for name in _MEMBERS if (path / name).exists()
@@ -46,7 +46,7 @@ def read_folder(resources: ExitStack, path: Path, whole: bool = False) -> SavedM
     return _read(resources, [files[WEIGHTS]], members, whole)
 
 
-def read_weights(resources: ExitStack, *shards: Path, whole: bool = False) -> SavedModel:
+def read_weights(resources: ExitStack, *shards: Path, whole: bool = False) -> SavedTree:
     members = {CONFIG: lambda: b"null", METADATA: lambda: b"{}", WEIGHTS: shards[0].read_bytes}
     saved = _read(resources, shards, members, whole)
     return saved._replace(members={}) if shards[1:] else saved
@@ -71,7 +71,7 @@ def _check_members(sizes: dict[str, int], whole: bool) -> None:
         guards.check_config_size(max(sizes[CONFIG], sizes[METADATA]))
 
 
-def _read(resources: ExitStack, shards: Sequence[Any], members: Members, whole: bool) -> SavedModel:
+def _read(resources: ExitStack, shards: Sequence[Any], members: Members, whole: bool) -> SavedTree:
     config = keras_config.parse(members[CONFIG](), whole)
     damaged, sizes, names = list[str](), dict[Any, int](), dict[str, str]()
     datasets: dict[str, dict[str, Any]] = {}  # Each object's go by its path and then their number.
@@ -105,7 +105,7 @@ def _read(resources: ExitStack, shards: Sequence[Any], members: Members, whole: 
         has_rate = [weight.shape for weight in state[:2]] == [(), ()]
         version = KerasVersion((3,), is_certain=bool(names) or has_rate)
     training = (config or {}).get("compile_config")
-    return SavedModel(root, version, sizes, "tensorflow", training, optimizer, members)
+    return SavedTree(root, version, sizes, "tensorflow", training, optimizer, members)
 
 
 def _tree(

@@ -14,13 +14,13 @@ from keras_rnn.weights.keras_cells import RecurrentLayer, SavedCell, recurrent_l
 from keras_rnn.weights.keras_config import KerasVersion, class_name, layer_name
 from keras_rnn.weights.keras_layers import from_keras_arrays
 from keras_rnn.weights.reference import ACTIVATIONS
-from keras_rnn.weights.saved import SavedLayer, SavedModel
+from keras_rnn.weights.saved import SavedLayer, SavedTree
 
 Cells = list[list[SavedCell]]
 Readers = Iterator[tuple[str, Reader]]
 
 
-def catalog_of(saved: SavedModel) -> Catalog:
+def catalog_of(saved: SavedTree) -> Catalog:
     unread = dict.fromkeys(saved.sizes, catalog.TRAINING_STATE)
     for layer in saved.root.walk():
         unread |= layer.labels()

@@ -61,19 +61,19 @@ _MISTAKES = {
 
 
 class Holds(enum.IntEnum):
-    """This is the most that a format can hold, which decides what its reader returns."""
+    """This says what a format's reader returns. Each level also serves the uses of those before."""
 
     RECURRENT_LAYERS = enum.auto()  # The reader returns a `Catalog`.
     STATE_DICT = enum.auto()  # It returns a mapping, or a checkpoint with mappings in it.
-    KERAS_WEIGHTS = enum.auto()  # It returns a `SavedModel`.
-    KERAS_MODEL = enum.auto()  # It returns a `SavedModel` with the config in its root.
+    KERAS_WEIGHTS = enum.auto()  # It returns a `SavedTree`.
+    KERAS_MODEL = enum.auto()  # It returns a `SavedTree` with the config in its root.
 
 
 class WeightFormat(NamedTuple):
     """This is a format that is read.
 
     Its reader takes an ExitStack for what must stay open, and then the paths. One that returns a
-    `SavedModel` also takes `whole=True` from `load_model`, and then limits the config's size.
+    `SavedTree` also takes `whole=True` from `load_model`, and then limits the config's size.
     """
 
     title: str

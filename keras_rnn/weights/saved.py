@@ -120,7 +120,7 @@ class SavedLayer:
         return {weight.key: "/".join([*names, role]) for role, weight in self.weights.items()}
 
 
-class SavedModel(NamedTuple):
+class SavedTree(NamedTuple):
     """This is everything that a reader finds in a file."""
 
     root: SavedLayer  # Its entry is the model's config, if the file has one.

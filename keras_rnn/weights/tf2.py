@@ -21,7 +21,7 @@ from keras_rnn.weights.saved import (
     DIRECTIONS,
     Order,
     SavedLayer,
-    SavedModel,
+    SavedTree,
     Weight,
     without_counter,
 )
@@ -41,11 +41,11 @@ _KERAS_3_LISTS = "_operations", "_layers"
 Records = dict[int, dict[str, Any]]  # Keras 2 recorded these of its objects, such as their configs.
 
 
-def read_checkpoint(resources: ExitStack, prefix: Path, whole: bool = False) -> SavedModel:
+def read_checkpoint(resources: ExitStack, prefix: Path, whole: bool = False) -> SavedTree:
     return _Objects(ObjectGraph(resources, prefix), {}).saved_model()
 
 
-def read_saved_model(resources: ExitStack, folder: Path, whole: bool = False) -> SavedModel:
+def read_saved_model(resources: ExitStack, folder: Path, whole: bool = False) -> SavedTree:
     """Reads the variables and Keras's description of the layers. The graph is never run."""
     if whole and (metadata := folder / "keras_metadata.pb").is_file():
         guards.check_config_size(metadata.stat().st_size // 4)  # It has each layer several times.
@@ -90,9 +90,9 @@ class _Objects:
         self.layers = {ROOT: SavedLayer()}
         self._add_layers([node for node, variable in found.items() if not variable])
 
-    def saved_model(self) -> SavedModel:
+    def saved_model(self) -> SavedTree:
         root, sizes = self.layers[ROOT], self._graph.sizes()
-        return SavedModel(root, self._version(), sizes, optimizer=self._state, is_checkpoint=True)
+        return SavedTree(root, self._version(), sizes, optimizer=self._state, is_checkpoint=True)
 
     def vocabulary(self, node: int, meta_graph: Callable[[], Any]) -> list[Any] | None:
         """Returns the words of a lookup layer, or of the one inside a `TextVectorization`."""

@@ -52,6 +52,18 @@ def test_the_json_of_keras_3(tmp_path, name):
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
 
 
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_the_json_of_keras_3_beside_a_file_of_tensorflow(tmp_path, is_exported):
+    (path := tmp_path / "model.json").write_text((original := build(keras)).to_json())
+    if is_exported:
+        original.export(weights := tmp_path / "exported", verbose=False)
+    else:
+        weights = tf.train.Checkpoint(model=original).save(tmp_path / "ckpt")
+    model = keras_rnn.load_model(path, weights=weights)
+    np.testing.assert_allclose(model(X), original(X), atol=1e-5)
+    assert len(model.trainable_weights) == len(original.trainable_weights)
+
+
 def test_a_checkpoint_that_holds_more_than_the_model(old, tmp_path):
     def layers():
         both = old.layers.Bidirectional(old.layers.GRU(2, return_sequences=True))

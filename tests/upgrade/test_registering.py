@@ -1,4 +1,4 @@
-"""Loading Keras registers the classes that saved models name, and changes nothing in Keras."""
+"""Loading Keras registers the classes that saved models name, and leaves the loaders of weights."""
 
 import pytest
 from support import DATA, exhaustive_from, run_python

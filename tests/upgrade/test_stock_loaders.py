@@ -7,7 +7,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from support import exhaustive_from, normal, randomize
+from support import exhaustive_from, normal, randomize, run_python
 from system import IS_WINDOWS
 
 import keras_rnn
@@ -99,6 +99,38 @@ def test_keras_load_model(old, saved):
     original = chain(old, old.layers.LSTM(2, **HARD), old.layers.Dense(2, "hard_sigmoid"))
     model = keras.models.load_model(saved(original), {"LSTM": keras_rnn.LSTM})
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
+
+
+def test_keras_load_model_may_make_the_first_of_our_layers(old, saved, tmp_path):
+    class Block(old.layers.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.lstm = old.layers.LSTM(2, **HARD)
+
+        def call(self, x):
+            return self.lstm(x)
+
+    original = chain(old, Block())
+    np.save(tmp_path / "x.npy", X)
+    program = """
+        import sys, keras, keras_rnn, numpy as np
+
+        class Block(keras.Layer):
+            def __init__(self, **kwargs):
+                super().__init__(**kwargs)
+                self.lstm = keras_rnn.LSTM(2, recurrent_activation="hard_sigmoid")
+
+            def build(self, shape):
+                self.lstm.build(shape)
+
+            def call(self, x):
+                return self.lstm(x)
+
+        model = keras.models.load_model(sys.argv[1], {"Block": Block})
+        np.save(sys.argv[2], model(np.load(sys.argv[2])))
+    """
+    run_python(program, saved(original, ".keras"), tmp_path / "x.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "x.npy"), original(X), atol=1e-5)
 
 
 def test_where_no_weight_can_make_up_for_it(old, saved):

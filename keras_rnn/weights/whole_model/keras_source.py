@@ -8,7 +8,7 @@ from typing import Any
 from keras_rnn.weights import keras_config
 from keras_rnn.weights.keras_cells import recurrent_layers
 from keras_rnn.weights.keras_config import Entry, class_name, snake_case, unwrapped
-from keras_rnn.weights.saved import DIRECTIONS, SavedLayer, SavedModel, without_counter
+from keras_rnn.weights.saved import DIRECTIONS, SavedLayer, SavedTree, without_counter
 from keras_rnn.weights.whole_model.parts import (
     Part,
     PathItem,
@@ -21,7 +21,7 @@ from keras_rnn.weights.whole_model.parts import (
 _OF_A_METRIC = {"total": (), "count": ()}, {"0": (), "1": ()}
 
 
-def saved_source(saved: SavedModel) -> Source:
+def saved_source(saved: SavedTree) -> Source:
     """Returns a part for each layer with weights. A tied weight comes with its first layer."""
     cells, parts, seen = dict(_cell_settings(saved.root)), [], set[Any]()
     for layer in saved.root.walk():
