@@ -32,7 +32,8 @@ class Backend:
         },
     }
     cudnn_kinds: ClassVar[tuple[str, ...]] = ()  # the cells that Keras calls cuDNN for
-    cudnn_takes_masks: ClassVar[bool] = False
+    cudnn_takes_masks: ClassVar[bool] = False  # Keras's call takes one, if it is right padding
+    cudnn_dtype: ClassVar[str | None] = None  # that of Keras's call, if it has only one
     cudnn_runs_pairs: ClassVar[bool] = True  # Keras has one call for both directions
     loses_draws_in_loops: ClassVar[bool] = False  # a seed that advances inside one does not outside
 

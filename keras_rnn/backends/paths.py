@@ -147,8 +147,7 @@ def choose(form: Form, options: Options, *, jit_compile: bool = False) -> Choice
     if _is_on_gpu():
         if obstacle := cudnn.obstacle(form, options):
             return Choice("portable", f"it runs on a GPU, and {obstacle}")
-        masks = "a mask that is not right padding" if backend.cudnn_takes_masks else "masked input"
-        return Choice("cuDNN", f"it runs on a GPU (portable for {masks})")
+        return Choice("cuDNN", "it runs on a GPU")
     if reason := _reason_against_kernel():
         return Choice("portable", reason)
     for function in (form.activation, form.gate_activation):

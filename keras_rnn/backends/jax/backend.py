@@ -17,6 +17,7 @@ class JaxBackend(Backend):
         jax.nn.sigmoid: "sigmoid",
     }
     cudnn_kinds = ("lstm",)
+    cudnn_dtype = "float32"
     loses_draws_in_loops = True
 
     def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
