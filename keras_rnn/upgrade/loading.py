@@ -184,8 +184,8 @@ def _model_of(
     with limits.allocating_at_most(2 * size + _SPARE_NUMBERS):
         rebuilt = Rebuilt(source, given)
         _build(rebuilt.model, source)
-    if weights and source.version.number >= (3,) and not source.root.listed:
-        assign_model(rebuilt.model, weights)  # Keras 3 lists no layers in TensorFlow's checkpoints.
+    if weights and source.version.number >= (3,) and source.is_checkpoint:
+        assign_model(rebuilt.model, weights)  # These files do not keep the order of Keras 3.
         return _with_masks_of(source, rebuilt.model), rebuilt.training_lacks, None
     filled = filling.fill(rebuilt, source)
     # Only our optimizers know how to step weights that were scaled.
