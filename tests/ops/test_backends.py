@@ -44,39 +44,30 @@ def test_cudnn_is_called_where_stock_calls_it(run):
         expected = [stock(x) for _, stock in pairs]
         calls = []
 
-        def jax_cudnn(x, h, c, weights, *_, hidden_size, bidirectional, **__):
-            from jax.experimental.rnn import lstm_ref, unpack_lstm_weights
-            sizes = x.shape[2], hidden_size, 1
-            parts = unpack_lstm_weights(weights, *sizes, bidirectional)
-            lengths = np.full(len(x), x.shape[1])
-            return lstm_ref(x, h, c, *parts, lengths, *sizes, 0.0, bidirectional)
-
         def spy(name):
             real = getattr(rnn, name)
             return mock.patch.object(rnn, name, lambda *a, **k: calls.append(name) or real(*a, **k))
 
         if is_torch:
-            import torch
-            from keras_rnn.backends.torch.backend import BACKEND
             mock.patch.object(rnn, "_is_cuda_cudnn_available", lambda: True).start()
             ours = pairs[0][0]
             with spy("lstm"):  # a machine with a GPU, and Keras told to use the CPU
                 ours(x)
                 assert not calls
-            mock.patch.object(BACKEND, "trace", lambda: torch.device("cuda")).start()
-        else:
-            mock.patch.object(rnn, "_is_gpu_available", lambda: True).start()
-            mock.patch("jax.experimental.rnn.lstm", jax_cudnn).start()
+        sys.path.insert(0, sys.argv[1])
+        runs = importlib.import_module("cudnn_stand_in").install(setattr)
         with spy("lstm"), spy("bidirectional_lstm"):
             assert_close([ours(x) for ours, _ in pairs], expected)
             print(*calls[:2])
-            calls.clear()
-            pairs[0][0](x, mask=np.ones((2, 5), bool))
-            assert not calls
+        for ours, stock in pairs:
+            runs.clear()
+            mask = np.array([[0, 0, 1, 0, 1], [0, 0, 0, 0, 0]], bool)
+            assert_close(ours(x, mask=mask), stock(x, mask=mask))
+            assert len(runs) == len(ours.weights) // 3
         for _, stock in pairs:  # whichever order Keras's call returns the steps in
             assert_close(keras_rnn.accelerate(stock)(x), stock(x))
     """
     keras = pytest.importorskip("keras")
     if not hasattr(keras.layers.Bidirectional, "_call_fused_lstm"):
         pytest.skip("this Keras has no cuDNN call for both directions")
-    assert run(program) == "lstm bidirectional_lstm"
+    assert run(program, ROOT / "tests") == "lstm bidirectional_lstm"

@@ -1,18 +1,16 @@
-"""The cuDNN path without a GPU: all is real down to the op, which PyTorch stands in for."""
+"""The cuDNN path on TensorFlow without a GPU: all is real down to the op."""
 
-import functools
-import importlib
-
+import cudnn_stand_in
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, normal, ours_and_stock
+from support import assert_close, differentiate, normal, ours_and_stock
 
 import keras_rnn
 from keras_rnn.backends.tensorflow import xla
 
-torch = pytest.importorskip("torch", reason="needs PyTorch, which stands in for cuDNN")
+pytest.importorskip("torch", reason="needs PyTorch, which stands in for cuDNN")
 
 X = normal(3, 5, 4)
 MASKS = {
@@ -26,39 +24,7 @@ MASKS = {
 
 @pytest.fixture
 def cudnn_runs(monkeypatch):
-    runs = []
-
-    def compute(name, x, params, lengths, *states):
-        runs.append(lengths)
-        module = getattr(torch.nn, name)(x.shape[2], states[0].shape[2], batch_first=True)
-        torch.nn.utils.vector_to_parameters(torch.tensor(params), module.parameters())
-        rnn = torch.nn.utils.rnn
-        packed = rnn.pack_padded_sequence(torch.tensor(x), lengths.tolist(), True, False)
-        states = [torch.tensor(state).transpose(0, 1) for state in states]
-        with torch.no_grad():
-            y, final = module(packed, states if name == "LSTM" else states[0])
-        y, _ = rnn.pad_packed_sequence(y, batch_first=True, total_length=x.shape[1])
-        return y.numpy(), *(state.transpose(0, 1).numpy() for state in keras.tree.flatten(final))
-
-    def op(input, input_h, input_c, params, sequence_lengths, rnn_mode, **_):
-        states = [input_h, input_c] if rnn_mode == "lstm" else [input_h]
-        y, *final = tf.numpy_function(
-            functools.partial(compute, rnn_mode.upper()),
-            [input, params, sequence_lengths, *states],
-            [tf.float32] * (1 + len(states)),
-        )
-        y.set_shape([*input.shape[:2], input_h.shape[2]])
-        for state in final:
-            state.set_shape(input_h.shape)
-        return y, final[0], final[-1], None, None
-
-    rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
-    monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", op)
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["GPU:0"])
-    build = {"is_cuda_build": True, "is_rocm_build": False}
-    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: build)
-    monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
-    return runs
+    return cudnn_stand_in.install(monkeypatch.setattr)
 
 
 def make_pair(name, **arguments):
@@ -81,7 +47,7 @@ def test_every_mask_gets_the_right_answer(name, mask, flags, cudnn_runs, fused_c
     states = [normal(3, 6, seed=seed) for seed in range(len(stock.state_size))]
     call = {"mask": MASKS[mask], "initial_state": states, "training": True}
     assert_close(tf.function(lambda call: ours(X, **call))(call), stock(X, **call))
-    assert bool(cudnn_runs) == (mask in ("none", "right"))
+    assert len(cudnn_runs) == 1
     assert not fused_calls
 
 
@@ -107,6 +73,25 @@ def test_which_configurations_use_it(
     assert_close(tf.function(lambda: ours(X, training=training))(), stock(X, training=training))
     assert bool(cudnn_runs) == uses_cudnn
     assert not fused_calls
+
+
+@pytest.mark.filterwarnings("error:Converting sparse")
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+def test_a_mask_of_unknown_shape(name, cudnn_runs):
+    def results(layer, x, mask):
+        def score(x):
+            y = layer(x, mask=mask)
+            assert y.shape[-1] == 6
+            return tf.reduce_sum(tf.sin(y)), y
+
+        return differentiate(score, [x], layer.trainable_variables)
+
+    ours, stock = make_pair(name, return_sequences=True)
+    signature = tf.TensorSpec((None, None, 4)), tf.TensorSpec((None, None), tf.bool)
+    function = tf.function(lambda x, mask: results(ours, x, mask), input_signature=signature)
+    for x, mask in ((X, MASKS["left"]), (X[1:, :3], MASKS["left"][1:, :3])):
+        assert_close(function(x, mask), results(stock, tf.constant(x), mask))
+    assert len(cudnn_runs) == 2
 
 
 def test_a_cpu_scope_on_a_gpu_machine_is_fused(cudnn_runs, fused_calls):
