@@ -40,6 +40,10 @@ class Case:
     initial_state: bool = False
     label: str = ""
     threads: int = 0  # for the C API and PyTorch; 0 is all
+    # The rest is for Keras's layers and ours alone.
+    bidirectional: bool = False
+    complete: bool = False  # training gives the outputs and states too, and every input's gradient
+    on_gpu: bool = False
 
     def __str__(self) -> str:
         return self.label or ", ".join(map(str, self.shape))

@@ -3,7 +3,7 @@
 import argparse
 
 from cases import Case
-from harness import KERNEL, Arena
+from harness import KERNEL, Arena, check_agreement
 from run import milliseconds
 
 from keras_rnn.kernel import library
@@ -29,6 +29,10 @@ def main(argv: list[str] | None = None) -> None:
                 cases = [
                     Case(tuple(shape), not arguments.forward, layer, threads=n) for n in counts
                 ]
+                alone = arena.prepare(KERNEL, cases[0])  # PyTorch may not be there to compare with
+                for case in cases[1:]:
+                    name = f"The kernel on {case.threads} threads"
+                    check_agreement(case, name, arena.prepare(KERNEL, case), alone)
                 results = arena.measure(cases, [KERNEL, "PyTorch"])
                 for case, times in zip(cases, results, strict=True):
                     ours, theirs = times[KERNEL], times.get("PyTorch")

@@ -33,7 +33,10 @@ CONTENDERS = {
     KERNEL: Contender("kernel_contender.c_api"),
     "Keras": Contender("keras_contenders.graph"),
     "Keras XLA": Contender("keras_contenders.xla"),
-    "Keras on JAX": Contender("peers.keras_on_jax", ("jax",), keras_backend="jax"),
+    f"{OURS} on JAX": Contender("keras_contenders.ours", ("jax",), "jax"),
+    "Keras on JAX": Contender("keras_contenders.graph", ("jax",), "jax"),
+    f"{OURS} on PyTorch": Contender("keras_contenders.ours", ("torch",), "torch"),
+    "Keras on PyTorch": Contender("keras_contenders.graph", ("torch",), "torch"),
     "PyTorch": Contender("peers.pytorch", ("torch",)),
     "JAX": Contender("peers.jax_scan", ("jax",)),
     "ONNX Runtime": Contender("peers.onnx_runtime", ("onnx", "onnxruntime")),
@@ -76,8 +79,8 @@ def _burst(slot: int) -> float:
 def check_agreement(case: Any, name: str, actual: list[np.ndarray], ours: list[np.ndarray]) -> None:
     """Within 1e-3 of the largest value, which a swapped gate misses by a factor of hundreds."""
     draws = any("dropout" in key for key in getattr(case, "arguments", ()))
-    if name in ("Keras XLA", "Keras on JAX") and (draws or "Zoneout" in str(case)):
-        return  # XLA draws other masks from the same seed; graph mode is still compared
+    if name.endswith(("XLA", " on JAX", " on PyTorch")) and (draws or "Zoneout" in str(case)):
+        return  # they draw other masks from the same seed; graph mode is still compared
     tolerance = 0.1 if "mixed" in getattr(case, "dtype", "") else 1e-3
     for theirs, expected in zip(actual, ours, strict=True):
         error = np.abs(theirs - expected).max() if theirs.shape == expected.shape else np.inf
@@ -104,9 +107,7 @@ class Arena:
         """
         names = [name for name in names if not CONTENDERS[name].missing()]
         for slot, case in enumerate(cases):
-            results = {
-                n: self._call(n, _prepare, CONTENDERS[n].function, slot, case) for n in names
-            }
+            results = {name: self.prepare(name, case, slot) for name in names}
             for name in names:
                 check_agreement(case, name, results[name], results[names[0]])
         samples: list[dict[str, list[float]]] = [{name: [] for name in names} for _ in cases]
@@ -114,12 +115,17 @@ class Arena:
             for slot, times in enumerate(samples):
                 for name in np.roll(names, round_):
                     time.sleep(PAUSE_SECONDS)
-                    times[name].append(self._call(name, _burst, slot))
+                    times[name].append(self.call(name, _burst, slot))
         for name in names:
-            self._call(name, _forget)
+            self.call(name, _forget)
         return [{name: statistics.median(times[name]) for name in names} for times in samples]
 
-    def _call(self, name: str, function: Any, *arguments: Any) -> Any:
+    def prepare(self, name: str, case: Any, slot: int = 0) -> list[np.ndarray]:
+        """Has a contender make its call for a case, and returns what the first call gives."""
+        return self.call(name, _prepare, CONTENDERS[name].function, slot, case)
+
+    def call(self, name: str, function: Any, *arguments: Any) -> Any:
+        """Calls a function in a contender's process."""
         if name not in self._processes:
             self._processes[name] = on_backend(CONTENDERS[name].keras_backend)
         return self._processes[name].submit(function, *arguments).result()
