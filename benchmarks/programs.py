@@ -15,6 +15,8 @@ from keras.layers import (
     BatchNormalization,
     Bidirectional,
     Conv1D,
+    Conv3D,
+    ConvLSTM2D,
     Dense,
     Dropout,
     Embedding,
@@ -113,6 +115,15 @@ def characters(_: Any) -> Program:
     model = Sequential([Input((40, 57)), LSTM(128), Dense(57, "softmax")])
     data = {"x": _one_hot(2500, 40, 57), "y": _one_hot(2500, 57), "batch_size": 128}
     return model, {"optimizer": "rmsprop", "loss": "categorical_crossentropy"}, data
+
+
+def next_frame(_: Any) -> Program:
+    model = Sequential([Input((None, 24, 24, 1))])
+    model.add(ConvLSTM2D(16, 3, padding="same", return_sequences=True))
+    model.add(Conv3D(1, 1, activation="sigmoid"))
+    x, y = np.random.rand(2, 40, 10, 24, 24, 1).astype("float32")
+    data = {"x": x, "y": y, "batch_size": 5}
+    return model, {"optimizer": "adam", "loss": "binary_crossentropy"}, data
 
 
 def activities(_: Any) -> Program:

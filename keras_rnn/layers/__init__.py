@@ -2,6 +2,7 @@
 
 import keras  # noqa: F401 (it must load before any module here; see `keras_rnn/__init__.py`)
 
+from keras_rnn.layers.conv_lstm import ConvLSTM1D, ConvLSTM2D, ConvLSTM3D
 from keras_rnn.layers.ctc import CTC
 from keras_rnn.layers.explanation import explain
 from keras_rnn.layers.gru import GRU, GRUCell
@@ -22,6 +23,9 @@ __all__ = [
     "LSTM",
     "RNN",
     "Bidirectional",
+    "ConvLSTM1D",
+    "ConvLSTM2D",
+    "ConvLSTM3D",
     "GRUCell",
     "LSTMCell",
     "Model",

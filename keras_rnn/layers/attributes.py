@@ -1,6 +1,7 @@
 """Gives a copy of a model what no config records: attributes, and all about its optimizers."""
 
 import collections
+import contextlib
 import copy
 import gc
 import inspect
@@ -163,7 +164,12 @@ def from_config(source: Any, **layers: Any) -> Any:
         config = copy.deepcopy(source.get_config())
         if inspect.isfunction(getattr(source, "activation", None)) and "activation" in config:
             config["activation"] = source.activation  # Older Keras cannot read a lambda back.
-        return type(source)(**config | layers) if layers else type(source).from_config(config)
+        if layers:
+            return type(source)(**config | layers)
+        with contextlib.suppress(TypeError):
+            return type(source).from_config(config)
+        # It may expect the objects in its config as a saved file has them, as those of ncps do.
+        return type(source).from_config(keras.saving.serialize_keras_object(source.get_config()))
     except (NotImplementedError, TypeError, ValueError) as error:
         raise cannot_copy(source, "its config does not rebuild it") from error
 

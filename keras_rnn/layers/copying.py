@@ -15,7 +15,8 @@ from keras_rnn.layers.cell import CellBase
 from keras_rnn.layers.graph import outer_graph
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.states import get_states, set_states
-from keras_rnn.layers.walk import all_layers, has_stock, is_custom
+from keras_rnn.layers.subclasses import as_the_user_wrote_it
+from keras_rnn.layers.walk import all_layers, has_stock, is_custom, users_class
 from keras_rnn.quiet import without_warning
 
 HALF = "float16", "bfloat16"
@@ -101,7 +102,8 @@ def _rebuild(layer: Any, copy_child: Callable[[Any], Any], adapt: Callable[[Any]
     elif type(layer) is keras.layers.Lambda:
         duplicate = _copy_lambda(layer)
     else:
-        duplicate = from_config(layer, **tree.map_structure(copy_child, _wrapped(layer)))
+        written = as_the_user_wrote_it(layer)
+        duplicate = from_config(written, **tree.map_structure(copy_child, _wrapped(written)))
         for source, target in zip(all_layers(layer), all_layers(duplicate), strict=False):
             if _are_alike(source, target):
                 _copy_settings(source, target)
@@ -214,7 +216,7 @@ def _custom_objects(model: keras.Layer) -> dict[str, Any]:
             found += tree.flatten(internals.compile_arguments(layer, FEATURE))
     objects = {}
     for value in found:
-        named = value if inspect.isfunction(value) else type(value)
+        named = value if inspect.isfunction(value) else users_class(value) or type(value)
         if is_custom(named) and named.__module__ != "builtins":
             objects[named.__name__] = named
     return objects

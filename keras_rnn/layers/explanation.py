@@ -8,15 +8,12 @@ from keras import ops
 from keras_rnn.backends import framework, paths
 from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.kernel import library
-from keras_rnn.layers import custom
+from keras_rnn.layers import custom, subclasses
 from keras_rnn.layers.cell import CellBase, has_own_equations
-from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.models import Model
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.walk import cells_of, recurrent_layers
 from keras_rnn.loop.choice import reason_for_keras_loop
-
-_CONV_LSTMS = keras.layers.ConvLSTM1D, keras.layers.ConvLSTM2D, keras.layers.ConvLSTM3D
 
 
 class LayerPath(NamedTuple):
@@ -40,7 +37,7 @@ def explain(model: keras.Layer) -> str:
     | `cuDNN` | On a GPU, through Keras's cuDNN call. |
     | `portable` | As plain operations of the backend, which is slower. |
     | `Keras's loop` | As in Keras, since its custom cell did not compile. |
-    | `stock` | As in Keras, since it is not a `keras_rnn` layer. ConvLSTM has no fast version. |
+    | `stock` | As in Keras, since it is not a `keras_rnn` layer. |
 
     Args:
         model: A Keras model or layer. Build it first if it has a custom cell.
@@ -102,13 +99,9 @@ def _describe(layer: keras.layers.RNN, jit_compile: bool) -> LayerPath:
 
 
 def _why_stock(layer: keras.layers.RNN) -> str:
-    if type(layer) in OURS:
-        return "it is not a keras_rnn layer; model = keras_rnn.accelerate(model) swaps it"
-    if isinstance(layer, _CONV_LSTMS):
-        return "keras_rnn has no fast version of ConvLSTM"
-    base = next(cls.__name__ for cls in type(layer).__mro__ if cls in OURS)
-    advice = "pass its cell to" if base == "RNN" else "subclass"
-    return f"accelerate leaves a subclass of keras.layers.{base} alone; {advice} keras_rnn.{base}"
+    if subclasses.is_stock_subclass(layer) and (obstacle := subclasses.obstacle(layer)):
+        return f"{obstacle}, so accelerate leaves it alone"
+    return "it is not a keras_rnn layer; model = keras_rnn.accelerate(model) swaps it"
 
 
 def _describe_custom(layer: RNN, jit_compile: bool) -> tuple[str, bool]:

@@ -9,6 +9,7 @@ from keras_rnn.backends import framework, internals
 from keras_rnn.backends.recurrence import Tensor, leaves
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change, are_compatible
+from keras_rnn.layers.walk import has_users_call
 
 
 @internals.unconverted
@@ -20,23 +21,36 @@ class MaskKeeper(keras.Layer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         stock_masks = kwargs.pop("stock_masks", None)
         super().__init__(*args, **kwargs)
-        self.supports_masking = True
-        if stock_masks is not None:
-            self.keep_stock_masks(passes_on=stock_masks == "passed on")
+        self._set_masks(stock_masks)
 
     def keep_stock_masks(self, *, passes_on: bool) -> None:
         """Treats masks as the stock layer did. Only some releases of Keras pass them on."""
         self.fix_masks, self.supports_masking = False, passes_on
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        if not self.fix_masks:
-            config["stock_masks"] = "passed on" if self.supports_masking else "dropped"
-        return config
+        return super().get_config() | self._mask_config()
+
+    def _mask_config(self) -> dict[str, str]:
+        if self.fix_masks:
+            return {}
+        return {"stock_masks": "passed on" if self.supports_masking else "dropped"}
+
+    def _set_masks(self, stock_masks: str | None) -> None:
+        """Restores what `_mask_config` has recorded."""
+        vars(self).pop("fix_masks", None)
+        self.supports_masking = True
+        if stock_masks is not None:
+            self.keep_stock_masks(passes_on=stock_masks == "passed on")
+
+    def _mask_of_steps(self, mask: Any) -> Tensor | None:
+        return first_mask(mask)
 
     def _sequences_and_mask(self, sequences: Any, mask: Any) -> tuple[Any, Tensor | None]:
-        looks = self.fix_masks or self in mask_guard.watchers
-        dense, found = pad_and_mask(sequences, mask, or_attached=looks)
+        # The `call` of a stock layer's subclass may have left the mask out on purpose.
+        looks = (self.fix_masks or self in mask_guard.watchers) and not has_users_call(self)
+        dense, found = pad_and_mask(
+            sequences, mask, or_attached=looks, of_steps=self._mask_of_steps
+        )
         if found is not None and first_mask(mask) is None and dense is sequences:
             mask_guard.report(self, Change.OBEYS)
             return dense, found if self.fix_masks else None
@@ -59,15 +73,19 @@ class MaskKeeper(keras.Layer):
             internals.set_keras_mask(output, output_mask)
 
 
+def first_mask(masks: Any) -> Tensor | None:
+    return next((mask for mask in leaves(masks) if mask is not None), None)
+
+
 def pad_and_mask(
-    sequences: Any, mask: Any, *, or_attached: bool = True
+    sequences: Any, mask: Any, *, or_attached: bool = True, of_steps: Any = first_mask
 ) -> tuple[Any, Tensor | None]:
     """Returns dense sequences and a boolean (B, T) mask, or None if every step is valid.
 
     Keras hands a mask over only if the sequences are the call's one tensor argument. `or_attached`
-    takes it from the sequences themselves otherwise.
+    takes it from the sequences themselves otherwise. `of_steps` makes one mask of what it is given.
     """
-    mask, backend = first_mask(mask), framework.current()
+    mask, backend = of_steps(mask), framework.current()
     if backend.is_ragged(mask):
         mask, _ = backend.pad(mask)
     if backend.is_ragged(sequences):
@@ -75,7 +93,7 @@ def pad_and_mask(
         mask = steps if mask is None else mask
     expected = tuple(leaves(sequences)[0].shape[:2])
     if mask is None and or_attached:
-        attached = first_mask([internals.get_keras_mask(x) for x in leaves(sequences)])
+        attached = of_steps([internals.get_keras_mask(x) for x in leaves(sequences)])
         if attached is not None and are_compatible(_without_last_one(attached).shape, expected):
             mask = attached
     if mask is None:
@@ -88,10 +106,6 @@ def pad_and_mask(
             f"{(*expected, 1)}. Received: mask.shape={tuple(mask.shape)}"
         )
     return sequences, mask
-
-
-def first_mask(masks: Any) -> Tensor | None:
-    return next((mask for mask in leaves(masks) if mask is not None), None)
 
 
 def _without_last_one(mask: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import keras
 from keras_rnn.backends import internals
 from keras_rnn.layers import ctc
 from keras_rnn.layers.drop_in import ConstructorSignature
+from keras_rnn.layers.walk import users_class
 from keras_rnn.loop.choice import reason_for_keras_loop
 
 # Keras has no public name for the class of functional models.
@@ -95,7 +96,7 @@ class Model(keras.Model):
 
     def __reduce__(self) -> Any:
         _, saved = super().__reduce__()
-        return unpickle, (*saved, "users_class" in vars(type(self)))
+        return unpickle, (*saved, bool(users_class(self)))
 
 
 @_register
@@ -144,7 +145,7 @@ def make_ours(model: keras.Model) -> None:
 
 def make_stock(model: keras.Model) -> None:
     """Undoes `make_ours`. A class that the user has derived from ours stays what it is."""
-    model.__class__ = _STOCK.get(type(model)) or vars(type(model)).get("users_class", type(model))
+    model.__class__ = _STOCK.get(type(model)) or users_class(model) or type(model)
     ctc.swap_in(model, to_ours=False)
 
 
@@ -157,15 +158,15 @@ def unpickle(saved: Any, had_users_class: bool) -> keras.Model:
 
 
 @functools.cache
-def _with_our_loop(users_class: Any) -> type:
+def _with_our_loop(cls: Any) -> type:
     """Returns a subclass that is saved under the name of the user's class, and so opens as that."""
-    base = next(ours for stock, ours in OURS.items() if issubclass(users_class, stock))
-    names = {name: getattr(users_class, name) for name in ("__module__", "__qualname__", "__doc__")}
-    names["users_class"] = users_class
-    subclass = type(users_class.__name__, (users_class, base), names)
-    package, _, name = (key := keras.saving.get_registered_name(users_class)).partition(">")
+    base = next(ours for stock, ours in OURS.items() if issubclass(cls, stock))
+    names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    names["users_class"] = cls
+    subclass = type(cls.__name__, (cls, base), names)
+    package, _, name = (key := keras.saving.get_registered_name(cls)).partition(">")
     if name:
-        registered = keras.saving.get_custom_objects().get(key, users_class)
+        registered = keras.saving.get_custom_objects().get(key, cls)
         keras.saving.register_keras_serializable(package, name)(subclass)
         keras.saving.get_custom_objects()[key] = registered
     return subclass

@@ -1,5 +1,6 @@
 """Runs cells as Keras 2 did: with nested inputs or outputs, states of any rank, and constants."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ Shape = tuple[int | None, ...]
 
 
 def is_needed(layer: keras.layers.RNN, sequences: Any, constants: Any) -> bool:
+    if hasattr(layer, "_cell_step"):  # It is a ConvLSTM, which Keras's loop on JAX cannot mask.
+        return True
     return constants is not None or tree.is_nested(sequences) or has_nested_sizes(layer)
 
 
@@ -60,6 +63,8 @@ def step_of(
     layer: keras.layers.RNN, training: bool | None, constants: Any
 ) -> Callable[[Any, Any], tuple[Any, Any]]:
     """Returns `(inputs, states) -> (output, states)`. Each cell that takes constants gets them."""
+    if hasattr(layer, "_cell_step"):
+        return functools.partial(layer._cell_step, training=training)
     cells = cells_of(layer)
     extras: dict[str, Any] = {"training": training}
     if constants is not None:

@@ -27,7 +27,7 @@ from keras_rnn.layers.cell import (
 from keras_rnn.layers.drop_in import OURS, drop_in
 from keras_rnn.layers.mask_guard import Change, are_compatible
 from keras_rnn.layers.masks import MaskKeeper
-from keras_rnn.layers.walk import cells_of, is_custom
+from keras_rnn.layers.walk import cells_of, has_stock, has_users_call, is_custom, users_class
 
 
 @drop_in
@@ -171,7 +171,9 @@ class RNN(MaskKeeper, keras.layers.RNN):
         elif mask is not None:
             sequences = tree.map_structure(lambda x: _with_finite_padding(x, mask), sequences)
         try:
-            if bypasses_cells and self._keeps_stock_order(mask):
+            # A user's loop may count on the dropout masks that the stock `call` draws for it.
+            has_users_loop = constants is None and users_class(self) and is_custom(self.inner_loop)
+            if has_users_loop or (bypasses_cells and self._keeps_stock_order(mask)):
                 outputs = keras.layers.RNN.call(self, sequences, initial_state, mask, training)
             elif bypasses_cells or nested.is_needed(self, sequences, constants):
                 outputs = self._call_own_loop(sequences, initial_state, mask, training, constants)
@@ -260,7 +262,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         return is_plain and all(map(has_own_equations, cells_of(self)))
 
     def _runs_in_pairs(self) -> bool:
-        if not has_own_equations(self.cell):
+        if not (has_own_equations(self.cell) and has_stock(self, "call", "inner_loop")):
             return False
         return paths.runs_in_pairs(self.cell._form(training=True), self._options(training=True))
 
@@ -341,7 +343,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
 
             return unrounded(self, tree.flatten(self.states)[0], stored) if is_ours else stored()
         if given is None:
-            return self.get_initial_state(ops.shape(sequences)[0])
+            return self.get_initial_state(batch_size=ops.shape(sequences)[0])
 
         given = list(given) if tree.is_nested(given) else [given]
         if not is_ours:
@@ -386,10 +388,10 @@ def with_listed_states(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     """Turns the arguments `[x, h, c]`, which Keras 2 took, into `x, initial_state=[h, c]`."""
     if not args or not isinstance(args[0], list) or not isinstance(layer, keras.layers.RNN):
         return args, kwargs
-    if any(map(is_custom, cells_of(layer))):
-        return args, kwargs  # A custom cell may take several sequences.
+    if any(map(is_custom, cells_of(layer))) or has_users_call(layer):
+        return args, kwargs  # A custom cell or `call` may take a list of its own.
     ranks = [len(getattr(x, "shape", ())) for x in args[0]]
-    is_listed = len(ranks) > 1 and ranks == [3] + [2] * (len(ranks) - 1)
+    is_listed = len(ranks) > 1 and ranks[0] >= 3 and set(ranks[1:]) == {ranks[0] - 1}
     if not is_listed or args[1:] or kwargs.get("initial_state") is not None:
         return args, kwargs
     return args[0][:1], kwargs | {"initial_state": args[0][1:]}

@@ -9,15 +9,14 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_rnn.layers import mask_guard, models, pickling
-from keras_rnn.layers.cell import announce_cell
+from keras_rnn.layers import mask_guard, models, pickling, subclasses
 from keras_rnn.layers.copying import copy_model
 from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.mask_changes import obey_masks, tell_of_padding
 from keras_rnn.layers.mask_wiring import take_stock_masks, with_explicit_masks
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.views import view_of
-from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers, forget_traces
+from keras_rnn.layers.walk import LOOPING_LAYERS, all_layers, forget_traces, users_class
 
 ModelT = TypeVar("ModelT", bound=keras.Layer)
 
@@ -26,8 +25,8 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
     """Speeds up an existing model, by swapping its recurrent layers for those of `keras_rnn`.
 
     The model also gets the faster loop of `keras_rnn.Model`, and `keras_rnn.CTC` for Keras's. It
-    reaches into nested models, wrappers, stacks of cells and custom layers. `ConvLSTM` and your own
-    subclasses of recurrent layers keep their class and their speed.
+    reaches into nested models, wrappers, stacks of cells and custom layers. A subclass of a stock
+    recurrent layer, such as those of `ncps`, gains too, and keeps its own methods.
 
     Args:
         model: A Keras model or layer. Unless `in_place=True`, it is left as it is.
@@ -65,12 +64,8 @@ def accelerate(model: ModelT, *, fix_masks: bool | None = None, in_place: bool =
 
     def swap(root: keras.Layer) -> None:
         for layer in all_layers(root):
-            if type(layer) in OURS:
-                layer.__class__ = OURS[type(layer)]
-                announce_cell()
-                if isinstance(layer, MaskKeeper):
-                    layer.keep_stock_masks(passes_on=layer.supports_masking)
-            elif type(layer) in models.OURS:
+            subclasses.make_ours(layer)
+            if type(layer) in models.OURS:
                 layer.__class__ = models.OURS[type(layer)]
             if fix_masks:
                 obey_masks(layer)
@@ -131,10 +126,10 @@ def to_stock(model: ModelT, *, fix_masks: bool = True) -> ModelT:
     for layer in all_layers(stock):
         if not fix_masks and isinstance(layer, LOOPING_LAYERS):
             take_stock_masks(layer)
-        if type(layer) in OURS.values():
+        if type(layer) in OURS.values() or isinstance(layer, subclasses.Accelerated):
             if getattr(layer, "fix_masks", False):
                 mask_guard.adopt(layer)  # It may get masks from outside the model.
-            layer.__class__ = getattr(keras.layers, type(layer).__name__)
+            layer.__class__ = users_class(layer) or getattr(keras.layers, type(layer).__name__)
             vars(layer).pop("fix_masks", None)
         elif isinstance(layer, keras.Model):
             models.make_stock(layer)

@@ -95,6 +95,16 @@ def is_custom(code: Any) -> bool:
     return str(getattr(code, "__module__", "")).split(".")[0] not in ("keras", "keras_rnn")
 
 
+def users_class(layer: Any) -> Any:
+    """Returns the class that the user wrote, if `accelerate` has derived the layer's from it."""
+    return vars(type(layer)).get("users_class")
+
+
+def has_users_call(layer: Any) -> bool:
+    """Returns whether the layer's `call` is one that the user wrote for a stock layer."""
+    return users_class(layer) is not None and is_custom(layer.call)
+
+
 def has_stock(owner: Any, *methods: str) -> bool:
     """Returns whether the user has replaced none of these methods, in a subclass or the object."""
     return not any(is_custom(getattr(owner, name)) for name in methods if hasattr(owner, name))

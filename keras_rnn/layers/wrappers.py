@@ -83,6 +83,10 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
                 del entry["config"]["time_major"]
         return super().from_config(config, custom_objects)
 
+    def _mask_of_steps(self, mask: Any) -> Tensor | None:
+        is_ours = isinstance(self.forward_layer, MaskKeeper)
+        return self.forward_layer._mask_of_steps(mask) if is_ours else super()._mask_of_steps(mask)
+
     def call(
         self,
         sequences: Any,
@@ -122,13 +126,12 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
 
     def compute_mask(self, _: Any, mask: Any) -> Any:
         """Replaces the stock method, which fails for a stateful layer that returns its states."""
-        masks = [self._passed_on(mask) if self.return_sequences else None]
+        masks = [self._passed_on(self._mask_of_steps(mask)) if self.return_sequences else None]
         masks *= 1 if self.merge_mode else 2
         if self.return_state:
-            sizes = [
-                getattr(one, "state_size", []) for one in (self.forward_layer, self.backward_layer)
-            ]
-            masks += [None] * len(tree.flatten(sizes))
+            both = self.forward_layer, self.backward_layer
+            sizes = tree.flatten([getattr(one, "state_size", []) for one in both])
+            masks += [None] * (len(sizes) + sizes.count(-1))  # A ConvLSTM has -1 for two states.
         return masks[0] if len(masks) == 1 else masks
 
     def _merge(self, forward: Any, backward: Any) -> list[Any]:

@@ -127,6 +127,8 @@ def stock_arguments(entry: Entry, cls: type, version: KerasVersion) -> Config:
     if cls.__name__ == "MultiHeadAttention":
         config["attention_axes"] = attention_axes(entry, version.number)
     taken = parameters(cls)
+    if entry["class_name"].startswith("keras_rnn>"):
+        taken |= {"stock_masks", "repeats_masked_steps"}
     if "vocabulary" in taken:
         config = without_vocabulary_path(config)
         # It shapes the outputs before the words are set, and tells whether all have been read.

@@ -12,7 +12,7 @@ import keras
 from keras_rnn.backends import internals
 from keras_rnn.layers.masks import MaskKeeper
 from keras_rnn.layers.swapping import accelerate
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, users_class
 from keras_rnn.quiet import without_warning
 from keras_rnn.upgrade import calls, compiling, filling, keras3_archives, limits, objects
 from keras_rnn.upgrade.graphs import Rebuilt
@@ -212,5 +212,7 @@ def _with_masks_of(source: SavedTree, model: keras.Model) -> keras.Model:
     accelerate(model, fix_masks=False, in_place=True)
     for layer in all_layers(model):
         if isinstance(layer, MaskKeeper) and layer.name not in from_file:
-            layer.keep_stock_masks(passes_on=source.version.number < _FIRST_TO_DROP_MASKS)
+            is_users_choice = bool(users_class(layer)) and layer.supports_masking
+            is_old = source.version.number < _FIRST_TO_DROP_MASKS
+            layer.keep_stock_masks(passes_on=is_old or is_users_choice)
     return model

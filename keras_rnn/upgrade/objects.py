@@ -143,7 +143,7 @@ class Maker:
                 own = arguments.without_vocabulary_path(own)
             shared: CustomObjects = {}
             own = self._for_custom_class(own, "", shared)
-            with keras.saving.custom_object_scope(shared):
+            with keras.saving.custom_object_scope({**self.custom_objects, **shared}):
                 layer = custom.from_config(own)
             if "name" in entry and "name" not in own:
                 layer.name = arguments.valid_name(entry["name"])

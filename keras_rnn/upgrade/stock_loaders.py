@@ -19,6 +19,7 @@ import keras
 
 from keras_rnn.backends import internals
 from keras_rnn.layers.cell import CellBase
+from keras_rnn.layers.conv_lstm import ConvLSTMBase
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.upgrade import adjusting
 from keras_rnn.weights import hdf5, keras2, keras3
@@ -118,7 +119,7 @@ def _has_our_cells(model: Any) -> bool:
         layers = all_layers(model) if isinstance(model, keras.Layer) else []
     except internals.UnsupportedRelease:  # It gets no warning, since the model may be all stock.
         return False
-    return any(isinstance(layer, CellBase) for layer in layers)
+    return any(isinstance(layer, CellBase | ConvLSTMBase) for layer in layers)
 
 
 def _cudnn_arrays(saved: SavedTree) -> Iterator[tuple[str, Any]]:

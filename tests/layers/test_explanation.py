@@ -13,18 +13,19 @@ class OwnGRU(layers.GRU):
     pass
 
 
-class OwnRNN(layers.RNN):
-    pass
+class OwnLoop(layers.RNN):
+    def inner_loop(self, sequences, initial_state, mask, training=False):
+        return sequences[:, -1], sequences, initial_state
 
 
 @pytest.mark.parametrize(
     ("make", "ending"),
     [
         (lambda: layers.LSTM(2), "model = keras_rnn.accelerate(model) swaps it"),
-        (lambda: layers.ConvLSTM1D(2, 3), "no fast version of ConvLSTM"),
-        (lambda: layers.Bidirectional(layers.ConvLSTM2D(2, 3)), "no fast version of ConvLSTM"),
-        (lambda: OwnGRU(2), "subclass keras_rnn.GRU"),
-        (lambda: OwnRNN(layers.GRUCell(2)), "pass its cell to keras_rnn.RNN"),
+        (lambda: layers.ConvLSTM1D(2, 3), "accelerate(model) swaps it"),
+        (lambda: layers.Bidirectional(layers.ConvLSTM2D(2, 3)), "accelerate(model) swaps it"),
+        (lambda: OwnGRU(2), "accelerate(model) swaps it"),
+        (lambda: OwnLoop(layers.GRUCell(2)), "`super().inner_loop`, so accelerate leaves it alone"),
     ],
 )
 def test_a_stock_layer(make, ending):

@@ -188,7 +188,7 @@ def test_a_failing_layer_is_called_once():
 
 def test_layers_that_are_not_ours_pass_on_a_guarded_mask_too():
     class Own(layers.GRU):
-        pass
+        _options = ()  # This name keeps `accelerate` from taking the class.
 
     own = masked(Own(4, return_sequences=True), layers.Softmax())
     for model in (accelerate(own, fix_masks=True), keras_rnn.to_stock(tagger(layers.Softmax()))):
