@@ -16,6 +16,7 @@ SOURCE = ROOT / tomllib.loads(SETTINGS)["project"]["docs_dir"]
 
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 _RELATIVE_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)")
+_LISTING = re.compile(r"^\[[^]\n]+\]\(([^)\s]+\.py)\)$", re.MULTILINE)
 _PUBLIC_NAME = re.compile(r"^\| `(keras_rnn[\w.]+)` \|", re.MULTILINE)
 
 
@@ -36,6 +37,15 @@ def copy_page(page: Path) -> None:
         if not (file.is_file() and file.is_relative_to(ROOT)):
             sys.exit(f"{name} links to {link}, which is not a file of the repository.")
         copy(file)
+
+
+def show_listings(page: Path) -> None:
+    """Puts a Python file's code under a line that is nothing but a link to it."""
+
+    def listing(link: re.Match[str]) -> str:
+        return f"{link[0]}\n\n```python\n{(page.parent / link[1]).read_text('utf-8')}```"
+
+    page.write_text(_LISTING.sub(listing, page.read_text("utf-8")), "utf-8")
 
 
 def entry(name: str) -> str:
@@ -61,4 +71,5 @@ if __name__ == "__main__":
     shutil.rmtree(SOURCE, ignore_errors=True)
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         copy_page(page)
+        show_listings(SOURCE / page.relative_to(ROOT))
     expand_reference(SOURCE / "docs/api.md")
