@@ -125,30 +125,3 @@ def open_vino(case: Case) -> Prepared:
     model = core.compile_model(core.read_model(_onnx_model(case)), "CPU", settings)
     request, x = model.create_infer_request(), case.x().swapaxes(0, 1).copy()
     return lambda: request.infer(x, share_inputs=True, share_outputs=True), _batch_major
-
-
-def keras_on_jax(case: Case) -> Callable[[], Any]:
-    import jax
-    import keras
-    from custom_cells import CELLS
-
-    cell = CELLS.get(case.layer, keras.layers.GRUCell)(case.shape[3])
-    layer = keras.layers.RNN(cell, return_sequences=True)
-    layer.build(case.shape[:3])
-    layer.set_weights([case.weight(*weight.shape) for weight in layer.weights])
-    weights, others = (
-        [variable.value for variable in variables]
-        for variables in (layer.trainable_variables, layer.non_trainable_variables)
-    )
-    x = jax.numpy.asarray(case.x())
-    upstream = jax.numpy.asarray(case.normal(*layer.compute_output_shape(case.shape[:3])))
-
-    def forward(weights: list[Any], x: Any) -> list[Any]:
-        return [layer.stateless_call(weights, others, x, training=case.training)[0]]
-
-    def train(weights: list[Any], x: Any, upstream: Any) -> list[Any]:
-        return jax.vjp(lambda weights: forward(weights, x), weights)[1]([upstream])[0]
-
-    function = jax.jit(train if case.training else forward)
-    arguments = (weights, x, upstream) if case.training else (weights, x)
-    return lambda: jax.block_until_ready(function(*arguments))

@@ -7,6 +7,7 @@ import logging
 import pickle
 import random
 import types
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,9 +20,10 @@ from keras_rnn.compiler.refusal import NotCompiled
 # A cell draws these at its first step, and keeps them.
 DROPOUT_MASKS = {"._dropout_mask", "._recurrent_dropout_mask", "._draw"}
 LOSSES = {"._losses", "._loss_ids", ".losses"}
+_PASSING = DROPOUT_MASKS | LOSSES  # They last for one call.
 
 _MISSING = None  # A layer that sets an attribute to None for the first time has changed nothing.
-# A data set or a vocabulary is too large to copy at each eager call, so only its length is watched.
+# A data set or a vocabulary is too large to copy at each trace, so only its length is watched.
 _MOST_ITEMS = 2**14
 
 
@@ -76,8 +78,10 @@ def _is_plain_array(x: Any) -> bool:
     return y.flags.writeable and y.size <= _MOST_ITEMS and not y.dtype.hasobject
 
 
-def _content_of(value: Any) -> _Content | None:
-    if isinstance(value, reach.CONTAINERS) and len(value) > _MOST_ITEMS:
+def _content_of(value: Any, is_exact: bool) -> _Content | None:
+    if is_exact and isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return _Content(lambda x: [zlib.crc32(x.tobytes()), repr(x.shape)], np.copyto)
+    if not is_exact and isinstance(value, reach.CONTAINERS) and len(value) > _MOST_ITEMS:
         return _Content(lambda x: [len(x)], _shorten)
     return next((each for kind, each in _CONTENTS.items() if isinstance(value, kind)), None)
 
@@ -100,6 +104,15 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new
 
 
+def _are_same(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(map(_is_same, old, new))
+
+
+def _settings(layer: keras.Layer) -> list[Any]:
+    """Returns those of Keras's own attributes that change what a layer computes."""
+    return [type(layer), layer.trainable, layer.dtype_policy, layer.activity_regularizer]
+
+
 def _has_attributes_to_watch(value: Any) -> bool:
     if isinstance(value, (type, types.ModuleType, types.FunctionType)):
         return reach.is_users(value)
@@ -109,16 +122,20 @@ def _has_attributes_to_watch(value: Any) -> bool:
 
 
 class Snapshot:
-    """A snapshot records the owners and all that their code can reach. It refuses an iterator."""
+    """A snapshot records the owners and all that their code can reach. It refuses an iterator.
 
-    def __init__(self, owners: list[Any]) -> None:
+    If it `is_exact`, it serves `is_current` and not `restore`, and also notes what is large.
+    """
+
+    def __init__(self, owners: list[Any], is_exact: bool = False) -> None:
+        self._roots = list(owners)
         self._owners: list[tuple[str, Any, dict[str, Any]]] = []
         held: dict[int, tuple[str, Any]] = {}
         found = reach.reachable(owners)
         self._building = [value for _, value in found if reach.is_building(value)]
         for label, value in found:
             # An iterator cannot be turned back. A file counts as one, but a step only prints to it.
-            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            if isinstance(value, Iterator) and not (is_exact or isinstance(value, io.IOBase)):
                 raise NotCompiled(f"it uses the iterator `{label.lstrip('.')}`")
             # A layer that is being built draws its seeds from a `Random`, which must not repeat.
             if not (self._building and isinstance(value, random.Random)):
@@ -132,10 +149,13 @@ class Snapshot:
         self._contents = [
             (label, value, content, content.read(value))
             for label, value in held.values()
-            if (content := _content_of(value))
+            if (content := _content_of(value, is_exact))
         ]
+        self._layers = [(x, _settings(x)) for _, x in found if isinstance(x, keras.Layer)]
         self._waiting = [
-            x for x in self._building if reach.is_users(type(x).call) and "call" not in vars(x)
+            x
+            for x in ([] if is_exact else self._building)
+            if reach.is_users(type(x).call) and "call" not in vars(x)
         ]
         self._later: list[Snapshot] = []
         for layer in self._waiting:
@@ -149,7 +169,23 @@ class Snapshot:
 
     def _takes_back(self, owner: Any, name: str) -> bool:
         is_building = any(owner is layer for layer in self._building)
-        return not is_building or f".{name}" in DROPOUT_MASKS | LOSSES
+        return not is_building or f".{name}" in _PASSING
+
+    def is_current(self, owners: list[Any]) -> bool:
+        """Says whether these are its owners, and nothing but dropout masks has changed since."""
+        if not _are_same(self._roots, owners):
+            return False
+        for _, owner, before in self._owners:
+            now = _attributes(owner)
+            for name in before.keys() | now.keys():
+                old, new = before.get(name, _MISSING), now.get(name, _MISSING)
+                if old is not new and not (_is_same(old, new) or f".{name}" in _PASSING):
+                    return False
+        return all(_are_same(old, _settings(layer)) for layer, old in self._layers) and all(
+            _are_same(items, content.read(value))
+            for label, value, content, items in self._contents
+            if label not in _PASSING
+        )
 
     def restore(self) -> set[str]:
         """Takes every change back, and returns the names of what had changed, as in `reach`."""
@@ -164,8 +200,7 @@ class Snapshot:
                     changed |= set() if is_same else {_joined(label, owner, name)}
                     _put_back(owner, name, before)
         for label, value, content, items in self._contents:
-            held = content.read(value)
-            if len(held) != len(items) or not all(map(_is_same, items, held)):
+            if not _are_same(items, content.read(value)):
                 changed.add(label)
                 content.write(value, items)
         return changed

@@ -2,14 +2,19 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import keras
 from keras import ops
 
 from keras_rnn.backends import internals
-from keras_rnn.backends.recurrence import CustomCell, Form, Options, States, Tensor
+from keras_rnn.backends.recurrence import Form, Options, States, Tensor
 from keras_rnn.kernel import library
+
+if TYPE_CHECKING:
+    from keras_rnn.backends.programs import Programs
+    from keras_rnn.backends.tracing import Spec, StepFunction, Trace
+    from keras_rnn.compiler.expressions import Step
 
 # (what is carried, the slices of one step) -> what is carried on
 LoopBody = Callable[[States, list[Tensor]], States]
@@ -36,6 +41,10 @@ class Backend:
     cudnn_dtype: ClassVar[str | None] = None  # that of Keras's call, if it has only one
     cudnn_runs_pairs: ClassVar[bool] = True  # Keras has one call for both directions
     loses_draws_in_loops: ClassVar[bool] = False  # a seed that advances inside one does not outside
+    calls_cell_before_loop: ClassVar[bool] = True  # Keras's loop does, to learn the output's shape.
+    captures_variables: ClassVar[bool] = False  # A trace reads and writes them by itself.
+    range_errors: ClassVar[tuple[type[Exception], ...]] = ()  # for a position that is out of range
+    most_steps_to_probe: ClassVar[int] = 3
 
     def activation_name(self, function: Any) -> str | None:
         # By identity, since a user's callable need not be hashable.
@@ -103,16 +112,46 @@ class Backend:
         raise NotImplementedError
 
     def compiler_obstacle(self) -> str | None:
-        return (
-            f"cells are compiled only on TensorFlow, and the backend is {keras.backend.backend()}"
-        )
-
-    def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Any:
-        """Returns a `Compilation` for these tensors, or raises `NotCompiled`."""
-        raise NotImplementedError
+        return f"cells are not compiled on the {keras.backend.backend()} backend"
 
     def is_worth_compiling(self, steps: int | None) -> bool:
+        module = "keras.src.backend.common.symbolic_scope"  # in which Keras only finds shapes
+        is_symbolic = internals.optional(module, "in_symbolic_scope", "quick shape inference")
+        return steps != 0 and not (is_symbolic and is_symbolic())
+
+    def runs_each_step(self) -> bool:
+        """Says whether Keras's loop would call a cell at each step here, and not trace it once."""
         return False
+
+    def reuses_traces(self) -> bool:
+        """Says whether a trace that is made here can serve later calls."""
+        return True
+
+    def record(
+        self,
+        step: "StepFunction",
+        inputs: list["Spec"],
+        states: list["Spec"],
+        given: list["Spec"],
+        is_stepwise: bool,
+    ) -> "Trace":
+        """Traces one step on tensors of these kinds, and leaves nothing in the code around it."""
+        raise NotImplementedError
+
+    def programs(self, key: str, step: "Step") -> "Programs":
+        raise NotImplementedError
+
+    def has_numbers(self, tensor: Tensor) -> bool:
+        """Returns False for a tensor that stands for one in a function that is being traced."""
+        return True
+
+    def differentiated(self, function: Callable[[list[Tensor]], Any]) -> Callable[..., Any]:
+        """`function` maps tensors to a list of losses and to nested results, all in float64.
+
+        The function that is returned takes numpy arrays. It gives those results, and each loss's
+        gradients for the floats among them, in numpy. It runs on the CPU, in a thread of its own.
+        """
+        raise NotImplementedError
 
     def loop(
         self, body: LoopBody, carried: States, per_step: list[Tensor], keep: int

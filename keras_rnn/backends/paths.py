@@ -2,9 +2,9 @@
 
 import contextlib
 import contextvars
+import inspect
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from keras import ops, tree
@@ -92,12 +92,16 @@ def try_compiling(cell: Cell, states: States) -> None:
 
 
 def _as_custom(cell: Cell, is_unrolled: bool = False) -> CustomCell:
-    def call(x: Tensor, states: States) -> tuple[Tensor, States]:
-        fresh = replace(cell)  # what it caches belongs to one trace
+    def call(x: Tensor, states: States, tensors: list[Tensor]) -> tuple[Tensor, States]:
+        fresh = Cell(form, *tensors)  # What it caches belongs to one trace.
         states = fresh.step(fresh.input_product(x), states)
         return states[0], states
 
-    return CustomCell(call, lambda: [cell.form.activation, cell.form.gate_activation], is_unrolled)
+    form = cell.form
+    functions = [form.activation, form.gate_activation]
+    # A kept compilation holds the activations, and so would keep a layer among them alive.
+    holder = form.activation if all(map(inspect.isfunction, functions)) else None
+    return CustomCell(call, functions.copy, is_unrolled, False, cell.tensors, holder, form.kind)
 
 
 def run_custom(
@@ -115,13 +119,14 @@ def run_custom(
     if mask is not None or compiled.is_stepwise:
         compiled.require_zero_for_zero()
     # Keras's loop calls a cell once more than there are steps, unless it is unrolled.
-    extra_steps = int(not options.unroll)
+    extra_steps = int(not options.unroll and framework.current().calls_cell_before_loop)
     if compiled.draws_masks:
         if options.unroll:
             raise NotCompiled("it is unrolled, and a cell inside it draws dropout masks")
-        cell.call(tree.map_structure(lambda x: ops.take(x, 0, axis=1), sequences), states)
+        first = tree.map_structure(lambda x: ops.take(x, 0, axis=1), sequences)
+        cell.call(first, states, cell.constants)
         compiled, extra_steps = compile_custom(cell, sequences, states), 0
-    return compiled.run(mask, options, extra_steps)
+    return compiled.run(cell, sequences, states, mask, options, extra_steps)
 
 
 def compile_custom(cell: CustomCell, sequences: Any, states: Any) -> Any:
@@ -129,7 +134,9 @@ def compile_custom(cell: CustomCell, sequences: Any, states: Any) -> Any:
     backend = framework.current()
     if reason := backend.reason_against_tensors(tree.flatten([sequences, states])):
         raise NotCompiled(reason)
-    return backend.compile(cell, sequences, states)
+    from keras_rnn.backends import reuse
+
+    return reuse.compilation(cell, sequences, states)
 
 
 def require_compiler(jit_compile: bool = False) -> None:

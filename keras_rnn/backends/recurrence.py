@@ -1,6 +1,6 @@
 """Defines what every path is given. B is the batch size, T steps, F features, H units, G gates."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -97,10 +97,13 @@ class Cell:
 class CustomCell:
     """This stands for any cell. Its inputs, outputs and states may be nested, and of any rank."""
 
-    call: Callable[[Any, Any], tuple[Any, Any]]  # (inputs, states) -> (output, states)
+    call: Callable[[Any, Any, Any], tuple[Any, Any]]  # (inputs, states, constants) -> both results
     owners: Callable[[], list[Any]] = list  # the objects whose attributes a call might change
     is_unrolled: bool = False
     takes_any_batch: bool = False  # the tensors are samples, whose number of rows is made up
+    constants: Any = None
+    holder: Any = None  # Its compilations are kept for as long as this object lives.
+    flags: Hashable = None  # This has whatever else decides what `call` does.
 
 
 def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) -> Tensor:

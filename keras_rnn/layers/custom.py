@@ -52,7 +52,8 @@ def inner_loop(
                 return outputs, tree.map_structure(lambda y: ops.expand_dims(y, 1), outputs), states
             return tree.map_structure(lambda y: y[:, -1], outputs), outputs, states
     if nested.is_needed(layer, sequences, constants):
-        return portable.run_nested(cell.call, sequences, states, mask, options)
+        step = nested.step_of(layer, training, constants)
+        return portable.run_nested(step, sequences, states, mask, options)
     return keras.layers.RNN.inner_loop(layer, sequences, states, mask, training)
 
 
@@ -93,11 +94,13 @@ def _as_custom_cell(layer: Any, sequences: Any, training: Any, constants: Any) -
     def owners() -> list[Any]:
         return parts_of_cells([layer.cell, *cells_of(layer)])
 
-    def call_as_keras_does(inputs: Any, states: Any) -> tuple[Any, Any]:
+    def call(inputs: Any, states: Any, constants: Any) -> tuple[Any, Any]:
+        if is_nested:
+            return nested.step_of(layer, training, constants)(inputs, states)
         is_layer = isinstance(layer.cell, keras.Layer)
         extras = accepted_arguments(layer.cell, training=training) if is_layer else {}
         return layer.cell(inputs, tuple(states), **extras)
 
-    if nested.is_needed(layer, sequences, constants):
-        return CustomCell(nested.step_of(layer, training, constants), owners, layer.unroll)
-    return CustomCell(call_as_keras_does, owners, layer.unroll)
+    is_nested = nested.is_needed(layer, sequences, constants)
+    holder = layer if isinstance(training, bool | None) else None
+    return CustomCell(call, owners, layer.unroll, False, constants, holder, holder and training)

@@ -9,7 +9,7 @@ from support import TOLERANCE, assert_close, normal, op_types, ours_and_stock
 import keras_rnn
 
 UNITS, FEATURES, ROWS, STEPS = 6, 3, 4, 3
-EAGER_STEPS = 16  # from which on an eager call compiles its cell
+EAGER_STEPS = 8  # from which on an eager call compiles its cell
 
 
 class Wrapping(keras.Layer):

@@ -72,10 +72,10 @@ def rows(a):
     ],
 )
 def test_a_position_from_the_batch_size_is_not_compiled(function):
-    def call(inputs, states):
-        return [function(inputs[0])], []
+    def call(inputs, *_):
+        return [function(inputs[0])], [], []
 
-    trace = Trace(call, [tf.TensorSpec((None, 6))], [])
+    trace = Trace(call, [tf.TensorSpec((None, 6))], [], [])
     with pytest.raises(NotCompiled, match="a position from the batch size"):
         Importer(trace)
 

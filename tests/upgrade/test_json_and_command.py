@@ -52,16 +52,25 @@ def test_the_json_of_keras_3(tmp_path, name):
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
 
 
-@pytest.mark.parametrize("is_exported", [False, True])
-def test_the_json_of_keras_3_beside_a_file_of_tensorflow(tmp_path, is_exported):
+def test_the_json_of_keras_3_beside_a_checkpoint(tmp_path):
     (path := tmp_path / "model.json").write_text((original := build(keras)).to_json())
-    if is_exported:
-        original.export(weights := tmp_path / "exported", verbose=False)
-    else:
-        weights = tf.train.Checkpoint(model=original).save(tmp_path / "ckpt")
-    model = keras_rnn.load_model(path, weights=weights)
+    prefix = tf.train.Checkpoint(model=original).save(tmp_path / "ckpt")
+    model = keras_rnn.load_model(path, weights=prefix)
     np.testing.assert_allclose(model(X), original(X), atol=1e-5)
     assert len(model.trainable_weights) == len(original.trainable_weights)
+
+
+def test_the_json_of_keras_3_beside_an_export(tmp_path):
+    def load(original, name):
+        (path := tmp_path / "model.json").write_text(original.to_json())
+        original.export(tmp_path / name, verbose=False)
+        return keras_rnn.load_model(path, weights=tmp_path / name)
+
+    layers = [keras.Input((4, 2)), keras.layers.GRU(3), keras.layers.Dense(1)]
+    original = randomize(keras.Sequential(layers))
+    np.testing.assert_allclose(load(original, "plain")(X), original(X), atol=1e-5)
+    with pytest.raises(ValueError, match="several layers have the same shapes"):
+        load(build(keras), "alike")
 
 
 def test_a_checkpoint_that_holds_more_than_the_model(old, tmp_path):

@@ -4,23 +4,24 @@ import itertools
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import internals
 from keras_rnn.backends.framework import Backend, LoopBody, LoopResult
 from keras_rnn.backends.fused import Inputs, Settings
-from keras_rnn.backends.recurrence import CustomCell, Form, Options, States, Tensor
+from keras_rnn.backends.recurrence import Form, Options, States, Tensor
 from keras_rnn.backends.tensorflow import op as tensorflow_op
 from keras_rnn.backends.tensorflow import xla
 from keras_rnn.kernel import library
 
 _KERNEL_IN_GRAPHS = "the fused kernel inside tf.function"
-# An eager call traces its cell anew, since any Python value may have changed. That takes as long as
-# Keras's loop does for 5 to 10 steps.
-_EAGER_STEPS_TO_COMPILE = 16
+# On fewer steps, an eager call saves too little to make up for compiling its cell.
+_EAGER_STEPS_TO_COMPILE = 8
 
 
 class TensorFlowBackend(Backend):
@@ -32,10 +33,12 @@ class TensorFlowBackend(Backend):
     cudnn_kinds = "gru", "lstm"
     cudnn_takes_masks = True
     cudnn_runs_pairs = False
+    captures_variables = True
+    range_errors = (tf.errors.InvalidArgumentError,)
 
     def reason_for_plain_operations(self, jit_compile: bool = False) -> str | None:
         try:
-            is_for_xla = jit_compile or _is_tracing_for_xla()
+            is_for_xla = jit_compile or is_tracing_for_xla()
             if (reason := _reason_to_be_saved(is_for_xla)) or not is_for_xla:
                 return reason
         except internals.UnsupportedRelease as error:
@@ -47,11 +50,11 @@ class TensorFlowBackend(Backend):
         return None if self.kernel_failure() else xla.failure()
 
     def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
-        return _is_tracing_for_xla()
+        return is_tracing_for_xla()
 
     def keeps_side_effects(self) -> bool:
         """XLA and the converters drop assertions, and cannot call Python."""
-        return not (self.reason_for_plain_operations() or _is_tracing_for_xla())
+        return not (self.reason_for_plain_operations() or is_tracing_for_xla())
 
     def is_on_gpu(self) -> bool:
         if not tf.config.get_visible_devices("GPU"):
@@ -71,7 +74,7 @@ class TensorFlowBackend(Backend):
         return None
 
     def reason_against_tensors(self, tensors: list[Tensor | None]) -> str | None:
-        return xla.reason_against(tensors[0]) if _is_tracing_for_xla() else None
+        return xla.reason_against(tensors[0]) if is_tracing_for_xla() else None
 
     def kernel_failure(self) -> str | None:
         return tensorflow_op.load().failure
@@ -95,24 +98,52 @@ class TensorFlowBackend(Backend):
         self, inputs: Inputs, settings: Settings, options: Options
     ) -> tuple[Tensor | None, States]:
         return tensorflow_op.run(
-            inputs, settings._asdict() | {"in_xla": _is_tracing_for_xla()}, options
+            inputs, settings._asdict() | {"in_xla": is_tracing_for_xla()}, options
         )
 
     def compiler_obstacle(self) -> str | None:
         return None
 
-    def compile(self, cell: CustomCell, sequences: Any, states: Any) -> Any:
-        from keras_rnn.backends.tensorflow.compilation import Compilation
-
-        settings = {"instruction_set": library.instruction_set(), "threads": self.threads()}
-        return Compilation(cell, sequences, states, settings | {"in_xla": _is_tracing_for_xla()})
-
     def is_worth_compiling(self, steps: int | None) -> bool:
         if tf.executing_eagerly():
             return (steps or 0) >= _EAGER_STEPS_TO_COMPILE
-        module = "keras.src.backend.common.symbolic_scope"  # in which Keras only finds shapes
-        is_symbolic = internals.optional(module, "in_symbolic_scope", "quick shape inference")
-        return steps != 0 and not (is_symbolic and is_symbolic())
+        return super().is_worth_compiling(steps)
+
+    def runs_each_step(self) -> bool:
+        return tf.executing_eagerly()
+
+    def reuses_traces(self) -> bool:
+        return tf.executing_eagerly()
+
+    def record(self, step: Any, inputs: Any, states: Any, given: Any, is_stepwise: bool) -> Any:
+        from keras_rnn.backends.tensorflow.tracing import Trace
+
+        return Trace(step, inputs, states, given)
+
+    def programs(self, key: str, step: Any) -> Any:
+        from keras_rnn.backends.tensorflow.programs import Programs
+
+        return Programs(key, step)
+
+    def has_numbers(self, tensor: Tensor) -> bool:
+        return not tf.is_symbolic_tensor(tensor)
+
+    def differentiated(self, function: Callable[[list[Tensor]], Any]) -> Callable[..., Any]:
+        def run(arrays: list[np.ndarray]) -> Any:
+            with tf.device("CPU"):
+                tensors = list(map(tf.constant, arrays))
+                sources = [x for x in tensors if x.dtype.is_floating]
+                with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+                    tape.watch(sources)
+                    losses, results = function(tensors)
+                gradients = [
+                    tape.gradient(y, sources, unconnected_gradients="zero") for y in losses
+                ]
+                return tf.nest.map_structure(
+                    lambda x: np.asarray(tf.convert_to_tensor(x)), (results, gradients)
+                )
+
+        return run
 
     def loop(
         self, body: LoopBody, carried: States, per_step: list[Tensor], keep: int
@@ -171,7 +202,7 @@ def _eager_device_scope() -> str:
     return (context and internals.optional(context(), "device_name", feature)) or ""
 
 
-def _is_tracing_for_xla() -> bool:
+def is_tracing_for_xla() -> bool:
     if tf.executing_eagerly():
         return False
     is_in_xla = internals.private(

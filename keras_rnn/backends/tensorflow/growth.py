@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, Replay, Value, ops_behind
+from keras_rnn.backends.tensorflow.tracing import MEASURES, Op, Replay
+from keras_rnn.backends.tracing import Kind, Value, ops_behind
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 
 _CONSTANT, _LINEAR, _UNKNOWN = range(3)
@@ -56,7 +57,8 @@ class Growth:
         ops = ops_behind([value], is_leaf)
         for leaf in filter(is_leaf, (value, *(x for op in ops for x in op.inputs))):
             if leaf.op is None:
-                number = None if leaf.dtype == tf.resource else tf.get_static_value(leaf.captured)
+                is_tensor = leaf.captured is not None and leaf.dtype != tf.resource
+                number = tf.get_static_value(leaf.captured) if is_tensor else None
                 if number is None:
                     raise NotCompiled(
                         "it takes a shape or a position from a variable or a tensor", Reason.SHAPE

@@ -1,20 +1,17 @@
-"""Writes a trace in the compiler's primitives, by the `rules`.
+"""Imports TensorFlow's traces, in which the number of rows may be a tensor."""
 
-Only what depends on the input or a state is translated. The rest stays with TensorFlow, which
-computes it once for the sequence and also differentiates it.
-"""
-
-import contextlib
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from keras_rnn.backends import importer
 from keras_rnn.backends.tensorflow import rules
 from keras_rnn.backends.tensorflow.growth import Growth
-from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, Trace, Value, ops_behind
+from keras_rnn.backends.tensorflow.tracing import MEASURES, Op, Trace
+from keras_rnn.backends.tracing import Kind, Value, ops_behind
 from keras_rnn.compiler import primitives
-from keras_rnn.compiler.primitives import ANY_BATCH, Computation, Shape, Term
+from keras_rnn.compiler.primitives import Shape, Term
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 
 # This input of each of these operations may hold the number of rows, as a size.
@@ -25,88 +22,28 @@ _SHAPE_INPUTS = {
 }
 
 
-class Importer:
-    """`computation` is the result. The `source` of each of its leaves is a value of the trace."""
-
-    _rules = rules.FOR_CELLS
+class Importer(importer.Importer):
+    RULES = rules.FOR_CELLS
+    LOOPS = "While", "StatelessWhile", "TensorList"
+    _trace: Trace
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._growth = trace, Growth(trace.batch)
-        self.computation = computation = Computation(trace.batch or ANY_BATCH)
-        self._terms: dict[Value, Term] = {}
-        self._leaves: dict[Hashable, Term] = {}
-        for x in trace.inputs:
-            self.define(x, computation.input(self._shape(x, 1)[1:], x.dtype.name, x))
-        for h in trace.states:
-            self.define(h, computation.state(self._shape(h, 1)[1:], h.dtype.name))
-        checked = [x for op in (*trace.writes, *trace.assertions) for x in op.inputs]
-        self.translate([*trace.outputs, *trace.new_states, *checked])
-        computation.outputs = [self[y] for y in trace.outputs]
-        computation.new_states = [self[h] for h in trace.new_states]
+        self._growth = Growth(trace.batch)
+        super().__init__(trace)
 
-    def translate(self, values: Sequence[Value]) -> None:
-        for op in ops_behind(values, self._terms.__contains__):
-            if (y := op.outputs[0]) in self._trace.draws:
-                shape = self._shape(y, 1)
-                noise = self.computation.drawn(shape, y.dtype.name, y, y.is_differentiable)
-                self.define(y, primitives.with_rows(noise))
-            elif y.kind == Kind.ROWS and y not in self._terms:
-                self._apply_rule(op)
+    def _checked(self) -> list[Value]:
+        return [x for op in (*self._trace.writes, *self._trace.assertions) for x in op.inputs]
 
-    def _apply_rule(self, op: Op) -> None:
-        if op.type not in self._rules:
-            is_loop = "While" in op.type or op.type.startswith("TensorList")
-            text = f"it uses {op.type}, which the kernel does not have"
-            raise NotCompiled(text, Reason.LOOP if is_loop else Reason.UNSUPPORTED)
-        self.computation.origin = op.type
-        results = self._rules[op.type](self, op)
-        for y, term in zip(
-            op.outputs, [results] if isinstance(results, Term) else results, strict=False
-        ):
-            self.define(y, term)
+    def _has_rows(self, op: importer.Op) -> bool:
+        return op.outputs[0].kind == Kind.ROWS
 
-    def define(self, value: Value, term: Term) -> None:
-        """The trace learns the shape too, which TensorFlow cannot always infer."""
-        self._terms[value] = term
-        value.shape, value.batch_axis = term.row_shape, term.batch_axis
-
-    def __getitem__(self, value: Value) -> Term:
-        if value.kind == Kind.ROWS:
-            return self._terms[value]
-        is_unique = value.kind == Kind.DRAWN or value.uniform is not None
-        key = value if is_unique else _expression(value)
-        if key not in self._leaves:
-            self._leaves[key] = self._leaf(value)
-        return self._leaves[key]
-
-    def rows(self, value: Value) -> Term:
-        """Returns the term of an operation's main operand, which must be the one with rows."""
-        if value.kind != Kind.ROWS:
-            text = "it takes a shape or a position from the input or a state"
-            raise NotCompiled(text, Reason.SHAPE)
-        return self._terms[value]
-
-    def _leaf(self, value: Value) -> Term:
+    def _described(self, value: Value) -> tuple[Shape, str]:
         described = value.captured if value.dtype == tf.resource else value
-        shape, dtype = self._shape(described, len(described.shape or ())), described.dtype.name
-        if value.kind == Kind.DRAWN:
-            return self.computation.drawn(shape, dtype, value, value.is_differentiable)
-        numbers = None if value.uniform is None else np.array(value.uniform)
-        if numbers is None and value.dtype.is_integer and ANY_BATCH not in shape:
-            with contextlib.suppress(NotCompiled):
-                numbers = self.static(value)
-        return self.computation.fixed(
-            shape, dtype, value, numbers=numbers, is_differentiable=value.is_differentiable
-        )
+        return self._shape(described, len(described.shape or ())), described.dtype.name
 
-    def _shape(self, value: Value, open_axes: int) -> Shape:
-        """An unknown size stands for the batch, and only the first `open_axes` may have one."""
-        if value.shape is None or None in tuple(value.shape)[open_axes:]:
-            raise NotCompiled("it has a tensor whose shape is not known", Reason.SHAPE)
-        unknown = self.computation.batch, *[ANY_BATCH] * len(value.shape)
-        return tuple(
-            size if n is None else n for n, size in zip(value.shape, unknown, strict=False)
-        )
+    def _settings(self, op: Op) -> Hashable:
+        attributes = sorted(op.source.node_def.attr.items())
+        return tuple((name, x.SerializeToString(deterministic=True)) for name, x in attributes)
 
     def static(self, value: Value) -> np.ndarray:
         """Returns a size, an axis or a position that is the same for every batch size."""
@@ -137,7 +74,7 @@ class InferenceImporter(Importer):
     for each row counts as rows too, so the primitives refuse what would tell its rows apart.
     """
 
-    _rules = rules.FOR_INFERENCE
+    RULES = rules.FOR_INFERENCE
 
     def __init__(self, trace: Trace) -> None:
         if trace.writes or trace.draws:
@@ -208,13 +145,3 @@ class InferenceImporter(Importer):
 
 def _counts_rows() -> NotCompiled:
     return NotCompiled("it counts or numbers the samples of the batch", Reason.MIXES_ROWS)
-
-
-def _expression(value: Value) -> Hashable:
-    """Returns the same for the same expression of the same variables, which each use reads anew."""
-    op = value.op
-    if op is None or op.gradient or len(ops_behind([value], lambda _: False)) > 8:
-        return value
-    attributes = sorted(op.source.node_def.attr.items())
-    settings = [(name, each.SerializeToString(deterministic=True)) for name, each in attributes]
-    return op.type, op.outputs.index(value), *settings, *map(_expression, op.inputs)

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_rnn.backends import portable
+from keras_rnn.backends import framework
+from keras_rnn.backends import programs as shared
 from keras_rnn.backends.fused import or_none
+from keras_rnn.backends.programs import REGISTRY, Arrays, Encoded, has_one_row_each
 from keras_rnn.backends.recurrence import Options, States, Tensor
-from keras_rnn.backends.tensorflow import evaluation, xla
 from keras_rnn.backends.tensorflow import op as tensorflow_op
+from keras_rnn.backends.tensorflow import xla
+from keras_rnn.backends.tensorflow.backend import is_tracing_for_xla
 from keras_rnn.backends.tensorflow.op import attributes_of, is_watched, or_absent
-from keras_rnn.compiler import assembly
-from keras_rnn.compiler.expressions import Step
-from keras_rnn.kernel.program import Program, Timing
+from keras_rnn.kernel import library
+from keras_rnn.kernel.program import Program
 
 _SHARED_ATTRIBUTES = (
     "go_backwards",
@@ -25,29 +27,6 @@ _SHARED_ATTRIBUTES = (
     "threads",
 )
 
-# A gradient may be asked for at any later time, of an op that knows only its key.
-_registry: dict[str, "Programs"] = {}
-
-
-def register(key: str, step: Step) -> "Programs":
-    return _registry.setdefault(key, Programs(key, step))
-
-
-class Arrays(NamedTuple):
-    inputs: list[Tensor]
-    parameters: list[Tensor]
-    states: States
-    mask: Tensor | None
-
-    @property
-    def differentiable(self) -> list[Tensor]:
-        return [*self.inputs, *self.parameters, *self.states]
-
-    def like(self, flat: Sequence[Tensor]) -> "Arrays":
-        items = iter(flat)
-        inputs, parameters, states = (list(islice(items, len(each))) for each in self[:3])
-        return Arrays(inputs, parameters, states, self.mask)
-
 
 class Results(NamedTuple):
     outputs: list[Tensor]
@@ -56,43 +35,15 @@ class Results(NamedTuple):
     saved: Tensor
 
 
-class _Encoded(NamedTuple):
-    program: Program
-    code: bytes
-
-    @classmethod
-    def of(cls, program: Program) -> "_Encoded":
-        return cls(program, program.encode())
-
-
-class Programs:
-    """This holds the programs of one step, and assembles each when it is first needed."""
-
-    def __init__(self, key: str, step: Step) -> None:
-        self._key, self.step = key, step
-        self._backward: dict[tuple[bool, ...], _Encoded] = {}
-
-    @functools.cached_property
-    def inference(self) -> _Encoded:
-        return _Encoded.of(assembly.inference(self.step))
-
-    @functools.cached_property
-    def training(self) -> assembly.Training:
-        return assembly.Training(self.step)
-
-    @functools.cached_property
-    def _saving(self) -> _Encoded:
-        return _Encoded.of(self.training.forward)
-
-    def run(
-        self, arrays: Arrays, options: Options, settings: dict[str, Any]
-    ) -> tuple[list[Tensor], States]:
-        """`settings` are the instruction set, the number of threads, and `in_xla`."""
+class Programs(shared.Programs):
+    def run(self, arrays: Arrays, options: Options) -> tuple[list[Tensor], States]:
         attributes = {
             "go_backwards": options.go_backwards,
             "zero_output_for_mask": options.zero_output_for_mask,
             "only_last_output": not options.return_sequences,
-            **settings,
+            "instruction_set": library.instruction_set(),
+            "threads": framework.current().threads(),
+            "in_xla": is_tracing_for_xla(),
         }
         watched = is_watched(arrays.differentiable)
         # What a tape watches now is a good guess at the gradients that will be asked for.
@@ -120,7 +71,7 @@ class Programs:
     def forward(
         self, arrays: Arrays, attributes: dict[str, Any], guess: list[bool], saves: bool
     ) -> Results:
-        role, encoded = ("saving", self._saving) if saves else ("inference", self.inference)
+        role, encoded = ("saving", self.saving) if saves else ("inference", self.inference)
         return self._call(encoded, role, guess, arrays, attributes, None)
 
     def backward(
@@ -132,21 +83,11 @@ class Programs:
         upstream: Sequence[Tensor],
     ) -> list[Tensor | None]:
         """Returns the gradients of `arrays.differentiable`, with None for those not computed."""
-        wanted = [a and b for a, b in zip(wanted, self.training.has_gradient, strict=True)]
-        if tuple(wanted) not in self._backward:
-            self._backward[tuple(wanted)] = _Encoded.of(self.training.backward(wanted))
+        encoded, wanted = self.backward_for(wanted)
         count = len(self.step.outputs)
         upstream = [tf.convert_to_tensor(d) for d in upstream]
         given = arrays._replace(inputs=[*arrays.inputs, *upstream[:count]], states=upstream[count:])
-        results = self._call(
-            self._backward[tuple(wanted)],
-            "backward",
-            wanted,
-            given,
-            attributes,
-            saved,
-            arrays.states,
-        )
+        results = self._call(encoded, "backward", wanted, given, attributes, saved, arrays.states)
         found = iter([*results.outputs, *results.gradients])
         gradients = [next(found) if is_wanted else None for is_wanted in wanted]
         for index, x in enumerate(arrays.inputs):
@@ -156,7 +97,7 @@ class Programs:
 
     def _call(
         self,
-        encoded: _Encoded,
+        encoded: Encoded,
         role: str,
         flags: list[bool],
         arrays: Arrays,
@@ -174,7 +115,7 @@ class Programs:
         shapes = _result_shapes(program, arrays, attributes["only_last_output"])
         attributes = attributes | {
             "code": encoded.code,
-            "hint": f"{self._key} {role} {''.join('01'[flag] for flag in flags)}",
+            "hint": f"{self.key} {role} {''.join('01'[flag] for flag in flags)}",
             "output_count": len(shapes.outputs),
             "gradient_count": len(shapes.gradients),
         }
@@ -196,33 +137,12 @@ class Programs:
         outputs, states, gradients = (list(islice(found, len(group))) for group in shapes[:3])
         return Results(outputs, states, gradients, next(found))
 
-    def run_portably(self, arrays: Arrays, options: Options) -> list[Tensor]:
-        """Returns the outputs and the final states, in plain operations."""
-        batch, steps = (tf.shape(arrays.inputs[0])[axis] for axis in (0, 1))
-        sequences = {
-            index: tf.reshape(x, [batch, steps, width])
-            for index, (x, (timing, width)) in enumerate(
-                zip(arrays.inputs, self.step.inputs, strict=True)
-            )
-            if timing == Timing.INPUT
-        }
-
-        def call(slices: dict[int, Tensor], states: States) -> tuple[list[Tensor], States]:
-            inputs = [slices.get(index, x) for index, x in enumerate(arrays.inputs)]
-            return evaluation.evaluate(self.step, arrays.parameters, inputs, states)
-
-        pairs = list(zip(arrays.states, self.step.states, strict=True))
-        states = [tf.reshape(h, [batch, node.width]) for h, node in pairs]
-        last, outputs, states = portable.run_nested(call, sequences, states, arrays.mask, options)
-        states = [tf.reshape(h, tf.shape(old)) for h, (old, _) in zip(states, pairs, strict=True)]
-        return [*(outputs or last), *states]
-
 
 def _result_shapes(program: Program, arrays: Arrays, only_last_output: bool) -> Results:
     """Describes the results by the op's inputs: first the mask, and then a sequence."""
     dtype, outputs = arrays.inputs[0].dtype, []
     for timing, width in program.outputs:
-        is_per_row = timing == Timing.ROW or (timing == Timing.OUTPUT and only_last_output)
+        is_per_row = has_one_row_each(timing, only_last_output)
         outputs.append(xla.Result(dtype, like=1, axes=1 if is_per_row else 2, rest=(width,)))
     alike = [xla.Result(dtype, 1 + i, len(x.shape)) for i, x in enumerate(arrays.differentiable)]
     _, parameters, states, _ = arrays.like(alike)
@@ -235,7 +155,7 @@ def _result_shapes(program: Program, arrays: Arrays, only_last_output: bool) -> 
 @tf.RegisterGradient("KerasRnnProgram")
 def _gradient(op: tf.Operation, *incoming: Tensor | None) -> list[Tensor | None]:
     key, role, digits = tf.compat.as_str(op.get_attr("hint")).split(" ")
-    programs, flags = _registry[key], [digit == "1" for digit in digits]
+    programs, flags = REGISTRY[key], [digit == "1" for digit in digits]
     attributes = attributes_of(op, _SHARED_ATTRIBUTES)
     mask, *rest = op.inputs
     given = iter(rest)

@@ -1,23 +1,27 @@
 """Records one step of a cell as TensorFlow's operations, and runs any of them again elsewhere."""
 
 import functools
-import hashlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from keras_rnn.backends import internals
+from keras_rnn.backends import internals, tracing
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.backends.tracing import (
+    FEATURE,
+    Effect,
+    Kind,
+    Spec,
+    StepFunction,
+    Value,
+    ops_behind,
+)
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 
-FEATURE = "the fused kernel for custom cells"
-HALF_TYPES = tf.float16, tf.bfloat16
 # They read a tensor's shape, and none of its numbers.
 MEASURES = "Shape", "Size", "Rank", "ZerosLike", "OnesLike"
 # They compute nothing: each number of a result is one of an operand.
@@ -29,51 +33,44 @@ MOVES = (
 _READS = "ReadVariableOp", "ResourceGather", "VariableShape"
 WRITES = "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
 _CALLS = "PartitionedCall", "StatefulPartitionedCall"
+# Each of these runs the functions that these of its attributes name.
+_CONTROL_FLOW = {
+    **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
+    **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
+}
+_EFFECTS = {
+    Effect.MEASURE: " ".join(MEASURES),
+    Effect.SUM: " ".join(MOVES)
+    + " Add AddV2 AddN Sub Neg Sum Mean Cumsum Select SelectV2 Cast StopGradient",
+    Effect.PRODUCT: "Mul MulNoNan Einsum MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3",
+    Effect.QUOTIENT: "Div RealDiv DivNoNan",
+    Effect.MAXIMUM: "Maximum",
+    Effect.MINIMUM: "Minimum",
+    Effect.THROUGH_ZERO: "Abs Sign Square Sqrt Tanh Softsign Relu Round Max Min",
+}
 
 
-class Kind(IntEnum):
-    FIXED = 0  # the same at each step: weights, constants, masks drawn for the whole sequence
-    DRAWN = 1  # new at each step, but known before any: seeds, and the noise that comes of them
-    ROWS = 2  # depends on the input or a state
-
-
-@dataclass(eq=False)
-class Value:
-    shape: tuple[int | None, ...] | None
-    dtype: tf.DType
-    op: "Op | None" = None
-    captured: Any = None  # the tensor or variable from outside that it stands for
-    kind: Kind = Kind.FIXED
-    is_differentiable: bool = False
-    # For a value of kind ROWS, `shape` is that of one row, with this axis for the batch.
-    batch_axis: int | None = None
-
-    @functools.cached_property
-    def uniform(self) -> Any:
-        """Returns the one number that fills the value, if it is such a constant."""
-        op = self.op
-        while op and op.type in ("Identity", "Fill", "BroadcastTo"):
-            op = op.inputs[op.type == "Fill"].op
-        if op and op.type in ("ZerosLike", "OnesLike"):
-            return int(op.type == "OnesLike")
-        if op is None or op.constant is None or op.constant.size == 0:
-            return None
-        first = op.constant.item(0)
-        return first if (op.constant == op.constant.flat[0]).all() else None
-
-
-@dataclass(eq=False)
-class Op:
-    number: int
-    source: tf.Operation
+class _Function(NamedTuple):
     inputs: list[Value]
-    outputs: list[Value] = field(default_factory=list)
-    # Of `tf.custom_gradient`: a placeholder, and in terms of it the gradient of each input.
-    gradient: tuple[Value, list[Value | None]] | None = None
+    outputs: list[Value]
 
-    @functools.cached_property
-    def type(self) -> str:
-        return self.source.type
+
+@dataclass(eq=False)
+class Op(tracing.Op):
+    EFFECTS: ClassVar = {name: key for key, names in _EFFECTS.items() for name in names.split()}
+
+    functions: list[_Function] = field(default_factory=list)  # A loop or a branch runs these.
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.PRODUCT if self.type.endswith("Grad") else super().effect
+
+    def uniform(self) -> Any:
+        if self.type in ("Identity", "Fill", "BroadcastTo"):
+            return self.inputs[self.type == "Fill"].uniform
+        if self.type in ("ZerosLike", "OnesLike"):
+            return int(self.type == "OnesLike")
+        return super().uniform()
 
     def attribute(self, name: str) -> Any:
         return self.source.get_attr(name)
@@ -111,7 +108,7 @@ class Op:
         is_a_flipped, is_b_flipped = map(self.attribute, flags)
         return f"...{'ki' if is_a_flipped else 'ik'},...{'jk' if is_b_flipped else 'kj'}->...ij"
 
-    @functools.cached_property
+    @property
     def operands(self) -> list[Value]:
         """Returns the inputs that it computes with, not axes, sizes, positions or conditions."""
         arguments = zip(
@@ -119,10 +116,6 @@ class Op:
         )
         kept = [given for argument, given in arguments if argument.type_attr in ("T", "Tparams")]
         return [x for given in kept for x in (given if isinstance(given, list) else [given])]
-
-    @functools.cached_property
-    def constant(self) -> np.ndarray | None:
-        return tf.make_ndarray(self.attribute("value")) if self.type == "Const" else None
 
 
 class StepGraph(tf.__internal__.FuncGraph):
@@ -138,22 +131,18 @@ class StepGraph(tf.__internal__.FuncGraph):
         self.by_handle[id(variable.handle)] = variable
 
 
-class Trace:
-    """Records a `call` that maps flat lists of inputs and states to those of outputs and states."""
+class Trace(tracing.Trace):
+    """A trace captures the variables that it reads, and has their updates among its `writes`."""
 
     def __init__(
-        self,
-        call: Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]],
-        inputs: list[tf.TensorSpec],
-        states: list[tf.TensorSpec],
+        self, step: StepFunction, inputs: list[Spec], states: list[Spec], fixed: list[Spec]
     ) -> None:
-        self.batch: int | None = inputs[0].shape[0]
-        self.ops: list[Op] = []
+        self.batch, self.ops, self.updates = inputs[0].shape[0], [], {}
         self.draws: list[Value] = []  # noise with a row for each row of the batch
         graph = StepGraph()
         with graph.as_default():
-            given = [[_placeholder(spec) for spec in specs] for specs in (inputs, states)]
-            results = [list(map(tf.convert_to_tensor, each)) for each in call(*given)]
+            given = [[_placeholder(spec) for spec in specs] for specs in (inputs, states, fixed)]
+            results = [list(map(tf.convert_to_tensor, each)) for each in step(*given)[:2]]
             forward = graph.get_operations()
             try:
                 gradients = {op: _trace_gradient(op) for op in forward if _has_own_gradient(op)}
@@ -165,6 +154,8 @@ class Trace:
         values: dict[Any, Value] = {}
         for tensor in (*given[0], *given[1], *(upstream for upstream, _ in gradients.values())):
             values[tensor.ref()] = _value_of(tensor, kind=Kind.ROWS)
+        for tensor in given[2]:
+            values[tensor.ref()] = _value_of(tensor, is_differentiable=tensor.dtype.is_floating)
         for outside, inside in graph.captures:
             captured = graph.by_handle.get(id(outside), outside)
             values[inside.ref()] = _value_of(inside, captured=captured)
@@ -175,12 +166,20 @@ class Trace:
             upstream, found = gradients[op.source]
             shares = [None if share is None else values[share.ref()] for share in found]
             op.gradient = values[upstream.ref()], shares
-        self.inputs, self.states, self.outputs, self.new_states = (
+        self.inputs, self.states, self.given, self.outputs, self.new_states = (
             [values[tensor.ref()] for tensor in tensors] for tensors in (*given, *results)
         )
         self.writes = [op for op in self.ops if op.type in WRITES]
         self.assertions = [op for op in self.ops if op.type == "Assert"]
         self._classify()
+
+    def importer(self, is_for_inference: bool = False) -> Any:
+        from keras_rnn.backends.tensorflow.importer import Importer, InferenceImporter
+
+        return InferenceImporter(self) if is_for_inference else Importer(self)
+
+    def replay(self, batch: Any, dtypes: dict[str, str], known: Mapping[Value, Tensor]) -> "Replay":
+        return Replay(batch, dtypes, known)
 
     def _record(self, graph: tf.Graph, values: dict[Any, Value]) -> None:
         """A function that the cell calls is recorded as if its code stood there."""
@@ -189,16 +188,23 @@ class Trace:
                 continue
             inputs = [values[tensor.ref()] for tensor in source.inputs]
             if source.type in _CALLS:
-                name = source.get_attr("f").name
-                body = internals.private(graph, "_get_function", FEATURE)(name).graph
-                inner = {x.ref(): value for x, value in zip(body.inputs, inputs, strict=True)}
-                self._record(body, inner)
-                outputs = [inner[tensor.ref()] for tensor in body.outputs]
+                outputs = self._function(graph, source.get_attr("f").name, inputs).outputs
             else:
-                op = Op(len(self.ops), source, inputs)
+                names = [source.get_attr(key).name for key in _CONTROL_FLOW.get(source.type, ())]
+                functions = [self._function(graph, name) for name in names]
+                op = Op(len(self.ops), source.type, source, inputs, functions=functions)
+                if op.type == "Const":
+                    op.constant = tf.make_ndarray(op.attribute("value"))
                 outputs = op.outputs = [_value_of(tensor, op=op) for tensor in source.outputs]
                 self.ops.append(op)
             values.update(zip((tensor.ref() for tensor in source.outputs), outputs, strict=False))
+
+    def _function(self, graph: tf.Graph, name: str, inputs: list[Value] | None = None) -> _Function:
+        body = internals.private(graph, "_get_function", FEATURE)(name).graph
+        inputs = list(map(_value_of, body.inputs)) if inputs is None else inputs
+        inner = {x.ref(): value for x, value in zip(body.inputs, inputs, strict=True)}
+        self._record(body, inner)
+        return _Function(inputs, [inner[tensor.ref()] for tensor in body.outputs])
 
     def _classify(self) -> None:
         for op in self.writes:
@@ -217,14 +223,27 @@ class Trace:
                     value.kind = Kind.ROWS
                     self.draws.append(value)
 
-    def digest(self) -> bytes:
-        """Returns a hash that is equal for traces of the same operations on the same constants."""
-        digest = hashlib.sha256()
-        for op in self.ops:
-            digest.update(repr((op.type, [x.op and x.op.number for x in op.inputs])).encode())
-            if op.constant is not None and not op.constant.dtype.hasobject:  # as messages have
-                digest.update(op.constant.tobytes())
-        return digest.digest()
+    def draw(self, fixed: tracing.Replay, wanted: list[Value], count: Any) -> dict[Value, Tensor]:
+        """Runs the assertions, and then a loop that holds nothing but the draws and the writes."""
+        for assertion in self.assertions:
+            fixed.run(assertion)
+        if not wanted and not self.writes:
+            return {}
+        written = [value for op in self.writes for value in op.inputs]
+        ops = ops_behind([*wanted, *written], lambda value: value.kind == Kind.FIXED)
+        ops = sorted([*ops, *self.writes], key=lambda op: op.number)
+        given = {x: fixed(x) for op in ops for x in op.inputs if x.kind == Kind.FIXED}
+
+        def step(index: Tensor, stacks: list[Any]) -> tuple[Tensor, list[Any]]:
+            replay = Replay(fixed.batch, {}, given)
+            for op in ops:
+                replay.run(op)
+            pairs = zip(stacks, wanted, strict=True)
+            return index + 1, [stack.write(index, replay(x)) for stack, x in pairs]
+
+        stacks = [tf.TensorArray(value.dtype, count) for value in wanted]
+        _, stacks = tf.while_loop(lambda index, _: index < count, step, (0, stacks))
+        return {value: stack.stack() for value, stack in zip(wanted, stacks, strict=True)}
 
 
 def _placeholder(spec: Any) -> Tensor:
@@ -271,58 +290,17 @@ def _refuse_side_effect(op: Op, kind: Kind) -> None:
     elif op.type == "Assert":
         if kind != Kind.FIXED:
             raise NotCompiled("it checks the values of each step (Assert)")
-    elif op.type not in _READS and op.source.op_def.is_stateful:
+    elif op.type not in (*_READS, *_CONTROL_FLOW) and op.source.op_def.is_stateful:
         raise NotCompiled(f"it uses {op.type}, which has a state or a side effect")
 
 
-def ops_behind(values: Iterable[Value], is_leaf: Callable[[Value], bool]) -> list[Op]:
-    """Returns the operations that compute the values, in order."""
-    found: set[Op] = set()
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        if value.op and value.op not in found and not is_leaf(value):
-            found.add(value.op)
-            pending += value.op.inputs
-    return sorted(found, key=lambda op: op.number)
-
-
-class Replay:
-    """Computes values of a trace in the code that is running or being traced, each one once.
-
-    `dtypes` replaces types, as float32 does half precision.
-    """
-
-    def __init__(
-        self, batch: Any, dtypes: dict[tf.DType, tf.DType], known: dict[Value, Tensor] | None = None
-    ) -> None:
-        self.batch, self._dtypes, self.known = batch, dtypes, dict(known or {})
-
-    def __call__(self, value: Value) -> Tensor:
-        if value.op is None and value not in self.known:
-            return value.captured
-        for op in ops_behind([value], lambda x: x in self.known or self._is_measured(x)):
-            self.run(op)
-        return self.known[value]
-
-    def run(self, op: Op) -> None:
-        results: Sequence[Tensor]
-        if op.constant is not None:
-            results = [tf.constant(op.constant, op.outputs[0].dtype)]
-        elif op.gradient:
-            results = [self._with_own_gradient(op)]
-        else:
-            results = self._execute(op, [self._as_input(value) for value in op.inputs])
-        for value, result in zip(op.outputs, results, strict=False):
-            self.known[value] = self._cast(result, value)
-
-    def _is_measured(self, value: Value) -> bool:
-        """Answers for a tensor that is not at hand, from its shape."""
+class Replay(tracing.Replay):
+    def _is_at_hand(self, value: Value) -> bool:
+        """A tensor that is only measured need not be, since its shape gives the answer."""
         op = value.op
-        if op is None or op.type not in MEASURES or op.inputs[0].kind == Kind.FIXED:
-            return False
-        self.measure(op)
-        return True
+        if value not in self.known and op and op.type in MEASURES and op.inputs[0].kind:
+            self.measure(op)
+        return value in self.known
 
     def measure(self, op: Op) -> None:
         shape = self.shape_of(op.inputs[0])
@@ -344,14 +322,20 @@ class Replay:
         ]
 
     def _cast(self, tensor: Tensor, value: Value) -> Tensor:
-        dtype = self._dtypes.get(value.dtype, value.dtype)
-        return tensor if getattr(tensor, "dtype", None) == dtype else tf.cast(tensor, dtype)
+        dtype = self._dtype(value.dtype)
+        is_kept = dtype == tf.resource or getattr(tensor, "dtype", None) == dtype
+        return tensor if is_kept else tf.cast(tensor, dtype)
 
-    def _as_input(self, value: Value) -> Any:
-        tensor = self(value)
-        return tensor if value.dtype == tf.resource else self._cast(tensor, value)
+    def _dtype(self, dtype: tf.DType) -> tf.DType:
+        return tf.as_dtype(self.dtypes.get(dtype.name, dtype))
 
     def _execute(self, op: Op, inputs: list[Any]) -> Sequence[Tensor]:
+        if op.constant is not None:
+            return [tf.constant(op.constant, op.outputs[0].dtype)]
+        if op.gradient:
+            return [self._with_own_gradient(op, inputs)]
+        if op.functions:
+            return self._loop(op, inputs) if "While" in op.type else self._branch(op, inputs)
         if op.type in _READS and inputs[0].dtype != tf.resource:
             # Through the variable itself, so that a tape sees it.
             whole = tf.convert_to_tensor(inputs[0])
@@ -364,24 +348,46 @@ class Replay:
         arguments = {name: op.attribute(own) for name, own in attribute_names.items()}
         for name, attribute in arguments.items():
             if isinstance(attribute, tf.DType):
-                arguments[name] = self._dtypes.get(attribute, attribute)
+                arguments[name] = self._dtype(attribute)
         flat = (getattr(x, "handle", x) for x in inputs)
         arguments.update(zip(input_names, _grouped(op, flat), strict=True))
         return tf.nest.flatten(function(**arguments))
 
-    def _with_own_gradient(self, op: Op) -> Tensor:
-        assert op.gradient
-        upstream, shares = op.gradient
+    def _call(self, function: _Function, inputs: Sequence[Any]) -> list[Any]:
+        replay = Replay(self.batch, self.dtypes, dict(zip(function.inputs, inputs, strict=True)))
+        return [replay._as_input(y) for y in function.outputs]
 
+    def _branch(self, op: Op, inputs: list[Any]) -> Sequence[Tensor]:
+        branches = [functools.partial(self._call, each, inputs[1:]) for each in op.functions]
+        return tf.nest.flatten(tf.cond(inputs[0], *branches))
+
+    def _loop(self, op: Op, inputs: list[Any]) -> Sequence[Tensor]:
+        """The variables that a loop reads pass through it unchanged."""
+        carried = [index for index, x in enumerate(op.inputs) if x.dtype != tf.resource]
+
+        def filled(values: Sequence[Tensor]) -> list[Any]:
+            known = dict(zip(carried, values, strict=True))
+            return [known.get(index, x) for index, x in enumerate(inputs)]
+
+        def body(*values: Tensor) -> list[Tensor]:
+            results = self._call(op.functions[1], filled(values))
+            return [results[index] for index in carried]
+
+        return filled(
+            tf.while_loop(
+                lambda *values: self._call(op.functions[0], filled(values))[0],
+                body,
+                [inputs[index] for index in carried],
+                [tf.TensorShape(op.outputs[index].shape) for index in carried],
+            )
+        )
+
+    def _with_own_gradient(self, op: Op, inputs: list[Tensor]) -> Tensor:
         @tf.custom_gradient
         def identity(result: Tensor, *_: Tensor) -> tuple[Tensor, Any]:
-            def gradient(d: Tensor) -> list[Tensor | None]:
-                replay = Replay(self.batch, self._dtypes, {**self.known, upstream: d})
-                return [share and replay(share) for share in shares]
+            return tf.identity(result), lambda d: self._shares(op, d)
 
-            return tf.identity(result), gradient
-
-        return identity(*map(self._as_input, op.inputs))
+        return identity(*inputs)
 
 
 def _grouped(op: Op, inputs: Iterator[Any]) -> Iterator[Any]:

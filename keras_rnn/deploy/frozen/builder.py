@@ -227,13 +227,13 @@ def traced(
     inputs: list[tf.TensorSpec],
     states: Sequence[tf.TensorSpec] = (),
 ) -> Trace:
-    def call(inputs: list[Tensor], old: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def call(inputs: list[Tensor], old: list[Tensor], _: Any) -> Any:
         with paths.portable():
             given = list(function(*inputs, *old))
-        return given[: len(given) - len(old)], given[len(given) - len(old) :]
+        return given[: len(given) - len(old)], given[len(given) - len(old) :], []
 
     with as_refusal():
-        return Trace(call, inputs, list(states))
+        return Trace(call, inputs, list(states), [])
 
 
 def _stage(draft: Draft, results: list[int]) -> file.Stage:

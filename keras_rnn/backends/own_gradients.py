@@ -7,16 +7,8 @@ same only if it gives zero for zero.
 
 from enum import IntEnum
 
-from keras_rnn.backends.tensorflow.tracing import MEASURES, MOVES, Kind, Op, Value, ops_behind
-
-_SUMS = (
-    *MOVES,
-    *("Add", "AddV2", "AddN", "Sub", "Neg", "Sum", "Mean", "Cumsum", "Select", "SelectV2", "Cast"),
-    "StopGradient",
-)
-_PRODUCTS = "Mul", "MulNoNan", "Einsum", "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"
-_QUOTIENTS = "Div", "RealDiv", "DivNoNan"
-_THROUGH_ZERO = "Abs", "Sign", "Square", "Sqrt", "Tanh", "Softsign", "Relu", "Round", "Max", "Min"
+from keras_rnn.backends.tracing import Effect, Kind, Op, Value, ops_behind
+from keras_rnn.compiler.primitives import is_float
 
 
 class Response(IntEnum):
@@ -38,24 +30,21 @@ def response(op: Op) -> Response:
 
     for each in ops_behind(wanted, lambda _: False):
         dependent = [x for x in each.inputs if x in found]
-        if not dependent or each.type in MEASURES:
+        if not dependent or (effect := each.effect) is Effect.MEASURE:
             continue
-        operands = each.operands or each.inputs
-        if each.type in _SUMS and each.outputs[0].dtype.is_floating:
+        operands, is_linear = each.operands or each.inputs, False
+        if effect is Effect.SUM and is_float(each.outputs[0].dtype_name):
             result = min(map(of, operands))
             is_linear = set(dependent) <= set(operands)
-        elif each.type in (*_PRODUCTS, *_QUOTIENTS) or each.type.endswith("Grad"):
-            result = max(map(of, operands[:1] if each.type in _QUOTIENTS else dependent))
+        elif effect in (Effect.PRODUCT, Effect.QUOTIENT):
+            result = max(map(of, operands[:1] if effect is Effect.QUOTIENT else dependent))
             is_linear = len(dependent) == 1
-        elif each.type in ("Maximum", "Minimum"):  # as in clipping
-            sign, bound = 1 if each.type == "Minimum" else -1, operands[1].uniform
-            is_beyond = bound is not None and sign * bound >= 0
-            result, is_linear = min(map(of, operands[:1] if is_beyond else operands)), False
+        elif effect in (Effect.MAXIMUM, Effect.MINIMUM):  # Clipping uses these.
+            sign = 1 if effect is Effect.MINIMUM else -1
+            others = [x for x in operands if x.uniform is None or sign * x.uniform < 0]
+            result = min(map(of, others or operands))
         else:
-            result, is_linear = (
-                of(operands[0]) if each.type in _THROUGH_ZERO else Response.ANY,
-                False,
-            )
+            result = of(operands[0]) if effect is Effect.THROUGH_ZERO else Response.ANY
         result = result if is_linear else min(result, Response.ZERO_FOR_ZERO)
         found |= dict.fromkeys(each.outputs, result)
     return min(map(of, wanted), default=Response.LINEAR)
