@@ -9,7 +9,7 @@ from keras_rnn.backends import internals
 from keras_rnn.backends.recurrence import States, Tensor, as_dtype, leaves
 from keras_rnn.layers.cell import announce_cell
 from keras_rnn.layers.drop_in import drop_in
-from keras_rnn.layers.masks import first_mask
+from keras_rnn.layers.mask_guard import are_compatible
 from keras_rnn.layers.rnn import RNN
 from keras_rnn.layers.walk import has_stock
 
@@ -23,12 +23,18 @@ class ConvLSTMBase(keras.Layer):
         return super().__new__(cls, *args, **kwargs)
 
     def compute_mask(self, _: Any, mask: Any) -> Any:
-        mask = self._passed_on(self._mask_of_steps(mask)) if self.return_sequences else None
+        mask = self._passed_on(mask) if self.return_sequences else None
         return [mask, None, None] if self.return_state else mask
 
     def inner_loop(
         self, sequences: Tensor, initial_state: Any, mask: Any, training: bool = False
     ) -> tuple[Tensor, Tensor, Any]:
+        expected = getattr(self.cell.input_spec, "shape", None)
+        if expected and not are_compatible(sequences.shape[2:], expected[1:]):
+            raise ValueError(
+                f"Layer '{self.name}' was built for frames of shape {expected[1:]}. Received: "
+                f"sequences.shape={tuple(sequences.shape)}"
+            )
         states = [self._for_cell(state) for state in leaves(initial_state)]
         # As in a stock layer, masks are drawn even at inference, which keeps seeded layers in step.
         if getattr(self.cell, "dropout", 0):
@@ -36,13 +42,6 @@ class ConvLSTMBase(keras.Layer):
         if getattr(self.cell, "recurrent_dropout", 0):
             self.cell.get_recurrent_dropout_mask(states[0])
         return super().inner_loop(sequences, states, mask, training)
-
-    def _mask_of_steps(self, mask: Any) -> Tensor | None:
-        """`Masking` gives a value for each place of a frame. A frame counts unless it is empty."""
-        mask = first_mask(mask)
-        if mask is None or len(mask.shape) < 3:
-            return mask
-        return ops.any(mask, axis=tuple(range(2, len(mask.shape))))
 
     def _for_cell(self, value: Any) -> Tensor:
         return as_dtype(ops.convert_to_tensor(value), self.cell.compute_dtype)
@@ -59,8 +58,8 @@ class ConvLSTMBase(keras.Layer):
         a = cell.input_conv(self._for_cell(x), kernel, padding=cell.padding)
         if cell.use_bias:
             bias = self._for_cell(cell.bias)
-            a += bias if axis == -1 else ops.reshape(bias, (-1, *[1] * cell.rank))
-        a += cell.recurrent_conv(h, self._for_cell(cell.recurrent_kernel))
+            a = a + (bias if axis == -1 else ops.reshape(bias, (-1, *[1] * cell.rank)))
+        a = a + cell.recurrent_conv(h, self._for_cell(cell.recurrent_kernel))
         a_i, a_f, a_g, a_o = ops.split(a, 4, axis=axis)
         gate = cell.recurrent_activation
         c = gate(a_f) * c + gate(a_i) * cell.activation(a_g)

@@ -31,6 +31,7 @@ class Change(enum.Enum):
     PASSES_ON = "passes the mask on"
     MAKES = "makes a mask"
     OBEYS = "obeys a mask beside an initial state"
+    SKIPS = "skips the frames whose places are all masked"
     PADS = "fills masked steps otherwise"
     RECEIVES = "reads a mask that came from one of the above"
 

@@ -42,18 +42,15 @@ class MaskKeeper(keras.Layer):
         if stock_masks is not None:
             self.keep_stock_masks(passes_on=stock_masks == "passed on")
 
-    def _mask_of_steps(self, mask: Any) -> Tensor | None:
-        return first_mask(mask)
-
     def _sequences_and_mask(self, sequences: Any, mask: Any) -> tuple[Any, Tensor | None]:
         # The `call` of a stock layer's subclass may have left the mask out on purpose.
         looks = (self.fix_masks or self in mask_guard.watchers) and not has_users_call(self)
-        dense, found = pad_and_mask(
-            sequences, mask, or_attached=looks, of_steps=self._mask_of_steps
-        )
+        dense, found = pad_and_mask(sequences, mask, or_attached=looks)
         if found is not None and first_mask(mask) is None and dense is sequences:
             mask_guard.report(self, Change.OBEYS)
             return dense, found if self.fix_masks else None
+        if len(getattr(first_mask(mask), "shape", ())) > 2 and len(leaves(dense)[0].shape) > 3:
+            mask_guard.report(self, Change.SKIPS)
         if found is not None and self.return_sequences and not self.supports_masking:
             mask_guard.report(self, Change.PASSES_ON)
         return dense, found
@@ -64,7 +61,7 @@ class MaskKeeper(keras.Layer):
         if mask is None or not self.fix_masks:
             return mask
         mask_guard.report(self, Change.PASSES_ON)
-        return mask_guard.mark(_without_last_one(mask), self.name)
+        return mask_guard.mark(_of_frames(mask), self.name)
 
     def _attach_masks(self, outputs: Any, mask: Tensor | None) -> None:
         """Sets the outputs' masks where Keras would not: for ragged input, or over another mask."""
@@ -73,39 +70,45 @@ class MaskKeeper(keras.Layer):
             internals.set_keras_mask(output, output_mask)
 
 
-def first_mask(masks: Any) -> Tensor | None:
-    return next((mask for mask in leaves(masks) if mask is not None), None)
-
-
 def pad_and_mask(
-    sequences: Any, mask: Any, *, or_attached: bool = True, of_steps: Any = first_mask
+    sequences: Any, mask: Any, *, or_attached: bool = True
 ) -> tuple[Any, Tensor | None]:
     """Returns dense sequences and a boolean (B, T) mask, or None if every step is valid.
 
     Keras hands a mask over only if the sequences are the call's one tensor argument. `or_attached`
-    takes it from the sequences themselves otherwise. `of_steps` makes one mask of what it is given.
+    takes it from the sequences themselves otherwise.
     """
-    mask, backend = of_steps(mask), framework.current()
+    mask, backend = first_mask(mask), framework.current()
     if backend.is_ragged(mask):
         mask, _ = backend.pad(mask)
     if backend.is_ragged(sequences):
         sequences, steps = backend.pad(sequences)
         mask = steps if mask is None else mask
-    expected = tuple(leaves(sequences)[0].shape[:2])
+    shape = tuple(leaves(sequences)[0].shape)
+    expected, of_steps = shape[:2], _of_frames if len(shape) > 3 else _without_last_one
     if mask is None and or_attached:
-        attached = of_steps([internals.get_keras_mask(x) for x in leaves(sequences)])
-        if attached is not None and are_compatible(_without_last_one(attached).shape, expected):
+        attached = first_mask([internals.get_keras_mask(x) for x in leaves(sequences)])
+        if attached is not None and are_compatible(of_steps(attached).shape, expected):
             mask = attached
     if mask is None:
         return sequences, None
 
-    mask = _without_last_one(ops.cast(mask, "bool"))
+    mask = of_steps(ops.cast(mask, "bool"))
     if not are_compatible(mask.shape, expected):
         raise ValueError(
             f"`mask` must have one value for each step of each row, in shape {expected} or "
             f"{(*expected, 1)}. Received: mask.shape={tuple(mask.shape)}"
         )
     return sequences, mask
+
+
+def first_mask(masks: Any) -> Tensor | None:
+    return next((mask for mask in leaves(masks) if mask is not None), None)
+
+
+def _of_frames(mask: Tensor) -> Tensor:
+    """`Masking` gives a value for each place of a frame. A frame counts unless it is empty."""
+    return ops.any(mask, axis=tuple(range(2, len(mask.shape)))) if len(mask.shape) > 2 else mask
 
 
 def _without_last_one(mask: Tensor) -> Tensor:

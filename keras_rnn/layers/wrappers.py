@@ -83,10 +83,6 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
                 del entry["config"]["time_major"]
         return super().from_config(config, custom_objects)
 
-    def _mask_of_steps(self, mask: Any) -> Tensor | None:
-        is_ours = isinstance(self.forward_layer, MaskKeeper)
-        return self.forward_layer._mask_of_steps(mask) if is_ours else super()._mask_of_steps(mask)
-
     def call(
         self,
         sequences: Any,
@@ -126,7 +122,7 @@ class Bidirectional(MaskKeeper, keras.layers.Bidirectional):
 
     def compute_mask(self, _: Any, mask: Any) -> Any:
         """Replaces the stock method, which fails for a stateful layer that returns its states."""
-        masks = [self._passed_on(self._mask_of_steps(mask)) if self.return_sequences else None]
+        masks = [self._passed_on(mask) if self.return_sequences else None]
         masks *= 1 if self.merge_mode else 2
         if self.return_state:
             both = self.forward_layer, self.backward_layer

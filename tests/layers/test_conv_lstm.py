@@ -147,6 +147,26 @@ def test_empty_frames_are_skipped_also_after_saving(wrap, tmp_path):
         assert_close(each(PADDED), np.concatenate(expected))
 
 
+def test_a_stream_skips_empty_frames():
+    stream = keras_rnn.streaming(model := masked_model(keras_rnn))
+    states = [np.zeros((ROWS, *state.shape[1:]), "float32") for state in stream.inputs[1:]]
+    for t in range(STEPS):
+        y, *states = stream([PADDED[:, t], *states])
+    assert_close(y, model(PADDED))
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="Keras's loop cannot mask frames there")
+def test_to_stock_makes_a_mask_of_whole_frames():
+    model = keras.Sequential([keras.Input((None, 5, 4, 2)), layers.Masking()])
+    model.add(keras_rnn.ConvLSTM2D(2, 3))
+    assert_close(to_stock(model)(PADDED), model(PADDED))
+
+
+def test_frames_of_another_shape_are_refused():
+    with pytest.raises(ValueError, match=r"built for frames of shape \(5, 4, 2\)"):
+        built(keras_rnn.ConvLSTM2D(2, 3))(FRAMES[:, :, :3])  # Their outputs would be broadcast.
+
+
 @pytest.mark.skipif(BACKEND == "jax", reason="Keras's loop cannot mask frames there")
 def test_accelerate_and_to_stock_keep_the_results(tmp_path):
     ids = np.array([[1, 2, 3, 4], [2, 0, 1, 0]])

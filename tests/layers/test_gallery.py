@@ -196,6 +196,7 @@ def test_the_layers_of_ncps(name, tmp_path):
     keras.utils.set_random_seed(0)
     layer = NCPS[name](*map(pytest.importorskip, ("ncps.keras", "ncps.wirings")))
     stock = keras.Sequential([keras.Input((None, 5)), layer])
+    stock.set_weights(stock.get_weights())  # On JAX, some of an LTC's begin as integers.
     keras_rnn.accelerate(stock).save(path := tmp_path / "model.keras")
     fast = keras.models.load_model(path)
     assert isinstance(fast.layers[0], type(layer))
