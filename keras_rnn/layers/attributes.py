@@ -13,6 +13,7 @@ import keras
 
 from keras_rnn.backends import internals, reach
 from keras_rnn.layers.interception import own_attributes
+from keras_rnn.layers.walk import has_stock
 
 FEATURE = "a copy of this model"
 
@@ -166,12 +167,23 @@ def from_config(source: Any, **layers: Any) -> Any:
             config["activation"] = source.activation  # Older Keras cannot read a lambda back.
         if layers:
             return type(source)(**config | layers)
+        if (given := _arguments_without_cell(source)) is not None and "cell" in config:
+            duplicate = type(source)(**given)
+            duplicate.name = source.name
+            return duplicate
         with contextlib.suppress(TypeError):
             return type(source).from_config(config)
         # It may expect the objects in its config as a saved file has them, as those of ncps do.
         return type(source).from_config(keras.saving.serialize_keras_object(source.get_config()))
     except (NotImplementedError, TypeError, ValueError) as error:
         raise cannot_copy(source, "its config does not rebuild it") from error
+
+
+def _arguments_without_cell(source: Any) -> dict[str, Any] | None:
+    """Returns the plain arguments of an RNN's subclass whose inherited config does not fit it."""
+    if isinstance(source, keras.layers.RNN) and has_stock(source, "get_config", "from_config"):
+        return getattr(vars(source).get("_auto_config"), "config", None)
+    return None
 
 
 def cannot_copy(source: Any, reason: str) -> ValueError:

@@ -27,7 +27,12 @@ class ConvLSTMBase(keras.Layer):
         return [mask, None, None] if self.return_state else mask
 
     def inner_loop(
-        self, sequences: Tensor, initial_state: Any, mask: Any, training: bool = False
+        self,
+        sequences: Tensor,
+        initial_state: Any,
+        mask: Any,
+        training: bool = False,
+        constants: Any = None,
     ) -> tuple[Tensor, Tensor, Any]:
         expected = getattr(self.cell.input_spec, "shape", None)
         if expected and not are_compatible(sequences.shape[2:], expected[1:]):
@@ -41,7 +46,7 @@ class ConvLSTMBase(keras.Layer):
             self.cell.get_dropout_mask(sequences[:, 0])
         if getattr(self.cell, "recurrent_dropout", 0):
             self.cell.get_recurrent_dropout_mask(states[0])
-        return super().inner_loop(sequences, states, mask, training)
+        return super().inner_loop(sequences, states, mask, training, constants)
 
     def _for_cell(self, value: Any) -> Tensor:
         return as_dtype(ops.convert_to_tensor(value), self.cell.compute_dtype)

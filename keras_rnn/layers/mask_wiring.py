@@ -132,6 +132,9 @@ def _call_with_masks(layer: Any, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree.map_structure(lambda x: masked[id(x)], (args, kwargs))
     elif kwargs.get("mask") is None and (mask := mask_of(args[0])) is not None:
         kwargs["mask"] = mask
+    elif is_recurrent and len(args[0].shape) > 3 and hasattr(kwargs.get("mask"), "shape"):
+        # Older Keras has put the mask of each place of a frame into the graph.
+        kwargs["mask"] = mask_guard.readable(layer, args[0], kwargs["mask"], in_graph=True)
     return layer(*args, **kwargs)
 
 

@@ -37,7 +37,7 @@ class MaskKeeper(keras.Layer):
 
     def _set_masks(self, stock_masks: str | None) -> None:
         """Restores what `_mask_config` has recorded."""
-        vars(self).pop("fix_masks", None)
+        self.__dict__.pop("fix_masks", None)
         self.supports_masking = True
         if stock_masks is not None:
             self.keep_stock_masks(passes_on=stock_masks == "passed on")

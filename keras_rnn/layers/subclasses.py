@@ -37,8 +37,10 @@ class Accelerated:
         name, stock_masks = config.pop("users_class", None), config.pop("stock_masks", None)
         scope = keras.saving.custom_object_scope(custom_objects)  # It hides the scope around it.
         with scope if custom_objects else contextlib.nullcontext():
-            found = getattr(cls, "users_class", None) or keras.saving.get_registered_object(name)
-            if not (isinstance(found, type) and issubclass(found, keras.layers.RNN)):
+            found: Any = getattr(cls, "users_class", None) or keras.saving.get_registered_object(
+                name
+            )
+            if keras.layers.RNN not in getattr(found, "__mro__", ()):
                 raise TypeError(
                     f"Could not locate the recurrent layer class {name!r}. Import the module that "
                     "registers it, or pass it in `custom_objects`."
@@ -52,8 +54,8 @@ class Accelerated:
 
     def __reduce__(self: Any) -> Any:
         """Names the user's class, since pickle cannot find this one by its name."""
-        function, arguments = super().__reduce__()
-        return pickling.load, (getattr(self.users_class, function.__name__), arguments)
+        reduced: Any = super().__reduce__()
+        return pickling.load, (getattr(self.users_class, reduced[0].__name__), reduced[1])
 
 
 def make_ours(layer: keras.Layer) -> None:
@@ -61,7 +63,7 @@ def make_ours(layer: keras.Layer) -> None:
     if type(layer) in OURS:
         layer.__class__ = OURS[type(layer)]
     elif is_stock_subclass(layer) and not obstacle(layer):
-        layer.__class__ = _with_our_loop(type(layer))
+        layer.__class__ = _with_our_loop(layer.__class__)
     else:
         return
     announce_cell()
@@ -117,7 +119,7 @@ def _leads_on(cls: type, method: str) -> bool:
 
 
 @functools.cache
-def _with_our_loop(cls: type) -> type:
+def _with_our_loop(cls: Any) -> type:
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     bases = Accelerated, cls, OURS[stock_base(cls)]
     subclass = type(cls.__name__, bases, names | {"users_class": cls})

@@ -8,7 +8,15 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import assert_close, normal, only_tensorflow, outputs_and_gradients, run_python
+from support import (
+    DATA,
+    assert_close,
+    normal,
+    only_tensorflow,
+    outputs_and_gradients,
+    randomize,
+    run_python,
+)
 
 import keras_rnn
 from keras_rnn import accelerate, explain, to_stock
@@ -107,6 +115,33 @@ def test_a_saved_subclass_stays_fast(name, load, suffix, tmp_path):
     assert isinstance(loaded.layers[0], type(stock.layers[0]))
     assert is_fused(loaded)
     assert_close(loaded(X), stock(X))
+
+
+def test_a_subclass_without_a_config_of_its_own_is_copied():
+    class Thin(layers.RNN):
+        def __init__(self, units, **kwargs):
+            super().__init__(layers.GRUCell(units), **kwargs)
+
+    stock = model_of(Thin(4, return_sequences=True, name="thin"))
+    fast = accelerate(stock)
+    assert "thin (Thin): fused" in explain(fast)
+    assert_close(fast(X), stock(X))
+    assert type(to_stock(fast).get_layer("thin")) is Thin
+
+
+def stored_model():
+    """`tests/data/model_0.3_subclass.keras` holds this, as `accelerate` fixed its masks."""
+    frames = layers.Reshape((-1, 4, 1)), layers.ConvLSTM1D(2, 2), layers.Flatten()
+    return randomize(
+        model_of(layers.Masking(), Library(4), Everything(4, return_sequences=True), *frames)
+    )
+
+
+def test_a_stored_file_opens():
+    loaded = keras.models.load_model(DATA / "model_0.3_subclass.keras")
+    assert isinstance(loaded.layers[1], Library)
+    assert all(isinstance(loaded.layers[i], keras_rnn.RNN) for i in (1, 2, 4))
+    assert_close(loaded(X), stored_model()(X))
 
 
 def test_a_missing_class_is_named(tmp_path):
