@@ -3,7 +3,8 @@
 An importer writes the step in `primitives`, with the help of the `functions` and of `images`. From
 there the step passes through these modules in order:
 
-    lowering     flattens each row into `expressions`, with `rows`, `products` and `integers`
+    lowering     flattens each row into `expressions`, with `rows`, `boxes`, `products`,
+                 `convolution` and `integers`
     derivatives  adds the expressions of the gradient
     fusion       joins them into fewer and larger operations
     assembly     writes the instructions, and gives them their phases and their memory

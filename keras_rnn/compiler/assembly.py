@@ -2,16 +2,30 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from keras_rnn.compiler import boxes
 from keras_rnn.compiler.derivatives import differentiate
-from keras_rnn.compiler.expressions import Level, Node, Step, ancestors
+from keras_rnn.compiler.expressions import SINKS, Level, Node, Step, ancestors
 from keras_rnn.compiler.fusion import choose_saved, fuse
 from keras_rnn.kernel import program
-from keras_rnn.kernel.program import Area, Operand, Phase, Program, Sequence, Timing, padded
+from keras_rnn.kernel.program import (
+    Area,
+    Box,
+    Convolution,
+    Operand,
+    Phase,
+    Program,
+    Sequence,
+    Timing,
+    padded,
+)
 
 # Many steps at once do these much faster than one.
-_BULK = "product", "transposed_product", "product_gradient", "lookup_gradient", "concatenate"
+_BULK = (
+    *("product", "transposed_product", "product_gradient", "lookup_gradient", "concatenate"),
+    *("convolution", "transposed_convolution", "convolution_gradient"),
+)
 _ELEMENTWISE_WORK = 4  # in multiply-adds of a product
 
 
@@ -126,6 +140,9 @@ def _forward(step: Step, results: list[Node], saved: _Saved) -> Program:
     work += sum(padded(node.width) for node in nodes if node.arguments) * _ELEMENTWISE_WORK
     in_loop = {node.sizes: node.width for node in products if node.level == Level.STATE}
     weights = sum(sizes[2] * columns for sizes, columns in in_loop.items())
+    for node in (node for node in nodes if node.operation == "convolution"):
+        own = node.width * Convolution(*node.sizes).depth
+        work, weights = work + own, weights + own * (node.level == Level.STATE)
     sequences = [Sequence(Timing.OUTPUT, node.width) for node in outputs]
     return assembler.finish(step.inputs, sequences, (work, weights))
 
@@ -210,12 +227,17 @@ class _Assembler:
             self._emit(phase, "load", node.width, to, [], (index,))
         elif operation == "concatenate":
             self._concatenate(node, to.slot)
+        elif operation == "interleave":
+            for piece, box in zip(node.arguments, boxes.places_of_pieces(node), strict=True):
+                self._emit(phase, "place", piece.width, to, [piece], box)
+        elif operation == "scatter":
+            self._emit(phase, operation, node.arguments[0].width, to, node.arguments, sizes)
         elif operation == "pick":
             self._emit(phase, operation, node.width, to, node.arguments, (node.arguments[0].width,))
         elif operation == "put":
             self._emit(phase, operation, node.arguments[0].width, to, node.arguments, (node.width,))
         else:
-            is_sink = operation.endswith(("product_gradient", "lookup_gradient"))
+            is_sink = operation in SINKS
             self._emit(phase, operation, node.width, None if is_sink else to, node.arguments, sizes)
         fills = operation in program.ELEMENTWISE and operation not in program.NUMBER_BY_NUMBER
         fills = fills and all(self._read(a, phase).is_scalar for a in node.arguments)
@@ -247,7 +269,7 @@ class _Assembler:
         width: int,
         to: _View | None,
         arguments: Iterable[Node],
-        sizes: tuple[int, ...] = (),
+        sizes: tuple[Any, ...] = (),
     ) -> None:
         takes_scalars = operation in program.ELEMENTWISE or operation == "accumulate"
         operands = []
@@ -259,7 +281,9 @@ class _Assembler:
                 view = self._copy(argument, "spread", program.PLACE_UNIT, self._phase_of[argument])
             elif needs_alignment and view.offset % program.PLACE_UNIT:
                 view = self._copy(argument, "copy", argument.width, self._phase_of[argument])
-            operands.append(view._replace(is_scalar=is_scalar))
+            is_bias = (operation, index) == ("convolution", 1) and argument.width < width
+            operands.append(view._replace(is_scalar=is_scalar or is_bias))
+        sizes = sizes.words() if isinstance(sizes, Box | Convolution) else sizes
         self._code[phase].append(_Statement(operation, width, sizes, to, operands))
 
     def _read(self, node: Node, phase: Phase) -> _View:

@@ -7,12 +7,16 @@ from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
+from keras_rnn.compiler import boxes
 from keras_rnn.compiler.expressions import Level, Node, Step, ancestors, concatenate, rewrite
 
 _WITH_POLES = (
     *("reciprocal", "sqrt", "rsqrt", "power", "log", "log1p", "modulo", "asin", "acos", "atan2"),
 )
-_WITH_FIXED_SLOPES = "add", "subtract", "negate", "select", "slice", "concatenate", "spread", "sum"
+_WITH_FIXED_SLOPES = (
+    *("add", "subtract", "negate", "select", "slice", "concatenate", "spread", "sum"),
+    *("gather", "interleave"),
+)
 
 
 class Gradient(NamedTuple):
@@ -48,7 +52,7 @@ def differentiate(step: Step) -> Gradient:
         elif node.operation == "slice":
             parts[node.arguments[0]].append((node.sizes[0], d))
         else:
-            if node.operation in ("product", "lookup"):
+            if node.operation in ("product", "lookup", "convolution"):
                 name = f"{node.operation}_gradient"
                 x = _unless_zero(d, node.arguments[0]) if node in guarded else node.arguments[0]
                 sinks.append(graph.make(name, node.width, x, d, sizes=node.sizes))
@@ -98,7 +102,7 @@ def _total(node: Node, parts: list[tuple[int, Node]]) -> Node:
         return reduce(Node.__add__, terms, node.graph.constant(0)).widened(width)
 
     partial = [(start, d) for start, d in parts if d.width < node.width]
-    whole = [d for _, d in parts if d.width == node.width]
+    whole = boxes.with_scatters_joined([d for _, d in parts if d.width == node.width])
     edges = {0, node.width, *(at for start, d in partial for at in (start, start + d.width))}
     segments = [
         add([d.slice(a - at, b - a) for at, d in partial if at <= a < at + d.width], b - a)
@@ -170,6 +174,14 @@ _RULES: dict[str, Callable[..., Iterable[Node | None]]] = {
     "cumsum": lambda y, d, x: [d.along("reverse_cumsum", *y.sizes)],
     "reverse_cumsum": lambda y, d, x: [d.along("cumsum", *y.sizes)],
     "product": lambda y, d, x: [y.graph.make("transposed_product", x.width, d, sizes=y.sizes)],
+    "convolution": lambda y, d, x: [
+        y.graph.make("transposed_convolution", x.width, d, sizes=y.sizes)
+    ],
+    "gather": lambda y, d, x: [y.graph.make("scatter", x.width, d, sizes=y.sizes)],
+    "interleave": lambda y, d, *pieces: [
+        y.graph.make("gather", piece.width, d, sizes=box)
+        for piece, box in zip(pieces, boxes.places_of_pieces(y), strict=True)
+    ],
     "pick": lambda y, d, x, indices: [y.graph.make("put", x.width, d, indices)],
     "concatenate": lambda y, d, *_: [d.slice(at, piece.width) for at, piece in y.pieces()],
     "custom": _custom,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_rnn.compiler.expressions import ancestors
-from keras_rnn.compiler.primitives import ELEMENTWISE, MOVES, REDUCTIONS, Shape, Term
+from keras_rnn.compiler.primitives import ELEMENTWISE, MOVES, REDUCTIONS, Shape, Sweep, Term
 
 _RENAMED: dict[str, Callable[..., Any]] = {
     "negate": np.negative,
@@ -72,10 +72,15 @@ def _compute(term: Term, shape: Shape, arrays: list[np.ndarray]) -> Any:
     if name == "contract":
         return np.einsum(f"{','.join(settings[0])}->{settings[1]}", *arrays)
     if name == "convolve":
-        kernel, (down, across), gaps = settings
-        return sum(
-            x[:, h * gaps[0] :: down, w * gaps[1] :: across][:, : shape[1], : shape[2]]
-            @ kernel[h, w]
-            for h, w in np.ndindex(kernel.shape[:2])
-        )
+        return _convolve(x, arrays[1], *settings).reshape(shape)
     return {"cast": x, "custom_gradient": x}[name]
+
+
+def _convolve(x: np.ndarray, kernel: np.ndarray, sweeps: Sequence[Sweep], groups: int) -> Any:
+    x = np.pad(x, [(0, 0), *((each.before, each.after) for each in sweeps), (0, 0)])
+    x, taps = x.reshape(*x.shape[:-1], groups, -1), kernel.shape[:-2]
+    kernel = kernel.reshape(*taps, x.shape[-1], groups, -1)
+    return sum(
+        np.einsum("...gc,cgf->...gf", x[(slice(None), *map(Sweep.tap, sweeps, tap))], kernel[tap])
+        for tap in np.ndindex(taps)
+    )

@@ -28,7 +28,7 @@ _LEAVES = {
     "d_state": Level.D_STATE,
 }
 # They add to a parameter's gradient, so two that look alike are not the same.
-SINKS = "accumulate", "product_gradient", "lookup_gradient"
+SINKS = "accumulate", "product_gradient", "lookup_gradient", "convolution_gradient"
 # The kernel lacks these, but the gradient of a formula for one would be NaN where its own is not.
 FORMULAS = "reciprocal", "rsqrt", "asin", "acos", "asinh", "multiply_no_nan"
 
@@ -42,6 +42,7 @@ class Node:
 
     slice          `width` columns from sizes[0] on
     concatenate    its arguments side by side
+    interleave     the same for each of sizes[0] lines, of which every argument has as many
     stop           its argument, without a gradient
     custom         its first argument. The others get the gradients whose numbers are sizes[1:],
                    which are expressions in the `upstream` leaf with the number sizes[0].
@@ -116,6 +117,8 @@ class Node:
             return -self.arguments[0].along(operation, outer, count, inner)
         if operation == "spread" and self.scalar().width == 1:
             self, outer, count, inner = self.scalar(), 1, outer * count * inner, 1
+        elif operation == "spread" == self.operation and self.sizes[0] == outer:
+            return self.arguments[0].along(operation, outer, count * self.sizes[1], self.sizes[2])
         width = outer * inner * (1 if operation in ("sum", "max") else count)
         return self.graph.make(operation, width, self, sizes=(outer, count, inner))
 

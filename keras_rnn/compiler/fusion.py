@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from keras_rnn.compiler.expressions import Graph, Level, Node, ancestors, rewrite
+from keras_rnn.kernel.program import Convolution
 
-_PRODUCTS = "product", "transposed_product", "sliding_product"
+_PRODUCTS = (
+    *("product", "transposed_product", "sliding_product", "convolution", "transposed_convolution"),
+)
 # Doing one of these again costs less than writing its result to memory and reading it back.
 _CHEAP = {
     *("negate", "abs", "sign", "add", "subtract", "multiply", "maximum", "minimum", "less"),
     *("less_equal", "equal", "multiply_add", "multiply_subtract", "select"),
-    *("spread", "concatenate", "slice", "lookup"),
+    *("spread", "concatenate", "slice", "lookup", "gather", "interleave"),
 }
 _MOST_RECOMPUTED = 4
 
@@ -64,6 +67,9 @@ def fuse(roots: list[Node]) -> list[Node]:
     def plus(total: Node, term: Node, user: Node) -> Node:
         parts = [new[argument] for argument in term.arguments]
         if is_only(term, _PRODUCTS, user) and total.width == term.width:
+            if (term.operation, total.operation) == ("convolution", "spread"):  # It takes a bias.
+                is_bias = total.sizes[:2] == (1, Convolution(*term.sizes).places)
+                total = total.arguments[0] if is_bias else total
             return graph.make(term.operation, term.width, *parts, total, sizes=term.sizes)
         if is_only(term, ["multiply"], user) and term.level >= total.level:
             return graph.elementwise("multiply_add", *parts, total)

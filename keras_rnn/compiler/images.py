@@ -1,76 +1,43 @@
-"""Convolutions, pooling and resizing, written in primitives. Their kernels are known numbers.
+"""Convolutions, pooling and resizing, written in primitives.
 
-Images are (N, H, W, C), where N is the batch and any axes that a reshape has folded into it.
+Images are (N, *sizes, C), where N is the batch and any axes that a reshape has folded into it.
 """
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from keras_rnn.compiler import functions as f
 from keras_rnn.compiler import primitives as p
+from keras_rnn.compiler.primitives import Sweep as Sweep
 from keras_rnn.compiler.primitives import Term
-from keras_rnn.compiler.refusal import NotCompiled
-
-
-class Sweep(NamedTuple):
-    """A sweep says how a window moves along one axis, and how that axis is padded."""
-
-    taps: int
-    dilation: int = 1
-    stride: int = 1
-    before: int = 0
-    after: int = 0
-
-    def tap(self, number: int) -> slice:
-        """Returns the places in the padded axis that this tap visits."""
-        to_the_last = (self.taps - 1 - number) * self.dilation
-        return slice(number * self.dilation, -to_the_last or None, self.stride)
-
-
-def _padded(x: Term, sweeps: Sequence[Sweep], filler: float = 0) -> Term:
-    return f.pad(x, [(0, 0), *((each.before, each.after) for each in sweeps)], filler)
 
 
 def _taps(x: Term, sweeps: Sequence[Sweep], filler: float = 0) -> Iterator[Term]:
     """Yields, for each place in the window, the numbers that it meets."""
-    x = _padded(x, sweeps, filler)
+    x = f.pad(x, [(0, 0), *((each.before, each.after) for each in sweeps)], filler)
     for place in np.ndindex(*(each.taps for each in sweeps)):
         yield f.index(x, [slice(None), *map(Sweep.tap, sweeps, place)])
 
 
+def _convolve(x: Term, kernel: Term | np.ndarray, sweeps: Sequence[Sweep], groups: int) -> Term:
+    """Padding that is negative crops."""
+    kernel = kernel if isinstance(kernel, Term) else x.computation.constant(kernel, x.dtype)
+    for axis, each in enumerate(sweeps, 1):
+        x = f.cut(x, axis, slice(max(-each.before, 0), min(each.after, 0) or None))
+    sweeps = [a._replace(before=max(a.before, 0), after=max(a.after, 0)) for a in sweeps]
+    return p.convolve(x, kernel, sweeps, groups)
+
+
 def convolution(x: Term, kernel: Term | np.ndarray, sweeps: Sequence[Sweep]) -> Term:
     """The kernel is (*taps, channels of a group, F)."""
-    if isinstance(kernel, Term):
-        if kernel.shape[-2] != x.shape[-1]:
-            raise NotCompiled(f"it uses {x.computation.origin} with groups")
-        taps = "ijk"[: len(sweeps)]
-        return f.einsum(f"...{taps}c,{taps}cf->...f", [_windows(x, sweeps), kernel])
-    groups = x.shape[3] // kernel.shape[2]
-    if groups > 1 and kernel.shape[2] == 1:
-        return depthwise_convolution(x, kernel.reshape(*kernel.shape[:2], groups, -1), sweeps)
-    strides, dilations = [each.stride for each in sweeps], [each.dilation for each in sweeps]
-    images = f.split(_padded(x, sweeps), [kernel.shape[2]] * groups, 3)
-    pairs = zip(images, np.split(kernel, groups, 3), strict=True)
-    return p.concatenate([p.convolve(*pair, strides, dilations) for pair in pairs], 3)
-
-
-def _windows(x: Term, sweeps: Sequence[Sweep]) -> Term:
-    y = f.stack(list(_taps(x, sweeps)), -2)
-    return p.reshape(y, (*y.shape[:-2], *(each.taps for each in sweeps), x.shape[-1]), 0)
+    return _convolve(x, kernel, sweeps, x.shape[-1] // kernel.shape[-2])
 
 
 def depthwise_convolution(x: Term, kernel: Term | np.ndarray, sweeps: Sequence[Sweep]) -> Term:
     """The kernel is (*taps, C, outputs for each channel)."""
-    if isinstance(kernel, Term):
-        y = f.expand(_windows(x, sweeps), -1) * kernel
-        y = f.reduce("sum", y, range(len(sweeps) + 1, 2 * len(sweeps) + 1))
-        return p.reshape(y, (*y.shape[: len(sweeps) + 1], -1), 0)
-    taps = list(_taps(f.rearrange(x, 3, np.repeat, kernel.shape[3]), sweeps))
-    weights = [x.computation.constant(each, x.dtype) for each in kernel.reshape(len(taps), -1)]
-    return functools.reduce(Term.__add__, map(Term.__mul__, taps, weights))
+    return _convolve(x, kernel, sweeps, x.shape[-1])
 
 
 def transposed_convolution(
@@ -96,7 +63,8 @@ def transposed_convolution(
         meets = (rests == 0) & (sources >= 0) & (sources < x.shape[1])
         if not meets.any():
             return x.computation.constant(np.zeros((1, 1, width, filters)), x.dtype)
-        y = p.convolve(p.take(padded, sources[meets], 1), kernels[meets], (1, 1), (1, 1))
+        lines, kernel = p.take(padded, sources[meets], 1), kernels[meets]
+        y = convolution(lines, kernel, [Sweep(taps) for taps in kernel.shape[:2]])
         y = p.reshape(y, (x.shape[0], 1, -1, filters), 0)
         return f.cut(y, 2, slice(across.before, across.before + width))
 

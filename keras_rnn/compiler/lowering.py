@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rnn.compiler import products
+from keras_rnn.compiler.convolution import Tiling
 from keras_rnn.compiler.evaluation import move
 from keras_rnn.compiler.expressions import Graph, Node, Step, Weights, ancestors
 from keras_rnn.compiler.integers import DOUBLE, SINGLE, IntegerProof, Integers, require_supported
@@ -32,13 +33,17 @@ _LITERALS = 0, 1, -1, 0.5, 2
 # The last digit of an operand can change their result altogether.
 _JUMPS = "floor", "round", "floor_divide", "modulo", "cast", *COMPARISONS
 
+# A weight that a cell broadcasts this often, or to this size, keeps its own size as a parameter.
+_MANY_REPEATS, _LARGE_BROADCAST = 32, 2**15
+
 
 class Source(NamedTuple):
-    """A parameter comes from a leaf or from numbers, and may be transposed or broadcast."""
+    """A parameter comes from a leaf or from numbers, and may be transposed, broadcast or cut."""
 
     given: Term | np.ndarray
     order: list[int] | None = None
     shape: Shape | None = None
+    columns: slice | None = None
 
 
 class Lowering:
@@ -69,6 +74,7 @@ class Lowering:
         self.outputs, new_states = (
             list(map(with_rows, terms)) for terms in (computation.outputs, computation.new_states)
         )
+        self.tiling = Tiling([*self.outputs, *new_states])
         floats = [x.dtype for x in (*computation.states, *self.outputs) if is_float(x.dtype)]
         self._fewest_bits = 0 if is_for_inference else min(map(_bits, floats), default=32)
 
@@ -98,9 +104,10 @@ class Lowering:
         `module` is the framework of those tensors, so that it can differentiate their arrangement.
         """
         found = []
-        for given, order, shape in self._sources:
+        for given, order, shape, columns in self._sources:
             x = read(given.source) if isinstance(given, Term) else given
             x = module.transpose(x, order) if order else x
+            x = x[..., columns] if columns else x
             found.append(module.broadcast_to(x, shape) if shape else x)
         return found
 
@@ -108,7 +115,8 @@ class Lowering:
         return self._rows[term]
 
     def node(self, rows: Rows) -> Node:
-        if not 0 < rows.size <= program.MAX_LINE // 16:
+        line = program.MAX_LINE if self.is_for_inference else program.LONGEST_LINE
+        if not 0 < rows.size <= line // 16:
             text = f"it has a tensor of {rows.size} numbers for each row"
             raise NotCompiled(text, Reason.TOO_LARGE)
         return self.columns.node(rows)
@@ -126,20 +134,32 @@ class Lowering:
             rows = self.columns.of(node, shape)
         return rows
 
-    def matrix(self, leaf: Term, order: list[int], rows: int, columns: int) -> int:
-        """Returns the number of the parameter that is this leaf with its axes in `order`."""
+    def matrix(
+        self, leaf: Term, order: list[int], rows: int, columns: int, part: slice | None = None
+    ) -> int:
+        """Returns the number of the parameter that is this leaf with its axes in `order`.
+
+        With `part`, it is only that much of the last of those axes.
+        """
         if leaf.primitive != "fixed":
             raise NotCompiled("it multiplies by a matrix that is drawn anew at each step")
         if not (0 < rows <= program.MAX_LINE and 0 < columns <= program.MAX_LINE):
             raise NotCompiled(f"it has a matrix of {rows} by {columns}", Reason.TOO_LARGE)
         if leaf.source is None and leaf.numbers is not None:
-            return self.known_matrix(leaf.numbers.transpose(order).reshape(rows, columns))
-        source = Source(leaf, None if order == sorted(order) else order)
-        return self._parameter((leaf, *order, rows), rows, columns, True, source)
+            numbers = np.broadcast_to(leaf.numbers, leaf.shape).transpose(order)
+            numbers = numbers[..., part or slice(None)].reshape(rows, columns)
+            return self._parameter((numbers.tobytes(), rows), rows, columns, True, Source(numbers))
+        source = Source(leaf, None if order == sorted(order) else order, columns=part)
+        key = leaf, *order, rows, part and part.start
+        return self._parameter(key, rows, columns, True, source)
 
-    def known_matrix(self, numbers: np.ndarray) -> int:
-        rows, columns = numbers.shape
-        return self._parameter((numbers.tobytes(), rows), rows, columns, True, Source(numbers))
+    def numbers_of(self, leaf: Term) -> Rows:
+        """Returns a fixed leaf in its own shape, as a parameter that is no matrix."""
+        if leaf.source is None and leaf.numbers is not None:
+            node = self._table(np.broadcast_to(leaf.numbers, leaf.shape))
+        else:
+            node = self._vector(leaf, math.prod(leaf.shape), Source(leaf))
+        return self.columns.of(node, leaf.shape)
 
     def _lower(self, terms: Sequence[Term]) -> None:
         for term in ancestors(terms, stop_at=self._rows):
@@ -266,13 +286,21 @@ class Lowering:
             timing = Timing.INPUT if leaf.primitive == "drawn" else Timing.ROW
             own_shape = (1, *leaf.shape[1:]) if differs_by_row else leaf.shape
             return np.broadcast_to(self._as_input(leaf, timing, own_shape), shape)
+        elif self._keeps_its_size(leaf, shape):
+            return np.broadcast_to(self.numbers_of(leaf), shape)
         elif leaf.source is None and leaf.numbers is not None:
             node = self._table(np.broadcast_to(leaf.numbers, shape))
-        elif math.prod(leaf.shape) in (1, math.prod(shape)):
-            node = self._vector(leaf, math.prod(leaf.shape), Source(leaf))
         else:
             node = self._vector((leaf, shape), math.prod(shape), Source(leaf, shape=shape))
         return self.columns.of(node, shape)
+
+    def _keeps_its_size(self, leaf: Term, shape: Shape) -> bool:
+        """Else the framework broadcasts it, which saves the step a pass."""
+        own, size = math.prod(leaf.shape), math.prod(shape)
+        if size == 0 or own in (1, size):
+            return size > 0
+        is_like_a_bias = leaf.shape[-1] == own and size >= _MANY_REPEATS * own
+        return not self.is_for_inference and (is_like_a_bias or size >= _LARGE_BROADCAST)
 
     def _reduction(self, term: Term) -> Rows:
         rows, (axes,) = self[term.arguments[0]], term.settings
@@ -287,8 +315,12 @@ class Lowering:
 
     def _take_along(self, term: Term) -> Rows:
         x, positions = (self.node(self[x]) for x in term.arguments)
-        starts = self._table(np.arange(x.width) // term.shape[-1] * term.shape[-1])
-        picked = self.graph.make("pick", x.width, x, positions + starts)
+        size = term.arguments[0].shape[-1]
+        places = positions + self._table(np.arange(positions.width) // term.shape[-1] * size)
+        if x.width > size and term.arguments[1].primitive != "argsort":
+            # The kernel reports only what is outside all lines, so a wrong position is put there.
+            places = ((positions >= 0) * (positions < self._scalar(size))).select(places, -1)
+        picked = self.graph.make("pick", positions.width, x, places)
         return self.columns.of(picked, term.row_shape)
 
     def _scalar(self, number: float) -> Node:

@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -326,8 +326,13 @@ def argsort(x: Term) -> Term:
 
 
 def take_along(x: Term, positions: Term) -> Term:
-    """Reorders the last axis by positions of the same shape, which must lie within that axis."""
-    return _derived("take_along", [x, positions], x.axis(-1))
+    """Takes from the last axis by positions, whose shape may differ from that of x only there.
+
+    A position outside that axis is an error when the step runs.
+    """
+    x, positions = all_with_rows([x, positions])
+    assert x.shape[:-1] == positions.shape[:-1]
+    return _derived("take_along", [x, positions], x.axis(-1), shape=positions.shape)
 
 
 # These primitives read a matrix of weights.
@@ -361,10 +366,37 @@ def contract(operands: Sequence[tuple[Term, str]], result: str) -> Term:
     return _derived("contract", terms, texts, result, shape=shape, batch_axis=result.index(batch))
 
 
-def convolve(x: Term, kernel: np.ndarray, strides: Sequence[int], dilations: Sequence[int]) -> Term:
-    """Slides a kernel (KH, KW, C, F) over images (N, H, W, C), without padding or a gradient."""
+class Sweep(NamedTuple):
+    """A sweep says how a window moves along one axis, and how that axis is padded."""
+
+    taps: int
+    dilation: int = 1
+    stride: int = 1
+    before: int = 0
+    after: int = 0
+
+    def tap(self, number: int) -> slice:
+        """Returns the places in the padded axis that this tap visits."""
+        to_the_last = (self.taps - 1 - number) * self.dilation
+        return slice(number * self.dilation, -to_the_last or None, self.stride)
+
+
+def convolve(x: Term, kernel: Term, sweeps: Sequence[Sweep], groups: int) -> Term:
+    """Slides a kernel over images (N, *sizes, C), which have one to three sizes.
+
+    The kernel holds the numbers of (*taps, C // groups, F), whatever its last two axes are.
+    """
+    if kernel.has_rows or not x.has_rows:
+        raise NotCompiled(f"it uses {x.computation.origin} with a kernel that differs by sample")
+    if not 1 <= len(sweeps) <= 3:
+        raise NotCompiled(f"it uses {x.computation.origin} over {len(sweeps)} axes")
     keep_rows_apart(x, x.batch_axis == 0)
-    sizes = zip(x.shape[1:3], kernel.shape[:2], strides, dilations, strict=True)
-    places = [(size - (taps - 1) * gap - 1) // stride + 1 for size, taps, stride, gap in sizes]
-    shape = x.shape[0], *places, kernel.shape[3]
-    return _derived("convolve", [x], kernel, strides, dilations, shape=shape)
+    _require_known(kernel.shape)
+    places = [
+        len(range(each.before + size + each.after)[each.tap(0)])
+        for size, each in zip(x.shape[1:-1], sweeps, strict=True)
+    ]
+    shape = x.shape[0], *places, math.prod(kernel.shape[-2:]) * groups // x.shape[-1]
+    if 0 in shape:
+        raise NotCompiled(f"it uses {x.computation.origin} with an empty result", Reason.SHAPE)
+    return _derived("convolve", [x, kernel], tuple(sweeps), groups, shape=shape)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from keras_rnn.compiler import convolution
 from keras_rnn.compiler.expressions import Level, Node, concatenate
-from keras_rnn.compiler.primitives import Term
+from keras_rnn.compiler.primitives import Sweep, Term
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.compiler.rows import Rows
 from keras_rnn.kernel.program import padded
@@ -16,7 +17,9 @@ from keras_rnn.kernel.program import padded
 if TYPE_CHECKING:
     from keras_rnn.compiler.lowering import Lowering
 
-_MOST_PRODUCTS = 256
+_MOST_PRODUCTS = 256  # of a frozen model
+# Up to so many vectors or groups of a row take a product each, which needs no copies.
+_FEW_VECTORS, _FEW_GROUPS = 4, 16
 
 
 def lookup(lowering: "Lowering", term: Term) -> Rows:
@@ -66,17 +69,23 @@ def _times_matrix(lowering: "Lowering", term: Term) -> Rows:
     counts = [math.prod(sizes[c] for c in each) for each in (free, groups, summed, new)]
     repeats, group_count, depth, width = counts
     slides = lowering.is_for_inference and group_count == 1 and repeats > 1
-    if not slides and repeats * group_count > _MOST_PRODUCTS:
+    convolves = not lowering.is_for_inference and (
+        repeats > _FEW_VECTORS or group_count > _FEW_GROUPS
+    )
+    if not (slides or convolves) and repeats * group_count > _MOST_PRODUCTS:
         text = f"it uses {term.origin} on more than {_MOST_PRODUCTS} vectors of each row"
         raise NotCompiled(text, Reason.TOO_LARGE)
 
-    order = [
-        labels.index(c) for c in dict.fromkeys([*groups, *summed, *new, *labels]) if c in labels
-    ]
-    number = lowering.matrix(matrix, order, group_count * depth, width)
+    first = [*summed, *groups] if convolves else [*groups, *summed]
+    order = [labels.index(c) for c in dict.fromkeys([*first, *new, *labels]) if c in labels]
+    shape = (depth, group_count * width) if convolves else (group_count * depth, width)
+    number = lowering.matrix(matrix, order, *shape)
     arranged = "".join(free + groups + summed)
     vectors = np.broadcast_to(_arranged(lowering[x], own, arranged), [sizes[c] for c in arranged])
-    if slides:
+    if convolves:
+        x_node = lowering.node(vectors)
+        node = convolution.on_each_vector(x_node, number, repeats, group_count, width)
+    elif slides:
         node = _sliding_product(lowering.node(vectors), (number, 0, depth, depth), repeats, width)
     else:
         node = concatenate(
@@ -91,27 +100,51 @@ def _times_matrix(lowering: "Lowering", term: Term) -> Rows:
 
 
 def convolve(lowering: "Lowering", term: Term) -> Rows:
-    """Each line of the result is a sum of products that slide along lines of the image."""
+    """A frozen model keeps to the instructions that every reader of its file knows."""
     if not lowering.is_for_inference:
-        raise NotCompiled(f"it uses {term.origin}, whose gradient the kernel does not have")
-    kernel, (down, stride), (gap_down, gap) = term.settings
-    (_, height, places, filters), channels = term.row_shape, kernel.shape[2]
-    # Without a dilation, the numbers that a line of the kernel meets lie side by side.
-    parts = kernel.reshape(len(kernel), 1 if gap == 1 else kernel.shape[1], -1, filters)
-    depth = parts.shape[2]
-    matrices = {place: lowering.known_matrix(parts[place]) for place in np.ndindex(parts.shape[:2])}
+        return convolution.convolve(lowering, term)
+    (x, kernel), (sweeps, groups), filters = term.arguments, term.settings, term.shape[-1]
+    widths = [(0, 0), *((each.before, each.after) for each in sweeps), (0, 0)]
+    zero = lowering.columns.of(lowering.graph.constant(0), ())
+    images = np.pad(lowering[x], widths, constant_values=zero)
+    if x.shape[-1] == groups > 1:
+        return _by_channel(lowering, images.repeat(filters // groups, -1), kernel, sweeps)
+    order, width, results = [*range(len(kernel.shape))], filters // groups, []
+    for group, own in enumerate(np.split(images, groups, -1)):
+        part = slice(group * width, (group + 1) * width) if groups > 1 else None
+        matrix = lowering.matrix(kernel, order, math.prod(kernel.shape) // filters, width, part)
+        results.append(_by_line(lowering, own, matrix, sweeps, (*term.row_shape[:-1], width)))
+    return np.concatenate(results, -1)
 
-    def line(image: Rows, h: int) -> Rows:
+
+def _by_channel(lowering: "Lowering", images: Rows, kernel: Term, sweeps: list[Sweep]) -> Rows:
+    weights, terms = lowering.numbers_of(kernel).reshape(*kernel.shape[:-2], -1), []
+    for tap in np.ndindex(kernel.shape[:-2]):
+        x = images[(slice(None), *map(Sweep.tap, sweeps, tap))]
+        terms.append(lowering.node(x) * lowering.node(np.broadcast_to(weights[tap], x.shape)))
+    return lowering.columns.of(functools.reduce(Node.__add__, terms), x.shape)
+
+
+def _by_line(
+    lowering: "Lowering", images: Rows, matrix: int, sweeps: list[Sweep], shape: tuple[int, ...]
+) -> Rows:
+    """Each line of the result is a sum of products that slide along lines of an image."""
+    (*others, across), (*lines, places, filters), channels = sweeps, shape, images.shape[-1]
+    # Without a dilation, the numbers that a line of the kernel meets lie side by side.
+    parts = 1 if across.dilation == 1 else across.taps
+    depth = across.taps // parts * channels
+
+    def line(place: tuple[int, ...]) -> Rows:
         terms = []
-        for (k, tap), matrix in matrices.items():
-            x, first = lowering.node(image[h * down + k * gap_down]), tap * gap * channels
-            sizes = matrix, 0, depth, stride * channels
+        for part, (*taps, tap) in enumerate(np.ndindex(*(each.taps for each in others), parts)):
+            met = images[(slice(None), *map(Sweep.tap, others, taps))]
+            x, first = lowering.node(met[place]), tap * across.dilation * channels
+            sizes = matrix, part * depth, depth, across.stride * channels
             terms.append(_sliding_product(x.slice(first, x.width - first), sizes, places, filters))
         total = functools.reduce(Node.__add__, terms)
         return lowering.columns.of(total, (places, total.width // places))[:, :filters]
 
-    lines = itertools.product(lowering[term.arguments[0]], range(height))
-    return np.reshape(list(itertools.starmap(line, lines)), term.row_shape)
+    return np.reshape([*map(line, np.ndindex(*lines))], shape)
 
 
 def _sliding_product(x: Node, sizes: tuple[int, int, int, int], count: int, width: int) -> Node:

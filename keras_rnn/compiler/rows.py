@@ -11,10 +11,13 @@ from typing import TypeAlias
 
 import numpy as np
 
+from keras_rnn.compiler import boxes
 from keras_rnn.compiler.expressions import Node, concatenate
 
 # With more pieces than this, and short ones, picking single numbers is faster than copying.
 _MANY_PIECES = 8
+# An axis is joined from at most so many nodes, or from so many stretches of one, as in a rolling.
+_MOST_JOINED, _MOST_STRETCHES = 64, 3
 
 
 # For each number of a term's `row_shape`, this array holds its column.
@@ -30,8 +33,8 @@ def around(rows: Rows, first: int, end: int) -> tuple[int, int, int]:
 class Columns:
     """Numbers the columns of all nodes. `table` makes a node of constant numbers."""
 
-    def __init__(self, table: Callable[[np.ndarray], Node], may_copy_runs: bool) -> None:
-        self._table, self._may_copy_runs = table, may_copy_runs
+    def __init__(self, table: Callable[[np.ndarray], Node], is_frozen: bool) -> None:
+        self._table, self._is_frozen = table, is_frozen
         self._first: dict[Node, int] = {}
         self._nodes: list[Node] = []
         self._starts = [0]
@@ -47,12 +50,16 @@ class Columns:
     def node(self, columns: np.ndarray) -> Node:
         """Returns a node that has the columns side by side, in row-major order."""
         flat = columns.ravel()
-        if (np.diff(flat) == 1).all():
+        runs = 1 + np.count_nonzero(np.diff(flat) != 1)
+        if runs == 1:
             return self._run(flat[0], flat.size)
         for axis in (axis for axis, size in enumerate(columns.shape) if size > 1):
             once = columns.take([0], axis)
             if (columns == once).all():
                 return self.node(once).along("spread", *around(columns, axis, axis + 1))
+        is_scattered = runs > _MANY_PIECES and not self._is_frozen
+        if is_scattered and (regular := self._gathered(flat) or self._joined(columns)):
+            return regular
         most = max(_MANY_PIECES, flat.size // 16) + 1
         series = list(islice(self._series(flat), most + 1))
         if len(series) > most:
@@ -67,6 +74,25 @@ class Columns:
                 pieces.append(source.along("spread", 1, count, width))
         return concatenate(pieces)
 
+    def _gathered(self, flat: np.ndarray) -> Node | None:
+        index = bisect.bisect(self._starts, flat.min()) - 1
+        source, start = self._nodes[index], self._starts[index]
+        box = flat.max() < start + source.width and boxes.box_of(flat - start, source.width)
+        return source.graph.make("gather", flat.size, source, sizes=box) if box else None
+
+    def _joined(self, columns: np.ndarray) -> Node | None:
+        """Cuts the first axis along which the columns pass to another node, or else jump."""
+        owners = np.searchsorted(self._starts, columns, side="right")
+        for numbers, order, most in (owners, 1, _MOST_JOINED), (columns, 2, _MOST_STRETCHES):
+            for axis in range(columns.ndim):
+                others = tuple(k for k in range(columns.ndim) if k != axis)
+                cuts = np.flatnonzero(np.diff(numbers, order, axis).any(others)) + order
+                if 0 < len(cuts) <= (most - 1) * order:
+                    cuts = cuts[np.diff(cuts, prepend=-2) >= order]  # A jump changes two steps.
+                    pieces = [self.node(piece) for piece in np.split(columns, cuts, axis)]
+                    return boxes.interleave(pieces, math.prod(columns.shape[:axis]))
+        return None
+
     def _series(self, flat: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
         """Yields evenly spaced runs of one width in one node: (first, width, count, stride)."""
         starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
@@ -78,7 +104,7 @@ class Columns:
             step = column - first if count == 1 else stride
             is_next = size == width and column == first + count * step
             end = self._starts[bisect.bisect(self._starts, first)]
-            if is_next and (step == 0 or (self._may_copy_runs and first < column < end)):
+            if is_next and (step == 0 or (self._is_frozen and first < column < end)):
                 count, stride = count + 1, step
             else:
                 yield first, width, count, stride

@@ -1,5 +1,6 @@
 """Encodes a step program for the kernel. csrc/program/program.h says what each part means."""
 
+import math
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
@@ -10,6 +11,8 @@ import numpy as np
 VERSION = 1
 PLACE_UNIT = 16
 MAX_LINE = 1 << 24
+LONGEST_LINE = 1 << 26
+MOST_BOX_AXES = 4
 
 # In the order of the kernel's opcodes.
 ELEMENTWISE = (
@@ -25,6 +28,9 @@ OPERATIONS = (
     *("product", "transposed_product", "sliding_product", "lookup"),
     *("product_gradient", "lookup_gradient", "copy", "copy_runs", "pick", "put", "accumulate"),
     *("load", "store"),
+    # No frozen model has the rest.
+    *("gather", "scatter", "place"),
+    *("convolution", "transposed_convolution", "convolution_gradient"),
 )
 # These may compute only as many numbers as they are wide, where the others fill whole vectors.
 NUMBER_BY_NUMBER = "erf", "erfc", "sin", "cos", "power", "atan2", "modulo"
@@ -57,17 +63,74 @@ class Operand(NamedTuple):
     is_scalar: bool = False
 
 
+class Box(NamedTuple):
+    """A box is evenly spaced runs among `extent` numbers."""
+
+    first: int
+    extent: int
+    run: int
+    axes: tuple[tuple[int, int], ...]  # count, stride
+
+    def words(self) -> tuple[int, ...]:
+        return *self[:3], len(self.axes), *(word for axis in self.axes for word in axis)
+
+
+class Slide(NamedTuple):
+    """A slide takes a window to so many places on an axis. All outside its size counts as zero."""
+
+    size: int
+    places: int
+    taps: int = 1
+    dilation: int = 1
+    stride: int = 1
+    before: int = 0
+
+    @property
+    def reach(self) -> int:
+        """Returns the length of the padded axis that the windows cover."""
+        return (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def tap(self, number: int) -> slice:
+        """Returns the places in the padded axis that this tap visits."""
+        first = number * self.dilation
+        return slice(first, first + (self.places - 1) * self.stride + 1, self.stride)
+
+
+class Convolution(NamedTuple):
+    """It reads some channels of a kernel, which is a matrix (taps * channels, filters)."""
+
+    parameter: int
+    first_channel: int
+    channels: int  # of one group
+    most_points: int  # of Winograd's tiles
+    images: int
+    groups: int
+    slides: tuple[Slide, ...]
+
+    @property
+    def places(self) -> int:
+        return self.images * math.prod(each.places for each in self.slides)
+
+    @property
+    def depth(self) -> int:
+        return self.channels * math.prod(each.taps for each in self.slides)
+
+    def words(self) -> tuple[int, ...]:
+        slides = [Slide(1, 1), Slide(1, 1), *self.slides][-3:]
+        return *self[:6], *(word for slide in slides for word in slide)
+
+
 class Instruction(NamedTuple):
     operation: str
     width: int
-    sizes: tuple[int, ...]  # a fourth is the stride
+    sizes: tuple[int, ...]  # A fourth is the stride. Any more follow the operands.
     to: Operand
     operands: tuple[Operand, ...]
 
     def words(self) -> list[int]:
         operands = [self.to, *self.operands, *[Operand()] * 3][:4]
         numbers = [OPERATIONS.index(self.operation), self.width, *[*self.sizes, 0, 0, 0, 0][:4]]
-        return [*numbers, *(word for operand in operands for word in operand)]
+        return [*numbers, *(word for operand in operands for word in operand), *self.sizes[4:]]
 
 
 class Parameter(NamedTuple):

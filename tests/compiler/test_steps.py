@@ -142,7 +142,7 @@ def whole(x):
         (lambda x, w: p.cast(p.cast(x, "float16"), x.dtype), Reason.INEXACT),
         (lambda x, w: whole(x) * 3, Reason.INEXACT),
         (lambda x, w: apply("modulo", whole(x), whole(x)), Reason.INEXACT),
-        (lambda x, w: times(f.rearrange(x, 1, np.tile, 2**18), w(6 * 2**18, 1)), Reason.TOO_LARGE),
+        (lambda x, w: times(f.rearrange(x, 1, np.tile, 2**20), w(6 * 2**20, 1)), Reason.TOO_LARGE),
         (lambda x, w: p.take(x, [6], 1), Reason.UNSUPPORTED),
     ],
 )

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from keras_rnn.backends.tensorflow.image_ops import CONVOLUTIONS
+from keras_rnn.backends.tensorflow.image_ops import POOLING as POOLING
 from keras_rnn.backends.tensorflow.tracing import Kind, Op
 from keras_rnn.compiler import functions as f
 from keras_rnn.compiler import images
@@ -39,7 +41,6 @@ _FUNCTIONS = {
 }
 ELEMENTWISE_OPS = {*_FUNCTIONS, "Cast", "LeakyRelu"}
 PRODUCTS = "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"
-POOLING = "MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D"
 _SIGN_BIT = -(2**31)
 
 
@@ -68,8 +69,8 @@ def _operands(importer: "Importer", op: Op) -> tuple[Any, ...]:
 
 @_rule(*_FUNCTIONS)
 def _function(importer: "Importer", op: Op) -> Term:
-    if op.type == "BiasAdd" and op.attribute("data_format") != b"NHWC":
-        raise NotCompiled("it uses BiasAdd with the channels first")
+    if op.type == "BiasAdd" and _is_channels_first(op):
+        return _in_its_format(op, _image(importer, op) + importer[op.inputs[1]])
     return f.NAMED[_FUNCTIONS[op.type]](*p.aligned([importer[x] for x in op.inputs]))
 
 
@@ -228,11 +229,26 @@ def _pad(importer: "Importer", op: Op) -> Term:
 def _gather(importer: "Importer", op: Op) -> Term:
     source, positions = op.inputs[:2]
     axis = importer.static(op.inputs[2]).item() if op.type == "GatherV2" else 0
-    if op.attribute("batch_dims") or (positions.kind == Kind.ROWS and (source.kind or axis)):
+    if shared := op.attribute("batch_dims"):
+        return _take_for_each(importer[source], importer[positions], axis, shared)
+    if positions.kind == Kind.ROWS and (source.kind or axis):
         raise NotCompiled(f"it uses {op.type} with positions that differ from row to row")
     if source.kind == Kind.ROWS:
         return p.take(importer[source], importer.static(positions), axis)
     return p.lookup(importer[source], importer.rows(positions))
+
+
+def _take_for_each(x: Term, positions: Term, axis: int, shared: int) -> Term:
+    """The first `shared` axes of x and of the positions go together."""
+    x, positions = p.all_with_rows([x, positions])
+    axis, shared = x.axis(axis), shared % len(positions.shape) if shared < 0 else shared
+    p.keep_rows_apart(x, (x.batch_axis or 0) < shared)
+    last, own = len(x.shape) - 1, positions.shape[shared:]
+    lines = f.move_axis(x, axis, last)
+    flat = p.reshape(positions, (*x.shape[:shared], *[1] * (last - shared), -1), x.batch_axis)
+    y = p.take_along(lines, p.broadcast(flat, (*lines.shape[:-1], flat.shape[-1])))
+    shape = (*x.shape[:axis], *own, *x.shape[axis + 1 :])
+    return p.reshape(f.move_axis(y, last, axis), shape, x.batch_axis)
 
 
 # These rules work along axes.
@@ -282,55 +298,75 @@ def _product(importer: "Importer", op: Op) -> Term:
     return f.einsum(op.equation, [importer[x] for x in op.inputs])
 
 
-# Only frozen models have these rules, since a convolution has no gradient here.
+# These rules work on images.
 
 
-def _image(importer: "InferenceImporter", op: Op, position: int = 0) -> Term:
+def _is_channels_first(op: Op) -> bool:
+    return "data_format" in op.source.node_def.attr and op.attribute("data_format")[-1:] != b"C"
+
+
+def _image(importer: "Importer", op: Op, position: int = 0) -> Term:
+    """Returns an input with its channels last."""
     x = importer.rows(op.inputs[position])
     p.keep_rows_apart(x, x.batch_axis == 0)
-    if "data_format" in op.source.node_def.attr and op.attribute("data_format")[-1:] != b"C":
-        raise NotCompiled(f"it uses {op.type} with the channels first")
-    return x
+    return f.move_axis(x, 1, len(x.shape) - 1) if _is_channels_first(op) else x
+
+
+def _in_its_format(op: Op, y: Term) -> Term:
+    return f.move_axis(y, len(y.shape) - 1, 1) if _is_channels_first(op) else y
+
+
+def _channels_last(op: Op, items: Sequence[Any]) -> list[Any]:
+    """Reorders a list that has an item for each axis."""
+    return [items[0], *items[2:], items[1]] if _is_channels_first(op) else list(items)
 
 
 def _sweeps(op: Op, sizes: Sequence[int], taps: Sequence[int]) -> list[images.Sweep]:
-    dilations, sweeps = op.attribute("dilations") if "Conv" in op.type else [1] * 5, []
+    dilations = _channels_last(op, op.attribute("dilations")) if "Conv" in op.type else [1] * 5
+    strides, sweeps = _channels_last(op, op.attribute("strides")), []
+    if (strides[0], strides[-1], dilations[0], dilations[-1]) != (1, 1, 1, 1):
+        raise NotCompiled(f"it uses {op.type} with steps over the samples or the channels")
     for axis, (size, width) in enumerate(zip(sizes, taps, strict=True), 1):
-        stride, padding = op.attribute("strides")[axis], [0, 0]
+        stride, padding = strides[axis], [0, 0]
         if op.attribute("padding") == b"SAME":
             total = max((width - 1) * dilations[axis] - (size - 1) % stride, 0)
             padding = [total // 2, total - total // 2]
         elif op.attribute("padding") == b"EXPLICIT":
-            padding = op.attribute("explicit_paddings")[2 * axis : 2 * axis + 2]
+            pairs = np.reshape(op.attribute("explicit_paddings"), (-1, 2)).tolist()
+            padding = _channels_last(op, pairs)[axis]
         sweeps.append(images.Sweep(width, dilations[axis], stride, *padding))
     return sweeps
 
 
-@_rule("Conv2D", "DepthwiseConv2dNative", for_cells=False)
-def _convolution(importer: "InferenceImporter", op: Op) -> Term:
-    x, kernel = _image(importer, op), importer.numbers(op.inputs[1])
-    function = images.convolution if op.type == "Conv2D" else images.depthwise_convolution
-    return function(x, kernel, _sweeps(op, x.shape[1:3], kernel.shape[:2]))
+@_rule(*CONVOLUTIONS)
+def _convolution(importer: "Importer", op: Op) -> Term:
+    if op.inputs[1].kind == Kind.ROWS:
+        raise NotCompiled("it takes its weights from the input")
+    x, kernel = _image(importer, op), importer[op.inputs[1]]
+    function = images.depthwise_convolution if "Depthwise" in op.type else images.convolution
+    return _in_its_format(op, function(x, kernel, _sweeps(op, x.shape[1:-1], kernel.shape[:-2])))
 
 
 @_rule("Conv2DBackpropInput", for_cells=False)
 def _transposed_convolution(importer: "InferenceImporter", op: Op) -> Term:
     x, kernel = _image(importer, op, 2), importer.numbers(op.inputs[1])
-    sizes = importer.sizes(op.inputs[0]).tolist()[1:3]
-    return images.transposed_convolution(x, kernel, _sweeps(op, sizes, kernel.shape[:2]), *sizes)
+    sizes = _channels_last(op, importer.sizes(op.inputs[0]).tolist())[1:3]
+    y = images.transposed_convolution(x, kernel, _sweeps(op, sizes, kernel.shape[:2]), *sizes)
+    return _in_its_format(op, y)
 
 
-@_rule(*POOLING, for_cells=False)
-def _pooling(importer: "InferenceImporter", op: Op) -> Term:
-    x, (_, *taps, channels) = _image(importer, op), op.attribute("ksize")
+@_rule(*POOLING)
+def _pooling(importer: "Importer", op: Op) -> Term:
+    x, (samples, *taps, channels) = _image(importer, op), _channels_last(op, op.attribute("ksize"))
+    p.keep_rows_apart(x, samples == 1)
     if channels != 1:
         raise NotCompiled(f"it uses {op.type} over the channels")
     function = images.max_pooling if "Max" in op.type else images.average_pooling
-    return function(x, _sweeps(op, x.shape[1:-1], taps))
+    return _in_its_format(op, function(x, _sweeps(op, x.shape[1:-1], taps)))
 
 
-@_rule("SpaceToBatchND", for_cells=False)
-def _space_to_batch(importer: "InferenceImporter", op: Op) -> Term:
+@_rule("SpaceToBatchND")
+def _space_to_batch(importer: "Importer", op: Op) -> Term:
     """TensorFlow dilates by moving blocks into the batch and back.
 
     In between, the order of the batch is no matter, so each row's blocks stay together.
@@ -344,8 +380,8 @@ def _space_to_batch(importer: "InferenceImporter", op: Op) -> Term:
     return x
 
 
-@_rule("BatchToSpaceND", for_cells=False)
-def _batch_to_space(importer: "InferenceImporter", op: Op) -> Term:
+@_rule("BatchToSpaceND")
+def _batch_to_space(importer: "Importer", op: Op) -> Term:
     x, (_, blocks, crops) = _image(importer, op), _operands(importer, op)
     for axis in range(len(blocks), 0, -1):
         x = f.move_axis(p.reshape(x, (-1, blocks[axis - 1], *x.shape[1:]), 0), 1, axis + 1)
@@ -354,8 +390,8 @@ def _batch_to_space(importer: "InferenceImporter", op: Op) -> Term:
     return x
 
 
-@_rule("ResizeBilinear", for_cells=False)
-def _resize(importer: "InferenceImporter", op: Op) -> Term:
+@_rule("ResizeBilinear")
+def _resize(importer: "Importer", op: Op) -> Term:
     if not op.attribute("half_pixel_centers"):
         raise NotCompiled("it uses ResizeBilinear without half_pixel_centers")
     x = _image(importer, op)  # The result is float32, whatever this is.

@@ -24,7 +24,7 @@ constexpr double kLeastGain = 1.02;
 
 double estimate_time(double rows, double entries, const Cost& cost, Division division) {
   const auto [parts, threads, members] = division;
-  const double part_rows = std::ceil(rows / parts), groups = std::ceil(part_rows / kMaxGroupRows);
+  const double part_rows = std::ceil(rows / parts), groups = std::ceil(part_rows / cost.most_rows);
   const double group_rows = part_rows / groups;
   const double share = std::ceil(1.0 * cost.most_members / members) / cost.most_members;
 
@@ -33,14 +33,16 @@ double estimate_time(double rows, double entries, const Cost& cost, Division div
     return near / kNearBytes + (bytes - near) / std::min(kFarBytes, kAllFarBytes / all);
   };
   const double recurrent_work = share * cost.recurrent_work;
-  double step =
-      std::max(group_rows * recurrent_work, time_to_load(recurrent_work * cost.vector_bytes));
+  // A convolution uses each weight many times.
+  const double recurrent_bytes =
+      std::min(recurrent_work * cost.vector_bytes, share * cost.weight_bytes);
+  double step = std::max(group_rows * recurrent_work, time_to_load(recurrent_bytes));
   step += group_rows * (share * cost.cell_work + cost.serial_work);
   // The mean of the two passes. Backward, each chunk adds to the gradient of all the weights.
   const double gradient_bytes = cost.trains ? cost.weight_bytes : 0;
   const double bulk =
       group_rows * (cost.input_work + (cost.trains ? cost.recurrent_work / 2.0 : 0));
-  step += time_to_load(share * gradient_bytes) * group_rows / kChunkEntries / 2;
+  step += time_to_load(share * gradient_bytes) * group_rows / cost.chunk_entries() / 2;
   if (members > 1) {
     step += kBarrierTime * tree_levels(members) + group_rows * cost.state_bytes / kForeignBytes;
     step += share * bulk;
@@ -61,7 +63,7 @@ Division divide(Index rows, Index entries, const Cost& cost, Index threads) {
   // Each part has a chunk and a gradient of the weights. Together they take no more memory than
   // what training keeps anyway.
   const double part_bytes =
-      cost.weight_bytes + kChunkEntries * std::max<Index>(cost.entry_bytes, 1);
+      cost.weight_bytes + cost.chunk_entries() * std::max<Index>(cost.entry_bytes, 1);
   const double copies = cost.trains ? entries / part_bytes * cost.entry_bytes : threads;
   const Index most_parts = std::min<double>({std::max(copies, 2.0), 1.0 * rows, 1.0 * threads});
 

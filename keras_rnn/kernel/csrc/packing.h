@@ -38,6 +38,13 @@ Side<Real> recurrent_side(const Layout& layout, const Problem<Real>& p) {
           p.recurrent_dropout, p.batch};
 }
 
+// Rows of a parameter, as the packing functions take them: the weights of one gate.
+template <class Real>
+Side<Real> as_side(const Real* parameter, Index first_row, Index rows, Index columns) {
+  static constexpr int kSlots[] = {0};
+  return {parameter + first_row * columns, rows, columns, 1, kSlots, {}, 0};
+}
+
 // A matrix cut into panels one vector wide, each contiguous. A tile of any width reads them as
 // plain streams, so one packing serves one row as well as many.
 template <class Real>
@@ -104,7 +111,7 @@ class PackedWeights {
   }
 
  private:
-  const Side<Real>& side_;
+  const Side<Real> side_;
   std::optional<Panels<Real>> panels_;
 };
 

@@ -17,7 +17,7 @@ Schedule::Schedule(Index batch, Index steps, const unsigned char* mask, const Op
   const Index entries = std::accumulate(lengths_.begin(), lengths_.end(), Index{0});
   work_ = entries * cost.work();
   division_ = divide(batch, entries, cost, options.threads);
-  deal_rows(division_.parts);
+  deal_rows(division_.parts, cost.most_rows);
 }
 
 void Schedule::find_valid_steps() {
@@ -31,7 +31,7 @@ void Schedule::find_valid_steps() {
   }
 }
 
-void Schedule::deal_rows(Index part_count) {
+void Schedule::deal_rows(Index part_count, Index most_rows) {
   std::vector<Index> order(lengths_.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
@@ -48,7 +48,7 @@ void Schedule::deal_rows(Index part_count) {
   for (const auto& hand : hands) {
     auto& groups = parts_.emplace_back();
     const Index size = hand.size();
-    const Index count = (size + kMaxGroupRows - 1) / kMaxGroupRows;
+    const Index count = (size + most_rows - 1) / most_rows;
     for (Index i = 0; i < count; ++i) {
       RowGroup group =
           make_group({hand.begin() + size * i / count, hand.begin() + size * (i + 1) / count});

@@ -71,7 +71,7 @@ class Schedule {
 
  private:
   void find_valid_steps();
-  void deal_rows(Index part_count);
+  void deal_rows(Index part_count, Index most_rows);
   RowGroup make_group(std::vector<Index> rows) const;
 
   Index steps_;

@@ -156,6 +156,11 @@ class Reader : WordReader {
   void check_program(const Stage& stage) {
     const Program& program = stage.program;
     require(!program.is_backward && !program.lines[kSaved], "a program is for training");
+    for (const auto& phase : program.phases) {
+      for (const Instruction& i : phase) {
+        require(i.opcode <= Opcode::kStore, "a program is for training");
+      }
+    }
     require(stage.arrays.size() == program.parameters.size(), "a program lacks its weights");
     for (std::size_t i = 0; i < stage.arrays.size(); ++i) {
       const Program::Parameter& parameter = program.parameters[i];

@@ -6,16 +6,9 @@
 #include <tuple>
 
 #include "../packing.h"
-#include "arithmetic.h"
+#include "boxes.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
-
-// Rows of a parameter, as the packing functions take them: the weights of one gate.
-template <class Real>
-Side<Real> as_side(const Real* parameter, Index first_row, Index rows, Index columns) {
-  static constexpr int kSlots[] = {0};
-  return {parameter + first_row * columns, rows, columns, 1, kSlots, {}, 0};
-}
 
 // Packs each matrix once, however many programs read it.
 template <class Real>
@@ -94,6 +87,10 @@ struct Processor {
       case Opcode::kPut:
         indices_fit &= pick_or_put(i, f);
         return;
+      case Opcode::kGather:
+      case Opcode::kScatter:
+      case Opcode::kPlace:
+        return move_box(i, program.boxes[i.layout], f);
       default:
         compute(i, f);
     }

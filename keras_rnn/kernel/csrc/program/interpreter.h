@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../plan.h"
+#include "convolution.h"
 #include "instructions.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
@@ -102,11 +103,13 @@ template <class Real>
 class alignas(kCacheLine) ProgramPart {
  public:
   ProgramPart(const Program& program, const Pass<Real>& pass, const Schedule& schedule,
-              const BoundParameters<Real>& parameters, Index capacity)
+              const BoundParameters<Real>& parameters, const std::deque<Filter<Real>>& filters,
+              Index capacity)
       : team(schedule.division().threads),
         totals(1, program.stride(kTotals)),
         matrix_totals(program.parameters.size()),
         processor{program, parameters, &team},
+        convolver(filters, team),
         program_(program),
         schedule_(schedule),
         transfers_(program, pass, schedule),
@@ -125,6 +128,7 @@ class alignas(kCacheLine) ProgramPart {
     totals.clear();
     chunk_.clear();
     step_.clear();
+    convolver.begin();
     for (const auto& matrix : matrix_totals) {
       if (matrix) matrix->clear();
     }
@@ -158,6 +162,7 @@ class alignas(kCacheLine) ProgramPart {
   const Scratch<Real> totals;
   std::vector<std::optional<Panels<Real>>> matrix_totals;
   Processor<Real> processor;
+  Convolver<Real> convolver;
 
  private:
   void run_phase(Phase phase, const Chunk& chunk, Index first, Index rows) {
@@ -175,6 +180,11 @@ class alignas(kCacheLine) ProgramPart {
           break;
         case Opcode::kLookupGradient:
           add_lookup_gradient(i, frame);
+          break;
+        case Opcode::kConvolution:
+        case Opcode::kTransposedConvolution:
+        case Opcode::kConvolutionGradient:
+          convolver.run(i, frame);
           break;
         case Opcode::kLoad:
           transfers_.load(i.sizes[0], &entries_[first], rows, frame[i.to]);
@@ -226,7 +236,9 @@ void write_gradient(const Program::Parameter& parameter, Index number,
   if (parameter.place < 0) {
     std::vector<Vectors<const Real>> totals;
     for (const auto* part : parts) totals.push_back(part->matrix_totals[number]->read_only());
-    return unpack_sum(as_side<Real>(to, 0, parameter.rows, parameter.columns), totals, team, to);
+    unpack_sum(as_side<Real>(to, 0, parameter.rows, parameter.columns), totals, team, to);
+    for (const auto* part : parts) part->convolver.add_gradient_of(number, to);
+    return;
   }
   const Index size = parameter.rows * parameter.columns;
   std::fill_n(to, size, Real{0});
@@ -251,6 +263,12 @@ Schedule schedule_of(const Program& program, const Pass<Real>& pass) {
   for (const auto& each : program.parameters) {
     cost.weight_bytes += each.rows * each.columns * sizeof(Real);
   }
+  // Wide rows go in smaller groups, which stay cached unless the weights are larger still. Without
+  // saved values, the lines of a step are taken to hold a few times as much as its states.
+  constexpr Index kGroupBytes = 256 * 1024, kLinesPerState = 4;
+  const Index row_bytes = std::max({cost.entry_bytes, kLinesPerState * cost.state_bytes, Index{1}});
+  const Index fitting = std::max(kGroupBytes, 2 * cost.weight_bytes) / row_bytes;
+  cost.most_rows = std::clamp<Index>(fitting, 1, kMaxGroupRows);
   return {pass.batch, pass.steps, pass.mask, pass.options, cost};
 }
 
@@ -262,8 +280,15 @@ bool interpret_bound(const Program& program, const Pass<Real>& pass, const Sched
   const Index line_bytes = (program.stride(kChunk) + 1) * sizeof(Real);
   const Index capacity =
       chunk_capacity(schedule, std::clamp<Index>(kChunkBytes / line_bytes, 1, kChunkEntries));
+  std::deque<Filter<Real>> filters;
+  for (const Convolution& c : program.convolutions) {
+    Team team(schedule.threads());
+    const Index entries = std::max<Index>(pass.batch * pass.steps, 1);
+    const Index points = choose_points(c, entries, std::max<Index>(schedule.widest_group(), 1));
+    filters.emplace_back(c, points, parameters.raw[c.parameter], team);
+  }
   const auto all = run_parts<ProgramPart<Real>>(schedule, capacity, program.is_backward, program,
-                                                pass, schedule, parameters, capacity);
+                                                pass, schedule, parameters, filters, capacity);
   std::vector<const ProgramPart<Real>*> parts;
   for (const auto& part : all) {
     if (part.has_begun) parts.push_back(&part);

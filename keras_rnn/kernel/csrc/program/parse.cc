@@ -19,7 +19,7 @@ class Parser : WordReader {
     p_.work = within(0, INT32_MAX);
     p_.recurrent_weights = within(0, INT32_MAX);
     for (Area area : {kShared, kSaved, kChunk, kStep}) {
-      p_.lines[area] = within(0, kMaxLine);
+      p_.lines[area] = within(0, kLongestLine);
       require(p_.lines[area] % kPlaceUnit == 0, "a line is no whole number of vectors");
     }
     p_.lines[kTotals] = p_.is_backward ? p_.lines[kShared] : 0;
@@ -51,7 +51,7 @@ class Parser : WordReader {
   }
 
   Program::Constant constant() {
-    Program::Constant constant{within(0, kMaxLine), 0};
+    Program::Constant constant{within(0, kLongestLine), 0};
     fits(kShared, constant.place, kPlaceUnit, true);
     const std::int32_t halves[] = {next(), next()};
     std::memcpy(&constant.value, halves, sizeof constant.value);
@@ -59,8 +59,8 @@ class Parser : WordReader {
   }
 
   Program::Parameter parameter() {
-    const Program::Parameter given{within(1, kMaxLine), within(1, kMaxLine), within(-1, kMaxLine),
-                                   within(0, p_.is_backward) != 0};
+    const Program::Parameter given{within(1, kMaxLine), within(1, kMaxLine),
+                                   within(-1, kLongestLine), within(0, p_.is_backward) != 0};
     if (given.place >= 0) fits(kShared, given.place, given.rows * given.columns, true);
     return given;
   }
@@ -68,13 +68,13 @@ class Parser : WordReader {
   Program::Sequence sequence() { return {up_to(Timing::kOutput), within(1, kMaxLine)}; }
 
   Program::State state() {
-    const Program::State given{within(0, kMaxLine), within(1, kMaxLine)};
+    const Program::State given{within(0, kLongestLine), within(1, kMaxLine)};
     fits(kStep, given.place, given.width, true);
     return given;
   }
 
   Operand operand() {
-    const Operand given{static_cast<Area>(within(kAbsent, kAreaCount - 1)), within(0, kMaxLine),
+    const Operand given{static_cast<Area>(within(kAbsent, kAreaCount - 1)), within(0, kLongestLine),
                         within(0, 1) != 0};
     require(given.area != kStep || phase_ == kInLoop, "a step's value is used outside the loop");
     return given;
@@ -111,8 +111,12 @@ class Parser : WordReader {
       check_along_axis(i);
     } else if (i.opcode < Opcode::kCopy) {
       check_with_parameter(i);
-    } else {
+    } else if (i.opcode < Opcode::kGather) {
       check_move(i);
+    } else if (i.opcode < Opcode::kConvolution) {
+      read_box(i);
+    } else {
+      read_convolution(i);
     }
     return i;
   }
@@ -183,6 +187,64 @@ class Parser : WordReader {
       reads(i.from[1], i.width);
       writes(i.to, picks ? i.width : i.sizes[0]);
     }
+  }
+
+  Index product(std::initializer_list<Index> factors) const {
+    Index total = 1;
+    for (Index factor : factors) {
+      total *= factor;
+      require(0 < total && total <= kMaxLine, "a value lies outside its line");
+    }
+    return total;
+  }
+
+  void read_box(Instruction& i) {
+    Box box{i.sizes[0], i.sizes[1], i.sizes[2], {}};
+    require(i.stride <= Box::kAxes, "a box has too many axes");
+    Index count = box.run, lowest = box.first, end = box.first + box.run;
+    for (Index k = Box::kAxes - i.stride; k < Box::kAxes; ++k) {
+      const Box::Axis axis = box.axes[k] = {within(1, kMaxLine), within(-kMaxLine, kMaxLine)};
+      count = product({count, axis.count});
+      (axis.stride < 0 ? lowest : end) += (axis.count - 1) * axis.stride;
+    }
+    require(count == i.width && lowest >= 0 && end <= box.extent, "sizes do not agree");
+    const bool gathers = i.opcode == Opcode::kGather;
+    reads(i.from[0], gathers ? box.extent : i.width);
+    writes(i.to, gathers ? i.width : box.extent);
+    i.layout = p_.boxes.size();
+    p_.boxes.push_back(box);
+  }
+
+  void read_convolution(Instruction& i) {
+    const auto size = [&] { return within(1, kMaxLine); };
+    Convolution c{i.opcode, i.sizes[0], i.sizes[1], i.sizes[2], i.stride, size(), size(), {}, 0, 0};
+    const Program::Parameter& kernel = item(p_.parameters, c.parameter);
+    Index inputs = product({c.images, c.groups, c.channels}), taps = 1;
+    Index outputs = product({c.images, kernel.columns});
+    for (auto& axis : c.axes) {
+      axis = {size(), size(), size(), size(), size(), within(-kMaxLine, kMaxLine)};
+      inputs = product({inputs, axis.size}), outputs = product({outputs, axis.places});
+      taps = product({taps, axis.taps});
+      product({axis.taps, axis.dilation});
+    }
+    c.kernel_channels = kernel.rows / taps, c.filters = kernel.columns;
+    require(kernel.place < 0 && kernel.rows % taps == 0 && c.filters % c.groups == 0 &&
+                c.first_channel + c.channels <= c.kernel_channels,
+            "it names rows that a matrix does not have");
+    const bool is_transposed = i.opcode == Opcode::kTransposedConvolution;
+    require(i.width == (is_transposed ? inputs : outputs), "sizes do not agree");
+    reads(i.from[0], is_transposed ? outputs : inputs);
+    if (i.opcode == Opcode::kConvolutionGradient) {
+      require(kernel.has_gradient, "it adds to a gradient that it does not declare");
+      reads(i.from[1], i.width);
+    } else {
+      writes(i.to, i.width);
+      const auto [area, offset, is_bias] = i.from[1];
+      if (area != kAbsent)
+        reads({area, offset, is_bias && is_transposed}, is_bias ? c.filters : i.width);
+    }
+    i.layout = p_.convolutions.size();
+    p_.convolutions.push_back(c);
   }
 
   Program p_ = {};

@@ -58,6 +58,12 @@ enum class Opcode {
   // kPick and kPut have `sizes[0]` numbers on the indexed side; kLoad and kStore name an array.
   // kCopyRuns joins runs of `sizes[0]` numbers that start `stride` apart.
   kCopy, kCopyRuns, kPick, kPut, kAccumulate, kLoad, kStore,
+  // No frozen model has the rest. More words may follow their operands.
+  // These move a Box: out of an operand, added to zeros, and into a part of a result.
+  kGather, kScatter, kPlace,
+  // A Convolution and its transposed form add their second operand. In the first, a scalar is
+  // a bias for all places. The gradient of the kernel reads the images and the result's gradient.
+  kConvolution, kTransposedConvolution, kConvolutionGradient,
   kCount,
 };
 // clang-format on
@@ -74,6 +80,35 @@ struct Instruction {
   Index sizes[3], stride;
   Operand to, from[3];
   Index matrix = -1;  // among Program::matrices
+  Index layout = -1;  // among Program::boxes or Program::convolutions
+};
+
+// Evenly spaced runs among `extent` numbers. The words are these three, and a list of the axes.
+struct Box {
+  static constexpr int kAxes = 4;
+  struct Axis {
+    Index count = 1, stride = 0;
+  };
+  Index first, extent, run;
+  Axis axes[kAxes];
+};
+
+// Slides a kernel over the images of a row, which are (images, *sizes, groups * channels).
+// The kernel is a matrix (taps * kernel_channels, filters), of whose channels some are read.
+struct Convolution {
+  struct Axis {
+    Index size, places, taps, dilation, stride, before;  // All outside [0, size) is zero.
+  };
+  Opcode opcode;
+  Index parameter, first_channel, channels;
+  Index most_points;  // that Winograd's tiles may have on an axis
+  Index images, groups;
+  Axis axes[3];
+  Index kernel_channels, filters;  // These are not among the words.
+
+  Index inputs() const {
+    return images * axes[0].size * axes[1].size * axes[2].size * groups * channels;
+  }
 };
 
 struct Program {
@@ -113,6 +148,8 @@ struct Program {
   std::vector<State> states;
   std::vector<Instruction> phases[kPhaseCount];
   std::vector<Matrix> matrices;
+  std::vector<Box> boxes;
+  std::vector<Convolution> convolutions;
 
   // An operand may start anywhere, so its last vector may reach beyond the line.
   Index stride(Area area) const { return lines[area] ? lines[area] + kPlaceUnit : 0; }

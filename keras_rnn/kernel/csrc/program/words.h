@@ -13,6 +13,8 @@ namespace keras_rnn {
 
 // Small enough that no product of two or three sizes overflows once each pair has been checked.
 constexpr Index kMaxLine = 1 << 24;
+// A line of a step program holds several values of that size.
+constexpr Index kLongestLine = 1 << 26;
 constexpr Index kWordBytes = 4;
 
 // Throws std::invalid_argument, with a message that begins with `fault`.
