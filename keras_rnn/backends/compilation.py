@@ -66,6 +66,8 @@ class Compilation:
             what = f"its attribute `{name[1:]}`" if name.startswith(".") else f"`{name}`"
             raise NotCompiled(f"it changes {what} at each step")
         self.lowered = Lowering(self.trace.importer().computation)
+        if self.lowered.dtype == "float64" and not self._backend.has_float64():
+            raise NotCompiled("its integers need float64, which is turned off", Reason.INEXACT)
         self._inputs: list[Value] = [leaf.source for leaf in self.lowered.inputs]
         self._examine_own_gradients(cell)
         step = self.lowered.step
@@ -91,7 +93,7 @@ class Compilation:
         held = tensors_of(cell) if self._for_reuse else []
         if not self._variables:
             return [*unchanged, *held]
-        module = "keras.src.backend.common.variables"
+        module = "keras.src.backend.common"
         with internals.private(module, "AutocastScope", FEATURE)(None):
             return [*unchanged, *held, *(variable.value for variable in self._variables)]
 

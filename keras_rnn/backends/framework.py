@@ -119,6 +119,9 @@ class Backend:
         is_symbolic = internals.optional(module, "in_symbolic_scope", "quick shape inference")
         return steps != 0 and not (is_symbolic and is_symbolic())
 
+    def has_float64(self) -> bool:
+        return True
+
     def runs_each_step(self) -> bool:
         """Says whether Keras's loop would call a cell at each step here, and not trace it once."""
         return False

@@ -13,7 +13,7 @@ from keras import ops
 
 from keras_rnn.backends import framework
 from keras_rnn.backends.recurrence import Options, Tensor
-from keras_rnn.backends.tracing import EXACT, Replay, Value
+from keras_rnn.backends.tracing import EXACT, Kind, Replay, Value
 from keras_rnn.compiler.primitives import is_float
 
 if TYPE_CHECKING:
@@ -133,6 +133,7 @@ class _Probe:
                     break
                 raise
             steps.append(step)
+            fixed = {x: y for x, y in step.known.items() if x.kind == Kind.FIXED}
             states = dict(zip(trace.states, results, strict=False))
         return steps
 

@@ -47,10 +47,19 @@ def _power(x: Term, y: Term) -> Term:
     return functools.reduce(Term.__mul__, [whole] * int(abs(n)) + [apply(root, x)] * bool(n % 1))
 
 
+def _sharing_ties(extreme: str, a: Term, b: Term) -> Term:
+    """Returns the "maximum" or the "minimum". At a tie, each operand has half the gradient."""
+    if not p.is_float(a.dtype) or any(math.isinf(x.uniform or 0) for x in (a, b)):
+        return apply(extreme, a, b)
+    return apply(extreme, a, b) * 0.5 + apply(extreme, b, a) * 0.5
+
+
 # These functions work number by number, on terms that are already broadcast to one shape.
 NAMED: dict[str, Callable[..., Term]] = {
     **{name: functools.partial(apply, name) for name in p.ELEMENTWISE},
     "power": _power,
+    "shared_maximum": functools.partial(_sharing_ties, "maximum"),
+    "shared_minimum": functools.partial(_sharing_ties, "minimum"),
     "greater": lambda a, b: apply("less", b, a),
     "greater_equal": lambda a, b: apply("less_equal", b, a),
     "not_equal": lambda a, b: _not(apply("equal", a, b)),

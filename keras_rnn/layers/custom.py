@@ -9,7 +9,7 @@ import keras
 from keras import ops, tree
 
 from keras_rnn.backends import framework, paths, portable
-from keras_rnn.backends.recurrence import CustomCell, Tensor
+from keras_rnn.backends.recurrence import CustomCell, Options, Tensor, select
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.layers import nested
 from keras_rnn.layers.walk import accepted_arguments, cells_of, parts_of_cells
@@ -45,16 +45,53 @@ def inner_loop(
                 lambda x: _Spec(x.shape, x.dtype) if ops.is_tensor(x) else x, constants
             ),
         )
+    is_nested = nested.is_needed(layer, sequences, constants)
     if mask is None or not is_mirrored:
         with contextlib.suppress(NotCompiled):
-            outputs, states = paths.run_custom(cell, sequences, states, mask, options)
+            is_as_on_jax = framework.current().stock_padding(Options()) == "state"
+            run = (
+                _run_as_on_jax
+                if is_as_on_jax and mask is not None and not is_nested
+                else paths.run_custom
+            )
+            outputs, states = run(cell, sequences, states, mask, options)
             if not options.return_sequences:
                 return outputs, tree.map_structure(lambda y: ops.expand_dims(y, 1), outputs), states
             return tree.map_structure(lambda y: y[:, -1], outputs), outputs, states
-    if nested.is_needed(layer, sequences, constants):
+    if is_nested:
         step = nested.step_of(layer, training, constants)
         return portable.run_nested(step, sequences, states, mask, options)
     return keras.layers.RNN.inner_loop(layer, sequences, states, mask, training)
+
+
+def _run_as_on_jax(
+    cell: CustomCell, sequences: Tensor, states: Any, mask: Tensor, options: Options
+) -> tuple[Tensor, Any]:
+    """At a masked step, Keras's scan puts out the first state. Unrolled, it never gives zeros."""
+
+    def first_of(states: Any) -> Tensor:
+        return states[-1][0] if tree.is_nested(states[0]) else states[0]
+
+    def call(x: Tensor, old: Any, constants: Any) -> tuple[list[Tensor], Any]:
+        y, new = cell.call(x, old, constants)
+        h = first_of(tree.pack_sequence_as(old, tree.flatten(new)))
+        return [y] if y is h else [y, h], new
+
+    if options.unroll or options.zero_output_for_mask or len(first_of(states).shape) != 2:
+        options = replace(
+            options, zero_output_for_mask=options.zero_output_for_mask and not options.unroll
+        )
+        return paths.run_custom(cell, sequences, states, mask, options)
+    both = replace(cell, call=call, flags=(cell.flags, "with the first state"))
+    outputs, final = paths.run_custom(both, sequences, states, mask, options)
+    y, h = outputs[0], outputs[-1]
+    if h.shape[-1] not in (1, y.shape[-1]) or h.ndim != y.ndim:  # Keras's scan fails here.
+        return y, final
+    mask = ops.reshape(ops.cast(mask, "bool"), mask.shape[:2])
+    mask = ops.flip(mask, 1) if options.go_backwards else mask
+    if not options.return_sequences:
+        return select(mask[:, -1], y, first_of(final)), final
+    return select(mask, y, select(portable.has_begun(mask), h, first_of(states)[:, None])), final
 
 
 def try_compiling(layer: Any) -> None:
@@ -63,7 +100,7 @@ def try_compiling(layer: Any) -> None:
     sequences, constants = tree.map_structure(
         lambda x: x.zeros() if isinstance(x, _Spec) else x, specs
     )
-    states = layer.get_initial_state(tree.flatten(sequences)[0].shape[0])
+    states = layer.get_initial_state(batch_size=tree.flatten(sequences)[0].shape[0])
     cell = _as_custom_cell(layer, sequences, True, constants)
     if constants is None and tree.flatten(specs[0])[0].shape[0] is None:
         cell = replace(cell, takes_any_batch=True)

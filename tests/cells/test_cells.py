@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from cells.cell_support import EAGER_STEPS, check, eager, traced
-from cells.random_cells import RandomCell
 from custom_cells import CELLS, DecayGRU, LayerNormGRU, MinGRU, PeepholeProjectedLSTM, PlainGRU
 from keras import ops
+from random_cells import RandomCell
 from support import (
     TOLERANCE,
     assert_close,

@@ -1,9 +1,11 @@
 """Gives JAX the kernel on a CPU, and Keras's cuDNN call for an LSTM on a GPU."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from keras_rnn.backends import internals
 from keras_rnn.backends.framework import Backend
@@ -19,6 +21,8 @@ class JaxBackend(Backend):
     cudnn_kinds = ("lstm",)
     cudnn_dtype = "float32"
     loses_draws_in_loops = True
+    calls_cell_before_loop = False
+    most_steps_to_probe = 1  # XLA has to compile each.
 
     def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:
         return form.kind == "gru" and not (options.unroll or is_masked)
@@ -46,6 +50,43 @@ class JaxBackend(Backend):
         from keras_rnn.backends.jax import op as jax_op
 
         return jax_op.run(inputs, settings, options.return_sequences)
+
+    def compiler_obstacle(self) -> str | None:
+        return None
+
+    def has_float64(self) -> bool:
+        return jax.dtypes.canonicalize_dtype("float64") == "float64"
+
+    def record(self, step: Any, inputs: Any, states: Any, given: Any, is_stepwise: bool) -> Any:
+        from keras_rnn.backends.jax.tracing import Trace
+
+        return Trace(step, inputs, states, given, is_stepwise)
+
+    def programs(self, key: str, step: Any) -> Any:
+        from keras_rnn.backends.jax.programs import Programs
+
+        return Programs(key, step)
+
+    def has_numbers(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, jax.core.Tracer)
+
+    def differentiated(self, function: Callable[[list[Tensor]], Any]) -> Callable[..., Any]:
+        # It runs only once or twice, so compiling it well would not pay.
+        @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+        def both(arrays: list[Tensor]) -> Any:
+            floats = {i: x for i, x in enumerate(arrays) if x.dtype == "float64"}
+            losses, pull_back, results = jax.vjp(
+                lambda known: function([known.get(i, x) for i, x in enumerate(arrays)]),
+                floats,
+                has_aux=True,
+            )
+            return results, [[*pull_back(list(d))[0].values()] for d in np.eye(len(losses))]
+
+        def run(arrays: list[np.ndarray]) -> Any:
+            with jax.enable_x64(True), jax.default_device("cpu"), jax.debug_nans(False):
+                return jax.tree.map(np.asarray, both(arrays))
+
+        return run
 
     def stock_padding(self, options: Options) -> str | None:
         return None if options.zero_output_for_mask else "state"

@@ -60,7 +60,7 @@ def run(inputs: Inputs, settings: Settings, return_sequences: bool) -> tuple[Ten
 def register() -> None:
     """Hands the kernel to JAX, and raises if a trial with it fails."""
     glue = ctypes.CDLL(str(library.XLA_GLUE))
-    for target in ("keras_rnn_xla_forward", "keras_rnn_xla_backward"):
+    for target in ("keras_rnn_xla_forward", "keras_rnn_xla_backward", "keras_rnn_xla_program"):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(glue[target]), platform="cpu")
     settings = Settings("rnn", "linear", "linear", False, False, library.instruction_set(), 1)
     one, absent = np.ones((1, 1), "float32"), np.zeros(ABSENT, "float32")
@@ -81,9 +81,9 @@ def register() -> None:
 
 @functools.cache
 def operations() -> Operations:
-    forward = _define("keras_rnn_forward", _forward_shapes, _portable_forward)
-    tangent = _define("keras_rnn_tangent", _tangent_shapes, _portable_tangent)
-    backward = _define("keras_rnn_backward", _backward_shapes, _portable_backward)
+    forward = define("keras_rnn_forward", _forward_shapes, _portable_forward)
+    tangent = define("keras_rnn_tangent", _tangent_shapes, _portable_tangent)
+    backward = define("keras_rnn_backward", _backward_shapes, _portable_backward)
 
     def forward_flags(request: Request) -> dict[str, bool]:
         return {"return_sequences": request.return_sequences, "save": any(request.moving)}
@@ -98,21 +98,21 @@ def operations() -> Operations:
     ad.primitive_jvps[forward] = _forward_jvp
     ad.primitive_transposes[tangent] = _transpose_tangent
     batching.primitive_batchers[forward] = _batch_forward
-    batching.primitive_batchers[backward] = functools.partial(_one_by_one, backward)
+    batching.primitive_batchers[backward] = functools.partial(one_by_one, backward)
     return Operations(forward, tangent, backward)
 
 
-def _define(name: str, shapes: Callable[..., list[Any]], plain: Callable[..., list[Any]]) -> Any:
+def define(name: str, shapes: Callable[..., list[Any]], plain: Callable[..., list[Any]]) -> Any:
     """Returns a primitive that acts as its portable version, until a rule is replaced."""
     primitive = Primitive(name)
     primitive.multiple_results = True
 
-    def compiled(*arrays: Tensor, request: Request) -> list[Tensor]:
+    def compiled(*arrays: Tensor, request: Any) -> list[Tensor]:
         with jax.disable_jit(False):
             return bound(*arrays, request=request)
 
     def jvp(primals: list[Tensor], tangents: list[Any], request: Request) -> tuple[Any, Any]:
-        return _jvp(functools.partial(plain, request=request), primals, tangents)
+        return jvp_of(functools.partial(plain, request=request), primals, tangents)
 
     def batch(arrays: list[Tensor], axes: list[int | None], request: Request) -> tuple[Any, Any]:
         results = jax.vmap(functools.partial(plain, request=request), tuple(axes))(*arrays)
@@ -132,17 +132,25 @@ def _define(name: str, shapes: Callable[..., list[Any]], plain: Callable[..., li
 def _lower_to_kernel(
     primitive: Any, target: str, flags: Callable[[Request], dict[str, bool]], plain: Any
 ) -> None:
-    def lower(context: Any, *operands: Any, request: Request) -> Any:
-        parameters = internals.private(context.module_context, "lowering_parameters", _FEATURE)
-        if internals.private(parameters, "for_export", _FEATURE):
-            return mlir.lower_fun(plain)(context, *operands, request=request)
+    def call(context: Any, *operands: Any, request: Request) -> Any:
         attributes = {**request.settings._asdict(), **flags(request), "states": request.states}
         return jax.ffi.ffi_lowering(target)(context, *operands, **attributes)
+
+    lower_on_cpu(primitive, call, plain)
+
+
+def lower_on_cpu(primitive: Any, to_kernel: Callable[..., Any], plain: Any) -> None:
+    def lower(context: Any, *operands: Any, request: Any) -> Any:
+        parameters = internals.private(context.module_context, "lowering_parameters", _FEATURE)
+        is_export = internals.private(parameters, "for_export", _FEATURE)
+        return (mlir.lower_fun(plain) if is_export else to_kernel)(
+            context, *operands, request=request
+        )
 
     mlir.register_lowering(primitive, lower, platform="cpu")
 
 
-def _like(x: Any, shape: Shape, dtype: Any = None) -> Any:
+def like(x: Any, shape: Shape, dtype: Any = None) -> Any:
     return jax.core.ShapedArray(shape, dtype or x.dtype)
 
 
@@ -151,9 +159,9 @@ def _forward_shapes(*arrays: Any, request: Request) -> list[Any]:
     x, units, saves = inputs.x, inputs.recurrent_kernel.shape[0], any(request.moving)
     saved = (*x.shape[:2], fused.saved_width(inputs, request.settings)) if saves else ABSENT
     return [
-        _like(x, (*x.shape[:2], units) if request.return_sequences or saves else ABSENT),
-        *[_like(x, (x.shape[0], units))] * request.states,
-        _like(x, saved, np.uint8),
+        like(x, (*x.shape[:2], units) if request.return_sequences or saves else ABSENT),
+        *[like(x, (x.shape[0], units))] * request.states,
+        like(x, saved, np.uint8),
     ]
 
 
@@ -164,7 +172,7 @@ def _tangent_shapes(*arrays: Any, request: Request) -> list[Any]:
 def _backward_shapes(*arrays: Any, request: Request) -> list[Any]:
     inputs, _ = Inputs.split(arrays, request.states)
     pairs = zip(inputs.differentiable, inputs.which_computed(**request.gradient_flags), strict=True)
-    return [_like(x, x.shape if is_computed else ABSENT) for x, is_computed in pairs]
+    return [like(x, x.shape if is_computed else ABSENT) for x, is_computed in pairs]
 
 
 def _portably(inputs: Inputs, request: Request, *differentiable: Tensor) -> list[Tensor]:
@@ -183,7 +191,7 @@ def _portable_forward(*arrays: Tensor, request: Request) -> list[Tensor]:
 def _portable_tangent(*arrays: Tensor, request: Request) -> list[Tensor]:
     inputs, (_, _, *given) = Inputs.split(arrays, request.states)
     tangents = [given.pop(0) if is_moving else None for is_moving in request.moving]
-    return _jvp(functools.partial(_portably, inputs, request), inputs.differentiable, tangents)[1]
+    return jvp_of(functools.partial(_portably, inputs, request), inputs.differentiable, tangents)[1]
 
 
 def _portable_backward(*arrays: Tensor, request: Request) -> list[Tensor]:
@@ -194,13 +202,13 @@ def _portable_backward(*arrays: Tensor, request: Request) -> list[Tensor]:
     return [d if is_computed else jnp.zeros(ABSENT, d.dtype) for d, is_computed in pairs]
 
 
-def _moves(tangent: Any) -> bool:
+def moves(tangent: Any) -> bool:
     return tangent is not None and type(tangent) is not ad.Zero
 
 
-def _jvp(function: Any, primals: Sequence[Tensor], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def jvp_of(function: Any, primals: Sequence[Tensor], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """Works as `jax.jvp` does, but skips the tangents that are known to be zero."""
-    moving = {index: primals[index] for index, each in enumerate(tangents) if _moves(each)}
+    moving = {index: primals[index] for index, each in enumerate(tangents) if moves(each)}
 
     def of_moving(values: dict[int, Tensor]) -> list[Tensor]:
         return function(*(values.get(index, x) for index, x in enumerate(primals)))
@@ -210,17 +218,17 @@ def _jvp(function: Any, primals: Sequence[Tensor], tangents: Sequence[Any]) -> t
 
 def _forward_jvp(primals: list[Tensor], tangents: list[Any], request: Request) -> tuple[Any, Any]:
     given, _ = Inputs.split(tangents, request.states)
-    moving = tuple(map(_moves, given.differentiable))
+    moving = tuple(map(moves, given.differentiable))
     # If it saves already, this is a second derivative, and the first may yet read `saved`.
-    if any(request.moving) or any(map(_moves, given.masks)) or not any(moving):
-        _, d_results = _jvp(
+    if any(request.moving) or any(map(moves, given.masks)) or not any(moving):
+        _, d_results = jvp_of(
             functools.partial(_portable_forward, request=request), primals, tangents
         )
         return operations().forward.bind(*primals, request=request), d_results
     request = request._replace(moving=moving)
     outputs, *final_states, saved = operations().forward.bind(*primals, request=request)
-    moves = filter(_moves, given.differentiable)
-    d_results = operations().tangent.bind(*primals, outputs, saved, *moves, request=request)
+    given_moving = filter(moves, given.differentiable)
+    d_results = operations().tangent.bind(*primals, outputs, saved, *given_moving, request=request)
     if not request.return_sequences:
         outputs = jnp.zeros(ABSENT, outputs.dtype)
     nothing = ad.Zero(jax.core.ShapedArray(ABSENT, jax.dtypes.float0))
@@ -229,7 +237,7 @@ def _forward_jvp(primals: list[Tensor], tangents: list[Any], request: Request) -
 
 def _transpose_tangent(upstream: list[Any], *arrays: Any, request: Request) -> list[Any]:
     inputs, (outputs, saved, *tangents) = Inputs.split(arrays, request.states)
-    d_outputs = upstream[0] if _moves(upstream[0]) else jnp.zeros(ABSENT, outputs.dtype)
+    d_outputs = upstream[0] if moves(upstream[0]) else jnp.zeros(ABSENT, outputs.dtype)
     d_states = map(ad.instantiate_zeros, upstream[1:])
     known = [*inputs.flat, outputs, saved]
     gradients = operations().backward.bind(*known, d_outputs, *d_states, request=request)
@@ -238,8 +246,8 @@ def _transpose_tangent(upstream: list[Any], *arrays: Any, request: Request) -> l
     return [*[None] * len(known), *(d if ad.is_undefined_primal(x) else None for d, x in pairs)]
 
 
-def _one_by_one(
-    primitive: Any, arrays: list[Tensor], axes: list[int | None], request: Request
+def one_by_one(
+    primitive: Any, arrays: list[Tensor], axes: list[int | None], request: Any
 ) -> tuple[Any, Any]:
     pairs = enumerate(zip(arrays, axes, strict=True))
     mapped = {index: jnp.moveaxis(x, axis, 0) for index, (x, axis) in pairs if axis is not None}
@@ -262,22 +270,28 @@ def _batch_forward(
         Inputs.split(axes, request.states),
     )
     if any(request.moving) or any(axis is not None for axis in mapped.weights):
-        return _one_by_one(operations().forward, arrays, axes, request)
+        return one_by_one(operations().forward, arrays, axes, request)
     count = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
-
-    def join(x: Tensor, axis: int | None, rows: int = 0) -> Tensor:
-        x = jnp.broadcast_to(x, (count, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        return jax.lax.collapse(jnp.moveaxis(x, 0, rows), rows, rows + 2) if x.ndim > 2 else x[0]
-
-    joined = inputs._replace(
+    join = functools.partial(joined, count=count)
+    inputs_joined = inputs._replace(
         x=join(inputs.x, mapped.x),
         initial_states=list(map(join, inputs.initial_states, mapped.initial_states)),
         mask=join(inputs.mask, mapped.mask),
         input_dropout=join(inputs.input_dropout, mapped.input_dropout, rows=1),
         recurrent_dropout=join(inputs.recurrent_dropout, mapped.recurrent_dropout, rows=1),
     )
-    results = operations().forward.bind(*joined.flat, request=request)
+    results = operations().forward.bind(*inputs_joined.flat, request=request)
     batch = inputs.initial_states[0].shape[0 if mapped.initial_states[0] != 0 else 1]
+    return parted(results, count, batch)
+
+
+def joined(x: Tensor, axis: int | None, rows: int = 0, *, count: int) -> Tensor:
+    """Makes one axis of a mapped axis and that of the rows. An absent tensor stays absent."""
+    x = jnp.broadcast_to(x, (count, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+    return jax.lax.collapse(jnp.moveaxis(x, 0, rows), rows, rows + 2) if x.ndim > 2 else x[0]
+
+
+def parted(results: list[Tensor], count: int, batch: int) -> tuple[Any, Any]:
     return (
         [y if y.ndim == 1 else y.reshape(count, batch, *y.shape[1:]) for y in results],
         [None if y.ndim == 1 else 0 for y in results],

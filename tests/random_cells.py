@@ -56,7 +56,7 @@ class RandomCell(keras.Layer):
                 if self.is_planning:
                     self.parts.append(self.add_weight(shape=shape))
                 made[shape] = self.parts[count - 1]
-            return made[shape]
+            return ops.convert_to_tensor(made[shape])
 
         def pick(width=None):
             """A recent value, made as wide as is wanted in one of several ways."""
