@@ -17,12 +17,13 @@ test: .venv/test.installed
 
 ONE_IN ?= 20
 ON_BACKEND = $(BIN)/pytest -n 2 -q --one-in $(ONE_IN) $(if $(filter 1,$(ONE_IN)),,-m "not exhaustive") tests/layers
+CELLS = tests/backends/test_compiled_cells.py
 # XLA never frees what it compiles, and crashes at Linux's limit of 65,530 mappings in a process.
 XLA_PARTS = $(if $(filter 1,$(ONE_IN)),1/4 2/4 3/4 4/4,1/1)
 
 backends: .venv/test.installed
-	KERAS_BACKEND=torch $(ON_BACKEND) tests/backends/test_torch.py
-	KERAS_BACKEND=jax $(ON_BACKEND) tests/backends/test_jax.py
+	KERAS_BACKEND=torch $(ON_BACKEND) tests/backends/test_torch.py $(CELLS)
+	KERAS_BACKEND=jax $(ON_BACKEND) tests/backends/test_jax.py $(CELLS)
 	for part in $(XLA_PARTS); do \
 		KERAS_RNN_TEST_XLA=1 $(ON_BACKEND) tests/cells/test_cells.py --part $$part || exit; \
 	done

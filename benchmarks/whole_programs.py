@@ -19,7 +19,7 @@ from peak_memory import peak_megabytes
 from run import milliseconds
 
 SIX = ["first_forecast", "prices", "reviews", "addition", "translation", "speech"]
-OTHERS = ["weather", "tagging", "characters", "activities"]
+OTHERS = ["weather", "tagging", "characters", "activities", "next_frame"]
 MANY_ROWS = 2048
 
 

@@ -66,7 +66,8 @@ class Compilation:
             what = f"its attribute `{name[1:]}`" if name.startswith(".") else f"`{name}`"
             raise NotCompiled(f"it changes {what} at each step")
         self.lowered = Lowering(self.trace.importer().computation)
-        if self.lowered.dtype == "float64" and not self._backend.has_float64():
+        is_given = any(x.dtype_name == "float64" for x in self.trace.inputs)
+        if self.lowered.dtype == "float64" and not (is_given or self._backend.has_float64()):
             raise NotCompiled("its integers need float64, which is turned off", Reason.INEXACT)
         self._inputs: list[Value] = [leaf.source for leaf in self.lowered.inputs]
         self._examine_own_gradients(cell)

@@ -6,6 +6,7 @@ from typing import Any
 from keras import backend, ops
 
 from keras_rnn.backends.recurrence import States, Tensor, restore_dtype
+from keras_rnn.compiler import boxes, convolution
 from keras_rnn.compiler.expressions import Node, Step, ancestors
 
 _AS_IN_KERAS = (
@@ -68,10 +69,23 @@ def evaluate(
             return x[:, sizes[0] : sizes[0] + node.width]
         if operation == "concatenate":
             return ops.concatenate(arguments, 1)
+        if operation == "interleave":
+            pairs = zip(arguments, node.arguments, strict=True)
+            lines = [ops.reshape(a, (batch, sizes[0], n.width // sizes[0])) for a, n in pairs]
+            return ops.reshape(ops.concatenate(lines, 2), (batch, node.width))
+        if operation == "gather":
+            return ops.take(x, boxes.positions(node), 1)
+        if operation == "convolution":
+            return convolution.plainly(node, x, parameter(sizes[0]), ops)
         if operation == "pick":
             return ops.take_along_axis(x, ops.cast(arguments[1], "int32"), 1)
         if operation == "lookup":
             return ops.take(parameter(sizes[0]), ops.cast(x[:, 0], "int32"), 0)
+        if operation == "matrix_product":
+            rows, depth, columns, flipped = sizes
+            a = _matrices(x, batch, rows, depth, flipped & 1)
+            b = _matrices(arguments[1], batch, depth, columns, flipped & 2)
+            return ops.reshape(a @ b, (batch, node.width))
         if operation == "product":
             return x @ parameter(sizes[0])[sizes[1] : sizes[1] + sizes[2]]
         return with_own_gradient(node, arguments, known)
@@ -101,3 +115,9 @@ def evaluate(
 
     results = values([*step.outputs, *step.new_states], {})
     return results[: len(step.outputs)], results[len(step.outputs) :]
+
+
+def _matrices(x: Tensor, batch: Any, rows: int, columns: int, is_transposed: int) -> Tensor:
+    if is_transposed:
+        return ops.swapaxes(_matrices(x, batch, columns, rows, False), 2, 3)
+    return ops.reshape(x, (batch, x.shape[1] // (rows * columns), rows, columns))

@@ -29,6 +29,10 @@ def _is_number(x: Term) -> Term:
     return apply("equal", x, x, may_jump=False)
 
 
+def _is_inf(x: Term) -> Term:
+    return apply("equal", apply("abs", x), math.inf, may_jump=False)
+
+
 def _relu(x: Term) -> Term:
     return apply("maximum", 0, x)  # At a tie, the first operand has the gradient.
 
@@ -54,10 +58,16 @@ def _sharing_ties(extreme: str, a: Term, b: Term) -> Term:
     return apply(extreme, a, b) * 0.5 + apply(extreme, b, a) * 0.5
 
 
+def _log_add_exp(a: Term, b: Term) -> Term:
+    large, small = apply("maximum", a, b), apply("minimum", b, a)
+    return large + apply("softplus", apply("select", _is_inf(large), 0, small - large))
+
+
 # These functions work number by number, on terms that are already broadcast to one shape.
 NAMED: dict[str, Callable[..., Term]] = {
     **{name: functools.partial(apply, name) for name in p.ELEMENTWISE},
     "power": _power,
+    "logaddexp": _log_add_exp,
     "shared_maximum": functools.partial(_sharing_ties, "maximum"),
     "shared_minimum": functools.partial(_sharing_ties, "minimum"),
     "greater": lambda a, b: apply("less", b, a),
@@ -67,7 +77,7 @@ NAMED: dict[str, Callable[..., Term]] = {
     "logical_or": functools.partial(apply, "maximum"),
     "logical_not": _not,
     "is_nan": lambda x: _not(_is_number(x)),
-    "is_inf": lambda x: apply("equal", apply("abs", x), math.inf, may_jump=False),
+    "is_inf": _is_inf,
     "is_finite": lambda x: _below(apply("abs", x), math.inf),
     "sign_bit": lambda x: _below(x + apply("divide", 1, x), 0),
     "add_all": lambda *terms: functools.reduce(Term.__add__, terms),
@@ -158,6 +168,19 @@ def shift(x: Term, axis: int, by: int, filler: float) -> Term:
     return pad(kept, [*[(0, 0)] * axis, (max(by, 0), max(-by, 0))], filler)
 
 
+def take_for_each(x: Term, positions: Term, axis: int, shared: int) -> Term:
+    """The first `shared` axes of x and of the positions go together."""
+    x, positions = p.all_with_rows([x, positions])
+    axis, shared = x.axis(axis), shared % len(positions.shape) if shared < 0 else shared
+    p.keep_rows_apart(x, (x.batch_axis or 0) < shared)
+    last, own = len(x.shape) - 1, positions.shape[shared:]
+    lines = move_axis(x, axis, last)
+    flat = p.reshape(positions, (*x.shape[:shared], *[1] * (last - shared), -1), x.batch_axis)
+    y = p.take_along(lines, p.broadcast(flat, (*lines.shape[:-1], flat.shape[-1])))
+    shape = (*x.shape[:axis], *own, *x.shape[axis + 1 :])
+    return p.reshape(move_axis(y, last, axis), shape, x.batch_axis)
+
+
 # These functions work along axes.
 
 
@@ -212,8 +235,8 @@ def one_hot(x: Term, count: int, axis: int, on: Term, off: Term) -> Term:
 
 def top_k(x: Term, count: int) -> list[Term]:
     """Returns the largest numbers of the last axis, and their positions."""
-    order = p.argsort(x)
-    return [cut(y, -1, slice(count)) for y in (p.take_along(x, order), order)]
+    order = cut(p.argsort(x), -1, slice(count))
+    return [p.take_along(x, order), order]
 
 
 def bucketize(x: Term, edges: Sequence[float]) -> Term:

@@ -44,9 +44,12 @@ def calls(monkeypatch):
 
     def spy_on(method, name):
         stock = getattr(Compilation, method)
-        monkeypatch.setattr(
-            Compilation, method, lambda *a, **k: found.append(name) or stock(*a, **k)
-        )
+
+        def spy(*arguments, **options):
+            found.append(name)
+            return stock(*arguments, **options)
+
+        monkeypatch.setattr(Compilation, method, spy)
 
     spy_on("__init__", "compile")
     spy_on("run", "run")
@@ -398,5 +401,5 @@ def test_other_precisions(calls, policy):
         lambda m: m.RNN(PeepholeProjectedLSTM(UNITS, dtype=policy), dtype=policy), X.shape
     )
     actual, expected = ours(X), stock(X)
-    assert (actual.dtype, calls) == (expected.dtype, ["compile", "run"])
+    assert (actual.dtype, calls) == (expected.dtype, ["compile", "run"]), keras_rnn.explain(ours)
     assert_close(actual, expected, 1e-10 if policy == "float64" else 0.05)

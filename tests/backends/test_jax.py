@@ -4,7 +4,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import BACKEND, assert_close, normal, run_python
+from custom_cells import LayerNormGRU, SpikingCell
+from support import BACKEND, assert_close, normal, ours_and_stock, run_python
 
 import keras_rnn
 
@@ -90,6 +91,32 @@ def test_a_transformation(name, make):
     lowered = jax.jit(lambda w: transformation(ours, w)).lower(weights)
     assert_close(lowered.compile()(weights), jax.jit(lambda w: transformation(stock, w))(weights))
     assert passes_in(lowered.as_text()) >= on_kernel
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_a_transformation_of_a_compiled_cell(name):
+    transformation, on_kernel = TRANSFORMATIONS[name]
+    pair = ours_and_stock(lambda m: m.RNN(LayerNormGRU(3), return_sequences=True), X.shape)
+    (ours, weights), (stock, _) = map(pure, pair)
+    lowered = jax.jit(lambda w: transformation(ours, w)).lower(weights)
+    assert_close(lowered.compile()(weights), jax.jit(lambda w: transformation(stock, w))(weights))
+    assert lowered.as_text().count("keras_rnn_xla_program") >= len(on_kernel)
+
+
+def test_an_exported_cell_is_plain_operations():
+    pair = ours_and_stock(lambda m: m.RNN(LayerNormGRU(3), return_sequences=True), X.shape)
+    (ours, weights), (stock, _) = map(pure, pair)
+    exported = jax.export.export(jax.jit(ours))(weights, X)
+    assert "keras_rnn_xla" not in exported.mlir_module()
+    assert_close(exported.call(weights, X), stock(weights, X))
+
+
+def test_a_second_derivative_through_a_gradient_of_the_users():
+    pair = ours_and_stock(lambda m: m.RNN(SpikingCell(3), return_sequences=True), X.shape)
+    (ours, weights), (stock, _) = map(pure, pair)
+    actual, expected = (jax.jit(jax.grad(penalty(f)))(weights, X) for f in (ours, stock))
+    assert "fused" in keras_rnn.explain(pair[0])
+    assert_close(actual, expected, floor=0.01)
 
 
 @pytest.mark.parametrize("name", ["grad", "vmap", "jvp"])

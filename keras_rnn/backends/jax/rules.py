@@ -92,7 +92,7 @@ def _clamp(low: Term, x: Term, high: Term) -> Term:
 
 _SAME_NAME = (
     "add sign floor ceil sqrt rsqrt square exp expm1 log log1p erf erfc sin cos tan asin acos atan "
-    "atan2 sinh cosh tanh asinh atanh is_finite relu softplus sign_bit"
+    "atan2 sinh cosh tanh asinh atanh is_finite relu softplus logaddexp sign_bit"
 )
 _RENAMED = {
     **{"add_any": "add", "sub": "subtract", "mul": "multiply", "neg": "negate"},
@@ -273,12 +273,9 @@ def _gather(importer: Importer, op: Op) -> Term:
     positions = f.NAMED["clip"](given, 0, count - 1)
     if paired:
         free = [a for a in range(len(own)) if a not in theirs]
-        x = p.transpose(p.with_rows(x, paired[0]), [*paired, *whole, axis])
-        y = p.transpose(positions, [*theirs, *free])
-        y = p.reshape(y, (*x.shape[: len(paired)], *[1] * len(whole), -1), y.batch_axis)
-        y = p.take_along(x, p.broadcast(y, (*x.shape[:-1], y.shape[-1])))
-        y = p.reshape(y, (*x.shape[:-1], *(given.shape[a] for a in free)), x.batch_axis)
-        y = _arranged(y, [*(own[a] for a in theirs), *axes.offset_dims, *(own[a] for a in free)])
+        x = p.transpose(p.with_rows(x, paired[0]), [*paired, axis, *whole])
+        y = f.take_for_each(x, p.transpose(positions, [*theirs, *free]), len(paired), len(paired))
+        y = _arranged(y, [*(own[a] for a in (*theirs, *free)), *axes.offset_dims])
     elif source.kind == Kind.FIXED and axis == 0:
         y = _arranged(p.lookup(x, positions), [*own, *axes.offset_dims])
     else:
@@ -368,12 +365,11 @@ def _convolution(importer: Importer, op: Op) -> Term:
     if op.inputs[1].kind != Kind.FIXED or not is_keras_layout or settings["batch_group_count"] > 1:
         raise _refusal(op, "with a kernel that is not a weight of (*taps, channels, filters)")
     x = p.transpose(importer.rows(op.inputs[0]), [given[0], *given[2:], given[1]])
-    pairs = list(zip(settings["padding"], settings["lhs_dilation"], strict=True))
-    x = _padded(x, [(0, 0, 0), *((min(a, 0), min(b, 0), gap - 1) for (a, b), gap in pairs)])
-    sizes = zip(
-        kernel.shape, settings["rhs_dilation"], settings["window_strides"], pairs, strict=False
-    )
-    sweeps = [images.Sweep(*each, max(a, 0), max(b, 0)) for *each, ((a, b), _) in sizes]
+    x = _padded(x, [(0, 0, 0), *((0, 0, gap - 1) for gap in settings["lhs_dilation"])])
+    sizes = map(settings.__getitem__, ("rhs_dilation", "window_strides", "padding"))
+    sweeps = [
+        images.Sweep(*each, *widths) for *each, widths in zip(kernel.shape, *sizes, strict=False)
+    ]
     y = images.convolution(x, kernel, sweeps)
     return _as_result(_arranged(y, [result[0], *result[2:], result[1]]), op)
 

@@ -21,7 +21,7 @@ _CALLS = {
     **dict.fromkeys(("jit", "pjit", "checkpoint", "remat", "remat2"), "jaxpr"),
     **dict.fromkeys(("closed_call", "core_call"), "call_jaxpr"),
 }
-_WITH_OWN_GRADIENT = "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"
+_WITH_OWN_GRADIENT = "custom_jvp_call", "custom_vjp_call"
 # A longer function of the weights alone stays whole, since an eager call then runs it at once.
 _MOST_INLINED = 4
 _EFFECTS = {
@@ -56,6 +56,7 @@ class Trace(tracing.Trace):
         is_stepwise: bool,
     ) -> None:
         self.batch, self.ops, self.captures = inputs[0].shape[0], [], []
+        self._is_in_gradient = False
         updated: list[int] = []
 
         def function(*arguments: list[Tensor]) -> list[list[Tensor]]:
@@ -121,6 +122,8 @@ class Trace(tracing.Trace):
         if name == "broadcast_in_dim" and len(inputs) == 1:
             return self._broadcast(inputs[0], results[0], settings["broadcast_dimensions"])
         bound = functools.partial(_bind, equation.primitive)
+        if name in _WITH_OWN_GRADIENT and self._is_in_gradient:  # A rule calls its own function.
+            return self._record(settings["call_jaxpr"], inputs)
         if name in _WITH_OWN_GRADIENT and (has_rows or "vjp" in name):
             return self._with_own_gradient(equation, inputs, functools.partial(bound, **settings))
         is_typed = name.startswith(("bitcast", "random", "ffi", "pure_callback")) or any(
@@ -149,6 +152,8 @@ class Trace(tracing.Trace):
             return self._add("relu", jax.nn.relu, inputs, [result])
         if name == "logaddexp" and inputs[1].uniform == 0 and inputs[0].shape == result.shape:
             return self._add("softplus", jax.nn.softplus, inputs[:1], [result])
+        if name == "logaddexp":
+            return self._add(name, jnp.logaddexp, inputs, [result])
         # A function may not be differentiated for what it has closed over.
         first = equation.params.get("num_consts", 0)
         if any(x.kind == Kind.ROWS or (is_float(x.dtype) and not x.op) for x in inputs[:first]):
@@ -166,7 +171,9 @@ class Trace(tracing.Trace):
         closed = jax.make_jaxpr(both)(
             *(_abstract(x.aval) for x in (*equation.outvars, *equation.invars))
         )
+        self._is_in_gradient = True
         y, *shares = self._record(closed, [upstream, *inputs])
+        self._is_in_gradient = False
         sources, gradient = [y, *(inputs[index] for index in moving)], (upstream, [None, *shares])
         return self._add("custom_gradient", None, sources, [result], gradient=gradient)
 
@@ -213,7 +220,8 @@ class Replay(tracing.Replay):
             settings = {name: self._replaced(setting) for name, setting in settings.items()}
         results = op.source(*inputs, **settings)
         return [
-            jnp.asarray(y) for y in (results if isinstance(results, (list, tuple)) else [results])
+            jnp.asarray(y, y.dtype)
+            for y in (results if isinstance(results, (list, tuple)) else [results])
         ]
 
     def _replaced(self, setting: Any) -> Any:

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from keras_rnn.backends.importer import Rule
 from keras_rnn.backends.tensorflow.image_ops import CONVOLUTIONS
 from keras_rnn.backends.tensorflow.image_ops import POOLING as POOLING
-from keras_rnn.backends.tensorflow.tracing import Kind, Op
+from keras_rnn.backends.tensorflow.tracing import Op
+from keras_rnn.backends.tracing import Kind
 from keras_rnn.compiler import functions as f
 from keras_rnn.compiler import images
 from keras_rnn.compiler import primitives as p
@@ -16,8 +18,6 @@ from keras_rnn.compiler.refusal import NotCompiled, Reason
 
 if TYPE_CHECKING:
     from keras_rnn.backends.tensorflow.importer import Importer, InferenceImporter
-
-Rule = Callable[[Any, Op], Term | list[Term]]
 
 FOR_CELLS: dict[str, Rule] = {}  # docs/custom-cells.md lists these.
 FOR_INFERENCE: dict[str, Rule] = {}
@@ -85,20 +85,6 @@ def _leaky_relu(importer: "Importer", op: Op) -> Term:
 def _identity_or_cast(importer: "Importer", op: Op) -> Term:
     x = importer[op.inputs[0]]
     return p.cast(x, op.outputs[0].dtype.name) if op.type == "Cast" else x
-
-
-@_rule("IdentityN")
-def _custom_gradient(importer: "Importer", op: Op) -> Term:
-    if op.gradient is None:
-        raise NotCompiled("it uses IdentityN, which the kernel does not have")
-    y, (upstream, shares) = p.with_rows(importer[op.inputs[0]]), op.gradient
-    importer.define(upstream, p.upstream_of(y))
-    pairs = [(x, d) for x, d in zip(op.inputs, shares, strict=True) if d]
-    if any(x.kind != Kind.ROWS and x.is_differentiable for x, _ in pairs):
-        raise NotCompiled("it has a custom gradient that also reaches a weight")
-    pairs = [(x, d) for x, d in pairs if x.kind == Kind.ROWS]
-    importer.translate([d for _, d in pairs])
-    return p.custom_gradient(y, importer[upstream], [(importer[x], importer[d]) for x, d in pairs])
 
 
 @_rule("Bitcast", "BitwiseAnd")
@@ -230,25 +216,12 @@ def _gather(importer: "Importer", op: Op) -> Term:
     source, positions = op.inputs[:2]
     axis = importer.static(op.inputs[2]).item() if op.type == "GatherV2" else 0
     if shared := op.attribute("batch_dims"):
-        return _take_for_each(importer[source], importer[positions], axis, shared)
+        return f.take_for_each(importer[source], importer[positions], axis, shared)
     if positions.kind == Kind.ROWS and (source.kind or axis):
         raise NotCompiled(f"it uses {op.type} with positions that differ from row to row")
     if source.kind == Kind.ROWS:
         return p.take(importer[source], importer.static(positions), axis)
     return p.lookup(importer[source], importer.rows(positions))
-
-
-def _take_for_each(x: Term, positions: Term, axis: int, shared: int) -> Term:
-    """The first `shared` axes of x and of the positions go together."""
-    x, positions = p.all_with_rows([x, positions])
-    axis, shared = x.axis(axis), shared % len(positions.shape) if shared < 0 else shared
-    p.keep_rows_apart(x, (x.batch_axis or 0) < shared)
-    last, own = len(x.shape) - 1, positions.shape[shared:]
-    lines = f.move_axis(x, axis, last)
-    flat = p.reshape(positions, (*x.shape[:shared], *[1] * (last - shared), -1), x.batch_axis)
-    y = p.take_along(lines, p.broadcast(flat, (*lines.shape[:-1], flat.shape[-1])))
-    shape = (*x.shape[:axis], *own, *x.shape[axis + 1 :])
-    return p.reshape(f.move_axis(y, last, axis), shape, x.batch_axis)
 
 
 # These rules work along axes.

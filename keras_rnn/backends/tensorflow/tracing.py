@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_rnn.backends import internals, tracing
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.backends.tensorflow import image_ops
 from keras_rnn.backends.tracing import (
     FEATURE,
     Effect,
@@ -351,7 +352,7 @@ class Replay(tracing.Replay):
                 arguments[name] = self._dtype(attribute)
         flat = (getattr(x, "handle", x) for x in inputs)
         arguments.update(zip(input_names, _grouped(op, flat), strict=True))
-        return tf.nest.flatten(function(**arguments))
+        return tf.nest.flatten(image_ops.run(op.type, function, arguments))
 
     def _call(self, function: _Function, inputs: Sequence[Any]) -> list[Any]:
         replay = Replay(self.batch, self.dtypes, dict(zip(function.inputs, inputs, strict=True)))
