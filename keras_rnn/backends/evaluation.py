@@ -93,7 +93,10 @@ def evaluate(
     def with_own_gradient(node: Node, arguments: list[Tensor], known: dict[Node, Tensor]) -> Tensor:
         upstream, *gradients = (step.graph.nodes[number] for number in node.sizes)
         # What the gradient reads is an argument, since JAX may call it when this trace has ended.
-        read = [x for x in ancestors(gradients, stop_at=known) if x in known]
+        later = {upstream}
+        for x in (behind := ancestors(gradients, stop_at=known)):
+            later |= set() if later.isdisjoint(x.arguments) else {x}
+        read = [x for x in behind if x not in later]
 
         @ops.custom_gradient
         def identity(*given: Tensor) -> tuple[Tensor, Any]:
@@ -105,7 +108,7 @@ def evaluate(
 
             return given[0] * 1, gradient
 
-        return identity(*arguments, *(known[x] for x in read))
+        return identity(*arguments, *values(read, known))
 
     def values(nodes: list[Node], known: dict[Node, Tensor]) -> list[Tensor]:
         for node in ancestors(nodes, stop_at=known):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from custom_cells import LayerNormGRU, SpikingCell
-from support import BACKEND, assert_close, normal, ours_and_stock, run_python
+from support import BACKEND, assert_close, exhaustive_from, normal, ours_and_stock, run_python
 
 import keras_rnn
 
@@ -93,7 +93,10 @@ def test_a_transformation(name, make):
     assert passes_in(lowered.as_text()) >= on_kernel
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+OF_CELLS = dict.fromkeys(["vmap", "vmap of grad", "jvp", "gradient penalty", *TRANSFORMATIONS])
+
+
+@pytest.mark.parametrize("name", exhaustive_from(4, OF_CELLS))
 def test_a_transformation_of_a_compiled_cell(name):
     transformation, on_kernel = TRANSFORMATIONS[name]
     pair = ours_and_stock(lambda m: m.RNN(LayerNormGRU(3), return_sequences=True), X.shape)

@@ -366,10 +366,8 @@ def _convolution(importer: Importer, op: Op) -> Term:
         raise _refusal(op, "with a kernel that is not a weight of (*taps, channels, filters)")
     x = p.transpose(importer.rows(op.inputs[0]), [given[0], *given[2:], given[1]])
     x = _padded(x, [(0, 0, 0), *((0, 0, gap - 1) for gap in settings["lhs_dilation"])])
-    sizes = map(settings.__getitem__, ("rhs_dilation", "window_strides", "padding"))
-    sweeps = [
-        images.Sweep(*each, *widths) for *each, widths in zip(kernel.shape, *sizes, strict=False)
-    ]
+    sizes = kernel.shape[:-2], *map(settings.get, ("rhs_dilation", "window_strides", "padding"))
+    sweeps = [images.Sweep(*each, *widths) for *each, widths in zip(*sizes, strict=True)]
     y = images.convolution(x, kernel, sweeps)
     return _as_result(_arranged(y, [result[0], *result[2:], result[1]]), op)
 

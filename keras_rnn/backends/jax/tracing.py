@@ -219,10 +219,7 @@ class Replay(tracing.Replay):
         else:
             settings = {name: self._replaced(setting) for name, setting in settings.items()}
         results = op.source(*inputs, **settings)
-        return [
-            jnp.asarray(y, y.dtype)
-            for y in (results if isinstance(results, (list, tuple)) else [results])
-        ]
+        return [jnp.asarray(y, y.dtype) for y in jax.tree.leaves(results)]
 
     def _replaced(self, setting: Any) -> Any:
         is_replaced = isinstance(setting, np.dtype) and setting.name in self.dtypes
