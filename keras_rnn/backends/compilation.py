@@ -32,6 +32,7 @@ class Compilation:
 
     def __init__(self, cell: CustomCell, sequences: Any, states: Any, for_reuse: bool) -> None:
         self._backend, self._for_reuse = framework.current(), for_reuse
+        self._moves = self._backend.moves
         # This says that Keras would run the cell's Python at each step, and not trace it once.
         self.is_stepwise = cell.is_unrolled or self._backend.runs_each_step()
         self.is_repeatable = True  # Another trace would give the same.
@@ -49,7 +50,7 @@ class Compilation:
     def _compile(self, cell: CustomCell, sequences: Any, states: Any) -> None:
         if not all(getattr(owner, "built", True) for owner in cell.owners()):
             with keras.StatelessScope():  # in which Keras, too, builds a layer by calling it
-                self._record(cell, sequences, states)
+                self._record(cell, sequences, states, only_builds=True)
         if not self._backend.captures_variables:
             layers = [owner for owner in cell.owners() if isinstance(owner, keras.Layer)]
             self._variables = list({id(v): v for x in layers for v in x.variables}.values())
@@ -98,7 +99,9 @@ class Compilation:
         with internals.private(module, "AutocastScope", FEATURE)(None):
             return [*unchanged, *held, *(variable.value for variable in self._variables)]
 
-    def _record(self, cell: CustomCell, sequences: Any, states: Any) -> tuple[Trace, set[str]]:
+    def _record(
+        self, cell: CustomCell, sequences: Any, states: Any, only_builds: bool = False
+    ) -> tuple[Trace, set[str]]:
         """Also returns the names of the attributes that the step would change."""
         inputs, starts = tree.flatten(sequences), tree.flatten(states)
         sizes = {each.shape[0] for each in (*inputs, *starts)} - {None}
@@ -143,10 +146,10 @@ class Compilation:
         given = list(map(Spec.of, self._given(cell, states)))
         given[: len(unchanged)] = [spec(starts[index], 1) for index in sorted(unchanged)]
         moving = [spec(h, 1) for index, h in enumerate(starts) if index not in unchanged]
-        trace = self._backend.record(
-            call, [spec(x, 2) for x in inputs], moving, given, self.is_stepwise
-        )
-        return trace, changed
+        specs = [spec(x, 2) for x in inputs], moving, given
+        if only_builds:
+            return self._backend.rehearse(call, *specs), changed
+        return self._backend.record(call, *specs, self.is_stepwise), changed
 
     def _scope(self, variables: list[keras.Variable], values: Iterator[Tensor]) -> Any:
         if self._backend.captures_variables:
@@ -169,8 +172,8 @@ class Compilation:
     def as_rows(self, tensor: Tensor, value: Value, leading: tuple[Any, ...]) -> Tensor:
         """Returns one of the program's inputs as (*leading, width), even if all rows share it."""
         width = self.lowered.step.inputs[self._inputs.index(value)].width
-        rows = ops.reshape(tensor, (*leading[:-1], -1, width))
-        return ops.broadcast_to(rows, (*leading, width))
+        rows = self._moves.reshape(tensor, (*leading[:-1], -1, width))
+        return self._moves.broadcast_to(rows, (*leading, width))
 
     def arrays(
         self,
@@ -186,7 +189,7 @@ class Compilation:
                 ops.convert_to_tensor(np.array(x, dtype), dtype) if is_numpy else as_dtype(x, dtype)
             )
 
-        parameters = self.lowered.parameters(lambda x: convert(replay(x)), ops)
+        parameters = self.lowered.parameters(lambda x: convert(replay(x)), self._moves)
         inputs = [
             self.as_rows(replay(x), x, (replay.batch,))
             if each.timing == Timing.ROW
@@ -218,8 +221,8 @@ class Compilation:
         draws = trace.draw(replay, drawn, steps + extra_steps)
         for x in drawn:
             noise = self.as_rows(draws[x][extra_steps:], x, (steps, replay.batch))
-            known[x] = ops.transpose(
-                ops.flip(noise, 0) if options.go_backwards else noise, (1, 0, 2)
+            known[x] = self._moves.transpose(
+                self._moves.flip(noise, 0) if options.go_backwards else noise, (1, 0, 2)
             )
         # Keras's traced loop has a scope of its own, whose updates are lost, unless there is one.
         if trace.updates and (self.is_stepwise or outer_scope()):
@@ -228,14 +231,14 @@ class Compilation:
                     variable.assign(draws[x])
         if mask is not None:
             mask = as_dtype(mask[..., 0] if len(mask.shape) == 3 else mask, "bool")
-            mask = ops.broadcast_to(mask, (batch, steps)) if mask.shape[0] == 1 else mask
+            mask = self._moves.broadcast_to(mask, (batch, steps)) if mask.shape[0] == 1 else mask
         moving = [h for index, h in enumerate(starts) if index not in self._unchanged]
         arrays = self.arrays(replay, self.lowered.dtype, known.__getitem__, moving, mask)
         outputs, moving = self.programs.run(arrays, options)
 
         leading = (batch, steps) if options.return_sequences else (batch,)
         for index, (y, term) in enumerate(zip(outputs, self.lowered.outputs, strict=True)):
-            y = y if len(term.shape) == 2 else ops.reshape(y, (*leading, *term.shape[1:]))
+            y = y if len(term.shape) == 2 else self._moves.reshape(y, (*leading, *term.shape[1:]))
             outputs[index] = as_dtype(y, term.dtype)
         ends = (as_dtype(h, x.dtype_name) for h, x in zip(moving, trace.states, strict=True))
         final = [h if index in self._unchanged else next(ends) for index, h in enumerate(starts)]

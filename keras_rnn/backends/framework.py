@@ -1,7 +1,7 @@
 """Defines what a framework's backend answers: what it cannot run, and how it runs the rest."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import keras
@@ -45,6 +45,8 @@ class Backend:
     captures_variables: ClassVar[bool] = False  # A trace reads and writes them by itself.
     range_errors: ClassVar[tuple[type[Exception], ...]] = ()  # for a position that is out of range
     most_steps_to_probe: ClassVar[int] = 3
+    # It has `reshape`, `transpose`, `broadcast_to`, `flip` and `stack`, which keep float64.
+    moves: ClassVar[Any] = ops
 
     def activation_name(self, function: Any) -> str | None:
         # By identity, since a user's callable need not be hashable.
@@ -140,6 +142,14 @@ class Backend:
     ) -> "Trace":
         """Traces one step on tensors of these kinds, and leaves nothing in the code around it."""
         raise NotImplementedError
+
+    def rehearse(self, step: "StepFunction", *specs: list["Spec"]) -> Any:
+        """Calls a step only so that its layers are built. `specs` are those of `record`."""
+        return self.record(step, specs[0], specs[1], specs[2], False)
+
+    def circumstances(self, owners: list[Any]) -> Hashable:
+        """Returns what else a trace of these objects depends on, or raises `NotCompiled`."""
+        return None
 
     def programs(self, key: str, step: "Step") -> "Programs":
         raise NotImplementedError

@@ -94,16 +94,18 @@ class _Probe:
         compilation, trace, rest = self._compilation, self._trace, iter(tensors)
         fixed, first = ({x: next(rest) for x in each} for each in (self._fixed, trace.states))
         steps = self._replay_steps(fixed, first, list(rest))
-        traced = [ops.stack([step(y) for step in steps], 1) for y in trace.outputs]
+        traced = [self._backend.moves.stack([step(y) for step in steps], 1) for y in trace.outputs]
         traced += map(steps[-1], trace.new_states)
 
         def sequence_of(x: Value) -> Tensor:
-            return ops.stack([compilation.as_rows(step(x), x, (self._batch,)) for step in steps], 1)
+            return self._backend.moves.stack(
+                [compilation.as_rows(step(x), x, (self._batch,)) for step in steps], 1
+            )
 
         arrays = compilation.arrays(steps[0], "float64", sequence_of, list(first.values()))
         outputs, states = compilation.programs.run(arrays, Options())
         results = [
-            [ops.reshape(ops.cast(y, "float64"), (-1,)) for y in each]
+            [self._backend.moves.reshape(ops.cast(y, "float64"), (-1,)) for y in each]
             for each in (traced, [*outputs, *states])
         ]
         random = np.random.default_rng(1)
@@ -133,7 +135,7 @@ class _Probe:
                     break
                 raise
             steps.append(step)
-            fixed = {x: y for x, y in step.known.items() if x.kind == Kind.FIXED}
+            fixed = fixed | {x: y for x, y in step.known.items() if x.kind == Kind.FIXED}
             states = dict(zip(trace.states, results, strict=False))
         return steps
 

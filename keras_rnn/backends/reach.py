@@ -105,6 +105,9 @@ def _parts(label: str, value: Any, names: set[str]) -> Iterator[tuple[str, Any]]
             yield from ((label, getattr(value, link, None)) for link in links)
     if isinstance(value, keras.Layer):  # A stock layer may call any of these, as its activation.
         yield from ((f".{k}", v) for k, v in vars(value).items() if callable(v) and k != "build")
+    if isinstance(modules := getattr(value, "__dict__", {}).get("_modules"), dict):  # PyTorch's
+        names.add("forward")
+        yield from ((f"{label}.{k}", v) for k, v in modules.items() if k != "_torch_params")
     if isinstance(value, types.FunctionType) and is_users(value):
         own = set(names_in(value.__code__))
         names |= own

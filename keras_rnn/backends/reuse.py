@@ -32,13 +32,15 @@ _kept: weakref.WeakKeyDictionary[Any, dict[Hashable, _Kept]] = weakref.WeakKeyDi
 def compilation(cell: CustomCell, sequences: Any, states: Any) -> Compilation:
     """Returns one that is right for the cell as it is now, or raises `NotCompiled`."""
     backend = framework.current()
+    owners = cell.owners()
+    circumstances = backend.circumstances(owners)
     key = _key(cell, sequences, states) if backend.reuses_traces() and cell.holder else None
     if key is None:
         return Compilation(cell, sequences, states, for_reuse=False)
-    known = _kept.setdefault(cell.holder, {})
+    known, key = _kept.setdefault(cell.holder, {}), (key, circumstances)
     kept = known.pop(key, None)
     # TensorFlow's trace holds the tensors of a stateless scope, and the others' take arguments.
-    owners = [*cell.owners(), outer_scope() if backend.captures_variables else None]
+    owners = [*owners, outer_scope() if backend.captures_variables else None]
     is_current = kept is not None and kept.snapshot.is_current(owners)
     changes = 0 if kept is None or is_current else kept.changes + 1
     if kept is None or kept.result is None or not is_current:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 from keras import backend, ops
 
+from keras_rnn.backends import framework
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.compiler.primitives import is_float, is_integer
 from keras_rnn.compiler.refusal import NotCompiled
@@ -176,7 +177,7 @@ class Trace:
             for x, stack in stacks.items():
                 stack.append(step(x))
             seeds = {x: step(new) for x, new in self.updates.items()}
-        return {x: ops.stack(stack) for x, stack in stacks.items()} | seeds
+        return {x: framework.current().moves.stack(stack) for x, stack in stacks.items()} | seeds
 
     def digest(self) -> bytes:
         """Returns a hash that is equal for traces of the same operations on the same constants."""
