@@ -3,7 +3,7 @@
 from typing import Any
 
 import keras
-from keras import ops
+from keras import ops, tree
 
 from keras_rnn.backends import internals
 from keras_rnn.backends.recurrence import States, Tensor, as_dtype, leaves
@@ -46,30 +46,90 @@ class ConvLSTMBase(keras.Layer):
             self.cell.get_dropout_mask(sequences[:, 0])
         if getattr(self.cell, "recurrent_dropout", 0):
             self.cell.get_recurrent_dropout_mask(states[0])
-        return super().inner_loop(sequences, states, mask, training, constants)
+        if not self._takes_own_step() or self.cell.data_format == "channels_last":
+            return super().inner_loop(sequences, states, mask, training, constants)
+
+        # The step wants the channels last, and moving them once is much cheaper than at each step.
+        # The frames keep their shapes, since those are the shapes for which the step is compiled.
+        axis = -1 - self.cell.rank
+
+        def to_step(x: Tensor) -> Tensor:
+            return ops.reshape(ops.moveaxis(x, axis, -1), ops.shape(x))
+
+        def from_step(y: Tensor | None) -> Tensor | None:
+            return None if y is None else ops.moveaxis(self._as_stored(y), -1, axis)
+
+        states = list(map(to_step, states))
+        results = super().inner_loop(to_step(sequences), states, mask, training, constants)
+        return tree.map_structure(from_step, results)
+
+    def _takes_own_step(self) -> bool:
+        """Returns False for a user's cell, or an activation that could see the channels move."""
+        cell = self.cell
+        if not has_stock(cell, "call", "input_conv", "recurrent_conv"):
+            return False
+        activations = cell.activation, cell.recurrent_activation
+        return cell.data_format == "channels_last" or all(map(_acts_on_each_number, activations))
 
     def _for_cell(self, value: Any) -> Tensor:
         return as_dtype(ops.convert_to_tensor(value), self.cell.compute_dtype)
 
+    def _as_stored(self, frames: Tensor) -> Tensor:
+        """Gives frames inside the loop the shape in which their numbers lie, with channels last."""
+        if self.cell.data_format == "channels_last":
+            return frames
+        shape, axis = ops.shape(frames), -1 - self.cell.rank
+        return ops.reshape(frames, (*shape[:axis], *shape[axis + 1 :], shape[axis]))
+
     def _cell_step(self, x: Tensor, states: States, training: Any) -> tuple[Tensor, States]:
         """Takes two convolutions for Keras's eight, unless each gate has its own dropout mask."""
         cell = self.cell
-        is_stock = has_stock(cell, "call", "input_conv", "recurrent_conv")
-        if not is_stock or (training and (cell.dropout or cell.recurrent_dropout)):
+        if not self._takes_own_step():
             return cell(x, states, training=training)
-        h, c = states
-        axis = -1 if cell.data_format == "channels_last" else 1
-        kernel = self._for_cell(cell.kernel)
-        a = cell.input_conv(self._for_cell(x), kernel, padding=cell.padding)
-        if cell.use_bias:
-            bias = self._for_cell(cell.bias)
-            a = a + (bias if axis == -1 else ops.reshape(bias, (-1, *[1] * cell.rank)))
-        a = a + cell.recurrent_conv(h, self._for_cell(cell.recurrent_kernel))
-        a_i, a_f, a_g, a_o = ops.split(a, 4, axis=axis)
+        x, h, c = map(self._for_cell, (x, *states))
+        drops, drops_state = (
+            training and 0 < p < 1 for p in (cell.dropout, cell.recurrent_dropout)
+        )
+        masks = cell.get_dropout_mask(x) if drops else []
+        state_masks = cell.get_recurrent_dropout_mask(h) if drops_state else []
+        window = {name: getattr(cell, name) for name in ("strides", "padding", "dilation_rate")}
+        terms = [
+            self._convolved(x, cell.kernel, masks, **window),
+            *([[self._for_cell(cell.bias)]] if cell.use_bias else []),
+            self._convolved(h, cell.recurrent_kernel, state_masks, padding="same"),
+        ]
+        terms = list(map(_by_gate, terms)) if drops or drops_state else terms
+        a_i, a_f, a_g, a_o = _by_gate(
+            [sum(rest, first) for first, *rest in zip(*terms, strict=True)]
+        )
         gate = cell.recurrent_activation
-        c = gate(a_f) * c + gate(a_i) * cell.activation(a_g)
-        h = gate(a_o) * cell.activation(c)
-        return h, [h, c]
+        c = gate(a_f) * self._as_stored(c) + gate(a_i) * cell.activation(a_g)
+        new = gate(a_o) * cell.activation(c), c
+        if cell.data_format == "channels_first":
+            new = tuple(ops.reshape(state, ops.shape(h)) for state in new)
+        return new[0], list(new)
+
+    def _convolved(
+        self, x: Tensor, kernel: Any, masks: list[Tensor], **window: Any
+    ) -> list[Tensor]:
+        """Returns one convolution for all four gates, or one for each gate's dropout mask."""
+        x, kernels = self._as_stored(x), [self._for_cell(kernel)]
+        if self.cell.data_format == "channels_first":
+            masks = [ops.moveaxis(mask, 1, -1) for mask in masks]
+        pairs = zip(
+            [x * m for m in masks] or [x], _by_gate(kernels) if masks else kernels, strict=True
+        )
+        return [ops.conv(*pair, data_format="channels_last", **window) for pair in pairs]
+
+
+def _acts_on_each_number(activation: Any) -> bool:
+    name = getattr(activation, "__name__", "")
+    is_stock = getattr(keras.activations, name, None) is activation
+    return is_stock and name not in ("softmax", "log_softmax", "sparsemax", "glu")
+
+
+def _by_gate(parts: list[Tensor]) -> list[Tensor]:
+    return parts if len(parts) == 4 else ops.split(parts[0], 4, axis=-1)
 
 
 @drop_in

@@ -41,7 +41,8 @@ def configuration(seed):
         "filters": draw.choice([1, 2, 3, 8]),
         "kernel_size": sizes(1, 2, 3),
         "padding": draw.choice(["valid", "same"]),
-        "data_format": "channels_first" if draw.random() < 0.25 else "channels_last",
+        # Keras has XLA compile each such convolution, which is too slow for the first seeds.
+        "data_format": "channels_first" if draw.random() < 0.25 and seed > 5 else "channels_last",
         **draw.choice([{}, {"strides": sizes(1, 2)}, {"dilation_rate": sizes(1, 2)}]),
         "activation": draw.choice(["tanh", "tanh", "softsign"]),
         "recurrent_activation": draw.choice(["sigmoid", "hard_sigmoid"]),
@@ -86,6 +87,27 @@ def test_the_loop_without_the_kernel(seed):
     with keras_rnn.portable():
         actual = as_compiled(ours, normal(*shape), training=True)
     assert_close(actual, as_compiled(stock, normal(*shape), training=True), floor=0.01)
+
+
+def test_channels_first_against_keras_with_channels_last():
+    arguments = {"strides": (2, 1), "return_sequences": True, "return_state": True}
+    ours = keras_rnn.ConvLSTM2D(3, 2, data_format="channels_first", **arguments)
+    ours.build((x := np.moveaxis(FRAMES, -1, 2)).shape)
+    stock = randomize(built(layers.ConvLSTM2D(3, 2, **arguments)))
+    states = [normal(ROWS, 2, 3, 3, seed=seed) for seed in range(2)]
+    moved = [np.moveaxis(state, -1, 1) for state in states]
+    randomize(ours)
+    actual = traced(lambda: ours(x, initial_state=moved))()
+    expected = stock(FRAMES, initial_state=states)
+    assert_close([np.moveaxis(to_numpy(y), -3, -1) for y in actual], expected)
+    assert "fused" in explain(ours)
+
+
+@pytest.mark.exhaustive
+def test_an_activation_along_the_last_axis_with_channels_first():
+    arguments = {"data_format": "channels_first", "activation": "softmax"}
+    ours, stock = ours_and_stock(lambda module: module.ConvLSTM1D(2, 1, **arguments), (3, 4, 5, 4))
+    assert_close(ours(FRAMES[..., 0]), stock(FRAMES[..., 0]))
 
 
 def test_a_seeded_program_gets_the_same_weights_and_config():
