@@ -166,7 +166,12 @@ def _forward_jvp(primals: list[Tensor], tangents: list[Any], request: _Request) 
     forward, moving = _operations().forward, tuple(map(op.moves, tangents[:-1]))
     # If it saves already, this is a second derivative, and the first may yet read what is saved.
     if any(request.moving) or not any(moving):
-        plain = functools.partial(_portable_forward, request=request)
+
+        def plain(*operands: Tensor) -> list[Tensor]:
+            """Under a first derivative, a user's gradient has given way to its forward rule."""
+            function = functools.partial(_portable_forward, request=request)
+            return jax.vjp(function, *operands)[0] if any(request.moving) else function(*operands)
+
         return forward.bind(*primals, request=request), op.jvp_of(plain, primals, tangents)[1]
     request = request._replace(moving=moving)
     *results, saved = forward.bind(*primals, request=request)

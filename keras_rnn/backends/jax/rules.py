@@ -92,13 +92,13 @@ def _clamp(low: Term, x: Term, high: Term) -> Term:
 
 _SAME_NAME = (
     "add sign floor ceil sqrt rsqrt square exp expm1 log log1p erf erfc sin cos tan asin acos atan "
-    "atan2 sinh cosh tanh asinh atanh is_finite relu softplus logaddexp sign_bit"
+    "atan2 sinh cosh tanh asinh atanh is_finite relu relu6 softplus logaddexp"
 )
 _RENAMED = {
     **{"add_any": "add", "sub": "subtract", "mul": "multiply", "neg": "negate"},
     **{"logistic": "sigmoid", "stop_gradient": "stop", "eq": "equal", "ne": "not_equal"},
     **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
-    **{"max": "shared_maximum", "min": "shared_minimum"},
+    **{"max": "shared_maximum", "min": "shared_minimum", "signbit": "sign_bit"},
 }
 _LOGICAL = {"and": "logical_and", "or": "logical_or", "not": "logical_not", "xor": "not_equal"}
 _FUNCTIONS: dict[str, Callable[..., Term]] = {

@@ -21,7 +21,11 @@ _CALLS = {
     **dict.fromkeys(("jit", "pjit", "checkpoint", "remat", "remat2"), "jaxpr"),
     **dict.fromkeys(("closed_call", "core_call"), "call_jaxpr"),
 }
-_WITH_OWN_GRADIENT = "custom_jvp_call", "custom_vjp_call"
+# These of JAX's own functions have a rule for their derivative, or work on the bits of a float.
+_KNOWN: dict[Any, Callable[..., Tensor]] = {
+    **{name: getattr(jax.nn, name) for name in ("relu", "relu6")},
+    **{name: getattr(jnp, name) for name in ("logaddexp", "signbit")},
+}
 # A longer function of the weights alone stays whole, since an eager call then runs it at once.
 _MOST_INLINED = 4
 _EFFECTS = {
@@ -111,10 +115,14 @@ class Trace(tracing.Trace):
         name, settings = equation.primitive.name, equation.params
         results = [y.aval for y in equation.outvars]
         has_rows = any(x.kind == Kind.ROWS for x in inputs)
+        called = settings.get(_CALLS.get(name, "call_jaxpr"))
+        if has_rows and (own := _name_in_jax(called)) in _KNOWN:
+            is_softplus = own == "logaddexp" and inputs[1].uniform == 0
+            if is_softplus and inputs[0].shape == results[0].shape:
+                return self._add("softplus", jax.nn.softplus, inputs[:1], results)
+            if all(x.dtype == inputs[0].dtype for x in inputs):
+                return self._add(own, _KNOWN[own], inputs, results)
         if name in _CALLS:
-            called = settings[_CALLS[name]]
-            if _name_in_jax(called) == "signbit":  # It works on the bits. `ops.argmax` uses it.
-                return self._add("sign_bit", jnp.signbit, inputs, results)
             sizes = [size for y in results for size in y.shape]
             is_short = len(getattr(called, "jaxpr", called).eqns) <= _MOST_INLINED
             if has_rows or is_short or any(size and size % ANY_BATCH == 0 for size in sizes):
@@ -122,9 +130,9 @@ class Trace(tracing.Trace):
         if name == "broadcast_in_dim" and len(inputs) == 1:
             return self._broadcast(inputs[0], results[0], settings["broadcast_dimensions"])
         bound = functools.partial(_bind, equation.primitive)
-        if name in _WITH_OWN_GRADIENT and self._is_in_gradient:  # A rule calls its own function.
+        if name == "custom_vjp_call" and self._is_in_gradient:  # A rule calls its own function.
             return self._record(settings["call_jaxpr"], inputs)
-        if name in _WITH_OWN_GRADIENT and (has_rows or "vjp" in name):
+        if name == "custom_vjp_call":
             return self._with_own_gradient(equation, inputs, functools.partial(bound, **settings))
         is_typed = name.startswith(("bitcast", "random", "ffi", "pure_callback")) or any(
             isinstance(x, (core.Jaxpr, core.ClosedJaxpr)) for x in jax.tree.leaves(settings)
@@ -147,13 +155,7 @@ class Trace(tracing.Trace):
     def _with_own_gradient(self, equation: Any, inputs: list[Value], function: Any) -> list[Value]:
         if len(equation.outvars) != 1:
             raise NotCompiled("it overrides the gradient of several results at once")
-        result, name = equation.outvars[0].aval, _name_in_jax(equation.params.get("call_jaxpr"))
-        if name == "relu":
-            return self._add("relu", jax.nn.relu, inputs, [result])
-        if name == "logaddexp" and inputs[1].uniform == 0 and inputs[0].shape == result.shape:
-            return self._add("softplus", jax.nn.softplus, inputs[:1], [result])
-        if name == "logaddexp":
-            return self._add(name, jnp.logaddexp, inputs, [result])
+        result = equation.outvars[0].aval
         # A function may not be differentiated for what it has closed over.
         first = equation.params.get("num_consts", 0)
         if any(x.kind == Kind.ROWS or (is_float(x.dtype) and not x.op) for x in inputs[:first]):
@@ -187,7 +189,7 @@ class Trace(tracing.Trace):
         return op.outputs
 
 
-def _name_in_jax(function: Any) -> str | None:
+def _name_in_jax(function: Any) -> Any:
     """Returns the name of a traced function, if it is one of JAX's own."""
     details = getattr(getattr(function, "jaxpr", function), "debug_info", None)
     name, _, place = getattr(details, "func_src_info", "").partition(" at ")
