@@ -7,6 +7,8 @@ import numpy as np
 
 from keras_rnn.layers.walk import require_keras_3
 
+TRACED_BACKENDS = "tensorflow", "jax", "torch"
+
 
 def require_built_model(model: Any) -> None:
     require_keras_3(model)
@@ -19,15 +21,16 @@ def require_built_model(model: Any) -> None:
         raise ValueError(f"Model '{model.name}' is not built. Give it an Input, or call it once.")
 
 
-def require_exportable(model: Any, purpose: str) -> None:
+def require_exportable(model: Any, purpose: str, *, is_frozen: bool) -> None:
     require_built_model(model)
-    if keras.backend.backend() != "tensorflow":
+    if (backend := keras.backend.backend()) not in TRACED_BACKENDS[: None if is_frozen else 1]:
+        other_way = " A .krnn file needs no TensorFlow." * (backend in TRACED_BACKENDS)
         raise RuntimeError(
-            f"{purpose} needs the tensorflow backend, not {keras.backend.backend()}. Save the "
-            "model, and load it with KERAS_BACKEND=tensorflow, after `pip install tensorflow`."
+            f"{purpose} needs the tensorflow backend, not {backend}. Save the model, and load it "
+            f"with KERAS_BACKEND=tensorflow, after `pip install tensorflow`.{other_way}"
         )
     for weight in model.weights:
-        if not np.isfinite(np.asarray(weight, "float64")).all():
+        if not np.isfinite(keras.ops.convert_to_numpy(weight).astype("float64")).all():
             raise ValueError(
                 f"Weight '{weight.path}' holds NaN or infinity: training had diverged."
             )

@@ -1,6 +1,7 @@
 """Writes a model for another runtime, and keeps the file only if it gives the model's results.
 
-This module loads whenever Keras does. Those beside it need TensorFlow, and load for an export.
+This module loads whenever Keras does. Those beside it load for an export, and all but
+`reference.py` and `comparison.py` need TensorFlow.
 """
 
 import importlib
@@ -92,7 +93,7 @@ def export(
         FileExistsError: If `path` exists, and `overwrite` is not set or it is not an export.
         OSError: If the file cannot be written. An earlier export stays as it was.
         ImportError: If ONNX lacks `tf2onnx` or `onnxruntime`, or LiteRT lacks `ai-edge-litert`.
-        RuntimeError: If Keras's backend is not TensorFlow.
+        RuntimeError: If Keras's backend is not TensorFlow, for any file but a `.krnn`.
 
     Example:
         ```python
@@ -194,7 +195,7 @@ def export(
 def _check_request(
     model: keras.Model, format_: FileFormat, streaming: bool, quantize: Any, sample_data: Any
 ) -> None:
-    require_exportable(model, "Exporting")
+    require_exportable(model, "Exporting", is_frozen=format_ is FROZEN)
     if quantize is None:
         return
     if quantize != "int8":

@@ -7,8 +7,8 @@ import numpy as np
 from keras import tree
 
 from keras_rnn.compiler.refusal import Reason
+from keras_rnn.deploy.formats.comparison import Comparison
 from keras_rnn.deploy.formats.reference import Reference
-from keras_rnn.deploy.formats.verify import Comparison
 from keras_rnn.deploy.plan.per_step import doubt_of_layer
 from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.deploy.plan.sliding import span_of

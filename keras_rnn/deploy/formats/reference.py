@@ -6,7 +6,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import tree
 
 from keras_rnn.deploy.names import chosen_names
@@ -96,7 +95,7 @@ class Reference:
         """Returns the outputs, then the stored states, for any number of rows."""
         rows = len(inputs[0])
         if self.batch in (None, rows):
-            return [np.asarray(y) for y in tree.flatten(self.call(inputs, states))]
+            return list(map(_as_array, tree.flatten(self.call(inputs, states))))
         batches = []
         for start in range(0, rows, self.batch):
             chosen = np.arange(start, start + self.batch) % rows
@@ -129,6 +128,11 @@ class Reference:
         return True
 
 
+def frames_at(plan: Plan, given: dict[ModelValue, Any], now: int | slice) -> Arrays:
+    """Returns the inputs of one call of a stream, from arrays as the whole model takes them."""
+    return [given[x][:, now] if plan.has_time(x) else given[x] for x in plan.inputs]
+
+
 def predicting_view(model: keras.Model) -> Any:
     """Returns a view that only predicts, and takes other lengths than its `Input` has."""
     view = view_of(model)
@@ -147,6 +151,8 @@ def predicting_view(model: keras.Model) -> Any:
 
 def watching(view: keras.Model, notify: Callable[[Record], None]) -> AbstractContextManager:
     """Records the dense tensors of each call in a view, except of those within a loop."""
+    import tensorflow as tf  # Only its converters need these records.
+
     hidden, graph = set(map(id, [view, *inside_loops(view)])), tf.compat.v1.get_default_graph()
 
     def note(record: Record) -> None:
@@ -201,7 +207,12 @@ def _arrays(sample_data: Any, structure: Any) -> Arrays:
             "`sample_data` must be an array, or a list or dict with one for each input. "
             f"Received: {type(sample_data).__name__}"
         )
-    return [np.asarray(leaf) for leaf in leaves]
+    return list(map(_as_array, leaves))
+
+
+def _as_array(x: Any) -> np.ndarray:
+    """PyTorch's tensors may carry a gradient, or lie on a GPU."""
+    return keras.ops.convert_to_numpy(x) if hasattr(x, "detach") else np.asarray(x)
 
 
 def _opaque_graph(model: keras.Model, sample_data: Any) -> Graph:

@@ -3,50 +3,20 @@
 import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_rnn.deploy.formats.reference import Arrays, Reference
+from keras_rnn.deploy.formats.comparison import Comparison
+from keras_rnn.deploy.formats.reference import Arrays, Reference, frames_at
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner
 from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.layers.graph import ModelValue, is_own_code, label
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.walk import all_layers
 
-# It is a share of an output's largest value. Rounding gives about 1e-6, and a swapped gate 1e-1.
-TOLERANCE = 1e-3
 _CHECKED_ROWS, _CHECKED_STEPS = 64, 1000
-
-
-class Comparison(NamedTuple):
-    name: str
-    actual: np.ndarray
-    expected: np.ndarray
-
-    @property
-    def largest_error(self) -> float:
-        return float(np.abs(self._errors).max(initial=0))
-
-    @property
-    def relative_error(self) -> float:
-        return float(np.linalg.norm(self._errors) / (np.linalg.norm(self._numbers) + 1e-12))
-
-    def is_within(self, tolerance: float = TOLERANCE) -> bool:
-        return self.largest_error <= tolerance * np.abs(self._numbers).max(initial=0) + 1e-7
-
-    @property
-    def _numbers(self) -> np.ndarray:
-        return np.zeros(()) if self.expected.dtype == object else self.expected.astype("float64")
-
-    @property
-    def _errors(self) -> np.ndarray:
-        if self.actual.shape != self.expected.shape:
-            return np.array(np.inf)
-        if self.expected.dtype == object:  # They are strings.
-            return (self.actual.astype("S") != self.expected.astype("S")).astype("float64")
-        return self.actual - self._numbers
 
 
 def require_checkable(reference: Reference, plan: Plan) -> None:
@@ -104,11 +74,6 @@ def compare_frames(
         *_, (_, alone) = _step_through(plan, endpoint, run, first_row, min(calls, 2))
         together = [y[:1] for y in history[min(calls, 2) - 1]]
         yield from map(Comparison, endpoint.output_names, alone, together)
-
-
-def frames_at(plan: Plan, given: dict[ModelValue, Any], now: int | slice) -> Arrays:
-    """Returns the inputs of one call of a stream, from arrays as the whole model takes them."""
-    return [given[x][:, now] if plan.has_time(x) else given[x] for x in plan.inputs]
 
 
 def _step_through(

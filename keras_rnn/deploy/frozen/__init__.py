@@ -1,6 +1,6 @@
 """Compiles a model to a `Frozen`, which runs without Keras.
 
-This module loads whenever Keras does. Those beside it need TensorFlow, and load when it is called.
+This module loads whenever Keras does. Those beside it load when it is called.
 """
 
 from typing import TYPE_CHECKING
@@ -30,8 +30,8 @@ def freeze(model: keras.Model) -> "Frozen":
         TypeError: If `model` is not a `keras.Model`.
         ValueError: If a layer cannot be frozen, which the message names; if the model is
             subclassed, is not built, or has NaN in a weight; or if the results differ.
-        RuntimeError: If Keras's backend is not TensorFlow, or `keras_rnn` was installed without
-            its compiled kernel.
+        RuntimeError: If Keras's backend is not TensorFlow, JAX or PyTorch, or `keras_rnn` was
+            installed without its compiled kernel.
 
     Example:
         ```python
@@ -46,7 +46,7 @@ def freeze(model: keras.Model) -> "Frozen":
         assert np.allclose(frozen(x), model(x), atol=1e-5)
         ```
     """
-    require_exportable(model, "Freezing")
+    require_exportable(model, "Freezing", is_frozen=True)
     from keras_rnn.deploy.frozen.freezing import freeze_and_check
 
     return freeze_and_check(model)[0]

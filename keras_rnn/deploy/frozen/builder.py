@@ -1,4 +1,4 @@
-"""Collects the stages of a pipeline, each compiled from a function of tensors, and numbers them."""
+"""Collects the stages of a pipeline, each compiled from a function, and numbers them."""
 
 import contextlib
 import itertools
@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_rnn.backends import internals, paths
+from keras_rnn.backends import framework, internals, paths
 from keras_rnn.backends.recurrence import Tensor
-from keras_rnn.backends.tensorflow.importer import InferenceImporter
-from keras_rnn.backends.tensorflow.tracing import Trace
+from keras_rnn.backends.tracing import Spec
 from keras_rnn.compiler.assembly import inference
 from keras_rnn.compiler.expressions import Step
 from keras_rnn.compiler.integers import Integers
 from keras_rnn.compiler.lowering import Lowering
-from keras_rnn.compiler.primitives import is_integer
-from keras_rnn.compiler.refusal import NotCompiled
+from keras_rnn.compiler.primitives import Computation, Term, is_integer
+from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import Program, Timing
 from keras_rnn.runtime import file
@@ -69,13 +68,13 @@ class Array:
         """Gives a stage one frame at each step or, with `taps`, frames as (B, taps, *frame)."""
         shape = (window["taps"], *self.frame) if "taps" in window else self.frame
         window = {"stride": int(self.has_time)} | window
-        spec = tf.TensorSpec((None, *shape), self.dtype)
+        spec = Spec((None, *shape), self.dtype)
         return Read(Window(self.value, math.prod(self.frame), **window), spec)
 
 
 class Read(NamedTuple):
     window: Window
-    spec: tf.TensorSpec
+    spec: Spec
 
 
 @dataclass(eq=False)
@@ -114,7 +113,53 @@ class Builder:
         reads: Sequence[Read],
         clock: Clock | None = None,
         *,
-        states: Sequence[tf.TensorSpec] = (),
+        states: Sequence[Spec] = (),
+        **options: Any,
+    ) -> list[Array]:
+        """Traces a stage from `function`, which maps reads and states to results and new states."""
+        trace = traced(function, [read.spec for read in reads], states)
+        with as_refusal():
+            importer = trace.importer(is_for_inference=True)
+        return self.compile(importer.computation, importer.numbers, reads, clock, **options)
+
+    def add_one(self, function: Callable[..., Tensor], *args: Any, **options: Any) -> Array:
+        """Traces a stage that has one result."""
+        return self.add(lambda *x: [function(*x)], *args, **options)[0]
+
+    def write(
+        self,
+        function: Callable[..., Term | list[Term]],
+        reads: Sequence[Read],
+        clock: Clock | None = None,
+        *,
+        states: Sequence[Spec] = (),
+        **options: Any,
+    ) -> Array:
+        """Adds a stage with one result, whose `function` is written in the compiler's primitives.
+
+        That needs no trace, and has every dtype on every backend.
+        """
+        computation = Computation()
+        for leaf, specs in (
+            (computation.input, [x.spec for x in reads]),
+            (computation.state, states),
+        ):
+            for spec in specs:
+                leaf(spec.shape[1:], spec.dtype)  # type: ignore[arg-type]
+        with as_refusal():
+            y, *computation.new_states = keras.tree.flatten(
+                function(*computation.inputs, *computation.states)
+            )
+        computation.outputs = [y]
+        return self.compile(computation, np.asarray, reads, clock, **options)[0]
+
+    def compile(
+        self,
+        computation: Computation,
+        numbers: Callable[[Any], np.ndarray],
+        reads: Sequence[Read],
+        clock: Clock | None = None,
+        *,
         only_last: Iterable[bool] = (),
         loop: LoopFlags | None = None,
         loop_reads: Sequence[Read] = (),
@@ -122,7 +167,7 @@ class Builder:
         has_exact_outputs: bool = False,
         compares_lengths: bool = False,
     ) -> list[Array]:
-        """Compiles a stage from `function`, which maps reads and states to results and new states.
+        """Compiles a stage whose inputs are the `reads`. `numbers` gives those of its weights.
 
         Without a `clock`, it takes the steps of the first sequence that it reads, or else one step.
         `only_last` says of each result whether only its last step is kept. A `loop` also has the
@@ -130,16 +175,15 @@ class Builder:
         """
         windows = [read.window for read in (*reads, *loop_reads)]
         clock = clock or next((Clock(w.value, w.frame) for w in windows if w.stride), ONCE)
-        trace = traced(function, [read.spec for read in reads], states)
         with as_refusal():
-            importer = InferenceImporter(trace)
-            computation = importer.computation
             given = {
                 x: self._integers[read.window.value]
                 for x, read in zip(computation.inputs, reads, strict=True)
                 if is_integer(x.dtype) and read.window.value in self._integers
             }
             lowering = Lowering(computation, True, given, has_exact_outputs)
+        if lowering.inputs != computation.inputs:
+            raise NotCompiled("it counts or numbers the samples of the batch", Reason.MIXES_ROWS)
         self.has_half |= lowering.has_half
         self.is_float64 |= lowering.dtype == "float64"
         results = [*lowering.outputs, *(computation.states if loop else [])]
@@ -148,8 +192,8 @@ class Builder:
             if is_integer(y.dtype):
                 self._integers[array.value] = lowering.integers[y]
         flags = itertools.chain(only_last, itertools.repeat(False))
-        only_last = [next(flags) for _ in trace.outputs]
-        only_last += [True] * (len(results) - len(trace.outputs))
+        only_last = [next(flags) for _ in computation.outputs]
+        only_last += [True] * (len(results) - len(computation.outputs))
         for index, node in enumerate([] if loop or compares_lengths else lowering.step.outputs):
             if node.operation == "input" and not only_last[index]:
                 window = windows[node.sizes[0]]
@@ -159,7 +203,7 @@ class Builder:
             Draft(
                 self.label,
                 lowering.step,
-                lowering.parameters(importer.numbers),
+                lowering.parameters(numbers),
                 clock,
                 windows,
                 loop or (file.SLICE if is_slice else LoopFlags()),
@@ -170,10 +214,6 @@ class Builder:
         )
         pairs = zip(arrays, only_last, strict=True)
         return [replace(y, has_time=clock != ONCE and not is_last) for y, is_last in pairs]
-
-    def add_one(self, function: Callable[..., Tensor], *args: Any, **options: Any) -> Array:
-        """Compiles a stage that has one result."""
-        return self.add(lambda *x: [function(*x)], *args, **options)[0]
 
     def finish(
         self, period: int, outputs: list[Port], states: list[tuple[Draft, Port]]
@@ -211,6 +251,10 @@ class Builder:
         )
 
 
+def needs_length() -> NotCompiled:
+    return NotCompiled("it works across time in a way that needs the number of steps", Reason.SHAPE)
+
+
 @contextlib.contextmanager
 def as_refusal() -> Iterator[None]:
     """Makes NotCompiled of any error, since a layer that needs its length may fail in any way."""
@@ -223,17 +267,23 @@ def as_refusal() -> Iterator[None]:
 
 
 def traced(
-    function: Callable[..., Sequence[Tensor]],
-    inputs: list[tf.TensorSpec],
-    states: Sequence[tf.TensorSpec] = (),
-) -> Trace:
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], states: Sequence[Spec] = ()
+) -> Any:
+    """Returns the backend's `Trace` of a function of inputs and states."""
+
     def call(inputs: list[Tensor], old: list[Tensor], _: Any) -> Any:
         with paths.portable():
             given = list(function(*inputs, *old))
         return given[: len(given) - len(old)], given[len(given) - len(old) :], []
 
-    with as_refusal():
-        return Trace(call, inputs, list(states), [])
+    backend = framework.current()
+    # Where a trace does not record the updates of variables, this scope catches them.
+    scope = keras.StatelessScope()
+    with as_refusal(), contextlib.nullcontext() if backend.captures_variables else scope:
+        trace = backend.record(call, list(inputs), list(states), [], False)
+    if scope.state_mapping:
+        raise NotCompiled("it draws random numbers, or changes a variable, even at inference")
+    return trace
 
 
 def _stage(draft: Draft, results: list[int]) -> file.Stage:

@@ -6,15 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-import tensorflow as tf
-from keras import tree
+from keras import ops, tree
 
-from keras_rnn.backends import internals, paths
+from keras_rnn.backends import framework, internals
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.backends.tracing import Spec
 from keras_rnn.compiler.refusal import NotCompiled, Reason
-from keras_rnn.deploy.frozen import hidden_sizes
-from keras_rnn.deploy.frozen.builder import Array, Builder, as_refusal
-from keras_rnn.deploy.frozen.unfolding import Unfolding
+from keras_rnn.deploy.frozen.builder import Array, Builder, as_refusal, traced
 from keras_rnn.deploy.plan import frames
 from keras_rnn.deploy.plan.planning import Action, Role
 from keras_rnn.deploy.plan.recurrent import has_known_loop, pass_mask
@@ -22,6 +20,19 @@ from keras_rnn.layers import mask_guard
 from keras_rnn.layers.graph import Call, Graph, ModelValue
 from keras_rnn.layers.views import view_of, without_dropout
 from keras_rnn.runtime.file import Fit
+
+# TensorFlow traces a sequence of unknown length. The others are traced at several known ones.
+HAS_OPEN_LENGTHS = keras.backend.backend() == "tensorflow"
+if HAS_OPEN_LENGTHS:
+    from keras_rnn.deploy.frozen.hidden_sizes import require_none
+    from keras_rnn.deploy.frozen.unfolding import Unfolding
+else:
+    from keras_rnn.deploy.frozen.lengths import require_none  # type: ignore[assignment]
+    from keras_rnn.deploy.frozen.term_unfolding import Unfolding  # type: ignore[assignment]
+
+_SOME_LENGTH = 480  # It suits most strides.
+# Each mask is described by its spec, and by whether it is marked.
+Masks = dict[ModelValue, tuple[Spec, bool] | None]
 
 
 class TracedCall:
@@ -44,16 +55,16 @@ class TracedCall:
 
         def step(*given: Tensor) -> list[Tensor]:
             pairs = zip(given, sources, strict=False)
-            inputs = [tf.expand_dims(x, 1) if one.has_time else x for x, one in pairs]
+            inputs = [ops.expand_dims(x, 1) if one.has_time else x for x, one in pairs]
             results = self._run(*inputs, *given[len(sources) :])
             # The states have no time axis, and neither has what sums up the sequence so far.
             timed = range(len(results) - len(states) if any(x.has_time for x in sources) else 0)
             return [
-                tf.squeeze(y, 1) if i in timed and not any(only_last[i : i + 1]) else y
+                y[:, 0] if i in timed and not any(only_last[i : i + 1]) else y
                 for i, y in enumerate(results)
             ]
 
-        specs = [tf.TensorSpec(state.shape, state.dtype) for state in states]
+        specs = [Spec(state.shape, state.dtype) for state in states]
         reads = [one.read() for one in sources]
         return self._with_masks(builder.add(step, reads, states=specs, only_last=only_last))
 
@@ -64,29 +75,29 @@ class TracedCall:
 
     @as_refusal()
     def require_no_hidden_sizes(self, *other_lengths: int) -> None:
-        hidden_sizes.require_none(self._run, self._sources, *other_lengths)
+        require_none(self._run, self._sources, *other_lengths)
 
     def _run(self, *tensors: Tensor) -> list[Tensor]:
         """Returns the outputs, then the masks that are new, and then the next states."""
         call, arrays = self._action.call, self._arrays
-        attached: dict[Any, Array | int] = {}
+        attached: dict[int, tuple[Tensor, Array]] = {}  # Holding a mask keeps its id taken.
         pending = zip(tensors[len(arrays) :], self._masks, strict=False)
         for x, one in zip(tensors, arrays.values(), strict=False):
             if one.mask:
                 mask, source = next(pending)
                 mask = mask_guard.mark(mask) if one.is_mask_marked else mask
                 internals.set_keras_mask(x, mask)
-                attached[mask.ref()] = source
+                attached[id(mask)] = mask, source
         known = dict(zip(arrays, tensors, strict=False))
         known.update(zip(self._action.states, tensors[len(self._sources) :], strict=True))
         results = tree.flatten(self._action.run(call, known, 1))
-        if not all(isinstance(y, tf.Tensor) for y in results):
+        if any(framework.current().is_ragged(y) or hasattr(y, "dense_shape") for y in results):
             raise NotCompiled("it gives a sparse or a ragged tensor")
         count = len(results) - len(self._action.states)
         results, next_states, self._found = results[:count], results[count:], []
         for mask in list(map(internals.get_keras_mask, results)):
-            is_new = mask is not None and mask.ref() not in attached
-            origin = None if mask is None else attached.get(mask.ref(), len(results))
+            is_new = mask is not None and id(mask) not in attached
+            origin = None if mask is None else len(results) if is_new else attached[id(mask)][1]
             self._found.append((mask_guard.is_marked(mask), origin))
             results += [mask] * is_new
         return results + next_states
@@ -99,9 +110,7 @@ class TracedCall:
         ]
 
 
-def require_per_step(
-    call: Call, sequences: Collection[ModelValue], masks: dict[ModelValue, Any] | None
-) -> None:
+def require_per_step(call: Call, sequences: Collection[ModelValue], masks: Masks | None) -> None:
     """Raises NotCompiled unless the call unfolds into stages that each see one step at a time.
 
     `masks` is what `attached_masks` found, or None for an operation, which cannot see masks.
@@ -117,39 +126,48 @@ def require_per_step(
 
     for x in call.inputs:
         arrays[x] = array(x.shape, x.dtype, x in sequences)
-        if (mask := (masks or {}).get(x)) is not None:
-            attached = array(mask.shape, mask.dtype.name, x in sequences)
-            arrays[x] = replace(arrays[x], mask=attached, is_mask_marked=mask_guard.is_marked(mask))
-    builder, traced = Builder(), TracedCall(Action(_on_view(call)), arrays)
-    results = traced.unfolded(builder)
-    traced.require_no_hidden_sizes(1)
+        if mask := (masks or {}).get(x):
+            attached = array(*mask[0], x in sequences)
+            arrays[x] = replace(arrays[x], mask=attached, is_mask_marked=mask[1])
+    builder, on_view = Builder(), TracedCall(Action(_on_view(call)), arrays)
+    results = on_view.unfolded(builder)
     has_states = any(draft.step.states for draft in builder.drafts)
     fits = {window.fit for draft in builder.drafts for window in draft.windows}
     if has_states or fits - {Fit.EXACT} or not all(y.has_time for y in results):
         raise NotCompiled("it looks at other steps, or at the position", Reason.MIXES_ROWS)
+    on_view.require_no_hidden_sizes(1)
 
 
-def attached_masks(graph: Graph) -> dict[ModelValue, Tensor | None]:
+def attached_masks(graph: Graph) -> Masks:
     """Traces a model to find the mask that each value carries, which its graph does not show."""
-    masks: dict[ModelValue, Tensor | None] = {}
+    masks: Masks = {}
 
-    def run(*inputs: Tensor) -> None:
+    def run(*inputs: Tensor) -> list[Tensor]:
         tensors = dict(zip(graph.inputs, inputs, strict=True))
         for call in graph.calls:
-            masks.update({x: internals.get_keras_mask(tensors[x]) for x in call.inputs})
+            for x in call.inputs:
+                mask = internals.get_keras_mask(tensors[x])
+                masks[x] = None if mask is None else (Spec.of(mask), mask_guard.is_marked(mask))
             if isinstance(call.operation, keras.layers.RNN) and has_known_loop(call.operation):
                 # Its loop is slow to trace, and has no say in the mask.
-                results = [tf.compat.v1.placeholder(y.dtype, y.shape) for y in call.outputs]
+                results = [_zeros(y, tensors[call.first]) for y in call.outputs]
                 pass_mask(call, tensors, results[0])
             else:
                 results = tree.flatten(frames.as_it_is(_on_view(call), tensors, 1))
             tensors.update(zip(call.outputs, results, strict=True))
+        return []
 
-    specs = [tf.TensorSpec(x.shape, x.dtype) for x in graph.inputs]
+    length = None if HAS_OPEN_LENGTHS else _SOME_LENGTH
+    specs = [Spec((x.shape[0], *(n or length for n in x.shape[1:])), x.dtype) for x in graph.inputs]
     # If a call fails, the masks before it are known all the same.
-    with keras.StatelessScope(), paths.portable(), contextlib.suppress(Exception):
-        tf.function(run, autograph=False).get_concrete_function(*specs)
+    with keras.StatelessScope(), contextlib.suppress(Exception):
+        traced(run, specs)
     return masks
+
+
+def _zeros(y: ModelValue, x: Tensor) -> Tensor:
+    """Returns a stand-in for a result, whose open sizes are those of `x`."""
+    return ops.zeros([size or ops.shape(x)[axis] for axis, size in enumerate(y.shape)], y.dtype)
 
 
 def _on_view(call: Call) -> Call:

@@ -8,8 +8,9 @@ import numpy as np
 from keras import tree
 
 from keras_rnn import quiet
-from keras_rnn.deploy.formats.reference import Reference
-from keras_rnn.deploy.formats.verify import TOLERANCE, Comparison, frames_at
+from keras_rnn.deploy.formats.comparison import TOLERANCE, Comparison
+from keras_rnn.deploy.formats.reference import Reference, frames_at
+from keras_rnn.deploy.frozen.calls import HAS_OPEN_LENGTHS
 from keras_rnn.deploy.frozen.pipeline import PipelineWriter
 from keras_rnn.deploy.names import chosen_names, end_names
 from keras_rnn.deploy.plan.per_step import Proof
@@ -17,8 +18,9 @@ from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.deploy.plan.refusals import HOW_TO_MAKE_FUNCTIONAL
 from keras_rnn.kernel import library
 from keras_rnn.layers.copying import HALF, in_float32
-from keras_rnn.layers.graph import functional_of, graph_of, label
+from keras_rnn.layers.graph import functional_of, graph_of, is_own_code, label
 from keras_rnn.layers.views import view_of, without_dropout
+from keras_rnn.layers.walk import all_layers
 from keras_rnn.runtime import file
 from keras_rnn.runtime.frozen import Frozen, from_content
 
@@ -34,13 +36,15 @@ def freeze_and_check(model: keras.Model, sample_data: Any = None) -> tuple[Froze
     frozen, plan, has_half = _freeze(model)
     reference = Reference(model, sample_data, plan.period if plan else None)
     comparisons = list(_compare_whole(frozen, reference))
+    if not HAS_OPEN_LENGTHS and any(map(is_own_code, all_layers(model)[1:])):
+        comparisons += _compare_short(frozen, reference)
     comparisons += _compare_stream(frozen, reference, plan) if plan else []
     for one in comparisons:
         if not one.is_within(_HALF_TOLERANCE if has_half else TOLERANCE):
             raise ValueError(
                 f"Frozen, model '{model.name}' differs in {one.name} by {one.largest_error:.3g}. A "
-                "layer is random at inference, mixes the rows of the batch, or gives numbers that "
-                "rounding changes that much."
+                "layer is random at inference, mixes the rows of the batch, treats some sizes "
+                "apart, or gives numbers that rounding changes that much."
             )
     return frozen, max(one.largest_error for one in comparisons)
 
@@ -89,6 +93,18 @@ def _compare_whole(frozen: Frozen, reference: Reference) -> Iterator[Comparison]
             steps *= 2
     for index, pair in enumerate(zip(actual, reference.run(inputs, []), strict=False)):
         yield _comparison(f"output {index}", *pair)
+
+
+def _compare_short(frozen: Frozen, reference: Reference) -> Iterator[Comparison]:
+    """Tries what no trace has shown to the user's code: a single row, and the fewest steps."""
+    for steps in [reference.length] if reference.length else [1, 2]:
+        inputs = reference.probe(1, steps, masked=0)
+        try:
+            pairs = zip(tree.flatten(frozen(inputs)), reference.run(inputs, []), strict=False)
+        except Exception:  # One of the two takes no sequence that is so short.
+            continue
+        for index, pair in enumerate(pairs):
+            yield _comparison(f"output {index} for one row of {steps} steps", *pair)
 
 
 def _compare_stream(frozen: Frozen, reference: Reference, plan: Plan) -> Iterator[Comparison]:

@@ -13,8 +13,7 @@ from keras_rnn.backends.tensorflow.growth import Growth
 from keras_rnn.backends.tensorflow.rules import ELEMENTWISE_OPS
 from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, ops_behind
 from keras_rnn.compiler.refusal import NotCompiled
-from keras_rnn.deploy.frozen.builder import Array, traced
-from keras_rnn.deploy.frozen.timeline import needs_length
+from keras_rnn.deploy.frozen.builder import Array, needs_length, traced
 
 _SHORT, _LONG = 32, 2**24  # A frozen model is compared with Keras at the short length.
 

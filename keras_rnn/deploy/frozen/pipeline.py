@@ -4,14 +4,12 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-import tensorflow as tf
 from keras import layers, tree
 
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.deploy.frozen import recurrent, stages
-from keras_rnn.deploy.frozen.builder import Array, Builder
+from keras_rnn.deploy.frozen.builder import Array, Builder, needs_length
 from keras_rnn.deploy.frozen.calls import TracedCall
-from keras_rnn.deploy.frozen.timeline import needs_length
 from keras_rnn.deploy.plan import frames, per_step
 from keras_rnn.deploy.plan.planning import Action, Plan, Role
 from keras_rnn.deploy.plan.sliding import sliding_of
@@ -23,7 +21,7 @@ from keras_rnn.runtime.file import Port
 _NEED_LENGTH = Reason.LOOP, Reason.MIXES_ROWS, Reason.SHAPE, Reason.TRACING
 # These reduce over time in one stage, without the casts that their operations would show.
 _REDUCTIONS: dict[Any, str] = {
-    **{name: name.lower() for name in ("Sum", "Mean", "Max", "Min", "Any", "All")},
+    **{name: name.lower() for name in ("Sum", "Mean", "Max", "Min", "Prod", "Any", "All")},
     **dict.fromkeys((layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D), "mean"),
     **dict.fromkeys((layers.GlobalMaxPooling1D, layers.GlobalMaxPooling2D, "Amax"), "max"),
     "Amin": "min",
@@ -76,7 +74,7 @@ class PipelineWriter:
         if "int" not in y.dtype:
             return y
         self._builder.label = f"'{name}'"
-        return self._builder.add_one(tf.identity, [y.read()], has_exact_outputs=True)
+        return stages.copied(self._builder, y, has_exact_outputs=True)
 
     def _add_input(self, x: ModelValue, name: str) -> None:
         has_time = self._plan.has_time(x) if self._plan else x in self._graph.inputs_with_steps()
@@ -104,12 +102,13 @@ class PipelineWriter:
         x, y, mask = arrays[call.first], call.outputs[0], recurrent.mask_of(call, arrays)
         if action.states and not action.sliding:  # It is a recurrent layer in a stream.
             arrays[call.first] = replace(x, is_mask_marked=False)
+            mask = recurrent.of_steps(builder, mask)
             output, *states = TracedCall(action, arrays).in_one_stage(builder)
             return [recurrent.as_output(operation, output, mask), *states]
         if kind is layers.RepeatVector and action.role is Role.SEQUENCE:
             clocks = [one.clock() for one in self._arrays.values() if one.has_time]
             clock = clocks[0] if self._plan else x.clock(0, operation.n)
-            repeated = builder.add_one(tf.identity, [x.as_whole().read()], clock)
+            repeated = stages.copied(builder, x.as_whole(), clock)
             return [replace(repeated, has_time=True).autocast(operation)]
         is_flatten = kind is layers.Flatten and operation.data_format == "channels_last"
         if is_flatten or kind is layers.Reshape or per_step.reshaping_rate(call):
@@ -124,6 +123,9 @@ class PipelineWriter:
             reduction = _REDUCTIONS[per_step.kind_of(operation)]
             total = stages.reduced(builder, x, reduction, [axis - 1 for axis in axes[1:]], mask)
             return [replace(total, frame=y.shape[1:], dtype=y.dtype)]
+        is_slice = x.has_time and per_step.kind_of(operation) == "GetItem"
+        if is_slice and (part := _sliced(builder, x, *per_step.index_from_time(call))):
+            return [part]
 
         if any(one.has_time and one.length != 1 for one in arrays.values()):
             # A sequence of one step is broadcast over the others' steps.
@@ -178,6 +180,17 @@ class PipelineWriter:
         return [
             y.as_sequence() if y.frame and y.frame[0] in lengths.values() else y for y in results
         ]
+
+
+def _sliced(builder: Builder, x: Array, time: Any, *within_frame: Any) -> Array | None:
+    """Returns a slice of time, unless it keeps all steps or needs to be unfolded."""
+    if time in (slice(1), slice(0, 1), slice(-1, None)):  # One step is broadcast, as a summary is.
+        time, within_frame = time.start or 0, (None, *within_frame)
+    bounds = (time.start, time.stop, time.step) if isinstance(time, slice) else (time,)
+    is_plain = all(isinstance(bound, int | None) for bound in bounds)
+    if time is None or time == slice(None) or not is_plain:
+        return None
+    return stages.indexed(builder, x, time, within_frame)
 
 
 def _reduced_axes(call: Call) -> list[int]:

@@ -1,12 +1,15 @@
 """Writes the stages of a recurrent layer over a whole sequence, which the engine loops over."""
 
 import itertools
+import math
 from dataclasses import replace
 from typing import Any
 
-from keras import layers, ops, tree
+from keras import backend, layers, ops, tree
 
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.compiler import functions
+from keras_rnn.compiler.primitives import cast
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.plan import recurrent
 from keras_rnn.layers import mask_guard
@@ -32,6 +35,15 @@ def mask_of(call: Call, arrays: dict[ModelValue, Array]) -> Array | None:
     return arrays[given] if isinstance(given, ModelValue) else arrays[call.first].mask
 
 
+def of_steps(builder: Builder, mask: Array | None) -> Array | None:
+    """Returns one value for each step, of a mask that may have one for each place of a frame."""
+    if mask is None or math.prod((mask := mask.as_sequence()).frame) == 1:
+        return mask
+    axes = range(1, len(mask.frame) + 1)
+    y = builder.write(lambda x: functions.reduce("any", cast(x, "bool"), axes), [mask.read()])
+    return replace(y, frame=(), length=mask.length)
+
+
 def as_output(layer: Any, y: Array, mask: Array | None) -> Array:
     """Gives a result the mask that calling the layer would attach."""
     if not (mask and layer.supports_masking and layer.return_sequences):
@@ -48,7 +60,8 @@ class LoopWriter:
 
     def results(self) -> list[Array]:
         layer, arguments = self._call.operation, self._call.by_name
-        given, mask = arguments.get("initial_state"), mask_of(self._call, self._arrays)
+        given = arguments.get("initial_state")
+        mask = of_steps(self._builder, mask_of(self._call, self._arrays))
         obeyed = mask if recurrent.obeys_mask(layer, arguments.get("mask"), given) else None
         given = [] if given is None else tree.flatten(given)
         if isinstance(layer, layers.Bidirectional):
@@ -92,7 +105,7 @@ class LoopWriter:
 
         def step(*tensors: Tensor) -> list[Tensor]:
             frames = [
-                ops.cast(x, layer.compute_dtype) if x.dtype.is_floating else x
+                ops.cast(x, layer.compute_dtype) if backend.is_float_dtype(x.dtype) else x
                 for x in tensors[: len(xs)]
             ]
             known = dict(zip(values_in(constants), tensors[len(xs) :], strict=False))

@@ -1,20 +1,46 @@
-"""Writes the stages that slide a window along a sequence, slice it, or sum it up."""
+"""Writes the stages that slide a window along a sequence, slice it, join it, or sum it up."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import tensorflow as tf
-
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.backends.tracing import Spec
+from keras_rnn.compiler import functions
+from keras_rnn.compiler import primitives as p
+from keras_rnn.compiler.primitives import Operand, Term, apply
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.plan.sliding import Sliding, cropping
 from keras_rnn.runtime.file import Anchor, Clock, Fit
 
 # These reductions join the result so far with the next frame in this way. The others are sums.
-_JOINS = {"max": tf.maximum, "any": tf.maximum, "min": tf.minimum, "all": tf.minimum}
-_JOINS |= {"prod": tf.multiply}
+_JOINS = {"max": "maximum", "any": "maximum", "min": "minimum", "all": "minimum"}
+_JOINS |= {"prod": "multiply"}
+
+
+def copied(builder: Builder, x: Array, clock: Clock | None = None, **options: Any) -> Array:
+    return builder.write(lambda frame: frame, [x.read()], clock, **options)
+
+
+def ones(builder: Builder, x: Array, frame: Sequence[int] = (), dtype: str = "float32") -> Array:
+    """Returns a frame of ones for each step of `x`."""
+
+    def step(frames: Term) -> Term:
+        return p.broadcast(frames.computation.constant(1, dtype), (frames.shape[0], *frame), 0)
+
+    return builder.write(step, [x.read()])
+
+
+def count(builder: Builder, x: Array) -> Array:
+    """Returns the number of steps, as a float."""
+    return reduced(builder, ones(builder, x), "sum")
+
+
+def positions(builder: Builder, x: Array, frame: Sequence[int]) -> Array:
+    """Returns frames that hold the number of their step, from 0, as a float."""
+    counts = reduced(builder, ones(builder, x, frame), "sum", is_running=True)
+    return builder.write(lambda counted: counted - 1, [counts.read()])
 
 
 def slid(builder: Builder, x: Array, sliding: Sliding, history: int = 0) -> Array:
@@ -22,11 +48,11 @@ def slid(builder: Builder, x: Array, sliding: Sliding, history: int = 0) -> Arra
     window, clock = window_of(x, sliding)
     reads = [x.read(**window, history=history)]
     if sliding.is_average and sliding.is_centred:
-        reads.append(builder.add_one(tf.ones_like, [x.read()]).read(**window))
+        reads.append(ones(builder, x, x.frame, x.dtype).read(**window))
 
-    def step(frames: Tensor, ones: Tensor | None = None) -> Tensor:
+    def step(frames: Tensor, present: Tensor | None = None) -> Tensor:
         y = sliding.step(frames)
-        return y if ones is None else y / sliding.step(ones)
+        return y if present is None else y / sliding.step(present)
 
     y = builder.add_one(step, reads, clock)
     y = replace(y, frame=y.frame[1:])
@@ -37,12 +63,22 @@ def backwards(builder: Builder, x: Array, within_frame: Sequence[Any] = ()) -> A
     return _taken(builder, x, -1, -1, x.clock(), within_frame)
 
 
-def joined(builder: Builder, head: Array, x: Array) -> Array:
+def surrounded(builder: Builder, heads: list[Array], x: Array, tails: list[Array]) -> Array:
+    """Joins a sequence with others before and after it, whose lengths are known."""
+    for head in reversed(heads):
+        x = _joined(builder, head, x)
+    for tail in tails:
+        head = replace(backwards(builder, tail), length=tail.length)
+        x = backwards(builder, _joined(builder, head, backwards(builder, x)))
+    return x
+
+
+def _joined(builder: Builder, head: Array, x: Array) -> Array:
     """Returns the steps of `head`, whose length is known, and then those of `x`."""
     assert head.length is not None
     reads = [head.read(fit=Fit.ZERO_PADDED), x.read(start=-head.length, fit=Fit.ZERO_PADDED)]
-    either = tf.logical_or if x.dtype == "bool" else tf.add
-    return builder.add_one(either, reads, x.clock(addend=head.length))
+    either = functions.NAMED["logical_or" if x.dtype == "bool" else "add"]
+    return builder.write(either, reads, x.clock(addend=head.length))
 
 
 def indexed(
@@ -84,7 +120,7 @@ def _taken(
     anchor = Anchor.END if start < 0 else Anchor.FIRST
     read = x.read(start=start, stride=stride, anchor=anchor, fit=Fit.INSIDE)
     index = slice(None), *within_frame
-    return builder.add_one(lambda y: y[index], [read], clock, is_slice=shrinks)
+    return builder.write(lambda y: functions.index(y, index), [read], clock, is_slice=shrinks)
 
 
 def reduced(
@@ -102,25 +138,25 @@ def reduced(
     dtype = "float64" if is_wide else "float32"
     shape = [size for axis, size in enumerate(x.frame, 1) if axis not in within_frame]
 
-    def step(frame: Tensor, *others: Tensor) -> list[Tensor]:
-        frame = tf.cast(frame, "bool" if is_logical else dtype)
-        frame = tf.cast(getattr(tf, f"reduce_{kind}")(frame, list(within_frame)), dtype)
-        frame = tf.reshape(frame, (-1, math.prod(shape)))
+    def step(frame: Term, *others: Term) -> list[Term]:
+        frame = p.cast(frame, "bool" if is_logical else dtype)
+        frame = p.cast(functions.reduce(kind, frame, within_frame), dtype)
+        frame = p.reshape(frame, (frame.shape[0], math.prod(shape)))
         if mask is None:
             y, *states = _accumulate(kind, frame, 1, *others)
             wraps = (kind, x.dtype) == ("sum", "int32")
-            return [y - tf.floor(y / 2**32 + 0.5) * 2**32 if wraps else y, *states]
+            return [y - apply("floor", y / 2**32 + 0.5) * 2**32 if wraps else y, *states]
         # With our masks a row of only padding is averaged whole. Keras divides by zero.
-        weight = tf.cast(tf.reshape(others[0], (-1, 1)), dtype)
+        weight = p.cast(p.reshape(others[0], (frame.shape[0], 1)), dtype)
         masked = _accumulate(kind, frame * weight, weight, *others[1:5])
         whole = _accumulate(kind, frame, 1, *others[5:])
-        y = tf.where(masked[3] > 0, masked[0], whole[0]) if x.is_mask_marked else masked[0]
+        y = apply("select", masked[3], masked[0], whole[0]) if x.is_mask_marked else masked[0]
         return [y, *masked[1:], *whole[1:]]
 
-    specs = [tf.TensorSpec((None, size), dtype) for size in (*[math.prod(shape)] * 2, 1, 1)]
+    specs = [Spec((None, size), dtype) for size in (*[math.prod(shape)] * 2, 1, 1)]
     reads = [x.read(), *([mask.as_sequence().read()] if mask else [])]
     states = specs * len(reads)
-    y = builder.add(step, reads, states=states, only_last=[not is_running])[0]
+    y = builder.write(step, reads, states=states, only_last=[not is_running])
     return replace(y, frame=tuple(shape))
 
 
@@ -139,18 +175,19 @@ def window_of(x: Array, sliding: Sliding) -> tuple[dict[str, Any], Clock]:
 
 
 def _accumulate(
-    kind: str, x: Tensor, weight: Any, total: Tensor, lost: Tensor, *counted: Tensor
-) -> list[Tensor]:
+    kind: str, x: Term, weight: Operand, total: Term, lost: Term, *counted: Term
+) -> list[Term]:
     """Returns the result so far, and the four states, which start as zeros."""
-    count, lost_count = _added(counted[0], counted[1], weight)
+    steps, lost_steps = _added(counted[0], counted[1], weight)
     if kind in _JOINS:
-        total = tf.where(counted[0] > 0, _JOINS[kind](total, x), x)
+        total = apply("select", counted[0], apply(_JOINS[kind], total, x), x)
     else:
         total, lost = _added(total, lost, x)
-    return [total / count if kind == "mean" else total, total, lost, count, lost_count]
+    return [total / steps if kind == "mean" else total, total, lost, steps, lost_steps]
 
 
-def _added(total: Tensor, lost: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def _added(total: Term, lost: Term, x: Operand) -> tuple[Term, Term]:
     """Adds by Kahan's method, since a plain sum would lose a digit with each tenfold length."""
-    new = total + (x - lost)
-    return new, tf.where(tf.math.is_finite(new), (new - total) - (x - lost), 0)
+    x = apply("subtract", x, lost)
+    new = total + x
+    return new, apply("select", functions.NAMED["is_finite"](new), (new - total) - x, 0)

@@ -8,14 +8,9 @@ import tensorflow as tf
 
 from keras_rnn.backends.tensorflow.growth import Growth
 from keras_rnn.backends.tensorflow.tracing import MEASURES, Kind, Op, Replay, Value, ops_behind
-from keras_rnn.compiler.refusal import NotCompiled, Reason
-from keras_rnn.deploy.frozen.builder import Array, traced
+from keras_rnn.deploy.frozen.builder import Array, needs_length, traced
 
 _SOME_LENGTHS = 1024, 1536
-
-
-def needs_length() -> NotCompiled:
-    return NotCompiled("it works across time in a way that needs the number of steps", Reason.SHAPE)
 
 
 class Timeline:

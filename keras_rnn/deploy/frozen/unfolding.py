@@ -17,10 +17,11 @@ from keras import ops
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.backends.tensorflow.rules import ELEMENTWISE_OPS, POOLING, PRODUCTS
 from keras_rnn.backends.tensorflow.tracing import Kind, Op, Replay, Value, ops_behind
+from keras_rnn.backends.tracing import Spec
 from keras_rnn.compiler.functions import spell_out
 from keras_rnn.deploy.frozen import stages
-from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
-from keras_rnn.deploy.frozen.timeline import Timeline, needs_length
+from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder, needs_length
+from keras_rnn.deploy.frozen.timeline import Timeline
 from keras_rnn.deploy.plan.sliding import Sliding, padding
 
 _RENAMINGS = "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"
@@ -125,24 +126,16 @@ class Unfolding:
         taken, measured = self._time.sources(value, self._held)
         return list(dict.fromkeys([*taken, *(root for x in measured for root in self._roots(x))]))
 
-    def _ones(self, sequence: Array, shape: tuple[int, ...] = ()) -> Array:
-        def ones(frames: Tensor) -> Tensor:
-            return tf.ones((tf.shape(frames)[0], *shape))
-
-        return self._builder.add_one(ones, [sequence.read()])
-
     def _counted(self, size: Value) -> Held:
         """Computes sizes that follow the length, by counting the steps."""
         sequence, slope, offset = self._time.as_linear(size)
-        count = Held(stages.reduced(self._builder, self._ones(self._hold(sequence).array), "sum"))
+        count = Held(stages.count(self._builder, self._hold(sequence).array))
         y = self._map(lambda *x: x[0] * x[1] + x[2], count, *map(np.float32, (slope, offset)))
         return Held(replace(y.array, dtype=size.dtype.name))
 
     def _positions(self, sequence: Array, rank: int, axis: int) -> Held:
         """Numbers the steps of a sequence from 0, in a tensor of this rank and axis of time."""
-        ones = self._ones(sequence, (1,) * rank)
-        counts = stages.reduced(self._builder, ones, "sum", is_running=True)
-        return self._map(lambda count: count - 1, Held(counts, axis))
+        return Held(stages.positions(self._builder, sequence, (1,) * rank), axis)
 
     def _operand(self, value: Value) -> Any:
         is_constant = not self._is_data(value) and self._time.is_constant(value)
@@ -180,7 +173,7 @@ class Unfolding:
         if any(x.frame[:1] != (1,) for x in arrays):
             raise needs_length()
         constants = {x: self._time.numbers(x) for x in op.inputs if x not in data}
-        reads = [x.read()._replace(spec=tf.TensorSpec(x.frame, x.dtype)) for x in arrays]
+        reads = [x.read()._replace(spec=Spec(x.frame, x.dtype)) for x in arrays]
 
         def result(index: int) -> Held:
             def step(*given: Tensor) -> Tensor:
@@ -289,13 +282,10 @@ class Unfolding:
                 part = Held(builder.add_one(lambda _: tf.constant(part)[None], [y.read()], ONCE))
             return replace(part.array, frame=y.frame, has_time=True, length=part.array.frame[1])
 
-        for head in map(as_steps, reversed(parts[: places[0]])):
-            y = stages.joined(builder, head, y)
-        for tail in map(as_steps, parts[places[0] + 1 :]):
-            head = replace(stages.backwards(builder, tail), length=tail.length)
-            y = stages.joined(builder, head, stages.backwards(builder, y))
-            y = stages.backwards(builder, y)
-        return Held(y, 1)
+        heads, tails = (
+            list(map(as_steps, x)) for x in (parts[: places[0]], parts[places[0] + 1 :])
+        )
+        return Held(stages.surrounded(builder, heads, y, tails), 1)
 
     def _gather(self, op: Op) -> Held | None:
         """Picks a step as a sum with zeros for all others, since its place may differ by row."""
@@ -390,7 +380,9 @@ class Unfolding:
             pool = tf.nn.max_pool if is_max else tf.nn.avg_pool
             return pool(y[:, 0], sizes, strides, mode)[:, None]
 
-        reads = [one.read(**window) for one in (x, self._ones(x, (1,) * len(x.frame)))]
+        reads = [
+            one.read(**window) for one in (x, stages.ones(self._builder, x, (1,) * len(x.frame)))
+        ]
         return Held(self._builder.add_one(step, reads, clock), axis)
 
 

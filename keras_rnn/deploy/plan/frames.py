@@ -24,7 +24,8 @@ def with_known_shapes(call: Call, tensors: Tensors, count: int) -> list[Tensor]:
     """Runs code in which TensorFlow may lose sizes that later calls need, as in a reshape to -1."""
     results = tree.flatten(as_it_is(call, tensors, count))
     for y, value in zip(results, call.outputs, strict=True):
-        y.set_shape((None, count, *value.shape[2:]))
+        if hasattr(y, "set_shape"):
+            y.set_shape((None, count, *value.shape[2:]))
     return results
 
 

@@ -1,8 +1,7 @@
 """Proves that a call treats each time step alone, so that it may be given any frames.
 
-A table knows Keras's own layers and operations, which is all that JAX and PyTorch can go by. On
-TensorFlow the compiler examines any other call. Axis 0 is the batch and axis 1 is time, so the
-axes from 2 on lie within a step.
+A table knows Keras's own layers and operations, and the compiler examines any other call. Axis 0 is
+the batch and axis 1 is time, so the axes from 2 on lie within a step.
 """
 
 import functools
@@ -19,6 +18,7 @@ import numpy as np
 from keras import layers, tree
 
 from keras_rnn.compiler.refusal import NotCompiled
+from keras_rnn.deploy.requirements import TRACED_BACKENDS
 from keras_rnn.layers.feeding import IDLE_AT_INFERENCE
 from keras_rnn.layers.graph import AttachMask, Call, Graph, ModelValue
 from keras_rnn.layers.walk import has_stock
@@ -53,8 +53,8 @@ class Proof:
         """
         if is_in_table(call, sequences):
             return None
-        if keras.backend.backend() != "tensorflow":
-            return NotCompiled("only the TensorFlow backend can follow its operations")
+        if keras.backend.backend() not in TRACED_BACKENDS:
+            return NotCompiled(f"the {keras.backend.backend()} backend cannot be traced")
         from keras_rnn.deploy.frozen import calls
 
         try:

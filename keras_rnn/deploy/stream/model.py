@@ -17,9 +17,8 @@ def streaming(model: keras.Model, *, chunk: int | None = None) -> keras.Model:
     """Makes a Keras model that takes one frame (time step) at a time, and passes its states along.
 
     The states start as zeros, and are in layer order: `(batch, units)` for each state of a cell,
-    and `(batch, P, ...)` for a convolution that looks P frames back. It works on any backend, but
-    examines a `Lambda` or a layer of your own only on TensorFlow. For the lowest latency, use
-    `keras_rnn.freeze` instead.
+    and `(batch, P, ...)` for a convolution that looks P frames back. It works on any backend. For
+    the lowest latency, use `keras_rnn.freeze` instead.
 
     Args:
         model: A built Sequential or functional model that does not look ahead in time.
