@@ -14,7 +14,7 @@ from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.plan import recurrent
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.graph import Call, ModelValue, fill, values_in
-from keras_rnn.layers.walk import has_stock
+from keras_rnn.layers.walk import cells_of, has_stock, is_custom
 from keras_rnn.layers.wrappers import MERGES
 from keras_rnn.runtime.file import Anchor, Fit, LoopFlags
 
@@ -100,8 +100,10 @@ class LoopWriter:
 
         starts = self._builder.add(start, [xs[0].read(), *whole(given)], ONCE)
         masks = [mask.as_sequence().read()] if mask else []
-        # The engine's loop knows only today's rule for masked steps. The step applies an older one.
-        step_masks, loop_masks = (masks, []) if recurrent.repeats_state(layer) else ([], masks)
+        # The engine's loop knows only our rule for masked steps. The step applies any other one.
+        may_differ = given or recurrent.repeats_state(layer) or any(map(is_custom, cells_of(layer)))
+        is_other = may_differ and recurrent.shows_state(layer)
+        step_masks, loop_masks = (masks, []) if is_other else ([], masks)
 
         def step(*tensors: Tensor) -> list[Tensor]:
             frames = [

@@ -91,6 +91,8 @@ class Unfolding:
             if term.primitive not in _HANDLERS or not is_plain:
                 raise needs_length()
             self._keep(term, _HANDLERS[term.primitive](self, term, x, axis))
+        elif term.primitive == "take" and sizes and not timed:
+            self._keep(term, self._repetition(term, sizes))
         elif term.primitive != "custom_gradient" and not self._time.has_same_settings(term):
             raise needs_length()
         elif timed:
@@ -171,6 +173,13 @@ class Unfolding:
             return sum(products[1:], products[0] + constant(line.offset, "float32"))
 
         return builder.write(step, [x.read() for x, _ in parts])
+
+    def _repetition(self, term: Term, steps: Steps) -> Array:
+        """Repeats a term without time for each step of a sequence."""
+        positions, (x,) = self._time.setting(term, 0), term.arguments
+        if x.row_shape[term.settings[1]] != 1 or positions[0].ndim != 1:
+            raise needs_length()
+        return stages.copied(self._builder, self._hold(x), self._sequence(steps).clock())
 
     def _reduction(self, term: Term, x: Term, _: int) -> Array:
         kind = {"max": "any", "min": "all"}[term.primitive] if x.dtype == "bool" else term.primitive

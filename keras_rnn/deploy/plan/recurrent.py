@@ -5,8 +5,8 @@ from typing import Any
 
 from keras import backend, ops, tree
 
-from keras_rnn.backends import internals
-from keras_rnn.backends.recurrence import Tensor, select, zero_masked
+from keras_rnn.backends import framework, internals
+from keras_rnn.backends.recurrence import Options, Tensor, select, zero_masked
 from keras_rnn.deploy.plan.frames import Tensors, add_time, drop_time
 from keras_rnn.layers import mask_guard, nested
 from keras_rnn.layers.graph import Call, ModelValue, fill, label
@@ -56,7 +56,7 @@ class Recurrence:
         if started is not None and valid is not None:
             begun = ops.maximum(started, _valid_so_far(valid, self._started.dtype))
             flags = [begun if count == 1 else begun[:, -1:]]
-            if not repeats_state(layer):  # The output is zero until the first valid frame.
+            if not shows_state(layer):  # The output is zero until the first valid frame.
                 shown = begun if layer.return_sequences else flags[0]
                 y = zero_masked(y, shown > 0)
         pass_mask(call, tensors, y)
@@ -81,12 +81,25 @@ def step(
     if repeats_state(layer):
         repeated = tree.flatten(nest_states(layer, states)[layer.repeated_cell])[0]
         return select(valid, y, repeated if len(cells_of(layer)) > 1 else states[0]), kept
+    if shows_state(layer):
+        nested_states = nest_states(layer, states)
+        repeated = nested_states[-1][0] if tree.is_nested(nested_states[0]) else states[0]
+        return select(valid, y, repeated), kept
     return kept[_output_state(layer, y, new_states)], kept
 
 
 def repeats_state(layer: Any) -> bool:
     """Returns whether its output at a masked step is a state, as it was up to Keras 2.2.4."""
     return type(layer) in REPEATING_STATE.values() and not layer.zero_output_for_mask
+
+
+def shows_state(layer: Any) -> bool:
+    """Returns whether its output at a masked step is a state, as that of Keras's on JAX is too."""
+    if repeats_state(layer):
+        return True
+    options = Options(zero_output_for_mask=layer.zero_output_for_mask)
+    is_stock = not (getattr(layer, "fix_masks", False) or layer.unroll)
+    return is_stock and framework.current().stock_padding(options) == "state"
 
 
 def has_known_loop(layer: Any) -> bool:
@@ -105,7 +118,7 @@ def _run_loop(
     start = nest_states(layer, states)
     y, *final = view.call(x, initial_state=start, mask=mask, training=False, **extra)
     final = tree.flatten(final)
-    if mask is None or layer.zero_output_for_mask or repeats_state(layer):
+    if mask is None or layer.zero_output_for_mask or shows_state(layer):
         return y, final
     # The loop knows no output from before the chunk, which its first masked frames must repeat.
     index = _output_state(layer, *step(layer, x[:, 0], states, constants))
