@@ -172,7 +172,7 @@ def whole(model, arrays):
     keras_rnn.reset_states(model)
     structure = model.inputs[0] if len(arrays) == 1 else model.input
     outputs = model(keras.tree.pack_sequence_as(structure, arrays))
-    return [np.asarray(y) for y in keras.tree.flatten(outputs)]
+    return list(map(ops.convert_to_numpy, keras.tree.flatten(outputs)))
 
 
 def assert_streams_like(model, shapes, run):
@@ -185,7 +185,7 @@ def assert_streams_like(model, shapes, run):
     for t in range(given[0].shape[1]):
         frame = [x[:, t] if x.ndim > len(s) else x for x, s in zip(given, shapes, strict=False)]
         outputs = keras.tree.flatten(run(frame + states))
-        history.append(outputs)
+        history.append(list(map(ops.convert_to_numpy, outputs)))
         states = outputs[len(outputs) - len(states) :]
     for y, frames in zip(expected, zip(*history, strict=True), strict=False):
         assert_close(np.stack(frames, 1) if y.ndim > frames[0].ndim else frames[-1], y)

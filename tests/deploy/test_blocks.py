@@ -40,7 +40,7 @@ def assert_chunks_add_up(model, chunk, shapes, run, rows=4):
         states = history[-1][len(expected) :]
     for y, pieces in zip(expected, zip(*history, strict=True), strict=False):
         is_summary = y.shape[1:] == tuple(pieces[0].shape[1:])
-        assert_close(pieces[-1] if is_summary else np.concatenate(pieces, 1), y[:rows])
+        assert_close(pieces[-1] if is_summary else keras.ops.concatenate(pieces, 1), y[:rows])
 
 
 def traced(step):

@@ -56,8 +56,8 @@ def assert_frozen_like(model, *lengths):
         x = normal(7, steps, 4)
         x[0, (steps + 1) // 2 :] = 0
         for y, expected in zip(*map(keras.tree.flatten, (frozen(x), model(x))), strict=True):
-            assert y.dtype == expected.dtype
-            assert_close(y.astype("float64"), np.asarray(expected, "float64"), 1e-4)
+            assert y.dtype == ops.convert_to_numpy(expected).dtype
+            assert_close(y, expected, 1e-4)
 
 
 @pytest.mark.parametrize("wrap", [Own, lambda function: function], ids=["layer", "operations"])

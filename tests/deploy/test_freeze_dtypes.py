@@ -27,7 +27,8 @@ def assert_frozen_like(model, x, tolerance=1e-5):
     x = x.astype(model.inputs[0].dtype)
     results = keras_rnn.freeze(model)(x), model(x)
     for y, expected in zip(*map(keras.tree.flatten, results), strict=True):
-        if expected.dtype.is_floating:
+        expected = ops.convert_to_numpy(expected)
+        if expected.dtype.kind not in "biu":
             assert y.dtype == expected.dtype
             assert_close(y, expected, tolerance)
         else:

@@ -33,7 +33,7 @@ def assert_streams(model):
         """A frozen stream keeps pace with the streaming model, in its outputs and its states."""
         expected = keras.tree.flatten(step(inputs))
         frames = inputs[: len(inputs) - len(stream.states)]
-        outputs = keras.tree.flatten(stream([np.asarray(x) for x in frames]))
+        outputs = keras.tree.flatten(stream(list(map(ops.convert_to_numpy, frames))))
         for pair in zip(outputs + stream.states, expected, strict=True):
             assert_close(*pair)
         return expected
@@ -120,6 +120,9 @@ def test_it_needs_no_tensorflow(backend, tmp_path):
         import keras_rnn, keras, numpy as np
         from keras import layers
 
+        def running_sum(x):
+            return keras.ops.cumsum(x, 1)
+
         old = keras.saving.load_model(sys.argv[1])
         model = keras.Sequential([
             keras.Input((None, 3)),
@@ -142,7 +145,7 @@ def test_it_needs_no_tensorflow(backend, tmp_path):
             y, *states = (step if t % 2 else step.predict_on_batch)([x[:, t], *states])
             np.testing.assert_allclose(numbers(y), expected, atol=1e-6)
         try:
-            keras_rnn.streaming(keras.Sequential([model.inputs[0], layers.Lambda(lambda x: x * x)]))
+            keras_rnn.streaming(keras.Sequential([model.inputs[0], layers.Lambda(running_sum)]))
         except ValueError as error:
             print(error)
         try:
@@ -154,7 +157,7 @@ def test_it_needs_no_tensorflow(backend, tmp_path):
         program, DATA / "model_0.1_streaming.keras", tmp_path, KERAS_BACKEND=backend
     )
     assert f"needs the tensorflow backend, not {backend}" in printed
-    assert "only the TensorFlow backend can follow" in printed
+    assert "it looks at other steps" in printed
     assert "wrap it in keras_rnn.TimeDistributed" in printed
 
 

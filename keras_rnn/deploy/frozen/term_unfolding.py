@@ -213,6 +213,19 @@ class Unfolding:
             raise needs_length()
         return self._builder.write(lambda *frames: p.concatenate(frames, axis + 1), reads)
 
+    def _gather(self, term: Term, x: Term, _: int) -> Array:
+        """Picks steps as a sum with zeros for all others, since their places may differ by row."""
+        if self._steps[term]:
+            raise needs_length()
+        given, wanted = map(self._hold, term.arguments)
+        places = stages.positions(self._builder, given, (1,) * len(given.frame))
+
+        def if_wanted(frame: Term, place: Term, wanted: Term) -> Term:
+            return p.apply("select", p.apply("equal", place, p.cast(wanted, place.dtype)), frame, 0)
+
+        y = self._builder.write(if_wanted, [one.read() for one in (given, places, wanted)])
+        return stages.reduced(self._builder, y, "sum")
+
     def _concatenation(self, term: Term, x: Term, axis: int) -> Array:
         """Joins one sequence with known numbers of steps before and after it."""
         place = term.arguments.index(x)
@@ -233,6 +246,7 @@ _HANDLERS: dict[str, Callable[[Unfolding, Term, Term, Any], Array]] = {
     "contract": Unfolding._contraction,
     "cumsum": Unfolding._cumulation,
     "take": Unfolding._slices,
+    "take_along": Unfolding._gather,
     "concatenate": Unfolding._concatenation,
 }
 

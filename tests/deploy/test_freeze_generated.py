@@ -1,0 +1,143 @@
+"""Seeded models give stock Keras's results when they are frozen, on whichever backend is in use."""
+
+import random
+
+import keras
+import numpy as np
+import pytest
+from custom_cells import LayerNormGRU, LiquidCell
+from keras import layers, ops
+from support import ROOT, assert_close, exhaustive_from, normal, only_tensorflow, run_python
+
+import keras_rnn
+
+from .causal_models import SEQUENCES, ready
+
+WIDTH = 4
+
+
+class Own(keras.Layer):
+    """It gives its function a weight, and its input's mask as numbers."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def build(self, shape):
+        self.kernel = self.add_weight(shape=(WIDTH, WIDTH))
+
+    def call(self, x, mask=None):
+        valid = ops.ones_like(x[..., 0]) if mask is None else ops.cast(mask, x.dtype)
+        return self.function(x, self.kernel, valid[..., None])
+
+    def compute_mask(self, x, mask):
+        return None
+
+
+def length(x):
+    return ops.cast(ops.shape(x)[1], x.dtype)
+
+
+def last_valid(x, _, valid):
+    last = ops.maximum(ops.cast(ops.sum(valid, 1, keepdims=True), "int32") - 1, 0)
+    return ops.take_along_axis(x, ops.tile(last, (1, 1, WIDTH)), 1)[:, 0]
+
+
+EACH_STEP = [
+    lambda x, w, valid: x * ops.sigmoid(x @ w) * valid,
+    lambda x, w, _: ops.softmax(ops.einsum("btf,fg->btg", x, w)) + ops.ones_like(x),
+    lambda x, w, _: ops.reshape(ops.tanh(ops.reshape(x, (-1, WIDTH)) @ w), ops.shape(x)),
+    lambda x, *_: ops.concatenate([ops.gelu(x[..., 2:]), ops.flip(x[..., :2], -1)], -1),
+    lambda x, *_: (x - ops.mean(x, -1, keepdims=True)) / (1 + ops.std(x, -1, keepdims=True)),
+    lambda x, w, _: ops.transpose(ops.transpose(x, (0, 2, 1)) * w[:, :1], (0, 2, 1)),
+]
+ACROSS_TIME = [
+    lambda x, *_: x - ops.mean(x, 1, keepdims=True),
+    lambda x, *_: ops.cumsum(x, 1) / length(x),
+    lambda x, *_: x - ops.pad(x, ((0, 0), (2, 0), (0, 0)))[:, :-2],
+    lambda x, *_: ops.concatenate([x[:, :1], ops.flip(x, 1)[:, 1:]], 1),
+    lambda x, *_: x + ops.cast(ops.arange(ops.shape(x)[1]), x.dtype)[:, None] / length(x),
+    lambda x, *_: x[:, 1::2] * x[:, -1:],
+]
+SUMMARIES = [
+    lambda x, w, _: ops.sum(x * ops.softmax(x @ w, 1), 1),
+    lambda x, _, valid: ops.sum(x * valid, 1) / (ops.sum(valid, 1) + 1),
+    lambda x, *_: ops.concatenate([ops.max(x, 1), ops.var(x, 1), x[:, 0], x[:, -1]], -1),
+    lambda x, *_: ops.einsum("btf,btg->bfg", x, x)[:, 0] / length(x),
+    last_valid,
+]
+
+
+def generated(seed, module):
+    """Returns a model, and whether it is causal."""
+    choose, is_causal = random.Random(seed).choice, seed % 2 == 0
+
+    def recurrent(**settings):
+        cell = choose([None, None, LayerNormGRU, LiquidCell])
+        kind = getattr(module, choose(["GRU", "LSTM", "SimpleRNN"]))
+        return module.RNN(cell(WIDTH), **settings) if cell else kind(WIDTH, **settings)
+
+    causal = [
+        lambda: Own(choose(EACH_STEP)),
+        lambda: recurrent(**SEQUENCES),
+        lambda: layers.Conv1D(WIDTH, choose([2, 3]), padding="causal", activation="tanh"),
+        lambda: layers.TimeDistributed(layers.Dense(WIDTH, "elu")),
+        lambda: choose([layers.LayerNormalization, layers.BatchNormalization])(),
+    ]
+    others = [
+        lambda: Own(choose(ACROSS_TIME)),
+        lambda: module.Bidirectional(recurrent(**SEQUENCES), "sum"),
+        lambda: choose([layers.MaxPooling1D, layers.AveragePooling1D])(3, 1, "same"),
+    ]
+    x = keras.Input((None, WIDTH))
+    y = recurrent(**SEQUENCES)(layers.Masking()(x))
+    for make in choose(causal), choose(causal if is_causal else others):
+        y = make()(y)
+    y = Own(choose(EACH_STEP if is_causal else ACROSS_TIME + SUMMARIES))(y)
+    return keras.Model(x, y), is_causal
+
+
+@pytest.mark.parametrize("seed", exhaustive_from(2, range(60)))
+def test_generated_models(seed):
+    stock, is_causal = generated(seed, layers)
+    ready(stock)
+    frozen = keras_rnn.freeze(keras_rnn.accelerate(stock) if seed % 4 < 2 else stock)
+    x = normal(2, 45, WIDTH)
+    x[0, :2] = x[1, 20:23] = x[1, -3:] = 0
+    expected = stock.predict_on_batch(x)
+    assert_close(frozen(x), expected, 3e-4)
+    if is_causal:
+        stream = frozen.stream(2)
+        assert_close(np.stack([stream(frame) for frame in x.swapaxes(0, 1)], 1), expected, 3e-4)
+    else:
+        with pytest.raises(ValueError, match="Cannot stream"):
+            frozen.stream()
+
+
+@pytest.mark.parametrize("chunk", exhaustive_from(1, [None, 3]))
+def test_masked_steps_before_the_first_valid_one_after_a_given_state(chunk):
+    """There Keras gives the state on JAX, and zeros elsewhere."""
+    x, valid = keras.Input((None, 3)), keras.Input((None,), dtype="bool")
+    speaker = keras.Input((2,))
+    y = layers.GRU(WIDTH, **SEQUENCES)(x, initial_state=layers.Dense(WIDTH)(speaker), mask=valid)
+    model = ready(keras.Model([x, valid, speaker], y))
+    given = [normal(2, 6, 3), np.arange(6) >= [[4], [1]], normal(2, 2)]
+    frozen, expected = keras_rnn.freeze(model), model(given)
+    assert_close(frozen(given), expected)
+    assert_close(frozen.stream(2).run(given), expected)
+    step = keras_rnn.streaming(model, chunk=chunk)
+    states = [np.zeros((2, *state.shape[1:]), "float32") for state in step.inputs[3:]]
+    for t in range(0, 6, chunk or 1):
+        now = slice(t, t + chunk) if chunk else t
+        y, *states = step([given[0][:, now], given[1][:, now], given[2], *states])
+        assert_close(y, expected[:, now], floor=1)
+
+
+@only_tensorflow  # It starts the other backends itself.
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", exhaustive_from(1, ["jax", "torch"]))
+def test_a_custom_cell_trains_freezes_and_streams_without_tensorflow(backend, tmp_path):
+    pytest.importorskip(backend)
+    script = str(ROOT / "tests/deploy/without_tensorflow.py")
+    program = f"import runpy; runpy.run_path({script!r}, run_name='__main__')"
+    run_python(program, tmp_path / "model.krnn", KERAS_BACKEND=backend)
