@@ -1,7 +1,6 @@
 """Slices, pooling and uses of the position or the length are frozen right, or are refused."""
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops

@@ -139,5 +139,9 @@ def test_masked_steps_before_the_first_valid_one_after_a_given_state(chunk):
 def test_a_custom_cell_trains_freezes_and_streams_without_tensorflow(backend, tmp_path):
     pytest.importorskip(backend)
     script = str(ROOT / "tests/deploy/without_tensorflow.py")
-    program = f"import runpy; runpy.run_path({script!r}, run_name='__main__')"
+    program = f"""
+        import runpy, sys
+        sys.modules["tensorflow"] = None
+        runpy.run_path({script!r}, run_name="__main__")
+    """
     run_python(program, tmp_path / "model.krnn", KERAS_BACKEND=backend)

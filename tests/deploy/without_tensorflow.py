@@ -1,8 +1,6 @@
-"""A custom cell trains, freezes and streams as stock Keras runs it. For JAX or PyTorch, by itself."""
+"""A custom cell trains, freezes and streams as in stock Keras. For JAX or PyTorch, by itself."""
 
 import sys
-
-sys.modules["tensorflow"] = None
 
 import keras
 import numpy as np
