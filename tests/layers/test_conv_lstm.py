@@ -42,7 +42,7 @@ def configuration(seed):
         "kernel_size": sizes(1, 2, 3),
         "padding": draw.choice(["valid", "same"]),
         # Keras has XLA compile each such convolution, which is too slow for the first seeds.
-        "data_format": "channels_first" if draw.random() < 0.25 and seed > 5 else "channels_last",
+        "data_format": "channels_first" if draw.random() < 0.25 and seed > 3 else "channels_last",
         **draw.choice([{}, {"strides": sizes(1, 2)}, {"dilation_rate": sizes(1, 2)}]),
         "activation": draw.choice(["tanh", "tanh", "softsign"]),
         "recurrent_activation": draw.choice(["sigmoid", "hard_sigmoid"]),
@@ -63,7 +63,7 @@ def as_compiled(layer, x, states=None, **arguments):
     return traced(lambda: outputs_and_gradients(layer, x, states, **arguments))()
 
 
-@pytest.mark.parametrize("seed", slow_from(2, range(60), exhaustive=6))
+@pytest.mark.parametrize("seed", slow_from(2, range(60), exhaustive=4))
 def test_seeded_configurations(seed):
     name, arguments, shape = configuration(seed)
     ours, stock = ours_and_stock(lambda module: getattr(module, name)(**arguments), shape)
@@ -80,9 +80,9 @@ def test_seeded_configurations(seed):
     assert "fused" in explain(ours)
 
 
-@pytest.mark.parametrize("seed", slow_from(0, range(12), exhaustive=1))
+@pytest.mark.parametrize("seed", slow_from(0, range(3, 15), exhaustive=4))
 def test_the_loop_without_the_kernel(seed):
-    name, arguments, shape = configuration(seed + 100)
+    name, arguments, shape = configuration(seed)
     ours, stock = ours_and_stock(lambda module: getattr(module, name)(**arguments), shape)
     with keras_rnn.portable():
         actual = as_compiled(ours, normal(*shape), training=True)

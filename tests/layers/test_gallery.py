@@ -68,7 +68,7 @@ def test_a_cell_is_compiled_and_agrees_with_keras(name):
     assert "fused" in keras_rnn.explain(ours)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", CELLS)
 def test_a_cell_trains_and_is_saved(name, tmp_path):
     keras.utils.set_random_seed(0)

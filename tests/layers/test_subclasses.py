@@ -105,6 +105,7 @@ def test_a_subclass_runs_on_the_kernel_with_the_same_results(name, fused_calls):
     assert fused_calls
 
 
+@pytest.mark.sampled(4)
 @each_subclass
 @pytest.mark.parametrize("load", [keras.models.load_model, keras_rnn.load_model])
 @pytest.mark.parametrize("suffix", [".keras", pytest.param(".h5", marks=pytest.mark.exhaustive)])
@@ -203,7 +204,7 @@ def test_to_stock_gives_the_users_class_back(tmp_path):
     assert_close(keras.models.load_model(path)(PADDED), fast(PADDED))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @only_tensorflow
 def test_files_and_pickles_open_in_a_fresh_process(tmp_path):
     fast = accelerate(model_of(Library(4)))
