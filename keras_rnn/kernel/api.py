@@ -15,6 +15,7 @@ from keras_rnn.kernel.program import Program, Timing
 
 _SMALLEST_REUSED = 32 << 10  # bytes; as in csrc/buffer.cc
 _OUT_OF_MEMORY = 2
+_MOST_PROGRAMS = 256  # The kernel keeps so many loaded.
 
 
 @dataclass(frozen=True)
@@ -112,39 +113,58 @@ def run_program(
     parameters: Sequence[np.ndarray] = (),
     states: Sequence[np.ndarray] = (),
     *,
+    code: bytes | None = None,
     saved: np.ndarray | None = None,
+    mask: np.ndarray | None = None,
+    go_backwards: bool = False,
+    zero_output_for_mask: bool = False,
+    only_last_output: bool = False,
+    threads: int = 1,
     instruction_set: str | None = None,
 ) -> ProgramResults:
-    """Runs a step program on one thread, in the dtype of the first input, which is (B, T, ...).
+    """Runs a step program in the dtype of the first input, which is (B, T, ...).
 
     A backward program takes what its forward program `saved`, and gradients in place of `states`.
+    `code` is the encoded program, if the caller has kept that.
     """
     dtype, (batch, steps) = inputs[0].dtype, inputs[0].shape[:2]
     if saved is None:
         count = program.saved_width * dtype.itemsize
         saved = _allocate(batch * steps * count).reshape(batch, steps, count) if count else None
-    leading = {timing: (batch,) if timing == Timing.ROW else (batch, steps) for timing in Timing}
+    leading = {Timing.INPUT: (batch, steps), Timing.ROW: (batch,)}
+    leading[Timing.OUTPUT] = leading[Timing.ROW if only_last_output else Timing.INPUT]
     results = ProgramResults(
-        [np.empty((*leading[timing], width), dtype) for timing, width in program.outputs],
-        [np.empty(h.shape, dtype) for h in states],
-        [np.empty(each[:2], dtype) for each in program.parameters if each.has_gradient],
+        [_empty((*leading[timing], width), dtype) for timing, width in program.outputs],
+        [_empty(h.shape, dtype) for h in states],
+        [
+            _empty(x.shape, dtype)
+            for x, declared in zip(parameters, program.parameters, strict=True)
+            if declared.has_gradient
+        ],
         saved,
     )
     name = (instruction_set or library.instruction_set()).encode()
-    run = _Pass(name, dtype.itemsize, threads=1, batch=batch, steps=steps, saved=_array(saved))
+    flags = go_backwards, zero_output_for_mask, threads, only_last_output
     lists = [_List(_arrays(x, dtype), len(x)) for x in (parameters, inputs, states, *results[:3])]
-    run.parameters, run.inputs, run.initial_states, run.outputs, run.final_states, run.gradients = (
-        lists
+    run = _Pass(
+        name, dtype.itemsize, *flags, batch, steps, _array(mask, bool), *lists, _array(saved)
     )
-    code, handle = program.encode(), ctypes.c_void_p()
     functions = library.unchecked().functions
+    handle = _loaded(functions, code or program.encode())
+    _check(functions.keras_rnn_program_run(handle, ctypes.byref(run)))
+    return results
+
+
+@functools.lru_cache(_MOST_PROGRAMS)
+def _loaded(functions: Any, code: bytes) -> ctypes.c_void_p:
+    """Returns the kernel's handle of a program, which lasts while anything refers to it."""
+    handle = ctypes.c_void_p()
     _check(
         functions.keras_rnn_program_create(code, ctypes.c_size_t(len(code)), ctypes.byref(handle))
     )
-    status = functions.keras_rnn_program_run(handle, ctypes.byref(run))
-    functions.keras_rnn_program_destroy(handle)
-    _check(status)
-    return results
+    address = ctypes.c_void_p(handle.value)
+    weakref.finalize(handle, functions.keras_rnn_program_destroy, address).atexit = False
+    return handle
 
 
 @functools.cache
@@ -248,7 +268,8 @@ def _pack(problem: Problem) -> _Problem:
 def _array(values: np.ndarray | None, dtype: Any = None) -> _Array:
     if values is None:
         return _Array()
-    values = np.require(values, dtype, ("C_CONTIGUOUS", "ALIGNED"))
+    values = np.asarray(values, dtype, "C")
+    values = values if values.flags.aligned else values.copy()
     # A structure keeps a ctypes array alive, and that keeps the numpy array, which may be a copy.
     memory: Any = (ctypes.c_char * values.nbytes).from_address(values.ctypes.data)
     memory.owner = values

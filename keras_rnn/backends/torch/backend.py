@@ -1,9 +1,12 @@
 """Gives PyTorch the kernel on a CPU, and Keras's cuDNN call on a GPU."""
 
+import types
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import keras
+import numpy as np
 import torch
 
 from keras_rnn.backends import internals
@@ -12,10 +15,22 @@ from keras_rnn.backends.fused import ABSENT, Inputs, Settings
 from keras_rnn.backends.internals import KERAS_RELEASE
 from keras_rnn.backends.recurrence import Form, Options, States, Tensor
 from keras_rnn.backends.torch import op as torch_op
+from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.kernel import library
+
+if TYPE_CHECKING:
+    from keras_rnn.backends.programs import Programs
+    from keras_rnn.backends.tracing import Spec, StepFunction, Trace
+    from keras_rnn.compiler.expressions import Step
 
 _NATIVE: dict[str | None, Any] = {"tanh": torch.tanh, "sigmoid": torch.sigmoid, "relu": torch.relu}
 _FEATURE = "the fused kernel on PyTorch"
+_HOOKS = [
+    f"{scope}_{direction}_{kind}"
+    for scope in ("", "_global")
+    for direction in ("forward", "backward")
+    for kind in ("hooks", "pre_hooks")
+]
 
 
 class TorchBackend(Backend):
@@ -23,6 +38,14 @@ class TorchBackend(Backend):
     # Earlier releases copy the weights into a module of their own, so that they get no gradient.
     cudnn_kinds = ("gru", "lstm") if KERAS_RELEASE >= (3, 14) else ()
     fewest_steps = 3  # of an eager call on the kernel
+    range_errors = IndexError, RuntimeError
+    moves = types.SimpleNamespace(
+        reshape=torch.reshape,
+        transpose=torch.permute,
+        broadcast_to=torch.broadcast_to,
+        stack=torch.stack,
+        flip=lambda x, axis: x.flip(axis),
+    )
 
     def for_loop(self, form: Form) -> Form:
         """Keras's wrappers take longer than the activations of a small step."""
@@ -67,6 +90,69 @@ class TorchBackend(Backend):
     ) -> tuple[Tensor | None, States]:
         return torch_op.run(inputs, settings, options.return_sequences)
 
+    def compiler_obstacle(self) -> str | None:
+        if torch.compiler.is_compiling() or _is_watched_by_dynamo():
+            return "torch.compile traces the cell by itself"
+        return "torch.autocast is on" if torch.is_autocast_enabled("cpu") else None
+
+    def is_worth_compiling(self, steps: int | None) -> bool:
+        if self.compiler_obstacle() or torch.jit.is_tracing():
+            return True  # The reason against it comes next, and `steps` may be a symbol.
+        return (steps or 0) >= self.fewest_steps and super().is_worth_compiling(steps)
+
+    def runs_each_step(self) -> bool:
+        return True
+
+    def circumstances(self, owners: list[Any]) -> Hashable:
+        """A module keeps its hooks, parameters and buffers where a snapshot does not look."""
+        modules = [x for owner in owners if isinstance(owner, torch.nn.Module) for x in _own(owner)]
+        spaces = [vars(torch.nn.modules.module), *map(vars, modules)]
+        if any(space.get(name) for space in spaces for name in _HOOKS):
+            raise NotCompiled("a module in it has a hook")
+        held = [(x._parameters, x._buffers) for x in modules]
+        tensors = tuple(id(x) for pair in held for each in pair for x in each.values())
+        return torch.is_grad_enabled(), torch.get_default_dtype(), tensors
+
+    def record(
+        self,
+        step: "StepFunction",
+        inputs: list["Spec"],
+        states: list["Spec"],
+        given: list["Spec"],
+        is_stepwise: bool,
+    ) -> "Trace":
+        from keras_rnn.backends.torch import recording
+
+        return recording.record(step, inputs, states, given)
+
+    def rehearse(self, step: "StepFunction", *specs: list["Spec"]) -> None:
+        """A layer may keep the tensors that its `build` makes, so they must be real."""
+        zeros = [[keras.ops.zeros([n or 1 for n in x.shape], x.dtype) for x in xs] for xs in specs]
+        with torch.random.fork_rng(devices=()):
+            step(*zeros)
+
+    def programs(self, key: str, step: "Step") -> "Programs":
+        from keras_rnn.backends.torch import programs
+
+        return programs.Programs(key, step)
+
+    def differentiated(self, function: Callable[[list[Tensor]], Any]) -> Callable[..., Any]:
+        def call(arrays: list[np.ndarray]) -> Any:
+            tensors = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in arrays]
+            sources = [x for x in tensors if x.requires_grad]
+            with torch.random.fork_rng(devices=()), keras.device("cpu"):
+                losses, results = function(tensors)
+            flags = {"retain_graph": True, "materialize_grads": True}
+            gradients = [
+                torch.autograd.grad(loss, sources, **flags)
+                if loss.requires_grad
+                else [*map(torch.zeros_like, sources)]
+                for loss in losses
+            ]
+            return keras.tree.map_structure(torch_op.array, [results, gradients])
+
+        return call
+
     def loop(
         self, body: LoopBody, carried: States, per_step: list[Tensor], keep: int
     ) -> LoopResult:
@@ -76,6 +162,21 @@ class TorchBackend(Backend):
     def trace(self) -> Any:
         """Keras finds shapes on the meta device, whose tensors would turn into unset memory."""
         return keras.ops.zeros(()).device
+
+
+def _own(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Yields a module and those inside it, but for Keras's layers, which are owners themselves."""
+    yield module
+    for name, child in module._modules.items():
+        if child is not None and name != "_torch_params" and not isinstance(child, keras.Layer):
+            yield from _own(child)
+
+
+def _is_watched_by_dynamo() -> bool:
+    """After a break in its graph, torch.compile runs some functions plainly, and others not."""
+    frames = torch._C._dynamo.eval_frame
+    callback = internals.optional(frames, "get_eval_frame_callback", _FEATURE)
+    return bool(callback and callback())
 
 
 def _follows_only_gradients() -> bool:

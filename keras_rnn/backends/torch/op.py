@@ -1,6 +1,6 @@
 """Wraps the built-in cells as two PyTorch operators, which torch.compile leaves whole."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,13 +47,11 @@ def _backward(
 ) -> list[Tensor]:
     """Returns the gradients of `Inputs.differentiable`."""
     inputs, (outputs, saved, d_outputs, *d_states) = Inputs.split(tensors, states)
-    if saved.data_ptr() % _ALIGNMENT or not saved.is_contiguous():  # a hook has moved it
-        saved = saved.clone(memory_format=torch.contiguous_format)
     found = api.backward(
         _problem(inputs, Settings(*settings)),
-        api.Results(_array(outputs), [], _array(saved)),
+        api.Results(array(outputs), [], aligned(saved)),
         _optional_array(d_outputs),
-        list(map(_array, d_states)),
+        list(map(array, d_states)),
         input_gradient=input_gradient,
         weight_gradients=weight_gradients,
     )
@@ -97,7 +95,12 @@ def _gradients(
     upstream, wanted = upstream[:-1], wanted[: -len(inputs.masks)]
     is_batched = backward is _backward and not all(d is None or has_memory(d) for d in upstream)
     if torch.is_grad_enabled() or is_batched:
-        gradients = _portable_gradients(inputs, context.settings, upstream, wanted)
+
+        def run(sources: list[Tensor]) -> list[Tensor]:
+            given, return_sequences = inputs.with_differentiable(sources), upstream[0] is not None
+            return fused.run_portably(given, context.settings, return_sequences=return_sequences)
+
+        gradients = portable_gradients(run, inputs.differentiable, upstream, wanted)
     else:
         zeros = [inputs.x.new_empty(ABSENT), *map(torch.zeros_like, inputs.initial_states)]
         given = [zero if d is None else d for d, zero in zip(upstream, zeros, strict=True)]
@@ -107,17 +110,21 @@ def _gradients(
     return [*(d if is_wanted else None for d, is_wanted in pairs), *[None] * len(inputs.masks)]
 
 
-def _portable_gradients(
-    inputs: Inputs, settings: Settings, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
+def portable_gradients(
+    run: Callable[[list[Tensor]], Sequence[Tensor]],
+    tensors: Sequence[Tensor],
+    upstream: Sequence[Tensor | None],
+    wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """Returns gradients that can be differentiated again, or taken many at once."""
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that one tensor in two roles gets the gradient of each role once.
-        sources = [tensor.view_as(tensor) for tensor in inputs.differentiable]
-        inputs = inputs.with_differentiable(sources)
-        results = fused.run_portably(inputs, settings, return_sequences=upstream[0] is not None)
-    pairs = [(y, d) for y, d in zip(results, upstream, strict=True) if d is not None]
+        sources = [tensor.view_as(tensor) for tensor in tensors]
+        results = run(sources)
+    pairs = [
+        (y, d) for y, d in zip(results, upstream, strict=True) if d is not None and y.requires_grad
+    ]
     if not pairs:
         return [None] * len(sources)
     found = torch.autograd.grad(
@@ -174,16 +181,23 @@ def has_memory(tensor: Tensor) -> bool:
 def _problem(inputs: Inputs, settings: Settings) -> api.Problem:
     names = "x", "kernel", "recurrent_kernel", "bias", "mask", "input_dropout", "recurrent_dropout"
     arrays: dict[str, Any] = {name: _optional_array(getattr(inputs, name)) for name in names}
-    states = list(map(_array, inputs.initial_states))
+    states = list(map(array, inputs.initial_states))
     return api.Problem(initial_states=states, **arrays, **settings._asdict())
 
 
-def _array(tensor: Tensor) -> np.ndarray:
+def array(tensor: Tensor) -> np.ndarray:
     return tensor.contiguous().numpy(force=True)
 
 
+def aligned(saved: Tensor) -> np.ndarray:
+    """A hook may have moved what the kernel saved."""
+    if saved.data_ptr() % _ALIGNMENT or not saved.is_contiguous():
+        saved = saved.clone(memory_format=torch.contiguous_format)
+    return array(saved)
+
+
 def _optional_array(tensor: Tensor) -> np.ndarray | None:
-    return None if or_none(tensor) is None else _array(tensor)
+    return None if or_none(tensor) is None else array(tensor)
 
 
 def _tensors(arrays: Sequence[np.ndarray | None], like: Tensor) -> list[Tensor]:
