@@ -197,7 +197,9 @@ class Snapshot:
             for name in before.keys() | now.keys():
                 is_same = _is_same(before.get(name, _MISSING), now.get(name, _MISSING))
                 if self._takes_back(owner, name) and not (is_same and name in before):
-                    changed |= set() if is_same else {_joined(label, owner, name)}
+                    # Keras's wrapper sets the mode of a PyTorch module before each call.
+                    is_mode = name == "training" and "_modules" in before
+                    changed |= set() if is_same or is_mode else {_joined(label, owner, name)}
                     _put_back(owner, name, before)
         for label, value, content, items in self._contents:
             if not _are_same(items, content.read(value)):

@@ -1,15 +1,17 @@
 """What PyTorch can do with a stock layer, it can do with ours. Run with KERAS_BACKEND=torch."""
 
 import sys
+import threading
 
 import keras
 import pytest
+from custom_cells import LayerNormGRU
 from support import BACKEND, assert_close, exhaustive_from, normal, ours_and_stock, run_python
 
 import keras_rnn
 from keras_rnn.kernel import api, library
 
-from .pairs import MASK, X, both_cells, gru
+from .pairs import MASK, X, gru, lstm
 
 if BACKEND != "torch":
     pytest.skip("needs KERAS_BACKEND=torch", allow_module_level=True)
@@ -30,8 +32,15 @@ def passes(monkeypatch):
     def spy_on(real):
         return lambda *arguments, **flags: names.add(real.__name__) or real(*arguments, **flags)
 
+    def run_program(program, *arguments, real=api.run_program, **flags):
+        if threading.current_thread() is threading.main_thread():  # The probe has its own.
+            names.add("backward" if program.is_backward else "forward")
+        return real(program, *arguments, **flags)
+
+    library.load()
     for function in (api.forward, api.backward):
         monkeypatch.setattr(api, function.__name__, spy_on(function))
+    monkeypatch.setattr(api, "run_program", run_program)
     return names
 
 
@@ -96,7 +105,11 @@ USES = {
 }
 
 
-@both_cells
+def custom():
+    return ours_and_stock(lambda m: m.RNN(LayerNormGRU(6), return_sequences=True), X.shape)
+
+
+@pytest.mark.parametrize("make", exhaustive_from(2, [gru, custom, lstm]))
 @pytest.mark.parametrize("name", USES)
 def test_a_use(name, make, passes):
     use, on_kernel = USES[name]
@@ -133,8 +146,8 @@ def test_torch_compile(compiler, passes):
     assert passes == BOTH
 
 
-def models():
-    return [keras.Sequential([keras.Input((5, 4), batch_size=3), layer]) for layer in gru()]
+def models(make=gru):
+    return [keras.Sequential([keras.Input((5, 4), batch_size=3), layer]) for layer in make()]
 
 
 @pytest.mark.parametrize(
@@ -145,8 +158,9 @@ def models():
     ],
     ids=["jit.trace", "export"],
 )
-def test_a_recorded_model_computes_anew_without_the_kernel(record, passes):
-    ours, stock = models()
+@pytest.mark.parametrize("make", [gru, custom])
+def test_a_recorded_model_computes_anew_without_the_kernel(record, make, passes):
+    ours, stock = models(make)
     assert_close(record(ours, torch.tensor(X))(MANY[0]), stock(MANY[0]))
     assert not passes
 

@@ -123,7 +123,11 @@ class TorchBackend(Backend):
     ) -> "Trace":
         from keras_rnn.backends.torch import recording
 
-        return recording.record(step, inputs, states, given)
+        try:
+            return recording.record(step, inputs, states, given)
+        finally:  # The step may have made Keras's global seed, which the end of a scope fills.
+            with keras.StatelessScope():
+                pass
 
     def rehearse(self, step: "StepFunction", *specs: list["Spec"]) -> None:
         """A layer may keep the tensors that its `build` makes, so they must be real."""

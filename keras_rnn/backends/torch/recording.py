@@ -233,7 +233,8 @@ class _Recorder(TorchDispatchMode):
             if isinstance(y, torch.Tensor) and id(y) not in self._places:
                 self.own(y.zero_() if "empty" in operation.__name__ else y)
                 for x in _tensors_in(arguments)[:1]:
-                    if torch._C._is_alias_of(x, y):
+                    # PyTorch detaches whatever a factory returns, and drops the original.
+                    if torch._C._is_alias_of(x, y) and operation is not aten.detach.default:
                         place = self._places[id(y)]
                         place.parent, place.view = self._place(x), (operation, arguments, index)
         return results
@@ -247,6 +248,9 @@ class _Recorder(TorchDispatchMode):
         parent = next(map(self._place, _tensors_in(arguments)), None)
         if parent and metas is parent.meta and "detach" not in operation.__name__:
             return parent.tensor  # A cast or the like had nothing to do.
+        maker = parent and parent.value and parent.value.op
+        if operation is aten.detach.default and maker and "size" in maker.arguments:
+            parent = None if "self" not in maker.arguments else parent  # A factory has made it.
         tensors = []
         for index, (meta, value) in enumerate(zip(_listed(metas), values, strict=True)):
             tensors.append((place := self._stand_in(meta, value)).tensor)
@@ -263,7 +267,9 @@ class _Recorder(TorchDispatchMode):
         def on_meta(x: Any) -> Any:
             return self._place(x).meta if isinstance(x, torch.Tensor) else x
 
-        given = {name: mapped(on_meta, x) for name, x in arguments.items() if name != "generator"}
+        given = {name: mapped(on_meta, x) for name, x in arguments.items()}
+        if "generator" in given:
+            given["generator"] = None
         if any(each.name == "device" for each in operation._schema.arguments):
             given["device"] = _META
         metas = operation(**given)
@@ -355,17 +361,25 @@ class _Recorder(TorchDispatchMode):
         return place.tensor
 
     def _write(self, place: _Place, value: Value) -> None:
-        is_tracking = self._is_tracking
-        if place.is_tracked != is_tracking and (place.parent or not is_tracking):
-            self.refuse("it changes a tensor in place where autograd does not see it")
         if not (place.parent and place.view):
-            place.value = value
+            if place.value and place.is_tracked and not self._is_tracking and has_slope(value):
+                # The gradient still goes where that of the old numbers would have.
+                old = place.value
+                zero = self._like(old, aten.sub.Tensor, self=old, other=self._detached(old))
+                value = self._like(old, aten.add.Tensor, self=value, other=zero)
+            place.value, place.is_tracked = value, place.is_tracked or self._is_tracking
             return
-        operation, arguments, _ = place.view
+        if place.is_tracked != self._is_tracking or place.parent.is_tracked > place.is_tracked:
+            self.refuse("it changes a view in place where autograd does not see it")
+        operation, arguments, index = place.view
         name, whole = type_of(_respelled(*place.view[:2])[0]), self.read(place.parent.tensor)
         if name in ("slice", "select"):
             scatter = getattr(aten, f"{name}_scatter").default
             whole = self._like(whole, scatter, **arguments | {"self": whole, "src": value})
+        elif name in ("split", "unsafe_split"):
+            size, axis = arguments["split_size"], arguments.get("dim", 0)
+            bounds = {"dim": axis, "start": index * size, "end": (index + 1) * size}
+            whole = self._like(whole, aten.slice_scatter.default, self=whole, src=value, **bounds)
         elif name in _RESHAPES:
             whole = self._like(whole, aten.reshape.default, self=value, shape=whole.shape)
         else:

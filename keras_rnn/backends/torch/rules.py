@@ -460,14 +460,14 @@ def _position_of_extreme(importer: "Importer", op: Op) -> list[Term]:
     return [_kept(op, y) for y in results]
 
 
-@_rule("sort", "topk")
+@_rule("sort")
 def _sort(importer: "Importer", op: Op) -> list[Term]:
-    def function(x: Term) -> list[Term]:
-        order = p.argsort(x if op["descending"] or op["largest"] else -x)
-        return [f.cut(y, -1, slice(op["k"])) for y in (p.take_along(x, order), order)]
+    """`topk` has no rule, since it takes equal numbers in an order of its own."""
 
-    if op.type == "topk" and not op["sorted"]:
-        raise _unsupported(op, "in no certain order")
+    def function(x: Term) -> list[Term]:
+        order = p.argsort(x if op["descending"] else -x)
+        return [p.take_along(x, order), order]
+
     return _along_last(_main(importer, op), op["dim"], function)
 
 

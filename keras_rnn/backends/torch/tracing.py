@@ -80,6 +80,15 @@ class Op(tracing.Op):
     def _defaults(self) -> dict[str, Any]:
         return {each.name: each.default_value for each in self.source._schema.arguments}
 
+    @functools.cached_property
+    def open_arguments(self) -> list[tuple[str, Any]]:
+        """Returns those that a replay has to fill in."""
+        return [
+            (name, given)
+            for name, given in self.arguments.items()
+            if any(isinstance(x, (Value, torch.dtype)) for x in flat([given]))
+        ]
+
     @property
     def effect(self) -> Effect:
         if self.type in ("add", "sub"):
@@ -166,7 +175,7 @@ class Replay(tracing.Replay):
                 return next(rest)
             return self._dtype(name_of(x)) if isinstance(x, torch.dtype) else x
 
-        arguments = {name: mapped(filled, x) for name, x in op.arguments.items()}
+        arguments = op.arguments | {name: mapped(filled, x) for name, x in op.open_arguments}
         if (seed := arguments.get("generator")) is not None:
             arguments["generator"] = torch.Generator().manual_seed(int(seed) & 0xFFFFFFFF)
         if op.is_in_place:
