@@ -18,7 +18,8 @@ from keras_rnn.backends import reach
 from keras_rnn.compiler.refusal import NotCompiled
 
 # A cell draws these at its first step, and keeps them.
-DROPOUT_MASKS = {"._dropout_mask", "._recurrent_dropout_mask", "._draw"}
+MASK_NAMES = "_dropout_mask", "_recurrent_dropout_mask"
+DROPOUT_MASKS = {f".{name}" for name in (*MASK_NAMES, "_draw")}
 LOSSES = {"._losses", "._loss_ids", ".losses"}
 _PASSING = DROPOUT_MASKS | LOSSES  # They last for one call.
 
@@ -104,6 +105,12 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new
 
 
+def is_batch_of_floats(value: Any) -> bool:
+    """Says whether it is such a tensor as a model may hand to its cell before each call."""
+    is_matrix = keras.ops.is_tensor(value) and len(value.shape) > 1 and not hasattr(value, "assign")
+    return is_matrix and keras.backend.is_float_dtype(value.dtype)
+
+
 def _are_same(old: list[Any], new: list[Any]) -> bool:
     return len(old) == len(new) and all(map(_is_same, old, new))
 
@@ -171,15 +178,21 @@ class Snapshot:
         is_building = any(owner is layer for layer in self._building)
         return not is_building or f".{name}" in _PASSING
 
-    def is_current(self, owners: list[Any]) -> bool:
-        """Says whether these are its owners, and nothing but dropout masks has changed since."""
+    def is_current(self, owners: list[Any], but_for_tensors: bool) -> bool:
+        """Says whether these are its owners, and nothing but dropout masks has changed since.
+
+        `but_for_tensors` also lets the owners hold other batches of floats than they did.
+        """
         if not _are_same(self._roots, owners):
             return False
         for _, owner, before in self._owners:
             now = _attributes(owner)
             for name in before.keys() | now.keys():
                 old, new = before.get(name, _MISSING), now.get(name, _MISSING)
-                if old is not new and not (_is_same(old, new) or f".{name}" in _PASSING):
+                if old is new or _is_same(old, new) or f".{name}" in _PASSING:
+                    continue
+                may_differ = but_for_tensors and any(owner is root for root in owners)
+                if not (may_differ and is_batch_of_floats(old) and is_batch_of_floats(new)):
                     return False
         return all(_are_same(old, _settings(layer)) for layer, old in self._layers) and all(
             _are_same(items, content.read(value))

@@ -10,11 +10,12 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_rnn.backends import attributes, framework, internals, probe, programs
+from keras_rnn.backends import attributes, framework, internals, probe, programs, stand_ins
 from keras_rnn.backends.own_gradients import Response, response
 from keras_rnn.backends.programs import Arrays
 from keras_rnn.backends.recurrence import CustomCell, Options, Tensor, as_dtype
-from keras_rnn.backends.tracing import FEATURE, UNROUNDED, Kind, Replay, Spec, Trace, Value
+from keras_rnn.backends.stand_ins import outer_scope
+from keras_rnn.backends.tracing import UNROUNDED, Kind, Replay, Spec, Trace, Value
 from keras_rnn.compiler.derivatives import in_need_of_a_guard
 from keras_rnn.compiler.lowering import Lowering
 from keras_rnn.compiler.refusal import NotCompiled, Reason
@@ -27,10 +28,18 @@ class Compilation:
     """Compiles a cell for these nested tensors, or raises `NotCompiled`.
 
     It leaves the cell as it found it, but for sublayers that were not built. If it is `for_reuse`,
-    it holds none of the call's tensors: the cell's constants and dropout masks are arguments.
+    it holds none of the call's tensors: what `stand_ins.held_by` returns is among its arguments.
     """
 
-    def __init__(self, cell: CustomCell, sequences: Any, states: Any, for_reuse: bool) -> None:
+    def __init__(
+        self,
+        cell: CustomCell,
+        sequences: Any,
+        states: Any,
+        for_reuse: bool,
+        with_tensors: bool = False,
+    ) -> None:
+        self._with_tensors = with_tensors
         self._backend, self._for_reuse = framework.current(), for_reuse
         self._moves = self._backend.moves
         # This says that Keras would run the cell's Python at each step, and not trace it once.
@@ -92,12 +101,9 @@ class Compilation:
     def _given(self, cell: CustomCell, states: Any) -> list[Tensor]:
         """Returns the arguments of a trace that are the same at each step."""
         unchanged = [h for index, h in enumerate(tree.flatten(states)) if index in self._unchanged]
-        held = tensors_of(cell) if self._for_reuse else []
-        if not self._variables:
-            return [*unchanged, *held]
-        module = "keras.src.backend.common"
-        with internals.private(module, "AutocastScope", FEATURE)(None):
-            return [*unchanged, *held, *(variable.value for variable in self._variables)]
+        held = stand_ins.held_by(cell, self._with_tensors) if self._for_reuse else []
+        tensors = filter(ops.is_tensor, tree.flatten(held))
+        return [*unchanged, *tensors, *stand_ins.values_of(self._variables)]
 
     def _record(
         self, cell: CustomCell, sequences: Any, states: Any, only_builds: bool = False
@@ -117,7 +123,7 @@ class Compilation:
             rest, others = iter(given), iter(moving)
             old = [next(rest if index in unchanged else others) for index in range(len(starts))]
             with (
-                _holding(cell, rest if self._for_reuse else None) as constants,
+                self._constants(cell, rest) as constants,
                 self._scope(variables, rest) as scope,
             ):
                 snapshot = attributes.Snapshot([*cell.owners(), None if scope else outer_scope()])
@@ -154,7 +160,12 @@ class Compilation:
     def _scope(self, variables: list[keras.Variable], values: Iterator[Tensor]) -> Any:
         if self._backend.captures_variables:
             return contextlib.nullcontext()
-        return _StandIns(variables, values)
+        return stand_ins.VariableScope(variables, values)
+
+    def _constants(self, cell: CustomCell, values: Iterator[Tensor]) -> Any:
+        if not self._for_reuse:
+            return contextlib.nullcontext(cell.constants)
+        return stand_ins.holding(cell, self._with_tensors, values)
 
     def _examine_own_gradients(self, cell: CustomCell) -> None:
         found = {op: response(op) for op in self.trace.ops if op.gradient}
@@ -243,66 +254,3 @@ class Compilation:
         ends = (as_dtype(h, x.dtype_name) for h, x in zip(moving, trace.states, strict=True))
         final = [h if index in self._unchanged else next(ends) for index, h in enumerate(starts)]
         return tree.pack_sequence_as(self._output, outputs), tree.pack_sequence_as(states, final)
-
-
-class _StandIns(keras.StatelessScope):
-    """Gives variables the values of a trace's arguments, and notes any other that is read."""
-
-    def __init__(self, variables: list[keras.Variable], values: Iterator[Tensor]) -> None:
-        super().__init__(collect_losses=True, initialize_variables=False)
-        self.others: dict[int, keras.Variable] = {}
-        for variable in variables:
-            self.add_update((variable, next(values)))
-        self._known = set(map(id, variables))
-
-    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
-        super().add_update(update)
-        self.others[id(update[0])] = update[0]
-
-    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
-        self.others[id(variable)] = variable
-        return super().get_current_value(variable)
-
-    def __exit__(self, *details: Any) -> None:
-        super().__exit__(*details)
-        self.others = {key: v for key, v in self.others.items() if key not in self._known}
-
-
-def outer_scope() -> Any:
-    module = "keras.src.backend.common.stateless_scope"
-    return internals.private(module, "get_stateless_scope", FEATURE)()
-
-
-def _masks_of(cell: CustomCell) -> list[tuple[dict[str, Any], str]]:
-    """Returns the attributes in which cells hold their dropout masks for the sequence."""
-    spaces = [getattr(owner, "__dict__", {}) for owner in cell.owners()]
-    names = "_dropout_mask", "_recurrent_dropout_mask"
-    return [(space, name) for space in spaces for name in names if space.get(name) is not None]
-
-
-def held_by(cell: CustomCell) -> list[Any]:
-    """Returns the cell's constants and dropout masks, which are nested."""
-    return [cell.constants, *(space[name] for space, name in _masks_of(cell))]
-
-
-def tensors_of(cell: CustomCell) -> list[Tensor]:
-    return [x for x in tree.flatten(held_by(cell)) if ops.is_tensor(x)]
-
-
-@contextlib.contextmanager
-def _holding(cell: CustomCell, stand_ins: Iterator[Tensor] | None) -> Iterator[Any]:
-    """Puts stand-ins in the place of the cell's dropout masks, and yields its constants."""
-    if stand_ins is None:
-        yield cell.constants
-        return
-    places, held = _masks_of(cell), held_by(cell)
-    constants, *masks = tree.map_structure(
-        lambda x: next(stand_ins) if ops.is_tensor(x) else x, held
-    )
-    try:
-        for (space, name), mask in zip(places, masks, strict=True):
-            space[name] = mask
-        yield constants
-    finally:
-        for (space, name), mask in zip(places, held[1:], strict=True):
-            space[name] = mask

@@ -2,8 +2,8 @@
 
 import contextlib
 import contextvars
-import inspect
 import os
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from keras_rnn.backends.recurrence import (
 from keras_rnn.compiler.refusal import NotCompiled
 
 _KERNEL_PATHS = "fused", "compiled"
+_OUR_CELLS = types.SimpleNamespace()  # It holds their compilations, which all layers can share.
 _portable_only = contextvars.ContextVar("portable_only", default=False)
 
 
@@ -99,9 +100,8 @@ def _as_custom(cell: Cell, is_unrolled: bool = False) -> CustomCell:
 
     form = cell.form
     functions = [form.activation, form.gate_activation]
-    # A kept compilation holds the activations, and so would keep a layer among them alive.
-    holder = form.activation if all(map(inspect.isfunction, functions)) else None
-    return CustomCell(call, functions.copy, is_unrolled, False, cell.tensors, holder, form.kind)
+    flags = form.kind, *map(id, functions)
+    return CustomCell(call, functions.copy, is_unrolled, False, cell.tensors, _OUR_CELLS, flags)
 
 
 def run_custom(

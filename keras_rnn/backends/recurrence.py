@@ -102,7 +102,7 @@ class CustomCell:
     is_unrolled: bool = False
     takes_any_batch: bool = False  # the tensors are samples, whose number of rows is made up
     constants: Any = None
-    holder: Any = None  # Its compilations are kept for as long as this object lives.
+    holder: Any = None  # Its compilations are kept in this object.
     flags: Hashable = None  # This has whatever else decides what `call` does.
 
 

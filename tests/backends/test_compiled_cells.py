@@ -1,8 +1,11 @@
 """On every backend, cells written in `keras.ops` are compiled, and give what stock Keras gives."""
 
+import gc
 import itertools
 import os
 import time
+import weakref
+from functools import partial
 
 import keras
 import numpy as np
@@ -365,6 +368,37 @@ def test_constants_are_arguments_of_a_reused_cell(calls):
         )
         assert_close(actual, expected)
     assert calls == ["compile", "run", "run"]
+
+
+def test_a_tensor_that_is_handed_to_the_cell_before_each_call_becomes_an_argument(calls):
+    cell = Wrapping(lambda a, cell: a * cell.context)
+    ours, stock = keras_rnn.RNN(cell), keras.layers.RNN(cell)
+    ours.build(X.shape)
+
+    def score(layer, context):
+        cell.context = context
+        return ops.sum(y := layer(X)), y
+
+    for seed in range(4):
+        context = to_tensor(normal(ROWS, UNITS, seed=seed))
+        assert_close(score(ours, context), score(stock, context))
+    assert (calls.count("compile"), calls.count("run")) == (2, 4)
+    assert_close(*(differentiate(partial(score, x), [context], []) for x in (ours, stock)))
+
+
+def test_kept_compilations_end_with_their_layer_and_stay_out_of_its_copies():
+    model = keras.Sequential([keras.Input(X.shape[1:]), keras_rnn.RNN(MinGRU(4))])
+    expected = model(X)
+    copy = keras_rnn.accelerate(model)
+    assert_close(copy(X), expected)
+    cell = Wrapping(lambda a, cell: a * len(cell.around[0].name))
+    vars(cell)["around"] = (keras_rnn.RNN(cell),)
+    cell.around[0](X)
+    gone = [weakref.ref(model.layers[0].cell), weakref.ref(cell)]
+    del model, cell, expected
+    keras.backend.clear_session()
+    gc.collect()
+    assert [each() for each in gone] == [None, None]
 
 
 def test_a_cell_that_asks_the_clock_is_not_reused():

@@ -154,7 +154,6 @@ def test_nothing_keeps_the_constants_of_a_cell_that_is_gone(monkeypatch, program
     matrix, x = normal(600, 600) / 30, normal(1, EAGER_STEPS, 1)
     keras_rnn.RNN(Formula(lambda x, h: [tf.nn.silu(h @ matrix + x)] * 2, 600))(x)
     keras.backend.clear_session()
-    gc.collect()  # The first collection frees the layer, and so its kept compilation.
     assert program_calls
     assert [graph() for graph in graphs] == [None, None]
     held = gc.get_referents(*gc.get_objects())
