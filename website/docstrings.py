@@ -22,9 +22,12 @@ class KerasArguments(griffe.Extension):
         if not (cls.name in keras_rnn.__all__ and is_of_keras):
             return
         layer = getattr(keras_rnn, cls.name)
-        parameters = griffe.Parameters(
-            *map(_parameter, inspect.signature(layer.__init__).parameters.values())
-        )
+        given = list(inspect.signature(layer.__init__).parameters.values())
+        if cls.name.startswith("ConvLSTM"):  # Keras describes this one, but takes it in **kwargs.
+            given.insert(
+                -1, inspect.Parameter("unroll", inspect.Parameter.KEYWORD_ONLY, default=False)
+            )
+        parameters = griffe.Parameters(*map(_parameter, given))
         cls.members.clear()  # the methods are Keras's to document
         cls.set_member("__init__", griffe.Function("__init__", parameters=parameters))
         text = _LIST_ITEM.sub(r"\n\g<0>", layer.__doc__)  # Markdown needs the blank line
