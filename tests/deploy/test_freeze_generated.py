@@ -1,6 +1,7 @@
 """Seeded models give stock Keras's results when they are frozen, on whichever backend is in use."""
 
 import random
+import re
 
 import keras
 import numpy as np
@@ -56,7 +57,7 @@ ACROSS_TIME = [
     lambda x, *_: ops.cumsum(x, 1) / length(x),
     lambda x, *_: x - ops.pad(x, ((0, 0), (2, 0), (0, 0)))[:, :-2],
     lambda x, *_: ops.concatenate([x[:, :1], ops.flip(x, 1)[:, 1:]], 1),
-    lambda x, *_: x + ops.cast(ops.arange(ops.shape(x)[1]), x.dtype)[:, None] / length(x),
+    lambda x, *_: x * ops.cast(ops.arange(ops.shape(x)[1]), x.dtype)[:, None] / length(x),
     lambda x, *_: x[:, 1::2] * x[:, -1:],
 ]
 SUMMARIES = [
@@ -68,14 +69,14 @@ SUMMARIES = [
 ]
 
 
-def generated(seed, module):
+def generated(seed):
     """Returns a model, and whether it is causal."""
     choose, is_causal = random.Random(seed).choice, seed % 2 == 0
 
     def recurrent(**settings):
         cell = choose([None, None, LayerNormGRU, LiquidCell])
-        kind = getattr(module, choose(["GRU", "LSTM", "SimpleRNN"]))
-        return module.RNN(cell(WIDTH), **settings) if cell else kind(WIDTH, **settings)
+        kind = getattr(layers, choose(["GRU", "LSTM", "SimpleRNN"]))
+        return layers.RNN(cell(WIDTH), **settings) if cell else kind(WIDTH, **settings)
 
     causal = [
         lambda: Own(choose(EACH_STEP)),
@@ -86,7 +87,7 @@ def generated(seed, module):
     ]
     others = [
         lambda: Own(choose(ACROSS_TIME)),
-        lambda: module.Bidirectional(recurrent(**SEQUENCES), "sum"),
+        lambda: layers.Bidirectional(recurrent(**SEQUENCES), "sum"),
         lambda: choose([layers.MaxPooling1D, layers.AveragePooling1D])(3, 1, "same"),
     ]
     x = keras.Input((None, WIDTH))
@@ -99,9 +100,13 @@ def generated(seed, module):
 
 @pytest.mark.parametrize("seed", exhaustive_from(2, range(60)))
 def test_generated_models(seed):
-    stock, is_causal = generated(seed, layers)
+    stock, is_causal = generated(seed)
     ready(stock)
-    frozen = keras_rnn.freeze(keras_rnn.accelerate(stock) if seed % 4 < 2 else stock)
+    model = generated(seed)[0]
+    model.set_weights(stock.get_weights())
+    if seed % 4 < 2:
+        model = keras_rnn.accelerate(model, in_place=True)
+    frozen = keras_rnn.freeze(model)
     x = normal(2, 45, WIDTH)
     x[0, :2] = x[1, 20:23] = x[1, -3:] = 0
     expected = stock.predict_on_batch(x)
@@ -112,6 +117,57 @@ def test_generated_models(seed):
     else:
         with pytest.raises(ValueError, match="Cannot stream"):
             frozen.stream()
+
+
+def own_lambda(function, steps=None):
+    layer = layers.Lambda(function, output_shape=lambda shape: shape, name="own")
+    return keras.Sequential([keras.Input((steps, WIDTH)), layer])
+
+
+@pytest.mark.parametrize(
+    "function",
+    exhaustive_from(
+        2,
+        [
+            lambda x: x * (2 if (x.shape[1] or 0) > 5000 else 1),
+            lambda x: x * (2 if x.shape[1] == 1 else 1),
+            lambda x: x / ops.maximum(length(x), 10),
+            lambda x: x * ops.cast(ops.arange(ops.shape(x)[1]) < 2**21, x.dtype)[:, None],
+            lambda x: x * ops.cast(ops.arange(ops.shape(x)[1]) < 5000, x.dtype)[:, None],
+            lambda x: x * ops.cast(ops.shape(x)[1] % 2, x.dtype),
+            lambda x: x * ops.cast(ops.shape(x)[0] < 6, x.dtype),
+            lambda x: ops.roll(x, 1, 1),
+            lambda x: ops.matmul(ops.matmul(x, ops.swapaxes(x, 1, 2)), x),
+        ],
+    ),
+)
+def test_a_use_of_a_size_does_not_stream_and_is_frozen_right_or_refused(function):
+    model = own_lambda(function)
+    with pytest.raises(ValueError, match="Cannot stream 'own'"):
+        keras_rnn.streaming(model)
+    try:
+        frozen = keras_rnn.freeze(model)
+    except ValueError as error:
+        assert re.search(r"Cannot freeze 'own'|differs in output", str(error))  # noqa: PT017
+        return
+    for rows, steps in (7, 3), (1, 2**21 + 1):
+        x = normal(rows, steps, WIDTH)
+        assert_close(frozen(x), model(x))
+
+
+def test_noise_is_refused():
+    class Noisy(keras.Layer):
+        def __init__(self):
+            super().__init__(name="own")
+            self.seeds = keras.random.SeedGenerator(0)
+
+        def call(self, x):
+            return x + keras.random.normal((WIDTH,), seed=self.seeds)
+
+    model = keras.Sequential([keras.Input((None, WIDTH)), Noisy()])
+    with pytest.raises(ValueError, match=r"Cannot freeze 'own'"):
+        keras_rnn.freeze(model)
+    assert np.isfinite(ops.convert_to_numpy(model(normal(1, 2, WIDTH)))).all()
 
 
 @pytest.mark.parametrize("chunk", exhaustive_from(1, [None, 3]))

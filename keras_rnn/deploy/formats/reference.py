@@ -117,7 +117,7 @@ class Reference:
         scope = keras.StatelessScope(list(zip(self.variables, states, strict=True)))
         with scope, nullcontext() if seen is None else watching(self.model, seen.append):
             x = tree.pack_sequence_as(self.graph.structure, inputs)
-            outputs = self.model(tree.map_structure(keras.ops.convert_to_tensor, x), training=False)
+            outputs = self.model(tree.map_structure(_as_tensor, x), training=False)
         return outputs, [scope.get_current_value(variable) for variable in self.variables]
 
     def takes(self, steps: int) -> bool:
@@ -208,6 +208,11 @@ def _arrays(sample_data: Any, structure: Any) -> Arrays:
             f"Received: {type(sample_data).__name__}"
         )
     return list(map(_as_array, leaves))
+
+
+def _as_tensor(x: np.ndarray) -> Any:
+    """Without the dtype, JAX rounds float64 even where Keras has been told to keep it."""
+    return keras.ops.convert_to_tensor(x, "float64" if x.dtype == "float64" else None)
 
 
 def _as_array(x: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Collects the stages of a pipeline, each compiled from a function, and numbers them."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -280,10 +281,21 @@ def traced(
     # Where a trace does not record the updates of variables, this scope catches them.
     scope = keras.StatelessScope()
     with as_refusal(), contextlib.nullcontext() if backend.captures_variables else scope:
-        trace = backend.record(call, list(inputs), list(states), [], False)
+        trace = backend.record(call, [*map(_as_kept, inputs)], [*map(_as_kept, states)], [], False)
     if scope.state_mapping:
         raise NotCompiled("it draws random numbers, or changes a variable, even at inference")
     return trace
+
+
+def _as_kept(spec: Spec) -> Spec:
+    """Keras on JAX and PyTorch may hold 64-bit numbers in 32 bits."""
+    is_wide = isinstance(spec, Spec) and "64" in spec.dtype
+    return spec._replace(dtype=_kept_dtype(spec.dtype)) if is_wide else spec
+
+
+@functools.cache
+def _kept_dtype(dtype: str) -> str:
+    return Spec.of(keras.ops.convert_to_tensor(np.zeros((), dtype), dtype)).dtype
 
 
 def _stage(draft: Draft, results: list[int]) -> file.Stage:

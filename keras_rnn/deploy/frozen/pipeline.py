@@ -1,11 +1,13 @@
 """Gives each call of a model its stages, for whole sequences or for a stream."""
 
 import contextlib
+import functools
 from dataclasses import replace
 from typing import Any
 
 from keras import layers, tree
 
+from keras_rnn.compiler import functions
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.deploy.frozen import recurrent, stages
 from keras_rnn.deploy.frozen.builder import Array, Builder, needs_length
@@ -123,6 +125,10 @@ class PipelineWriter:
             reduction = _REDUCTIONS[per_step.kind_of(operation)]
             total = stages.reduced(builder, x, reduction, [axis - 1 for axis in axes[1:]], mask)
             return [replace(total, frame=y.shape[1:], dtype=y.dtype)]
+        if kind is layers.Discretization and (operation.output_mode, x.dtype) == ("int", "float32"):
+            # JAX searches for the bin in a loop.
+            bins = functools.partial(functions.bucketize, edges=operation.bin_boundaries)
+            return [replace(builder.write(bins, [x.read()]), dtype=y.dtype)]
         is_slice = x.has_time and per_step.kind_of(operation) == "GetItem"
         if is_slice and (part := _sliced(builder, x, *per_step.index_from_time(call))):
             return [part]

@@ -78,13 +78,10 @@ def step(
     kept = [select(valid, new, old) for new, old in zip(new_states, states, strict=True)]
     if layer.zero_output_for_mask:
         return zero_masked(y, valid), kept
-    if repeats_state(layer):
-        repeated = tree.flatten(nest_states(layer, states)[layer.repeated_cell])[0]
-        return select(valid, y, repeated if len(cells_of(layer)) > 1 else states[0]), kept
     if shows_state(layer):
-        nested_states = nest_states(layer, states)
-        repeated = nested_states[-1][0] if tree.is_nested(nested_states[0]) else states[0]
-        return select(valid, y, repeated), kept
+        cell_index = layer.repeated_cell if repeats_state(layer) else -1
+        repeated = tree.flatten(nest_states(layer, states)[cell_index])[0]
+        return select(valid, y, repeated if len(cells_of(layer)) > 1 else states[0]), kept
     return kept[_output_state(layer, y, new_states)], kept
 
 
