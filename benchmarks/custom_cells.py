@@ -8,7 +8,8 @@ CELLS = {}
 
 class Cell(keras.Layer):
     def __init_subclass__(cls):
-        CELLS[cls.__name__] = keras.saving.register_keras_serializable("benchmarks")(cls)
+        if cls.__module__ == __name__:
+            CELLS[cls.__name__] = keras.saving.register_keras_serializable("benchmarks")(cls)
 
     def __init__(self, units, **kwargs):
         super().__init__(**kwargs)

@@ -80,6 +80,7 @@ class Compilation:
         if self.lowered.dtype == "float64" and not (is_given or self._backend.has_float64()):
             raise NotCompiled("its integers need float64, which is turned off", Reason.INEXACT)
         self._inputs: list[Value] = [leaf.source for leaf in self.lowered.inputs]
+        self._matrices: list[Value] = [leaf.source for leaf in self.lowered.drawn_matrices]
         self._examine_own_gradients(cell)
         step = self.lowered.step
         step = replace(step, guarded=in_need_of_a_guard(step)) if self.is_stepwise else step
@@ -191,16 +192,21 @@ class Compilation:
         replay: Replay,
         dtype: str,
         sequence_of: Callable[[Value], Tensor],
+        draws_of: Callable[[Value], Tensor],
         states: list[Tensor],
         mask: Tensor | None = None,
     ) -> Arrays:
+        """`sequence_of` gives an input as (B, T, width), and `draws_of` a matrix for each step."""
+
         def convert(x: Any) -> Tensor:
             is_numpy = isinstance(x, (np.ndarray, np.generic))
             return (
                 ops.convert_to_tensor(np.array(x, dtype), dtype) if is_numpy else as_dtype(x, dtype)
             )
 
-        parameters = self.lowered.parameters(lambda x: convert(replay(x)), self._moves)
+        parameters = self.lowered.parameters(
+            lambda x: convert(draws_of(x) if x in self._matrices else replay(x)), self._moves
+        )
         inputs = [
             self.as_rows(replay(x), x, (replay.batch,))
             if each.timing == Timing.ROW
@@ -229,7 +235,7 @@ class Compilation:
         replay = trace.replay(trace.batch or batch, UNROUNDED, given)
         known = dict(zip(trace.inputs, inputs, strict=True))
         drawn = [x for x in self._inputs if x.kind == Kind.DRAWN or x in trace.draws]
-        draws = trace.draw(replay, drawn, steps + extra_steps)
+        draws = trace.draw(replay, [*dict.fromkeys(drawn + self._matrices)], steps + extra_steps)
         for x in drawn:
             noise = self.as_rows(draws[x][extra_steps:], x, (steps, replay.batch))
             known[x] = self._moves.transpose(
@@ -244,7 +250,14 @@ class Compilation:
             mask = as_dtype(mask[..., 0] if len(mask.shape) == 3 else mask, "bool")
             mask = self._moves.broadcast_to(mask, (batch, steps)) if mask.shape[0] == 1 else mask
         moving = [h for index, h in enumerate(starts) if index not in self._unchanged]
-        arrays = self.arrays(replay, self.lowered.dtype, known.__getitem__, moving, mask)
+        arrays = self.arrays(
+            replay,
+            self.lowered.dtype,
+            known.__getitem__,
+            lambda x: draws[x][extra_steps:],
+            moving,
+            mask,
+        )
         outputs, moving = self.programs.run(arrays, options)
 
         leading = (batch, steps) if options.return_sequences else (batch,)

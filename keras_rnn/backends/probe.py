@@ -102,7 +102,10 @@ class _Probe:
                 [compilation.as_rows(step(x), x, (self._batch,)) for step in steps], 1
             )
 
-        arrays = compilation.arrays(steps[0], "float64", sequence_of, list(first.values()))
+        def draws_of(x: Value) -> Tensor:
+            return ops.stack([step(x) for step in steps])
+
+        arrays = compilation.arrays(steps[0], "float64", sequence_of, draws_of, [*first.values()])
         outputs, states = compilation.programs.run(arrays, Options())
         results = [
             [self._backend.moves.reshape(ops.cast(y, "float64"), (-1,)) for y in each]

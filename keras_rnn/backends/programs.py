@@ -16,6 +16,8 @@ from keras_rnn.kernel.program import Program, Timing
 # A gradient may be asked for at any later time, of an op that knows only its key.
 REGISTRY: dict[str, Any] = {}
 
+_POSITION = -1  # Among the sequences of a plain run, this one counts the steps.
+
 
 class Arrays(NamedTuple):
     """A program takes these. The first input is a sequence, and the mask is (B, T)."""
@@ -84,10 +86,18 @@ class Programs:
             )
             if timing == Timing.INPUT
         }
+        if any(each.is_per_step for each in self.step.parameters):
+            positions = ops.arange(steps, dtype="int32")
+            positions = ops.flip(positions, 0) if options.go_backwards else positions
+            sequences[_POSITION] = ops.broadcast_to(positions[:, None], (batch, steps, 1))
 
         def call(slices: dict[int, Tensor], states: States) -> tuple[list[Tensor], States]:
+            parameters = [
+                ops.take(x, slices[_POSITION][0, 0], 0) if each.is_per_step else x
+                for x, each in zip(arrays.parameters, self.step.parameters, strict=True)
+            ]
             inputs = [slices.get(index, x) for index, x in enumerate(arrays.inputs)]
-            return evaluation.evaluate(self.step, arrays.parameters, inputs, states)
+            return evaluation.evaluate(self.step, parameters, inputs, states)
 
         pairs = list(zip(arrays.states, self.step.states, strict=True))
         states = [ops.reshape(h, (batch, node.width)) for h, node in pairs]

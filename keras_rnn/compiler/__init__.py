@@ -4,9 +4,9 @@ An importer writes the step in `primitives`, with the help of the `functions` an
 there the step passes through these modules in order:
 
     lowering     flattens each row into `expressions`, with `rows`, `boxes`, `products`,
-                 `convolution` and `integers`
+                 `contractions`, `convolution` and `integers`
     derivatives  adds the expressions of the gradient
-    fusion       joins them into fewer and larger operations
+    fusion       joins them into fewer and larger operations, some of them on `grids`
     assembly     writes the instructions, and gives them their phases and their memory
 
 `evaluation` computes the primitives in numpy, and so defines what each one means.

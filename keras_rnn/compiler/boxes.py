@@ -31,6 +31,19 @@ def positions(gather: Node) -> np.ndarray:
     return found
 
 
+def scattered(x: Node, gather: Node) -> Node:
+    """Applies the adjoint of a `gather`. Only gathering transposes fast, so that comes first."""
+    box = Box(*gather.sizes)
+    if box.run == 1 or x.width == box.extent:
+        places = positions(gather)
+        order = np.argsort(places)
+        back, rest = box_of(order, x.width), box_of(places[order], box.extent)
+        if back and back.axes and rest and np.diff(places[order]).all():
+            x, box = x.graph.make("gather", x.width, x, sizes=back), rest
+    is_whole = box.run == box.extent and not box.axes
+    return x if is_whole else x.graph.make("scatter", box.extent, x, sizes=box)
+
+
 def interleave(pieces: list[Node], lines: int) -> Node:
     """Takes each piece for so many lines, and joins them line by line."""
     if lines == 1 or len(pieces) == 1:

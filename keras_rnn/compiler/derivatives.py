@@ -8,7 +8,15 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from keras_rnn.compiler import boxes
-from keras_rnn.compiler.expressions import Level, Node, Step, ancestors, concatenate, rewrite
+from keras_rnn.compiler.expressions import (
+    Level,
+    Node,
+    Step,
+    ancestors,
+    concatenate,
+    matrix_product,
+    rewrite,
+)
 
 _WITH_POLES = (
     *("reciprocal", "sqrt", "rsqrt", "power", "log", "log1p", "modulo", "asin", "acos", "atan2"),
@@ -128,6 +136,20 @@ def _custom(y: Node, d: Node, *_: Node) -> list[Node | None]:
     return [None, *(new[gradient] for gradient in gradients)]
 
 
+def _of_matrix_product(y: Node, d: Node, a: Node, b: Node) -> list[Node]:
+    """Each gradient is stored as its operand is."""
+    rows, depth, columns, variant = y.sizes
+    turns_a, turns_b = bool(variant & 1), bool(variant & 2)
+    return [
+        matrix_product(b, d, (depth, columns, rows), turns_b, True)
+        if turns_a
+        else matrix_product(d, b, (rows, columns, depth), False, not turns_b),
+        matrix_product(d, a, (columns, rows, depth), True, turns_a)
+        if turns_b
+        else matrix_product(a, d, (depth, rows, columns), not turns_a, False),
+    ]
+
+
 def _either(first_wins: Node, d: Node) -> list[Node]:
     return [first_wins.select(d, 0), first_wins.select(0, d)]
 
@@ -177,11 +199,12 @@ _RULES: dict[str, Callable[..., Iterable[Node | None]]] = {
     "convolution": lambda y, d, x: [
         y.graph.make("transposed_convolution", x.width, d, sizes=y.sizes)
     ],
-    "gather": lambda y, d, x: [y.graph.make("scatter", x.width, d, sizes=y.sizes)],
+    "gather": lambda y, d, x: [boxes.scattered(d, y)],
     "interleave": lambda y, d, *pieces: [
         y.graph.make("gather", piece.width, d, sizes=box)
         for piece, box in zip(pieces, boxes.places_of_pieces(y), strict=True)
     ],
+    "matrix_product": _of_matrix_product,
     "pick": lambda y, d, x, indices: [y.graph.make("put", x.width, d, indices)],
     "concatenate": lambda y, d, *_: [d.slice(at, piece.width) for at, piece in y.pieces()],
     "custom": _custom,

@@ -32,6 +32,9 @@ SINKS = "accumulate", "product_gradient", "lookup_gradient", "convolution_gradie
 # The kernel lacks these, but the gradient of a formula for one would be NaN where its own is not.
 FORMULAS = "reciprocal", "rsqrt", "asin", "acos", "asinh", "multiply_no_nan"
 
+# From this width on, a value costs more to keep for many steps than to compute where it is needed.
+WIDE = 512
+
 Number: TypeAlias = "Node | float"
 Item = TypeVar("Item", "Node", Term)
 
@@ -106,6 +109,17 @@ class Node:
         repeats = self.operation == "spread" and self.arguments[0].width == 1
         return self.arguments[0] if repeats else self
 
+    def before_spread(self, outer: int, count: int, inner: int) -> "Node | None":
+        """Returns the node of which this is such a spread, if it is known to be one."""
+        if self.width == 1:
+            return self
+        if self.operation != "spread":
+            return None
+        own_outer, own_count, own_inner = self.sizes
+        if outer % own_outer or inner % own_inner:
+            return None
+        return self.arguments[0].along("spread", own_outer, own_count // count, own_inner)
+
     def widened(self, width: int) -> "Node":
         return self if self.width == width else self.along("spread", 1, width, 1)
 
@@ -117,8 +131,10 @@ class Node:
             return -self.arguments[0].along(operation, outer, count, inner)
         if operation == "spread" and self.scalar().width == 1:
             self, outer, count, inner = self.scalar(), 1, outer * count * inner, 1
-        elif operation == "spread" == self.operation and self.sizes[0] == outer:
-            return self.arguments[0].along(operation, outer, count * self.sizes[1], self.sizes[2])
+        if operation == "spread" == self.operation:
+            own_outer, own_count, own_inner = self.sizes
+            if not (outer % own_outer or inner % own_inner):
+                return self.arguments[0].along("spread", own_outer, own_count * count, own_inner)
         width = outer * inner * (1 if operation in ("sum", "max") else count)
         return self.graph.make(operation, width, self, sizes=(outer, count, inner))
 
@@ -158,6 +174,17 @@ def concatenate(nodes: list[Node]) -> Node:
     if len(pieces) == 1:
         return pieces[0]
     return pieces[0].graph.make("concatenate", sum(piece.width for piece in pieces), *pieces)
+
+
+def matrix_product(
+    a: Node, b: Node, sizes: tuple[int, int, int], turns_a: bool, turns_b: bool
+) -> Node:
+    """Multiplies matrices in pairs. `sizes` are the rows, the depth and the columns of a product.
+
+    An operand that it turns is stored transposed.
+    """
+    width, variant = a.width // sizes[1] * sizes[2], turns_a + 2 * turns_b
+    return a.graph.make("matrix_product", width, a, b, sizes=(*sizes, variant))
 
 
 class Graph:
@@ -201,8 +228,27 @@ class Graph:
         elif operation in ("multiply", "divide") and first.operation == "negate":
             result = -first.arguments[0].apply(operation, last)  # on its way to a subtraction
         else:
-            result = self.make(operation, max(node.width for node in nodes), *nodes)
+            result = self._on_fewer_numbers(operation, nodes) or self.make(
+                operation, max(node.width for node in nodes), *nodes
+            )
         return result.widened(width)
+
+    def _on_fewer_numbers(self, operation: str, nodes: list[Node]) -> Node | None:
+        """Computes before a spread what would otherwise be computed for each copy."""
+        for sizes in (node.sizes for node in nodes if node.operation == "spread"):
+            before = [x for node in nodes if (x := node.before_spread(*sizes))]
+            if len(before) == len(nodes):
+                return self.elementwise(operation, *before).along("spread", *sizes)
+        if operation != "multiply":
+            return None
+        # A gate times an outer product is an outer product, one of whose vectors has the gate.
+        for product, gate in (nodes, nodes[::-1]):
+            if product.operation == "multiply" and product.width >= WIDE:
+                for a, b in (product.arguments, product.arguments[::-1]):
+                    spreads = [x.sizes for x in (a, gate) if x.operation == "spread"]
+                    if any(a.before_spread(*s) and gate.before_spread(*s) for s in spreads):
+                        return a * gate * b
+        return None
 
     def remake(self, node: Node, arguments: list[Node]) -> Node:
         """Returns the same operation on other arguments of the same widths."""
@@ -242,6 +288,7 @@ class Weights(NamedTuple):
     columns: int
     is_matrix: bool
     is_differentiable: bool
+    is_per_step: bool = False  # Such a matrix comes with an axis of time steps before the others.
 
 
 @dataclass(frozen=True)

@@ -111,15 +111,23 @@ class Lowering:
             found.append(module.broadcast_to(x, shape) if shape else x)
         return found
 
+    @property
+    def drawn_matrices(self) -> list[Term]:
+        """Returns the leaves for which `parameters` must read all steps, in processing order."""
+        leaves = (source.given for source in self._sources if isinstance(source.given, Term))
+        return list(dict.fromkeys(leaf for leaf in leaves if leaf.primitive == "drawn"))
+
     def __getitem__(self, term: Term) -> Rows:
         return self._rows[term]
 
     def node(self, rows: Rows) -> Node:
-        line = program.MAX_LINE if self.is_for_inference else program.LONGEST_LINE
-        if not 0 < rows.size <= line // 16:
-            text = f"it has a tensor of {rows.size} numbers for each row"
-            raise NotCompiled(text, Reason.TOO_LARGE)
+        self.require_size(rows.size)
         return self.columns.node(rows)
+
+    def require_size(self, size: int) -> None:
+        line = program.MAX_LINE if self.is_for_inference else program.LONGEST_LINE
+        if not 0 < size <= line // 16:
+            raise NotCompiled(f"it has a tensor of {size} numbers for each row", Reason.TOO_LARGE)
 
     def map(self, function: Callable[..., Node], *operands: Rows) -> Rows:
         """Applies a function number by number, to operands of one shape."""
@@ -143,6 +151,14 @@ class Lowering:
         """
         if leaf.primitive != "fixed":
             raise NotCompiled("it multiplies by a matrix that is drawn anew at each step")
+        return self.matrix_of_products(leaf, order, rows, columns, part)
+
+    def matrix_of_products(
+        self, leaf: Term, order: list[int], rows: int, columns: int, part: slice | None = None
+    ) -> int:
+        """Does the same for a matrix that only products read, which may be new at each step."""
+        if leaf.primitive == "drawn":
+            order = [0, *(axis + 1 for axis in order)]
         if not (0 < rows <= program.MAX_LINE and 0 < columns <= program.MAX_LINE):
             raise NotCompiled(f"it has a matrix of {rows} by {columns}", Reason.TOO_LARGE)
         if leaf.source is None and leaf.numbers is not None:
@@ -342,7 +358,8 @@ class Lowering:
             self._numbers[key, is_matrix] = len(self._sources)
             self._sources.append(source)
             is_differentiable = isinstance(source.given, Term) and source.given.is_differentiable
-            self._weights.append(Weights(rows, columns, is_matrix, is_differentiable))
+            is_per_step = isinstance(source.given, Term) and source.given.primitive == "drawn"
+            self._weights.append(Weights(rows, columns, is_matrix, is_differentiable, is_per_step))
         return self._numbers[key, is_matrix]
 
     def _as_input(self, leaf: Term, timing: Timing, shape: Shape) -> Rows:

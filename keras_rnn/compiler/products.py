@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from keras_rnn.compiler import convolution
+from keras_rnn.compiler import contractions, convolution
 from keras_rnn.compiler.expressions import Level, Node, concatenate
 from keras_rnn.compiler.primitives import Sweep, Term
 from keras_rnn.compiler.refusal import NotCompiled, Reason
@@ -32,24 +32,9 @@ def lookup(lowering: "Lowering", term: Term) -> Rows:
 
 
 def contract(lowering: "Lowering", term: Term) -> Rows:
-    labels, result = term.settings
     if not term.arguments[-1].has_rows:
         return _times_matrix(lowering, term)
-    every = result + "".join(dict.fromkeys(c for c in "".join(labels) if c not in result))
-    pairs = zip(term.arguments, labels, strict=True)
-    arrays = [_arranged(lowering[x], text, every) for x, text in pairs]
-    factors = np.broadcast_arrays(*arrays)
-    if factors[0].size > 8 * max(*(x.size for x in arrays), math.prod(term.row_shape), 512):
-        text = f"it uses {term.origin} on two large matrices of each row"
-        raise NotCompiled(text, Reason.TOO_LARGE)
-    terms = lowering.map(Node.__mul__, *factors) if len(factors) > 1 else factors[0]
-    return lowering.reduced(terms, range(len(result), len(every)), "sum").reshape(term.row_shape)
-
-
-def _arranged(rows: Rows, labels: str, wanted: str) -> Rows:
-    """Gives the array an axis for each wanted label, of size 1 where it has none."""
-    rows = rows.transpose([labels.index(c) for c in wanted if c in labels])
-    return np.expand_dims(rows, [i for i, c in enumerate(wanted) if c not in labels])
+    return contractions.of_rows(lowering, term, [lowering[x] for x in term.arguments])
 
 
 def _times_matrix(lowering: "Lowering", term: Term) -> Rows:
@@ -69,9 +54,10 @@ def _times_matrix(lowering: "Lowering", term: Term) -> Rows:
     counts = [math.prod(sizes[c] for c in each) for each in (free, groups, summed, new)]
     repeats, group_count, depth, width = counts
     slides = lowering.is_for_inference and group_count == 1 and repeats > 1
-    convolves = not lowering.is_for_inference and (
-        repeats > _FEW_VECTORS or group_count > _FEW_GROUPS
-    )
+    are_many = (repeats > _FEW_VECTORS or group_count > _FEW_GROUPS) and matrix.primitive == "fixed"
+    if are_many and min(depth, width) == 1 < depth * width:  # It is a vector, not a matrix.
+        return contractions.of_rows(lowering, term, [lowering[x], lowering.numbers_of(matrix)])
+    convolves = are_many and not lowering.is_for_inference
     if not (slides or convolves) and repeats * group_count > _MOST_PRODUCTS:
         text = f"it uses {term.origin} on more than {_MOST_PRODUCTS} vectors of each row"
         raise NotCompiled(text, Reason.TOO_LARGE)
@@ -79,9 +65,14 @@ def _times_matrix(lowering: "Lowering", term: Term) -> Rows:
     first = [*summed, *groups] if convolves else [*groups, *summed]
     order = [labels.index(c) for c in dict.fromkeys([*first, *new, *labels]) if c in labels]
     shape = (depth, group_count * width) if convolves else (group_count * depth, width)
-    number = lowering.matrix(matrix, order, *shape)
+    may_be_drawn = not lowering.is_for_inference
+    number = (lowering.matrix_of_products if may_be_drawn else lowering.matrix)(
+        matrix, order, *shape
+    )
     arranged = "".join(free + groups + summed)
-    vectors = np.broadcast_to(_arranged(lowering[x], own, arranged), [sizes[c] for c in arranged])
+    vectors = np.broadcast_to(
+        contractions.arranged(lowering[x], own, arranged), [sizes[c] for c in arranged]
+    )
     if convolves:
         x_node = lowering.node(vectors)
         node = convolution.on_each_vector(x_node, number, repeats, group_count, width)
@@ -96,7 +87,7 @@ def _times_matrix(lowering: "Lowering", term: Term) -> Rows:
         )
     found = "".join(free + groups + new)
     rows = lowering.columns.of(node, (repeats, node.width // repeats))[:, : group_count * width]
-    return _arranged(rows.reshape([sizes[c] for c in found]), found, result)
+    return contractions.arranged(rows.reshape([sizes[c] for c in found]), found, result)
 
 
 def convolve(lowering: "Lowering", term: Term) -> Rows:

@@ -58,7 +58,9 @@ class Columns:
             if (columns == once).all():
                 return self.node(once).along("spread", *around(columns, axis, axis + 1))
         is_scattered = runs > _MANY_PIECES and not self._is_frozen
-        if is_scattered and (regular := self._gathered(flat) or self._joined(columns)):
+        if is_scattered and (
+            regular := self._gathered(flat) or self._joined(columns) or self._rejoined(flat)
+        ):
             return regular
         most = max(_MANY_PIECES, flat.size // 16) + 1
         series = list(islice(self._series(flat), most + 1))
@@ -92,6 +94,15 @@ class Columns:
                     pieces = [self.node(piece) for piece in np.split(columns, cuts, axis)]
                     return boxes.interleave(pieces, math.prod(columns.shape[:axis]))
         return None
+
+    def _rejoined(self, flat: np.ndarray) -> Node | None:
+        """Finds the lines of a join whose axis a reshape has merged with those before it."""
+        owners = np.searchsorted(self._starts, flat, side="right")
+        returns = np.flatnonzero((owners[1:] == owners[0]) & (owners[:-1] != owners[0])) + 1
+        if not returns.size or flat.size % returns[0]:
+            return None
+        is_regular = (owners.reshape(-1, returns[0]) == owners[: returns[0]]).all()
+        return self._joined(flat.reshape(-1, returns[0])) if is_regular else None
 
     def _series(self, flat: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
         """Yields evenly spaced runs of one width in one node: (first, width, count, stride)."""

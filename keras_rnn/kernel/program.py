@@ -13,6 +13,7 @@ PLACE_UNIT = 16
 MAX_LINE = 1 << 24
 LONGEST_LINE = 1 << 26
 MOST_BOX_AXES = 4
+MATRIX, MATRIX_PER_STEP = -1, -2
 
 # In the order of the kernel's opcodes.
 ELEMENTWISE = (
@@ -28,8 +29,9 @@ OPERATIONS = (
     *("product", "transposed_product", "sliding_product", "lookup"),
     *("product_gradient", "lookup_gradient", "copy", "copy_runs", "pick", "put", "accumulate"),
     *("load", "store"),
+    *("broadcast", "multiply_sum", "matrix_product"),
     # No frozen model has the rest.
-    *("gather", "scatter", "place"),
+    *("store_outer", "gather", "scatter", "place"),
     *("convolution", "transposed_convolution", "convolution_gradient"),
 )
 # These may compute only as many numbers as they are wide, where the others fill whole vectors.
@@ -136,7 +138,7 @@ class Instruction(NamedTuple):
 class Parameter(NamedTuple):
     rows: int
     columns: int
-    place: int  # in the shared line; -1 for a matrix
+    place: int  # in the shared line, or MATRIX, or MATRIX_PER_STEP
     has_gradient: bool
 
 
@@ -175,6 +177,16 @@ class Program:
         for items in (*lists, *code):
             words += [len(items), *(word for item in items for word in item)]
         return np.array(words, np.int32).tobytes()
+
+
+def grid_word(variant: int, axes: list[list[bool]]) -> int:
+    """Returns the last size of an instruction on a grid, from the axes that each operand has."""
+    bits = (has_it for each in axes for has_it in each)
+    return variant + sum(has_it << 8 + index for index, has_it in enumerate(bits))
+
+
+def has_all_axes(sizes: tuple[int, ...], operand: int) -> bool:
+    return all(sizes[axis] == 1 or sizes[3] >> 8 + 3 * operand + axis & 1 for axis in range(3))
 
 
 def padded(width: int) -> int:

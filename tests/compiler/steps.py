@@ -17,31 +17,44 @@ class Case:
     The `source` of each leaf is its key in `arrays`.
     """
 
-    def __init__(self, function, x=(6,), h=(6,), dtype="float64", batch=p.ANY_BATCH):
+    def __init__(self, function, x=(6,), h=(6,), dtype="float64", batch=p.ANY_BATCH, mask=None):
         self.random, self.dtype = np.random.default_rng(0), dtype
         self.rows = ROWS if batch == p.ANY_BATCH else batch
+        self.rows, self.steps = (self.rows, STEPS) if mask is None else mask.shape
         if isinstance(x, tuple):
-            x = self.random.normal(size=(self.rows, STEPS, *x)).astype(dtype)
+            x = self.random.normal(size=(self.rows, self.steps, *x)).astype(dtype)
         self.arrays = {"x": x, "h": self.random.normal(size=(len(x), *h)).astype(dtype)}
-        self.leaves = {}
+        self.leaves, self.mask = {}, mask
         self.computation = step = p.Computation(batch)
         given = step.input(x.shape[2:], x.dtype.name, "x"), step.state(h, dtype)
         *step.outputs, new_state = function(*given, self.weight)
         step.new_states = [new_state]
 
-    def weight(self, *shape):
-        key = len(self.arrays)
-        self.arrays[key] = (self.random.normal(size=shape) / 2).astype(self.dtype)
-        self.leaves[key] = self.computation.fixed(shape, self.dtype, key, is_differentiable=True)
+    def weight(self, *shape, each=None):
+        """It may differ for `each` "row" or "step"."""
+        key, step = len(self.arrays), self.computation
+        leading = {None: (), "row": (self.rows,), "step": (self.steps,)}[each]
+        self.arrays[key] = (self.random.normal(size=leading + shape) / 2).astype(self.dtype)
+        make = step.drawn if each == "step" else step.fixed
+        shape = (step.batch, *shape) if each == "row" else shape
+        self.leaves[key] = make(shape, self.dtype, key, is_differentiable=True)
         return self.leaves[key]
 
     def evaluated(self):
         """Returns each output for all steps, and then the final state."""
         step, x, h, history = self.computation, self.arrays["x"], self.arrays["h"], []
-        leaves = {leaf: self.arrays[key] for key, leaf in self.leaves.items()}
-        for frame in x.swapaxes(0, 1):
+        for t, frame in enumerate(x.swapaxes(0, 1)):
+            leaves = {
+                leaf: self.arrays[key][t] if leaf.primitive == "drawn" else self.arrays[key]
+                for key, leaf in self.leaves.items()
+            }
             leaves |= {step.inputs[0]: frame, step.states[0]: h}
-            *outputs, h = evaluate([*step.outputs, *step.new_states], leaves, len(x))
+            results = evaluate([*step.outputs, *step.new_states], leaves, len(x))
+            if self.mask is not None:
+                old = [*(history[-1] if history else map(np.zeros_like, results[:-1])), h]
+                pairs = zip(results, old, strict=True)
+                results = [np.where(self.mask[:, t], new.T, kept.T).T for new, kept in pairs]
+            *outputs, h = results
             history.append(outputs)
         return [*(np.stack(each, 1) for each in zip(*history, strict=True)), h]
 
@@ -49,9 +62,12 @@ class Case:
         inputs = [self.arrays[leaf.source].astype(lowering.dtype) for leaf in lowering.inputs]
         return inputs, lowering.parameters(self.arrays.get), [self.arrays["h"]]
 
+    def run(self, *arguments, **settings):
+        return api.run_program(*arguments, mask=self.mask, **settings)
+
     def compiled(self, is_for_inference=False):
         lowering = Lowering(self.computation, is_for_inference)
-        results = api.run_program(assembly.inference(lowering.step), *self.arguments(lowering))
+        results = self.run(assembly.inference(lowering.step), *self.arguments(lowering))
         return [*results.outputs, *results.final_states]
 
     def check(self, is_for_inference=False):
@@ -67,11 +83,9 @@ class Case:
         lowering = Lowering(self.computation)
         training = assembly.Training(lowering.step)
         inputs, parameters, states = self.arguments(lowering)
-        saved = api.run_program(training.forward, inputs, parameters, states).saved
+        saved = self.run(training.forward, inputs, parameters, states).saved
         backward, wanted = training.backward(training.has_gradient), training.has_gradient
-        d = api.run_program(
-            backward, inputs + upstream[:-1], parameters, upstream[-1:], saved=saved
-        )
+        d = self.run(backward, inputs + upstream[:-1], parameters, upstream[-1:], saved=saved)
         # Parameters are linear in the weights, so a change passes through the same arrangement.
         changes = [
             *(change[leaf.source] for leaf in lowering.inputs),

@@ -103,6 +103,10 @@ void test_activations() {
   check_function<float>(
       "erfc", [](auto x) { return target::erfc(x); }, [](long double x) { return std::erfc(x); },
       12, 1);
+  check_function<float>(
+      "sin", [](auto x) { return target::sin(x); }, [](long double x) { return std::sin(x); });
+  check_function<float>(
+      "cos", [](auto x) { return target::cos(x); }, [](long double x) { return std::cos(x); });
   check_both<float>();
   check_both<double>();
 }

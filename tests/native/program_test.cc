@@ -70,8 +70,9 @@ struct Run {
                                                 : Shape{batch, steps, each.width});
     };
     for (const auto& each : program.parameters) {
-      lists[0].push_back(numbers({each.rows, each.columns}));
-      if (each.has_gradient) lists[5].push_back(numbers({each.rows, each.columns}));
+      const Shape shape = {each.is_per_step() ? steps : 1, each.rows, each.columns};
+      lists[0].push_back(numbers(shape));
+      if (each.has_gradient) lists[5].push_back(numbers(shape));
     }
     for (const auto& each : program.inputs) lists[1].push_back(sequence(each));
     for (const auto& each : program.outputs) lists[3].push_back(sequence(each));
@@ -251,9 +252,135 @@ void test_random_programs() {
   CHECK(opcodes.size() == static_cast<int>(Opcode::kStore), "only %zu opcodes", opcodes.size());
 }
 
+// Runs one instruction on two operands that end with their line, beside `expected(a, b, column)`.
+template <class Expected>
+void check_instruction(Opcode opcode, int width, Words sizes, int a_size, int b_size,
+                       Expected expected) {
+  const int start = whole_places(width), given = whole_places(a_size + b_size);
+  const int a = given - a_size, b = a - b_size;
+  const auto source = [&](int shift) {
+    const Words first = {kChunk, start + a + shift}, second = {kChunk, start + b};
+    Source made;
+    made.header = {kProgramVersion, 0, 1, 0, 0, 0, start + given, 0};
+    made.inputs = {{0, given}}, made.outputs = {{0, width}};
+    made.phases[0] = {instruction(Opcode::kLoad, given, {0}, {{kChunk, start}}),
+                      instruction(opcode, width, sizes, {{kChunk, 0}, first, second, first}),
+                      instruction(Opcode::kStore, width, {0}, {{kAbsent}, {kChunk, 0}})};
+    return made;
+  };
+  CHECK(!create(source(1).words()), "opcode %d reads beyond its line", static_cast<int>(opcode));
+  const Words words = source(0).words();
+  const auto check = [&](auto number) {
+    const Run<decltype(number)> run(words, 2, 1, /*flags=*/0);
+    CHECK(keras_rnn_program_run(create(words).get(), &run.pass) == KERAS_RNN_OK, "%s",
+          keras_rnn_error());
+    for (int at = 0; at < 2 * width; ++at) {
+      const auto* line = run.at(1, 0) + at / width * given;
+      const double wanted = expected(line + a, line + b, at % width);
+      CHECK(std::fabs(run.at(3, 0)[at] - wanted) <= 1e-5 * wanted, "opcode %d on %d, %d, %d: %d",
+            static_cast<int>(opcode), sizes[0], sizes[1], sizes[2], at);
+    }
+  };
+  below(2) ? check(float{}) : check(double{});
+}
+
+void test_grids() {
+  for (int round = 0; round < 300; ++round) {
+    const int shape[] = {1 + below(4), 1 + below(20), below(2) ? 1 + below(90) : 2 << below(6)};
+    const int size = shape[0] * shape[1] * shape[2], a_axes = below(8), b_axes = below(8);
+    // The place in an operand that has only these axes.
+    const auto place = [&](int axes, int column) {
+      int found = 0;
+      for (int axis = 2, stride = 1; axis >= 0; column /= shape[axis--]) {
+        if (axes >> axis & 1) found += column % shape[axis] * stride, stride *= shape[axis];
+      }
+      return found;
+    };
+    const auto sizes = [&](int variant, int axes) {
+      return Words{shape[0], shape[1], shape[2], variant | axes << 8 | b_axes << 11 | axes << 14};
+    };
+    const auto extent = [&](int axes) { return place(axes, size - 1) + 1; };
+    check_instruction(Opcode::kBroadcast, size, sizes(int(Opcode::kMultiplyAdd), a_axes),
+                      extent(a_axes), extent(b_axes), [&](auto* a, auto* b, int k) {
+                        return a[place(a_axes, k)] * (1.0 + b[place(b_axes, k)]);
+                      });
+    const int axis = below(3), inner = axis == 2 ? 1 : axis == 1 ? shape[2] : size / shape[0];
+    const auto sum = [&](int k, auto term) {
+      double total = 0;
+      for (int j = 0; j < shape[axis]; ++j) {
+        total += term((k / inner * shape[axis] + j) * inner + k % inner);
+      }
+      return total;
+    };
+    check_instruction(
+        Opcode::kMultiplySum, size / shape[axis], sizes(axis, a_axes | 4), extent(a_axes | 4),
+        extent(b_axes), [&](auto* a, auto* b, int k) {
+          return sum(k, [&](int at) { return a[place(a_axes | 4, at)] * b[place(b_axes, at)]; });
+        });
+    const Words along = {size / shape[axis] / inner, shape[axis], inner};
+    check_instruction(Opcode::kSum, size / shape[axis], along, size, 1,
+                      [&](auto* a, auto*, int k) { return sum(k, [&](int at) { return a[at]; }); });
+    check_instruction(Opcode::kSpread, size, along, size / shape[axis], 1,
+                      [&](auto* a, auto*, int k) { return a[place(7 ^ 1 << axis, k)]; });
+  }
+}
+
+void test_matrix_products() {
+  for (int round = 0; round < 40; ++round) {
+    const int rows = 1 + below(60), depth = 1 + below(80), columns = 1 + below(80);
+    const int groups = 1 + below(2), variant = round % 4;
+    const auto expected = [&](auto* a, auto* b, int at) {
+      const int group = at / (rows * columns), i = at / columns % rows, j = at % columns;
+      a += group * rows * depth, b += group * depth * columns;
+      double total = 0;
+      for (int k = 0; k < depth; ++k) {
+        total += a[variant & 1 ? k * rows + i : i * depth + k] *
+                 b[variant & 2 ? j * depth + k : k * columns + j];
+      }
+      return total;
+    };
+    check_instruction(Opcode::kMatrixProduct, groups * rows * columns,
+                      {rows, depth, columns, variant}, groups * rows * depth,
+                      groups * depth * columns, expected);
+  }
+}
+
+// A row's array gets the outer products of x and x W, where W is another at each step.
+void test_outer_products_and_a_matrix_for_each_step() {
+  using O = Opcode;
+  Source source = {
+      {kProgramVersion, 0, 1, 0, 0, 0, 48, 0},
+      {},
+      {{5, 19, Program::kPerStep, 0}},
+      {{0, 5}},
+      {{1, 5 * 19}},
+      {},
+      {{instruction(O::kLoad, 5, {0}, {{kChunk, 32}}),
+        instruction(O::kProduct, 19, {0, 0, 5}, {{kChunk, 0}, {kChunk, 32}}),
+        instruction(O::kStoreOuter, 5 * 19, {0, 5, 19}, {{kAbsent}, {kChunk, 32}, {kChunk, 0}})}}};
+  const Index batch = 53, steps = 9;
+  const Run<double> run(source.words(), batch, steps, /*flags=*/8);
+  CHECK(keras_rnn_program_run(create(source.words()).get(), &run.pass) == KERAS_RNN_OK, "%s",
+        keras_rnn_error());
+  for (Index at = 0; at < batch * 5 * 19; ++at) {
+    double total = 0;
+    for (Index step = 0, entry = at / (5 * 19) * steps; step < steps; ++step, ++entry) {
+      const double *x = run.at(1, 0) + entry * 5, *w = run.at(0, 0) + step * 5 * 19 + at % 19;
+      const bool is_valid = static_cast<char*>(run.pass.mask.data)[entry];
+      for (int k = 0; is_valid && k < 5; ++k) total += x[at / 19 % 5] * x[k] * w[k * 19];
+    }
+    CHECK(std::fabs(run.at(3, 0)[at] - total) < 1e-11, "number %td", at);
+  }
+  source.phases[0][1][0] = static_cast<int>(O::kLookup);
+  CHECK(!create(source.words()), "a lookup takes a matrix for each step");
+}
+
 }  // namespace
 
 void test_programs() {
+  test_grids();
+  test_matrix_products();
+  test_outer_products_and_a_matrix_for_each_step();
   test_example();
   test_wrong_arrays();
   test_damaged_programs();

@@ -42,7 +42,7 @@ double estimate_time(double rows, double entries, const Cost& cost, Division div
   const double gradient_bytes = cost.trains ? cost.weight_bytes : 0;
   const double bulk =
       group_rows * (cost.input_work + (cost.trains ? cost.recurrent_work / 2.0 : 0));
-  step += time_to_load(share * gradient_bytes) * group_rows / cost.chunk_entries() / 2;
+  step += time_to_load(share * gradient_bytes) * group_rows / cost.chunk_entries / 2;
   if (members > 1) {
     step += kBarrierTime * tree_levels(members) + group_rows * cost.state_bytes / kForeignBytes;
     step += share * bulk;
@@ -63,7 +63,7 @@ Division divide(Index rows, Index entries, const Cost& cost, Index threads) {
   // Each part has a chunk and a gradient of the weights. Together they take no more memory than
   // what training keeps anyway.
   const double part_bytes =
-      cost.weight_bytes + cost.chunk_entries() * std::max<Index>(cost.entry_bytes, 1);
+      cost.weight_bytes + cost.chunk_entries * std::max<Index>(cost.entry_bytes, 1);
   const double copies = cost.trains ? entries / part_bytes * cost.entry_bytes : threads;
   const Index most_parts = std::min<double>({std::max(copies, 2.0), 1.0 * rows, 1.0 * threads});
 

@@ -30,9 +30,8 @@ struct Cost {
   Index state_bytes;   // of a row: what the members of a team hand each other at each step
   Index entry_bytes;   // what training keeps of one step of one row
   Index weight_bytes;
-  Index most_rows = kMaxGroupRows;  // of a group. A chunk of wide rows shrinks in proportion.
-
-  Index chunk_entries() const { return kChunkEntries * most_rows / kMaxGroupRows; }
+  Index most_rows = kMaxGroupRows;      // of a group
+  Index chunk_entries = kChunkEntries;  // which are fewer if the rows are wide
 
   double work() const { return 1.0 * recurrent_work + cell_work + serial_work + input_work; }
 };

@@ -158,13 +158,14 @@ class Reader : WordReader {
     require(!program.is_backward && !program.lines[kSaved], "a program is for training");
     for (const auto& phase : program.phases) {
       for (const Instruction& i : phase) {
-        require(i.opcode <= Opcode::kStore, "a program is for training");
+        require(i.opcode <= Opcode::kMatrixProduct, "a program is for training");
       }
     }
     require(stage.arrays.size() == program.parameters.size(), "a program lacks its weights");
     for (std::size_t i = 0; i < stage.arrays.size(); ++i) {
       const Program::Parameter& parameter = program.parameters[i];
       const Index count = parameter.rows * parameter.columns;
+      require(!parameter.is_per_step(), "a program is for training");
       require(array_sizes_[stage.arrays[i]] == count, "weights have another size than is needed");
       if (parameter.place >= 0) spend(count);  // or copying them could take for ever
     }

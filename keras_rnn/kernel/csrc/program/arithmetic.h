@@ -15,6 +15,12 @@ struct Frame {
   Rows<Real> operator[](const Operand& operand) const {
     return areas[operand.area].from(0, operand.offset);
   }
+
+  Frame part(Index begin, Index end) const {
+    Frame found{{}, end - begin};
+    for (int area = 0; area < kAreaCount; ++area) found.areas[area] = areas[area].from(begin);
+    return found;
+  }
 };
 
 template <class Real>
@@ -130,17 +136,11 @@ __attribute__((noinline)) void spread(const Instruction& i, const Frame<Real>& f
   }
 }
 
-template <int distance, class V, std::size_t... lane>
-KERAS_RNN_INLINE V swap_lanes(V x, std::index_sequence<lane...>) {
-  return V{x[lane ^ distance]...};
-}
-
-// Every lane of the result holds the combination of all lanes.
-template <class Real, int distance = kLanes<Real> / 2, class Combine>
-KERAS_RNN_INLINE Vec<Real> fold(Vec<Real> x, Combine combine) {
-  x = combine(x, swap_lanes<distance>(x, std::make_index_sequence<kLanes<Real>>()));
-  if constexpr (distance > 1) return fold<Real, distance / 2>(x, combine);
-  return x;
+template <class Real>
+KERAS_RNN_INLINE Vec<Real> lane_numbers() {
+  Vec<Real> numbers;
+  for (Index lane = 0; lane < kLanes<Real>; ++lane) numbers[lane] = lane;
+  return numbers;
 }
 
 // A single result fills its whole place, so that it can serve as a scalar.
@@ -151,9 +151,7 @@ __attribute__((noinline)) void reduce(const Instruction& i, const Frame<Real>& f
   const auto [outer, count, inner] = i.sizes;
   const Rows<Real> sources = f[i.from[0]], targets = f[i.to];
   const Index tail = (count - 1) / lanes * lanes;
-  Vec<Real> lane_numbers;
-  for (Index lane = 0; lane < lanes; ++lane) lane_numbers[lane] = lane;
-  const auto is_in_tail = lane_numbers < Real(count - tail);
+  const auto is_in_tail = lane_numbers<Real>() < Real(count - tail);
   for (Index row = 0, rows = f.rows; row < rows; ++row) {
     const Real* from = sources[row];
     Real* to = targets[row];
@@ -199,9 +197,10 @@ __attribute__((noinline)) void cumsum(const Instruction& i, const Frame<Real>& f
 }
 
 // Positions along the axis, largest number first. NaN is largest, and equal ones keep their order.
+// With a stride, only so many of each run need to be right.
 template <class Real>
 __attribute__((noinline)) void argsort(const Instruction& i, const Frame<Real>& f) {
-  const Index count = i.sizes[1];
+  const Index count = i.sizes[1], sorted = i.stride > 0 ? std::min(i.stride, count) : count;
   for_runs(i, f, [&](const Real* from, Real* to) {
     const auto key = [=](Real position) {
       const Real value = from[static_cast<Index>(position)];
@@ -209,7 +208,7 @@ __attribute__((noinline)) void argsort(const Instruction& i, const Frame<Real>& 
     };
     for (Index k = 0; k < count; ++k) to[k] = k;
     // A heap sort, which stays in its range even if a program lets `to` overlap `from`.
-    std::partial_sort(to, to + count, to + count, [&](Real a, Real b) { return key(a) < key(b); });
+    std::partial_sort(to, to + sorted, to + count, [&](Real a, Real b) { return key(a) < key(b); });
   });
 }
 
@@ -267,8 +266,12 @@ KERAS_RNN_INLINE void compute(const Instruction& i, const Frame<Real>& f) {
     case O::kErfc:
       if constexpr (sizeof(Real) == 4) return map<0>(i, f, [](V x) { return erfc(x); });
       else return map_numbers<0>(i, f, [](Real x) { return std::erfc(x); });
-    case O::kSin: return map_numbers<0>(i, f, [](Real x) { return std::sin(x); });
-    case O::kCos: return map_numbers<0>(i, f, [](Real x) { return std::cos(x); });
+    case O::kSin:
+      if constexpr (sizeof(Real) == 4) return map<0>(i, f, [](V x) { return sin(x); });
+      else return map_numbers<0>(i, f, [](Real x) { return std::sin(x); });
+    case O::kCos:
+      if constexpr (sizeof(Real) == 4) return map<0>(i, f, [](V x) { return cos(x); });
+      else return map_numbers<0>(i, f, [](Real x) { return std::cos(x); });
     case O::kAdd: return map<0, 1>(i, f, [](V a, V b) { return a + b; });
     case O::kSubtract: return map<0, 1>(i, f, [](V a, V b) { return a - b; });
     case O::kMultiply: return map<0, 1>(i, f, [](V a, V b) { return a * b; });

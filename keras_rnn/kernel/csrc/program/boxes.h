@@ -1,7 +1,7 @@
 // Moves numbers between a run of a line and a box in it: a slice, a transposition, or both.
 #pragma once
 
-#include "arithmetic.h"
+#include "matrices.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
 
@@ -40,10 +40,27 @@ __attribute__((noinline)) void for_box(const Box& box, Index rows, Rows<Real> bo
   }
 }
 
+// Gathers a box whose last two axes transpose a matrix.
+template <class Real>
+void gather_transposed(const Box& box, Index rows, Rows<Real> from, Rows<Real> to) {
+  const auto [a, b, c, d] = box.axes;
+  for (Index row = 0; row < rows; ++row) {
+    Real* next = to[row];
+    for (Index i = 0; i < a.count; ++i) {
+      for (Index j = 0; j < b.count; ++j, next += c.count * d.count) {
+        const Real* const first = from[row] + box.first + i * a.stride + j * b.stride;
+        transpose_matrix<Real>({first, d.stride}, d.count, c.count, {next, d.count});
+      }
+    }
+  }
+}
+
 template <class Real>
 void move_box(const Instruction& i, const Box& box, const Frame<Real>& f) {
   const Rows<Real> from = f[i.from[0]], to = f[i.to];
   if (i.opcode == Opcode::kGather) {
+    const auto& columns = box.axes[Box::kAxes - 2];
+    if (box.run == 1 && columns.stride == 1) return gather_transposed(box, f.rows, from, to);
     return for_box(box, f.rows, from, to,
                    [](Real* boxed, Index run, Real* dense) { copy_row(boxed, run, dense); });
   }

@@ -28,6 +28,19 @@ KERAS_RNN_INLINE V minimum(V a, V b) {
   return b != b ? b : b < a ? b : a;
 }
 
+template <int distance, class V, std::size_t... lane>
+KERAS_RNN_INLINE V swap_lanes(V x, std::index_sequence<lane...>) {
+  return V{x[lane ^ distance]...};
+}
+
+// Every lane of the result holds the combination of all lanes that are a multiple of `period` away.
+template <class Real, int distance = kLanes<Real> / 2, int period = 1, class Combine>
+KERAS_RNN_INLINE Vec<Real> fold(Vec<Real> x, Combine combine) {
+  x = combine(x, swap_lanes<distance>(x, std::make_index_sequence<kLanes<Real>>()));
+  if constexpr (distance > period) return fold<Real, distance / 2, period>(x, combine);
+  return x;
+}
+
 // To the nearest integer, and halves to the even one.
 template <class Real>
 KERAS_RNN_INLINE Vec<Real> round(Vec<Real> x) {
@@ -125,6 +138,35 @@ KERAS_RNN_INLINE Vec<float> erfc(Vec<float> x) {
   const Vec<float> tail = exp<float>(-x * x) * (t * sum);
   return x < 0.0f ? 2.0f - tail : tail;
 }
+
+// sin(x), or cos(x), which is a sine a quarter of a turn later.
+template <bool is_cosine>
+KERAS_RNN_INLINE Vec<float> wave(Vec<float> x) {
+  // Up to this size, a count of half turns times each of the first three parts of pi is exact.
+  constexpr float kLargest = 4096;
+  constexpr float kParts[] = {3.140625f, 9.670257568359375e-4f, 6.277114152908325e-7f,
+                              1.2154201256553421e-10f};
+  constexpr float kInverse = 0.318309886183790672f, kShift = is_cosine ? 0.5f : 0;
+  const Vec<float> turns = round<float>(x * kInverse + kShift);
+  Vec<float> r = x;
+#pragma GCC unroll 4
+  for (float part : kParts) r -= (turns - kShift) * part;
+  Vec<float> sum = splat(1.0f);
+#pragma GCC unroll 6
+  for (int k = 12; k > 0; k -= 2) sum = 1.0f + sum * (r * r * (-1.0f / (k * (k + 1))));
+  const Bits<float> sign_of_odd = (Bits<float>)(turns + 0x1.8p23f) << 31;
+  Vec<float> y = (Vec<float>)((Bits<float>)(r * sum) ^ sign_of_odd);
+  if constexpr (!is_cosine) y = x == 0.0f ? x : y;  // with its sign
+  const Vec<float> is_large = abs<float>(x) > kLargest ? splat(1.0f) : Vec<float>{};
+  if (fold<float>(is_large, [](auto a, auto b) { return a + b; })[0] == 0) return y;
+  for (Index lane = 0; lane < kLanes<float>; ++lane) {
+    if (is_large[lane] != 0) y[lane] = is_cosine ? std::cos(x[lane]) : std::sin(x[lane]);
+  }
+  return y;
+}
+
+KERAS_RNN_INLINE Vec<float> sin(Vec<float> x) { return wave<false>(x); }
+KERAS_RNN_INLINE Vec<float> cos(Vec<float> x) { return wave<true>(x); }
 
 // The compiler makes one instruction of this, since the build turns errno off.
 template <class Real>

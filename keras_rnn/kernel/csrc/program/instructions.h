@@ -7,6 +7,7 @@
 
 #include "../packing.h"
 #include "boxes.h"
+#include "grids.h"
 
 namespace keras_rnn::KERAS_RNN_TARGET {
 
@@ -39,7 +40,7 @@ class PackedMatrices {
 template <class Real>
 struct BoundParameters {
   BoundParameters(const Program& program, const std::vector<const Real*>& parameters,
-                  PackedMatrices<Real>& packed)
+                  PackedMatrices<Real>& packed, Index steps = 1)
       : shared(1, program.stride(kShared)), raw(parameters) {
     shared.clear();
     for (const auto& constant : program.constants) {
@@ -52,15 +53,18 @@ struct BoundParameters {
       std::copy_n(parameters[i], rows * columns, shared.data + place);
     }
     for (const auto& [number, first_row, rows, is_transposed] : program.matrices) {
-      const Index columns = program.parameters[number].columns;
-      matrices.push_back(
-          packed.find(as_side(parameters[number], first_row, rows, columns), is_transposed));
+      const Program::Parameter& given = program.parameters[number];
+      auto& copies = matrices.emplace_back();
+      for (Index row = first_row; row < given.over(steps).rows; row += given.rows) {
+        const Side<Real> side = as_side(parameters[number], row, rows, given.columns);
+        copies.push_back(packed.find(side, is_transposed));
+      }
     }
   }
 
   const Scratch<Real> shared;
   const std::vector<const Real*> raw;
-  std::vector<Vectors<const Real>> matrices;
+  std::vector<std::vector<Vectors<const Real>>> matrices;  // one of each, or one for each step
 };
 
 // Runs one instruction at a time. `team` and `reversed` are those of `multiply`.
@@ -83,6 +87,16 @@ struct Processor {
         return look_up(i, f, [&](Index row, Index found) {
           copy_row(parameters.raw[i.sizes[0]] + found * i.width, i.width, f[i.to][row]);
         });
+      case Opcode::kSpread:
+      case Opcode::kSum:
+        if (along_a_short_axis(i, f)) return;
+        break;
+      case Opcode::kBroadcast:
+        return broadcast(i, f);
+      case Opcode::kMultiplySum:
+        return multiply_sum(i, f);
+      case Opcode::kMatrixProduct:
+        return matrix_product(i, f);
       case Opcode::kPick:
       case Opcode::kPut:
         indices_fit &= pick_or_put(i, f);
@@ -92,8 +106,9 @@ struct Processor {
       case Opcode::kPlace:
         return move_box(i, program.boxes[i.layout], f);
       default:
-        compute(i, f);
+        break;
     }
+    compute(i, f);
   }
 
   // Calls use(a row of the frame, the row of the matrix that it names).
@@ -106,7 +121,7 @@ struct Processor {
     }
   }
 
-  void product(const Instruction& i, const Frame<Real>& f) const {
+  void product(const Instruction& i, const Frame<Real>& f, Index position = 0) const {
     const Rows<Real> a = f[i.from[0]];
     const bool is_transposed = i.opcode == Opcode::kTransposedProduct;
     multiply<Real>(
@@ -114,7 +129,7 @@ struct Processor {
          is_transposed ? program.parameters[i.sizes[0]].columns : i.sizes[2],
          divide_up(i.width, kLanes<Real>),
          {a.data, a.stride, 1},
-         parameters.matrices[i.matrix],
+         parameters.matrices[i.matrix][position],
          i.from[1].area == kAbsent ? zeros<Real>() : as_vectors(f[i.from[1]].read_only()),
          as_vectors(f[i.to])},
         team, reversed);
@@ -128,7 +143,7 @@ struct Processor {
            i.sizes[2],
            divide_up(columns, kLanes<Real>),
            {f[i.from[0]][row], i.stride, 1},
-           parameters.matrices[i.matrix],
+           parameters.matrices[i.matrix][0],
            i.from[1].area == kAbsent ? zeros<Real>()
                                      : as_vectors<const Real>({f[i.from[1]][row], place}),
            as_vectors<Real>({f[i.to][row], place})},

@@ -14,11 +14,13 @@ class Transfers {
   Transfers(const Program& program, const Pass<Real>& pass, const Schedule& schedule)
       : program_(program), pass_(pass), schedule_(schedule) {}
 
-  void load(Index number, const Entry* entries, Index rows, Rows<Real> to) const {
+  void load(const Instruction& load, const Entry* entries, Index rows, Rows<Real> to) const {
+    const Index number = load.sizes[0];
     const auto [timing, width] = program_.inputs[number];
     const Rows<const Real> array{pass_.inputs[number], width};
     for (Index i = 0; i < rows; ++i) {
       const Entry& entry = entries[i];
+      if (load.is_once_for_each_row() && !begins_row(entry)) continue;
       if (timing == Timing::kOutput && pass_.only_last_output && !gives_last_output(entry)) {
         std::fill_n(to[i], width, Real{0});
         continue;
@@ -43,6 +45,22 @@ class Transfers {
         for (Index k = 0; k < width; ++k) to[k] += from[i][k];
       } else if (!is_per_row(timing) || gives_last_output(entries[i])) {
         copy_row(from[i], width, to);
+      }
+    }
+  }
+
+  // The outer products of a row's steps add up to one matrix product, while no other row ends.
+  void store_outer(const Instruction& i, const Chunk& chunk, const Frame<Real>& f) const {
+    const RowGroup& group = *chunk.group;
+    const Rows<Real> array{pass_.outputs[i.sizes[0]], i.width}, a = f[i.from[0]], b = f[i.from[1]];
+    const Index height = i.sizes[1], width = i.sizes[2];
+    for (Index step = chunk.begin, end = step; step < chunk.end; step = end) {
+      const Index rows = group.running(step), first = chunk.offset(step);
+      while (end < chunk.end && group.running(end) == rows) ++end;
+      for (Index k = 0; k < rows; ++k) {
+        multiply_unaligned<Real>({a[first + k], 1, rows * a.stride},
+                                 {b[first + k], rows * b.stride, 1}, {array[group.rows[k]], width},
+                                 height, end - step, width, /*adds=*/true);
       }
     }
   }
@@ -84,6 +102,10 @@ class Transfers {
     return Program::Sequence{timing, 0}.is_per_row(pass_.only_last_output);
   }
 
+  bool begins_row(const Entry& entry) const {
+    return program_.is_backward ? entry.next == pass_.steps : entry.previous < 0;
+  }
+
   bool gives_last_output(const Entry& entry) const {
     return (repeats() ? entry.next : entry.position + 1) == pass_.steps;
   }
@@ -96,6 +118,27 @@ class Transfers {
   const Program& program_;
   const Pass<Real>& pass_;
   const Schedule& schedule_;
+};
+
+// Fetches the saved lines of the next step bit by bit. The processor cannot guess them, since each
+// instruction touches a short piece of each.
+template <class Real>
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(const Real* begin, const Real* end, Index shares)
+      : next_(begin), end_(end), share_(divide_up(end - begin, kPerLine * shares + 1)) {}
+
+  KERAS_RNN_INLINE void fetch_a_share() {
+    for (Index left = share_; left > 0 && next_ < end_; --left, next_ += kPerLine) {
+      __builtin_prefetch(next_, 0, /*to L2*/ 2);
+    }
+  }
+
+ private:
+  static constexpr Index kPerLine = kCacheLine / sizeof(Real);
+  const Real *next_ = nullptr, *end_ = nullptr;
+  Index share_ = 0;
 };
 
 // The work, the scratch memory and the share of the gradients of one part.
@@ -117,7 +160,7 @@ class alignas(kCacheLine) ProgramPart {
         chunk_(capacity, program.stride(kChunk)),
         step_(schedule.widest_group(), program.stride(kStep)) {
     for (std::size_t i = 0; i < program.parameters.size(); ++i) {
-      const auto [rows, columns, place, has_gradient] = program.parameters[i];
+      const auto [rows, columns, place, has_gradient] = program.parameters[i].over(pass.steps);
       if (!has_gradient || place >= 0) continue;
       matrix_totals[i].emplace(rows, divide_up(columns, kLanes<Real>));
     }
@@ -173,10 +216,25 @@ class alignas(kCacheLine) ProgramPart {
                              {totals.data, 0}},
                             rows};
     processor.reversed ^= true;
-    for (const Instruction& i : program_.phases[phase]) {
+    const auto& code = program_.phases[phase];
+    Lookahead<Real> next_step =
+        phase == kInLoop ? lookahead(chunk, first, rows) : Lookahead<Real>();
+    for (const Instruction& i : code) {
+      next_step.fetch_a_share();
       switch (i.opcode) {
+        case Opcode::kProduct:
+        case Opcode::kTransposedProduct:
+          for_positions(i, frame, first, [&](const Frame<Real>& f, Index position) {
+            processor.product(i, f, position);
+          });
+          break;
         case Opcode::kProductGradient:
-          add_product_gradient(i, frame);
+          for_positions(i, frame, first, [&](const Frame<Real>& f, Index position) {
+            add_product_gradient(i, f, position);
+          });
+          break;
+        case Opcode::kStoreOuter:
+          transfers_.store_outer(i, chunk, frame);
           break;
         case Opcode::kLookupGradient:
           add_lookup_gradient(i, frame);
@@ -187,7 +245,7 @@ class alignas(kCacheLine) ProgramPart {
           convolver.run(i, frame);
           break;
         case Opcode::kLoad:
-          transfers_.load(i.sizes[0], &entries_[first], rows, frame[i.to]);
+          transfers_.load(i, &entries_[first], rows, frame[i.to]);
           break;
         case Opcode::kStore:
           transfers_.store(i.sizes[0], &entries_[first], rows, frame[i.from[0]]);
@@ -198,11 +256,31 @@ class alignas(kCacheLine) ProgramPart {
     }
   }
 
+  Lookahead<Real> lookahead(const Chunk& chunk, Index first, Index rows) const {
+    const Index begin = chunk.group->first_entry, end = begin + chunk.group->starts.back();
+    const Index next = chunk.first_entry() + first + (program_.is_backward ? -rows : rows);
+    return {saved_[std::max(next, begin)], saved_[std::min(next + rows, end)],
+            static_cast<Index>(program_.phases[kInLoop].size())};
+  }
+
+  // Calls use(rows of the frame, the number of the matrix that they share).
+  template <class Use>
+  KERAS_RNN_INLINE void for_positions(const Instruction& i, const Frame<Real>& f, Index first,
+                                      Use use) const {
+    if (!program_.parameters[i.sizes[0]].is_per_step()) return use(f, 0);
+    const Entry* const entries = &entries_[first];
+    for (Index begin = 0, end = 0; begin < f.rows; begin = end) {
+      while (end < f.rows && entries[end].position == entries[begin].position) ++end;
+      use(f.part(begin, end), entries[begin].position);
+    }
+  }
+
   // gradient += a^T * d
-  void add_product_gradient(const Instruction& i, const Frame<Real>& f) const {
+  void add_product_gradient(const Instruction& i, const Frame<Real>& f, Index position) const {
     const auto [number, first_row, rows] = i.sizes;
     const Rows<Real> a = f[i.from[0]];
-    const Vectors<Real> c = matrix_totals[number]->from(first_row, 0);
+    const Vectors<Real> c =
+        matrix_totals[number]->from(position * program_.parameters[number].rows + first_row, 0);
     multiply<Real>({rows,
                     f.rows,
                     divide_up(i.width, kLanes<Real>),
@@ -260,15 +338,28 @@ Schedule schedule_of(const Program& program, const Pass<Real>& pass) {
   for (const auto& state : program.states) cost.state_bytes += state.width * sizeof(Real);
   cost.most_members = std::max<Index>(cost.state_bytes / kCacheLine, 1);
   cost.entry_bytes = program.stride(kSaved) * sizeof(Real) + cost.state_bytes;
+  bool has_matrices_per_step = false;
   for (const auto& each : program.parameters) {
-    cost.weight_bytes += each.rows * each.columns * sizeof(Real);
+    has_matrices_per_step |= each.is_per_step();
+    cost.weight_bytes += each.over(pass.steps).rows * each.columns * sizeof(Real);
   }
   // Wide rows go in smaller groups, which stay cached unless the weights are larger still. Without
   // saved values, the lines of a step are taken to hold a few times as much as its states.
   constexpr Index kGroupBytes = 256 * 1024, kLinesPerState = 4;
-  const Index row_bytes = std::max({cost.entry_bytes, kLinesPerState * cost.state_bytes, Index{1}});
+  Index row_bytes = std::max({cost.entry_bytes, kLinesPerState * cost.state_bytes, Index{1}});
+  for (const auto& input : program.inputs) {
+    if (input.timing == Timing::kRow) row_bytes += input.width * sizeof(Real);
+  }
   const Index fitting = std::max(kGroupBytes, 2 * cost.weight_bytes) / row_bytes;
   cost.most_rows = std::clamp<Index>(fitting, 1, kMaxGroupRows);
+  cost.chunk_entries = kChunkEntries * cost.most_rows / kMaxGroupRows;
+  // While the weights stay cached, a step's saved lines are best few enough to be fetched ahead.
+  constexpr Index kFetchedBytes = 48 * 1024, kEnoughRows = 16, kEnoughSteps = 6;
+  const bool are_cached = program.recurrent_weights * Index{sizeof(Real)} <= kGroupBytes;
+  if (cost.trains && are_cached && pass.steps >= kEnoughSteps && !has_matrices_per_step) {
+    const Index fetched = kFetchedBytes / std::max<Index>(cost.entry_bytes, 1);
+    cost.most_rows = std::min(cost.most_rows, std::max(fetched, kEnoughRows));
+  }
   return {pass.batch, pass.steps, pass.mask, pass.options, cost};
 }
 
@@ -297,7 +388,7 @@ bool interpret_bound(const Program& program, const Pass<Real>& pass, const Sched
   auto gradient = pass.gradients.begin();
   for (std::size_t i = 0; i < program.parameters.size(); ++i) {
     if (!program.parameters[i].has_gradient) continue;
-    write_gradient(program.parameters[i], i, parts, team, *gradient++);
+    write_gradient(program.parameters[i].over(pass.steps), i, parts, team, *gradient++);
   }
   return std::all_of(parts.begin(), parts.end(),
                      [](auto* part) { return part->processor.indices_fit; });
@@ -309,7 +400,8 @@ bool interpret(const Program& program, const Pass<Real>& pass) {
   const Schedule schedule = schedule_of(program, pass);
   const CoreReservation reservation = schedule.reserve_cores();
   PackedMatrices<Real> matrices(schedule.threads(), is_worth_packing(pass.batch, pass.steps));
-  return interpret_bound<Real>(program, pass, schedule, {program, pass.parameters, matrices});
+  return interpret_bound<Real>(program, pass, schedule,
+                               {program, pass.parameters, matrices, pass.steps});
 }
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

@@ -33,7 +33,10 @@ class Parser : WordReader {
       phase_ = phase;
       list(p_.phases[phase], [&] { return instruction(); });
     }
-    for (int stores : stores_) require(stores == 1, "an output is not stored exactly once");
+    for (std::size_t i = 0; i < stores_.size(); ++i) {
+      const bool is_a_sum = p_.outputs[i].timing == Timing::kRow;
+      require(is_a_sum || stores_[i] == 1, "an output is not stored exactly once");
+    }
     require_end();
     return std::move(p_);
   }
@@ -60,7 +63,8 @@ class Parser : WordReader {
 
   Program::Parameter parameter() {
     const Program::Parameter given{within(1, kMaxLine), within(1, kMaxLine),
-                                   within(-1, kLongestLine), within(0, p_.is_backward) != 0};
+                                   within(Program::kPerStep, kLongestLine),
+                                   within(0, p_.is_backward) != 0};
     if (given.place >= 0) fits(kShared, given.place, given.rows * given.columns, true);
     return given;
   }
@@ -111,8 +115,14 @@ class Parser : WordReader {
       check_along_axis(i);
     } else if (i.opcode < Opcode::kCopy) {
       check_with_parameter(i);
-    } else if (i.opcode < Opcode::kGather) {
+    } else if (i.opcode < Opcode::kBroadcast) {
       check_move(i);
+    } else if (i.opcode < Opcode::kMatrixProduct) {
+      check_grid(i);
+    } else if (i.opcode == Opcode::kMatrixProduct) {
+      check_matrix_product(i);
+    } else if (i.opcode == Opcode::kStoreOuter) {
+      check_store_outer(i);
     } else if (i.opcode < Opcode::kConvolution) {
       read_box(i);
     } else {
@@ -132,6 +142,41 @@ class Parser : WordReader {
     writes(i.to, i.width);
   }
 
+  void check_grid(const Instruction& i) const {
+    const auto [firsts, middles, count] = i.sizes;
+    const Index size = product({firsts, middles, count});
+    const auto applied = static_cast<Opcode>(i.variant());
+    const bool sums = i.opcode == Opcode::kMultiplySum;
+    const bool has_addend = !sums && applied == Opcode::kMultiplyAdd;
+    require(sums ? i.variant() < 3 && i.has_axis(0, 2)
+                 : has_addend || (applied >= Opcode::kAdd && applied <= Opcode::kDivide),
+            "an operation has no such variant");
+    require(i.width == (sums ? size / i.sizes[i.variant()] : size), "sizes do not agree");
+    for (int k = 0; k < 2 + has_addend; ++k) {
+      Index extent = 1;
+      for (int axis = 0; axis < 3; ++axis) extent *= i.has_axis(k, axis) ? i.sizes[axis] : 1;
+      reads(i.from[k], extent);
+    }
+    writes(i.to, i.width);
+  }
+
+  void check_matrix_product(const Instruction& i) const {
+    const auto [rows, depth, columns] = i.sizes;
+    require(rows * columns > 0 && i.width % (rows * columns) == 0, "sizes do not agree");
+    reads(i.from[0], i.width / columns * depth);
+    reads(i.from[1], i.width / rows * depth);
+    writes(i.to, i.width);
+  }
+
+  void check_store_outer(const Instruction& i) const {
+    const auto [number, height, width] = i.sizes;
+    const Program::Sequence& array = item(p_.outputs, number);
+    require(array.timing == Timing::kRow && phase_ != kInLoop, "it adds to no row's array");
+    require(i.width == array.width && i.width == height * width, "sizes do not agree");
+    reads(i.from[0], height);
+    reads(i.from[1], width);
+  }
+
   void check_with_parameter(Instruction& i) {
     const auto [number, first_row, rows] = i.sizes;
     const Program::Parameter& matrix = item(p_.parameters, number);
@@ -145,6 +190,7 @@ class Parser : WordReader {
     require(slides ? i.width % result == 0 : i.width == result, "sizes do not agree");
     const Index travel = (i.width / result - 1) * i.stride;
     const bool is_lookup = i.opcode == Opcode::kLookup || i.opcode == Opcode::kLookupGradient;
+    require(!matrix.is_per_step() || !(is_lookup || slides), "only products take such a matrix");
     reads(i.from[0], is_lookup ? 1 : is_transposed ? matrix.columns : travel + rows);
     if (i.opcode >= Opcode::kProductGradient) {
       require(matrix.has_gradient, "it adds to a gradient that it does not declare");
@@ -228,8 +274,8 @@ class Parser : WordReader {
       product({axis.taps, axis.dilation});
     }
     c.kernel_channels = kernel.rows / taps, c.filters = kernel.columns;
-    require(kernel.place < 0 && kernel.rows % taps == 0 && c.filters % c.groups == 0 &&
-                c.first_channel + c.channels <= c.kernel_channels,
+    require(kernel.place < 0 && !kernel.is_per_step() && kernel.rows % taps == 0 &&
+                c.filters % c.groups == 0 && c.first_channel + c.channels <= c.kernel_channels,
             "it names rows that a matrix does not have");
     const bool is_transposed = i.opcode == Opcode::kTransposedConvolution;
     require(i.width == (is_transposed ? inputs : outputs), "sizes do not agree");

@@ -58,7 +58,16 @@ enum class Opcode {
   // kPick and kPut have `sizes[0]` numbers on the indexed side; kLoad and kStore name an array.
   // kCopyRuns joins runs of `sizes[0]` numbers that start `stride` apart.
   kCopy, kCopyRuns, kPick, kPut, kAccumulate, kLoad, kStore,
+  // On a grid, whose three axes `sizes` holds. The variant of kBroadcast is the opcode that it
+  // applies, and that of kMultiplySum the axis along which it sums.
+  kBroadcast, kMultiplySum,
+  // `sizes` holds the rows, the depth and the columns of each of several products. Bit k of the
+  // variant says that operand k is stored transposed.
+  kMatrixProduct,
   // No frozen model has the rest. More words may follow their operands.
+  // This adds the outer product of its operands to a row's array. `sizes` holds the array's number
+  // and the operands' widths.
+  kStoreOuter,
   // These move a Box: out of an operand, added to zeros, and into a part of a result.
   kGather, kScatter, kPlace,
   // A Convolution and its transposed form add their second operand. In the first, a scalar is
@@ -81,6 +90,12 @@ struct Instruction {
   Operand to, from[3];
   Index matrix = -1;  // among Program::matrices
   Index layout = -1;  // among Program::boxes or Program::convolutions
+
+  // Instructions that have no stride keep these in its word.
+  int variant() const { return stride & 0xff; }
+  bool has_axis(int operand, int axis) const { return stride >> (8 + 3 * operand + axis) & 1; }
+  // A kLoad of a row's array may skip all steps but the first, if nothing else writes to its place.
+  bool is_once_for_each_row() const { return sizes[1] != 0; }
 };
 
 // Evenly spaced runs among `extent` numbers. The words are these three, and a list of the axes.
@@ -116,10 +131,18 @@ struct Program {
     Index place;
     double value;
   };
+  static constexpr Index kPerStep = -2;
   struct Parameter {
     Index rows, columns;
     Index place;  // in kShared; negative for a matrix
     bool has_gradient;
+
+    // Its array then has a matrix for each step, in processing order, which only products read.
+    bool is_per_step() const { return place == kPerStep; }
+    // The whole array, as one matrix.
+    Parameter over(Index steps) const {
+      return {is_per_step() ? steps * rows : rows, columns, place, has_gradient};
+    }
   };
   struct Sequence {
     Timing timing;

@@ -48,8 +48,9 @@ Pass<Real> checked_pass(const keras_rnn_program& handle, const keras_rnn_pass& g
   const Index batch = given.batch, steps = given.steps;
   if (batch < 0 || steps < 0) throw std::invalid_argument("`batch` or `steps` is negative.");
   checked_product({batch, steps});
-  const auto parameter = [](const char* name, const Array& array, Program::Parameter declared) {
-    return checked_data(name, array, {}, declared.rows * declared.columns);
+  const auto parameter = [&](const char* name, const Array& array, Program::Parameter declared) {
+    return checked_data(name, array, declared.is_per_step() ? Shape{steps} : Shape{},
+                        declared.rows * declared.columns);
   };
   const auto gradient = [&](const char* name, const Array& array, Index number) {
     return parameter(name, array, program.parameters[number]);

@@ -1,0 +1,150 @@
+"""Times custom cells, forward and backward, beside stock Keras on the backend in KERAS_BACKEND."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import demanding_cells
+import keras
+import numpy as np
+from custom_cells import CELLS
+
+import keras_rnn
+
+POSITIONS = 300  # of the memory that a cell attends to
+
+
+class Case(NamedTuple):
+    cell: str
+    batch: int
+    steps: int
+    features: int
+    units: int
+
+
+CASES = [
+    Case("LayerNormGRU", 32, 100, 64, 128),
+    Case("PeepholeProjectedLSTM", 8, 200, 16, 24),
+    Case("LowRankLSTM", 32, 100, 32, 128),
+    Case("HeadedLSTM", 32, 100, 64, 128),
+    Case("ZoneoutLSTM", 32, 100, 32, 64),
+    Case("WeightDropRNN", 32, 100, 32, 64),
+    Case("LiquidCell", 32, 50, 16, 48),
+    Case("MatrixMemory", 32, 100, 32, 100),
+    Case("DeltaRule", 32, 100, 32, 128),
+    Case("SelectiveStateSpace", 16, 100, 64, 256),
+    Case("RelationalMemory", 32, 50, 32, 64),
+    Case("AttendingGRU", 16, 30, 32, 64),
+    Case("DotAttendingGRU", 32, 40, 32, 64),
+    Case("GraphGRU", 16, 12, 207, 32),
+]
+
+
+def build(case: Case, kind: type[keras.layers.RNN]) -> keras.layers.RNN:
+    keras.utils.set_random_seed(0)
+    sizes = [case.units, case.features] if case.cell == "GraphGRU" else [case.units]
+    cell = CELLS.get(case.cell) or getattr(demanding_cells, case.cell)
+    layer = kind(cell(*sizes), return_sequences=True)
+    layer.build(case[1:4])
+    return layer
+
+
+def training_step(case: Case, layer: keras.layers.RNN) -> Callable[[], Any]:
+    """Returns a function that gives the gradients of the weights, and of a memory."""
+    random = np.random.default_rng(0)
+    x, *memory = (
+        keras.ops.convert_to_tensor(random.standard_normal(shape, "float32"))
+        for shape in [case[1:4]]
+        + [(case.batch, POSITIONS, case.units)]
+        * isinstance(layer.cell, demanding_cells.AttendingGRU)
+    )
+
+    def loss(call: Callable[..., Any], x: Any, memory: list[Any]) -> Any:
+        for tensor in memory:
+            layer.cell.memory = tensor
+        return keras.ops.sum(keras.ops.square(call(x, training=True)))
+
+    return _STEPS[keras.backend.backend()](layer, loss, x, memory)
+
+
+def _on_tensorflow(layer: Any, loss: Any, x: Any, memory: list[Any]) -> Callable[[], Any]:
+    import tensorflow as tf
+
+    @tf.function(autograph=False)
+    def gradients(x: Any, memory: list[Any]) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch(memory)
+            total = loss(layer, x, memory)
+        return tape.gradient(total, [*layer.trainable_variables, *memory])
+
+    return lambda: gradients(x, memory)
+
+
+def _on_jax(layer: Any, loss: Any, x: Any, memory: list[Any]) -> Callable[[], Any]:
+    import jax
+
+    weights = [variable.value for variable in layer.trainable_variables]
+    others = [variable.value for variable in layer.non_trainable_variables]
+
+    def total(weights: list[Any], memory: list[Any], others: list[Any], x: Any) -> Any:
+        return loss(lambda *a, **k: layer.stateless_call(weights, others, *a, **k)[0], x, memory)
+
+    gradients = jax.jit(jax.grad(total, (0, 1)))
+    return lambda: keras.tree.flatten(jax.block_until_ready(gradients(weights, memory, others, x)))
+
+
+def _on_torch(layer: Any, loss: Any, x: Any, memory: list[Any]) -> Callable[[], Any]:
+    import torch
+
+    sources = [variable.value for variable in layer.trainable_variables]
+    sources += [tensor.requires_grad_() for tensor in memory]
+    return lambda: torch.autograd.grad(loss(layer, x, memory), sources)
+
+
+_STEPS = {"tensorflow": _on_tensorflow, "jax": _on_jax, "torch": _on_torch}
+
+
+def compare(case: Case, rounds: int, clock: Callable[[], float]) -> list[float]:
+    """Returns our seconds and those of stock Keras, after checking that the gradients agree."""
+    steps = [training_step(case, build(case, kind)) for kind in (keras_rnn.RNN, keras.layers.RNN)]
+    ours, stock = ([*map(keras.ops.convert_to_numpy, step())] for step in steps)
+    for actual, expected in zip(ours, stock, strict=True):
+        if not np.abs(actual - expected).max() <= 1e-2 * np.abs(expected).max():
+            print(f"The gradients of {case.cell} differ from those of stock Keras.")
+            break
+    times: list[list[float]] = [[], []]
+    for _ in range(rounds):
+        for step, samples in zip(steps, times, strict=True):
+            time.sleep(0.02)  # Thread pools spin for a while after their work.
+            start = clock()
+            step()
+            samples.append(clock() - start)
+    return [statistics.median(samples) for samples in times]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cells", nargs="*", help=", ".join(case.cell for case in CASES))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cells) - {case.cell for case in CASES}:
+        parser.error(f"there is no cell {unknown.pop()!r}")
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    print(f"| On {keras.backend.backend()} (ms) | Shape | keras_rnn | Keras | vs Keras |")
+    print("| --- | --- | --: | --: | --: |")
+    gains = []
+    for case in CASES:
+        if case.cell in arguments.cells or not arguments.cells:
+            ours, stock = compare(case, arguments.rounds, clock)
+            gains.append(stock / ours)
+            shape = ", ".join(map(str, case[1:]))
+            cells = f"{ours * 1e3:.1f} | {stock * 1e3:.1f} | {gains[-1]:.2f}x"
+            print(f"| {case.cell} | {shape} | {cells} |", flush=True)
+    print(f"| geometric mean | | | | **{statistics.geometric_mean(gains):.2f}x** |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""Cells with matrices for each sample are compiled, and give what stock Keras gives."""
+
+import demanding_cells
+import numpy as np
+import pytest
+from support import assert_close, normal, ours_and_stock, outputs_and_gradients, to_tensor
+
+import keras_rnn
+
+ROWS, STEPS, FEATURES = 3, 8, 18
+MASK = np.repeat([[1, 1, 1, 1], [0, 1, 0, 1], [1, 1, 0, 0]], 2, 1) > 0
+
+
+def attending(kind):
+    cell = kind(12)
+    cell.memory = to_tensor(normal(ROWS, 300, 12))
+    return cell
+
+
+CELLS = {
+    "graph": lambda: demanding_cells.GraphGRU(32, FEATURES),
+    "attention": lambda: attending(demanding_cells.AttendingGRU),
+    "dot attention": lambda: attending(demanding_cells.DotAttendingGRU),
+    "state space": lambda: demanding_cells.SelectiveStateSpace(40),
+    "delta rule": lambda: demanding_cells.DeltaRule(48),
+    "slots": lambda: demanding_cells.RelationalMemory(20),
+    "low rank": lambda: demanding_cells.LowRankLSTM(20),
+}
+USUAL = "attention", "slots"
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in USUAL else pytest.param(x, marks=pytest.mark.exhaustive) for x in CELLS]
+)
+def test_a_cell_matches_stock(name):
+    x = normal(ROWS, STEPS, FEATURES)
+    layers = ours_and_stock(lambda module: module.RNN(CELLS[name](), True), x.shape)
+    ours, stock = (outputs_and_gradients(layer, x, mask=to_tensor(MASK)) for layer in layers)
+    assert "is compiled" in keras_rnn.explain(layers[0])
+    assert_close(ours, stock, floor=0.01)
