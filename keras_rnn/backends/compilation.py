@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import ops
 
-from keras_rnn.backends import attributes, framework, internals, probe, programs, stand_ins
+from keras_rnn.backends import attributes, framework, internals, probe, programs, stand_ins, tree
 from keras_rnn.backends.own_gradients import Response, response
 from keras_rnn.backends.programs import Arrays
 from keras_rnn.backends.recurrence import CustomCell, Options, Tensor, as_dtype

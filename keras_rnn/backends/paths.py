@@ -7,9 +7,9 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from keras import ops, tree
+from keras import ops
 
-from keras_rnn.backends import cudnn, framework, fused, internals
+from keras_rnn.backends import cudnn, framework, fused, internals, tree
 from keras_rnn.backends import portable as portable_path
 from keras_rnn.backends.recurrence import (
     Cell,

@@ -4,11 +4,15 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from keras import backend, ops, tree
+from keras import backend, ops
+
+from keras_rnn.backends import tree
 
 Tensor: TypeAlias = Any  # of whichever backend Keras runs on
 States: TypeAlias = list[Tensor]  # each (B, H); the first is h, which is also the output
 Equations: TypeAlias = Callable[["Cell", Tensor, States], States]
+
+leaves = tree.flatten
 
 _EQUATIONS: dict[str, Equations] = {}
 
@@ -114,13 +118,6 @@ def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) ->
         _dropped_product(operand * dropout[i], block, None) for i, block in enumerate(blocks)
     ]
     return ops.concatenate(products, axis=-1)
-
-
-def leaves(structure: Any) -> list[Any]:
-    """Flattens a structure, and avoids `tree.flatten` if it can, which is slow on PyTorch."""
-    parts = structure if type(structure) in (list, tuple) else [structure]
-    is_flat = all(part is None or hasattr(part, "dtype") for part in parts)
-    return list(parts) if is_flat else tree.flatten(structure)
 
 
 def as_dtype(value: Tensor, dtype: str) -> Tensor:

@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from keras import ops, tree
+from keras import ops
 
-from keras_rnn.backends import attributes, framework
+from keras_rnn.backends import attributes, framework, tree
 from keras_rnn.backends.compilation import Compilation
 from keras_rnn.backends.recurrence import CustomCell
 from keras_rnn.backends.stand_ins import held_by, outer_scope

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import ops
 
-from keras_rnn.backends import framework, paths, portable
+from keras_rnn.backends import framework, paths, portable, tree
 from keras_rnn.backends.recurrence import CustomCell, Options, Tensor, select
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.layers import nested

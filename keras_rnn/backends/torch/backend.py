@@ -98,7 +98,8 @@ class TorchBackend(Backend):
     def is_worth_compiling(self, steps: int | None) -> bool:
         if self.compiler_obstacle() or torch.jit.is_tracing():
             return True  # The reason against it comes next, and `steps` may be a symbol.
-        return (steps or 0) >= self.fewest_steps and super().is_worth_compiling(steps)
+        # A compiled cell takes longer to start than a built-in one.
+        return (steps or 0) >= 2 * (self.fewest_steps - 1) and super().is_worth_compiling(steps)
 
     def runs_each_step(self) -> bool:
         return True

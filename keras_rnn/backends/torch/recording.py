@@ -376,8 +376,11 @@ class _Recorder(TorchDispatchMode):
         if name in ("slice", "select"):
             scatter = getattr(aten, f"{name}_scatter").default
             whole = self._like(whole, scatter, **arguments | {"self": whole, "src": value})
-        elif name in ("split", "unsafe_split"):
-            size, axis = arguments["split_size"], arguments.get("dim", 0)
+        elif name in ("split", "unsafe_split", "chunk", "unsafe_chunk"):
+            axis = arguments.get("dim", 0)
+            size = arguments.get("split_size") or -(
+                -place.parent.meta.shape[axis] // arguments["chunks"]
+            )
             bounds = {"dim": axis, "start": index * size, "end": (index + 1) * size}
             whole = self._like(whole, aten.slice_scatter.default, self=whole, src=value, **bounds)
         elif name in _RESHAPES:

@@ -187,7 +187,7 @@ def _replace_slice(importer: "Importer", op: Op) -> Term:
     return p.take(both, positions, axis)
 
 
-@_rule("split", "split_with_sizes", "unsafe_split")
+@_rule("split", "split_with_sizes", "unsafe_split", "chunk", "unsafe_chunk")
 def _split(importer: "Importer", op: Op) -> list[Term]:
     return f.split(_main(importer, op), [shape[op["dim"]] for shape in op.shapes], op["dim"])
 
