@@ -17,11 +17,8 @@ from keras_rnn.kernel.program import Convolution, Slide
 if TYPE_CHECKING:
     from keras_rnn.compiler.lowering import Lowering
 
-# For these it matters whether a number is exactly zero or whole, if only to their gradients.
-_WITH_EDGES = (
-    *("abs", "sign", "floor", "round", "floor_divide", "modulo", "maximum", "minimum"),
-    *("max", "min", "argsort", "atan2", "multiply_no_nan", *COMPARISONS),
-)
+# For these it matters whether a number is exactly whole.
+_JUMPS = "sign", "floor", "round", "floor_divide", "modulo", *COMPARISONS
 # Each has a pole or an end at zero, in the operand with this number.
 _WITH_POLES = {"sqrt": 0, "rsqrt": 0, "log": 0, "power": 0, "reciprocal": 0, "divide": 1}
 _NEVER_NEGATIVE = "exp", "sigmoid", "softplus", "abs"
@@ -30,21 +27,25 @@ _NEVER_NEGATIVE = "exp", "sigmoid", "softplus", "abs"
 class Tiling:
     """Says how large the tiles of Winograd's method may be in the convolutions of a step.
 
-    With six points, a result takes rounding errors from outside its window, so an empty window does
-    not give exactly zero. With four it does, and small whole numbers stay whole. Either may turn a
-    sum of terms that are all positive or zero negative, which a root or a logarithm must not see.
+    With four points, sums of small whole numbers stay exact, and with six they do not. Either may
+    turn a sum of terms that are all positive or zero negative, which a root must not see.
     """
 
     def __init__(self, results: Iterable[Term]) -> None:
         terms = [term for term in ancestors(results) if term.arguments]
-        is_smooth = all(is_float(x.dtype) and x.primitive not in _WITH_EDGES for x in terms)
-        self._most_points = 6 if is_smooth else 4
+        self._most_points = 4 if any(map(_jumps, terms)) else 6
         signless = {x for x in terms if x.primitive in _NEVER_NEGATIVE or _is_square(x)}
         poles = [x.arguments[_WITH_POLES[x.primitive]] for x in terms if x.primitive in _WITH_POLES]
         self._plain = set(ancestors(poles, stop_at=signless))
 
     def most_points(self, term: Term) -> int:
         return 0 if term in self._plain else self._most_points
+
+
+def _jumps(x: Term) -> bool:
+    if x.primitive == "cast":
+        return is_float(x.arguments[0].dtype) and not is_float(x.dtype)
+    return x.primitive in _JUMPS and x.settings[0]
 
 
 def _is_square(x: Term) -> bool:

@@ -132,6 +132,20 @@ def test_whole_numbers_stay_exact_where_a_cell_compares_them():
     np.testing.assert_array_equal(case.compiled()[0].ravel(), case.evaluated()[0].ravel())
 
 
+@pytest.mark.parametrize("sweep", [SAME, Sweep(5, 1, 1, 2, 2)])
+def test_an_empty_window_gives_exactly_zero(sweep):
+    """Else rounding would decide the gradient of a ReLU there."""
+    case = each_step(
+        lambda x, w: f.NAMED["relu"](
+            images.convolution(x, w(*[sweep.taps] * 2, 16, 16), [sweep] * 2)
+        ),
+        x=sparse_frames(),
+        dtype="float32",
+    )
+    assert [node.sizes.most_points for node in nodes(case, "convolution")] == [6]
+    np.testing.assert_array_equal(case.compiled()[0].ravel() > 0, case.evaluated()[0].ravel() > 0)
+
+
 def test_a_root_sees_no_negative_sum():
     kernel = np.random.default_rng(0).uniform(size=(3, 3, 16, 16))
     kernel[::2, ::2] = 0

@@ -18,6 +18,7 @@ inline thread_local long allocations = 0;
 
 void test_activations();
 void test_api();
+void test_convolutions();
 void test_frozen_models();
 void test_programs();
 void test_sequences();

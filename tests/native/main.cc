@@ -5,6 +5,7 @@ int main() {
 #ifndef KERAS_RNN_INFERENCE_ONLY
   test_activations();
   test_api();
+  test_convolutions();
   test_programs();
   test_sequences();
   test_threads();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 
 #include "../packing.h"
 #include "patches.h"
@@ -43,7 +44,8 @@ class Filter {
         weight_rows(p.is_depthwise ? p.depth / p.channels : p.depth),
         // Reading a run may write on to the end of a vector.
         input_stride(padded<Real>(p.depth + (p.channels % kLanes<Real> ? kLanes<Real> - 1 : 0))),
-        block(block_units()) {
+        block(block_units()),
+        fetches(p.points[2] > 1 && output_bytes() > cached_bytes(kVectorBytes) / 2) {
     if (c.opcode == Opcode::kConvolutionGradient) return;
     const bool transposes = c.opcode == Opcode::kTransposedConvolution && !p.is_depthwise;
     weights.resize(p.planes);
@@ -84,15 +86,20 @@ class Filter {
   const Index vectors, strip;  // of the results in a plane: all, and those that are made at once
   const Index weight_rows, input_stride;
   const Index block;  // the units that are made at once
+  const bool fetches;
   std::vector<Vectors<const Real>> weights;
 
  private:
   static constexpr Index kPackingWork = 32;
 
+  Index output_bytes() const {
+    return p.units_in_row() * p.tile[1] * p.tile[2] * p.width * sizeof(Real);
+  }
+
   Index strip_vectors() const { return (p.points[2] > 1 ? 256 : 2048) / kVectorBytes; }
 
   Index block_units() const {
-    constexpr Index kBlockBytes = 400 * 1024;
+    constexpr Index kBlockBytes = 432 * 1024;
     constexpr Index kRows = 12;  // Whole tiles of the product fill this many.
     const Index bytes = p.planes * (input_stride + strip * kLanes<Real>)*sizeof(Real);
     return std::clamp<Index>(kBlockBytes / bytes / kRows, 2, 8) * kRows;
@@ -145,51 +152,62 @@ class Workbench {
   template <class Work>
   void for_blocks(const Filter<Real>& filter, const std::vector<Index>& rows, Index begin,
                   Index end, Work work) {
-    const Patching& p = filter.p;
     filter_ = &filter;
-    for (Index blocks = divide_up(end - begin, filter.block); begin < end; --blocks) {
-      const Index even = divide_up(divide_up(end - begin, blocks), kTileRows) * kTileRows;
-      units_ = std::min(even, end - begin);
-      segments_.clear();
-      for (Index slot = 0; slot < units_; slot += segments_.back().count) {
-        Segment& s = segments_.emplace_back();
-        Index rest = begin + slot;
-        for (int k = 2; k >= 0; --k) s.unit[k] = rest % p.units[k], rest /= p.units[k];
-        s.image = rest % p.images, s.row = rows[rest / p.images];
-        s.slot = slot, s.count = std::min(p.units[2] - s.unit[2], units_ - slot);
-      }
-      work();
-      begin += units_;
+    Index blocks = divide_up(end - begin, filter.block);
+    const auto list_next = [&] {
+      const Index left = end - begin, even = blocks > 0 ? divide_up(left, blocks--) : 0;
+      const Index count = std::min(divide_up(even, kTileRows) * kTileRows, left);
+      list_segments(rows, begin, count, next_segments_);
+      begin += count;
+    };
+    for (list_next(); !next_segments_.empty(); work()) {
+      segments_.swap(next_segments_);
+      units_ = segments_.back().slot + segments_.back().count;
+      list_next();
     }
   }
 
-  void convolve(Rows<Real> x, Rows<const Real> addend, Index addend_stride, Rows<Real> y) const {
+  void convolve(Rows<Real> x, Rows<const Real> addend, Index addend_stride, Rows<Real> y) {
     const Filter<Real>& f = *filter_;
-    move_inputs(f.movers.read_inputs, x);
+    const Planes<Real> patches = read_inputs(x);
+    const Rows<Real> own = in_place(y, f.p.width);
+    const Rows<const Real> added = in_place(addend, addend_stride);
+    const bool is_direct = is_aligned(own) && is_aligned(added);
     for (Index first = 0; first < f.vectors; first += f.strip) {
       const Index count = std::min(f.strip, f.vectors - first);
+      want(segments_, y.read_only(), first);
+      if (addend_stride > 0) want(segments_, addend, first);
       for (Index plane = 0; plane < f.p.planes; ++plane) {
-        const Rows<Real> a = inputs()[plane], c = outputs()[plane];
+        fetch_share(plane);
+        const Rows<Real> a = patches[plane];
+        const Rows<Real> c = is_direct ? own.from(0, first * lanes) : outputs()[plane];
         const Vectors<const Real> b = f.weights[plane].from(0, first);
         if (f.p.is_depthwise) {
           multiply_by_channel(a, b, c);
         } else {
-          multiply<Real>(
-              {units_, f.p.depth, count, {a.data, a.stride, 1}, b, zeros<Real>(), as_vectors(c)},
-              nullptr);
+          multiply<Real>({units_,
+                          f.p.depth,
+                          count,
+                          {a.data, a.stride, 1},
+                          b,
+                          is_direct ? as_vectors(added).from(0, first) : zeros<Real>(),
+                          as_vectors(c)},
+                         nullptr);
         }
       }
-      move_outputs(f.movers.write_outputs, y, first, count, addend, addend_stride);
+      if (!is_direct) move_outputs(f.movers.write_outputs, y, first, count, addend, addend_stride);
     }
   }
 
-  void add_transposed(Rows<Real> d, Rows<Real> x) const {
+  void add_transposed(Rows<Real> d, Rows<Real> x) {
     const Filter<Real>& f = *filter_;
     for (Index first = 0; first < f.vectors; first += f.strip) {
       const Index count = std::min(f.strip, f.vectors - first);
-      move_outputs(f.movers.read_outputs, d, first, count);
+      const Planes<Real> results = read_outputs(d, first, count);
+      want_next(d, first, 0, f.vectors);
       for (Index plane = 0; plane < f.p.planes; ++plane) {
-        const Rows<Real> a = outputs()[plane];
+        fetch_share(plane);
+        const Rows<Real> a = results[plane];
         const Vectors<Real> c = as_vectors(inputs()[plane]);
         if (f.p.is_depthwise) {
           spread_by_channel(a, f.weights[plane], inputs()[plane]);
@@ -209,16 +227,17 @@ class Workbench {
   }
 
   // Adds to the vectors [begin, end) of `totals`, which holds the planes one below the other.
-  void add_gradient(Rows<Real> x, Rows<Real> d, Vectors<Real> totals, Index begin,
-                    Index end) const {
+  void add_gradient(Rows<Real> x, Rows<Real> d, Vectors<Real> totals, Index begin, Index end) {
     const Filter<Real>& f = *filter_;
-    move_inputs(f.movers.read_inputs, x);
+    const Planes<Real> patches = read_inputs(x);
     for (Index first = begin; first < end; first += f.strip) {
       const Index count = std::min(f.strip, end - first);
-      move_outputs(f.movers.read_outputs, d, first, count);
+      const Planes<Real> results = read_outputs(d, first, count);
+      want_next(d, first, begin, end);
       for (Index plane = 0; plane < f.p.planes; ++plane) {
-        const Rows<Real> a = inputs()[plane];
-        const Vectors<const Real> b = as_vectors(outputs()[plane].read_only());
+        fetch_share(plane);
+        const Rows<Real> a = patches[plane];
+        const Vectors<const Real> b = as_vectors(results[plane].read_only());
         const Vectors<Real> c = totals.from(plane * f.weight_rows, first);
         if (f.p.is_depthwise) {
           add_by_channel(a.from(0, first * lanes), b, c, count);
@@ -242,6 +261,54 @@ class Workbench {
     return found + lanes;
   }
 
+  void list_segments(const std::vector<Index>& rows, Index first, Index count,
+                     std::vector<Segment>& to) const {
+    const Patching& p = filter_->p;
+    to.clear();
+    for (Index slot = 0; slot < count; slot += to.back().count) {
+      Segment& s = to.emplace_back();
+      Index rest = first + slot;
+      for (int k = 2; k >= 0; --k) s.unit[k] = rest % p.units[k], rest /= p.units[k];
+      s.image = rest % p.images, s.row = rows[rest / p.images];
+      s.slot = slot, s.count = std::min(p.units[2] - s.unit[2], count - slot);
+    }
+  }
+
+  // Large results are far from the core, and a transformation would only wait for them. So those
+  // that the next one meets are noted here, and asked for bit by bit between the products.
+  void want(const std::vector<Segment>& segments, Rows<const Real> y, Index first) {
+    const Patching& p = filter_->p;
+    if (!filter_->fetches) return;
+    for (const Segment& s : segments) {
+      const Index begin = s.unit[2] * p.tile[2];
+      const Index end = std::min(begin + s.count * p.tile[2], p.axes[2].places);
+      for (Index i = 0; i < p.tile[1]; ++i) {
+        const Index line = p.output_line(s.image, s.unit[0], s.unit[1] * p.tile[1] + i);
+        for (Index place = begin; line >= 0 && place < end; ++place) {
+          wanted_.push_back(y[s.row] + (line + place) * p.width + first * lanes);
+        }
+      }
+    }
+  }
+
+  void want_next(Rows<Real> d, Index first, Index begin, Index end) {
+    const bool is_last = first + filter_->strip >= end;
+    want(is_last ? next_segments_ : segments_, d.read_only(),
+         is_last ? begin : first + filter_->strip);
+  }
+
+  void fetch_share(Index plane) {
+    const Index size = wanted_.size(), planes = filter_->p.planes;
+    if (size == 0) return;
+    const Index share = divide_up(size, planes), count = filter_->strip * lanes;
+    for (Index i = plane * share; i < std::min((plane + 1) * share, size); ++i) {
+      for (Index k = 0; k < count; k += kCacheLine / sizeof(Real)) {
+        __builtin_prefetch(wanted_[i] + k, 0, /*to L2*/ 2);
+      }
+    }
+    if (plane + 1 == planes) wanted_.clear();
+  }
+
   Planes<Real> inputs() const {
     return {inputs_.data, filter_->input_plane(), filter_->input_stride};
   }
@@ -250,6 +317,38 @@ class Workbench {
   }
   Index columns(Index first, Index count) const {
     return std::min(count * lanes, filter_->p.width - first * lanes);
+  }
+
+  // Returns the block's places of images whose places are its units, if those are a matrix as they
+  // are, and otherwise nothing.
+  template <class Number>
+  Rows<Number> in_place(Rows<Number> images, Index stride) const {
+    const Patching& p = filter_->p;
+    const Segment& s = segments_.front();
+    if (p.planes > 1 || p.is_depthwise || s.row != segments_.back().row) return {};
+    const Index place = p.output_line(s.image, s.unit[0], s.unit[1]) + s.unit[2];
+    return {images[s.row] + place * stride, stride};
+  }
+
+  template <class Number>
+  static bool is_aligned(Rows<Number> rows) {
+    const auto address = reinterpret_cast<std::uintptr_t>(rows.data);
+    return rows.data && address % kVectorBytes == 0 && rows.stride % lanes == 0;
+  }
+
+  Planes<Real> read_inputs(Rows<Real> x) const {
+    const Patching& p = filter_->p;
+    const Rows<Real> own = p.is_pointwise ? in_place(x, p.channels) : Rows<Real>{};
+    if (own.data) return {own.data, 0, own.stride};
+    move_inputs(filter_->movers.read_inputs, x);
+    return inputs();
+  }
+
+  Planes<Real> read_outputs(Rows<Real> d, Index first, Index count) const {
+    const Rows<Real> own = in_place(d, filter_->p.width);
+    if (is_aligned(own)) return {own.data + first * lanes, 0, own.stride};
+    move_outputs(filter_->movers.read_outputs, d, first, count);
+    return outputs();
   }
 
   void move_inputs(typename Movers<Real>::Function move, Rows<Real> x) const {
@@ -309,7 +408,8 @@ class Workbench {
   const Scratch<Real> inputs_, outputs_, blanks_;
   const Filter<Real>* filter_ = nullptr;
   Index units_ = 0;
-  std::vector<Segment> segments_;
+  std::vector<Segment> segments_, next_segments_;
+  std::vector<const Real*> wanted_;
 };
 
 // Runs the convolving instructions of one part, and keeps its gradients of their weights.
@@ -337,9 +437,7 @@ class Convolver {
     // A state begins as zeros, which need no product.
     const Rows<Real> x = f[i.from[0]];
     const Index size = filter.c.inputs();
-    choose_rows(f.rows, [&](Index row) {
-      return std::any_of(x[row], x[row] + size, [](Real number) { return number != 0; });
-    });
+    choose_rows(f.rows, [&](Index row) { return has_numbers(x[row], size); });
     i.opcode == Opcode::kConvolution ? convolve(filter, i, f) : add_gradient(filter, i, f);
   }
 
@@ -369,10 +467,11 @@ class Convolver {
     const bool adds = i.from[1].area != kAbsent;
     const Rows<const Real> addend = adds ? f[i.from[1]].read_only() : benches_[0].no_addend();
     const Index filters = filter.c.filters, stride = adds && !i.from[1].is_scalar ? filters : 0;
+    const auto keep_addend = [&](Index row, Index place) {
+      copy_row(addend[row] + place * stride, filters, f[i.to][row] + place * filters);
+    };
     for (Index row : other_rows_) {
-      for (Index place = 0; place < i.width / filters; ++place) {
-        copy_row(addend[row] + place * stride, filters, f[i.to][row] + place * filters);
-      }
+      for (Index place = 0; place < i.width / filters; ++place) keep_addend(row, place);
     }
     const Index all = units(filter), count = shares(filter, all / kTileRows);
     team_.run(count, [&](Index share) {
@@ -380,6 +479,42 @@ class Convolver {
       bench.for_blocks(filter, rows_, all * share / count, all * (share + 1) / count,
                        [&] { bench.convolve(f[i.from[0]], addend, stride, f[i.to]); });
     });
+    if (filter.p.points[2] < kMostPoints) return;
+    for (Index row : rows_) {
+      for_empty_windows(filter.p, f[i.from[0]][row], [&](Index place) { keep_addend(row, place); });
+    }
+  }
+
+  // A tile's results take rounding errors from outside their windows. Where a window holds only
+  // zeros, those would decide the gradient of a ReLU. This calls use(the place) for each such one.
+  template <class Use>
+  void for_empty_windows(const Patching& p, const Real* x, Use use) {
+    const auto &a = p.axes[0], &b = p.axes[1], &c = p.axes[2];
+    is_filled_.resize(p.images * a.size * b.size * c.size);
+    for (char& is_filled : is_filled_) is_filled = has_numbers(x, p.channels), x += p.channels;
+    if (std::find(is_filled_.begin(), is_filled_.end(), 0) == is_filled_.end()) return;
+    for (Index line = 0; line < p.images * a.places * b.places; ++line) {
+      const Index image = line / b.places / a.places;
+      const Index d = line / b.places % a.places * a.stride - a.before;
+      const Index h = line % b.places * b.stride - b.before;
+      has_met_.assign(c.size, 0);
+      for (Index tap = 0; tap < a.taps * b.taps; ++tap) {
+        const Index first =
+            p.input_line(image, d + tap / b.taps * a.dilation, h + tap % b.taps * b.dilation);
+        if (first < 0) continue;
+        std::transform(has_met_.begin(), has_met_.end(), is_filled_.begin() + first,
+                       has_met_.begin(), std::bit_or<char>());
+      }
+      const auto at = [&](Index k) { return has_met_.begin() + std::clamp<Index>(k, 0, c.size); };
+      for (Index place = 0, first = -c.before; place < c.places; ++place, ++first) {
+        const auto end = at(first + c.taps);
+        if (std::find(at(first), end, 1) == end) use(line * c.places + place);
+      }
+    }
+  }
+
+  static bool has_numbers(const Real* x, Index count) {
+    return std::any_of(x, x + count, [](Real number) { return number != 0; });
   }
 
   // Neighbouring bands of units add to the same places, so the even ones go before the odd ones.
@@ -419,6 +554,7 @@ class Convolver {
   std::deque<std::optional<Scratch<Real>>> totals_;
   std::deque<Workbench<Real>> benches_;
   std::vector<Index> rows_, other_rows_;
+  std::vector<char> is_filled_, has_met_;
 };
 
 }  // namespace keras_rnn::KERAS_RNN_TARGET

@@ -39,6 +39,8 @@ struct Patching {
       tile[k] = is_tiled ? tile_points - axes[k].taps + 1 : 1;
       units[k] = divide_up(axes[k].places, tile[k]);
       planes *= points[k], depth *= plain_taps[k];
+      const auto [size, places, taps, dilation, stride, before] = axes[k];
+      is_pointwise &= size == places && taps == 1 && stride == 1 && before == 0;
     }
   }
 
@@ -73,6 +75,7 @@ struct Patching {
   const Index groups, channels, width;  // The last two are those of one group.
   const Index images;
   Index planes, depth;
+  bool is_pointwise = true;  // Each window is the place itself.
   Convolution::Axis axes[3];
   Index points[3], plain_taps[3], tile[3], units[3];
 };
