@@ -46,13 +46,39 @@ _FIRST_TOKEN = 0x5EED0000  # Keras seeds its generators with these, which stand 
 
 def record(step: StepFunction, *specs: list[Spec]) -> Trace:
     """`specs` are those of the inputs, of the states and of the given tensors."""
+    trace = _record(step, specs, ANY_BATCH)
+    # Python may have computed any number from the number of rows, such as its reciprocal.
+    if trace.batch is None and _outline(trace, 1) != _outline(
+        _record(step, specs, 2 * ANY_BATCH), 2
+    ):
+        raise NotCompiled("it counts or numbers the samples of the batch", Reason.MIXES_ROWS)
+    return trace
+
+
+def _outline(trace: Trace, factor: int) -> list[Any]:
+    """Describes a trace that was made with `factor` times the usual number of rows."""
+
+    def usual(x: Any) -> Any:
+        is_size = isinstance(x, int) and stands_for_any_batch(x)
+        return ... if isinstance(x, Value) else x // factor if is_size else repr(x)
+
+    return [
+        (
+            op.type,
+            op.settings if op.constant is not None else mapped(usual, [*op.arguments.values()]),
+        )
+        for op in trace.ops
+    ]
+
+
+def _record(step: StepFunction, specs: Sequence[list[Spec]], any_batch: int) -> Trace:
     recorder = _Recorder()
     trace = recorder.trace
     trace.batch = specs[0][0].shape[0]
     with torch.random.fork_rng(devices=()), _below_autograd():
         torch.rand(1)  # Now the generator is in no state that a step could set it to.
         recorder.random_state = torch.get_rng_state()
-        tensors = [[recorder.argument(spec) for spec in each] for each in specs]
+        tensors = [[recorder.argument(spec, any_batch) for spec in each] for each in specs]
         trace.inputs, trace.states, trace.given = ([*map(recorder.read, xs)] for xs in tensors)
         for value in (*trace.inputs, *trace.states):
             value.kind = Kind.ROWS
@@ -127,8 +153,8 @@ class _Recorder(TorchDispatchMode):
         self.refusal = self.refusal or NotCompiled(text, reason, advice)
         raise NotCompiled(text)
 
-    def argument(self, spec: Spec) -> Tensor:
-        shape = [ANY_BATCH if size is None else size for size in spec.shape]
+    def argument(self, spec: Spec, any_batch: int) -> Tensor:
+        shape = [any_batch if size is None else size for size in spec.shape]
         meta = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=_META)
         place = self._stand_in(meta, Value(tuple(shape), spec.dtype))
         place.is_writable = False
