@@ -45,7 +45,7 @@ class Backend:
     captures_variables: ClassVar[bool] = False  # A trace reads and writes them by itself.
     range_errors: ClassVar[tuple[type[Exception], ...]] = ()  # for a position that is out of range
     most_steps_to_probe: ClassVar[int] = 3
-    # It has `reshape`, `transpose`, `broadcast_to`, `flip` and `stack`, which keep float64.
+    # It has `reshape`, `transpose`, `broadcast_to`, `flip`, `stack` and `concatenate`, for float64.
     moves: ClassVar[Any] = ops
 
     def activation_name(self, function: Any) -> str | None:

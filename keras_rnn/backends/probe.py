@@ -43,7 +43,8 @@ class _Probe:
     def __init__(self, compilation: "Compilation") -> None:
         self._compilation, self._trace = compilation, compilation.trace
         self._backend, step = framework.current(), compilation.lowered.step
-        self._is_wide = sum(x.width for x in (*step.inputs, *step.states)) > _WIDE_ROW
+        widths = [x.width for x in step.inputs] + [h.width for h in step.states]
+        self._is_wide = sum(widths) > _WIDE_ROW
         self._batch = self._trace.batch or (1 if self._is_wide else _ROWS)
         # A captured integer stays as it is, since it may be a size or a position.
         captures = [x for x in self._trace.captures if self._is_made_up(x)]
@@ -111,15 +112,13 @@ class _Probe:
             [self._backend.moves.reshape(ops.cast(y, "float64"), (-1,)) for y in each]
             for each in (traced, [*outputs, *states])
         ]
-        random = np.random.default_rng(1)
-        weights = [
-            ops.convert_to_tensor(random.uniform(-1, 1, y.shape), "float64") for y in results[0]
-        ]
+        count = sum(y.shape[0] for y in results[0])
+        weights = ops.convert_to_tensor(np.random.default_rng(1).uniform(-1, 1, count), "float64")
         # A dot product needs none of Keras's operations, which may round to float32.
         losses = [
-            sum(y[None] @ w[:, None] for y, w in zip(ys, weights, strict=True))[0, 0]
-            for ys in results
-        ]  # type: ignore[index]
+            (self._backend.moves.concatenate(each)[None] @ weights[:, None])[0, 0]
+            for each in results
+        ]
         return losses, results
 
     def _replay_steps(

@@ -200,7 +200,7 @@ FAMILIES = {
         ops.reshape(ops.softmax(ops.reshape(a, (-1, 3))), (-1, UNITS)),
     ],
     "lookups": lambda a, c: [
-        ops.take(c.matrix, ops.argmin(a, 1), axis=0),
+        ops.take(c.matrix, ops.argmin(a, 1), axis=0), ops.argmin(a, 1) // 2, ops.argmin(a, 1) % 4,
         ops.take_along_axis(a, ops.argmin(groups(a), 2), axis=1),
         ops.take_along_axis(groups(a), ops.argmin(groups(a), 1)[:, None], axis=1),
     ],

@@ -22,6 +22,7 @@ class JaxBackend(Backend):
     cudnn_dtype = "float32"
     loses_draws_in_loops = True
     calls_cell_before_loop = False
+    moves = jax.numpy
     most_steps_to_probe = 1  # XLA has to compile each.
 
     def allows_use_cudnn_without_it(self, form: Form, options: Options, is_masked: bool) -> bool:

@@ -43,7 +43,7 @@ class _Request(NamedTuple):
     def split(self, operands: Sequence[Any]) -> tuple[Arrays, list[Any]]:
         """Returns the arrays, with an absent mask as it is, and the operands that follow."""
         step = self.programs.step
-        like: Any = Arrays(step.inputs, step.parameters, step.states, None)  # type: ignore[arg-type]
+        like: Any = Arrays(step.inputs, step.parameters, step.states, None)
         count = len(like.differentiable)
         return like.like(operands)._replace(mask=operands[count]), list(operands[count + 1 :])
 
@@ -199,7 +199,8 @@ def _batch_forward(
         return op.one_by_one(_operations().forward, operands, axes, request)
     count = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     join = functools.partial(op.joined, count=count)
-    inputs, states = (list(map(join, arrays[index], mapped[index])) for index in (0, 2))
+    inputs = list(map(join, arrays.inputs, mapped.inputs))
+    states = map(join, arrays.states, mapped.states)
     results = _operations().forward.bind(
         *inputs, *arrays.parameters, *states, join(arrays.mask, mapped.mask), request=request
     )

@@ -69,16 +69,21 @@ def _magnitude(x: Term) -> Term:
     return apply("select", apply("less", x, 0, may_jump=False), -x, x)
 
 
+def _divisor(b: Term) -> p.Operand:
+    """Returns its size. That of a constant stays one, which is known not to be 0."""
+    return apply("abs", b) if b.uniform is None else abs(b.uniform)
+
+
 def _divide(a: Term, b: Term) -> Term:
     """A quotient of integers is cut toward zero."""
     if p.is_float(a.dtype):
         return a / b
-    size = apply("floor_divide", apply("abs", a), apply("abs", b))
+    size = apply("floor_divide", apply("abs", a), _divisor(b))
     return apply("select", apply("equal", apply("less", a, 0), apply("less", b, 0)), size, -size)
 
 
 def _remainder(a: Term, b: Term) -> Term:
-    size = apply("modulo", _magnitude(a), apply("abs", b))
+    size = apply("modulo", _magnitude(a), _divisor(b))
     return apply("select", apply("less", a, 0), -size, size)
 
 
@@ -175,11 +180,8 @@ def _transpose(importer: Importer, op: Op) -> Term:
 
 @_rule("slice")
 def _slice(importer: Importer, op: Op) -> Term:
-    x, starts, ends = (
-        importer[op.inputs[0]],
-        *map(op.settings.get, ("start_indices", "limit_indices")),
-    )
-    return f.index(x, list(map(slice, starts, ends, op.settings["strides"] or [1] * len(x.shape))))
+    x, bounds = importer[op.inputs[0]], [op.settings[f"{k}_indices"] for k in ("start", "limit")]
+    return f.index(x, list(map(slice, *bounds, op.settings["strides"] or [1] * len(x.shape))))
 
 
 @_rule("dynamic_slice")

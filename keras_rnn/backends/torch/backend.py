@@ -44,6 +44,7 @@ class TorchBackend(Backend):
         transpose=torch.permute,
         broadcast_to=torch.broadcast_to,
         stack=torch.stack,
+        concatenate=torch.cat,
         flip=lambda x, axis: x.flip(axis),
     )
 
