@@ -34,9 +34,9 @@ from keras_rnn.layers.walk import cells_of, has_stock, has_users_call, is_custom
 class RNN(MaskKeeper, keras.layers.RNN):
     """This is `keras.layers.RNN` on the fast CPU kernel, for built-in cells and custom ones.
 
-    Write a custom cell as you would for Keras. On a CPU with the TensorFlow backend, its `call` is
-    traced and compiled, which needs no C++ compiler. A cell that does not compile runs in Keras's
-    own loop, and `keras_rnn.explain` says why.
+    Write a custom cell as you would for Keras. On a CPU, its `call` is traced and compiled, which
+    needs no C++ compiler. A cell that does not compile runs in Keras's own loop, and
+    `keras_rnn.explain` says why.
 
     The mask is passed on to later layers and to the loss. As in Keras 2, inputs and outputs may be
     nested, and `layer(x, constants=[...])` hands tensors to the cell's `call` at every time step.
