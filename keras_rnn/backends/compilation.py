@@ -95,7 +95,7 @@ class Compilation:
                 raise NotCompiled("its Python code gives other numbers at each step")
             else:
                 self.is_repeatable = False
-        if verdict := probe.verdict(self):
+        if not cell.is_ours and (verdict := probe.verdict(self)):
             internals.warn_once(f"keras_rnn leaves a cell to Keras's loop, because {verdict}.")
             raise NotCompiled(verdict)
 

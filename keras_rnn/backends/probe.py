@@ -24,6 +24,8 @@ _TOLERANCE = 1e-6
 _STEPS, _ROWS = 3, 3
 # With more numbers in a row, one step of the check costs as much as several of training.
 _WIDE_ROW = 2**13
+# With more in a batch of such rows, it would take more memory than training does, and is left out.
+_MOST_NUMBERS = 2**19
 
 _Pairs = list[tuple[np.ndarray, np.ndarray]]
 _verdicts: dict[tuple[str, ...], str | None] = {}
@@ -43,14 +45,16 @@ class _Probe:
     def __init__(self, compilation: "Compilation") -> None:
         self._compilation, self._trace = compilation, compilation.trace
         self._backend, step = framework.current(), compilation.lowered.step
-        widths = [x.width for x in step.inputs] + [h.width for h in step.states]
-        self._is_wide = sum(widths) > _WIDE_ROW
+        self._width = sum(x.width for x in step.inputs) + sum(h.width for h in step.states)
+        self._is_wide = self._width > _WIDE_ROW
         self._batch = self._trace.batch or (1 if self._is_wide else _ROWS)
         # A captured integer stays as it is, since it may be a size or a position.
         captures = [x for x in self._trace.captures if self._is_made_up(x)]
         self._fixed = [*self._trace.given, *captures]
 
     def run(self) -> str | None:
+        if self._is_wide and self._batch * self._width > _MOST_NUMBERS:
+            return None
         steps = 1 if self._is_wide else min(_STEPS, self._backend.most_steps_to_probe)
         both_ways = self._backend.differentiated(self._both_ways)
         for lowest in (-1.0, 0.1):  # The second is for a cell that takes roots or logarithms.

@@ -108,6 +108,7 @@ class CustomCell:
     constants: Any = None
     holder: Any = None  # Its compilations are kept in this object.
     flags: Hashable = None  # This has whatever else decides what `call` does.
+    is_ours: bool = False  # We wrote its step, so our tests stand for the check of its program.
 
 
 def _dropped_product(operand: Tensor, kernel: Tensor, dropout: Tensor | None) -> Tensor:

@@ -71,6 +71,11 @@ class ConvLSTMBase(keras.Layer):
         activations = cell.activation, cell.recurrent_activation
         return cell.data_format == "channels_last" or all(map(_acts_on_each_number, activations))
 
+    def _has_known_step(self) -> bool:
+        """Returns whether none of a user's code runs in the step."""
+        activations = self.cell.activation, self.cell.recurrent_activation
+        return self._takes_own_step() and all(map(_acts_on_each_number, activations))
+
     def _for_cell(self, value: Any) -> Tensor:
         return as_dtype(ops.convert_to_tensor(value), self.cell.compute_dtype)
 

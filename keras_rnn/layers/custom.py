@@ -140,4 +140,5 @@ def _as_custom_cell(layer: Any, sequences: Any, training: Any, constants: Any) -
 
     is_nested = nested.is_needed(layer, sequences, constants)
     holder = layer if isinstance(training, bool | None) else None
-    return CustomCell(call, owners, layer.unroll, False, constants, holder, holder and training)
+    flags, is_ours = holder and training, getattr(layer, "_has_known_step", bool)()
+    return CustomCell(call, owners, layer.unroll, False, constants, holder, flags, is_ours)
