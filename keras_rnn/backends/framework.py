@@ -116,6 +116,10 @@ class Backend:
     def compiler_obstacle(self) -> str | None:
         return f"cells are not compiled on the {keras.backend.backend()} backend"
 
+    def obstacle_under_jit(self) -> str | None:
+        """Says why jit_compile=True keeps cells from being compiled, though it calls the kernel."""
+        return None
+
     def is_worth_compiling(self, steps: int | None) -> bool:
         module = "keras.src.backend.common.symbolic_scope"  # in which Keras only finds shapes
         is_symbolic = internals.optional(module, "in_symbolic_scope", "quick shape inference")

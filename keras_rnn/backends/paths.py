@@ -141,10 +141,14 @@ def compile_custom(cell: CustomCell, sequences: Any, states: Any) -> Any:
 
 def require_compiler(jit_compile: bool = False) -> None:
     """Raises `NotCompiled` where no cell at all is compiled."""
-    backend = framework.current()
-    reason = _reason_for_plain_operations(jit_compile) or backend.compiler_obstacle()
+    reason = _reason_for_plain_operations(jit_compile) or _compiler_obstacle(jit_compile)
     if reason := reason or ("it runs on a GPU" if _is_on_gpu() else _reason_against_kernel()):
         raise NotCompiled(reason)
+
+
+def _compiler_obstacle(jit_compile: bool) -> str | None:
+    backend = framework.current()
+    return backend.compiler_obstacle() or (backend.obstacle_under_jit() if jit_compile else None)
 
 
 def choose(form: Form, options: Options, *, jit_compile: bool = False) -> Choice:
@@ -161,7 +165,7 @@ def choose(form: Form, options: Options, *, jit_compile: bool = False) -> Choice
         if backend.activation_name(function) is None:
             name = getattr(function, "__name__", type(function).__name__)
             reason = f"the kernel's own cells have no activation {name!r}"
-            obstacle = backend.compiler_obstacle()
+            obstacle = _compiler_obstacle(jit_compile)
             return (
                 Choice("portable", f"{reason}, and {obstacle}")
                 if obstacle

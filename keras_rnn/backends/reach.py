@@ -42,7 +42,7 @@ class Globals(NamedTuple):
 def reachable(owners: list[Any]) -> list[tuple[str, Any]]:
     """Returns each object with a name, which starts with a dot for an owner's attribute."""
     found: dict[int, tuple[str, Any]] = {}
-    names = {"call", "__wrapped__"}
+    names = {"call", "__wrapped__", "forward", "backward"}  # The frameworks call these.
     unvisited: list[tuple[str, dict[str, Any]]] = []  # No code has named these attributes so far.
     pending = deque(("", owner) for owner in owners)
     while pending:
@@ -106,7 +106,6 @@ def _parts(label: str, value: Any, names: set[str]) -> Iterator[tuple[str, Any]]
     if isinstance(value, keras.Layer):  # A stock layer may call any of these, as its activation.
         yield from ((f".{k}", v) for k, v in vars(value).items() if callable(v) and k != "build")
     if isinstance(modules := getattr(value, "__dict__", {}).get("_modules"), dict):  # PyTorch's
-        names.add("forward")
         yield from ((f"{label}.{k}", v) for k, v in modules.items() if k != "_torch_params")
     if isinstance(value, types.FunctionType) and is_users(value):
         own = set(names_in(value.__code__))

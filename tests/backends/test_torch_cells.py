@@ -83,9 +83,12 @@ class Spike(torch.autograd.Function):
         return d, None
 
 
+REVERSAL = -0.5
+
+
 class Reversal(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x)
-    backward = staticmethod(lambda context, d: -0.5 * d)
+    backward = staticmethod(lambda context, d: REVERSAL * d)
 
 
 class Clipped(torch.autograd.Function):
@@ -104,6 +107,7 @@ def through_complex_numbers(a, cell):
     return a * z.real + a.flip(1) * z.imag
 
 
+ORDER = torch.tensor([2, -1, 0, 2])
 # fmt: off
 FAMILIES = {
     "corners": corners,
@@ -136,6 +140,11 @@ FAMILIES = {
         groups(a).gather(1, groups(a).argmax(1, True)), w(c.matrix)[a.argmax(1) - 3],
         F.one_hot(a.argmax(1), UNITS), groups(a).movedim(1, 2),
         a.index_select(1, torch.tensor([4, 1])), groups(a).sort(1, descending=True)[0],
+    ],
+    "positions": lambda a, c: [
+        a[:, ORDER], groups(a).index_select(1, ORDER.abs() % 2), ops.take(a, ORDER, axis=1),
+        a[torch.arange(ROWS), a.argmax(1) - 2], groups(a)[range(ROWS), (a[:, 0] > 0).long()],
+        a.index_select(1, torch.tensor(3)),
     ],
     "products": lambda a, c: [
         F.linear(a, w(c.matrix), w(c.vector)), torch.addmm(w(c.vector), a, w(c.matrix), beta=2),
@@ -310,6 +319,37 @@ def test_a_constant_that_a_cell_caches_is_real(calls):
 
     ours, stock = ours_and_stock(lambda m: m.RNN(Wrapping(lambda a, _: a * table())), X.shape)
     assert_close(ours(X), stock(X))
+
+
+def test_a_stateful_layer_trains(calls):
+    def losses(layer):
+        model = keras.Sequential([keras.Input(batch_shape=X.shape), layer])
+        model.compile("sgd", "mse")
+        return model.fit(X, normal(ROWS, UNITS), epochs=3, shuffle=False, verbose=0).history
+
+    pair = ours_and_stock(lambda m: m.RNN(MinGRU(UNITS), stateful=True), X.shape)
+    assert_close(*(losses(layer)["loss"] for layer in pair))
+    assert calls.count("run") == 3
+
+
+@pytest.mark.parametrize("scale", [lambda rows: rows, lambda rows: 1 / rows, lambda rows: rows - 1])
+def test_a_number_that_follows_from_the_batch_size_is_not_frozen(scale):
+    scaled = keras.layers.Lambda(lambda x: x * scale(x.shape[0]))
+    model = keras.Sequential([keras.Input((4, 3)), keras_rnn.GRU(2), scaled])
+    with pytest.raises(ValueError, match="counts"):
+        keras_rnn.freeze(model)
+
+
+def test_a_global_value_that_only_a_gradient_reads_is_watched(check, monkeypatch):
+    ours, stock = check(lambda: Wrapping(lambda a, _: Reversal.apply(a)))
+    monkeypatch.setitem(globals(), "REVERSAL", 2.0)
+    assert_close(outputs_and_gradients(ours, X), outputs_and_gradients(stock, X), floor=0.01)
+
+
+def test_explain_knows_that_jit_compile_takes_the_loop():
+    model = keras.Sequential([keras.Input((5, 3)), keras_rnn.RNN(MinGRU(2))])
+    model.compile("sgd", "mse", jit_compile=True)
+    assert "torch.compile traces the cell" in keras_rnn.explain(model)
 
 
 def test_autocast_is_left_to_the_loop():

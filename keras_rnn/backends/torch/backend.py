@@ -93,8 +93,11 @@ class TorchBackend(Backend):
 
     def compiler_obstacle(self) -> str | None:
         if torch.compiler.is_compiling() or _is_watched_by_dynamo():
-            return "torch.compile traces the cell by itself"
+            return self.obstacle_under_jit()
         return "torch.autocast is on" if torch.is_autocast_enabled("cpu") else None
+
+    def obstacle_under_jit(self) -> str | None:
+        return "torch.compile traces the cell by itself"
 
     def is_worth_compiling(self, steps: int | None) -> bool:
         if self.compiler_obstacle() or torch.jit.is_tracing():

@@ -16,8 +16,10 @@ from keras_rnn.kernel import api
 
 class Programs(shared.Programs):
     def run(self, arrays: Arrays, options: Options) -> tuple[list[Tensor], States]:
-        tensors = arrays.differentiable
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        if torch.is_grad_enabled() and any(x.requires_grad for x in arrays.differentiable):
+            # A stateful layer overwrites its states, of which some may be inputs here.
+            inputs = [x.clone() if x.ndim == 2 else x for x in arrays.inputs]
+            tensors = *inputs, *arrays.parameters, *(h.clone() for h in arrays.states)
             results = _Differentiably.apply(self, options, arrays.mask, *tensors)
         else:
             found = _call(self.inference, arrays, options)
@@ -40,7 +42,9 @@ class Programs(shared.Programs):
         """Returns the gradients of `arrays.differentiable`, with None for those not computed."""
         sources, count = [*arrays.inputs, *arrays.parameters], len(self.step.outputs)
         encoded, computed = self.backward_for(wanted[: len(sources)])
-        given = arrays._replace(inputs=[*arrays.inputs, *upstream[:count]], states=upstream[count:])
+        given = arrays._replace(
+            inputs=[*arrays.inputs, *upstream[:count]], states=[*upstream[count:]]
+        )
         results = _call(encoded, given, options, None if saved is None else op.aligned(saved))
         found = iter([*results.outputs, *results.gradients])
         gradients = [

@@ -76,7 +76,7 @@ def _record(step: StepFunction, specs: Sequence[list[Spec]], any_batch: int) -> 
     trace = recorder.trace
     trace.batch = specs[0][0].shape[0]
     with torch.random.fork_rng(devices=()), _below_autograd():
-        torch.rand(1)  # Now the generator is in no state that a step could set it to.
+        torch.rand(1, device="cpu")  # Now the generator is in no state that a step could set it to.
         recorder.random_state = torch.get_rng_state()
         tensors = [[recorder.argument(spec, any_batch) for spec in each] for each in specs]
         trace.inputs, trace.states, trace.given = ([*map(recorder.read, xs)] for xs in tensors)
@@ -109,10 +109,10 @@ def _below_autograd() -> Iterator[None]:
 class _StandIn(torch.Tensor):
     """It has a shape and a dtype, and claims to be on the CPU, but has no numbers."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError("A cell has kept a tensor from the call in which keras_rnn traced it.")
 
 
@@ -213,6 +213,8 @@ class _Recorder(TorchDispatchMode):
             operation, arguments = self._unmeasured(operation, arguments)
         tensors = _tensors_in(arguments)
         is_random = torch.Tag.nondeterministic_seeded in operation.tags
+        if is_random and self._in_gradient:
+            self.refuse("it has a custom gradient that draws random numbers")
         if all(map(self.is_constant, tensors)) and not (is_random or _has_any_batch(arguments)):
             return self._compute(operation, arguments)
         operation, arguments = _respelled(operation, arguments)

@@ -269,28 +269,64 @@ def _diagonal(importer: "Importer", op: Op) -> Term:
 # These rules read by positions.
 
 
-@_rule("embedding", "index_select", "index")
-def _take(importer: "Importer", op: Op) -> Term:
-    source, axis, positions = op.inputs[0], op["dim"] or 0, op.inputs[-1]
-    if op.type == "index":
-        axis = op["indices"].index(positions)
-    if len(op.inputs) > 2 or not p.is_integer(positions.dtype) or positions.dtype == "uint8":
-        raise _unsupported(op, "with a mask, or with positions on several axes")
-    if op.type == "embedding" and (
-        op["padding_idx"] >= 0 or op["scale_grad_by_freq"] or op["sparse"]
-    ):
+@_rule("embedding")
+def _embedding(importer: "Importer", op: Op) -> Term:
+    if op["padding_idx"] >= 0 or op["scale_grad_by_freq"] or op["sparse"]:
         raise _unsupported(op, "with padding_idx, scale_grad_by_freq or sparse")
-    if source.kind != Kind.ROWS and axis == 0:
-        keys = importer.rows(positions)
-        if op.type == "index":
-            keys = apply("select", apply("less", keys, 0), keys + source.shape[0], keys)
-        return p.lookup(importer[source], keys)
-    if positions.kind == Kind.ROWS:
-        raise _unsupported(op, "with positions that differ from row to row")
-    x, numbers = importer[source], importer.static(positions)
-    if op.type == "index":
-        return p.take(x, np.where(numbers < 0, numbers + x.shape[axis], numbers), axis)
-    return p.take(x, numbers.ravel() if op.type == "index_select" else numbers, axis)
+    return _take(importer, op, op["indices"], 0)
+
+
+@_rule("index_select")
+def _index_select(importer: "Importer", op: Op) -> Term:
+    positions = op["index"]
+    if positions.shape == ():
+        positions = importer.derived(positions, aten.reshape.default, shape=[1])
+    return _take(importer, op, positions, op["dim"])
+
+
+@_rule("index")
+def _index(importer: "Importer", op: Op) -> Term:
+    given = [(axis, x) for axis, x in enumerate(op["indices"]) if x]
+    if any(x.dtype in ("bool", "uint8") for _, x in given):
+        raise _unsupported(op, "with a mask")
+    axis, positions = given[-1]
+    if len(given) == 1:
+        return _take(importer, op, positions, axis)
+    x, keys, rows = _main(importer, op), importer[positions], importer.computation.batch
+    is_by_row = axis == 1 and keys.shape == (rows,) and x.batch_axis == 0
+    if not (is_by_row and np.array_equal(importer.static(given[0][1]), np.arange(x.shape[0]))):
+        raise _unsupported(op, "with positions on several axes")
+    keys = f.index(p.with_rows(keys), [slice(None), *[None] * (len(x.shape) - 1)])
+    return f.squeeze(_pick(op, x, keys, 1), [1])  # This is `x[arange(rows), keys]`.
+
+
+def _take(importer: "Importer", op: Op, positions: Value, axis: int) -> Term:
+    x = importer[op.inputs[0]]
+    if not x.has_rows and axis == 0:
+        return p.lookup(x, _from_the_front(op, importer.rows(positions), x.shape[0]))
+    if importer.is_constant(positions):
+        numbers = importer.static(positions)
+        return p.take(x, numbers + (op.type == "index") * (numbers < 0) * x.shape[axis], axis)
+    if positions.kind == Kind.ROWS or len(positions.shape or ()) != 1:
+        raise _unsupported(op, "with positions that differ from row to row, or on several axes")
+    shape = [-1, *[1] * (len(x.shape) - 1 - x.axis(axis))]
+    keys = importer[importer.derived(positions, aten.reshape.default, shape=shape)]
+    return _pick(op, x, keys, x.axis(axis))
+
+
+def _from_the_front(op: Op, keys: Term, size: int) -> Term:
+    """Only Python's way of indexing takes negative positions."""
+    return (
+        apply("select", apply("less", keys, 0), keys + size, keys) if op.type == "index" else keys
+    )
+
+
+def _pick(op: Op, x: Term, keys: Term, axis: int) -> Term:
+    """Takes from an axis by positions, which are broadcast along the other axes."""
+    count = keys.shape[axis - len(x.shape)]
+    keys = p.broadcast(keys, p.resized(x.shape, axis, count), x.batch_axis)
+    keys = f.move_axis(_from_the_front(op, keys, x.shape[axis]), axis, len(x.shape) - 1)
+    return _along_last(x, axis, lambda x: [p.take_along(x, keys)])[0]
 
 
 def _along_last(x: Term, axis: int, function: Callable[[Term], list[Term]]) -> list[Term]:
@@ -301,13 +337,12 @@ def _along_last(x: Term, axis: int, function: Callable[[Term], list[Term]]) -> l
 
 
 @_rule("gather")
-def _gather(importer: "Importer", op: Op) -> list[Term]:
+def _gather(importer: "Importer", op: Op) -> Term:
     x, positions = p.all_with_rows([importer[op["self"]], importer[op["index"]]])
     axis = x.axis(op["dim"])
     for other, size in enumerate(positions.shape):
         x = x if other == axis else f.cut(x, other, slice(size))
-    positions = f.move_axis(positions, axis, len(x.shape) - 1)
-    return _along_last(x, axis, lambda x: [p.take_along(x, positions)])
+    return _pick(op, x, positions, axis)
 
 
 @_rule("one_hot")
@@ -475,7 +510,9 @@ def _sort(importer: "Importer", op: Op) -> list[Term]:
 def _bins(importer: "Importer", op: Op) -> Term:
     read = importer.numbers if importer.is_for_inference else importer.static
     x, edges = _main(importer, op), read(op["boundaries"])
-    return f.bucketize(x, edges) if op["right"] else -f.bucketize(-x, -edges) + len(edges)
+    if op["right"]:
+        return f.bucketize(x, edges.tolist())
+    return -f.bucketize(-x, (-edges).tolist()) + len(edges)
 
 
 # These rules multiply.
