@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -280,7 +281,11 @@ def traced(
     backend = framework.current()
     # Where a trace does not record the updates of variables, this scope catches them.
     scope = keras.StatelessScope()
-    with as_refusal(), contextlib.nullcontext() if backend.captures_variables else scope:
+    with as_refusal(), contextlib.ExitStack() as contexts:
+        if not backend.captures_variables:
+            contexts.enter_context(scope)
+        if keras.backend.backend() == "torch":
+            contexts.enter_context(importlib.import_module("torch").no_grad())
         trace = backend.record(call, [*map(_as_kept, inputs)], [*map(_as_kept, states)], [], False)
     if scope.state_mapping:
         raise NotCompiled("it draws random numbers, or changes a variable, even at inference")
