@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 from keras import layers, ops
-from support import assert_close, normal, randomize
+from support import assert_close, normal, randomize, to_tensor
 
 import keras_rnn
 
@@ -171,7 +171,7 @@ def whole(model, arrays):
     """The flat outputs of the model, from zero states."""
     keras_rnn.reset_states(model)
     structure = model.inputs[0] if len(arrays) == 1 else model.input
-    outputs = model(keras.tree.pack_sequence_as(structure, arrays))
+    outputs = model(keras.tree.pack_sequence_as(structure, list(map(to_tensor, arrays))))
     return list(map(ops.convert_to_numpy, keras.tree.flatten(outputs)))
 
 

@@ -30,7 +30,7 @@ else:
     from keras_rnn.deploy.frozen.lengths import require_none  # type: ignore[assignment]
     from keras_rnn.deploy.frozen.term_unfolding import Unfolding  # type: ignore[assignment]
 
-_SOME_LENGTH = 480  # It suits most strides.
+_SOME_LENGTHS = 12, 192  # PyTorch traces each step of a loop, but strides may need more steps.
 # Each mask is described by its spec, and by whether it is marked.
 Masks = dict[ModelValue, tuple[Spec, bool] | None]
 
@@ -157,11 +157,13 @@ def attached_masks(graph: Graph) -> Masks:
             tensors.update(zip(call.outputs, results, strict=True))
         return []
 
-    length = None if HAS_OPEN_LENGTHS else _SOME_LENGTH
-    specs = [Spec((x.shape[0], *(n or length for n in x.shape[1:])), x.dtype) for x in graph.inputs]
-    # If a call fails, the masks before it are known all the same.
-    with keras.StatelessScope(), contextlib.suppress(Exception):
-        traced(run, specs)
+    for length in [None] if HAS_OPEN_LENGTHS else _SOME_LENGTHS:
+        shapes = [(x.shape[0], *(size or length for size in x.shape[1:])) for x in graph.inputs]
+        # If a call fails, the masks before it are known all the same.
+        with keras.StatelessScope(), contextlib.suppress(Exception):
+            traced(run, list(map(Spec, shapes, (x.dtype for x in graph.inputs))))
+        if all(x in masks for call in graph.calls for x in call.inputs):
+            break
     return masks
 
 

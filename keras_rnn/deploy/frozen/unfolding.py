@@ -1,4 +1,4 @@
-"""Splits a call that the plan does not know into stages, by the operations that it runs on one row.
+"""Splits a call that the plan does not know into stages, by TensorFlow's operations on one row.
 
 What treats each step alone is compiled in one piece with time for the batch, which proves that it
 does. Each slice, sum or window along time, and all that has no time, gets a stage of its own.
