@@ -1,4 +1,4 @@
-"""Traces a call in TensorFlow on one row of unknown length, and finds where time is in its tensors."""
+"""Traces a call in TensorFlow on one row of unknown length, and finds time in its tensors."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
