@@ -144,7 +144,7 @@ FAMILIES = {
     "positions": lambda a, c: [
         a[:, ORDER], groups(a).index_select(1, ORDER.abs() % 2), ops.take(a, ORDER, axis=1),
         a[torch.arange(ROWS), a.argmax(1) - 2], groups(a)[range(ROWS), (a[:, 0] > 0).long()],
-        a.index_select(1, torch.tensor(3)),
+        a.index_select(1, torch.tensor(3)), a.relu().count_nonzero(1),
     ],
     "products": lambda a, c: [
         F.linear(a, w(c.matrix), w(c.vector)), torch.addmm(w(c.vector), a, w(c.matrix), beta=2),

@@ -103,7 +103,7 @@ class TorchBackend(Backend):
         if self.compiler_obstacle() or torch.jit.is_tracing():
             return True  # The reason against it comes next, and `steps` may be a symbol.
         # A compiled cell takes longer to start than a built-in one.
-        return (steps or 0) >= 2 * (self.fewest_steps - 1) and super().is_worth_compiling(steps)
+        return (steps or 0) >= 3 * (self.fewest_steps - 1) and super().is_worth_compiling(steps)
 
     def runs_each_step(self) -> bool:
         return True

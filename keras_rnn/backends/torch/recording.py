@@ -300,7 +300,11 @@ class _Recorder(TorchDispatchMode):
             given["generator"] = None
         if any(each.name == "device" for each in operation._schema.arguments):
             given["device"] = _META
-        metas = operation(**given)
+        if type_of(operation) == "cumsum" and given["self"].ndim:  # Its rule squares the axis.
+            first = given["self"].narrow(given["dim"], 0, min(given["self"].shape[given["dim"]], 1))
+            metas = operation(**given | {"self": first}).new_empty(given["self"].shape)
+        else:
+            metas = operation(**given)
         if not all(isinstance(y, torch.Tensor) for y in _listed(metas)):
             return metas, []
         read = {name: mapped(self._as_value, x) for name, x in arguments.items()}

@@ -368,6 +368,12 @@ def _reduce(importer: "Importer", op: Op) -> Term:
     return _kept(op, f.reduce(kind, x, _axes(op, x)))
 
 
+@_rule("count_nonzero")
+def _count(importer: "Importer", op: Op) -> Term:
+    x = p.cast(_cast(_main(importer, op), "bool"), "int64")
+    return _kept(op, f.reduce("sum", x, _axes(op, x)))
+
+
 def _moments(x: Term, axes: Sequence[int], correction: float = 0) -> tuple[Term, Term]:
     mean = f.reduce("mean", x, axes)
     count = math.prod(x.shape[axis] for axis in axes)
