@@ -47,6 +47,8 @@ struct Product {
   Vectors<const Real> b;       // (depth, vectors)
   Vectors<const Real> addend;  // (rows, vectors); may be c
   Vectors<Real> c;             // (rows, vectors)
+  // If the caller's next b has the same strides, and is far from the core, this is where it starts.
+  const Real* next_b = nullptr;
 };
 
 // A quarter of the registers stays free for operands.
@@ -78,10 +80,14 @@ KERAS_RNN_INLINE void keep_order([[maybe_unused]] V& sum) {
 #endif
 }
 
-// One that `fetches` asks early for its addend, and for the column of b `ahead` vectors on.
+inline std::uintptr_t address_of(const void* data) {
+  return reinterpret_cast<std::uintptr_t>(data);
+}
+
+// One that `fetches` asks early for its addend, and for the column of b that is `ahead` bytes on.
 template <class Real, int height, int width, bool fetches = false>
 KERAS_RNN_INLINE void multiply_tile(const Product<Real>& p, Index row, Index vector,
-                                    Index ahead = 0) {
+                                    std::uintptr_t ahead = 0) {
 #pragma GCC unroll 24
   for (int i = 0; fetches && i < height * width; ++i) {
     __builtin_prefetch(p.addend.at(row + i / width, vector + i % width));
@@ -98,7 +104,8 @@ KERAS_RNN_INLINE void multiply_tile(const Product<Real>& p, Index row, Index vec
 #pragma GCC unroll 8
   for (int j = 1; j < width; ++j) b_at[j] = hidden(j * b_vector);
   for (Index k = p.depth; k > 0; --k, a = hidden(a + a_step), b = hidden(b + b_step)) {
-    if constexpr (fetches) __builtin_prefetch(b + ahead * b_vector, 0, /*to L2*/ 2);
+    if constexpr (fetches)
+      __builtin_prefetch(reinterpret_cast<const void*>(address_of(b) + ahead), 0, /*to L2*/ 2);
     // The operands of the shorter side stay in registers while those of the longer side pass.
     if constexpr (height < width) {
 #pragma GCC unroll 8
@@ -160,8 +167,12 @@ __attribute__((noinline)) void multiply_strips(const Product<Real>& p, Index fir
     if constexpr (height == kTileRows && width == kAccumulators / kTileRows) {
       const bool is_large =
           (p.depth + p.rows) * p.vectors * kVectorBytes > cached_bytes(kVectorBytes);
-      for (Index tile = 0; is_large && row < end; row += height, ++tile) {
-        const Index ahead = count > 1 && tile < width ? step + tile : 0;
+      const Real* const next = count > 1 ? p.b.at(0, vector + step) : p.next_b;
+      for (Index tile = 0; (is_large || p.next_b) && row < end; row += height, ++tile) {
+        const std::uintptr_t ahead =
+            next && tile < width
+                ? address_of(next + tile * p.b.vector_stride) - address_of(p.b.at(0, vector))
+                : 0;
         multiply_tile<Real, height, width, true>(p, hidden(row), hidden(vector), ahead);
       }
     }

@@ -77,6 +77,15 @@ class Filter {
     }
   }
 
+  bool has_far_weights() const {
+    return p.planes * weight_rows * vectors * kVectorBytes > cached_bytes(kVectorBytes) / 2;
+  }
+
+  // Returns where these weights start, if they are worth fetching early.
+  const Real* far_weights(Index plane, Index row, Index vector) const {
+    return plane < p.planes && has_far_weights() ? weights[plane].at(row, vector) : nullptr;
+  }
+
   Index input_plane() const { return spread_stride<Real>(block * input_stride); }
   Index output_plane() const { return spread_stride<Real>(block * strip * kLanes<Real>); }
 
@@ -191,7 +200,8 @@ class Workbench {
                           {a.data, a.stride, 1},
                           b,
                           is_direct ? as_vectors(added).from(0, first) : zeros<Real>(),
-                          as_vectors(c)},
+                          as_vectors(c),
+                          f.far_weights(plane + 1, 0, first)},
                          nullptr);
         }
       }
@@ -218,7 +228,8 @@ class Workbench {
                           {a.data, a.stride, 1},
                           f.weights[plane].from(first * lanes, 0),
                           first == 0 ? zeros<Real>() : c.read_only(),
-                          c},
+                          c,
+                          f.far_weights(plane + 1, first * lanes, 0)},
                          nullptr);
         }
       }
@@ -242,7 +253,15 @@ class Workbench {
         if (f.p.is_depthwise) {
           add_by_channel(a.from(0, first * lanes), b, c, count);
         } else {
-          multiply<Real>({f.p.depth, units_, count, {a.data, 1, a.stride}, b, c.read_only(), c},
+          // This b is near. Naming it again has the product fetch the totals early.
+          multiply<Real>({f.p.depth,
+                          units_,
+                          count,
+                          {a.data, 1, a.stride},
+                          b,
+                          c.read_only(),
+                          c,
+                          f.has_far_weights() ? b.data : nullptr},
                          nullptr);
         }
       }
@@ -332,8 +351,7 @@ class Workbench {
 
   template <class Number>
   static bool is_aligned(Rows<Number> rows) {
-    const auto address = reinterpret_cast<std::uintptr_t>(rows.data);
-    return rows.data && address % kVectorBytes == 0 && rows.stride % lanes == 0;
+    return rows.data && address_of(rows.data) % kVectorBytes == 0 && rows.stride % lanes == 0;
   }
 
   Planes<Real> read_inputs(Rows<Real> x) const {
