@@ -22,7 +22,7 @@ CELLS = tests/backends/test_compiled_cells.py
 XLA_PARTS = $(if $(filter 1,$(ONE_IN)),1/4 2/4 3/4 4/4,1/1)
 
 backends: .venv/test.installed
-	KERAS_BACKEND=torch $(ON_BACKEND) tests/backends/test_torch.py $(CELLS)
+	KERAS_BACKEND=torch $(ON_BACKEND) tests/backends/test_torch*.py $(CELLS)
 	KERAS_BACKEND=jax $(ON_BACKEND) tests/backends/test_jax.py $(CELLS)
 	for part in $(XLA_PARTS); do \
 		KERAS_RNN_TEST_XLA=1 $(ON_BACKEND) tests/cells/test_cells.py --part $$part || exit; \
