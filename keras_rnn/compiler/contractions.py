@@ -80,12 +80,12 @@ def _of_matrices(lowering: "Lowering", x: _Labelled, y: _Labelled, result: str) 
         return None
 
     def matrices(each: _Labelled, first: str, second: str) -> tuple[Node, bool]:
-        turns = each.only(first + second)[-1] in first
-        order = groups + (second + first if turns else first + second)
-        return lowering.node(each.in_order(order)), turns
+        is_transposed = each.only(first + second)[-1] in first
+        order = groups + (second + first if is_transposed else first + second)
+        return lowering.node(each.in_order(order)), is_transposed
 
-    (a, turns_a), (b, turns_b) = matrices(x, left, summed), matrices(y, summed, right)
-    node = matrix_product(a, b, (rows, depth, columns), turns_a, turns_b)
+    (a, transpose_a), (b, transpose_b) = matrices(x, left, summed), matrices(y, summed, right)
+    node = matrix_product(a, b, (rows, depth, columns), transpose_a, transpose_b)
     labels = groups + left + right
     shape = tuple(sizes[c] for c in labels)
     lowering.require_size(node.width)

@@ -139,14 +139,14 @@ def _custom(y: Node, d: Node, *_: Node) -> list[Node | None]:
 def _of_matrix_product(y: Node, d: Node, a: Node, b: Node) -> list[Node]:
     """Each gradient is stored as its operand is."""
     rows, depth, columns, variant = y.sizes
-    turns_a, turns_b = bool(variant & 1), bool(variant & 2)
+    transpose_a, transpose_b = bool(variant & 1), bool(variant & 2)
     return [
-        matrix_product(b, d, (depth, columns, rows), turns_b, True)
-        if turns_a
-        else matrix_product(d, b, (rows, columns, depth), False, not turns_b),
-        matrix_product(d, a, (columns, rows, depth), True, turns_a)
-        if turns_b
-        else matrix_product(a, d, (depth, rows, columns), not turns_a, False),
+        matrix_product(b, d, (depth, columns, rows), transpose_b, True)
+        if transpose_a
+        else matrix_product(d, b, (rows, columns, depth), False, not transpose_b),
+        matrix_product(d, a, (columns, rows, depth), True, transpose_a)
+        if transpose_b
+        else matrix_product(a, d, (depth, rows, columns), not transpose_a, False),
     ]
 
 

@@ -177,13 +177,13 @@ def concatenate(nodes: list[Node]) -> Node:
 
 
 def matrix_product(
-    a: Node, b: Node, sizes: tuple[int, int, int], turns_a: bool, turns_b: bool
+    a: Node, b: Node, sizes: tuple[int, int, int], transpose_a: bool, transpose_b: bool
 ) -> Node:
     """Multiplies matrices in pairs. `sizes` are the rows, the depth and the columns of a product.
 
-    An operand that it turns is stored transposed.
+    An operand whose flag is set is stored transposed.
     """
-    width, variant = a.width // sizes[1] * sizes[2], turns_a + 2 * turns_b
+    width, variant = a.width // sizes[1] * sizes[2], transpose_a + 2 * transpose_b
     return a.graph.make("matrix_product", width, a, b, sizes=(*sizes, variant))
 
 

@@ -36,13 +36,13 @@ class Line(NamedTuple):
 
 
 class Lengths:
-    """Pairs each term of the first trace with its twins in the others."""
+    """Pairs each term of the first trace with its matches in the others."""
 
     def __init__(self, function: Callable[..., Any], sources: list[Array]) -> None:
         self._importers = [_imported(function, sources, LENGTHS[0])]
         self.computation, self.numbers = self._importers[0].computation, self._importers[0].numbers
         self.terms = ancestors([*self.computation.inputs, *self.computation.outputs])
-        self._twins = {term: [term] for term in self.terms}
+        self._matches = {term: [term] for term in self.terms}
         for length in LENGTHS[1:]:
             self._pair(_imported(function, sources, length))
             for term in self.terms:  # What has two axes of time would be huge in the last trace.
@@ -54,35 +54,35 @@ class Lengths:
             raise needs_length()
         pending, found = list(zip(*ends, strict=True)), dict[Term, Term]()
         while pending:
-            term, twin = pending.pop()
-            if found.get(term, twin) is not twin or _outline(term) != _outline(twin):
+            term, match = pending.pop()
+            if found.get(term, match) is not match or _outline(term) != _outline(match):
                 raise needs_length()
             if term not in found:
-                found[term] = twin
-                self._twins[term].append(twin)
-                pending += zip(term.arguments, twin.arguments, strict=True)
+                found[term] = match
+                self._matches[term].append(match)
+                pending += zip(term.arguments, match.arguments, strict=True)
         self._importers.append(importer)
 
     def axis(self, term: Term) -> int | None:
         """Returns the axis whose size follows the length. It may also hold the batch."""
-        return varying_axis([twin.row_shape for twin in self._twins[term]])
+        return varying_axis([match.row_shape for match in self._matches[term]])
 
     def sizes(self, term: Term) -> Steps:
         axis = self.axis(term)
-        return () if axis is None else tuple(twin.row_shape[axis] for twin in self._twins[term])
+        return () if axis is None else tuple(match.row_shape[axis] for match in self._matches[term])
 
     def setting(self, term: Term, index: int) -> list[Any]:
-        return [twin.settings[index] for twin in self._twins[term]]
+        return [match.settings[index] for match in self._matches[term]]
 
     def has_same_settings(self, term: Term) -> bool:
-        return all(_are_equal(term.settings, twin.settings) for twin in self._twins[term])
+        return all(_are_equal(term.settings, match.settings) for match in self._matches[term])
 
     def line(self, leaf: Term) -> Line | None:
         """Returns the rule by which a constant follows the length, or None if it does not."""
-        axis, twins = self.axis(leaf), self._twins[leaf]
+        axis, matches = self.axis(leaf), self._matches[leaf]
         arrays = (
             np.broadcast_to(importer.numbers(x.source) if x.numbers is None else x.numbers, x.shape)
-            for x, importer in zip(twins, self._importers, strict=True)
+            for x, importer in zip(matches, self._importers, strict=True)
         )
         first, second = next(arrays), next(arrays)
         if axis is None and _are_equal(first, second):

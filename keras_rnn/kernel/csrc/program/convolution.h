@@ -535,7 +535,7 @@ class Convolver {
     return std::any_of(x, x + count, [](Real number) { return number != 0; });
   }
 
-  // Neighbouring bands of units add to the same places, so the even ones go before the odd ones.
+  // Neighbouring ranges of units add to the same places, so the even ones go before the odd ones.
   void transposed(const Filter<Real>& filter, const Instruction& i, const Frame<Real>& f) {
     choose_rows(f.rows, [](Index) { return true; });
     for (Index row : rows_) {
@@ -544,12 +544,12 @@ class Convolver {
     }
     const Index all = units(filter);
     const Index count = shares(filter, all / 2 / std::max<Index>(filter.p.reach(), kTileRows));
-    const Index turns = count > 1 ? 2 : 1, bands = count * turns;
-    for (Index turn = 0; turn < turns; ++turn) {
+    const Index passes = count > 1 ? 2 : 1, ranges = count * passes;
+    for (Index pass = 0; pass < passes; ++pass) {
       team_.run(count, [&](Index share) {
         Workbench<Real>& bench = benches_[share];
-        const Index band = share * turns + turn;
-        bench.for_blocks(filter, rows_, all * band / bands, all * (band + 1) / bands,
+        const Index range = share * passes + pass;
+        bench.for_blocks(filter, rows_, all * range / ranges, all * (range + 1) / ranges,
                          [&] { bench.add_transposed(f[i.from[0]], f[i.to]); });
       });
     }
