@@ -235,9 +235,9 @@ class Compilation:
         replay = trace.replay(trace.batch or batch, UNROUNDED, given)
         known = dict(zip(trace.inputs, inputs, strict=True))
         drawn = [x for x in self._inputs if x.kind == Kind.DRAWN or x in trace.draws]
-        draws = trace.draw(replay, [*dict.fromkeys(drawn + self._matrices)], steps + extra_steps)
+        draws = trace.draw(replay, [*dict.fromkeys(drawn + self._matrices)], steps, extra_steps)
         for x in drawn:
-            noise = self.as_rows(draws[x][extra_steps:], x, (steps, replay.batch))
+            noise = self.as_rows(draws[x], x, (steps, replay.batch))
             known[x] = self._moves.transpose(
                 self._moves.flip(noise, 0) if options.go_backwards else noise, (1, 0, 2)
             )
@@ -254,7 +254,7 @@ class Compilation:
             replay,
             self.lowered.dtype,
             known.__getitem__,
-            lambda x: draws[x][extra_steps:],
+            draws.__getitem__,
             moving,
             mask,
         )

@@ -157,10 +157,13 @@ class Trace:
         if any(y.kind == Kind.ROWS or not is_integer(y.dtype_name) for y in self.updates.values()):
             raise NotCompiled("it updates a variable at each step")  # A seed or a count may change.
 
-    def draw(self, fixed: "Replay", wanted: list[Value], count: Any) -> dict[Value, Tensor]:
+    def draw(
+        self, fixed: "Replay", wanted: list[Value], count: Any, skipped: int
+    ) -> dict[Value, Tensor]:
         """Returns `count` draws of each wanted value, stacked, and the end of each updated one.
 
-        What no result needs is drawn too, so that later numbers are those of Keras's loop.
+        The `skipped` draws before them, and what no result needs, are made too, so that later
+        numbers are those of Keras's loop.
         """
         seeds = {x: fixed(x) for x in self.updates}
         if all(x.kind == Kind.FIXED for x in seeds) and not any(op.is_random for op in self.ops):
@@ -170,14 +173,15 @@ class Trace:
         needed = ops_behind(targets, lambda value: value.kind == Kind.FIXED)
         given = {x: fixed(x) for op in needed for x in op.inputs if x.kind == Kind.FIXED}
         stacks: dict[Value, list[Tensor]] = {x: [] for x in wanted}
-        for _ in range(count):
+        for _ in range(skipped + count):
             step = self.replay(fixed.batch, {}, given | seeds)
             for op in needed:
                 step.run(op)
             for x, stack in stacks.items():
                 stack.append(step(x))
             seeds = {x: step(new) for x, new in self.updates.items()}
-        return {x: framework.current().moves.stack(stack) for x, stack in stacks.items()} | seeds
+        join = framework.current().moves.stack
+        return {x: join(stack[skipped:]) for x, stack in stacks.items()} | seeds
 
     def digest(self) -> bytes:
         """Returns a hash that is equal for traces of the same operations on the same constants."""

@@ -63,8 +63,8 @@ def with_scatters_joined(terms: list[Node]) -> list[Node]:
     """Returns terms of the same sum. The gradients of a split come together with no additions."""
     kept, splits = [], defaultdict(list)
     for term in terms:
-        axes = term.sizes[3] if term.operation == "scatter" else ()
-        if len(axes) == 1 and axes[0][0] * axes[0][1] == term.width:
+        axes = Box(*term.sizes).axes if term.operation == "scatter" else None
+        if axes and len(axes) == 1 and axes[0][0] * axes[0][1] == term.width:
             splits[axes[0]].append(term)
         else:
             kept.append(term)

@@ -35,6 +35,9 @@ _JUMPS = "floor", "round", "floor_divide", "modulo", "cast", *COMPARISONS
 
 # A weight that a cell broadcasts this often, or to this size, keeps its own size as a parameter.
 _MANY_REPEATS, _LARGE_BROADCAST = 32, 2**15
+# The drawn weights of all steps pass through the main memory, where Keras's loop keeps those of one
+# step in the cache. With more than these in a step, that loses on TensorFlow what compiling gains.
+_MOST_DRAWN = 2**12
 
 
 class Source(NamedTuple):
@@ -97,6 +100,8 @@ class Lowering:
             self._widen_for_integers()
         differentiable = [x.is_differentiable for x in self.inputs]
         self.step = Step(self._weights, self._sequences, differentiable, states, *results)
+        self._require_few_draws()
+        self._rows.clear()  # They take eight bytes for each number of each term.
 
     def parameters(self, read: Callable[[Any], Any], module: Any = np) -> list[Any]:
         """Returns the step's parameters. `read` gives the tensor of a leaf's `source`.
@@ -176,6 +181,13 @@ class Lowering:
         else:
             node = self._vector(leaf, math.prod(leaf.shape), Source(leaf))
         return self.columns.of(node, leaf.shape)
+
+    def _require_few_draws(self) -> None:
+        drawn = sum(each.rows * each.columns for each in self._weights if each.is_per_step)
+        if drawn > _MOST_DRAWN:
+            text = f"it draws {drawn} weights anew at each step, which Keras's loop does faster"
+            advice = " Draw the mask once for the sequence, or drop from the state instead."
+            raise NotCompiled(text, Reason.TOO_LARGE, advice)
 
     def _lower(self, terms: Sequence[Term]) -> None:
         for term in ancestors(terms, stop_at=self._rows):

@@ -3,7 +3,14 @@
 import demanding_cells
 import numpy as np
 import pytest
-from support import assert_close, normal, ours_and_stock, outputs_and_gradients, to_tensor
+from support import (
+    assert_close,
+    normal,
+    only_tensorflow,
+    ours_and_stock,
+    outputs_and_gradients,
+    to_tensor,
+)
 
 import keras_rnn
 
@@ -38,3 +45,22 @@ def test_a_cell_matches_stock(name):
     ours, stock = (outputs_and_gradients(layer, x, mask=to_tensor(MASK)) for layer in layers)
     assert "is compiled" in keras_rnn.explain(layers[0])
     assert_close(ours, stock, floor=0.01)
+
+
+@only_tensorflow
+@pytest.mark.parametrize("name", ["WeightDropRNN", "RelationalMemory"])
+def test_second_derivatives_from_the_last_step_to_the_first(name):
+    import tensorflow as tf
+
+    x, found = to_tensor(normal(ROWS, STEPS, FEATURES)), []
+    kind = getattr(demanding_cells, name)
+    layers = ours_and_stock(lambda module: module.RNN(kind(8), True, go_backwards=True), x.shape)
+    for layer in layers:
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                loss = tf.reduce_sum(layer(x, mask=to_tensor(MASK)) ** 2)
+            first = inner.gradient(loss, layer.trainable_variables)
+            penalty = sum(tf.reduce_sum(d**2) for d in first)
+        found.append([first, outer.gradient(penalty, layer.trainable_variables)])
+    assert "is compiled" in keras_rnn.explain(layers[0])
+    assert_close(*found, floor=0.01)

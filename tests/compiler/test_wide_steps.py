@@ -254,6 +254,11 @@ def test_a_matrix_that_is_drawn_at_each_step(mask):
     assert len(lowering.inputs) == len(lowering.drawn_matrices) == 1
 
 
+def test_a_large_drawn_matrix_is_left_to_the_loop_that_is_faster():
+    with pytest.raises(NotCompiled, match="Keras's loop does faster"):
+        Lowering(Case(dropped_weights, h=(256,)).computation)
+
+
 def test_a_frozen_model_draws_no_matrix():
     with pytest.raises(NotCompiled, match="drawn anew"):
         Lowering(Case(dropped_weights).computation, is_for_inference=True)

@@ -197,7 +197,8 @@ def _name_in_jax(function: Any) -> Any:
 
 
 def _abstract(spec: Any) -> Any:
-    return jax.ShapeDtypeStruct([ANY_BATCH if n is None else n for n in spec.shape], spec.dtype)
+    """A `ShapeDtypeStruct` would round float64 where only arrays that ask for it may have it."""
+    return jax.core.ShapedArray([ANY_BATCH if n is None else n for n in spec.shape], spec.dtype)
 
 
 def _value(abstract: Any, kind: Kind = Kind.FIXED, op: Op | None = None) -> Value:

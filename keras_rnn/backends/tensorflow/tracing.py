@@ -31,6 +31,7 @@ MOVES = (
     *("StridedSlice", "Slice", "Split", "SplitV", "Unpack", "ConcatV2", "Pack", "GatherV2", "Tile"),
     *("BroadcastTo", "ReverseV2", "Roll", "Pad", "PadV2", "MirrorPad"),
 )
+_BROADCASTING = "AddV2", "Sub", "Mul", "RealDiv", "SelectV2", "Identity", "Cast"
 _READS = "ReadVariableOp", "ResourceGather", "VariableShape"
 WRITES = "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"
 _CALLS = "PartitionedCall", "StatefulPartitionedCall"
@@ -224,7 +225,9 @@ class Trace(tracing.Trace):
                     value.kind = Kind.ROWS
                     self.draws.append(value)
 
-    def draw(self, fixed: tracing.Replay, wanted: list[Value], count: Any) -> dict[Value, Tensor]:
+    def draw(
+        self, fixed: tracing.Replay, wanted: list[Value], count: Any, skipped: int
+    ) -> dict[Value, Tensor]:
         """Runs the assertions, and then a loop that holds nothing but the draws and the writes."""
         for assertion in self.assertions:
             fixed.run(assertion)
@@ -234,17 +237,33 @@ class Trace(tracing.Trace):
         ops = ops_behind([*wanted, *written], lambda value: value.kind == Kind.FIXED)
         ops = sorted([*ops, *self.writes], key=lambda op: op.number)
         given = {x: fixed(x) for op in ops for x in op.inputs if x.kind == Kind.FIXED}
+        # What joins the noise with a weight follows the loop, whose gradient would be another loop.
+        later = ops_behind(wanted, lambda x: x.kind == Kind.FIXED or not x.is_differentiable)
+        if not all(map(_takes_stacks, later)):
+            later = []
+        ops = [op for op in ops if op not in later]
+        read = [*wanted, *(x for op in later for x in op.inputs)]
+        stacked = [x for x in dict.fromkeys(read) if x.op not in later and x not in given]
 
         def step(index: Tensor, stacks: list[Any]) -> tuple[Tensor, list[Any]]:
             replay = Replay(fixed.batch, {}, given)
             for op in ops:
                 replay.run(op)
-            pairs = zip(stacks, wanted, strict=True)
+            pairs = zip(stacks, stacked, strict=True)
             return index + 1, [stack.write(index, replay(x)) for stack, x in pairs]
 
-        stacks = [tf.TensorArray(value.dtype, count) for value in wanted]
-        _, stacks = tf.while_loop(lambda index, _: index < count, step, (0, stacks))
-        return {value: stack.stack() for value, stack in zip(wanted, stacks, strict=True)}
+        stacks = [tf.TensorArray(value.dtype, skipped + count) for value in stacked]
+        _, stacks = tf.while_loop(lambda index, _: index < skipped + count, step, (0, stacks))
+        drawn = {x: stack.stack()[skipped:] for x, stack in zip(stacked, stacks, strict=True)}
+        after = Replay(fixed.batch, {}, given | drawn)
+        return {value: after(value) for value in wanted}
+
+
+def _takes_stacks(op: Op) -> bool:
+    """Says whether it gives the results of all steps from the stacked draws of all steps."""
+    rank = op.outputs[0].shape and len(op.outputs[0].shape)
+    drawn = [x.shape for x in op.inputs if x.kind != Kind.FIXED]
+    return op.type in _BROADCASTING and all(shape and len(shape) == rank for shape in drawn)
 
 
 def _placeholder(spec: Any) -> Tensor:

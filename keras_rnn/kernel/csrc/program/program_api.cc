@@ -1,5 +1,6 @@
 // The C API of step programs. Every array is checked here against what the program declares.
 #include "../checks.h"
+#include "../platform.h"
 #include "program.h"
 
 struct keras_rnn_program {
@@ -89,12 +90,29 @@ Pass<Real> checked_pass(const keras_rnn_program& handle, const keras_rnn_pass& g
   return pass;
 }
 
+// A framework may map a large array afresh for each call, as XLA does. Faulting in its small pages
+// would take longer than the steps that fill them.
+void prepare_to_fill(void* data, Index bytes) {
+  constexpr Index kPage = platform::kHugePage;
+  if (kPage == 0 || bytes < 2 * kPage) return;
+  const Index before = -reinterpret_cast<std::uintptr_t>(data) & (kPage - 1);
+  platform::prefer_huge_pages(static_cast<char*>(data) + before, (bytes - before) & ~(kPage - 1));
+}
+
 template <class Real>
 void run(const keras_rnn_program& handle, const keras_rnn_pass& given) {
   const std::string set = word(given.instruction_set);
   const Interpreter<Real> interpret = find_interpreter<Real>(set);
   if (!interpret) throw std::invalid_argument("This machine has no instruction set '" + set + "'.");
-  if (!interpret(handle.program, checked_pass<Real>(handle, given))) {
+  const Program& program = handle.program;
+  const Pass<Real> pass = checked_pass<Real>(handle, given);
+  const Index column_bytes = pass.batch * pass.steps * sizeof(Real);
+  if (!program.is_backward) prepare_to_fill(pass.saved, column_bytes * program.stride(kSaved));
+  for (std::size_t i = 0; i < program.outputs.size(); ++i) {
+    if (program.outputs[i].is_per_row(pass.only_last_output)) continue;
+    prepare_to_fill(pass.outputs[i], column_bytes * program.outputs[i].width);
+  }
+  if (!interpret(program, pass)) {
     throw std::invalid_argument(
         "The cell looks up an index that is out of range. Check that each token is at least 0 and "
         "less than the number of rows of its embedding.");
