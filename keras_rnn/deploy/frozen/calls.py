@@ -27,7 +27,7 @@ if HAS_OPEN_LENGTHS:
     from keras_rnn.deploy.frozen.hidden_sizes import require_none
     from keras_rnn.deploy.frozen.unfolding import Unfolding
 else:
-    from keras_rnn.deploy.frozen.lengths import require_none  # type: ignore[assignment]
+    from keras_rnn.deploy.frozen.lengths import require_none
     from keras_rnn.deploy.frozen.term_unfolding import Unfolding  # type: ignore[assignment]
 
 _SOME_LENGTHS = 12, 192  # PyTorch traces each step of a loop, but strides may need more steps.
