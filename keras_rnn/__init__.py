@@ -42,6 +42,7 @@ _HOMES = {
     "export": "deploy.formats",
     "freeze": "deploy.frozen",
     "load_frozen": "runtime",
+    "generate": "generation",
     "load_model": "upgrade.loading",
 }
 __all__ = [*_HOMES, "weights"]
@@ -54,6 +55,7 @@ if _typing.TYPE_CHECKING:
     from keras_rnn.deploy.stream.model import streaming as streaming
     from keras_rnn.diagnosis.monitor import Monitor as Monitor
     from keras_rnn.diagnosis.report import diagnose as diagnose
+    from keras_rnn.generation import generate as generate
     from keras_rnn.layers import *  # noqa: F403
     from keras_rnn.runtime import load_frozen as load_frozen
     from keras_rnn.training.trainer import Trainer as Trainer

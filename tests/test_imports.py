@@ -38,6 +38,7 @@ MAY_IMPORT = {
     "text": {"batch", "checkpoints", "deploy", "files", "layers", "locks", "loop", "runtime"}
     | {"training", "weights"},
     "cli": {"files", "kernel", "layers", "locks", "backends", "text", "upgrade", "weights"},
+    "generation": {"deploy", "runtime"},
     "registered": {"deploy", "layers", "upgrade"},
     "__main__": {"cli"},
 }

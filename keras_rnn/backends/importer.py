@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from keras import ops
 
+from keras_rnn.backends.complex_numbers import ComplexNumbers, Transform, is_complex
 from keras_rnn.backends.tracing import Kind, Op, Trace, Value, ops_behind
 from keras_rnn.compiler import primitives
 from keras_rnn.compiler.primitives import ANY_BATCH, Computation, Shape, Term, is_integer
@@ -26,14 +27,18 @@ class Importer:
 
     RULES: ClassVar[Mapping[str, Rule]] = {}
     LOOPS: ClassVar[tuple[str, ...]] = ()  # The names of a loop's operations start with these.
+    COMPLEX: ClassVar[Mapping[str, str]] = {}  # The values are names in complex_numbers.py.
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+    def __init__(self, trace: Trace, is_for_inference: bool = False) -> None:
+        self._trace, self.is_for_inference = trace, is_for_inference
+        self._complex = ComplexNumbers(self)
         self.computation = computation = Computation(trace.batch or ANY_BATCH)
         self._terms: dict[Value, Term] = {}
         self._leaves: dict[Hashable, Term] = {}
         self._expressions: dict[Value, Hashable] = {}
         self._constants = trace.replay(trace.batch, {}, {})
+        if any(map(is_complex, trace.inputs)):
+            raise NotCompiled("it takes complex numbers. Pass their two parts instead")
         for x in trace.inputs:
             self.define(x, computation.input(self._shape(x, 1)[1:], x.dtype_name, x))
         for h in trace.states:
@@ -58,7 +63,7 @@ class Importer:
 
     def __getitem__(self, value: Value) -> Term:
         if value.kind == Kind.ROWS:
-            return self._terms[value]
+            return self.rows(value)
         is_unique = value.kind == Kind.DRAWN or value.uniform is not None
         key = value if is_unique else self._expression(value)
         if key not in self._leaves:
@@ -70,6 +75,8 @@ class Importer:
         if value.kind != Kind.ROWS:
             text = "it takes a shape or a position from the input or a state"
             raise NotCompiled(text, Reason.SHAPE)
+        if value not in self._terms and is_complex(value):
+            raise NotCompiled("it returns complex numbers. Return their two parts instead")
         return self._terms[value]
 
     def static(self, value: Value) -> np.ndarray:
@@ -117,18 +124,30 @@ class Importer:
         return op.outputs[0].kind == Kind.ROWS
 
     def _apply_rule(self, op: Op) -> None:
+        self.computation.origin = op.type
+        if self.is_for_inference and any(map(is_complex, (*op.inputs, *op.outputs))):
+            meaning = self._transform(op) or self.COMPLEX.get(op.type)
+            self._complex.translate(op, meaning, self._operands(op))
+            return
+        for y, term in zip(op.outputs, self.results_of(op), strict=False):
+            self.define(y, term)
+
+    def _transform(self, op: Any) -> Transform | None:
+        """Describes the operation if it is a Fourier transform along the last axis."""
+        return None
+
+    def _operands(self, op: Any) -> list[Any]:
+        return op.inputs
+
+    def results_of(self, op: Op) -> list[Term]:
         rule = Importer.with_own_gradient if op.gradient else self.RULES.get(op.type)
         if rule is None:
             text = f"it uses {op.type}, which the kernel does not have"
             raise NotCompiled(
                 text, Reason.LOOP if op.type.startswith(self.LOOPS) else Reason.UNSUPPORTED
             )
-        self.computation.origin = op.type
         results = rule(self, op)
-        for y, term in zip(
-            op.outputs, [results] if isinstance(results, Term) else results, strict=False
-        ):
-            self.define(y, term)
+        return [results] if isinstance(results, Term) else results
 
     def _leaf(self, value: Value) -> Term:
         shape, dtype = self._described(value)

@@ -16,8 +16,8 @@ from keras_rnn.cli.terminal import printable
 from keras_rnn.text import sampling, trained
 from keras_rnn.text.alphabet import END
 from keras_rnn.text.corpus import Corpus
-from keras_rnn.text.predictor import frozen_predictor
 from keras_rnn.text.run import Run
+from keras_rnn.text.speller import frozen_speller
 
 if TYPE_CHECKING:
     from keras_rnn.text.model import CharacterModel
@@ -66,7 +66,7 @@ def sample(arguments: Namespace) -> None:
     if run.mode == "text" and arguments.only_new:
         raise ValueError(f"--only-new is for lists, and {run.folder} was trained on running text.")
     weights = trained.read_weights(run)
-    model = frozen_predictor(run, weights) or _keras_model(run, weights)
+    model = frozen_speller(run, weights) or _keras_model(run, weights)
     style = arguments.prefix, arguments.temperature, arguments.top_k
     sampler = sampling.Sampler(model, *style, seed=arguments.seed)
     if run.mode == "text":

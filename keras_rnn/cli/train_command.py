@@ -18,8 +18,8 @@ from keras_rnn.text import recovery, sampling, settings, shell, trained
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.corpus import BUNDLED_NAMES, MODES, Corpus
 from keras_rnn.text.folders import claim_folder, latest_folder
-from keras_rnn.text.predictor import frozen_predictor
 from keras_rnn.text.run import Parts, Run, holds_run
+from keras_rnn.text.speller import frozen_speller
 
 _LOGS = Path("logs")
 _SETTINGS = "cell", "units", "layers", "steps", "batch_size", "seed"
@@ -195,7 +195,7 @@ def _fit_and_report(run: Run) -> None:
 
     refresh_exports(run, weights := trained.read_weights(run))
     fitting.model.network.set_weights(weights)
-    model = frozen_predictor(run, weights) or fitting.model
+    model = frozen_speller(run, weights) or fitting.model
     sampler = sampling.Sampler(model, temperature=0.8, seed=fitting.recipe.seed)
     if run.mode == "text":
         (passage,) = sampler.passages(1, length=400)

@@ -157,6 +157,7 @@ def is_own_code(operation: Any) -> bool:
 
 def label(operation: Any) -> str:
     """Returns the words by which a message names a layer or an operation."""
+    operation = getattr(operation, "stands_for", operation)
     return f"'{getattr(operation, 'name', 'mask')}' ({type(operation).__name__})"
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_rnn.kernel.program import MAX_LINE, Program
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DTYPES = "float32", "float64", "int32", "int64", "bool"  # This is the order of keras_rnn_type.
 ANY_INTEGER = MAX_LINE  # This stands in place of the size of an input's vocabulary.
 
@@ -30,6 +30,7 @@ class Fit(IntEnum):
     INSIDE = 1
     ZERO_PADDED = 2
     LOWEST_PADDED = 3
+    MIRRORED = 4
 
 
 class Window(NamedTuple):
@@ -70,6 +71,7 @@ class Stage(NamedTuple):
     loop: LoopFlags
     windows: list[Window]
     keeps_only_last: list[bool]
+    joins_rows: bool = False  # Format 1 lacks this.
 
 
 class Port(NamedTuple):
@@ -87,9 +89,17 @@ class Pipeline(NamedTuple):
     stages: list[Stage]
     outputs: list[Port]
     states: list[Port]
+    delay: int = 0  # Format 1 lacks this, the next, and a file's parts.
+    refusal: str = ""
 
 
-def encode(dtype: str, description: Any, whole: Pipeline, stream: Pipeline | str) -> bytes:
+def encode(
+    dtype: str,
+    description: Any,
+    whole: Pipeline,
+    stream: Pipeline | str,
+    parts: Sequence[Pipeline] = (),
+) -> bytes:
     """Returns the content of a file. If the model cannot stream, `stream` is the reason."""
     number_type = np.dtype(dtype).newbyteorder("<")
     arrays: dict[bytes, int] = {}  # Equal weights are stored once.
@@ -108,11 +118,11 @@ def encode(dtype: str, description: Any, whole: Pipeline, stream: Pipeline | str
         return struct.pack("<i", item)
 
     pipelines = (stream, whole) if isinstance(stream, str) else ("", whole, stream)
-    rest = words((json.dumps(description), *pipelines))
-    parts = [words((number_type.itemsize, len(arrays)))]
+    rest = words((json.dumps(description), *pipelines, list(parts)))
+    pieces = [words((number_type.itemsize, len(arrays)))]
     for array in arrays:
-        parts += [words((len(array) // number_type.itemsize, 0)), array, bytes(-len(array) % 8)]
-    return _with_header(b"".join([*parts, rest]))
+        pieces += [words((len(array) // number_type.itemsize, 0)), array, bytes(-len(array) % 8)]
+    return _with_header(b"".join([*pieces, rest]), FORMAT_VERSION)
 
 
 def with_description(content: bytes, description: Any) -> bytes:
@@ -124,7 +134,8 @@ def with_description(content: bytes, description: Any) -> bytes:
         start += 8 + size + -size % 8
     (size,) = struct.unpack_from("<i", content, start)
     rest = content[start + 4 + size + -size % 4 :]
-    return _with_header(content[_HEADER.size : start] + _text(json.dumps(description)) + rest)
+    body = content[_HEADER.size : start] + _text(json.dumps(description)) + rest
+    return _with_header(body, _HEADER.unpack_from(content)[1])
 
 
 def is_of_known_version(start: bytes) -> bool:
@@ -137,7 +148,5 @@ def _text(text: str) -> bytes:
     return struct.pack("<i", len(encoded)) + encoded + bytes(-len(encoded) % 4)
 
 
-def _with_header(body: bytes) -> bytes:
-    return (
-        _HEADER.pack(_SIGNATURE, FORMAT_VERSION, zlib.crc32(body), _HEADER.size + len(body)) + body
-    )
+def _with_header(body: bytes, version: int) -> bytes:
+    return _HEADER.pack(_SIGNATURE, version, zlib.crc32(body), _HEADER.size + len(body)) + body

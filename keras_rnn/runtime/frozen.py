@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_rnn import files
 from keras_rnn.kernel import library
-from keras_rnn.runtime import file
+from keras_rnn.runtime import file, predictors
 from keras_rnn.runtime.ports import Ports, checked_arrays
 
 if TYPE_CHECKING:
@@ -74,6 +74,21 @@ def _survives_json(value: Any) -> bool:
         return False
 
 
+class Runner:
+    """Runs a model's handle, or that of one of its parts, on flat lists of arrays."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle, self._native = handle, library.frozen_module()
+        self.inputs = [file.Port(*port) for port in self._native.describe(handle)[-1][0]]
+
+    def run(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        outputs = self._native.run(self._handle, tuple(arrays))
+        if outputs is None:
+            arrays = checked_arrays(self.inputs, arrays, None, with_time=True)
+            outputs = self._native.run(self._handle, arrays)
+        return outputs
+
+
 class Frozen:
     """Runs a model that is compiled for inference. `keras_rnn.freeze` and `load_frozen` make one.
 
@@ -98,14 +113,22 @@ class Frozen:
     def __init__(self, handle: Any) -> None:
         self._handle, self._native = handle, library.frozen_module()
         try:
-            text, _, ports = self._native.describe(handle)
+            text, self._delay, self._refusal, ports = self._native.describe(handle)
             self._description = description = json.loads(text)
             self.metadata: dict[str, Any] = dict(description["metadata"])
             self._inputs, self._outputs, *self._of_streams = (
                 Ports(*pair) for pair in zip(ports[:4], description["nestings"], strict=True)
             )
+            self._feeds = description.get("feeds") and [
+                one if isinstance(one, str) else predictors.Feed(**one)
+                for one in description["feeds"]
+            ]
+            firsts = [getattr(one, "first_part", None) for one in self._feeds or []]
+            count = 2 * sum(first is not None for first in firsts)
+            self._parts = [Runner(self._native.part(handle, number)) for number in range(count)]
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"The file is damaged: {error}.") from None
+        self._whole = Runner(handle)
         self._states = [file.Port(*port) for port in ports[4]]
 
     def __call__(self, inputs: Any) -> Any:
@@ -134,12 +157,15 @@ class Frozen:
             assert keras_rnn.freeze(model)(np.ones((4, 100, 3))).shape == (4, 8)
             ```
         """
-        arrays = self._inputs.flatten(inputs, with_time=True)
-        outputs = self._native.run(self._handle, arrays)
-        if outputs is None:
-            arrays = checked_arrays(self._inputs.items, arrays, None, with_time=True)
-            outputs = self._native.run(self._handle, arrays)
-        return self._outputs.nest(outputs)
+        return self._outputs.nest(self._run(self._inputs.flatten(inputs, with_time=True)))
+
+    def _run(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        if self._refusal is None or not self._parts:
+            return self._whole.run(arrays)
+        arrays = checked_arrays(self._inputs.items, arrays, None, with_time=True)
+        index = [getattr(one, "first_part", None) for one in self._feeds].index(0)
+        stepper, tokens = predictors.stepper_of(self, index, arrays), arrays[index]
+        return [np.stack([stepper.read(tokens[:, [t]]) for t in range(tokens.shape[1])], axis=1)]
 
     def stream(self, batch_size: int = 1) -> "Stream":
         """Makes a stream, which takes a sequence frame by frame and keeps its states.
@@ -312,6 +338,15 @@ class Stream(_NativeStream):
             ```
         """
         self._reset()
+
+    @property
+    def delay(self) -> int:
+        """Returns the number of input frames by which the outputs lag.
+
+        It is 0 unless a layer looks ahead, as a "valid" or "same" convolution does. For so many
+        frames the outputs are zeros, and then comes the model's first.
+        """
+        return self._frozen._delay
 
     @property
     def states(self) -> list[np.ndarray]:

@@ -9,8 +9,8 @@ import numpy as np
 from keras_rnn.deploy.formats import export
 from keras_rnn.text import weights_file
 from keras_rnn.text.model import CharacterModel
-from keras_rnn.text.predictor import origin_of
 from keras_rnn.text.run import Run
+from keras_rnn.text.speller import origin_of
 
 FORMAT_VERSION = 1
 

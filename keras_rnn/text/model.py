@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.layers import GRU, LSTM, SimpleRNN
+from keras_rnn.runtime.decoding import Predictor
+from keras_rnn.runtime.predictors import TOKENS_AT_ONCE, Stepper
 from keras_rnn.text.alphabet import END, Alphabet, Symbols
 from keras_rnn.text.batches import sorted_items, stretches
 from keras_rnn.text.settings import Architecture
@@ -71,7 +73,7 @@ class CharacterModel:
         self.network = keras.Model(inputs, self._call(inputs, None)[0])
         if weights:
             self.network.set_weights(weights)
-        self.advance = tf.function(self._advance, reduce_retracing=True, autograph=False)
+        self._advanced = tf.function(self._advance, reduce_retracing=True, autograph=False)
         self._score = tf.function(self._nats, reduce_retracing=True, autograph=False)
 
     def network_with_state(self, rows: int) -> keras.Model:
@@ -90,11 +92,13 @@ class CharacterModel:
     def initial_states(self, rows: int) -> list[list[tf.Tensor]]:
         return [layer.get_initial_state(rows) for layer in self.recurrent]
 
-    def states_after(self, symbols: Symbols, rows: int) -> list[list[tf.Tensor]]:
-        states = self.initial_states(1)
-        if symbols.size:
-            _, states = self.advance(symbols, states)
-        return [[tf.repeat(state, rows, 0) for state in layer] for layer in states]
+    def predictor(self) -> Predictor:
+        def step(symbols: Symbols, _: Any, states: list[Any]) -> tuple[np.ndarray, list[Any]]:
+            logits, new = self._advanced(symbols, keras.tree.pack_sequence_as(zeros, states))
+            return logits.numpy(), keras.tree.flatten(new)
+
+        zeros = self.initial_states(1)
+        return Stepper(step, [], keras.tree.flatten(zeros), TOKENS_AT_ONCE, tf.gather)
 
     def nats_per_character(self, symbols: Symbols, mode: str) -> float:
         """Returns the mean cross-entropy. The end of an item or a line counts as a character."""

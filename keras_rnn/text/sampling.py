@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from keras_rnn.text.alphabet import END, Symbols
+from keras_rnn.runtime.decoding import Search
+from keras_rnn.text.alphabet import END
 from keras_rnn.text.corpus import normalize
-from keras_rnn.text.predictor import Predictor
 from keras_rnn.text.run import Run
+from keras_rnn.text.speller import Speller
 
 _ROWS = 256  # So many are always drawn at once, so that asking for more only adds to the list.
 _FRUITLESS_BATCHES = 10
@@ -20,7 +20,7 @@ class Sampler:
 
     def __init__(
         self,
-        model: Predictor,
+        model: Speller,
         prefix: str = "",
         temperature: float = 1.0,
         top_k: int | None = None,
@@ -65,21 +65,19 @@ class Sampler:
 
     def _draw(self, rows: int, length: int, *, are_items: bool) -> list[str]:
         """Adds `length` characters to the prefix. An item ends at a newline, and is never empty."""
-        alphabet = self._model.alphabet
-        start: Symbols = alphabet.encode(["\n", self._prefix]).astype(np.int32)[None]
-        states = self._model.states_after(start[:, :-1], rows)
-        drawn, has_ended = [np.repeat(start[:, -1:], rows, 0)], np.zeros(rows, bool)
-        for position in range(length):
-            logits, states = self._model.advance(drawn[-1], states)
-            scores = np.array(logits, np.float64)
-            if are_items and position == 0 and not self._prefix:
-                scores[:, END] = -np.inf
-            symbols = choose(scores, self._temperature, self._top_k, self._random)
-            drawn.append(symbols[:, None])
-            has_ended |= symbols == END
-            if are_items and has_ended.all():
-                break
-        texts = [self._prefix + alphabet.decode(row[1:]) for row in np.hstack(drawn)]
+        alphabet, predictor = self._model.alphabet, self._model.predictor()
+        scores = np.array(
+            predictor.read(alphabet.encode(["\n", self._prefix]).astype(np.int32)[None])
+        )
+        if are_items and not self._prefix:
+            scores[:, END] = -np.inf
+        predictor.keep(copies := np.zeros(rows, int))
+        stop = END if are_items else None
+        search = Search(
+            max(length, 0), self._temperature, self._top_k, stop=stop, seed=self._random
+        )
+        drawn = search.run(predictor, scores[copies], are_probabilities=False)
+        texts = [self._prefix + alphabet.decode(row) for row in drawn]
         return [text.partition("\n")[0] for text in texts] if are_items else texts
 
 
@@ -91,13 +89,3 @@ def sample_like(
     max_length = max_length or 2 * max(map(len, training.lines()))
     unlike = itertools.chain(training.lines(), held_out.lines()) if only_new else None
     return sampler.items(count, max_length, unlike)
-
-
-def choose(
-    logits: NDArray[np.float64], temperature: float, top_k: int | None, random: np.random.Generator
-) -> Symbols:
-    """Draws one symbol for each row of logits (B, symbols), from softmax(logits / temperature)."""
-    if top_k is not None and top_k < logits.shape[1]:
-        logits = np.where(logits < np.sort(logits)[:, [-top_k]], -np.inf, logits)
-    # The largest of the logits plus Gumbel noise has that distribution, and needs no division.
-    return np.argmax(logits + temperature * random.gumbel(size=logits.shape), 1).astype(np.int32)

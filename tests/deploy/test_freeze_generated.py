@@ -1,5 +1,6 @@
 """Seeded models give stock Keras's results when they are frozen, on whichever backend is in use."""
 
+import math
 import random
 import re
 
@@ -13,6 +14,7 @@ from support import ROOT, assert_close, exhaustive_from, normal, only_tensorflow
 import keras_rnn
 
 from .causal_models import SEQUENCES, ready
+from .streams import assert_lagging, expected_of, randomized, through_frozen, through_keras
 
 WIDTH = 4
 
@@ -117,6 +119,75 @@ def test_generated_models(seed):
     else:
         with pytest.raises(ValueError, match="Cannot stream"):
             frozen.stream()
+
+
+def lagging(seed):
+    """Returns a model that looks a little ahead, may take or give samples, and its period."""
+    choose, periods = random.Random(seed).choice, []
+
+    def sliding():
+        periods.append(stride := choose([1, 1, 2]))
+        taps, padding = choose([1, 2, 3, 4]), choose(["same", "valid"])
+        return choose(
+            [
+                lambda: layers.Conv1D(WIDTH, taps, stride, padding, activation="tanh"),
+                lambda: layers.DepthwiseConv1D(taps, 1, padding, dilation_rate=2),
+                lambda: layers.MaxPooling1D(taps, stride, padding),
+                lambda: layers.AveragePooling1D(taps, stride, padding),
+                lambda: layers.Conv1DTranspose(WIDTH, taps, stride, padding),
+                lambda: layers.Cropping1D((taps - 1, stride)),
+                lambda: keras.Sequential(
+                    [layers.ZeroPadding1D((taps, stride - 1)), layers.Conv1D(WIDTH, 5, stride)]
+                ),
+            ]
+        )()
+
+    def in_bands(y):
+        bands = layers.Permute((2, 1, 3))(layers.Reshape((-1, 2, 2))(y))
+        bands = keras_rnn.TimeDistributed(layers.LSTM(2, **SEQUENCES))(bands)
+        return layers.Reshape((-1, WIDTH))(layers.Permute((2, 1, 3))(bands))
+
+    def filtered(y):
+        real, imaginary = ops.rfft(y, fft_length=choose([5, 8]))
+        return ops.irfft((ops.tanh(real), imaginary), fft_length=WIDTH)
+
+    sizes, center = choose([(8, 4, 8), (9, 3, 12)]), choose([True, False])
+    fronts = [
+        lambda x: ops.concatenate(ops.stft(x, *sizes, center=center), -1),
+        lambda x: ops.extract_sequences(x, *sizes[:2]),
+        lambda x: layers.STFTSpectrogram("magnitude", 8, sizes[1], padding="same")(x[..., None]),
+        lambda x: layers.Permute((2, 1))(
+            layers.MelSpectrogram(sizes[2], sizes[1], num_mel_bins=3, power_to_db=False)(x)
+        ),
+    ]
+    x = y = keras.Input((None,) if seed % 2 else (None, WIDTH))
+    if seed % 2:
+        y = layers.Dense(WIDTH, "tanh")(choose(fronts)(x))
+        periods.append(sizes[1])
+    blocks = [
+        *[lambda y: sliding()(y)] * 3,
+        lambda y: y + layers.Conv1D(WIDTH, choose([2, 5]), padding="same")(y),
+        lambda y: choose([layers.GRU, layers.LSTM])(WIDTH, **SEQUENCES)(y),
+        lambda y: layers.RNN(LayerNormGRU(WIDTH), **SEQUENCES)(y),
+        choose([in_bands, filtered]),
+    ]
+    for _ in range(3):
+        y = choose(blocks)(y)
+    if seed % 4 == 1:
+        y = ops.istft((y, ops.tanh(y)), 6, choose([2, 4]), 6, window="hamming", center=center)
+    return randomized(keras.Model(x, y), seed), math.prod(periods)
+
+
+@pytest.mark.parametrize("seed", exhaustive_from(2, range(80)))
+def test_generated_models_with_a_delay(seed):
+    model, period = lagging(seed)
+    x = normal(2, 36 * period, *model.input.shape[2:])
+    frozen, expected = keras_rnn.freeze(model), expected_of(model, x)
+    assert_close(frozen(x), expected, 1e-4)
+    outputs, delay = through_keras(model, x, 12 * period)
+    assert delay == frozen.stream().delay
+    for streamed in outputs, through_frozen(frozen, x, period):
+        assert_lagging(streamed, expected, x.shape[1], delay, 1e-4)
 
 
 def own_lambda(function, steps=None):

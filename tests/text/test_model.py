@@ -7,6 +7,7 @@ import torch
 from support import DATA, ROOT, assert_close, randomize, run_python
 
 from keras_rnn import weights
+from keras_rnn.runtime.decoding import Search
 from keras_rnn.text import batches, sampling
 from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.model import CharacterModel
@@ -79,7 +80,7 @@ def test_samples_come_as_often_as_the_model_says(model):
 )
 def test_temperature_and_top_k(temperature, top_k, expected):
     logits = np.tile(np.log([1.0, 4.0, 2.0]), (20000, 1))
-    chosen = sampling.choose(logits, temperature, top_k, np.random.default_rng(0))
+    chosen = Search(1, temperature, top_k, seed=0).run(None, logits)[:, 0]
     np.testing.assert_allclose(np.bincount(chosen, minlength=3) / 20000, expected, atol=0.01)
 
 

@@ -3,12 +3,13 @@
 import math
 import string
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from keras_rnn.backends import importer as shared
+from keras_rnn.backends.complex_numbers import MOVE, Transform
 from keras_rnn.backends.importer import Rule, stands_for_any_batch
 from keras_rnn.backends.jax.tracing import Op
 from keras_rnn.backends.tracing import Kind, Value
@@ -24,6 +25,12 @@ _RULES: dict[str, Rule] = {}
 class Importer(shared.Importer):
     RULES = _RULES
     LOOPS = "scan", "while"
+    COMPLEX: ClassVar = {
+        **{name: name for name in ("abs", "add", "complex", "exp", "real")},
+        **{"sub": "subtract", "mul": "multiply", "neg": "negate", "conj": "conjugate"},
+        **{"imag": "imaginary", "convert_element_type": "cast"},
+        **dict.fromkeys(("broadcast", "pad", "reshape", "slice", "squeeze", "transpose"), MOVE),
+    }
 
     def narrow(self, value: Value) -> Term:
         """Returns the term of a weight before it is repeated, for a rule that broadcasts it."""
@@ -34,6 +41,12 @@ class Importer(shared.Importer):
     def numbers(self, value: Value) -> np.ndarray:
         with jax.core.eval_context():
             return super().numbers(value)
+
+    def _transform(self, op: Op) -> Transform | None:
+        if op.type != "fft" or len(sizes := op.settings["fft_lengths"]) != 1:
+            return None
+        is_inverse = op.settings["fft_type"].name.startswith("I")
+        return Transform(sizes[0], is_inverse, 1 / sizes[0] if is_inverse else 1)
 
     def _settings(self, op: Op) -> Hashable:
         if op.constant is not None:

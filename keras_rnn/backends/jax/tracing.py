@@ -83,7 +83,7 @@ class Trace(tracing.Trace):
     def importer(self, is_for_inference: bool = False) -> Any:
         from keras_rnn.backends.jax.rules import Importer
 
-        return Importer(self)
+        return Importer(self, is_for_inference)
 
     def replay(self, batch: Any, dtypes: dict[str, str], known: Mapping[Value, Tensor]) -> "Replay":
         return Replay(batch, dtypes, known)

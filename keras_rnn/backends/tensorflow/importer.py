@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnn.backends import importer
+from keras_rnn.backends.complex_numbers import Transform
 from keras_rnn.backends.tensorflow import rules
 from keras_rnn.backends.tensorflow.growth import Growth
 from keras_rnn.backends.tensorflow.tracing import MEASURES, Op, Trace
@@ -27,9 +28,9 @@ class Importer(importer.Importer):
     LOOPS = "While", "StatelessWhile", "TensorList"
     _trace: Trace
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, is_for_inference: bool = False) -> None:
         self._growth = Growth(trace.batch)
-        super().__init__(trace)
+        super().__init__(trace, is_for_inference)
 
     def _checked(self) -> list[Value]:
         return [x for op in (*self._trace.writes, *self._trace.assertions) for x in op.inputs]
@@ -74,13 +75,13 @@ class InferenceImporter(Importer):
     for each row counts as rows too, so the primitives refuse what would tell its rows apart.
     """
 
-    RULES = rules.FOR_INFERENCE
+    RULES, COMPLEX = rules.FOR_INFERENCE, rules.COMPLEX
 
     def __init__(self, trace: Trace) -> None:
         if trace.writes or trace.draws:
             raise NotCompiled("it draws random numbers, or changes a variable, even at inference")
         self._repeated: set[Value] = set()
-        super().__init__(trace)
+        super().__init__(trace, is_for_inference=True)
 
     def translate(self, values: Sequence[Value]) -> None:
         for op in ops_behind(values, self._terms.__contains__):
@@ -107,6 +108,13 @@ class InferenceImporter(Importer):
         if value.shape is None or None in value.shape:
             value.shape = self.numbers(value).shape
         return super()._leaf(value)
+
+    def _transform(self, op: Op) -> Transform | None:
+        if op.type not in ("FFT", "IFFT", "RFFT", "IRFFT"):
+            return None
+        size = self.static(op.inputs[1]).item() if op.inputs[1:] else op.source.inputs[0].shape[-1]
+        is_inverse = op.type.startswith("I")
+        return Transform(size, is_inverse, 1 / size if is_inverse else 1)
 
     def _sized_inputs(self, op: Op) -> list[int]:
         return [i for i, x in enumerate(op.inputs) if not self._growth.is_constant(x)]

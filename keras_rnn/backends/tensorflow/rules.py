@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from keras_rnn.backends.complex_numbers import MOVE
 from keras_rnn.backends.importer import Rule
 from keras_rnn.backends.tensorflow.image_ops import CONVOLUTIONS
 from keras_rnn.backends.tensorflow.image_ops import POOLING as POOLING
@@ -41,6 +42,12 @@ _FUNCTIONS = {
 }
 ELEMENTWISE_OPS = {*_FUNCTIONS, "Cast", "LeakyRelu"}
 PRODUCTS = "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"
+COMPLEX = {
+    **{name: name.lower() for name in ("Add", "Angle", "Cast", "Complex", "Exp", "Real")},
+    **{"AddV2": "add", "Sub": "subtract", "Mul": "multiply", "Neg": "negate"},
+    **{"Conj": "conjugate", "ComplexAbs": "abs", "Imag": "imaginary", "Identity": "cast"},
+    **dict.fromkeys(("ExpandDims", "Pad", "Reshape", "Squeeze", "StridedSlice", "Transpose"), MOVE),
+}
 _SIGN_BIT = -(2**31)
 
 

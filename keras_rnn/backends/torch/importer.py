@@ -1,12 +1,13 @@
 """Writes a trace of ATen's operations in the compiler's primitives."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from keras_rnn.backends import importer
+from keras_rnn.backends.complex_numbers import MOVE, Transform
 from keras_rnn.backends.torch.rules import RULES, type_of
 from keras_rnn.backends.torch.tracing import Op, Trace, name_of
 from keras_rnn.backends.tracing import Kind, Value
@@ -17,13 +18,20 @@ from keras_rnn.compiler.refusal import NotCompiled, Reason
 
 class Importer(importer.Importer):
     RULES = RULES
+    COMPLEX: ClassVar = {
+        **{name: name for name in ("abs", "add", "angle", "complex", "exp", "polar")},
+        **{"sub": "subtract", "mul": "multiply", "neg": "negate", "_conj": "conjugate"},
+        **{"view_as_real": "both", "_to_copy": "cast", "clone": "cast"},
+        **dict.fromkeys(("constant_pad_nd", "permute", "select", "slice", "transpose"), MOVE),
+        **dict.fromkeys(("squeeze", "unsqueeze", "view"), MOVE),
+    }
 
     def __init__(self, trace: Trace, is_for_inference: bool) -> None:
-        self.is_for_inference, self._count = is_for_inference, len(trace.ops)
+        self._count = len(trace.ops)
         is_random = any(op.is_random or "generator" in op.arguments for op in trace.ops)
         if is_for_inference and (is_random or trace.updates):
             raise NotCompiled("it draws random numbers, or changes a variable, even at inference")
-        super().__init__(trace)
+        super().__init__(trace, is_for_inference)
 
     def numbers(self, value: Value) -> np.ndarray:
         with torch.no_grad():
@@ -60,6 +68,22 @@ class Importer(importer.Importer):
             raise NotCompiled("it counts the samples of the batch", Reason.MIXES_ROWS)
         numbers = np.array(number).astype("float64" if p.is_float(dtype) else dtype)
         return self.computation.fixed((), dtype, self, numbers=numbers)
+
+    def _transform(self, op: Op) -> Transform | None:
+        shape = op.shapes[0]
+        if not op.type.startswith("_fft_") or op["dim"] != [len(shape) - 1]:
+            return None
+        if op["onesided"] is False:
+            return None
+        size: Any = (op.inputs[0].shape or ())[-1] if op.type == "_fft_r2c" else shape[-1]
+        is_inverse = op.type == "_fft_c2r" or op["forward"] is False
+        return Transform(size, is_inverse, size ** (-op["normalization"] / 2))
+
+    def _operands(self, op: Op) -> list[Any]:
+        """A second operand may be a number of Python's."""
+        if op["alpha"] not in (None, 1):
+            raise NotCompiled(f"it uses {op.type} on complex numbers with an alpha")
+        return op.inputs if op["other"] is None else [op["self"], op["other"]]
 
     def _settings(self, op: Op) -> Hashable:
         return op.settings

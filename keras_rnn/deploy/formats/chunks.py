@@ -24,7 +24,9 @@ def require_chunks_add_up(reference: Reference) -> None:
     try:
         plan = Plan(reference.model)
         plan.require_whole_frames()
-    except Exception:  # It cannot be proved, so it is tried.
+    except Exception:
+        plan = None
+    if plan is None or not plan.is_causal:  # It cannot be proved, so it is tried.
         culprits = _differing_in_chunks(reference)
         advice = (
             "Export with streaming=True, which carries every history, after the changes that "

@@ -21,6 +21,7 @@ from keras_rnn.layers.walk import all_layers, inside_loops, recurrent_layers
 Arrays = list[np.ndarray]
 
 _FREE_SIZE = 32  # An axis of any size gets this. A power of two suits pooling and upsampling.
+_AUDIO_SIZE = 2**14  # So many samples fill the frames of a spectrogram.
 
 
 class Reference:
@@ -40,7 +41,7 @@ class Reference:
         # Short sequences come first, since stock layers are slow outside a graph.
         if self.length is None:
             sampled = [self.sample_size[1]] if self.sample and self.sequences else []
-            lengths = [_FREE_SIZE, *sampled, _FREE_SIZE**2]
+            lengths = [_FREE_SIZE, *sampled, _FREE_SIZE**2, _AUDIO_SIZE]
         else:
             lengths = [2 * _FREE_SIZE + 1, 2 * self.length + 1]
         lengths = [n for n in map(self.in_whole_chunks, lengths) if n != self.length]
@@ -103,10 +104,12 @@ class Reference:
         return [np.concatenate(parts)[:rows] for parts in zip(*batches, strict=True)]
 
     def run_from_zero_states(self, plan: Plan, rows: int, steps: int) -> dict[ModelValue, Any]:
-        """Returns inputs for the plan's graph, and the outputs that a stream must make of them."""
-        given = dict(zip(plan.graph.inputs, self.probe(rows, steps), strict=True))
+        """Returns inputs for the plan's graph, and what `plan.streamed` makes of their outputs."""
+        remainder = plan.remainder if self.takes_any_length else 0
+        given = dict(zip(plan.graph.inputs, self.probe(rows, steps + remainder), strict=True))
         given |= {x: np.zeros_like(given[x]) for x in given if x not in plan.inputs}
-        return given | dict(zip(plan.graph.outputs, self.run([*given.values()], []), strict=False))
+        outputs = zip(plan.graph.outputs, self.run([*given.values()], []), strict=False)
+        return {y: plan.streamed(y, whole, steps) for y, whole in outputs} | given
 
     def call(
         self, inputs: Arrays, states: Arrays, seen: list[Record] | None = None

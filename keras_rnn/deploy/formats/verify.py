@@ -66,7 +66,7 @@ def compare_frames(
         if plan.has_time(y):
             actual = (np.concatenate if plan.chunk else np.stack)(pieces, axis=1)
             yield Comparison(name, actual, known[y][:, : calls * plan.frames_of(y)])
-        else:
+        elif known[y] is not None:
             yield Comparison(name, pieces[-1], known[y])
 
     if endpoint.inputs[0].shape[0] is None:  # One row, the usual case, may take other code.

@@ -92,6 +92,7 @@ class Draft:
     results: list[int]  # These are the values that it makes.
     keeps_only_last: list[bool]
     compares_lengths: bool  # It then reads even the sequences whose numbers it does not use.
+    joins_rows: bool = False
 
 
 class Builder:
@@ -233,7 +234,7 @@ class Builder:
             if results or draft in holding:
                 everything = list(range(len(draft.results)))
                 results = everything if draft.loop.is_layer_loop else results or [0]
-                stage = _stage(draft, results)
+                stage = stage_of(draft, results)
                 used |= {stage.clock.value, *(window.value for window in stage.windows)}
                 kept.insert(0, (draft, results, stage))
 
@@ -303,7 +304,8 @@ def _kept_dtype(dtype: str) -> str:
     return Spec.of(keras.ops.convert_to_tensor(np.zeros((), dtype), dtype)).dtype
 
 
-def _stage(draft: Draft, results: list[int]) -> file.Stage:
+def stage_of(draft: Draft, results: Sequence[int]) -> file.Stage:
+    """Returns the stage that makes just these of a draft's results."""
     step = draft.step
     outputs = [node for index, node in enumerate(step.outputs) if index in results]
     code, windows = inference(replace(step, outputs=outputs)), draft.windows
@@ -314,7 +316,16 @@ def _stage(draft: Draft, results: list[int]) -> file.Stage:
     elif not draft.compares_lengths:
         code, windows = _without_idle_inputs(code, windows)
     only_last = [draft.keeps_only_last[index] for index in results]
-    return file.Stage(draft.label, code, draft.arrays, draft.clock, draft.loop, windows, only_last)
+    return file.Stage(
+        draft.label,
+        code,
+        draft.arrays,
+        draft.clock,
+        draft.loop,
+        windows,
+        only_last,
+        draft.joins_rows,
+    )
 
 
 def _without_idle_inputs(code: Program, windows: list[Window]) -> tuple[Program, list[Window]]:

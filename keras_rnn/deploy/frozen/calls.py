@@ -12,9 +12,9 @@ from keras_rnn.backends import framework, internals
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.backends.tracing import Spec
 from keras_rnn.compiler.refusal import NotCompiled, Reason
-from keras_rnn.deploy.frozen.builder import Array, Builder, as_refusal, traced
+from keras_rnn.deploy.frozen.builder import Array, Builder, as_refusal, stage_of, traced
 from keras_rnn.deploy.plan import frames
-from keras_rnn.deploy.plan.planning import Action, Role
+from keras_rnn.deploy.plan.actions import Action, Role
 from keras_rnn.deploy.plan.recurrent import has_known_loop, pass_mask
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.graph import Call, Graph, ModelValue
@@ -110,7 +110,9 @@ class TracedCall:
         ]
 
 
-def require_per_step(call: Call, sequences: Collection[ModelValue], masks: Masks | None) -> None:
+def require_per_step(
+    call: Call, sequences: Collection[ModelValue], masks: Masks | None, open_size: int | None
+) -> None:
     """Raises NotCompiled unless the call unfolds into stages that each see one step at a time.
 
     `masks` is what `attached_masks` found, or None for an operation, which cannot see masks.
@@ -120,9 +122,10 @@ def require_per_step(call: Call, sequences: Collection[ModelValue], masks: Masks
     arrays = {}
 
     def array(shape: Any, dtype: str, has_time: bool) -> Array:
-        if None in shape[1 + has_time :]:
+        frame: Any = tuple(size or open_size for size in shape[1 + has_time :])
+        if None in frame:
             raise NotCompiled("the shape of its frames is not known")
-        return Array(-1, tuple(shape[1 + has_time :]), dtype, has_time)
+        return Array(-1, frame, dtype, has_time)
 
     for x in call.inputs:
         arrays[x] = array(x.shape, x.dtype, x in sequences)
@@ -136,6 +139,21 @@ def require_per_step(call: Call, sequences: Collection[ModelValue], masks: Masks
     if has_states or fits - {Fit.EXACT} or not all(y.has_time for y in results):
         raise NotCompiled("it looks at other steps, or at the position", Reason.MIXES_ROWS)
     on_view.require_no_hidden_sizes(1)
+
+
+def is_constant(call: Call) -> bool:
+    """Returns whether a call gives the same results for any numbers in sequences of two lengths."""
+    found = []
+    for length in _SOME_LENGTHS:
+        frames = {x: tuple(size or length for size in x.shape[1:]) for x in call.inputs}
+        arrays = {x: Array(-1, frame, x.dtype) for x, frame in frames.items()}
+        try:
+            TracedCall(Action(_on_view(call)), arrays).in_one_stage(builder := Builder())
+        except NotCompiled:
+            return False
+        stage = stage_of(builder.drafts[0], range(len(call.outputs)))
+        found.append((stage.windows, stage.program, [x.tobytes() for x in stage.arrays]))
+    return not found[0][0] and found[0] == found[1]
 
 
 def attached_masks(graph: Graph) -> Masks:

@@ -1,5 +1,6 @@
 """Makes the content of a model's `.krnn` file, and checks it against the model."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,19 +11,24 @@ from keras import tree
 from keras_rnn import quiet
 from keras_rnn.deploy.formats.comparison import TOLERANCE, Comparison
 from keras_rnn.deploy.formats.reference import Reference, frames_at
+from keras_rnn.deploy.frozen.builder import Builder
 from keras_rnn.deploy.frozen.calls import HAS_OPEN_LENGTHS
-from keras_rnn.deploy.frozen.pipeline import PipelineWriter
+from keras_rnn.deploy.frozen.decoder import parts_of
+from keras_rnn.deploy.frozen.pipeline import pipeline_of, refusing_pipeline
 from keras_rnn.deploy.names import chosen_names, end_names
+from keras_rnn.deploy.plan.decoder import Decoder, feed_of
 from keras_rnn.deploy.plan.per_step import Proof
 from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.deploy.plan.refusals import HOW_TO_MAKE_FUNCTIONAL
+from keras_rnn.deploy.plan.rewriting import rewritten
 from keras_rnn.kernel import library
 from keras_rnn.layers.copying import HALF, in_float32
-from keras_rnn.layers.graph import functional_of, graph_of, is_own_code, label
+from keras_rnn.layers.graph import Graph, functional_of, is_own_code, label
 from keras_rnn.layers.views import view_of, without_dropout
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.runtime import file
 from keras_rnn.runtime.frozen import Frozen, from_content
+from keras_rnn.runtime.predictors import Feed, stepper_of
 
 _HALF_TOLERANCE = 5e-2  # It applies where the model casts to 16 bits, which hold 2 or 3 digits.
 _LONGEST_CHECK = 2**16
@@ -39,6 +45,7 @@ def freeze_and_check(model: keras.Model, sample_data: Any = None) -> tuple[Froze
     if not HAS_OPEN_LENGTHS and any(map(is_own_code, all_layers(model)[1:])):
         comparisons += _compare_short(frozen, reference)
     comparisons += _compare_stream(frozen, reference, plan) if plan else []
+    comparisons += _compare_decoders(frozen, reference)
     for one in comparisons:
         if not one.is_within(_HALF_TOLERANCE if has_half else TOLERANCE):
             raise ValueError(
@@ -56,9 +63,18 @@ def _freeze(model: keras.Model) -> tuple[Frozen, Plan | None, bool]:
         raise ValueError(
             f"Cannot freeze {label(model)}: its `call` is Python code. {HOW_TO_MAKE_FUNCTIONAL}"
         )
-    proof, ends = Proof(graph_of(functional)), (functional.input, functional.output)
+    proof, ends = Proof(rewritten(functional)), (functional.input, functional.output)
     names = end_names(chosen_names(ends[0]), chosen_names(ends[1]), 0)
-    writers = [PipelineWriter(proof, names, None)]
+    feeds, parts = _feeds_and_parts(proof.graph, names[0])
+    builders = [builder for _, builder in parts]
+    try:
+        whole, builder = pipeline_of(proof, names, None)
+        builders.append(builder)
+    except ValueError as error:
+        # Attention between sequences of any lengths has no stages, but Python can take the steps.
+        if not parts or proof.graph.outputs[1:] or len(proof.graph.outputs[0].shape) != 3:
+            raise
+        whole = refusing_pipeline(proof, names, f"{error} Or run its parts, as Python does.")
     nestings: list[Any] = [*map(_nesting, ends), {"list": []}, {"list": []}]
     plan: Plan | None
     stream: file.Pipeline | str
@@ -66,8 +82,8 @@ def _freeze(model: keras.Model) -> tuple[Frozen, Plan | None, bool]:
         plan = Plan(view, proof=proof)
         if not any(map(plan.has_time, plan.inputs)):
             raise ValueError(f"Cannot stream {label(model)}: it takes no sequence.")
-        writers.append(PipelineWriter(proof, [plan.input_names, plan.output_names], plan))
-        stream = writers[1].written
+        stream, builder = pipeline_of(proof, [plan.input_names, plan.output_names], plan)
+        builders.append(builder)
         kept = [(plan.inputs, plan.graph.inputs), (plan.outputs, plan.graph.outputs)]
         nestings[2:] = [
             nesting if len(some) == len(every) else _nesting(some if some[1:] else some[0])
@@ -75,9 +91,38 @@ def _freeze(model: keras.Model) -> tuple[Frozen, Plan | None, bool]:
         ]
     except ValueError as error:
         plan, stream = None, str(error)
-    dtype = "float64" if any(writer.is_float64 for writer in writers) else "float32"
-    content = file.encode(dtype, {"nestings": nestings, "metadata": {}}, writers[0].written, stream)
-    return from_content(content), plan, any(writer.has_half for writer in writers)
+    if plan and plan.takes_tokens_one_by_one and isinstance(feed := feeds[0], Feed):
+        feeds[0] = feed._replace(stream_output=plan.outputs.index(plan.graph.outputs[feed.output]))
+    described = [one._asdict() if isinstance(one, Feed) else one for one in feeds]
+    description = {"nestings": nestings, "metadata": {}, "feeds": described}
+    dtype = "float64" if any(builder.is_float64 for builder in builders) else "float32"
+    content = file.encode(dtype, description, whole, stream, [part for part, _ in parts])
+    return from_content(content), plan, any(builder.has_half for builder in builders)
+
+
+def _feeds_and_parts(
+    graph: Graph, names: list[str]
+) -> tuple[list[Feed | str], list[tuple[file.Pipeline, Builder]]]:
+    """Describes each input for `generate`, and splits a model that has others at those it can."""
+    feeds, parts = [feed_of(graph, x) for x in graph.inputs], list[Any]()
+    for index, (x, feed) in enumerate(zip(graph.inputs, feeds, strict=True)):
+        if isinstance(feed, Feed) and graph.inputs[1:]:
+            with contextlib.suppress(ValueError):  # Then `generate` runs the model whole.
+                if (decoder := Decoder(graph, x, feed)).encoded:
+                    vocabulary = 0 if feed.is_one_hot else feed.vocabulary or file.ANY_INTEGER
+                    by_value = dict(zip(graph.inputs, names, strict=True))
+                    parts += parts_of(decoder, by_value, vocabulary)
+                    feeds[index] = feed._replace(first_part=len(parts) - 2)
+    return feeds, parts
+
+
+def _compare_decoders(frozen: Frozen, reference: Reference) -> Iterator[Comparison]:
+    for index, feed in enumerate(frozen._feeds or []):
+        if isinstance(feed, Feed) and feed.first_part is not None:
+            inputs = reference.probe(2, reference.length or reference.valid_length)
+            scores = reference.run(inputs, [])[feed.output]
+            actual = stepper_of(frozen, index, inputs).read(inputs[index])
+            yield _comparison("its decoder", actual, scores[:, -1] if scores.ndim == 3 else scores)
 
 
 def _compare_whole(frozen: Frozen, reference: Reference) -> Iterator[Comparison]:
@@ -116,11 +161,12 @@ def _compare_stream(frozen: Frozen, reference: Reference, plan: Plan) -> Iterato
     stream, middle = frozen.stream(2), reference.in_whole_chunks(steps // 2)
     calls = [
         tree.flatten(stream.run(frames_at(plan, known, part)))
-        for part in (slice(middle), slice(middle, None))[: 1 + (middle < steps)]
+        for part in (slice(middle), slice(middle, steps))[: 1 + (middle < steps)]
     ]
     for index, (y, *pieces) in enumerate(zip(plan.outputs, *calls, strict=True)):
         actual = np.concatenate(pieces, 1) if plan.has_time(y) else pieces[-1]
-        yield _comparison(f"output {index} of a stream", actual, known[y])
+        if known[y] is not None:
+            yield _comparison(f"output {index} of a stream", actual, known[y])
 
 
 def _comparison(name: str, actual: np.ndarray, expected: np.ndarray) -> Comparison:

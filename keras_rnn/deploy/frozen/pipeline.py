@@ -13,7 +13,9 @@ from keras_rnn.deploy.frozen import recurrent, stages
 from keras_rnn.deploy.frozen.builder import Array, Builder, needs_length
 from keras_rnn.deploy.frozen.calls import TracedCall
 from keras_rnn.deploy.plan import frames, per_step
-from keras_rnn.deploy.plan.planning import Action, Plan, Role
+from keras_rnn.deploy.plan.actions import Action, Role
+from keras_rnn.deploy.plan.helpers import Peak, Slides
+from keras_rnn.deploy.plan.planning import Plan
 from keras_rnn.deploy.plan.sliding import sliding_of
 from keras_rnn.layers.graph import Call, ModelValue, label
 from keras_rnn.runtime import file
@@ -31,54 +33,74 @@ _REDUCTIONS: dict[Any, str] = {
 _WIDENED = {"float16": "float32", "bfloat16": "float32", "uint32": "int64", "uint64": "int64"}
 
 
+def pipeline_of(
+    proof: per_step.Proof, names: list[list[str]], plan: Plan | None
+) -> tuple[file.Pipeline, Builder]:
+    """Returns the pipeline for whole sequences or, with a `plan`, that for streams."""
+    writer, graph = PipelineWriter(proof, plan), proof.graph
+    inputs, outputs = (plan.inputs, plan.results) if plan else (graph.inputs, graph.outputs)
+    states = plan.states if plan else []
+    input_names = dict(zip(inputs + states, names[0], strict=True))
+    for x in inputs:
+        writer.add_input(x, input_names[x])
+    state_ports = {}
+    for action in plan.actions if plan else map(Action, graph.calls):
+        writer.add(action)
+        for number, state in enumerate(action.states):  # Such an action has just one stage.
+            port = port_of(input_names[state], Array(0, state.shape[1:], state.dtype), number)
+            state_ports[state] = writer.builder.drafts[-1], port
+    ports = [
+        port_of(name, writer.exact(y, name)) for y, name in zip(outputs, names[1], strict=False)
+    ]
+    pipeline = writer.builder.finish(
+        plan.period if plan else 1, ports, [state_ports[x] for x in states]
+    )
+    return pipeline._replace(delay=plan.delay if plan else 0), writer.builder
+
+
+def refusing_pipeline(proof: per_step.Proof, names: list[list[str]], refusal: str) -> file.Pipeline:
+    """Returns a pipeline that has only the ports of a model, whose outputs are sequences."""
+    writer = PipelineWriter(proof, None)
+    for x, name in zip(proof.graph.inputs, names[0], strict=True):
+        writer.add_input(x, name)
+    outputs = (Array(0, y.shape[2:], y.dtype, has_time=True) for y in proof.graph.outputs)
+    return writer.builder.finish(1, [*map(port_of, names[1], outputs)], [])._replace(
+        refusal=refusal
+    )
+
+
 class PipelineWriter:
-    """Writes the pipeline for whole sequences or, with a `plan`, the one for streams.
+    """Adds the stages of one action after another, for a stream if it has a `plan`."""
 
-    It raises a ValueError that names the layer that is in the way.
-    """
+    def __init__(self, proof: per_step.Proof, plan: Plan | None) -> None:
+        self._proof, self._plan, self._graph = proof, plan, proof.graph
+        self.builder = Builder()
+        self.arrays: dict[ModelValue, Array] = {}
 
-    def __init__(self, proof: per_step.Proof, names: list[list[str]], plan: Plan | None) -> None:
-        self._proof, self._plan, self._builder = proof, plan, Builder()
-        self._graph = graph = proof.graph
-        self._arrays: dict[ModelValue, Array] = {}
-        inputs, outputs = (plan.inputs, plan.outputs) if plan else (graph.inputs, graph.outputs)
-        states = plan.states if plan else []
-        input_names = dict(zip(inputs + states, names[0], strict=True))
-        for x in inputs:
-            self._add_input(x, input_names[x])
-        state_ports = {}
-        for action in plan.actions if plan else map(Action, graph.calls):
-            call, self._builder.label = action.call, label(action.call.operation)
-            try:
-                results = self._results(action)
-            except NotCompiled as cause:
-                raise ValueError(f"Cannot freeze {self._builder.label}: {cause}.") from None
-            for number, state in enumerate(action.states):  # Such an action has just one stage.
-                port = _port(input_names[state], Array(0, state.shape[1:], state.dtype), number)
-                state_ports[state] = self._builder.drafts[-1], port
-            for y, array in zip(call.outputs, results, strict=True):
-                self._keep(y, array)
-        output_ports = [
-            _port(name, self._exact(y, name)) for y, name in zip(outputs, names[1], strict=False)
-        ]
-        period = plan.period if plan else 1
-        self.written = self._builder.finish(period, output_ports, [state_ports[x] for x in states])
-        self.is_float64, self.has_half = self._builder.is_float64, self._builder.has_half
+    def add(self, action: Action) -> None:
+        """Raises a ValueError that names the layer, if it cannot be frozen."""
+        self.builder.label = label(action.call.operation)
+        try:
+            results = self._results(action)
+        except NotCompiled as cause:
+            raise ValueError(f"Cannot freeze {self.builder.label}: {cause}.") from None
+        for y, array in zip(action.call.outputs, results, strict=True):
+            self._keep(y, array)
 
     def _keep(self, value: ModelValue, array: Array) -> None:
         """Notes the array of a value, with its length. A stream has none, whatever the Input."""
         has_length = array.has_time and not self._plan
-        self._arrays[value] = replace(array, length=value.shape[1] if has_length else None)
+        self.arrays[value] = replace(array, length=value.shape[1] if has_length else None)
 
-    def _exact(self, output: ModelValue, name: str) -> Array:
+    def exact(self, output: ModelValue, name: str) -> Array:
         """Returns the array of an output, with a check that its integers were not rounded."""
-        y = self._arrays[output]
+        y = self.arrays[output]
         if "int" not in y.dtype:
             return y
-        self._builder.label = f"'{name}'"
-        return stages.copied(self._builder, y, has_exact_outputs=True)
+        self.builder.label = f"'{name}'"
+        return stages.copied(self.builder, y, has_exact_outputs=True)
 
-    def _add_input(self, x: ModelValue, name: str) -> None:
+    def add_input(self, x: ModelValue, name: str) -> None:
         has_time = self._plan.has_time(x) if self._plan else x in self._graph.inputs_with_steps()
         array = Array(0, x.shape[1 + has_time :], x.dtype, has_time)
         if None in array.frame or x.dtype == "string":
@@ -89,26 +111,35 @@ class PipelineWriter:
         users = [call.unwrapped[0] for call in self._graph.calls if x in call.inputs]
         vocabularies = [one.input_dim for one in users if type(one) is layers.Embedding]
         is_wide = x.dtype in ("int32", "int64", "uint32", "uint64")
-        port = _port(name, array, min(vocabularies, default=file.ANY_INTEGER * is_wide))
-        self._keep(x, replace(array, value=self._builder.add_input(port)))
+        port = port_of(name, array, min(vocabularies, default=file.ANY_INTEGER * is_wide))
+        self._keep(x, replace(array, value=self.builder.add_input(port)))
 
     def _results(self, action: Action) -> list[Array]:
         """Adds the stages of a call. Without a plan, its action says only to run it as it is."""
         call, operation, kind = action.call, action.call.operation, type(action.call.operation)
-        builder = self._builder
+        builder = self.builder
         if call.by_name.get("training"):
             raise NotCompiled("it is called with training=True. Leave that argument out")
         if not self._plan and recurrent.runs_its_cells(operation):
-            return recurrent.LoopWriter(builder, call, self._arrays).results()
-        arrays = {x: self._arrays[x] for x in call.inputs if x in self._arrays}
+            return recurrent.LoopWriter(builder, call, self.arrays).results()
+        arrays = {x: self.arrays[x] for x in call.inputs if x in self.arrays}
         x, y, mask = arrays[call.first], call.outputs[0], recurrent.mask_of(call, arrays)
+        if isinstance(operation, Slides):  # Samples of a fixed number are one frame until here.
+            x = x.as_sequence()
+        if isinstance(operation, Peak):
+            return [stages.peak(builder, x)]
+        if self._proof.is_constant_start(call):
+            firsts = {v: _first_step(builder, one) for v, one in arrays.items()}
+            return TracedCall(Action(call), firsts).in_one_stage(builder)
+        if action.states and not (action.sliding or call.layers):  # It counts the frames.
+            return TracedCall(action, arrays).in_one_stage(builder)
         if action.states and not action.sliding:  # It is a recurrent layer in a stream.
             arrays[call.first] = replace(x, is_mask_marked=False)
             mask = recurrent.of_steps(builder, mask)
             output, *states = TracedCall(action, arrays).in_one_stage(builder)
             return [recurrent.as_output(operation, output, mask), *states]
         if kind is layers.RepeatVector and action.role is Role.SEQUENCE:
-            clocks = [one.clock() for one in self._arrays.values() if one.has_time]
+            clocks = [one.clock() for one in self.arrays.values() if one.has_time]
             clock = clocks[0] if self._plan else x.clock(0, operation.n)
             repeated = stages.copied(builder, x.as_whole(), clock)
             return [replace(repeated, has_time=True).autocast(operation)]
@@ -154,7 +185,7 @@ class PipelineWriter:
 
         def unfolded(given: dict[ModelValue, Array]) -> list[Array]:
             traced = TracedCall(Action(call), given)
-            results = traced.unfolded(self._builder)
+            results = traced.unfolded(self.builder)
             if not self._plan:  # The plan has checked that already.
                 traced.require_no_hidden_sizes()
             return results
@@ -178,7 +209,7 @@ class PipelineWriter:
                 "layers and keras.ops, let the model see them: y = layer.call(x)"
             )
         try:
-            results = TracedCall(Action(call), wholes).in_one_stage(self._builder)
+            results = TracedCall(Action(call), wholes).in_one_stage(self.builder)
         except NotCompiled:  # The whole sequence may be too large for one step.
             with contextlib.suppress(NotCompiled):
                 return unfolded(arrays)
@@ -199,6 +230,11 @@ def _sliced(builder: Builder, x: Array, time: Any, *within_frame: Any) -> Array 
     return stages.indexed(builder, x, time, within_frame)
 
 
+def _first_step(builder: Builder, x: Array) -> Array:
+    """Returns a sequence cut to one step, as a frame without time."""
+    return (x.has_time and stages.indexed(builder, x, 0, [None])) or x
+
+
 def _reduced_axes(call: Call) -> list[int]:
     """Returns the axes that one of the `_REDUCTIONS` reduces, in order, and otherwise none."""
     operation, rank = call.operation, len(call.first.shape)
@@ -210,6 +246,6 @@ def _reduced_axes(call: Call) -> list[int]:
     return sorted(axis % rank for axis in tree.flatten(operation.axis)) if is_plain else []
 
 
-def _port(name: str, array: Array, detail: int = 0) -> Port:
+def port_of(name: str, array: Array, detail: int = 0) -> Port:
     dtype = array.dtype if array.dtype in file.DTYPES else _WIDENED.get(array.dtype, "int32")
     return Port(name, file.DTYPES.index(dtype), array.has_time, [*array.frame], array.value, detail)

@@ -160,10 +160,19 @@ def reduced(
     return replace(y, frame=tuple(shape))
 
 
+def peak(builder: Builder, x: Array) -> Array:
+    """Returns the largest number of all rows and steps, as (B, 1, 1)."""
+    y = reduced(builder, x, "max", range(1, len(x.frame) + 1))
+    builder.drafts[-1].joins_rows = True
+    return replace(y, frame=(1, 1))
+
+
 def window_of(x: Array, sliding: Sliding) -> tuple[dict[str, Any], Clock]:
     """Returns the arguments with which a sliding layer reads `x`, and its clock."""
     before, after, stride = sliding.before, sliding.after, sliding.stride
-    if sliding.is_centred or max(before, after) > 0:
+    if sliding.mirrored_taps:
+        fit = Fit.MIRRORED
+    elif sliding.is_centred or max(before, after) > 0:
         fit = Fit.LOWEST_PADDED if sliding.filling else Fit.ZERO_PADDED
     else:
         fit = Fit.INSIDE if before or after or sliding.taps * stride > 1 else Fit.EXACT

@@ -18,9 +18,10 @@ import numpy as np
 from keras import layers, tree
 
 from keras_rnn.compiler.refusal import NotCompiled
+from keras_rnn.deploy.plan.helpers import EachStep
 from keras_rnn.deploy.requirements import TRACED_BACKENDS
 from keras_rnn.layers.feeding import IDLE_AT_INFERENCE
-from keras_rnn.layers.graph import AttachMask, Call, Graph, ModelValue
+from keras_rnn.layers.graph import AttachMask, Call, Graph, ModelValue, is_own_code, values_in
 from keras_rnn.layers.walk import has_stock
 from keras_rnn.upgrade import keras2_layers
 
@@ -41,10 +42,13 @@ _ACTIVATIONS = "elu gelu leaky_relu relu relu6 selu sigmoid silu softplus softsi
 
 
 class Proof:
-    """Examines each call of one graph once. The graph tells what masks they are given."""
+    """Examines each call of one graph once. The graph tells what masks they are given.
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.doubt = graph, functools.cache(self._doubt)
+    An axis other than time that has no size is examined at the `open_size`, if there is one.
+    """
+
+    def __init__(self, graph: Graph, open_size: int | None = None) -> None:
+        self.graph, self.doubt, self._open_size = graph, functools.cache(self._doubt), open_size
 
     def _doubt(self, call: Call, sequences: frozenset[ModelValue]) -> NotCompiled | None:
         """Returns None if the call treats each step alone, and otherwise why that is not proved.
@@ -58,10 +62,28 @@ class Proof:
         from keras_rnn.deploy.frozen import calls
 
         try:
-            calls.require_per_step(call, sequences, self._masks if call.layers else None)
+            masks = self._masks if call.layers else None
+            calls.require_per_step(call, sequences, masks, self._open_size)
         except NotCompiled as doubt:
             return doubt
         return None
+
+    def mask_on(self, x: ModelValue) -> tuple[Any, bool] | None:
+        """Returns the spec of any mask that Keras attaches to a value, and whether it is marked."""
+        if keras.backend.backend() not in TRACED_BACKENDS or x not in self._masks:
+            raise NotCompiled("a layer before it cannot be traced on a whole sequence")
+        return self._masks[x]
+
+    def is_constant_start(self, call: Call) -> bool:
+        """Returns whether a user's layer makes initial states from nothing but the batch size."""
+        uses = [one for one in self.graph.calls if set(call.outputs) & set(one.inputs)]
+        starts = values_in([one.by_name.get("initial_state") for one in uses])
+        is_start = call.layers and is_own_code(call.operation) and set(call.outputs) <= set(starts)
+        if not is_start or keras.backend.backend() not in TRACED_BACKENDS:
+            return False
+        from keras_rnn.deploy.frozen import calls
+
+        return calls.is_constant(call)
 
     @functools.cached_property
     def _masks(self) -> dict[ModelValue, Any]:
@@ -78,7 +100,7 @@ def doubt_of_layer(layer: keras.Layer, x: ModelValue) -> NotCompiled | None:
 
 def is_in_table(call: Call, sequences: Collection[ModelValue]) -> bool:
     """Returns whether the table alone proves that the call treats each step alone."""
-    if is_distributed(call.operation):
+    if is_distributed(call.operation) or isinstance(call.operation, EachStep):
         return True
     condition = _CONDITIONS.get(kind_of(call.operation))
     return bool(condition and condition(call.operation, call) and _are_aligned(call, sequences))
@@ -90,6 +112,21 @@ def has_per_step_activation(call: Call) -> bool:
     if has_known_activation(layer):
         return True
     return not doubt_of_layer(layers.Activation(layer.activation, dtype=y.dtype), y)
+
+
+def is_elementwise(operation: Any) -> bool:
+    kind, is_plain = kind_of(operation), has_known_activation(operation)
+    if kind is layers.Activation:
+        return is_plain and operation.activation.__name__ in _ACTIVATIONS.split()
+    return kind in (*_ELEMENTWISE_OPERATIONS.split(), *_ACTIVATION_LAYERS, *IDLE_AT_INFERENCE)
+
+
+def works_on_last_axis(call: Call) -> bool:
+    """Returns whether the layer treats each vector along the last axis alone."""
+    layer, last = call.operation, len(call.first.shape) - 1
+    if kind_of(layer) in (layers.BatchNormalization, layers.LayerNormalization):
+        return [axis % (last + 1) for axis in tree.flatten(layer.axis)] == [last]
+    return kind_of(layer) in (layers.Activation, layers.Dense) and has_known_activation(layer)
 
 
 def is_distributed(operation: Any) -> bool:
@@ -233,6 +270,7 @@ _CONDITIONS: dict[Any, Callable[[Any, Call], bool]] = {
         (layers.Discretization, layers.IntegerLookup, layers.StringLookup),
         lambda layer, _: layer.output_mode == "int",
     ),
+    **dict.fromkeys(("FFT", "IRFFT", "RFFT"), _on_last_axis),
     layers.EinsumDense: _leaves_time_out,
     layers.Normalization: lambda layer, call: _within_step(layer.axis or (), call.first),
     layers.Permute: lambda layer, _: layer.dims[0] == 1,

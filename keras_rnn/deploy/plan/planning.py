@@ -1,57 +1,29 @@
 """Decides, call by call, how a model runs on one frame or chunk, or why it cannot."""
 
-import enum
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 import keras
+import numpy as np
 from keras import layers, ops, tree
 
+from keras_rnn.backends import internals
 from keras_rnn.backends.recurrence import Tensor
+from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.deploy.names import chosen_names, end_names
 from keras_rnn.deploy.plan import frames, per_step, recurrent, refusals
+from keras_rnn.deploy.plan.actions import Action, Pace, Role, Schedule, waiting, with_inputs
 from keras_rnn.deploy.plan.frames import Tensors
+from keras_rnn.deploy.plan.helpers import Peak
 from keras_rnn.deploy.plan.refusals import refusal
+from keras_rnn.deploy.plan.rewriting import rewritten
 from keras_rnn.deploy.plan.sliding import Sliding, sliding_of
-from keras_rnn.layers.graph import Call, ModelValue, functional_of, graph_of, label, values_in
+from keras_rnn.layers import mask_guard
+from keras_rnn.layers.graph import AttachMask, Call, ModelValue, functional_of, label, values_in
 from keras_rnn.layers.walk import all_layers
 
 _SPREADS_A_SUMMARY = "it looks ahead, by giving each step a summary of the whole sequence"
-
-
-class Role(enum.Enum):
-    """A role says how a value depends on time."""
-
-    SEQUENCE = enum.auto()  # It has a time axis.
-    LATEST = enum.auto()  # It sums up the sequence so far, as a recurrent layer's last output does.
-    FIXED = enum.auto()  # It holds for the whole sequence, as a speaker's embedding does.
-
-
-@dataclass
-class Action:
-    """An action is what a stream does for a call. `run` returns its outputs and its next states.
-
-    A sequence may be too long for a while. After a padding, each chunk begins with `past` frames
-    of the one before. A transposed convolution owes `overhang` frames, which a stream never makes
-    since they must be cropped.
-    """
-
-    call: Call
-    run: Callable[[Call, Tensors, int], Any] = frames.as_it_is
-    role: Role = Role.SEQUENCE  # The states that a recurrent layer also returns are LATEST.
-    states: list[ModelValue] = field(default_factory=list)
-    rate: Fraction = Fraction(1)  # It gives so many frames for each that it takes.
-    sliding: Sliding | None = None
-    past: int = 0
-    overhang: int = 0
-
-    def __post_init__(self) -> None:
-        self.next_states = [ModelValue(state.shape, state.dtype) for state in self.states]
-        others = Role.LATEST if self.states else self.role
-        self.roles = [self.role, *[others] * len(self.call.outputs[1:])]
 
 
 class Plan:
@@ -71,20 +43,19 @@ class Plan:
                 f"Cannot stream {label(model)}: its `call` is Python code, which may look ahead. "
                 f"{refusals.HOW_TO_MAKE_FUNCTIONAL}"
             )
-        self._proof = proof or per_step.Proof(graph_of(functional))
+        self._proof = proof or per_step.Proof(rewritten(functional))
         self.graph = graph = self._proof.graph
         self._state_inputs = graph.state_inputs()
-        self._roles = dict.fromkeys(graph.inputs, Role.FIXED)
-        self._roles.update(dict.fromkeys(graph.sequence_inputs(), Role.SEQUENCE))
-        # Each sequence has so many frames for each frame of the model's inputs.
-        self._rates = dict.fromkeys(graph.sequence_inputs(), Fraction(1))
-        self._lengthened: dict[ModelValue, Action] = {}  # These actions made sequences too long.
-        self.actions: list[Action] = []
-        for call in graph.calls:
-            self._add(call)
-        self._counts = [self.frames_of(call.first) for call in graph.calls]
+        planner = Planner(self._proof, graph.sequence_inputs(), self._state_inputs)
+        self.actions, self._paces = planner.schedule.actions, planner.schedule.paces
+        self.delay, self._results = planner.finish()
+        self.is_causal, self._is_current = planner.is_causal, planner.has_current_summaries
+        self._counts = [self.frames_of(action.call.first) for action in self.actions]
         # The period is the fewest input frames of which every sequence gets a whole number.
-        self.period = math.lcm(*(rate.denominator for rate in self._rates.values()))
+        self.period = math.lcm(*(pace.rate.denominator for pace in self._paces.values()))
+        length = graph.sequence_inputs()[0].shape[1] if planner.follows_length else 0
+        # The model agrees with a stream only on sequences with this remainder of the period.
+        self.remainder = length % self.period
 
         order = {id(layer): index for index, layer in enumerate(all_layers(model))}
         holding = [action for action in self.actions if action.states]
@@ -95,6 +66,7 @@ class Plan:
         returned_states = [value for action in holding for value in action.call.outputs[1:]]
         self.inputs = [x for x in graph.inputs if x not in self._state_inputs]
         self.outputs = [y for y in graph.outputs if y not in returned_states] or graph.outputs
+        self.results = [self._results[y] for y in self.outputs]  # These lag all alike.
 
         inputs = zip(graph.inputs, chosen_names(functional.input), strict=True)
         outputs = zip(graph.outputs, chosen_names(functional.output), strict=True)
@@ -108,20 +80,39 @@ class Plan:
     @property
     def lookback(self) -> int:
         """Returns a number of input frames that fills the history of every convolution."""
-        return sum(x.shape[1] or 0 for x in self.states if len(x.shape) > 2) * self.period
+        paces = [(self._paces[one.call.first], one) for one in self.actions if one.sliding]
+        total = sum(x.shape[1] / pace.rate for pace, one in paces for x in one.states)
+        return math.ceil((total + self.delay) / self.period) * self.period
+
+    @property
+    def takes_tokens_one_by_one(self) -> bool:
+        """Returns whether one frame of its only input always gives the model's last outputs."""
+        has_one_rate = all(pace.rate == 1 for pace in self._paces.values())
+        return not self.graph.inputs[1:] and has_one_rate and self.is_causal and not self.delay
 
     def has_time(self, value: ModelValue) -> bool:
-        return value in self._rates
+        return value in self._paces
 
     def frames_of(self, value: ModelValue) -> int:
         """Returns how many frames of this sequence one chunk has."""
-        past = self._lengthened[value].past if value in self._lengthened else 0
-        return int(self._rates.get(value, 1) * (self.chunk or 1)) + past
+        pace = self._paces.get(value, Pace())
+        return int(pace.rate * (self.chunk or 1)) + pace.past
+
+    def streamed(self, output: ModelValue, whole: np.ndarray, steps: int) -> np.ndarray | None:
+        """Returns what a stream makes of so many input frames, given the model's output.
+
+        It is None for a summary that leaves out the last frames, which the model never gives.
+        """
+        if not self.has_time(output):
+            return whole if self._is_current and not self.remainder else None
+        pace = self._paces[self._results[output]]
+        silence = np.zeros((len(whole), pace.lag, *whole.shape[2:]), whole.dtype)
+        return np.concatenate([silence, whole], axis=1)[:, : int(steps * pace.rate)]
 
     def require_whole_frames(self) -> None:
         """Refuses a chunk that does not suit every rate. A frozen stream has no fixed chunk."""
         for action in self.actions:
-            call, rate = action.call, self._rates.get(action.call.outputs[0], Fraction(1))
+            call, rate = action.call, self._paces.get(action.call.outputs[0], Pace()).rate
             reason = f"it gives {rate} frames for each frame of the model's inputs"
             advice = f"Pass chunk={self.period}, or a multiple of that"
             if self.chunk is None and rate != 1:
@@ -146,67 +137,162 @@ class Plan:
         # Either function makes a new tensor, without the mask that the old one may carry.
         return [
             (frames.drop_time if is_bare(y) else ops.copy)(tensors[y])
-            for y in self.outputs + self._next_states
+            for y in self.results + self._next_states
         ]
 
-    def _add(self, call: Call) -> None:
-        rate, *others = {self._rates[x] for x in call.inputs if x in self._rates} or {Fraction(1)}
-        if others:
-            rates = " and ".join(map(str, sorted([rate, *others])))
-            reason = f"its inputs have {rates} frames for each frame of the model's inputs"
-            raise refusal(call, f"{reason}. Bring them to one rate, with strides or upsampling")
-        self.actions.append(action := self._action(call))
-        for y, role in zip(call.outputs, action.roles, strict=True):
-            self._roles[y] = role
-            if role is Role.SEQUENCE:
-                self._rates[y] = rate * action.rate
-            if action.past or action.overhang:
-                self._lengthened[y] = action
-                if y in self.graph.outputs:
-                    raise _too_long(call, "output", action)
+
+class Planner:
+    """A planner fills a schedule for a graph, of whose inputs the `sequences` have time."""
+
+    def __init__(
+        self, proof: per_step.Proof, sequences: list[ModelValue], state_inputs: list[ModelValue]
+    ) -> None:
+        self._proof, self._graph = proof, proof.graph
+        self._sequences, self._state_inputs = sequences, state_inputs
+        self.schedule = Schedule(self._graph.inputs, sequences)
+        self._roles, self._paces = self.schedule.roles, self.schedule.paces
+        self._used = {x for call in self._graph.calls for x in call.inputs}
+        self._summed: list[Pace] = []  # These are the paces of what the summaries sum up.
+        self.is_causal = True  # No recurrent layer and no output has other steps than the model's.
+        self.follows_length = False  # The place of a padding was taken from the Input's length.
+        for call in self._graph.calls:
+            self.schedule.add(self._action(call))
+
+    @property
+    def has_current_summaries(self) -> bool:
+        return not any(pace.owed for pace in self._summed)
+
+    def finish(self) -> tuple[int, dict[ModelValue, ModelValue]]:
+        """Returns the delay, and for each output a value that has it, with zeros until then."""
+        makers = {y: call for call in self._graph.calls for y in call.outputs}
+        paces = {y: self._paces[y] for y in self._graph.outputs if y in self._paces}
+        for y, pace in paces.items():
+            if pace.past:
+                raise _too_long(makers[y], "output")
+            self.is_causal &= pace.lag == pace.surplus == 0
+        longest = max((one.lag / one.rate for one in (*paces.values(), *self._summed)), default=0)
+        unit = math.lcm(*(pace.rate.denominator for pace in paces.values()))
+        delay, results = math.ceil(longest / unit) * unit, {y: y for y in self._graph.outputs}
+        for y, pace in paces.items() if delay else []:
+            call = makers.get(y, self._graph.calls[0])
+            late = self.schedule.delayed(y, int(delay * pace.rate), call)
+            results[y] = self.schedule.silenced(late, call)
+        return delay, results
 
     def _action(self, call: Call) -> Action:
         operation, roles = call.operation, {self._roles[value] for value in call.inputs}
+        paces = [self._paces[x] for x in call.inputs if x in self._paces]
+        if len(rates := sorted({pace.rate for pace in paces})) > 1:
+            listed = " and ".join(map(str, rates))
+            reason = f"its inputs have {listed} frames for each frame of the model's inputs"
+            raise refusal(call, f"{reason}. Bring them to one rate, with strides or upsampling")
         if call.by_name.get("training"):
             raise refusal(call, "it is called with training=True. Leave that argument out")
-        if isinstance(operation, layers.Bidirectional) and Role.SEQUENCE in roles:
+        if isinstance(operation, layers.Bidirectional) and paces:
             raise refusal(call, "its backward half looks ahead. Train a one-directional layer")
-        source = next(filter(None, map(self._lengthened.get, call.inputs)), None)
-        if isinstance(operation, layers.RNN) and self.has_time(call.first) and not source:
+        if isinstance(operation, Peak) and paces:
+            raise refusal(call, refusals.CLIPS_BY_THE_PEAK)
+        is_lengthened = any(pace.past for pace in paces)
+        if isinstance(operation, layers.RNN) and call.first in self._paces and not is_lengthened:
             return self._recurrent(call)
         if any(getattr(layer, "stateful", False) for layer in call.layers):
             reason = "it holds a stateful layer that is not known to run along time"
             raise refusal(call, f"{reason}. Call that layer in the model itself, on the sequence")
-        if source:
-            return self._on_lengthened(call, source)
-        if Role.SEQUENCE not in roles:
+        if is_lengthened:
+            return self._on_lengthened(call)
+        if not paces:
             return self._without_time(call, Role.LATEST if Role.LATEST in roles else Role.FIXED)
         if Role.LATEST in roles:
             raise refusal(call, _SPREADS_A_SUMMARY)
         if sliding := sliding_of(call):
-            return _slid(call, sliding, 0)
+            return self._slid(call, sliding)
         if per_step.kind_of(operation) == "GetItem" and per_step.index_from_time(call)[0] == -1:
-            return Action(call, role=Role.LATEST)
+            self._sum_up(call)
+            silenced = {call.first: self.schedule.silenced(call.first, call)}
+            return Action(with_inputs(call, silenced), role=Role.LATEST)
         if rate := per_step.reshaping_rate(call):
-            return _reshaped(call, rate)
-        return self._each_step(call)
+            return self._reshaped(call, rate)
+        if self._proof.is_constant_start(call):
+            return Action(call, role=Role.FIXED)
+        return replace(self._each_step(call), call=self._lined_up(call))
+
+    def _lined_up(self, call: Call) -> Call:
+        """Returns the call on sequences that all lag as much as the latest of them."""
+        sequences = [x for x in call.inputs if x in self._paces]
+        lag = max(self._paces[x].lag for x in sequences)
+        early = [x for x in dict.fromkeys(sequences) if self._paces[x].lag < lag]
+        return with_inputs(call, {x: self._delayed_with_mask(x, lag, call) for x in early})
+
+    def _delayed_with_mask(self, x: ModelValue, lag: int, call: Call) -> ModelValue:
+        try:
+            attached = self._proof.mask_on(x)
+        except NotCompiled as cause:
+            raise refusal(call, f"its inputs lag by different amounts, and {cause}") from None
+        late = self.schedule.delayed(x, lag, call)
+        if attached is None:
+            return late
+        (shape, dtype), is_marked = attached
+
+        def take(frames: Tensor) -> Tensor:
+            return ops.copy(internals.get_keras_mask(frames))
+
+        def attach(frames: Tensor, mask: Tensor) -> Tensor:
+            return AttachMask()(ops.copy(frames), mask_guard.mark(mask) if is_marked else mask)
+
+        mask = self.schedule.each_step(take, [x], ModelValue((None, None, *shape[2:]), dtype), call)
+        return self.schedule.each_step(
+            attach, [late, self.schedule.delayed(mask, lag, call)], x, call
+        )
+
+    def _sum_up(self, call: Call) -> None:
+        """Notes a summary of a sequence, and refuses one that would be out of date unannounced."""
+        self._summed.append(pace := self._paces[call.first])
+        if pace.owed and not pace.lag:
+            cropping = refusals.as_typed(call, "Cropping", (0, pace.owed))
+            raise refusal(
+                call,
+                "it sums up steps that a padding or a transposed convolution adds at the end, "
+                f"which a stream never reaches. Put {cropping} before it",
+            )
+
+    def _slid(self, call: Call, sliding: Sliding) -> Action:
+        if sliding.is_padding:
+            readers = [
+                sliding_of(one) for one in self._graph.calls if call.outputs[0] in one.inputs
+            ]
+            return self.schedule.padded(call, sliding, list(filter(None, readers)))
+        if length := call.first.shape[1]:
+            usual = sliding.padding(self._paces[call.first].surplus)
+            self.follows_length |= sliding.padding(length)[0] != usual[0]
+        return self.schedule.slid(call, sliding)
+
+    def _reshaped(self, call: Call, rate: Fraction) -> Action:
+        def run(call: Call, tensors: Tensors, count: int) -> Tensor:
+            shape = -1, int(count * rate), *call.outputs[0].shape[2:]
+            return frames.reshape(tensors[call.first], shape)
+
+        old = self._paces[call.first]
+        lag = old.lag + -old.lag % rate.denominator  # The frames that it joins must come together.
+        pace = Pace(old.rate * rate, int(lag * rate), math.floor(old.surplus * rate))
+        late = {call.first: self.schedule.delayed(call.first, lag, call)}
+        return Action(with_inputs(call, late), run, pace=pace)
 
     def _without_time(self, call: Call, role: Role) -> Action:
         repeats = type(call.operation) is layers.RepeatVector
         if repeats and role is Role.LATEST:
             raise refusal(call, _SPREADS_A_SUMMARY)
-        if repeats and call.operation.n in {x.shape[1] for x in self.graph.sequence_inputs()}:
+        if repeats and call.operation.n in {x.shape[1] for x in self._sequences}:
             return Action(call, frames.repeated)
         return Action(call, role=role)
 
-    def _each_step(self, call: Call, source: Action | None = None) -> Action:
-        """Plans a call that must treat each step alone. `source` may have made its input longer."""
-        layer, sequences = call.operation, frozenset(filter(self.has_time, call.inputs))
+    def _each_step(self, call: Call) -> Action:
+        """Plans a call that must treat each step alone."""
+        layer, sequences = call.operation, frozenset(self._paces.keys() & call.inputs)
         if type(layer) is layers.EinsumDense:
             self._check_einsum(call)
         if doubt := self._proof.doubt(call, sequences):
-            if source and per_step.has_known_activation(layer):
-                raise _too_long(call, "input", source)
+            if any(self._paces[x].past for x in sequences) and per_step.has_known_activation(layer):
+                raise _too_long(call, "input")
             raise refusals.unproven(call, doubt)
         if not per_step.is_in_table(call, sequences):
             return Action(call, frames.with_known_shapes)
@@ -215,26 +301,26 @@ class Plan:
         is_matrix = type(layer) is layers.Dense and None not in call.first.shape[2:]
         return Action(call, frames.dense if is_matrix else frames.as_it_is)
 
-    def _on_lengthened(self, call: Call, source: Action) -> Action:
-        """Plans a call that crops, convolves or passes on a sequence that is too long."""
-        sliding, past = sliding_of(call), source.past
-        if sliding and (sliding.before, sliding.after) == (0, -past - source.overhang):
-            rest = replace(sliding, after=-past)
-            cropped = frames.as_it_is if past else lambda _, given, __: rest.step(given[call.first])
-            return Action(call, cropped, sliding=rest)
-        is_unpadded = sliding and not (sliding.before or sliding.after or sliding.is_centred)
-        if sliding and is_unpadded and past and sliding.keeps_pace(past):
-            return _slid(call, replace(sliding, obstacle=""), past)
-        if sliding or call.inputs[1:]:
-            raise _too_long(call, "input", source)
-        return replace(self._each_step(call, source), past=past, overhang=source.overhang)
+    def _on_lengthened(self, call: Call) -> Action:
+        """Plans a call that crops, convolves or passes on a sequence with a padding."""
+        if call.inputs[1:]:
+            raise _too_long(call, "input")
+        if not (sliding := sliding_of(call)):
+            return self._each_step(call)
+        pace, is_unpadded = self._paces[call.first], sliding.before <= 0 and not sliding.is_centred
+        steps, reach = waiting(sliding, pace, sliding.before)
+        # A window that could have given a step earlier would fall behind for good.
+        keeps_pace = steps or reach < sliding.span or sliding.length(pace.surplus) <= 0
+        if not (is_unpadded and keeps_pace and reach <= pace.past):
+            raise _too_long(call, "input")
+        return self.schedule.slid(call, sliding)
 
     def _check_einsum(self, call: Call) -> None:
         """Refuses a leading ellipsis if Keras reverses its axes in a shape that is used."""
         taken, (y,) = call.operation.equation.split(",")[0], call.outputs
         elided = len(call.first.shape) - len(taken.replace("...", ""))
         is_reversed = taken.startswith("...") and call.first.shape[:elided] != y.shape[:elided]
-        if is_reversed and any(y in later.inputs for later in self.graph.calls):
+        if is_reversed and any(y in later.inputs for later in self._graph.calls):
             reason = f"Keras gives its output the wrong shape, {y.shape}"
             raise refusal(call, f"{reason}. Write a letter for each axis in place of '...'")
 
@@ -247,61 +333,31 @@ class Plan:
         sizes = getattr(layer.cell, "output_size", None)
         if any(map(tree.is_nested, (call.by_name["sequences"], sizes))):
             raise refusal(call, "it has several inputs or outputs. Concatenate them into one")
-        if layer.stateful and any(action.call.operation is layer for action in self.actions):
+        if layer.stateful and any(
+            action.call.operation is layer for action in self.schedule.actions
+        ):
             raise refusal(call, "its second call starts from the end of the first. Use two layers")
         for name, given in ("initial state", start), ("constants", call.by_name.get("constants")):
             if any(self._roles[value] is not Role.FIXED for value in values_in(given)):
                 advice = f"Make the encoder a model of its own, and give the decoder its {name}"
                 raise refusal(call, f"a whole sequence goes into its {name}. {advice} as an Input")
-        if not all(map(self.has_time, values_in(call.by_name.get("mask")))):
+        if not all(x in self._paces for x in values_in(call.by_name.get("mask"))):
             raise refusal(call, "its mask does not come step by step. Make it a boolean Input")
-        defaults = tree.flatten(layer.get_initial_state(1) if start is None else start)
-        if any(
-            not isinstance(one, ModelValue) and ops.convert_to_numpy(one).any() for one in defaults
-        ):
-            raise refusal(call, "its states do not start as zeros. Pass the start as an Input")
         carried = recurrent.Recurrence(call, self._state_inputs)
+        if layer.stateful and start is None and carried.has_start:
+            raise refusal(call, "it is stateful, and its states do not start as zeros. Drop either")
+        call = self._lined_up(call)
+        pace = self._paces[call.first]
+        self.is_causal &= pace.lag == pace.surplus == 0
+        if not layer.return_sequences or set(call.outputs[1:]) & self._used:
+            self._sum_up(call)
+        if pace.lag:
+            args, kwargs = call.arguments
+            begun = {"begun": self.schedule.begun(call.first, call)}
+            call = replace(call, arguments=(args, kwargs | begun))
         role = Role.SEQUENCE if layer.return_sequences else Role.LATEST
         return Action(call, carried.run, role, carried.states)
 
 
-def _slid(call: Call, sliding: Sliding, past: int) -> Action:
-    """Plans a sliding layer. The frames that it would pad its start with become its state."""
-    if sliding.obstacle or sliding.before + past < sliding.span - sliding.stride:
-        raise refusal(call, sliding.obstacle or "its window looks ahead")
-    dtype = getattr(call.operation, "compute_dtype", call.first.dtype)
-    history = ModelValue((None, sliding.before, *call.first.shape[2:]), dtype)
-
-    def run(call: Call, tensors: Tensors, count: int) -> Any:
-        x = ops.concatenate([tensors[history], ops.cast(tensors[call.first], dtype)], axis=1)
-        if count == 1 and sliding.single_step:
-            return sliding.single_step(x[:, :: sliding.dilation]), x[:, count:]
-        return sliding.step(x), x[:, count:]
-
-    return Action(
-        call,
-        run if sliding.before else frames.as_it_is,
-        states=[history] if sliding.before else [],
-        rate=Fraction(sliding.gives, sliding.stride),
-        sliding=replace(sliding, after=0, crop=(0, 0)),
-        past=max(sliding.before - sliding.span + 1, 0),
-        overhang=sliding.after * sliding.gives - sum(sliding.crop),
-    )
-
-
-def _reshaped(call: Call, rate: Fraction) -> Action:
-    def run(call: Call, tensors: Tensors, count: int) -> Tensor:
-        shape = -1, int(count * rate), *call.outputs[0].shape[2:]
-        return frames.reshape(tensors[call.first], shape)
-
-    return Action(call, run, rate=rate)
-
-
-def _too_long(call: Call, end: str, source: Action) -> ValueError:
-    cropping = refusals.as_typed(call, "Cropping", (0, source.overhang))
-    advice = (
-        "A transposed convolution leaves steps at the end that later frames add to. Follow it "
-        f"with {cropping}"
-    )
-    advice = refusals.AFTER_PADDING if source.past else advice
-    return refusal(call, f"its {end} has more steps than a stream gives. {advice}")
+def _too_long(call: Call, end: str) -> ValueError:
+    return refusal(call, f"its {end} has more steps than a stream gives. {refusals.AFTER_PADDING}")

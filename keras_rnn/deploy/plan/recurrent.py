@@ -19,33 +19,53 @@ from keras_rnn.upgrade.keras2_layers import REPEATING_STATE
 class Recurrence:
     """Carries one call of a recurrent layer from chunk to chunk, in the values `states`.
 
-    Those are the cell's states. If the model computes their start, a flag follows, which is 1 once
-    a valid frame has come. `state_inputs` are the model's inputs that the stream's states replace.
+    Those are the cell's states. Unless they start as zeros, a flag follows, which is 1 once a valid
+    frame has come. `state_inputs` are the model's inputs that the stream's states replace.
     """
 
     def __init__(self, call: Call, state_inputs: list[ModelValue]) -> None:
         layer, given = call.operation, tree.flatten(call.by_name.get("initial_state"))
-        zeros = tree.flatten(layer.get_initial_state(1))
+        defaults = tree.flatten(layer.get_initial_state(1))
         self._of_cell = [
-            ModelValue((None, *state.shape[1:]), layer.compute_dtype) for state in zeros
+            ModelValue((None, *state.shape[1:]), layer.compute_dtype) for state in defaults
         ]
-        self._starts = {
-            state: start
-            for state, start in zip(self._of_cell, given, strict=False)
-            if isinstance(start, ModelValue) and start not in state_inputs
-        }
+        is_given = call.by_name.get("initial_state") is not None
+
+        def is_needed(start: Any) -> bool:
+            if isinstance(start, ModelValue):
+                return start not in state_inputs
+            return bool(ops.convert_to_numpy(start).any())
+
+        starts = zip(self._of_cell, given if is_given else defaults, strict=False)
+        # None stands for the layer's own start, which may change as it trains.
+        self._starts = {state: x if is_given else None for state, x in starts if is_needed(x)}
         self._started = ModelValue((None, 1), layer.compute_dtype)
-        self.states = self._of_cell + [self._started] * bool(self._starts)
+        self.has_start = bool(self._starts)
+        self.states = self._of_cell + [self._started] * self.has_start
 
     def run(self, call: Call, tensors: Tensors, count: int) -> Any:
-        """Returns the layer's outputs for a sequence that ends here, and then the next states."""
+        """Returns the layer's outputs for a sequence that ends here, and then the next states.
+
+        If its input lags, the call has an argument `begun`, which acts as a mask.
+        """
         layer, arguments, started = call.operation, call.by_name, tensors.get(self._started)
-        x, mask, constants = fill((call.first, *map(arguments.get, ("mask", "constants"))), tensors)
+        x, mask, constants, has_begun = fill(
+            (call.first, *map(arguments.get, ("mask", "constants", "begun"))), tensors
+        )
         current = {state: tensors[state] for state in self._of_cell}
-        for state, start in self._starts.items():
-            first = ops.cast(tensors[start], state.dtype)
-            current[state] = select(tensors[self._started] > 0, current[state], first)
-        valid = obeyed_mask(layer, x, mask, arguments.get("initial_state"))
+        for index, (state, old) in enumerate(current.items()):
+            if state in self._starts:
+                first = fill(self._starts[state], tensors)
+                if first is None:
+                    first = tree.flatten(layer.get_initial_state(1))[index]
+                has_started = tensors[self._started] > 0
+                current[state] = select(has_started, old, ops.cast(first, state.dtype))
+        valid = masked = obeyed_mask(layer, x, mask, arguments.get("initial_state"))
+        if has_begun is not None and masked is None:
+            # Its outputs mean nothing until then, and zeros are what every cell can give.
+            layer, valid = view_of(layer, zero_output_for_mask=True), has_begun
+        elif has_begun is not None:
+            valid = ops.logical_and(masked, has_begun)
         if count == 1:
             valid_now = None if valid is None else drop_time(valid)
             y, new = step(layer, drop_time(x), [*current.values()], constants, valid_now)
@@ -53,7 +73,7 @@ class Recurrence:
         else:
             y, new = _run_loop(layer, x, [*current.values()], constants, valid)
         flags = [] if started is None else [ops.maximum(started, 1)]
-        if started is not None and valid is not None:
+        if started is not None and masked is not None:
             begun = ops.maximum(started, _valid_so_far(valid, self._started.dtype))
             flags = [begun if count == 1 else begun[:, -1:]]
             if not shows_state(layer):  # The output is zero until the first valid frame.

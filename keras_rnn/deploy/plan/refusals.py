@@ -15,8 +15,13 @@ HOW_TO_MAKE_FUNCTIONAL = (
     "batch_size if a layer is stateful. That `call` may use only layers and keras.ops."
 )
 AFTER_PADDING = (
-    "A padding of (n, 0) steps must be followed by a convolution or pooling with padding='valid' "
-    "and channels_last that spans n + 1 steps, or up to n + s with a stride of s"
+    "A padding of n steps at the start must be followed by a convolution or pooling with "
+    "padding='valid' and channels_last that spans at least n + 1 steps"
+)
+CLIPS_BY_THE_PEAK = (
+    "its `top_db` clips each frame by the loudest of the whole sequence, which looks ahead. Set "
+    "top_db=float('inf'), which changes only what lies further below the peak, or train with "
+    "power_to_db=False"
 )
 
 

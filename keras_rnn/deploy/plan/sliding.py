@@ -15,7 +15,8 @@ from keras import backend, layers, ops, tree
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.deploy.plan import per_step
 from keras_rnn.deploy.plan.frames import add_time, reshape
-from keras_rnn.deploy.plan.refusals import AFTER_PADDING, as_typed
+from keras_rnn.deploy.plan.helpers import Slides
+from keras_rnn.deploy.plan.refusals import as_typed
 from keras_rnn.layers.graph import Call
 from keras_rnn.layers.views import view_of
 
@@ -45,7 +46,8 @@ class Sliding:
     filling: float = 0  # The padding holds zeros, or minus infinity.
     is_average: bool = False  # The padding does not count.
     crop: tuple[int, int] = (0, 0)  # So many of the first and the last output frames are dropped.
-    obstacle: str = ""  # This says why it cannot stream, if so, and what to do.
+    # With this, the padding mirrors the sequence, and the first step needs so many taps.
+    mirrored_taps: int = 0
     advice_on_rate: str = ""  # This says how it could give one frame for each.
     single_step: Callable[[Tensor], Tensor] | None = None  # Exports run this faster on one window.
 
@@ -53,13 +55,26 @@ class Sliding:
     def span(self) -> int:
         return self.dilation * (self.taps - 1) + 1
 
-    def keeps_pace(self, past: int) -> bool:
-        """Returns whether, after `past` frames, it takes a step for each `stride` new ones."""
-        return self.span - self.stride <= past < self.span
+    @property
+    def is_padding(self) -> bool:
+        """Returns whether it only adds frames, and some of them at the start."""
+        return self.span == self.stride == self.gives == 1 and self.before > 0
+
+    def padding(self, length: int) -> tuple[int, int]:
+        """Returns what comes before and after a sequence of this length."""
+        total = max(self.span - (length - 1) % self.stride - 1, 0)
+        return (total // 2, total - total // 2) if self.is_centred else (self.before, self.after)
+
+    def length(self, length: int) -> int:
+        """Returns how many frames it makes of so many."""
+        steps = (length + sum(self.padding(length)) - self.span) // self.stride + 1
+        return steps * self.gives - sum(self.crop)
 
 
 def sliding_of(call: Call) -> Sliding | None:
     """Returns how a call slides along time, or None if it does something else."""
+    if isinstance(call.operation, Slides):
+        return call.operation.sliding
     describe = _DESCRIPTIONS.get(per_step.kind_of(call.operation))
     is_time_first = getattr(call.operation, "data_format", None) != "channels_first"
     is_known = describe and is_time_first and per_step.has_per_step_activation(call)
@@ -95,9 +110,6 @@ def _convolution_or_pooling(call: Call) -> Sliding:
     is_plain = type(layer) is layers.Conv1D
     padded = f"padding='valid' after {as_typed(call, 'ZeroPadding', (span - 1, 0), across)}"
     causal = "padding='causal'" if is_plain else padded
-    # Over more than two frames, where "same" puts its zeros depends on the sequence's length.
-    is_within_stride = span <= stride and (layer.padding == "valid" or span <= 2)
-    is_causal = layer.padding == "causal" or is_within_stride
     has_product = is_plain and per_step.has_known_activation(layer)
     return Sliding(
         step,
@@ -108,7 +120,6 @@ def _convolution_or_pooling(call: Call) -> Sliding:
         is_centred=layer.padding == "same",
         filling=filling,
         is_average=type(layer) in _AVERAGE_POOLING,
-        obstacle="" if is_causal else f"it looks ahead or drops steps. Use it with {causal}",
         advice_on_rate=f". Or use strides=1 along time, with {causal}",
         single_step=(lambda frames: _as_product(layer, frames)) if has_product else None,
     )
@@ -142,7 +153,7 @@ def _transposed_convolution(call: Call) -> Sliding:
     """Step t gives the frames from t * stride on, from all the inputs that reach them."""
     layer, frame = call.operation, call.first.shape[2:]
     span, stride = span_of(layer), layer.strides[0]
-    taps, overlap = (span - 1) // stride + 1, max(span - stride, 0)
+    taps = (span - 1) // stride + 1
     growth = layer.compute_output_shape((None, span, *frame))[1] - span * stride
     cut = max(span - stride - growth, 0) // 2 if layer.padding == "same" else 0
     after = max(-(-(cut + growth) // stride), 0)
@@ -169,13 +180,6 @@ def _transposed_convolution(call: Call) -> Sliding:
         y = ops.squeeze(y, 2) if len(frame) == 1 else y
         return layer.activation(y + layer.bias if layer.use_bias else y)
 
-    # "same" cuts the overlap off both ends, and an odd frame off the last.
-    is_shifted = layer.padding == "same" and overlap > 1
-    if layer.output_padding is not None:
-        is_idle = span >= stride if layer.padding == "valid" else span == stride == 1
-        is_shifted |= bool(tree.flatten(layer.output_padding)[0]) or not is_idle
-    obstacle = "it looks ahead or adds steps. Use padding='valid' and no output_padding"
-    obstacle += f", and then {as_typed(call, 'Cropping', (0, overlap))}" if overlap else ""
     return Sliding(
         step,
         taps,
@@ -183,7 +187,6 @@ def _transposed_convolution(call: Call) -> Sliding:
         before=taps - 1,
         after=after,
         crop=(cut, after * stride - cut - growth),
-        obstacle=obstacle if is_shifted else "",
     )
 
 
@@ -197,12 +200,8 @@ def _upsampling(call: Call) -> Sliding | None:
 def padding(widths: list[list[int]]) -> Sliding:
     """Describes the zeros that are added before and after time, and then each axis of a frame."""
     (before, after), *within_frame = widths
-    advice = "it lets later layers look ahead. Pad only before the first step"
     return Sliding(
-        lambda frames: _padded(frames, [[0, 0], *within_frame]),
-        before=before,
-        after=after,
-        obstacle=f"{advice}. {AFTER_PADDING}" if after else "",
+        lambda frames: _padded(frames, [[0, 0], *within_frame]), before=before, after=after
     )
 
 
@@ -223,15 +222,10 @@ def _pad_operation(call: Call) -> Sliding | None:
 
 def cropping(first: int, last: int, *within_frame: Any) -> Sliding:
     """Describes the dropping of first and last frames, and an index that applies to the others."""
-    obstacle = (
-        f"it drops steps ({first}, {last}). Crop time only at its end, by as many steps as the "
-        "padding or transposed convolution before it has added"
-    )
     return Sliding(  # The copy leaves any mask behind, as Keras's layers do.
         lambda frames: ops.copy(frames[(slice(None), slice(None), *within_frame)]),
         before=-first,
         after=-last,
-        obstacle=obstacle if first or last else "",
     )
 
 
@@ -241,12 +235,34 @@ def _cropping_layer(call: Call) -> Sliding:
 
 
 def _slice_operation(call: Call) -> Sliding | None:
-    """Describes `x[:, :-n]`, which is the only slice of time that slides."""
+    """Describes `x[:, m:-n]`, which is the only slice of time that slides."""
     time, *within_frame = per_step.index_from_time(call)
-    if not isinstance(time, slice) or time.start or time.step not in (None, 1):
+    if not isinstance(time, slice) or time.step not in (None, 1) or time.stop == 0:
         return None
-    drops_last = isinstance(time.stop, int) and time.stop < 0
-    return cropping(0, -time.stop, *within_frame) if drops_last else None
+    first, stop = time.start or 0, time.stop or 0
+    is_plain = isinstance(first, int) and isinstance(stop, int) and first >= 0 >= stop
+    return cropping(first, -stop, *within_frame) if is_plain and (first or stop) else None
+
+
+def framing(size: int, hop: int, before: int = 0, after: int = 0, mirrored: int = 0) -> Sliding:
+    """Describes the cutting of samples (B, T) into frames (B, count, size)."""
+
+    def step(samples: Tensor) -> Tensor:
+        is_one = samples.shape[1] == size
+        return add_time(samples) if is_one else ops.extract_sequences(samples, size, hop)
+
+    return Sliding(step, size, stride=hop, before=before, after=after, mirrored_taps=mirrored)
+
+
+def _spectrogram(call: Call) -> Sliding:
+    """The layer's kernels are weights that may train, so they are applied as they are."""
+    layer, view = call.operation, view_of(call.operation, padding="valid")
+    return Sliding(
+        lambda samples: view.call(ops.cast(samples, layer.compute_dtype)),
+        layer.frame_length,
+        stride=layer.frame_step or layer.frame_length // 2,
+        is_centred=layer.padding == "same",
+    )
 
 
 _DESCRIPTIONS: dict[Any, Callable[[Call], Sliding | None]] = {
@@ -258,6 +274,7 @@ _DESCRIPTIONS: dict[Any, Callable[[Call], Sliding | None]] = {
     **dict.fromkeys((layers.UpSampling1D, layers.UpSampling2D), _upsampling),
     **dict.fromkeys((layers.ZeroPadding1D, layers.ZeroPadding2D), _padding_layer),
     **dict.fromkeys((layers.Cropping1D, layers.Cropping2D), _cropping_layer),
+    layers.STFTSpectrogram: _spectrogram,
     "Pad": _pad_operation,
     "GetItem": _slice_operation,
 }

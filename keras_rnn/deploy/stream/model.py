@@ -66,6 +66,11 @@ class Streaming(keras.Model):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # Keras saves the graph only with this signature.
 
+    @property
+    def delay(self) -> int:
+        """Returns the number of input frames by which the outputs lag."""
+        return next(one.plan.delay for one in self.layers if isinstance(one, StreamingLayer))
+
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         def convert(x: Any) -> Any:
             return ops.convert_to_tensor(x) if isinstance(x, np.ndarray) else x

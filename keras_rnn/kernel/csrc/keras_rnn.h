@@ -44,7 +44,7 @@ KERAS_RNN_API const char* keras_rnn_instruction_sets(void);
 
 /* The content of a .krnn file. It never changes, so any number of threads may use it at once. */
 typedef struct keras_rnn_model keras_rnn_model;
-/* The states and the scratch memory for some rows. One thread at a time may use it. */
+/* The states for some rows. One thread at a time may use it. */
 typedef struct keras_rnn_stream keras_rnn_stream;
 
 typedef int32_t keras_rnn_type;
@@ -84,6 +84,9 @@ typedef struct {
   const char* description; /* JSON: how Python nests the ports, and any `metadata` */
   const void* content;     /* the file */
   size_t content_bytes;
+  int64_t stream_delay; /* a stream's outputs lag by so many input frames */
+  const char* refusal;  /* why only its parts can run, or null if it takes whole sequences */
+  int64_t part_count;
 } keras_rnn_model_info;
 
 /* From a file, or from a copy of its bytes. A null `instruction_set` is the fastest. On Windows the
@@ -96,6 +99,10 @@ KERAS_RNN_API keras_rnn_status keras_rnn_model_read(const void* content, size_t 
 /* Its streams go on working. */
 KERAS_RNN_API void keras_rnn_model_close(keras_rnn_model* model);
 KERAS_RNN_API const keras_rnn_model_info* keras_rnn_model_describe(const keras_rnn_model* model);
+/* A part is a model on the same weights: a translator's encoder, or one step of its decoder.
+ * `description` says which is which. Close it as any model. */
+KERAS_RNN_API keras_rnn_status keras_rnn_model_part(const keras_rnn_model* model, int64_t number,
+                                                    keras_rnn_model** part);
 
 /* The T of each output from that of each input. It is 1 for a port without time. */
 KERAS_RNN_API keras_rnn_status keras_rnn_model_measure(const keras_rnn_model* model,
@@ -114,7 +121,9 @@ KERAS_RNN_API keras_rnn_status keras_rnn_stream_create(const keras_rnn_model* mo
                                                        keras_rnn_stream** stream);
 KERAS_RNN_API void keras_rnn_stream_destroy(keras_rnn_stream* stream);
 
-/* Unless they fail, these four allocate nothing, take no lock and make no system call. */
+/* Unless they fail, these four allocate nothing, take no lock and make no system call. A model's
+ * streams share their scratch memory, so a call does allocate if more than 16 of them, and more
+ * than ever before, are in a call at the same moment. */
 KERAS_RNN_API keras_rnn_status keras_rnn_stream_run(keras_rnn_stream* stream, int64_t frames,
                                                     const keras_rnn_buffer* inputs,
                                                     int64_t input_count,

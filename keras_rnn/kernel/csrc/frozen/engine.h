@@ -15,8 +15,22 @@ KERAS_RNN_INLINE void load_window(const Window& window, const Frames<Real>& fram
   if (window.dilation == 1 && position >= 0 && position + window.taps <= frames.length) {
     return copy_row(sequence + position * frame, window.taps * frame, to);
   }
+  if (window.dilation == 1 && history > 0 && position < 0 && position >= -history &&
+      position + window.taps <= frames.length) {
+    // Audio has hundreds of taps of one number, which are copied in up to three runs.
+    const Real* const ring = frames.history + row * history * frame;
+    const Index first = frames.oldest + position + (frames.oldest + position < 0 ? history : 0);
+    const Index old = std::min(-position, window.taps), unwrapped = std::min(old, history - first);
+    to = std::copy_n(ring + first * frame, unwrapped * frame, to);
+    to = std::copy_n(ring, (old - unwrapped) * frame, to);
+    std::copy_n(sequence, (window.taps - old) * frame, to);
+    return;
+  }
   for (Index tap = 0; tap < window.taps; ++tap, position += window.dilation, to += frame) {
-    if (position >= frames.length || position < -history) {
+    if (window.fit == Window::Fit::kMirrored) {
+      const Index inside = std::min(std::abs(position), 2 * (frames.length - 1) - position);
+      copy_row(sequence + inside * frame, frame, to);
+    } else if (position >= frames.length || position < -history) {
       const bool is_lowest = window.fit == Window::Fit::kLowestPadded;
       std::fill_n(to, frame, is_lowest ? -std::numeric_limits<Real>::infinity() : 0);
     } else if (position >= 0) {
@@ -132,14 +146,8 @@ template <class Real>
 class PackedModel final : public Engine<Real> {
  public:
   explicit PackedModel(const ModelFile& file) {
-    for (const Pipeline* pipeline : {&file.whole, &file.stream}) {
-      for (const Stage& stage : pipeline->stages) {
-        std::vector<const Real*> arrays;
-        for (Index i : stage.arrays) arrays.push_back(static_cast<const Real*>(file.arrays[i]));
-        parameters_.push_back(
-            std::make_unique<BoundParameters<Real>>(stage.program, arrays, matrices_));
-      }
-    }
+    for (const Pipeline& pipeline : file.wholes) pack(file, pipeline);
+    pack(file, file.stream);
   }
 
   bool run(const Stage& stage, StageRun<Real>& run) const override {
@@ -149,6 +157,16 @@ class PackedModel final : public Engine<Real> {
   }
 
  private:
+  void pack(const ModelFile& file, const Pipeline& pipeline) {
+    for (const Stage& stage : pipeline.stages) {
+      std::vector<const Real*> arrays;
+      for (Index i : stage.arrays) arrays.push_back(static_cast<const Real*>(file.arrays[i]));
+      parameters_.resize(std::max<std::size_t>(parameters_.size(), stage.number + 1));
+      parameters_[stage.number] =
+          std::make_unique<BoundParameters<Real>>(stage.program, arrays, matrices_);
+    }
+  }
+
   PackedMatrices<Real> matrices_{1, true};
   std::vector<std::unique_ptr<BoundParameters<Real>>> parameters_;
 };

@@ -7,53 +7,65 @@
 #include "../platform.h"
 #include "../threads.h"
 #include "buffers.h"
-#include "workspace.h"
+#include "scratch.h"
 
 namespace keras_rnn {
 namespace {
 
 using Buffers = const keras_rnn_buffer*;
 
-// What a model's handle and its streams share.
+// What depends on the type of a model's numbers.
+template <class Real>
+struct Typed {
+  std::unique_ptr<Engine<Real>> engine;
+  std::vector<std::shared_ptr<Scratch<Real>>> scratch;  // for streams of 1, 2, ... rows
+};
+
+// What a model's handle, its parts and its streams share.
 struct Loaded {
   template <class Fill>
   Loaded(std::size_t bytes, Fill fill, const char* instruction_set)
       : content(bytes), file((fill(content.as<void>()), content), bytes) {
+    for (const Pipeline& pipeline : file.wholes) {
+      keras_rnn_model_info& info = infos.emplace_back();
+      info.content = content.as<void>(), info.content_bytes = bytes;
+      info.description = file.description.c_str();
+      info.inputs = describe(pipeline.inputs), info.outputs = describe(pipeline.outputs);
+      info.refusal = pipeline.refusal.empty() ? nullptr : pipeline.refusal.c_str();
+      info.stream_refusal = "A part of a model has no streams.";
+    }
+    infos[0].part_count = infos.size() - 1;
+    const bool streams = file.stream_refusal.empty();
+    infos[0].stream_refusal = streams ? nullptr : file.stream_refusal.c_str();
+    if (streams) describe_stream(infos[0]);
+
     const std::string set(instruction_set ? instruction_set : instruction_sets().front());
     with_number_type(file.number_bytes, [&](auto number) {
-      const auto make = find_engine<decltype(number)>(set);
+      using Real = decltype(number);
+      const auto make = find_engine<Real>(set);
       if (!make) throw std::invalid_argument("This machine has no instruction set '" + set + "'.");
-      engine = make(file);
+      Typed<Real>& made = typed.emplace<Typed<Real>>();
+      made.engine = make(file);
+      constexpr Index kMostSharingRows = 8;
+      for (Index rows = 1; streams && rows <= kMostSharingRows; ++rows) {
+        made.scratch.push_back(std::make_shared<Scratch<Real>>(file, rows));
+      }
     });
-    info.content = content.as<void>(), info.content_bytes = bytes;
-    info.description = file.description.c_str();
-    info.inputs = describe(file.whole.inputs), info.outputs = describe(file.whole.outputs);
-    info.stream_refusal = file.stream_refusal.empty() ? nullptr : file.stream_refusal.c_str();
-    if (info.stream_refusal) return;
+  }
+
+  void describe_stream(keras_rnn_model_info& info) {
     info.stream_period = file.stream.period;
+    info.stream_delay = file.stream.delay;
     info.stream_inputs = describe(file.stream.inputs);
-    info.stream_outputs = describe(file.stream.outputs);
     info.stream_states = describe(file.stream.states);
+    info.stream_outputs = describe(file.stream.outputs);
     Workspace<float> space(file, file.stream);
-    measure_frames(space, file.stream.period);
+    measure_frames(file, space, file.stream.period);
     info.stream_work = space.work() / file.stream.period;
     for (std::size_t i = 0; i < file.stream.outputs.size(); ++i) {
       const Port& port = file.stream.outputs[i];
-      ports_.end()[-2][i].frames_per_period = space.sizes[port.place] / port.size;
+      ports_.back()[i].frames_per_period = space.sizes[port.place] / port.size;
     }
-  }
-
-  template <class Real>
-  Index measure_frames(Workspace<Real>& space, Index frames) const {
-    for (std::size_t i = 0; i < file.stream.inputs.size(); ++i) {
-      const Port& port = file.stream.inputs[i];
-      space.sizes[i] = port.size * (port.has_time ? frames : 1);
-    }
-    const Index numbers = space.measure();
-    if (numbers / file.memory_limit > frames / file.stream.period) {
-      throw std::invalid_argument("A stream asks for more memory than a file of its size may.");
-    }
-    return numbers;
   }
 
   keras_rnn_ports describe(const std::vector<Port>& ports) {
@@ -67,8 +79,8 @@ struct Loaded {
 
   const Buffer content;
   const ModelFile file;
-  std::variant<std::unique_ptr<Engine<float>>, std::unique_ptr<Engine<double>>> engine;
-  keras_rnn_model_info info = {};
+  std::variant<Typed<float>, Typed<double>> typed;
+  std::vector<keras_rnn_model_info> infos;  // of each of the file's `wholes`
   std::vector<std::vector<keras_rnn_port>> ports_;
 };
 
@@ -82,6 +94,7 @@ void check_output(const Port& port, Index size, Index frames) {
 // Returns the numbers that one row needs.
 template <class Real>
 Index measure_whole(const Pipeline& pipeline, Workspace<Real>& space, const std::int64_t* steps) {
+  if (!pipeline.refusal.empty()) throw std::invalid_argument(pipeline.refusal);
   for (std::size_t i = 0; i < pipeline.inputs.size(); ++i) {
     const Port& port = pipeline.inputs[i];
     if (port.has_time && (steps[i] < 1 || steps[i] > kMaxValueSize)) {
@@ -100,10 +113,9 @@ Index measure_whole(const Pipeline& pipeline, Workspace<Real>& space, const std:
 
 // A slice of the batch at a time, so that the values between the stages need little memory.
 template <class Real>
-void run_whole(const ModelFile& file, const Engine<Real>& engine, Index batch,
-               const std::int64_t* steps, Buffers inputs, Buffers outputs) {
+void run_whole(const ModelFile& file, const Pipeline& pipeline, const Engine<Real>& engine,
+               Index batch, const std::int64_t* steps, Buffers inputs, Buffers outputs) {
   constexpr Index kSliceBytes = 32 << 20, kSliceRows = 48;
-  const Pipeline& pipeline = file.whole;
   Workspace<Real> space(file, pipeline);
   const Index row_bytes = measure_whole(pipeline, space, steps) * sizeof(Real);
   const std::vector<Index>& sizes = space.sizes;
@@ -115,13 +127,16 @@ void run_whole(const ModelFile& file, const Engine<Real>& engine, Index batch,
     check_buffer(pipeline.outputs[i], outputs[i], batch, sizes[pipeline.outputs[i].place]);
   }
   if (batch == 0) return;
-  const Index slice = std::clamp<Index>(kSliceBytes / row_bytes, 1, std::min(kSliceRows, batch));
+  Index slice = std::clamp<Index>(kSliceBytes / row_bytes, 1, std::min(kSliceRows, batch));
+  for (const Stage& stage : pipeline.stages) slice = stage.joins_rows ? batch : slice;
   space.allocate(slice);
+  Carried<Real> states = space.make_states();
+  space.attach(states);
   const ThreadScope scope(1);
   for (Index first = 0; first < batch; first += slice) {
     const Index rows = std::min(slice, batch - first);
     space.arrange(rows);
-    space.clear_states();
+    states.clear();
     for (std::size_t i = 0; i < pipeline.inputs.size(); ++i) {
       read_buffer(pipeline.inputs[i], inputs[i], first * sizes[i], rows * sizes[i], space.value(i));
     }
@@ -137,22 +152,20 @@ void run_whole(const ModelFile& file, const Engine<Real>& engine, Index batch,
 template <class Real>
 class Stream {
  public:
-  Stream(std::shared_ptr<const Loaded> model, const Engine<Real>& engine, Index batch)
+  using Claim = typename Scratch<Real>::Claim;
+  using Slot = typename Scratch<Real>::Slot;
+
+  Stream(std::shared_ptr<const Loaded> model, const Typed<Real>& typed, Index batch)
       : model_(std::move(model)),
         pipeline_(model_->file.stream),
-        engine_(engine),
+        engine_(*typed.engine),
         batch_(batch),
-        space_(model_->file, pipeline_) {
-    constexpr Index kBlockBytes = 1 << 20, kBlockFrames = 96;
-    const Index period = pipeline_.period;
-    const Index bytes = model_->measure_frames(space_, period) * sizeof(Real);
-    block_ =
-        period * std::max<Index>(std::min(kBlockBytes / bytes / batch, kBlockFrames / period), 1);
-    model_->measure_frames(space_, block_);
-    space_.allocate(batch);
-    space_.clear_states();
-    fit(block_);
-  }
+        scratch_(batch <= static_cast<Index>(typed.scratch.size())
+                     ? typed.scratch[batch - 1]
+                     : std::make_shared<Scratch<Real>>(model_->file, batch)),
+        states_(scratch_->add_stream()) {}
+
+  ~Stream() { scratch_->remove_stream(); }
 
   void run(Index frames, Buffers inputs, Index input_count, Buffers outputs, Index output_count) {
     check_count("inputs for a stream", input_count, pipeline_.inputs);
@@ -170,40 +183,44 @@ class Stream {
       check_buffer(pipeline_.outputs[i], outputs[i], batch_, output_size(i, frames));
     }
     const FlushDenormals flushing;
-    for (Index done = 0; done < frames; done += fitted_) {
-      fit(std::min(block_, frames - done));
+    const Claim claim(*scratch_, last_slot_, states_);
+    Workspace<Real>& space = claim.slot.space;
+    for (Index done = 0; done < frames; done += claim.slot.fitted) {
+      fit(claim.slot, std::min(scratch_->block, frames - done));
       for (Index i = 0; i < input_count; ++i) {
-        const Index size = space_.sizes[i], stride = input_size(i, frames);
+        const Index size = space.sizes[i], stride = input_size(i, frames);
         const Index first = pipeline_.inputs[i].has_time ? input_size(i, done) : 0;
         for (Index row = 0; row < batch_; ++row) {
           read_buffer(pipeline_.inputs[i], inputs[i], row * stride + first, size,
-                      space_.value(i) + row * size);
+                      space.value(i) + row * size);
         }
       }
-      space_.run(engine_);
+      space.run(engine_);
       for (Index i = 0; i < output_count; ++i) {
         const Port& port = pipeline_.outputs[i];
-        const Index size = space_.sizes[port.place], stride = output_size(i, frames);
+        const Index size = space.sizes[port.place], stride = output_size(i, frames);
         const Index first = port.has_time ? output_size(i, done) : 0;
         for (Index row = 0; row < batch_; ++row) {
-          write_buffer(space_.value(port.place) + row * size, size, outputs[i],
+          write_buffer(space.value(port.place) + row * size, size, outputs[i],
                        row * stride + first);
         }
       }
     }
   }
 
-  void reset() { space_.clear_states(); }
+  void reset() { states_.clear(); }
 
-  void get_state(Index number, const keras_rnn_buffer& to) const {
-    space_.for_state(checked_state(number, to), batch_, [&](Real* part, Index count, Index first) {
-      write_buffer(part, count, to, first);
-    });
+  void get_state(Index number, const keras_rnn_buffer& to) {
+    const Claim claim(*scratch_, last_slot_, states_);
+    claim.slot.space.for_state(
+        checked_state(number, to), batch_,
+        [&](Real* part, Index count, Index first) { write_buffer(part, count, to, first); });
   }
 
   void set_state(Index number, const keras_rnn_buffer& from) {
     const Port& state = checked_state(number, from);
-    space_.for_state(state, batch_, [&](Real* part, Index count, Index first) {
+    const Claim claim(*scratch_, last_slot_, states_);
+    claim.slot.space.for_state(state, batch_, [&](Real* part, Index count, Index first) {
       read_buffer(state, from, first, count, part);
     });
   }
@@ -219,7 +236,7 @@ class Stream {
   }
 
   Index output_size(Index number, Index frames) const {
-    const keras_rnn_port& port = model_->info.stream_outputs.items[number];
+    const keras_rnn_port& port = model_->infos[0].stream_outputs.items[number];
     Index size = port.size;
     if (port.has_time &&
         __builtin_mul_overflow(size * port.frames_per_period, periods(frames), &size)) {
@@ -228,16 +245,16 @@ class Stream {
     return size;
   }
 
-  void fit(Index frames) {
-    if (frames == fitted_) return;
-    fitted_ = 0;
-    model_->measure_frames(space_, frames);
+  void fit(Slot& slot, Index frames) const {
+    if (frames == slot.fitted) return;
+    slot.fitted = 0;
+    measure_frames(model_->file, slot.space, frames);
     for (std::size_t i = 0; i < pipeline_.outputs.size(); ++i) {
       const Port& port = pipeline_.outputs[i];
-      check_output(port, space_.sizes[port.place], output_size(i, frames) / port.size);
+      check_output(port, slot.space.sizes[port.place], output_size(i, frames) / port.size);
     }
-    space_.arrange(batch_);
-    fitted_ = frames;
+    slot.space.arrange(batch_);
+    slot.fitted = frames;
   }
 
   const Port& checked_state(Index number, const keras_rnn_buffer& buffer) const {
@@ -252,13 +269,14 @@ class Stream {
   const Pipeline& pipeline_;
   const Engine<Real>& engine_;
   const Index batch_;
-  Workspace<Real> space_;
-  Index block_, fitted_ = 0;  // in frames
+  const std::shared_ptr<Scratch<Real>> scratch_;
+  Carried<Real> states_;
+  Slot* last_slot_ = nullptr;
 };
 
 template <class Real>
-auto make_stream(std::shared_ptr<const Loaded> model, const Engine<Real>& engine, Index batch) {
-  return std::make_unique<Stream<Real>>(std::move(model), engine, batch);
+auto make_stream(std::shared_ptr<const Loaded> model, const Typed<Real>& typed, Index batch) {
+  return std::make_unique<Stream<Real>>(std::move(model), typed, batch);
 }
 
 // Refuses any other file before it reads much of it.
@@ -289,7 +307,11 @@ using keras_rnn::guarded;
 using keras_rnn::Index;
 
 struct keras_rnn_model {
+  const keras_rnn::Pipeline& pipeline() const { return loaded->file.wholes[number]; }
+  const keras_rnn_model_info& info() const { return loaded->infos[number]; }
+
   std::shared_ptr<const keras_rnn::Loaded> loaded;
+  Index number = 0;  // among the file's `wholes`
 };
 
 struct keras_rnn_stream {
@@ -323,16 +345,26 @@ keras_rnn_status keras_rnn_model_read(const void* content, size_t bytes,
 void keras_rnn_model_close(keras_rnn_model* model) { delete model; }
 
 const keras_rnn_model_info* keras_rnn_model_describe(const keras_rnn_model* model) {
-  return model ? &model->loaded->info : nullptr;
+  return model ? &model->info() : nullptr;
+}
+
+keras_rnn_status keras_rnn_model_part(const keras_rnn_model* model, int64_t number,
+                                      keras_rnn_model** part) {
+  return guarded({model, part}, [&] {
+    if (number < 0 || number >= model->info().part_count) {
+      throw std::invalid_argument("The model has no part " + std::to_string(number) + ".");
+    }
+    *part = new keras_rnn_model{model->loaded, 1 + number};
+  });
 }
 
 keras_rnn_status keras_rnn_model_measure(const keras_rnn_model* model, const int64_t* input_steps,
                                          int64_t* output_steps) {
   return guarded({model, input_steps, output_steps}, [&] {
     const keras_rnn::ModelFile& file = model->loaded->file;
-    keras_rnn::Workspace<float> space(file, file.whole);
-    keras_rnn::measure_whole(file.whole, space, input_steps);
-    for (const auto& port : file.whole.outputs)
+    keras_rnn::Workspace<float> space(file, model->pipeline());
+    keras_rnn::measure_whole(model->pipeline(), space, input_steps);
+    for (const auto& port : model->pipeline().outputs)
       *output_steps++ = space.sizes[port.place] / port.size;
   });
 }
@@ -343,27 +375,28 @@ keras_rnn_status keras_rnn_model_run(const keras_rnn_model* model, int64_t batch
                                      int64_t output_count) {
   return guarded({model, input_steps, inputs, outputs}, [&] {
     const keras_rnn::ModelFile& file = model->loaded->file;
-    keras_rnn::check_count("inputs", input_count, file.whole.inputs);
-    keras_rnn::check_count("outputs", output_count, file.whole.outputs);
+    keras_rnn::check_count("inputs", input_count, model->pipeline().inputs);
+    keras_rnn::check_count("outputs", output_count, model->pipeline().outputs);
     if (batch < 0) throw std::invalid_argument("`batch` is negative.");
-    const auto run = [&](const auto& engine) {
-      keras_rnn::run_whole(file, *engine, batch, input_steps, inputs, outputs);
+    const auto run = [&](const auto& typed) {
+      keras_rnn::run_whole(file, model->pipeline(), *typed.engine, batch, input_steps, inputs,
+                           outputs);
     };
-    std::visit(run, model->loaded->engine);
+    std::visit(run, model->loaded->typed);
   });
 }
 
 keras_rnn_status keras_rnn_stream_create(const keras_rnn_model* model, int64_t batch,
                                          keras_rnn_stream** stream) {
   return guarded({model, stream}, [&] {
-    if (const char* refusal = model->loaded->info.stream_refusal) {
+    if (const char* refusal = model->info().stream_refusal) {
       throw std::invalid_argument(refusal);
     }
     if (batch < 1) throw std::invalid_argument("A stream needs a batch of at least one row.");
-    const auto create = [&](const auto& engine) {
-      *stream = new keras_rnn_stream{keras_rnn::make_stream(model->loaded, *engine, batch)};
+    const auto create = [&](const auto& typed) {
+      *stream = new keras_rnn_stream{keras_rnn::make_stream(model->loaded, typed, batch)};
     };
-    std::visit(create, model->loaded->engine);
+    std::visit(create, model->loaded->typed);
   });
 }
 

@@ -27,6 +27,7 @@ struct Window {
     kInside,
     kZeroPadded,
     kLowestPadded,
+    kMirrored,  // as numpy's "reflect"
   };
   Index value, frame, taps, dilation, stride, start;
   Anchor anchor;
@@ -50,6 +51,7 @@ struct Stage {
   bool is_layer_loop, go_backwards, zero_output_for_mask;
   std::vector<Window> windows;
   std::vector<bool> keeps_only_last;  // of each result
+  bool joins_rows;  // Each row then gets the largest of all rows' numbers in the first result.
 
   Index number;        // among all stages of the model
   Index first_result;  // values are numbered as they are made, the inputs first
@@ -84,6 +86,8 @@ struct Pipeline {
   std::vector<Port> inputs, outputs, states;
   std::vector<Stage> stages;
   Index value_count;
+  Index delay;          // a stream's outputs lag by so many input frames
+  std::string refusal;  // If there is one, the pipeline only describes the ports.
 };
 
 // Throws std::invalid_argument unless all that the stages name exists, and fits the memory limit.
@@ -99,7 +103,9 @@ class ModelFile {
   int number_bytes;
   std::string description, stream_refusal;
   std::vector<const void*> arrays;
-  Pipeline whole, stream;
+  // The first is the model for whole sequences, and any others are its parts.
+  std::vector<Pipeline> wholes;
+  Pipeline stream;
   // In numbers: for the packed weights, for a row of a stream, and for each frame of a row.
   Index memory_limit;
 };

@@ -12,9 +12,9 @@ namespace {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the file is read in place");
 
-constexpr std::uint32_t kFormatVersion = 1;
+constexpr std::uint32_t kFormatVersion = 2;
 constexpr char kSignature[] = "\x89KRNN\r\n\x1a";
-constexpr Index kMaxRank = 16;
+constexpr Index kMaxRank = 16, kMostParts = 256;
 // Packing pads a matrix of one column to 16, and a model that streams has its stages twice.
 constexpr Index kFreeBytes = 32 << 20, kBytesPerFileByte = 40;
 
@@ -44,8 +44,8 @@ std::uint32_t crc32(const unsigned char* bytes, std::size_t count) {
 
 class Reader : WordReader {
  public:
-  Reader(const char* body, Index words, ModelFile& file)
-      : WordReader(body, words, "The file is damaged"), file_(file) {}
+  Reader(const char* body, Index words, std::uint32_t version, ModelFile& file)
+      : WordReader(body, words, "The file is damaged"), version_(version), file_(file) {}
 
   void read() {
     file_.number_bytes = within(4, 8);
@@ -54,8 +54,11 @@ class Reader : WordReader {
     list(file_.arrays, [&] { return array(); });
     file_.description = text();
     file_.stream_refusal = text();
-    file_.whole = pipeline(false);
+    file_.wholes.push_back(pipeline(false));
     if (file_.stream_refusal.empty()) file_.stream = pipeline(true);
+    for (Index parts = version_ > 1 ? within(0, kMostParts) : 0; parts > 0; --parts) {
+      file_.wholes.push_back(pipeline(false));
+    }
     require_end();
   }
 
@@ -95,12 +98,13 @@ class Reader : WordReader {
   }
 
   Pipeline pipeline(bool is_stream) {
-    Pipeline made{size(), {}, {}, {}, {}, 0};
+    Pipeline made{size(), {}, {}, {}, {}, 0, 0, {}};
     list(made.inputs, [&] { return port(1); });
     made.value_count = made.inputs.size();
     list(made.stages, [&] { return stage(made.value_count, is_stream); });
     list(made.outputs, [&] { return port(made.value_count); });
     list(made.states, [&] { return port(made.stages.size()); });
+    if (version_ > 1) made.delay = within(0, INT32_MAX), made.refusal = text();
     require(!made.inputs.empty() && !made.outputs.empty(), "it has no inputs or no outputs");
     for (const Port& state : made.states) {
       require(!state.has_time && state.size == state_size(made.stages[state.place], state.detail),
@@ -129,6 +133,7 @@ class Reader : WordReader {
     made.zero_output_for_mask = flag();
     list(made.windows, [&] { return window(values, is_stream); });
     list(made.keeps_only_last, [&] { return flag(); });
+    made.joins_rows = version_ > 1 && within(0, !is_stream);
     check_program(made);
     check_ends(made);
     made.first_result = values;
@@ -144,7 +149,7 @@ class Reader : WordReader {
                       offset(),
                       offset(),
                       up_to(Window::Anchor::kCentre),
-                      up_to(Window::Fit::kLowestPadded),
+                      up_to(is_stream ? Window::Fit::kLowestPadded : Window::Fit::kMirrored),
                       within(0, is_stream * kMaxLine)};
     const bool is_plain = made.taps == 1 && (made.stride == 0 || made.stride == 1) &&
                           made.start == 0 && made.anchor == Window::Anchor::kFirst;
@@ -208,6 +213,7 @@ class Reader : WordReader {
     }
   }
 
+  const std::uint32_t version_;
   ModelFile& file_;
   std::vector<Index> array_sizes_;
   std::set<std::tuple<Index, Index, Index, Index>> packed_;
@@ -246,7 +252,8 @@ ModelFile::ModelFile(const Buffer& content, std::size_t bytes)
       crc32(content.as<unsigned char>() + kHeaderBytes, body_bytes)) {
     refuse("The file is damaged: its checksum is not that of its content.");
   }
-  Reader(content.as<char>() + kHeaderBytes, body_bytes / kWordBytes, *this).read();
+  const std::uint32_t version = content.as<Header>()->version;
+  Reader(content.as<char>() + kHeaderBytes, body_bytes / kWordBytes, version, *this).read();
 }
 
 }  // namespace keras_rnn

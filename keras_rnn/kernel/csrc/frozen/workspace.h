@@ -1,4 +1,4 @@
-// The sizes and the memory of a pipeline's values and states, for inputs of a given length.
+// The sizes and the memory of a pipeline's values, for inputs of a given length, and its states.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +14,25 @@ namespace keras_rnn {
 constexpr int kMaxValueBits = sizeof(void*) == 8 ? 36 : 27;
 constexpr Index kMaxValueSize = Index{1} << kMaxValueBits;
 
+// All that a pipeline keeps from one call to the next.
+template <class Real>
+class Carried {
+ public:
+  Carried(Index numbers, std::size_t histories)
+      : oldest(histories), count_(numbers), memory_(numbers * sizeof(Real)) {
+    clear();
+  }
+
+  void clear() { std::fill_n(numbers(), count_, Real{0}); }
+  Real* numbers() const { return memory_.as<Real>(); }
+
+  std::vector<Index> oldest;  // of each history, which is a ring
+
+ private:
+  const Index count_;
+  const Buffer memory_;
+};
+
 template <class Real>
 class Workspace {
  public:
@@ -28,10 +47,15 @@ class Workspace {
       runs_[i].windows.resize(stage.windows.size());
       runs_[i].results.resize(stage.keeps_only_last.size());
       state_size_ += stage.program.stride(kStep);
-      for (const Window& window : stage.windows) state_size_ += window.history * window.frame;
+      for (std::size_t k = 0; k < stage.windows.size(); ++k) {
+        const Index size = stage.windows[k].history * stage.windows[k].frame;
+        if (size) histories_.push_back({&runs_[i].windows[k], size});
+        state_size_ += size;
+      }
       longest_chunk_line_ = std::max(longest_chunk_line_, stage.program.stride(kChunk));
     }
   }
+  Workspace(const Workspace&) = delete;
 
   // Of each value, in numbers for one row. The caller sets those of the inputs, and then measures.
   std::vector<Index> sizes;
@@ -81,27 +105,35 @@ class Workspace {
     const Index entries =
         std::clamp<Index>(kChunkBytes / line_bytes, 1, std::min(kChunkEntries, rows * most_steps));
     const Index chunk_room = entries * longest_chunk_line_;
-    state_room_ = rows * state_size_;
-    memory_.emplace((chunk_room + state_room_ + value_room_) * sizeof(Real));
+    memory_.emplace((chunk_room + value_room_) * sizeof(Real));
+    std::fill_n(memory_->as<Real>(), chunk_room, Real{0});
+    for (auto& run : runs_) run.chunk_entries = entries, run.chunk_lines = memory_->as<Real>();
+    values_[0] = memory_->as<Real>() + chunk_room;
+    most_rows_ = rows;
+  }
 
-    Real* next = memory_->as<Real>();
-    const auto take = [&](Index count) { return (next += count) - count; };
-    Real* const chunk_lines = take(chunk_room);
-    std::fill_n(chunk_lines, chunk_room, Real{0});
-    states_ = next;
+  // For the rows that were allocated.
+  Carried<Real> make_states() const { return {most_rows_ * state_size_, histories_.size()}; }
+
+  // It must precede `run` and `for_state`, unless these states were the last that it was given.
+  void attach(Carried<Real>& states) {
+    Real* next = states.numbers();
     // The lines come first, since they must be aligned.
     for (std::size_t i = 0; i < runs_.size(); ++i) {
-      runs_[i].chunk_entries = entries;
-      runs_[i].chunk_lines = chunk_lines;
-      runs_[i].step_lines = take(rows * pipeline_.stages[i].program.stride(kStep));
+      runs_[i].step_lines = next;
+      next += most_rows_ * pipeline_.stages[i].program.stride(kStep);
     }
-    for (std::size_t i = 0; i < runs_.size(); ++i) {
-      const std::vector<Window>& windows = pipeline_.stages[i].windows;
-      for (std::size_t k = 0; k < windows.size(); ++k) {
-        runs_[i].windows[k].history = take(rows * windows[k].history * windows[k].frame);
-      }
+    for (std::size_t i = 0; i < histories_.size(); ++i) {
+      histories_[i].frames->history = next;
+      histories_[i].frames->oldest = states.oldest[i];
+      next += most_rows_ * histories_[i].size;
     }
-    values_[0] = next;
+  }
+
+  void detach(Carried<Real>& states) const {
+    for (std::size_t i = 0; i < histories_.size(); ++i) {
+      states.oldest[i] = histories_[i].frames->oldest;
+    }
   }
 
   // Gives each value its place, for the sizes that were last measured.
@@ -123,8 +155,6 @@ class Workspace {
 
   Real* value(Index number) const { return values_[number]; }
 
-  void clear_states() { std::fill_n(states_, state_room_, Real{0}); }
-
   void run(const Engine<Real>& engine) {
     for (std::size_t i = 0; i < runs_.size(); ++i) {
       const Stage& stage = pipeline_.stages[i];
@@ -134,6 +164,7 @@ class Workspace {
                "with exactly: a divisor of 0, an overflow, or one beyond 2^52. Check the tokens "
                "that reach it, or subtract an offset before the model");
       }
+      if (stage.joins_rows) join_rows(runs_[i], sizes[stage.first_result]);
       for (std::size_t k = 0; k < stage.windows.size(); ++k) {
         if (stage.windows[k].history)
           remember(stage.windows[k], runs_[i].windows[k], runs_[i].rows);
@@ -207,32 +238,65 @@ class Workspace {
     if (window.anchor == Window::Anchor::kCentre) {
       frames.start -= std::max<Index>(travel + span - length, 0) / 2;
     }
-    const bool is_inside = frames.start + std::min<Index>(travel, 0) >= 0 &&
-                           frames.start + std::max<Index>(travel, 0) + span <= length;
-    if (window.fit == Window::Fit::kInside && !is_inside) {
+    // A mirror shows all frames but the one at its end.
+    const Index margin = window.fit == Window::Fit::kMirrored ? length - 1 : 0;
+    const bool is_inside = frames.start + std::min<Index>(travel, 0) >= -margin &&
+                           frames.start + std::max<Index>(travel, 0) + span <= length + margin;
+    if ((window.fit == Window::Fit::kInside || window.fit == Window::Fit::kMirrored) &&
+        !is_inside) {
       refuse(stage, "gets too few steps. Pass a longer sequence");
     }
   }
 
+  static void join_rows(const StageRun<Real>& run, Index size) {
+    Real* const first = run.results[0];
+    for (Index i = size; i < run.rows * size; ++i) {
+      // A NaN wins, as it does in the frameworks.
+      if (first[i] > first[i % size] || first[i] != first[i]) first[i % size] = first[i];
+    }
+    for (Index row = 1; row < run.rows; ++row) std::copy_n(first, size, first + row * size);
+  }
+
   static void remember(const Window& window, Frames<Real>& frames, Index rows) {
     const Index frame = window.frame, history = window.history;
-    for (Index at = std::max<Index>(frames.length - history, 0); at < frames.length; ++at) {
+    for (Index at = std::max<Index>(frames.length - history, 0); at < frames.length;) {
+      const Index count = std::min(frames.length - at, history - frames.oldest);
       for (Index row = 0; row < rows; ++row) {
-        std::copy_n(frames.data + (row * frames.length + at) * frame, frame,
+        std::copy_n(frames.data + (row * frames.length + at) * frame, count * frame,
                     frames.history + (row * history + frames.oldest) * frame);
       }
-      if (++frames.oldest == history) frames.oldest = 0;
+      at += count;
+      if ((frames.oldest += count) == history) frames.oldest = 0;
     }
   }
+
+  struct History {
+    Frames<Real>* frames;
+    Index size;  // for one row
+  };
 
   const Index memory_limit_;
   const Pipeline& pipeline_;
   std::vector<Real*> values_;
   std::vector<StageRun<Real>> runs_;
+  std::vector<History> histories_;
   Index state_size_ = 0, longest_chunk_line_ = 0;  // for one row
-  Index value_room_ = 0, state_room_ = 0;
+  Index value_room_ = 0, most_rows_ = 0;
   std::optional<Buffer> memory_;
-  Real* states_ = nullptr;
 };
+
+// Returns the numbers that one row of a stream needs for so many frames.
+template <class Real>
+Index measure_frames(const ModelFile& file, Workspace<Real>& space, Index frames) {
+  for (std::size_t i = 0; i < file.stream.inputs.size(); ++i) {
+    const Port& port = file.stream.inputs[i];
+    space.sizes[i] = port.size * (port.has_time ? frames : 1);
+  }
+  const Index numbers = space.measure();
+  if (numbers / file.memory_limit > frames / file.stream.period) {
+    throw std::invalid_argument("A stream asks for more memory than a file of its size may.");
+  }
+  return numbers;
+}
 
 }  // namespace keras_rnn

@@ -105,6 +105,11 @@ keras_rnn_model* model_of(PyObject* capsule) {
   return model ? static_cast<keras_rnn_model*>(model) : throw Raised();
 }
 
+Owned as_capsule(keras_rnn_model* model) {
+  return own(PyCapsule_New(model, kModelName,
+                           [](PyObject* capsule) { keras_rnn_model_close(model_of(capsule)); }));
+}
+
 // load(is_path, a path or a file's content, instruction set)
 PyObject* load(PyObject*, PyObject* arguments) {
   return guarded([&] {
@@ -121,8 +126,19 @@ PyObject* load(PyObject*, PyObject* arguments) {
     if (status == KERAS_RNN_SYSTEM_ERROR)
       own(PyErr_SetFromErrnoWithFilename(PyExc_OSError, source));
     check(status);
-    return own(PyCapsule_New(model, kModelName,
-                             [](PyObject* capsule) { keras_rnn_model_close(model_of(capsule)); }));
+    return as_capsule(model);
+  });
+}
+
+// part(model, its number)
+PyObject* part(PyObject*, PyObject* arguments) {
+  return guarded([&] {
+    PyObject* capsule;
+    long long number;
+    if (!PyArg_ParseTuple(arguments, "OL", &capsule, &number)) throw Raised();
+    keras_rnn_model* found = nullptr;
+    check(keras_rnn_model_part(model_of(capsule), number, &found));
+    return as_capsule(found);
   });
 }
 
@@ -147,9 +163,9 @@ PyObject* describe(PyObject*, PyObject* capsule) {
                            Owned(list_ports(info.stream_inputs)),
                            Owned(list_ports(info.stream_outputs)),
                            Owned(list_ports(info.stream_states))};
-    return own(Py_BuildValue("sL(OOOOO)", info.description,
-                             static_cast<long long>(info.stream_period), lists[0].get(),
-                             lists[1].get(), lists[2].get(), lists[3].get(), lists[4].get()));
+    return own(Py_BuildValue(
+        "sLz(OOOOO)", info.description, static_cast<long long>(info.stream_delay), info.refusal,
+        lists[0].get(), lists[1].get(), lists[2].get(), lists[3].get(), lists[4].get()));
   });
 }
 
@@ -405,11 +421,9 @@ PyType_Spec stream_spec = {"keras_rnn.kernel._frozen.Stream", sizeof(StreamObjec
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, stream_slots};
 
 PyMethodDef functions[] = {
-    {"load", load, METH_VARARGS, nullptr},
-    {"describe", describe, METH_O, nullptr},
-    {"content", content, METH_O, nullptr},
-    {"run", run, METH_VARARGS, nullptr},
-    {},
+    {"load", load, METH_VARARGS, nullptr},   {"part", part, METH_VARARGS, nullptr},
+    {"describe", describe, METH_O, nullptr}, {"content", content, METH_O, nullptr},
+    {"run", run, METH_VARARGS, nullptr},     {},
 };
 PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, "_frozen", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};

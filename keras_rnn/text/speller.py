@@ -8,47 +8,39 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from keras_rnn.runtime import Frozen, Stream, load_frozen
-from keras_rnn.text.alphabet import Alphabet, Symbols
+from keras_rnn.runtime import Frozen, load_frozen
+from keras_rnn.runtime.decoding import Predictor
+from keras_rnn.runtime.predictors import Streamer
+from keras_rnn.text.alphabet import Alphabet
 from keras_rnn.text.run import Run
 
-_SYMBOLS_AT_ONCE = 256  # A prefix is read in parts, since each of its symbols gets its logits.
 
+class Speller(Protocol):
+    """A speller is a character model, as sampling sees it."""
 
-class Predictor(Protocol):
     alphabet: Alphabet
     is_classic: bool
 
-    def states_after(self, symbols: Symbols, rows: int) -> Any:
-        """Reads symbols (1, T), where T may be 0, and returns `rows` copies of the states."""
-
-    def advance(self, symbols: Symbols, states: Any) -> tuple[Any, Any]:
-        """Reads symbols (B, 1), and returns the logits of the next ones and the new states."""
+    def predictor(self) -> Predictor:
+        """Returns one row, which has read nothing."""
 
 
 @dataclass
-class FrozenPredictor:
+class FrozenSpeller:
     frozen: Frozen
     alphabet: Alphabet
     is_classic: bool
 
-    def states_after(self, symbols: Symbols, rows: int) -> Stream:
-        one, many = self.frozen.stream(), self.frozen.stream(rows)
-        for first in range(0, symbols.shape[1], _SYMBOLS_AT_ONCE):
-            one.run(symbols[:, first : first + _SYMBOLS_AT_ONCE])
-        many.states = [state.repeat(rows, 0) for state in one.states]
-        return many
-
-    def advance(self, symbols: Symbols, states: Stream) -> tuple[np.ndarray, Stream]:
-        return states(symbols[:, 0]), states
+    def predictor(self) -> Predictor:
+        return Streamer(self.frozen, 1)
 
 
-def frozen_predictor(run: Run, weights: list[np.ndarray]) -> Predictor | None:
+def frozen_speller(run: Run, weights: list[np.ndarray]) -> Speller | None:
     """Returns the run's frozen model, or None unless it has these weights and can be run."""
     with contextlib.suppress(OSError, RuntimeError, ValueError):
         frozen = load_frozen(run.frozen_path)
         if _is_made_from(frozen.metadata.get("origin"), run, weights):
-            return FrozenPredictor(frozen, run.alphabet, run.architecture.is_classic)
+            return FrozenSpeller(frozen, run.alphabet, run.architecture.is_classic)
     return None
 
 
