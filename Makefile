@@ -17,7 +17,8 @@ test: .venv/test.installed
 
 ONE_IN ?= 20
 ON_BACKEND = $(BIN)/pytest -n 2 -q --one-in $(ONE_IN) $(if $(filter 1,$(ONE_IN)),,-m "not exhaustive") tests/layers
-CELLS = tests/backends/test_compiled_cells.py tests/deploy/test_freeze_generated.py
+CELLS = tests/backends/test_compiled_cells.py tests/deploy/test_freeze_generated.py \
+	tests/deploy/test_delay.py tests/deploy/test_spectra.py tests/generation
 # XLA never frees what it compiles, and crashes at Linux's limit of 65,530 mappings in a process.
 XLA_PARTS = $(if $(filter 1,$(ONE_IN)),1/4 2/4 3/4 4/4,1/1)
 

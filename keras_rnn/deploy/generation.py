@@ -1,8 +1,10 @@
 """Lets `generate` run a Keras model: by its plan if it has one, and otherwise whole."""
 
 import contextlib
+import hashlib
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -19,24 +21,44 @@ from keras_rnn.deploy.requirements import require_built_model
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.graph import Graph, functional_of
 from keras_rnn.layers.walk import all_layers, recurrent_layers
-from keras_rnn.runtime import predictors
+from keras_rnn.runtime import Frozen, predictors
 from keras_rnn.runtime.decoding import Predictor
 from keras_rnn.runtime.predictors import Feed, Source, Stepper
 
-_STEPS_WORTH_FREEZING = 500  # Freezing takes about as long as so many steps in Keras.
-# Planning may take a second. A plan holds the layers, and so follows their weights.
-_decoders = weakref.WeakKeyDictionary[Any, dict[int, Decoder | None]]()
+_STEPS_WORTH_FREEZING = 300  # Freezing takes about as long as so many steps in Keras.
+
+
+@dataclass
+class _Kept:
+    """This is kept for a model from call to call, as `predict` keeps its trace."""
+
+    # A plan holds the layers, and so follows their weights.
+    decoders: dict[int, Decoder | None] = field(default_factory=dict)
+    digest: bytes = b""  # The rest holds for weights with this digest.
+    steps: int = 0
+    frozen: Frozen | None = None
+
+
+_kept = weakref.WeakKeyDictionary[Any, _Kept]()
 
 
 def source_of(model: keras.Model, prompt: Any, steps: int) -> Source:
+    """Freezes the model once it has been asked for enough steps with the same weights."""
     require_built_model(model)
     if (functional := functional_of(model)) is None:
         return _CodeSource(model, prompt)
-    source = _GraphSource(model, functional)
-    if steps >= _STEPS_WORTH_FREEZING and any(isinstance(one, Feed) for one in source.feeds):
+    kept, digest = _kept.setdefault(functional, _Kept()), hashlib.sha256()
+    for weight in model.weights:
+        digest.update(np.ascontiguousarray(ops.convert_to_numpy(weight)).view("uint8"))
+    if digest.digest() != kept.digest:
+        kept = _kept[functional] = _Kept(kept.decoders, digest.digest())
+    kept.steps += steps
+    if kept.steps - steps < _STEPS_WORTH_FREEZING <= kept.steps:
         with contextlib.suppress(RuntimeError, ValueError):
-            return predictors.FrozenSource(freeze(model))
-    return source
+            kept.frozen = freeze(model)
+    if kept.frozen:
+        return predictors.FrozenSource(kept.frozen)
+    return _GraphSource(model, functional, kept.decoders)
 
 
 def _predicted(model: keras.Model, inputs: Any) -> list[np.ndarray]:
@@ -49,8 +71,8 @@ def _predicted(model: keras.Model, inputs: Any) -> list[np.ndarray]:
 
 
 class _GraphSource:
-    def __init__(self, model: keras.Model, functional: Any) -> None:
-        self._model, self._functional = model, functional
+    def __init__(self, model: keras.Model, functional: Any, decoders: dict[int, Any]) -> None:
+        self._model, self._decoders = model, decoders
         self._graph: Graph = rewritten(functional)
         self.names = end_names(chosen_names(functional.input), [], 0)[0]
         self.feeds = [feed_of(self._graph, x) for x in self._graph.inputs]
@@ -75,7 +97,7 @@ class _GraphSource:
         return _predicted(self._model, tree.pack_sequence_as(self._graph.structure, inputs))
 
     def carrying(self, index: int, inputs: list[np.ndarray]) -> Predictor | None:
-        known = _decoders.setdefault(self._functional, {})
+        known = self._decoders
         if index not in known:
             try:
                 feed: Any = self.feeds[index]

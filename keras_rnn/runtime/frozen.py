@@ -177,8 +177,8 @@ class Frozen:
             A new stream, whose states are its own and start as zeros.
 
         Raises:
-            ValueError: If a layer looks ahead in time, which the message names, or if `batch_size`
-                is below 1.
+            ValueError: If a layer needs the whole sequence, which the message names, or if
+                `batch_size` is below 1.
 
         Example:
             ```python
@@ -321,7 +321,7 @@ class Stream(_NativeStream):
         return self._run(frames)
 
     def reset(self) -> None:
-        """Sets the states to zeros, for a new sequence.
+        """Sets the states to zeros, which stand for the start of a sequence.
 
         Example:
             ```python
@@ -372,7 +372,7 @@ class Stream(_NativeStream):
         self._assign(checked_arrays(ports, states, self._batch_size, with_time=False))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Lets `copy.copy` fork a stream, as a beam search needs."""
+        """Lets `copy.copy` fork a stream."""
         return Stream, (self._frozen, self._batch_size), (None, {"states": self.states})
 
     def _prepared(self, given: Any, is_block: int) -> tuple[np.ndarray, ...]:

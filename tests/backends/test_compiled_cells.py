@@ -266,6 +266,7 @@ def test_a_model_trains_with_noise_in_its_cell(calls):
     def noisy(a, cell):
         return keras.random.dropout(a, 0.2, seed=cell.seeds)
 
+    keras.utils.set_random_seed(0)
     cell = Wrapping(noisy, seeds=keras.random.SeedGenerator(3))
     model = keras_rnn.Sequential([keras.Input(X.shape[1:]), keras_rnn.RNN(cell)])
     model.compile(keras.optimizers.Adam(0.03), "mse")

@@ -124,15 +124,10 @@ ADVICE = {
         "in the model itself",
         Residual(stateful=True).call,
     ),
-    "convolution": (
-        layers.Conv1D(2, 3, padding="same"),
-        "with padding='causal'",
-        layers.Conv1D(2, 3, padding="causal"),
-    ),
     "separable convolution": (
-        layers.SeparableConv1D(2, 3, padding="same", dilation_rate=2),
-        r"with padding='valid' after ZeroPadding1D\(\(4, 0\)\)",
-        padded(4, layers.SeparableConv1D(2, 3, dilation_rate=2)),
+        layers.SeparableConv1D(2, 3, 2, "same"),
+        r"with padding='valid' after ZeroPadding1D\(\(2, 0\)\)",
+        padded(2, layers.SeparableConv1D(2, 3)),
     ),
     "pooling": (
         layers.AveragePooling1D(3),
@@ -141,7 +136,7 @@ ADVICE = {
     ),
     "padding": (
         layers.ZeroPadding1D(1),
-        r"only before the first step.*spans n \+ 1",
+        r"spans at least n \+ 1",
         padded(1, layers.DepthwiseConv1D(2)),
     ),
     "padding alone": (layers.ZeroPadding1D((1, 0)), "followed by", padded(1, layers.Conv1D(2, 2))),
@@ -178,17 +173,10 @@ def test_following_the_advice_gives_a_model_that_streams(refused, advice, follow
     assert_streams_like(model, [x.shape for x in step.inputs], step)
 
 
-@pytest.mark.parametrize(
-    ("refused", "advice"),
-    [
-        (lambda layer, x: layer(x), "Pass the start as an Input"),
-        (lambda layer, x: layer(x, initial_state=layers.GRU(2)(x)), "initial state as an Input"),
-    ],
-)
-def test_a_start_that_is_an_input(refused, advice):
+def test_a_start_that_is_an_input():
     x, h, layer = keras.Input((None, 3)), keras.Input((2,)), layers.RNN(StartsAtOne(2))
-    with pytest.raises(ValueError, match=advice):
-        keras_rnn.streaming(keras.Model(x, refused(layer, x)))
+    with pytest.raises(ValueError, match="initial state as an Input"):
+        keras_rnn.streaming(keras.Model(x, layer(x, initial_state=layers.GRU(2)(x))))
     step = keras_rnn.streaming(keras.Model([x, h], layer(x, initial_state=h)))
     frames, state = normal(2, 3, 3), np.ones((2, 2), "float32")
     for t in range(3):

@@ -117,15 +117,8 @@ def after(*stack):
 @pytest.mark.parametrize(
     ("middle", "advice"),
     [
-        (layers.Conv2D(2, 3, (1, 2), "same", **NAMED), "after ZeroPadding2D(((2, 0), (0, 1)))"),
-        (layers.MaxPooling2D(4, padding="same", **NAMED), "padding='valid'"),
         (layers.Conv2D(2, 1, data_format="channels_first", **NAMED), "channels_last"),
-        (layers.ZeroPadding2D(1, **NAMED), "only before the first step"),
-        (after(layers.ZeroPadding2D(((1, 0), (0, 0))), layers.Conv2D(2, 4, 2, **NAMED)), "n + s"),
-        (layers.Conv2DTranspose(2, 3, padding="same", **NAMED), "Cropping2D(((0, 2), (0, 0)))"),
-        (layers.Conv2DTranspose(2, 3, 2, **NAMED), "Cropping2D(((0, 1), (0, 0)))"),
-        (after(layers.Conv2DTranspose(2, 2), layers.Conv2D(2, 2, **NAMED)), "Follow it with Crop"),
-        (layers.Cropping2D(((1, 0), (0, 0)), **NAMED), "only at its end"),
+        (layers.ZeroPadding2D(1, **NAMED), "spans at least n + 1"),
         (layers.UpSampling2D(interpolation="bilinear", **NAMED), "interpolation='nearest'"),
         (layers.EinsumDense("btfc,tu->bufc", (8, 8, 2), **NAMED), "out of its kernel"),
         (layers.EinsumDense("btfc,cd->btfd", (8, 8, 2), bias_axes="t", **NAMED), "bias_axes"),

@@ -6,10 +6,12 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from support import exhaustive_from
 
 import keras_rnn
 
-from .streams import assert_streams, expected_of, randomized, through_frozen
+from .runtimes import step_through
+from .streams import assert_lagging, assert_streams, expected_of, randomized, through_frozen
 
 
 def signal(*shape, seed=0):
@@ -63,16 +65,45 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", CASES)
 def test_a_look_ahead_is_a_delay(name):
     function, delay, period = CASES[name]()
     assert_streams(model_of(function), signal(2, 18, 2), delay, period)
 
 
-def test_images_pool_with_padding_on_both_axes():
-    pooling = layers.AveragePooling2D(3, 1, "same"), layers.MaxPooling2D(3, (1, 2), "same")
-    function = in_turn(layers.Conv2D(2, 3, padding="same"), *pooling)
-    assert_streams(model_of(function, (None, 5, 1)), signal(2, 12, 5, 1), 3)
+@pytest.mark.parametrize(
+    ("make", "delay", "period"),
+    [
+        (
+            lambda: [layers.AveragePooling2D(3, 1, "same"), layers.MaxPooling2D(3, (1, 2), "same")],
+            2,
+            1,
+        ),
+        (
+            lambda: [layers.Conv2D(2, 3, (1, 2), "same"), layers.MaxPooling2D(2, padding="same")],
+            2,
+            2,
+        ),
+        (lambda: [layers.ZeroPadding2D(((1, 0), (0, 0))), layers.Conv2D(2, 4, 2)], 2, 2),
+        (
+            lambda: [layers.Conv2DTranspose(2, 3, padding="same"), layers.Conv2DTranspose(2, 3, 2)],
+            1,
+            1,
+        ),
+        (lambda: [layers.Conv2DTranspose(2, 2), layers.Conv2D(2, 2), layers.Cropping2D(1)], 3, 1),
+    ],
+)
+def test_images(make, delay, period):
+    assert_streams(model_of(in_turn(*make()), (None, 5, 1)), signal(2, 12, 5, 1), delay, period)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", exhaustive_from(1, [".onnx", ".tflite"]))
+def test_an_exported_file_has_the_delay(suffix, target):
+    model, x = model_of(lambda x: gru()(x + same()(same()(x)))), signal(1, 8, 2)
+    keras_rnn.export(model, target(suffix), streaming=True)
+    assert_lagging([step_through(target(suffix), x)], expected_of(model, x), 8, 2)
 
 
 def test_masks_are_delayed_with_their_branch():

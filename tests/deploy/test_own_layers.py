@@ -203,8 +203,7 @@ def test_one_entry_makes_a_layer_stream_freeze_and_export(monkeypatch, target):
     assert_close(step_through(target(""), x), model(x))
 
     entry = sliding.Sliding(step, taps=2, dilation=2, before=1, after=1)
-    with pytest.raises(ValueError, match="looks ahead"):
-        keras_rnn.streaming(model)
+    assert keras_rnn.streaming(model).delay == 1
 
 
 def test_an_entry_never_loses_a_mask(monkeypatch):

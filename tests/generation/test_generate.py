@@ -61,6 +61,7 @@ def test_greedy_gives_the_tokens_of_the_plain_loop(seed):
             np.testing.assert_array_equal(tokens, expected)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("lengths", [(None, None), (6, 4)])
 @pytest.mark.parametrize("attention", ATTENTION)
 def test_a_translator_runs_as_it_was_trained(attention, lengths, monkeypatch):
@@ -159,9 +160,10 @@ def test_long_prompts_and_many_steps(pair):
 
 def test_a_keras_model_generates_with_its_weights_of_the_moment():
     model = small()
-    generate(model, [[1, 2]], 3)
-    expected = plain_loop(sharpened(model, 9), [[1, 2]], 8)
-    np.testing.assert_array_equal(generate(model, [[1, 2]], 8, temperature=0), expected)
+    for seed, steps in (8, 3), (9, 1000):  # The second call freezes it.
+        generate(model, [[1, 2]], steps)
+        expected = plain_loop(sharpened(model, seed), [[1, 2]], 8)
+        np.testing.assert_array_equal(generate(model, [[1, 2]], 8, temperature=0), expected)
 
 
 def test_a_stateful_model_reads_all_tokens_and_keeps_its_own_states():

@@ -22,8 +22,9 @@ using Model = std::unique_ptr<keras_rnn_model, void (*)(keras_rnn_model*)>;
 using Stream = std::unique_ptr<keras_rnn_stream, void (*)(keras_rnn_stream*)>;
 
 constexpr std::size_t kHeaderBytes = 24;
-constexpr const char* kFiles[] = {"frozen_format_1.krnn", "frozen_format_1_text.krnn",
-                                  "frozen_format_1_speech.krnn"};
+constexpr const char* kFiles[] = {"frozen_format_1.krnn",        "frozen_format_1_text.krnn",
+                                  "frozen_format_1_speech.krnn", "frozen_format_2.krnn",
+                                  "frozen_format_2_mel.krnn",    "frozen_format_2_translator.krnn"};
 
 Bytes fixture(const char* name) {
   std::ifstream file(std::string(TEST_DATA "/") + name, std::ios::binary);
@@ -166,6 +167,26 @@ void test_streams(const Model& model) {
   CHECK(results[0] == results[2] && results[1] == results[2], "threads disturb each other");
 }
 
+// More threads than there are prepared workspaces must each get their own.
+void test_many_streams() {
+  const Model model = read(fixture("frozen_format_2.krnn"));
+  std::vector<std::vector<std::vector<float>>> results(24);
+  const auto work = [&](std::size_t i) {
+    const Stream stream = stream_of(model, 1), idle = stream_of(model, 1);
+    const Block block(*keras_rnn_model_describe(model.get()), 1, 7);
+    for (int call = 0; call < 100; ++call) {
+      CHECK(block.run(idle) && block.run(stream), "%s", keras_rnn_error());
+      if (i > 0) keras_rnn_stream_reset(idle.get());
+    }
+    results[i] = block.outputs.memory;
+  };
+  work(0);
+  std::vector<std::thread> threads;
+  for (std::size_t i = 1; i < results.size(); ++i) threads.emplace_back(work, i);
+  for (std::thread& thread : threads) thread.join();
+  CHECK(std::count(results.begin(), results.end(), results[0]) == 24, "streams disturb each other");
+}
+
 void test_wrong_calls() {
   Model model = read(fixture(kFiles[0]));
   const Stream stream = stream_of(model, 1);
@@ -184,6 +205,7 @@ void test_wrong_calls() {
   CHECK(keras_rnn_model_open(TEST_DATA "/missing", nullptr, &missing) == KERAS_RNN_SYSTEM_ERROR &&
             errno == ENOENT,
         "%s", keras_rnn_error());
+  CHECK(keras_rnn_model_part(model.get(), 0, &missing) == KERAS_RNN_INVALID_ARGUMENT, "no part");
   const Block block(*keras_rnn_model_describe(model.get()), 1, 1);
   model.reset();
   CHECK(block.run(stream), "a stream outlives its model");
@@ -211,6 +233,12 @@ bool run_somehow(const Model& model, std::mt19937& random) {
     has_run =
         keras_rnn_model_run(model.get(), batch, taken.data(), inputs.items.data(), inputs.count,
                             outputs.items.data(), outputs.count) == KERAS_RNN_OK;
+  }
+  for (int64_t number = 0; number < info.part_count; ++number) {
+    keras_rnn_model* part = nullptr;
+    CHECK(keras_rnn_model_part(model.get(), number, &part) == KERAS_RNN_OK, "%s",
+          keras_rnn_error());
+    has_run |= run_somehow({part, keras_rnn_model_close}, random);
   }
   const auto frames = [&](int64_t i) { return info.stream_outputs.items[i].frames_per_period; };
   if (!is_small(info.stream_inputs, [&](int64_t) { return info.stream_period; }) ||
@@ -314,6 +342,7 @@ void test_frozen_models() {
   test_results<float>("frozen_format_1_speech", 1e-5);
   test_results<double>("frozen_format_1_text", 1e-12);
   test_wrong_calls();
+  test_many_streams();
   for (const char* name : kFiles) {
     const Bytes bytes = fixture(name);
     const Model model = read(bytes);

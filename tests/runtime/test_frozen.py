@@ -1,4 +1,4 @@
-"""Frozen models as an application meets them, on files of format 1 whose outputs Keras recorded."""
+"""Frozen models as an application meets them, on stored files whose outputs Keras recorded."""
 
 import copy
 import pickle
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from peak_memory import peak_megabytes
-from support import DATA, assert_close, normal
+from support import DATA, ROOT, assert_close, normal, run_python
 from system import AWKWARD_NAME, IS_WINDOWS, files_of_at_most
 
 import keras_rnn
@@ -43,6 +43,36 @@ def test_format_1_gives_what_keras_gave(instruction_set, monkeypatch):
     outputs = load(TEXT)({"tokens": tokens, "speaker": speaker})
     assert sorted(outputs) == ["echo", "label", "mean", "peaks"]
     assert_close(outputs, recorded(TEXT, "output"), 1e-12)
+
+
+def test_format_2_gives_what_keras_gave():
+    known = np.load(DATA / "frozen_format_2_expected.npz")
+    audio, mel, translator = (load(f"frozen_format_2{x}") for x in ("", "_mel", "_translator"))
+    assert_close(audio(known["samples"]), known["audio"])
+    assert audio.stream().delay == 8
+    assert_close(audio.stream(2).run(known["samples"])[:, 8:], known["audio"][:, :-8])
+    assert_close(mel(known["samples"]), known["mel"])
+    assert_close(translator([known["source"], known["target"]]), known["translator"])
+    tokens = keras_rnn.generate(translator, [known["source"], [[1], [1]]], 5, temperature=0)
+    np.testing.assert_array_equal(tokens, known["tokens"])
+
+
+def test_many_streams_cost_little_more_than_their_states():
+    program = """
+        import sys
+        sys.path.insert(0, sys.argv[2])
+        import numpy as np, keras_rnn
+        from peak_memory import peak_megabytes
+
+        frozen, before = keras_rnn.load_frozen(sys.argv[1]), peak_megabytes()
+        streams = [frozen.stream() for _ in range(10_000)]
+        assert len({stream.run(np.ones((1, 200, 3))).tobytes() for stream in streams}) == 1
+        keras_rnn.generate(keras_rnn.load_frozen(sys.argv[3]), [[[2]], [[1]]], 3, beams=2)
+        assert "keras" not in sys.modules
+        print(peak_megabytes() - before)
+    """
+    files = DATA / f"{AUDIO}.krnn", ROOT / "benchmarks", DATA / "frozen_format_2_translator.krnn"
+    assert float(run_python(program, *files)) < 40
 
 
 @pytest.mark.parametrize(
@@ -184,7 +214,7 @@ def with_new_checksum(content):
         (lambda content: content[:-1000], "damaged: it has 17532 bytes of 18532.*Copy it again"),
         (lambda content: content[:99] + b"?" + content[100:], "checksum"),
         (lambda content: content.replace(b"\r\n", b"\n"), "as text"),
-        (lambda content: content[:8] + b"\x02" + content[9:], "version 2.*Upgrade"),
+        (lambda content: content[:8] + b"\x03" + content[9:], "version 3.*Upgrade"),
         (
             lambda content: with_new_checksum(
                 content.replace(b'"nestings": [0', b'"nestings": [7')

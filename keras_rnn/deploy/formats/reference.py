@@ -21,7 +21,8 @@ from keras_rnn.layers.walk import all_layers, inside_loops, recurrent_layers
 Arrays = list[np.ndarray]
 
 _FREE_SIZE = 32  # An axis of any size gets this. A power of two suits pooling and upsampling.
-_AUDIO_SIZE = 2**14  # So many samples fill the frames of a spectrogram.
+_SPANS = "fft_length", "frame_length", "sequence_length"  # A spectrogram needs so many samples.
+_AUDIO_SIZE = 2**14  # This is tried last, for one that a layer of the user's hides.
 
 
 class Reference:
@@ -41,7 +42,15 @@ class Reference:
         # Short sequences come first, since stock layers are slow outside a graph.
         if self.length is None:
             sampled = [self.sample_size[1]] if self.sample and self.sequences else []
-            lengths = [_FREE_SIZE, *sampled, _FREE_SIZE**2, _AUDIO_SIZE]
+            spans = [
+                getattr(call.operation, name, 0) for call in self.graph.calls for name in _SPANS
+            ]
+            lengths = [
+                max([_FREE_SIZE, *(8 * n for n in spans if type(n) is int)]),
+                *sampled,
+                _FREE_SIZE**2,
+                _AUDIO_SIZE,
+            ]
         else:
             lengths = [2 * _FREE_SIZE + 1, 2 * self.length + 1]
         lengths = [n for n in map(self.in_whole_chunks, lengths) if n != self.length]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def freeze(model: keras.Model) -> "Frozen":
     """Compiles a trained model for real-time inference, with numpy alone or from C.
 
-    The result takes whole sequences, and frame after frame if the model does not look ahead. It has
+    The result takes whole sequences, and frame after frame unless the model needs their end. It has
     a copy of the weights, so later training does not change it. Before it is returned, it is
     compared with the model on random inputs.
 

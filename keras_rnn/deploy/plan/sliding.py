@@ -180,8 +180,16 @@ def _transposed_convolution(call: Call) -> Sliding:
         y = ops.squeeze(y, 2) if len(frame) == 1 else y
         return layer.activation(y + layer.bias if layer.use_bias else y)
 
+    def by_phases(frames: Tensor) -> Tensor:
+        """One convolution gives a step's frames side by side, which few filters need for speed."""
+        kernel = ops.pad(layer.kernel, [(0, taps * stride - span), (0, 0), (0, 0)])
+        kernel = ops.flip(ops.reshape(kernel, (taps, stride * layer.filters, -1)), 0)
+        y = ops.conv(ops.cast(frames, layer.compute_dtype), ops.transpose(kernel, (0, 2, 1)))
+        y = ops.reshape(y, (-1, y.shape[1] * stride, layer.filters))
+        return layer.activation(y + layer.bias if layer.use_bias else y)
+
     return Sliding(
-        step,
+        by_phases if len(frame) == 1 and span == layer.kernel_size[0] else step,
         taps,
         gives=stride,
         before=taps - 1,

@@ -1,4 +1,4 @@
-"""Makes of a causal model one that takes a frame, or a chunk of frames, at a time."""
+"""Makes of a model one that takes a frame, or a chunk of frames, at a time."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def streaming(model: keras.Model, *, chunk: int | None = None) -> keras.Model:
     the lowest latency, use `keras_rnn.freeze` instead.
 
     Args:
-        model: A built Sequential or functional model that does not look ahead in time.
+        model: A built Sequential or functional model that looks at most a few frames ahead.
         chunk: Takes so many frames in each call, as `(batch, chunk, features)`, instead of one
             frame as `(batch, features)`. A model with strides or upsampling along time needs a
             chunk, which must be a multiple of the total stride.
@@ -30,12 +30,12 @@ def streaming(model: keras.Model, *, chunk: int | None = None) -> keras.Model:
         A `keras.Model` from `[frame, *states]` to `[output, *states]`, for any batch size. Several
         inputs or outputs come one after the other, before the states, and its `.inputs` have their
         shapes. It shares the weights of `model`, except that a model in half or mixed precision
-        gives a float32 copy.
+        gives a float32 copy. Its outputs lag by `.delay` input frames, and are zeros until then.
 
     Raises:
         TypeError: If `model` is not a `keras.Model`.
-        ValueError: If a layer looks ahead, or is not known to treat each time step alone, which the
-            message names; if the model is subclassed or not built; or if `chunk` does not fit.
+        ValueError: If a layer needs the whole sequence, or is not known to treat each time step
+            alone; if the model is subclassed or not built; or if `chunk` does not fit.
 
     Example:
         ```python
