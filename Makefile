@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_FILES := $(shell find keras_rnn/kernel/csrc -type f)
-CXX_FILES := $(KERNEL_FILES) $(wildcard tests/native/*.h tests/native/*.cc examples/*.c .ci/*.c)
+CXX_FILES := $(KERNEL_FILES) $(wildcard tests/native/*.h tests/native/*.cc examples/*.c .ci/*.c \
+	keras_rnn/deploy/source/*.c)
 RELEASE ?= $(CURDIR)/.venv-release
 
 .PHONY: demo quick test backends lint docs benchmark dist library

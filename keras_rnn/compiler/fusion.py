@@ -46,6 +46,11 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
 
 
 def fuse(roots: list[Node]) -> list[Node]:
+    """Returns the same values in a new graph, of the kernel's instructions."""
+    return broadcast_operands(joined(roots))
+
+
+def joined(roots: list[Node]) -> list[Node]:
     """Returns the same values in a new graph, where a product may have a second argument to add."""
     plain_graph, graph = Graph(), Graph()
 
@@ -124,7 +129,7 @@ def fuse(roots: list[Node]) -> list[Node]:
 
     for node in ancestors(roots):
         new[node] = fused(node)
-    return broadcast_operands([new[root] for root in roots])
+    return [new[root] for root in roots]
 
 
 def _read_of_each_line(order: Node, users: list[Node]) -> int | None:

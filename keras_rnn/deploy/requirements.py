@@ -24,7 +24,7 @@ def require_built_model(model: Any) -> None:
 def require_exportable(model: Any, purpose: str, *, is_frozen: bool) -> None:
     require_built_model(model)
     if (backend := keras.backend.backend()) not in TRACED_BACKENDS[: None if is_frozen else 1]:
-        other_way = " A .krnn file needs no TensorFlow." * (backend in TRACED_BACKENDS)
+        other_way = " A .krnn, .c or .mjs file needs no TensorFlow." * (backend in TRACED_BACKENDS)
         raise RuntimeError(
             f"{purpose} needs the tensorflow backend, not {backend}. Save the model, and load it "
             f"with KERAS_BACKEND=tensorflow, after `pip install tensorflow`.{other_way}"

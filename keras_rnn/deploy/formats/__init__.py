@@ -35,7 +35,9 @@ ONNX = FileFormat("ONNX", "onnx", "write", ("tf2onnx", "onnxruntime"))
 LITERT = FileFormat("LiteRT", "tensorflow", "write_litert", ("ai-edge-litert",))
 SAVED_MODEL = FileFormat("SavedModel", "tensorflow", "write_saved_model", ())
 FROZEN = FileFormat("frozen", "", "", ())  # `freeze` makes it, and no converter.
+SOURCE = FileFormat("source", "", "", ())  # It is written from the frozen model's stages.
 _BY_SUFFIX = {".krnn": FROZEN, ".onnx": ONNX, ".tflite": LITERT, "": SAVED_MODEL}
+_BY_SUFFIX |= dict.fromkeys((".c", ".mjs", ".js"), SOURCE)
 
 
 def export(
@@ -51,7 +53,7 @@ def export(
     int8_tolerance: float = 0.1,
     metadata: Mapping[str, str] | None = None,
 ) -> float:
-    """Exports a model to ONNX, LiteRT (TensorFlow Lite), a SavedModel or a `.krnn` file.
+    """Exports a model to ONNX, LiteRT, a SavedModel, a `.krnn` file, C source or a web module.
 
     The file is run in its runtime and compared with the model, and is kept only if they agree.
 
@@ -63,10 +65,13 @@ def export(
     A `.krnn` file is that of `keras_rnn.freeze(model).save(path)`. It takes whole sequences, frames
     and chunks alike, so there `streaming` and `chunk` only check that it can stream.
 
+    A `.c` file comes with its header, and a `.mjs` or `.js` module with TypeScript declarations.
+    Both take what `freeze` takes. Without `streaming`, the model's `Input` must have a length.
+
     Args:
         model: A built Keras model, with `keras_rnn` layers or Keras's own.
-        path: Its extension chooses the format: `.onnx`, `.tflite`, `.krnn`, or none for a
-            SavedModel folder.
+        path: Its extension chooses the format: `.onnx`, `.tflite`, `.krnn`, `.c`, `.mjs`, `.js`, or
+            none for a SavedModel folder.
         streaming: Exports `keras_rnn.streaming(model)`, which takes one frame, `(batch, features)`,
             instead of whole sequences.
         chunk: With `streaming`, takes so many frames in each call, as `(batch, chunk, features)`.
@@ -81,7 +86,8 @@ def export(
         int8_tolerance: The largest root mean square error of an int8 file on `sample_data`, as a
             part of the output's.
         metadata: Texts to store in the file, by name. They go into ONNX's `metadata_props`,
-            LiteRT's metadata, a SavedModel's `assets.extra/metadata.json`, or `Frozen.metadata`.
+            LiteRT's metadata, a SavedModel's `assets.extra/metadata.json`, `Frozen.metadata`, the C
+            function `name_metadata`, or a module's `model.metadata`.
 
     Returns:
         The largest difference between an output of the file and of the model, in that check.
@@ -92,8 +98,10 @@ def export(
             layer at fault; if the extension is unknown; or if the arguments do not go together.
         FileExistsError: If `path` exists, and `overwrite` is not set or it is not an export.
         OSError: If the file cannot be written. An earlier export stays as it was.
-        ImportError: If ONNX lacks `tf2onnx` or `onnxruntime`, or LiteRT lacks `ai-edge-litert`.
-        RuntimeError: If Keras's backend is not TensorFlow, for any file but a `.krnn`.
+        ImportError: If ONNX lacks `tf2onnx` or `onnxruntime`, LiteRT lacks `ai-edge-litert`, or a
+            web module lacks `ziglang`.
+        RuntimeError: If Keras's backend is not TensorFlow, for ONNX, LiteRT or a SavedModel; or if
+            a C compiler fails.
 
     Example:
         ```python
@@ -115,8 +123,8 @@ def export(
     path = Path(path)
     if (format_ := _BY_SUFFIX.get(path.suffix.lower())) is None:
         raise ValueError(
-            "The path must end in .krnn (a frozen model), .onnx (ONNX) or .tflite (LiteRT), or "
-            f"have no extension (a SavedModel folder). Received: {path}"
+            "The path must end in .krnn (a frozen model), .onnx (ONNX), .tflite (LiteRT), .c (C "
+            f"source), .mjs or .js (a web module), or have no extension (a SavedModel folder). Received: {path}"
         )
     if chunk is not None and not streaming:
         raise ValueError(
@@ -132,17 +140,29 @@ def export(
         raise TypeError(f"`metadata` must map strings to strings. Received: {metadata!r}")
     _check_request(model, format_, streaming, quantize, sample_data)
     _require_writable(path, format_, overwrite)
+    if streaming and (format_ is FROZEN or (format_ is SOURCE and chunk is not None)):
+        StreamingLayer(model, chunk)  # It refuses a model that cannot stream in such chunks.
+    if format_ is SOURCE:
+        from keras_rnn.deploy.source import export_source
+
+        return export_source(
+            model,
+            path,
+            streaming=streaming,
+            chunk=chunk,
+            sample_data=sample_data,
+            overwrite=overwrite,
+            metadata=metadata,
+        )
     if format_ is FROZEN:
         from keras_rnn.deploy.frozen.freezing import freeze_and_check
 
+        checked = freeze_and_check(model, sample_data)
+        checked.frozen.metadata = metadata
         if streaming:
-            StreamingLayer(model, chunk)  # It refuses a model that cannot stream.
-        frozen, difference = freeze_and_check(model, sample_data)
-        frozen.metadata = metadata
-        if streaming:
-            frozen.stream()
-        frozen.save(path, overwrite)
-        return difference
+            checked.frozen.stream()
+        checked.frozen.save(path, overwrite)
+        return checked.difference
     with quiet.without_logs():
         write = _writer(format_)
         from keras_rnn.deploy.formats import chunks, tracing, verify
@@ -195,7 +215,7 @@ def export(
 def _check_request(
     model: keras.Model, format_: FileFormat, streaming: bool, quantize: Any, sample_data: Any
 ) -> None:
-    require_exportable(model, "Exporting", is_frozen=format_ is FROZEN)
+    require_exportable(model, "Exporting", is_frozen=format_ in (FROZEN, SOURCE))
     if quantize is None:
         return
     if quantize != "int8":

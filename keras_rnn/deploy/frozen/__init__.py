@@ -49,4 +49,4 @@ def freeze(model: keras.Model) -> "Frozen":
     require_exportable(model, "Freezing", is_frozen=True)
     from keras_rnn.deploy.frozen.freezing import freeze_and_check
 
-    return freeze_and_check(model)[0]
+    return freeze_and_check(model).frozen

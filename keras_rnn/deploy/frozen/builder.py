@@ -105,6 +105,10 @@ class Builder:
         self._integers: dict[int, Integers] = {}  # This is what is proved of each value.
         self.drafts: list[Draft] = []
         self._new_values = itertools.count()
+        # `finish` sets these: the drafts with the results that count, the outputs, and their values.
+        self.kept: list[tuple[Draft, list[int]]] = []
+        self.outputs: list[Port] = []
+        self.results: list[int] = []
 
     def add_input(self, port: Port) -> int:
         self.inputs.append(port)
@@ -238,6 +242,8 @@ class Builder:
                 used |= {stage.clock.value, *(window.value for window in stage.windows)}
                 kept.insert(0, (draft, results, stage))
 
+        self.kept = [(draft, results) for draft, results, _ in kept]
+        self.outputs, self.results = outputs, [port.place for port in outputs]
         numbers = {value: value for value in range(len(self.inputs))}
         stages, places = [], {draft: place for place, (draft, _, _) in enumerate(kept)}
         for draft, results, stage in kept:

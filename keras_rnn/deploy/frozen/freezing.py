@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -34,30 +35,44 @@ _HALF_TOLERANCE = 5e-2  # It applies where the model casts to 16 bits, which hol
 _LONGEST_CHECK = 2**16
 
 
+@dataclass
+class Checked:
+    """This holds a frozen model, with the builders of its pipelines and what it was compared with."""
+
+    frozen: Frozen
+    plan: Plan | None
+    whole: Builder | None
+    stream: Builder | None
+    dtype: str
+    tolerance: float
+    reference: Reference = field(init=False)
+    difference: float = field(init=False)  # It may only be that of rounding.
+
+
 @quiet.without_logs()
-def freeze_and_check(model: keras.Model, sample_data: Any = None) -> tuple[Frozen, float]:
-    """Returns the frozen model and its largest difference, which may only be that of rounding."""
+def freeze_and_check(model: keras.Model, sample_data: Any = None) -> Checked:
     library.frozen_module()
     model = in_float32(model, HALF)
-    frozen, plan, has_half = _freeze(model)
-    reference = Reference(model, sample_data, plan.period if plan else None)
+    checked = _freeze(model)
+    frozen, plan = checked.frozen, checked.plan
+    checked.reference = reference = Reference(model, sample_data, plan.period if plan else None)
     comparisons = list(_compare_whole(frozen, reference))
     if not HAS_OPEN_LENGTHS and any(map(is_own_code, all_layers(model)[1:])):
         comparisons += _compare_short(frozen, reference)
     comparisons += _compare_stream(frozen, reference, plan) if plan else []
     comparisons += _compare_decoders(frozen, reference)
     for one in comparisons:
-        if not one.is_within(_HALF_TOLERANCE if has_half else TOLERANCE):
+        if not one.is_within(checked.tolerance):
             raise ValueError(
                 f"Frozen, model '{model.name}' differs in {one.name} by {one.largest_error:.3g}. A "
                 "layer is random at inference, mixes the rows of the batch, treats some sizes "
                 "apart, or gives numbers that rounding changes that much."
             )
-    return frozen, max(one.largest_error for one in comparisons)
+    checked.difference = max(one.largest_error for one in comparisons)
+    return checked
 
 
-def _freeze(model: keras.Model) -> tuple[Frozen, Plan | None, bool]:
-    """Returns the frozen model, its plan if it streams, and whether it casts to 16 bits."""
+def _freeze(model: keras.Model) -> Checked:
     view = view_of(without_dropout(model))  # Tracing leaves losses in layers.
     if (functional := functional_of(view)) is None:
         raise ValueError(
@@ -66,10 +81,9 @@ def _freeze(model: keras.Model) -> tuple[Frozen, Plan | None, bool]:
     proof, ends = Proof(rewritten(functional)), (functional.input, functional.output)
     names = end_names(chosen_names(ends[0]), chosen_names(ends[1]), 0)
     feeds, parts = _feeds_and_parts(proof.graph, names[0])
-    builders = [builder for _, builder in parts]
+    of_whole = of_stream = None
     try:
-        whole, builder = pipeline_of(proof, names, None)
-        builders.append(builder)
+        whole, of_whole = pipeline_of(proof, names, None)
     except ValueError as error:
         # Attention between sequences of any lengths has no stages, but Python can take the steps.
         if not parts or proof.graph.outputs[1:] or len(proof.graph.outputs[0].shape) != 3:
@@ -82,8 +96,7 @@ def _freeze(model: keras.Model) -> tuple[Frozen, Plan | None, bool]:
         plan = Plan(view, proof=proof)
         if not any(map(plan.has_time, plan.inputs)):
             raise ValueError(f"Cannot stream {label(model)}: it takes no sequence.")
-        stream, builder = pipeline_of(proof, [plan.input_names, plan.output_names], plan)
-        builders.append(builder)
+        stream, of_stream = pipeline_of(proof, [plan.input_names, plan.output_names], plan)
         kept = [(plan.inputs, plan.graph.inputs), (plan.outputs, plan.graph.outputs)]
         nestings[2:] = [
             nesting if len(some) == len(every) else _nesting(some if some[1:] else some[0])
@@ -95,9 +108,11 @@ def _freeze(model: keras.Model) -> tuple[Frozen, Plan | None, bool]:
         feeds[0] = feed._replace(stream_output=plan.outputs.index(plan.graph.outputs[feed.output]))
     described = [one._asdict() if isinstance(one, Feed) else one for one in feeds]
     description = {"nestings": nestings, "metadata": {}, "feeds": described}
+    builders = [*filter(None, (of_whole, of_stream)), *(builder for _, builder in parts)]
     dtype = "float64" if any(builder.is_float64 for builder in builders) else "float32"
     content = file.encode(dtype, description, whole, stream, [part for part, _ in parts])
-    return from_content(content), plan, any(builder.has_half for builder in builders)
+    tolerance = _HALF_TOLERANCE if any(builder.has_half for builder in builders) else TOLERANCE
+    return Checked(from_content(content), plan, of_whole, of_stream, dtype, tolerance)
 
 
 def _feeds_and_parts(
@@ -122,7 +137,7 @@ def _compare_decoders(frozen: Frozen, reference: Reference) -> Iterator[Comparis
             inputs = reference.probe(2, reference.length or reference.valid_length)
             scores = reference.run(inputs, [])[feed.output]
             actual = stepper_of(frozen, index, inputs).read(inputs[index])
-            yield _comparison("its decoder", actual, scores[:, -1] if scores.ndim == 3 else scores)
+            yield comparison("its decoder", actual, scores[:, -1] if scores.ndim == 3 else scores)
 
 
 def _compare_whole(frozen: Frozen, reference: Reference) -> Iterator[Comparison]:
@@ -137,7 +152,7 @@ def _compare_whole(frozen: Frozen, reference: Reference) -> Iterator[Comparison]
                 raise
             steps *= 2
     for index, pair in enumerate(zip(actual, reference.run(inputs, []), strict=False)):
-        yield _comparison(f"output {index}", *pair)
+        yield comparison(f"output {index}", *pair)
 
 
 def _compare_short(frozen: Frozen, reference: Reference) -> Iterator[Comparison]:
@@ -149,7 +164,7 @@ def _compare_short(frozen: Frozen, reference: Reference) -> Iterator[Comparison]
         except Exception:  # One of the two takes no sequence that is so short.
             continue
         for index, pair in enumerate(pairs):
-            yield _comparison(f"output {index} for one row of {steps} steps", *pair)
+            yield comparison(f"output {index} for one row of {steps} steps", *pair)
 
 
 def _compare_stream(frozen: Frozen, reference: Reference, plan: Plan) -> Iterator[Comparison]:
@@ -166,10 +181,10 @@ def _compare_stream(frozen: Frozen, reference: Reference, plan: Plan) -> Iterato
     for index, (y, *pieces) in enumerate(zip(plan.outputs, *calls, strict=True)):
         actual = np.concatenate(pieces, 1) if plan.has_time(y) else pieces[-1]
         if known[y] is not None:
-            yield _comparison(f"output {index} of a stream", actual, known[y])
+            yield comparison(f"output {index} of a stream", actual, known[y])
 
 
-def _comparison(name: str, actual: np.ndarray, expected: np.ndarray) -> Comparison:
+def comparison(name: str, actual: np.ndarray, expected: np.ndarray) -> Comparison:
     """Ignores NaN or infinity in both, since random inputs may lie outside a model's range."""
     if actual.shape == expected.shape and expected.dtype.kind == "f":
         agrees = ~np.isfinite(actual) & ~np.isfinite(expected)
