@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -28,7 +29,11 @@ NOT_RUN = [
     r"make (-j2 )?(demo|test|benchmark|library)",  # takes minutes, in a clone
     r"(\w+=1 )?(\.venv/bin/)?python benchmarks/\w+\.py.*",  # the same; see test_benchmarks.py
     r"cc examples/stream\.c .*|\./stream .*",  # runtime/test_without_tensorflow.py runs these
+    r"(arm-none-eabi-gcc|qemu-system-arm) .*",  # deploy/test_devices.py runs these two
+    r"keras-rnn (train --steps 300 --out|export) names( examples/\S+)?",
+    r"python -m http\.server .*",  # serves until it is stopped
 ]
+TOOLS = {"c-export.md": "cc", "web.md": "node"}
 NOTEBOOKS = {path.stem: path for path in sorted(ROOT.glob("notebooks/*.ipynb"))}
 OPTIONAL_PACKAGES = {
     "streaming": ["ai_edge_litert", "onnxruntime", "tf2onnx"],
@@ -93,7 +98,7 @@ def blocks(page):
 
 
 def shell_commands(block):
-    lines = block.replace("\\\n", " ").splitlines()
+    lines = re.findall(r".*<<'END'\n(?s:.*?)\nEND|.+", block.replace("\\\n", " "))
     return list(filter(None, (re.sub(r"(^|\s+)# .*", "", line) for line in lines)))
 
 
@@ -101,7 +106,7 @@ def run_command(line):
     words = shlex.split(line)
     if any(re.fullmatch(pattern, line) for pattern in NOT_RUN):
         scripts = [word for word in words if word.startswith(("benchmarks/", "examples/"))]
-        assert all((ROOT / script).is_file() for script in scripts), line
+        assert all((ROOT / x).exists() or x.endswith(".mjs") for x in scripts), line
         assert words[0] != "make" or f"\n{words[-1]}:" in (ROOT / "Makefile").read_text(), line
     elif words[0] == "keras-rnn" and not re.search(r"[|&;<>$*]", line):
         try:  # in this process, which has already paid for starting TensorFlow
@@ -123,6 +128,8 @@ def activated(monkeypatch):
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     """From top to bottom in one empty folder, as a reader would follow them."""
+    if (tool := TOOLS.get(page.name)) and not (sys.platform == "linux" and shutil.which(tool)):
+        pytest.skip(f"needs {tool} on Linux")
     monkeypatch.chdir(tmp_path)
     keras.utils.set_random_seed(0)
     names = {"__name__": "__main__"}

@@ -55,7 +55,7 @@ def declare(command: Command) -> None:
         "target",
         type=Path,
         metavar="TARGET",
-        help="NAME.krnn, NAME.onnx, NAME.tflite, or NAME (SavedModel)",
+        help="NAME.krnn, NAME.onnx, NAME.tflite, NAME.c, NAME.mjs, NAME.js, or NAME (SavedModel)",
     )
     add("--overwrite", action="store_true", help="replace TARGET if it exists")
 
@@ -138,7 +138,7 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    """Write a trained model, with its alphabet: frozen, or for ONNX Runtime, LiteRT or Serving."""
+    """Write a trained model, with its alphabet: frozen, as C, for the web or for a runtime."""
     run = Run.open(arguments.run)
     if arguments.target.exists() and not arguments.overwrite:
         raise ValueError(f"{arguments.target} exists. Choose another name, or add --overwrite.")
@@ -149,10 +149,10 @@ def export(arguments: Namespace) -> None:
     difference = export_run(run, weights, arguments.target, arguments.overwrite)
     target = printable(str(arguments.target))
     print(f"Wrote {target}. In its runtime, it is within {difference:.1e} of the model.")
-    if arguments.target.suffix.lower() == ".krnn":
-        print(
-            "keras_rnn.load_frozen(path).stream() maps each `symbol` to the `logits` of the next."
-        )
+    callers = {".krnn": "keras_rnn.load_frozen(path).stream()", ".c": "The header's step function"}
+    callers |= dict.fromkeys((".mjs", ".js"), "(await load()).stream().step")
+    if caller := callers.get(arguments.target.suffix.lower()):
+        print(f"{caller} maps each `symbol` to the `logits` of the next.")
     else:
         print(
             "It maps `symbol` and the states, which start as zeros, to `logits` and the next "

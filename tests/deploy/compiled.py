@@ -45,7 +45,7 @@ def driver(path, steps=None):
     header, name = path.with_suffix(".h").read_text(), path.stem
     signature = re.search(rf"int {name}_(?:step|predict)\((.*)\);", header)[1]
     lines, names, fields = [], [], {"i": [], "o": []}
-    for c_type, x in re.findall(r"(?:const )?([a-z ]+?) \*((?:in|out)put\w*)", signature):
+    for c_type, x in re.findall(r"([a-z ]+) \*((?:in|out)put\w*)", signature.replace("const ", "")):
         size = int(re.search(rf"{x.upper()}_SIZE (\d+)", header)[1])
         lines.append(f"static {c_type} {x}[{size}];")
         names.append(x)

@@ -57,11 +57,8 @@ def test_generated_models(seed, tmp_path):
     assert_close(through_c(path, [x], flags, 13 if streams else None)[0], expected, 1e-4)
     if shutil.which("node"):
         path = exported(model, tmp_path / "net.mjs", streaming=streams)
-        assert_close(
-            in_node(path, "return x.map((row) => model.predict(row))", x=x.reshape(2, -1)),
-            expected,
-            1e-4,
-        )
+        found = in_node(path, "return x.map((row) => model.predict(row))", x=x.reshape(2, -1))
+        assert_close(np.array(found), expected, 1e-4)
 
 
 @pytest.mark.parametrize("seed", exhaustive_from(2, range(60)))
@@ -125,14 +122,13 @@ def test_wide_layers_and_every_operation(dtype, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "optimization"),
+    "build",
     exhaustive_from(
         1, [*itertools.product(["g++", "gcc", "clang", "clang++"], ["-O2", "-O0", "-Os", "-O3"])]
     ),
 )
-def test_it_compiles_without_warnings_and_needs_only_math_and_string(
-    compiler, optimization, tmp_path
-):
+def test_it_compiles_without_warnings_and_needs_only_math_and_string(build, tmp_path):
+    compiler, optimization = build
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")
     convolution = layers.Conv1D(5, 3, padding="same")
