@@ -21,6 +21,7 @@
 
 #if LANES > 1
 typedef float vector __attribute__((vector_size(LANES * 4)));
+typedef float unaligned __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int integers __attribute__((vector_size(LANES * 4)));
 #define CHOOSE(condition, a, b) \
   ((vector)(((condition) & (integers)(a)) | (~(condition) & (integers)(b))))
@@ -28,6 +29,7 @@ typedef int integers __attribute__((vector_size(LANES * 4)));
 #define TO_VECTOR(n) __builtin_convertvector(n, vector)
 #else
 typedef real vector;
+typedef real unaligned;
 typedef int integers;
 #define CHOOSE(condition, a, b) ((condition) ? (a) : (b))
 #define TRUNCATE(x) ((integers)(x))
@@ -38,13 +40,9 @@ typedef int integers;
 #define PADDED(count) (((count) + LANES - 1) / LANES * LANES)
 #define ROOM(count) (PADDED(count) + (LANES > 1) * LANES)
 
-INLINE vector load(const real* from) {
-  vector x;
-  memcpy(&x, from, sizeof x);
-  return x;
-}
+INLINE vector load(const real* from) { return *(const unaligned*)from; }
 
-INLINE void store(real* to, vector x) { memcpy(to, &x, sizeof x); }
+INLINE void store(real* to, vector x) { *(unaligned*)to = x; }
 
 INLINE vector all(real x) {
   const vector zeros = {0};
@@ -86,14 +84,14 @@ INLINE vector within(vector x, real limit) {
   return CHOOSE(x > all(limit), all(limit), CHOOSE(x < all(-limit), all(-limit), x));
 }
 
-/* This quotient of polynomials was fitted to tanh, and is within 4e-7 of it. */
-INLINE vector quick_tanh(vector given) {
-  const vector x = within(given, 8.7f), u = x * x, v = u * u;
+/* This quotient of polynomials was fitted to tanh up to 8.7, and is within 4e-7 of it. */
+INLINE vector quick_tanh(vector x) {
+  const vector u = x * x, v = u * u;
   const vector above =
       (1 + 0.13403215f * u) + v * (3.5219386e-3f + 2.104376e-5f * u) + v * v * 1.3962079e-8f;
   const vector below =
       (1 + 0.46736538f * u) + v * (0.025977224f + 3.3287567e-4f * u) + v * v * 8.023893e-7f;
-  return x * above / below;
+  return CHOOSE(u > all(75), CHOOSE(x < all(0), all(-1), all(1)), x * above / below);
 }
 
 INLINE vector quick_sigmoid(vector x) { return 0.5f + 0.5f * quick_tanh(0.5f * x); }
