@@ -95,8 +95,9 @@ def load(
     contradicts is refused. Only `reverse` overrules the file. No code in a file is run.
 
     Args:
-        path: A Keras, PyTorch, safetensors, ONNX or numpy file, or a raw cuDNN buffer. For a
-            TensorFlow checkpoint or SavedModel, its folder, its prefix or any of its files.
+        path: A Keras, PyTorch, safetensors, ONNX or numpy file, a state_dict in JSON, or a raw
+            cuDNN buffer. For a TensorFlow checkpoint or SavedModel, its folder, its prefix or any
+            of its files.
         name: The layer's, as `keras-rnn inspect` lists it; needed where there are several. A list
             of names gives those layers as one stack.
         activation: That of the candidate, such as "tanh" or "relu".

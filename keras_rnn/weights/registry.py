@@ -18,6 +18,7 @@ from keras_rnn.weights import (
     tf2,
     tf_paths,
     torch_files,
+    torch_json,
 )
 from keras_rnn.weights.catalog import Hints
 from keras_rnn.weights.core import RNNWeights
@@ -29,7 +30,12 @@ _TORCH_LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # Protobuf has no signature, but a model begins with ir_version and another of its fields.
 _ONNX = re.compile(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]")
 _PT2_MEMBER = r"([^/]+/)?(archive_format|serialized_exported_program\.json)"
-_ARCHITECTURE = rb'\s*"?\{\s*\\?"(class_name|module|keras_version|backend|config)\\?"'
+_TEXT = rb"(\xef\xbb\xbf)?\s*"  # Editors on Windows begin a file with a byte order mark.
+_JSON = _TEXT + rb'\{\s*["}]'
+# A checkpoint may begin with its settings too.
+_ARCHITECTURE = _TEXT + (
+    rb'"?\{\s*\\?"(class_name|module|keras_version|backend|config)\\?"(?!(?s:.*)"state_dict")'
+)
 _USE_THE_ORIGINAL = "Use the model, SavedModel or checkpoint that it was made from."
 _MISTAKES = {
     rb"(?s).{4}TFL3": (
@@ -105,6 +111,7 @@ TF2 = WeightFormat("TensorFlow 2 checkpoint", tf2.read_checkpoint, Holds.KERAS_W
 SAVED_MODEL = TF2._replace(title="SavedModel", read=tf2.read_saved_model, holds=Holds.KERAS_MODEL)
 TORCH = WeightFormat("PyTorch", torch_files.read_pickled, Holds.STATE_DICT)
 TORCH_SHARDS = TORCH._replace(title="sharded PyTorch", is_sharded=True)
+TORCH_JSON = WeightFormat("PyTorch state_dict in JSON", torch_json.read, Holds.STATE_DICT)
 SAFETENSORS = WeightFormat("safetensors", torch_files.read_safetensors, Holds.STATE_DICT)
 SAFETENSORS_SHARDS = SAFETENSORS._replace(title="sharded safetensors", is_sharded=True)
 ONNX = WeightFormat("ONNX", onnx.open_layers)
@@ -182,14 +189,16 @@ def _of_file(path: Path, hints: Hints) -> WeightFormat:
     for pattern, message in _MISTAKES.items():
         if re.match(pattern, head):
             raise ValueError(message)
+    if re.match(_JSON, head):
+        return TORCH_JSON
     if _ONNX.match(head):
         return ONNX
     if not is_text and (hints.cell or hints.input_size or hints.hidden_size):
         return RAW
     raise ValueError(
-        "It is not a Keras, PyTorch, safetensors, ONNX, TensorFlow or numpy file. If it is a raw "
-        "cuDNN buffer, give cell, input_size and hidden_size to `weights.load` (--cell, "
-        "--input-size and --hidden-size to `convert`)."
+        "It is not a Keras, PyTorch, safetensors, ONNX, TensorFlow or numpy file, nor a state_dict "
+        "in JSON. If it is a raw cuDNN buffer, give cell, input_size and hidden_size to "
+        "`weights.load` (--cell, --input-size and --hidden-size to `convert`)."
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from keras_rnn.weights.catalog import Hints
 from keras_rnn.weights.files import WeightFile, explained
 from keras_rnn.weights.registry import Holds
+from keras_rnn.weights.torch_json import with_arrays
 from keras_rnn.weights.whole_model import naming
 from keras_rnn.weights.whole_model.keras_source import saved_source
 from keras_rnn.weights.whole_model.matching import Matching, as_names
@@ -65,9 +66,9 @@ def assign_model(
 
     Args:
         model: A built Keras 3 model or layer, of stock layers or ours.
-        source: A PyTorch module, state_dict or checkpoint dict. Or the path of a PyTorch or
-            safetensors file, an `.h5` of Keras 1 or 2, a `.weights.h5`, a `.keras`, a
-            TensorFlow 2 checkpoint or a SavedModel.
+        source: A PyTorch module, state_dict or checkpoint dict, whose tensors may all be nested
+            lists. Or the path of a PyTorch or safetensors file, a state_dict in JSON, an `.h5` of
+            Keras 1 or 2, a `.weights.h5`, a `.keras`, a TensorFlow 2 checkpoint or a SavedModel.
         names: `{name in the model: name in the source}`, for some layers or all. A name is that
             of a layer, of a nested model or module, or of one weight. Several layers may name one
             PyTorch stack, and a value may be a list. `{name: None}` keeps a layer of the model as
@@ -160,8 +161,13 @@ def _require_built(model: Any) -> None:
 
 def _opened(source: Any, resources: ExitStack) -> Source:
     is_of_keras = hasattr(source, "get_weights")  # On the PyTorch backend, it is a module too.
-    if isinstance(source, Mapping) or (is_module(source) and not is_of_keras):
+    if is_module(source) and not is_of_keras:
         return _checked(torch_source(source))
+    if isinstance(source, Mapping):
+        with explained("a state_dict"):
+            found = torch_source(source)
+            # Beside tensors, a list is bookkeeping, such as the losses so far.
+            return _checked(found if found.parts else torch_source(with_arrays(source)))
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(
             "`source` must be a path, or a PyTorch module, state_dict or checkpoint dict. Save a "
