@@ -90,7 +90,7 @@ def run_nested(
 
 def has_begun(mask: Tensor) -> Tensor:
     """Returns a mask that is true from each row's first valid step on."""
-    return ops.cumsum(ops.cast(mask, "int32"), axis=1) > 0
+    return ops.cumsum(ops.cast(mask, "float32"), axis=1) > 0  # TFLite Micro sums up no integers.
 
 
 def _loop(options: Options) -> Callable[..., framework.LoopResult]:

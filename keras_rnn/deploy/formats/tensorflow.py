@@ -1,7 +1,6 @@
 """Writes TensorFlow's own formats: SavedModel folders, and LiteRT files of built-in operations."""
 
 import contextlib
-import copy
 import json
 import uuid
 from collections.abc import Iterator, Mapping
@@ -76,7 +75,10 @@ def write_litert(
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
     from ai_edge_litert.tools import flatbuffer_utils
 
+    from keras_rnn.deploy.formats import micro
+
     model = flatbuffer_utils.read_model_from_bytearray(bytearray(_convert(endpoint, int8)))
+    micro.adapt(model)
     _separate_ends(model)
     _name_and_order_ends(model, endpoint)
     _add_metadata(model, metadata)
@@ -111,21 +113,16 @@ def _convert(endpoint: Endpoint, int8: Any) -> bytes:
 
 def _separate_ends(model: Any) -> None:
     """Gives each output a tensor of its own, which one that is also a next state would lack."""
-    from ai_edge_litert import schema_py_generated as schema
+    from keras_rnn.deploy.formats.micro import Code, Editor
 
     (signature,) = model.signatureDefs
-    graph = model.subgraphs[signature.subgraphIndex]
+    editor = Editor(model, model.subgraphs[signature.subgraphIndex])
     taken = {entry.tensorIndex for entry in signature.inputs}
     for entry in signature.outputs:
         if entry.tensorIndex in taken:
-            code, cast = schema.OperatorCodeT(), schema.OperatorT()
-            code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CAST
-            cast.opcodeIndex = len(model.operatorCodes)
-            cast.inputs, cast.outputs = [entry.tensorIndex], [len(graph.tensors)]
-            model.operatorCodes = [*model.operatorCodes, code]
-            graph.operators = [*(graph.operators or []), cast]
-            graph.tensors.append(copy.copy(graph.tensors[entry.tensorIndex]))
-            entry.tensorIndex = cast.outputs[0]
+            own = editor.tensor_like(entry.tensorIndex)
+            editor.graph.operators.append(editor.operator(Code.CAST, [entry.tensorIndex], own))
+            entry.tensorIndex = own
         taken.add(entry.tensorIndex)
 
 

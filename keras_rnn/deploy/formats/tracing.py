@@ -26,7 +26,7 @@ from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.interception import Record
 from keras_rnn.layers.swapping import view_as_ours
 from keras_rnn.layers.views import set_call, view_of, without_dropout
-from keras_rnn.layers.walk import all_layers
+from keras_rnn.layers.walk import all_layers, recurrent_layers
 
 # It maps the ids of some layers of a model to functions that replace their `call`.
 Substitutes = Callable[[keras.Model], dict[int, Callable[..., Any]]]
@@ -116,9 +116,14 @@ def endpoint_of(
         )
     else:
         endpoint = _for_sequences(reference, frees_length=not for_litert)
-    if not (for_litert and endpoint.operations & _LOOPS):
+    if not for_litert:
         return endpoint
-    rows = 1 if by_frame else reference.batch or 1  # Else the loop needs Flex operations.
+    # With a free batch size, a loop needs Flex operations. Unrolled, it computes shapes, such as
+    # that of its first state, which TFLite Micro cannot.
+    is_fixed = not by_frame and (reference.batch or recurrent_layers(reference.model))
+    if not (is_fixed or endpoint.operations & _LOOPS):
+        return endpoint
+    rows = 1 if by_frame else reference.batch or 1
     specs = [tf.TensorSpec((rows, *x.shape[1:]), x.dtype, x.name) for x in endpoint.inputs]
     fixed = replace(endpoint, inputs=specs)
     vars(fixed).update(operations=endpoint.operations)  # This saves a trace.

@@ -109,7 +109,8 @@ class Schedule:
     def begun(self, x: ModelValue, call: Call) -> ModelValue:
         """Returns (B, frames) booleans, which are true from the model's first frame of `x` on."""
         lag, position = self.paces[x].lag, self._position(x, call)
-        y = self.each_step(lambda at: at >= lag, [position], replace(position, dtype="bool"), call)
+        like = replace(position, dtype="bool")
+        y = self.each_step(lambda at: _has_reached(at, lag), [position], like, call)
         self.paces[y] = self.paces[x]
         return y
 
@@ -118,7 +119,7 @@ class Schedule:
         lag = self.paces[x].lag
 
         def silence(frames: Tensor, position: Tensor) -> Tensor:
-            has_begun = (position >= lag)[(..., *[None] * (len(x.shape) - 2))]
+            has_begun = _has_reached(position, lag)[(..., *[None] * (len(x.shape) - 2))]
             return ops.where(has_begun, frames, ops.zeros_like(frames))
 
         return self.each_step(silence, [x, self._position(x, call)], x, call) if lag > 0 else x
@@ -183,7 +184,8 @@ class Schedule:
             return sliding.step(ops.where(is_present > 0, x, sliding.filling))
 
         def with_ones(frames: Tensor) -> Tensor:
-            return ops.concatenate([frames, ops.ones_like(frames[..., :1])], axis=-1)
+            ones = ops.zeros_like(frames[..., :1]) + 1  # TFLite Micro has no `ones_like`.
+            return ops.concatenate([frames, ones], axis=-1)
 
         wider = replace(x, shape=(*x.shape[:-1], x.shape[-1] + 1))
         return self.each_step(with_ones, [x], wider, call), replace(
@@ -219,6 +221,10 @@ def waiting(sliding: Sliding, pace: Pace, before: int, least_lag: int = 0) -> tu
     wanted = max(least_lag, -sliding.length(pace.surplus)) - sliding.crop[0]
     steps = max(for_frames, math.ceil(wanted / sliding.gives), 0)
     return steps, steps * sliding.stride + before - pace.lag
+
+
+def _has_reached(position: Tensor, lag: int) -> Tensor:
+    return position >= lag - 0.5  # An int8 file may round a position down.
 
 
 def with_inputs(call: Call, changes: dict[ModelValue, ModelValue]) -> Call:
