@@ -49,7 +49,7 @@ def source_of(model: keras.Model, prompt: Any, steps: int) -> Source:
         return _CodeSource(model, prompt)
     kept, digest = _kept.setdefault(functional, _Kept()), hashlib.sha256()
     for weight in model.weights:
-        digest.update(np.ascontiguousarray(ops.convert_to_numpy(weight)).view("uint8"))
+        digest.update(np.ascontiguousarray(ops.convert_to_numpy(weight)).view("uint8").data)
     if digest.digest() != kept.digest:
         kept = _kept[functional] = _Kept(kept.decoders, digest.digest())
     kept.steps += steps

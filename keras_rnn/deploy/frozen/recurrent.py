@@ -10,6 +10,7 @@ from keras import backend, layers, ops, tree
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.compiler import functions
 from keras_rnn.compiler.primitives import cast
+from keras_rnn.compiler.refusal import NotCompiled
 from keras_rnn.deploy.frozen.builder import ONCE, Array, Builder
 from keras_rnn.deploy.plan import recurrent
 from keras_rnn.layers import mask_guard
@@ -89,6 +90,11 @@ class LoopWriter:
         """Returns the outputs of one direction, in the order of its steps, and its final states."""
         sequences, constants = map(self._call.by_name.get, ("sequences", "constants"))
         xs = [self._arrays[x].as_sequence() for x in values_in(sequences)]
+        if any(self._arrays[x].has_time and not x.shape[1] for x in values_in(constants)):
+            raise NotCompiled(
+                "its cell takes a whole sequence as a constant, which needs the number of steps. "
+                "Give the model's Input a fixed length"
+            )
 
         def start(x: Tensor, *known: Tensor) -> list[Tensor]:
             states = fill(given, dict(zip(values_in(given), known, strict=True)))

@@ -28,7 +28,10 @@ def feed_of(graph: Graph, x: ModelValue) -> Feed | str:
         return (
             f"it takes {x.dtype} of the shape {x.shape}, and so neither tokens nor one-hot vectors"
         )
-    vocabulary = x.shape[2] if is_one_hot else max(tables, default=None)
+    # A layer may hold a table of positions too, which can be larger than that of the tokens.
+    widths = [y.shape[-1] for y in graph.outputs]
+    scored = [size for size in tables if any(_fits(width, size, False) for width in widths)]
+    vocabulary = x.shape[2] if is_one_hot else max(scored or tables, default=None)
 
     reached, states = {x}, set[ModelValue]()
     for call in graph.calls:
@@ -42,16 +45,16 @@ def feed_of(graph: Graph, x: ModelValue) -> Feed | str:
             if isinstance(call.operation, layers.RNN):
                 states.update(call.outputs[1:])
     outputs = [y for y in graph.outputs if y in reached - states and len(y.shape) in (2, 3)]
-    # Tokens for the padding or the start may have no score, but most must have one.
-    least = (vocabulary - 1 if is_one_hot else vocabulary // 2) if vocabulary else 1
-    fitting = [y for y in outputs if max(least, 1) < (y.shape[-1] or 0) <= (vocabulary or 2**31)]
+    fitting = [y for y in outputs if _fits(y.shape[-1], vocabulary, is_one_hot)]
     if not fitting:
         taken = f"{vocabulary} features" if is_one_hot else f"{vocabulary or 'any'} tokens"
         return (
             f"it takes {taken}, and the outputs have the shapes {[y.shape for y in graph.outputs]}."
             " One of them must have a score for each token, on its last axis"
         )
-    y = max(fitting, key=lambda y: y.shape[-1])
+    # Hidden features may be as many as the scores, but other layers go on from them.
+    used = {value for call in graph.calls for value in call.inputs}
+    y = max(fitting, key=lambda y: (y.shape[-1], y not in used))
     # A model that hands its states from call to call sees all tokens, whatever one call takes.
     is_stateful = any(getattr(one, "stateful", False) for c in graph.calls for one in c.layers)
     carries = is_stateful or (graph.state_inputs() and states.intersection(graph.outputs))
@@ -63,6 +66,12 @@ def feed_of(graph: Graph, x: ModelValue) -> Feed | str:
         scores_each_step=len(y.shape) == 3 and y.shape[1] == x.shape[1],
         gives_probabilities=_gives_probabilities(graph, y),
     )
+
+
+def _fits(width: int | None, vocabulary: int | None, is_one_hot: bool) -> bool:
+    """Tokens for the padding or the start may have no score, but most must have one."""
+    least = (vocabulary - 1 if is_one_hot else vocabulary // 2) if vocabulary else 1
+    return max(least, 1) < (width or 0) <= (vocabulary or 2**31)
 
 
 def _only_informs(call: Call, reached: set[ModelValue]) -> bool:
