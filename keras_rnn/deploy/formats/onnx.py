@@ -10,7 +10,7 @@ import onnxruntime
 import tensorflow as tf
 import tf2onnx
 
-from keras_rnn.deploy.formats import onnx_rnn
+from keras_rnn.deploy.formats import onnx_fourier, onnx_rnn
 from keras_rnn.deploy.formats.tracing import Endpoint, Runner, nodes_of
 
 OPSET = 15  # This is tf2onnx's default, and old enough for runtimes that are seldom updated.
@@ -57,6 +57,7 @@ def _convert(traced: Any) -> Any:
     inputs = [x.name for x in traced.inputs if x.dtype != tf.resource]
     outputs = [y.name for y in traced.outputs]
     handlers: dict[str, Any] = {onnx_rnn.MARKER: (onnx_rnn.rewrite_marker, [])}
+    handlers |= onnx_fourier.HANDLERS
     with _tf2onnx_lock, tf.device("CPU"):
         frozen = tf2onnx.tf_loader.from_function(traced, inputs, outputs)
         # Keras hands a grouped convolution to XLA, as a function that tf2onnx would not look into.
