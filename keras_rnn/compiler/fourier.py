@@ -129,7 +129,7 @@ def _times_matrix(z: Complex, matrix: np.ndarray) -> Complex:
 def _by_chirps(z: Complex, is_inverse: bool) -> Complex:
     """Transforms a length without small factors as a convolution, by Bluestein's method."""
     *others, size = z.real.shape
-    padded = 2 ** (2 * size - 2).bit_length()
+    padded = 2 ** int(2 * size - 2).bit_length()
     turns = np.arange(size) ** 2 % (2 * size) / size
     chirp = np.exp((1j if is_inverse else -1j) * math.pi * turns)
     around = np.concatenate([chirp, np.zeros(padded - 2 * size + 1), chirp[:0:-1]]).conj()

@@ -164,7 +164,7 @@ class Schedule:
 
         def run(_: Call, tensors: Tensors, count: int) -> Any:
             so_far = tensors[counted]
-            numbers = so_far + np.arange(count, dtype="float32") if count > 1 else so_far
+            numbers = ops.add(so_far, np.arange(count, dtype="float32")) if count > 1 else so_far
             return numbers, ops.minimum(so_far + count, _LAST_POSITION)
 
         if (rate := self.paces[x].rate) not in self._positions:
@@ -204,7 +204,7 @@ class Schedule:
 
         def mirror(windows: Tensor, position: Tensor) -> Tensor:
             missing = ops.clip(margin - (position[..., None] - lag) * hop, 0, margin)
-            places = ops.abs(np.arange(size, dtype="float32") - missing) + missing
+            places = ops.abs(ops.subtract(np.arange(size, dtype="float32"), missing)) + missing
             places = ops.clip(ops.cast(places, "int32"), 0, taps - 1)
             return ops.take_along_axis(windows, places, axis=-1)
 

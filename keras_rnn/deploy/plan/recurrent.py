@@ -133,7 +133,11 @@ def _run_loop(
         x = ops.cast(x, layer.compute_dtype)
     extra = {} if constants is None else {"constants": constants}
     start = nest_states(layer, states)
-    y, *final = view.call(x, initial_state=start, mask=mask, training=False, **extra)
+    given, is_stock = mask, not (hasattr(layer, "fix_masks") or layer.unroll)
+    if mask is not None and is_stock and backend.backend() == "jax" and states[0].ndim > 2:
+        # Keras's loop there spreads a mask over one more axis, and a state may have several.
+        given = mask[(..., *[None] * (len(states[0].shape) - 1))]
+    y, *final = view.call(x, initial_state=start, mask=given, training=False, **extra)
     final = tree.flatten(final)
     if mask is None or layer.zero_output_for_mask or shows_state(layer):
         return y, final

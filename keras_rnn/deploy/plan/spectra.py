@@ -78,7 +78,7 @@ def _framed(chain: _Chain, operation: Any, is_centred: bool) -> np.ndarray:
 
 def _transform(chain: _Chain, operation: Any) -> None:
     window = _framed(chain, operation, operation.center)
-    chain.each_step(lambda frames: ops.rfft(frames * window))
+    chain.each_step(lambda frames: ops.rfft(ops.multiply(frames, window)))
 
 
 def _mel(chain: _Chain, layer: Any) -> None:
@@ -90,7 +90,7 @@ def _mel(chain: _Chain, layer: Any) -> None:
     reference = 10 * math.log10(max(abs(layer.ref_power), layer.min_power))
 
     def step(frames: Tensor) -> Tensor:
-        real, imaginary = ops.rfft(ops.cast(frames, chain.dtype) * window)
+        real, imaginary = ops.rfft(ops.multiply(ops.cast(frames, chain.dtype), window))
         power = real * real + imaginary * imaginary
         power = power if layer.mag_exp == 2 else ops.power(ops.sqrt(power), layer.mag_exp)
         y = ops.matmul(power, filters)
@@ -120,8 +120,10 @@ def _inverse(chain: _Chain, operation: Any) -> None:
     weights, envelope = _synthesis_windows(operation, chain.dtype)
 
     def step(real: Tensor, imaginary: Tensor) -> Tensor:
-        frames = ops.irfft((real, imaginary), fft_length=size) * weights
-        parts = [frames] if envelope is None else [frames, ops.zeros_like(frames) + envelope]
+        frames = ops.multiply(ops.irfft((real, imaginary), fft_length=size), weights)
+        parts = (
+            [frames] if envelope is None else [frames, ops.add(ops.zeros_like(frames), envelope)]
+        )
         return ops.pad(ops.stack(parts, axis=-1), [(0, 0), (0, 0), (0, taps * hop - size), (0, 0)])
 
     def overlap_add(frames: Tensor) -> Tensor:
@@ -150,9 +152,10 @@ def _synthesis_windows(operation: Any, dtype: str) -> tuple[np.ndarray, np.ndarr
     if backend == "jax" or (backend == "torch" and has_window and is_full and operation.center):
         window = _window(operation, dtype)
         return window if has_window else window * (size / hop), window**2
-    spectrum = ops.rfft(ops.ones((1, 1, size), dtype))
+    # PyTorch's needs several frames, so silent ones follow the first.
+    spectrum = ops.rfft(ops.pad(ops.ones((1, 1, size), dtype), [(0, 0), (0, size // hop), (0, 0)]))
     arguments = operation.sequence_length, hop, size, None, operation.window, False
-    return ops.convert_to_numpy(ops.istft(spectrum, *arguments))[0], None
+    return ops.convert_to_numpy(ops.istft(spectrum, *arguments))[0, :size], None
 
 
 # Each has the rank of an input whose axis 1 is time.
