@@ -7,6 +7,7 @@ methods of Keras. The wrappers act on marked masks alone, and hand any other cal
 """
 
 import contextlib
+import contextvars
 import enum
 import functools
 import inspect
@@ -44,6 +45,7 @@ _marked: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary(
 _origins: dict[int, str] = {}  # It names the layer at which stock Keras would drop a marked mask.
 _adopted: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
 _installing = threading.Lock()
+_keeps_steps = contextvars.ContextVar("keeps_steps", default=False)
 
 _MERGES = (
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average),
@@ -341,11 +343,21 @@ def _fitted(mask: Tensor, values: Tensor, source: Tensor) -> Tensor | None:
         elif isinstance(mask, keras.KerasTensor):
             if size is not None:
                 return None
-        else:  # Only the run can tell. Where the lengths differ, every step counts.
+        elif not _keeps_steps.get():  # Only the run can tell. If they differ, every step counts.
             old, new = ops.shape(mask)[axis], ops.shape(values)[axis]
             resized = ops.take(mask, ops.minimum(ops.arange(new), old - 1), axis)
             mask = ops.logical_or(resized, ops.not_equal(old, new))
     return mask
+
+
+@contextlib.contextmanager
+def assuming_the_same_steps() -> Iterator[None]:
+    """Passes masks on without comparing open lengths, for a caller that checks them itself."""
+    token = _keeps_steps.set(True)
+    try:
+        yield
+    finally:
+        _keeps_steps.reset(token)
 
 
 def _spread(leading: Tensor, over: Tensor) -> Tensor:

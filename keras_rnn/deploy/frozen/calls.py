@@ -90,7 +90,8 @@ class TracedCall:
                 attached[id(mask)] = mask, source
         known = dict(zip(arrays, tensors, strict=False))
         known.update(zip(self._action.states, tensors[len(self._sources) :], strict=True))
-        results = tree.flatten(self._action.run(call, known, 1))
+        with mask_guard.assuming_the_same_steps():  # A stage compares the lengths that it reads.
+            results = tree.flatten(self._action.run(call, known, 1))
         if any(framework.current().is_ragged(y) or hasattr(y, "dense_shape") for y in results):
             raise NotCompiled("it gives a sparse or a ragged tensor")
         count = len(results) - len(self._action.states)
@@ -171,7 +172,13 @@ def attached_masks(graph: Graph) -> Masks:
                 results = [_zeros(y, tensors[call.first]) for y in call.outputs]
                 pass_mask(call, tensors, results[0])
             else:
-                results = tree.flatten(frames.as_it_is(_on_view(call), tensors, 1))
+                on_view = _on_view(call)
+                # Keras's loop on PyTorch goes through the rows, of which a trace has a million.
+                # Unrolled, it fails on a mask if it goes backwards, which changes no mask.
+                for layer in on_view.layers if keras.backend.backend() == "torch" else []:
+                    if isinstance(layer, keras.layers.RNN):
+                        vars(layer).update(unroll=True, go_backwards=False)
+                results = tree.flatten(frames.as_it_is(on_view, tensors, 1))
             tensors.update(zip(call.outputs, results, strict=True))
         return []
 
