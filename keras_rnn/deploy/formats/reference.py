@@ -10,6 +10,7 @@ from keras import tree
 
 from keras_rnn.deploy.names import chosen_names
 from keras_rnn.deploy.plan.planning import Plan
+from keras_rnn.deploy.plan.rewriting import cuts_to_a_length
 from keras_rnn.deploy.stream.model import StreamingLayer
 from keras_rnn.layers.graph import Call, Graph, ModelValue, all_operations, functional_of, graph_of
 from keras_rnn.layers.interception import Record, recording
@@ -51,6 +52,8 @@ class Reference:
                 _FREE_SIZE**2,
                 _AUDIO_SIZE,
             ]
+        elif functional and cuts_to_a_length(functional):
+            lengths = []
         else:
             lengths = [2 * _FREE_SIZE + 1, 2 * self.length + 1]
         lengths = [n for n in map(self.in_whole_chunks, lengths) if n != self.length]

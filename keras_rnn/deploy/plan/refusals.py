@@ -49,6 +49,12 @@ def unproven(call: Call, doubt: NotCompiled) -> ValueError:
         )
     if is_stock and getattr(operation, "data_format", None) == "channels_first":
         return refusal(call, "it takes time for its channels. Use data_format='channels_last'")
+    if type(operation) is keras.layers.Permute:
+        return refusal(
+            call,
+            "it puts time on another axis than 1, where a stream cannot follow it. Keep time "
+            "first: after a MelSpectrogram, put Permute((2, 1)) before any convolution or pooling",
+        )
     if type(operation) is keras.layers.UpSampling2D:
         return refusal(call, "it interpolates between steps. Use interpolation='nearest'")
     if is_stock and not per_step.has_known_activation(operation):

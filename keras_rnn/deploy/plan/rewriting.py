@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers, ops, tree
 
 from keras_rnn.backends.recurrence import Tensor
@@ -40,6 +41,12 @@ def pruned(graph: Graph) -> Graph:
     return replace(graph, calls=calls[::-1])
 
 
+def cuts_to_a_length(functional: Any) -> bool:
+    """Returns whether the model would run on a longer input, and yet give no more samples."""
+    operations = [one.operation for call in graph_of(functional).calls for one in _opened(call)]
+    return any(per_step.kind_of(one) == "ISTFT" and one.length for one in operations)
+
+
 def _symbols(call: Call) -> dict[ModelValue, Any]:
     return {x: keras.KerasTensor(x.shape, x.dtype) for x in call.inputs}
 
@@ -67,10 +74,13 @@ def _outputs_of(call: Call) -> list[ModelValue]:
 
 
 def _opened(call: Call) -> list[Call]:
-    """Returns the calls inside a user's layer if it frames samples or adds frames up."""
+    """Returns the calls inside a user's layer if only they tell how it treats time."""
     layer, ends = call.operation, (*call.inputs, *call.outputs)
     has_samples = any(x.shape[2:] in ((), (1,)) and "float" in x.dtype for x in ends)
-    if not (call.layers and is_own_code(layer) and has_samples) or layer.supports_masking:
+    # Opened, a Lambda would no longer cast its input.
+    is_plain = type(layer) is layers.Lambda and {x.dtype for x in ends} == {layer.compute_dtype}
+    is_own = call.layers and is_own_code(layer)
+    if not (is_own and (has_samples or is_plain)) or layer.supports_masking:
         return [call]
     symbols = _symbols(call)
     args, kwargs = fill(call.arguments, symbols)
@@ -78,7 +88,11 @@ def _opened(call: Call) -> list[Call]:
         outputs = tree.flatten(view_of(without_dropout(layer)).call(*args, **kwargs))
         function: Any = outer_graph(keras.Function([*symbols.values()], outputs))
         inner = written_out(function, [*symbols])
-        if any(map(spectra.written_out, inner.calls)):
+        has_spectra = has_samples and any(map(spectra.written_out, inner.calls))
+        others = [
+            one for one in inner.calls if one.layers or not per_step.is_elementwise(one.operation)
+        ]
+        if has_spectra or (is_plain and len(others) == 1 and _only_picks(others[0])):
             values = {x: x for one in inner.calls for x in (*one.inputs, *one.outputs)}
             made = zip(inner.outputs, call.outputs, strict=True)
             values |= {y: outer for y, outer in made if y not in symbols}
@@ -88,6 +102,13 @@ def _opened(call: Call) -> list[Call]:
                     for one in inner.calls
                 ]
     return [call]
+
+
+def _only_picks(call: Call) -> bool:
+    """Returns whether it takes the last step, or moves time to another axis."""
+    if per_step.kind_of(call.operation) == "GetItem":
+        return per_step.index_from_time(call)[0] == -1
+    return (_order_of(call) or [0, 1])[1] != 1
 
 
 def _with_time_first(calls: list[Call]) -> list[Call]:
@@ -109,6 +130,7 @@ def _with_time_first(calls: list[Call]) -> list[Call]:
                 back = layers.Permute(order[1:], name=call.operation.name, dtype=y.dtype)
                 call = Call(back, ((source,), {}), [y])
         elif x in moved and (operation := _on_source(call, order)):
+            order = [*order, *range(len(order), len(y.shape))]  # It may have added a last axis.
             shape = tuple(y.shape[order.index(axis)] for axis in range(len(order)))
             moved[y] = replace(y, shape=shape), order
             arguments = fill(call.arguments, {x: source})
@@ -140,8 +162,21 @@ def _on_source(call: Call, order: list[int]) -> Any:
     has_arrays = any(getattr(x, "shape", ()) for x in others if x is not call.first)
     if has_arrays or call.outputs[1:] or call.by_name.get("training"):
         return None
-    if per_step.is_elementwise(operation):
+    kind, rank = per_step.kind_of(operation), len(order)
+    is_scalar = kind is layers.Rescaling and not (
+        np.ndim(operation.scale) or np.ndim(operation.offset)
+    )
+    if per_step.is_elementwise(operation) or is_scalar:
         return operation
+    if kind == "ExpandDims" and operation.axis in (-1, rank):
+        return operation
+    if (
+        kind is layers.BatchNormalization
+        and (axis := order[operation.axis]) != operation.axis % rank
+    ):
+        view = view_of(operation, axis=axis)
+        view.input_spec = None
+        return view
     if order[-1] != len(order) - 1:
         return None
     if per_step.works_on_last_axis(call):
