@@ -91,7 +91,7 @@ def test_a_look_ahead_is_a_delay(name):
             1,
             1,
         ),
-        (lambda: [layers.Conv2DTranspose(2, 2), layers.Conv2D(2, 2), layers.Cropping2D(1)], 3, 1),
+        (lambda: [layers.Conv2DTranspose(2, 2), layers.Conv2D(2, 2), layers.Cropping2D(1)], 2, 1),
     ],
 )
 def test_images(make, delay, period):
@@ -99,11 +99,26 @@ def test_images(make, delay, period):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only it exports.")
 @pytest.mark.parametrize("suffix", exhaustive_from(1, [".onnx", ".tflite"]))
 def test_an_exported_file_has_the_delay(suffix, target):
     model, x = model_of(lambda x: gru()(x + same()(same()(x)))), signal(1, 8, 2)
     keras_rnn.export(model, target(suffix), streaming=True)
     assert_lagging([step_through(target(suffix), x)], expected_of(model, x), 8, 2)
+
+
+def test_a_layer_of_the_user_s_passes_the_mask_on():
+    class Squashing(keras.Layer):
+        def call(self, x):
+            return ops.tanh(x)
+
+        def compute_mask(self, x, mask=None):
+            return mask
+
+    first, last = (keras_rnn.GRU(3, return_sequences=True) for _ in range(2))
+    model, x = model_of(lambda x: last(Squashing()(first(layers.Masking()(x))))), signal(2, 6, 2)
+    x[0, 2:4] = 0
+    assert_streams(model, x, 0)
 
 
 def test_masks_are_delayed_with_their_branch():

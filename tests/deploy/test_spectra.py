@@ -4,10 +4,12 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from support import exhaustive_from
 
 import keras_rnn
 
-from .streams import assert_streams, expected_of, randomized
+from .runtimes import step_through
+from .streams import assert_lagging, assert_streams, expected_of, randomized, through_frozen
 
 
 def samples(*shape):
@@ -79,6 +81,8 @@ def test_short_time_transforms(arguments, delay, round_trip):
 
     x = samples(2, 12 * hop)
     assert_streams(model_of(lambda x: ops.stft(x, *sizes, **options)), x, delay, hop)
+    if keras.backend.backend() == "jax" and hop == sizes[2]:
+        return  # JAX's own inverse takes no overlap to mean half a frame.
     # Without `center`, some backends divide the first samples by the faint edge of the window.
     assert_streams(model_of(there_and_back), x, round_trip, hop, atol=1e-5 if center else 1e-3)
 
@@ -128,6 +132,40 @@ def test_a_keyword_model_behind_a_mel_spectrogram(options):
         return layers.Dense(3, "softmax")(layers.GRU(4, return_sequences=True)(bands))
 
     assert_streams(model_of(function), samples(2, 192), 16, 16)
+
+
+BEFORE_TIME_COMES_FIRST = {
+    "scaled": lambda x: layers.Permute((2, 1))(
+        layers.BatchNormalization(axis=1)(layers.Rescaling(0.1)(x))
+    ),
+    "image": lambda x: layers.Permute((2, 1, 3))(ops.expand_dims(x / 10, -1)),
+    "lambda": lambda x: layers.Lambda(lambda y: ops.transpose(y, (0, 2, 1)) / 10)(x),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_TIME_COMES_FIRST)
+def test_steps_on_a_mel_spectrogram_whose_time_is_still_last(name):
+    model = model_of(lambda x: BEFORE_TIME_COMES_FIRST[name](mel(top_db=float("inf"))(x)))
+    assert_streams(model, samples(2, 96), 16, 16, atol=1e-4)
+
+
+def test_an_inverse_transform_with_the_length_of_the_input():
+    model = model_of(lambda x: ops.istft(ops.stft(x, 160, 40, 160), 160, 40, 160, 400), (400,))
+    x, frozen = samples(2, 400), keras_rnn.freeze(model)
+    assert_lagging(through_frozen(frozen, x, 40), expected_of(model, x), 400, frozen.stream().delay)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only it exports.")
+@pytest.mark.parametrize("size", exhaustive_from(1, [10, 6, 8]))
+def test_transforms_go_into_an_onnx_file(size, target):
+    def function(x):
+        real, imaginary = ops.rfft(x, fft_length=size)
+        return ops.irfft((ops.tanh(real), real * imaginary), fft_length=size)
+
+    model, x = model_of(function, (None, 8)), samples(1, 4, 8)
+    keras_rnn.export(model, target(".onnx"), streaming=True)
+    np.testing.assert_allclose(step_through(target(".onnx"), x), expected_of(model, x), atol=1e-5)
 
 
 @pytest.mark.parametrize("length", [None, 200])

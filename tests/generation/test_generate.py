@@ -191,6 +191,62 @@ def test_a_decoder_that_takes_and_returns_its_states():
         np.testing.assert_array_equal(found, np.hstack(tokens[1:]))
 
 
+def test_a_table_of_positions_may_be_larger_than_the_vocabulary():
+    class Positional(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.tokens, self.places = layers.Embedding(SIZE, 4), layers.Embedding(40, 4)
+
+        def build(self, _):
+            self.tokens.build()
+            self.places.build()
+
+        def call(self, x):
+            return self.tokens(x) + self.places(keras.ops.arange(x.shape[1]))
+
+    stack = [Positional(), layers.GRU(5), layers.Dense(SIZE)]
+    model = sharpened(keras.Sequential([keras.Input((6,), dtype="int32"), *stack]), 0)
+    expected = plain_loop(model, SOURCE, 3, 6)
+    np.testing.assert_array_equal(generate(model, SOURCE, 3, temperature=0), expected)
+
+
+def test_hidden_features_are_not_taken_for_equally_many_scores():
+    tokens = keras.Input((None,), dtype="int32")
+    hidden = layers.GRU(SIZE)(layers.Embedding(SIZE, 4)(tokens))
+    plain = sharpened(keras.Model(tokens, layers.Dense(SIZE)(hidden)), 0)
+    found = generate(keras.Model(tokens, [hidden, plain.output]), SOURCE, 2, temperature=0)
+    np.testing.assert_array_equal(found, plain_loop(plain, SOURCE, 2))
+
+
+def test_a_lambda_that_takes_the_last_step_carries_its_states(monkeypatch):
+    stack = [layers.Embedding(SIZE, 4), layers.GRU(SIZE, return_sequences=True)]
+    stack.append(layers.Lambda(lambda x: x[:, -1, :] * 2))
+    model = sharpened(keras.Sequential([keras.Input((None,), dtype="int32"), *stack]), 0)
+    expected, (_, frozen) = plain_loop(model, START, 3), both(model)
+    monkeypatch.setattr(model, "predict_on_batch", None)
+    monkeypatch.setattr(frozen, "_run", None)
+    for one in model, frozen:
+        np.testing.assert_array_equal(generate(one, START, 3, temperature=0), expected)
+
+
+def test_a_cell_attends_to_a_source_of_any_length():
+    class Attending(keras.Layer):
+        state_size = 4
+
+        def call(self, x, states, constants):
+            weights = keras.ops.softmax(keras.ops.sum(constants[0] * states[0][:, None], -1))
+            y = keras.ops.tanh(x + keras.ops.sum(weights[..., None] * constants[0], 1))
+            return y, [y]
+
+    source, target = (keras.Input((None,), dtype="int32") for _ in range(2))
+    memory, x = layers.Embedding(SIZE, 4)(source), layers.Embedding(SIZE, 4)(target)
+    x = keras_rnn.RNN(Attending(), return_sequences=True)(x, constants=[memory])
+    model = sharpened(keras.Model([source, target], layers.Dense(SIZE)(x)), 0)
+    expected = plain_loop(model, START, 3, others=[SOURCE])
+    for one in both(model):
+        np.testing.assert_array_equal(generate(one, [SOURCE, START], 3, temperature=0), expected)
+
+
 def test_a_subclassed_model():
     class Wrapped(keras.Model):
         def __init__(self, inner):
