@@ -21,8 +21,6 @@ from keras_rnn.deploy.plan.helpers import EachStep, Helper, Slides
 from keras_rnn.deploy.plan.sliding import Sliding, framing
 from keras_rnn.layers.graph import Call, ModelValue, fill
 
-_LAST_POSITION = 2.0**23  # The count stops here, where a float32 is still exact.
-
 
 class Role(enum.Enum):
     """A role says how a value depends on time."""
@@ -72,6 +70,7 @@ class Schedule:
         self.roles = dict.fromkeys(inputs, Role.FIXED) | dict.fromkeys(sequences, Role.SEQUENCE)
         self.paces = dict.fromkeys(sequences, Pace())
         self._positions: dict[Fraction, ModelValue] = {}
+        self._last_positions: dict[Fraction, int] = {}
         self._delayed: dict[tuple[ModelValue, int], ModelValue] = {}
 
     def add(self, action: Action) -> ModelValue:
@@ -158,16 +157,21 @@ class Schedule:
         window = replace(sliding, before=past, after=0)
         return _with_history(call, self.silenced(x, call), window, replace(pace, past=past))
 
-    def _position(self, x: ModelValue, call: Call) -> ModelValue:
-        """Returns (B, frames) floats that number the stream's frames at the rate of `x`."""
-        counted = ModelValue((None, 1), "float32")
+    def _position(self, x: ModelValue, call: Call, beyond_lag: int = 0) -> ModelValue:
+        """Returns (B, frames) floats that number the stream's frames at the rate of `x`.
+
+        The count stops once no user can tell, so that even an int8 file holds it.
+        """
+        counted, rate = ModelValue((None, 1), "float32"), self.paces[x].rate
+        last = self.paces[x].lag + beyond_lag
+        self._last_positions[rate] = max(self._last_positions.get(rate, 0), last)
 
         def run(_: Call, tensors: Tensors, count: int) -> Any:
             so_far = tensors[counted]
             numbers = ops.add(so_far, np.arange(count, dtype="float32")) if count > 1 else so_far
-            return numbers, ops.minimum(so_far + count, _LAST_POSITION)
+            return numbers, ops.minimum(so_far + count, self._last_positions[rate])
 
-        if (rate := self.paces[x].rate) not in self._positions:
+        if rate not in self._positions:
             counting = Helper(call.operation).on([x], [ModelValue((None, None), "float32")])
             self._positions[rate] = self.add(Action(counting, run, states=[counted]))
         return self._positions[rate]
@@ -177,10 +181,13 @@ class Schedule:
     ) -> tuple[ModelValue, Sliding]:
         """Adds a channel of ones, by which a pooling tells frames from the zeros of its padding."""
 
+        least = 0.5 / math.prod(call.operation.pool_size)
+
         def step(frames: Tensor) -> Tensor:
             x, is_present = frames[..., :-1], frames[..., -1:]
             if sliding.is_average:
-                return sliding.step(x) / sliding.step(is_present)
+                # Before the first frame nothing is present.
+                return sliding.step(x) / ops.maximum(sliding.step(is_present), least)
             return sliding.step(ops.where(is_present > 0, x, sliding.filling))
 
         def with_ones(frames: Tensor) -> Tensor:
@@ -209,7 +216,7 @@ class Schedule:
             return ops.take_along_axis(windows, places, axis=-1)
 
         helper = EachStep(call.operation, mirror)
-        return Action(helper.on([windows, self._position(windows, call)], [y]))
+        return Action(helper.on([windows, self._position(windows, call, -(-margin // hop))], [y]))
 
 
 def waiting(sliding: Sliding, pace: Pace, before: int, least_lag: int = 0) -> tuple[int, int]:

@@ -11,6 +11,11 @@
 #define LANES 1
 #endif
 
+/* With -std=c99, GCC would not fuse a multiplication with an addition. */
+#if defined(__GNUC__) && !defined(__clang__) && defined(__OPTIMIZE__)
+#pragma GCC optimize("fp-contract=fast")
+#endif
+
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(LANES * sizeof(real))))

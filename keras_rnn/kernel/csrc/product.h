@@ -1,6 +1,9 @@
 // The one matrix product of the kernel: c = a * b + addend.
 #pragma once
 
+#include <array>
+#include <utility>
+
 #include "division.h"
 #include "threads.h"
 #include "vector.h"
@@ -185,16 +188,23 @@ __attribute__((noinline)) void multiply_strips(const Product<Real>& p, Index fir
   }
 }
 
+// The functions for strips of 1, 2, ... vectors. One row skips the way down from the tallest tile.
+template <class Real, bool is_one_row, std::size_t... k>
+constexpr auto strips_of(std::index_sequence<k...>) {
+  if constexpr (is_one_row)
+    return std::array{multiply_strips<Real, k + 1, 1>...};
+  else
+    return std::array{multiply_strips<Real, k + 1>...};
+}
+
 template <class Real, int height = kTileRows>
 KERAS_RNN_INLINE void multiply_block(const Product<Real>& p, Index begin, Index end,
                                      bool reversed) {
   if constexpr (height > 1) {
     if (p.rows < height) return multiply_block<Real, height - 1>(p, begin, end, reversed);
   }
-  static constexpr decltype(&multiply_strips<Real, 1>) kStrips[kLongestSide] = {
-      multiply_strips<Real, 1>, multiply_strips<Real, 2>, multiply_strips<Real, 3>,
-      multiply_strips<Real, 4>, multiply_strips<Real, 5>, multiply_strips<Real, 6>,
-      multiply_strips<Real, 7>, multiply_strips<Real, 8>};
+  static constexpr auto kStrips =
+      strips_of<Real, height == 1>(std::make_index_sequence<kLongestSide>());
   const auto run = [&](Index width, Index count) {
     kStrips[width - 1](p, 0, reversed ? end - width : begin, count, reversed ? -width : width);
     if (reversed) end -= width * count;
@@ -237,6 +247,10 @@ inline Index worthwhile_shares(Index rows, Index depth, Index vectors) {
 template <class Real>
 KERAS_RNN_INLINE void multiply(const Product<Real>& p, Team* team, bool reversed = false) {
   if (p.rows == 0 || p.vectors == 0) return;
+  if (!team && p.rows == 1 && p.vectors <= kLongestSide && p.depth <= kDepthBlock) {
+    static constexpr auto kStrips = strips_of<Real, true>(std::make_index_sequence<kLongestSide>());
+    return kStrips[p.vectors - 1](p, 0, 0, 1, 0);
+  }
   const Index shares =
       team ? std::min(team->size(), worthwhile_shares(p.rows, p.depth, p.vectors)) : 1;
   if (shares <= 1) return multiply_columns(p, 0, p.vectors, reversed);

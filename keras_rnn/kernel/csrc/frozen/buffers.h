@@ -20,22 +20,35 @@ void with_data(const keras_rnn_buffer& buffer, Use use) {
   use(static_cast<std::uint8_t*>(buffer.data));
 }
 
-inline void check_count(const char* what, Index given, const std::vector<Port>& ports) {
-  if (given == static_cast<Index>(ports.size())) return;
-  throw std::invalid_argument("The model has " + std::to_string(ports.size()) + " " + what +
+// The messages stand apart, so that the checks themselves take a few instructions.
+[[noreturn]] __attribute__((noinline)) inline void refuse_count(const char* what, Index given,
+                                                                Index count) {
+  throw std::invalid_argument("The model has " + std::to_string(count) + " " + what +
                               ". Received: " + std::to_string(given));
+}
+
+[[noreturn]] __attribute__((noinline)) inline void refuse_size(const Port& port, Index given,
+                                                               Index rows, Index size) {
+  throw std::invalid_argument("'" + port.name + "' must have " + std::to_string(rows) + " x " +
+                              std::to_string(size) +
+                              " numbers. Received: " + std::to_string(given));
+}
+
+[[noreturn]] __attribute__((noinline)) inline void refuse_data(const Port& port) {
+  throw std::invalid_argument("The buffer for '" + port.name + "' has no data, or no type.");
+}
+
+inline void check_count(const char* what, Index given, const std::vector<Port>& ports) {
+  if (given != static_cast<Index>(ports.size())) refuse_count(what, given, ports.size());
 }
 
 inline void check_buffer(const Port& port, const keras_rnn_buffer& buffer, Index rows, Index size) {
   Index count;
   if (__builtin_mul_overflow(rows, size, &count) || buffer.count != count) {
-    throw std::invalid_argument("'" + port.name + "' must have " + std::to_string(rows) + " x " +
-                                std::to_string(size) +
-                                " numbers. Received: " + std::to_string(buffer.count));
+    refuse_size(port, buffer.count, rows, size);
   }
-  if (buffer.type < 0 || buffer.type > KERAS_RNN_BOOL || (count > 0 && !buffer.data)) {
-    throw std::invalid_argument("The buffer for '" + port.name + "' has no data, or no type.");
-  }
+  if (buffer.type < 0 || buffer.type > KERAS_RNN_BOOL || (count > 0 && !buffer.data))
+    refuse_data(port);
 }
 
 // Before anything runs, so that a bad token leaves a stream as it was.

@@ -52,7 +52,9 @@ class StageRunner {
 
   bool run() {
     const Index entries = run_.chunk_entries;
-    if (run_.rows * run_.steps <= entries) {
+    if (run_.rows * run_.steps == 1) {
+      run_one();
+    } else if (run_.rows * run_.steps <= entries) {
       run_chunk(0, run_.rows, 0, run_.steps);
     } else {
       const bool has_states = !stage_.program.states.empty();
@@ -69,7 +71,29 @@ class StageRunner {
   }
 
  private:
-  void run_chunk(Index row, Index rows, Index first, Index steps) {
+  // For a small model, going through the loops below would take as long as the arithmetic.
+  void run_one() {
+    const Frame<Real> f{{{processor_.parameters.shared.data, 0},
+                         {},
+                         {run_.chunk_lines, 0},
+                         {run_.step_lines, 0},
+                         {}},
+                        1};
+    for (const auto& phase : stage_.program.phases) {
+      for (const Instruction& i : phase) {
+        if (i.opcode == Opcode::kLoad) {
+          load_window(stage_.windows[i.sizes[0]], run_.windows[i.sizes[0]], 0, 0, f[i.to].data);
+        } else if (i.opcode == Opcode::kStore) {
+          copy_row(f[i.from[0]].data, i.width, run_.results[i.sizes[0]]);
+        } else {
+          processor_.execute(i, f);
+        }
+      }
+    }
+    processor_.reversed ^= true;
+  }
+
+  __attribute__((noinline)) void run_chunk(Index row, Index rows, Index first, Index steps) {
     const bool has_loop = !stage_.program.phases[kInLoop].empty();
     run_phase(kBeforeLoop, row, rows, first, steps, 0);
     for (Index i = 0; has_loop && i < steps; ++i) {
