@@ -18,7 +18,8 @@ CHROMIUM = (
 )
 _PAGE = """<!doctype html><body><script type="module">
 const answer = (x) => fetch("answer", { method: "POST", body: JSON.stringify(x) });
-(async () => { %s })().then((result) => answer({ result }), (error) => answer({ error: `${error}` }));
+(async () => { %s })()
+  .then((result) => answer({ result }), (error) => answer({ error: `${error}` }));
 </script>"""
 
 

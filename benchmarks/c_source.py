@@ -101,7 +101,7 @@ def main(arguments: list[str] | None = None) -> None:
             print(f"| {name} | {times} | {frozen / ours:.1f}x | {peer / ours:.1f}x |", flush=True)
     if gains:
         print(
-            f"| Geometric mean, up to 40 units | | | | | **{statistics.geometric_mean(gains):.1f}x** |"
+            f"| Geometric mean to 40 units | | | | | **{statistics.geometric_mean(gains):.1f}x** |"
         )
 
 

@@ -67,7 +67,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args(arguments).rounds
     print(
-        "| Model | Module (µs) | onnxruntime-web (µs) | Speed-up | Weights (kB) | The module has more (kB) |"
+        "| Model | Module (µs) | onnxruntime-web (µs) | Speed-up | Weights (kB) | The rest (kB) |"
     )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -55,7 +55,8 @@ def driver(path, steps=None):
     call = f"{name}_predict({', '.join(names)})"
     if steps:
         lines.append(f"{name}_state state;")
-        call = f"(n % {steps} ? (void)0 : {name}_reset(&state), {name}_step(&state, {', '.join(names)}))"
+        call = f"{name}_step(&state, {', '.join(names)})"
+        call = f"(n % {steps} ? (void)0 : {name}_reset(&state), {call})"
     body = f"for (int n = 0; {reads}; ++n) {{ if ({call}) return 1; {writes} }}"
     text = (
         f'#include <stdio.h>\n#include "{name}.h"\nint main(void) {{ {" ".join(lines)} {body} }}\n'

@@ -1,4 +1,4 @@
-"""The manual's programs, on an emulated Cortex-M4 and in Chromium. `.ci/full devices` has the tools."""
+"""The manual's programs, on a Cortex-M4 and in Chromium. `.ci/full devices` runs them."""
 
 import re
 import shutil
@@ -75,7 +75,8 @@ def test_the_example_page_generates_names(tmp_path):
         const frame = document.createElement("iframe");
         frame.src = "index.html";
         document.body.append(frame);
-        const names = () => [...frame.contentDocument.querySelectorAll("li")].map((li) => li.textContent);
+        const names = () =>
+          [...frame.contentDocument.querySelectorAll("li")].map((li) => li.textContent);
         while (!names().length) await new Promise((done) => setTimeout(done, 50));
         const found = [names()], form = frame.contentDocument.forms[0];
         for (const prefix of ["an", "<"]) {

@@ -173,7 +173,8 @@ def test_run_copies_of_a_state_and_bad_tokens(tmp_path):
           assert(spell_run(&state, -1, tokens, scores) == SPELL_BAD_COUNT);
           assert(memcmp(&state, &copy, sizeof state) == 0);
           assert(spell_run(&copy, 2, tokens + 2, scores + 18) == 0);
-          assert(strcmp(spell_metadata("letters"), "a\"\\\n?\?/\303\251") == 0 && !spell_metadata(""));
+          assert(strcmp(spell_metadata("letters"), "a\"\\\n?\?/\303\251") == 0);
+          assert(!spell_metadata(""));
           fwrite(scores, sizeof scores, 1, stdout);
         }
         """
@@ -211,7 +212,7 @@ def test_names_never_become_code(name, tmp_path):
 
 def test_refusals_leave_nothing_behind(tmp_path, monkeypatch):
     path, model = tmp_path / "net.c", sequential(layers.GRU(2))
-    with pytest.raises(ValueError, match="has no length. Pass streaming=True"):
+    with pytest.raises(ValueError, match=r"has no length\. Pass streaming=True"):
         keras_rnn.export(model, path)
     with pytest.raises(ValueError, match="backward half"):
         keras_rnn.export(sequential(layers.Bidirectional(layers.GRU(2))), path, streaming=True)
@@ -220,7 +221,7 @@ def test_refusals_leave_nothing_behind(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         right = programs.outputs_of
         patch.setattr(programs, "outputs_of", lambda *x: [y + 0.01 for y in right(*x)])
-        with pytest.raises(ValueError, match="differs from the model's by 0.01"):
+        with pytest.raises(ValueError, match=r"differs from the model's by 0\.01"):
             keras_rnn.export(model, path, streaming=True)
     assert list(tmp_path.iterdir()) == []
     path.with_suffix(".h").write_text("mine")
@@ -262,7 +263,8 @@ def test_a_module_is_small_and_a_step_allocates_nothing(tmp_path):
     path = exported(model, tmp_path / "net.mjs", streaming=True)
     assert path.stat().st_size < 4 * model.count_params() + 50_000
     code = """
-        const stream = model.stream(), frame = new Float32Array(64).fill(0.3), y = new Float32Array(8);
+        const stream = model.stream(), frame = new Float32Array(64).fill(0.3);
+        const y = new Float32Array(8);
         const steps = () => { for (let i = 0; i < 20000; ++i) stream.step(frame, y); };
         const grown = [];
         for (let round = 0; round < 4; ++round) {

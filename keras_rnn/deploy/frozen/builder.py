@@ -105,7 +105,7 @@ class Builder:
         self._integers: dict[int, Integers] = {}  # This is what is proved of each value.
         self.drafts: list[Draft] = []
         self._new_values = itertools.count()
-        # `finish` sets these: the drafts with the results that count, the outputs, and their values.
+        # `finish` sets these: the drafts with the results that count, the outputs, their values.
         self.kept: list[tuple[Draft, list[int]]] = []
         self.outputs: list[Port] = []
         self.results: list[int] = []

@@ -37,7 +37,7 @@ _LONGEST_CHECK = 2**16
 
 @dataclass
 class Checked:
-    """This holds a frozen model, with the builders of its pipelines and what it was compared with."""
+    """This holds a frozen model, the builders of its pipelines, and what it was compared with."""
 
     frozen: Frozen
     plan: Plan | None

@@ -39,8 +39,8 @@ class End(NamedTuple):
 class Source:
     """A source has the `header` and the `code` for one pipeline, on so many frames of each input.
 
-    A stream's pipeline gets `reset`, `step` and `run`. With a `window`, those are private, and serve
-    a `predict` for so many frames, which then needs no memory for whole sequences.
+    A stream's pipeline gets `reset`, `step` and `run`. With a `window` it gets a `predict` for so
+    many frames instead, which then needs no memory for whole sequences.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class Source:
         flash = f"{self._constants.bytes:,} bytes of constant weights"
         state = f"{self.state_bytes:,} bytes for each stream's state and " * self.is_stream
         about = (
-            f"This model was written by keras_rnn {keras_rnn.__version__}. Without vectors it needs "
+            f"keras_rnn {keras_rnn.__version__} wrote this model. Without vectors it needs "
             f"{flash} in flash, beside a few kB of code. Its RAM is {state}about "
             f"{self.stack_bytes:,} bytes of stack. It has no heap and no writable global."
         )

@@ -1,4 +1,4 @@
-"""Compiles a model's C, and runs it or its web module on arrays, with the tools that are at hand."""
+"""Compiles a model's C, and runs it or its web module on arrays, with the tools at hand."""
 
 import importlib.util
 import os

@@ -46,7 +46,7 @@ class StagesWriter:
         weights = sum(array.size for draft, _ in builder.kept for array in draft.arrays)
         self._takes_turns = weights > _CACHED_WEIGHTS
         last_uses = {w.value: draft for draft, _ in builder.kept for w in draft.windows}
-        last_uses |= dict.fromkeys(builder.results)
+        last_uses = {v: draft for v, draft in last_uses.items() if v not in builder.results}
         for number, (draft, results) in enumerate(builder.kept):
             self._add(f"layer_{number}", draft, results)
             self._free += [x for v, x in self._names.items() if last_uses.get(v) is draft]
@@ -166,7 +166,7 @@ class StagesWriter:
     def _read(
         self, draft: Draft, window: Window, steps: int, t: str, buffer: str, ring: str
     ) -> tuple[str, list[str]]:
-        """Returns where the window's frames of step t lie side by side, and what puts them there."""
+        """Returns where the window's frames of step t lie in a row, and what puts them there."""
         x, frame, start = self._names[window.value], window.frame, window.start
         length, travel = self._sizes[window.value] // frame, (steps - 1) * window.stride
         span = (window.taps - 1) * window.dilation + 1

@@ -177,16 +177,14 @@ class StepWriter:
                 return variables[x]
             return f"all({self._number(x)})" if x.width == 1 else f"load({self._at(x, 'i')})"
 
-        lines = [
-            f"const vector {name} = {self._formulas[y.operation].format(*map(operand, y.arguments))};"
-            for y, name in variables.items()
-        ]
+        formulas = (self._formulas[y.operation].format(*map(operand, y.arguments)) for y in group)
+        lines = [f"const vector v{index} = {formula};" for index, formula in enumerate(formulas)]
         for y in (node for node in group if self._uses[node] > inside[node]):
             lines.append(f"store({self._new_array(y)} + i, {variables[y]});")
         self._lines += text.block(f"for (int i = 0; i < {group[0].width}; i += LANES)", lines)
 
     def _statement(self, node: Node, y: str) -> list[str]:
-        operation, sizes, (x, *others) = node.operation, node.sizes, node.arguments
+        operation, sizes, x = node.operation, node.sizes, node.arguments[0]
         if operation in _ON_NUMBERS:
             formula = _ON_NUMBERS[operation].format(*(self._number(a, "i") for a in node.arguments))
             return text.repeated("i", node.width, [f"{y}[i] = {formula};"])

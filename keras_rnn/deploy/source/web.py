@@ -60,7 +60,7 @@ export function load(): Promise<Model>;
 def module_of(
     source: Source, code: str, details: Mapping[str, object], compiler: list[str], folder: Path
 ) -> str:
-    """Returns the module. The `details` are those fields of its description that C does not know."""
+    """Returns the module. The `details` are the fields of its description that C lacks."""
 
     def described(x: End) -> dict[str, object]:
         return x._asdict() | {"size": x.size, "hasTime": x.has_time}
@@ -115,7 +115,7 @@ def _compiled(source: Source, code: str, compiler: list[str], folder: Path) -> b
 
 
 def _packed(binary: bytes) -> tuple[str, dict[str, object]]:
-    """Returns text that is only a few percent longer than the weights, where Base64 adds a third."""
+    """Returns text that is a few percent longer than the weights, where Base64 adds a third."""
 
     def words_after(skipped: int) -> np.ndarray:
         return np.frombuffer(bytes(skipped) + binary + bytes(-(skipped + len(binary)) % 4), "<u4")
