@@ -76,14 +76,18 @@ class Proof:
 
     def is_constant_start(self, call: Call) -> bool:
         """Returns whether a user's layer makes initial states from nothing but the batch size."""
-        uses = [one for one in self.graph.calls if set(call.outputs) & set(one.inputs)]
-        starts = values_in([one.by_name.get("initial_state") for one in uses])
-        is_start = call.layers and is_own_code(call.operation) and set(call.outputs) <= set(starts)
+        is_own = call.layers and is_own_code(call.operation)
+        is_start = is_own and self._starts.issuperset(call.outputs)
         if not is_start or keras.backend.backend() not in TRACED_BACKENDS:
             return False
         from keras_rnn.deploy.frozen import calls
 
         return calls.is_constant(call)
+
+    @functools.cached_property
+    def _starts(self) -> set[ModelValue]:
+        recurrent = (call for call in self.graph.calls if call.layers)
+        return set(values_in([call.by_name.get("initial_state") for call in recurrent]))
 
     @functools.cached_property
     def _masks(self) -> dict[ModelValue, Any]:
