@@ -54,8 +54,8 @@ LAYERS = {
     "same": lambda **k: [layers.Conv1D(4, 3, padding="same"), layers.GRU(4, **SEQUENCES, **k)],
     "cell": lambda **k: [layers.Masking(), layers.RNN(MinimalCell(), **SEQUENCES, **k)],
     "convolutions": lambda **_: [
-        layers.AveragePooling1D(3, strides=1, padding="same"),
         layers.Conv1D(4, 3, padding="same"),
+        layers.AveragePooling1D(3, strides=1, padding="same"),
         layers.DepthwiseConv1D(3),
         layers.LayerNormalization(),
         layers.TimeDistributed(layers.Dense(2)),

@@ -181,13 +181,12 @@ class Schedule:
     ) -> tuple[ModelValue, Sliding]:
         """Adds a channel of ones, by which a pooling tells frames from the zeros of its padding."""
 
-        least = 0.5 / math.prod(call.operation.pool_size)
-
         def step(frames: Tensor) -> Tensor:
             x, is_present = frames[..., :-1], frames[..., -1:]
             if sliding.is_average:
-                # Before the first frame nothing is present.
-                return sliding.step(x) / ops.maximum(sliding.step(is_present), least)
+                # Before the first frame none is present. An int8 file would get `maximum` wrong.
+                share, least = sliding.step(is_present), 0.5 / math.prod(call.operation.pool_size)
+                return sliding.step(x) / (share + ops.relu(least - share))
             return sliding.step(ops.where(is_present > 0, x, sliding.filling))
 
         def with_ones(frames: Tensor) -> Tensor:
