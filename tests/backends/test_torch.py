@@ -9,6 +9,7 @@ from custom_cells import LayerNormGRU
 from support import BACKEND, assert_close, exhaustive_from, normal, ours_and_stock, run_python
 
 import keras_rnn
+from keras_rnn.backends import framework
 from keras_rnn.kernel import api, library
 
 from .pairs import MASK, X, gru, lstm
@@ -111,7 +112,8 @@ def custom():
 
 @pytest.mark.parametrize("make", exhaustive_from(2, [gru, custom, lstm]))
 @pytest.mark.parametrize("name", USES)
-def test_a_use(name, make, passes):
+def test_a_use(name, make, passes, monkeypatch):
+    monkeypatch.setattr(framework.current(), "fewest_steps", 1)  # X is too short to gain.
     use, on_kernel = USES[name]
 
     def run(layer):
