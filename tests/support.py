@@ -115,7 +115,9 @@ def differentiate(score, tensors, variables):
         with tf.GradientTape() as tape:
             tape.watch(tensors)
             loss, results = score(*tensors)
-        return results, list(map(tf.convert_to_tensor, tape.gradient(loss, [*tensors, *variables])))
+        sources = [*tensors, *(getattr(variable, "value", variable) for variable in variables)]
+        gradients = tape.gradient(loss, sources, unconnected_gradients="zero")
+        return results, list(map(tf.convert_to_tensor, gradients))
 
     return (traced(with_tape) if XLA else with_tape)(*tensors)
 

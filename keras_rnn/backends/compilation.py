@@ -258,6 +258,10 @@ class Compilation:
             moving,
             mask,
         )
+        if not self.is_stepwise:
+            # The kernel computes a state's gradient anyway.
+            tied = arrays.states or arrays.inputs
+            tied[0] = trace.tie_unused(replay, tied[0])
         outputs, moving = self.programs.run(arrays, options)
 
         leading = (batch, steps) if options.return_sequences else (batch,)

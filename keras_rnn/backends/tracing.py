@@ -183,6 +183,10 @@ class Trace:
         join = framework.current().moves.stack
         return {x: join(stack[skipped:]) for x, stack in stacks.items()} | seeds
 
+    def tie_unused(self, replay: "Replay", tensor: Tensor) -> Tensor:
+        """Returns the tensor, tied to each weight that would otherwise get no gradient at all."""
+        return tensor
+
     def digest(self) -> bytes:
         """Returns a hash that is equal for traces of the same operations on the same constants."""
         digest = hashlib.sha256()

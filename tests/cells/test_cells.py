@@ -62,6 +62,52 @@ def test_random_cells_match_stock(seed, monkeypatch):
     )
 
 
+class Idle(keras.Layer):
+    """It reads `spare` in a way that gives it no gradient, and never reads `unread`."""
+
+    state_size = 4
+
+    def __init__(self, read):
+        super().__init__()
+        self.read = read
+
+    def build(self, shape):
+        self.kernel = self.add_weight(shape=(shape[-1], 4))
+        self.spare, self.unread = (self.add_weight(shape=(4,)) for _ in range(2))
+
+    def call(self, x, states):
+        h = ops.tanh(self.read(x @ self.kernel + states[0], self.spare))
+        return h, [h]
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda a, w: (a, a * w)[0],
+        lambda a, w: a * ops.stop_gradient(w),
+        lambda a, w: ops.stop_gradient(a * w) + a,
+        lambda a, w: ops.where(w > 0, a, -a),
+        lambda a, w: a + ops.floor(w),
+        lambda a, w: a + ops.round(a * w),
+    ],
+    ids=["dropped", "stopped", "stopped later", "compared", "floored", "rounded"],
+)
+def test_an_idle_weight_gets_zeros_or_no_gradient_as_in_stock(read, is_traced):
+    x = tf.constant(normal(3, EAGER_STEPS, 2))
+    ours, stock = ours_and_stock(lambda module: module.RNN(Idle(read)), x.shape)
+
+    def gradients(layer):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer(x))
+        return tape.gradient(loss, layer.trainable_variables)
+
+    actual, expected = map(tf.function(gradients) if is_traced else gradients, (ours, stock))
+    assert "is compiled" in keras_rnn.explain(ours)
+    assert [each is None for each in actual] == [each is None for each in expected]
+    assert_close(*([each for each in found if each is not None] for found in (actual, expected)))
+
+
 @pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3), ids=str)
 def test_masks_with_every_flag(flags):
     names = "return_sequences", "go_backwards", "zero_output_for_mask"

@@ -118,6 +118,8 @@ def test_overlapping_exports_are_silent_and_leave_warnings_and_logging_alone(tar
             model, paused.is_due = keras.Sequential(layers), True
             keras_rnn.export(model, f"{sys.argv[1]}/{name}")
 
+        keras_rnn.GRU(2)
+        before = list(tf.get_logger().filters)
         with contextlib.redirect_stderr(io.StringIO()) as heard, ThreadPoolExecutor(3) as pool:
             jobs = [pool.submit(export, name) for name in ("a.onnx", "b.onnx", "c")]
             turns.wait()
@@ -126,9 +128,9 @@ def test_overlapping_exports_are_silent_and_leave_warnings_and_logging_alone(tar
             logging.getLogger("app").warning("logged")
             turns.wait()
             [job.result() for job in jobs]
-        print(heard.getvalue().split(), logging.root.handlers, tf.get_logger().filters)
+        print(heard.getvalue().split(), logging.root.handlers, tf.get_logger().filters == before)
     """
-    assert run_python(program, tmp_path) == "['warned', 'logged'] [] []"
+    assert run_python(program, tmp_path) == "['warned', 'logged'] [] True"
 
 
 @pytest.mark.parametrize("streaming", [False, True])

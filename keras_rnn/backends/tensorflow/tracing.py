@@ -258,6 +258,23 @@ class Trace(tracing.Trace):
         after = Replay(fixed.batch, {}, given | drawn)
         return {value: after(value) for value in wanted}
 
+    def tie_unused(self, replay: tracing.Replay, tensor: Tensor) -> Tensor:
+        """TensorFlow's loop gives zeros, not None, for a weight that it reads and does not use."""
+        results = [*self.outputs, *self.new_states]
+        used = {*results, *(x for op in ops_behind(results, _stops_gradient) for x in op.inputs)}
+        for x in self.captures:
+            if x.is_differentiable and x not in used:
+                nothing = tf.reshape(replay(x), [-1])[:0]
+                tensor += tf.cast(tf.reduce_sum(nothing), tensor.dtype)
+        return tensor
+
+
+def _stops_gradient(value: Value) -> bool:
+    op = value.op
+    if op.type == "StopGradient":  # No tape sees a variable that this reads, so stock gives None.
+        return not (op.inputs[0].op and op.inputs[0].op.type in _READS)
+    return not value.is_differentiable or op.type in ("Floor", "Ceil", "Round", "Rint")
+
 
 def _takes_stacks(op: Op) -> bool:
     """Says whether it gives the results of all steps from the stacked draws of all steps."""
