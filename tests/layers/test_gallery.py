@@ -53,7 +53,7 @@ def in_torch(*values):
 
 def test_the_gallery_is_in_the_manual():
     files = sorted(path.stem for path in ROOT.glob("examples/cells/*.py"))
-    page = (ROOT / "docs/cell-gallery.md").read_text("utf-8")
+    page = (ROOT / "docs/custom-cells.md").read_text("utf-8")
     assert files == sorted(CELLS)
     assert all(f"](../examples/cells/{name}.py)\n" in page for name in files)
 
