@@ -11,24 +11,22 @@ demo: .venv/package.installed
 	$(BIN)/keras-rnn train
 
 quick: .venv/test.installed
-	$(BIN)/pytest -n 2 -q -m "not slow and not exhaustive"
+	$(BIN)/pytest -n 2 -q --tier quick
 
 test: .venv/test.installed
-	$(BIN)/pytest -n 2 -q -m "not exhaustive"
+	$(BIN)/pytest -n 2 -q --tier integration
 
-ONE_IN ?= 20
-ON_BACKEND = $(BIN)/pytest -n 2 -q --one-in $(ONE_IN) $(if $(filter 1,$(ONE_IN)),,-m "not exhaustive") tests/layers
+TIER ?= integration
+ON_BACKEND = $(BIN)/pytest -q --tier $(TIER) tests/layers
 CELLS = tests/backends/test_compiled_cells.py tests/deploy/test_freeze_generated.py \
 	tests/deploy/test_delay.py tests/deploy/test_spectra.py tests/generation
 # XLA never frees what it compiles, and crashes at Linux's limit of 65,530 mappings in a process.
-XLA_PARTS = $(if $(filter 1,$(ONE_IN)),1/4 2/4 3/4 4/4,1/1)
+XLA_PROCESSES = $(if $(filter release,$(TIER)),8,2)
 
 backends: .venv/test.installed
-	KERAS_BACKEND=torch $(ON_BACKEND) tests/backends/test_torch*.py $(CELLS)
-	KERAS_BACKEND=jax $(ON_BACKEND) tests/backends/test_jax.py $(CELLS)
-	for part in $(XLA_PARTS); do \
-		KERAS_RNN_TEST_XLA=1 $(ON_BACKEND) tests/cells/test_cells.py --part $$part || exit; \
-	done
+	KERAS_BACKEND=torch $(ON_BACKEND) -n 2 tests/backends/test_torch*.py $(CELLS)
+	KERAS_BACKEND=jax $(ON_BACKEND) -n 2 tests/backends/test_jax.py $(CELLS)
+	KERAS_RNN_TEST_XLA=1 $(ON_BACKEND) -n $(XLA_PROCESSES) tests/cells/test_cells.py
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import sys
@@ -27,36 +28,49 @@ if IS_JAX or IS_XLA:  # these tests spend their time compiling
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
+TIERS = "quick", "integration", "release"
+
+
 def pytest_addoption(parser):
     parser.addoption(
-        "--one-in", type=int, default=1, help="run a seeded sample, and tests/backends"
+        "--tier", choices=TIERS, default="release", help="run this tier and the earlier ones"
     )
-    parser.addoption("--part", default="1/1", metavar="K/N", help="run the Kth of N shares of them")
 
 
-def _sample_cases(items):
-    cases = defaultdict(list)
+def without_tier(tier, items):
+    """Returns the tests without a tier's mark, and the sample that `but` keeps out of it."""
+    kept, cases = set(), defaultdict(list)
     for item in items:
-        mark = item.get_closest_marker("sampled")
-        if mark and not item.get_closest_marker("exhaustive"):
-            cases[item.nodeid.partition("[")[0], mark.args[0]].append(item)
+        counts = [mark.kwargs.get("but", 0) for mark in item.iter_markers(tier)]
+        if counts:
+            cases[item.nodeid.partition("[")[0], min(counts)].append(item)
+        else:
+            kept.add(item)
     for (test, count), own in cases.items():
-        for item in random.Random(test).sample(own, max(0, len(own) - count)):
-            item.add_marker(pytest.mark.exhaustive)
+        kept.update(random.Random(test).sample(own, min(count, len(own))))
+    return [item for item in items if item in kept]
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def is_drawn_for_another_backend(item):
+    """Most tests have run on TensorFlow already, so a twentieth of those is enough."""
+    return item.nodeid.startswith("tests/backends") or zlib.crc32(item.nodeid.encode()) % 20 == 0
+
+
+@pytest.hookimpl(tryfirst=True)  # so that `-k` does not change a sample
 def pytest_collection_modifyitems(config, items):
-    _sample_cases(items)
-    part, parts = map(int, config.option.part.split("/"))
+    kept = list(items)
+    for tier in reversed(TIERS[TIERS.index(config.option.tier) + 1 :]):
+        kept = without_tier(tier, kept)
+    if config.option.tier != "release" and not IS_DEFAULT:
+        kept = list(filter(is_drawn_for_another_backend, kept))
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
-    def is_drawn(item):
-        place, lot = divmod(zlib.crc32(item.nodeid.encode()), config.option.one_in)
-        is_in_sample = lot == 0 or item.nodeid.startswith("tests/backends")
-        return is_in_sample and place % parts == part - 1
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_drawn(item)])
-    items[:] = filter(is_drawn, items)
+def pytest_runtest_logfinish():
+    """Otherwise each full collection goes through the graphs of all earlier tests, for seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -66,11 +80,11 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-@pytest.fixture(params=["portable", *library.load().instruction_sets[: None if IS_DEFAULT else 1]])
+@pytest.fixture(params=["portable", library.load().instruction_sets[0]])
 def path(request, monkeypatch, fused_calls):
     """Runs a test on the portable path and on the kernel, and checks that it did.
 
-    Plain TensorFlow covers each instruction set, and the other backends the fastest.
+    The C++ tests cover the other instruction sets.
     """
     if request.param == "portable":
         with keras_rnn.portable():

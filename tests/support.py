@@ -143,20 +143,9 @@ def _differentiate_on_jax(score, tensors, variables):
     return results, [*gradients[0], *gradients[1]]
 
 
-def slow_from(first, seeds, *, exhaustive=None):
-    """Leaves the seeds below `first` in `make quick`, and below `exhaustive` in `make test`."""
-    limits = {"slow": first, "exhaustive": exhaustive or float("inf")}
-    return [
-        pytest.param(
-            seed, marks=[getattr(pytest.mark, k) for k, at in limits.items() if seed >= at]
-        )
-        for seed in seeds
-    ]
-
-
-def exhaustive_from(first, values):
+def release_from(first, values):
     """Leaves the values before `first` in `make test`."""
-    marks = [[pytest.mark.exhaustive] * (index >= first) for index in range(len(values))]
+    marks = [[pytest.mark.release] * (index >= first) for index in range(len(values))]
     return [pytest.param(value, marks=mark) for value, mark in zip(values, marks, strict=True)]
 
 

@@ -86,7 +86,7 @@ def test_each_member_has_a_summary(name):
     assert MEMBERS[name].__doc__
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", CALLABLES)
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -126,7 +126,7 @@ def test_a_layer_needs_no_docstring():
     assert "units" in inspect.signature(layer).parameters
 
 
-@pytest.mark.exhaustive  # Python compiles all of TensorFlow again
+@pytest.mark.release  # Python compiles all of TensorFlow again
 def test_the_layers_load_under_python_oo():
     program = "import keras_rnn; print(keras_rnn.GRU.__doc__, keras_rnn.GRU(3).units)"
     assert run_python(program, PYTHONOPTIMIZE="2") == "None 3"

@@ -8,8 +8,7 @@ import whole_programs
 from support import ROOT, run_python
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_all_contenders_agree_and_a_missing_one_is_skipped(monkeypatch, capsys):
     monkeypatch.setitem(harness.CONTENDERS, "Keras XLA", harness.Contender("none", ("absent",)))
     run.main(
@@ -33,8 +32,7 @@ def test_all_contenders_agree_and_a_missing_one_is_skipped(monkeypatch, capsys):
     assert "Keras XLA was skipped: `pip install absent`" in printed
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_whole_program_is_timed_beside_keras(capsys):
     pytest.importorskip("jax")
     whole_programs.main(["--programs", "first_forecast", "--rounds", "1"])
@@ -48,7 +46,7 @@ def test_a_disagreement_stops_the_run(theirs):
         harness.check_agreement("case", "peer", [np.array(theirs)], [np.array([1.0, 2.0])])
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_benchmark_of_cores_needs_no_framework():
     program = """
         import sys

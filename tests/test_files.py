@@ -112,6 +112,7 @@ def test_a_file_that_is_open_for_a_moment_is_waited_for(tmp_path):
     assert contents(tmp_path) == {"w.npz": "new"}
 
 
+@pytest.mark.integration(but=1)
 @pytest.mark.parametrize(
     ("then", "expected"),
     [

@@ -48,8 +48,7 @@ def test_a_fault_fails_the_command_and_hides_nothing_else(fault, message, rows, 
     assert "### The kernel" in printed
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_it_runs_without_tensorflow(tmp_path):
     pytest.importorskip("jax")
     pytest.importorskip("torch")

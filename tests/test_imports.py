@@ -3,6 +3,7 @@
 import ast
 import graphlib
 
+import pytest
 from support import ROOT, only_tensorflow, run_python
 
 PACKAGE = ROOT / "keras_rnn"
@@ -79,6 +80,7 @@ def test_no_modules_import_each_other_when_they_load():
     assert order.index("backends.recurrence") < order.index("layers.gru")
 
 
+@pytest.mark.integration
 def test_the_compiler_passes_its_tests_without_any_framework():
     program = """
         import sys, pytest
@@ -88,6 +90,7 @@ def test_the_compiler_passes_its_tests_without_any_framework():
     run_python(program, ROOT / "tests/compiler")
 
 
+@pytest.mark.integration
 @only_tensorflow
 def test_the_importer_is_loaded_only_when_a_cell_is_compiled():
     run_python("""

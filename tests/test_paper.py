@@ -31,7 +31,7 @@ def table(capsys):
     return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_both_layers_learn_both_tasks(chorales, capsys):
     paper.main([str(chorales)])
     rows = table(capsys)

@@ -78,9 +78,9 @@ def test_no_private_module_is_imported():
     assert {"get_keras_mask", "_flatten_layers", "_nodes_by_depth", "EpochIterator"} <= set(NAMES)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(12)
+@pytest.mark.release(but=12)
 def test_fit_gives_the_right_numbers_without(name, remove, expected):
     remove(name)
     with warnings.catch_warnings(record=True) as caught:
@@ -112,7 +112,7 @@ def test_the_loaders_of_keras_work_without_a_way_into_models(remove, tmp_path):
     assert_close(loaded.get_weights(), model.get_weights())
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_importing_keras_looks_none_up():
     program = """
         import wrapt
@@ -128,8 +128,7 @@ def test_importing_keras_looks_none_up():
     assert run_python(program) == "True"
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_importing_keras_survives_layers_that_do_not_load():
     program = """
         import warnings, wrapt

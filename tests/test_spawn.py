@@ -40,8 +40,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_workers_feed_fit_and_run_models(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"

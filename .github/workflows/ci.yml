@@ -87,6 +87,6 @@ jobs:
       # Without the sources, only the installed package can be imported.
       - run: rm -r keras_rnn
       - run: "keras-rnn info | grep -E '^default layer: .*: fused'"
-      - run: pytest -n auto -q -m "not exhaustive" tests/*/ tests/test_files.py tests/test_locks.py
-      - run: KERAS_BACKEND=jax pytest -n auto -q -m "not exhaustive" --one-in 20 tests/layers tests/backends/test_jax.py
-      - run: KERAS_BACKEND=torch pytest -n auto -q -m "not exhaustive" --one-in 20 tests/layers tests/backends/test_torch.py
+      - run: pytest -n auto -q --tier integration tests/*/ tests/test_files.py tests/test_locks.py
+      - run: KERAS_BACKEND=jax pytest -n auto -q --tier integration tests/layers tests/backends/test_jax.py
+      - run: KERAS_BACKEND=torch pytest -n auto -q --tier integration tests/layers tests/backends/test_torch.py

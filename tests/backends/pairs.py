@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import exhaustive_from, normal, ours_and_stock
+from support import normal, ours_and_stock, release_from
 
 X = normal(3, 5, 4)
 MASK = np.array([[1, 1, 1, 0, 0], [1, 1, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
@@ -16,4 +16,4 @@ def lstm():
     return ours_and_stock(lambda m: m.LSTM(6, go_backwards=True, use_bias=False), X.shape)
 
 
-both_cells = pytest.mark.parametrize("make", exhaustive_from(1, [gru, lstm]))
+both_cells = pytest.mark.parametrize("make", release_from(1, [gru, lstm]))

@@ -17,16 +17,17 @@ from support import (
     BACKEND,
     assert_close,
     differentiate,
-    exhaustive_from,
     normal,
     ours_and_stock,
     outputs_and_gradients,
+    release_from,
     to_tensor,
 )
 
 import keras_rnn
 from keras_rnn.backends.compilation import Compilation
 
+pytestmark = pytest.mark.integration
 SEEDS = range(*map(int, os.environ.get("KERAS_RNN_TEST_SEEDS", "0:40").split(":")))
 ROWS, STEPS, FEATURES, UNITS = 5, 8, 3, 6
 X = normal(ROWS, STEPS, FEATURES)
@@ -37,7 +38,7 @@ FLAGS = "return_sequences", "go_backwards", "zero_output_for_mask"
 
 def also_in_tests_cells(test):
     """For TensorFlow, tests/cells has the same and more."""
-    return pytest.mark.exhaustive(test) if BACKEND == "tensorflow" else test
+    return pytest.mark.release(test) if BACKEND == "tensorflow" else test
 
 
 @pytest.fixture
@@ -107,7 +108,7 @@ def test_cells_as_users_write_them(check, name):
 
 
 @also_in_tests_cells
-@pytest.mark.parametrize("seed", exhaustive_from(4, SEEDS))
+@pytest.mark.parametrize("seed", release_from(4, SEEDS))
 def test_random_cells(check, seed):
     random = np.random.default_rng([seed, 2])
     shape = int(random.integers(1, 8)), STEPS, int(random.choice([1, 3, 16, 21]))
@@ -122,7 +123,7 @@ def test_random_cells(check, seed):
 
 @also_in_tests_cells
 @pytest.mark.parametrize(
-    "flags", exhaustive_from(3, [*itertools.product([True, False], repeat=3)][::-1])
+    "flags", release_from(3, [*itertools.product([True, False], repeat=3)][::-1])
 )
 def test_masks_with_every_flag(check, flags):
     class Shifted(PlainGRU):

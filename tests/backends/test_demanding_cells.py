@@ -14,6 +14,7 @@ from support import (
 
 import keras_rnn
 
+pytestmark = pytest.mark.integration
 ROWS, STEPS, FEATURES = 3, 8, 18
 MASK = np.repeat([[1, 1, 1, 1], [0, 1, 0, 1], [1, 1, 0, 0]], 2, 1) > 0
 
@@ -37,7 +38,7 @@ USUAL = "attention", "slots"
 
 
 @pytest.mark.parametrize(
-    "name", [x if x in USUAL else pytest.param(x, marks=pytest.mark.exhaustive) for x in CELLS]
+    "name", [x if x in USUAL else pytest.param(x, marks=pytest.mark.release) for x in CELLS]
 )
 def test_a_cell_matches_stock(name):
     x = normal(ROWS, STEPS, FEATURES)

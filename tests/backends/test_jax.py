@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from custom_cells import LayerNormGRU, SpikingCell
-from support import BACKEND, assert_close, exhaustive_from, normal, ours_and_stock, run_python
+from support import BACKEND, assert_close, normal, ours_and_stock, release_from, run_python
 
 import keras_rnn
 
@@ -96,7 +96,7 @@ def test_a_transformation(name, make):
 OF_CELLS = dict.fromkeys(["vmap", "vmap of grad", "jvp", "gradient penalty", *TRANSFORMATIONS])
 
 
-@pytest.mark.parametrize("name", exhaustive_from(4, OF_CELLS))
+@pytest.mark.parametrize("name", release_from(4, OF_CELLS))
 def test_a_transformation_of_a_compiled_cell(name):
     transformation, on_kernel = TRANSFORMATIONS[name]
     pair = ours_and_stock(lambda m: m.RNN(LayerNormGRU(3), return_sequences=True), X.shape)
@@ -213,7 +213,7 @@ def test_trainer_and_monitor_say_what_they_need():
             make()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_data_parallel_training_on_several_cpu_devices():
     program = """
         import keras, keras_rnn, numpy as np

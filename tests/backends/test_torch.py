@@ -6,7 +6,7 @@ import threading
 import keras
 import pytest
 from custom_cells import LayerNormGRU
-from support import BACKEND, assert_close, exhaustive_from, normal, ours_and_stock, run_python
+from support import BACKEND, assert_close, normal, ours_and_stock, release_from, run_python
 
 import keras_rnn
 from keras_rnn.backends import framework
@@ -110,7 +110,7 @@ def custom():
     return ours_and_stock(lambda m: m.RNN(LayerNormGRU(6), return_sequences=True), X.shape)
 
 
-@pytest.mark.parametrize("make", exhaustive_from(2, [gru, custom, lstm]))
+@pytest.mark.parametrize("make", release_from(2, [gru, custom, lstm]))
 @pytest.mark.parametrize("name", USES)
 def test_a_use(name, make, passes, monkeypatch):
     monkeypatch.setattr(framework.current(), "fewest_steps", 1)  # X is too short to gain.
@@ -137,7 +137,7 @@ def test_frozen_weights_and_one_tensor_as_both_states(passes):
     assert passes == BOTH
 
 
-@pytest.mark.parametrize("compiler", exhaustive_from(1, ["aot_eager", "inductor"]))
+@pytest.mark.parametrize("compiler", release_from(1, ["aot_eager", "inductor"]))
 def test_torch_compile(compiler, passes):
     ours, stock = gru()
     x = torch.tensor(X, requires_grad=True)
@@ -181,7 +181,7 @@ def test_the_kernel_takes_pytorchs_number_of_threads(monkeypatch):
     assert "threads: 1" in keras_rnn.explain(keras_rnn.GRU(1))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.skipif(library.threads() < 2, reason="needs two cores")
 def test_threads_that_openmp_has_bound_to_cores_all_count():
     program = """
@@ -208,7 +208,7 @@ def test_saved_tensors_may_come_back_at_another_address(offset, passes):
     assert "backward" in passes
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.skipif(library.threads() < 2, reason="needs two cores")
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and Linux's /proc")
 def test_the_kernel_runs_on_pytorchs_threads_but_not_after_a_fork():

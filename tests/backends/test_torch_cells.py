@@ -359,7 +359,7 @@ def test_autocast_is_left_to_the_loop():
         assert torch.equal(ours(X), stock(X))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_torch_compile_takes_the_loop(calls):
     ours, stock = ours_and_stock(lambda m: m.RNN(MinGRU(UNITS)), X.shape)
     x = torch.tensor(X[:, :2])
@@ -367,7 +367,7 @@ def test_torch_compile_takes_the_loop(calls):
     assert not calls
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_model_with_jit_compile(calls):
     def losses(layer):
         model = keras.Sequential([keras.Input((5, 3)), layer])

@@ -18,7 +18,7 @@ from keras_rnn.backends.tensorflow import xla
 
 from .pairs import MASK, X, both_cells, gru
 
-pytestmark = [only_tensorflow, pytest.mark.slow]
+pytestmark = [only_tensorflow, pytest.mark.integration]
 compiled = tf.function(jit_compile=True, autograph=False)
 
 
@@ -102,6 +102,7 @@ def growing_prefixes(layer, x):
     return tf.while_loop(lambda i, _: i < 4, step, (1, tf.zeros((3, 6))))
 
 
+@pytest.mark.release(but=4)
 @all_cells
 @pytest.mark.parametrize(
     "use", [in_a_loop, penalty, jacobian, rows_chosen_by_their_values, growing_prefixes]

@@ -42,10 +42,10 @@ def assert_as_evaluate(model, loss, y, weights=None):
     assert_close([*history["loss"], *history["val_loss"]], [expected] * 2)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:In loss categorical")
 @pytest.mark.parametrize("name", [*LOSSES, "mse", "ce", "crossentropy"])
-@pytest.mark.sampled(24)
+@pytest.mark.release(but=24)
 def test_every_loss_with_every_usual_kind_of_labels(name):
     """Where `compute_loss`, which `evaluate` calls, takes the labels at all."""
     found = EXPORTED.get(name, name)
@@ -96,7 +96,7 @@ def test_a_column_of_outputs_is_not_broadcast_against_labels():
     assert_as_evaluate(model_of(1), pinball, labels(N), normal(N) ** 2)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("loss", "y"),
     [
@@ -112,7 +112,7 @@ def test_masked_sequences(loss, y):
 
 
 @pytest.mark.parametrize("rows", [N, 1])
-@pytest.mark.parametrize("sequences", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sequences", [False, pytest.param(True, marks=pytest.mark.integration)])
 def test_a_function_may_drop_the_last_axis_itself(sequences, rows):
     model, y = model_of(1, sequences=sequences), normal(rows, *[T] * sequences)
     expected = np.mean((y - model(X[:rows]).numpy()[..., 0]) ** 2)
@@ -131,7 +131,8 @@ def named(pair):
     return dict(zip("ba", pair, strict=True))
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=2)
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("loss", "outputs", "targets", "weights"),
     [
@@ -159,7 +160,7 @@ def test_a_function_may_take_all_outputs_at_once():
         Trainer(model, "sgd", "mse").step(X, y[0])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_validation_weighs_unequal_batches_as_evaluate_does():
     model, loss, y = model_of(1), keras.losses.MeanSquaredError(reduction="sum"), normal(N)
     trainer = Trainer(model, "sgd", loss)

@@ -106,7 +106,7 @@ def tagger(*end):
 X = normal(5, 5, 2) * VALID[..., None]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 def test_a_refusal_changes_nothing_and_its_advice_works():
     before = (model := tagger()).get_weights()
@@ -118,7 +118,7 @@ def test_a_refusal_changes_nothing_and_its_advice_works():
     assert_close(Trainer(model, "sgd", Scalar()).step(X, Y).loss, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("truncate", [None, 3])
 def test_metrics_take_each_valid_step_alike(truncate):
     def metrics():

@@ -47,7 +47,7 @@ class Formula(keras.Layer):
 
 
 def rarely(*case):
-    return pytest.param(*case, marks=pytest.mark.exhaustive)
+    return pytest.param(*case, marks=pytest.mark.release)
 
 
 def eager(layer, x, states=None, **arguments):

@@ -14,12 +14,11 @@ from random_cells import RandomCell
 from support import (
     TOLERANCE,
     assert_close,
-    exhaustive_from,
     normal,
     op_types,
     ours_and_stock,
     randomize,
-    slow_from,
+    release_from,
 )
 
 import keras_rnn
@@ -30,8 +29,12 @@ SEEDS = range(*map(int, os.environ.get("KERAS_RNN_TEST_SEEDS", "0:16").split(":"
 MASK = np.array([[1, 1, 1, 1], [1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0]], bool)
 
 
+@pytest.mark.integration(but=2)
+@pytest.mark.release(but=10)
 @pytest.mark.parametrize("name", CELLS)
-@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype", ["float64", pytest.param("float32", marks=pytest.mark.integration)]
+)
 def test_cells_match_stock(name, dtype):
     check(lambda dtype: CELLS[name](20, dtype=dtype), dtype=dtype, training=True)
 
@@ -41,7 +44,9 @@ def add_squeezes_a_row():
     return "Squeeze" in op_types(doubled)
 
 
-@pytest.mark.parametrize("seed", slow_from(4, SEEDS))
+@pytest.mark.release(but=7)
+@pytest.mark.integration(but=4)
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_cells_match_stock(seed, monkeypatch):
     random = np.random.default_rng([seed, 2])
     monkeypatch.setenv("KERAS_RNN_INSTRUCTION_SET", random.choice(library.load().instruction_sets))
@@ -80,6 +85,7 @@ class Idle(keras.Layer):
         return h, [h]
 
 
+@pytest.mark.integration(but=3)
 @pytest.mark.parametrize("is_traced", [False, True])
 @pytest.mark.parametrize(
     "read",
@@ -108,6 +114,7 @@ def test_an_idle_weight_gets_zeros_or_no_gradient_as_in_stock(read, is_traced):
     assert_close(*([each for each in found if each is not None] for found in (actual, expected)))
 
 
+@pytest.mark.integration(but=3)
 @pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3), ids=str)
 def test_masks_with_every_flag(flags):
     names = "return_sequences", "go_backwards", "zero_output_for_mask"
@@ -119,7 +126,8 @@ def test_masks_with_every_flag(flags):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.parametrize("shape", [(1, 230, 3), (110, 7, 40)], ids=["many chunks", "many bands"])
 def test_sizes_that_take_several_chunks_bands_and_threads(shape):
     ours, stock = ours_and_stock(lambda m: m.RNN(LayerNormGRU(70), return_sequences=True), shape)
@@ -135,6 +143,7 @@ def test_an_eager_call_is_compiled_once_it_is_long_enough(program_calls):
         assert bool(program_calls) == (steps == EAGER_STEPS)
 
 
+@pytest.mark.integration
 def test_a_stack_of_ours_stock_and_custom_cells_with_dropout():
     def cells(dtype):
         settings = {"dropout": 0.3, "recurrent_dropout": 0.3, "seed": 1, "dtype": dtype}
@@ -163,6 +172,7 @@ class Dropping(keras.Layer):
         return self.shared(h), [self.dropout(h)]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("flags", [{}, {"go_backwards": True}], ids=str)
 def test_noise_is_that_of_stock_call_after_call(flags, program_calls):
     ours, stock = ours_and_stock(
@@ -183,6 +193,7 @@ def test_noise_in_an_unrolled_layer():
     check(lambda dtype: CELLS["ZoneoutLSTM"](4, dtype=dtype), flags={"unroll": True}, training=True)
 
 
+@pytest.mark.integration(but=1)
 @pytest.mark.parametrize("name", ["GRU", "LSTM", "SimpleRNN"])
 def test_built_in_cells_with_other_activations(name):
     def make(module):
@@ -273,8 +284,9 @@ def test_nested_inputs_tokens_and_constants():
         compiled(tokens + 3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", exhaustive_from(1, ["LayerNormGRU", "HeadedLSTM", "SpikingCell"]))
+@pytest.mark.release(but=1)
+@pytest.mark.integration
+@pytest.mark.parametrize("name", release_from(1, ["LayerNormGRU", "HeadedLSTM", "SpikingCell"]))
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_second_derivatives(name, is_traced, program_calls):
     shape = 2, 3 if is_traced else EAGER_STEPS, 3
@@ -329,7 +341,8 @@ def _ncps_cells():
     }
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=3)
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name", ["CfC", "pure CfC", "CfC without gate", "LTC", "wired CfC", "mixed memory"]
 )

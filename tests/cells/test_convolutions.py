@@ -7,6 +7,7 @@ from cells.cell_support import Wrapping, check, rarely
 from keras import ops
 from support import assert_close, normal, op_types, ours_and_stock
 
+pytestmark = pytest.mark.integration
 FIRST = "channels_first"
 
 

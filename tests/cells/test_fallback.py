@@ -26,6 +26,8 @@ def slope(a):
     return tape.gradient(y, a, a, unconnected_gradients="zero")
 
 
+@pytest.mark.integration(but=1)
+@pytest.mark.release(but=6)
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -135,6 +137,7 @@ def busy_pair(effect):
     return layers
 
 
+@pytest.mark.integration(but=2)
 @pytest.mark.parametrize(
     ("effect", "reason"),
     [

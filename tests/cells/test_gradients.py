@@ -116,6 +116,7 @@ def overridden(a):
         return tf.identity(a)
 
 
+@pytest.mark.integration(but=1)
 @pytest.mark.parametrize(
     ("function", "is_masked", "is_compiled"),
     [
@@ -143,6 +144,7 @@ def test_custom_gradients_are_those_of_stock(function, is_masked, is_compiled):
     assert_close(traced(ours, x, **arguments), (traced(stock, x, **arguments)[0], is_compiled))
 
 
+@pytest.mark.integration
 def test_nothing_keeps_the_constants_of_a_cell_that_is_gone(monkeypatch, program_calls):
     graphs, make = [], tracing.StepGraph.__init__
 
@@ -156,5 +158,7 @@ def test_nothing_keeps_the_constants_of_a_cell_that_is_gone(monkeypatch, program
     keras.backend.clear_session()
     assert program_calls
     assert [graph() for graph in graphs] == [None, None]
+    gc.unfreeze()  # or `get_objects` leaves out all that is older than this test
     held = gc.get_referents(*gc.get_objects())
+    gc.freeze()
     assert not any(type(each) is bytes and len(each) == matrix.nbytes for each in held)

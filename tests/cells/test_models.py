@@ -21,7 +21,7 @@ def build(module):
     return randomize(keras.Sequential([keras.Input((None, 3)), *layers]))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_accelerate_fit_and_save(tmp_path, program_calls):
     stock = build(keras.layers)
     ours = keras_rnn.accelerate(stock)
@@ -36,7 +36,7 @@ def test_accelerate_fit_and_save(tmp_path, program_calls):
     assert_close(keras.saving.load_model(tmp_path / "model.keras").predict(X, verbose=0), stock(X))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_truncated_training(tmp_path, program_calls):
     models = {"ours": build(keras_rnn), "stock": build(keras.layers)}
     for name, model in models.items():
@@ -55,7 +55,7 @@ def test_the_probe_follows_the_gradient_through_a_custom_cell():
     np.testing.assert_allclose(probe.gradient_by_distance, 0.5 ** np.arange(20), 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_streaming_and_export(tmp_path):
     model = build(keras_rnn)
     expected = build(keras.layers)(X)
@@ -77,7 +77,7 @@ def test_streaming_and_export(tmp_path):
     assert_close(y, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_replicas_train_as_stock_does():
     printed = run_python(
         """

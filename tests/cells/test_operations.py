@@ -148,6 +148,8 @@ FAMILIES = {
 # fmt: on
 
 
+@pytest.mark.integration(but=1)
+@pytest.mark.release(but=7)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_operations_match_stock(family):
     check(lambda dtype: Wrapping(FAMILIES[family], dtype=dtype))
@@ -161,7 +163,7 @@ def test_the_sign_bit_of_zero_and_the_argmax_of_keras():
     check(lambda dtype: Wrapping(family, dtype=dtype), dtype="float32")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("rows", [1, 2, UNITS])
 def test_operations_match_stock_in_float32_with_a_batch_size_like_other_sizes(family, rows):

@@ -155,7 +155,7 @@ def clockwork(tick):
 
 
 @pytest.mark.parametrize("clock", CLOCKS)
-@pytest.mark.parametrize("unroll", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("unroll", [True, pytest.param(False, marks=pytest.mark.release)])
 def test_a_count_in_python_runs_as_in_stock(clock, unroll):
     x, found = normal(1, 5 if unroll else EAGER_STEPS, 1), []
     for module in (keras_rnn, keras.layers):

@@ -37,7 +37,7 @@ def run(training, tmp_path):
     return Path(shutil.copytree(training[0], tmp_path / "moved"))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_what_train_prints(training):
     _, result = training
     assert "model-written" in result.stdout
@@ -49,7 +49,7 @@ def test_what_train_prints(training):
     assert all(line.startswith("step ") for line in result.stderr.splitlines())
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_kept_model_is_the_best_one(training):
     folder, result = training
     best = min(logged_scalars(folder)["validation_loss"].values())
@@ -57,7 +57,7 @@ def test_the_kept_model_is_the_best_one(training):
     assert best < 2.6  # the letters' frequencies alone give 2.8
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_real_tensorboard_serves_the_loss(training):
     arguments = ["--logdir", training[0], "--host", "127.0.0.1", "--port", "0", "--load_fast=false"]
     call = [sys.executable, "-m", "tensorboard.main", *arguments]
@@ -81,7 +81,7 @@ def test_a_real_tensorboard_serves_the_loss(training):
     assert points[-1][2] < points[0][2] - 0.5
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_sample(cli, run):
     items = cli("sample", run, "-n", 300, "--prefix", "ma", "--seed", 1, "--only-new").splitlines()
     assert len(set(items) - NAMES) == 300
@@ -92,7 +92,7 @@ def test_sample(cli, run):
     assert "never saw: 'Ж'" in cli("sample", run, "--prefix", "aЖ", status=1)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_evaluate(cli, run, tmp_path):
     def evaluate(text, *flags):
         (tmp_path / "list").write_text(text, encoding="utf-8")
@@ -106,7 +106,7 @@ def test_evaluate(cli, run, tmp_path):
     assert "'!-'. It cannot predict those" in cli(*command, status=1)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_other_scripts_and_a_tiny_list(cli, tmp_path):
     (tmp_path / "list").write_text("太郎🙂\n", encoding="utf-8")
     flags = ["--cell", "rnn", "--layers", 2, "--units", 32, "--steps", 150]
@@ -114,7 +114,7 @@ def test_other_scripts_and_a_tiny_list(cli, tmp_path):
     assert cli("sample", tmp_path / "run", "-n", 1, "--temperature", 0) == "太郎🙂\n"
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_running_text(cli, tmp_path):
     line, run = "The rain, it raineth every day.\n", tmp_path / "run"
     (tmp_path / "text").write_text(line * 300)
@@ -134,14 +134,14 @@ def test_running_text(cli, tmp_path):
     assert not (run / "text.txt").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_real_names_train_on_the_fused_path(cli, tmp_path, fused_calls):
     printed = cli("train", shared("data/names.txt"), "--out", tmp_path, *TINY)
     assert "32,033 items" in printed
     assert fused_calls
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_nothing_is_overwritten_unasked(cli, run, tmp_path, monkeypatch):
     def contents():
         return {path.name: path.read_bytes() for path in run.rglob("*.*")}
@@ -174,7 +174,7 @@ def test_nothing_is_overwritten_unasked(cli, run, tmp_path, monkeypatch):
         ("checkpoints/best.npz", b"junk", "is damaged"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_damaged_run(cli, run, name, content, message):
     (run / name).unlink()
     (run / "model.weights.h5").unlink()
@@ -190,7 +190,7 @@ def test_bad_arguments(cli, arguments):
     assert "--help" in cli(*arguments, status=2)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_what_resume_refuses(cli, run, tmp_path):
     def refusal(*arguments, out=run):
         return cli("train", "--resume", "--out", out, *arguments, status=1)
@@ -202,7 +202,7 @@ def test_what_resume_refuses(cli, run, tmp_path):
     assert "without checkpoints" in refusal(out=DATA / "run_format_1")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_stored_run_trains_on(cli, version, tmp_path):
     run = shutil.copytree(DATA / f"run_format_{version}", tmp_path / "run")
@@ -213,7 +213,7 @@ def test_a_stored_run_trains_on(cli, version, tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2, 3, 4])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_an_exported_model_spells_without_us(cli, version, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("tf2onnx")
@@ -241,7 +241,7 @@ def test_a_frozen_export_spells_too(cli, tmp_path):
     assert "".join(alphabet[each.argmax()] for each in logits[1:]) == "té\n"
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_sampling_starts_without_tensorflow_unless_the_weights_have_changed(cli, tmp_path):
     run, other = tmp_path / "run", tmp_path / "other"
     for seed, folder in enumerate((run, other)):
@@ -259,14 +259,14 @@ def test_sampling_starts_without_tensorflow_unless_the_weights_have_changed(cli,
         assert cli(*arguments).strip() == frozen
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_info():
     result = command("info")
     assert "fused kernel:    loaded" in result.stdout
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_help_does_not_load_tensorflow():
     program = """
         import contextlib, sys

@@ -12,7 +12,10 @@ from keras_rnn import weights
 from keras_rnn.cli import main
 from keras_rnn.weights.registry import TARGETS
 
-pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.filterwarnings("ignore:You are saving your model as"),
+]
 
 
 @pytest.fixture

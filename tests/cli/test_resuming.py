@@ -58,7 +58,7 @@ def stop_after_a_report(process, number):
     return process.communicate(timeout=120)[1]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_run_that_is_killed_again_and_again_ends_like_one_that_is_not(tmp_path):
     flags = ["--units", "24", "--steps", "600", "--batch-size", "32"]
     whole, killed = tmp_path / "whole", tmp_path / "killed"

@@ -108,7 +108,7 @@ def follow_in_a_shell(message):
     subprocess.run(re.search("`(.*?)`", message)[1], shell=True, check=True, env=environment)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("how", HOWS)
 @pytest.mark.parametrize("name", ["items.txt", "held_out.txt"])
 def test_lost_text_is_written_again(cli, any_run, file, name, how, no_training):
@@ -139,7 +139,8 @@ def test_lost_text_is_not_replaced_by_another_split(cli, any_run, file, no_train
     assert contents(any_run) == before
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=2)
+@pytest.mark.integration
 @pytest.mark.parametrize("how", HOWS)
 def test_a_lost_export_is_not_missed_and_is_written_again(cli, any_run, how, tmp_path):
     def results():
@@ -157,7 +158,7 @@ def test_a_lost_export_is_not_missed_and_is_written_again(cli, any_run, how, tmp
     np.testing.assert_equal(saved_weights(any_run / WEIGHTS), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_without_held_out_items_the_last_checkpoint_has_the_weights(cli, tmp_path):
     run = shutil.copytree(DATA / "run_format_3", tmp_path / "run")
     expected = saved_weights(run / WEIGHTS)
@@ -173,7 +174,7 @@ def with_other_numbers(checkpoint):
     np.savez(checkpoint, **{k: -3 * a if a.dtype.kind == "f" else a for k, a in arrays.items()})
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["run_format_3_frozen", "run_format_4"])
 def test_the_exports_save_time_but_never_stand_in_for_a_later_checkpoint(cli, name, tmp_path):
     run = shutil.copytree(DATA / name, tmp_path / "run")
@@ -199,7 +200,7 @@ def test_the_model_is_the_best_checkpoint_and_not_the_last(any_run):
     np.testing.assert_equal(weights_of(any_run), saved_weights(any_run / BEST))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("how", HOWS)
 def test_a_lost_best_checkpoint_gives_way_to_its_export_and_then_to_the_last(cli, any_run, how):
     expected = saved_weights(any_run / BEST)
@@ -215,7 +216,7 @@ def test_a_lost_best_checkpoint_gives_way_to_its_export_and_then_to_the_last(cli
     np.testing.assert_equal(weights_of(any_run), saved_weights(any_run / LAST))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:.*best.npz")
 def test_an_older_best_checkpoint_never_replaces_the_best_weights(cli, run, short_run):
     expected = saved_weights(run / WEIGHTS)
@@ -232,9 +233,9 @@ def test_a_folder_without_its_checkpoints_has_its_model(any_run):
     np.testing.assert_equal(weights_of(any_run), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.parametrize("renames", range(1, 11))
-@pytest.mark.sampled(3)
 def test_a_run_that_ends_at_any_write_resumes(cli, file, renames, tmp_path, monkeypatch, short_run):
     """Each file comes into being by one rename, so these are all the states of a folder."""
     count, replace = itertools.count(), Path.replace
@@ -264,7 +265,8 @@ def test_a_lost_last_checkpoint_gives_way_to_the_best(cli, any_run, how, no_trai
     assert contents(any_run) == spoiled | {LAST: spoiled[BEST]}
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("any_run", "name"), [("new", LAST), ("released", BEST)], indirect=["any_run"]
 )
@@ -296,7 +298,8 @@ def test_a_description_that_fits_no_checkpoint_does_not_cost_the_weights(cli, tm
     assert contents(run) == before
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.parametrize("lost", [[], ["items.txt"]], ids=["while starting", "while creating"])
 def test_a_run_that_was_killed_before_its_first_checkpoint_resumes(cli, run, file, lost):
     before = saved_weights(run / WEIGHTS)
@@ -351,7 +354,7 @@ def test_a_failed_write_names_its_file_and_costs_nothing(cli, run, file, size, f
 
 
 @needs_limits
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:Cannot write")  # TensorBoard's file
 def test_a_failed_write_of_the_weights_leaves_the_old_ones(cli, tmp_path, capsys):
     run = shutil.copytree(DATA / "run_format_3", tmp_path / "run")

@@ -36,7 +36,7 @@ def advised(printed, start):
     return shell_words(next(line for line in printed.splitlines() if line.startswith(start)))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_train_resume_and_sample_in_a_folder_with_a_space_and_accents(cli, home):
     (file := home / "żółć list.txt").write_text(f"{ITEM}\n", "utf-8")
     run, flags = home / "logs/żółć list", ["--cell", "rnn", "--layers", 1, "--units", 32]
@@ -54,7 +54,7 @@ def test_train_resume_and_sample_in_a_folder_with_a_space_and_accents(cli, home)
     assert max(event.step for event in curves.Tensors(".", "loss")) == 149
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("suffix", ["", ".tflite", ".onnx", ".krnn"])
 def test_export_in_such_a_folder(cli, home, suffix):
     pytest.importorskip({".tflite": "ai_edge_litert", ".onnx": "tf2onnx"}.get(suffix, "numpy"))
@@ -66,7 +66,7 @@ def test_export_in_such_a_folder(cli, home, suffix):
         assert b"alphabet" in (target / "assets.extra/metadata.json").read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("format", TARGETS)
 def test_convert_in_such_a_folder(cli, home, format):
     pytest.importorskip(format if format in ("onnx", "safetensors") else "numpy")
@@ -110,7 +110,7 @@ print(type(sys.stderr.buffer.raw).__name__)
 
 
 @only_windows
-@pytest.mark.slow
+@pytest.mark.integration
 def test_tensorflow_calls_none_of_our_names_deprecated():
     program = """
         import logging, sys, keras, numpy as np, keras_rnn
@@ -123,7 +123,8 @@ def test_tensorflow_calls_none_of_our_names_deprecated():
     assert "deprecated" not in run_python(program)
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["model.weights.h5", "checkpoints/last.npz"])
 def test_a_run_goes_on_while_its_model_is_open_and_loses_nothing(cli, name, tmp_path):
     held, free = (shutil.copytree(DATA / "run_format_3", tmp_path / each) for each in "ab")

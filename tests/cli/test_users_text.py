@@ -44,7 +44,7 @@ def test_evaluate_names_the_encoding_beside_its_json(tmp_path, capsys):
     assert "decoded as CP850" in printed.err
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("flags", [["--mode", "text"], ["--preset", "classic"]], ids=str)
 def test_train_prints_no_control_character(cli, flags, tmp_path):
     file, run = tmp_path / "a\x1b[2J\n.txt", tmp_path / "it's\x1b]0;title\x07"

@@ -110,6 +110,7 @@ def test_inspect_says_why_cudnn_does_not_fit(cli):
     assert "reset gate after" in cli("convert w.npz w.pt", status=1)
 
 
+@pytest.mark.integration(but=3)
 @pytest.mark.parametrize("name", registry.TARGETS)
 def test_convert_reports_each_check(cli, name):
     runtime = registry.TARGETS[name].runtime
@@ -200,7 +201,7 @@ def test_missing_packages(cli, monkeypatch):
     assert cli("inspect w.onnx", status=1).endswith("`pip install onnx`.\n")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_inspect_does_not_load_tensorflow(cli):
     pytest.importorskip("onnx")
     names = "w.h5", "w.weights.h5", "w.keras", "w.onnx"
@@ -215,7 +216,7 @@ def test_inspect_does_not_load_tensorflow(cli):
     assert run_python(program, *names, PYTHONPATH=str(ROOT)).endswith("[0, 0, 0, 0] []")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_tensorflow_starts_quietly(cli, tmp_path):
     weights.save(weights.load("model.pt", "encoder"), "w.npz")
     call = [sys.executable, "-m", "keras_rnn", "convert", tmp_path / "w.npz", tmp_path / "w.keras"]

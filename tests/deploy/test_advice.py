@@ -162,7 +162,7 @@ ADVICE = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("refused", "advice", "following"), ADVICE.values(), ids=list(ADVICE))
 def test_following_the_advice_gives_a_model_that_streams(refused, advice, following):
     x = keras.Input((None, 3), batch_size=4)

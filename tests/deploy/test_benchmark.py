@@ -3,7 +3,7 @@
 import pytest
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_ours_and_stock_agree_in_every_runtime(capsys, monkeypatch):
     for package in "tf2onnx", "onnxruntime", "ai_edge_litert":
         pytest.importorskip(package)
@@ -15,7 +15,7 @@ def test_ours_and_stock_agree_in_every_runtime(capsys, monkeypatch):
     assert [row[1] for row in rows] == ["ONNX Runtime", "LiteRT", "LiteRT, int8", "SavedModel"]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_frozen_model_and_its_peers_agree(capsys):
     for package in "tf2onnx", "onnxruntime", "ai_edge_litert":
         pytest.importorskip(package)

@@ -55,6 +55,7 @@ def assert_streams(model, chunk, step=None):
 
 
 # With chunks of 3, masked frames begin a chunk; with chunks of 2, they fill one.
+@pytest.mark.integration
 @pytest.mark.parametrize(("make", "chunk"), [(tokens, 3), (branches, 2), (stateful, 3)])
 def test_masks_and_states_carry_from_chunk_to_chunk(make, chunk):
     assert_streams(make(), chunk)
@@ -86,8 +87,9 @@ def test_a_chunk_is_one_call_of_the_kernel():
     assert not {"While", "StatelessWhile", "MatMul"} & set(operations)
 
 
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_file_takes_chunks(suffix, target):
     model, path = u_net(), target(suffix)
     keras_rnn.export(model, path, streaming=True, chunk=12)
@@ -100,7 +102,7 @@ def test_a_file_takes_chunks(suffix, target):
     assert_chunks_add_up(model, 12, list(shapes.values()), run_in_order, rows=1)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_int8_takes_chunks(target):
     model, path, x = sequential(layers.GRU(4, **SEQUENCES)), target(".tflite"), normal(8, 15, 3)
     keras_rnn.export(model, path, streaming=True, chunk=2, quantize="int8", sample_data=x)

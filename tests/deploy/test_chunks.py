@@ -52,6 +52,7 @@ class Block(layers.Layer):
         return self.inner(ops.swapaxes(self.before(ops.swapaxes(x, 0, 1)), 0, 1))
 
 
+@pytest.mark.integration(but=6)
 @pytest.mark.parametrize(
     "middle",
     [
@@ -76,6 +77,7 @@ def test_a_layer_that_forgets_between_chunks_is_named(middle):
     assert blamed(stateful_around(middle)) == ["culprit"]
 
 
+@pytest.mark.integration(but=5)
 @pytest.mark.parametrize(
     ("middle", "steps"),
     [
@@ -95,7 +97,7 @@ def test_there_is_no_refusal_where_chunks_are_right(middle, steps):
     assert blamed(stateful_around(middle, steps)) == []
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_file_keeps_its_ends_and_the_advice_works(target):
     model = stateful_around(layers.Conv1D(2, 3, padding="causal", **NAMED))
     path, x = target(".onnx"), normal(2, 12, 3)

@@ -6,12 +6,14 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import exhaustive_from
+from support import release_from
 
 import keras_rnn
 
 from .runtimes import step_through
 from .streams import assert_lagging, assert_streams, expected_of, randomized, through_frozen
+
+pytestmark = pytest.mark.integration
 
 
 def signal(*shape, seed=0):
@@ -65,7 +67,7 @@ CASES = {
 }
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.release(but=4)
 @pytest.mark.parametrize("name", CASES)
 def test_a_look_ahead_is_a_delay(name):
     function, delay, period = CASES[name]()
@@ -98,9 +100,8 @@ def test_images(make, delay, period):
     assert_streams(model_of(in_turn(*make()), (None, 5, 1)), signal(2, 12, 5, 1), delay, period)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only it exports.")
-@pytest.mark.parametrize("suffix", exhaustive_from(1, [".onnx", ".tflite"]))
+@pytest.mark.parametrize("suffix", release_from(1, [".onnx", ".tflite"]))
 def test_an_exported_file_has_the_delay(suffix, target):
     model, x = model_of(lambda x: gru()(x + same()(same()(x)))), signal(1, 8, 2)
     keras_rnn.export(model, target(suffix), streaming=True)
@@ -198,6 +199,7 @@ class StartFromTheEnd(Start):
         return self.start * x[:, -1, :1]
 
 
+@pytest.mark.release(but=2)
 @pytest.mark.parametrize("delay", [0, 2])
 @pytest.mark.parametrize("way", ["cell", "layer"])
 def test_a_learned_initial_state(way, delay):
@@ -215,6 +217,7 @@ def test_an_initial_state_from_the_data_is_refused():
         keras_rnn.streaming(model_of(lambda x: gru()(x, initial_state=StartFromTheEnd()(x))))
 
 
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize("kind", [layers.GRU, layers.LSTM])
 def test_a_recurrence_in_each_band(kind):
     recurrent, dense = kind(4, return_sequences=True), layers.Dense(2)

@@ -16,7 +16,7 @@ from keras_rnn import cli
 from .compiled import run
 from .streams import expected_of, randomized
 
-pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+pytestmark = pytest.mark.release
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
 

@@ -59,7 +59,7 @@ def small(**arguments):
     return sequential(keras_rnn.GRU(4, **SEQUENCES, **arguments))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_500_frames_in_a_process_without_keras(target, tmp_path, capfd):
     model, x = audio(), normal(1, 500, 3)
     for suffix in ".onnx", ".tflite":
@@ -71,10 +71,11 @@ def test_500_frames_in_a_process_without_keras(target, tmp_path, capfd):
         assert_close(np.load(tmp_path / f"{name}.npy"), model(x), 1e-5)
 
 
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize(
     ("suffix", "make"), [(".onnx", branches), (".tflite", tokens), ("", branches)]
 )
-@pytest.mark.slow
+@pytest.mark.integration
 def test_streaming_files(suffix, make, target):
     model = make()
     keras_rnn.export(model, target(suffix), streaming=True)
@@ -90,8 +91,8 @@ def test_streaming_files(suffix, make, target):
 
 
 @every_format
-@pytest.mark.slow
-@pytest.mark.sampled(2)
+@pytest.mark.integration
+@pytest.mark.release(but=2)
 def test_stored_states_become_inputs_and_outputs(suffix, target):
     model, x = stateful(), normal(4, 12, 3)
     first = model(x[:, :6])
@@ -110,7 +111,7 @@ def test_stored_states_become_inputs_and_outputs(suffix, target):
         assert_close(outputs["output"], expected[:rows])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_litert_takes_masked_sequences_of_any_length(target):
     model, x = sequential(layers.Masking(), layers.Bidirectional(layers.GRU(4))), normal(1, 9, 3)
     x[0, 4] = 0
@@ -119,7 +120,7 @@ def test_litert_takes_masked_sequences_of_any_length(target):
 
 
 @every_format
-@pytest.mark.slow
+@pytest.mark.integration
 def test_metadata_and_other_precisions(suffix, target):
     dtype = "float64" if suffix else "mixed_float16"
     model = sequential(layers.SimpleRNN(4, dtype=dtype, **SEQUENCES), dtype=dtype.split("_")[-1])
@@ -142,7 +143,7 @@ def test_metadata_and_other_precisions(suffix, target):
     assert stored == {"alphabet": "añ語"}
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_saved_model_keeps_a_vocabulary(target):
     lookup = layers.StringLookup(vocabulary=["a", "b"])
     model = keras.Sequential(
@@ -153,7 +154,7 @@ def test_a_saved_model_keeps_a_vocabulary(target):
     assert_close(open_file(target(""))[1]({"input": words})["output"], model(words))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("suffix", [".onnx", ""])
 def test_stock_masks_are_kept_where_the_model_keeps_them(suffix, target):
     x, h = keras.Input((None, 3), name="x"), keras.Input((2,), name="h")
@@ -180,7 +181,7 @@ def test_a_wrong_file_is_not_kept_and_the_old_one_stays(target, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_an_operation_that_the_format_lacks_is_named(suffix, target):
     with pytest.raises(ValueError, match=r"(?s)nothing was written.*Erfinv"):
         keras_rnn.export(

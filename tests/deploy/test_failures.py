@@ -14,7 +14,7 @@ import keras_rnn
 
 from .causal_models import SEQUENCES, sequential
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 NAMED = {"name": "culprit"}
 
 
@@ -50,6 +50,7 @@ def between(layer):
     return sequential(keras_rnn.GRU(3, **SEQUENCES), layer, layers.Dense(2))
 
 
+@pytest.mark.release(but=3)
 @pytest.mark.parametrize(
     ("make", "suffix", "arguments", "culprit"),
     [

@@ -69,6 +69,8 @@ def autoencoder(module):
     )
 
 
+@pytest.mark.integration(but=1)
+@pytest.mark.release(but=3)
 @pytest.mark.parametrize("module", [keras_rnn, layers], ids=["ours", "stock"])
 @pytest.mark.parametrize("make", [classifier, pooled, autoencoder])
 def test_whole_sequences_of_any_length(make, module):
@@ -112,6 +114,8 @@ class Gated(keras.Layer):
         return x * self.gate(x) / ops.norm(x + 1, axis=-1, keepdims=True)
 
 
+@pytest.mark.integration(but=1)
+@pytest.mark.release(but=4)
 @pytest.mark.parametrize(
     "middle",
     [
@@ -176,8 +180,10 @@ def window_layer(choose, rank):
     return getattr(layers, name)(*filters, sizes(1, 2, 3, 4), **settings)
 
 
+@pytest.mark.integration
+@pytest.mark.release(but=2)
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(4, 40))]
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.release) for n in range(4, 40))]
 )
 def test_random_convolutions_and_pooling(seed):
     choose = random.Random(seed).choice
@@ -204,6 +210,7 @@ def test_images_in_each_frame():
     assert_frozen_like(sequential(*stack, shape=(None, 7, 8, 2)))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("make", "counts"), [(enhancer, [1, 2, 117]), (u_net, [6, 108, 6])])
 def test_a_speech_model_streams_in_blocks_of_any_size(make, counts):
     model = make()
@@ -222,6 +229,7 @@ def test_strides_ask_for_whole_periods():
         stream.run(normal(1, 3, 3))
 
 
+@pytest.mark.integration
 def test_100_000_frames_equal_the_whole_sequence():
     model = sequential(
         layers.Conv1D(8, 3, padding="causal", dilation_rate=50),
@@ -337,6 +345,7 @@ def test_export_and_save_write_the_same_file_on_every_instruction_set(tmp_path, 
     assert contents == {(tmp_path / "model.krnn").read_bytes()}
 
 
+@pytest.mark.integration
 def test_the_public_model_that_keras_loads_matches_its_recorded_outputs():
     folder = shared("weights/emg-keras3-gru")
     meta, recorded = (

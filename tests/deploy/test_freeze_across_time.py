@@ -4,7 +4,7 @@ import keras
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import assert_close, exhaustive_from, normal
+from support import assert_close, normal, release_from
 
 import keras_rnn
 
@@ -62,7 +62,7 @@ def assert_frozen_like(model, *lengths):
 @pytest.mark.parametrize("wrap", [Own, lambda function: function], ids=["layer", "operations"])
 @pytest.mark.parametrize(
     "function",
-    exhaustive_from(
+    release_from(
         2,
         [
             lambda x: [x[:, -1], x[:, 0, :], x[..., :2], x[:, -3:], x[:, :50], x - x[:, :1]],
@@ -95,7 +95,7 @@ def last_valid(x, mask, _):
 
 @pytest.mark.parametrize(
     "pool",
-    exhaustive_from(
+    release_from(
         1,
         [
             Pooling(lambda x, _, weights: ops.sum(x * weights, 1) / (ops.sum(weights, 1) + 1e-7)),
@@ -116,7 +116,7 @@ def test_pooling_of_a_masked_sequence(pool):
 
 @pytest.mark.parametrize(
     "function",
-    exhaustive_from(
+    release_from(
         2,
         [
             lambda x: x * floats(ops.arange(steps_of(x)) >= 50)[:, None],
@@ -181,7 +181,7 @@ def test_the_length_of_one_sequence_does_not_stand_for_that_of_another():
         keras_rnn.freeze(model_of(lambda a, b: a[:, steps_of(b) - 1]))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_an_export_keeps_the_position_and_is_checked_at_the_length_of_the_input(target):
     late = around(Own(lambda x: x * floats(ops.arange(steps_of(x)) < 500)[:, None]), 600)
     keras_rnn.export(late, target(".onnx"))

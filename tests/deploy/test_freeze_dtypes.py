@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import assert_close, exhaustive_from, normal
+from support import assert_close, normal, release_from
 
 import keras_rnn
 
@@ -37,7 +37,7 @@ def assert_frozen_like(model, x, tolerance=1e-5):
 
 @pytest.mark.parametrize(
     "stack",
-    exhaustive_from(
+    release_from(
         1,
         [
             lambda: [gru(), layers.Dense(1, **DOUBLE)],
@@ -62,7 +62,7 @@ def test_a_cast_to_16_bits():
     assert_frozen_like(model, normal(2, 6, 3), 2e-2)
 
 
-@pytest.mark.parametrize("dtype", exhaustive_from(1, ["uint8", "bool", "int16", "int32", "int64"]))
+@pytest.mark.parametrize("dtype", release_from(1, ["uint8", "bool", "int16", "int32", "int64"]))
 def test_small_integers(dtype):
     def middle(x):
         tokens = layers.CategoryEncoding(3, "one_hot")(x[..., 0])
@@ -71,7 +71,7 @@ def test_small_integers(dtype):
     assert_frozen_like(around(middle, dtype), STAMPS % 3)
 
 
-@pytest.mark.parametrize("dtype", exhaustive_from(1, ["int32", "int64"]))
+@pytest.mark.parametrize("dtype", release_from(1, ["int32", "int64"]))
 def test_integers_beyond_float32(dtype):
     def middle(x):
         rounded = ops.cast(x, "float32")

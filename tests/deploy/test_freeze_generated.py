@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import ROOT, assert_close, exhaustive_from, normal, only_tensorflow, run_python
+from support import ROOT, assert_close, normal, only_tensorflow, release_from, run_python
 
 import keras_rnn
 
@@ -14,8 +14,10 @@ from .causal_models import SEQUENCES, ready
 from .generated_models import WIDTH, generated, lagging, length
 from .streams import assert_lagging, expected_of, through_frozen, through_keras
 
+pytestmark = pytest.mark.integration
 
-@pytest.mark.parametrize("seed", exhaustive_from(2, range(60)))
+
+@pytest.mark.parametrize("seed", release_from(2, range(60)))
 def test_generated_models(seed):
     stock, is_causal = generated(seed)
     ready(stock)
@@ -36,7 +38,7 @@ def test_generated_models(seed):
             frozen.stream()
 
 
-@pytest.mark.parametrize("seed", exhaustive_from(2, range(80)))
+@pytest.mark.parametrize("seed", release_from(2, range(80)))
 def test_generated_models_with_a_delay(seed):
     model, period = lagging(seed)
     x = normal(2, 36 * period, *model.input.shape[2:])
@@ -55,7 +57,7 @@ def own_lambda(function, steps=None):
 
 @pytest.mark.parametrize(
     "function",
-    exhaustive_from(
+    release_from(
         2,
         [
             lambda x: x * (2 if (x.shape[1] or 0) > 5000 else 1),
@@ -99,7 +101,7 @@ def test_noise_is_refused():
     assert np.isfinite(ops.convert_to_numpy(model(normal(1, 2, WIDTH)))).all()
 
 
-@pytest.mark.parametrize("chunk", exhaustive_from(1, [None, 3]))
+@pytest.mark.parametrize("chunk", release_from(1, [None, 3]))
 def test_masked_steps_before_the_first_valid_one_after_a_given_state(chunk):
     """There Keras gives the state on JAX, and zeros elsewhere."""
     x, valid = keras.Input((None, 3)), keras.Input((None,), dtype="bool")
@@ -119,8 +121,7 @@ def test_masked_steps_before_the_first_valid_one_after_a_given_state(chunk):
 
 
 @only_tensorflow  # It starts the other backends itself.
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", exhaustive_from(1, ["jax", "torch"]))
+@pytest.mark.parametrize("backend", release_from(1, ["jax", "torch"]))
 def test_a_custom_cell_trains_freezes_and_streams_without_tensorflow(backend, tmp_path):
     pytest.importorskip(backend)
     script = str(ROOT / "tests/deploy/without_tensorflow.py")

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import assert_close, exhaustive_from, normal, run_python
+from support import assert_close, normal, release_from, run_python
 
 import keras_rnn
 from keras_rnn.backends import internals
@@ -60,8 +60,8 @@ def process_state():
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("suffix", exhaustive_from(1, [".onnx", ".tflite", ""]))
+@pytest.mark.integration
+@pytest.mark.parametrize("suffix", release_from(1, [".onnx", ".tflite", ""]))
 def test_one_thread_predicts_and_is_heard_while_another_exports(suffix, target, capfd):
     turns, x = threading.Barrier(2, timeout=120), normal(2, 5, 3)
     model, control = with_pauses(lambda: (turns.wait(), turns.wait())), with_pauses(None)
@@ -96,7 +96,7 @@ def test_one_thread_predicts_and_is_heard_while_another_exports(suffix, target, 
     assert_close(keras_rnn.get_states(model), keras_rnn.get_states(control), 0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_overlapping_exports_are_silent_and_leave_warnings_and_logging_alone(target, tmp_path):
     target(".onnx")
     program = """
@@ -217,7 +217,7 @@ def test_a_nested_model_that_is_called_for_training_is_refused(deploy, target):
         getattr(keras_rnn, deploy)(keras.Model(x, inner(x, training=True)), *arguments)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_call_that_was_set_on_a_functional_model_is_exported_and_not_streamed(target):
     inputs, dense, x = keras.Input((4, 3)), layers.Dense(2), normal(2, 4, 3)
     model = keras.Model(inputs, dense(inputs))
@@ -265,7 +265,7 @@ def test_a_view_keeps_side_effects_and_needs_no_hook_in_layers_that_are_attribut
     assert_close(model.losses, losses, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_stateful_layer_behind_a_closure_exports(target):
     class Closed(keras.Model):
         def __init__(self):
@@ -286,7 +286,7 @@ def test_a_stateful_layer_behind_a_closure_exports(target):
     assert_close(outputs["next_state_0"], keras_rnn.get_states(model)[0])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_stateful_model_without_a_config_exports(target):
     class Stack(keras.Model):
         def __init__(self, cell):
@@ -305,7 +305,7 @@ def test_a_stateful_model_without_a_config_exports(target):
     assert_close(outputs["output"], model(x))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_missing_flag_of_the_converter_costs_only_speed(target, monkeypatch):
     make = tf.lite.TFLiteConverter.from_saved_model
 

@@ -13,7 +13,7 @@ from .causal_models import SEQUENCES, dual_path, sequential
 from .runtimes import step_through
 
 Interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 INT8 = {"streaming": True, "quantize": "int8"}
 
 

@@ -11,7 +11,7 @@ from .micro_models import STEPS, build
 from .runtimes import open_file
 
 runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 STREAMING = ["gru", "stack", "masking", "tokens", "causal", "same", "cell", "convolutions"]
 
 
@@ -38,7 +38,7 @@ def in_micro(path, pieces):
     return outputs
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.release(but=4)
 @pytest.mark.parametrize("quantize", [None, "int8"])
 @pytest.mark.parametrize("chunk", [None, 4])
 @pytest.mark.parametrize("name", STREAMING)
@@ -61,7 +61,7 @@ def test_a_stream(name, chunk, quantize, target):
         assert_close(found, expected, 1e-5)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.release(but=3)
 @pytest.mark.parametrize("unroll", [False, True])
 @pytest.mark.parametrize("name", [*STREAMING, "lstm", "both_ways"])
 def test_a_whole_sequence(name, unroll, target):

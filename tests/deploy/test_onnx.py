@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from support import assert_close, exhaustive_from, normal
+from support import assert_close, normal, release_from
 
 import keras_rnn
 
@@ -14,7 +14,7 @@ from .causal_models import SEQUENCES, audio, convolutions, ready, sequential, st
 from .runtimes import open_file
 
 onnx = pytest.importorskip("onnx")
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 STATES = {"return_state": True}
 
 
@@ -38,7 +38,7 @@ def with_holes():
     return x
 
 
-@pytest.mark.parametrize("masked", exhaustive_from(1, [True, False]))
+@pytest.mark.parametrize("masked", release_from(1, [True, False]))
 def test_each_kind_of_layer_is_one_node(masked, target):
     x, h, c = keras.Input((None, 3)), keras.Input((4,)), keras.Input((4,))
     y = layers.Masking()(x) if masked else x
@@ -106,9 +106,7 @@ def test_a_stack_with_a_cell_that_no_node_expresses(target):
     assert recurrent_nodes(target(".onnx")) == {"Loop": 2}
 
 
-@pytest.mark.parametrize(
-    "activation", exhaustive_from(1, ["softsign", "softplus", "elu", "linear"])
-)
+@pytest.mark.parametrize("activation", release_from(1, ["softsign", "softplus", "elu", "linear"]))
 def test_the_rarer_activations(activation, target):
     model = sequential(
         keras_rnn.Bidirectional(layers.GRU(3, activation, "hard_sigmoid", **SEQUENCES)),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import assert_close, exhaustive_from, normal
+from support import assert_close, normal, release_from
 
 import keras_rnn
 from keras_rnn.deploy.plan import sliding
@@ -65,9 +65,11 @@ def between_stock_layers(middle, steps=None):
     return ready(keras.Model(x, layers.LSTM(2, **SEQUENCES)(y)))
 
 
+@pytest.mark.integration
+@pytest.mark.release(but=2)
 @pytest.mark.parametrize(
     "middle",
-    exhaustive_from(
+    release_from(
         4,
         [
             layers.Lambda(lambda x: x * 2),
@@ -99,12 +101,14 @@ def test_later_layers_know_the_sizes_that_a_reshape_hides():
     assert_chunks_add_up(model, 3, [x.shape for x in step.inputs], step.predict_on_batch)
 
 
+@pytest.mark.integration
 def test_a_layer_that_also_takes_an_input_without_time():
     x, speaker = keras.Input((6, 3)), keras.Input((3,), name="speaker")
     scaled = layers.Lambda(lambda xs: xs[0] * xs[1][:, None] + ops.tanh(xs[1])[:, None])
     assert_streams(ready(keras.Model([x, speaker], layers.GRU(2)(scaled([x, speaker])))))
 
 
+@pytest.mark.integration
 def test_a_mask_counts_just_where_the_layer_is_given_one():
     def nested(*stack):
         inner = sequential(*stack, layers.GRU(2, **SEQUENCES))
@@ -168,8 +172,8 @@ def test_freeze_and_export_refuse_the_same_stream(tmp_path):
         keras_rnn.export(model, tmp_path / "model", streaming=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("suffix", exhaustive_from(1, [".onnx", ".tflite", ""]))
+@pytest.mark.integration
+@pytest.mark.parametrize("suffix", release_from(1, [".onnx", ".tflite", ""]))
 def test_it_exports_as_a_stream(suffix, target):
     model = between_stock_layers(lambda x: Gated()(layers.Lambda(cube)(x)))
     x = normal(1, 9, 3)
@@ -189,6 +193,7 @@ class Difference(keras.Layer):
         return x - ops.pad(x, ((0, 0), (2, 0), (0, 0)))[:, :-2]
 
 
+@pytest.mark.integration
 def test_one_entry_makes_a_layer_stream_freeze_and_export(monkeypatch, target):
     def step(frames):
         distance = 1 if frames.shape[1] == 2 else 2  # The taps of one window lie side by side.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from custom_cells import LayerNormGRU
 from keras import layers, ops, tree
-from support import assert_close, exhaustive_from, normal
+from support import assert_close, normal, release_from
 
 import keras_rnn
 from keras_rnn.deploy.source import programs
@@ -19,7 +19,7 @@ from .compiled import SANITIZERS, WARNINGS, in_node, needs_c, needs_node, run, t
 from .generated_models import WIDTH, generated, lagging
 from .streams import assert_lagging, expected_of, randomized
 
-pytestmark = needs_c
+pytestmark = [pytest.mark.integration, needs_c]
 LANES = [["-march=native"], [], ["-DKERAS_RNN_NO_VECTORS"]]
 
 
@@ -44,7 +44,7 @@ def exported(model, path, **options):
     return path
 
 
-@pytest.mark.parametrize("seed", exhaustive_from(2, range(60)))
+@pytest.mark.parametrize("seed", release_from(2, range(60)))
 def test_generated_models(seed, tmp_path):
     model, is_causal = generated(seed)
     x = normal(2, 13, WIDTH)
@@ -61,7 +61,8 @@ def test_generated_models(seed, tmp_path):
         assert_close(np.array(found), expected, 1e-4)
 
 
-@pytest.mark.parametrize("seed", exhaustive_from(2, range(60)))
+@pytest.mark.release(but=1)
+@pytest.mark.parametrize("seed", release_from(2, range(60)))
 def test_generated_models_with_a_delay(seed, tmp_path):
     model, period = lagging(seed)
     x = normal(2, 36 * period, *model.inputs[0].shape[2:])
@@ -107,7 +108,8 @@ def wide(dtype):
     return randomized(keras.Model(x, [layers.Dense(100, dtype=dtype)(y), *every_operation(x)]))
 
 
-@pytest.mark.parametrize("dtype", exhaustive_from(1, ["float32", "float64"]))
+@pytest.mark.release
+@pytest.mark.parametrize("dtype", release_from(1, ["float32", "float64"]))
 def test_wide_layers_and_every_operation(dtype, tmp_path):
     model, x = wide(dtype), normal(3, 6, 4).astype(dtype)
     path = exported(model, tmp_path / "net.c")
@@ -123,7 +125,7 @@ def test_wide_layers_and_every_operation(dtype, tmp_path):
 
 @pytest.mark.parametrize(
     "build",
-    exhaustive_from(
+    release_from(
         1, [*itertools.product(["g++", "gcc", "clang", "clang++"], ["-O2", "-O0", "-Os", "-O3"])]
     ),
 )
@@ -196,7 +198,7 @@ def test_several_inputs_and_a_window_that_streams(tmp_path):
     assert int(re.search(r"about\W+(\d+) bytes", path.with_suffix(".h").read_text())[1]) < 1000
 
 
-@pytest.mark.parametrize("name", exhaustive_from(1, ['3 "a" \\ ??) é*', "int", "-"]))
+@pytest.mark.parametrize("name", release_from(1, ['3 "a" \\ ??) é*', "int", "-"]))
 def test_names_never_become_code(name, tmp_path):
     nasty = "x*\\\n#error ??= \"' é ${ `"
     x = keras.Input((None, 2), name=nasty)

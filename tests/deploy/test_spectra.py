@@ -4,12 +4,14 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import exhaustive_from
+from support import release_from
 
 import keras_rnn
 
 from .runtimes import step_through
 from .streams import assert_lagging, assert_streams, expected_of, randomized, through_frozen
+
+pytestmark = pytest.mark.integration
 
 
 def samples(*shape):
@@ -21,6 +23,7 @@ def model_of(function, shape=(None,)):
     return randomized(keras.Model(x, function(x)))
 
 
+@pytest.mark.release(but=2)
 @pytest.mark.parametrize(("given", "size"), [(7, 7), (100, 128), (400, 400), (150, 134)])
 def test_transforms_of_each_frame(given, size):
     def function(x):
@@ -60,6 +63,7 @@ def test_magnitudes_and_phases_in_the_framework_s_own_complex_numbers():
 
 
 # The arguments are the lengths of the window, the hop and the transform, the window, and `center`.
+@pytest.mark.release(but=2)
 @pytest.mark.parametrize(
     ("arguments", "delay", "round_trip"),
     [
@@ -155,9 +159,8 @@ def test_an_inverse_transform_with_the_length_of_the_input():
     assert_lagging(through_frozen(frozen, x, 40), expected_of(model, x), 400, frozen.stream().delay)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only it exports.")
-@pytest.mark.parametrize("size", exhaustive_from(1, [10, 6, 8]))
+@pytest.mark.parametrize("size", release_from(1, [10, 6, 8]))
 def test_transforms_go_into_an_onnx_file(size, target):
     def function(x):
         real, imaginary = ops.rfft(x, fft_length=size)

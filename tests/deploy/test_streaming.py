@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import DATA, assert_close, exhaustive_from, normal, op_types, run_python
+from support import DATA, assert_close, normal, op_types, release_from, run_python
 
 import keras_rnn
 from keras_rnn.upgrade.keras2_layers import REPEATING_STATE
@@ -48,11 +48,14 @@ def around(middle, shape=(None, 4)):
     return ready(keras.Model(x, middle(keras_rnn.GRU(4, **SEQUENCES)(x))))
 
 
+@pytest.mark.integration
+@pytest.mark.release(but=3)
 @pytest.mark.parametrize("make", CAUSAL)
 def test_frames_match_the_whole_sequence(make):
     assert_streams(make())
 
 
+@pytest.mark.integration(but=3)
 @pytest.mark.parametrize(
     "middle",
     [
@@ -100,6 +103,7 @@ def test_a_mask_that_is_made_within_a_frame(wrapper):
     assert_streams(sequential(inner, keras_rnn.GRU(2, **SEQUENCES), shape=(12, 3)))
 
 
+@pytest.mark.integration(but=1)
 @pytest.mark.parametrize("fix_masks", [False, True])
 def test_an_accelerated_model_streams_with_its_own_masks(fix_masks):
     x, speaker = keras.Input((None, 3)), keras.Input((2,), name="speaker")
@@ -110,8 +114,8 @@ def test_an_accelerated_model_streams_with_its_own_masks(fix_masks):
     assert_streams(keras_rnn.accelerate(model, fix_masks=fix_masks))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", exhaustive_from(1, ["jax", "torch"]))
+@pytest.mark.release
+@pytest.mark.parametrize("backend", release_from(1, ["jax", "torch"]))
 def test_it_needs_no_tensorflow(backend, tmp_path):
     pytest.importorskip(backend)
     program = """
@@ -161,6 +165,7 @@ def test_it_needs_no_tensorflow(backend, tmp_path):
     assert "wrap it in keras_rnn.TimeDistributed" in printed
 
 
+@pytest.mark.integration
 def test_states_with_more_axes():
     assert_streams(sequential(layers.ConvLSTM1D(2, 3, **SEQUENCES), shape=(None, 5, 2)))
 
@@ -186,7 +191,7 @@ def test_it_takes_over_from_a_stateful_model_at_another_batch_size():
 
 
 @pytest.mark.parametrize("make", [tokens, branches])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_it_saves_and_loads(make, tmp_path):
     model = make()
     keras_rnn.streaming(model).save(tmp_path / "step.keras")
@@ -194,7 +199,7 @@ def test_it_saves_and_loads(make, tmp_path):
     assert_streams_like(model, [x.shape for x in step.inputs], step)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_new_process_takes_its_pickle(tmp_path):
     squares = keras_rnn.TimeDistributed(layers.Lambda(lambda x: x * x, output_shape=(2,)))
     stack = layers.Conv1D(2, 2, padding="causal"), squares, keras_rnn.GRU(1, **SEQUENCES)
@@ -232,6 +237,7 @@ class Reversing(layers.Dense):
 NAMED = {"name": "culprit"}
 
 
+@pytest.mark.integration(but=14)
 @pytest.mark.parametrize(
     "middle",
     [
@@ -320,8 +326,8 @@ def test_what_is_no_whole_sequence_model_is_refused():
         keras_rnn.streaming(keras_rnn.streaming(sequential(layers.GRU(2))))
 
 
-@pytest.mark.parametrize("imports", exhaustive_from(1, ["keras_rnn, keras", "keras, keras_rnn"]))
-@pytest.mark.slow
+@pytest.mark.parametrize("imports", release_from(1, ["keras_rnn, keras", "keras, keras_rnn"]))
+@pytest.mark.integration
 def test_a_saved_streaming_model_of_0_1_opens_after_a_plain_import(imports):
     program = f"""
         import sys, {imports}
@@ -336,7 +342,7 @@ def test_a_saved_streaming_model_of_0_1_opens_after_a_plain_import(imports):
     assert_close(np.float64(printed.split()), np.full(2, (1 - gate) * np.tanh(0.4 + 0.1 * gate)))
 
 
-@pytest.mark.parametrize("kind", exhaustive_from(1, ["given", "computed", "stack", "reversed"]))
+@pytest.mark.parametrize("kind", release_from(1, ["given", "computed", "stack", "reversed"]))
 def test_masked_steps_of_early_keras_2_keep_giving_a_state(kind):
     x, side = keras.Input((None, 3)), keras.Input((4,))
     if kind in ("given", "computed"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from custom_cells import LayerNormGRU
-from support import assert_close, exhaustive_from, logged, normal, run_python
+from support import assert_close, logged, normal, release_from, run_python
 
 import keras_rnn
 from keras_rnn import Monitor, diagnose
@@ -124,7 +124,8 @@ BROKEN = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=4)
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize("make", BROKEN)
 def test_a_broken_model_gets_its_finding_and_the_remedy_helps(make):
@@ -215,7 +216,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_faults_are_found_without_targets(name):
     keras.utils.set_random_seed(0)
@@ -366,8 +367,9 @@ HEALTHY = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", exhaustive_from(5, list(HEALTHY)))
+@pytest.mark.release(but=2)
+@pytest.mark.integration
+@pytest.mark.parametrize("name", release_from(5, list(HEALTHY)))
 def test_a_healthy_model_has_no_finding_new_or_trained(name):
     keras.utils.set_random_seed(0)
     make, x, y = HEALTHY[name]
@@ -391,7 +393,7 @@ def test_the_figures_are_stocks_and_nothing_changes():
     assert_close([figures["loss"], figures["gradient_norm"]], [loss, norm])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "cell", [lambda: L.GRUCell(3), lambda: LayerNormGRU(3)], ids=["GRU", "custom"]
 )
@@ -430,7 +432,8 @@ def test_wrong_arguments(layer, data, message):
         diagnose(net(layer(1)), *data)
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 def test_monitor_probes_the_training_data_and_prints_each_finding_once(
     steps_per_execution, tmp_path, capsys
@@ -451,7 +454,7 @@ def test_monitor_probes_the_training_data_and_prints_each_finding_once(
     assert_close(monitor.report.figures, diagnose(model, 100 * X[:8]).figures)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 def test_a_probe_of_100_000_steps_takes_little_memory():
     program = """

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import losses, ops
-from support import exhaustive_from, normal
+from support import normal, release_from
 
 import keras_rnn
 from keras_rnn import diagnose
@@ -147,8 +147,8 @@ MISTAKES = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", exhaustive_from(8, list(MISTAKES)))
+@pytest.mark.integration
+@pytest.mark.parametrize("name", release_from(8, list(MISTAKES)))
 def test_a_mistake_in_the_task_is_the_only_finding(name):
     make, loss, y, kind, words = MISTAKES[name]
     (finding,) = found(make(), loss, y)
@@ -204,8 +204,8 @@ LEAKS = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", exhaustive_from(2, list(LEAKS)))
+@pytest.mark.integration
+@pytest.mark.parametrize("name", release_from(2, list(LEAKS)))
 def test_a_layer_that_sees_its_target_is_named(name):
     make, *task = LEAKS[name]
     assert [finding[:2] for finding in found(make(), *task)] == [("target_leak", "it")]
@@ -286,8 +286,8 @@ HEALTHY = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", exhaustive_from(4, list(HEALTHY)))
+@pytest.mark.integration
+@pytest.mark.parametrize("name", release_from(4, list(HEALTHY)))
 def test_a_sound_task_has_no_finding(name):
     make, *task = HEALTHY[name]
     assert found(make(), *task) == []

@@ -45,7 +45,7 @@ def fitted(tmp_path_factory):
     return log_dir, model, result
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_curves(fitted):
     log_dir, _, result = fitted
     scalars = logged_scalars(log_dir)
@@ -80,8 +80,9 @@ def test_samples_stay_text(fitted):
     assert html == "<pre><code># &lt;b&gt;a&lt;/b&gt; *b*\n```\n![c](d.png)\n[e]: f\n</code></pre>"
 
 
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize("module", [keras_rnn, keras.layers], ids=["ours", "stock"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_recurrent_diagnostics_match_pytorch(module, tmp_path):
     model = make_model(module, go_backwards=True)
     model.set_weights([3 * array for array in model.get_weights()])
@@ -117,10 +118,11 @@ def test_the_recurrent_diagnostics_match_pytorch(module, tmp_path):
         assert_close(scalars[f"spectral_radius/gru/{gate}"], radius)
 
 
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize(
     "options", [{}, {"steps_per_execution": 2}, {"jit_compile": True}], ids=str
 )
-@pytest.mark.slow
+@pytest.mark.integration
 def test_monitor_on_a_model_that_was_fitted_before(options, tmp_path):
     def fit(model, *callbacks):
         arguments = {"epochs": 2, "batch_size": 2, "shuffle": False, "validation_data": (X, Y)}
@@ -151,7 +153,7 @@ def test_monitor_on_a_model_that_was_fitted_before(options, tmp_path):
     assert gradients[:, 2].sum() == 24
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_monitor_sums_an_embeddings_rows_and_unscales(tmp_path):
     def make():
         layers = [keras.layers.Embedding(5, 3), keras_rnn.SimpleRNN(4)]
@@ -197,7 +199,7 @@ def test_monitor_lets_go_of_a_fit_that_fails(tmp_path):
     assert model.train_function is plain_function
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_logging_changes_no_result(tmp_path):
     results = []
     for log_dir in (None, tmp_path):

@@ -23,6 +23,7 @@ from .language_models import (
     translator,
 )
 
+pytestmark = pytest.mark.integration
 SOURCE = np.array([[3, 1, 4, 1, 5, 2], [2, 6, 5, 0, 0, 0]], "int32")
 START = np.ones((2, 1), "int32")
 
@@ -46,7 +47,7 @@ def pair():
     return both(small())
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.release(but=3)
 @pytest.mark.parametrize("seed", range(42))
 def test_greedy_gives_the_tokens_of_the_plain_loop(seed):
     model, window, is_one_hot = language_model(seed)
@@ -61,7 +62,7 @@ def test_greedy_gives_the_tokens_of_the_plain_loop(seed):
             np.testing.assert_array_equal(tokens, expected)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.release(but=2)
 @pytest.mark.parametrize("lengths", [(None, None), (6, 4)])
 @pytest.mark.parametrize("attention", ATTENTION)
 def test_a_translator_runs_as_it_was_trained(attention, lengths, monkeypatch):
@@ -96,6 +97,7 @@ def path_scores(model, prompt, steps, stop, others=()):
     return paths, totals
 
 
+@pytest.mark.release(but=2)
 @pytest.mark.parametrize("stop", [None, 2])
 @pytest.mark.parametrize("kind", ["language", "translator"])
 def test_a_beam_as_wide_as_all_paths_finds_the_best(kind, stop):

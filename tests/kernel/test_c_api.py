@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_close, exhaustive_from, normal, run_python
+from support import assert_close, normal, release_from, run_python
 
 from keras_rnn.kernel import api
 
@@ -108,8 +108,8 @@ def test_with_numpy_alone_a_gru_equals_the_converters():
     assert run_python(program, Path(__file__).with_name("numpy_alone.py")) == "equal"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("order", exhaustive_from(1, ["numpy, tensorflow", "tensorflow, numpy"]))
+@pytest.mark.release
+@pytest.mark.parametrize("order", release_from(1, ["numpy, tensorflow", "tensorflow, numpy"]))
 def test_one_pool_serves_both_whichever_loads_first(order):
     program = """
         import os, sys, numpy as np

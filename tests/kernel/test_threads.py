@@ -6,22 +6,23 @@ import numpy as np
 import pytest
 from support import (
     assert_close,
-    exhaustive_from,
     normal,
     ours_and_stock,
     outputs_and_gradients,
+    release_from,
     run_python,
     traced,
 )
 
 from keras_rnn.kernel import library
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
+@pytest.mark.release(but=3)
 @pytest.mark.parametrize(
     "shape",
-    exhaustive_from(2, [(48, 50, 30, 250), (3, 40, 70, 520), (130, 70, 9, 60), (1, 300, 2000, 40)]),
+    release_from(2, [(48, 50, 30, 250), (3, 40, 70, 520), (130, 70, 9, 60), (1, 300, 2000, 40)]),
     ids=str,
 )
 @pytest.mark.parametrize(

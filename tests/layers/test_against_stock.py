@@ -14,8 +14,8 @@ from support import (
     ours_and_stock,
     outputs_and_gradients,
     randomize,
+    release_from,
     run_python,
-    slow_from,
     traced,
 )
 
@@ -75,7 +75,9 @@ def draw_arguments(random, name):
     return arguments
 
 
-@pytest.mark.parametrize("seed", slow_from(10, range(100), exhaustive=40))
+@pytest.mark.integration(but=3)
+@pytest.mark.release(but=27)
+@pytest.mark.parametrize("seed", release_from(40, range(100)))
 def test_random_configuration(seed, path):
     random = np.random.default_rng(seed)
     name = ["GRU", "LSTM", "GRU", "LSTM", "SimpleRNN"][seed % 5]
@@ -119,7 +121,8 @@ def test_random_configuration(seed, path):
         assert {keras.backend.standardize_dtype(y.dtype) for y in actual[0]} == {ours.compute_dtype}
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=4)
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "shape",
     [(100, 40, 5, 20), (1, 300, 20, 400), (3, 50, 300, 260), (13, 400, 3, 17), (24, 12, 600, 200)],
@@ -128,7 +131,6 @@ def test_random_configuration(seed, path):
 @pytest.mark.parametrize(
     ("name", "arguments"), [("GRU", {}), ("GRU", {"reset_after": False}), ("LSTM", {})], ids=str
 )
-@pytest.mark.sampled(9)
 def test_sizes_that_need_threads_bands_and_chunks(shape, name, arguments, fused_calls):
     batch, steps, features, units = shape
     ours, stock = ours_and_stock(
@@ -220,9 +222,9 @@ def test_our_cells_inside_the_stock_rnn():
     assert_close(*(outputs_and_gradients(layer, x, training=True) for layer in (ours, stock)))
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=4)
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.sampled(8)
 def test_stacked_cells(seed, path):
     random = np.random.default_rng(seed)
     names = "return_sequences", "go_backwards", "zero_output_for_mask"
@@ -243,7 +245,7 @@ def test_stacked_cells(seed, path):
         keras.tree.assert_same_structure(ours(x, given), stock(x, given))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "merge_mode"), [("GRU", "concat"), ("GRU", "sum"), ("GRU", None), ("LSTM", "concat")]
 )

@@ -26,7 +26,8 @@ def to_keras_order(tensor, is_gru):
     return array.T
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=53)
+@pytest.mark.integration
 @pytest.mark.parametrize("units", [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", ["GRU", "LSTM", "SimpleRNN"])

@@ -38,6 +38,7 @@ class ByHand(keras.Model):
         ]
 
 
+@pytest.mark.integration(but=1)
 @pytest.mark.parametrize("name", CELLS)
 @only_tensorflow
 def test_steps_by_hand_share_masks_within_a_traced_call_and_not_across(name):
@@ -67,6 +68,7 @@ def test_eager_steps_by_hand_draw_the_masks_of_a_stock_cell(name):
     assert_close(run(keras_rnn), run(keras.layers))
 
 
+@pytest.mark.integration
 def test_steps_by_hand_in_fit():
     runpy.run_path(ROOT / "tests/ops/without_tensorflow.py")["fit_a_cell_by_hand"]()
 
@@ -86,6 +88,7 @@ class Residual(keras.Layer):
         return x + h, states
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("m", [keras_rnn, keras.layers], ids=["our cell", "stock cell"])
 @pytest.mark.parametrize("steps", [3, 16])
 def test_a_cell_inside_a_custom_one_has_one_dropout_mask_for_each_sequence(m, steps):
@@ -144,6 +147,7 @@ def nested_cell(base):
     return Nested()
 
 
+@pytest.mark.integration(but=6)
 @pytest.mark.parametrize(
     "flags",
     [
@@ -186,7 +190,7 @@ class Attending(keras.Layer):
         return h, [h]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_functional_model_with_both_trains_saves_and_ignores_padding(tmp_path):
     a, b, context = keras.Input((None, 2)), keras.Input((None, 2)), keras.Input((3,))
     layer = keras_rnn.Bidirectional(keras_rnn.RNN(Attending(), return_sequences=True))
@@ -224,7 +228,7 @@ def test_constants_for_a_cell_that_takes_none():
         keras_rnn.RNN(keras_rnn.GRUCell(3))(normal(2, 5, 4), constants=normal(2, 3))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @only_tensorflow
 def test_the_trainer_carries_the_state_of_a_cell_with_constants():
     x, scale = keras.Input((None, 3)), keras.Input((3,))

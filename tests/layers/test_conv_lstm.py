@@ -14,7 +14,7 @@ from support import (
     ours_and_stock,
     outputs_and_gradients,
     randomize,
-    slow_from,
+    release_from,
     stock_drops_masks,
     to_numpy,
     traced,
@@ -63,7 +63,9 @@ def as_compiled(layer, x, states=None, **arguments):
     return traced(lambda: outputs_and_gradients(layer, x, states, **arguments))()
 
 
-@pytest.mark.parametrize("seed", slow_from(2, range(60), exhaustive=4))
+@pytest.mark.integration
+@pytest.mark.release(but=2)
+@pytest.mark.parametrize("seed", release_from(4, range(60)))
 def test_seeded_configurations(seed):
     name, arguments, shape = configuration(seed)
     ours, stock = ours_and_stock(lambda module: getattr(module, name)(**arguments), shape)
@@ -80,7 +82,8 @@ def test_seeded_configurations(seed):
     assert "fused" in explain(ours)
 
 
-@pytest.mark.parametrize("seed", slow_from(0, range(3, 15), exhaustive=4))
+@pytest.mark.integration
+@pytest.mark.parametrize("seed", release_from(4, range(3, 15)))
 def test_the_loop_without_the_kernel(seed):
     name, arguments, shape = configuration(seed)
     ours, stock = ours_and_stock(lambda module: getattr(module, name)(**arguments), shape)
@@ -103,7 +106,7 @@ def test_channels_first_against_keras_with_channels_last():
     assert "fused" in explain(ours)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_an_activation_along_the_last_axis_with_channels_first():
     arguments = {"data_format": "channels_first", "activation": "softmax"}
     ours, stock = ours_and_stock(lambda module: module.ConvLSTM1D(2, 1, **arguments), (3, 4, 5, 4))
@@ -120,6 +123,7 @@ def test_a_seeded_program_gets_the_same_weights_and_config():
     assert made[0].get_config() == made[1].get_config()
 
 
+@pytest.mark.integration
 def test_bidirectional_with_states():
     def make(module):
         return module.Bidirectional(
@@ -134,7 +138,7 @@ def test_bidirectional_with_states():
 
 
 @pytest.mark.parametrize(
-    "policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.exhaustive)]
+    "policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.release)]
 )
 def test_mixed_precision(policy):
     ours = randomize(built(keras_rnn.ConvLSTM2D(2, 3, return_state=True, dtype=policy)))
@@ -157,7 +161,7 @@ def masked_model(module, wrap=lambda layer: layer):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda x: x, pytest.param(keras_rnn.Bidirectional, marks=pytest.mark.slow)]
+    "wrap", [lambda x: x, pytest.param(keras_rnn.Bidirectional, marks=pytest.mark.integration)]
 )
 def test_empty_frames_are_skipped_also_after_saving(wrap, tmp_path):
     model = masked_model(keras_rnn, wrap)
@@ -189,6 +193,7 @@ def test_frames_of_another_shape_are_refused():
         built(keras_rnn.ConvLSTM2D(2, 3))(FRAMES[:, :, :3])  # Their outputs would be broadcast.
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(BACKEND == "jax", reason="Keras's loop cannot mask frames there")
 def test_accelerate_and_to_stock_keep_the_results(tmp_path):
     ids = np.array([[1, 2, 3, 4], [2, 0, 1, 0]])
@@ -227,7 +232,7 @@ def test_states_in_a_list_and_a_subclass():
 
 
 @only_tensorflow
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_file_of_keras_2(tmp_path):
     old = pytest.importorskip("tf_keras")
     original = old.Sequential([old.Input(FRAMES.shape[1:]), old.layers.ConvLSTM2D(2, 3)])

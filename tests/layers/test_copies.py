@@ -62,6 +62,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.integration(but=2)
 @pytest.mark.parametrize("is_trained", [False, True])
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_the_optimizer_keeps_its_settings_and_its_state(make, is_trained):
@@ -151,6 +152,7 @@ def test_a_subclass_keeps_its_own_steps(make):
     assert getattr(fast, "head", fast.layers[-1]) is fast.layers[-1]
 
 
+@pytest.mark.integration
 def test_layers_that_wrappers_share_stay_shared():
     x, dense, cell = keras.Input((3, 2)), layers.Dense(2), layers.GRUCell(2)
     y = layers.TimeDistributed(dense)(layers.TimeDistributed(dense)(x))
@@ -239,7 +241,7 @@ def test_a_config_that_gives_another_model_with_the_same_weights_is_refused(cls,
     assert_close(accelerate(model, in_place=True)(X), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_pickles_open_in_a_process_that_has_not_imported_us(tmp_path):
     x = keras.Input((3, 2))
     models = [

@@ -42,9 +42,10 @@ def states_for(name, directions=1):
     return [normal(len(X), 4, seed=seed) for seed in range(count)]
 
 
+@pytest.mark.integration(but=4)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("flags", range(8))
-@pytest.mark.sampled(8)
+@pytest.mark.release(but=8)
 def test_outputs_states_and_gradients_whatever_the_padding_holds(name, flags, cudnn_runs):
     arguments = {flag: bool(flags >> bit & 1) for bit, flag in enumerate(FLAGS)}
     ours, stock = make_pair(name, return_state=True, dropout=0.3, seed=1, **arguments)

@@ -11,18 +11,19 @@ from support import (
     BACKEND,
     XLA,
     assert_close,
-    exhaustive_from,
     normal,
     only_tensorflow,
     op_types,
     ours_and_stock,
     outputs_and_gradients,
     randomize,
+    release_from,
     run_python,
 )
 
 import keras_rnn
 
+pytestmark = pytest.mark.integration
 X = normal(3, 5, 4)
 MASK = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
 
@@ -52,7 +53,6 @@ def test_one_trace_serves_any_batch_size_and_length(pair, path):
         assert_close(traced(x), gradients(stock, x))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False])
 @only_tensorflow
 def test_a_tape_outside_a_traced_call(pair, training):
@@ -112,7 +112,7 @@ def test_vectorized_map(pair):
     assert_close(tf.vectorized_map(per_row_gradients(ours), tf.constant(X)), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=3)
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 @only_tensorflow
 def test_jacobians(pair, wrap):
@@ -125,7 +125,7 @@ def test_jacobians(pair, wrap):
     assert_close(wrap(jacobians)(pair[0], tf.constant(X)), jacobians(pair[1], tf.constant(X)))
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
 @only_tensorflow
 def test_forward_mode(pair):
     def tangent(layer):
@@ -141,10 +141,10 @@ def nested_function(function):
     return tf.function(lambda *args: tf.function(function)(*args))
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize(
     "wrap",
-    exhaustive_from(2, [lambda f: f, tf.function, nested_function, tf.function(jit_compile=True)]),
+    release_from(2, [lambda f: f, tf.function, nested_function, tf.function(jit_compile=True)]),
     ids=["eager", "graph", "nested", "xla"],
 )
 @pytest.mark.parametrize(
@@ -161,7 +161,6 @@ def nested_function(function):
     ids=["sequences", "backwards", "dropout", "two states"],
 )
 @only_tensorflow
-@pytest.mark.sampled(3)
 def test_a_gradient_penalty(wrap, name, arguments):
     ours, stock = ours_and_stock(
         lambda m: getattr(m, name)(6, **arguments, dtype="float64"), X.shape
@@ -203,7 +202,7 @@ def test_one_tensor_as_both_states_and_a_loss_on_c_alone(wrap):
     assert_close(wrap(derivatives)(ours, state), derivatives(stock, state))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 @only_tensorflow
 def test_second_derivatives_of_a_traced_layer(pair):
     def second(layer):
@@ -218,8 +217,8 @@ def test_second_derivatives_of_a_traced_layer(pair):
     assert_close(*map(second, pair))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("jit_compile", exhaustive_from(1, ["auto", True]))
+@pytest.mark.release
+@pytest.mark.parametrize("jit_compile", release_from(1, ["auto", True]))
 def test_fit_of_a_subclassed_model(jit_compile, fused_calls):
     if jit_compile is True and BACKEND == "torch":
         pytest.skip("torch.compile takes minutes on stock's loop; tests/backends compiles ours")
@@ -269,7 +268,7 @@ def test_eight_threads_get_the_serial_results(cls):
     assert_close(parallel, serial, tolerance=0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_two_seeded_runs_are_bit_identical():
     program = """
         import hashlib, keras, keras_rnn, numpy as np
@@ -284,7 +283,6 @@ def test_two_seeded_runs_are_bit_identical():
     assert run_python(program) == run_python(program)
 
 
-@pytest.mark.slow
 def test_fit_with_dropout_masks_and_stored_states(fused_calls):
     random = np.random.default_rng(0)
     tokens, y = random.integers(0, 9, (8, 6)), random.normal(size=(8, 3))

@@ -7,16 +7,17 @@ import tensorflow as tf
 from support import (
     DATA,
     assert_close,
-    exhaustive_from,
     normal,
     only_tensorflow,
     randomize,
+    release_from,
     run_python,
     to_numpy,
 )
 
 import keras_rnn
 
+pytestmark = pytest.mark.integration
 X = normal(2, 5, 3)
 X[0, 3:] = 0
 
@@ -51,12 +52,11 @@ def model():
     return model
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize(
     "imports",
-    exhaustive_from(2, ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"]),
+    release_from(2, ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"]),
 )
-@pytest.mark.sampled(2)
 def test_a_fresh_process_loads_a_saved_model(imports, model, expected, tmp_path):
     model.save(tmp_path / "model.keras")
     np.save(tmp_path / "x.npy", X)
@@ -87,9 +87,8 @@ def test_weights_move_to_and_from_stock(name, modules, expected, tmp_path):
     assert_close(target(X), expected)
 
 
-@pytest.mark.slow
 @only_tensorflow
-@pytest.mark.sampled(1)
+@pytest.mark.release(but=1)
 def test_a_saved_model_runs_without_keras_rnn(model, expected, tmp_path):
     model.export(tmp_path / "exported", verbose=False)
     module = tf.Module()
@@ -118,7 +117,6 @@ def test_an_exported_stateful_model_keeps_its_state(cls, tmp_path):
     assert_close([loaded.serve(X) for _ in range(2)], [model(X) for _ in range(2)])
 
 
-@pytest.mark.slow
 @only_tensorflow
 def test_onnx(model, expected, tmp_path):
     pytest.importorskip("tf2onnx")
@@ -128,7 +126,6 @@ def test_onnx(model, expected, tmp_path):
     assert_close(session.run(None, {session.get_inputs()[0].name: X}), expected)
 
 
-@pytest.mark.slow
 @only_tensorflow
 def test_litert(model, expected, tmp_path):
     interpreter = pytest.importorskip("ai_edge_litert.interpreter")
@@ -141,7 +138,6 @@ def test_litert(model, expected, tmp_path):
     assert_close(runtime.get_tensor(runtime.get_output_details()[0]["index"]), expected)
 
 
-@pytest.mark.slow
 @only_tensorflow
 def test_openvino(expected, tmp_path):
     """Its converter takes no loop, from stock layers or ours."""

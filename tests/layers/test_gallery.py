@@ -21,6 +21,7 @@ from support import (
 
 import keras_rnn
 
+pytestmark = pytest.mark.integration
 sys.path.append(str(ROOT / "examples/cells"))
 CELLS = {
     "layer_norm_lstm": ("LayerNormLSTMCell", 6),
@@ -58,6 +59,7 @@ def test_the_gallery_is_in_the_manual():
     assert all(f"](../examples/cells/{name}.py)\n" in page for name in files)
 
 
+@pytest.mark.release(but=3)
 @pytest.mark.parametrize("name", CELLS)
 def test_a_cell_is_compiled_and_agrees_with_keras(name):
     ours, stock = ours_and_stock(
@@ -68,7 +70,7 @@ def test_a_cell_is_compiled_and_agrees_with_keras(name):
     assert "fused" in keras_rnn.explain(ours)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize("name", CELLS)
 def test_a_cell_trains_and_is_saved(name, tmp_path):
     keras.utils.set_random_seed(0)
@@ -190,7 +192,7 @@ NCPS = {
 
 @pytest.mark.parametrize(
     "name",
-    [*list(NCPS)[:2], *(pytest.param(x, marks=pytest.mark.exhaustive) for x in list(NCPS)[2:])],
+    [*list(NCPS)[:2], *(pytest.param(x, marks=pytest.mark.release) for x in list(NCPS)[2:])],
 )
 def test_the_layers_of_ncps(name, tmp_path):
     keras.utils.set_random_seed(0)

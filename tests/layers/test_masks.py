@@ -339,6 +339,7 @@ CHANGED = {
 }
 
 
+@pytest.mark.integration(but=1)
 @pytest.mark.parametrize("make", CHANGED.values(), ids=CHANGED)
 def test_accelerate_keeps_the_numbers_and_names_the_layers_that_let_padding_in(
     make, tmp_path, fused_calls
@@ -376,7 +377,7 @@ def encoded():
     return keras.Sequential([keras.Input((5,), dtype="int32"), encoder, layers.Softmax()])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "make",
     [
@@ -388,7 +389,7 @@ def encoded():
     ],
     ids=["stacked", "tagger", "initial state", "attention", "nested"],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.release(but=3)
 def test_a_saved_stock_copy_keeps_padding_out(make, tmp_path):
     model = make()
     is_named = len(model.outputs) > 1
@@ -405,7 +406,7 @@ def test_a_saved_stock_copy_keeps_padding_out(make, tmp_path):
     assert_close(*scores)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_saved_stock_copy_trains_on_though_its_weights_have_another_order(tmp_path):
     tokens = keras.Input((5,), dtype="int32")
     x = tagger(steps=5).layers[1](layers.Embedding(6, 4, mask_zero=True)(tokens))
@@ -486,7 +487,7 @@ def test_a_model_that_cannot_be_traced_yet_warns_at_its_first_mask():
     assert abs(to_numpy(y - model(TOKENS))).max() > 1e-4  # as with stock layers
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @needs_dropping_stock
 def test_in_place_keeps_the_model_and_its_optimizer(fused_calls):
     def trained():

@@ -31,7 +31,7 @@ SEQUENCE_LAYERS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.filterwarnings("error:.*does not support masking")
 @pytest.mark.parametrize("make", SEQUENCE_LAYERS.values(), ids=SEQUENCE_LAYERS)
 def test_padding_changes_neither_valid_outputs_nor_the_loss(make):
@@ -116,7 +116,7 @@ def test_an_infinite_input_saturates_the_gates_as_in_stock(name, path):
     assert_close([y, d_x], [expected_y, expected_d_x])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=only_tensorflow)])
 @pytest.mark.parametrize("cls", [GRU, lambda n, **kw: RNN(keras.layers.LSTMCell(n), **kw)])
 def test_a_stateful_layer_refuses_a_short_last_batch(cls, jit_compile):
@@ -128,7 +128,7 @@ def test_a_stateful_layer_refuses_a_short_last_batch(cls, jit_compile):
         model.predict(normal(9, 5, 2), batch_size=4, verbose=0)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("make", SEQUENCE_LAYERS.values(), ids=SEQUENCE_LAYERS)
 @only_tensorflow
 def test_ragged_input_is_padded_and_masked(make):
@@ -141,7 +141,7 @@ def test_ragged_input_is_padded_and_masked(make):
     assert_close(model.predict(ragged, verbose=0), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @only_tensorflow
 def test_ragged_tokens_train():
     tokens = tf.ragged.constant([[1, 2, 3], [4], [2, 2]])
@@ -158,7 +158,7 @@ def test_time_major(cls):
         cls(3, time_major=True)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("steps_per_call", [1000, 1])
 def test_a_slow_unit_moves_under_bfloat16(steps_per_call, path):
     layer = GRU(1, stateful=True, dtype="mixed_bfloat16")
@@ -171,7 +171,7 @@ def test_a_slow_unit_moves_under_bfloat16(steps_per_call, path):
     assert_close(y, np.full((1, 1), 1 - z**1000), 2**-8)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("steps_per_call", [600, 1])
 def test_an_lstm_counts_past_256_under_bfloat16(steps_per_call, path):
     layer = LSTM(1, stateful=True, return_state=True, dtype="mixed_bfloat16")

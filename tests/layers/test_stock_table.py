@@ -161,6 +161,7 @@ STOCK = pytest.param(
 )
 
 
+@pytest.mark.integration(but=10)
 @pytest.mark.filterwarnings("ignore:.*destroy the mask")
 @pytest.mark.parametrize("m", [pytest.param(keras_rnn, id="ours"), STOCK])
 @pytest.mark.parametrize("check", ROWS.values())

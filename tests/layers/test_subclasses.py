@@ -93,6 +93,7 @@ def is_fused(model):
     return lines and all("): fused" in line for line in lines)
 
 
+@pytest.mark.integration(but=2)
 @each_subclass
 def test_a_subclass_runs_on_the_kernel_with_the_same_results(name, fused_calls):
     stock = model_of(layers.Masking(), MAKERS[name]())
@@ -105,10 +106,10 @@ def test_a_subclass_runs_on_the_kernel_with_the_same_results(name, fused_calls):
     assert fused_calls
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.release(but=4)
 @each_subclass
 @pytest.mark.parametrize("load", [keras.models.load_model, keras_rnn.load_model])
-@pytest.mark.parametrize("suffix", [".keras", pytest.param(".h5", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("suffix", [".keras", pytest.param(".h5", marks=pytest.mark.release)])
 def test_a_saved_subclass_stays_fast(name, load, suffix, tmp_path):
     stock = model_of(MAKERS[name]())
     accelerate(stock).save(path := tmp_path / f"model{suffix}")
@@ -183,6 +184,7 @@ def test_a_call_that_takes_a_list_gets_it():
     assert_close(layer(inputs), expected)
 
 
+@pytest.mark.integration(but=3)
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), accelerate]
 )
@@ -204,7 +206,7 @@ def test_to_stock_gives_the_users_class_back(tmp_path):
     assert_close(keras.models.load_model(path)(PADDED), fast(PADDED))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 @only_tensorflow
 def test_files_and_pickles_open_in_a_fresh_process(tmp_path):
     fast = accelerate(model_of(Library(4)))

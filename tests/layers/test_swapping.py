@@ -71,7 +71,8 @@ def classes(model):
     return {cls.__module__.split(".")[0] for cls in found}
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=2)
+@pytest.mark.integration
 @pytest.mark.parametrize("make", [sequential, functional, nested, Subclassed])
 def test_there_and_back(make, fused_calls):
     model = make()
@@ -91,7 +92,7 @@ def test_there_and_back(make, fused_calls):
     assert_close([model(X), back(X)], [expected] * 2)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("cls", [layers.GRU, layers.LSTM])
 def test_the_copy_keeps_states_seeds_flags_and_compilation(cls):
     seed = 1 if BACKEND == "torch" else None  # where no seed means PyTorch's global generator
@@ -143,7 +144,7 @@ def test_a_layer_without_words_is_copied_and_adapts_later():
     assert copied.get_vocabulary() == ["", "[UNK]", "b", "a"]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_copy_keeps_lambdas_and_unregistered_functions():
     def bias(y, prediction):
         return keras.ops.mean(y - prediction)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import BACKEND, XLA, assert_close, slow_from, to_numpy
+from support import BACKEND, XLA, assert_close, release_from, to_numpy
 
 from keras_rnn import accelerate, to_stock
 
@@ -56,7 +56,9 @@ def trainable_case(seed, *, traced):
     raise AssertionError("stock Keras trains none of ten models")
 
 
-@pytest.mark.parametrize("seed", slow_from(2, SEEDS, exhaustive=6))
+@pytest.mark.release(but=2)
+@pytest.mark.integration(but=2)
+@pytest.mark.parametrize("seed", release_from(6, SEEDS))
 def test_a_model_that_stock_trains(seed, tmp_path):
     traced = XLA or (seed % 4 == 3 and BACKEND == "tensorflow")
     case, expected = trainable_case(seed, traced=traced)
@@ -86,7 +88,8 @@ def test_a_model_that_stock_trains(seed, tmp_path):
         assert_close(results[:2], expected[:2], 2e-3)
 
 
-@pytest.mark.parametrize("seed", slow_from(0, SEEDS, exhaustive=2))
+@pytest.mark.integration
+@pytest.mark.parametrize("seed", release_from(2, SEEDS))
 def test_a_saved_stock_copy_predicts_the_same_or_is_refused(seed, tmp_path):
     case, _ = trainable_case(seed, traced=False)
     print(case.recipe)

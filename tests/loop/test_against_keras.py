@@ -29,8 +29,8 @@ def plain(value):
     return value.to_tensor() if isinstance(value, tf.RaggedTensor) else value
 
 
-@pytest.mark.slow
-@pytest.mark.sampled(10)
+@pytest.mark.release(but=4)
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_a_program_gives_what_it_gives_in_keras(seed, capsys, monkeypatch):
     program = Program(seed)

@@ -8,7 +8,7 @@ from support import assert_close, normal, randomize
 
 import keras_rnn
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 def loss_and_gradient(loss, labels, logits, **options):
@@ -32,7 +32,7 @@ def loss_and_gradient(loss, labels, logits, **options):
     ],
 )
 @pytest.mark.parametrize("scale", [1, 30])
-@pytest.mark.sampled(6)
+@pytest.mark.release(but=6)
 def test_the_loss_and_its_gradient_are_keras_s(labels, steps, scale):
     arguments = np.array(labels), scale * normal(3, steps, 4)
     found, expected = (
@@ -79,6 +79,7 @@ def speech(m, loss, **options):
     return model
 
 
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_model_trains_as_with_keras_s(jit_compile):
     x, y = normal(5, 7, 3), np.array([[1, 2], [3, 0], [2, 2], [1, 0], [3, 1]])

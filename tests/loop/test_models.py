@@ -94,10 +94,10 @@ def test_accelerate_gives_ours_and_to_stock_undoes_it(make):
     assert_close([fast(X), back(X)], [stock(X)] * 2)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("make", [sequential, functional, subclassed])
 @pytest.mark.parametrize("how", ["Keras", "ours", "pickle", "deepcopy"])
-@pytest.mark.sampled(6)
+@pytest.mark.release(but=6)
 def test_a_stored_model_trains_on(make, how, tmp_path):
     model, path = make(), tmp_path / "model.keras"
     model.fit(X, Y, verbose=0, callbacks=[keras.callbacks.ModelCheckpoint(path)])
@@ -124,8 +124,7 @@ def test_weights_and_hdf5_files_move_between_the_classes(make, tmp_path):
     assert_close([each(X) for each in (stock, *loaded)], [ours(X)] * 3)
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_pickle_opens_in_a_process_that_has_imported_nothing(tmp_path):
     (tmp_path / "model").write_bytes(pickle.dumps(sequential()))
     program = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))).__module__)"
@@ -180,7 +179,7 @@ def test_the_methods_have_keras_s_signatures():
         assert (inspect.signature(ours), ours.__doc__) == (inspect.signature(stock), stock.__doc__)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("form", ["arrays", "dataset"])
 def test_steps_are_grouped_unless_a_callback_wants_each(form, calls, tmp_path):
     model, stock = sequential(), keras.callbacks
@@ -194,7 +193,7 @@ def test_steps_are_grouped_unless_a_callback_wants_each(form, calls, tmp_path):
     assert calls[3:] == [1] * 10
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.skipif(keras.__version__ < "3.16", reason="Keras then runs a part of one more step")
 def test_minus_one_steps_run_until_the_data_ends():
     def results(model):
@@ -205,7 +204,7 @@ def test_minus_one_steps_run_until_the_data_ends():
     assert_close(results(sequential()), results(sequential(keras)))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_arrays_never_become_a_dataset(monkeypatch):
     monkeypatch.delattr(tf.data.Dataset, "__iter__")
     shuffle = keras.__version__ >= "3.16"  # An earlier Keras has its order only in a dataset.
@@ -214,6 +213,7 @@ def test_arrays_never_become_a_dataset(monkeypatch):
     assert model.predict(X, verbose=0).shape == Y.shape
 
 
+@pytest.mark.integration
 def test_predict_uses_the_current_weights_and_keeps_no_data():
     model = sequential()
     for seed, rows, steps in (1, 1, 5), (2, 1, 4), (3, 40, 3), (4, 1, 2):
@@ -243,7 +243,7 @@ def test_a_callback_that_changes_a_large_array_changes_nothing(offset, dtype):
     assert (found.dtype, found.min(), x.max()) == (dtype, 3, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_ragged_sparse_and_text_data_are_treated_as_in_keras():
     ragged = tf.RaggedTensor.from_tensor(X, lengths=np.arange(40) % 5 + 1)
     sparse = tf.sparse.from_dense(X[:, 0] * (X[:, 1] > 0))
@@ -267,7 +267,7 @@ def test_ragged_sparse_and_text_data_are_treated_as_in_keras():
     assert_close(results(keras_rnn), results(keras))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_ctrl_c_ends_fit_and_the_model_trains_on(request):
     # A job in the background starts with the signal ignored.
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -284,7 +284,7 @@ def test_ctrl_c_ends_fit_and_the_model_trains_on(request):
     assert int(model.optimizer.iterations) == done + 1 > 4
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_backup_and_restore_goes_on_at_its_epoch(tmp_path):
     def crash(epoch, _):
         assert epoch < 2
@@ -296,7 +296,7 @@ def test_backup_and_restore_goes_on_at_its_epoch(tmp_path):
     assert sequential().fit(X, Y, epochs=4, verbose=0, callbacks=[backup]).epoch == [2, 3]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_monitor_sees_each_step_of_a_group(calls, tmp_path, monkeypatch):
     # On a slow machine, the clock would add steps to the charts of rates.
     monkeypatch.setattr("keras_rnn.diagnosis.dashboard._RATES_SECONDS", float("inf"))
@@ -332,7 +332,8 @@ def with_gpu(_, monkeypatch):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda k=None: plain(k) if k else devices)
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=2)
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -352,7 +353,7 @@ def test_keras_s_loop_runs_where_ours_cannot(change, reason, calls, monkeypatch)
     assert not calls
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_keras_s_loop_runs_under_a_strategy(calls):
     with tf.distribute.OneDeviceStrategy("CPU").scope():
         model = sequential()
@@ -361,6 +362,7 @@ def test_keras_s_loop_runs_under_a_strategy(calls):
     assert not calls
 
 
+@pytest.mark.integration(but=1)
 @pytest.mark.parametrize(
     "call",
     [
@@ -382,9 +384,9 @@ def test_bad_input_gets_keras_s_error(call):
     assert outcome(keras_rnn) == outcome(keras)
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.parametrize("name", OPTIMIZERS.split())
-@pytest.mark.sampled(2)
 def test_the_compiled_update_of_an_embedding_is_keras_s(name, monkeypatch):
     """The batches have several lengths, and their tokens repeat."""
     monkeypatch.setattr("keras_rnn.loop.updates._FEWEST_WEIGHTS", 1)

@@ -23,8 +23,9 @@ def outcome(make, seed, /, **arguments):
     return epochs, dataset.element_spec, int(dataset.cardinality()), np.random.rand()
 
 
+@pytest.mark.integration(but=6)
 @pytest.mark.parametrize("seed", range(120))
-@pytest.mark.sampled(20)
+@pytest.mark.release(but=20)
 def test_the_batches_are_keras_s(seed):
     draw = random.Random(seed)
     data = draw.choice([normal(60, 2), normal(60, dtype="float64"), list(range(60))])

@@ -3,9 +3,9 @@
 import textwrap
 
 import pytest
-from support import ROOT, exhaustive_from, run_python
+from support import ROOT, release_from, run_python
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 WITHOUT_TENSORFLOW = f"""
 import runpy, sys
@@ -14,7 +14,7 @@ globals().update(runpy.run_path({str(ROOT / "tests/ops/without_tensorflow.py")!r
 """
 
 
-@pytest.fixture(params=exhaustive_from(1, ["torch", "jax"]))
+@pytest.fixture(params=release_from(1, ["torch", "jax"]))
 def run(request):
     pytest.importorskip(request.param)
     return lambda code, *arguments: run_python(

@@ -34,12 +34,12 @@ def make_pair(name, **arguments):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=11)
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "mask"), [*(("GRU", mask) for mask in MASKS), ("LSTM", "right"), ("LSTM", "holes")]
 )
 @pytest.mark.parametrize("flags", range(8))
-@pytest.mark.sampled(24)
 def test_every_mask_gets_the_right_answer(name, mask, flags, cudnn_runs, fused_calls):
     names = "return_sequences", "go_backwards", "zero_output_for_mask"
     arguments = {name: bool(flags >> bit & 1) for bit, name in enumerate(names)}
@@ -51,6 +51,7 @@ def test_every_mask_gets_the_right_answer(name, mask, flags, cudnn_runs, fused_c
     assert not fused_calls
 
 
+@pytest.mark.integration(but=3)
 @pytest.mark.parametrize(
     ("name", "arguments", "training", "uses_cudnn"),
     [

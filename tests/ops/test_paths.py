@@ -84,7 +84,7 @@ def test_an_instruction_set_that_the_machine_lacks(monkeypatch):
         keras_rnn.GRU(4)(X)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 @pytest.mark.parametrize(
     "first",
     ["keras_rnn.backends.tensorflow.op", "keras_rnn.training.trainer", "keras_rnn.layers.gru"],

@@ -149,7 +149,7 @@ def test_the_number_of_threads_does_not_change_the_outputs(cell, sizes):
         np.testing.assert_allclose(other, one, atol=1e-5)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_one_thread_starts_no_other_and_an_idle_pool_sleeps():
     program = """
         import os, time, numpy as np, tensorflow as tf, keras_rnn

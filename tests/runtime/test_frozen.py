@@ -57,6 +57,7 @@ def test_format_2_gives_what_keras_gave():
     np.testing.assert_array_equal(tokens, known["tokens"])
 
 
+@pytest.mark.integration
 def test_many_streams_cost_little_more_than_their_states():
     program = """
         import sys

@@ -55,8 +55,7 @@ def run(command, **options):
     return result.stdout
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_an_environment_with_numpy_alone(clone, tmp_path):
     run([sys.executable, "-m", "venv", tmp_path / "bare"])
     environment = {**os.environ, "PATH": f"{tmp_path / 'bare/bin'}:{os.environ['PATH']}"}
@@ -79,7 +78,7 @@ def test_an_environment_with_numpy_alone(clone, tmp_path):
     assert_close(np.frombuffer(written, "float32").reshape(-1, 2), EXPECTED)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_c_example(clone):
     shutil.copy(MODEL, clone / "model.krnn")
     X.tofile(clone / "frames.f32")
@@ -89,14 +88,14 @@ def test_the_c_example(clone):
     assert (failed.returncode, "no frozen model" in failed.stderr) == (1, True)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "options",
     [
         ["-DKERAS_RNN_INFERENCE_ONLY=ON", "-DBUILD_SHARED_LIBS=OFF"],
-        pytest.param(["-DKERAS_RNN_INFERENCE_ONLY=ON"], marks=pytest.mark.exhaustive),
-        pytest.param(["-DBUILD_SHARED_LIBS=OFF"], marks=pytest.mark.exhaustive),
-        pytest.param([], marks=pytest.mark.exhaustive),
+        pytest.param(["-DKERAS_RNN_INFERENCE_ONLY=ON"], marks=pytest.mark.release),
+        pytest.param(["-DBUILD_SHARED_LIBS=OFF"], marks=pytest.mark.release),
+        pytest.param([], marks=pytest.mark.release),
     ],
     ids=" ".join,
 )

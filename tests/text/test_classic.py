@@ -14,7 +14,7 @@ from keras_rnn.text.run import Run
 from keras_rnn.text.trained import read_weights
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_classic_recipe_matches_one_written_in_pytorch(tmp_path):
     (tmp_path / "list").write_text("Anna \nbob\nCaaaaaaaaaaaab\n")
     flags = ["--out", tmp_path / "run", "--preset=classic", "--steps=40"]

@@ -43,6 +43,7 @@ def test_the_end_of_an_item_counts_and_padding_does_not(model):
     assert_close(model.nats_per_character(symbols, "list"), expected)
 
 
+@pytest.mark.integration
 def test_a_text_is_scored_as_one_sequence(model):
     text = "".join(np.random.default_rng(0).choice(list("abc\n"), 5000))  # more than one window
     symbols = model.alphabet.encode([text, "\n"])
@@ -111,8 +112,7 @@ def test_long_items_are_scored_few_at_a_time():
     assert shapes == [(256, 2), (44, 2), (3, 300), (1, 300), (1, 1000)]
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_one_long_item_with_a_large_alphabet_costs_no_gigabytes(tmp_path):
     """Padded to it, the logits of one batch alone would take 2.3 GB."""
     letters = "".join(chr(0x4E00 + index) for index in range(9000))

@@ -62,8 +62,8 @@ def interrupting(at_step, number=signal.SIGINT):
     ],
     ids=["arrays cut in time", "tf.data", "stateful"],
 )
-@pytest.mark.slow
-@pytest.mark.sampled(1)
+@pytest.mark.integration
+@pytest.mark.release(but=1)
 def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(data, stateful, truncate, stop, tmp_path):
     options = {"epochs": 4, "batch_size": 4, "truncate": truncate, "report_every": 2}
     options |= {"validation_data": (X[:4], Y[:4]), "verbose": False, "restore_best": True}
@@ -99,7 +99,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_best_checkpoint(finished, folder):
     result, trainer = finished[2], make_trainer(seed=1)
     trainer.load_checkpoint(folder / "best.npz")
@@ -119,7 +119,7 @@ def test_nothing_is_overwritten_unasked(folder):
 
 
 @needs_limits
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_full_disk_loses_no_checkpoint(folder):
     before, limits = contents(folder), contextlib.ExitStack()
     trainer = make_trainer()
@@ -134,7 +134,7 @@ def test_a_full_disk_loses_no_checkpoint(folder):
     assert contents(folder) == before
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["best.npz", "last.npz"])
 def test_a_run_goes_on_while_a_checkpoint_is_open_and_loses_nothing(name, tmp_path):
     options = {"checkpoint_dir": tmp_path, "resume": True, "report_every": 1, "verbose": False}
@@ -182,7 +182,7 @@ def test_a_damaged_checkpoint(folder, damage):
         make_trainer().load_checkpoint(path)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_no_flipped_bit_or_cut_changes_a_checkpoint_unseen(tmp_path):
     original, path = DATA / "checkpoint_format_1.npz", tmp_path / "last.npz"
     with np.load(original) as file:
@@ -215,6 +215,7 @@ def spoil(path, how):
         path.write_bytes(content)
 
 
+@pytest.mark.release(but=4)
 @pytest.mark.parametrize(
     ("last", "best", "advice"),
     [
@@ -229,7 +230,7 @@ def spoil(path, how):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*The run goes on")
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_advice_for_a_spoiled_folder_works(last, best, advice, finished, folder):
     def resume(**options):
         options |= {"validation_data": (X, -Y), "steps": 8, "report_every": 1, "verbose": False}
@@ -254,13 +255,14 @@ def test_the_advice_for_a_spoiled_folder_works(last, best, advice, finished, fol
     assert_close(trainer.model.get_weights(), finished[1].model.get_weights(), tolerance=0)
 
 
+@pytest.mark.integration
 def test_a_damaged_best_checkpoint_is_told_of_even_if_not_needed(folder):
     spoil(folder / "best.npz", "damaged")
     with pytest.warns(UserWarning, match=r"best\.npz is damaged"):
         make_trainer().fit(shuffled_dataset(), steps=8, checkpoint_dir=folder, resume=True)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_second_run_is_refused_before_it_touches_anything(tmp_path):
     refused = []
 
@@ -281,7 +283,7 @@ def test_a_second_run_is_refused_before_it_touches_anything(tmp_path):
 
 
 @needs_limits
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_failed_event_file_is_named_and_costs_no_run(tmp_path):
     trainer, limits = make_trainer(log_dir=tmp_path), contextlib.ExitStack()
 
@@ -293,7 +295,7 @@ def test_a_failed_event_file_is_named_and_costs_no_run(tmp_path):
     assert result.history["step"] == [1, 2]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["SIGTERM", *["SIGBREAK"] * IS_WINDOWS])
 def test_a_signal_saves_and_tensorboard_shows_each_step_once(tmp_path, name):
     class Terminated(Exception):
@@ -317,7 +319,7 @@ def test_a_signal_saves_and_tensorboard_shows_each_step_once(tmp_path, name):
     assert list(logged_scalars(tmp_path)["loss"]) == list(range(9))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     shutil.copy(DATA / "checkpoint_format_1.npz", tmp_path / "last.npz")
     options = {"steps": 10, "batch_size": 4, "truncate": 2, "report_every": 7, "verbose": False}

@@ -42,7 +42,9 @@ def make_model():
     return randomize(keras.Sequential([keras.Input((5, 3)), keras_rnn.GRU(2, name="gru")]))
 
 
-@pytest.mark.parametrize("make_data", [Batches, pytest.param(loader, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "make_data", [Batches, pytest.param(loader, marks=pytest.mark.integration)]
+)
 def test_the_trainer_matches_keras(make_data, capsys):
     ours, theirs, data = make_model(), make_model(), make_data()
     result = Trainer(ours, "sgd", "mse").fit(data, epochs=2, validation_data=make_data())
@@ -95,7 +97,7 @@ def probe(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k != "PyDataset")) for k in PROBES]
+    "kind", [pytest.param(k, marks=[pytest.mark.integration] * (k != "PyDataset")) for k in PROBES]
 )
 def test_monitor_probes_with_the_first_batch(kind, probe):
     run, expected = probe

@@ -104,7 +104,7 @@ def finish(processes, *paths):
     return [list(np.load(path).values()) for path in paths]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_replicas_and_workers_give_the_result_of_one(tmp_path):
     one, mirrored, workers = (tmp_path / name for name in ("one", "mirrored", "workers"))
     processes = [start("one", one), start("mirrored", mirrored)]

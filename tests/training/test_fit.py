@@ -36,8 +36,9 @@ def snapshot(trainer):
     return [np.array(value) for value in (*variables, *keras_rnn.get_states(trainer.model))]
 
 
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize("form", ["arrays", "tf.data", "list"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_fit_matches_keras(form):
     """With a mask, sample weights, a schedule, a short last batch and validation."""
 
@@ -65,8 +66,9 @@ def test_fit_matches_keras(form):
     assert_close(result.history, history)
 
 
+@pytest.mark.release(but=2)
 @pytest.mark.parametrize("kind", ["plain", "stock", "stateful", "explicit", "consecutive"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_truncation_matches_pytorch(kind):
     stock = keras.Sequential([keras.Input((None, 3)), keras.layers.GRU(4, return_sequences=True)])
     model = {
@@ -109,7 +111,7 @@ def test_truncation_matches_pytorch(kind):
 @pytest.mark.parametrize(
     "options", [{}, {"beta_1": 0.5, "epsilon": 0.01, "gradient_accumulation_steps": 2}], ids=str
 )
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_compiled_update_is_keras_s(options, monkeypatch):
     monkeypatch.setattr(updates, "_FEWEST_WEIGHTS", 40)
 
@@ -129,7 +131,7 @@ def test_the_compiled_update_is_keras_s(options, monkeypatch):
     assert any("_XlaMustCompile" in function.attr for function in functions)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_steps_per_call_and_lengths_change_nothing():
     random = np.random.default_rng(0)
     sizes = random.integers(1, 10, (9, 2))
@@ -189,7 +191,7 @@ def test_a_seed_shows_each_row_once_and_in_a_new_order():
     assert len({tuple(order) for order in epochs}) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_tuple_trains_as_x_and_y_do_and_as_in_keras():
     """With shuffling, a short last batch, padding, and tokens that repeat under Adam."""
 
@@ -209,6 +211,7 @@ def test_a_tuple_trains_as_x_and_y_do_and_as_in_keras():
         assert_close(ours.get_weights(), theirs.get_weights())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("bad", ["loss", "gradient"])
 def test_a_step_that_is_not_finite_changes_nothing(bad):
     def loss(y, predictions):  # where y is 0, the root's gradient is not finite
@@ -224,7 +227,7 @@ def test_a_step_that_is_not_finite_changes_nothing(bad):
     assert trainer.skipped_steps == 1
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_fit_goes_on_as_if_a_bad_batch_were_not_there():
     good = [(X[:, start : start + 3], Y[:, start : start + 3]) for start in (0, 3, 6)]
     clean, spoiled, state = model_with_state(), model_with_state(), np.zeros((10, 4))
@@ -242,7 +245,7 @@ def test_a_run_that_stays_not_finite_stops():
         fit(plain_model(), (X, Y * np.nan), steps=100)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_mixed_precision_finds_a_loss_scale():
     """The first gradients overflow float16 once scaled; unscaled, the last would underflow."""
     for size in (100.0, 1e-7):

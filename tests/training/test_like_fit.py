@@ -100,9 +100,9 @@ def assert_same_history(ours, theirs):
         np.testing.assert_allclose(ours.history[name], values, rtol=2e-4, err_msg=name)
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.parametrize("make", [forecaster, tagger, two_outputs, classifier])
-@pytest.mark.sampled(2)
 def test_losses_metrics_and_callback_decisions_equal_fits(make, tmp_path):
     options = {"batch_size": 8, "epochs": 30, "validation_split": 0.25, "verbose": 0}
     if make is two_outputs:  # in an output's own loss, Keras miscounts a smaller batch
@@ -129,7 +129,7 @@ def test_losses_metrics_and_callback_decisions_equal_fits(make, tmp_path):
     assert next(files) == next(files)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_callback_of_ones_own_sees_what_it_would_in_fit():
     data = tf.data.Dataset.from_tensor_slices((X, X[:, 0, :1], X[:, 0, 1] ** 2)).batch(8).repeat()
     options = {"epochs": 5, "initial_epoch": 1, "steps_per_epoch": 4, "verbose": 0}
@@ -145,7 +145,7 @@ def test_a_callback_of_ones_own_sees_what_it_would_in_fit():
     assert_same_history(*histories)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_models_own_compute_loss_and_metrics_count():
     class Penalised(keras.Sequential):
         def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
@@ -197,10 +197,10 @@ def autoencoder(pack):
 PACKS = {"array": lambda a, _: a, "list": lambda *x: list(x), "dict": lambda a, b: {"a": a, "b": b}}
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("form", ["arrays", "dataset", "generator"])
 @pytest.mark.parametrize("pack", PACKS)
-@pytest.mark.sampled(3)
+@pytest.mark.release(but=3)
 def test_a_model_without_targets_trains_as_in_fit(pack, form):
     x = PACKS[pack](X, X[::-1].copy())
     batch = (tuple(x),) if pack == "list" else x
@@ -219,7 +219,7 @@ def test_targets_without_a_loss_are_refused():
         Trainer(autoencoder(PACKS["array"]), "sgd").step(X, X)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_class_weights_weigh_each_step_under_truncation_and_a_mask():
     def history(**weights):
         model, arguments, data = made(tagger)
@@ -232,7 +232,7 @@ def test_class_weights_weigh_each_step_under_truncation_and_a_mask():
     assert found["accuracy"] != found["weighted_accuracy"]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_metrics_leave_out_masked_steps_under_truncation_and_skipped_steps():
     model, arguments, data = made(tagger)
     is_right = model.predict(TOKENS, verbose=0).argmax(-1) == data["y"]
@@ -245,7 +245,7 @@ def test_metrics_leave_out_masked_steps_under_truncation_and_skipped_steps():
     assert_close(result.history["accuracy"], [is_right[:40][TOKENS[:40] > 0].mean()])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_truncation_changes_no_validation_score_of_a_masked_tagger():
     model, arguments, data = made(tagger)
     trainer = Trainer(model, **arguments | {"optimizer": keras.optimizers.SGD(0.0)})
@@ -289,7 +289,7 @@ def uninterrupted(tmp_path_factory):
     return resumable_run(tmp_path_factory.mktemp("whole"))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_run_with_metrics_and_callbacks_resumes_bit_for_bit(uninterrupted, tmp_path):
     epochs = len(uninterrupted[0].epoch)
     # In the middle of an epoch, and then between the last but one's row and its checkpoint.
@@ -315,7 +315,7 @@ class WarmUp(keras.callbacks.Callback):
         self.model.optimizer.learning_rate = np.sum([*self.seen.values()]) / 500
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_callback_of_ones_own_goes_on_where_it_was(tmp_path):
     def run(folder, *extra):
         keras.utils.set_random_seed(0)
@@ -330,7 +330,7 @@ def test_a_callback_of_ones_own_goes_on_where_it_was(tmp_path):
     np.testing.assert_equal(run("resumed"), run("whole"))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_checkpoint_of_format_2_goes_on(uninterrupted, tmp_path):
     (tmp_path / "checkpoints").mkdir()
     path = shutil.copy(DATA / "checkpoint_format_2.npz", tmp_path / "checkpoints/last.npz")
@@ -343,7 +343,7 @@ def test_a_checkpoint_of_format_2_goes_on(uninterrupted, tmp_path):
     assert_close(weights, uninterrupted[1], 1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_saved_model_evaluates_as_it_was_validated_and_a_monitor_is_served(tmp_path):
     model, arguments, data = made(forecaster)
     monitor = keras_rnn.Monitor(tmp_path / "logs")

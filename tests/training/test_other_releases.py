@@ -31,7 +31,7 @@ def remove(monkeypatch, module, missing):
     monkeypatch.setattr(module, "private", private)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_another_adam_is_used_as_it_is(monkeypatch):
     plain = keras.optimizers.Adam.update_step
     monkeypatch.setattr(
@@ -57,7 +57,7 @@ def test_state_that_cannot_be_carried_is_an_error():
     assert not int(trainer.optimizer.iterations)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_layer_that_is_not_called_has_nothing_to_carry():
     class Model(keras.Model):
         def __init__(self):
@@ -98,7 +98,7 @@ def test_monitor_says_when_it_sees_no_gradients(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["Trainer", "Monitor"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_optimizer_is_not_changed_even_during_a_trace(how, tmp_path):
     seen = []
 

@@ -80,7 +80,7 @@ def test_clipping_with_an_embedding_matches_pytorch(clipping):
 
 
 @pytest.mark.parametrize("convert", [np.asarray, tf.constant, np.ndarray.tolist])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_new_lengths_do_not_retrace(convert):
     traces = []
 
@@ -118,7 +118,7 @@ def test_a_huge_gradient_is_scaled_not_lost():
     assert_close(trainer.step([[3e30, 4e30]], [0.0]).gradients, [np.array([[3.0], [4.0]])])
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_loss_scaling_does_not_change_what_is_clipped():
     def step(optimizer):
         model = token_model()
@@ -129,7 +129,7 @@ def test_loss_scaling_does_not_change_what_is_clipped():
     assert_close(step(scaled), step(keras.optimizers.SGD(0.5)))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_every_step_reaches_tensorboard(tmp_path):
     loss = CROSS_ENTROPY(from_logits=True, reduction="sum")
     trainer = Trainer(token_model(), "adam", loss, clip_global_norm=0.25, log_dir=tmp_path)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import ops
-from support import assert_close, exhaustive_from, normal
+from support import assert_close, normal, release_from
 
 import keras_rnn
 from keras_rnn import Trainer
@@ -84,9 +84,10 @@ CARRIED = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
-@pytest.mark.parametrize("name", exhaustive_from(2, list(CARRIED)))
+@pytest.mark.parametrize("name", release_from(2, list(CARRIED)))
 def test_pieces_give_the_outputs_of_the_whole(name):
     def make():
         keras.utils.set_random_seed(0)
@@ -126,8 +127,8 @@ REFUSED = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", exhaustive_from(3, list(REFUSED)))
+@pytest.mark.integration
+@pytest.mark.parametrize("name", release_from(3, list(REFUSED)))
 def test_what_looks_across_time_is_refused_by_name(name):
     make, culprit = REFUSED[name]
     x, model = np.ones((2, 400 if name == "far back" else 12, 3), "float32"), make()
@@ -138,7 +139,7 @@ def test_what_looks_across_time_is_refused_by_name(name):
     assert_close(model.get_weights(), before, tolerance=0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_only_sequences_that_are_cut_are_refused():
     trainer, short = Trainer(stack(Delay(1), gru()), "sgd", "mse"), (X[:, :4], X[:, :4])
     assert trainer.fit(short, truncate=4, verbose=0).history["step"] == [1]
@@ -147,7 +148,7 @@ def test_only_sequences_that_are_cut_are_refused():
             trainer.fit(**options, truncate=4, verbose=0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_past_is_kept_beside_a_given_state_and_in_checkpoints(tmp_path):
     def fit(**options):
         keras.utils.set_random_seed(0)

@@ -8,7 +8,7 @@ from support import normal, only_tensorflow, stock_drops_masks
 
 import keras_rnn
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 X, Y = normal(4, 5, 3), normal(4, 1)
 
 
@@ -34,7 +34,7 @@ def assert_trains_alike(model, original):
 
 @only_tensorflow
 @pytest.mark.parametrize(
-    "suffix", [".h5", *(pytest.param(s, marks=pytest.mark.exhaustive) for s in (".keras", ".tf"))]
+    "suffix", [".h5", *(pytest.param(s, marks=pytest.mark.release) for s in (".keras", ".tf"))]
 )
 def test_terms_survive_saving_and_train_as_they_did(old, saved, assert_loads, tmp_path, suffix):
     original, code = coder(old)

@@ -16,7 +16,7 @@ from keras_rnn.cli import main
 from keras_rnn.upgrade import limits
 from keras_rnn.weights.guards import MAX_CONFIG_BYTES
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 X = np.ones((2, 6, 3), "float32")
 
 

@@ -10,7 +10,7 @@ from support import DATA, normal, stock_drops_masks
 
 import keras_rnn
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 X = 3 * normal(4, 6, 3)
 MASK = np.arange(6) >= np.array([0, 2, 6, 1])[:, None]  # one row is empty
 PADDED = X * MASK[..., None]
@@ -137,7 +137,7 @@ def test_a_refused_argument_goes_on_with_a_class_of_ones_own(old, saved, assert_
     np.testing.assert_allclose(model(X), original(X), atol=1e-6)
 
 
-@pytest.mark.parametrize("release", [pytest.param("2.2.2", marks=pytest.mark.exhaustive), "2.2.4"])
+@pytest.mark.parametrize("release", [pytest.param("2.2.2", marks=pytest.mark.release), "2.2.4"])
 def test_masked_steps_stacks_and_pixels_of_early_keras_2(tmp_path, assert_loads, release):
     """`states` of old_models.py wrote these files."""
     with tarfile.open(DATA / "old_keras_states.tar.xz") as archive:

@@ -20,7 +20,7 @@ CASES = [
         kind,
         seed,
         SUFFIXES[(index + seed) % 3],
-        marks=[pytest.mark.slow] + [pytest.mark.exhaustive] * (seed >= 1),
+        marks=[pytest.mark.integration] + [pytest.mark.release] * (seed >= 1),
     )
     for index, kind in enumerate(KINDS)
     for seed in range(18)
@@ -42,6 +42,7 @@ def one_or_all(values):
     return values if values[1:] else values[0]
 
 
+@pytest.mark.release(but=2)
 @pytest.mark.parametrize(("kind", "seed", "suffix"), CASES)
 def test_it_equals_tf_keras_and_trains_on(old, saved, assert_loads, kind, seed, suffix):
     original, inputs = generate(old, kind, seed)
@@ -73,7 +74,7 @@ def released(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [str(one) for one in (*RELEASED, *MORE) if ".npz" not in str(one)])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_file_of_an_old_release(released, assert_loads, name):
     with np.load((released / name).with_suffix(".npz")) as arrays:
         x, y = ([arrays[key] for key in arrays if key[0] == letter] for letter in "ay")
@@ -89,7 +90,7 @@ def test_a_file_of_an_old_release(released, assert_loads, name):
 
 
 @pytest.mark.parametrize("name", ["upgraded", "early"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_classes_that_0_3_stored_still_open(name):
     """The outputs are those of tf-keras, and for "early" those of Keras 2.2.4."""
     model = keras_rnn.load_model(DATA / f"model_0.3_{name}.keras")
@@ -105,7 +106,7 @@ def test_the_classes_that_0_3_stored_still_open(name):
 
 
 @pytest.mark.parametrize("name", ["circuit-keras2-gru/gru_model.h5", "traffic-keras2-gru/gru.h5"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_public_keras2_model(old, assert_loads, fused_calls, name):
     with h5py.File(path := shared(f"weights/{name}")) as file:
         config = file.attrs["model_config"]
@@ -117,7 +118,7 @@ def test_a_public_keras2_model(old, assert_loads, fused_calls, name):
     assert fused_calls
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_public_keras3_model(assert_loads):
     original = keras.models.load_model(path := shared("weights/emg-keras3-gru/gru_model.keras"))
     x = np.random.default_rng(0).random((3, *original.input_shape[1:]), "float32")

@@ -18,7 +18,7 @@ import keras_rnn
 from keras_rnn import weights
 from keras_rnn.cli import main
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 X = normal(2, 3, 2)
 WEIGHTS = "model.weights.h5"
 

@@ -13,7 +13,7 @@ import keras_rnn
 from keras_rnn.cli import main
 from keras_rnn.upgrade import saving
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 X = 3 * normal(2, 4, 2)
 
 
@@ -73,6 +73,7 @@ def test_the_json_of_keras_3_beside_an_export(tmp_path):
         load(build(keras), "alike")
 
 
+@pytest.mark.release
 def test_a_checkpoint_that_holds_more_than_the_model(old, tmp_path):
     def layers():
         both = old.layers.Bidirectional(old.layers.GRU(2, return_sequences=True))

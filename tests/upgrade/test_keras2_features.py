@@ -15,7 +15,7 @@ from support import DATA, normal, run_python, stock_drops_masks
 import keras_rnn
 from keras_rnn import weights
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 X = normal(4, 6, 3)
 PADDED = X * (np.arange(6) < np.array([6, 4, 2, 5])[:, None])[..., None]
 needs_keras_3_16 = pytest.mark.skipif(not stock_drops_masks(), reason="a limit of earlier Keras")
@@ -409,7 +409,7 @@ def test_an_unknown_operation_is_named_and_replaced(old, saved, assert_loads):
 
 
 @pytest.mark.parametrize(
-    "suffix", [".h5", *(pytest.param(s, marks=pytest.mark.exhaustive) for s in (".keras", ".tf"))]
+    "suffix", [".h5", *(pytest.param(s, marks=pytest.mark.release) for s in (".keras", ".tf"))]
 )
 def test_losses_metrics_and_the_optimizer(old, saved, suffix):
     inputs = old.Input((6, 3))

@@ -12,7 +12,7 @@ from support import DATA, normal, randomize, stock_drops_masks
 
 import keras_rnn
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 WORDS = np.array([[1, 2, 3, 0, 0], [4, 0, 1, 2, 3]])
 
 
@@ -29,6 +29,7 @@ def tagger():
     return model
 
 
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize("name", ["a.keras", "a.h5", "folder"])
 def test_the_numbers_stay_those_of_stock(tmp_path, assert_loads, name):
     original = tagger()

@@ -94,7 +94,7 @@ CALLS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("group", CALLS)
 def test_a_group_of_functions(old, saved, assert_loads, group):
     inputs = old.Input((None, 4))
@@ -103,7 +103,7 @@ def test_a_group_of_functions(old, saved, assert_loads, group):
     assert_loads(saved(original), x, original(x))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("dtype", ["int32", "uint8", "float32"])
 def test_results_have_tensorflow_s_dtypes(old, saved, assert_loads, dtype):
     x = np.array([[100, -7, -101], [5, 120, 126], [1, 2, 10]]).astype(dtype)
@@ -116,7 +116,7 @@ def test_results_have_tensorflow_s_dtypes(old, saved, assert_loads, dtype):
     assert [y.dtype for y in model(x)] == [y.dtype for y in original(x)]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_function_of_another_module_is_not_taken_for_its_namesake(old, saved, assert_loads):
     inputs, x = old.Input((2, 2, 2)), normal(2, 2, 2, 2)
     original = old.Model(inputs, tf.image.transpose(inputs))

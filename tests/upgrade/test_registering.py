@@ -1,9 +1,9 @@
 """Loading Keras registers the classes that saved models name, and leaves the loaders of weights."""
 
 import pytest
-from support import DATA, exhaustive_from, run_python
+from support import DATA, release_from, run_python
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 BEGINNINGS = [
     "import keras_rnn, keras",
     "import keras, keras_rnn",
@@ -15,7 +15,8 @@ BEGINNINGS = [
 ]
 
 
-@pytest.mark.parametrize("beginning", exhaustive_from(3, BEGINNINGS))
+@pytest.mark.release(but=1)
+@pytest.mark.parametrize("beginning", release_from(3, BEGINNINGS))
 def test_stored_files_open_after_any_import(beginning):
     program = f"""
         import sys, warnings
@@ -41,7 +42,7 @@ MAKERS = [
 ]
 
 
-@pytest.mark.parametrize("maker", exhaustive_from(1, MAKERS))
+@pytest.mark.parametrize("maker", release_from(1, MAKERS))
 def test_the_first_of_our_cells_wraps_the_loaders(maker):
     program = f"""
         import keras, keras_rnn

@@ -7,9 +7,9 @@ from support import normal
 
 import keras_rnn
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 X = normal(4, 5, 3)
-FORMATS = [".h5", *(pytest.param(s, marks=pytest.mark.exhaustive) for s in (".keras", ".tf"))]
+FORMATS = [".h5", *(pytest.param(s, marks=pytest.mark.release) for s in (".keras", ".tf"))]
 
 
 def in_wrappers(old, x):
@@ -55,7 +55,7 @@ def test_it_has_as_many_weights_also_after_saving(
     assert len(model.weights) == len(again.weights) == len(original.weights)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.release
 def test_a_layer_that_a_bidirectional_copied_before_its_own_call(old, saved, assert_loads):
     layers, inputs = old.layers, old.Input((5, 3))
     gru = layers.GRU(3, return_sequences=True)

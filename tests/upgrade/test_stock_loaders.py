@@ -7,12 +7,12 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from support import exhaustive_from, normal, randomize, run_python
+from support import normal, randomize, release_from, run_python
 from system import IS_WINDOWS
 
 import keras_rnn
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 X = 3 * normal(4, 5, 2)
 HARD = {"recurrent_activation": "hard_sigmoid"}
 
@@ -56,7 +56,7 @@ def old_function(x):
 
 
 @pytest.mark.parametrize(
-    "name", exhaustive_from(2, ["old.h5", "old.weights.h5", "old.keras", "weights.h5"])
+    "name", release_from(2, ["old.h5", "old.weights.h5", "old.keras", "weights.h5"])
 )
 def test_the_old_hard_sigmoid_is_made_up_for(old, tmp_path, name):
     def build(k, ours):

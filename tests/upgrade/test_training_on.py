@@ -13,8 +13,7 @@ from support import normal
 
 import keras_rnn
 
-pytestmark = pytest.mark.slow
-exhaustive = pytest.mark.exhaustive
+pytestmark = pytest.mark.integration
 X, Y = 2 * normal(4, 3, 2), normal(4, 1, seed=1)
 # The second batch leaves out rows of the embedding that the first has set in motion.
 BATCHES = [(np.array([[0, 1, 2]] * 4), Y), (np.array([[3, 4, 3]] * 4), -Y)]
@@ -101,10 +100,13 @@ def edit_weights(path, edit):
             archive.writestr(name, member)
 
 
+@pytest.mark.release(but=1)
 @pytest.mark.parametrize(
     ("name", "suffix"),
     [
-        pytest.param(name, suffix, marks=[] if (name, suffix) in BY_DEFAULT else [exhaustive])
+        pytest.param(
+            name, suffix, marks=[] if (name, suffix) in BY_DEFAULT else [pytest.mark.release]
+        )
         for name in OPTIMIZERS
         for suffix in (".h5", ".keras", ".tf")
         if not (suffix == ".keras" and "legacy" in name)
@@ -124,7 +126,7 @@ def test_each_optimizer_with_the_old_hard_sigmoid(old, saved, tmp_path, name, su
     assert_trains_alike(keras_rnn.load_model(tmp_path / "new.keras"), original, BATCHES * 2)
 
 
-@exhaustive
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["legacy.Nadam", "Adam"])
 def test_in_a_graph_and_in_the_trainer(old, saved, name):
     path = saved(original := trained(small(old, "hard_sigmoid"), optimizer_of(old, name)))
@@ -143,7 +145,7 @@ def test_in_a_graph_and_in_the_trainer(old, saved, name):
     [
         ("Adam", ".keras"),
         *(
-            pytest.param(name, suffix, marks=exhaustive)
+            pytest.param(name, suffix, marks=pytest.mark.release)
             for name in ("Adam", "legacy.Adam")
             for suffix in (".h5", ".tf")
         ),
@@ -268,7 +270,7 @@ def test_cudnn_layers(old, saved, kind):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-@exhaustive
+@pytest.mark.release
 @pytest.mark.parametrize("suffix", [".h5", ".keras", ".tf"])
 def test_an_optimizer_that_scaled_the_loss(old, saved, suffix):
     optimizer = old.mixed_precision.LossScaleOptimizer(old.optimizers.Adam(0.05))
@@ -276,7 +278,7 @@ def test_an_optimizer_that_scaled_the_loss(old, saved, suffix):
     assert_trains_alike(keras_rnn.load_model(saved(original, suffix)), original)
 
 
-@exhaustive
+@pytest.mark.release
 @pytest.mark.parametrize("suffix", [".h5", ".keras"])
 @pytest.mark.parametrize("release", [2, 3])
 def test_mixed_precision_goes_on_scaling_the_loss(old, saved, release, suffix):
@@ -326,7 +328,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".keras"])
-@pytest.mark.parametrize("release", [pytest.param(2, marks=exhaustive), 3])
+@pytest.mark.parametrize("release", [pytest.param(2, marks=pytest.mark.release), 3])
 def test_damaged_state_never_blocks_a_prediction(old, saved, release, suffix):
     original = trained(small(old if release == 2 else keras), "adam", [(X, Y)])
     for damage in DAMAGE.values():
@@ -347,7 +349,7 @@ def test_damaged_bytes_of_the_optimizer_and_its_config(old, saved):
         assert_runs_uncompiled(path, original, "")
 
 
-@exhaustive
+@pytest.mark.release
 def test_a_nested_model_that_was_frozen_as_a_whole(old, saved):
     (inner := small(old)).trainable = False
     inner.layers[1].trainable = True  # as every layer stayed up to Keras 2.3
@@ -393,7 +395,7 @@ def test_keras_3_predicts_without_what_only_training_needs(saved):
     assert keras_rnn.load_model(path, custom_objects={"Odd": Odd}).compiled
 
 
-@exhaustive
+@pytest.mark.release
 def test_a_saved_model_keeps_its_states(old, tmp_path):
     original = old.Sequential([old.Input((3, 2), 4), old.layers.LSTM(2, stateful=True)])
     original(X)

@@ -13,7 +13,7 @@ from system import IS_WINDOWS
 
 import keras_rnn
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 # On Windows, Keras can write only the letters of a code page.
 NEXT_LINE, SEPARATOR = "\x1d\x1e" if IS_WINDOWS else "\x85\u2028"
 BREAKS = [f"a{NEXT_LINE}b", f"c{SEPARATOR}", "\x0c", "d\r", "\n", "\x1c", "e f", "z"]

@@ -12,6 +12,7 @@ def from_module(case):
     return weights.from_torch(torch_module(case).state_dict(), **case.hints)
 
 
+@pytest.mark.integration(but=3)
 @for_cases(seed=10, kinds=["gru", "lstm", "tanh"])
 def test_live_layers(case):
     expected = torch_output(torch_module(case), case.x)

@@ -58,7 +58,7 @@ NEW_FORMS = (
 
 
 def some_of(forms, *always):
-    return [f if f in always else pytest.param(f, marks=pytest.mark.exhaustive) for f in forms]
+    return [f if f in always else pytest.param(f, marks=pytest.mark.release) for f in forms]
 
 
 def assert_same(model, original, x=X):
@@ -103,13 +103,13 @@ def check_mixed(k, form, folder):
 
 
 @pytest.mark.parametrize("form", some_of([*OLD_FORMS, "SavedModel"], *OLD_FORMS[:5]))
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_model_of_tf_keras(old, form, tmp_path):
     check_mixed(old, form, tmp_path)
 
 
 @pytest.mark.parametrize("form", NEW_FORMS)
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_model_of_keras_3(form, tmp_path):
     check_mixed(keras, form, tmp_path)
 
@@ -126,7 +126,7 @@ def test_a_saved_model_tells_names_and_settings(old, tmp_path):
 
 
 @only_tensorflow
-@pytest.mark.slow
+@pytest.mark.integration
 def test_what_keras_3_exported(tmp_path):
     def build():
         m = keras.layers
@@ -166,6 +166,7 @@ def subclassed(k):
     return model
 
 
+@pytest.mark.integration(but=1)
 @pytest.mark.parametrize(
     "form",
     some_of(["weights.h5", "old.weights.h5", "weights", "checkpoint"], "weights.h5", "checkpoint"),
@@ -223,6 +224,7 @@ def test_the_names_that_keras_made_up_do_not_count(old, tmp_path):
         assign_model(build(keras, "dense_2", "dense_1"), path)
 
 
+@pytest.mark.integration(but=1)
 @pytest.mark.parametrize("form", ["weights.h5", "whole.keras", "checkpoint"])
 def test_equal_names_win_over_the_order_of_branches(old, form, tmp_path):
     def build(k, step):
@@ -250,6 +252,7 @@ def old_slope(x):
     return keras.ops.clip(0.2 * x + 0.5, 0, 1)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "form", some_of(["weights.h5", "whole.h5", "whole.keras", "weights"], "whole.h5", "weights")
 )

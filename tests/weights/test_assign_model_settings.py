@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from keras import layers
-from support import exhaustive_from, normal, to_numpy
+from support import normal, release_from, to_numpy
 from torch import nn
 from weights import test_assign_model_keras as from_keras
 from weights.test_assign_model_torch import (
@@ -69,11 +69,10 @@ def keras_convolutions(size, stride, is_transposed):
         yield lambda x, front=front: layers.Conv1D(2, size, stride)(front(x))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "sizes",
-    exhaustive_from(
-        1, [(3, 2, 8), (3, 1, 8), (3, 2, 7), (4, 2, 8), (2, 3, 7), (5, 3, 9), (1, 2, 8)]
-    ),
+    release_from(1, [(3, 2, 8), (3, 1, 8), (3, 2, 7), (4, 2, 8), (2, 3, 7), (5, 3, 9), (1, 2, 8)]),
 )
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_padding_is_accepted_just_if_the_outputs_agree(sizes, is_transposed):
@@ -322,7 +321,7 @@ MISMATCHES = {
 }
 
 
-@pytest.mark.parametrize("form", exhaustive_from(1, ["whole.keras", "whole.h5"]))
+@pytest.mark.parametrize("form", release_from(1, ["whole.keras", "whole.h5"]))
 @pytest.mark.parametrize("setting", MISMATCHES)
 def test_an_argument_in_a_config_is_compared(setting, form, tmp_path):
     rank, saved, other = MISMATCHES[setting]
@@ -336,7 +335,7 @@ def test_an_argument_in_a_config_is_compared(setting, form, tmp_path):
     assert all(map(np.array_equal, model.get_weights(), original.get_weights()))
 
 
-@pytest.mark.parametrize("form", exhaustive_from(1, ["whole.keras", "whole.h5"]))
+@pytest.mark.parametrize("form", release_from(1, ["whole.keras", "whole.h5"]))
 @pytest.mark.parametrize("is_sequential", [False, True])
 def test_a_neighbour_may_do_part_of_the_work(is_sequential, form, tmp_path):
     def joined():

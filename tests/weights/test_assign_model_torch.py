@@ -143,6 +143,7 @@ FORMS = {
 }
 
 
+@pytest.mark.integration(but=3)
 @pytest.mark.parametrize("form", FORMS)
 def test_an_embedding_a_bidirectional_lstm_and_a_linear(form, tmp_path):
     net, model = tagger()
@@ -621,6 +622,7 @@ def test_other_dtypes(dtype):
     assert_same(model, net.float())
 
 
+@pytest.mark.integration
 def test_wrong_arguments(tmp_path):
     net, model = conv_front()
     for arguments in ((net, model), (model, model), (model, [1])):
@@ -649,7 +651,7 @@ def test_a_truncated_file(form, tmp_path):
         assert_refused(model, path, "cut: .*truncated or damaged")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_beatnet():
     path = shared("weights/beatnet-torch/model_1_weights.pt")
 

@@ -172,7 +172,7 @@ def test_weights_do_not_load_tensorflow():
     assert run_python(program) == "[]"
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_gpu_tests_need_only_numpy_and_pytorch():
     program = """
         import sys, pytest

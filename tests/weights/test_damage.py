@@ -38,13 +38,14 @@ def assert_right_or_refused(whole, path, step):
     assert all(message.startswith(str(path)) and "\n" not in message for message in messages)
 
 
-@pytest.mark.parametrize("step", [701, pytest.param(67, marks=pytest.mark.slow)])
+@pytest.mark.release(but=2)
+@pytest.mark.parametrize("step", [701, pytest.param(67, marks=pytest.mark.integration)])
 @pytest.mark.parametrize("name", ["weights_format_1_stack.npz", "weights_format_2.npz"])
 def test_the_canonical_file(name, step, tmp_path):
     assert_right_or_refused((DATA / name).read_bytes(), tmp_path / name, step)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "step"), [("w.pt", 37), ("w.keras", 201)])
 def test_the_other_formats_with_checksums(name, step, tmp_path):
     weights.save(stack(), path := tmp_path / name)

@@ -22,8 +22,8 @@ def gru():
     return weights.from_cudnn(normal(330), "gru", 3, 5, num_layers=2)
 
 
+@pytest.mark.release
 @needs_limits
-@pytest.mark.slow
 def test_a_full_disk_and_a_read_only_folder(tmp_path):
     """In a process of its own, which a writer may crash."""
     for package in ("onnx", "safetensors"):

@@ -17,9 +17,9 @@ def read_npz(path):
         return {name[:-4]: files.read_member(archive, name) for name in archive.namelist()}
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
-    "save", [np.savez, pytest.param(np.savez_compressed, marks=pytest.mark.slow)]
+    "save", [np.savez, pytest.param(np.savez_compressed, marks=pytest.mark.integration)]
 )
 def test_a_flipped_bit_or_a_cut_gives_the_same_arrays_or_an_error(tmp_path, save):
     save(path := tmp_path / "arrays.npz", **ARRAYS)

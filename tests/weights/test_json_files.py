@@ -35,6 +35,7 @@ def path(tmp_path):
     return tmp_path / "amplifier.json"
 
 
+@pytest.mark.integration(but=3)
 @pytest.mark.parametrize("cell", ["LSTM", "GRU"])
 @pytest.mark.parametrize("form", ["lists", "checkpoint", "file", "windows", "settings first"])
 def test_it_fills_a_model(cell, form, path):

@@ -41,8 +41,9 @@ def in_order(path, **hints):
     return weights.load(path, list(weights.load_all(path, **hints)), **hints)
 
 
+@pytest.mark.release(but=9)
 @for_cases(seed=7, kinds=["gru", "lstm", "relu"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_stock_layers(case, framework, tmp_path):
     model = randomize(keras_model(framework, case))
     expected, names = model(case.x), [layer.name for layer in model.layers]
@@ -55,7 +56,7 @@ def test_stock_layers(case, framework, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_hard_sigmoid_is_that_of_the_keras_that_wrote_the_file(kind, framework, tmp_path):
     hints = {"recurrent_activation": "hard_sigmoid"}
     form = {"reset_after": False} if kind == "gru" else {}
@@ -95,7 +96,7 @@ def test_what_weights_alone_do_not_tell(framework, tmp_path):
             weights.load(path, reset_after=True)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_nested_models_and_wrappers(framework, tmp_path):
     layers = framework.layers
     frozen = layers.GRU(3, "relu", return_sequences=True, name="frozen", trainable=False)
@@ -123,6 +124,7 @@ def test_nested_models_and_wrappers(framework, tmp_path):
         ]
 
 
+@pytest.mark.integration(but=1)
 def test_weights_alone_do_not_tell_direction_or_merge_mode(framework, tmp_path):
     backwards = framework.layers.GRU(3, go_backwards=True, return_sequences=True)
     summed = framework.layers.Bidirectional(framework.layers.GRU(2, return_sequences=True), "sum")
@@ -159,7 +161,7 @@ def test_time_distributed(framework, tmp_path):
         assert_close(weights.load(path).run(X)[:, -1], gru(X))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_layers_that_are_not_one_stack_come_in_parts(framework, tmp_path):
     layers = framework.layers
     summed = layers.Bidirectional(layers.GRU(3, return_sequences=True), "sum", name="summed")
@@ -312,7 +314,7 @@ def test_a_subclassed_model(framework, tmp_path):
         assert_close(cell.run(encoder.run(X))[:, 0], model(X))
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_same_name_in_two_nested_models(framework, tmp_path):
     parts = [
         chain(framework, framework.layers.GRU(3, return_sequences=True, name="gru"), name=n)

@@ -45,7 +45,7 @@ def node_output(model):
 
 @pytest.mark.filterwarnings("ignore")  # the exporter has much to say
 @for_cases(seed=8)
-@pytest.mark.slow
+@pytest.mark.integration
 def test_what_pytorch_exports(case, tmp_path):
     module, path = torch_module(case), tmp_path / "m.onnx"
     folds = case.layers > 1  # otherwise the graph computes the weights from PyTorch's
@@ -58,7 +58,7 @@ def test_what_pytorch_exports(case, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_what_tf2onnx_exports(kind):
     tf2onnx, tf_keras = pytest.importorskip("tf2onnx"), pytest.importorskip("tf_keras")
     import tensorflow as tf

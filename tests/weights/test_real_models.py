@@ -27,7 +27,7 @@ MODELS = [
 
 @pytest.mark.filterwarnings("ignore:Assumed merge_mode")
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.slow
+@pytest.mark.integration
 def test_outputs(model, fused_calls):
     folder = shared(f"weights/{model}")
     meta = json.loads((folder / "meta.json").read_text())

@@ -6,16 +6,19 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from support import assert_close, exhaustive_from, normal, randomize
+from support import assert_close, normal, randomize, release_from
 from weights.test_assign_model_keras import arrays, write_h5
 
 import keras_rnn
 from keras_rnn import weights
 
 old = pytest.importorskip("tf_keras")
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You are saving your model as")]
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.filterwarnings("ignore:You are saving your model as"),
+]
 X = normal(2, 4, 3)
-SUFFIXES = exhaustive_from(2, [".h5", ".keras", ".tf"])
+SUFFIXES = release_from(2, [".h5", ".keras", ".tf"])
 
 
 def chain(k, *layers, name=None):

@@ -42,7 +42,7 @@ def cell_variables(cell, w_input, w_recur, b_input, b_recur):
 
 
 @for_cases(seed=9)
-@pytest.mark.slow
+@pytest.mark.integration
 def test_canonical_and_opaque(case, tmp_path):
     module = torch_module(case := case._replace(bias=True))
     parts = [[parameter.detach().numpy() for parameter in part] for part in module.all_weights]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from support import assert_close, exhaustive_from, normal, only_tensorflow, randomize
+from support import assert_close, normal, only_tensorflow, randomize, release_from
 from system import AWKWARD_NAME, IS_WINDOWS
 from weights.oracles import Case, cases, keras_model
 from weights.test_bad_files import assert_refused
@@ -20,7 +20,7 @@ tf_keras = pytest.importorskip("tf_keras")
 layers = tf_keras.layers
 
 X = normal(2, 4, 3)
-pytestmark = pytest.mark.filterwarnings("ignore:Assumed")
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:Assumed")]
 
 
 def chain(*parts, name=None):
@@ -54,9 +54,7 @@ def cell(**others):
     return tf.train.Checkpoint(**variables | others)
 
 
-@pytest.mark.parametrize(
-    "case", exhaustive_from(3, list(cases(3, ["gru", "lstm", "relu"]))), ids=str
-)
+@pytest.mark.parametrize("case", release_from(3, list(cases(3, ["gru", "lstm", "relu"]))), ids=str)
 def test_stock_layers(case, tmp_path):
     model = with_slots(randomize(keras_model(tf_keras, case)), tf_keras.optimizers.Adam())
     expected, names = model(case.x), [layer.name for layer in model.layers]
@@ -192,7 +190,7 @@ class Translator(tf_keras.Model):
         return self.head(self.cell(x, [0 * x[:, :2]] * 2)[0])
 
 
-@pytest.mark.parametrize("traces", exhaustive_from(1, [False, True]))
+@pytest.mark.parametrize("traces", release_from(1, [False, True]))
 def test_a_subclassed_model(traces, tmp_path):
     (model := Translator())(X)
     with_slots(randomize(model), tf_keras.optimizers.legacy.Adam())
@@ -212,7 +210,6 @@ def test_a_subclassed_model(traces, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:Left out")
-@pytest.mark.slow
 def test_a_saved_model_with_traces_and_states(tmp_path):
     layer = layers.SimpleRNN(2, "relu", stateful=True, return_sequences=True, dropout=0.1)
     model = randomize(tf_keras.Sequential([tf_keras.Input((4, 3), batch_size=2), layer]))
@@ -266,7 +263,6 @@ def test_cells_that_compute_something_else(tmp_path):
 
 
 @only_tensorflow
-@pytest.mark.slow
 def test_what_keras_3_exports(tmp_path):
     options = {"return_sequences": True}
     old = keras.layers.GRU(3, recurrent_activation="hard_sigmoid", dropout=0.1, **options)
@@ -312,7 +308,6 @@ def test_saved_models_that_cannot_be_read(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.slow
 def test_formats_that_are_named_and_refused(tmp_path):
     function = tf.function(lambda x: 2 * x).get_concrete_function(tf.TensorSpec([2]))
     for name in ("binary", "text"):

@@ -208,7 +208,7 @@ def test_a_flipped_bit_in_a_tensor_is_noticed(tmp_path):
         weights.load(tmp_path / "gru.pt")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("derive", [torch.nn.utils.spectral_norm, parametrizations.spectral_norm])
 def test_spectral_norm_of_a_square_matrix_after_training(derive, dim):

@@ -50,7 +50,7 @@ def test_onnx_runtime(case, tmp_path):
 
 
 @for_cases(seed=3, kinds=["gru", "lstm", "relu"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_stock_keras(case, tmp_path):
     expected = saved(case, tmp_path / "w.keras")
     model = keras.saving.load_model(tmp_path / "w.keras")
@@ -64,7 +64,7 @@ def test_stock_keras(case, tmp_path):
 
 
 @for_cases(seed=4, kinds=["gru", "lstm"])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_the_cudnn_loader_of_tf_keras(case, tmp_path):
     model = keras_model(pytest.importorskip("tf_keras"), case._replace(bias=True))
     expected = saved(case, tmp_path / "w.h5")
@@ -86,6 +86,7 @@ def test_numpy_files_hold_pytorchs_arrays(case, tmp_path):
         assert_close([file[key] for key in file if key[1] == "_"], list(arrays.values()), 0)
 
 
+@pytest.mark.integration(but=20)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_gru_comes_back_bit_for_bit(suffix, dtype, tmp_path):
@@ -104,7 +105,7 @@ def test_a_gru_comes_back_bit_for_bit(suffix, dtype, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.slow
+@pytest.mark.integration
 def test_biases_are_not_summed_in_16_bits(dtype, tmp_path):
     case = Case("lstm")
     module = torch_module(case).to(dtype)
