@@ -54,6 +54,11 @@ assert "is compiled" in keras_rnn.explain(ours) and "Lgamma" in keras_rnn.explai
 assert np.abs(np.subtract(losses["stock Keras"], losses["keras_rnn"][:SHARED])).max() < 1e-3
 assert np.mean(losses["keras_rnn"][-20:]) < 0.02
 """,
+    "forecaster": """
+assert np.allclose(*(model.history.history["loss"][:3] for model in (stock, fast)), rtol=1e-4)
+assert errors["keras_rnn"] < 0.8 * errors["as the day before"]
+assert np.abs(tomorrow - forecast(fast, series[None, -WEEK:])[0]).max() < 1e-3 * load.std()
+""",
     "name_generator": """
 assert difference < 1e-5
 assert result.stopped_early and min(history["val_loss"]) < 2.4
@@ -63,7 +68,8 @@ assert any(name.startswith("events.out.tfevents") for name in os.listdir(log_dir
 """,
     "streaming": """
 assert np.var(whole - clean) < np.var(noisy - clean) / 3
-assert np.abs(errors["ONNX"]).max() < 1e-4
+assert max(np.abs(errors[name]).max() for name in ("ONNX", "frozen")) < 1e-4
+assert "whistle_step" in header
 assert np.linalg.norm(errors["LiteRT, int8"]) < 0.1 * np.linalg.norm(whole)
 """,
     "weights_on_the_move": """
@@ -123,7 +129,7 @@ def activated(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.usefixtures("activated")
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
@@ -188,6 +194,7 @@ def strings_in(package):
     return "\n".join(strings)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("mark", "package"), [("", keras_rnn), ("Keras", keras)])
 def test_troubleshooting_quotes_real_messages(mark, package):
     """Those marked (TensorFlow) or (Python) are in compiled code, and are not looked up."""
@@ -200,7 +207,8 @@ def test_troubleshooting_quotes_real_messages(mark, package):
     assert [part for part in parts if part not in strings_in(package)] == []
 
 
-@pytest.mark.slow
+@pytest.mark.release(but=1)
+@pytest.mark.integration
 @pytest.mark.usefixtures("activated")
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_notebook_runs_and_its_claims_hold(name, tmp_path, monkeypatch):
