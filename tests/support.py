@@ -19,6 +19,7 @@ DATA = ROOT / "tests/data"
 BACKEND = keras.backend.backend()
 # Makes `outputs_and_gradients`, `traced` and `model.compile` use XLA, on TensorFlow.
 XLA = os.environ.get("KERAS_RNN_TEST_XLA") == "1"
+IS_OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
 only_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="is about TensorFlow's API")
 
 # Of the largest expected value. Rounding alone gives about a hundredth of these.
@@ -164,6 +165,11 @@ def shared(relative_path):
     if not path.exists():
         pytest.skip(f"needs {relative_path}, a third-party file that is not in this repository")
     return path
+
+
+def not_on_old_keras(reason, *, if_also=True):
+    if IS_OLD_KERAS and if_also:
+        pytest.skip(f"in Keras 3.12, {reason}")
 
 
 def stock_drops_masks():

@@ -91,9 +91,15 @@ def find_changes(
     def matters(layer: keras.Layer, change: Change) -> bool:
         if change is Change.PASSES_ON:
             return is_read and dropped[layer] and layer not in wrapped
+        if change is Change.GOES_WITHOUT:  # Stock layers that drop no mask would hand it over.
+            return not any(dropped.values())
         return is_read if change is Change.MAKES else change is not Change.RECEIVES
 
-    changes = {layer: it for layer, it in events if layer in dropped and matters(layer, it)}
+    changes = {
+        layer: it
+        for layer, it in events
+        if (layer in dropped or it is Change.GOES_WITHOUT) and matters(layer, it)
+    }
     return changes, {layer for layer, _ in events}
 
 

@@ -34,6 +34,7 @@ class Change(enum.Enum):
     OBEYS = "obeys a mask beside an initial state"
     SKIPS = "skips the frames whose places are all masked"
     PADS = "fills masked steps otherwise"
+    GOES_WITHOUT = "goes without a mask that does not fit it"
     RECEIVES = "reads a mask that came from one of the above"
 
 
@@ -161,6 +162,8 @@ def _call_layer(stock: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: 
         raise
     if is_given and layer in watchers and reads_masks(layer):
         report(layer, Change.RECEIVES)
+    if any(mask is None for mask in given):
+        report(layer, Change.GOES_WITHOUT)
 
     is_changed = carriers and args and args[0] is carriers[0] and given[0] is not masks[0]
     if is_changed and layer.supports_masking and not tree.is_nested(outputs):

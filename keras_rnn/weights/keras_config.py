@@ -95,7 +95,8 @@ def class_name(entry: Entry) -> str:
 
 
 def layer_name(entry: Entry) -> str:
-    return entry["config"].get("name", "")
+    # Keras 3.12 leaves the name out of the config that it makes up for a user's layer.
+    return entry["config"].get("name", entry.get("name", ""))
 
 
 def stored_name(entry: Entry) -> str:

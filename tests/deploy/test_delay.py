@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import release_from
+from support import not_on_old_keras, release_from
 
 import keras_rnn
 
@@ -203,6 +203,8 @@ class StartFromTheEnd(Start):
 @pytest.mark.parametrize("delay", [0, 2])
 @pytest.mark.parametrize("way", ["cell", "layer"])
 def test_a_learned_initial_state(way, delay):
+    not_on_old_keras("ops.tile hides its result's shape, and is refused")
+
     def function(x):
         x = layers.Conv1D(2, delay + 1)(x)
         if way == "cell":

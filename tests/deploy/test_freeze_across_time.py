@@ -4,7 +4,7 @@ import keras
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from support import assert_close, normal, release_from
+from support import IS_OLD_KERAS, assert_close, normal, release_from
 
 import keras_rnn
 
@@ -12,6 +12,8 @@ from .causal_models import SEQUENCES, ready
 from .runtimes import open_file
 
 WEIGHTS = normal(4, 1)
+# Keras 3.12 flips one axis only, and its `tile` hides the result's shape.
+FLIPPED, TILE = (1, tf.tile) if IS_OLD_KERAS else ((1, 2), ops.tile)
 
 
 class Own(keras.Layer):
@@ -68,7 +70,7 @@ def assert_frozen_like(model, *lengths):
             lambda x: [x[:, -1], x[:, 0, :], x[..., :2], x[:, -3:], x[:, :50], x - x[:, :1]],
             lambda x: [ops.std(x, 1), ops.sum(x * ops.softmax(x @ WEIGHTS, 1), 1)],
             lambda x: [x[:, ::-2], x[:, -9::2, 1], x[:, 9::-1], x[:, -1:], x[:, None, -1]],
-            lambda x: [ops.take(x, -1, 1), ops.take(x, [0, 0], 1), ops.flip(x, (1, 2))],
+            lambda x: [ops.take(x, -1, 1), ops.take(x, [0, 0], 1), ops.flip(x, FLIPPED)],
             lambda x: [ops.mean(x, 1), ops.min(x, (1, 2), True), ops.prod(ops.tanh(x), 1)],
             lambda x: ops.concatenate([ops.zeros_like(x[:, :1]), x, ops.take(x, [0, -1], 1)], 1),
             lambda x: [ops.logsumexp(x, 1), ops.norm(x, axis=1), ops.argmax(x, 1)],
@@ -123,7 +125,7 @@ def test_pooling_of_a_masked_sequence(pool):
             lambda x: x * floats(steps_of(x) > 100),
             lambda x: x * ops.minimum(ops.cumsum(ops.ones_like(x), 1) // 100, 1),
             lambda x: ops.sum(x, 1) / floats(ops.minimum(steps_of(x), 100)) + x[:, steps_of(x) - 1],
-            lambda x: x + ops.tile(x[:, -1:], (1, steps_of(x), 1)),
+            lambda x: x + TILE(x[:, -1:], (1, steps_of(x), 1)),
             lambda x: x[..., None] * tf.eye(4, batch_shape=tf.shape(x)[:2]),
             lambda x: ops.sum(ops.reshape(ops.reshape(x, (-1, 4)) @ WEIGHTS, (-1, steps_of(x))), 1),
             lambda x: ops.einsum("btf,fg->btg", x, WEIGHTS) + ops.zeros(ops.shape(x)),

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import assert_close, normal, release_from
+from support import assert_close, normal, not_on_old_keras, release_from
 
 import keras_rnn
 
@@ -64,6 +64,8 @@ def test_a_cast_to_16_bits():
 
 @pytest.mark.parametrize("dtype", release_from(1, ["uint8", "bool", "int16", "int32", "int64"]))
 def test_small_integers(dtype):
+    not_on_old_keras("Masking fails on booleans", if_also=dtype == "bool")
+
     def middle(x):
         tokens = layers.CategoryEncoding(3, "one_hot")(x[..., 0])
         return [gru()(layers.Masking()(x)), tokens, ops.max(x, 1), ops.cast(x, "int32") * 3 + 1]

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import assert_close, normal, release_from, run_python
+from support import assert_close, normal, not_on_old_keras, release_from, run_python
 
 import keras_rnn
 from keras_rnn.backends import internals
@@ -211,6 +211,7 @@ def test_a_view_redirects_a_call_that_is_a_tf_function():
 
 @pytest.mark.parametrize("deploy", ["streaming", "freeze", "export"])
 def test_a_nested_model_that_is_called_for_training_is_refused(deploy, target):
+    not_on_old_keras("inference overrides the flag", if_also=deploy == "export")
     x, inner = keras.Input((4, 3)), keras.Sequential([keras.Input((4, 3)), layers.Dropout(0.5)])
     arguments = [target("")] if deploy == "export" else []
     with pytest.raises(ValueError, match="training=True"):

@@ -22,6 +22,7 @@ from support import (
 )
 
 import keras_rnn
+from keras_rnn.backends.tensorflow import xla
 
 pytestmark = pytest.mark.integration
 X = normal(3, 5, 4)
@@ -246,6 +247,8 @@ def test_fit_of_a_subclassed_model(jit_compile, fused_calls):
         return model.get_weights()
 
     assert_close(fitted_weights(keras_rnn), fitted_weights(keras.layers))
+    if jit_compile is True and BACKEND == "tensorflow" and (failure := xla.failure()):
+        pytest.skip(failure)
     assert fused_calls
 
 

@@ -191,7 +191,15 @@ def test_layers_that_are_not_ours_pass_on_a_guarded_mask_too():
         _options = ()  # This name keeps `accelerate` from taking the class.
 
     own = masked(Own(4, return_sequences=True), layers.Softmax())
-    for model in (accelerate(own, fix_masks=True), keras_rnn.to_stock(tagger(layers.Softmax()))):
+    models = [accelerate(own, fix_masks=True)]
+    if (
+        not stock_drops_masks()
+    ):  # Stock layers would hand the mask to Softmax, once the file is loaded.
+        with pytest.raises(ValueError, match="goes without a mask that does not fit"):
+            keras_rnn.to_stock(tagger(layers.Softmax()))
+    else:
+        models.append(keras_rnn.to_stock(tagger(layers.Softmax())))
+    for model in models:
         y = model(PADDED)
         assert_close(ops.sum(y, axis=-1), np.ones((2, 5)))
         np.testing.assert_array_equal(y._keras_mask, PADDED > 0)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import BACKEND, XLA, assert_close, release_from, to_numpy
+from support import BACKEND, XLA, assert_close, not_on_old_keras, release_from, to_numpy
 
 from keras_rnn import accelerate, to_stock
 
@@ -45,7 +45,7 @@ def is_finite(results):
 
 def trainable_case(seed, *, traced):
     """The first model from this seed on that stock Keras trains, untouched, and its results."""
-    for attempt in range(seed, seed + 100_000, 10_000):
+    for attempt in range(seed, seed + 300_000, 10_000):
         try:
             case = generate(attempt)
             expected = train(case.model, case.batch, traced=traced)
@@ -53,7 +53,7 @@ def trainable_case(seed, *, traced):
             continue
         if is_finite(expected):
             return generate(attempt), expected
-    raise AssertionError("stock Keras trains none of ten models")
+    raise AssertionError("stock Keras trains none of thirty models")
 
 
 @pytest.mark.release(but=2)
@@ -84,6 +84,8 @@ def test_a_model_that_stock_trains(seed, tmp_path):
             return
         raise
     assert is_finite(results)
+    has_softmax = any(isinstance(layer, keras.layers.Softmax) for layer in case.model.layers)
+    not_on_old_keras("Softmax misreads a mask, and no notice tells of that", if_also=has_softmax)
     if not any("fix_masks" in str(warning.message) for warning in caught):
         assert_close(results[:2], expected[:2], 2e-3)
 

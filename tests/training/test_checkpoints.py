@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import DATA, assert_close, logged_scalars, normal, randomize
+from support import DATA, IS_OLD_KERAS, assert_close, logged_scalars, normal, randomize
 from system import IS_WINDOWS, files_of_at_most, in_use, needs_limits
 
 import keras_rnn
@@ -75,6 +75,8 @@ def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(data, stateful, truncate, 
         make_trainer(stateful=stateful).fit(data(), callbacks=interrupting(stop), **options)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     resumed = make_trainer(seed=1, stateful=stateful)
+    if IS_OLD_KERAS:  # It shuffles arrays by TensorFlow's seed, which no checkpoint holds.
+        tf.random.set_seed(0)
     result = resumed.fit(data(), resume=True, **options)
 
     for group in (lambda t: t.model.variables, lambda t: t.optimizer.variables):

@@ -102,12 +102,13 @@ def test_monitor_says_when_it_sees_no_gradients(tmp_path):
 def test_the_optimizer_is_not_changed_even_during_a_trace(how, tmp_path):
     seen = []
 
-    def constraint(weight):  # runs inside `apply`
-        seen.append((type(optimizer), vars(optimizer).keys() & {"apply", "update_step"}))
-        seen.append((type(model), model.optimizer is optimizer))
-        return weight
+    class Watching(keras.constraints.Constraint):
+        def __call__(self, weight):  # runs inside `apply`
+            seen.append((type(optimizer), vars(optimizer).keys() & {"apply", "update_step"}))
+            seen.append((type(model), model.optimizer is optimizer))
+            return weight
 
-    model = make_model(keras.layers.Dense(2, kernel_constraint=constraint))
+    model = make_model(keras.layers.Dense(2, kernel_constraint=Watching()))
     model.compile(optimizer := keras.optimizers.Adam(), "mse")
     if how == "Trainer":
         Trainer(model, optimizer, "mse").step(X, Y)
