@@ -194,7 +194,7 @@ def test_layers_that_are_not_ours_pass_on_a_guarded_mask_too():
     models = [accelerate(own, fix_masks=True)]
     if (
         not stock_drops_masks()
-    ):  # Stock layers would hand the mask to Softmax, once the file is loaded.
+    ):  # Once loaded, its layers would hand the mask to Softmax.
         with pytest.raises(ValueError, match="goes without a mask that does not fit"):
             keras_rnn.to_stock(tagger(layers.Softmax()))
     else:
