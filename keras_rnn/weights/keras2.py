@@ -16,7 +16,7 @@ from keras_rnn.weights import guards, hdf5, keras_config, scopes
 from keras_rnn.weights.catalog import layer_names
 from keras_rnn.weights.core import Array, RNNWeights, layers_of, transformed, widened
 from keras_rnn.weights.cudnn import require_cudnn_equations
-from keras_rnn.weights.keras_config import KerasVersion, layer_name, sublayers
+from keras_rnn.weights.keras_config import KerasVersion, stored_name, sublayers
 from keras_rnn.weights.keras_layers import CELL_ROLES, to_cudnn_layer_arrays
 from keras_rnn.weights.saved import Order, SavedLayer, SavedTree, Weight
 
@@ -46,7 +46,7 @@ def read_group(file: Any, whole: bool = False) -> SavedTree:
     top = members.get("model_weights", file)
     version = KerasVersion.parse(_attribute("keras_version", "1", top, file))
     root = SavedLayer(entry=keras_config.parse(_attribute("model_config", "null", file), whole))
-    entries = {layer_name(one): one for one in sublayers(root.entry)}
+    entries = {stored_name(one): one for one in sublayers(root.entry)}
 
     def weights_in(group: str) -> list[Weight]:
         # HDF5 sorts its members by name, so only `weight_names` has their order.

@@ -95,8 +95,7 @@ def class_name(entry: Entry) -> str:
 
 
 def layer_name(entry: Entry) -> str:
-    # Keras 3.12 leaves the name out of the config that it makes up for a user's layer.
-    return entry["config"].get("name", entry.get("name", ""))
+    return entry["config"].get("name", "")
 
 
 def stored_name(entry: Entry) -> str:
