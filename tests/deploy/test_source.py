@@ -268,6 +268,7 @@ def test_a_module_is_small_and_a_step_allocates_nothing(tmp_path):
         const stream = model.stream(), frame = new Float32Array(64).fill(0.3);
         const y = new Float32Array(8);
         const steps = () => { for (let i = 0; i < 20000; ++i) stream.step(frame, y); };
+        for (let round = 0; round < 4; ++round) steps(); // V8 allocates while it compiles.
         const grown = [];
         for (let round = 0; round < 4; ++round) {
           gc();
@@ -277,7 +278,8 @@ def test_a_module_is_small_and_a_step_allocates_nothing(tmp_path):
         }
         return Math.min(...grown);
     """
-    assert in_node(path, code, "--expose-gc", "--min-semi-space-size=64") < 20000  # a byte a step
+    options = "--expose-gc", "--min-semi-space-size=64", "--single-threaded"
+    assert in_node(path, code, *options) < 20000  # a byte a step
 
 
 @needs_node
