@@ -116,7 +116,7 @@ def differentiate(score, tensors, variables):
         with tf.GradientTape() as tape:
             tape.watch(tensors)
             loss, results = score(*tensors)
-        sources = [*tensors, *(getattr(variable, "value", variable) for variable in variables)]
+        sources = [*tensors, *(variable.value for variable in variables)]
         gradients = tape.gradient(loss, sources, unconnected_gradients="zero")
         return results, list(map(tf.convert_to_tensor, gradients))
 
@@ -170,6 +170,13 @@ def shared(relative_path):
 def not_on_old_keras(reason, *, if_also=True):
     if IS_OLD_KERAS and if_also:
         pytest.skip(f"in Keras 3.12, {reason}")
+
+
+def skip_if_add_squeezes(rows):
+    if rows == 1 and BACKEND == "tensorflow":
+        doubled = tf.function(lambda a: ops.add(a, a)).get_concrete_function(tf.TensorSpec((1, 2)))
+        if "Squeeze" in op_types(doubled):
+            pytest.skip("this Keras takes one row for a bias, which keeps a cell in its loop")
 
 
 def stock_drops_masks():

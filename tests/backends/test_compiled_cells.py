@@ -18,10 +18,10 @@ from support import (
     assert_close,
     differentiate,
     normal,
-    not_on_old_keras,
     ours_and_stock,
     outputs_and_gradients,
     release_from,
+    skip_if_add_squeezes,
     to_tensor,
 )
 
@@ -113,7 +113,7 @@ def test_cells_as_users_write_them(check, name):
 def test_random_cells(check, seed):
     random = np.random.default_rng([seed, 2])
     shape = int(random.integers(1, 8)), STEPS, int(random.choice([1, 3, 16, 21]))
-    not_on_old_keras("`add` takes one row for a bias", if_also=shape[0] == 1)
+    skip_if_add_squeezes(shape[0])
     cell = RandomCell(seed)
     flags = {name: bool(random.integers(2)) for name in FLAGS}
     # Keras's scan on JAX takes the first state for the previous output.

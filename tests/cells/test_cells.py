@@ -19,6 +19,7 @@ from support import (
     ours_and_stock,
     randomize,
     release_from,
+    skip_if_add_squeezes,
 )
 
 import keras_rnn
@@ -39,11 +40,6 @@ def test_cells_match_stock(name, dtype):
     check(lambda dtype: CELLS[name](20, dtype=dtype), dtype=dtype, training=True)
 
 
-def add_squeezes_a_row():
-    doubled = tf.function(lambda a: ops.add(a, a)).get_concrete_function(tf.TensorSpec((1, 2)))
-    return "Squeeze" in op_types(doubled)
-
-
 @pytest.mark.release(but=7)
 @pytest.mark.integration(but=4)
 @pytest.mark.parametrize("seed", SEEDS)
@@ -52,8 +48,7 @@ def test_random_cells_match_stock(seed, monkeypatch):
     monkeypatch.setenv("KERAS_RNN_INSTRUCTION_SET", random.choice(library.load().instruction_sets))
     names = "return_sequences", "go_backwards", "zero_output_for_mask"
     shape = int(random.integers(1, 8)), 4, int(random.choice([1, 3, 16, 21]))
-    if shape[0] == 1 and add_squeezes_a_row():
-        pytest.skip("this Keras takes one row for a bias, which keeps a cell in its loop")
+    skip_if_add_squeezes(shape[0])
     dtype = "float32" if seed % 4 == 3 else "float64"
     sizes = RandomCell(seed).state_size
     check(
