@@ -9,7 +9,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 import numpy as np
-from generation import in_turns
+from harness import in_turns
 from keras import layers, ops
 
 import keras_rnn

@@ -18,9 +18,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 import numpy as np
-import onnxruntime
-from generation import in_turns
-from harness import check_agreement
+from harness import check_agreement, in_turns
+from peers import on_one_thread
 
 import keras_rnn
 
@@ -66,9 +65,7 @@ def contenders(model: keras.Model, x: np.ndarray, compiler: list[str], folder: P
         function(*first, STEPS, x.ctypes, y.ctypes)
         return y
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    session = onnxruntime.InferenceSession(folder / "net.onnx", options)
+    session = on_one_thread(folder / "net.onnx")
     return [
         functools.partial(in_c, loops.exported),
         functools.partial(in_c, loops.frozen, bytes(folder / "net.krnn")),

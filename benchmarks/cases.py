@@ -109,7 +109,6 @@ def option_cases() -> list[Case]:
 
 CELL_SHAPES: list[Shape] = [(32, 100, 64, 128), (8, 500, 16, 32)]
 FIVE_CELLS = ["PlainGRU", "LayerNormGRU", "PeepholeProjectedLSTM", "MinGRU", "DecayGRU"]
-OTHER_CELLS = ["LiquidCell", "SpikingCell", "HeadedLSTM", "MatrixMemory", "ZoneoutLSTM"]
 
 
 def cell_cases(names: list[str], shapes: list[Shape], training: bool = True) -> list[Case]:

@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import demanding_cells
 import keras
 import numpy as np
 from custom_cells import CELLS
+from harness import check_agreement, in_turns
 
 import keras_rnn
 
@@ -106,39 +106,27 @@ def _on_torch(layer: Any, loss: Any, x: Any, memory: list[Any]) -> Callable[[], 
 _STEPS = {"tensorflow": _on_tensorflow, "jax": _on_jax, "torch": _on_torch}
 
 
-def compare(case: Case, rounds: int, clock: Callable[[], float]) -> list[float]:
+def compare(case: Case, rounds: int) -> np.ndarray:
     """Returns our seconds and those of stock Keras, after checking that the gradients agree."""
     steps = [training_step(case, build(case, kind)) for kind in (keras_rnn.RNN, keras.layers.RNN)]
     ours, stock = ([*map(keras.ops.convert_to_numpy, step())] for step in steps)
-    for actual, expected in zip(ours, stock, strict=True):
-        if not np.abs(actual - expected).max() <= 1e-2 * np.abs(expected).max():
-            print(f"The gradients of {case.cell} differ from those of stock Keras.")
-            break
-    times: list[list[float]] = [[], []]
-    for _ in range(rounds):
-        for step, samples in zip(steps, times, strict=True):
-            time.sleep(0.02)  # Thread pools spin for a while after their work.
-            start = clock()
-            step()
-            samples.append(clock() - start)
-    return [statistics.median(samples) for samples in times]
+    check_agreement(case.cell, "Keras", stock, ours)
+    return in_turns(steps, rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cells", nargs="*", help=", ".join(case.cell for case in CASES))
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.cells) - {case.cell for case in CASES}:
         parser.error(f"there is no cell {unknown.pop()!r}")
-    clock = time.process_time if arguments.cpu_time else time.perf_counter
     print(f"| On {keras.backend.backend()} (ms) | Shape | keras_rnn | Keras | vs Keras |")
     print("| --- | --- | --: | --: | --: |")
     gains = []
     for case in CASES:
         if case.cell in arguments.cells or not arguments.cells:
-            ours, stock = compare(case, arguments.rounds, clock)
+            ours, stock = compare(case, arguments.rounds)
             gains.append(stock / ours)
             shape = ", ".join(map(str, case[1:]))
             cells = f"{ours * 1e3:.1f} | {stock * 1e3:.1f} | {gains[-1]:.2f}x"

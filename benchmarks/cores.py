@@ -3,8 +3,7 @@
 import argparse
 
 from cases import Case
-from harness import KERNEL, Arena, check_agreement
-from run import milliseconds
+from harness import KERNEL, Arena, check_agreement, milliseconds
 
 from keras_rnn.kernel import library
 

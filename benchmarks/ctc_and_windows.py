@@ -1,9 +1,7 @@
 """Times the CTC loss with its gradient, and the windows over a time series, beside Keras's."""
 
 import os
-import time
 from collections.abc import Callable
-from statistics import median
 from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -12,8 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 import torch
-from harness import PAUSE_SECONDS, check_agreement
-from run import milliseconds
+from harness import check_agreement, in_turns, milliseconds
 
 import keras_rnn
 
@@ -27,15 +24,8 @@ def compare(title: str, calls: dict[str, Callable[[], Any]]) -> None:
     results = {name: [np.asarray(call())] for name, call in calls.items()}
     # Over 1,000 steps, PyTorch's gradient in float32 has only two digits.
     check_agreement(title, "Keras", results["Keras"], results["keras_rnn"])
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            time.sleep(PAUSE_SECONDS)
-            end = time.perf_counter() + 0.1
-            while (start := time.perf_counter()) < end:
-                call()
-                times[name].append(time.perf_counter() - start)
-    found = [f"{name} {milliseconds(median(each))} ms" for name, each in times.items()]
+    times = zip(calls, in_turns([*calls.values()], ROUNDS), strict=True)
+    found = [f"{name} {milliseconds(seconds)} ms" for name, seconds in times]
     print(f"{title}: {', '.join(found)}", flush=True)
 
 

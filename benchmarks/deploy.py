@@ -8,9 +8,7 @@ import argparse
 import contextlib
 import io
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,10 +16,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 import numpy as np
-import onnxruntime
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from harness import BURST_SECONDS, check_agreement
+from harness import check_agreement, in_turns
+from peers import on_one_thread
 
 import keras_rnn
 
@@ -68,9 +66,7 @@ def open_file(path: Path, x: np.ndarray) -> Call:
         return x if len(shape) == 3 else x[:, 0]
 
     if path.suffix == ".onnx":
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(path, options)
+        session = on_one_thread(path)
         feed = {one.name: value_for(one.shape) for one in session.get_inputs()}
         return lambda: session.run(None, feed)
 
@@ -102,18 +98,6 @@ def kibibytes(path: Path) -> float:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()) / 1024
 
 
-def microseconds(calls: list[Call], rounds: int) -> list[float]:
-    samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, medians in zip(calls, samples, strict=True):
-            times, end = [], time.perf_counter() + BURST_SECONDS
-            while (start := time.perf_counter()) < end:
-                call()
-                times.append(time.perf_counter() - start)
-            medians.append(statistics.median(times))
-    return [statistics.median(medians) * 1e6 for medians in samples]
-
-
 def rows(folder: Path, units: int, steps: int, rounds: int):
     sample = np.random.default_rng(0).normal(size=(8, max(steps, 50), FEATURES)).astype("float32")
     x, is_frame = sample[:1, :steps], steps == 1
@@ -128,12 +112,12 @@ def rows(folder: Path, units: int, steps: int, rounds: int):
             paths.pop()
         calls = [open_file(path, x) for path in paths]
         check_agreement(runtime, "Keras", output_of(calls[0]), output_of(calls[1]))
-        stock, *ours = microseconds(calls, rounds)
+        stock, *ours = in_turns(calls, rounds) * 1e6
         for name, path, taken in zip((runtime, f"{runtime}, int8"), paths[1:], ours, strict=False):
             yield (
                 f"| {'One frame' if is_frame else f'{steps} steps'} | {name} | "
                 f"{kibibytes(paths[0]):,.0f} | {kibibytes(path):,.0f} | "
-                f"{stock:,.1f} | {taken:,.1f} | {stock / taken:.1f}× |"
+                f"{stock:,.1f} | {taken:,.1f} | {stock / taken:.1f}x |"
             )
 
 

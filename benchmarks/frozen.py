@@ -5,7 +5,6 @@ The peers run the files of `keras_rnn.export`, which are faster than those of Ke
 """
 
 import argparse
-import itertools
 import os
 import statistics
 import subprocess
@@ -19,11 +18,11 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 import numpy as np
-import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 from custom_cells import LayerNormGRU
-from harness import BURST_SECONDS, check_agreement
+from harness import check_agreement, in_turns
 from keras import layers
+from peers import on_one_thread
 
 import keras_rnn
 
@@ -104,9 +103,7 @@ def build(name: str) -> tuple[keras.Model, np.ndarray]:
 
 
 def onnx_call(path: Path, x: np.ndarray) -> Call:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options)
+    session = on_one_thread(path)
     first, *states = session.get_inputs()
     feed = {first.name: x} | {s.name: np.zeros((1, *s.shape[1:]), "float32") for s in states}
     names, outputs = [s.name for s in states], [y.name for y in session.get_outputs()]
@@ -136,19 +133,8 @@ def litert_call(path: Path, x: np.ndarray) -> Call:
     return call
 
 
-def microseconds(calls: list[Call], rounds: int) -> list[tuple[float, float]]:
-    """The median and the 99.9th percentile of single calls, which take turns in bursts."""
-    samples: list[list[int]] = [[] for _ in calls]
-    clock = time.perf_counter_ns
-    for _, (call, times) in itertools.product(range(rounds), zip(calls, samples, strict=True)):
-        end = clock() + BURST_SECONDS * 1e9
-        while (start := clock()) < end:
-            call()
-            times.append(clock() - start)
-    return [tuple(np.percentile(times, [50, 99.9]) / 1e3) for times in samples]
-
-
-def measure(name: str, folder: Path, is_frame: bool, rounds: int) -> list[tuple[float, float]]:
+def measure(name: str, folder: Path, is_frame: bool, rounds: int) -> np.ndarray:
+    """Returns the median and the 99.9th percentile of each runtime, in microseconds."""
     model, x = build(name)
     frozen, x = keras_rnn.freeze(model), x[:, 0] if is_frame else x
     ours = frozen.stream() if is_frame else frozen
@@ -159,7 +145,7 @@ def measure(name: str, folder: Path, is_frame: bool, rounds: int) -> list[tuple[
     expected, *others = ([call() for _ in range(10)] for call in calls)
     for peer, results in zip(("ONNX Runtime", "LiteRT"), others, strict=True):
         check_agreement(name, peer, results, expected)
-    return microseconds(calls, rounds)
+    return in_turns(calls, rounds, [50, 99.9]) * 1e6
 
 
 def print_table(names: list[str], folder: Path, is_frame: bool, rounds: int) -> None:

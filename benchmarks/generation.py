@@ -6,8 +6,6 @@ Each row is 20 greedy tokens for one prompt of 10. All contenders must give the 
 import argparse
 import functools
 import os
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 import numpy as np
+from harness import in_turns
 from keras import layers
 
 import keras_rnn
@@ -62,19 +61,6 @@ def with_new_weights(model: keras.Model, prompt: list[np.ndarray]) -> np.ndarray
     bias = model.layers[-1].bias
     bias.assign(bias + 1e-3)  # All scores move alike, so the tokens stay.
     return keras_rnn.generate(model, prompt, STEPS, temperature=0)
-
-
-def in_turns(contenders: list[Callable[[], Any]], rounds: int) -> list[float]:
-    """Returns the median seconds of a call, from bursts of at least 0.1 s."""
-    times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(rounds):
-        for contender, own in zip(contenders, times, strict=True):
-            start, calls = time.perf_counter(), 0
-            while (spent := time.perf_counter() - start) < 0.1:
-                contender()
-                calls += 1
-            own.append(spent / calls)
-    return list(map(statistics.median, times))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -12,8 +12,7 @@ from typing import Any
 
 import cores
 from cases import Case, Shape
-from harness import CONTENDERS, OURS, Arena
-from run import milliseconds
+from harness import CONTENDERS, OURS, Arena, milliseconds
 
 from keras_rnn.kernel import library
 

@@ -1,4 +1,4 @@
-"""Times contenders in turns, each in a process of its own, after checking that they agree."""
+"""Times contenders in turns, after checking that they agree. An `Arena` gives each a process."""
 
 import importlib
 import importlib.util
@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -67,13 +68,32 @@ def _prepare(function: str, slot: int, case: Any) -> list[np.ndarray]:
     return [np.array(result).astype(np.float64) for result in convert(_calls[slot]())]
 
 
+def burst(call: Callable[[], Any], seconds: float = BURST_SECONDS) -> list[float]:
+    """Repeats a call for so long, and returns the seconds of each."""
+    times, clock = [], time.perf_counter
+    end = clock() + seconds
+    while (start := clock()) < end or not times:
+        call()
+        times.append(clock() - start)
+    return times
+
+
 def _burst(slot: int) -> float:
-    times: list[float] = []
-    while sum(times) < BURST_SECONDS:
-        start = time.perf_counter()
-        _calls[slot]()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(burst(_calls[slot]))
+
+
+def in_turns(calls: list[Callable[[], Any]], rounds: int, percentile: Any = 50) -> np.ndarray:
+    """Returns a percentile of the seconds of each call, from bursts in this process."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, times in zip(calls, samples, strict=True):
+            time.sleep(PAUSE_SECONDS)
+            times += burst(call)
+    return np.array([np.percentile(times, percentile) for times in samples])
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{2 if seconds < 0.01 else 1 if seconds < 0.1 else 0}f}"
 
 
 def check_agreement(case: Any, name: str, actual: list[np.ndarray], ours: list[np.ndarray]) -> None:

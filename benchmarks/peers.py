@@ -1,6 +1,7 @@
 """A plain GRU and LSTM in the other frameworks. Each returns what Keras would."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,15 @@ def _onnx_model(case: Case) -> bytes:
 
 def _batch_major(outputs: Any) -> list[np.ndarray]:
     return [outputs[0][:, 0].swapaxes(0, 1)]
+
+
+def on_one_thread(path: Path) -> Any:
+    """Opens a file in ONNX Runtime."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options)
 
 
 def onnx_runtime(case: Case) -> Prepared:

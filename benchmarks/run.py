@@ -10,7 +10,6 @@ from typing import Any
 from cases import (
     CELL_SHAPES,
     FIVE_CELLS,
-    OTHER_CELLS,
     OTHER_SHAPES,
     SEVEN_SHAPES,
     Case,
@@ -18,7 +17,7 @@ from cases import (
     cell_cases,
     option_cases,
 )
-from harness import CONTENDERS, OURS, Arena
+from harness import CONTENDERS, OURS, Arena, milliseconds
 
 STOCK = ["Keras", "Keras XLA"]
 KERAS_ANYHOW = [*STOCK, "Keras on JAX"]
@@ -65,9 +64,6 @@ def tables(given: list[Shape]) -> dict[str, Table]:
         "cells-forward": Table(
             "Custom cells, forward", cell_cases(FIVE_CELLS, cell_shapes, False), KERAS_ANYHOW
         ),
-        "other-cells": Table(
-            "Other cells, forward and backward", cell_cases(OTHER_CELLS, cell_shapes), KERAS_ANYHOW
-        ),
         "other-training": Table(
             "Other shapes, forward and backward", cases(OTHER_SHAPES), TRAINERS
         ),
@@ -106,10 +102,6 @@ def render(table: Table, results: list[dict[str, float]]) -> str:
         if missing := CONTENDERS[name].missing():
             lines.append(f"{name} was skipped: `pip install {' '.join(missing)}`.\n")
     return "\n".join(lines)
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1 if seconds < 0.1 else 0}f}"
 
 
 def main(argv: list[str] | None = None) -> None:

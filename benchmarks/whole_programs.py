@@ -14,9 +14,8 @@ from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 import numpy as np
-from harness import PAUSE_SECONDS, in_fresh_process, on_backend
+from harness import PAUSE_SECONDS, burst, in_fresh_process, milliseconds, on_backend
 from peak_memory import peak_megabytes
-from run import milliseconds
 
 SIX = ["first_forecast", "prices", "reviews", "addition", "translation", "speech"]
 OTHERS = ["weather", "tagging", "characters", "activities", "next_frame"]
@@ -94,11 +93,7 @@ def measure(name: str, contender: Contender, what: str) -> Any:
     with contextlib.redirect_stdout(io.StringIO()):
         if (name, what) not in _programs:
             _programs[name, what] = model.predict(x)  # which traces
-        ends = [time.perf_counter()]
-        while ends[-1] - ends[0] < 0.2:
-            model.predict(x)
-            ends.append(time.perf_counter())
-    return median(np.diff(ends))
+        return median(burst(lambda: model.predict(x), 0.2))
 
 
 def _rows_of(x: Any, rows: int) -> Any:
