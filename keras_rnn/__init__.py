@@ -9,7 +9,7 @@ import sys as _sys
 import typing as _typing
 import warnings as _warnings
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "GRU": "layers",
