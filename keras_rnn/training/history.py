@@ -134,9 +134,10 @@ class Reports:
         self._check_patience()  # A resumed run may have another patience.
 
     def _check_patience(self) -> None:
-        result = self.result
-        since_best = sum(step > (result.best_step or math.inf) for step in result.history["step"])
-        result.stopped_early = self._patience is not None and since_best >= self._patience
+        losses = self.result.history.get("val_loss", [])  # A report may have no validation.
+        best = min(filter(math.isfinite, losses), default=None)
+        since_best = 0 if best is None else len(losses) - 1 - losses.index(best)
+        self.result.stopped_early = self._patience is not None and since_best >= self._patience
 
 
 @dataclass

@@ -233,7 +233,7 @@ class Trainer:
         A *training step* is one update of the weights. At the end of each epoch it validates, calls
         the callbacks, adds to the history and saves a checkpoint. `report_every`, or `steps`
         without `epochs`, makes it do that after a number of training steps instead, which
-        then counts as an epoch for callbacks, `validation_freq` and `patience`.
+        then counts as an epoch for callbacks and `validation_freq`.
 
         Args:
             data: The inputs, if `y` is given or the model needs no targets. Or a tuple of arrays,
@@ -270,7 +270,7 @@ class Trainer:
                 batch through each epoch, as that of stateful layers is.
             report_every: Validates, and all that goes with it, every so many training steps. By
                 default that is after each epoch, or 20 times in a run with only `steps`.
-            patience: Early stopping. Stops after this many epochs without a lower validation loss.
+            patience: Early stopping. Stops after this many validations without a lower loss.
             restore_best: Ends with the weights that had the lowest validation loss.
             checkpoint_dir: A folder for the checkpoints `last.npz` and `best.npz`. Ctrl-C and
                 SIGTERM save one before they act.

@@ -282,6 +282,19 @@ def test_patience_and_the_best_weights():
     assert_close(model.get_weights(), kept[result.best_step], tolerance=0)
 
 
+@pytest.mark.filterwarnings("ignore:Early stopping conditioned on")
+def test_patience_counts_validations_as_early_stopping_does():
+    def make():
+        return randomize(keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(4)]))
+
+    options = {"validation_data": (X, Y), "validation_freq": 3, "epochs": 20}
+    (stock := make()).compile(SGD(0.0), "mse")
+    stopping = keras.callbacks.EarlyStopping(patience=2)
+    expected = stock.fit(X, Y, callbacks=[stopping], verbose=0, **options)
+    result = fit(make(), (X, Y), SGD(0.0), patience=2, **options)
+    assert result.epoch == expected.epoch == list(range(9))
+
+
 def test_nan_in_validation_data_is_told_of_and_ends_no_run(tmp_path):
     spoiled, model = Y.copy(), plain_model()
     spoiled[3, 2, 1] = np.nan
