@@ -3,7 +3,8 @@
 A checkpoint is one .npz file, so that it is replaced whole or not at all. Format 1 has the arrays
 `model/N`, `optimizer/N` and `state/N`, and `description`, which is JSON with `format_version` and
 the progress of the run. Format 2 adds `metrics/N` and `callbacks/N`, and `keras` in the
-description. The archive's checksums cover all of them.
+description. A description of either format may lack `seed` and `truncate`. The archive's checksums
+cover all of them.
 """
 
 import contextlib

@@ -137,6 +137,11 @@ def numeric(arrays: Any) -> list[np.ndarray]:
     ]
 
 
+def are_varied(centred: np.ndarray) -> np.ndarray:
+    """Marks the columns that are not nearly always one value. The others would match by chance."""
+    return (np.abs(centred) > centred.std(axis=0) / 2).sum(axis=0) >= 8
+
+
 def _non_finite(arrays: Any) -> str | None:
     for array in numeric(arrays):
         if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
@@ -161,8 +166,7 @@ def _as_indicators(numbers: np.ndarray) -> np.ndarray:
 
 
 def _standardized(columns: np.ndarray) -> np.ndarray:
-    """Standardizes each column, but zeroes a nearly constant one, which would match by chance."""
+    """Standardizes each column, but zeroes a nearly constant one."""
     centred = columns - columns.mean(axis=0, dtype=np.float64)
     spread = np.sqrt(np.mean(centred**2, axis=0))
-    is_varied = (np.abs(centred) > spread / 2).sum(axis=0) >= 8
-    return np.where(is_varied, centred / np.where(spread, spread, 1), 0)
+    return np.where(are_varied(centred), centred / np.where(spread, spread, 1), 0)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_rnn.batch.carried_state import preserved
 from keras_rnn.diagnosis import probes
-from keras_rnn.diagnosis.data_checks import Sample, numeric
+from keras_rnn.diagnosis.data_checks import Sample, are_varied, numeric
 from keras_rnn.diagnosis.findings import Finding
 
 _MAX_SHIFT, _MAX_COLUMNS, _MAX_STEPS = 64, 64, 2048
@@ -55,12 +55,9 @@ def _shift(x: np.ndarray, y: np.ndarray) -> int | None:
             v - v.mean(axis=0)
             for v in (inputs[:, shift:][valid], targets[:, : steps - shift][valid])
         )
-        variances = np.outer((a**2).sum(axis=0), (b**2).sum(axis=0))
-        # A column that is nearly always one value matches by chance.
-        variances *= (np.abs(b) > b.std(axis=0) / 2).sum(axis=0) >= 8
-        return 1 - np.divide((a.T @ b) ** 2, variances, out=0 * variances, where=variances > 0).max(
-            0
-        )
+        variances = np.outer((a**2).sum(axis=0), (b**2).sum(axis=0)) * are_varied(b)
+        explained = np.divide((a.T @ b) ** 2, variances, out=0 * variances, where=variances > 0)
+        return 1 - explained.max(axis=0)
 
     shares = np.array([unexplained(shift) for shift in range(min(steps, _MAX_SHIFT + 1))])
     # A smooth series is like its next step anyway, so the copy must be far better than that.

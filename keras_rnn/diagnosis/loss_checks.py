@@ -62,6 +62,10 @@ class _Task(NamedTuple):
         return self.outputs.shape[-1]
 
     @property
+    def sums_to_one(self) -> bool:
+        return np.allclose(self.outputs.sum(-1), 1, atol=2e-2)
+
+    @property
     def is_sparse(self) -> bool:
         return self.kind.startswith("sparse") and "crossentropy" in self.kind
 
@@ -254,7 +258,7 @@ def _wrong_shape(task: _Task) -> str | None:
 
 def _wrong_kind_of_outputs(task: _Task) -> str | None:
     ending, low, high = task.ending.name, task.outputs.min(), task.outputs.max()
-    sums_to_one = task.units > 1 and low >= 0 and np.allclose(task.outputs.sum(-1), 1, atol=2e-2)
+    sums_to_one = task.units > 1 and low >= 0 and task.sums_to_one
     if task.config.get("from_logits") or task.kind == "ctc":
         if ending in _SQUASHING or (ending is None and sums_to_one):
             return (
@@ -341,7 +345,7 @@ def _out_of_reach(task: _Task) -> str | None:
             "without an activation, or bring the targets into that range."
         )
     sums = y.sum(axis=-1, dtype=np.float64)  # A sum of 0 stands for padding.
-    is_spread = name == "softmax" and np.allclose(task.outputs.sum(-1), 1, atol=2e-2)
+    is_spread = name == "softmax" and task.sums_to_one
     if is_spread and (share := np.mean((np.abs(sums - 1) > 0.1) & (sums != 0))) > 0.1:
         return (
             f"The softmax of '{layer}' sums to 1, but the targets of {share:.0%} of the samples do "

@@ -24,6 +24,7 @@ from keras_rnn.batch.refusals import require_count, require_tensorflow
 from keras_rnn.diagnosis.dashboard import Dashboard, Samples
 from keras_rnn.diagnosis.findings import Finding
 from keras_rnn.diagnosis.report import Report
+from keras_rnn.layers.walk import has_stock
 from keras_rnn.loop.batches import Cursor
 from keras_rnn.loop.model_methods import ModelSteps
 from keras_rnn.loop.serial import cond_as_one_op
@@ -46,7 +47,7 @@ class Monitor(keras.callbacks.Callback):
         log_dir: The folder for TensorBoard's event file.
         data: The batch on which the gates and the gradient through time are measured, as `x` or
             `(x, y)`. Of a dataset or generator, the first batch is read. By default it is a
-            batch of the training data.
+            batch of the training data, and always under a Trainer with `truncate` or `state`.
         every: Training steps between the histograms and those measurements. By default they get
             0.5% of the time.
         samples: A function without arguments that returns a string or a list of strings, such as
@@ -250,7 +251,7 @@ class Recorder:
 
     def check(self) -> None:
         """Warns if the first step hid its gradients, or if Keras's own step hid its loss."""
-        is_custom = type(self._model).train_step is not keras.Model.train_step
+        is_custom = not has_stock(self._model, "train_step")
         if not (self._sees_gradients and (self._sees_loss or is_custom)):
             method = "scale_loss" if self._sees_gradients else "apply"
             cause = f"`train_step` did not call `self.optimizer.{method}`"

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import callbacks as stock
 
-from keras_rnn.files import replacing
+from keras_rnn.files import write
 from keras_rnn.layers.walk import is_custom
 from keras_rnn.loop.epochs import Logs
 from keras_rnn.training.callback_state import OwnState
@@ -115,5 +115,4 @@ def _forget_row(logger: stock.CSVLogger, epoch: int) -> None:
     if os.path.isfile(logger.filename):
         lines = Path(logger.filename).read_bytes().splitlines(keepends=True)
         if lines and lines[-1].startswith(f"{epoch}{logger.sep}".encode()):
-            with replacing(Path(logger.filename)) as partial:
-                partial.write_bytes(b"".join(lines[:-1]))
+            write(Path(logger.filename), b"".join(lines[:-1]))

@@ -232,7 +232,7 @@ def _cut(batch: Batch, truncate: int | None) -> list[Batch]:
         return [batch]
     first, targets = tf.nest.flatten(batch[0])[0], tf.nest.flatten(batch[1])
     steps = first.shape[1] if len(first.shape) > 1 else None
-    if not steps or any(tuple(y.shape[1:2]) != (steps,) for y in targets if y is not None):
+    if not steps or not all(has_steps(y, steps) for y in targets if y is not None):
         raise ValueError(
             "`truncate` needs dense x and y of shape (batch, steps, ...), with a target for each "
             f"step. Received: x {first.shape}, y {[y.shape for y in targets if y is not None]}"
