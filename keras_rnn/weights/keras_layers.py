@@ -288,9 +288,11 @@ def _as_stack(source: Any) -> Any:
 
 
 def _without_other_layers(source: Any) -> Any:
-    """Returns a model's recurrent layers, nested ones included. Anything else is passed on."""
+    """Replaces each model by its recurrent layers, nested ones included."""
     import keras
 
+    if isinstance(source, (list, tuple)):
+        return list(map(_without_other_layers, source))
     if not isinstance(source, keras.Model):
         return source
     kinds = keras.Model, keras.layers.RNN, keras.layers.Bidirectional
@@ -303,9 +305,7 @@ def _cells_by_direction(
     """Yields, for each layer of a stack, the cell of each direction."""
     import keras
 
-    if isinstance(source, keras.Sequential):
-        source = source.layers
-    elif isinstance(source, keras.layers.StackedRNNCells):
+    if isinstance(source, keras.layers.StackedRNNCells):
         source = source.cells
     is_bidirectional = isinstance(source, keras.layers.Bidirectional)
     leading = source.forward_layer if is_bidirectional else source

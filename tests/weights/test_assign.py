@@ -33,6 +33,15 @@ def test_the_recurrent_layers_of_a_model():
     assert_close(model(case.x), torch_output(torch_module(case), case.x))
 
 
+def test_a_list_may_hold_models():
+    case, x = Case("gru", layers=2), keras.Input((None, 4))
+    grus = [keras.layers.GRU(4, return_sequences=True) for _ in range(2)]
+    first = keras.Sequential([keras.Input((None, 3)), grus[0], keras.layers.Dropout(0.5)])
+    second = keras.Model(x, grus[1](x))
+    weights.assign([first, second], from_module(case))
+    assert_close(second(first(case.x)), torch_output(torch_module(case), case.x))
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
