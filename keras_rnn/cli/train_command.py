@@ -20,6 +20,7 @@ from keras_rnn.text.corpus import BUNDLED_NAMES, MODES, Corpus
 from keras_rnn.text.folders import claim_folder, latest_folder
 from keras_rnn.text.run import Parts, Run, holds_run
 from keras_rnn.text.speller import frozen_speller
+from keras_rnn.weights import catalog
 
 _LOGS = Path("logs")
 _SETTINGS = "cell", "units", "layers", "steps", "batch_size", "seed"
@@ -117,7 +118,7 @@ def _reopened(arguments: Namespace) -> Run:
     stored = {"mode": run.mode, **asdict(run.architecture), **asdict(run.recipe)}
     for name in sorted({*_SETTINGS, "mode", "preset"} - {"steps"}):
         if getattr(arguments, name) not in (None, stored[name]):
-            flag = "--" + name.replace("_", "-")
+            flag = catalog.flag(name)
             raise ValueError(f"{run.folder} has {flag} {stored[name]}. Leave out {flag} to resume.")
     recovery.require_checkpoint(run)
     _check_data(run, arguments, run.recipe.seed)

@@ -146,8 +146,8 @@ class RNNWeights:
         return any(arrays.b_input is not None for layer in self._layers for arrays in layer)
 
     def __repr__(self) -> str:
-        names = "cell input_size hidden_size num_layers bidirectional activation reset_after"
-        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
+        names = *SIZES, "activation", "reset_after"
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"RNNWeights({fields}, {'reverse=True, ' * self.reverse}dtype={self.dtype.name})"
 
     def run(self, x: ArrayLike, initial_state: Any = None, *, return_state: bool = False) -> Any:

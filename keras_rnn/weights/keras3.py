@@ -14,7 +14,7 @@ from keras_rnn.files import open_zip, scratch
 from keras_rnn.weights import guards, hdf5, keras_config
 from keras_rnn.weights.catalog import natural_order
 from keras_rnn.weights.core import RNNWeights
-from keras_rnn.weights.keras_config import Entry, KerasVersion, layer_name, snake_case
+from keras_rnn.weights.keras_config import Entry, KerasVersion, filed_as, layer_name
 from keras_rnn.weights.keras_layers import stock_model
 from keras_rnn.weights.saved import Order, SavedLayer, SavedTree, Weight
 
@@ -165,12 +165,10 @@ def _entries(model: Entry | None, names: dict[str, str]) -> dict[str, Entry]:
 
 
 def _entries_by_path(model: Entry | None, path: str) -> Iterator[tuple[str, Entry]]:
-    """Yields a model's layers as Keras files them: by their class, with a counter for repeats."""
+    """Yields a model's layers with the paths under which Keras files them."""
     uses: Counter[str] = Counter()
     for layer in keras_config.sublayers(model):
-        key = snake_case(keras_config.class_name(layer))
-        own = f"{path}layers/{key}" + (f"_{uses[key]}" if uses[key] else "")
-        uses[key] += 1
+        own = f"{path}layers/{filed_as(keras_config.class_name(layer), uses)}"
         yield own, layer
         if keras_config.unwrapped(layer) is not layer:
             yield (own := f"{own}/layer"), (layer := layer["config"]["layer"])

@@ -5,6 +5,7 @@ An entry is a layer's {"class_name": ..., "config": {...}}.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -88,6 +89,12 @@ def parse(text: str | bytes, whole: bool) -> Entry | None:
 
 def snake_case(name: str) -> str:
     return _WORD_START.sub("_", name).lower()
+
+
+def filed_as(class_name: str, uses: Counter[str]) -> str:
+    """Returns a layer's key in a file of Keras 3: its class, with a counter if `uses` has it."""
+    uses[key := snake_case(class_name)] += 1
+    return key if uses[key] == 1 else f"{key}_{uses[key] - 1}"
 
 
 def class_name(entry: Entry) -> str:

@@ -146,7 +146,7 @@ def choose_target(path: Path, format: str | None) -> WriteTarget:
 
 def detect(path: Path, hints: Hints) -> tuple[WeightFormat, Path]:
     """Returns the format, and the path that its reader takes."""
-    if (path / "config.json").is_file() and (path / "metadata.json").is_file():
+    if (path / keras3.CONFIG).is_file() and (path / keras3.METADATA).is_file():
         return KERAS_FOLDER, path
     if folder := tf_paths.saved_model_folder(path):
         return _of_saved_model(folder)
@@ -221,7 +221,7 @@ def _of_archive(path: Path) -> WeightFormat:
         )
     if any(name.endswith("/data.pkl") for name in names):
         return TORCH
-    if "config.json" in names and "metadata.json" in names:
+    if keras3.CONFIG in names and keras3.METADATA in names:
         return KERAS
     if all(name.endswith(".npy") for name in names):
         return NPZ

@@ -10,7 +10,7 @@ import keras
 
 from keras_rnn.backends import internals
 from keras_rnn.layers.walk import own_weights
-from keras_rnn.weights.keras_config import snake_case
+from keras_rnn.weights.keras_config import filed_as, snake_case
 from keras_rnn.weights.keras_layers import CELL_ROLES
 from keras_rnn.weights.saved import Order, Weight, without_counter
 from keras_rnn.weights.whole_model import wiring
@@ -104,13 +104,10 @@ def _items_to(
     """Yields the path from the layer to each child, which is empty for what a wrapper wraps."""
     upstream = wiring.upstream_names(layer)
     is_graph = upstream is not None or isinstance(layer, keras.Sequential)
-    uses: Counter[tuple[str, str]] = Counter()
+    uses: defaultdict[str, Counter[str]] = defaultdict(Counter)  # Each container counts anew.
 
     def filed(child: Any, container: str = "") -> str:
-        """Returns the child's key in a file: its class, and a counter within the container."""
-        key = snake_case(type(child).__name__)
-        uses[container, key] += 1
-        return key if uses[container, key] == 1 else f"{key}_{uses[container, key] - 1}"
+        return filed_as(type(child).__name__, uses[container])
 
     for child in children:
         path, in_layers = attributes.get(id(child), ()), f"layers/{filed(child)}"
