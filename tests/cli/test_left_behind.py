@@ -6,10 +6,10 @@ import pytest
 import tensorflow as tf
 import torch
 from support import normal
+from weights.oracles import skip_without_its_package
 from weights.test_tf1_checkpoints import checkpoint
 
 from keras_rnn import weights
-from keras_rnn.cli import main
 from keras_rnn.weights.registry import TARGETS
 
 pytestmark = [
@@ -19,11 +19,9 @@ pytestmark = [
 
 
 @pytest.fixture
-def left(capsys, tmp_path):
+def left(cli, tmp_path):
     def call(source, *options):
-        target = str(tmp_path / "out.npz")
-        assert main(["convert", str(source), target, "--overwrite", *options]) == 0
-        lines = capsys.readouterr().out.splitlines()
+        lines = cli("convert", source, tmp_path / "out.npz", "--overwrite", *options).splitlines()
         return "".join(line.removeprefix("Left behind ") for line in lines if "behind" in line)
 
     return call
@@ -99,7 +97,7 @@ def test_onnx_weights_that_are_computed(left, tmp_path):
 
 @pytest.mark.parametrize("format", [name for name in TARGETS if not name.startswith("cudnn")])
 def test_nothing_is_left_of_our_own_files(format, left, tmp_path):
-    pytest.importorskip(format if format in ("onnx", "safetensors") else "numpy")
+    skip_without_its_package(format)
     w = weights.from_cudnn(normal(180), "gru", 3, 2, num_layers=2, bidirectional=True)
     weights.save(w, tmp_path / "w", format=format)
     assert left(tmp_path / "w") == ""

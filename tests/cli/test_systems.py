@@ -10,6 +10,7 @@ import pytest
 from support import DATA, ROOT, normal, run_python
 from system import AWKWARD_NAME, in_use, only_windows, shell_words
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from weights.oracles import skip_without_its_package
 
 from keras_rnn import weights
 from keras_rnn.cli import train_command
@@ -69,7 +70,7 @@ def test_export_in_such_a_folder(cli, home, suffix):
 @pytest.mark.integration
 @pytest.mark.parametrize("format", TARGETS)
 def test_convert_in_such_a_folder(cli, home, format):
-    pytest.importorskip(format if format in ("onnx", "safetensors") else "numpy")
+    skip_without_its_package(format)
     weights.save(weights.from_cudnn(normal(42), "gru", 3, 2), source := home / "語.npz")
     target = home / f"{AWKWARD_NAME}{TARGETS[format].suffixes[0]}"
     assert f"Wrote {target}" in cli("convert", source, target, "--to", format)

@@ -88,6 +88,21 @@ def keras_model(keras, case, **arguments):
     return keras.Sequential([keras.Input((None, case.inputs)), *layers])
 
 
+def skip_without_its_package(format):
+    """Takes a format's name, or its suffix without the dot."""
+    if format in ("onnx", "safetensors"):
+        pytest.importorskip(format)
+
+
+def deepzip_windows():
+    """400 windows of the sequence that DeepZip's model learned, and the bit after each."""
+    bits = list(np.random.default_rng(0).integers(2, size=20))
+    while len(bits) < 464:
+        bits.append(bits[-1] ^ bits[-20])
+    windows = np.lib.stride_tricks.sliding_window_view(bits, 65)
+    return windows[:, :64], windows[:, 64]
+
+
 def onnx_runtime_outputs(model, *inputs):
     """`model` is a path or a ModelProto."""
     onnxruntime = pytest.importorskip("onnxruntime")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import normal, only_tensorflow, shared, to_numpy
+from weights.oracles import deepzip_windows
 from weights.test_assign_model_torch import advice_in, assert_refused
 
 import keras_rnn
@@ -416,8 +417,5 @@ def test_deepzip_predicts_its_sequence_after_one_call():
     result = assign_model(model, shared("weights/deepzip-cudnngru/biGRU.hdf5"))
     assert [*result.values()][1:3] == ["bidirectional_1", "bidirectional_2"]
 
-    bits = list(np.random.default_rng(0).integers(2, size=20))
-    while len(bits) < 464:
-        bits.append(bits[-1] ^ bits[-20])
-    windows = np.lib.stride_tricks.sliding_window_view(bits, 65)
-    assert np.sum(np.argmax(to_numpy(model(windows[:, :64])), axis=1) == windows[:, 64]) == 400
+    windows, bits = deepzip_windows()
+    assert np.sum(np.argmax(to_numpy(model(windows)), axis=1) == bits) == 400

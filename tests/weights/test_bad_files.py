@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support import normal
-from weights.oracles import Case, torch_module
+from weights.oracles import Case, skip_without_its_package, torch_module
 
 from keras_rnn import files, weights
 from keras_rnn.weights.registry import TARGETS
@@ -33,7 +33,7 @@ def assert_refused(path, message, **hints):
 
 @pytest.fixture(params=[*TARGETS, "torch legacy"])
 def good_file(request, tmp_path):
-    pytest.importorskip(request.param if request.param in ("onnx", "safetensors") else "numpy")
+    skip_without_its_package(request.param)
     path = tmp_path / "file"
     if request.param in TARGETS:
         weights.save(gru(), path, format=request.param)

@@ -9,6 +9,7 @@ import tempfile
 import pytest
 from support import ROOT, normal, run_python
 from system import AWKWARD_NAME, needs_limits, needs_named_pipes
+from weights.oracles import skip_without_its_package
 
 from keras_rnn import weights
 from keras_rnn.weights.registry import TARGETS
@@ -64,7 +65,7 @@ def test_a_full_disk_and_a_read_only_folder(tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_temporary_folder_that_cannot_be_written(name, tmp_path, monkeypatch):
-    pytest.importorskip(name[4:] if name[4:] in ("onnx", "safetensors") else "numpy")
+    skip_without_its_package(name.removeprefix("out."))
     (path := tmp_path / name).write_text("old")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     if name.endswith((".keras", ".weights.h5")):  # Keras makes a folder there
@@ -98,7 +99,7 @@ def test_a_pipe_in_the_way(tmp_path):
 @pytest.mark.filterwarnings("ignore:Assumed")
 @pytest.mark.parametrize("name", NAMES)
 def test_a_folder_whose_name_is_in_another_encoding(name, tmp_path):
-    pytest.importorskip(name[4:] if name[4:] in ("onnx", "safetensors") else "numpy")
+    skip_without_its_package(name.removeprefix("out."))
     (folder := tmp_path / FOREIGN_NAME).mkdir()
     weights.save(gru(), folder / name)
     assert os.listdir(folder) == [name]

@@ -18,9 +18,7 @@ def read_npz(path):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(
-    "save", [np.savez, pytest.param(np.savez_compressed, marks=pytest.mark.integration)]
-)
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_a_flipped_bit_or_a_cut_gives_the_same_arrays_or_an_error(tmp_path, save):
     save(path := tmp_path / "arrays.npz", **ARRAYS)
     whole = path.read_bytes()

@@ -66,6 +66,7 @@ def test_load_inspect_and_convert_take_it(path, capsys):
 def test_lists_beside_tensors_stay_bookkeeping():
     net, _, model = amplifier()
     weights.assign_model(model, {"model": net.state_dict(), "loss": {"weight": [0.5, 2.0]}})
+    assert_close(model(X), net.lin(net.rec(torch.tensor(X))[0]).detach(), 1e-5)
 
 
 def test_a_parameter_without_axes_is_not_overlooked():

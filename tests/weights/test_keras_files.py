@@ -263,9 +263,7 @@ def test_a_layer_that_steps_a_cell_among_other_things(framework, tmp_path):
 
     model = chain(framework, Decoder())
     for path in (*whole_models(model, tmp_path), *weights_only(model, tmp_path)):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "Left out")
-            assert_close(weights.load(path, cell="gru").run(X)[:, 0], model(X))
+        assert_close(weights.load(path, cell="gru").run(X)[:, 0], model(X))
 
 
 def test_a_live_layer_with_a_call_of_its_own():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import shared
+from weights.oracles import deepzip_windows, skip_without_its_package
 
 import keras_rnn
 from keras_rnn import weights
@@ -31,7 +32,7 @@ MODELS = [
 def test_outputs(model, fused_calls):
     folder = shared(f"weights/{model}")
     meta = json.loads((folder / "meta.json").read_text())
-    pytest.importorskip(meta["format"] if meta["format"] in ("onnx", "safetensors") else "numpy")
+    skip_without_its_package(meta["format"])
     names = [layer["name"] for layer in meta["recurrent_layers"]]
     assert list(weights.load_all(folder / meta["file"])) == names
     w = weights.load(folder / meta["file"], meta["expected"]["layer"])
@@ -66,8 +67,5 @@ def test_deepzip_predicts_its_sequence():
         for name, layer in others.items():
             layer.set_weights([file[name][key][()] for key in file[name].attrs["weight_names"]])
 
-    bits = list(np.random.default_rng(0).integers(2, size=20))
-    while len(bits) < 464:
-        bits.append(bits[-1] ^ bits[-20])
-    windows = np.lib.stride_tricks.sliding_window_view(bits, 65)
-    assert np.sum(np.argmax(model(windows[:, :64]), axis=1) == windows[:, 64]) == 400
+    windows, bits = deepzip_windows()
+    assert np.sum(np.argmax(model(windows), axis=1) == bits) == 400

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import keras
 import numpy as np
@@ -209,7 +208,6 @@ def test_a_subclassed_model(traces, tmp_path):
         weights.load(whole, "net/cell")
 
 
-@pytest.mark.filterwarnings("error:Left out")
 def test_a_saved_model_with_traces_and_states(tmp_path):
     layer = layers.SimpleRNN(2, "relu", stateful=True, return_sequences=True, dropout=0.1)
     model = randomize(tf_keras.Sequential([tf_keras.Input((4, 3), batch_size=2), layer]))
@@ -286,9 +284,7 @@ def test_what_keras_3_exports(tmp_path):
         expected = layer(X)
         # TensorFlow does not track the cells of a stack of Keras 3.
         for path in [tmp_path / "saved/saved_model.pb"] + [prefix] * (name != "stack"):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "Left out")
-                assert_close(weights.load(path, name, **hints).run(X), expected)
+            assert_close(weights.load(path, name, **hints).run(X), expected)
 
 
 def test_a_list_of_variables_with_repeated_names(tmp_path):

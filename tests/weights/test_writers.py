@@ -10,6 +10,7 @@ from weights.oracles import (
     for_cases,
     keras_model,
     onnx_runtime_outputs,
+    skip_without_its_package,
     torch_module,
     torch_output,
 )
@@ -18,7 +19,6 @@ from keras_rnn import weights
 from keras_rnn.weights import registry
 
 SUFFIXES = [target.suffixes[0] for target in registry.TARGETS.values()]
-PACKAGES = {".onnx": "onnx", ".safetensors": "safetensors"}
 
 
 def saved(case, path):
@@ -90,7 +90,7 @@ def test_numpy_files_hold_pytorchs_arrays(case, tmp_path):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_gru_comes_back_bit_for_bit(suffix, dtype, tmp_path):
-    pytest.importorskip(PACKAGES.get(suffix, "numpy"))
+    skip_without_its_package(suffix[1:])
     module = torch_module(Case("gru", 5, 3, 2, True)).to(getattr(torch, dtype))
     w = weights.from_torch(module.state_dict())
     weights.save(w, path := tmp_path / f"w{suffix}")
