@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import random
@@ -80,20 +81,33 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-@pytest.fixture(params=["portable", library.load().instruction_sets[0]])
-def path(request, monkeypatch, fused_calls):
-    """Runs a test on the portable path and on the kernel, and checks that it did.
+@pytest.fixture
+def on_both_paths(monkeypatch, fused_calls):
+    """Runs a test's `check()` on the portable path and on the kernel, and checks that it did.
 
-    The C++ tests cover the other instruction sets.
+    The test computes its reference once, beforehand. What has a state, a seed or a trace must be
+    made inside `check`. The C++ tests cover the other instruction sets.
     """
-    if request.param == "portable":
-        with keras_rnn.portable():
-            yield request.param
-        assert not fused_calls
-    else:
-        monkeypatch.setenv("KERAS_RNN_INSTRUCTION_SET", request.param)
-        yield request.param
-        assert {call.instruction_set for call in fused_calls} == {request.param}
+    widest = library.load().instruction_sets[0]
+    monkeypatch.setenv("KERAS_RNN_INSTRUCTION_SET", widest)
+    checks = []
+
+    def run(check):
+        checks.append(check)
+        for path, scope, expected in (
+            ("portable", keras_rnn.portable, set()),
+            ("fused", contextlib.nullcontext, {widest}),
+        ):
+            fused_calls.clear()
+            try:
+                with scope():
+                    check()
+                assert {call.instruction_set for call in fused_calls} == expected
+            except Exception as error:
+                raise AssertionError(f"On the {path} path: {error}") from error
+
+    yield run
+    assert checks, "The test has not called `on_both_paths`."
 
 
 @pytest.fixture

@@ -75,10 +75,9 @@ def draw_arguments(random, name):
     return arguments
 
 
-@pytest.mark.integration(but=3)
-@pytest.mark.release(but=27)
-@pytest.mark.parametrize("seed", release_from(40, range(100)))
-def test_random_configuration(seed, path):
+@pytest.mark.integration(but=2)
+@pytest.mark.parametrize("seed", release_from(20, range(100)))
+def test_random_configuration(seed, on_both_paths):
     random = np.random.default_rng(seed)
     name = ["GRU", "LSTM", "GRU", "LSTM", "SimpleRNN"][seed % 5]
     arguments = draw_arguments(random, name)
@@ -89,13 +88,13 @@ def test_random_configuration(seed, path):
     batch, steps = int(random.integers(1, 10)), int(random.integers(1, 8 if is_bounded else 4))
     shape = (batch, steps, int(random.choice(SIZES)))
 
-    ours = getattr(keras_rnn, name)(**arguments, dtype=policy)
-    stock = getattr(keras.layers, name)(**arguments, dtype=dtype)
-    stock.supports_masking = True
-    ours.fix_masks = BACKEND != "jax"  # where stock puts out the state before a row begins
-    for layer in (ours, stock):
+    def built(module, dtype):
+        layer = getattr(module, name)(**arguments, dtype=dtype)
         layer.build(shape)
-        randomize(layer, seed)
+        return randomize(layer, seed)
+
+    stock, compute_dtype = built(keras.layers, dtype), policy.removeprefix("mixed_")
+    stock.supports_masking = True
 
     def values(*shape):
         return (np.round(random.normal(size=shape) * 16) / 32).astype(dtype)
@@ -103,7 +102,7 @@ def test_random_configuration(seed, path):
     def rounded_stock(*args, **kwargs):
         """Gets the same rounded gradients as ours, whose error a sum that cancels magnifies."""
         outputs = keras.tree.flatten(stock(*args, **kwargs))
-        return [keras.ops.cast(y, ours.compute_dtype) for y in outputs]
+        return [keras.ops.cast(y, compute_dtype) for y in outputs]
 
     rounded_stock.trainable_variables = stock.trainable_variables
 
@@ -111,14 +110,22 @@ def test_random_configuration(seed, path):
     if BACKEND == "torch" and "hard_sigmoid" in arguments.values():
         tolerance = max(tolerance, 1e-6)  # PyTorch's gradient has the slope in float32
 
+    calls = []
     for _ in range(2):  # the second call sees the stored state and the next dropout masks
         x, mask = values(*shape), draw_mask(random, batch, steps)
         states = [values(batch, n) for n in stock.state_size] if random.random() < 0.5 else None
         call = {"mask": mask, "training": bool(random.random() < 0.8)}
-        actual = outputs_and_gradients(ours, x, states, **call)
-        expected = outputs_and_gradients(rounded_stock, x, states, **call)
-        assert_close(actual, expected, tolerance)
-        assert {keras.backend.standardize_dtype(y.dtype) for y in actual[0]} == {ours.compute_dtype}
+        calls.append((x, states, call, outputs_and_gradients(rounded_stock, x, states, **call)))
+
+    def check():
+        ours = built(keras_rnn, policy)
+        ours.fix_masks = BACKEND != "jax"  # where stock puts out the state before a row begins
+        for x, states, call, expected in calls:
+            actual = outputs_and_gradients(ours, x, states, **call)
+            assert_close(actual, expected, tolerance)
+            assert {keras.backend.standardize_dtype(y.dtype) for y in actual[0]} == {compute_dtype}
+
+    on_both_paths(check)
 
 
 @pytest.mark.release(but=4)
@@ -222,10 +229,10 @@ def test_our_cells_inside_the_stock_rnn():
     assert_close(*(outputs_and_gradients(layer, x, training=True) for layer in (ours, stock)))
 
 
-@pytest.mark.release(but=4)
+@pytest.mark.release(but=3)
 @pytest.mark.integration
 @pytest.mark.parametrize("seed", range(8))
-def test_stacked_cells(seed, path):
+def test_stacked_cells(seed, on_both_paths):
     random = np.random.default_rng(seed)
     names = "return_sequences", "go_backwards", "zero_output_for_mask"
     flags = {name: bool(seed >> bit & 1) for bit, name in enumerate(names)}
@@ -235,14 +242,21 @@ def test_stacked_cells(seed, path):
         cells = [m.GRUCell(5, **dropout), m.SimpleRNNCell(9, **dropout), m.LSTMCell(4, **dropout)]
         return m.RNN(cells[seed % 3 :] + cells[: seed % 3], return_state=True, **flags)
 
-    ours, stock = ours_and_stock(make, (4, 6, 3))
+    _, stock = ours_and_stock(make, (4, 6, 3))
     x, states = normal(4, 6, 3), draw_states(4, stock.state_size)
     call = {"mask": random.random((4, 6)) < 0.6, "training": True}
     if BACKEND == "jax" and not stock.zero_output_for_mask:
         del call["mask"]  # there stock repeats the first cell's state, and fails on its width
-    assert_close(*(outputs_and_gradients(layer, x, states, **call) for layer in (ours, stock)))
-    for given in (None, states):
-        keras.tree.assert_same_structure(ours(x, given), stock(x, given))
+    expected = outputs_and_gradients(stock, x, states, **call)
+    structures = [(given, stock(x, given)) for given in (None, states)]
+
+    def check():
+        ours, _ = ours_and_stock(make, x.shape)  # Its seeds start anew.
+        assert_close(outputs_and_gradients(ours, x, states, **call), expected)
+        for given, structure in structures:
+            keras.tree.assert_same_structure(ours(x, given), structure)
+
+    on_both_paths(check)
 
 
 @pytest.mark.integration
@@ -250,7 +264,7 @@ def test_stacked_cells(seed, path):
     ("name", "merge_mode"), [("GRU", "concat"), ("GRU", "sum"), ("GRU", None), ("LSTM", "concat")]
 )
 @pytest.mark.parametrize("return_sequences", [True, False])
-def test_bidirectional(name, merge_mode, return_sequences, path):
+def test_bidirectional(name, merge_mode, return_sequences, on_both_paths):
     ours, stock = ours_and_stock(
         lambda m: m.Bidirectional(
             getattr(m, name)(5, return_sequences=return_sequences, return_state=True), merge_mode
@@ -259,7 +273,8 @@ def test_bidirectional(name, merge_mode, return_sequences, path):
     )
     x, states = normal(4, 6, 3), draw_states(4, 2 * stock.forward_layer.state_size)
     mask = np.arange(6) < np.array([[6], [3], [0], [1]])
-    assert_close(*(outputs_and_gradients(layer, x, states, mask=mask) for layer in (ours, stock)))
+    expected = outputs_and_gradients(stock, x, states, mask=mask)
+    on_both_paths(lambda: assert_close(outputs_and_gradients(ours, x, states, mask=mask), expected))
 
 
 @pytest.mark.parametrize("name", [*LAYERS, *CELLS, "RNN", "Bidirectional", "TimeDistributed"])
@@ -289,11 +304,16 @@ def test_a_shape_may_hold_integers_of_numpy():
     assert keras_rnn.GRU(2).compute_output_shape((4, np.int64(5), 3)) == (4, 2)
 
 
-def test_integer_input_and_an_empty_batch(path):
+def test_integer_input_and_an_empty_batch(on_both_paths):
     ours, stock = ours_and_stock(lambda m: m.GRU(3, return_sequences=True), (None, 4, 2))
     x = np.arange(16).reshape(2, 4, 2)
-    assert_close(ours(x), stock(x))
-    assert ours(np.zeros((0, 4, 2))).shape == (0, 4, 3)
+    expected = stock(x)
+
+    def check():
+        assert_close(ours(x), expected)
+        assert ours(np.zeros((0, 4, 2))).shape == (0, 4, 3)
+
+    on_both_paths(check)
 
 
 @pytest.mark.parametrize("name", CELLS)

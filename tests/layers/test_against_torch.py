@@ -26,12 +26,12 @@ def to_keras_order(tensor, is_gru):
     return array.T
 
 
-@pytest.mark.release(but=53)
+@pytest.mark.release(but=27)
 @pytest.mark.integration
 @pytest.mark.parametrize("units", [1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", ["GRU", "LSTM", "SimpleRNN"])
-def test_outputs_and_gradients_around_the_vector_width(name, dtype, units, path):
+def test_outputs_and_gradients_around_the_vector_width(name, dtype, units, on_both_paths):
     batch, steps, features, is_gru = units % 7 + 1, 6, 35 - units, name == "GRU"
     torch.manual_seed(units)
     module = getattr(torch.nn, name.removeprefix("Simple"))(features, units, batch_first=True)
@@ -54,26 +54,31 @@ def test_outputs_and_gradients_around_the_vector_width(name, dtype, units, path)
     loss.backward()
     gradients = keras_arrays([p.grad for p in module.parameters()], merge=lambda first, _: first)
     expected = [*(t.detach() for t in outputs), *(t.grad for t in inputs), *gradients]
+    expected = [e.numpy() if torch.is_tensor(e) else e for e in expected]
 
-    for source in (keras_rnn, keras.layers):
+    def check(source=keras_rnn):
         layer = getattr(source, name)(units, return_sequences=True, return_state=True, dtype=dtype)
         layer.build(x.shape)
         layer.set_weights(keras_arrays(module.parameters(), merge=np.add))
-        actual = outputs_and_gradients(layer, x, states)
-        assert_close(
-            actual, [e.numpy() if torch.is_tensor(e) else e for e in expected], TOLERANCE[dtype]
-        )
+        assert_close(outputs_and_gradients(layer, x, states), expected, TOLERANCE[dtype])
+
+    check(keras.layers)
+    on_both_paths(check)
 
 
-def test_the_reference_gru_step(path):
+def test_the_reference_gru_step(on_both_paths):
     case = {name: np.array(value) for name, value in reference("gru_cell").items()}
     w = weights.from_canonical(*(case[n] for n in ("w_input", "w_recur", "b_input", "b_recur")))
     layer = weights.to_keras(w)
     x, h = to_tensor(case["input"]), to_tensor(case["hidden"])
-    results = [
-        layer(x[:, None], initial_state=h),
-        layer.cell(x, [h])[0],
-        w.run(case["input"][:, None], case["hidden"])[:, 0],
-    ]
-    for result in results:
-        np.testing.assert_allclose(to_numpy(result), case["next_hidden"], rtol=0, atol=1e-10)
+
+    def check():
+        results = [
+            layer(x[:, None], initial_state=h),
+            layer.cell(x, [h])[0],
+            w.run(case["input"][:, None], case["hidden"])[:, 0],
+        ]
+        for result in results:
+            np.testing.assert_allclose(to_numpy(result), case["next_hidden"], rtol=0, atol=1e-10)
+
+    on_both_paths(check)

@@ -35,7 +35,7 @@ def pair(request):
 
 
 @only_tensorflow
-def test_one_trace_serves_any_batch_size_and_length(pair, path):
+def test_one_trace_serves_any_batch_size_and_length(pair, on_both_paths, fused_calls):
     ours, stock = pair
 
     def gradients(layer, x):
@@ -45,13 +45,18 @@ def test_one_trace_serves_any_batch_size_and_length(pair, path):
             loss = tf.reduce_sum(y**2)
         return y, tape.gradient(loss, [x, *layer.trainable_variables])
 
-    traced = tf.function(lambda x: gradients(ours, x)).get_concrete_function(
-        tf.TensorSpec((None, None, 4))
-    )
-    assert traced.structured_outputs[0].shape.as_list() == [None, None, 6]
-    assert ("KerasRnnBackward" in op_types(traced)) == (path != "portable")
-    for x in (tf.constant(normal(2, 7, 4)), tf.constant(normal(5, 1, 4))):
-        assert_close(traced(x), gradients(stock, x))
+    inputs = tf.constant(normal(2, 7, 4)), tf.constant(normal(5, 1, 4))
+    expected = [gradients(stock, x) for x in inputs]
+
+    def check():
+        traced = tf.function(lambda x: gradients(ours, x)).get_concrete_function(
+            tf.TensorSpec((None, None, 4))
+        )
+        assert traced.structured_outputs[0].shape.as_list() == [None, None, 6]
+        assert ("KerasRnnBackward" in op_types(traced)) == bool(fused_calls)
+        assert_close(list(map(traced, inputs)), expected)
+
+    on_both_paths(check)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -219,7 +224,7 @@ def test_second_derivatives_of_a_traced_layer(pair):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("jit_compile", release_from(1, ["auto", True]))
+@pytest.mark.parametrize("jit_compile", ["auto", True])
 def test_fit_of_a_subclassed_model(jit_compile, fused_calls):
     if jit_compile is True and BACKEND == "torch":
         pytest.skip("torch.compile takes minutes on stock's loop; tests/backends compiles ours")

@@ -79,11 +79,12 @@ def test_time_distributed_over_an_unknown_length(inner):
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
 @pytest.mark.parametrize("name", GATED)
-def test_masked_values_reach_nothing(name, junk, path):
+def test_masked_values_reach_nothing(name, junk, on_both_paths):
     ours, stock = ours_and_stock(lambda m: getattr(m, name)(5, return_sequences=True), (3, 4, 2))
     x, mask = normal(3, 4, 2), np.array([[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 1, 1]], bool)
-    actual = outputs_and_gradients(ours, np.where(mask[..., None], x, np.float32(junk)), mask=mask)
-    assert_close(actual, outputs_and_gradients(stock, x, mask=mask))
+    expected = outputs_and_gradients(stock, x, mask=mask)
+    spoiled = np.where(mask[..., None], x, np.float32(junk))
+    on_both_paths(lambda: assert_close(outputs_and_gradients(ours, spoiled, mask=mask), expected))
 
 
 def test_masked_values_reach_nothing_in_other_cells():
@@ -95,25 +96,32 @@ def test_masked_values_reach_nothing_in_other_cells():
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "sigmoid", "hard_sigmoid", "linear"])
 @pytest.mark.parametrize("cls", [GRU, LSTM, SimpleRNN])
-def test_nan_at_a_valid_step_shows(cls, activation, path):
+def test_nan_at_a_valid_step_shows(cls, activation, on_both_paths):
     x = normal(2, 4, 3)
     x[0, 2, 1] = np.nan
-    (y,), gradients = outputs_and_gradients(cls(9, activation, return_sequences=True), x)
-    expected = np.zeros(y.shape, bool)
+    layer, expected = cls(9, activation, return_sequences=True), np.zeros((2, 4, 9), bool)
     expected[0, 2:] = True
-    np.testing.assert_array_equal(np.isnan(to_numpy(y)), expected)
-    assert np.isnan(to_numpy(gradients[1])).any()
+
+    def check():
+        (y,), gradients = outputs_and_gradients(layer, x)
+        np.testing.assert_array_equal(np.isnan(to_numpy(y)), expected)
+        assert np.isnan(to_numpy(gradients[1])).any()
+
+    on_both_paths(check)
 
 
 @pytest.mark.parametrize("name", GATED)
-def test_an_infinite_input_saturates_the_gates_as_in_stock(name, path):
+def test_an_infinite_input_saturates_the_gates_as_in_stock(name, on_both_paths):
     ours, stock = ours_and_stock(lambda m: getattr(m, name)(5, return_sequences=True), (1, 3, 2))
     x = normal(1, 3, 2)
     x[0, 1, 0] = np.inf
-    (y, (d_x, *_)), (expected_y, (expected_d_x, *_)) = (
-        outputs_and_gradients(layer, x) for layer in (ours, stock)
-    )
-    assert_close([y, d_x], [expected_y, expected_d_x])
+
+    def results(layer):
+        y, (d_x, *_) = outputs_and_gradients(layer, x)
+        return y, d_x
+
+    expected = results(stock)
+    on_both_paths(lambda: assert_close(results(ours), expected))
 
 
 @pytest.mark.integration
@@ -160,27 +168,33 @@ def test_time_major(cls):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("steps_per_call", [1000, 1])
-def test_a_slow_unit_moves_under_bfloat16(steps_per_call, path):
-    layer = GRU(1, stateful=True, dtype="mixed_bfloat16")
-    layer.build((1, None, 1))
-    layer.set_weights([np.zeros((1, 3)), np.zeros((1, 3)), np.array([[7.0, 0, 20], [0, 0, 0]])])
-    call = traced(layer)
-    for _ in range(1000 // steps_per_call):
-        y = call(keras.ops.zeros((1, steps_per_call, 1)))
-    z = 1 / (1 + np.exp(-7.0))
-    assert_close(y, np.full((1, 1), 1 - z**1000), 2**-8)
+def test_a_slow_unit_moves_under_bfloat16(steps_per_call, on_both_paths):
+    def check():
+        layer = GRU(1, stateful=True, dtype="mixed_bfloat16")
+        layer.build((1, None, 1))
+        layer.set_weights([np.zeros((1, 3)), np.zeros((1, 3)), np.array([[7.0, 0, 20], [0, 0, 0]])])
+        call = traced(layer)
+        for _ in range(1000 // steps_per_call):
+            y = call(keras.ops.zeros((1, steps_per_call, 1)))
+        z = 1 / (1 + np.exp(-7.0))
+        assert_close(y, np.full((1, 1), 1 - z**1000), 2**-8)
+
+    on_both_paths(check)
 
 
 @pytest.mark.integration
 @pytest.mark.parametrize("steps_per_call", [600, 1])
-def test_an_lstm_counts_past_256_under_bfloat16(steps_per_call, path):
-    layer = LSTM(1, stateful=True, return_state=True, dtype="mixed_bfloat16")
-    layer.build((1, None, 1))
-    layer.set_weights([np.zeros((1, 4)), np.zeros((1, 4)), np.full(4, 30.0)])  # c' = c + 1
-    call = traced(layer)
-    for _ in range(600 // steps_per_call):
-        _, _, c = call(keras.ops.zeros((1, steps_per_call, 1)))
-    assert_close(c, np.full((1, 1), 600), tolerance=0)
+def test_an_lstm_counts_past_256_under_bfloat16(steps_per_call, on_both_paths):
+    def check():
+        layer = LSTM(1, stateful=True, return_state=True, dtype="mixed_bfloat16")
+        layer.build((1, None, 1))
+        layer.set_weights([np.zeros((1, 4)), np.zeros((1, 4)), np.full(4, 30.0)])  # c' = c + 1
+        call = traced(layer)
+        for _ in range(600 // steps_per_call):
+            _, _, c = call(keras.ops.zeros((1, steps_per_call, 1)))
+        assert_close(c, np.full((1, 1), 600), tolerance=0)
+
+    on_both_paths(check)
 
 
 def test_simple_rnn_keeps_its_activity_regularizer():
@@ -191,13 +205,14 @@ def test_simple_rnn_keeps_its_activity_regularizer():
 
 
 @pytest.mark.parametrize("name", GATED)
-def test_unrolled_backwards_zeroes_the_masked_steps(name, path):
+def test_unrolled_backwards_zeroes_the_masked_steps(name, on_both_paths):
     flags = {"return_sequences": True, "go_backwards": True, "zero_output_for_mask": True}
     ours, stock = ours_and_stock(
         lambda m: getattr(m, name)(3, unroll=m is keras_rnn, **flags), (1, 4, 2)
     )
     x, mask = normal(1, 4, 2), np.array([[1, 1, 1, 0]], bool)
-    assert_close(ours(x, mask=mask), stock(x, mask=mask))
+    expected = stock(x, mask=mask)
+    on_both_paths(lambda: assert_close(ours(x, mask=mask), expected))
 
 
 @pytest.mark.parametrize("name", GATED)

@@ -22,28 +22,34 @@ def tokens(batch, steps, seed=0):
 
 
 @pytest.mark.parametrize("case_index", [0, 1], ids=["clipping idle", "clipping active"])
-def test_the_reference_step(case_index, path):
+def test_the_reference_step(case_index, on_both_paths):
     data = reference("rnn_train_step")
     case = data["cases"][case_index]
     names = ["kernel", "recurrent_kernel", "bias", "output_kernel", "output_bias"]
-    x, state = keras.Input((None, 4), dtype="float64"), keras.Input((5,), dtype="float64")
-    rnn = keras_rnn.SimpleRNN(5, return_sequences=True, return_state=True, dtype="float64")
-    y, new_state = rnn(x, initial_state=state)
-    model = keras.Model([x, state], [keras.layers.Dense(4, dtype="float64")(y), new_state])
-    model.set_weights([np.array(data["weights"][name]) for name in names])
 
-    loss = CROSS_ENTROPY(from_logits=True, reduction="sum", dtype="float64")
-    trainer = Trainer(model, keras.optimizers.SGD(0.01), loss, clip_value=case["clip_value"])
-    result = trainer.step(
-        np.eye(4)[[data["inputs"]]], [data["targets"]], state=[data["initial_state"]]
-    )
+    def check():
+        x, state = keras.Input((None, 4), dtype="float64"), keras.Input((5,), dtype="float64")
+        rnn = keras_rnn.SimpleRNN(5, return_sequences=True, return_state=True, dtype="float64")
+        y, new_state = rnn(x, initial_state=state)
+        model = keras.Model([x, state], [keras.layers.Dense(4, dtype="float64")(y), new_state])
+        model.set_weights([np.array(data["weights"][name]) for name in names])
 
-    pairs = [(result.loss, case["loss"]), (result.state[0], case["last_state"])]
-    pairs += zip(result.gradients, (case["clipped_gradients"][name] for name in names), strict=True)
-    for actual, expected in pairs:
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-10)
-    for actual, name in zip(model.get_weights(), names, strict=True):
-        np.testing.assert_allclose(actual, case["weights_after_sgd"][name], rtol=0, atol=1e-8)
+        loss = CROSS_ENTROPY(from_logits=True, reduction="sum", dtype="float64")
+        trainer = Trainer(model, keras.optimizers.SGD(0.01), loss, clip_value=case["clip_value"])
+        result = trainer.step(
+            np.eye(4)[[data["inputs"]]], [data["targets"]], state=[data["initial_state"]]
+        )
+
+        pairs = [(result.loss, case["loss"]), (result.state[0], case["last_state"])]
+        pairs += zip(
+            result.gradients, (case["clipped_gradients"][name] for name in names), strict=True
+        )
+        for actual, expected in pairs:
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-10)
+        for actual, name in zip(model.get_weights(), names, strict=True):
+            np.testing.assert_allclose(actual, case["weights_after_sgd"][name], rtol=0, atol=1e-8)
+
+    on_both_paths(check)
 
 
 @pytest.mark.parametrize("clipping", [{}, {"clip_value": 0.5}, {"clip_global_norm": 2.0}], ids=str)
