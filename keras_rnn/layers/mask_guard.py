@@ -1,4 +1,4 @@
-"""Keeps a mask that stock Keras would have dropped from breaking what it now reaches.
+"""Keeps a mask that stock Keras would have dropped from breaking what it goes on to reach.
 
 Keras gives a mask to every later layer, loss and metric without asking whether it fits: a CTC loss
 has one value for each row, and Softmax lines a mask up with the classes. A layer cannot see what
@@ -108,6 +108,11 @@ def are_compatible(first: Sequence[int | None], second: Sequence[int | None]) ->
     """Returns whether two shapes agree wherever both are known."""
     pairs = zip(known_sizes(first), known_sizes(second), strict=False)
     return len(first) == len(second) and all(None in (a, b) or a == b for a, b in pairs)
+
+
+def of_frames(mask: Tensor) -> Tensor:
+    """`Masking` gives a value for each place of a frame. A frame counts unless it is empty."""
+    return ops.any(mask, axis=tuple(range(2, len(mask.shape)))) if len(mask.shape) > 2 else mask
 
 
 def is_marked(mask: Any) -> bool:
@@ -243,7 +248,7 @@ def readable(layer: keras.Layer, x: Tensor, mask: Tensor, *, in_graph: bool = Fa
             if own_rank < 2 or is_symbolic:
                 return None
             if each is layer:
-                return mark(ops.any(mask, axis=tuple(range(2, rank))))
+                return mark(of_frames(mask))
         if isinstance(each, layers.GlobalAveragePooling1D):
             if spare_axes != 1 or own_rank < 2 or each.data_format != "channels_last":
                 return None

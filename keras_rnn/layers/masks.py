@@ -8,7 +8,7 @@ from keras import ops
 from keras_rnn.backends import framework, internals
 from keras_rnn.backends.recurrence import Tensor, leaves
 from keras_rnn.layers import mask_guard
-from keras_rnn.layers.mask_guard import Change, are_compatible
+from keras_rnn.layers.mask_guard import Change, are_compatible, of_frames
 from keras_rnn.layers.walk import has_users_call
 
 
@@ -61,7 +61,7 @@ class MaskKeeper(keras.Layer):
         if mask is None or not self.fix_masks:
             return mask
         mask_guard.report(self, Change.PASSES_ON)
-        return mask_guard.mark(_of_frames(mask), self.name)
+        return mask_guard.mark(of_frames(mask), self.name)
 
     def _attach_masks(self, outputs: Any, mask: Tensor | None) -> None:
         """Sets the outputs' masks where Keras would not: for ragged input, or over another mask."""
@@ -85,7 +85,7 @@ def pad_and_mask(
         sequences, steps = backend.pad(sequences)
         mask = steps if mask is None else mask
     shape = tuple(leaves(sequences)[0].shape)
-    expected, of_steps = shape[:2], _of_frames if len(shape) > 3 else _without_last_one
+    expected, of_steps = shape[:2], of_frames if len(shape) > 3 else _without_last_one
     if mask is None and or_attached:
         attached = first_mask([internals.get_keras_mask(x) for x in leaves(sequences)])
         if attached is not None and are_compatible(of_steps(attached).shape, expected):
@@ -104,11 +104,6 @@ def pad_and_mask(
 
 def first_mask(masks: Any) -> Tensor | None:
     return next((mask for mask in leaves(masks) if mask is not None), None)
-
-
-def _of_frames(mask: Tensor) -> Tensor:
-    """`Masking` gives a value for each place of a frame. A frame counts unless it is empty."""
-    return ops.any(mask, axis=tuple(range(2, len(mask.shape)))) if len(mask.shape) > 2 else mask
 
 
 def _without_last_one(mask: Tensor) -> Tensor:

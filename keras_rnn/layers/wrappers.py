@@ -226,7 +226,7 @@ class TimeDistributed(MaskKeeper, keras.layers.TimeDistributed):
         # counts unless it is empty.
         rank = len(mask.shape)
         if rank > 2 and made is None and not self._keeps_axes(inputs, rank):
-            mask = ops.any(mask, axis=tuple(range(2, rank)))
+            mask = mask_guard.of_frames(mask)
         return mask_guard.mark(mask, self.name)
 
     def _keeps_axes(self, inputs: Tensor, count: int) -> bool:
