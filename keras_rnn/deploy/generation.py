@@ -161,26 +161,20 @@ class _CodeSource:
     def __init__(self, model: keras.Model, prompt: Any) -> None:
         self._model = model
         self._keys = list(prompt) if isinstance(prompt, Mapping) else None
-        self._is_list = isinstance(prompt, (list, tuple)) and getattr(prompt[0], "ndim", 0) > 1
+        self._is_list = predictors.is_list_of_inputs(prompt)
         given = self.flatten(prompt)
         self.names = self._keys or [f"input_{index}" for index in range(len(given))]
         tables = [x.input_dim for x in all_layers(model) if isinstance(x, keras.layers.Embedding)]
-        self._largest = max(tables, default=None)
+        largest = max(tables, default=None)
         self.feeds: list[Any] = [
-            Feed(0, x.shape[2], True)
-            if getattr(x, "ndim", 2) == 3
-            else Feed(0, self._largest, False)
+            Feed(0, x.shape[2], True) if getattr(x, "ndim", 2) == 3 else Feed(0, largest, False)
             for x in given
         ]
 
     def flatten(self, prompt: Any) -> Sequence[Any]:
-        return (
-            [prompt[key] for key in self._keys]
-            if self._keys
-            else prompt
-            if self._is_list
-            else [prompt]
-        )
+        if self._keys:
+            return [prompt[key] for key in self._keys]
+        return prompt if self._is_list else [prompt]
 
     def whole(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         named = self._keys and dict(zip(self._keys, inputs, strict=True))

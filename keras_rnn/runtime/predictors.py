@@ -237,10 +237,15 @@ class FrozenSource:
         return None if feed.first_part is None else stepper_of(self._frozen, index, inputs)
 
 
+def is_list_of_inputs(prompt: Any) -> bool:
+    """Tells a list of arrays from a list that holds the rows of one."""
+    is_filled = isinstance(prompt, (list, tuple)) and len(prompt) > 0
+    return is_filled and getattr(prompt[0], "ndim", 0) > 1
+
+
 def without_list(prompt: Any) -> Any:
-    """Returns the one input of a model, which may come in a list, as a row of tokens does too."""
-    is_wrapped = isinstance(prompt, (list, tuple)) and len(prompt) == 1
-    return prompt[0] if is_wrapped and getattr(prompt[0], "ndim", 0) > 1 else prompt
+    """Returns the one input of a model, which may come in a list."""
+    return prompt[0] if is_list_of_inputs(prompt) and len(prompt) == 1 else prompt
 
 
 def stepper_of(frozen: "Frozen", index: int, inputs: Sequence[Any]) -> Stepper:

@@ -2,13 +2,12 @@
 
 import itertools
 import pickle
-import warnings
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 from keras import layers
+from support import DATA
 
 import keras_rnn
 from keras_rnn import generate
@@ -23,14 +22,12 @@ from .language_models import (
     translator,
 )
 
-pytestmark = pytest.mark.integration
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.filterwarnings("ignore:.*will therefore destroy the mask"),
+]
 SOURCE = np.array([[3, 1, 4, 1, 5, 2], [2, 6, 5, 0, 0, 0]], "int32")
 START = np.ones((2, 1), "int32")
-
-
-@pytest.fixture(autouse=True)
-def _stock_layers_may_drop_masks():
-    warnings.filterwarnings("ignore", ".*will therefore destroy the mask")
 
 
 def both(model):
@@ -261,6 +258,8 @@ def test_a_subclassed_model():
     model = Wrapped(small("softmax"))
     expected = plain_loop(model, SOURCE, 3)
     np.testing.assert_array_equal(generate(model, SOURCE, 3, temperature=0), expected)
+    with pytest.raises(ValueError, match=r"has the shape \(0,\)"):
+        generate(model, [], 3)
 
 
 def test_feed_names_the_input_that_gets_the_tokens():
@@ -325,7 +324,7 @@ def test_a_model_that_cannot_generate_is_refused(make, message):
 def test_other_things_that_cannot_generate():
     with pytest.raises(TypeError, match="must be a Keras model"):
         generate("model.krnn", [[1]], 3)
-    old = keras_rnn.load_frozen(Path(__file__).parents[1] / "data/frozen_format_1_text.krnn")
+    old = keras_rnn.load_frozen(DATA / "frozen_format_1_text.krnn")
     with pytest.raises(ValueError, match="Freeze it again"):
         generate(old, [[1]], 3)
     model = small()
