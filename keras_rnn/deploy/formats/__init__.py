@@ -124,7 +124,7 @@ def export(
     if (format_ := _BY_SUFFIX.get(path.suffix.lower())) is None:
         raise ValueError(
             "The path must end in .krnn (a frozen model), .onnx (ONNX), .tflite (LiteRT), .c (C "
-            f"source), .mjs or .js (a web module), or have no extension (a SavedModel folder). "
+            "source), .mjs or .js (a web module), or have no extension (a SavedModel folder). "
             f"Received: {path}"
         )
     if chunk is not None and not streaming:

@@ -84,6 +84,10 @@ class Reference:
             rows, steps = self.sample[self.graph.inputs.index(self.sequences[0])].shape[:2]
         return rows, max(self.in_whole_chunks(steps), 2 * self.chunk)
 
+    def length_of_stream(self, plan: Plan) -> int:
+        """Returns a valid length that, if the model allows, also fills every history."""
+        return self.valid_length + (plan.lookback if self.takes_any_length else 0)
+
     def in_whole_chunks(self, steps: int) -> int:
         return steps + -steps % self.chunk
 

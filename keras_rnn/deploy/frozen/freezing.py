@@ -46,7 +46,7 @@ class Checked:
     dtype: str
     tolerance: float
     reference: Reference = field(init=False)
-    difference: float = field(init=False)  # It may only be that of rounding.
+    difference: float = field(init=False)  # It is the largest that the comparison found.
 
 
 @quiet.without_logs()
@@ -169,7 +169,7 @@ def _compare_short(frozen: Frozen, reference: Reference) -> Iterator[Comparison]
 
 def _compare_stream(frozen: Frozen, reference: Reference, plan: Plan) -> Iterator[Comparison]:
     """Feeds a stream in two calls, so that every state is carried."""
-    steps = reference.valid_length + (plan.lookback if reference.takes_any_length else 0)
+    steps = reference.length_of_stream(plan)
     if steps % plan.period:
         return  # The model takes no length at which a stream's results could be compared.
     known = reference.run_from_zero_states(plan, 2, steps)

@@ -63,6 +63,12 @@ def backwards(builder: Builder, x: Array, within_frame: Sequence[Any] = ()) -> A
     return _taken(builder, x, -1, -1, x.clock(), within_frame)
 
 
+def running(builder: Builder, x: Array, kind: str, from_end: bool) -> Array:
+    """Returns a running sum or product, which starts at the first step or at the last."""
+    y = reduced(builder, backwards(builder, x) if from_end else x, kind, is_running=True)
+    return backwards(builder, y) if from_end else y
+
+
 def surrounded(builder: Builder, heads: list[Array], x: Array, tails: list[Array]) -> Array:
     """Joins a sequence with others before and after it, whose lengths are known."""
     for head in reversed(heads):

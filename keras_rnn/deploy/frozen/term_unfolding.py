@@ -190,9 +190,7 @@ class Unfolding:
         return stages.reduced(self._builder, self._stage([term], self._steps[x])[0], "sum")
 
     def _cumulation(self, term: Term, x: Term, _: int) -> Array:
-        ordered = stages.backwards if term.settings[1] else lambda _, x: x
-        given = ordered(self._builder, self._hold(x))
-        return ordered(self._builder, stages.reduced(self._builder, given, "sum", is_running=True))
+        return stages.running(self._builder, self._hold(x), "sum", term.settings[1])
 
     def _slices(self, term: Term, x: Term, axis: int) -> Array:
         """Takes single steps, a slice, or the slices that make up a window."""

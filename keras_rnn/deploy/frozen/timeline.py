@@ -18,7 +18,7 @@ class Timeline:
 
     def __init__(self, function: Callable[..., Any], sources: list[Array]) -> None:
         specs = [tf.TensorSpec((1, *[None] * x.has_time, *x.frame), x.dtype) for x in sources]
-        trace = traced(function, specs, [])
+        trace = traced(function, specs)
         if trace.writes or trace.draws:
             raise needs_length()
         self.inputs, self.outputs, self.growth = trace.inputs, trace.outputs, Growth()

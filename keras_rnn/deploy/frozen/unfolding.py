@@ -231,9 +231,7 @@ class Unfolding:
         if self._axes(op, op.inputs[1]) is None or op.attribute("exclusive"):
             return None
         x, axis = self._hold(op.inputs[0])
-        ordered = stages.backwards if op.attribute("reverse") else lambda _, x: x
-        y = stages.reduced(self._builder, ordered(self._builder, x), op.type[3:], is_running=True)
-        return Held(ordered(self._builder, y), axis)
+        return Held(stages.running(self._builder, x, op.type[3:], op.attribute("reverse")), axis)
 
     def _reversal(self, op: Op) -> Held | None:
         if (axes := self._axes(op, op.inputs[1])) is None:

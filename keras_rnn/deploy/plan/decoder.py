@@ -100,8 +100,7 @@ class Decoder:
         self.proof = Proof(pruned(replace(graph, outputs=[self.scores])), _SOME_SOURCE_LENGTH)
         planner = Planner(self.proof, [tokens], state_inputs=[])
         actions, self._paces = planner.schedule.actions, planner.schedule.paces
-        has_one_rate = all(pace.rate == 1 for pace in self._paces.values())
-        if planner.finish()[0] or not (planner.is_causal and has_one_rate):
+        if planner.finish()[0] or not planner.keeps_step:
             raise ValueError("Its scores do not come with each token.")
         self.encoder = [action.call for action in actions if self._is_encoding(action)]
         self.actions = [action for action in actions if not self._is_encoding(action)]

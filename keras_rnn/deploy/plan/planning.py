@@ -50,6 +50,8 @@ class Plan:
         self.actions, self._paces = planner.schedule.actions, planner.schedule.paces
         self.delay, self._results = planner.finish()
         self.is_causal, self._is_current = planner.is_causal, planner.has_current_summaries
+        # One frame of its only input then always gives the model's last outputs.
+        self.takes_tokens_one_by_one = planner.keeps_step and not (self.delay or graph.inputs[1:])
         self._counts = [self.frames_of(action.call.first) for action in self.actions]
         # The period is the fewest input frames of which every sequence gets a whole number.
         self.period = math.lcm(*(pace.rate.denominator for pace in self._paces.values()))
@@ -83,12 +85,6 @@ class Plan:
         paces = [(self._paces[one.call.first], one) for one in self.actions if one.sliding]
         total = sum(x.shape[1] / pace.rate for pace, one in paces for x in one.states)
         return math.ceil((total + self.delay) / self.period) * self.period
-
-    @property
-    def takes_tokens_one_by_one(self) -> bool:
-        """Returns whether one frame of its only input always gives the model's last outputs."""
-        has_one_rate = all(pace.rate == 1 for pace in self._paces.values())
-        return not self.graph.inputs[1:] and has_one_rate and self.is_causal and not self.delay
 
     def has_time(self, value: ModelValue) -> bool:
         return value in self._paces
@@ -161,6 +157,11 @@ class Planner:
     @property
     def has_current_summaries(self) -> bool:
         return not any(pace.owed for pace in self._summed)
+
+    @property
+    def keeps_step(self) -> bool:
+        """Returns whether it is causal at a single rate. Only `finish` settles that."""
+        return self.is_causal and all(pace.rate == 1 for pace in self._paces.values())
 
     def finish(self) -> tuple[int, dict[ModelValue, ModelValue]]:
         """Returns the delay, and for each output a value that has it, with zeros until then."""

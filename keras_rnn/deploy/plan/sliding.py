@@ -62,8 +62,9 @@ class Sliding:
 
     def padding(self, length: int) -> tuple[int, int]:
         """Returns what comes before and after a sequence of this length."""
-        total = max(self.span - (length - 1) % self.stride - 1, 0)
-        return (total // 2, total - total // 2) if self.is_centred else (self.before, self.after)
+        if self.is_centred:
+            return _same_padding(length, self.span, self.stride)
+        return self.before, self.after
 
     def length(self, length: int) -> int:
         """Returns how many frames it makes of so many."""
@@ -130,8 +131,11 @@ def _padding_across(call: Call) -> tuple[int, int]:
     layer = call.operation
     if layer.padding != "same" or len(layer.strides) != 2:
         return 0, 0
-    last = ((call.first.shape[2] or 1) - 1) % layer.strides[1] + 1
-    total = max(span_of(layer, 1) - last, 0)
+    return _same_padding(call.first.shape[2] or 1, span_of(layer, 1), layer.strides[1])
+
+
+def _same_padding(length: int, span: int, stride: int) -> tuple[int, int]:
+    total = max(span - (length - 1) % stride - 1, 0)
     return total // 2, total - total // 2
 
 

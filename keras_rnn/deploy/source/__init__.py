@@ -106,11 +106,9 @@ def _difference(checked: Checked, source: Source, code: str, module: str, folder
     reference, plan, steps = checked.reference, checked.plan, 1
     expected: list[Any]
     if source.is_stream and plan:
-        length = reference.valid_length + (plan.lookback if reference.takes_any_length else 0)
-        steps = (
-            -(-length // source.frames) if reference.takes_any_length else length // source.frames
-        )
-        length = steps * source.frames if reference.takes_any_length else length
+        length = reference.length_of_stream(plan)
+        length += -length % source.frames if reference.takes_any_length else 0
+        steps = length // source.frames
         known = reference.run_from_zero_states(plan, 2, length)
         inputs = frames_at(plan, known, slice(steps * source.frames))
         has_all = steps * source.frames == length

@@ -37,9 +37,8 @@ class StagesWriter:
         self.body: list[str] = []
         self._sizes = dict(enumerate(sizes))
         self._names: dict[int, str] = {}
-        self.arrays: dict[
-            str, int
-        ] = {}  # These are on the stack, and serve one value after another.
+        # These are on the stack, and serve one value after another.
+        self.arrays: dict[str, int] = {}
         self._free: list[str] = []
         self._deepest = 0
         self.given = [self._new_array(value) for value in range(len(sizes))]

@@ -12,11 +12,10 @@ PANEL = 96  # A matrix is stored in panels of so many columns, which a product r
 _LONGEST_STRING = 4095  # C99 promises no longer one.
 
 
-def comment(text: str, indent: str = "") -> str:
+def comment(text: str) -> str:
     """Returns a comment. It keeps only characters that cannot end it, whoever wrote the text."""
     plain = re.sub(r"[^A-Za-z0-9 _.,:;'`()\[\]=+-]", "_", text)
-    lines = textwrap.wrap(plain, 94 - len(indent))
-    return f"{indent}/* " + f"\n{indent} * ".join(lines) + " */"
+    return "/* " + "\n * ".join(textwrap.wrap(plain, 94)) + " */"
 
 
 def identifier(name: str) -> str:
@@ -59,8 +58,8 @@ def times(factor: int, variable: str) -> str:
     )
 
 
-def _wrapped(items: Iterable[str], per_line: int = 6) -> str:
-    listed = list(items)
+def _wrapped(items: Iterable[str]) -> str:
+    listed, per_line = list(items), 6
     lines = (", ".join(listed[i : i + per_line]) for i in range(0, len(listed), per_line))
     return ",\n   ".join(lines)
 

@@ -133,6 +133,5 @@ def _packed(binary: bytes) -> tuple[str, dict[str, object]]:
     powers = np.arange(5, -1, -1)
     digits = values[:, None] // len(_DIGITS) ** powers % len(_DIGITS)
     packing = {"bytes": len(binary), "skipped": skipped, "exponents": exponents.tolist()}
-    return _DIGITS[digits[powers < lengths[:, None]]].tobytes().decode(), packing | {
-        "tiers": _TIERS
-    }
+    text = _DIGITS[digits[powers < lengths[:, None]]].tobytes().decode()
+    return text, packing | {"tiers": _TIERS}
