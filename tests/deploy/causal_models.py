@@ -8,11 +8,31 @@ from support import assert_close, normal, randomize, to_tensor
 import keras_rnn
 
 SEQUENCES = {"return_sequences": True}
+NAMED = {"name": "culprit"}  # A refusal must name this layer.
 SPECTRA = None, 8, 2  # time, frequency, channels
+
+
+class Doubling(layers.Layer):
+    """A cell whose output is not its state."""
+
+    state_size = 3
+
+    def call(self, x, states):
+        h = ops.tanh(x + states[0])
+        return 2 * h, [h]
+
+
+def floats(x):
+    return ops.cast(x, "float32")
 
 
 def sequential(*stack, shape=(None, 3), **input_arguments):
     return ready(keras.Sequential([keras.Input(shape, **input_arguments), *stack]))
+
+
+def around(middle, shape=(None, 4), dtype=None):
+    x = keras.Input(shape, dtype=dtype)
+    return ready(keras.Model(x, middle(x)))
 
 
 def ready(model):

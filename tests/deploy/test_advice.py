@@ -8,7 +8,7 @@ from support import assert_close, normal
 
 import keras_rnn
 
-from .causal_models import SEQUENCES, assert_streams_like, ready
+from .causal_models import SEQUENCES, Doubling, assert_streams_like, ready
 
 
 def opaque(x):
@@ -46,14 +46,6 @@ class OwnLoop(layers.RNN):
 class StartsAtOne(layers.GRUCell):
     def get_initial_state(self, batch_size=None):
         return [ops.ones((batch_size, self.units))]
-
-
-class Doubling(layers.Layer):
-    state_size = 3
-
-    def call(self, x, states):
-        h = ops.tanh(x + states[0])
-        return 2 * h, [h]
 
 
 class Pairwise(layers.Layer):

@@ -12,6 +12,7 @@ from support import assert_close, normal, op_types
 import keras_rnn
 
 from .causal_models import (
+    NAMED,
     SEQUENCES,
     branches,
     data_for,
@@ -23,8 +24,6 @@ from .causal_models import (
     whole,
 )
 from .runtimes import open_file
-
-NAMED = {"name": "culprit"}
 
 
 def assert_chunks_add_up(model, chunk, shapes, run, rows=4):

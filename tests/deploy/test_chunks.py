@@ -12,10 +12,8 @@ import keras_rnn
 from keras_rnn.deploy.formats.chunks import require_chunks_add_up
 from keras_rnn.deploy.formats.reference import Reference
 
-from .causal_models import SEQUENCES, ready, whole
+from .causal_models import NAMED, SEQUENCES, ready, whole
 from .runtimes import open_file, step_through
-
-NAMED = {"name": "culprit"}
 
 
 def stateful_around(middle, steps=None):

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import not_on_old_keras, release_from
+from support import normal, not_on_old_keras, only_tensorflow, release_from
 
 import keras_rnn
 
@@ -14,10 +14,6 @@ from .runtimes import step_through
 from .streams import assert_lagging, assert_streams, expected_of, randomized, through_frozen
 
 pytestmark = pytest.mark.integration
-
-
-def signal(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype("float32")
 
 
 def gru(**options):
@@ -71,7 +67,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_look_ahead_is_a_delay(name):
     function, delay, period = CASES[name]()
-    assert_streams(model_of(function), signal(2, 18, 2), delay, period)
+    assert_streams(model_of(function), normal(2, 18, 2), delay, period)
 
 
 @pytest.mark.parametrize(
@@ -97,13 +93,13 @@ def test_a_look_ahead_is_a_delay(name):
     ],
 )
 def test_images(make, delay, period):
-    assert_streams(model_of(in_turn(*make()), (None, 5, 1)), signal(2, 12, 5, 1), delay, period)
+    assert_streams(model_of(in_turn(*make()), (None, 5, 1)), normal(2, 12, 5, 1), delay, period)
 
 
-@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only it exports.")
+@only_tensorflow
 @pytest.mark.parametrize("suffix", release_from(1, [".onnx", ".tflite"]))
 def test_an_exported_file_has_the_delay(suffix, target):
-    model, x = model_of(lambda x: gru()(x + same()(same()(x)))), signal(1, 8, 2)
+    model, x = model_of(lambda x: gru()(x + same()(same()(x)))), normal(1, 8, 2)
     keras_rnn.export(model, target(suffix), streaming=True)
     assert_lagging([step_through(target(suffix), x)], expected_of(model, x), 8, 2)
 
@@ -117,7 +113,7 @@ def test_a_layer_of_the_user_s_passes_the_mask_on():
             return mask
 
     first, last = (keras_rnn.GRU(3, return_sequences=True) for _ in range(2))
-    model, x = model_of(lambda x: last(Squashing()(first(layers.Masking()(x))))), signal(2, 6, 2)
+    model, x = model_of(lambda x: last(Squashing()(first(layers.Masking()(x))))), normal(2, 6, 2)
     x[0, 2:4] = 0
     assert_streams(model, x, 0)
 
@@ -133,7 +129,7 @@ def test_masks_are_delayed_with_their_branch():
 
 def test_a_summary_after_a_valid_convolution_is_that_of_the_frames_so_far():
     model = model_of(in_turn(layers.Conv1D(4, 3), layers.MaxPooling1D(2, 1), layers.LSTM(3)))
-    x, stream = signal(1, 9, 2), keras_rnn.freeze(model).stream()
+    x, stream = normal(1, 9, 2), keras_rnn.freeze(model).stream()
     results = [stream(x[:, t]) for t in range(9)]
     for length in range(4, 10):
         np.testing.assert_allclose(
@@ -143,7 +139,7 @@ def test_a_summary_after_a_valid_convolution_is_that_of_the_frames_so_far():
 
 def test_a_summary_after_a_same_convolution_lags():
     convolution, recurrent = same(5), layers.GRU(3)
-    model, x = model_of(in_turn(convolution, recurrent)), signal(1, 9, 2)
+    model, x = model_of(in_turn(convolution, recurrent)), normal(1, 9, 2)
     stream = keras_rnn.freeze(model).stream()
     assert stream.delay == 2
     np.testing.assert_allclose(
@@ -152,7 +148,7 @@ def test_a_summary_after_a_same_convolution_lags():
 
 
 def test_same_padding_with_a_stride_follows_the_length_of_the_input():
-    model, x = model_of(in_turn(same(3, strides=2), gru()), (9, 2)), signal(2, 9, 2)
+    model, x = model_of(in_turn(same(3, strides=2), gru()), (9, 2)), normal(2, 9, 2)
     frozen = keras_rnn.freeze(model)
     assert frozen.stream().delay == 0  # At an even length it would look one frame ahead.
     (streamed,) = through_frozen(frozen, x[:, :8], 2)
@@ -160,7 +156,7 @@ def test_same_padding_with_a_stride_follows_the_length_of_the_input():
 
 
 def test_a_copy_goes_on_from_within_the_delay():
-    model, x = model_of(in_turn(layers.Conv1D(2, 4), gru())), signal(1, 8, 2)
+    model, x = model_of(in_turn(layers.Conv1D(2, 4), gru())), normal(1, 8, 2)
     stream = keras_rnn.freeze(model).stream()
     stream.run(x[:, :2])
     np.testing.assert_allclose(
@@ -211,7 +207,7 @@ def test_a_learned_initial_state(way, delay):
             return layers.RNN(StartedCell(3), return_sequences=True)(x)
         return gru()(x, initial_state=Start()(x))
 
-    assert_streams(model_of(function), signal(2, 12, 2), delay)
+    assert_streams(model_of(function), normal(2, 12, 2), delay)
 
 
 def test_an_initial_state_from_the_data_is_refused():
@@ -228,7 +224,7 @@ def test_a_recurrence_in_each_band(kind):
         bands = keras_rnn.TimeDistributed(recurrent)(layers.Permute((2, 1, 3))(x))
         return ops.transpose(ops.tanh(dense(bands)), (0, 2, 1, 3))
 
-    model, x = model_of(function, (None, 5, 3)), signal(2, 6, 5, 3)
+    model, x = model_of(function, (None, 5, 3)), normal(2, 6, 5, 3)
     each = [np.tanh(expected_of(dense, recurrent(x[:, :, band]))) for band in range(5)]
     np.testing.assert_allclose(expected_of(model, x), np.stack(each, axis=2), atol=1e-5)
     assert_streams(model, x, 0)
@@ -237,5 +233,5 @@ def test_a_recurrence_in_each_band(kind):
 
 def test_a_fixed_length_reaches_into_a_nested_model():
     inner = model_of(lambda x: layers.Attention()([gru()(x)] * 2))
-    model, x = model_of(inner, (6, 2)), signal(2, 6, 2)
+    model, x = model_of(inner, (6, 2)), normal(2, 6, 2)
     np.testing.assert_allclose(keras_rnn.freeze(model)(x), expected_of(inner, x), atol=1e-5)

@@ -12,10 +12,9 @@ from system import IS_ROOT, files_of_at_most, needs_limits, needs_permissions
 
 import keras_rnn
 
-from .causal_models import SEQUENCES, sequential
+from .causal_models import NAMED, SEQUENCES, sequential
 
 pytestmark = pytest.mark.integration
-NAMED = {"name": "culprit"}
 
 
 def text_model():

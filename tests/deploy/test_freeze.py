@@ -14,9 +14,17 @@ from support import assert_close, normal, shared, stock_drops_masks
 import keras_rnn
 from keras_rnn.kernel import library
 
-from .causal_models import SEQUENCES, data_for, enhancer, ready, sequential, u_net, whole
-
-NAMED = {"name": "culprit"}
+from .causal_models import (
+    NAMED,
+    SEQUENCES,
+    around,
+    data_for,
+    enhancer,
+    ready,
+    sequential,
+    u_net,
+    whole,
+)
 
 
 def assert_frozen_like(model, *lengths, rows=5, tolerance=1e-4):
@@ -28,11 +36,6 @@ def assert_frozen_like(model, *lengths, rows=5, tolerance=1e-4):
             assert y.dtype == expected.dtype
             assert_close(y.astype("float64"), expected.astype("float64"), tolerance)
     return frozen
-
-
-def around(middle, shape=(None, 4)):
-    x = keras.Input(shape)
-    return ready(keras.Model(x, middle(x)))
 
 
 def classifier(module):

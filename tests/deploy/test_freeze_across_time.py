@@ -8,7 +8,7 @@ from support import IS_OLD_KERAS, assert_close, normal, release_from
 
 import keras_rnn
 
-from .causal_models import SEQUENCES, ready
+from .causal_models import SEQUENCES, around, floats
 from .runtimes import open_file
 
 WEIGHTS = normal(4, 1)
@@ -33,11 +33,6 @@ class Pooling(Own):
         return None
 
 
-def around(middle, steps=None):
-    x = keras.Input((steps, 4))
-    return ready(keras.Model(x, middle(x)))
-
-
 def steps_of(x):
     return ops.shape(x)[1]
 
@@ -45,10 +40,6 @@ def steps_of(x):
 def is_long(x):
     """Asks in Python, which a trace of an unknown length does not show."""
     return (x.shape[1] or 0) > 100
-
-
-def floats(x):
-    return ops.cast(x, "float32")
 
 
 def assert_frozen_like(model, *lengths):
@@ -153,7 +144,7 @@ def test_the_position_and_the_length_count_beyond_the_check(function):
 def test_any_other_use_of_the_length_is_refused_until_that_is_fixed(function):
     with pytest.raises(ValueError, match=r"'own'.*fixed length"):
         keras_rnn.freeze(around(Own(function)))
-    assert_frozen_like(around(Own(function), 130), 130)
+    assert_frozen_like(around(Own(function), (130, 4)), 130)
 
 
 @pytest.mark.parametrize(
@@ -185,10 +176,10 @@ def test_the_length_of_one_sequence_does_not_stand_for_that_of_another():
 
 @pytest.mark.release
 def test_an_export_keeps_the_position_and_is_checked_at_the_length_of_the_input(target):
-    late = around(Own(lambda x: x * floats(ops.arange(steps_of(x)) < 500)[:, None]), 600)
+    late = around(Own(lambda x: x * floats(ops.arange(steps_of(x)) < 500)[:, None]), (600, 4))
     keras_rnn.export(late, target(".onnx"))
     x = normal(1, 700, 4)
     assert_close(open_file(target(".onnx"))[1]({"input": x})["output"], late.layers[-1](x))
-    told = around(Own(lambda x: x * (2 if x.shape[1] and x.shape[1] > 500 else 1)), 600)
+    told = around(Own(lambda x: x * (2 if x.shape[1] and x.shape[1] > 500 else 1)), (600, 4))
     with pytest.raises(ValueError, match="differs from the model's"):
         keras_rnn.export(told, target(""))

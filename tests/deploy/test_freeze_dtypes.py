@@ -8,15 +8,11 @@ from support import assert_close, normal, not_on_old_keras, release_from
 
 import keras_rnn
 
-from .causal_models import SEQUENCES, ready, sequential
+from .causal_models import SEQUENCES, around, sequential
 
+FRAMES = None, 3
 DOUBLE = {"dtype": "float64"}
 STAMPS = 1_700_000_000 + np.cumsum(np.random.default_rng(0).integers(1, 20, (2, 6, 3)), 1)
-
-
-def around(middle, dtype, shape=(None, 3)):
-    x = keras.Input(shape, dtype=dtype)
-    return ready(keras.Model(x, middle(x)))
 
 
 def gru(**settings):
@@ -58,7 +54,7 @@ def test_a_float64_input_is_rounded_before_it_meets_a_float32_mask_value():
 
 
 def test_a_cast_to_16_bits():
-    model = around(lambda x: gru()(ops.cast(x, "bfloat16") * 2), "float32")
+    model = around(lambda x: gru()(ops.cast(x, "bfloat16") * 2), FRAMES)
     assert_frozen_like(model, normal(2, 6, 3), 2e-2)
 
 
@@ -70,7 +66,7 @@ def test_small_integers(dtype):
         tokens = layers.CategoryEncoding(3, "one_hot")(x[..., 0])
         return [gru()(layers.Masking()(x)), tokens, ops.max(x, 1), ops.cast(x, "int32") * 3 + 1]
 
-    assert_frozen_like(around(middle, dtype), STAMPS % 3)
+    assert_frozen_like(around(middle, FRAMES, dtype), STAMPS % 3)
 
 
 @pytest.mark.parametrize("dtype", release_from(1, ["int32", "int64"]))
@@ -80,18 +76,18 @@ def test_integers_beyond_float32(dtype):
         gaps = [y[:, 1:] - y[:, :-1] for y in (x, rounded)]
         return [*gaps, x[:, -1], ops.max(x, 1), ops.sum(x, 1), layers.Embedding(7, 2)(x % 7)]
 
-    assert_frozen_like(around(middle, dtype), STAMPS)
+    assert_frozen_like(around(middle, FRAMES, dtype), STAMPS)
     assert_frozen_like(sequential(layers.Rescaling(1e-9), gru(), dtype=dtype), STAMPS)
 
 
 def test_an_integer_that_even_float64_would_round_is_refused():
-    frozen = keras_rnn.freeze(around(lambda x: x[:, -1], "int64"))
+    frozen = keras_rnn.freeze(around(lambda x: x[:, -1], FRAMES, "int64"))
     with pytest.raises(ValueError, match=r"beyond 2\^52"):
         frozen(STAMPS + 2**60)
 
 
 def test_a_file_in_float32_is_refused_where_the_model_needs_float64(target):
-    model = around(lambda x: x[..., 1:] - x[..., :1], "float64")
+    model = around(lambda x: x[..., 1:] - x[..., :1], FRAMES, "float64")
     with pytest.raises(ValueError, match=r"computes in float32.*\.krnn"):
         keras_rnn.export(model, target(".onnx"), sample_data=STAMPS.astype("float64"))
     assert keras_rnn.export(model, target("").with_suffix(".krnn"), sample_data=STAMPS) == 0
@@ -102,5 +98,5 @@ def test_tokens_and_counts_do_not_slow_a_model_down_to_float64(tmp_path):
         embedded = gru()(layers.Embedding(9, 2, mask_zero=True)(x[..., 0]))
         return ops.argmax(embedded * layers.Rescaling(0.1)(x[..., 1:]), -1)
 
-    keras_rnn.freeze(around(middle, "int32")).save(tmp_path / "model.krnn")
+    keras_rnn.freeze(around(middle, FRAMES, "int32")).save(tmp_path / "model.krnn")
     assert (tmp_path / "model.krnn").read_bytes()[24] == 4  # the bytes of each number

@@ -12,13 +12,12 @@ from support import assert_close, normal, release_from
 import keras_rnn
 from keras_rnn.deploy.plan import sliding
 
-from .causal_models import SEQUENCES, ready, sequential
+from .causal_models import NAMED, SEQUENCES, floats, ready, sequential
 from .runtimes import step_through
 from .test_blocks import assert_chunks_add_up
 from .test_blocks import assert_streams as assert_streams_in_chunks
 from .test_streaming import assert_streams
 
-NAMED = {"name": "culprit"}
 WEIGHTS = normal(4, 4)
 
 
@@ -49,10 +48,6 @@ class WithMask(keras.Layer):
 
 def cube(x):
     return x**3
-
-
-def floats(x):
-    return ops.cast(x, "float32")
 
 
 def share_of_valid(x, valid):

@@ -109,7 +109,7 @@ def wide(dtype):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("dtype", release_from(1, ["float32", "float64"]))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_wide_layers_and_every_operation(dtype, tmp_path):
     model, x = wide(dtype), normal(3, 6, 4).astype(dtype)
     path = exported(model, tmp_path / "net.c")
@@ -208,7 +208,9 @@ def test_names_never_become_code(name, tmp_path):
     if shutil.which("node"):
         metadata = {"__proto__": "</script>$packed", nasty: nasty}
         path = exported(model, tmp_path / "net.mjs", streaming=True, metadata=metadata)
-        assert in_node(path, "return [model.metadata, model.inputs[0].name]")[0] == metadata
+        stored, input_name = in_node(path, "return [model.metadata, model.inputs[0].name]")
+        assert stored == metadata
+        assert re.fullmatch(r"x_+error_+", input_name)
         assert "</script" not in path.read_text()
 
 

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import release_from
+from support import only_tensorflow, release_from
 
 import keras_rnn
 
@@ -159,7 +159,7 @@ def test_an_inverse_transform_with_the_length_of_the_input():
     assert_lagging(through_frozen(frozen, x, 40), expected_of(model, x), 400, frozen.stream().delay)
 
 
-@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Only it exports.")
+@only_tensorflow
 @pytest.mark.parametrize("size", release_from(1, [10, 6, 8]))
 def test_transforms_go_into_an_onnx_file(size, target):
     def function(x):

@@ -14,7 +14,9 @@ from keras_rnn.upgrade.keras2_layers import REPEATING_STATE
 
 from .causal_models import (
     CAUSAL,
+    NAMED,
     SEQUENCES,
+    Doubling,
     assert_streams_like,
     audio,
     branches,
@@ -79,16 +81,6 @@ def test_a_mask_that_is_an_input_and_a_repeated_side_input():
     assert_streams(keras.Model([x, valid, speaker], inner(joined, mask=valid)))
 
 
-class Doubling(layers.Layer):
-    """A cell whose output is not its state."""
-
-    state_size = 3
-
-    def call(self, x, states):
-        h = ops.tanh(x + states[0])
-        return 2 * h, [h]
-
-
 def test_a_custom_cell():
     assert_streams(sequential(layers.RNN(Doubling(), **SEQUENCES)))
     zeroing = layers.RNN(Doubling(), zero_output_for_mask=True, **SEQUENCES)
@@ -115,7 +107,7 @@ def test_an_accelerated_model_streams_with_its_own_masks(fix_masks):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("backend", release_from(1, ["jax", "torch"]))
+@pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_it_needs_no_tensorflow(backend, tmp_path):
     pytest.importorskip(backend)
     program = """
@@ -232,9 +224,6 @@ def test_float64_stays():
 class Reversing(layers.Dense):
     def call(self, x):
         return super().call(ops.flip(x, 1))
-
-
-NAMED = {"name": "culprit"}
 
 
 @pytest.mark.integration(but=14)

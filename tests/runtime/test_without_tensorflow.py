@@ -93,9 +93,9 @@ def test_the_c_example(clone):
     "options",
     [
         ["-DKERAS_RNN_INFERENCE_ONLY=ON", "-DBUILD_SHARED_LIBS=OFF"],
-        pytest.param(["-DKERAS_RNN_INFERENCE_ONLY=ON"], marks=pytest.mark.release),
-        pytest.param(["-DBUILD_SHARED_LIBS=OFF"], marks=pytest.mark.release),
-        pytest.param([], marks=pytest.mark.release),
+        ["-DKERAS_RNN_INFERENCE_ONLY=ON"],
+        ["-DBUILD_SHARED_LIBS=OFF"],
+        [],
     ],
     ids=" ".join,
 )
