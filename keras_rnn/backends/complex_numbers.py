@@ -1,6 +1,6 @@
 """Translates the operations on complex numbers, which only frozen models may have.
 
-Each framework's `rules.py` says which of those here an operation is.
+Each importer's `COMPLEX` says which of those here an operation is.
 """
 
 import copy

@@ -4,6 +4,7 @@ Only what depends on the input or a state is translated. The rest stays with the
 computes it once for the sequence and also differentiates it.
 """
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -13,7 +14,14 @@ from keras import ops
 from keras_rnn.backends.complex_numbers import ComplexNumbers, Transform, is_complex
 from keras_rnn.backends.tracing import Kind, Op, Trace, Value, ops_behind
 from keras_rnn.compiler import primitives
-from keras_rnn.compiler.primitives import ANY_BATCH, Computation, Shape, Term, is_integer
+from keras_rnn.compiler.primitives import (
+    ANY_BATCH,
+    Computation,
+    Shape,
+    Term,
+    is_integer,
+    stands_for_any_batch,
+)
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 
 Rule = Callable[[Any, Any], Term | list[Term]]  # It takes the importer and an operation.
@@ -35,7 +43,6 @@ class Importer:
         self.computation = computation = Computation(trace.batch or ANY_BATCH)
         self._terms: dict[Value, Term] = {}
         self._leaves: dict[Hashable, Term] = {}
-        self._expressions: dict[Value, Hashable] = {}
         self._constants = trace.replay(trace.batch, {}, {})
         if any(map(is_complex, trace.inputs)):
             raise NotCompiled("it takes complex numbers. Pass their two parts instead")
@@ -155,10 +162,8 @@ class Importer:
             return self.computation.drawn(shape, dtype, value, value.is_differentiable)
         numbers = None if value.uniform is None else np.array(value.uniform)
         if numbers is None and is_integer(value.dtype_name) and ANY_BATCH not in shape:
-            try:
+            with contextlib.suppress(NotCompiled):
                 numbers = self.static(value)
-            except NotCompiled:
-                numbers = None
         return self.computation.fixed(
             shape, dtype, value, numbers=numbers, is_differentiable=value.is_differentiable
         )
@@ -186,7 +191,3 @@ class Importer:
     def _settings(self, op: Any) -> Hashable:
         """Returns all but its inputs that decides an operation's results."""
         return op
-
-
-def stands_for_any_batch(size: int | None) -> bool:
-    return bool(size and size % ANY_BATCH == 0)

@@ -1,4 +1,4 @@
-"""Looks up the private names of Keras and TensorFlow, which any release may change.
+"""Looks up the private names of Keras and its backends, which any release may change.
 
 Each is looked up when it is needed, so that a missing one costs one feature and nothing else.
 """

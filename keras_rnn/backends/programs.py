@@ -36,6 +36,11 @@ class Arrays(NamedTuple):
         inputs, parameters, states = (list(islice(items, len(each))) for each in self[:3])
         return Arrays(inputs, parameters, states, self.mask)
 
+    def for_backward(self, upstream: Sequence[Tensor]) -> "Arrays":
+        """`upstream` has the gradients of the outputs, and then those of the final states."""
+        count = len(upstream) - len(self.states)
+        return self._replace(inputs=[*self.inputs, *upstream[:count]], states=[*upstream[count:]])
+
 
 class Encoded(NamedTuple):
     program: Program
@@ -64,6 +69,11 @@ class Programs:
     @functools.cached_property
     def saving(self) -> Encoded:
         return Encoded.of(self.training.forward)
+
+    def arrays(self, flat: Sequence[Tensor], mask: Tensor | None) -> Arrays:
+        """Undoes `Arrays.differentiable`, and ignores any tensors that follow."""
+        step: Any = self.step
+        return Arrays(step.inputs, step.parameters, step.states, mask).like(flat)
 
     def backward_for(self, wanted: Sequence[bool]) -> tuple[Encoded, list[bool]]:
         """Also returns which of the wanted inputs and parameters do get a gradient from it."""

@@ -119,7 +119,7 @@ class Op:
 
 
 class Trace:
-    """A subclass records a `StepFunction`, fills these lists, and then calls `classify`."""
+    """A subclass records a `StepFunction`, fills these lists, and gives each value its kind."""
 
     batch: int | None  # None stands for any number of rows.
     ops: list[Any]

@@ -1,7 +1,7 @@
 """Compiles one time step into programs for the kernel. It needs numpy alone.
 
-An importer writes the step in `primitives`, with the help of the `functions` and of `images`. From
-there the step passes through these modules in order:
+An importer writes the step in `primitives`, with the help of `functions`, `images` and `fourier`.
+From there the step passes through these modules in order:
 
     lowering     flattens each row into `expressions`, with `rows`, `boxes`, `products`,
                  `contractions`, `convolution` and `integers`

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from keras_rnn.compiler import boxes
 from keras_rnn.compiler.derivatives import differentiate
 from keras_rnn.compiler.expressions import SINKS, WIDE, Level, Node, Step, Weights, ancestors
-from keras_rnn.compiler.fusion import choose_saved, fuse, stored_terms
+from keras_rnn.compiler.fusion import WITH_WEIGHTS, choose_saved, fuse, stored_terms
 from keras_rnn.kernel import program
 from keras_rnn.kernel.program import (
     Area,
@@ -28,7 +28,6 @@ _BULK = (
     *("convolution", "transposed_convolution", "convolution_gradient", "store_outer"),
 )
 _PRODUCTS = "product", "transposed_product", "sliding_product"
-_WITH_WEIGHTS = (*_PRODUCTS, "convolution", "transposed_convolution")
 _WITH_ALIGNED_SECOND = (*_PRODUCTS, "product_gradient", "lookup_gradient")
 _VIEWS = "slice", "parameter"  # These take no instruction.
 _REDUCTIONS = "sum", "max", "multiply_sum"
@@ -237,7 +236,7 @@ class _Assembler:
         """Returns the nodes that could run before the loop, but would not stay in the cache."""
         feeds_loop = set(ancestors(new_states, stop_at=self._given))
         early = [node for node in nodes if node.level < self._carried and node not in self._given]
-        products = [x for x in early if x in feeds_loop and x.operation in _WITH_WEIGHTS]
+        products = [x for x in early if x in feeds_loop and x.operation in WITH_WEIGHTS]
         delayed = {x for x in early if x.width >= WIDE and x.operation not in (*_BULK, *_VIEWS)}
         delayed -= set(ancestors(products, stop_at=self._given)) if self._states else delayed
         read_later: set[Node] = set()

@@ -16,7 +16,7 @@ _SELU_SCALE, _SELU_ALPHA = 1.0507009873554804934193349852946, 1.6732632423543772
 _HIGHEST_UNROLLED_POWER = 8
 
 
-def _below(a: Operand, b: Operand) -> Term:
+def below(a: Operand, b: Operand) -> Term:
     """Compares inside a function that is continuous, or whose ties rounding need not keep."""
     return apply("less", a, b, may_jump=False)
 
@@ -38,7 +38,7 @@ def _relu(x: Term) -> Term:
 
 
 def _elu(x: Term, alpha: float = 1) -> Term:
-    return apply("select", _below(x, 0), apply("expm1", apply("minimum", x, 0)) * alpha, x)
+    return apply("select", below(x, 0), apply("expm1", apply("minimum", x, 0)) * alpha, x)
 
 
 def _power(x: Term, y: Term) -> Term:
@@ -78,8 +78,8 @@ NAMED: dict[str, Callable[..., Term]] = {
     "logical_not": _not,
     "is_nan": lambda x: _not(_is_number(x)),
     "is_inf": _is_inf,
-    "is_finite": lambda x: _below(apply("abs", x), math.inf),
-    "sign_bit": lambda x: _below(x + apply("divide", 1, x), 0),
+    "is_finite": lambda x: below(apply("abs", x), math.inf),
+    "sign_bit": lambda x: below(x + apply("divide", 1, x), 0),
     "add_all": lambda *terms: functools.reduce(Term.__add__, terms),
     "square": lambda x: x * x,
     "squared_difference": lambda a, b: (a - b) * (a - b),
@@ -88,12 +88,13 @@ NAMED: dict[str, Callable[..., Term]] = {
     "clip": lambda x, low, high: apply("maximum", apply("minimum", x, high), low),
     "relu": _relu,
     "relu6": lambda x: apply("minimum", 6, _relu(x)),
-    "leaky_relu": lambda x, slope: apply("select", _below(0, x), x, x * slope),
+    "leaky_relu": lambda x, slope: apply("select", below(0, x), x, x * slope),
     "elu": _elu,
     "selu": lambda x: _elu(x, _SELU_ALPHA) * _SELU_SCALE,
     "softsign": lambda x: x / (apply("abs", x) + 1),
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "atan": lambda x: apply("atan2", x, 1),
+    "exp2": lambda x: apply("exp", x * math.log(2)),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
     "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5,
     "atanh": lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5,
@@ -135,6 +136,11 @@ def cut(x: Term, axis: int, item: int | slice) -> Term:
     size = x.shape[axis]
     is_whole = isinstance(item, slice) and item.indices(size) == (0, size, 1)
     return x if is_whole else rearrange(x, axis, np.ndarray.__getitem__, item)
+
+
+def crop(x: Term, axis: int, before: int, after: int) -> Term:
+    """Applies those widths of a padding that are negative."""
+    return cut(x, axis, slice(max(-before, 0), min(after, 0) or None))
 
 
 def index(x: Term, items: Sequence[int | slice | None]) -> Term:
@@ -221,7 +227,7 @@ def position_of(extreme: str, x: Term, axis: int, dtype: str) -> Term:
     if p.is_float(x.dtype):
         x = apply("select", _is_number(x), x, -math.inf if extreme == "max" else math.inf)
     best = p.reduce(extreme, x, [axis])
-    is_worse = _below(x, best) if extreme == "max" else _below(best, x)
+    is_worse = below(x, best) if extreme == "max" else below(best, x)
     negated = apply("select", is_worse, -size, _along(x, axis, -np.arange(size), dtype))
     return squeeze(-p.reduce("max", negated, [axis]), [axis])
 
@@ -242,7 +248,7 @@ def top_k(x: Term, count: int) -> list[Term]:
 def bucketize(x: Term, edges: Sequence[float]) -> Term:
     """Counts the edges that each number has reached. An integer is compared as a float32."""
     x = expand(x if p.is_float(x.dtype) else p.cast(x, "float32"), -1)
-    has_reached = _not(_below(x, x.computation.constant(edges, x.dtype)))
+    has_reached = _not(below(x, x.computation.constant(edges, x.dtype)))
     return squeeze(p.reduce("sum", p.cast(has_reached, "int32"), [-1]), [-1])
 
 

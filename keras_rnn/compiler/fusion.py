@@ -11,7 +11,7 @@ from keras_rnn.compiler.expressions import WIDE, Graph, Level, Node, ancestors, 
 from keras_rnn.compiler.grids import broadcast_operands
 from keras_rnn.kernel.program import ELEMENTWISE, NUMBER_BY_NUMBER, Convolution
 
-_PRODUCTS = (
+WITH_WEIGHTS = (
     *("product", "transposed_product", "sliding_product", "convolution", "transposed_convolution"),
 )
 # Doing one of these again costs less than writing its result to memory and reading it back.
@@ -85,7 +85,7 @@ def joined(roots: list[Node]) -> list[Node]:
 
     def plus(total: Node, term: Node, user: Node) -> Node:
         parts = [new[argument] for argument in term.arguments]
-        if is_only(term, _PRODUCTS, user) and total.width == term.width:
+        if is_only(term, WITH_WEIGHTS, user) and total.width == term.width:
             if (term.operation, total.operation) == ("convolution", "spread"):  # It takes a bias.
                 is_bias = total.sizes[:2] == (1, Convolution(*term.sizes).places)
                 total = total.arguments[0] if is_bias else total
@@ -100,13 +100,13 @@ def joined(roots: list[Node]) -> list[Node]:
         if node.operation == "add":
             # Around a product a sum is reordered, so that what is known first is added first. So
             # is a wide gradient, so that each of its terms takes one pass.
-            has_product = any(is_only(term, _PRODUCTS, node) for term in terms(node))
+            has_product = any(is_only(term, WITH_WEIGHTS, node) for term in terms(node))
             is_wide_gradient = node.width >= WIDE and node.level == Level.D_STATE
             first, *rest = sorted(
                 terms(node) if has_product or is_wide_gradient else node.arguments,
                 key=lambda x: (
                     x.level if has_product or node.width < WIDE else 0,
-                    x.operation in _PRODUCTS,
+                    x.operation in WITH_WEIGHTS,
                     is_only(x, ["multiply"], node),
                 ),
             )

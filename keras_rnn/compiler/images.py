@@ -25,7 +25,7 @@ def _convolve(x: Term, kernel: Term | np.ndarray, sweeps: Sequence[Sweep], group
     """Padding that is negative crops."""
     kernel = kernel if isinstance(kernel, Term) else x.computation.constant(kernel, x.dtype)
     for axis, each in enumerate(sweeps, 1):
-        x = f.cut(x, axis, slice(max(-each.before, 0), min(each.after, 0) or None))
+        x = f.crop(x, axis, each.before, each.after)
     sweeps = [a._replace(before=max(a.before, 0), after=max(a.after, 0)) for a in sweeps]
     return p.convolve(x, kernel, sweeps, groups)
 
@@ -75,6 +75,10 @@ def max_pooling(x: Term, sweeps: Sequence[Sweep]) -> Term:
     return functools.reduce(f.NAMED["maximum"], _taps(x, sweeps, -np.inf))
 
 
+def sum_pooling(x: Term, sweeps: Sequence[Sweep]) -> Term:
+    return functools.reduce(Term.__add__, _taps(x, sweeps))
+
+
 def average_pooling(x: Term, sweeps: Sequence[Sweep]) -> Term:
     """Padding does not count."""
     counts = (
@@ -82,7 +86,7 @@ def average_pooling(x: Term, sweeps: Sequence[Sweep]) -> Term:
         for size, a in zip(x.shape[1:-1], sweeps, strict=True)
     )
     count = np.asarray(functools.reduce(np.multiply.outer, counts))[..., None]
-    return functools.reduce(Term.__add__, _taps(x, sweeps)) / x.computation.constant(count, x.dtype)
+    return sum_pooling(x, sweeps) / x.computation.constant(count, x.dtype)
 
 
 def resize(x: Term, sizes: Sequence[int]) -> Term:

@@ -16,6 +16,7 @@ from keras_rnn.compiler.primitives import (
     COMPARISONS,
     ELEMENTWISE,
     MOVES,
+    REDUCTIONS,
     Computation,
     Shape,
     Term,
@@ -389,7 +390,7 @@ def _bits(dtype: str) -> int:
 _RULES: dict[str, Callable[[Lowering, Term], Rows]] = {
     **dict.fromkeys(ELEMENTWISE, Lowering._elementwise),
     **dict.fromkeys(MOVES, Lowering._move),
-    **dict.fromkeys(("sum", "max", "min"), Lowering._reduction),
+    **dict.fromkeys(REDUCTIONS, Lowering._reduction),
     **dict.fromkeys(("cumsum", "argsort"), Lowering._along_axis),
     "cast": Lowering._cast,
     "custom_gradient": Lowering._custom_gradient,

@@ -160,8 +160,12 @@ def keep_rows_apart(x: Term, are_apart: Any) -> None:
         raise NotCompiled(text, Reason.MIXES_ROWS)
 
 
+def stands_for_any_batch(size: float | None) -> bool:
+    return bool(size and size % ANY_BATCH == 0)
+
+
 def _require_known(shape: Sequence[int]) -> None:
-    if any(size and size % ANY_BATCH == 0 for size in shape):
+    if any(map(stands_for_any_batch, shape)):
         raise NotCompiled("it has a tensor whose shape is not known", Reason.SHAPE)
 
 

@@ -17,7 +17,7 @@ from keras_rnn.kernel.program import padded
 if TYPE_CHECKING:
     from keras_rnn.compiler.lowering import Lowering
 
-_MOST_PRODUCTS = 256  # of a frozen model
+_MOST_PRODUCTS = 256  # This limits a drawn matrix, and the groups of a frozen model.
 # Up to so many vectors or groups of a row take a product each, which needs no copies.
 _FEW_VECTORS, _FEW_GROUPS = 4, 16
 

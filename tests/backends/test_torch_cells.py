@@ -312,7 +312,7 @@ def test_what_would_be_lost_is_refused(check, function, cause):
     assert cause in keras_rnn.explain(ours)
 
 
-def test_a_constant_that_a_cell_caches_is_real(calls):
+def test_a_constant_that_a_cell_caches_is_real():
     @functools.cache
     def table():
         return torch.linspace(0, 1, UNITS).sin()

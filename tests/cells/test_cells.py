@@ -110,7 +110,7 @@ def test_an_idle_weight_gets_zeros_or_no_gradient_as_in_stock(read, is_traced):
 
 
 @pytest.mark.integration(but=3)
-@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3), ids=str)
+@pytest.mark.parametrize("flags", [*itertools.product([False, True], repeat=3)], ids=str)
 def test_masks_with_every_flag(flags):
     names = "return_sequences", "go_backwards", "zero_output_for_mask"
     check(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from keras_rnn.compiler import assembly
+from keras_rnn.compiler import functions as f
 from keras_rnn.compiler import primitives as p
 from keras_rnn.compiler.evaluation import evaluate
 from keras_rnn.compiler.lowering import Lowering
@@ -111,6 +112,10 @@ class Case:
             np.testing.assert_allclose(
                 self.slope(upstream, change), expected, 1e-6, 1e-6, err_msg=str(key)
             )
+
+
+def times(x, matrix):
+    return f.einsum("bi,io->bo", [x, matrix])
 
 
 def each_step(function, **options):

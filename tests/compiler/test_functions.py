@@ -30,7 +30,7 @@ UNARY = {
     "relu": lambda x: x.clip(0), "relu6": lambda x: x.clip(0, 6), "sign_bit": np.signbit,
     "elu": lambda x: np.where(x > 0, x, np.exp(x) - 1), "softsign": lambda x: x / (1 + abs(x)),
     "selu": lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
-    "is_nan": np.isnan, "is_inf": np.isinf, "is_finite": np.isfinite,
+    "is_nan": np.isnan, "is_inf": np.isinf, "is_finite": np.isfinite, "exp2": np.exp2,
 }
 BINARY = {
     "add": np.add, "subtract": np.subtract, "multiply": np.multiply, "divide": np.divide,
@@ -39,7 +39,7 @@ BINARY = {
     "maximum": np.maximum, "minimum": np.minimum, "squared_difference": lambda a, b: (a - b) ** 2,
     "less": np.less, "less_equal": np.less_equal, "greater": np.greater, "equal": np.equal,
     "greater_equal": np.greater_equal, "not_equal": np.not_equal,
-    "leaky_relu": lambda x, slope: np.where(x > 0, x, slope * x),
+    "leaky_relu": lambda x, slope: np.where(x > 0, x, slope * x), "logaddexp": np.logaddexp,
 }
 # fmt: on
 
@@ -255,6 +255,11 @@ def test_pooling_leaves_padding_out():
             lambda x, ours=ours: ours(x, sweeps),
             lambda x, theirs=theirs: theirs(windows(x, sweeps, np.nan), (4, 5)),
         )
+
+
+def test_pooling_by_sums():
+    sweeps = SWEEPS[1]
+    check_images(lambda x: images.sum_pooling(x, sweeps), lambda x: windows(x, sweeps).sum((4, 5)))
 
 
 def test_resizing():

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from compiler.steps import Case, each_step
+from compiler.steps import Case, each_step, times
 
 from keras_rnn.compiler import assembly
 from keras_rnn.compiler import functions as f
@@ -13,10 +13,6 @@ from keras_rnn.compiler.lowering import Lowering
 from keras_rnn.compiler.primitives import apply
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 from keras_rnn.kernel.program import Phase
-
-
-def times(x, matrix):
-    return f.einsum("bi,io->bo", [x, matrix])
 
 
 def gru(x, h, weight):

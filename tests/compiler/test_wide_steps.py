@@ -7,7 +7,7 @@ import random
 
 import numpy as np
 import pytest
-from compiler.steps import Case, each_step
+from compiler.steps import Case, each_step, times
 
 from keras_rnn.compiler import assembly
 from keras_rnn.compiler import functions as f
@@ -43,10 +43,6 @@ def programs(case):
 
 def operations(*programs):
     return [each.operation for program in programs for phase in program.phases for each in phase]
-
-
-def times(x, matrix):
-    return f.einsum("bi,io->bo", [x, matrix])
 
 
 def part(x, weight, *shape):

@@ -1,1 +1,1 @@
-"""Calls the kernel from JAX."""
+"""Calls the kernel from JAX, and imports JAX's traces for the compiler."""

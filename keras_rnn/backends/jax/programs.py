@@ -42,10 +42,9 @@ class _Request(NamedTuple):
 
     def split(self, operands: Sequence[Any]) -> tuple[Arrays, list[Any]]:
         """Returns the arrays, with an absent mask as it is, and the operands that follow."""
-        step = self.programs.step
-        like: Any = Arrays(step.inputs, step.parameters, step.states, None)
-        count = len(like.differentiable)
-        return like.like(operands)._replace(mask=operands[count]), list(operands[count + 1 :])
+        arrays = self.programs.arrays(operands, None)
+        mask, *rest = operands[len(arrays.differentiable) :]
+        return arrays._replace(mask=mask), rest
 
 
 @functools.cache
@@ -97,10 +96,9 @@ def _forward(*operands: Tensor, request: _Request) -> list[Tensor]:
 
 def _backward(*operands: Tensor, request: _Request) -> list[Tensor]:
     arrays, (saved, *upstream) = request.split(operands)
-    count, sources = len(request.programs.step.outputs), [*arrays.inputs, *arrays.parameters]
+    sources = [*arrays.inputs, *arrays.parameters]
     encoded, is_given = request.programs.backward_for(request.moving[: len(sources)])
-    given = arrays._replace(inputs=[*arrays.inputs, *upstream[:count]], states=upstream[count:])
-    *results, _ = _call(encoded, given, saved, request)
+    *results, _ = _call(encoded, arrays.for_backward(upstream), saved, request)
     first = len(encoded.program.outputs)
     states = [results.pop(first) for _ in arrays.states]
     gradients = [

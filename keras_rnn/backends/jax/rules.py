@@ -10,13 +10,13 @@ import numpy as np
 
 from keras_rnn.backends import importer as shared
 from keras_rnn.backends.complex_numbers import MOVE, Transform
-from keras_rnn.backends.importer import Rule, stands_for_any_batch
+from keras_rnn.backends.importer import Rule
 from keras_rnn.backends.jax.tracing import Op
 from keras_rnn.backends.tracing import Kind, Value
 from keras_rnn.compiler import functions as f
 from keras_rnn.compiler import images
 from keras_rnn.compiler import primitives as p
-from keras_rnn.compiler.primitives import Term, apply
+from keras_rnn.compiler.primitives import Term, apply, stands_for_any_batch
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 
 _RULES: dict[str, Rule] = {}
@@ -79,7 +79,7 @@ def _as_result(y: Term, op: Op) -> Term:
 
 def _magnitude(x: Term) -> Term:
     """JAX gives it a slope of 1 at 0."""
-    return apply("select", apply("less", x, 0, may_jump=False), -x, x)
+    return apply("select", f.below(x, 0), -x, x)
 
 
 def _divisor(b: Term) -> p.Operand:
@@ -102,7 +102,7 @@ def _remainder(a: Term, b: Term) -> Term:
 
 def _clamp(low: Term, x: Term, high: Term) -> Term:
     """At a bound, no operand gets a gradient."""
-    inside = apply("less", low, x, may_jump=False) * apply("less", x, high, may_jump=False)
+    inside = f.below(low, x) * f.below(x, high)
     y = f.NAMED["clip"](x, low, high)
     at_bound = apply("maximum", apply("equal", x, low), apply("equal", x, high))
     return apply("select", inside, x, apply("select", at_bound, apply("stop", y), y))
@@ -110,7 +110,7 @@ def _clamp(low: Term, x: Term, high: Term) -> Term:
 
 _SAME_NAME = (
     "add sign floor ceil sqrt rsqrt square exp expm1 log log1p erf erfc sin cos tan asin acos atan "
-    "atan2 sinh cosh tanh asinh atanh is_finite relu relu6 softplus logaddexp"
+    "atan2 sinh cosh tanh asinh atanh is_finite relu relu6 softplus logaddexp exp2"
 )
 _RENAMED = {
     **{"add_any": "add", "sub": "subtract", "mul": "multiply", "neg": "negate"},
@@ -125,7 +125,6 @@ _FUNCTIONS: dict[str, Callable[..., Term]] = {
     **{"abs": _magnitude, "div": _divide, "rem": _remainder, "clamp": _clamp},
     **dict.fromkeys(("copy", "name", "optimization_barrier", "real", "conj"), lambda x: x),
     "convert_element_type": lambda x: x,
-    "exp2": lambda x: apply("exp", x * math.log(2)),
     "pow": lambda x, y: f.NAMED["power"](x, y if y.dtype == x.dtype else p.cast(y, x.dtype)),
     "select_n": lambda condition, no, yes: apply("select", condition, yes, no),
 }
@@ -255,7 +254,7 @@ def _padded(x: Term, widths: Sequence[Sequence[int]], filler: p.Operand = 0) -> 
             positions[:: between + 1] = np.arange(size)
             x = p.take(f.pad(x, [*none, (0, 1)], filler), positions, axis)
         x = f.pad(x, [*none, (max(before, 0), max(after, 0))], filler)
-        x = f.cut(x, axis, slice(max(-before, 0), min(after, 0) or None))
+        x = f.crop(x, axis, before, after)
     return x
 
 
@@ -399,10 +398,5 @@ def _pooling(importer: Importer, op: Op) -> Term:
         raise _refusal(op, "with a dilated or cropped input")
     has_channels = sweeps[-1] == images.Sweep(1)
     x, sweeps = (x, sweeps[:-1]) if has_channels else (f.expand(x, -1), sweeps)
-    if "max" in op.type:
-        y = images.max_pooling(x, sweeps)
-    else:
-        x = f.pad(x, [(0, 0), *((each.before, each.after) for each in sweeps)])
-        y = images.average_pooling(x, [each._replace(before=0, after=0) for each in sweeps])
-        y = y * math.prod(each.taps for each in sweeps)
+    y = images.max_pooling(x, sweeps) if "max" in op.type else images.sum_pooling(x, sweeps)
     return y if has_channels else f.squeeze(y, [-1])

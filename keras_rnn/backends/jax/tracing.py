@@ -13,7 +13,7 @@ from jax.extend import core
 from keras_rnn.backends import tracing
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.backends.tracing import Effect, Kind, Spec, StepFunction, Value, ops_behind
-from keras_rnn.compiler.primitives import ANY_BATCH, is_float
+from keras_rnn.compiler.primitives import ANY_BATCH, is_float, stands_for_any_batch
 from keras_rnn.compiler.refusal import NotCompiled
 
 # Each of these calls the function under this parameter.
@@ -125,7 +125,7 @@ class Trace(tracing.Trace):
         if name in _CALLS:
             sizes = [size for y in results for size in y.shape]
             is_short = len(getattr(called, "jaxpr", called).eqns) <= _MOST_INLINED
-            if has_rows or is_short or any(size and size % ANY_BATCH == 0 for size in sizes):
+            if has_rows or is_short or any(map(stands_for_any_batch, sizes)):
                 return self._record(called, inputs)
         if name == "broadcast_in_dim" and len(inputs) == 1:
             return self._broadcast(inputs[0], results[0], settings["broadcast_dimensions"])

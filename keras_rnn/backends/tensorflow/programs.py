@@ -84,9 +84,7 @@ class Programs(shared.Programs):
     ) -> list[Tensor | None]:
         """Returns the gradients of `arrays.differentiable`, with None for those not computed."""
         encoded, wanted = self.backward_for(wanted)
-        count = len(self.step.outputs)
-        upstream = [tf.convert_to_tensor(d) for d in upstream]
-        given = arrays._replace(inputs=[*arrays.inputs, *upstream[:count]], states=upstream[count:])
+        given = arrays.for_backward([tf.convert_to_tensor(d) for d in upstream])
         results = self._call(encoded, "backward", wanted, given, attributes, saved, arrays.states)
         found = iter([*results.outputs, *results.gradients])
         gradients = [next(found) if is_wanted else None for is_wanted in wanted]

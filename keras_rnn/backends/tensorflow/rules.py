@@ -157,7 +157,7 @@ def _slice(importer: "Importer", op: Op) -> Term:
         stop = [item for item in items if item is not None][x.batch_axis].stop
         # A bound that is the batch size says so, where one that is merely large does not.
         p.keep_rows_apart(x, stop in (None, x.shape[x.batch_axis]))
-        if sum(end > 0 and end % ANY_BATCH == 0 for end in bounds[1]) > (stop is not None):
+        if sum(p.stands_for_any_batch(end) for end in bounds[1] if end > 0) > (stop is not None):
             raise depends_on_batch()
     return y
 

@@ -1,1 +1,1 @@
-"""Calls the kernel from PyTorch."""
+"""Calls the kernel from PyTorch, and imports PyTorch's traces for the compiler."""

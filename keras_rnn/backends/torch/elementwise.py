@@ -9,14 +9,14 @@ import math
 from collections.abc import Callable
 
 from keras_rnn.compiler import primitives as p
-from keras_rnn.compiler.functions import NAMED
+from keras_rnn.compiler.functions import NAMED, below
 from keras_rnn.compiler.primitives import Operand, Term, apply
 from keras_rnn.compiler.refusal import NotCompiled
 
 _SAME_NAME = (
     "abs sign floor ceil sqrt rsqrt reciprocal exp expm1 log log1p erf erfc sin cos tan asin acos "
     "atan atan2 sinh cosh tanh asinh atanh sigmoid relu leaky_relu logical_and logical_or "
-    "logical_not square"
+    "logical_not square exp2 logaddexp"
 )
 _OTHER_NAME = {
     **{"mul": "multiply", "neg": "negate", "sgn": "sign", "pow": "power", "detach": "stop"},
@@ -27,10 +27,6 @@ _OTHER_NAME = {
     "_prelu_kernel": "leaky_relu",
 }
 _SOFTPLUS_IS_LINEAR = 20  # From here on, within two billionths.
-
-
-def _below(a: Operand, b: Operand) -> Term:
-    return apply("less", a, b, may_jump=False)
 
 
 def _times(x: Term, factor: Term) -> Term:
@@ -83,11 +79,11 @@ def _hardsigmoid(x: Term) -> Term:
 
 def _elu(x: Term, alpha: Term, scale: Term, input_scale: Term) -> Term:
     negative = apply("expm1", _times(apply("minimum", x, 0), input_scale))
-    return _times(apply("select", _below(0, x), x, _times(negative, alpha)), scale)
+    return _times(apply("select", below(0, x), x, _times(negative, alpha)), scale)
 
 
 def _celu(x: Term, alpha: Term) -> Term:
-    return apply("select", _below(0, x), x, apply("expm1", apply("minimum", x, 0) / alpha) * alpha)
+    return apply("select", below(0, x), x, apply("expm1", apply("minimum", x, 0) / alpha) * alpha)
 
 
 def _softplus(x: Term, beta: Term, threshold: Term) -> Term:
@@ -101,11 +97,6 @@ def _gelu(x: Term, approximate: str) -> Term:
     if approximate == "tanh":
         return x * apply("sigmoid", x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
     return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
-
-
-def _logaddexp(a: Term, b: Term) -> Term:
-    high, low = apply("maximum", a, b), apply("minimum", b, a)
-    return high + apply("softplus", apply("select", NAMED["is_inf"](high), 0, low - high))
 
 
 def _logit(x: Term, margin: Term | None) -> Term:
@@ -138,7 +129,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "rsub": lambda a, b, alpha: b - _times(a, alpha),
     "div": _divide,
     "floor_divide": _floor_divide,
-    "fmod": lambda a, b: apply("modulo", a, apply("select", _below(a * b, 0), -b, b)),
+    "fmod": lambda a, b: apply("modulo", a, apply("select", below(a * b, 0), -b, b)),
     "round": _round,
     "trunc": _truncate,
     "frac": lambda x: x - _truncate(x),
@@ -150,12 +141,10 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
         "select", x, p.cast(apply("less", 0, x), x.dtype), at_zero
     ),
     "nan_to_num": _nan_to_num,
-    "exp2": lambda x: apply("exp", x * math.log(2)),
     "log2": lambda x: apply("log", x) / math.log(2),
     "log10": lambda x: apply("log", x) / math.log(10),
     "acosh": lambda x: apply("log", x + apply("sqrt", (x - 1) * (x + 1))),
     "hypot": lambda a, b: apply("sqrt", a * a + b * b),
-    "logaddexp": _logaddexp,
     "logit": _logit,
     "clamp": _clamp,
     "clamp_min": lambda x, low: _clamp(x, low, None),

@@ -64,7 +64,7 @@ class Importer(importer.Importer):
                 else x
             ]
         number = x.uniform if isinstance(x, Value) else x
-        if self._trace.batch is None and importer.stands_for_any_batch(number):
+        if self._trace.batch is None and p.stands_for_any_batch(number):
             raise NotCompiled("it counts the samples of the batch", Reason.MIXES_ROWS)
         numbers = np.array(number).astype("float64" if p.is_float(dtype) else dtype)
         return self.computation.fixed((), dtype, self, numbers=numbers)

@@ -27,10 +27,6 @@ class Programs(shared.Programs):
         count = len(self.step.outputs)
         return list(results[:count]), list(results[count:])
 
-    def arrays(self, tensors: Sequence[Tensor], mask: Tensor | None) -> Arrays:
-        step: Any = self.step
-        return Arrays(step.inputs, step.parameters, step.states, mask).like(tensors)
-
     def backward(
         self,
         arrays: Arrays,
@@ -40,11 +36,9 @@ class Programs(shared.Programs):
         wanted: Sequence[bool],
     ) -> list[Tensor | None]:
         """Returns the gradients of `arrays.differentiable`, with None for those not computed."""
-        sources, count = [*arrays.inputs, *arrays.parameters], len(self.step.outputs)
+        sources = [*arrays.inputs, *arrays.parameters]
         encoded, computed = self.backward_for(wanted[: len(sources)])
-        given = arrays._replace(
-            inputs=[*arrays.inputs, *upstream[:count]], states=[*upstream[count:]]
-        )
+        given = arrays.for_backward(upstream)
         results = _call(encoded, given, options, None if saved is None else op.aligned(saved))
         found = iter([*results.outputs, *results.gradients])
         gradients = [

@@ -16,12 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_rnn.backends import internals
-from keras_rnn.backends.importer import stands_for_any_batch
 from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.backends.torch.rules import RULES, type_of
 from keras_rnn.backends.torch.tracing import Op, Trace, flat, has_slope, mapped, name_of
 from keras_rnn.backends.tracing import FEATURE, Kind, Spec, StepFunction, Value
-from keras_rnn.compiler.primitives import ANY_BATCH
+from keras_rnn.compiler.primitives import ANY_BATCH, stands_for_any_batch
 from keras_rnn.compiler.refusal import NotCompiled, Reason
 
 aten = torch.ops.aten
@@ -531,7 +530,7 @@ def _is_composite(operation: Any) -> bool:
 
 def _has_any_batch(arguments: dict[str, Any]) -> bool:
     numbers = [x for x in flat(arguments.values()) if isinstance(x, (int, float))]
-    return any(map(stands_for_any_batch, numbers))  # type: ignore[arg-type]
+    return any(map(stands_for_any_batch, numbers))
 
 
 def _meta_of(tensor: Tensor) -> Tensor:

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from keras_rnn.backends.importer import Rule, stands_for_any_batch
+from keras_rnn.backends.importer import Rule
 from keras_rnn.backends.torch.elementwise import FUNCTIONS
 from keras_rnn.backends.torch.tracing import Op, name_of
 from keras_rnn.backends.tracing import Kind, Value
 from keras_rnn.compiler import functions as f
 from keras_rnn.compiler import images
 from keras_rnn.compiler import primitives as p
-from keras_rnn.compiler.primitives import Term, apply
+from keras_rnn.compiler.primitives import Term, apply, stands_for_any_batch
 from keras_rnn.compiler.refusal import NotCompiled
 
 if TYPE_CHECKING:
@@ -241,7 +241,7 @@ def _pad(importer: "Importer", op: Op) -> Term:
     x, mode = _main(importer, op), _PADDINGS.get(op["mode"])
     pairs = np.reshape(op["pad"], (-1, 2))[::-1].tolist()
     for axis, (before, after) in enumerate(pairs, len(x.shape) - len(pairs)):
-        x = f.cut(x, axis, slice(max(-before, 0), min(after, 0) or None))
+        x = f.crop(x, axis, before, after)
         widths = max(before, 0), max(after, 0)
         if mode and any(widths):
             x = f.rearrange(x, axis, np.pad, widths, mode)
@@ -634,8 +634,7 @@ def _pooling(importer: "Importer", op: Op) -> Term:
     def function(x: Term) -> Term:
         if not op["count_include_pad"]:
             return (images.max_pooling if "max" in op.type else images.average_pooling)(x, sweeps)
-        x = f.pad(x, [(0, 0), *((each.before, each.after) for each in sweeps)])
-        return images.average_pooling(x, [each._replace(before=0, after=0) for each in sweeps])
+        return images.sum_pooling(x, sweeps) / math.prod(each.taps for each in sweeps)
 
     return _on_image(importer, op, rank, function)
 
