@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import DATA, normal, stock_drops_masks
+from upgrade.archives import inputs_and_outputs
 
 import keras_rnn
 
@@ -143,8 +144,7 @@ def test_masked_steps_stacks_and_pixels_of_early_keras_2(tmp_path, assert_loads,
     with tarfile.open(DATA / "old_keras_states.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     path = tmp_path / f"keras-{release}/states_0.h5"
-    with np.load(path.with_suffix(".npz")) as arrays:
-        x, y = ([arrays[key] for key in arrays if key[0] == letter] for letter in "ay")
+    x, y = inputs_and_outputs(path)
     model = assert_loads(path, x, y)
     assert float(sum(model.losses)) == pytest.approx(0.723946, rel=1e-5)  # as both gave it
     of_today = keras_rnn.load_model(path, custom_objects={"GRU": keras_rnn.GRU})

@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import pytest
 from old_models import KINDS, generate
-from support import BACKEND, DATA, shared
+from support import BACKEND, DATA, assert_close, shared
+from upgrade.archives import inputs_and_outputs
 
 import keras_rnn
 from keras_rnn.layers.walk import recurrent_layers
@@ -76,8 +77,8 @@ def released(tmp_path_factory):
 @pytest.mark.parametrize("name", [str(one) for one in (*RELEASED, *MORE) if ".npz" not in str(one)])
 @pytest.mark.integration
 def test_a_file_of_an_old_release(released, assert_loads, name):
+    x, y = inputs_and_outputs(released / name)
     with np.load((released / name).with_suffix(".npz")) as arrays:
-        x, y = ([arrays[key] for key in arrays if key[0] == letter] for letter in "ay")
         targets, later = arrays.get("targets"), arrays.get("later")
     model = assert_loads(released / name, one_or_all(x), y)
     assert model.compiled
@@ -93,16 +94,31 @@ def test_a_file_of_an_old_release(released, assert_loads, name):
 @pytest.mark.integration
 def test_the_classes_that_0_3_stored_still_open(name):
     """The outputs are those of tf-keras, and for "early" those of Keras 2.2.4."""
-    model = keras_rnn.load_model(DATA / f"model_0.3_{name}.keras")
-    with np.load(DATA / f"model_0.3_{name}.npz") as arrays:
-        x, y, targets = ([arrays[key] for key in arrays if key[0] == letter] for letter in "ayt")
-        later = arrays.get("later")
+    model = keras_rnn.load_model(path := DATA / f"model_0.3_{name}.keras")
+    x, y = inputs_and_outputs(path)
+    with np.load(path.with_suffix(".npz")) as arrays:
+        targets, later = [arrays[key] for key in arrays if key[0] == "t"], arrays.get("later")
     for actual, expected in zip(model(x), y, strict=True):
         np.testing.assert_allclose(keras.ops.convert_to_numpy(actual), expected, atol=1e-5)
     if targets and BACKEND == "tensorflow":  # JAX reports no metric of a layer
         model.run_eagerly = True
         assert "code" in model.train_on_batch(x, targets, return_dict=True)
         np.testing.assert_allclose(model(x)[0], later, atol=1e-4)
+
+
+@pytest.mark.integration
+def test_the_options_that_0_3_stored_still_open(assert_loads):
+    """Keras 3.12 saved the classes and config keys that no other fixture has.
+
+    The outputs are those of its stock layers, and for masked steps of a loop over its cells.
+    """
+    x, y = inputs_and_outputs(path := DATA / "model_0.3_options.keras")
+    assert_loads(path, x, y)
+    model = keras.models.load_model(path)
+    assert_close(model(x), y)
+    assert {keras_rnn.ConvLSTM2D, keras_rnn.ConvLSTM3D} <= set(map(type, model.layers))
+    conversions = list(filter(None, model.optimizer.get_config()["conversions"]))
+    assert conversions == [{"scales": [1.2, 1.2, 1.0]}, {"copies": 2}]
 
 
 @pytest.mark.parametrize("name", ["circuit-keras2-gru/gru_model.h5", "traffic-keras2-gru/gru.h5"])

@@ -1,7 +1,6 @@
 """No reader takes what Keras's own refuses, and none blames a good file for the machine."""
 
 import errno
-import io
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 from support import normal
 from system import files_of_at_most, make_link, needs_limits
+from upgrade.archives import edit_weights, replace_members
 
 import keras_rnn
 from keras_rnn import weights
@@ -20,7 +20,6 @@ from keras_rnn.cli import main
 
 pytestmark = pytest.mark.integration
 X = normal(2, 3, 2)
-WEIGHTS = "model.weights.h5"
 
 
 def build(layers=keras.layers):
@@ -42,17 +41,6 @@ def assert_all_refuse(tmp_path, capsys):
             assert message in capsys.readouterr().err
 
     return check
-
-
-def members_of(path):
-    with zipfile.ZipFile(path) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}
-
-
-def pack(path, members, compression=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(path, "w", compression) as archive:
-        for name, member in members.items():
-            archive.writestr(name, member)
 
 
 def misplace(file, key, way, outside):
@@ -88,18 +76,15 @@ def test_a_weight_that_is_not_in_its_place(tmp_path, assert_all_refuse, way, suf
             group = file["model_weights"][file["model_weights"].attrs["layer_names"][-1]]
             misplace(file, group[group.attrs["weight_names"][0]].name, way, tmp_path / "x.h5")
     else:
-        with h5py.File(content := io.BytesIO((members := members_of(path))[WEIGHTS]), "r+") as file:
-            misplace(file, "layers/dense/vars/0", way, tmp_path / "x.h5")
-        pack(path, members | {WEIGHTS: content.getvalue()})
+        edit_weights(path, lambda f: misplace(f, "layers/dense/vars/0", way, tmp_path / "x.h5"))
     assert_all_refuse(path, "declares" if way == "shape bomb" else "not followed")
 
 
 def test_members_that_are_compressed_too_well(tmp_path, assert_all_refuse):
     (original := build()).save(path := tmp_path / "a.keras")
-    members = members_of(path) | {f"assets/{n}": bytes(2**23) for n in range(9)}
-    pack(path, members, zipfile.ZIP_DEFLATED)
+    replace_members(path, {f"assets/{n}": bytes(2**23) for n in range(9)}, zipfile.ZIP_DEFLATED)
     assert_all_refuse(path, "without compression")
-    pack(path, members)
+    replace_members(path, {}, zipfile.ZIP_STORED)
     np.testing.assert_allclose(keras_rnn.load_model(path)(X), original(X), atol=1e-6)
 
 
@@ -155,7 +140,7 @@ def test_a_member_that_leaves_the_archive_is_not_written(lookup, monkeypatch):
     (temporary := lookup.parent / "temporary/inner").mkdir(parents=True)
     monkeypatch.setattr("tempfile.tempdir", str(temporary))
     path = lookup.parent / "a.keras"
-    pack(path, members_of(path) | {"assets/../../../escaped": "", "../escaped": ""})
+    replace_members(path, {"assets/../../../escaped": "", "../escaped": ""})
     assert keras_rnn.load_model(path).layers[1].vocabulary_size() == 3
     assert not list(lookup.parent.rglob("escaped"))
 

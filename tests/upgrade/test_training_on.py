@@ -1,15 +1,14 @@
 """A model that was saved in mid-training takes the steps that the old Keras would have taken."""
 
-import io
 import json
 import warnings
-import zipfile
 
 import h5py
 import keras
 import numpy as np
 import pytest
 from support import normal
+from upgrade.archives import edit_weights
 
 import keras_rnn
 
@@ -84,20 +83,6 @@ def assert_runs_uncompiled(path, original, reason):
     for one in (model, quiet):
         assert not one.compiled
         np.testing.assert_allclose(one(X), original(X), atol=1e-6)
-
-
-def edit_weights(path, edit):
-    """Calls `edit` with the HDF5 file, which may be inside an archive."""
-    if path.suffix == ".h5":
-        with h5py.File(path, "r+") as file:
-            return edit(file)
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    with h5py.File(content := io.BytesIO(members["model.weights.h5"]), "r+") as file:
-        edit(file)
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, member in (members | {"model.weights.h5": content.getvalue()}).items():
-            archive.writestr(name, member)
 
 
 @pytest.mark.release(but=1)

@@ -2,7 +2,6 @@
 
 import json
 import locale
-import zipfile
 
 import keras
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 import tensorflow as tf
 from support import stock_drops_masks
 from system import IS_WINDOWS
+from upgrade.archives import members_of, replace_members
 
 import keras_rnn
 
@@ -47,14 +47,9 @@ def test_words_with_line_breaks_in_a_file_of_keras_3(saved, assert_loads, mode):
 def test_words_from_this_system_or_another(old, saved, assert_loads, tmp_path, version, encoding):
     """Keras writes and reads them in the locale's encoding, which on Windows is not UTF-8."""
     word = "é語🙂".encode(encoding, "ignore").decode(encoding)
-    with zipfile.ZipFile(
-        saved(looking_up(old if version == 2 else keras, ["Q"]), ".keras")
-    ) as file:
-        members = {name: file.read(name) for name in file.namelist()}
-    with zipfile.ZipFile(path := tmp_path / "edited.keras", "w") as archive:
-        for name, content in members.items():
-            is_words = name.endswith("vocabulary.txt")
-            archive.writestr(name, f"[UNK]\n{word}".encode(encoding) if is_words else content)
+    path = saved(looking_up(old if version == 2 else keras, ["Q"]), ".keras")
+    (name,) = (name for name in members_of(path) if name.endswith("vocabulary.txt"))
+    replace_members(path, {name: f"[UNK]\n{word}".encode(encoding)})
     assert_loads(path, words := tf.constant([[word, "Q"]]), [np.array([[1, 0]])])
     assert np.array_equal(keras.models.load_model(tmp_path / "new.keras")(words), [[1, 0]])
 
@@ -101,14 +96,10 @@ def test_a_path_is_never_read(old, saved, tmp_path):
 
     (private := tmp_path / "private.txt").write_text("secret\nsecret\n")  # a repeat would fail
     original = looking_up(old, ["a", "b", "b"])
-    with zipfile.ZipFile(saved(original, ".keras")) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
+    config = json.loads(members_of(path := saved(original, ".keras"))["config.json"])
     for encode in ENCODINGS.values():
-        config = json.loads(members["config.json"])
         config["config"]["layers"][1]["config"]["vocabulary"] = encode(str(private))
-        with zipfile.ZipFile(path := tmp_path / "edited.keras", "w") as archive:
-            for name, content in (members | {"config.json": json.dumps(config)}).items():
-                archive.writestr(name, content)
+        replace_members(path, {"config.json": json.dumps(config)})
         for custom_objects in (None, {"StringLookup": Own}):
             model = keras_rnn.load_model(path, custom_objects=custom_objects)
             assert model.layers[0].get_vocabulary() == ["[UNK]", "b", "a"]
@@ -116,13 +107,9 @@ def test_a_path_is_never_read(old, saved, tmp_path):
 
 def test_an_argument_cannot_be_an_object(old, saved):
     path = saved(old.Sequential([old.Input((2, 3)), old.layers.Masking()]), ".keras")
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    config = json.loads(members["config.json"])
+    config = json.loads(members_of(path)["config.json"])
     lookup = keras.saving.serialize_keras_object(keras.layers.StringLookup())
     config["config"]["layers"][1]["config"]["mask_value"] = lookup
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, content in (members | {"config.json": json.dumps(config)}).items():
-            archive.writestr(name, content)
+    replace_members(path, {"config.json": json.dumps(config)})
     with pytest.raises(ValueError, match="mask_value is an object"):
         keras_rnn.load_model(path)
