@@ -27,6 +27,7 @@ from keras_rnn.layers.wrappers import TimeDistributed
 
 _register = keras.saving.register_keras_serializable("keras_rnn")
 FIRST_TO_AVERAGE_ACTIVITY = (3, 14)  # It is the first release of Keras 3 that does.
+AVERAGES_ACTIVITY = KERAS_RELEASE >= FIRST_TO_AVERAGE_ACTIVITY
 _FEATURE = "old models that share layers or fix `training`"
 
 
@@ -250,8 +251,7 @@ class Keras2TimeDistributed(TimeDistributed):
         step = super().call(regrouped(inputs, -1, 1), training, regrouped(mask, -1, 1))
         if (regularizer := self.layer.activity_regularizer) is not None:
             penalty = regularizer(step[:, 0])  # Keras applies it only in `layer.__call__`.
-            is_averaged = KERAS_RELEASE >= FIRST_TO_AVERAGE_ACTIVITY
-            self.add_loss(penalty / _rows(step, penalty) if is_averaged else penalty)
+            self.add_loss(penalty / _rows(step, penalty) if AVERAGES_ACTIVITY else penalty)
         outputs = regrouped(step, batch, steps)
         set_keras_mask(outputs, regrouped(get_keras_mask(step), batch, steps))
         return outputs
@@ -266,9 +266,7 @@ class Keras2Activity(keras.Regularizer):
 
     def __call__(self, x: Tensor) -> Tensor:
         penalty = self.regularizer(x)
-        return penalty * _rows(x, penalty) ** (
-            (KERAS_RELEASE >= FIRST_TO_AVERAGE_ACTIVITY) - self.averages
-        )
+        return penalty * _rows(x, penalty) ** (AVERAGES_ACTIVITY - self.averages)
 
     def get_config(self) -> dict[str, Any]:
         regularizer = keras.regularizers.serialize(self.regularizer)

@@ -53,6 +53,9 @@ def _load(config: Entry, source: SavedTree, given: CustomObjects) -> keras.Model
         if old and has_masks and entry["module"] == "keras.layers" and name != _ATTENTION.__name__:
             entry |= {"module": None, "registered_name": keras.saving.get_registered_name(old[0])}
             entry["config"] |= old[1]
+    averages = objects.averages_activity(source.version)
+    if has_other_penalties := averages != keras2_layers.AVERAGES_ACTIVITY:
+        _keep_activity_penalties(entries, averages)
     members = {name: read() for name, read in source.members.items()}
     model = _load_copy(config, members, given | replacements)
     vocabularies.unescape(model)
@@ -68,7 +71,26 @@ def _load(config: Entry, source: SavedTree, given: CustomObjects) -> keras.Model
         for layer in (one for one in all_layers(model) if type(one) is _ATTENTION):
             if has_masks or keras2_layers.has_own_axes(release, layer.attention_axes):
                 layer.__class__ = old[0]
+    for layer in all_layers(model) if has_other_penalties else []:
+        if type(layer) is keras.layers.ActivityRegularization:  # Its config has only l1 and l2.
+            penalty = keras2_layers.Keras2Activity(layer.activity_regularizer, averages)
+            layer.__class__ = keras.layers.Activation
+            layer.activation, layer.activity_regularizer = keras.activations.linear, penalty
     return model
+
+
+def _keep_activity_penalties(entries: list[Entry], averages: bool) -> None:
+    """Has each activity regularizer divided by the batch size or not, as it was in its release."""
+    name = keras.saving.get_registered_name(keras2_layers.Keras2Activity)
+    for own in (entry["config"] for entry in entries):
+        penalty = own.get("activity_regularizer")
+        if is_entry(penalty) and penalty.get("registered_name") != name:
+            own["activity_regularizer"] = {
+                "module": None,
+                "class_name": name,
+                "registered_name": name,
+                "config": {"regularizer": penalty, "averages": averages},
+            }
 
 
 def _stored_weights(layer: keras.Layer) -> int:

@@ -14,7 +14,6 @@ from typing import Any
 import keras
 
 from keras_rnn.backends import internals
-from keras_rnn.backends.internals import KERAS_RELEASE
 from keras_rnn.layers.drop_in import OURS
 from keras_rnn.layers.walk import all_layers
 from keras_rnn.upgrade import arguments, keras2_images, keras2_layers, operators, vocabularies
@@ -181,10 +180,8 @@ class Maker:
             self.training_lacks.append(
                 f"the activity_regularizer of {given['name']!r} (Keras 3 would apply it four times)"
             )
-        averages = release >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY or (
-            release < (3,) and not self.version.is_standalone
-        )
-        if averages != (KERAS_RELEASE >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY):
+        averages = averages_activity(self.version)
+        if averages != keras2_layers.AVERAGES_ACTIVITY:
             if cls is layers.ActivityRegularization:
                 penalty = keras.regularizers.L1L2(given.pop("l1", 0.0), given.pop("l2", 0.0))
                 cls, given = (
@@ -316,6 +313,12 @@ def named(value: Any, name: Any) -> Any:
     function = functools.wraps(value)(lambda *args, **kwargs: value(*args, **kwargs))
     function.__name__ = str(name)
     return function
+
+
+def averages_activity(version: KerasVersion) -> bool:
+    """Returns whether that release divided an activity penalty by the batch size."""
+    is_tf_keras = version.number < (3,) and not version.is_standalone
+    return is_tf_keras or version.number >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY
 
 
 def makes_mask(entry: Entry) -> bool:

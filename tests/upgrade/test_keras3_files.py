@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from keras import layers
 from support import DATA, normal, randomize, stock_drops_masks
+from upgrade.archives import replace_members
 
 import keras_rnn
 
@@ -44,12 +45,26 @@ def test_the_numbers_stay_those_of_stock(tmp_path, assert_loads, name):
 
 def as_of_keras_3_12(model, path):
     model.save(path)
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, member in (members | {"metadata.json": '{"keras_version": "3.12.0"}'}).items():
-            archive.writestr(name, member)
-    return path
+    return replace_members(path, {"metadata.json": '{"keras_version": "3.12.0"}'})
+
+
+def test_activity_penalties_are_summed_over_the_batch_as_they_were(tmp_path):
+    """Stock Keras gives that sum for one sample at a time, whichever release it is."""
+    x, inputs = normal(4, 5, 3), keras.Input((5, 3))
+    y = layers.Bidirectional(layers.GRU(2, activity_regularizer="l2", return_sequences=True))(
+        inputs
+    )
+    y = layers.MultiHeadAttention(1, 2, activity_regularizer="l1")(y, y)
+    original = randomize(keras.Model(inputs, layers.ActivityRegularization(l1=0.1)(y)))
+
+    def penalty(model, x):
+        model(x)
+        return float(sum(model.losses))
+
+    expected = sum(penalty(original, row[None]) for row in x)
+    model = keras_rnn.load_model(as_of_keras_3_12(original, tmp_path / "a.keras"))
+    again = keras_rnn.load_model(as_of_keras_3_12(model, tmp_path / "b.keras"))
+    assert [penalty(model, x), penalty(again, x)] == pytest.approx([expected] * 2, rel=1e-5)
 
 
 @pytest.mark.parametrize("recorded", [False, True])
