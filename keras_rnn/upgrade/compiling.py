@@ -32,10 +32,7 @@ _NEVER_LEGACY = "Adafactor", "AdamW", "Lion"  # TensorFlow Addons had other form
 
 
 def restore(
-    model: keras.Model,
-    saved: SavedTree,
-    custom_objects: CustomObjects,
-    filled: Filled | None = None,
+    model: keras.Model, saved: SavedTree, custom_objects: CustomObjects, filled: Filled | None
 ) -> None:
     """Compiles the model, or warns why it cannot, since many only want to run it."""
     try:

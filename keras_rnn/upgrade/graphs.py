@@ -384,7 +384,7 @@ def _is_time_major(entry: Entry, layer: Any) -> bool:
 
 
 def _through(cls: type) -> Callable[[Any], Any]:
-    return lambda x: cls()(x) if isinstance(x, keras.KerasTensor) or ops.is_tensor(x) else x
+    return lambda x: cls()(x) if operators.is_tensor(x) else x
 
 
 def _without_list_of_one(value: Any) -> Any:

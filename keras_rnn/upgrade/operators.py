@@ -21,7 +21,7 @@ from keras_rnn.upgrade.errors import CannotRebuild
 from keras_rnn.upgrade.keras2_layers import l2_normalize
 
 Operation = dict[str, Any]
-Entry = dict[str, Any]  # It describes a layer in a config.
+Entry = dict[str, Any]  # Its home is `weights`, which registering must not load.
 
 _ON_SIZES = {"getitem", "strided_slice", "stack", "concat", "add", "subtract", "multiply"}
 _ON_SIZES |= {"floordiv", "floor_div", "reduce_prod"}
@@ -208,17 +208,17 @@ def _attribute(value: dict[str, Any]) -> Any:
     return int(content) if kind == "i" else content
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     return isinstance(value, keras.KerasTensor) or ops.is_tensor(value)
 
 
 def _tensor(value: Any, like: Any = None) -> Tensor:
     """Returns a tensor. A constant takes the dtype of the tensor beside it, as in TensorFlow."""
-    if isinstance(value, list) and any(map(_is_tensor, tree.flatten(value))):
+    if isinstance(value, list) and any(map(is_tensor, tree.flatten(value))):
         return ops.stack([_tensor(part) for part in value])
-    if _is_tensor(value):
+    if is_tensor(value):
         return value
-    return ops.convert_to_tensor(value, _dtype(like) if _is_tensor(like) else None)
+    return ops.convert_to_tensor(value, _dtype(like) if is_tensor(like) else None)
 
 
 def _dtype(x: Tensor) -> str:
@@ -253,7 +253,7 @@ def _mean(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
 
 
 def _alike(values: list[Any]) -> list[Tensor]:
-    like = next(filter(_is_tensor, values), None)
+    like = next(filter(is_tensor, values), None)
     return [_tensor(value, like) for value in values]
 
 
@@ -283,7 +283,7 @@ def _product(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 def _is_scalar(value: Any) -> bool:
-    return isinstance(value, int) or (_is_tensor(value) and not len(value.shape))
+    return isinstance(value, int) or (is_tensor(value) and not len(value.shape))
 
 
 def _axes(axis: Any) -> Any:
@@ -291,7 +291,7 @@ def _axes(axis: Any) -> Any:
 
 
 def _sizes(shape: Any) -> list[Any]:
-    return ops.unstack(shape) if _is_tensor(shape) else tree.flatten(shape)
+    return ops.unstack(shape) if is_tensor(shape) else tree.flatten(shape)
 
 
 def _getitem(x: Any, slice_spec: Any) -> Any:
@@ -380,7 +380,7 @@ def _sequence_mask(lengths: Tensor, maxlen: Any = None, dtype: str = "bool") -> 
 
 
 def _converted(x: Any, dtype: str | None = None) -> Tensor:
-    is_constant = not any(map(_is_tensor, tree.flatten(x)))
+    is_constant = not any(map(is_tensor, tree.flatten(x)))
     x = ops.convert_to_tensor(x, dtype) if is_constant else _tensor(x)
     return _as(dtype, x) if dtype else x
 
