@@ -2,6 +2,7 @@
 
 import array
 import functools
+import gc
 import io
 import logging
 import pickle
@@ -55,6 +56,12 @@ def _pickled(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> _Cont
     return _Content(lambda x: [pickle.dumps(get(x))], lambda x, old: put(x, pickle.loads(old[0])))
 
 
+def _cached_tensors(function: Any) -> list[Any]:
+    """A cache shows its results only to the garbage collector."""
+    parts = ([*x.values()] if isinstance(x, dict) else x for x in gc.get_referents(function))
+    return list(filter(keras.ops.is_tensor, keras.tree.flatten(list(parts))))
+
+
 _CONTENTS: dict[Any, _Content] = {
     dict: _Content(lambda x: [item for pair in x.items() for item in pair], _refill_dict),
     reach.CONTAINERS: _Content(list, _refill),
@@ -71,6 +78,8 @@ _CONTENTS: dict[Any, _Content] = {
     ),
     np.random.RandomState: _pickled(lambda x: x.get_state(False), lambda x, old: x.set_state(old)),
     random.Random: _pickled(random.Random.getstate, random.Random.setstate),
+    # A tensor of the trace is of no use after it.
+    type(functools.cache(int)): _Content(_cached_tensors, lambda x, _: x.cache_clear()),
 }
 
 

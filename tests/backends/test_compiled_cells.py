@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 import weakref
-from functools import partial
+from functools import cache, lru_cache, partial
 
 import keras
 import numpy as np
@@ -408,6 +408,19 @@ def test_kept_compilations_end_with_their_layer_and_stay_out_of_its_copies():
 def test_a_cell_that_asks_the_clock_is_not_reused():
     layer = keras_rnn.RNN(Wrapping(lambda a, _: a + time.perf_counter_ns() % 1009 / 100))
     assert len({ops.convert_to_numpy(layer(X)).tobytes() for _ in range(4)}) > 2
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="there Keras's own loop leaves a tracer in the cache")
+@pytest.mark.parametrize("cached", [cache, lru_cache(4)])
+def test_a_cache_of_tensors_is_filled_by_the_loop_and_then_compiles(check, cached):
+    table = cached(lambda: {"ramp": ops.sin(ops.arange(UNITS, dtype="float32"))})
+    for is_compiled in False, True:
+        check(lambda: Wrapping(lambda a, _: a * table()["ramp"]), is_compiled=is_compiled)
+
+
+def test_a_cache_of_arrays_compiles_at_once(check):
+    table = cache(lambda: normal(UNITS))
+    check(lambda: Wrapping(lambda a, _: a * to_tensor(table())))
 
 
 def counting(a, cell):
