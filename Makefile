@@ -18,8 +18,8 @@ test: .venv/test.installed
 
 TIER ?= integration
 ON_BACKEND = $(BIN)/pytest -q --tier $(TIER) tests/layers
-CELLS = tests/backends/test_compiled_cells.py tests/deploy/test_freeze_generated.py \
-	tests/deploy/test_delay.py tests/deploy/test_spectra.py tests/generation
+CELLS = tests/backends/test_compiled_cells.py tests/backends/test_demanding_cells.py tests/generation \
+	tests/deploy/test_freeze_generated.py tests/deploy/test_delay.py tests/deploy/test_spectra.py
 # XLA never frees what it compiles, and crashes at Linux's limit of 65,530 mappings in a process.
 XLA_PROCESSES = $(if $(filter release,$(TIER)),8,2)
 
