@@ -214,15 +214,13 @@ def test_explain():
     forward, backward, custom, stock, other, stack, loop = explain(model).splitlines()
     assert forward.startswith("forward_a (GRU): fused")
     assert backward.startswith("backward_a (GRU): fused")
-    path = "fused (" if BACKEND == "tensorflow" else "portable"
-    assert custom.startswith(f"b (GRU): {path}")
+    assert custom.startswith("b (GRU): fused (")
     assert "because the kernel's own cells have no activation 'gelu'" in custom
-    assert ("compiled only on TensorFlow" in other) == (BACKEND != "tensorflow")
     assert "accelerate" in stock
     assert "accelerate" in loop
-    assert "LSTMCell" in other
+    assert "not known before it is built, since its cell (LSTMCell)" in other
     assert stack.startswith("e (RNN): cell 0 fused")
-    assert f"cell 1 {path}" in stack
+    assert "cell 1 fused (" in stack
     model.compile(jit_compile=True)
     compiled = explain(model).splitlines()[0]
     if tf.__version__.startswith("2.16.") or (IS_WINDOWS and BACKEND == "tensorflow"):
