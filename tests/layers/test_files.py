@@ -52,10 +52,9 @@ def model():
     return model
 
 
-@pytest.mark.release(but=1)
 @pytest.mark.parametrize(
     "imports",
-    release_from(2, ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"]),
+    release_from(1, ["keras, keras_rnn", "keras_rnn, keras", "keras_rnn, tensorflow, keras"]),
 )
 def test_a_fresh_process_loads_a_saved_model(imports, model, expected, tmp_path):
     model.save(tmp_path / "model.keras")

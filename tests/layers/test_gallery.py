@@ -15,6 +15,7 @@ from support import (
     ours_and_stock,
     outputs_and_gradients,
     randomize,
+    release_from,
     to_numpy,
     traced,
 )
@@ -190,10 +191,7 @@ NCPS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [*list(NCPS)[:2], *(pytest.param(x, marks=pytest.mark.release) for x in list(NCPS)[2:])],
-)
+@pytest.mark.parametrize("name", release_from(2, NCPS))
 def test_the_layers_of_ncps(name, tmp_path):
     keras.utils.set_random_seed(0)
     layer = NCPS[name](*map(pytest.importorskip, ("ncps.keras", "ncps.wirings")))

@@ -192,7 +192,7 @@ def test_layers_that_are_not_ours_pass_on_a_guarded_mask_too():
 
     own = masked(Own(4, return_sequences=True), layers.Softmax())
     models = [accelerate(own, fix_masks=True)]
-    if not stock_drops_masks():  # Once loaded, its layers would hand the mask to Softmax.
+    if not STOCK_DROPS:  # Once loaded, its layers would hand the mask to Softmax.
         with pytest.raises(ValueError, match="goes without a mask that does not fit"):
             keras_rnn.to_stock(tagger(layers.Softmax()))
     else:

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from support import (
+    IS_OLD_KERAS,
     ROOT,
     XLA,
     assert_close,
@@ -150,12 +151,11 @@ def nested_inputs(m):
     assert_close(m.RNN(Pair())((x, x)), x[:, -1] ** 2)
 
 
-KERAS_RELEASE = tuple(map(int, keras.__version__.split(".")[:2]))
 STOCK = pytest.param(
     layers,
     id="stock",
     marks=[
-        pytest.mark.skipif(KERAS_RELEASE < (3, 16), reason="the table is about Keras 3.16"),
+        pytest.mark.skipif(IS_OLD_KERAS, reason="the table is about Keras 3.16"),
         pytest.mark.xfail(strict=True, reason="a fault of stock Keras, as the manual says"),
     ],
 )

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import BACKEND, XLA, assert_close, not_on_old_keras, release_from, to_numpy
+from support import BACKEND, XLA, assert_close, release_from, stock_drops_masks, to_numpy
 
 from keras_rnn import accelerate, to_stock
 
@@ -57,7 +57,6 @@ def trainable_case(seed, *, traced):
 
 
 @pytest.mark.release(but=2)
-@pytest.mark.integration(but=2)
 @pytest.mark.parametrize("seed", release_from(6, SEEDS))
 def test_a_model_that_stock_trains(seed, tmp_path):
     traced = XLA or (seed % 4 == 3 and BACKEND == "tensorflow")
@@ -85,7 +84,8 @@ def test_a_model_that_stock_trains(seed, tmp_path):
         raise
     assert is_finite(results)
     has_softmax = any(isinstance(layer, keras.layers.Softmax) for layer in case.model.layers)
-    not_on_old_keras("Softmax misreads a mask, and no notice tells of that", if_also=has_softmax)
+    if has_softmax and not stock_drops_masks():
+        pytest.skip("this Keras hands Softmax a mask to misread, and no notice tells of that")
     if not any("fix_masks" in str(warning.message) for warning in caught):
         assert_close(results[:2], expected[:2], 2e-3)
 

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers, ops
+from support import IS_OLD_KERAS
 
 import keras_rnn
 
@@ -185,7 +186,7 @@ class Program:
         dataset = tf.data.Dataset.from_tensor_slices(arrays).batch(self.batch_size)
         if self.form in ("no shapes", "lengths"):
             # Only from release 3.16 on does Keras trace for the shapes that the batches have.
-            needs_shapes = self.compilation["steps_per_execution"] > 1 or keras.__version__ < "3.16"
+            needs_shapes = self.compilation["steps_per_execution"] > 1 or IS_OLD_KERAS
             is_open = self.form == "lengths"
 
             def spec(a):

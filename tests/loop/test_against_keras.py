@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from loop.programs_at_random import Program
-from support import assert_close
+from support import IS_OLD_KERAS, assert_close
 
 import keras_rnn
 
@@ -34,7 +34,7 @@ def plain(value):
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_a_program_gives_what_it_gives_in_keras(seed, capsys, monkeypatch):
     program = Program(seed)
-    if keras.__version__ < "3.16" and program.form in ("unknown length", "no shapes", "lengths"):
+    if IS_OLD_KERAS and program.form in ("unknown length", "no shapes", "lengths"):
         pytest.skip("this Keras runs a part of one more step when the data runs out")
     expected, *expected_texts = observed(program, keras, capsys)
     monkeypatch.delattr("keras.src.backend.tensorflow.trainer.TFEpochIterator")  # of Keras's loop

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import DATA, assert_close, logged_scalars, normal, randomize, run_python
+from support import DATA, IS_OLD_KERAS, assert_close, logged_scalars, normal, randomize, run_python
 
 import keras_rnn
 from keras_rnn.loop import multi_step
@@ -194,7 +194,7 @@ def test_steps_are_grouped_unless_a_callback_wants_each(form, calls, tmp_path):
 
 
 @pytest.mark.integration
-@pytest.mark.skipif(keras.__version__ < "3.16", reason="Keras then runs a part of one more step")
+@pytest.mark.skipif(IS_OLD_KERAS, reason="Keras then runs a part of one more step")
 def test_minus_one_steps_run_until_the_data_ends():
     def results(model):
         steps = {"steps_per_epoch": -1, "validation_steps": -1, "shuffle": False}
@@ -207,7 +207,7 @@ def test_minus_one_steps_run_until_the_data_ends():
 @pytest.mark.integration
 def test_arrays_never_become_a_dataset(monkeypatch):
     monkeypatch.delattr(tf.data.Dataset, "__iter__")
-    shuffle = keras.__version__ >= "3.16"  # An earlier Keras has its order only in a dataset.
+    shuffle = not IS_OLD_KERAS  # An earlier Keras has its order only in a dataset.
     model = sequential()
     assert model.fit(X, Y, validation_split=0.2, shuffle=shuffle, verbose=0).history["val_loss"]
     assert model.predict(X, verbose=0).shape == Y.shape
