@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -158,6 +159,19 @@ def op_types(function):
 
 def reference(name):
     return json.loads((DATA / f"{name}.json").read_bytes())
+
+
+def blocks(page):
+    """(language, text) of each fenced block."""
+    fence = r"^( *)```(\w*)\n(.*?)^\1```"
+    found = re.findall(fence, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [(language, textwrap.dedent(text)) for _, language, text in found]
+
+
+def block_of(page, word):
+    """The one block of a page in docs/ that holds the word."""
+    (block,) = (text for _, text in blocks(ROOT / "docs" / page) if word in text)
+    return block
 
 
 def shared(relative_path):

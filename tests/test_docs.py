@@ -11,12 +11,11 @@ import shlex
 import shutil
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import keras
 import pytest
-from support import ROOT, stock_drops_masks
+from support import IS_OLD_KERAS, ROOT, blocks
 
 import keras_rnn
 from keras_rnn import cli
@@ -94,13 +93,6 @@ import os, signal, tensorboard.manager
 for server in tensorboard.manager.get_all():
     if os.path.samefile(server.logdir, log_dir): os.kill(server.pid, signal.SIGTERM)
 """
-
-
-def blocks(page):
-    """(language, text) of each fenced block."""
-    fence = r"^( *)```(\w*)\n(.*?)^\1```"
-    found = re.findall(fence, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    return [(language, textwrap.dedent(text)) for _, language, text in found]
 
 
 def shell_commands(block):
@@ -198,7 +190,7 @@ def strings_in(package):
 @pytest.mark.parametrize(("mark", "package"), [("", keras_rnn), ("Keras", keras)])
 def test_troubleshooting_quotes_real_messages(mark, package):
     """Those marked (TensorFlow) or (Python) are in compiled code, and are not looked up."""
-    if package is keras and not stock_drops_masks():
+    if package is keras and IS_OLD_KERAS:
         pytest.skip("the page quotes Keras 3.16")
     page = (ROOT / "docs/troubleshooting.md").read_text("utf-8")
     headings = re.findall(r"^### (.*?)(?: \((Keras|TensorFlow|Python)\))?$", page, re.MULTILINE)

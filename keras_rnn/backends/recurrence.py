@@ -6,13 +6,10 @@ from typing import Any, TypeAlias
 
 from keras import backend, ops
 
-from keras_rnn.backends import tree
-
 Tensor: TypeAlias = Any  # of whichever backend Keras runs on
 States: TypeAlias = list[Tensor]  # each (B, H); the first is h, which is also the output
 Equations: TypeAlias = Callable[["Cell", Tensor, States], States]
 
-leaves = tree.flatten
 
 _EQUATIONS: dict[str, Equations] = {}
 

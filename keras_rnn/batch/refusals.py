@@ -36,7 +36,7 @@ def plain_refusals() -> Iterator[None]:
 def require_tensorflow(name: str, alternative: str) -> None:
     if (backend := keras.backend.backend()) != "tensorflow":
         raise RuntimeError(
-            f"{name} needs Keras's tensorflow backend, not {backend}. Set "
+            f"{name} needs the tensorflow backend, not {backend}. Set "
             f"KERAS_BACKEND=tensorflow, or {alternative}."
         )
 

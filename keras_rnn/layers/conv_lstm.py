@@ -3,10 +3,10 @@
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import ops
 
-from keras_rnn.backends import internals
-from keras_rnn.backends.recurrence import States, Tensor, as_dtype, leaves
+from keras_rnn.backends import internals, tree
+from keras_rnn.backends.recurrence import States, Tensor, as_dtype
 from keras_rnn.layers.cell import announce_cell
 from keras_rnn.layers.drop_in import drop_in
 from keras_rnn.layers.mask_guard import are_compatible
@@ -40,7 +40,7 @@ class ConvLSTMBase(keras.Layer):
                 f"Layer '{self.name}' was built for frames of shape {expected[1:]}. Received: "
                 f"sequences.shape={tuple(sequences.shape)}"
             )
-        states = [self._for_cell(state) for state in leaves(initial_state)]
+        states = [self._for_cell(state) for state in tree.flatten(initial_state)]
         # As in a stock layer, masks are drawn even at inference, which keeps seeded layers in step.
         if getattr(self.cell, "dropout", 0):
             self.cell.get_dropout_mask(sequences[:, 0])

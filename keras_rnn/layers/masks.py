@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_rnn.backends import framework, internals
-from keras_rnn.backends.recurrence import Tensor, leaves
+from keras_rnn.backends import framework, internals, tree
+from keras_rnn.backends.recurrence import Tensor
 from keras_rnn.layers import mask_guard
 from keras_rnn.layers.mask_guard import Change, are_compatible, of_frames
 from keras_rnn.layers.walk import has_users_call
@@ -49,7 +49,10 @@ class MaskKeeper(keras.Layer):
         if found is not None and first_mask(mask) is None and dense is sequences:
             mask_guard.report(self, Change.OBEYS)
             return dense, found if self.fix_masks else None
-        if len(getattr(first_mask(mask), "shape", ())) > 2 and len(leaves(dense)[0].shape) > 3:
+        if (
+            len(getattr(first_mask(mask), "shape", ())) > 2
+            and len(tree.flatten(dense)[0].shape) > 3
+        ):
             mask_guard.report(self, Change.SKIPS)
         if found is not None and self.return_sequences and not self.supports_masking:
             mask_guard.report(self, Change.PASSES_ON)
@@ -65,8 +68,8 @@ class MaskKeeper(keras.Layer):
 
     def _attach_masks(self, outputs: Any, mask: Tensor | None) -> None:
         """Sets the outputs' masks where Keras would not: for ragged input, or over another mask."""
-        masks = leaves(self.compute_mask(None, mask))
-        for output, output_mask in zip(leaves(outputs), masks, strict=False):
+        masks = tree.flatten(self.compute_mask(None, mask))
+        for output, output_mask in zip(tree.flatten(outputs), masks, strict=False):
             internals.set_keras_mask(output, output_mask)
 
 
@@ -84,10 +87,10 @@ def pad_and_mask(
     if backend.is_ragged(sequences):
         sequences, steps = backend.pad(sequences)
         mask = steps if mask is None else mask
-    shape = tuple(leaves(sequences)[0].shape)
+    shape = tuple(tree.flatten(sequences)[0].shape)
     expected, of_steps = shape[:2], of_frames if len(shape) > 3 else _without_last_one
     if mask is None and or_attached:
-        attached = first_mask([internals.get_keras_mask(x) for x in leaves(sequences)])
+        attached = first_mask([internals.get_keras_mask(x) for x in tree.flatten(sequences)])
         if attached is not None and are_compatible(of_steps(attached).shape, expected):
             mask = attached
     if mask is None:
@@ -103,7 +106,7 @@ def pad_and_mask(
 
 
 def first_mask(masks: Any) -> Tensor | None:
-    return next((mask for mask in leaves(masks) if mask is not None), None)
+    return next((mask for mask in tree.flatten(masks) if mask is not None), None)
 
 
 def _without_last_one(mask: Tensor) -> Tensor:

@@ -4,15 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-from keras import ops, tree
+from keras import ops
 
-from keras_rnn.backends import framework, paths, portable
+from keras_rnn.backends import framework, paths, portable, tree
 from keras_rnn.backends.recurrence import (
     Options,
     Tensor,
     as_dtype,
     known_sizes,
-    leaves,
     select,
     zero_masked,
 )
@@ -208,7 +207,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         if padding == "mirrored":
             options = replace(options, zero_output_for_mask=False)
         cells, outputs = cells_of(self), sequences
-        initial_states = iter(leaves(initial_state))
+        initial_states = iter(tree.flatten(initial_state))
         final_states: list[Tensor] = []
         for index, cell in enumerate(cells):
             given = [cell._widen(next(initial_states)) for _ in cell._state_names]
@@ -289,7 +288,7 @@ class RNN(MaskKeeper, keras.layers.RNN):
         self, sequences: Any, given: Any, mask: Tensor | None, training: bool, constants: Any
     ) -> Any:
         """Replaces the stock `call`, which takes nothing nested and may round states to 16 bits."""
-        first = leaves(sequences)[0]
+        first = tree.flatten(sequences)[0]
         if self.unroll and known_sizes(first.shape)[1] is None:
             raise ValueError(
                 "Cannot unroll a RNN if the time dimension is undefined. Give the number of steps "

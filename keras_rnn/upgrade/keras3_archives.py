@@ -19,6 +19,7 @@ from keras_rnn.quiet import without_warning
 from keras_rnn.upgrade import arguments, keras2_layers, objects, optimizer_state, vocabularies
 from keras_rnn.upgrade.errors import cause, needs_code
 from keras_rnn.upgrade.objects import CustomObjects
+from keras_rnn.weights.keras3 import CONFIG
 from keras_rnn.weights.keras_config import Entry, all_entries, class_name, is_entry, layer_name
 from keras_rnn.weights.saved import SavedTree
 
@@ -128,7 +129,7 @@ def _load_copy(
 ) -> keras.Model:
     """Has Keras load the members under this config."""
     try:
-        edited = vocabularies.escape(members, config) | {"config.json": json.dumps(config).encode()}
+        edited = vocabularies.escape(members, config) | {CONFIG: json.dumps(config).encode()}
         read = internals.private("keras.src.saving.saving_lib", "load_model", "load_model")
         with _written(members | edited) as written:
             return read(written, custom_objects, safe_mode=True)

@@ -108,7 +108,7 @@ def _old_source(resources: ExitStack, model: Any, filepath: Any) -> SavedTree | 
 def _is_keras2_archive(path: Path) -> bool:
     """Returns whether Keras 2 wrote the archive. Keras itself reports one that it cannot open."""
     with contextlib.suppress(KeyError, ValueError, zipfile.BadZipFile):
-        with zipfile.ZipFile(path) as archive, archive.open("metadata.json") as file:
+        with zipfile.ZipFile(path) as archive, archive.open(keras3.METADATA) as file:
             metadata = json.loads(file.read(_MAX_METADATA_BYTES))
         return KerasVersion.parse(metadata["keras_version"]).number < (3,)
     return False

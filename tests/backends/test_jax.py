@@ -209,7 +209,7 @@ def test_a_release_without_the_hook(monkeypatch, fused_calls):
 def test_trainer_and_monitor_say_what_they_need():
     model = keras.Sequential([keras.Input((5, 4)), keras_rnn.GRU(2)])
     for make in (lambda: keras_rnn.Trainer(model, "sgd", "mse"), lambda: keras_rnn.Monitor("logs")):
-        with pytest.raises(RuntimeError, match="needs Keras's tensorflow backend, not jax"):
+        with pytest.raises(RuntimeError, match="needs the tensorflow backend, not jax"):
             make()
 
 

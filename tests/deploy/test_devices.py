@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from browser import CHROMIUM, in_chromium
 from keras import layers
-from support import ROOT, assert_close, normal
+from support import ROOT, assert_close, block_of, normal
 
 import keras_rnn
 from keras_rnn import cli
@@ -18,12 +18,6 @@ from .streams import expected_of, randomized
 
 pytestmark = pytest.mark.release
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
-
-
-def block_of(page, word):
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
-    (block,) = (block for block in blocks if word in block)
-    return block
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import DATA, ROOT, assert_close
+from support import DATA, ROOT, assert_close, block_of
 
 MODEL = DATA / "frozen_format_1.krnn"
 RECORDED = np.load(DATA / "frozen_format_1_expected.npz")
@@ -18,12 +18,6 @@ pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not (ROOT / "keras_rnn/kernel/csrc").exists(),
     reason="builds the sources with the manual's commands for Linux",
 )
-
-
-def commands(word):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/freeze.md").read_text("utf-8"), re.DOTALL)
-    (block,) = (block for block in blocks if word in block)
-    return block
 
 
 @pytest.fixture
@@ -60,7 +54,7 @@ def test_an_environment_with_numpy_alone(clone, tmp_path):
     run([sys.executable, "-m", "venv", tmp_path / "bare"])
     environment = {**os.environ, "PATH": f"{tmp_path / 'bare/bin'}:{os.environ['PATH']}"}
     environment.pop("PYTHONPATH", None)
-    run(["sh", "-ec", commands("pip install")], cwd=clone, env=environment)
+    run(["sh", "-ec", block_of("freeze.md", "pip install")], cwd=clone, env=environment)
     program = """if True:
         import importlib.util, sys
         import numpy as np
@@ -82,7 +76,7 @@ def test_an_environment_with_numpy_alone(clone, tmp_path):
 def test_the_c_example(clone):
     shutil.copy(MODEL, clone / "model.krnn")
     X.tofile(clone / "frames.f32")
-    run(["sh", "-ec", commands("make")], cwd=clone)
+    run(["sh", "-ec", block_of("freeze.md", "make")], cwd=clone)
     assert_close(np.fromfile(clone / "outputs.f32", "float32").reshape(-1, 2), EXPECTED)
     failed = subprocess.run([clone / "stream", clone / "Makefile"], capture_output=True, text=True)
     assert (failed.returncode, "no frozen model" in failed.stderr) == (1, True)

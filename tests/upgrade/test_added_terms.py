@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import normal, only_tensorflow, stock_drops_masks
+from support import IS_OLD_KERAS, normal, only_tensorflow
 
 import keras_rnn
 
@@ -88,7 +88,7 @@ def test_a_lambda_that_feeds_only_a_metric(old, saved):
         assert keras_rnn.load_model(saved(compiled(original))).compiled
 
 
-@pytest.mark.skipif(not stock_drops_masks(), reason="earlier Keras refuses an unused input")
+@pytest.mark.skipif(IS_OLD_KERAS, reason="earlier Keras refuses an unused input")
 def test_a_term_with_an_input_of_its_own(old, saved):
     inputs, targets = old.Input((5, 3)), old.Input((1,))
     original = old.Model([inputs, targets], old.layers.GRU(1)(inputs))

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import DATA, normal, stock_drops_masks
+from support import DATA, IS_OLD_KERAS, normal
 from upgrade.archives import inputs_and_outputs
 
 import keras_rnn
@@ -81,7 +81,7 @@ def test_a_random_crop_in_training_takes_any_window(old, saved):
     assert crops == {IMAGES[:, :, :5].tobytes(), IMAGES[:, :, 1:].tobytes()}
 
 
-@pytest.mark.skipif(not stock_drops_masks(), reason="earlier Keras overrides `training`")
+@pytest.mark.skipif(IS_OLD_KERAS, reason="earlier Keras overrides `training`")
 @pytest.mark.parametrize("fixed", [False, True])
 def test_a_fixed_training_reaches_no_later_layer(old, saved, tmp_path, fixed):
     def outputs(x):

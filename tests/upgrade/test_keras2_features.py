@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import DATA, normal, run_python, stock_drops_masks
+from support import DATA, IS_OLD_KERAS, normal, run_python
 
 import keras_rnn
 from keras_rnn import weights
@@ -18,7 +18,7 @@ from keras_rnn import weights
 pytestmark = pytest.mark.integration
 X = normal(4, 6, 3)
 PADDED = X * (np.arange(6) < np.array([6, 4, 2, 5])[:, None])[..., None]
-needs_keras_3_16 = pytest.mark.skipif(not stock_drops_masks(), reason="a limit of earlier Keras")
+needs_keras_3_16 = pytest.mark.skipif(IS_OLD_KERAS, reason="a limit of earlier Keras")
 each_format = pytest.mark.parametrize("suffix", [".h5", ".keras", ".tf"])
 
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from support import DATA, normal, randomize, stock_drops_masks
+from support import DATA, IS_OLD_KERAS, normal, randomize, stock_drops_masks
 from upgrade.archives import replace_members
 
 import keras_rnn
@@ -77,7 +77,7 @@ def test_a_recorded_training_argument_is_overridden_as_it_was(tmp_path, recorded
     assert not keras.ops.all(model(x, training=True))
 
 
-@pytest.mark.skipif(not stock_drops_masks(), reason="earlier Keras overrides `training` itself")
+@pytest.mark.skipif(IS_OLD_KERAS, reason="earlier Keras overrides `training` itself")
 def test_a_layer_that_cannot_be_called_without_training(tmp_path):
     class Block(keras.Layer):
         def call(self, x, training):

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import stock_drops_masks
+from support import IS_OLD_KERAS
 from system import IS_WINDOWS
 from upgrade.archives import members_of, replace_members
 
@@ -32,9 +32,7 @@ def test_words_with_line_breaks(old, saved, assert_loads, tmp_path, suffix):
     assert np.array_equal(keras.models.load_model(tmp_path / "new.keras")(WORDS), original(WORDS))
 
 
-@pytest.mark.parametrize(
-    "mode", ["int", "tf_idf"] if stock_drops_masks() else ["int"]
-)  # or Keras fails
+@pytest.mark.parametrize("mode", ["int"] if IS_OLD_KERAS else ["int", "tf_idf"])  # or Keras fails
 def test_words_with_line_breaks_in_a_file_of_keras_3(saved, assert_loads, mode):
     layer = keras.layers.TextVectorization(standardize=None, split="character", output_mode=mode)
     layer.adapt(texts := tf.constant([f"aab{NEXT_LINE}\n", "\x0cc\rc"]))

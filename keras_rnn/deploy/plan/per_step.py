@@ -167,7 +167,7 @@ def has_known_activation(layer: Any) -> bool:
 def kind_of(operation: Any) -> Any:
     """Returns the class of a layer, or the name of an operation of `keras.ops`."""
     kind = type(operation)
-    if kind.__module__ == keras2_layers.__name__:  # They differ from stock's in masks alone.
+    if kind.__module__ == keras2_layers.__name__:  # They treat time as their stock classes do.
         return kind.__bases__[-1]
     is_operation = kind.__module__.startswith("keras.") and not isinstance(operation, keras.Layer)
     return kind.__name__ if is_operation else kind
