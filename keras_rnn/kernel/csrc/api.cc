@@ -112,9 +112,7 @@ class CheckedProblem {
   Item* data(const char* name, const Array& array, const char* meaning, const Shape& shape) const {
     if (shape_of(array) != shape) reject(name, array, meaning + (" = " + describe(shape)));
     if (checked_product(shape) == 0) return nowhere<Item>();
-    if (needs_data_ && !array.data) {
-      throw std::invalid_argument(std::string("`") + name + "` has a shape, but no data.");
-    }
+    if (needs_data_) require_data(name, array);
     return static_cast<Item*>(array.data);
   }
 

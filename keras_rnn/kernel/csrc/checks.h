@@ -48,6 +48,15 @@ inline Shape shape_of(const Array& array) {
                               ". Received: " + describe(shape_of(array)));
 }
 
+inline void require_data(const char* name, const Array& array) {
+  if (array.data) return;
+  throw std::invalid_argument(std::string("`") + name + "` has a shape, but no data.");
+}
+
+[[noreturn]] inline void reject_instruction_set(const std::string& name) {
+  throw std::invalid_argument("This machine has no instruction set '" + name + "'.");
+}
+
 inline std::string word(const char* text) { return text ? text : ""; }
 
 inline int checked_threads(int threads) {

@@ -39,8 +39,7 @@ struct Cost {
 struct Division {
   Index parts = 1;    // each has rows of its own
   Index threads = 1;  // of each part
-  Index members =
-      1;  // those that share each step: all, or one while the others work ahead or behind
+  Index members = 1;  // that share each step: all, or one while the others work ahead or behind
 };
 
 // `entries` are the valid steps of all rows.

@@ -40,6 +40,15 @@ std::vector<Target<Real>> available_targets() {
   return targets;
 }
 
+// Its functions are null if the instruction set is not available.
+template <class Real>
+Target<Real> find_target(std::string_view instruction_set) {
+  for (const auto& target : available_targets<Real>()) {
+    if (target.name == instruction_set) return target;
+  }
+  return {};
+}
+
 }  // namespace
 
 std::vector<std::string_view> instruction_sets() {
@@ -50,26 +59,18 @@ std::vector<std::string_view> instruction_sets() {
 
 template <class Real>
 const Kernel<Real>* find_kernel(std::string_view cell, std::string_view instruction_set) {
-  for (const auto& target : available_targets<Real>()) {
-    if (target.name == instruction_set) return target.find_cell(cell);
-  }
-  return nullptr;
+  const auto find_cell = find_target<Real>(instruction_set).find_cell;
+  return find_cell ? find_cell(cell) : nullptr;
 }
 
 template <class Real>
 Interpreter<Real> find_interpreter(std::string_view instruction_set) {
-  for (const auto& target : available_targets<Real>()) {
-    if (target.name == instruction_set) return target.interpret;
-  }
-  return nullptr;
+  return find_target<Real>(instruction_set).interpret;
 }
 
 template <class Real>
 EngineMaker<Real> find_engine(std::string_view instruction_set) {
-  for (const auto& target : available_targets<Real>()) {
-    if (target.name == instruction_set) return target.make_engine;
-  }
-  return nullptr;
+  return find_target<Real>(instruction_set).make_engine;
 }
 
 template EngineMaker<float> find_engine(std::string_view);

@@ -43,7 +43,7 @@ struct Loaded {
     with_number_type(file.number_bytes, [&](auto number) {
       using Real = decltype(number);
       const auto make = find_engine<Real>(set);
-      if (!make) throw std::invalid_argument("This machine has no instruction set '" + set + "'.");
+      if (!make) reject_instruction_set(set);
       Typed<Real>& made = typed.emplace<Typed<Real>>();
       made.engine = make(file);
       constexpr Index kMostSharingRows = 8;

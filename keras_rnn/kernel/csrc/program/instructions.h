@@ -17,11 +17,10 @@ class PackedMatrices {
  public:
   PackedMatrices(Index threads, bool pack) : threads_(threads), pack_(pack) {}
 
-  Vectors<const Real> find(const Side<Real>& given, bool is_transposed) {
+  Vectors<const Real> find(const Side<Real>& side, bool is_transposed) {
     const auto [place, is_new] =
-        found_.try_emplace({given.weights, given.depth, given.units, is_transposed});
+        found_.try_emplace({side.weights, side.depth, side.units, is_transposed});
     if (!is_new) return place->second;
-    const Side<Real>& side = sides_.emplace_back(given);
     Team team(threads_);
     return place->second = is_transposed ? transposed_.emplace_back(side, team).read_only()
                                          : packed_.emplace_back(side, team, pack_).from_gate(0);
@@ -31,7 +30,6 @@ class PackedMatrices {
   const Index threads_;
   const bool pack_;
   std::map<std::tuple<const Real*, Index, Index, bool>, Vectors<const Real>> found_;
-  std::deque<Side<Real>> sides_;
   std::deque<PackedWeights<Real>> packed_;
   std::deque<TransposedWeights<Real>> transposed_;
 };

@@ -21,9 +21,7 @@ void* checked_data(const char* name, const Array& array, const Shape& leading, I
   Shape expected = leading;
   expected.push_back(width);
   if (!fits) reject(name, array, describe(expected));
-  if (checked_product(expected) > 0 && !array.data) {
-    throw std::invalid_argument(std::string("`") + name + "` has a shape, but no data.");
-  }
+  if (checked_product(expected) > 0) require_data(name, array);
   return array.data;
 }
 
@@ -103,7 +101,7 @@ template <class Real>
 void run(const keras_rnn_program& handle, const keras_rnn_pass& given) {
   const std::string set = word(given.instruction_set);
   const Interpreter<Real> interpret = find_interpreter<Real>(set);
-  if (!interpret) throw std::invalid_argument("This machine has no instruction set '" + set + "'.");
+  if (!interpret) reject_instruction_set(set);
   const Program& program = handle.program;
   const Pass<Real> pass = checked_pass<Real>(handle, given);
   const Index column_bytes = pass.batch * pass.steps * sizeof(Real);
