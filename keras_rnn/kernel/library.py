@@ -18,7 +18,7 @@ _FAILURE_NOTE = Path(__file__).with_name("build_failure.txt")
 TENSORFLOW_GLUE = _LIBRARY.with_stem("libkeras_rnn_tensorflow")
 XLA_GLUE = _LIBRARY.with_stem("libkeras_rnn_xla")
 
-_API_VERSION = 4  # of csrc/keras_rnn.h
+_API_VERSION = 5  # of csrc/keras_rnn.h
 
 _openmp_cores: Any = None  # the function that counts them, if the kernel runs on OpenMP's threads
 

@@ -23,7 +23,7 @@ extern "C" {
 #endif
 
 /* Raised whenever a struct or a signature below changes. */
-#define KERAS_RNN_API_VERSION 4
+#define KERAS_RNN_API_VERSION 5
 
 typedef enum {
   KERAS_RNN_OK = 0,
