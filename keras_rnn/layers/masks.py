@@ -49,10 +49,8 @@ class MaskKeeper(keras.Layer):
         if found is not None and first_mask(mask) is None and dense is sequences:
             mask_guard.report(self, Change.OBEYS)
             return dense, found if self.fix_masks else None
-        if (
-            len(getattr(first_mask(mask), "shape", ())) > 2
-            and len(tree.flatten(dense)[0].shape) > 3
-        ):
+        mask_rank = len(getattr(first_mask(mask), "shape", ()))
+        if mask_rank > 2 and len(tree.flatten(dense)[0].shape) > 3:
             mask_guard.report(self, Change.SKIPS)
         if found is not None and self.return_sequences and not self.supports_masking:
             mask_guard.report(self, Change.PASSES_ON)
