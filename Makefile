@@ -59,14 +59,18 @@ $(RELEASE)/installed:
 	  --channel conda-forge llvm-tools
 	touch $@
 
+# Without `compat`, a script beside a clone named keras_rnn would import that folder as the package.
+INSTALL = $(BIN)/pip install --quiet --config-settings editable_mode=compat --editable
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Also rebuilds the kernel after a change to its sources.
 .venv/package.installed: setup.cfg setup.py CMakeLists.txt $(KERNEL_FILES) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+	@echo "Installing the packages and compiling the kernel, which takes a few minutes."
+	$(INSTALL) .
 	touch $@
 
 .venv/%.installed: setup.cfg | .venv/package.installed
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(INSTALL) ".[$*]"
 	touch $@

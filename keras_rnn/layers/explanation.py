@@ -68,9 +68,9 @@ def explain(model: keras.Layer) -> str:
 def _describe_loop(model: keras.Model) -> str:
     methods = "fit", "evaluate", "predict"
     reason = "it is not a keras_rnn model; model = keras_rnn.accelerate(model) makes it one"
+    would_help = keras.backend.backend() == "tensorflow" and not isinstance(model, Model)
     reasons = {
-        name: reason_for_keras_loop(model, name) if isinstance(model, Model) else reason
-        for name in methods
+        name: reason if would_help else reason_for_keras_loop(model, name) for name in methods
     }
     texts = [
         ", ".join(name for name in methods if reasons[name] == each)

@@ -218,6 +218,11 @@ def test_refusals_leave_nothing_behind(tmp_path, monkeypatch):
     path, model = tmp_path / "net.c", sequential(layers.GRU(2))
     with pytest.raises(ValueError, match=r"has no length\. Pass streaming=True"):
         keras_rnn.export(model, path)
+    text = [keras.Input((None,), dtype="int32"), layers.Embedding(5, 2)]
+    with pytest.raises(
+        ValueError, match=r'Give it one: x = keras.Input\(\(length,\), dtype="int32"'
+    ):
+        keras_rnn.export(keras.Sequential([*text, layers.Bidirectional(layers.GRU(2))]), path)
     with pytest.raises(ValueError, match="backward half"):
         keras_rnn.export(sequential(layers.Bidirectional(layers.GRU(2))), path, streaming=True)
     with pytest.raises(ValueError, match="MiB of stack"):

@@ -217,7 +217,7 @@ def test_explain():
     assert custom.startswith("b (GRU): fused (")
     assert "because the kernel's own cells have no activation 'gelu'" in custom
     assert "accelerate" in stock
-    assert "accelerate" in loop
+    assert ("accelerate" if BACKEND == "tensorflow" else f"this is {BACKEND}") in loop
     assert "not known before it is built, since its cell (LSTMCell)" in other
     assert stack.startswith("e (RNN): cell 0 fused")
     assert "cell 1 fused (" in stack

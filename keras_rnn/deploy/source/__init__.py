@@ -41,7 +41,7 @@ def export_source(
     if companion.is_dir():
         raise FileExistsError(f"{companion} exists, and is a folder. Choose another path.")
     if not is_c:
-        require("ziglang", "Exporting to WebAssembly", install="keras_rnn[web]")
+        require("ziglang", "Exporting to WebAssembly", install='"ziglang<0.18"')
     checked = freeze_and_check(model, sample_data)
     source = _source_of(checked, path.stem if is_c else "model", streaming, chunk, is_c)
     header = source.header(metadata if is_c else {})
@@ -84,10 +84,12 @@ def _source_of(
     plan, graph, dtype = checked.plan, checked.reference.graph, checked.dtype
     if streaming:
         checked.frozen.stream()  # It refuses a model that cannot stream.
-    elif any(None in x.shape[1:] for x in graph.inputs):
+    elif loose := [x for x in graph.inputs if None in x.shape[1:]]:
+        shape = str(tuple(loose[0].shape[1:])).replace("None", "length")
         raise ValueError(
-            "C code has fixed sizes, and this model's Input has no length. Pass streaming=True, or "
-            "give it one: x = keras.Input((length, features)); model = keras.Model(x, model(x))."
+            "C code and web modules have fixed sizes, and this model's Input has no length. "
+            f"{'Pass streaming=True, or give' if checked.stream else 'Give'} it one: "
+            f'x = keras.Input({shape}, dtype="{loose[0].dtype}"); model = keras.Model(x, model(x)).'
         )
     length = checked.reference.length or 0
     in_steps = plan and _streams_as_whole(checked) and length % plan.period == 0
