@@ -146,3 +146,8 @@ def test_openvino(expected, tmp_path):
     model.export(path, format="openvino", verbose=False)
     compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     assert_close(compiled(X)[0], expected)
+
+
+def test_every_name_that_a_file_of_0_3_may_hold_is_registered():
+    names = (DATA / "registered_0.3.txt").read_text().split()
+    assert [name for name in names if not keras.saving.get_registered_object(name)] == []

@@ -1,11 +1,13 @@
 """With `truncate`, a model gives what it gives on whole sequences, or is refused by name."""
 
+import shutil
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import ops
-from support import assert_close, normal, release_from
+from support import DATA, assert_close, normal, release_from
 
 import keras_rnn
 from keras_rnn import Trainer
@@ -163,3 +165,13 @@ def test_a_past_is_kept_beside_a_given_state_and_in_checkpoints(tmp_path):
     with pytest.raises(ValueError, match="Pass truncate=4"):
         fit(steps=6, checkpoint_dir=tmp_path, resume=True, truncate=5)
     assert_close(fit(steps=6, checkpoint_dir=tmp_path, resume=True), fit(steps=6), tolerance=0)
+
+
+@pytest.mark.integration
+def test_a_checkpoint_of_0_2_resumes_with_an_empty_past(tmp_path):
+    """It was written after three steps. The biases are those that 0.2 had after the fourth."""
+    shutil.copy(DATA / "checkpoint_0.2_truncated.npz", tmp_path / "last.npz")
+    model = stack(causal(), gru())
+    trainer = Trainer(model, keras.optimizers.SGD(0.5), "mse")
+    trainer.fit((X, X), truncate=4, steps=4, checkpoint_dir=tmp_path, resume=True, verbose=0)
+    assert_close(model.layers[0].bias.numpy(), np.array([0.02865693, 0.06727653, 0.02253948]))
