@@ -85,8 +85,6 @@ void check_functions() {
   CHECK_FUNCTION(sqrt, std::sqrt(x), 1);
   CHECK_FUNCTION(exp, std::exp(x), 8);
   CHECK_FUNCTION(expm1, std::expm1(x), 8);
-  // Bochs's own logarithm, which would be the oracle, is some ulps of a double off.
-  if (sizeof(Real) == 8 && std::getenv("SKIP_LOG")) return;
   CHECK_FUNCTION(log, std::log(x), 8);
   CHECK_FUNCTION(log1p, std::log1p(x), 8);
   CHECK_FUNCTION(softplus, x > 100 ? x : std::log1p(std::exp(x)), 8);
