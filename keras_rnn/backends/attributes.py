@@ -57,7 +57,9 @@ def _pickled(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> _Cont
 
 
 def _cached_tensors(function: Any) -> list[Any]:
-    """A cache shows its results only to the garbage collector."""
+    """A cache shows its results only to the garbage collector. A large one's misses are watched."""
+    if (counts := function.cache_info()).currsize > _MOST_ITEMS:
+        return [counts.misses]
     parts = ([*x.values()] if isinstance(x, dict) else x for x in gc.get_referents(function))
     return list(filter(keras.ops.is_tensor, keras.tree.flatten(list(parts))))
 

@@ -418,6 +418,14 @@ def test_a_cache_of_tensors_is_filled_by_the_loop_and_then_compiles(check, cache
         check(lambda: Wrapping(lambda a, _: a * table()["ramp"]), is_compiled=is_compiled)
 
 
+@pytest.mark.skipif(BACKEND == "jax", reason="there Keras's own loop leaves a tracer in the cache")
+def test_a_large_cache_keeps_no_tensor_of_the_trace(check):
+    table = cache(lambda key: ops.sin(ops.arange(UNITS, dtype="float32")) if key < 0 else key)
+    assert sum(map(table, range(20_000)))
+    for is_compiled in False, True:
+        check(lambda: Wrapping(lambda a, _: a * table(-1)), is_compiled=is_compiled)
+
+
 def test_a_cache_of_arrays_compiles_at_once(check):
     table = cache(lambda: normal(UNITS))
     check(lambda: Wrapping(lambda a, _: a * to_tensor(table())))
