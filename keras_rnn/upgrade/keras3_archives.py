@@ -54,9 +54,8 @@ def _load(config: Entry, source: SavedTree, given: CustomObjects) -> keras.Model
         if old and has_masks and entry["module"] == "keras.layers" and name != _ATTENTION.__name__:
             entry |= {"module": None, "registered_name": keras.saving.get_registered_name(old[0])}
             entry["config"] |= old[1]
-    averages = objects.averages_activity(source.version)
-    if has_other_penalties := averages != keras2_layers.AVERAGES_ACTIVITY:
-        _keep_activity_penalties(entries, averages)
+    if kept := objects.activity_rule(source.version):
+        _keep_activity_penalties(entries, kept)
     members = {name: read() for name, read in source.members.items()}
     model = _load_copy(config, members, given | replacements)
     vocabularies.unescape(model)
@@ -72,15 +71,12 @@ def _load(config: Entry, source: SavedTree, given: CustomObjects) -> keras.Model
         for layer in (one for one in all_layers(model) if type(one) is _ATTENTION):
             if has_masks or keras2_layers.has_own_axes(release, layer.attention_axes):
                 layer.__class__ = old[0]
-    for layer in all_layers(model) if has_other_penalties else []:
-        if type(layer) is keras.layers.ActivityRegularization:  # Its config has only l1 and l2.
-            penalty = keras2_layers.Keras2Activity(layer.activity_regularizer, averages)
-            layer.__class__ = keras.layers.Activation
-            layer.activation, layer.activity_regularizer = keras.activations.linear, penalty
+    for layer in all_layers(model):
+        objects.keep_activity_layer(layer, source.version)
     return model
 
 
-def _keep_activity_penalties(entries: list[Entry], averages: bool) -> None:
+def _keep_activity_penalties(entries: list[Entry], kept: dict[str, bool]) -> None:
     """Has each activity regularizer divided by the batch size or not, as it was in its release."""
     name = keras.saving.get_registered_name(keras2_layers.Keras2Activity)
     for own in (entry["config"] for entry in entries):
@@ -90,7 +86,7 @@ def _keep_activity_penalties(entries: list[Entry], averages: bool) -> None:
                 "module": None,
                 "class_name": name,
                 "registered_name": name,
-                "config": {"regularizer": penalty, "averages": averages},
+                "config": {"regularizer": penalty, **kept},
             }
 
 

@@ -164,6 +164,7 @@ class Maker:
             layer = OURS.get(cls, cls)(**given)
         except ValueError as error:
             raise arguments.needs_class(entry, f"{cause(error)[:200]}.") from error
+        keep_activity_layer(layer, self.version)
         is_stack = isinstance(given.get("cell"), keras.layers.StackedRNNCells)
         if isinstance(layer, keras.layers.RNN) and (layer.stateful or is_stack):
             self.repeat_states(layer)
@@ -180,16 +181,8 @@ class Maker:
             self.training_lacks.append(
                 f"the activity_regularizer of {given['name']!r} (Keras 3 would apply it four times)"
             )
-        averages = averages_activity(self.version)
-        if averages != keras2_layers.AVERAGES_ACTIVITY:
-            if cls is layers.ActivityRegularization:
-                penalty = keras.regularizers.L1L2(given.pop("l1", 0.0), given.pop("l2", 0.0))
-                cls, given = (
-                    layers.Activation,
-                    given | {"activation": None, "activity_regularizer": penalty},
-                )
-            if penalty := given.get("activity_regularizer"):
-                given["activity_regularizer"] = keras2_layers.Keras2Activity(penalty, averages)
+        if (penalty := given.get("activity_regularizer")) and (kept := activity_rule(self.version)):
+            given["activity_regularizer"] = keras2_layers.Keras2Activity(penalty, **kept)
         old = keras2_layers.with_masks_of(release, cls.__name__)
         has_own_axes = keras2_layers.has_own_axes(release, given.get("attention_axes"))
         if old and (self.has_masks or has_own_axes):
@@ -315,10 +308,19 @@ def named(value: Any, name: Any) -> Any:
     return function
 
 
-def averages_activity(version: KerasVersion) -> bool:
-    """Returns whether that release divided an activity penalty by the batch size."""
+def activity_rule(version: KerasVersion) -> dict[str, bool]:
+    """Returns the arguments of `Keras2Activity` for that release, or none if it is not needed."""
     is_tf_keras = version.number < (3,) and not version.is_standalone
-    return is_tf_keras or version.number >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY
+    averages = is_tf_keras or version.number >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY
+    return {} if averages == keras2_layers.AVERAGES_ACTIVITY else {"averages": averages}
+
+
+def keep_activity_layer(layer: keras.Layer, version: KerasVersion) -> None:
+    """Makes an `Activation` of an `ActivityRegularization`, whose config has only l1 and l2."""
+    if type(layer) is keras.layers.ActivityRegularization and (kept := activity_rule(version)):
+        penalty = keras2_layers.Keras2Activity(layer.activity_regularizer, **kept)
+        layer.__class__ = keras.layers.Activation
+        layer.activation, layer.activity_regularizer = keras.activations.linear, penalty
 
 
 def makes_mask(entry: Entry) -> bool:

@@ -45,10 +45,15 @@ def test_the_numbers_stay_those_of_stock(tmp_path, assert_loads, name):
 
 def as_of_keras_3_12(model, path):
     model.save(path)
-    return replace_members(path, {"metadata.json": '{"keras_version": "3.12.0"}'})
+    if path.suffix == ".keras":
+        return replace_members(path, {"metadata.json": '{"keras_version": "3.12.0"}'})
+    with h5py.File(path, "r+") as file:
+        file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = "3.12.0"
+    return path
 
 
-def test_activity_penalties_are_summed_over_the_batch_as_they_were(tmp_path):
+@pytest.mark.parametrize("name", ["a.keras", "a.h5"])
+def test_activity_penalties_are_summed_over_the_batch_as_they_were(tmp_path, name):
     """Stock Keras gives that sum for one sample at a time, whichever release it is."""
     x, inputs = normal(4, 5, 3), keras.Input((5, 3))
     y = layers.Bidirectional(layers.GRU(2, activity_regularizer="l2", return_sequences=True))(
@@ -62,7 +67,7 @@ def test_activity_penalties_are_summed_over_the_batch_as_they_were(tmp_path):
         return float(sum(model.losses))
 
     expected = sum(penalty(original, row[None]) for row in x)
-    model = keras_rnn.load_model(as_of_keras_3_12(original, tmp_path / "a.keras"))
+    model = keras_rnn.load_model(as_of_keras_3_12(original, tmp_path / name))
     again = keras_rnn.load_model(as_of_keras_3_12(model, tmp_path / "b.keras"))
     assert [penalty(model, x), penalty(again, x)] == pytest.approx([expected] * 2, rel=1e-5)
 
