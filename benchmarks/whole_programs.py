@@ -164,12 +164,14 @@ def memory(is_ours: bool, factor: int) -> float:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"{', '.join(TABLES)} or memory")
-    parser.add_argument("--programs", nargs="+", default=SIX + OTHERS, choices=SIX + OTHERS)
+    groups = {"six": SIX, "others": OTHERS} | {name: [name] for name in SIX + OTHERS}
+    parser.add_argument("--programs", nargs="+", default=["six", "others"], choices=list(groups))
     parser.add_argument("--measures", nargs="+", default=list(MEASURES), choices=list(MEASURES))
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args(argv)
     if unknown := set(given.tables) - {*TABLES, "memory"}:
         parser.error(f"there is no table {unknown.pop()!r}")
+    given.programs = [name for group in given.programs for name in groups[group]]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for table in given.tables or ["tensorflow"]:
         if table == "memory":
