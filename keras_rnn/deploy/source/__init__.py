@@ -41,7 +41,7 @@ def export_source(
     if companion.is_dir():
         raise FileExistsError(f"{companion} exists, and is a folder. Choose another path.")
     if not is_c:
-        require("ziglang", "Exporting to WebAssembly", install='"ziglang<0.18"')
+        require("ziglang", "Exporting to WebAssembly", install='"ziglang>=0.16,<0.18"')
     checked = freeze_and_check(model, sample_data)
     source = _source_of(checked, path.stem if is_c else "model", streaming, chunk, is_c)
     header = source.header(metadata if is_c else {})
