@@ -9,7 +9,9 @@ import demanding_cells
 import keras
 import numpy as np
 from custom_cells import CELLS
-from harness import check_agreement, in_turns
+from harness import check_agreement, in_turns, with_results
+from keras_contenders import Job, on_this_backend
+from peers import Prepared
 
 import keras_rnn
 
@@ -51,7 +53,7 @@ def build(case: Case, kind: type[keras.layers.RNN]) -> keras.layers.RNN:
     return layer
 
 
-def training_step(case: Case, layer: keras.layers.RNN) -> Callable[[], Any]:
+def training_step(case: Case, layer: keras.layers.RNN) -> Prepared:
     """Returns a function that gives the gradients of the weights, and of a memory."""
     random = np.random.default_rng(0)
     x, *memory = (
@@ -61,57 +63,22 @@ def training_step(case: Case, layer: keras.layers.RNN) -> Callable[[], Any]:
         * isinstance(layer.cell, demanding_cells.AttendingGRU)
     )
 
-    def loss(call: Callable[..., Any], x: Any, memory: list[Any]) -> Any:
-        for tensor in memory:
+    def forward(call: Callable[..., Any], *tensors: Any) -> list[Any]:
+        for tensor in tensors[:-1]:
             layer.cell.memory = tensor
-        return keras.ops.sum(keras.ops.square(call(x, training=True)))
+        return [keras.ops.sum(keras.ops.square(call(tensors[-1], training=True)))]
 
-    return _STEPS[keras.backend.backend()](layer, loss, x, memory)
-
-
-def _on_tensorflow(layer: Any, loss: Any, x: Any, memory: list[Any]) -> Callable[[], Any]:
-    import tensorflow as tf
-
-    @tf.function(autograph=False)
-    def gradients(x: Any, memory: list[Any]) -> Any:
-        with tf.GradientTape() as tape:
-            tape.watch(memory)
-            total = loss(layer, x, memory)
-        return tape.gradient(total, [*layer.trainable_variables, *memory])
-
-    return lambda: gradients(x, memory)
-
-
-def _on_jax(layer: Any, loss: Any, x: Any, memory: list[Any]) -> Callable[[], Any]:
-    import jax
-
-    weights = [variable.value for variable in layer.trainable_variables]
-    others = [variable.value for variable in layer.non_trainable_variables]
-
-    def total(weights: list[Any], memory: list[Any], others: list[Any], x: Any) -> Any:
-        return loss(lambda *a, **k: layer.stateless_call(weights, others, *a, **k)[0], x, memory)
-
-    gradients = jax.jit(jax.grad(total, (0, 1)))
-    return lambda: keras.tree.flatten(jax.block_until_ready(gradients(weights, memory, others, x)))
-
-
-def _on_torch(layer: Any, loss: Any, x: Any, memory: list[Any]) -> Callable[[], Any]:
-    import torch
-
-    sources = [variable.value for variable in layer.trainable_variables]
-    sources += [tensor.requires_grad_() for tensor in memory]
-    return lambda: torch.autograd.grad(loss(layer, x, memory), sources)
-
-
-_STEPS = {"tensorflow": _on_tensorflow, "jax": _on_jax, "torch": _on_torch}
+    return on_this_backend(Job(layer, forward, [*memory, x], [keras.ops.ones(())], len(memory)))
 
 
 def compare(case: Case, rounds: int) -> np.ndarray:
     """Returns our seconds and those of stock Keras, after checking that the gradients agree."""
-    steps = [training_step(case, build(case, kind)) for kind in (keras_rnn.RNN, keras.layers.RNN)]
-    ours, stock = ([*map(keras.ops.convert_to_numpy, step())] for step in steps)
-    check_agreement(case.cell, "Keras", stock, ours)
-    return in_turns(steps, rounds)
+    (ours, expected), (stock, actual) = (
+        with_results(training_step(case, build(case, kind)))
+        for kind in (keras_rnn.RNN, keras.layers.RNN)
+    )
+    check_agreement(case.cell, "Keras", actual, expected)
+    return in_turns([ours, stock], rounds)
 
 
 def main() -> None:

@@ -61,11 +61,16 @@ def _choose_backend(name: str) -> None:
     os.environ["KERAS_BACKEND"] = name
 
 
+def with_results(prepared: Any) -> tuple[Callable[[], Any], list[np.ndarray]]:
+    """Returns the call that a contender has prepared, and what it gives the first time."""
+    call, convert = prepared if isinstance(prepared, tuple) else (prepared, list)
+    return call, [np.array(result).astype(np.float64) for result in convert(call())]
+
+
 def _prepare(function: str, slot: int, case: Any) -> list[np.ndarray]:
     module, name = function.split(".")
-    prepared = getattr(importlib.import_module(module), name)(case)
-    _calls[slot], convert = prepared if isinstance(prepared, tuple) else (prepared, list)
-    return [np.array(result).astype(np.float64) for result in convert(_calls[slot]())]
+    _calls[slot], results = with_results(getattr(importlib.import_module(module), name)(case))
+    return results
 
 
 def burst(call: Callable[[], Any], seconds: float = BURST_SECONDS) -> list[float]:

@@ -48,10 +48,13 @@ def xla(case: Case) -> Prepared:
 
 def prepare(case: Case, module: ModuleType, jit_compile: bool) -> Prepared:
     keras.utils.set_random_seed(0)
-    job = _job(case, _build_layer(case, module))
+    return on_this_backend(_job(case, _build_layer(case, module)), jit_compile, case.on_gpu)
+
+
+def on_this_backend(job: Job, jit_compile: bool = False, on_gpu: bool = False) -> Prepared:
     if keras.backend.backend() == "tensorflow":
         return _on_tensorflow(job, jit_compile)
-    return {"jax": _on_jax, "torch": _on_torch}[keras.backend.backend()](job, case.on_gpu)
+    return {"jax": _on_jax, "torch": _on_torch}[keras.backend.backend()](job, on_gpu)
 
 
 def _job(case: Case, layer: keras.Layer) -> Job:
