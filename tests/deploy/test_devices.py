@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from importlib.util import find_spec
 
 import keras
 import numpy as np
@@ -17,7 +18,9 @@ from .compiled import run
 from .streams import expected_of, randomized
 
 pytestmark = pytest.mark.release
-needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+needs_chromium = pytest.mark.skipif(
+    not (CHROMIUM and find_spec("ziglang")), reason="needs Chromium and ziglang"
+)
 
 
 @pytest.fixture
