@@ -250,9 +250,11 @@ def outputs_of(notebook):
     return [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
 
 
-def test_the_install_without_tensorflow_names_every_other_dependency():
+def test_the_install_without_tensorflow_names_every_other_dependency_with_its_bound():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    required = set(re.findall(r"^[\w-]+", setup["options"]["install_requires"], re.MULTILINE))
-    (line,) = re.findall(r"pip install (keras .*)", (ROOT / "docs/installation.md").read_text())
-    assert set(line.split()) == required - {"tensorflow"}
+    required = set(
+        re.findall(r"^(?!tensorflow\b)\w.*", setup["options"]["install_requires"], re.MULTILINE)
+    )
+    (line,) = re.findall(r'pip install ("keras>.*)', (ROOT / "docs/installation.md").read_text())
+    assert set(shlex.split(line)) == required
