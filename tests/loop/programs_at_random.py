@@ -128,6 +128,9 @@ class Program:
             "steps_per_execution": draw.choice([1, 1, 1, 1 if self.make is own_steps else 3]),
             "jit_compile": draw.random() < 0.1 and self.make is not own_steps,
         }
+        is_grouped = self.compilation["steps_per_execution"] > 1
+        if self.make is two_heads and self.form == "lengths" and is_grouped:
+            self.form = "no shapes"  # Keras cannot join outputs of several lengths in one call.
         self.options = self._options()
 
     def __repr__(self):
@@ -157,7 +160,7 @@ class Program:
             options.pop("steps_per_epoch", None)
         return options
 
-    def data(self, seed):
+    def data(self, seed, is_validation=False):
         """Returns the arguments of `fit` and `evaluate` that hold the data."""
         rng = np.random.default_rng([self.seed, seed])
 
@@ -173,9 +176,9 @@ class Program:
         arrays = (x, y, np.abs(normal())) if self.make in (unbuilt, forecaster) else (x, y)
         if self.form == "tensors":
             return tf.nest.map_structure(tf.constant, arrays)
-        return arrays if self.form in ARRAYS else (self._batched(arrays),)
+        return arrays if self.form in ARRAYS else (self._batched(arrays, is_validation),)
 
-    def _batched(self, arrays):
+    def _batched(self, arrays, is_validation):
         def cut(start, array):
             has_steps = self.form == "lengths" and array.shape[1:2] == (STEPS,)
             array = array[start : start + self.batch_size]
@@ -183,6 +186,9 @@ class Program:
 
         starts = range(0, self.rows, self.batch_size)
         batches = [tf.nest.map_structure(lambda a, i=i: cut(i, a), arrays) for i in starts]
+        if is_validation and self.form == "generator":
+            # After each validation Keras drops what it has fetched ahead, which varies by the run.
+            batches = batches[:1]
         dataset = tf.data.Dataset.from_tensor_slices(arrays).batch(self.batch_size)
         if self.form in ("no shapes", "lengths"):
             # Only from release 3.16 on does Keras trace for the shapes that the batches have.
@@ -235,7 +241,7 @@ class Program:
         model.compile(**compilation, **self.compilation)
         callbacks, options = self.make_callbacks(), dict(self.options)
         if "validation_split" not in options and self.seed % 4:
-            data = self.data(1)
+            data = self.data(1, is_validation=True)
             options["validation_data"] = data if self.form in ARRAYS else data[0]
         data = dict(zip(("x", "y", "sample_weight"), self.data(0), strict=False))
         history = model.fit(**data, callbacks=callbacks, **options)
