@@ -147,7 +147,9 @@ def as_cmake(value: object) -> str:
 def cmake(*arguments: object) -> None:
     command = ["cmake", *map(as_cmake, arguments)]
     environment = {name: value for name, value in os.environ.items() if name != "CXX"}
-    result = subprocess.run(command, capture_output=True, errors="replace", env=environment)
+    result = subprocess.run(
+        command, capture_output=True, encoding="utf-8", errors="replace", env=environment
+    )
     if result.returncode:
         output = result.stdout + result.stderr
         print(shlex.join(command), output, sep="\n", file=sys.stderr)
