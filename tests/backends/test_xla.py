@@ -32,7 +32,7 @@ all_cells = pytest.mark.parametrize("make", [gru, custom])
 @pytest.fixture
 def hook():
     if failure := xla.failure():
-        assert IS_WINDOWS or tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22), failure
+        assert IS_WINDOWS or tuple(map(int, tf.__version__.split(".")[:2])) < (2, 18), failure
         pytest.skip(failure)
 
 

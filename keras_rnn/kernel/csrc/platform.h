@@ -167,6 +167,7 @@ constexpr const char* kTensorFlowLibraries[] = {
     "libtensorflow_framework.2.dylib",
 #else
     "libtensorflow_framework.so.2",
+    "libtensorflow_cc.so.2",  // holds XLA in tensorflow-cpu and on Arm
 #endif
 };
 

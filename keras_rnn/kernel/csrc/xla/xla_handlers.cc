@@ -184,7 +184,9 @@ KERAS_RNN_API xla::Error* keras_rnn_xla_program(xla::Frame* frame) {
 
 // The interface of TensorFlow's XLA, or null if this TensorFlow does not export it.
 KERAS_RNN_API const xla::Api* keras_rnn_xla_of_tensorflow() {
-  void* const get = platform::find_in_tensorflow("XLA_FFI_GetApi");
+  void* get = platform::find_in_tensorflow("XLA_FFI_GetApi");
+  // tensorflow-cpu and the build for Arm export only xla::ffi::GetXlaFfiApi, which gives the same.
+  if (!get) get = platform::find_in_tensorflow("_ZN3xla3ffi12GetXlaFfiApiEv");
   return get ? reinterpret_cast<const xla::Api* (*)()>(get)() : nullptr;
 }
 
