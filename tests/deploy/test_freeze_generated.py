@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import ROOT, assert_close, normal, only_tensorflow, release_from, run_python
+from support import BACKEND, ROOT, assert_close, normal, only_tensorflow, release_from, run_python
 
 import keras_rnn
 
@@ -63,7 +63,9 @@ def own_lambda(function, steps=None):
             lambda x: x * (2 if (x.shape[1] or 0) > 5000 else 1),
             lambda x: x * (2 if x.shape[1] == 1 else 1),
             lambda x: x / ops.maximum(length(x), 10),
-            lambda x: x * ops.cast(ops.arange(ops.shape(x)[1]) < 2**21, x.dtype)[:, None],
+            # Other backends trace only known lengths, and the longest is about a million.
+            *[lambda x: x * ops.cast(ops.arange(ops.shape(x)[1]) < 2**21, x.dtype)[:, None]]
+            * (BACKEND == "tensorflow"),
             lambda x: x * ops.cast(ops.arange(ops.shape(x)[1]) < 5000, x.dtype)[:, None],
             lambda x: x * ops.cast(ops.shape(x)[1] % 2, x.dtype),
             lambda x: x * ops.cast(ops.shape(x)[0] < 6, x.dtype),
