@@ -4,6 +4,7 @@ import demanding_cells
 import numpy as np
 import pytest
 from support import (
+    BACKEND,
     assert_close,
     normal,
     only_tensorflow,
@@ -42,7 +43,9 @@ USUAL = "attention", "slots"
 )
 def test_a_cell_matches_stock(name):
     x = normal(ROWS, STEPS, FEATURES)
-    layers = ours_and_stock(lambda module: module.RNN(CELLS[name](), True), x.shape)
+    # On JAX, Keras puts out the first state at a masked step, and fails where that is wider.
+    flags = {"zero_output_for_mask": BACKEND == "jax" and name in ("state space", "delta rule")}
+    layers = ours_and_stock(lambda module: module.RNN(CELLS[name](), True, **flags), x.shape)
     ours, stock = (outputs_and_gradients(layer, x, mask=to_tensor(MASK)) for layer in layers)
     assert "is compiled" in keras_rnn.explain(layers[0])
     assert_close(ours, stock, floor=0.01)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from keras import layers
 from support import (
+    BACKEND,
     ROOT,
     assert_close,
     normal,
@@ -193,6 +194,8 @@ NCPS = {
 
 @pytest.mark.parametrize("name", release_from(2, NCPS))
 def test_the_layers_of_ncps(name, tmp_path):
+    if BACKEND == "jax" and "memory" in name:
+        pytest.skip("there the layer fails in stock Keras, since its step nests the states")
     keras.utils.set_random_seed(0)
     layer = NCPS[name](*map(pytest.importorskip, ("ncps.keras", "ncps.wirings")))
     stock = keras.Sequential([keras.Input((None, 5)), layer])
