@@ -54,8 +54,8 @@ def _load(config: Entry, source: SavedTree, given: CustomObjects) -> keras.Model
         if old and has_masks and entry["module"] == "keras.layers" and name != _ATTENTION.__name__:
             entry |= {"module": None, "registered_name": keras.saving.get_registered_name(old[0])}
             entry["config"] |= old[1]
-    if kept := objects.activity_rule(source.version):
-        _keep_activity_penalties(entries, kept)
+    if objects.has_other_activity(source.version):
+        _keep_activity_penalties(entries, objects.averages_activity(source.version))
     members = {name: read() for name, read in source.members.items()}
     model = _load_copy(config, members, given | replacements)
     vocabularies.unescape(model)
@@ -76,7 +76,7 @@ def _load(config: Entry, source: SavedTree, given: CustomObjects) -> keras.Model
     return model
 
 
-def _keep_activity_penalties(entries: list[Entry], kept: dict[str, bool]) -> None:
+def _keep_activity_penalties(entries: list[Entry], averages: bool) -> None:
     """Has each activity regularizer divided by the batch size or not, as it was in its release."""
     name = keras.saving.get_registered_name(keras2_layers.Keras2Activity)
     for own in (entry["config"] for entry in entries):
@@ -86,7 +86,7 @@ def _keep_activity_penalties(entries: list[Entry], kept: dict[str, bool]) -> Non
                 "module": None,
                 "class_name": name,
                 "registered_name": name,
-                "config": {"regularizer": penalty, **kept},
+                "config": {"regularizer": penalty, "averages": averages},
             }
 
 

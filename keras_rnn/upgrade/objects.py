@@ -181,8 +181,8 @@ class Maker:
             self.training_lacks.append(
                 f"the activity_regularizer of {given['name']!r} (Keras 3 would apply it four times)"
             )
-        if (penalty := given.get("activity_regularizer")) and (kept := activity_rule(self.version)):
-            given["activity_regularizer"] = keras2_layers.Keras2Activity(penalty, **kept)
+        if (penalty := given.get("activity_regularizer")) and has_other_activity(self.version):
+            given["activity_regularizer"] = _activity_of(self.version, penalty)
         old = keras2_layers.with_masks_of(release, cls.__name__)
         has_own_axes = keras2_layers.has_own_axes(release, given.get("attention_axes"))
         if old and (self.has_masks or has_own_axes):
@@ -308,17 +308,24 @@ def named(value: Any, name: Any) -> Any:
     return function
 
 
-def activity_rule(version: KerasVersion) -> dict[str, bool]:
-    """Returns the arguments of `Keras2Activity` for that release, or none if it is not needed."""
+def averages_activity(version: KerasVersion) -> bool:
+    """Returns whether that release divides an activity penalty by the batch size."""
     is_tf_keras = version.number < (3,) and not version.is_standalone
-    averages = is_tf_keras or version.number >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY
-    return {} if averages == keras2_layers.AVERAGES_ACTIVITY else {"averages": averages}
+    return is_tf_keras or version.number >= keras2_layers.FIRST_TO_AVERAGE_ACTIVITY
+
+
+def has_other_activity(version: KerasVersion) -> bool:
+    return averages_activity(version) != keras2_layers.AVERAGES_ACTIVITY
+
+
+def _activity_of(version: KerasVersion, penalty: Any) -> keras.Regularizer:
+    return keras2_layers.Keras2Activity(penalty, averages_activity(version))
 
 
 def keep_activity_layer(layer: keras.Layer, version: KerasVersion) -> None:
     """Makes an `Activation` of an `ActivityRegularization`, whose config has only l1 and l2."""
-    if type(layer) is keras.layers.ActivityRegularization and (kept := activity_rule(version)):
-        penalty = keras2_layers.Keras2Activity(layer.activity_regularizer, **kept)
+    if type(layer) is keras.layers.ActivityRegularization and has_other_activity(version):
+        penalty = _activity_of(version, layer.activity_regularizer)
         layer.__class__ = keras.layers.Activation
         layer.activation, layer.activity_regularizer = keras.activations.linear, penalty
 
