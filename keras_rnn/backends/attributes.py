@@ -27,6 +27,7 @@ _PASSING = DROPOUT_MASKS | LOSSES  # They last for one call.
 _MISSING = None  # A layer that sets an attribute to None for the first time has changed nothing.
 # A data set or a vocabulary is too large to copy at each trace, so only its length is watched.
 _MOST_ITEMS = 2**14
+_CACHE = type(functools.cache(int))
 
 
 class _Content(NamedTuple):
@@ -57,9 +58,7 @@ def _pickled(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> _Cont
 
 
 def _cached_tensors(function: Any) -> list[Any]:
-    """A cache shows its results only to the garbage collector. A large one's misses are watched."""
-    if (counts := function.cache_info()).currsize > _MOST_ITEMS:
-        return [counts.misses]
+    """A cache shows its results only to the garbage collector."""
     parts = ([*x.values()] if isinstance(x, dict) else x for x in gc.get_referents(function))
     return list(filter(keras.ops.is_tensor, keras.tree.flatten(list(parts))))
 
@@ -81,7 +80,7 @@ _CONTENTS: dict[Any, _Content] = {
     np.random.RandomState: _pickled(lambda x: x.get_state(False), lambda x, old: x.set_state(old)),
     random.Random: _pickled(random.Random.getstate, random.Random.setstate),
     # A tensor of the trace is of no use after it.
-    type(functools.cache(int)): _Content(_cached_tensors, lambda x, _: x.cache_clear()),
+    _CACHE: _Content(_cached_tensors, lambda x, _: x.cache_clear()),
 }
 
 
@@ -95,6 +94,8 @@ def _content_of(value: Any, is_exact: bool) -> _Content | None:
         return _Content(lambda x: [zlib.crc32(x.tobytes()), repr(x.shape)], np.copyto)
     if not is_exact and isinstance(value, reach.CONTAINERS) and len(value) > _MOST_ITEMS:
         return _Content(lambda x: [len(x)], _shorten)
+    if isinstance(value, _CACHE) and value.cache_info().currsize > _MOST_ITEMS:
+        return _CONTENTS[_CACHE]._replace(read=lambda x: [x.cache_info().misses])
     return next((each for kind, each in _CONTENTS.items() if isinstance(value, kind)), None)
 
 
