@@ -258,3 +258,10 @@ def test_the_install_without_tensorflow_names_every_other_dependency_with_its_bo
     )
     (line,) = re.findall(r'pip install ("keras>.*)', (ROOT / "docs/installation.md").read_text())
     assert set(shlex.split(line)) == required
+
+
+def test_the_build_the_manual_and_the_messages_agree_on_the_releases_of_zig():
+    places = "setup.cfg", "setup.py", "docs/installation.md", "docs/web.md"
+    places += ("keras_rnn/deploy/source/__init__.py",)
+    found = [re.findall(r"ziglang>=[0-9.,<]+", (ROOT / x).read_text("utf-8")) for x in places]
+    assert all(each == found[0] != [] for each in found), found
