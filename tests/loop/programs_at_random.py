@@ -128,8 +128,8 @@ class Program:
             "steps_per_execution": draw.choice([1, 1, 1, 1 if self.make is own_steps else 3]),
             "jit_compile": draw.random() < 0.1 and self.make is not own_steps,
         }
-        is_grouped = self.compilation["steps_per_execution"] > 1
-        if self.make is two_heads and self.form == "lengths" and is_grouped:
+        self.is_grouped = self.compilation["steps_per_execution"] > 1
+        if self.make is two_heads and self.form == "lengths" and self.is_grouped:
             self.form = "no shapes"  # Keras cannot join outputs of several lengths in one call.
         self.options = self._options()
 
@@ -192,7 +192,7 @@ class Program:
         dataset = tf.data.Dataset.from_tensor_slices(arrays).batch(self.batch_size)
         if self.form in ("no shapes", "lengths"):
             # Only from release 3.16 on does Keras trace for the shapes that the batches have.
-            needs_shapes = self.compilation["steps_per_execution"] > 1 or IS_OLD_KERAS
+            needs_shapes = self.is_grouped or IS_OLD_KERAS
             is_open = self.form == "lengths"
 
             def spec(a):

@@ -1,6 +1,7 @@
 """Reads and rewrites the files that these tests load."""
 
 import io
+import json
 import zipfile
 
 import h5py
@@ -21,6 +22,15 @@ def replace_members(path, members, compression=zipfile.ZIP_STORED):
         for name, member in members.items():
             archive.writestr(name, member)
     return path
+
+
+def set_release(path, release):
+    """Has a `.keras` or HDF5 file name that release of Keras as the one that saved it."""
+    if path.suffix == ".keras":
+        replace_members(path, {"metadata.json": json.dumps({"keras_version": release})})
+    else:
+        with h5py.File(path, "r+") as file:
+            file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = release
 
 
 def edit_weights(path, edit):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import DATA, IS_OLD_KERAS, normal, run_python
+from upgrade.archives import set_release
 
 import keras_rnn
 from keras_rnn import weights
@@ -44,11 +45,6 @@ def without_warnings():
 def edit_config(path, edit):
     with h5py.File(path, "r+") as file:
         file.attrs["model_config"] = edit(file.attrs["model_config"])
-
-
-def set_release(path, release):
-    with h5py.File(path, "r+") as file:
-        file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = release
 
 
 def test_it_needs_no_tf_keras_and_takes_any_suffix(old, saved, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from keras import layers
 from support import DATA, IS_OLD_KERAS, normal, randomize, stock_drops_masks
-from upgrade.archives import replace_members
+from upgrade.archives import set_release
 
 import keras_rnn
 
@@ -45,10 +45,7 @@ def test_the_numbers_stay_those_of_stock(tmp_path, assert_loads, name):
 
 def as_of_keras_3_12(model, path):
     model.save(path)
-    if path.suffix == ".keras":
-        return replace_members(path, {"metadata.json": '{"keras_version": "3.12.0"}'})
-    with h5py.File(path, "r+") as file:
-        file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = "3.12.0"
+    set_release(path, "3.12.0")
     return path
 
 

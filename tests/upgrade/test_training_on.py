@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 from support import normal
-from upgrade.archives import edit_weights
+from upgrade.archives import edit_weights, set_release
 
 import keras_rnn
 
@@ -151,8 +151,8 @@ def test_weights_of_equal_shapes_keep_their_own_moments(old, saved, name, suffix
 
 def as_standalone(path, release, arrays, **config):
     """Gives the file the optimizer's state as Keras wrote it outside TensorFlow."""
+    set_release(path, release)
     with h5py.File(path, "r+") as file:
-        file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = release
         training = json.loads(file.attrs["training_config"])
         training["optimizer_config"]["config"] = {"lr": 0.05} | config
         file.attrs["training_config"] = json.dumps(training)
