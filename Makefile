@@ -17,16 +17,17 @@ test: .venv/test.installed
 	$(BIN)/pytest -n 2 -q --tier integration
 
 TIER ?= integration
-ON_BACKEND = $(BIN)/pytest -q --tier $(TIER) tests/layers
+ON_BACKEND = $(BIN)/pytest -n 2 -q --tier $(TIER)
 CELLS = tests/backends/test_compiled_cells.py tests/backends/test_demanding_cells.py tests/generation \
 	tests/deploy/test_freeze_generated.py tests/deploy/test_delay.py tests/deploy/test_spectra.py
-# XLA never frees what it compiles, and crashes at Linux's limit of 65,530 mappings in a process.
-XLA_PROCESSES = $(if $(filter release,$(TIER)),8,2)
+# XLA never frees what it compiles, so all of these tests would use up the memory, and Linux's
+# 65,530 mappings for a process. The release's tier starts new processes for each file.
+FOR_FILES = xargs $(if $(filter release,$(TIER)),-n 1)
 
 backends: .venv/test.installed
-	KERAS_BACKEND=torch $(ON_BACKEND) -n 2 tests/backends/test_torch*.py $(CELLS)
-	KERAS_BACKEND=jax $(ON_BACKEND) -n 2 tests/backends/test_jax.py $(CELLS)
-	KERAS_RNN_TEST_XLA=1 $(ON_BACKEND) -n $(XLA_PROCESSES) tests/cells/test_cells.py
+	KERAS_BACKEND=torch $(ON_BACKEND) tests/layers tests/backends/test_torch*.py $(CELLS)
+	KERAS_BACKEND=jax $(ON_BACKEND) tests/layers tests/backends/test_jax.py $(CELLS)
+	echo tests/layers/test_*.py tests/cells/test_cells.py | KERAS_RNN_TEST_XLA=1 $(FOR_FILES) $(ON_BACKEND)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
