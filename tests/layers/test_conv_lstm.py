@@ -8,6 +8,7 @@ import pytest
 from keras import layers, ops
 from support import (
     BACKEND,
+    XLA,
     assert_close,
     normal,
     only_tensorflow,
@@ -53,6 +54,8 @@ def configuration(seed):
         **{flag: draw.random() < 0.5 for flag in ("return_sequences", "return_state")},
         **{flag: draw.random() < 0.3 for flag in ("go_backwards", "stateful")},
     }
+    if XLA and arguments["data_format"] == "channels_first":
+        arguments.pop("dilation_rate", None)  # XLA cannot compile the stock layer's gradient.
     frame = [*sizes(5, 6), draw.choice([1, 3])]
     frame = frame if arguments["data_format"] == "channels_last" else frame[::-1]
     return f"ConvLSTM{rank}D", arguments, (ROWS, STEPS, *frame)
